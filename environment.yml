@@ -1,0 +1,34 @@
+# The whole toolchain: compilers, libraries and linters. `./dev` installs it into .toolchain/.
+name: rondo
+channels:
+  - conda-forge
+dependencies:
+  # Build
+  - cmake=4.4
+  - ninja=1.13
+  - gxx=14
+  - patchelf=0.19
+  - cuda-version=13.0
+  - cuda-nvcc=13.0
+  - cutlass=4.3
+  # Libraries
+  - cli11=2.7
+  - libabseil=20260526
+  - libgrpc=1.83
+  - libhwy=1.4
+  - libprotobuf=7.35
+  - nlohmann_json=3.12
+  - prometheus-cpp=1.3
+  - spdlog=1.17
+  # Tests
+  - gmock=1.17
+  - gtest=1.17
+  # Linters. clang-tidy needs clang's own headers, and cuRAND's to parse CUDA.
+  - buf=1.66
+  - clang-22=22.1
+  - clang-tools=22.1
+  - libcurand-dev=10.4
+  - mypy=2.3
+  - python=3.11
+  - ruff=0.16
+  - shellcheck=0.11

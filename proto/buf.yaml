@@ -1,0 +1,12 @@
+version: v2
+lint:
+  use:
+    - STANDARD
+  except:
+    # The unary and the streaming append carry the same messages on purpose.
+    - RPC_REQUEST_RESPONSE_UNIQUE
+    - RPC_REQUEST_STANDARD_NAME
+    - RPC_RESPONSE_STANDARD_NAME
+breaking:
+  use:
+    - FILE

@@ -1,0 +1,104 @@
+// The seam between the engine and a device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "kernels/operator.h"
+#include "kernels/segment.h"
+#include "kernels/slot.h"
+
+namespace rondo {
+
+// Everything is allocated from these when the back end is made; no job allocates device memory.
+struct BackendOptions {
+  std::vector<Operator> operators;  // Jobs name them by index.
+  int64_t pool_bytes = 0;
+  int64_t staging_bytes = 0;
+  int lanes = 2;
+  // A batch has at most this many runs, whose inputs and outputs take at most this many bytes.
+  int max_batch_runs = 0;
+  int64_t max_batch_bytes = 0;
+};
+
+// Buffers in staging memory start at multiples of this.
+inline constexpr int64_t kStagingAlignment = 128;
+
+// Consecutive tokens of one session, in staging memory.
+struct TokenRun {
+  Slot read_slot;   // Or kNoSlot, for zeros. Its state is kept unless it is also the write slot.
+  Slot write_slot;  // Its earlier contents never matter.
+  int32_t num_tokens;      // With none, the state is copied.
+  const std::byte* input;  // num_tokens records: see InputTensors. Values are within range.
+  std::byte* output;       // num_tokens * OutputBytesPerToken.
+};
+
+// Advances several sessions of one operator. A run's results depend on `phase`, never on the others.
+struct BatchJob {
+  int op = 0;
+  Phase phase = Phase::kDecode;  // Of the whole appends that the runs were sliced from.
+  std::vector<TokenRun> runs;    // Not empty.
+};
+
+// Copies a slot's canonical state to StateBytes of host memory, staging or not.
+struct ExportJob {
+  int op = 0;
+  Slot slot = kNoSlot;
+  std::byte* state = nullptr;
+};
+
+// The reverse. The slot's earlier contents never matter.
+struct ImportJob {
+  int op = 0;
+  Slot slot = kNoSlot;
+  const std::byte* state = nullptr;
+};
+
+using Job = std::variant<BatchJob, ExportJob, ImportJob>;
+
+struct JobTimes {
+  absl::Duration copy;  // To the device and back.
+  absl::Duration kernel;
+};
+
+// Owns the state pool, the staging memory and the lanes. A lane runs one job at a time; different
+// lanes overlap, in no particular order, so jobs in flight must not share a slot.
+//
+// One thread at a time calls Start and Poll. The const members are safe on any thread. The
+// destructor waits for jobs in flight.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // For example "cuda:0 (NVIDIA H100 80GB HBM3)".
+  virtual std::string DescribeDevice() const = 0;
+
+  // The kernel that an operator gets in a phase, for example "tensor-core chunk scan".
+  virtual std::string DescribeKernel(int op, Phase phase) const = 0;
+
+  // Host memory that the device can reach quickly. The caller divides it up.
+  virtual std::span<std::byte> staging() const = 0;
+
+  // Asks for a call of `wake`, from any thread, whenever a job ends. Returns false if the device
+  // has no cheap way to tell: the caller then keeps polling while a lane is busy. Call it before
+  // the first job.
+  virtual bool WakeOnCompletion(std::function<void()> wake) = 0;
+
+  // Starts a job on an idle lane, without waiting for it. The job's slots and host memory belong
+  // to the back end until Poll reports its end.
+  virtual void Start(int lane, Job job) = 0;
+
+  // Nothing while the lane's job is running; then its outcome, once, which leaves the lane idle.
+  // After an error no slot can be trusted, and the process must end.
+  virtual std::optional<absl::StatusOr<JobTimes>> Poll(int lane) = 0;
+};
+
+}  // namespace rondo

@@ -1,0 +1,18 @@
+// Only builds that define RONDO_WITH_CUDA have these functions. They need no driver to load.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/backend/backend.h"
+
+namespace rondo {
+
+// The free memory of GPU `device`, or why Rondo cannot use it: no driver, no such device, or one
+// older than sm_80.
+absl::StatusOr<int64_t> ProbeCudaDevice(int device);
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, BackendOptions options);
+
+}  // namespace rondo
