@@ -1,0 +1,5 @@
+add_library(rondo_safetensors STATIC header.cc safetensors.cc)
+target_link_libraries(
+  rondo_safetensors
+  PUBLIC rondo_kernels absl::status absl::statusor
+  PRIVATE absl::cleanup absl::strings nlohmann_json::nlohmann_json)
