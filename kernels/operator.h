@@ -13,7 +13,8 @@ namespace rondo {
 
 enum class Family { kKda, kGdn, kGla, kSimpleGla, kSsd, kDiagonal };
 
-// How `kda` and `gdn` turn their input `g` into a log-decay. `gla` and `simple_gla` are always kLog.
+// How `kda` and `gdn` turn their input `g` into a log-decay. `gla` and `simple_gla` are always
+// kLog.
 enum class Gate { kLog, kSoftplus, kBounded };
 
 // The largest key_dim and value_dim.
@@ -25,6 +26,7 @@ inline constexpr int kMaxHeadDim = 512;
 struct OperatorSpec {
   Family family = Family::kKda;
   DType dtype = DType::kBf16;
+  bool drafts = true;  // Whether slots have room for tokens that may yet be taken back.
 
   // All families but `diagonal`.
   int key_heads = 0;

@@ -20,12 +20,25 @@ constexpr Phase PhaseOf(int64_t append_tokens) {
 // the append's start, changes no bit of the results.
 inline constexpr int kChunkTokens = 64;
 
-// No two segments of a batch share a slot.
-struct Segment {
-  Slot read_slot;      // The state before the tokens, or kNoSlot.
-  Slot write_slot;     // The state after them. May equal read_slot.
-  int32_t first_token;  // In the batch's inputs and outputs.
-  int32_t num_tokens;   // With none, the state is copied.
+// What a segment leaves in its write slot.
+enum class Persist : int16_t {
+  kState,             // A checkpoint of the state after its tokens.
+  kEntries,           // An entry for each token, after those replayed. The two slots are one.
+  kStateThenEntries,  // A checkpoint of the state before its tokens, and entries as above.
 };
+
+// No two segments of a batch share a slot.
+struct alignas(16) Segment {
+  Slot read_slot;       // The state before the tokens, or kNoSlot.
+  Slot write_slot;      // May equal read_slot.
+  int32_t first_token;  // In the batch's inputs and outputs.
+  int32_t num_tokens;   // At most kMaxDecodeTokens unless `persist` is kState.
+  // The entries of the read slot's journal to replay first.
+  int16_t journal_start = 0;
+  int16_t journal_length = 0;
+  Persist persist = Persist::kState;
+};
+
+static_assert(kMaxDecodeTokens <= kJournalSteps, "a draft must fit in the journal");
 
 }  // namespace rondo

@@ -1,2 +1,4 @@
-add_library(rondo_backend INTERFACE)
-target_link_libraries(rondo_backend INTERFACE rondo_kernels absl::statusor absl::time)
+add_library(rondo_backend STATIC journal_planner.cc)
+target_link_libraries(rondo_backend PUBLIC rondo_kernels absl::btree absl::statusor absl::time)
+
+add_subdirectory(cpu)

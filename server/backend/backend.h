@@ -27,6 +27,8 @@ struct BackendOptions {
   // A batch has at most this many runs, whose inputs and outputs take at most this many bytes.
   int max_batch_runs = 0;
   int64_t max_batch_bytes = 0;
+  // Decode rewrites a state once in this many tokens, at most kJournalSteps. It changes no bits.
+  int write_back_period = kJournalSteps;
 };
 
 // Buffers in staging memory start at multiples of this.
@@ -34,14 +36,20 @@ inline constexpr int64_t kStagingAlignment = 128;
 
 // Consecutive tokens of one session, in staging memory.
 struct TokenRun {
-  Slot read_slot;   // Or kNoSlot, for zeros. Its state is kept unless it is also the write slot.
-  Slot write_slot;  // Its earlier contents never matter.
-  int32_t num_tokens;      // With none, the state is copied.
+  Slot read_slot;      // Or kNoSlot, for zeros. Its state is kept unless it is also the write slot.
+  Slot write_slot;     // Its earlier contents never matter.
+  int32_t num_tokens;  // With none, the state is copied.
   const std::byte* input;  // num_tokens records: see InputTensors. Values are within range.
   std::byte* output;       // num_tokens * OutputBytesPerToken.
+
+  // A later job may take back any of these tokens. Only in decode, of an operator with `drafts`.
+  bool draft = false;
+  // Leaves out this many tokens from the end of the draft that last wrote the read slot.
+  int32_t rewind = 0;
 };
 
-// Advances several sessions of one operator. A run's results depend on `phase`, never on the others.
+// Advances several sessions of one operator. A run's results depend on `phase`, never on the
+// others.
 struct BatchJob {
   int op = 0;
   Phase phase = Phase::kDecode;  // Of the whole appends that the runs were sliced from.
@@ -53,6 +61,7 @@ struct ExportJob {
   int op = 0;
   Slot slot = kNoSlot;
   std::byte* state = nullptr;
+  int32_t rewind = 0;  // As in a TokenRun.
 };
 
 // The reverse. The slot's earlier contents never matter.

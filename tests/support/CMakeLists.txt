@@ -3,3 +3,6 @@ target_link_libraries(rondo_test_main PUBLIC GTest::gmock GTest::gtest)
 if(RONDO_CUDA)
   target_link_libraries(rondo_test_main PRIVATE CUDA::cudart_static)
 endif()
+
+add_library(rondo_test_support STATIC random_operator.cc tolerance.cc)
+target_link_libraries(rondo_test_support PUBLIC rondo_kernels_reference PRIVATE absl::str_format)

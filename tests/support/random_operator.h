@@ -45,6 +45,8 @@ class Tokens {
   Tokens Slice(int64_t first, int64_t count) const;
 
  private:
+  Tokens(const Tokens& like, std::vector<std::byte> records);
+
   const InputTensor& Find(Role role) const;
 
   DType dtype_;

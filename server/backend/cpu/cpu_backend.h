@@ -8,6 +8,6 @@
 namespace rondo {
 
 // Runs jobs on the host's cores. The pool is address space until sessions touch it.
-absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(BackendOptions options);
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options);
 
 }  // namespace rondo

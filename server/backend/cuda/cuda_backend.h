@@ -13,6 +13,6 @@ namespace rondo {
 // older than sm_80.
 absl::StatusOr<int64_t> ProbeCudaDevice(int device);
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, BackendOptions options);
+absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, const BackendOptions& options);
 
 }  // namespace rondo

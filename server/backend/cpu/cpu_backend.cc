@@ -1,0 +1,200 @@
+#include "server/backend/cpu/cpu_backend.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "hwy/contrib/thread_pool/thread_pool.h"
+#include "kernels/cpu/recurrent.h"
+#include "kernels/cpu/vectors.h"
+#include "kernels/operator_view.h"
+#include "server/backend/journal_planner.h"
+
+namespace rondo {
+namespace {
+
+struct Unmap {
+  size_t size;
+  void operator()(std::byte* data) const { munmap(data, size); }
+};
+using Mapping = std::unique_ptr<std::byte[], Unmap>;
+
+absl::StatusOr<Mapping> Map(int64_t bytes, std::string_view purpose) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    return absl::ErrnoToStatus(errno,
+                               absl::StrFormat("cannot map %d bytes for %s", bytes, purpose));
+  }
+  return Mapping(static_cast<std::byte*>(data), Unmap(bytes));
+}
+
+// One thread takes the lanes' jobs in turn, and spreads each batch over all cores.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const BackendOptions& options, Mapping pool, Mapping staging)
+      : pool_(std::move(pool)),
+        staging_(std::move(staging)),
+        export_slot_(ScratchSlot(options, 0)),
+        planner_(options.write_back_period),
+        cores_(hwy::ThreadPool::MaxThreads()),
+        scratch_(cores_.NumWorkers()),
+        outcomes_(options.lanes) {
+    for (const Operator& op : options.operators) {
+      operators_.push_back(ViewOf(op.spec, parameters_.emplace_back(PackParameters(op)).data()));
+    }
+    worker_ = std::jthread([this](const std::stop_token& stop) { Work(stop); });
+  }
+
+  std::string DescribeDevice() const override {
+    return absl::StrFormat("cpu (%s, %d threads)", cpu::InstructionSet(), cores_.NumWorkers());
+  }
+
+  std::string DescribeKernel(int /*op*/, Phase /*phase*/) const override {
+    return "token by token";
+  }
+
+  std::span<std::byte> staging() const override {
+    return {staging_.get(), staging_.get_deleter().size};
+  }
+
+  bool WakeOnCompletion(std::function<void()> wake) override {
+    wake_ = std::move(wake);
+    return true;
+  }
+
+  void Start(int lane, Job job) override {
+    Task task = {lane, std::visit([this](auto& kind) { return Plan(std::move(kind)); }, job)};
+    {
+      const std::lock_guard lock(mutex_);
+      tasks_.push_back(std::move(task));
+    }
+    task_added_.notify_one();
+  }
+
+  std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(outcomes_[lane], std::nullopt);
+  }
+
+ private:
+  using Action = std::function<void()>;
+
+  struct Task {
+    int lane;
+    Action action;
+  };
+
+  Action Plan(BatchJob job) {
+    std::vector<Segment> segments;
+    segments.reserve(job.runs.size());
+    for (const TokenRun& run : job.runs) {
+      segments.push_back(planner_.PlanRun(operators_[job.op].spec, job.phase, run));
+    }
+    return [this, job = std::move(job), segments = std::move(segments)] {
+      Advance(operators_[job.op], segments, job.runs);
+    };
+  }
+
+  Action Plan(ExportJob job) {
+    return [this, job, segment = planner_.PlanCopy(job.slot, job.rewind, export_slot_)] {
+      const OperatorView& op = operators_[job.op];
+      Advance(op, {segment}, {TokenRun{}});
+      const size_t row_bytes = op.slot.columns * sizeof(float);
+      for (int64_t row = 0; row < op.slot.rows; ++row) {
+        std::memcpy(job.state + row * row_bytes, RowIn(op, export_slot_, row), row_bytes);
+      }
+    };
+  }
+
+  Action Plan(ImportJob job) {
+    planner_.Reset(operators_[job.op].spec, job.slot);
+    return [this, job] {
+      const OperatorView& op = operators_[job.op];
+      const size_t row_bytes = op.slot.columns * sizeof(float);
+      for (int64_t row = 0; row < op.slot.rows; ++row) {
+        float* to = RowIn(op, job.slot, row);
+        std::memcpy(to, job.state + row * row_bytes, row_bytes);
+        std::fill(to + op.slot.columns, to + op.slot.pitch, 0);
+      }
+    };
+  }
+
+  float* pool() const { return reinterpret_cast<float*>(pool_.get()); }
+
+  float* RowIn(const OperatorView& op, Slot slot, int64_t row) const {
+    return StateIn(pool(), slot) + row * op.slot.pitch;
+  }
+
+  void Advance(const OperatorView& op, const std::vector<Segment>& segments,
+               const std::vector<TokenRun>& runs) {
+    const int parts = cpu::NumParts(op.spec);
+    cores_.Run(0, segments.size() * parts, [&](uint64_t task, size_t core) {
+      const size_t index = task / parts;
+      cpu::AdvancePart({.op = op,
+                        .segment = segments[index],
+                        .part = static_cast<int>(task % parts),
+                        .pool = pool(),
+                        .input = runs[index].input,
+                        .output = runs[index].output},
+                       scratch_[core]);
+    });
+  }
+
+  void Work(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (task_added_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
+      const Task task = std::move(tasks_.front());
+      tasks_.pop_front();
+      lock.unlock();
+      const absl::Time start = absl::Now();
+      task.action();
+      const JobTimes times = {.kernel = absl::Now() - start};
+      lock.lock();
+      outcomes_[task.lane] = times;
+      lock.unlock();
+      if (wake_) wake_();
+      lock.lock();
+    }
+  }
+
+  const Mapping pool_;
+  const Mapping staging_;
+  const Slot export_slot_;
+  std::vector<std::vector<float>> parameters_;
+  std::vector<OperatorView> operators_;
+  std::function<void()> wake_;
+  JournalPlanner planner_;
+
+  // The worker's own.
+  hwy::ThreadPool cores_;
+  std::vector<std::vector<float>> scratch_;
+
+  std::mutex mutex_;
+  std::condition_variable_any task_added_;
+  std::deque<Task> tasks_;
+  std::vector<std::optional<JobTimes>> outcomes_;
+
+  std::jthread worker_;  // Last, so that it ends before anything that it uses.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options) {
+  absl::StatusOr<Mapping> pool =
+      Map(static_cast<int64_t>(ScratchSlot(options, 1)), "the state pool");
+  if (!pool.ok()) return pool.status();
+  absl::StatusOr<Mapping> staging = Map(options.staging_bytes, "staging");
+  if (!staging.ok()) return staging.status();
+  return std::make_unique<CpuBackend>(options, *std::move(pool), *std::move(staging));
+}
+
+}  // namespace rondo

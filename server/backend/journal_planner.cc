@@ -1,0 +1,65 @@
+#include "server/backend/journal_planner.h"
+
+#include <algorithm>
+
+#include "kernels/round_up.h"
+
+namespace rondo {
+
+Slot ScratchSlot(const BackendOptions& options, int index) {
+  int64_t largest = 0;
+  for (const Operator& op : options.operators) largest = std::max(largest, SlotBytes(op.spec));
+  return Slot{RoundUp(options.pool_bytes, kSlotAlignment) + index * largest};
+}
+
+Segment JournalPlanner::PlanRun(const OperatorSpec& spec, Phase phase, const TokenRun& run) {
+  const Cursor before = CursorOf(run.read_slot, run.rewind);
+  const bool in_place = run.read_slot == run.write_slot;
+  Cursor& after = in_place ? cursors_[run.write_slot] : Renew(spec, run.write_slot);
+
+  // A `diagonal` entry is as large as its state, so only a draft gains from one.
+  const bool defer = in_place && phase == Phase::kDecode && spec.family != Family::kDiagonal;
+  // A write-back covers an ordinary run's own tokens, but can only precede those of a draft.
+  const int room = period_ - before.head_start - before.length - (run.draft ? 0 : 1);
+
+  Segment segment = PlanCopy(run.read_slot, run.rewind, run.write_slot);
+  segment.num_tokens = run.num_tokens;
+  if (defer && run.num_tokens <= room) {
+    segment.persist = Persist::kEntries;
+    after.length = before.length + run.num_tokens;
+    return segment;
+  }
+  segment.persist = run.draft ? Persist::kStateThenEntries : Persist::kState;
+  after.start = (before.start + before.length) % (2 * kJournalSteps);
+  after.length = run.draft ? run.num_tokens : 0;
+  if (defer) after.head_start = 0;
+  return segment;
+}
+
+Segment JournalPlanner::PlanCopy(Slot from, int32_t rewind, Slot to) const {
+  const Cursor cursor = CursorOf(from, rewind);
+  return {.read_slot = from,
+          .write_slot = to,
+          .journal_start = static_cast<int16_t>(cursor.start),
+          .journal_length = static_cast<int16_t>(cursor.length)};
+}
+
+void JournalPlanner::Reset(const OperatorSpec& spec, Slot slot) { Renew(spec, slot); }
+
+JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const {
+  const auto found = cursors_.find(slot);
+  if (found == cursors_.end()) return {};
+  Cursor cursor = found->second;
+  cursor.length -= rewind;
+  return cursor;
+}
+
+JournalPlanner::Cursor& JournalPlanner::Renew(const OperatorSpec& spec, Slot slot) {
+  // Slots of other sizes may once have started within this one. Dropping them bounds the map.
+  const Slot end{static_cast<int64_t>(slot) + SlotBytes(spec)};
+  cursors_.erase(cursors_.lower_bound(slot), cursors_.lower_bound(end));
+  next_head_start_ = (next_head_start_ + 1) % period_;
+  return cursors_[slot] = {.head_start = next_head_start_};
+}
+
+}  // namespace rondo
