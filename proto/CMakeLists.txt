@@ -10,3 +10,10 @@ protobuf_generate(
   PROTOS rondo/v1/rondo.proto
   GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
   PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+
+# Messages without stubs, for the server alone.
+add_library(rondo_server_proto STATIC grpc/health/v1/health.proto rondo/v1/config.proto)
+target_link_libraries(rondo_server_proto PUBLIC protobuf::libprotobuf)
+target_include_directories(rondo_server_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(rondo_server_proto PRIVATE -w)
+protobuf_generate(TARGET rondo_server_proto LANGUAGE cpp)

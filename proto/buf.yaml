@@ -7,6 +7,9 @@ lint:
     - RPC_REQUEST_RESPONSE_UNIQUE
     - RPC_REQUEST_STANDARD_NAME
     - RPC_RESPONSE_STANDARD_NAME
+  ignore:
+    # gRPC chose these names.
+    - grpc/health
 breaking:
   use:
     - FILE

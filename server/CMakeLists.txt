@@ -1,1 +1,21 @@
 add_subdirectory(backend)
+add_subdirectory(core)
+add_subdirectory(model)
+add_subdirectory(config)
+add_subdirectory(engine)
+add_subdirectory(metrics)
+add_subdirectory(rpc)
+
+add_executable(rondo-server logging.cc main.cc)
+target_link_libraries(
+  rondo-server
+  PRIVATE rondo_rpc
+          rondo_backend_cpu
+          $<$<BOOL:${RONDO_CUDA}>:rondo_backend_cuda>
+          absl::log_globals
+          absl::log_initialize
+          absl::log_sink_registry
+          absl::random_random
+          CLI11::CLI11
+          nlohmann_json::nlohmann_json
+          spdlog::spdlog)

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+
+namespace rondo {
+
+// Host memory that goes back to its owner when the last copy of the pointer is gone.
+using Lease = std::shared_ptr<std::byte>;
+
+// The bytes of one append. Until it commits they are in staging memory, for the back end. The first
+// thread to read the output then moves it to the heap, so a reply that stays in the cache holds no
+// staging memory and the engine thread copies nothing.
+class Payload {
+ public:
+  // `lease` keeps the other two valid.
+  Payload(Lease lease, const std::byte* input, std::span<std::byte> output)
+      : lease_(std::move(lease)), input_(input), output_(output) {}
+
+  // Only before the commit.
+  const std::byte* staged_input() const { return input_; }
+  std::byte* staged_output() const { return output_.data(); }
+
+  // Only after the commit, on any thread. Whoever is told of a commit must call it.
+  const std::string& ReadOutput() {
+    std::call_once(unstaged_, [this] {
+      saved_.assign(reinterpret_cast<const char*>(output_.data()), output_.size());
+      lease_.reset();
+    });
+    return saved_;
+  }
+
+  size_t output_bytes() const { return output_.size(); }
+
+ private:
+  Lease lease_;
+  const std::byte* const input_;
+  const std::span<std::byte> output_;
+  std::once_flag unstaged_;
+  std::string saved_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+
+namespace rondo {
+
+// Divides the offsets [0, capacity) into ranges: best fit, and free neighbours merge. It touches no
+// memory, so it serves the device's pool as well as the host's staging. If every size is a multiple
+// of some alignment, so is every offset. Not thread-safe.
+class RangeAllocator {
+ public:
+  explicit RangeAllocator(int64_t capacity);
+
+  // The offset of a new range, unless no free range is long enough. Requires size > 0.
+  std::optional<int64_t> Allocate(int64_t size);
+
+  // Requires a range that Allocate returned, whole.
+  void Free(int64_t offset, int64_t size);
+
+  int64_t used() const { return used_; }
+
+ private:
+  void AddGap(int64_t offset, int64_t size);
+  void RemoveGap(int64_t offset, int64_t size);
+
+  int64_t used_ = 0;
+  absl::btree_map<int64_t, int64_t> gap_size_at_;
+  absl::btree_set<std::pair<int64_t, int64_t>> gaps_by_size_;  // Size, then offset.
+};
+
+}  // namespace rondo

@@ -1,0 +1,80 @@
+#include "server/logging.h"
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/base/no_destructor.h"
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink.h"
+#include "absl/log/log_sink_registry.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "nlohmann/json.hpp"
+#include "spdlog/formatter.h"
+#include "spdlog/sinks/stdout_sinks.h"
+#include "spdlog/spdlog.h"
+
+namespace rondo {
+namespace {
+
+std::string EscapeControls(std::string_view text) {
+  std::string escaped;
+  for (const char& c : text) {
+    escaped += absl::ascii_iscntrl(c) ? absl::CHexEscape({&c, 1}) : std::string(1, c);
+  }
+  return escaped;
+}
+
+class LineFormatter final : public spdlog::formatter {
+ public:
+  explicit LineFormatter(LogFormat format) : format_(format) {}
+
+  void format(const spdlog::details::log_msg& record, spdlog::memory_buf_t& out) override {
+    const std::string time = absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromChrono(record.time),
+                                              absl::UTCTimeZone());
+    const std::string_view level = spdlog::level::to_string_view(record.level).data();
+    const std::string_view message(record.payload.data(), record.payload.size());
+    if (format_ == LogFormat::kJson) {
+      const nlohmann::ordered_json line = {{"time", time}, {"level", level}, {"message", message}};
+      out.append(line.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
+    } else {
+      out.append(absl::StrCat(time, " ", level, " ", EscapeControls(message)));
+    }
+    out.push_back('\n');
+  }
+
+  std::unique_ptr<spdlog::formatter> clone() const override {
+    return std::make_unique<LineFormatter>(format_);
+  }
+
+ private:
+  const LogFormat format_;
+};
+
+class LibraryLogSink final : public absl::LogSink {
+ public:
+  void Send(const absl::LogEntry& entry) override {
+    const bool fatal = entry.log_severity() == absl::LogSeverity::kFatal;
+    spdlog::log(fatal ? spdlog::level::critical : spdlog::level::debug, "{}: {}",
+                entry.source_basename(), entry.text_message());
+  }
+};
+
+}  // namespace
+
+void StartLogging(LogFormat format, spdlog::level::level_enum level) {
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("rondo"));
+  spdlog::set_formatter(std::make_unique<LineFormatter>(format));
+  spdlog::set_level(level);
+
+  static absl::NoDestructor<LibraryLogSink> sink;
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfinity);
+  absl::AddLogSink(sink.get());
+}
+
+}  // namespace rondo

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "kernels/segment.h"
+#include "prometheus/counter.h"
+#include "prometheus/gauge.h"
+#include "prometheus/histogram.h"
+#include "prometheus/registry.h"
+#include "server/backend/backend.h"
+#include "server/config/config.h"
+#include "server/core/refusal.h"
+#include "server/core/request.h"
+#include "server/engine/engine.h"
+
+namespace rondo {
+
+// Everything in docs/metrics.md. Every series is made at start-up from the config, so recording
+// looks nothing up and a request can never add a label. Thread-safe.
+class Metrics {
+ public:
+  Metrics(const Config& config, std::span<const int64_t> session_capacity,
+          const std::string& device);
+
+  void RecordBatch(const BatchJob& batch);
+  void RecordCommit(int model, int64_t tokens, const AppendTimes& times, absl::Duration total);
+  void RecordReplay() { replays_->Increment(); }
+  void RecordRefusal(Reason reason) { refusals_[static_cast<int>(reason)]->Increment(); }
+
+  // Gauges are read from the engine when they are wanted, so they are exact and cost it nothing in
+  // between.
+  std::vector<prometheus::MetricFamily> Collect(Engine& engine);
+
+ private:
+  struct PhaseSeries {
+    prometheus::Histogram* queue;
+    prometheus::Histogram* copy;
+    prometheus::Histogram* kernel;
+    prometheus::Histogram* total;
+    prometheus::Histogram* batch_sessions;
+    prometheus::Histogram* batch_tokens;
+    prometheus::Counter* tokens;
+  };
+
+  struct ModelSeries {
+    std::array<PhaseSeries, 2> phases;
+    prometheus::Gauge* sessions;
+  };
+
+  PhaseSeries& SeriesOf(int model, Phase phase) {
+    return models_[model].phases[static_cast<int>(phase)];
+  }
+
+  prometheus::Registry registry_;  // Owns the series.
+  std::vector<ModelSeries> models_;
+  std::array<prometheus::Counter*, kNumReasons> refusals_;
+  prometheus::Counter* replays_;
+
+  std::mutex collect_mutex_;  // One scrape at a time sets these.
+  prometheus::Counter* expired_sessions_;
+  prometheus::Gauge* pool_used_bytes_;
+  prometheus::Gauge* pool_spare_bytes_;
+  prometheus::Gauge* queued_appends_;
+  prometheus::Gauge* reply_cache_used_bytes_;
+  prometheus::Gauge* staging_used_bytes_;
+  prometheus::Gauge* transfer_used_bytes_;
+};
+
+}  // namespace rondo

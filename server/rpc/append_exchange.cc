@@ -1,0 +1,144 @@
+#include "server/rpc/append_exchange.h"
+
+#include <span>
+#include <utility>
+
+#include "kernels/round_up.h"
+#include "server/engine/clock.h"
+#include "server/rpc/validation.h"
+#include "server/rpc/wire.h"
+#include "spdlog/spdlog.h"
+
+namespace rondo {
+
+AppendExchange::AppendExchange(Environment& environment,
+                               std::chrono::system_clock::time_point call_deadline)
+    : environment_(environment), arrival_(MonotonicNow()) {
+  // No deadline is a time point centuries away, which needs no special case.
+  deadline = arrival_ + absl::FromChrono(call_deadline - std::chrono::system_clock::now());
+}
+
+AppendExchange::~AppendExchange() { environment_.unsent_bytes -= unsent_bytes_; }
+
+std::optional<Refusal> AppendExchange::Prepare(const v1::AppendRequest& request) {
+  const Limits& limits = environment_.config.limits;
+  if (request.appends_size() > limits.max_appends_per_message) {
+    return Refuse(Reason::kTooLarge, "the message has ", request.appends_size(),
+                  " appends, more than max_appends_per_message (", limits.max_appends_per_message,
+                  ")");
+  }
+  if (auto refusal = CheckMessageSize(limits, request)) return refusal;
+
+  int64_t reply_bytes = 0;
+  appends.reserve(request.appends_size());
+  for (const v1::SessionAppend& entry : request.appends()) {
+    Append& append = appends.emplace_back();
+    append.refusal = ReadAppend(environment_.config, entry, append);
+    if (append.refusal) continue;
+    const Model& model = ModelOf(append);
+    reply_bytes += append.tokens * model.output_bytes;
+    input_bytes_ += append.tokens * model.input_bytes;
+    output_bytes_ += RoundUp(append.tokens * model.output_bytes, kStagingAlignment);
+  }
+  if (reply_bytes > limits.max_message_bytes) {
+    return Refuse(Reason::kTooLarge, "the message asks for ", reply_bytes,
+                  " bytes of output, more than max_message_bytes (", limits.max_message_bytes, ")");
+  }
+  if (payload_bytes() > limits.staging_bytes) {
+    return Refuse(Reason::kTooLarge, "the message's inputs and outputs take ", payload_bytes(),
+                  " bytes, more than staging_bytes (", limits.staging_bytes, ")");
+  }
+
+  // Whole, because even a reply from the cache would add to the backlog.
+  unsent_bytes_ = reply_bytes;
+  if ((environment_.unsent_bytes += reply_bytes) > limits.transport_bytes) {
+    return Refuse(Reason::kOverloaded,
+                  "the replies that clients have yet to read fill "
+                  "transport_bytes (",
+                  limits.transport_bytes, ")");
+  }
+  Stage(request);
+  return std::nullopt;
+}
+
+// One lease holds all the inputs and then all the outputs, so the back end can move each half in
+// one copy.
+void AppendExchange::Stage(const v1::AppendRequest& request) {
+  const Lease lease = environment_.engine.append_staging().Allocate(payload_bytes());
+  int64_t input_offset = 0;
+  int64_t output_offset = input_bytes_;
+  for (int index = 0; index < request.appends_size(); ++index) {
+    Append& append = appends[index];
+    if (append.refusal) continue;
+    if (lease == nullptr) {
+      append.refusal = Refuse(Reason::kOverloaded, "the appends in progress fill staging_bytes (",
+                              environment_.config.limits.staging_bytes, ")");
+      continue;
+    }
+    const Model& model = ModelOf(append);
+    std::byte* const input = lease.get() + input_offset;
+    const std::span output(lease.get() + output_offset, append.tokens * model.output_bytes);
+    input_offset += append.tokens * model.input_bytes;
+    output_offset += RoundUp(std::ssize(output), kStagingAlignment);
+
+    append.refusal = PackInputs(model, request.appends(index), append.tokens, input);
+    if (!append.refusal) append.payload = std::make_shared<Payload>(lease, input, output);
+  }
+}
+
+void AppendExchange::Submit(absl::AnyInvocable<void() &&> on_ready) {
+  on_ready_ = std::move(on_ready);
+  environment_.engine.Post([self = shared_from_this()](Scheduler& scheduler, absl::Time now) {
+    scheduler.Submit(self, now);
+  });
+}
+
+void AppendExchange::Cancel() {
+  environment_.engine.Post([self = shared_from_this()](Scheduler& scheduler, absl::Time now) {
+    scheduler.Cancel(*self, now);
+  });
+}
+
+void AppendExchange::OnAnswered() {
+  environment_.replies.Post([self = shared_from_this()] {
+    for (size_t index = 0; index < self->appends.size(); ++index) {
+      self->WriteResult(self->appends[index], self->outcomes[index],
+                        *self->response_.add_results());
+    }
+    self->outcomes.clear();  // A slow reader should not also pin the cache's copies.
+    std::move(self->on_ready_)();
+  });
+}
+
+void AppendExchange::WriteResult(const Append& append, const AppendOutcome& outcome,
+                                 v1::AppendResult& result) {
+  Metrics& metrics = environment_.metrics;
+  result.set_position(static_cast<uint64_t>(outcome.answer.position));
+  result.set_epoch(static_cast<uint64_t>(outcome.answer.epoch));
+  if (const std::optional<Refusal>& refusal = outcome.answer.refusal) {
+    v1::Error& error = *result.mutable_error();
+    error.set_code(CodeOf(refusal->reason));
+    error.set_reason(ToWire(refusal->reason));
+    error.set_message(refusal->message);
+    metrics.RecordRefusal(refusal->reason);
+    spdlog::debug("refused an append ({}): {}", NameOf(refusal->reason), refusal->message);
+    return;
+  }
+
+  const Model& model = ModelOf(append);
+  v1::Tensor& output = *result.add_outputs();
+  output.set_name("output");
+  output.set_dtype(ToWire(model.op.spec.dtype));
+  output.add_shape(append.tokens);
+  output.mutable_shape()->Add(model.output_shape.begin(), model.output_shape.end());
+  output.set_data(outcome.payload->ReadOutput());
+  result.set_replayed(outcome.replayed);
+
+  if (outcome.replayed) metrics.RecordReplay();
+  if (outcome.times) {
+    metrics.RecordCommit(append.session.model, append.tokens, *outcome.times,
+                         MonotonicNow() - arrival_);
+  }
+}
+
+}  // namespace rondo

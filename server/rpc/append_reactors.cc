@@ -1,0 +1,188 @@
+#include "server/rpc/append_reactors.h"
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "server/rpc/append_exchange.h"
+#include "server/rpc/call_status.h"
+
+namespace rondo {
+namespace {
+
+class UnaryAppend final : public grpc::ServerUnaryReactor {
+ public:
+  UnaryAppend(Environment& environment, grpc::CallbackServerContext& context,
+              const v1::AppendRequest& request, v1::AppendResponse& response)
+      : exchange_(std::make_shared<AppendExchange>(environment, context.deadline())) {
+    if (const std::optional<Refusal> refusal = exchange_->Prepare(request)) {
+      exchange_.reset();
+      Finish(Conclude(context, environment.metrics, refusal));
+      return;
+    }
+    exchange_->Submit([this, &response] {
+      response = std::move(exchange_->response());
+      Finish(grpc::Status::OK);
+    });
+  }
+
+ private:
+  void OnCancel() override {
+    if (exchange_ != nullptr) exchange_->Cancel();
+  }
+
+  void OnDone() override { delete this; }
+
+  std::shared_ptr<AppendExchange> exchange_;
+};
+
+}  // namespace
+
+grpc::ServerUnaryReactor* StartAppend(Environment& environment,
+                                      grpc::CallbackServerContext& context,
+                                      const v1::AppendRequest& request,
+                                      v1::AppendResponse& response) {
+  return new UnaryAppend(environment, context, request, response);
+}
+
+// Events come from gRPC's threads and from the reply pool. Each one updates the state and calls
+// Advance, under the mutex; gRPC never runs a reaction from inside the call that starts it.
+class AppendStreams::Stream final : public Reactor {
+ public:
+  Stream(AppendStreams& streams, Environment& environment, grpc::CallbackServerContext& context)
+      : streams_(streams), environment_(environment), context_(context) {
+    StartRead(&request_);
+  }
+
+  // Takes no more requests. The first reason given is the call's status.
+  void End(std::optional<Refusal> refusal) {
+    const std::lock_guard lock(mutex_);
+    if (!ending_) refusal_ = std::move(refusal);
+    ending_ = true;
+    Advance();
+  }
+
+ private:
+  static constexpr size_t kMaxPendingMessages = 32;
+
+  struct Pending {
+    std::shared_ptr<AppendExchange> exchange;
+    bool ready = false;
+  };
+
+  void OnReadDone(bool ok) override {
+    if (!ok) return End(std::nullopt);
+    auto exchange = std::make_shared<AppendExchange>(environment_, context_.deadline());
+    if (std::optional<Refusal> refusal = exchange->Prepare(request_)) {
+      return End(std::move(refusal));
+    }
+    // Small buffers are worth reusing, but an idle stream must not keep large ones.
+    if (exchange->payload_bytes() > kMiB) request_ = v1::AppendRequest();
+
+    const std::lock_guard lock(mutex_);
+    reading_ = false;
+    if (ending_) return;
+    pending_bytes_ += exchange->payload_bytes();
+    Pending& pending = pending_.emplace_back(std::move(exchange));
+    pending.exchange->Submit([this, &pending] {
+      const std::lock_guard ready_lock(mutex_);
+      pending.ready = true;
+      Advance();
+    });
+    Advance();
+  }
+
+  void OnWriteDone(bool ok) override {
+    const std::lock_guard lock(mutex_);
+    writing_ = false;
+    PopFront();
+    if (!ok) Abandon();
+    Advance();
+  }
+
+  void OnCancel() override {
+    const std::lock_guard lock(mutex_);
+    Abandon();
+    Advance();
+  }
+
+  void OnDone() override {
+    {
+      // Also waits for the thread that called Finish to let go of our mutex.
+      const std::lock_guard streams_lock(streams_.mutex_);
+      const std::lock_guard lock(mutex_);
+      streams_.open_.erase(this);
+    }
+    delete this;
+  }
+
+  // Nobody will read the remaining responses.
+  void Abandon() {
+    if (std::exchange(abandoned_, true)) return;
+    ending_ = true;
+    for (const Pending& pending : pending_) pending.exchange->Cancel();
+  }
+
+  void PopFront() {
+    pending_bytes_ -= pending_.front().exchange->payload_bytes();
+    pending_.pop_front();
+  }
+
+  // A stream that reads no further lets HTTP/2 flow control slow its client down.
+  bool BackedUp() const {
+    return pending_.size() >= kMaxPendingMessages ||
+           pending_bytes_ >= environment_.config.limits.staging_bytes / 4;
+  }
+
+  // Starts whichever of a write, a read and the finish is now due.
+  void Advance() {
+    while (!writing_ && !pending_.empty() && pending_.front().ready) {
+      if (abandoned_) {
+        PopFront();
+      } else {
+        writing_ = true;
+        StartWrite(&pending_.front().exchange->response());
+      }
+    }
+    if (!ending_ && !reading_ && !BackedUp()) {
+      reading_ = true;
+      StartRead(&request_);
+    }
+    if (ending_ && pending_.empty() && !std::exchange(finished_, true)) {
+      Finish(Conclude(context_, environment_.metrics, refusal_));
+    }
+  }
+
+  AppendStreams& streams_;
+  Environment& environment_;
+  grpc::CallbackServerContext& context_;
+  v1::AppendRequest request_;  // Belongs to the one read in progress.
+
+  std::mutex mutex_;
+  std::deque<Pending> pending_;  // From admission until written, in order.
+  int64_t pending_bytes_ = 0;
+  bool reading_ = true;
+  bool writing_ = false;
+  bool ending_ = false;
+  bool abandoned_ = false;
+  bool finished_ = false;
+  std::optional<Refusal> refusal_;
+};
+
+AppendStreams::Reactor* AppendStreams::Start(Environment& environment,
+                                             grpc::CallbackServerContext& context) {
+  auto* stream = new Stream(*this, environment, context);
+  const std::lock_guard lock(mutex_);
+  open_.insert(stream);
+  return stream;
+}
+
+void AppendStreams::EndAll() {
+  const std::lock_guard lock(mutex_);
+  for (Stream* stream : open_) {
+    stream->End(Refuse(Reason::kShuttingDown, "the server is shutting down"));
+  }
+}
+
+}  // namespace rondo

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "server/config/config.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+#include "server/rpc/reply_pool.h"
+
+namespace rondo {
+
+// What all calls share. It outlives them, and any thread may use it.
+struct Environment {
+  const Config& config;
+  Engine& engine;
+  Metrics& metrics;
+  // The outputs of the messages in progress, from admission until they have been written.
+  std::atomic<int64_t> unsent_bytes = 0;
+  ReplyPool replies;
+};
+
+}  // namespace rondo

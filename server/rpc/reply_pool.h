@@ -1,0 +1,35 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+
+namespace rondo {
+
+// The threads that build and send replies, so that the engine's thread only has to hand them over.
+// Its queue needs no limit of its own: it holds at most one task for each message in progress.
+class ReplyPool {
+ public:
+  using Task = absl::AnyInvocable<void() &&>;
+
+  explicit ReplyPool(unsigned threads);
+  ~ReplyPool();  // Runs the remaining tasks first.
+
+  // From any thread. Tasks run in no particular order.
+  void Post(Task task);
+
+ private:
+  Task Next();  // Null once it is time to stop.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Task> tasks_;
+  bool stopping_ = false;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/config/capacity.h"
+#include "server/config/config.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+
+namespace grpc {
+class Server;
+}  // namespace grpc
+
+namespace rondo {
+
+// Serves RondoService, health and reflection, on threads of its own. One thread calls its members.
+class RpcServer {
+ public:
+  // The config, the engine and the metrics must outlive the server.
+  RpcServer(const Config& config, const Capacity& capacity, Engine& engine, Metrics& metrics);
+  ~RpcServer();
+
+  // Starts serving on HOST:PORT, and returns the port.
+  absl::StatusOr<int> Start(const std::string& address);
+
+  // Must follow a Start that succeeded. Turns NOT_SERVING, drains the engine, and gives clients the
+  // limits' shutdown_grace to read their last replies. Returns the device's error, if it had one.
+  absl::Status Stop();
+
+ private:
+  class Service;
+
+  const Limits& limits_;
+  Engine& engine_;
+  std::unique_ptr<Service> service_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace rondo

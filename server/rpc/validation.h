@@ -1,0 +1,41 @@
+// All that can be checked of a request without knowing its session. Each function returns the first
+// problem that it finds.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "rondo/v1/rondo.pb.h"
+#include "server/config/config.h"
+#include "server/core/refusal.h"
+#include "server/core/request.h"
+
+namespace rondo {
+
+std::optional<Refusal> CheckMessageSize(const Limits& limits,
+                                        const google::protobuf::Message& message);
+
+// Leaves `key` alone if there is a problem.
+std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view model,
+                                      std::string_view session, SessionKey& key);
+
+// Fills in all but the payload, and checks all but the tensors' values.
+std::optional<Refusal> ReadAppend(const Config& config, const v1::SessionAppend& request,
+                                  Append& append);
+
+// Checks the values of an append that ReadAppend accepted, while it copies them into `tokens`
+// input records.
+std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,
+                                  int64_t tokens, std::byte* records);
+
+// Fills in all but the state.
+std::optional<Refusal> ReadImportHeader(const Config& config,
+                                        const v1::ImportSessionRequest::Header& header,
+                                        Import& request);
+
+std::optional<Refusal> CheckStateValues(std::span<const std::byte> state);
+
+}  // namespace rondo
