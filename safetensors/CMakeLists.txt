@@ -2,4 +2,4 @@ add_library(rondo_safetensors STATIC header.cc safetensors.cc)
 target_link_libraries(
   rondo_safetensors
   PUBLIC rondo_kernels absl::status absl::statusor
-  PRIVATE absl::cleanup absl::strings nlohmann_json::nlohmann_json)
+  PRIVATE absl::cleanup absl::status_macros absl::strings nlohmann_json::nlohmann_json)

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/round_up.h"
@@ -82,7 +83,7 @@ absl::StatusOr<Tensor> ParseTensor(const json& entry, std::span<const std::byte>
   Tensor tensor{.dtype = static_cast<DType>(known - kDTypeNames.begin()),
                 .shape = *std::move(shape),
                 .data = data.first(offsets->back()).subspan(offsets->front())};
-  if (absl::Status size = CheckSize(tensor); !size.ok()) return size;
+  ABSL_RETURN_IF_ERROR(CheckSize(tensor));
   return tensor;
 }
 
@@ -127,18 +128,14 @@ absl::StatusOr<Contents> Parse(std::span<const std::byte> file) {
   Contents contents;
   for (const auto& [name, entry] : header.items()) {
     if (name == kMetadataKey) {
-      absl::StatusOr<Metadata> metadata = ParseMetadata(entry);
-      if (!metadata.ok()) return metadata.status();
-      contents.metadata = *std::move(metadata);
+      ABSL_ASSIGN_OR_RETURN(contents.metadata, ParseMetadata(entry));
     } else {
       absl::StatusOr<Tensor> tensor = ParseTensor(entry, data);
       if (!tensor.ok()) return Invalid("tensor '", name, "': ", tensor.status().message());
       contents.tensors.emplace(name, *std::move(tensor));
     }
   }
-  if (absl::Status coverage = CheckCoverage(contents.tensors, data); !coverage.ok()) {
-    return coverage;
-  }
+  ABSL_RETURN_IF_ERROR(CheckCoverage(contents.tensors, data));
   return contents;
 }
 

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "safetensors/header.h"
@@ -131,9 +132,8 @@ absl::Status Writer::Commit(const Tensors& tensors, const Metadata& metadata) &&
 }
 
 absl::Status Write(const fs::path& path, const Tensors& tensors, const Metadata& metadata) {
-  absl::StatusOr<Writer> writer = Writer::Create(path);
-  if (!writer.ok()) return writer.status();
-  return std::move(*writer).Commit(tensors, metadata);
+  ABSL_ASSIGN_OR_RETURN(Writer writer, Writer::Create(path));
+  return std::move(writer).Commit(tensors, metadata);
 }
 
 }  // namespace rondo::safetensors

@@ -1,0 +1,6 @@
+add_executable(rondo bench.cc commands.cc interrupt.cc main.cc random_inputs.cc tally.cc)
+target_link_libraries(rondo PRIVATE rondo_client rondo_safetensors absl::status_macros
+                                    absl::str_format absl::strings CLI11::CLI11
+                                    utf8_range::utf8_validity)
+# Flags are parsed once, and optimising CLI11 would double the command's build time.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,23 @@
+#include "client/command/interrupt.h"
+
+#include <atomic>
+#include <csignal>
+
+namespace rondo::command {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+}  // namespace
+
+void CatchInterrupts() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { interrupted = true; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+bool Interrupted() { return interrupted; }
+
+}  // namespace rondo::command

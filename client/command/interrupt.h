@@ -1,0 +1,12 @@
+// Lets a command stop at a point of its choosing, where nothing is lost.
+#pragma once
+
+namespace rondo::command {
+
+// From now on, a first SIGINT or SIGTERM only makes Interrupted true. A second ends the process.
+void CatchInterrupts();
+
+// For any thread.
+bool Interrupted();
+
+}  // namespace rondo::command

@@ -1,0 +1,75 @@
+#include "client/model.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/reason.h"
+
+namespace rondo::client {
+namespace {
+
+std::string ListNames(const auto& named) {
+  return absl::StrJoin(named, ", ", [](std::string* out, const auto& item) { *out += item.name; });
+}
+
+absl::Status BadTensor(const auto&... pieces) {
+  return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadTensor, absl::StrCat(pieces...));
+}
+
+absl::Status CheckInput(const TensorInfo& expected, int64_t tokens, const TensorView& input) {
+  std::vector<int64_t> shape = expected.shape;
+  shape.insert(shape.begin(), tokens);
+  if (input.dtype != expected.dtype || input.shape != shape) {
+    return BadTensor("input '", input.name, "' has dtype and shape ",
+                     DescribeType(input.dtype, input.shape), ", not ",
+                     DescribeType(expected.dtype, shape));
+  }
+  int64_t bytes = 0;
+  if (__builtin_mul_overflow(tokens, expected.bytes(), &bytes) || bytes != std::ssize(input.data)) {
+    return BadTensor("input '", input.name, "' has ", input.data.size(),
+                     " bytes, which do not make a ", DescribeType(input.dtype, input.shape));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int64_t TensorInfo::bytes() const {
+  return std::accumulate(shape.begin(), shape.end(), SizeOf(dtype), std::multiplies<>());
+}
+
+absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view name) {
+  if (name.empty()) {
+    if (server.models.size() == 1) return server.models.front();
+    return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
+                   absl::StrCat("name one of the server's models: ", ListNames(server.models)));
+  }
+  const auto model = std::ranges::find(server.models, name, &ModelInfo::name);
+  if (model != server.models.end()) return *model;
+  return Failure(
+      absl::StatusCode::kNotFound, Reason::kUnknownModel,
+      absl::StrCat("unknown model '", name, "'; the server has ", ListNames(server.models)));
+}
+
+absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inputs) {
+  if (inputs.empty()) return absl::OkStatus();
+  for (const TensorInfo& expected : model.inputs) {
+    const auto input = std::ranges::find(inputs, expected.name, &TensorView::name);
+    if (input == inputs.end()) {
+      return BadTensor("input '", expected.name, "' is missing: model '", model.name, "' takes ",
+                       ListNames(model.inputs), ", and got ", ListNames(inputs));
+    }
+    ABSL_RETURN_IF_ERROR(CheckInput(expected, CountTokens(inputs), *input));
+  }
+  if (inputs.size() != model.inputs.size()) {
+    return BadTensor("too many inputs: model '", model.name, "' takes ", ListNames(model.inputs),
+                     ", and got ", ListNames(inputs));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace rondo::client

@@ -1,0 +1,75 @@
+#include "client/pipeline.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "client/retry.h"
+
+namespace rondo::client {
+
+Pipeline::Pipeline(Client client) : client_(std::move(client)) {}
+
+Pipeline::~Pipeline() {
+  stream_.reset();
+  while (!in_flight_.empty()) SettleOldest(AwaitOldest());
+}
+
+void Pipeline::Send(std::span<const Step> steps) {
+  const auto is_opening = [](const Step& step) {
+    return step.session->epoch_ == 0 && step.session->unsettled_ > 0;
+  };
+  while (!in_flight_.empty() && std::ranges::any_of(steps, is_opening)) Advance();
+  if (!stream_ || (in_flight_.empty() && stream_->ended())) stream_.emplace(client_);
+
+  Message& message = in_flight_.emplace_back();
+  for (const Step& step : steps) {
+    message.sessions.push_back(step.session);
+    message.appends.push_back(step.session->Prepare(step.inputs));
+  }
+  message.deadline = std::chrono::steady_clock::now() + client_.policy().timeout;
+  message.results = stream_->Send(message.appends);
+}
+
+std::vector<AppendResult> Pipeline::Receive() {
+  if (settled_.empty()) Advance();
+  std::vector<AppendResult> results = std::move(settled_.front());
+  settled_.pop_front();
+  return results;
+}
+
+std::vector<AppendResult> Pipeline::AwaitOldest() {
+  Message& message = in_flight_.front();
+  if (message.results.wait_until(message.deadline) == std::future_status::timeout) {
+    stream_->Cancel(absl::DeadlineExceededError("the server did not answer in time"));
+  }
+  return message.results.get();
+}
+
+void Pipeline::SettleOldest(std::vector<AppendResult> results) {
+  const Message& message = in_flight_.front();
+  for (size_t i = 0; i < results.size(); ++i) {
+    message.sessions[i]->Settle(message.appends[i], results[i]);
+  }
+  in_flight_.pop_front();
+  settled_.push_back(std::move(results));
+}
+
+void Pipeline::Advance() {
+  // After a failure, the positions of the messages in flight may be void. All of them are settled
+  // now, by unary calls where they need repeating, so that the next Send starts from firm ground.
+  bool failed = false;
+  bool resending = false;
+  bool gave_up = client_.policy().max_attempts <= 1;
+  do {
+    std::vector<AppendResult> results = AwaitOldest();
+    failed |= !std::ranges::all_of(results, &absl::Status::ok, &AppendResult::status);
+    resending |= !FindTransient(results).ok();
+    if (resending && !gave_up) {
+      Resend(in_flight_.front().appends, results, [&](auto some) { return client_.Append(some); });
+      gave_up = !FindTransient(results).ok();
+    }
+    SettleOldest(std::move(results));
+  } while (failed && !in_flight_.empty());
+}
+
+}  // namespace rondo::client

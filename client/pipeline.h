@@ -1,0 +1,62 @@
+// Appends on a stream, without waiting for one result before sending the next.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <deque>
+#include <future>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "client/append_stream.h"
+#include "client/client.h"
+#include "client/messages.h"
+#include "client/session.h"
+
+namespace rondo::client {
+
+// Retries as the client's policy says, and replaces a broken stream. When an append fails for good,
+// those sent behind it for the same session fail too, and the next Send goes on from the session's
+// position.
+//
+// For one thread at a time. Until Receive has returned a message's results, its sessions and input
+// data must stay in place, and the sessions must not be appended to in any other way.
+class Pipeline {
+ public:
+  explicit Pipeline(Client client);
+
+  // Cancels the messages not yet received, which leaves them in doubt.
+  ~Pipeline();
+
+  // Sends one message. It waits only for an append that is opening one of these sessions, whose
+  // result gives the epoch.
+  void Send(std::span<const Step> steps);
+
+  // Waits for the results of the oldest message. Requires pending() > 0.
+  std::vector<AppendResult> Receive();
+
+  // Messages sent and not yet received.
+  size_t pending() const { return in_flight_.size() + settled_.size(); }
+
+ private:
+  struct Message {
+    std::vector<Session*> sessions;
+    std::vector<SessionAppend> appends;
+    std::chrono::steady_clock::time_point deadline;
+    std::future<std::vector<AppendResult>> results;
+  };
+
+  std::vector<AppendResult> AwaitOldest();
+  void SettleOldest(std::vector<AppendResult> results);
+
+  // Settles at least the oldest message in flight.
+  void Advance();
+
+  Client client_;
+  std::optional<AppendStream> stream_;
+  std::deque<Message> in_flight_;
+  std::deque<std::vector<AppendResult>> settled_;
+};
+
+}  // namespace rondo::client

@@ -1,0 +1,44 @@
+// Why a call failed. A status with a reason is a verdict: except with kReplyLost, the call changed
+// nothing. A failure without one, such as a lost connection or a timeout, leaves that in doubt.
+#pragma once
+
+#include <ostream>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace rondo::client {
+
+// The values of rondo.v1.Reason, which proto/rondo/v1/rondo.proto explains.
+enum class Reason {
+  kNone,
+  kBadRequest,
+  kBadTensor,
+  kBadValue,
+  kTooLarge,
+  kUnknownModel,
+  kUnknownSession,
+  kSessionClosed,
+  kSessionExpired,
+  kSessionExists,
+  kReplyLost,
+  kWrongPosition,
+  kWrongEpoch,
+  kEarlierAppendFailed,
+  kPoolFull,
+  kOverloaded,
+  kCancelled,
+  kDeadlineExceeded,
+  kShuttingDown,
+  kDeviceFailed,
+};
+
+absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message);
+
+Reason ReasonOf(const absl::Status& status);
+
+// Both use the wire's names, such as "REASON_BAD_VALUE". An unknown name gives kNone.
+Reason ParseReason(std::string_view name);
+std::ostream& operator<<(std::ostream& out, Reason reason);
+
+}  // namespace rondo::client
