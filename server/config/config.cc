@@ -38,7 +38,7 @@ absl::StatusOr<v1::Config> ParseFile(const std::filesystem::path& path) {
   if (status.ok()) return config;
   std::string message(status.message());
   absl::RemoveExtraAsciiWhitespace(&message);  // Protobuf pads its messages at random.
-  return Invalid(message);
+  return Invalid("is not JSON in the config's schema: ", message);
 }
 
 absl::StatusOr<Model> ReadModel(const v1::ModelConfig& config, const std::vector<Model>& earlier,

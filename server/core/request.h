@@ -77,7 +77,7 @@ struct AppendOutcome {
 };
 
 // The appends of one message. Its members belong to the scheduler from Scheduler::Submit until
-// OnAnswered, and are only read after that.
+// OnAnswered. After that the outcomes are the caller's, but `appends` must not change.
 class AppendCall {
  public:
   virtual ~AppendCall() = default;

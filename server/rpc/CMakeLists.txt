@@ -1,5 +1,6 @@
 add_library(
   rondo_rpc STATIC
+  append_codec.cc
   append_exchange.cc
   append_reactors.cc
   reply_pool.cc

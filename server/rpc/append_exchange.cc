@@ -3,8 +3,10 @@
 #include <span>
 #include <utility>
 
+#include "google/protobuf/arena.h"
 #include "kernels/round_up.h"
 #include "server/engine/clock.h"
+#include "server/rpc/append_codec.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 #include "spdlog/spdlog.h"
@@ -20,14 +22,11 @@ AppendExchange::AppendExchange(Environment& environment,
 
 AppendExchange::~AppendExchange() { environment_.unsent_bytes -= unsent_bytes_; }
 
-std::optional<Refusal> AppendExchange::Prepare(const v1::AppendRequest& request) {
+std::optional<Refusal> AppendExchange::Prepare(grpc::ByteBuffer& bytes) {
   const Limits& limits = environment_.config.limits;
-  if (request.appends_size() > limits.max_appends_per_message) {
-    return Refuse(Reason::kTooLarge, "the message has ", request.appends_size(),
-                  " appends, more than max_appends_per_message (", limits.max_appends_per_message,
-                  ")");
-  }
-  if (auto refusal = CheckMessageSize(limits, request)) return refusal;
+  google::protobuf::Arena arena;
+  v1::AppendRequest& request = *google::protobuf::Arena::Create<v1::AppendRequest>(&arena);
+  if (auto refusal = Decode(limits, bytes, request)) return refusal;
 
   int64_t reply_bytes = 0;
   appends.reserve(request.appends_size());
@@ -49,7 +48,7 @@ std::optional<Refusal> AppendExchange::Prepare(const v1::AppendRequest& request)
                   " bytes, more than staging_bytes (", limits.staging_bytes, ")");
   }
 
-  // Whole, because even a reply from the cache would add to the backlog.
+  // This refuses the whole message, because even a reply from the cache adds to the backlog.
   unsent_bytes_ = reply_bytes;
   if ((environment_.unsent_bytes += reply_bytes) > limits.transport_bytes) {
     return Refuse(Reason::kOverloaded,
@@ -100,14 +99,18 @@ void AppendExchange::Cancel() {
 }
 
 void AppendExchange::OnAnswered() {
-  environment_.replies.Post([self = shared_from_this()] {
-    for (size_t index = 0; index < self->appends.size(); ++index) {
-      self->WriteResult(self->appends[index], self->outcomes[index],
-                        *self->response_.add_results());
-    }
-    self->outcomes.clear();  // A slow reader should not also pin the cache's copies.
-    std::move(self->on_ready_)();
-  });
+  environment_.replies.Post([self = shared_from_this()] { self->Respond(); });
+}
+
+void AppendExchange::Respond() {
+  google::protobuf::Arena arena;
+  v1::AppendResponse& response = *google::protobuf::Arena::Create<v1::AppendResponse>(&arena);
+  for (size_t index = 0; index < appends.size(); ++index) {
+    WriteResult(appends[index], outcomes[index], *response.add_results());
+  }
+  outcomes.clear();  // A slow reader should not also pin the cache's copies.
+  response_ = Encode(response);
+  std::move(on_ready_)();
 }
 
 void AppendExchange::WriteResult(const Append& append, const AppendOutcome& outcome,

@@ -7,6 +7,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/time/time.h"
+#include "grpcpp/support/byte_buffer.h"
 #include "rondo/v1/rondo.pb.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
@@ -24,9 +25,9 @@ class AppendExchange final : public AppendCall,
   AppendExchange(Environment& environment, std::chrono::system_clock::time_point call_deadline);
   ~AppendExchange() override;
 
-  // Copies all that it needs from the request. A refusal here is of the message as a whole, and
+  // Consumes the request. A refusal here is of the message as a whole, and
   // ends the exchange; one that concerns a single append becomes that append's result.
-  std::optional<Refusal> Prepare(const v1::AppendRequest& request);
+  std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes);
 
   // Hands the appends to the engine together. `on_ready` is called exactly once, on a thread of the
   // reply pool, when the response is complete.
@@ -35,7 +36,7 @@ class AppendExchange final : public AppendCall,
   // Any time after Submit, on any thread. There is still a response.
   void Cancel();
 
-  v1::AppendResponse& response() { return response_; }
+  grpc::ByteBuffer& response() { return response_; }
 
   // The size of the inputs and outputs, after Prepare.
   int64_t payload_bytes() const { return input_bytes_ + output_bytes_; }
@@ -45,6 +46,7 @@ class AppendExchange final : public AppendCall,
   void Stage(const v1::AppendRequest& request);
 
   void OnAnswered() override;
+  void Respond();
   void WriteResult(const Append& append, const AppendOutcome& outcome, v1::AppendResult& result);
 
   const Model& ModelOf(const Append& append) const {
@@ -57,7 +59,7 @@ class AppendExchange final : public AppendCall,
   int64_t output_bytes_ = 0;
   int64_t unsent_bytes_ = 0;  // Our part of the environment's.
   absl::AnyInvocable<void() &&> on_ready_;
-  v1::AppendResponse response_;
+  grpc::ByteBuffer response_;
 };
 
 }  // namespace rondo

@@ -14,7 +14,7 @@ namespace {
 class UnaryAppend final : public grpc::ServerUnaryReactor {
  public:
   UnaryAppend(Environment& environment, grpc::CallbackServerContext& context,
-              const v1::AppendRequest& request, v1::AppendResponse& response)
+              grpc::ByteBuffer request, grpc::ByteBuffer& response)
       : exchange_(std::make_shared<AppendExchange>(environment, context.deadline())) {
     if (const std::optional<Refusal> refusal = exchange_->Prepare(request)) {
       exchange_.reset();
@@ -22,7 +22,7 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
       return;
     }
     exchange_->Submit([this, &response] {
-      response = std::move(exchange_->response());
+      response.Swap(&exchange_->response());
       Finish(grpc::Status::OK);
     });
   }
@@ -41,8 +41,7 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
 
 grpc::ServerUnaryReactor* StartAppend(Environment& environment,
                                       grpc::CallbackServerContext& context,
-                                      const v1::AppendRequest& request,
-                                      v1::AppendResponse& response) {
+                                      const grpc::ByteBuffer& request, grpc::ByteBuffer& response) {
   return new UnaryAppend(environment, context, request, response);
 }
 
@@ -77,8 +76,6 @@ class AppendStreams::Stream final : public Reactor {
     if (std::optional<Refusal> refusal = exchange->Prepare(request_)) {
       return End(std::move(refusal));
     }
-    // Small buffers are worth reusing, but an idle stream must not keep large ones.
-    if (exchange->payload_bytes() > kMiB) request_ = v1::AppendRequest();
 
     const std::lock_guard lock(mutex_);
     reading_ = false;
@@ -157,7 +154,7 @@ class AppendStreams::Stream final : public Reactor {
   AppendStreams& streams_;
   Environment& environment_;
   grpc::CallbackServerContext& context_;
-  v1::AppendRequest request_;  // Belongs to the one read in progress.
+  grpc::ByteBuffer request_;  // Belongs to the one read in progress.
 
   std::mutex mutex_;
   std::deque<Pending> pending_;  // From admission until written, in order.

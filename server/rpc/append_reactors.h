@@ -1,27 +1,26 @@
-// The two forms of Append. A reactor deletes itself when gRPC is done with its call, and finishes
-// the call only after the engine has answered, so the engine never outlives what it answers to.
+// The two forms of Append. A reactor finishes its call only after the engine has answered, even if
+// the call is cancelled, and deletes itself when gRPC is done with it.
 #pragma once
 
 #include <mutex>
 
 #include "absl/container/flat_hash_set.h"
 #include "grpcpp/server_context.h"
+#include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/server_callback.h"
-#include "rondo/v1/rondo.pb.h"
 #include "server/rpc/environment.h"
 
 namespace rondo {
 
 grpc::ServerUnaryReactor* StartAppend(Environment& environment,
                                       grpc::CallbackServerContext& context,
-                                      const v1::AppendRequest& request,
-                                      v1::AppendResponse& response);
+                                      const grpc::ByteBuffer& request, grpc::ByteBuffer& response);
 
 // Starts append streams and knows which are open, since an idle one would otherwise hold up a
 // stopping server. Thread-safe; it must outlive its streams.
 class AppendStreams {
  public:
-  using Reactor = grpc::ServerBidiReactor<v1::AppendRequest, v1::AppendResponse>;
+  using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
   Reactor* Start(Environment& environment, grpc::CallbackServerContext& context);
 

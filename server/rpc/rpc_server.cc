@@ -27,6 +27,13 @@ namespace {
 
 using Context = grpc::CallbackServerContext;
 
+// The two forms of Append take and give bytes: see append_codec.h.
+using Rondo = v1::RondoService;
+using ServiceBase = Rondo::WithRawCallbackMethod_Append<Rondo::WithRawCallbackMethod_AppendStream<
+    Rondo::WithCallbackMethod_GetSession<Rondo::WithCallbackMethod_CloseSession<
+        Rondo::WithCallbackMethod_ExportSession<Rondo::WithCallbackMethod_ImportSession<
+            Rondo::WithCallbackMethod_ListModels<Rondo::Service>>>>>>>;
+
 void SetTransportLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   // gRPC's own refusal cannot name our limit or carry a reason, so it is only the backstop.
   constexpr int64_t kOversizeAllowance = 64 * kMiB;
@@ -41,7 +48,7 @@ void SetTransportLimits(const Limits& limits, grpc::ServerBuilder& builder) {
 
 }  // namespace
 
-class RpcServer::Service final : public v1::RondoService::CallbackService {
+class RpcServer::Service final : public ServiceBase {
  public:
   Service(const Config& config, const Capacity& capacity, Engine& engine, Metrics& metrics)
       : catalog_(DescribeServer(config, capacity, engine.backend().DescribeDevice())),
@@ -54,8 +61,8 @@ class RpcServer::Service final : public v1::RondoService::CallbackService {
   AppendStreams& streams() { return streams_; }
 
  private:
-  grpc::ServerUnaryReactor* Append(Context* context, const v1::AppendRequest* request,
-                                   v1::AppendResponse* response) override {
+  grpc::ServerUnaryReactor* Append(Context* context, const grpc::ByteBuffer* request,
+                                   grpc::ByteBuffer* response) override {
     return StartAppend(environment_, *context, *request, *response);
   }
 

@@ -111,7 +111,9 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequ
   }
 
   std::optional<Refusal> TakePart() {
-    if (auto refusal = CheckMessageSize(environment_.config.limits, part_)) return refusal;
+    if (auto refusal = CheckMessageSize(environment_.config.limits, part_.ByteSizeLong())) {
+      return refusal;
+    }
     const bool first = state_.lease == nullptr;
     if (first ? !part_.has_header() : !part_.has_data()) return OutOfOrder();
     if (first) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/range_check.h"
@@ -112,10 +113,8 @@ Refusal BadValue(const InputTensor& input, int64_t token, int64_t element, float
 
 }  // namespace
 
-std::optional<Refusal> CheckMessageSize(const Limits& limits,
-                                        const google::protobuf::Message& message) {
-  const auto bytes = static_cast<int64_t>(message.ByteSizeLong());
-  if (bytes <= limits.max_message_bytes) return std::nullopt;
+std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes) {
+  if (std::cmp_less_equal(bytes, limits.max_message_bytes)) return std::nullopt;
   return Refuse(Reason::kTooLarge, "the message has ", bytes,
                 " bytes, more than max_message_bytes (", limits.max_message_bytes, ")");
 }

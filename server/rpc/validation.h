@@ -15,8 +15,7 @@
 
 namespace rondo {
 
-std::optional<Refusal> CheckMessageSize(const Limits& limits,
-                                        const google::protobuf::Message& message);
+std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes);
 
 // Leaves `key` alone if there is a problem.
 std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view model,

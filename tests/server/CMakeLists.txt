@@ -1,0 +1,26 @@
+add_library(rondo_hash_backend STATIC hash_backend.cc)
+target_link_libraries(rondo_hash_backend PUBLIC rondo_engine GTest::gmock)
+
+rondo_test(
+  scheduler_test
+  SOURCES oracle.cc range_allocator_test.cc scheduler_test.cc simulation_test.cc
+  LIBRARIES rondo_hash_backend
+  LABELS asan)
+
+rondo_test(
+  engine_test
+  SOURCES engine_test.cc
+  LIBRARIES rondo_hash_backend rondo_backend_cpu rondo_test_support
+  LABELS asan tsan)
+
+rondo_test(
+  config_test
+  SOURCES config_test.cc
+  LIBRARIES rondo_config rondo_safetensors
+  LABELS asan)
+
+rondo_test(
+  wire_test
+  SOURCES wire_test.cc
+  LIBRARIES rondo_rpc rondo_proto
+  LABELS asan)

@@ -1,0 +1,217 @@
+#include "server/config/config.h"
+
+#include <unistd.h>
+
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "safetensors/safetensors.h"
+#include "server/config/capacity.h"
+#include "server/model/examples.h"
+#include "tests/support/test_main.h"
+
+namespace rondo::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr std::string_view kHeads =
+    R"("dtype": "bf16", "key_heads": 1, "value_heads": 2, "key_dim": 16, "value_dim": 8)";
+const std::string kGla = absl::StrCat(R"("family": "gla", )", kHeads);
+const std::string kKda = absl::StrCat(R"("family": "kda", )", kHeads);
+const std::string kSsd =
+    absl::StrCat(R"("family": "ssd", "parameters": "p.safetensors", )", kHeads);
+
+class ConfigTest : public testing::Test {
+ protected:
+  ConfigTest() {
+    std::filesystem::create_directory(folder_);
+    WriteParameters({{"A_log", {0, 1}}, {"dt_bias", {2, 3}}, {"D", {4, 5}}});
+  }
+  ~ConfigTest() override { std::filesystem::remove_all(folder_); }
+
+  void WriteParameters(const std::map<std::string, std::vector<float>>& parameters) {
+    safetensors::Tensors tensors;
+    for (const auto& [name, values] : parameters) {
+      tensors[name] = {DType::kFp32, {std::ssize(values)}, std::as_bytes(std::span(values))};
+    }
+    ASSERT_TRUE(safetensors::Write(folder_ / "p.safetensors", tensors).ok());
+  }
+
+  absl::StatusOr<Config> LoadText(std::string_view json) {
+    std::ofstream(folder_ / "config.json") << json;
+    return LoadConfig(folder_ / "config.json");
+  }
+
+  absl::StatusOr<Config> Load(std::string_view op, std::string_view limits = "") {
+    return LoadText(absl::StrCat(R"({"models": [{"name": "m", "operator": {)", op,
+                                 R"(}}], "limits": {)", limits, "}}"));
+  }
+
+  absl::StatusOr<Capacity> Plan(std::string_view limits) {
+    Config config = Load(kGla, limits).value();
+    if (config.limits.state_pool_bytes == 0) config.limits.state_pool_bytes = kGiB;
+    return PlanCapacity(config);
+  }
+
+  static std::string ErrorOf(const auto& result) { return std::string(result.status().message()); }
+
+  const std::filesystem::path folder_ = absl::StrCat(testing::TempDir(), "rondo-config-", getpid());
+};
+
+TEST_F(ConfigTest, ReadsTheConfigOfEveryVector) {
+  int count = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(DataFolder() / "vectors")) {
+    if (!entry.is_directory()) continue;
+    const absl::StatusOr<Config> config = LoadConfig(entry.path() / "config.json");
+    ASSERT_TRUE(config.ok()) << config.status();
+    EXPECT_EQ(config->models.at(0).name, entry.path().filename());
+    ++count;
+  }
+  EXPECT_GT(count, 0);
+}
+
+TEST_F(ConfigTest, ReadsOptionsAndParameters) {
+  const OperatorSpec kda =
+      Load(kKda + R"(, "gate": "log", "q_scale": 0.5, "beta_scale": 2)").value().models[0].op.spec;
+  EXPECT_EQ(kda.q_scale, 0.5);
+  EXPECT_EQ(kda.beta_scale, 2);
+  EXPECT_EQ(Load(kGla).value().models[0].op.spec.q_scale, 0.25);
+
+  const Operator ssd = Load(kSsd + R"(, "dt_limit": [0.25, 0.5])").value().models[0].op;
+  EXPECT_EQ(ssd.spec.dt_min, 0.25);
+  EXPECT_EQ(ssd.spec.dt_max, 0.5);
+  EXPECT_THAT(ssd.parameters.a_log, ElementsAre(0, 1));
+  EXPECT_THAT(ssd.parameters.dt_bias, ElementsAre(2, 3));
+  EXPECT_THAT(ssd.parameters.d, ElementsAre(4, 5));
+}
+
+TEST_F(ConfigTest, EverySpellingOfNoStepLimitMeansNone) {
+  for (const char* limit : {"", R"(, "dt_limit": null)", R"(, "dt_limit": [0, "Infinity"])",
+                            R"(, "dt_limit": [0, 1e308])"}) {
+    EXPECT_TRUE(std::isinf(Load(kSsd + limit).value().models[0].op.spec.dt_max)) << limit;
+  }
+}
+
+TEST_F(ConfigTest, AnIdleTimeoutOfZeroMeansNever) {
+  EXPECT_EQ(Load(kGla, R"("idle_timeout_seconds": 0)").value().limits.idle_timeout,
+            absl::InfiniteDuration());
+  EXPECT_EQ(Load(kGla, R"("idle_timeout_seconds": 0.25)").value().limits.idle_timeout,
+            absl::Milliseconds(250));
+}
+
+TEST_F(ConfigTest, NamesWhatIsWrongWithTheFile) {
+  EXPECT_THAT(ErrorOf(LoadConfig(folder_ / "absent.json")),
+              HasSubstr("absent.json: cannot be read"));
+  EXPECT_THAT(ErrorOf(LoadConfig(folder_)), HasSubstr("cannot be read"));
+  EXPECT_THAT(ErrorOf(LoadText("{")), HasSubstr("is not JSON"));
+  EXPECT_THAT(ErrorOf(LoadText("{}")), HasSubstr("at least one model"));
+  EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "m"}]})")),
+              HasSubstr("operator is missing"));
+  EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "a\nb"}]})")), HasSubstr("name must be"));
+  const std::string model = absl::StrCat(R"({"name": "m", "operator": {)", kGla, "}}");
+  EXPECT_THAT(ErrorOf(LoadText(absl::StrCat(R"({"models": [)", model, ",", model, "]}"))),
+              HasSubstr("models[1] ('m'): name is a duplicate"));
+}
+
+TEST_F(ConfigTest, NamesWhatIsWrongWithAnOperator) {
+  const std::string gla = R"("family": "gla", "dtype": "fp16", )";
+  const std::pair<std::string, std::string> cases[] = {
+      {R"("family": "lstm")", "family is 'lstm', but must be one of kda, gdn"},
+      {R"("family": "gla")", "dtype is missing"},
+      {kGla + R"(, "heads": 2)", "'heads'"},
+      {gla + R"("key_heads": 1)", "value_heads is missing"},
+      {gla + R"("key_heads": 4294967297)", "key_heads must be from 1 to"},
+      {gla + R"("key_heads": 1, "value_heads": 1, "key_dim": 513)",
+       "key_dim must be from 1 to 512"},
+      {gla + R"("key_heads": 2, "value_heads": 3, "key_dim": 8, "value_dim": 8)",
+       "value_heads must be a multiple of key_heads"},
+      {kGla + R"(, "q_scale": "NaN")", "q_scale must be"},
+      {kGla + R"(, "gate": "log")", "gate does not apply to the family gla"},
+      {kGla + R"(, "width": 8)", "width does not apply"},
+      {kGla + R"(, "dt_limit": [0, 1])", "dt_limit does not apply"},
+      {kGla + R"(, "parameters": "p.safetensors")", "parameters does not apply"},
+      {absl::StrCat(R"("family": "diagonal", )", kHeads), "key_heads does not apply"},
+      {kKda, "gate is missing"},
+      {kKda + R"(, "gate": "softplus")", "parameters is missing"},
+      {kKda + R"(, "gate": "bounded")", "lower_bound is missing"},
+      {kKda + R"(, "gate": "bounded", "lower_bound": 5)", "lower_bound must be"},
+      {kKda + R"(, "gate": "log", "lower_bound": -5)", "lower_bound does not apply"},
+      {kKda + R"(, "gate": "log", "beta_scale": 3)", "beta_scale must be"},
+      {kSsd + R"(, "dt_limit": [1])", "dt_limit must be a pair"},
+      {kSsd + R"(, "dt_limit": [2, 1])", "dt_limit must be a pair"},
+  };
+  for (const auto& [op, error] : cases) EXPECT_THAT(ErrorOf(Load(op)), HasSubstr(error)) << op;
+}
+
+TEST_F(ConfigTest, NamesWhatIsWrongWithTheParameters) {
+  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+  const std::pair<std::map<std::string, std::vector<float>>, std::string> cases[] = {
+      {{{"A_log", {0, 0}}, {"dt.bias", {0, 0}}, {"D", {0, 0}}}, "dt_bias"},
+      {{{"A_log", {0, 0}}, {"dt_bias", {0, 0}}, {"D", {0, 0}}, {"E", {0}}},
+       "'E' is not a parameter"},
+      {{{"A_log", {0, 0}}, {"dt_bias", {0, 0}}, {"D", {0}}}, "'D' has shape [1], not [2]"},
+      {{{"A_log", {0, 0}}, {"dt_bias", {0, kNan}}, {"D", {0, 0}}}, "'dt_bias' is not finite"},
+      {{{"A_log", {0, 89}}, {"dt_bias", {0, 0}}, {"D", {0, 0}}}, "'A_log' has 89 at index 1"},
+  };
+  for (const auto& [parameters, error] : cases) {
+    WriteParameters(parameters);
+    EXPECT_THAT(ErrorOf(Load(kSsd)), HasSubstr(error));
+  }
+}
+
+TEST_F(ConfigTest, NamesALimitThatIsOutOfRange) {
+  const std::pair<std::string, std::string> cases[] = {
+      {"lanes", "0"},
+      {"state_pool_bytes", "9223372036854775807"},
+      {"max_message_bytes", "2147483648"},
+      {"reply_cache_bytes", "-1"},
+      {"prefill_slice_tokens", "100"},
+      {"idle_timeout_seconds", "-1"},
+  };
+  for (const auto& [key, value] : cases) {
+    EXPECT_THAT(ErrorOf(Load(kGla, absl::StrCat("\"", key, "\": ", value))),
+                HasSubstr("limits." + key + " must be"));
+  }
+}
+
+TEST_F(ConfigTest, NamesALimitThatLeavesAModelUnableToWork) {
+  for (const std::string key : {"state_pool_bytes", "max_batch_bytes", "transfer_bytes"}) {
+    EXPECT_THAT(ErrorOf(Plan("\"" + key + "\": 1000")),
+                HasSubstr("limits." + key + " is 1000, but model 'm' needs"));
+  }
+}
+
+TEST_F(ConfigTest, SessionsAndSparesShareThePool) {
+  const int64_t slot_bytes = SlotBytes(Load(kGla).value().models[0].op.spec);
+  const std::string pool = absl::StrCat(R"("state_pool_bytes": )", 10 * slot_bytes);
+  EXPECT_THAT(Plan(pool).value().sessions, ElementsAre(9));
+  EXPECT_THAT(Plan(pool + R"(, "prefill_slots": 4)").value().sessions, ElementsAre(6));
+}
+
+TEST_F(ConfigTest, SlicesAndAppendsAreWholeChunksThatFit) {
+  // A token takes 160 bytes on the wire; in memory, 256 for its record and 32 for its output.
+  EXPECT_EQ(Plan(R"("max_batch_bytes": 57600)").value().plans[0].slice_tokens, 192);
+  EXPECT_THAT(Plan(R"("max_message_bytes": 24000)").value().append_tokens, ElementsAre(128));
+  EXPECT_THAT(Plan(R"("staging_bytes": 24000)").value().append_tokens, ElementsAre(64));
+}
+
+TEST(ExampleModelsTest, HaveEveryParameterAtItsSize) {
+  for (const Model& model : ExampleModels()) {
+    for (const ParameterTensor& tensor : ParameterTensors(model.op.spec)) {
+      EXPECT_EQ(std::ssize(model.op.parameters.*tensor.values), NumElements(tensor.shape));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,204 @@
+// The engine with real threads around it. These are the tests that ThreadSanitizer runs.
+
+#include "server/engine/engine.h"
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <future>
+#include <memory>
+#include <random>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "server/backend/cpu/cpu_backend.h"
+#include "tests/server/hash_backend.h"
+#include "tests/server/rig.h"
+#include "tests/support/random_operator.h"
+
+namespace rondo::test {
+namespace {
+
+constexpr int kClients = 6;
+
+struct BlockingCall final : AppendCall {
+  void OnAnswered() override { answered.set_value(); }
+  std::promise<void> answered;
+};
+
+// One session, used by one thread.
+class Client {
+ public:
+  Client(Engine& engine, std::string id) : engine_(engine), key_{0, std::move(id)} {}
+
+  std::shared_ptr<BlockingCall> Send(int64_t tokens, std::shared_ptr<Payload> payload) {
+    auto call = std::make_shared<BlockingCall>();
+    call->appends.push_back({.session = key_,
+                             .open = epoch_ == Epoch{},
+                             .epoch = epoch_,
+                             .position = position_,
+                             .request_id = absl::StrCat(commits_),
+                             .tokens = tokens,
+                             .payload = std::move(payload)});
+    engine_.Post([call](Scheduler& scheduler, absl::Time now) { scheduler.Submit(call, now); });
+    return call;
+  }
+
+  std::shared_ptr<BlockingCall> Send(const Words& tokens) {
+    return Send(std::ssize(tokens), StageWords(engine_.append_staging(), tokens));
+  }
+
+  AppendOutcome Await(const std::shared_ptr<BlockingCall>& call) {
+    call->answered.get_future().wait();
+    const AppendOutcome& outcome = call->outcomes.front();
+    if (outcome.payload != nullptr) {
+      outcome.payload->ReadOutput();
+      epoch_ = outcome.answer.epoch;
+      position_ = outcome.answer.position;
+      ++commits_;
+    }
+    return outcome;
+  }
+
+ private:
+  Engine& engine_;
+  const SessionKey key_;
+  Epoch epoch_{};
+  Position position_{};
+  int commits_ = 0;
+};
+
+void RunClients(const std::function<void(int)>& run) {
+  std::vector<std::jthread> threads(kClients);
+  for (int index = 0; index < kClients; ++index) threads[index] = std::jthread(run, index);
+}
+
+class EngineTest : public testing::Test {
+ protected:
+  void StartEngine() {
+    auto backend = std::make_unique<HashBackend>(options_.models, options_.limits, 3);
+    backend_ = backend.get();
+    engine_.emplace(std::move(backend), options_);
+  }
+
+  Engine::Options options_{
+      .models = {HashModel(256, 16, 2)},
+      .limits = {.state_pool_bytes = 4096, .staging_bytes = kMiB, .transfer_bytes = 1024}};
+  HashBackend* backend_ = nullptr;
+  std::optional<Engine> engine_;
+};
+
+TEST_F(EngineTest, ThreadsThatCancelAndRetryGetEveryStepOnce) {
+  StartEngine();
+  RunClients([&](int index) {
+    Client client(*engine_, absl::StrCat(index));
+    std::mt19937_64 random(index);
+    uint64_t state = 0;
+    for (int step = 0; step < 100; ++step) {
+      Words tokens(1 + random() % (step % 4 == 0 ? 60 : 4));
+      std::ranges::generate(tokens, std::ref(random));
+      const auto first = client.Send(tokens);
+      engine_->Post(
+          [first](Scheduler& scheduler, absl::Time now) { scheduler.Cancel(*first, now); });
+      const AppendOutcome outcome = client.Await(client.Send(tokens));
+      ASSERT_EQ(ReasonOf(outcome.answer), std::nullopt);
+      ASSERT_EQ(ReadWords(*outcome.payload), AdvanceHash(state, tokens));
+    }
+  });
+  EXPECT_THAT(engine_->TakeCensus().sessions, testing::ElementsAre(kClients));
+  EXPECT_EQ(engine_->append_staging().used_bytes(), 0);
+}
+
+TEST_F(EngineTest, DrainWaitsForAcceptedWorkAndThenRefuses) {
+  StartEngine();
+  Client client(*engine_, "a");
+  const auto accepted = client.Send(Words(5000, 7));
+  EXPECT_TRUE(engine_->Drain().ok());
+  EXPECT_NE(accepted->outcomes.front().payload, nullptr);
+  client.Await(accepted);
+  EXPECT_EQ(ReasonOf(client.Await(client.Send({1})).answer), Reason::kShuttingDown);
+}
+
+TEST_F(EngineTest, ADeviceFailureReachesEveryClientAndIsReportedOnce) {
+  std::atomic<int> reports = 0;
+  options_.on_failure = [&] { ++reports; };
+  StartEngine();
+  RunClients([&](int index) {
+    Client client(*engine_, absl::StrCat(index));
+    std::optional<Reason> reason;
+    for (int step = 0; !reason; ++step) {
+      if (step == 20) backend_->Break();
+      reason = ReasonOf(client.Await(client.Send(Words(1 + 8 * index, 1))).answer);
+    }
+    EXPECT_EQ(reason, Reason::kDeviceFailed);
+  });
+  EXPECT_EQ(engine_->Drain().message(), "broken on purpose");
+  EXPECT_EQ(reports, 1);
+}
+
+TEST_F(EngineTest, ASleepingEngineWakesToExpireASession) {
+  options_.limits.idle_timeout = absl::Milliseconds(1);
+  StartEngine();
+  Client client(*engine_, "a");
+  client.Await(client.Send({1}));
+  // Asking would itself wake the engine, so there is only one chance to look.
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  EXPECT_EQ(engine_->TakeCensus().expired_sessions, 1);
+}
+
+// The outputs of a mix of prefills and decodes that depends only on `seed`.
+std::string RunSession(Engine& engine, const OperatorSpec& spec, int seed) {
+  Client client(engine, absl::StrCat(seed));
+  std::string outputs;
+  for (const int count : {150 + seed, 1, 1, 8, 0, 9, 1, 3, 70, 1}) {
+    const Tokens tokens(spec, count, seed * 1000 + static_cast<int>(outputs.size()));
+    const int64_t input_bytes = std::ssize(tokens.records());
+    const int64_t output_bytes = count * OutputBytesPerToken(spec);
+    const Lease lease = engine.append_staging().Allocate(input_bytes + output_bytes);
+    std::ranges::copy(tokens.records(), lease.get());
+    const std::span output(lease.get() + input_bytes, output_bytes);
+    const AppendOutcome outcome =
+        client.Await(client.Send(count, std::make_shared<Payload>(lease, lease.get(), output)));
+    EXPECT_EQ(ReasonOf(outcome.answer), std::nullopt);
+    if (outcome.payload != nullptr) outputs += outcome.payload->ReadOutput();
+  }
+  return outputs;
+}
+
+Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes) {
+  const Limits limits{.state_pool_bytes = 2 * SlotBytes(op.spec) * kClients,
+                      .staging_bytes = 4 * kMiB,
+                      .transfer_bytes = kMiB,
+                      .lanes = lanes,
+                      .max_batch_bytes = 4 * kMiB};
+  const ModelPlan plan{.slot_bytes = SlotBytes(op.spec),
+                       .input_bytes = InputBytesPerToken(op.spec),
+                       .output_bytes = OutputBytesPerToken(op.spec),
+                       .slice_tokens = slice_tokens,
+                       .spare_slots = 3};
+  auto backend = MakeCpuBackend({.operators = {op},
+                                 .pool_bytes = limits.state_pool_bytes,
+                                 .staging_bytes = limits.staging_bytes + limits.transfer_bytes,
+                                 .lanes = lanes,
+                                 .max_batch_runs = kClients,
+                                 .max_batch_bytes = limits.max_batch_bytes});
+  return {std::move(backend).value(), {.models = {plan}, .limits = limits}};
+}
+
+TEST(CpuEngineTest, SessionsInACrowdGetTheBitsThatTheyGetAloneAndUnsliced) {
+  const Operator op = RandomOperator(MakeSpec(Family::kKda, DType::kBf16, 1, 2, 32, 16), 1);
+  std::vector<std::string> in_a_crowd(kClients);
+  Engine crowded = MakeCpuEngine(op, kChunkTokens, /*lanes=*/3);
+  RunClients([&](int index) { in_a_crowd[index] = RunSession(crowded, op.spec, index); });
+
+  Engine quiet = MakeCpuEngine(op, 1024, /*lanes=*/1);
+  for (int index = 0; index < kClients; ++index) {
+    EXPECT_TRUE(RunSession(quiet, op.spec, index) == in_a_crowd[index]) << "session " << index;
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test

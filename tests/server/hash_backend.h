@@ -1,0 +1,77 @@
+// A back end whose state is an order-sensitive hash of 8-byte tokens, and whose output for a token
+// is the state after it. A step that is lost, doubled or run on the wrong slot shows exactly.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "server/backend/backend.h"
+#include "server/core/limits.h"
+#include "server/core/request.h"
+#include "server/engine/staging.h"
+
+namespace rondo::test {
+
+using Words = std::vector<uint64_t>;
+
+inline constexpr int64_t kWordBytes = sizeof(uint64_t);
+
+// Moves `state` over the tokens, and returns their outputs. A new session's state is 0.
+Words AdvanceHash(uint64_t& state, const Words& tokens);
+
+// A model for this back end.
+ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots);
+
+// Room for the tokens and their outputs, or null if `staging` is full.
+std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens);
+
+Words ReadWords(Payload& payload);
+
+// Fails the test if its caller breaks the contract of Backend. It cannot wake anyone.
+class HashBackend final : public Backend {
+ public:
+  // A job takes effect, and ends, when it is polled for the `polls_per_job`th time.
+  HashBackend(std::vector<ModelPlan> models, const Limits& limits, int polls_per_job);
+
+  // The next job to end fails. On any thread.
+  void Break() { broken_ = true; }
+
+  std::string DescribeDevice() const override { return "hash"; }
+  std::string DescribeKernel(int /*op*/, Phase /*phase*/) const override { return "hash"; }
+  std::span<std::byte> staging() const override { return staging_; }
+  bool WakeOnCompletion(std::function<void()> /*wake*/) override { return false; }
+  void Start(int lane, Job job) override;
+  std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override;
+
+ private:
+  struct Lane {
+    Job job;
+    std::vector<Slot> slots;
+    int polls = 0;
+  };
+
+  void Run(const BatchJob& job);
+  void Run(const ExportJob& job);
+  void Run(const ImportJob& job);
+
+  // A state fills its slot, so that slots which overlap spoil each other.
+  std::span<uint64_t> WordsOf(int op, Slot slot);
+  uint64_t Load(int op, Slot slot);
+
+  const std::vector<ModelPlan> models_;
+  const Limits limits_;
+  const int polls_per_job_;
+  Words pool_;
+  mutable std::vector<std::byte> staging_;
+  std::vector<std::optional<Lane>> lanes_;
+  std::atomic<bool> broken_ = false;
+};
+
+}  // namespace rondo::test

@@ -1,0 +1,303 @@
+// The rules that the simulation cannot judge: limits, timing, and which work goes first.
+
+#include <limits>
+#include <numeric>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "tests/server/rig.h"
+
+namespace rondo::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr int64_t kSlotBytes = 256;
+constexpr int kSlice = 64;
+
+Words Tokens(int count) {
+  Words tokens(count);
+  std::iota(tokens.begin(), tokens.end(), 1);
+  return tokens;
+}
+
+class SchedulerTest : public testing::Test {
+ protected:
+  using Call = std::shared_ptr<RecordedCall>;
+
+  // Made on first use, so that a test can set the limits first.
+  Rig& rig() {
+    if (!rig_) rig_.emplace(std::vector(2, HashModel(kSlotBytes, kSlice, spares_)), limits_);
+    return *rig_;
+  }
+
+  // What a correct client would send next.
+  Append Next(const std::string& id, int model = 0) {
+    const SessionKey key{.model = model, .id = id};
+    const Answer session = rig().scheduler.Describe(key);
+    return {.session = key,
+            .open = session.refusal.has_value(),
+            .epoch = session.epoch,
+            .position = session.position + session.queued_tokens,
+            .request_id = absl::StrCat(++requests_)};
+  }
+
+  Call Send(const Append& append, int tokens) {
+    return rig().Submit({rig().Stage(append, Tokens(tokens))});
+  }
+  Call Send(const std::string& id, int tokens, int model = 0) {
+    return Send(Next(id, model), tokens);
+  }
+
+  Answer Close(const std::string& id) { return rig().scheduler.Close({0, id}, {}, rig().now); }
+
+  // For example "decode 0: 1 8", for model 0 and two runs.
+  std::string Start(int lane) {
+    const std::optional<Job> job = rig().Start(lane);
+    if (!job) return "nothing";
+    const auto* batch = std::get_if<BatchJob>(&*job);
+    if (batch == nullptr) return "transfer";
+    std::string text =
+        absl::StrCat(batch->phase == Phase::kDecode ? "decode " : "prefill ", batch->op, ":");
+    for (const TokenRun& run : batch->runs) absl::StrAppend(&text, " ", run.num_tokens);
+    return text;
+  }
+
+  std::string RunOne() {
+    std::string job = Start(0);
+    if (job != "nothing") rig().Finish(0);
+    return job;
+  }
+
+  std::vector<std::string> RunAll() {
+    std::vector<std::string> jobs;
+    for (std::string job = RunOne(); job != "nothing"; job = RunOne()) jobs.push_back(job);
+    return jobs;
+  }
+
+  static std::optional<Reason> Result(const Call& call) {
+    EXPECT_TRUE(call->answered);
+    return ReasonOf(call->outcomes[0].answer);
+  }
+
+  static std::string Message(const Call& call) {
+    return call->outcomes[0].answer.refusal.value().message;
+  }
+
+  Limits limits_{.state_pool_bytes = 64 * kSlotBytes,
+                 .idle_timeout = absl::Seconds(10),
+                 .staging_bytes = 1 << 16,
+                 .transfer_bytes = 1024};
+  int spares_ = 4;
+
+ private:
+  std::optional<Rig> rig_;
+  int requests_ = 0;
+};
+
+TEST_F(SchedulerTest, BatchesWhoeverIsWaitingWithOneRunForEachSession) {
+  Send("a", 1);
+  Send("a", 2);
+  Send("b", 8);
+  Send("c", 0);
+  EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1 8 0", "decode 0: 2"));
+}
+
+TEST_F(SchedulerTest, DecodeGoesFirstAndPassesBetweenTheSlicesOfAPrefill) {
+  Send("long", 2 * kSlice + 3);
+  Send("a", 1);
+  EXPECT_EQ(RunOne(), "decode 0: 1");
+  EXPECT_EQ(RunOne(), "prefill 0: 64");
+  Send("a", 1);
+  EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1", "prefill 0: 64", "prefill 0: 3"));
+}
+
+TEST_F(SchedulerTest, EndlessDecodeCannotStarvePrefill) {
+  Send("long", 2 * kSlice);
+  for (int slice = 0; slice < 2; ++slice) {
+    for (int step = 0; step <= Batcher::kMaxOvertakes; ++step) Send("a", 1);
+    for (int step = 0; step < Batcher::kMaxOvertakes; ++step) EXPECT_EQ(RunOne(), "decode 0: 1");
+    EXPECT_EQ(RunOne(), "prefill 0: 64");
+  }
+}
+
+TEST_F(SchedulerTest, PrefillLeavesALaneToDecode) {
+  limits_.lanes = 3;
+  limits_.max_batch_sessions = 1;
+  for (const char* id : {"a", "b", "c"}) Send(id, 10);
+  EXPECT_EQ(Start(0), "prefill 0: 10");
+  EXPECT_EQ(Start(1), "prefill 0: 10");
+  EXPECT_EQ(Start(2), "nothing");
+  Send("d", 1);
+  EXPECT_EQ(Start(2), "decode 0: 1");
+}
+
+TEST_F(SchedulerTest, ModelsTakeTurns) {
+  limits_.max_batch_sessions = 2;
+  for (const char* id : {"a", "b", "c", "d", "e"}) Send(id, 1, /*model=*/0);
+  Send("a", 2, /*model=*/1);
+  EXPECT_THAT(RunAll(),
+              ElementsAre("decode 0: 1 1", "decode 1: 2", "decode 0: 1 1", "decode 0: 1"));
+}
+
+TEST_F(SchedulerTest, PrefillsTakeTurnsAndNoSliceIsCutToFitABatch) {
+  limits_.max_batch_bytes = 2 * kWordBytes * 90;
+  Send("long", 2 * kSlice + 1);
+  Send("short", 30);
+  EXPECT_THAT(RunAll(),
+              ElementsAre("prefill 0: 64", "prefill 0: 30", "prefill 0: 64", "prefill 0: 1"));
+}
+
+TEST_F(SchedulerTest, PrefillsQueueForSparesEvenInAFullPool) {
+  spares_ = 1;
+  limits_.state_pool_bytes = 4 * kSlotBytes;
+  Send("a", kSlice + 1);
+  Send("b", 10);
+  const Call refused = Send("c", 1);
+  EXPECT_EQ(Result(refused), Reason::kPoolFull);
+  EXPECT_THAT(Message(refused), HasSubstr("state_pool_bytes"));
+  EXPECT_THAT(RunAll(), ElementsAre("prefill 0: 64", "prefill 0: 1", "prefill 0: 10"));
+}
+
+TEST_F(SchedulerTest, ASessionClosedInFlightKeepsItsSlotUntilTheJobEnds) {
+  spares_ = 1;
+  limits_.state_pool_bytes = 3 * kSlotBytes;
+  const Call running = Send("a", 1);
+  Start(0);
+  Close("a");
+  EXPECT_EQ(Result(Send("b", 1)), Reason::kPoolFull);
+  rig().Finish(0);
+  EXPECT_EQ(Result(running), std::nullopt);
+
+  const Call successor = Send("b", 1);
+  RunAll();
+  uint64_t zero_state = 0;
+  EXPECT_EQ(ReadWords(*successor->outcomes[0].payload), AdvanceHash(zero_state, Tokens(1)));
+}
+
+TEST_F(SchedulerTest, RefusalsNameTheirLimit) {
+  limits_.max_sessions = 2;
+  limits_.max_queued_appends = 3;
+  limits_.max_queued_appends_per_session = 2;
+  Send("a", 1);
+  Send("a", 1);
+  EXPECT_THAT(Message(Send("a", 1)), HasSubstr("max_queued_appends_per_session (2)"));
+  Send("b", 1);
+  EXPECT_THAT(Message(Send("b", 1)), HasSubstr("max_queued_appends (3)"));
+  RunAll();
+  EXPECT_THAT(Message(Send("c", 1)), HasSubstr("max_sessions (2)"));
+}
+
+TEST_F(SchedulerTest, RetriesAttachToAFullQueueButNotWithoutEnd) {
+  limits_.max_queued_appends = 1;
+  const Append append = Next("a");
+  std::vector<Call> calls(Scheduler::kMaxWaiters);
+  for (Call& call : calls) call = Send(append, 1);
+  EXPECT_EQ(Result(Send(append, 1)), Reason::kOverloaded);
+  EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1"));
+  for (const Call& call : calls) EXPECT_EQ(call->outcomes[0].replayed, call != calls.front());
+}
+
+TEST_F(SchedulerTest, AnIdThatComesBackWithOtherTokensIsRefused) {
+  const Append append = Next("a");
+  Send(append, 2);
+  EXPECT_EQ(Result(Send(append, 3)), Reason::kBadRequest);
+  RunAll();
+  EXPECT_EQ(Result(Send(append, 3)), Reason::kBadRequest);
+}
+
+TEST_F(SchedulerTest, ACommitTooOldToRememberStillNeverRunsAgain) {
+  limits_.reply_cache_bytes = 0;
+  Send("a", 1);
+  const Append append = Next("a");
+  Send(append, 1);
+  for (size_t step = 0; step < RecentCommits::kCapacity; ++step) {
+    RunAll();
+    ASSERT_EQ(Result(Send(append, 1)), Reason::kReplyLost);
+    Send("a", 1);
+  }
+  RunAll();
+  EXPECT_EQ(Result(Send(append, 1)), Reason::kWrongPosition);
+}
+
+TEST_F(SchedulerTest, RemembersOnlyTheLatestEndings) {
+  limits_.max_tombstones = 2;
+  for (const char* id : {"a", "b", "a", "c"}) {
+    Send(id, 1);
+    Close(id);
+  }
+  EXPECT_EQ(ReasonOf(rig().scheduler.Describe({0, "a"})), Reason::kSessionClosed);
+  EXPECT_EQ(ReasonOf(rig().scheduler.Describe({0, "b"})), Reason::kUnknownSession);
+}
+
+TEST_F(SchedulerTest, CancellingStopsAPrefillAtTheEndOfItsSlice) {
+  const Call call = Send("a", 3 * kSlice);
+  Start(0);
+  rig().Cancel(*call);
+  EXPECT_FALSE(call->answered) << "the back end still has its buffers";
+  rig().Finish(0);
+  EXPECT_EQ(Result(call), Reason::kCancelled);
+  EXPECT_TRUE(rig().scheduler.idle());
+}
+
+TEST_F(SchedulerTest, WorkPastItsDeadlineNeverStarts) {
+  const Call call = rig().Submit({rig().Stage(Next("a"), Tokens(1))}, absl::Seconds(1));
+  rig().now += absl::Seconds(1);
+  EXPECT_EQ(RunOne(), "nothing");
+  EXPECT_EQ(Result(call), Reason::kDeadlineExceeded);
+}
+
+TEST_F(SchedulerTest, IdleTimeCountsFromTheEndOfTheLastWork) {
+  Send("a", 1);
+  EXPECT_EQ(rig().scheduler.NextExpiry(), absl::InfiniteFuture());
+  rig().now += absl::Minutes(1);
+  RunAll();
+  EXPECT_EQ(rig().scheduler.NextExpiry(), rig().now + absl::Seconds(10));
+}
+
+TEST_F(SchedulerTest, AnExportSeesTheAppendsAcceptedBeforeIt) {
+  Send("a", 70);
+  const auto exported = rig().SubmitExport({0, "a"});
+  Send("a", 1);
+  EXPECT_THAT(RunAll(), ElementsAre("prefill 0: 64", "prefill 0: 6", "transfer", "decode 0: 1"));
+  uint64_t state = 0;
+  AdvanceHash(state, Tokens(70));
+  EXPECT_EQ(exported->state, state);
+}
+
+TEST_F(SchedulerTest, APositionCannotWrapAround) {
+  const Position last{std::numeric_limits<uint64_t>::max()};
+  rig().SubmitImport({.session = {0, "a"}, .request_id = "import", .position = last}, 0);
+  EXPECT_EQ(Result(Send("a", 1)), Reason::kTooLarge);
+}
+
+TEST_F(SchedulerTest, StoppingFinishesAcceptedWorkAndAnswersRetries) {
+  const Append append = Next("a");
+  const Call accepted = Send(append, 100);
+  rig().scheduler.StopAdmitting();
+  EXPECT_EQ(Result(Send("a", 1)), Reason::kShuttingDown);
+  EXPECT_EQ(Result(Send("b", 1)), Reason::kShuttingDown);
+  RunAll();
+  EXPECT_EQ(Result(accepted), std::nullopt);
+  EXPECT_EQ(Result(Send(append, 100)), std::nullopt);
+}
+
+TEST_F(SchedulerTest, TimesAddUpOverSlices) {
+  const Call call = Send("a", 2 * kSlice);
+  for (int slice = 0; slice < 2; ++slice) {
+    rig().now += absl::Milliseconds(5);
+    Start(0);
+    rig().now += absl::Seconds(1);
+    rig().Finish(0);
+  }
+  const AppendTimes times = call->outcomes[0].times.value();
+  EXPECT_EQ(times.queue, absl::Milliseconds(10));
+  EXPECT_EQ(times.copy, absl::Microseconds(2));
+  EXPECT_EQ(times.kernel, absl::Microseconds(4));
+}
+
+}  // namespace
+}  // namespace rondo::test
