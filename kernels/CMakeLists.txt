@@ -3,3 +3,6 @@ target_link_libraries(rondo_kernels PRIVATE hwy::hwy)
 
 add_subdirectory(reference)
 add_subdirectory(cpu)
+if(RONDO_CUDA)
+  add_subdirectory(cuda)
+endif()

@@ -22,7 +22,11 @@ RONDO_HOST_DEVICE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
 RONDO_HOST_DEVICE float Softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 RONDO_HOST_DEVICE float InverseNorm(float sum_of_squares) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(sum_of_squares + kNormEpsilon);
+#else
   return 1 / sqrtf(sum_of_squares + kNormEpsilon);
+#endif
 }
 
 // The learned values behind one gate: of a head, or of one channel of a head.

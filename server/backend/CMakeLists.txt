@@ -2,3 +2,6 @@ add_library(rondo_backend STATIC journal_planner.cc)
 target_link_libraries(rondo_backend PUBLIC rondo_kernels absl::btree absl::statusor absl::time)
 
 add_subdirectory(cpu)
+if(RONDO_CUDA)
+  add_subdirectory(cuda)
+endif()

@@ -1,0 +1,122 @@
+// The loading warpgroup. Each warp keeps one stage filled: it starts the copies of a chunk's tiles,
+// and works out the gates that are one number a token.
+#pragma once
+
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "kernels/cuda/chunk/stage.cuh"
+#include "kernels/cuda/element.cuh"
+#include "kernels/gates.h"
+
+namespace rondo::cuda::chunk {
+
+// A lane's two tokens of a chunk.
+struct GatePair {
+  float2 log_decay;  // Running sums, in base 2.
+  float2 beta;
+};
+
+template <typename T>
+__device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task& task, int head,
+                                                 int chunk) {
+  const OperatorView& op = batch.op;
+  const DType dtype = op.spec.dtype;
+  const int first = chunk * kTile + 2 * Lane();
+  uint32_t g[2] = {};
+  uint32_t beta[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int token = task.segment.first_token + min(first + i, task.segment.num_tokens - 1);
+    const std::byte* record = batch.input + token * op.record.input_bytes;
+    if (!T::kChannelDecay) g[i] = LoadBits(dtype, record + op.record.gate, head);
+    if (T::kDelta) beta[i] = LoadBits(dtype, record + op.record.beta, head);
+  }
+  const GateParameters gate = LoadGateParameters(op, head, head);
+  const auto gates_of = [&](int i) -> HeadGates {
+    if (first + i >= task.segment.num_tokens) return {};
+    if (T::kChannelDecay) return {0, Beta(op.spec, ToFloat(dtype, beta[i]))};
+    const HeadGates gates = GatesOfHead(op.spec, gate, ToFloat(dtype, g[i]), ToFloat(dtype, beta[i]));
+    // fp32 has no decay below 2^-128 anyway. The limit keeps the running sum small enough that the
+    // gates after a cliff still count in it.
+    return {fmaxf(gates.log_decay * kLog2E, -128), gates.beta};
+  };
+  const HeadGates even = gates_of(0);
+  const HeadGates odd = gates_of(1);
+
+  float sum = even.log_decay + odd.log_decay;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_up_sync(~0U, sum, distance);
+    if (Lane() >= distance) sum += earlier;
+  }
+  return {{sum - odd.log_decay, sum}, {even.beta, odd.beta}};
+}
+
+template <typename T>
+__device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scale, Stage<T>& stage,
+                                             int head) {
+  HeadVectors& vectors = stage.heads[head];
+  const auto put = [](float* vector, float2 pair) {
+    reinterpret_cast<float2*>(vector)[Lane()] = pair;
+  };
+  const float2 sums = gates.log_decay;
+  const float2 decays = {Exp2(sums.x), Exp2(sums.y)};
+  put(vectors.beta, gates.beta);
+  put(vectors.query_scale, decays * q_scale);
+  if (T::kDelta) put(vectors.key_scale, decays);
+  if (T::kChannelDecay) return;
+
+  const float total = __shfl_sync(~0U, sums.y, 31);
+  const float2 remaining = {Exp2(total - sums.x), Exp2(total - sums.y)};
+  put(vectors.log_decay, sums);
+  put(vectors.update_scale, T::kDelta ? remaining : remaining * gates.beta);
+  if (Lane() == 31) stage.chunk_decay[head] = decays.y;
+}
+
+template <typename T>
+__device__ __forceinline__ void StartCopies(const Arguments& arguments, const Task& task, int chunk,
+                                            Stage<T>& stage) {
+  const OperatorView& op = arguments.batch.op;
+  const auto copy = [&]<int N>(Panel(&panels)[N], int64_t offset, int first_element) {
+    stage.loaded.expect_transaction(sizeof(panels));
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      cute::SM90_TMA_LOAD_2D::copy(&arguments.records, reinterpret_cast<uint64_t*>(&stage.loaded),
+                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   &panels[i], offset / 2 + first_element + i * kTile,
+                                   task.segment.first_token + chunk * kTile);
+    }
+  };
+  const int key_head = task.head / (op.spec.value_heads / op.spec.key_heads);
+  copy(stage.queries, op.record.query, key_head * kKeyDim);
+  copy(stage.keys, op.record.key, key_head * kKeyDim);
+  if constexpr (T::kChannelDecay) copy(stage.gates, op.record.gate, task.head * kKeyDim);
+  copy(stage.values, op.record.value, task.first_row);
+}
+
+template <typename T>
+__device__ __forceinline__ void Load(const Arguments& arguments, const Task& task,
+                                     Shared<T>& shared) {
+  constexpr int kStages = Shared<T>::kStages;
+  if (Warp() >= kStages) return;
+  Stage<T>& stage = shared.stages[Warp()];
+  for (int chunk = Warp(); chunk < task.chunks(); chunk += kStages) {
+    // The first copies need not wait for the gates; later, the gates need not wait for the stage.
+    if (chunk < kStages && Lane() == 0) StartCopies(arguments, task, chunk, stage);
+    GatePair gates[T::kHeads];
+#pragma unroll
+    for (int head = 0; head < T::kHeads; ++head) {
+      gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
+    }
+    if (chunk >= kStages) {
+      stage.consumed.wait(shared.ParityOf(chunk - kStages));
+      if (Lane() == 0) StartCopies(arguments, task, chunk, stage);
+    }
+#pragma unroll
+    for (int head = 0; head < T::kHeads; ++head) {
+      PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);
+    }
+    stage.loaded.arrive();
+  }
+}
+
+}  // namespace rondo::cuda::chunk

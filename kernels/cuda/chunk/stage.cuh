@@ -1,0 +1,100 @@
+// What the warpgroups of a block share: their task, and a ring of stages that each hold one chunk.
+// kernel.cuh has the legend.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "cutlass/arch/barrier.h"
+#include "kernels/cuda/chunk/launch.h"
+#include "kernels/cuda/chunk/tile.cuh"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda::chunk {
+
+inline constexpr float kLog2E = 1.44269504F;
+static_assert(kChunkTokens == kTile && kBandRows == kTile && kKeyDim == 2 * kTile);
+
+struct Nothing {};
+
+template <bool Present, typename Type>
+using Optional = std::conditional_t<Present, Type, Nothing>;
+
+// One value head's vectors for a chunk. Tokens past the end have g = 0 and beta = 0.
+struct alignas(16) HeadVectors {
+  float log_decay[kTile];  // G in base 2, with one decay a head.
+  float beta[kTile];
+  // What the state's warpgroups must still apply to the columns of their products.
+  float query_scale[kTile];   // Of S Q^T.
+  float key_scale[kTile];     // Of S K^T.
+  float update_scale[kTile];  // Of U^T, before it meets K; with one decay a head.
+};
+
+template <typename T>
+struct Stage {
+  // With a decay for each channel, preparation folds the decays into the first three.
+  Panel queries[2];
+  Panel keys[2];
+  [[no_unique_address]] Optional<T::kChannelDecay, Panel[2]> gates;
+  Panel values[T::kBands];  // Then the outputs.
+  Panel scores[T::kHeads];  // P.
+  [[no_unique_address]] Optional<T::kDelta, Panel[2]> inverse;  // T, as a sum of two bf16 terms.
+
+  HeadVectors heads[T::kHeads];
+  float chunk_decay[T::kChannelDecay ? kKeyDim : T::kHeads];  // exp(G_C).
+
+  // A stage goes round these three, in this order.
+  cutlass::arch::ClusterTransactionBarrier loaded;
+  cutlass::arch::ClusterBarrier prepared;
+  cutlass::arch::ClusterBarrier consumed;
+
+  // The keys as they read the incoming state. With a decay for each channel, `gates` holds them.
+  __device__ auto& reading_keys() {
+    if constexpr (T::kChannelDecay) {
+      return gates;
+    } else {
+      return keys;
+    }
+  }
+};
+
+// Rows are padded so that neither phase of the inversion has bank conflicts.
+using InverseScratch = float[kTile][kTile + 4];
+
+struct ChannelScratch {
+  Panel keys[2];  // Decayed to the end of their own block of 16 tokens.
+  float block_decay[kBlocks][kKeyDim];
+  float block_log_decay[kBlocks][kKeyDim];
+};
+
+// A block's share of the batch.
+struct Task {
+  Segment segment;
+  int first_row;  // Among the value_heads * value_dim rows of the state.
+  int head;       // The first value head.
+
+  __device__ int chunks() const { return CeilDiv(segment.num_tokens, kTile); }
+  __device__ int TokensIn(int chunk) const { return min(kTile, segment.num_tokens - chunk * kTile); }
+};
+
+template <typename T>
+struct Shared {
+  struct Scratch {
+    [[no_unique_address]] Optional<T::kChannelDecay, ChannelScratch> channel;
+    [[no_unique_address]] Optional<T::kDelta, InverseScratch> inverse;
+  };
+
+  // As many as fit, up to one for each warp of the loading warpgroup.
+  static constexpr int kStages =
+      std::min<int>(4, (226 * 1024 - sizeof(Scratch)) / sizeof(Stage<T>));
+  static_assert(kStages >= 2);
+
+  Stage<T> stages[kStages];
+  [[no_unique_address]] Scratch scratch;
+  Task task;  // Here, it takes none of the scarce registers.
+
+  __device__ Stage<T>& StageOf(int chunk) { return stages[static_cast<unsigned>(chunk) % kStages]; }
+  static __device__ int ParityOf(int chunk) { return static_cast<unsigned>(chunk) / kStages % 2; }
+};
+
+}  // namespace rondo::cuda::chunk

@@ -1,0 +1,46 @@
+// From a batch's runs to kernel launches. The back end and the benchmarks share it, so what is
+// timed is what is served.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/cuda/launch.h"
+#include "server/backend/backend.h"
+#include "server/backend/journal_planner.h"
+
+namespace rondo::cuda {
+
+// The runs' tokens lie end to end in the device's buffers, in the order of the runs.
+class BatchPlan {
+ public:
+  // The most segments that a plan has for each run.
+  static constexpr int kSegmentsPerRun = 2;
+
+  BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::span<const TokenRun> runs,
+            JournalPlanner& planner);
+
+  std::span<const Segment> segments() const { return segments_; }
+
+  // What a launch needs on the device.
+  struct Memory {
+    const Segment* segments;  // A copy of segments().
+    float* pool;
+    const std::byte* input;
+    std::byte* output;
+  };
+
+  cudaError_t Launch(const OperatorView& op, const Memory& memory, cudaStream_t stream) const;
+
+ private:
+  Gpu gpu_;
+  bool chunk_scan_;
+  int num_runs_;
+  int num_tokens_ = 0;
+  int longest_run_ = 0;
+  // One for each run, then one for each journal that must be settled before a chunk scan.
+  std::vector<Segment> segments_;
+};
+
+}  // namespace rondo::cuda

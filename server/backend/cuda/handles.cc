@@ -1,0 +1,44 @@
+#include "server/backend/cuda/handles.h"
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace rondo::cuda {
+
+absl::Status Check(cudaError_t error, std::string_view action) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("cannot ", action, ": ", cudaGetErrorString(error)));
+}
+
+absl::StatusOr<void*> AllocateDeviceBytes(int64_t bytes, std::string_view purpose) {
+  void* data = nullptr;
+  ABSL_RETURN_IF_ERROR(Check(cudaMalloc(&data, bytes),
+                             absl::StrCat("allocate ", bytes, " bytes of GPU memory for ", purpose)));
+  return data;
+}
+
+absl::StatusOr<void*> AllocatePinnedBytes(int64_t bytes, std::string_view purpose) {
+  void* data = nullptr;
+  ABSL_RETURN_IF_ERROR(Check(cudaMallocHost(&data, bytes),
+                             absl::StrCat("pin ", bytes, " bytes of host memory for ", purpose)));
+  return data;
+}
+
+absl::StatusOr<Stream> MakeStream(Priority priority) {
+  int low = 0;
+  int high = 0;
+  ABSL_RETURN_IF_ERROR(Check(cudaDeviceGetStreamPriorityRange(&low, &high), "read stream priorities"));
+  cudaStream_t stream = nullptr;
+  ABSL_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                                          priority == Priority::kHigh ? high : low),
+                             "create a stream"));
+  return Stream(stream);
+}
+
+absl::StatusOr<Event> MakeEvent() {
+  cudaEvent_t event = nullptr;
+  ABSL_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "create an event"));
+  return Event(event);
+}
+
+}  // namespace rondo::cuda
