@@ -6,3 +6,12 @@ endif()
 
 add_library(rondo_test_support STATIC random_operator.cc tolerance.cc)
 target_link_libraries(rondo_test_support PUBLIC rondo_kernels_reference PRIVATE absl::str_format)
+
+add_library(rondo_test_rig STATIC rig.cc)
+target_link_libraries(rondo_test_rig PUBLIC rondo_test_support rondo_test_main rondo_backend_cpu)
+
+if(RONDO_CUDA)
+  target_link_libraries(rondo_test_rig PUBLIC rondo_backend_cuda)
+  add_library(rondo_gpu_workload STATIC gpu_workload.cc)
+  target_link_libraries(rondo_gpu_workload PUBLIC rondo_test_support rondo_backend_cuda)
+endif()

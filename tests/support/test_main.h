@@ -34,8 +34,8 @@ inline std::string NameOfDevice(const testing::TestParamInfo<Device>& info) {
   return info.param == Device::kCpu ? "Cpu" : "Cuda";
 }
 
-#define RONDO_ON_EACH_DEVICE(suite)                                                      \
-  INSTANTIATE_TEST_SUITE_P(                                                              \
+#define RONDO_ON_EACH_DEVICE(suite)                                                        \
+  INSTANTIATE_TEST_SUITE_P(                                                                \
       , suite, testing::Values(::rondo::test::Device::kCpu, ::rondo::test::Device::kCuda), \
       ::rondo::test::NameOfDevice)
 

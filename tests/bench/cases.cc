@@ -1,0 +1,109 @@
+#include "tests/bench/cases.h"
+
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "tests/support/specs.h"
+
+namespace rondo::bench {
+namespace {
+
+using Cases = std::vector<Case>;
+
+OperatorSpec Spec(Family family, int key_heads, int value_heads) {
+  return test::TunedSpec(family, DType::kBf16, key_heads, value_heads);
+}
+
+Case MakeCase(const OperatorSpec& spec, std::string_view phase, std::string_view size,
+              std::vector<int> lengths) {
+  std::string shape = absl::StrFormat("H=%d HV=%d", spec.key_heads, spec.value_heads);
+  if (spec.family == Family::kSsd) shape = absl::StrFormat("H=%d", spec.value_heads);
+  if (spec.family == Family::kDiagonal)
+    shape = absl::StrFormat("%s D=%d", NameOf(spec.dtype), spec.width);
+  return {.group = absl::StrFormat("%s-%s", NameOf(spec.family), phase),
+          .name = absl::StrFormat("%s %s %s %s", NameOf(spec.family), phase, shape, size),
+          .spec = spec,
+          .lengths = std::move(lengths)};
+}
+
+void AddDecode(Cases& cases, const OperatorSpec& spec) {
+  for (const int n : {1, 4, 8, 16, 32, 64, 128, 256}) {
+    cases.push_back(MakeCase(spec, "decode", absl::StrFormat("N=%d", n), std::vector<int>(n, 1)));
+  }
+}
+
+// Every token is kept, which writes the state back most often.
+void AddDraft(Cases& cases, const OperatorSpec& spec) {
+  cases.push_back(MakeCase(spec, "draft", "N=128 T=4", std::vector<int>(128, 4)));
+  cases.back().draft = true;
+}
+
+void AddPrefill(Cases& cases, const OperatorSpec& spec, int sessions, int tokens) {
+  cases.push_back(MakeCase(spec, "prefill", absl::StrFormat("%dx%d", sessions, tokens),
+                           std::vector<int>(sessions, tokens)));
+}
+
+void AddDeltaPrefill(Cases& cases, const OperatorSpec& spec) {
+  AddPrefill(cases, spec, 1, 8192);
+  AddPrefill(cases, spec, 8, 1024);
+  cases.push_back(MakeCase(spec, "prefill", "ragged", {1300, 547, 2048, 963, 271, 3063}));
+  AddPrefill(cases, spec, 4, 8192);
+}
+
+void AddKdaPrefill(Cases& cases, Gate gate) {
+  Cases added;
+  for (const int heads : {32, 64}) AddDeltaPrefill(added, Spec(Family::kKda, heads, heads));
+  AddPrefill(added, Spec(Family::kKda, 8, 8), 1, 65536);
+  for (Case& c : added) {
+    c.label = gate == Gate::kBounded ? "rondo bounded gate" : "rondo softplus gate";
+    if (gate == Gate::kBounded) {
+      c.group = "kda-bounded-prefill";
+      c.spec.gate = gate;
+      c.spec.lower_bound = -5;
+    }
+    cases.push_back(std::move(c));
+  }
+}
+
+}  // namespace
+
+std::vector<Case> AllCases() {
+  Cases cases;
+  const OperatorSpec gdn = Spec(Family::kGdn, 16, 32);
+  const OperatorSpec ssd = Spec(Family::kSsd, 1, 80);
+  for (const int key_heads : {8, 32, 64}) AddDecode(cases, Spec(Family::kKda, key_heads, 128));
+  AddDecode(cases, Spec(Family::kKda, 32, 32));
+  AddDecode(cases, gdn);
+  AddDecode(cases, ssd);
+  AddDecode(cases, Spec(Family::kGla, 4, 4));
+  AddDraft(cases, gdn);
+  AddDraft(cases, ssd);
+
+  for (const auto& [sessions, tokens] :
+       {std::pair{1, 8192}, {8, 1024}, {8, 4096}, {1, 65536}, {32, 8192}, {64, 8192}}) {
+    AddPrefill(cases, ssd, sessions, tokens);
+  }
+  for (const int tokens : {128, 512, 1024, 2048, 4096, 8192}) {
+    AddPrefill(cases, {.family = Family::kDiagonal, .dtype = DType::kFp32, .width = 2048}, 4,
+               tokens);
+  }
+  for (const int heads : {32, 64}) AddDeltaPrefill(cases, Spec(Family::kGdn, 16, heads));
+  AddPrefill(cases, Spec(Family::kGdn, 4, 8), 1, 65536);
+  AddKdaPrefill(cases, Gate::kSoftplus);
+  AddKdaPrefill(cases, Gate::kBounded);
+  AddPrefill(cases, Spec(Family::kGla, 32, 32), 8, 1024);
+  AddPrefill(cases, Spec(Family::kSimpleGla, 32, 32), 8, 1024);
+  return cases;
+}
+
+int64_t LeastBytes(const Case& c) {
+  int64_t token_bytes = OutputBytesPerToken(c.spec);
+  for (const InputTensor& input : InputTensors(c.spec)) {
+    token_bytes += NumElements(input.shape) * SizeOf(c.spec.dtype);
+  }
+  const int64_t tokens = std::reduce(c.lengths.begin(), c.lengths.end(), int64_t{0});
+  return tokens * token_bytes + 2 * std::ssize(c.lengths) * StateBytes(c.spec);
+}
+
+}  // namespace rondo::bench

@@ -1,0 +1,220 @@
+// Every kernel against the float64 reference.
+#include <cmath>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "tests/support/rig.h"
+#include "tests/support/specs.h"
+
+namespace rondo::test {
+namespace {
+
+class AccuracyTest : public DeviceTest {
+ protected:
+  // From a random state, in one prefill and in decode steps.
+  void ExpectBothPhasesMatch(const Operator& op, const Tokens& tokens) {
+    Rig rig(GetParam(), op);
+    const std::vector<float> initial = RandomState(op.spec, 7);
+    rig.Import(0, initial);
+    EXPECT_TRUE(rig.MatchesReference(initial, tokens, rig.Prefill(0, 1, tokens), 1,
+                                     rig.ToleranceOf(Phase::kPrefill)))
+        << "in prefill";
+
+    Bytes output;
+    for (int64_t done = 0, step = 0; done < tokens.count(); ++step) {
+      const int64_t count = std::min(1 + step % kMaxDecodeTokens, tokens.count() - done);
+      const Bytes part = rig.Decode(0, tokens.Slice(done, count));
+      output.insert(output.end(), part.begin(), part.end());
+      done += count;
+    }
+    EXPECT_TRUE(rig.MatchesReference(initial, tokens, output, 0, rig.ToleranceOf(Phase::kDecode)))
+        << "in decode";
+  }
+
+  void ExpectBothPhasesMatch(const OperatorSpec& spec, const Tokens& tokens) {
+    ExpectBothPhasesMatch(RandomOperator(spec, 1), tokens);
+  }
+};
+RONDO_ON_EACH_DEVICE(AccuracyTest);
+
+constexpr Family kLogGateFamilies[] = {Family::kKda, Family::kGdn, Family::kGla,
+                                       Family::kSimpleGla};
+
+OperatorSpec WithLogGate(Family family) {
+  OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 1);
+  spec.gate = Gate::kLog;
+  return spec;
+}
+
+TEST_P(AccuracyTest, AnyShape) {
+  struct Sizes {
+    int key_heads, value_heads, key_dim, value_dim;
+  };
+  constexpr Sizes kSizes[] = {{8, 32, 1, 3},    {2, 6, 33, 47},   {1, 3, 16, 256}, {2, 2, 256, 16},
+                              {1, 2, 200, 130}, {1, 1, 509, 100}, {1, 1, 512, 512}};
+  for (const Family family : kFamilies) {
+    for (const DType dtype : kDTypes) {
+      for (const auto& [key_heads, value_heads, key_dim, value_dim] : kSizes) {
+        const OperatorSpec spec =
+            MakeSpec(family, dtype, key_heads, value_heads, key_dim, value_dim);
+        ExpectBothPhasesMatch(spec, Tokens(spec, 19, 2));
+      }
+    }
+  }
+}
+
+TEST_P(AccuracyTest, TunedShapes) {
+  for (const Family family : kFamilies) {
+    for (const DType dtype : kDTypes) {
+      const OperatorSpec spec = TunedSpec(family, dtype, 2, 4);
+      ExpectBothPhasesMatch(spec, Tokens(spec, 333, 2));
+    }
+  }
+}
+
+TEST_P(AccuracyTest, OneStepKeepsSixDigitsOfState) {
+  for (const OperatorSpec& spec : TunedAndOddSpecs()) {
+    Rig rig(GetParam(), RandomOperator(spec, 1));
+    const std::vector<float> initial = RandomState(spec, 2);
+    const Tokens token(spec, 1, 3);
+    rig.Import(0, initial);
+    EXPECT_TRUE(
+        rig.MatchesReference(initial, token, rig.Decode(0, token), 0,
+                             {.output = RecurrentTolerance(spec.dtype).output, .state = 1e-6}));
+  }
+}
+
+TEST_P(AccuracyTest, EveryGateAndOption) {
+  for (const DType dtype : kDTypes) {
+    for (const Family family : {Family::kKda, Family::kGdn}) {
+      for (const Gate gate : {Gate::kLog, Gate::kSoftplus, Gate::kBounded}) {
+        OperatorSpec spec = TunedSpec(family, dtype, 1, 3);
+        spec.gate = gate;
+        spec.lower_bound = gate == Gate::kBounded ? -5 : 0;
+        spec.beta_scale = 2;
+        spec.q_scale = 0.7F;
+        ExpectBothPhasesMatch(spec, Tokens(spec, 70, 2));
+      }
+    }
+    OperatorSpec spec = TunedSpec(Family::kSsd, dtype, 1, 3);
+    spec.dt_min = 0.02F;
+    spec.dt_max = 0.05F;
+    ExpectBothPhasesMatch(spec, Tokens(spec, 70, 2));
+  }
+}
+
+TEST_P(AccuracyTest, StrongOrNoDecay) {
+  for (const Family family : kLogGateFamilies) {
+    const OperatorSpec spec = WithLogGate(family);
+    for (const float g : {0.0F, -5.0F, -26.0F, -316.0F, -1e4F, -3e38F}) {
+      SCOPED_TRACE(g);
+      Tokens tokens(spec, 70, 2);
+      tokens.Fill(Role::kGate, g);
+      ExpectBothPhasesMatch(spec, tokens);
+    }
+  }
+}
+
+TEST_P(AccuracyTest, SmallGatesCountAfterCliffs) {
+  for (const Family family : kLogGateFamilies) {
+    const OperatorSpec spec = WithLogGate(family);
+    Tokens tokens(spec, 128, 2);
+    for (const int token : {3, 16, 31, 64, 65, 66, 100}) tokens.Fill(Role::kGate, token, -1e9F);
+    ExpectBothPhasesMatch(spec, tokens);
+  }
+}
+
+TEST_P(AccuracyTest, HugeRawGates) {
+  for (const Family family : {Family::kKda, Family::kGdn, Family::kSsd}) {
+    const OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 2);
+    Tokens tokens(spec, 70, 2);
+    tokens.Fill(Role::kGate, 5, 300);
+    tokens.Fill(Role::kGate, 40, -3e38F);
+    ExpectBothPhasesMatch(spec, tokens);
+  }
+}
+
+TEST_P(AccuracyTest, RepeatedKey) {
+  for (const Family family : {Family::kKda, Family::kGdn}) {
+    const OperatorSpec spec = WithLogGate(family);
+    for (const float g : {0.0F, -0.004F}) {
+      SCOPED_TRACE(g);
+      Tokens tokens(spec, 192, 2);
+      const Bytes key = tokens.Slice(0, 1).Dense(Role::kKey);
+      Bytes keys;
+      for (int64_t i = 0; i < tokens.count(); ++i) keys.insert(keys.end(), key.begin(), key.end());
+      tokens.SetDense(Role::kKey, keys.data());
+      tokens.Fill(Role::kGate, g);
+      tokens.Fill(Role::kBeta, 8);
+      ExpectBothPhasesMatch(spec, tokens);
+    }
+  }
+}
+
+TEST_P(AccuracyTest, ZeroKeysAndQueries) {
+  for (const Family family : {Family::kKda, Family::kGdn}) {
+    const OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 1);
+    Tokens tokens(spec, 70, 2);
+    for (const int token : {0, 17, 64}) tokens.Fill(Role::kKey, token, 0);
+    tokens.Fill(Role::kQuery, 9, 0);
+    ExpectBothPhasesMatch(spec, tokens);
+  }
+}
+
+// An fp16 model's state may exceed fp16 while its outputs do not.
+TEST_P(AccuracyTest, StateBeyondTheRangeOfFp16) {
+  OperatorSpec spec = TunedSpec(Family::kSimpleGla, DType::kFp16, 1, 1);
+  spec.q_scale = 1e-6F;
+  Rig rig(GetParam(), RandomOperator(spec, 1));
+  std::vector<float> initial = RandomState(spec, 2);
+  for (float& s : initial) s *= 1e6F;
+  const Tokens tokens(spec, 70, 3);
+  rig.Import(0, initial);
+  EXPECT_TRUE(rig.MatchesReference(initial, tokens, rig.Prefill(0, 1, tokens), 1,
+                                   rig.ToleranceOf(Phase::kPrefill)));
+}
+
+TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
+  for (const Family family : kFamilies) {
+    const OperatorSpec spec = MakeSpec(family, DType::kBf16, 1, 2, 32, 32);
+    Rig rig(GetParam(), RandomOperator(spec, 1));
+    const Tokens tokens(spec, 3000, 2);
+    Bytes output = rig.Advance(Phase::kDecode, {{Rig::kZeros, 0, tokens.Slice(0, 3)}})[0];
+    for (int64_t done = 3; done < tokens.count(); done += 3) {
+      const Bytes part = rig.Decode(0, tokens.Slice(done, 3));
+      output.insert(output.end(), part.begin(), part.end());
+    }
+    EXPECT_TRUE(rig.MatchesReference({}, tokens, output, 0, RecurrentTolerance(spec.dtype)));
+  }
+}
+
+class LongPrefillTest : public testing::TestWithParam<Family> {
+  void SetUp() override { NeedGpu(); }
+};
+
+// The first token still counts for a third at the end, so any drift in the decay shows.
+TEST_P(LongPrefillTest, SlowDecay) {
+  constexpr int kTokens = 65536;
+  constexpr float kLogDecay = -1.0F / kTokens;
+  const OperatorSpec spec = MakeSpec(GetParam(), DType::kBf16, 1, 1, 128, 64);
+  Operator op = RandomOperator(spec, 1);
+  Tokens tokens(spec, kTokens, 2);
+  if (op.parameters.a_log.empty()) {
+    tokens.Fill(Role::kGate, spec.family == Family::kDiagonal ? -kLogDecay : kLogDecay);
+  } else {
+    op.parameters.a_log = {0};
+    for (float& bias : op.parameters.dt_bias) bias = std::log(-kLogDecay);
+  }
+  if (HasDeltaRule(spec.family)) tokens.Fill(Role::kBeta, -6);
+
+  Rig rig(Device::kCuda, op, {.batch_tokens = kTokens});
+  const std::vector<float> initial = RandomState(spec, 3);
+  rig.Import(0, initial);
+  EXPECT_TRUE(rig.MatchesReference(initial, tokens, rig.Prefill(0, 1, tokens), 1,
+                                   rig.ToleranceOf(Phase::kPrefill)));
+}
+INSTANTIATE_TEST_SUITE_P(Cuda, LongPrefillTest, testing::ValuesIn(kFamilies),
+                         [](const auto& info) { return std::string(NameOf(info.param)); });
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,33 @@
+#include "kernels/cpu/range_check.h"
+
+#include <limits>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "tests/support/specs.h"
+
+namespace rondo::test {
+namespace {
+
+TEST(RangeCheckTest, FindsTheFirstBadValueAnywhereInUnalignedData) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  constexpr int64_t kCount = 4099;
+  for (const DType dtype : kDTypes) {
+    std::vector<std::byte> storage(1 + kCount * SizeOf(dtype));
+    const std::span data = std::span(storage).subspan(1);
+    for (int64_t i = 0; i < kCount; ++i) StoreElement(dtype, i % 2 == 0 ? 1 : 2, data.data(), i);
+    EXPECT_EQ(cpu::FindOutOfRange(dtype, data, 1, 2), std::nullopt);
+
+    for (const float bad :
+         {0.5F, 3.0F, kInfinity, -kInfinity, std::numeric_limits<float>::quiet_NaN()}) {
+      for (const int64_t index : {0, 17, 2047, 2048, 4098}) {
+        StoreElement(dtype, bad, data.data(), index);
+        EXPECT_EQ(cpu::FindOutOfRange(dtype, data, 1, 2), index) << NameOf(dtype) << " " << bad;
+        StoreElement(dtype, 1, data.data(), index);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test

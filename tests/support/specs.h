@@ -1,0 +1,31 @@
+// The operators that kernel and back-end tests sweep.
+#pragma once
+
+#include <vector>
+
+#include "kernels/operator.h"
+#include "tests/support/random_operator.h"
+
+namespace rondo::test {
+
+inline constexpr Family kFamilies[] = {Family::kKda,       Family::kGdn, Family::kGla,
+                                       Family::kSimpleGla, Family::kSsd, Family::kDiagonal};
+inline constexpr DType kDTypes[] = {DType::kBf16, DType::kFp16, DType::kFp32};
+
+// A family at the head size of its published models, which the tuned kernels cover.
+inline OperatorSpec TunedSpec(Family family, DType dtype, int key_heads, int value_heads) {
+  const int value_dim = family == Family::kSsd ? 64 : family == Family::kGla ? 256 : 128;
+  return MakeSpec(family, dtype, key_heads, value_heads, 128, value_dim);
+}
+
+// Every family twice: tuned, and at a shape with nothing round about it.
+inline std::vector<OperatorSpec> TunedAndOddSpecs() {
+  std::vector<OperatorSpec> specs;
+  for (const Family family : kFamilies) {
+    specs.push_back(TunedSpec(family, DType::kBf16, 1, 2));
+    specs.push_back(MakeSpec(family, DType::kFp32, 2, 6, 22, 67));
+  }
+  return specs;
+}
+
+}  // namespace rondo::test

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Packs BUILD_DIR/rondo-bundle.tar.gz, which runs from any folder on a host that has glibc 2.34 or
+# later and, for the GPU, an NVIDIA driver. Called by ./dev bundle.
+set -euo pipefail
+
+build_dir=$1
+bundle=$build_dir/rondo-bundle
+rm -rf "$bundle"
+cmake --install "$build_dir" --prefix "$bundle" --component bundle --strip >/dev/null
+
+# The toolchain's libraries travel with the programs; the system's stay behind.
+mkdir "$bundle/lib"
+ldd "$bundle"/bin/* | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 { print $3 }' |
+  sort -u | xargs cp --dereference --target-directory "$bundle/lib"
+strip --strip-unneeded "$bundle"/lib/*
+# shellcheck disable=SC2016 # The loader expands $ORIGIN.
+patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$bundle"/bin/* "$bundle"/lib/*
+
+tar --create --gzip --file "$bundle.tar.gz" --directory "$build_dir" rondo-bundle
+echo "$bundle.tar.gz"
