@@ -1,0 +1,294 @@
+// The client library against a real server, through a proxy that loses messages.
+#include <chrono>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "client/pipeline.h"
+#include "client/session.h"
+#include "tests/client/lossy_proxy.h"
+#include "tests/e2e/harness/checked_session.h"
+#include "tests/e2e/harness/matchers.h"
+#include "tests/e2e/harness/shared_server.h"
+
+namespace rondo::test {
+namespace {
+
+using enum Fault;
+using client::Progress;
+using client::Reason;
+using client::Session;
+using client::Step;
+using std::chrono::milliseconds;
+using testing::Each;
+using testing::ElementsAre;
+using testing::Field;
+
+constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
+
+class ClientTest : public testing::Test {
+ protected:
+  explicit ClientTest(const Config& config = SmallConfig()) : server_(config) {}
+
+  client::Client Connect(int attempts, milliseconds timeout = std::chrono::minutes(1)) const {
+    return client::Client(proxy_.address(), {.timeout = timeout,
+                                             .max_attempts = attempts,
+                                             .first_pause = milliseconds(1),
+                                             .longest_pause = milliseconds(2)});
+  }
+
+  Session NewSession(int attempts, std::string id = "s") const {
+    return {Connect(attempts), model_, std::move(id)};
+  }
+
+  // Checks a session, and the outputs that it got, against one that met no faults.
+  void ExpectAppliedOnce(const Session& session, const std::string& outputs, int64_t tokens,
+                         std::vector<int64_t> split) const {
+    Session calm = server_.NewSession("m");
+    const Progress expected = calm.Append(text_.Slice(0, tokens), {.split = std::move(split)});
+    EXPECT_EQ(session.position(), tokens);
+    EXPECT_TRUE(outputs == expected.outputs.at(0).data);
+    EXPECT_TRUE(server_.client().ExportSession("m", session.id()).value().state.data ==
+                calm.Export().value().state.data);
+  }
+
+  static std::string Output(const auto& result) {
+    EXPECT_THAT(result, IsOk());
+    return result.outputs.at(0).data;
+  }
+
+  TestServer server_;
+  LossyProxy proxy_{server_.address()};
+  const client::ModelInfo model_ = server_.Model("m");
+  const OperatorSpec spec_ = server_.op("m").spec;
+  const Inputs text_{spec_, Tokens(spec_, 300, /*seed=*/1)};
+};
+
+TEST_F(ClientTest, RetriesRepeatTheRequestId) {
+  Session session = NewSession(5);
+  proxy_.Plan({kLoseRequest, kOverload, kLoseReply, kLoseReply});
+  const std::string outputs = Output(session.Append(text_.Slice(0, 20)));
+  const std::vector<Seen> seen = proxy_.TakeSeen();
+  ASSERT_EQ(seen.size(), 5);
+  EXPECT_THAT(seen, Each(Field(&Seen::request_id, seen[0].request_id)));
+  ExpectAppliedOnce(session, outputs, 20, {});
+}
+
+TEST_F(ClientTest, RetriesAreBoundedAndVerdictsAreFinal) {
+  Session session = NewSession(3);
+  proxy_.Plan({kOverload, kOverload, kOverload});
+  EXPECT_THAT(session.Append({}), IsRefused(Reason::kOverloaded));
+  EXPECT_EQ(proxy_.TakeSeen().size(), 3);
+
+  Tokens bad(spec_, 1, 1);
+  bad.Set(Role::kGate, 0, 0, 1);
+  EXPECT_THAT(session.Append(Inputs(spec_, bad).views()), IsRefused(Reason::kBadValue));
+  EXPECT_EQ(proxy_.TakeSeen().size(), 1);
+}
+
+TEST_F(ClientTest, OverloadDoesNotDispelDoubt) {
+  proxy_.Plan({kLoseReply, kOverload, kOverload});
+  EXPECT_THAT(NewSession(3).Append(text_.Slice(0, 1)), IsInDoubt(kUnavailable));
+}
+
+TEST_F(ClientTest, TokensInDoubtCanBeSentAgain) {
+  for (const Fault fault : {kLoseRequest, kLoseReply}) {
+    Session session = NewSession(1, client::NewRequestId());
+    std::string outputs;
+    for (const int64_t position : {0, 10}) {
+      proxy_.Plan({fault});
+      EXPECT_THAT(session.Append(text_.Slice(position, 10)), IsInDoubt(kUnavailable));
+      EXPECT_EQ(session.position(), position);
+      outputs += Output(session.Append(text_.Slice(position, 10)));
+    }
+    ExpectAppliedOnce(session, outputs, 20, {10});
+  }
+}
+
+TEST_F(ClientTest, OtherTokensAreNeverMistakenForThoseInDoubt) {
+  Session session = NewSession(1);
+  ASSERT_THAT(session.Append({}), IsOk());
+  proxy_.Plan({kLoseReply});
+  EXPECT_THAT(session.Append(text_.Slice(0, 10)), IsInDoubt(kUnavailable));
+  EXPECT_THAT(session.Append(text_.Slice(50, 10)), IsRefused(Reason::kWrongPosition));
+  EXPECT_EQ(session.position(), 0);
+  EXPECT_EQ(Session::Resume(Connect(1), model_, "s").value().position(), 10);
+}
+
+TEST_F(ClientTest, EqualTokensInARowAreSeparateAppends) {
+  Session session = NewSession(1);
+  for (const int64_t count : {0, 0, 1, 1, 0})
+    EXPECT_THAT(session.Append(text_.Slice(0, count)), IsOk());
+  std::set<std::string> ids;
+  for (const Seen& seen : proxy_.TakeSeen()) ids.insert(seen.request_id);
+  EXPECT_EQ(ids.size(), 5);
+  EXPECT_EQ(session.position(), 2);
+}
+
+TEST_F(ClientTest, TimeoutsLeaveDoubt) {
+  const client::Client client = Connect(3, milliseconds(200));
+  Session session(client, model_, "s");
+  proxy_.Plan({kStall, kStall});
+  EXPECT_THAT(session.Append(text_.Slice(0, 1)), IsInDoubt(absl::StatusCode::kDeadlineExceeded));
+  client::Pipeline pipeline(client);
+  pipeline.Send({{Step{&session, text_.Slice(0, 1)}}});
+  EXPECT_THAT(pipeline.Receive(), ElementsAre(IsInDoubt(absl::StatusCode::kDeadlineExceeded)));
+  EXPECT_EQ(session.position(), 0);
+}
+
+TEST_F(ClientTest, PiecesAreCutAtMultiplesOfTheLongestAppend) {
+  client::ModelInfo model = model_;
+  model.max_append_tokens = 40;
+  Session session(Connect(1), model, "s");
+  const std::string outputs = Output(session.Append(text_.Slice(0, 200), {.split = {1, 90}}));
+  std::vector<int64_t> lengths;
+  for (const Seen& seen : proxy_.TakeSeen()) lengths.push_back(seen.tokens);
+  EXPECT_THAT(lengths, ElementsAre(1, 40, 40, 10, 40, 40, 10, 19));
+  ExpectAppliedOnce(session, outputs, 200, lengths);
+}
+
+TEST_F(ClientTest, FailurePartWayGivesTheOutputsSoFar) {
+  Session session = NewSession(1);
+  proxy_.Plan({kNone, kNone, kLoseReply});
+  const Progress progress = session.Append(text_.Slice(0, 100), {.split = {20}});
+  EXPECT_THAT(progress, IsInDoubt(kUnavailable));
+  EXPECT_EQ(progress.tokens, 40);
+  EXPECT_EQ(session.position(), 40);
+  EXPECT_THAT(progress.outputs.at(0).shape, ElementsAre(40, 2, 16));
+  const std::string rest = Output(session.Append(text_.Slice(40, 60), {.split = {20}}));
+  ExpectAppliedOnce(session, progress.outputs.at(0).data + rest, 100, {20});
+}
+
+TEST_F(ClientTest, BadInputsAreNeverSent) {
+  Session session = NewSession(1);
+  std::vector<client::TensorView> inputs = text_.Slice(0, 5);
+  EXPECT_THAT(session.Append(inputs, {.split = {0}}), IsRefused(Reason::kBadRequest, "split"));
+  inputs.push_back({.name = "extra"});
+  EXPECT_THAT(session.Append(inputs), IsRefused(Reason::kBadTensor, "extra"));
+  inputs.pop_back();
+  inputs[2].data = inputs[2].data.subspan(1);
+  EXPECT_THAT(session.Append(inputs), IsRefused(Reason::kBadTensor, "bytes"));
+  inputs[1] = text_.Slice(0, 4)[1];
+  EXPECT_THAT(session.Append(inputs), IsRefused(Reason::kBadTensor, "[4, 1, 32]"));
+  EXPECT_THAT(proxy_.TakeSeen(), testing::IsEmpty());
+}
+
+TEST_F(ClientTest, CallsAboutOneSessionNameItForProxies) {
+  Session session = NewSession(1, "a-Z_0.~ é/%\n");
+  Session other = NewSession(1, "other");
+  ASSERT_THAT(session.Append({}), IsOk());
+  client::Pipeline pipeline(Connect(1));
+  pipeline.Send({{Step{&session}}});
+  ASSERT_THAT(pipeline.Receive(), Each(IsOk()));
+  EXPECT_THAT(proxy_.TakeSeen(), Each(Field(&Seen::route, "a-Z_0.~%20%C3%A9%2F%25%0A")));
+  ASSERT_THAT(client::AppendAll(Connect(1), {{Step{&session}, Step{&other}}}), Each(IsOk()));
+  EXPECT_THAT(proxy_.TakeSeen(), Each(Field(&Seen::route, "")));
+}
+
+TEST_F(ClientTest, ExportImportAndCloseSurviveLostReplies) {
+  Session session = NewSession(3);
+  const std::string first = Output(session.Append(text_.Slice(0, 10)));
+  proxy_.Plan({kOverload, kLoseReply, kNone, kLoseReply, kNone, kLoseReply});
+  const client::Snapshot snapshot = session.Export().value();
+  Session copy =
+      Session::Import(Connect(3), model_, "copy", snapshot.state.view(), snapshot.position).value();
+  EXPECT_THAT(session.Close(), IsOk());
+  ExpectAppliedOnce(copy, first + Output(copy.Append(text_.Slice(10, 10))), 20, {10});
+}
+
+TEST_F(ClientTest, SessionThatFailedToOpenLeavesItsNamesakeAlone) {
+  Session owner = NewSession(1);
+  ASSERT_THAT(owner.Append({}), IsOk());
+  Session latecomer = NewSession(1);
+  EXPECT_THAT(latecomer.Append({}), IsRefused(Reason::kSessionExists));
+  EXPECT_THAT(latecomer.Close(), IsOk());
+  EXPECT_THAT(owner.Append(text_.Slice(0, 1)), IsOk());
+}
+
+TEST_F(ClientTest, PipelineAppliesEveryTokenOnceThroughRandomFaults) {
+  for (int seed = 0; seed < 4; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<Fault> faults(300);
+    for (Fault& fault : faults) fault = static_cast<Fault>(random() % 4 == 0 ? random() % 4 : 0);
+    proxy_.Plan(faults);
+
+    Session a = NewSession(20, client::NewRequestId());
+    Session b = NewSession(20, client::NewRequestId());
+    client::Pipeline pipeline(Connect(20));
+    std::string outputs_a;
+    std::string outputs_b;
+    for (int64_t i = 0; i < 100 || pipeline.pending() > 0;) {
+      if (i < 100 && pipeline.pending() < 8) {
+        pipeline.Send({{Step{&a, text_.Slice(i, 1)}, Step{&b, text_.Slice(3 * i, 3)}}});
+        ++i;
+      } else {
+        const std::vector<client::AppendResult> results = pipeline.Receive();
+        outputs_a += Output(results.at(0));
+        outputs_b += Output(results.at(1));
+      }
+    }
+    ExpectAppliedOnce(a, outputs_a, 100, {1});
+    ExpectAppliedOnce(b, outputs_b, 300, {3});
+  }
+}
+
+TEST_F(ClientTest, PipelineGoesOnFromThePositionAfterARefusal) {
+  Session session = NewSession(3);
+  Tokens tokens(spec_, 1, 1);
+  tokens.Set(Role::kGate, 0, 0, 1);
+  const Inputs bad(spec_, tokens);
+  client::Pipeline pipeline(Connect(3));
+  for (const auto& inputs : {text_.Slice(0, 1), bad.views(), text_.Slice(2, 1)}) {
+    pipeline.Send({{Step{&session, inputs}}});
+  }
+  std::string outputs = Output(pipeline.Receive().at(0));
+  EXPECT_THAT(pipeline.Receive(), ElementsAre(IsRefused(Reason::kBadValue)));
+  pipeline.Send({{Step{&session, text_.Slice(1, 1)}}});
+  EXPECT_THAT(pipeline.Receive(), ElementsAre(IsRefused(Reason::kWrongPosition)));
+  outputs += Output(pipeline.Receive().at(0));
+  ExpectAppliedOnce(session, outputs, 2, {1});
+}
+
+TEST_F(ClientTest, TokensOfAnAbandonedPipelineCanBeSentAgain) {
+  Session session = NewSession(1);
+  ASSERT_THAT(session.Append({}), IsOk());
+  {
+    client::Pipeline pipeline(Connect(1));
+    proxy_.Plan({kStall});
+    pipeline.Send({{Step{&session, text_.Slice(0, 5)}}});
+    ASSERT_TRUE(Eventually([&] { return server_.client().GetSession("m", "s")->position == 5; }));
+  }
+  EXPECT_EQ(session.position(), 0);
+  const std::string outputs = Output(session.Append(text_.Slice(0, 5)));
+  ExpectAppliedOnce(session, outputs, 5, {});
+}
+
+TEST_F(ClientTest, CommandTellsHowToGoOnAfterDoubt) {
+  const TemporaryFolder folder;
+  ASSERT_THAT(server_.Command({"sample", "--tokens", "9", "--output", folder / "in"}), Succeeds());
+  std::vector<Fault> faults(20, kLoseReply);
+  faults.front() = kNone;
+  proxy_.Plan(faults);
+  Process append("rondo", {"append", "--server", proxy_.address(), "--session", "s", "--split", "4",
+                           "--input", folder / "in", "--output", folder / "out"});
+  EXPECT_THAT(append.Wait(), FailsWith("UNAVAILABLE", "--position 4"));
+}
+
+class ClientWithoutSavedReplies : public ClientTest {
+ protected:
+  ClientWithoutSavedReplies() : ClientTest(SmallConfig({{"reply_cache_bytes", 1024}})) {}
+};
+
+TEST_F(ClientWithoutSavedReplies, LostOutputStillMovesThePosition) {
+  Session session = NewSession(2);
+  proxy_.Plan({kLoseReply});
+  const Progress progress = session.Append(text_.Slice(0, 100));
+  EXPECT_THAT(progress, IsRefused(Reason::kReplyLost));
+  EXPECT_EQ(progress.tokens, 0);
+  EXPECT_EQ(session.position(), 100);
+  EXPECT_THAT(session.Append(text_.Slice(100, 1)), IsOk());
+}
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,168 @@
+#include "tests/client/lossy_proxy.h"
+
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
+#include "rondo/v1/rondo.grpc.pb.h"
+#include "tests/e2e/harness/process.h"
+
+namespace rondo::test {
+namespace {
+
+using grpc::ClientContext;
+using grpc::ServerContext;
+using grpc::Status;
+using Forward = absl::FunctionRef<Status(ClientContext*)>;
+
+std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+Status Relay(ServerContext& context, Fault fault, Forward forward) {
+  if (fault == Fault::kLoseRequest) return {grpc::UNAVAILABLE, "request lost"};
+  if (fault == Fault::kOverload) {
+    context.AddTrailingMetadata("rondo-reason", "REASON_OVERLOADED");
+    return {grpc::RESOURCE_EXHAUSTED, "overloaded"};
+  }
+  ClientContext upstream;
+  Status status = forward(&upstream);
+  if (fault == Fault::kStall) Eventually([&] { return context.IsCancelled(); });
+  if (fault != Fault::kNone) return {grpc::UNAVAILABLE, "reply lost"};
+  for (const auto& [key, value] : upstream.GetServerTrailingMetadata()) {
+    context.AddTrailingMetadata({key.begin(), key.end()}, {value.begin(), value.end()});
+  }
+  return status;
+}
+
+}  // namespace
+
+class LossyProxy::Service final : public v1::RondoService::Service {
+ public:
+  explicit Service(const std::string& server_address) : stub_(Connect(server_address)) {
+    int port = 0;
+    listener_ = grpc::ServerBuilder()
+                    .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+                    .RegisterService(this)
+                    .BuildAndStart();
+    address_ = "127.0.0.1:" + std::to_string(port);
+  }
+
+  Status Append(ServerContext* context, const v1::AppendRequest* request,
+                v1::AppendResponse* response) override {
+    Record(*context, *request);
+    const Fault fault = NextFault();
+    if (fault != Fault::kOverload) {
+      return Relay(*context, fault, [&](auto* up) { return stub_.Append(up, *request, response); });
+    }
+    while (response->results_size() < request->appends_size()) {
+      v1::Error& error = *response->add_results()->mutable_error();
+      error.set_code(grpc::RESOURCE_EXHAUSTED);
+      error.set_reason(v1::REASON_OVERLOADED);
+    }
+    return Status::OK;
+  }
+
+  Status AppendStream(
+      ServerContext* context,
+      grpc::ServerReaderWriter<v1::AppendResponse, v1::AppendRequest>* stream) override {
+    for (v1::AppendRequest request; stream->Read(&request);) {
+      v1::AppendResponse response;
+      if (Status status = Append(context, &request, &response); !status.ok()) return status;
+      stream->Write(response);
+    }
+    return Status::OK;
+  }
+
+  Status ImportSession(ServerContext* context, grpc::ServerReader<v1::ImportSessionRequest>* reader,
+                       v1::ImportSessionResponse* response) override {
+    return Relay(*context, NextFault(), [&](auto* up) {
+      const auto writer = stub_.ImportSession(up, response);
+      for (v1::ImportSessionRequest part; reader->Read(&part);) writer->Write(part);
+      writer->WritesDone();
+      return writer->Finish();
+    });
+  }
+
+  Status ExportSession(ServerContext* context, const v1::ExportSessionRequest* request,
+                       grpc::ServerWriter<v1::ExportSessionResponse>* writer) override {
+    return Relay(*context, NextFault(), [&](auto* up) {
+      const auto reader = stub_.ExportSession(up, *request);
+      for (v1::ExportSessionResponse part; reader->Read(&part);) writer->Write(part);
+      return reader->Finish();
+    });
+  }
+
+  Status CloseSession(ServerContext* context, const v1::CloseSessionRequest* request,
+                      v1::CloseSessionResponse* response) override {
+    return Relay(*context, NextFault(),
+                 [&](auto* up) { return stub_.CloseSession(up, *request, response); });
+  }
+
+  Status GetSession(ServerContext* context, const v1::GetSessionRequest* request,
+                    v1::GetSessionResponse* response) override {
+    return Relay(*context, Fault::kNone,
+                 [&](auto* up) { return stub_.GetSession(up, *request, response); });
+  }
+
+  Status ListModels(ServerContext* context, const v1::ListModelsRequest* request,
+                    v1::ListModelsResponse* response) override {
+    return Relay(*context, Fault::kNone,
+                 [&](auto* up) { return stub_.ListModels(up, *request, response); });
+  }
+
+ private:
+  friend class LossyProxy;
+
+  Fault NextFault() {
+    const std::lock_guard lock(mutex_);
+    if (faults_.empty()) return Fault::kNone;
+    const Fault fault = faults_.front();
+    faults_.pop_front();
+    return fault;
+  }
+
+  void Record(const ServerContext& context, const v1::AppendRequest& request) {
+    std::string route;
+    for (const auto& [key, value] : context.client_metadata()) {
+      if (key == "rondo-session") route.assign(value.begin(), value.end());
+    }
+    const std::lock_guard lock(mutex_);
+    for (const v1::SessionAppend& append : request.appends()) {
+      seen_.push_back(
+          {route, append.request_id(), append.inputs().empty() ? 0 : append.inputs(0).shape(0)});
+    }
+  }
+
+  v1::RondoService::Stub stub_;
+  std::string address_;
+  std::mutex mutex_;  // Guards the next two.
+  std::deque<Fault> faults_;
+  std::vector<Seen> seen_;
+  std::unique_ptr<grpc::Server> listener_;  // Last, so that it stops first.
+};
+
+LossyProxy::LossyProxy(const std::string& server_address)
+    : service_(std::make_unique<Service>(server_address)) {}
+
+LossyProxy::~LossyProxy() = default;
+
+const std::string& LossyProxy::address() const { return service_->address_; }
+
+void LossyProxy::Plan(std::vector<Fault> faults) {
+  const std::lock_guard lock(service_->mutex_);
+  service_->faults_.assign(faults.begin(), faults.end());
+}
+
+std::vector<Seen> LossyProxy::TakeSeen() {
+  const std::lock_guard lock(service_->mutex_);
+  return std::exchange(service_->seen_, {});
+}
+
+}  // namespace rondo::test

@@ -1,0 +1,46 @@
+// A gRPC proxy on loopback that loses requests and replies on cue.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace rondo::test {
+
+enum class Fault {
+  kNone,
+  kLoseRequest,  // UNAVAILABLE, and the server sees nothing.
+  kLoseReply,    // UNAVAILABLE, after the server has done the work.
+  kOverload,     // Every append of the message, or the call, is refused with REASON_OVERLOADED.
+  kStall,        // The server does the work, and no answer comes until the client gives up.
+};
+
+// An append that reached the proxy.
+struct Seen {
+  std::string route;  // The metadata `rondo-session` of its call.
+  std::string request_id;
+  int64_t tokens;
+};
+
+// Thread-safe. A lost message on a stream ends the stream.
+class LossyProxy {
+ public:
+  explicit LossyProxy(const std::string& server_address);
+  ~LossyProxy();
+
+  const std::string& address() const;
+
+  // The fates of the next append messages, imports, exports and closes. Later ones pass.
+  void Plan(std::vector<Fault> faults);
+
+  // The appends since the last call.
+  std::vector<Seen> TakeSeen();
+
+ private:
+  class Service;
+
+  std::unique_ptr<Service> service_;
+};
+
+}  // namespace rondo::test

@@ -1,0 +1,24 @@
+// Writes the config of a test server.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kernels/operator.h"
+
+namespace rondo::test {
+
+struct Config {
+  std::map<std::string, Operator> models;
+  // By their keys in the config. Memory that is not named here gets a small budget.
+  std::map<std::string, double> limits;
+  // Config files whose models are served too.
+  std::vector<std::filesystem::path> includes;
+};
+
+// Returns the path of the file. Parameters go beside it.
+std::filesystem::path WriteConfig(const Config& config, const std::filesystem::path& folder);
+
+}  // namespace rondo::test

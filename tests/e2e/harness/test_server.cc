@@ -1,0 +1,125 @@
+#include "tests/e2e/harness/test_server.h"
+
+#include <arpa/inet.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <stdexcept>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+
+namespace rondo::test {
+namespace {
+
+constexpr std::string_view kLoopback = "127.0.0.1:";
+
+Flags WithConfig(Flags flags, const std::string& config, Device device) {
+  flags.insert({{"--config", config}, {"--device", device == Device::kCpu ? "cpu" : "cuda:0"}});
+  return flags;
+}
+
+// The loopback address that follows `words` in a whole line of the log, or an empty string.
+std::string AddressAfter(std::string_view log, std::string_view words) {
+  const std::string before_port = absl::StrCat(words, kLoopback);
+  const size_t found = log.find(before_port);
+  if (found == std::string_view::npos || !log.ends_with('\n')) return "";
+  log.remove_prefix(found + before_port.size());
+  return absl::StrCat(kLoopback, log.substr(0, log.find_first_not_of("0123456789")));
+}
+
+}  // namespace
+
+std::vector<std::string> ServerArguments(Flags flags) {
+  flags.insert(
+      {{"--device", "cpu"}, {"--listen", "127.0.0.1:0"}, {"--metrics-listen", "127.0.0.1:0"}});
+  std::vector<std::string> arguments;
+  for (const auto& [flag, value] : flags) arguments.insert(arguments.end(), {flag, value});
+  return arguments;
+}
+
+TestServer::TestServer(const Config& config, Device device, Flags flags)
+    : config_(config),
+      device_(device),
+      process_("rondo-server",
+               ServerArguments(
+                   WithConfig(std::move(flags), WriteConfig(config, folder_.path()), device))) {
+  AwaitReady();
+}
+
+TestServer::TestServer(const Flags& flags) : process_("rondo-server", ServerArguments(flags)) {
+  AwaitReady();
+}
+
+void TestServer::AwaitReady() {
+  Eventually([this] {
+    const std::string log = process_.err();
+    address_ = AddressAfter(log, "serving gRPC on ");
+    metrics_address_ = AddressAfter(log, "metrics on ");
+    return !address_.empty() || !process_.Running();
+  });
+  if (address_.empty()) throw std::runtime_error("the server did not start:\n" + process_.err());
+  client_.emplace(address_, client::RetryPolicy{.max_attempts = 1});
+}
+
+std::string TestServer::Stop() {
+  process_.Signal(SIGTERM);
+  const Exit exit = process_.Wait();
+  EXPECT_EQ(exit.code, 0) << exit.err;
+  return exit.err;
+}
+
+client::ModelInfo TestServer::Model(std::string_view name) const {
+  return client::FindModel(client().ListModels().value(), name).value();
+}
+
+client::Session TestServer::NewSession(std::string_view model) const {
+  return {client(), Model(model), client::NewRequestId()};
+}
+
+Process TestServer::StartCommand(std::vector<std::string> arguments) const {
+  arguments.insert(arguments.end(), {"--server", address_});
+  return {"rondo", std::move(arguments)};
+}
+
+Exit TestServer::Command(std::vector<std::string> arguments) const {
+  return StartCommand(std::move(arguments)).Wait();
+}
+
+std::string TestServer::Scrape() const {
+  const sockaddr_in address{.sin_family = AF_INET,
+                            .sin_port = htons(std::stoi(metrics_address_.substr(kLoopback.size()))),
+                            .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  constexpr std::string_view kRequest = "GET /metrics HTTP/1.0\r\n\r\n";
+  const int peer = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  std::string response;
+  if (connect(peer, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
+      send(peer, kRequest.data(), kRequest.size(), MSG_NOSIGNAL) == std::ssize(kRequest)) {
+    std::array<char, 1 << 16> buffer;
+    for (ssize_t size; (size = read(peer, buffer.data(), buffer.size())) > 0;) {
+      response.append(buffer.data(), size);
+    }
+  }
+  close(peer);
+  if (!absl::StrContains(response, " 200 OK")) throw std::runtime_error("no metrics: " + response);
+  return response.substr(response.find("\r\n\r\n"));
+}
+
+double TestServer::Metric(std::string_view name, const std::vector<std::string>& labels) const {
+  const std::string text = Scrape();
+  double sum = 0;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    const auto has = [&](const std::string& label) { return absl::StrContains(line, label); };
+    if (line.substr(0, line.find_first_of("{ ")) == name && std::ranges::all_of(labels, has)) {
+      sum += std::stod(std::string(line.substr(line.rfind(' '))));
+    }
+  }
+  return sum;
+}
+
+}  // namespace rondo::test
