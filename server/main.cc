@@ -106,17 +106,17 @@ absl::StatusOr<Device> ChooseDevice(const std::string& flag, const Limits& limit
     return absl::UnavailableError(absl::StrCat("cannot use ", flag, ": ", why));
   }
   // The lanes' buffers are on the device too, and the driver needs room for kernels and graphs.
-  const int64_t lane_bytes = 2 * limits.lanes * limits.max_batch_bytes;
+  const int64_t lane_bytes = limits.lanes * limits.max_batch_bytes;
   const int64_t pool_mib = (*free_bytes - lane_bytes) / 10 * 9 / kMiB;
   return Device{.gpu = gpu, .default_pool_bytes = std::max<int64_t>(pool_mib, 0) * kMiB};
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend([[maybe_unused]] const Device& device,
-                                                     BackendOptions options) {
+                                                     const BackendOptions& options) {
 #ifdef RONDO_WITH_CUDA
-  if (device.gpu) return MakeCudaBackend(*device.gpu, std::move(options));
+  if (device.gpu) return MakeCudaBackend(*device.gpu, options);
 #endif
-  return MakeCpuBackend(std::move(options));
+  return MakeCpuBackend(options);
 }
 
 // Random, so that a request meant for an earlier run of the server matches no session of this one.

@@ -50,7 +50,7 @@ std::optional<Refusal> AppendExchange::Prepare(grpc::ByteBuffer& bytes) {
 
   // This refuses the whole message, because even a reply from the cache adds to the backlog.
   unsent_bytes_ = reply_bytes;
-  if ((environment_.unsent_bytes += reply_bytes) > limits.transport_bytes) {
+  if (environment_.unsent_bytes.fetch_add(reply_bytes) + reply_bytes > limits.transport_bytes) {
     return Refuse(Reason::kOverloaded,
                   "the replies that clients have yet to read fill "
                   "transport_bytes (",
