@@ -23,17 +23,17 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRows = 4;     // Of a thread.
 constexpr int kQuads = 4;    // float4s of a row in a thread.
 constexpr int kGroup = kMaxDecodeTokens;  // Tokens staged in shared memory at a time.
 
-template <bool Delta, bool ChannelDecay, int RowLanes>
+template <bool Delta, bool ChannelDecay, int RowLanes, int Rows>
 struct Traits {
   static constexpr bool kDelta = Delta;
   static constexpr bool kChannelDecay = ChannelDecay;
   static constexpr int kRowLanes = RowLanes;
+  static constexpr int kRows = Rows;  // Of a thread.
   static constexpr int kColumns = RowLanes * kQuads * 4;
-  static constexpr int kBandRows = kThreads / RowLanes * kRows;
+  static constexpr int kBandRows = kThreads / RowLanes * Rows;
   static constexpr int kDecays = ChannelDecay ? kColumns : 4;
   static_assert(kColumns % kThreads == 0 && kBandRows + kGroup <= kThreads);
 };
@@ -104,6 +104,8 @@ class Band {
   }
 
  private:
+  static constexpr int kRows = T::kRows;
+
   // The thread's first row within the band, and the first column of one of its quads.
   static __device__ int Row() { return threadIdx.x / T::kRowLanes * kRows; }
   static __device__ int Column(int quad) {
@@ -376,7 +378,7 @@ class Band {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4) Recurrent(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, T::kRows == 4 ? 4 : T::kRows == 2 ? 6 : 8) Recurrent(const __grid_constant__ Batch batch) {
   extern __shared__ __align__(16) std::byte memory[];
   Band<T>(batch, *reinterpret_cast<Shared<T>*>(memory)).Advance();
 }
@@ -398,10 +400,10 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
 
 template <bool Delta, bool ChannelDecay>
 cudaError_t LaunchForKeyDim(const Batch& batch, cudaStream_t stream) {
-  static_assert(Traits<Delta, ChannelDecay, 32>::kColumns == kMaxHeadDim);
-  if (batch.op.spec.key_dim <= 128) return Launch<Traits<Delta, ChannelDecay, 8>>(batch, stream);
-  if (batch.op.spec.key_dim <= 256) return Launch<Traits<Delta, ChannelDecay, 16>>(batch, stream);
-  return Launch<Traits<Delta, ChannelDecay, 32>>(batch, stream);
+  static_assert(Traits<Delta, ChannelDecay, 32, 4>::kColumns == kMaxHeadDim);
+  if (batch.op.spec.key_dim <= 128) return Launch<Traits<Delta, ChannelDecay, 8, 4>>(batch, stream);
+  if (batch.op.spec.key_dim <= 256) return Launch<Traits<Delta, ChannelDecay, 16, 4>>(batch, stream);
+  return Launch<Traits<Delta, ChannelDecay, 32, 4>>(batch, stream);
 }
 
 }  // namespace

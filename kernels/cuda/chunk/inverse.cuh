@@ -57,8 +57,8 @@ __device__ __forceinline__ void InvertDiagonalBlock(InverseScratch& matrix) {
 
 }  // namespace internal
 
-// Replaces L, whose entries on and above the diagonal are ignored, with the inverse. No warp may
-// still be using `scratch`. Synchronises the warpgroup once.
+// Replaces L, whose entries on and above the diagonal are ignored, with the inverse.
+// Synchronises the warpgroup once.
 __device__ __forceinline__ void InvertUnitLower(Accumulator& tile, InverseScratch& scratch) {
   const auto place = [&](int p) -> float2& {
     return reinterpret_cast<float2&>(scratch[PairRow(p)][PairColumn(p)]);

@@ -33,10 +33,20 @@ inline constexpr int kThreads = (2 + T::kBands) * kWarpgroup;
 // Registers a thread, by role. They add up to no more than the block is launched with.
 template <typename T>
 struct Registers {
+  static constexpr int kAtLaunch = 65536 / kThreads<T> / 8 * 8;
   static constexpr int kLoad = T::kBands == 1 ? 56 : T::kChannelDecay ? 24 : 40;
   static constexpr int kPrepare = T::kBands == 1 ? 216 : T::kChannelDecay ? 136 : 104;
   static constexpr int kScan = T::kBands == 1 ? 232 : T::kChannelDecay ? 176 : 184;
-  static_assert(kLoad + kPrepare + T::kBands * kScan <= 65536 / kThreads<T> / 8 * 8 * (2 + T::kBands));
+  static_assert(kLoad + kPrepare + T::kBands * kScan <= kAtLaunch * (2 + T::kBands));
+
+  template <int Count>
+  static __device__ __forceinline__ void Set() {
+    if constexpr (Count < kAtLaunch) {
+      cutlass::arch::warpgroup_reg_dealloc<Count>();
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<Count>();
+    }
+  }
 };
 
 template <typename T>
@@ -63,15 +73,16 @@ __global__ void __launch_bounds__(kThreads<T>, 1) ChunkScan(const __grid_constan
   const Task& task = shared.task;
   __syncthreads();
 
+  using Budget = Registers<T>;
   const int role = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (role == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<Registers<T>::kLoad>();
+    Budget::template Set<Budget::kLoad>();
     Load(arguments, task, shared);
   } else if (role == 1) {
-    cutlass::arch::warpgroup_reg_alloc<Registers<T>::kPrepare>();
+    Budget::template Set<Budget::kPrepare>();
     Prepare(batch.op, task, shared);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Registers<T>::kScan>();
+    Budget::template Set<Budget::kScan>();
     Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 2).Run(shared);
   }
 }

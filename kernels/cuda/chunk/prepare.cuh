@@ -73,7 +73,7 @@ __device__ __forceinline__ float2 DecayMask(const HeadVectors& vectors, int p) {
 // T = (I + diag(beta n^2) K K^T)^-1 diag(beta n), and U gains the factor n that K lacks.
 template <typename T>
 __device__ __forceinline__ void PrepareInverse(Accumulator& overlaps, const RowScales& norms,
-                                               Stage<T>& stage, InverseScratch& scratch) {
+                                               Stage<T>& stage) {
   HeadVectors& vectors = stage.heads[0];
   const RowScales weights = {vectors.beta[PairRow(0)] * norms[0] * norms[0],
                              vectors.beta[PairRow(1)] * norms[1] * norms[1]};
@@ -83,11 +83,12 @@ __device__ __forceinline__ void PrepareInverse(Accumulator& overlaps, const RowS
   ScaleEntries(vectors.beta, norms);
   ScaleEntries(vectors.key_scale, norms);
 
-  InvertUnitLower(overlaps, scratch);
+  InvertUnitLower(overlaps, stage.inverse.scratch);
   ScaleColumns(overlaps, vectors.beta);
   Operand high = Round(overlaps);
-  Store(high, stage.inverse[0]);
-  Store(MakeOperand([&](int p) { return overlaps.pairs[p] - Unpack(high[p]); }), stage.inverse[1]);
+  SyncWarpgroup();  // The terms replace the scratch.
+  Store(high, stage.inverse.terms[0]);
+  Store(MakeOperand([&](int p) { return overlaps.pairs[p] - Unpack(high[p]); }), stage.inverse.terms[1]);
 }
 
 template <typename T>
@@ -106,7 +107,7 @@ __device__ __forceinline__ void PrepareChunk(const OperatorView& op, const Task&
   Accumulator scores;
   Accumulator overlaps;
   if constexpr (T::kChannelDecay) {
-    ApplyChannelDecay(op, task.head, tokens, stage, scratch.channel, scores, overlaps);
+    ApplyChannelDecay(op, task.head, tokens, stage, scratch, scores, overlaps);
     Store(MakeOperand([&](int p) { return scores.pairs[p] * query_scales[p]; }), stage.scores[0]);
   } else {
     BeginProducts();
@@ -127,7 +128,7 @@ __device__ __forceinline__ void PrepareChunk(const OperatorView& op, const Task&
             stage.scores[head]);
     }
   }
-  if constexpr (T::kDelta) PrepareInverse(overlaps, key_norms, stage, scratch.inverse);
+  if constexpr (T::kDelta) PrepareInverse(overlaps, key_norms, stage);
 }
 
 template <typename T>
@@ -138,7 +139,8 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     PrepareChunk(op, task, task.TokensIn(chunk), stage, shared.scratch);
     FenceAsync();
     stage.prepared.arrive();
-    if (T::kDelta || T::kChannelDecay) SyncWarpgroup();  // Frees the scratch.
+    // Frees the scratch, as the inversion's barriers have already done.
+    if (T::kChannelDecay && !T::kDelta) SyncWarpgroup();
   }
 }
 

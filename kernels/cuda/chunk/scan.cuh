@@ -128,8 +128,8 @@ class Scanner {
 
     Accumulator updates;
     BeginProducts();
-    MultiplyTransposed(updates, errors, stage.inverse[0], Write::kReplace);
-    MultiplyTransposed(updates, errors, stage.inverse[1], Write::kAdd);
+    MultiplyTransposed(updates, errors, stage.inverse.terms[0], Write::kReplace);
+    MultiplyTransposed(updates, errors, stage.inverse.terms[1], Write::kAdd);
     CommitProducts();
     ScaleColumns(output, vectors.query_scale);
     WaitProducts(updates);

@@ -30,15 +30,23 @@ struct alignas(16) HeadVectors {
   float update_scale[kTile];  // Of U^T, before it meets K; with one decay a head.
 };
 
+// Rows are padded so that neither phase of the inversion has bank conflicts.
+using InverseScratch = float[kTile][kTile + 4];
+
+union Inverse {
+  InverseScratch scratch;
+  Panel terms[2];  // T, as a sum of two bf16 matrices.
+};
+
 template <typename T>
 struct Stage {
-  // With a decay for each channel, preparation folds the decays into the first three.
+  // With a decay for each channel, preparation folds the decays into queries, keys and gates.
   Panel queries[2];
   Panel keys[2];
-  [[no_unique_address]] Optional<T::kChannelDecay, Panel[2]> gates;
   Panel values[T::kBands];  // Then the outputs.
   Panel scores[T::kHeads];  // P.
-  [[no_unique_address]] Optional<T::kDelta, Panel[2]> inverse;  // T, as a sum of two bf16 terms.
+  Optional<T::kDelta, Inverse> inverse;
+  Optional<T::kChannelDecay, Panel[2]> gates;
 
   HeadVectors heads[T::kHeads];
   float chunk_decay[T::kChannelDecay ? kKeyDim : T::kHeads];  // exp(G_C).
@@ -58,9 +66,6 @@ struct Stage {
   }
 };
 
-// Rows are padded so that neither phase of the inversion has bank conflicts.
-using InverseScratch = float[kTile][kTile + 4];
-
 struct ChannelScratch {
   Panel keys[2];  // Decayed to the end of their own block of 16 tokens.
   float block_decay[kBlocks][kKeyDim];
@@ -79,10 +84,7 @@ struct Task {
 
 template <typename T>
 struct Shared {
-  struct Scratch {
-    [[no_unique_address]] Optional<T::kChannelDecay, ChannelScratch> channel;
-    [[no_unique_address]] Optional<T::kDelta, InverseScratch> inverse;
-  };
+  using Scratch = Optional<T::kChannelDecay, ChannelScratch>;
 
   // As many as fit, up to one for each warp of the loading warpgroup.
   static constexpr int kStages =
@@ -90,7 +92,7 @@ struct Shared {
   static_assert(kStages >= 2);
 
   Stage<T> stages[kStages];
-  [[no_unique_address]] Scratch scratch;
+  Scratch scratch;
   Task task;  // Here, it takes none of the scarce registers.
 
   __device__ Stage<T>& StageOf(int chunk) { return stages[static_cast<unsigned>(chunk) % kStages]; }
