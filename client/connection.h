@@ -27,10 +27,10 @@ struct Connection {
 };
 
 // The session that all of the appends are for, or an empty string.
-inline std::string_view SoleSession(std::span<const SessionAppend> appends) {
+inline std::string SoleSession(std::span<const SessionAppend> appends) {
   const bool mixed = std::ranges::adjacent_find(appends, std::ranges::not_equal_to(),
                                                 &SessionAppend::session) != appends.end();
-  return appends.empty() || mixed ? std::string_view() : appends.front().session;
+  return appends.empty() || mixed ? "" : appends.front().session;
 }
 
 // Tells proxies which session a call is about. Metadata must be printable ASCII, so the id is

@@ -18,7 +18,7 @@ namespace rondo::client {
 
 // Retries as the client's policy says, and replaces a broken stream. When an append fails for good,
 // those sent behind it for the same session fail too, and the next Send goes on from the session's
-// position.
+// position. A message that is refused as a whole fails all that were sent behind it.
 //
 // For one thread at a time. Until Receive has returned a message's results, its sessions and input
 // data must stay in place, and the sessions must not be appended to in any other way.

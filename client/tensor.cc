@@ -1,9 +1,17 @@
 #include "client/tensor.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 namespace rondo::client {
+
+std::vector<TensorView> ViewsOf(std::span<const Tensor> tensors) {
+  std::vector<TensorView> views(tensors.size());
+  std::ranges::transform(tensors, views.begin(), &Tensor::view);
+  return views;
+}
 
 int64_t CountTokens(std::span<const TensorView> tensors) {
   return tensors.empty() || tensors.front().shape.empty() ? 0 : tensors.front().shape.front();

@@ -30,6 +30,8 @@ struct Tensor {
   std::string data;
 };
 
+std::vector<TensorView> ViewsOf(std::span<const Tensor> tensors);
+
 // The first dimension of the first tensor, or 0 if there is none.
 int64_t CountTokens(std::span<const TensorView> tensors);
 

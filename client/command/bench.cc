@@ -23,12 +23,16 @@
 #include "client/pipeline.h"
 #include "client/reason.h"
 #include "client/session.h"
+#include "kernels/round_up.h"
 
 namespace rondo::command {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 using Time = std::chrono::time_point<Clock, Seconds>;
+
+// Beyond this, a new stream would wait for another to end.
+constexpr int kServerStreamsPerConnection = 4096;
 
 // One of the two workloads, with the inputs that all of its appends share.
 struct Phase {
@@ -92,16 +96,17 @@ class Caller {
 
   // Appends to each of the sessions, in as many messages as the length takes.
   absl::Status Arrive(Time due) {
-    std::vector<client::TensorView> inputs;
-    for (const client::Tensor& input : phase_.inputs) inputs.push_back(input.view());
+    const std::vector<client::TensorView> inputs = client::ViewsOf(phase_.inputs);
     const int64_t tokens = phase_.workload.tokens;
     const int64_t longest = std::max<int64_t>(sessions_.front().model().max_append_tokens, 1);
 
     std::vector<client::Session*> unrefused;
+    unrefused.reserve(sessions_.size());
     for (client::Session& session : sessions_) unrefused.push_back(&session);
     for (int64_t first = 0; first < tokens && !unrefused.empty(); first += longest) {
       const int64_t count = std::min(longest, tokens - first);
       std::vector<client::Step> steps;
+      steps.reserve(unrefused.size());
       for (client::Session* session : std::exchange(unrefused, {})) {
         steps.push_back({session, client::SliceTokens(inputs, first, count)});
       }
@@ -183,6 +188,11 @@ absl::Status Bench(const Target& target, const BenchArguments& arguments) {
   std::vector<Phase> phases = {{"prefill", arguments.prefill}, {"decode", arguments.decode}};
   std::erase_if(phases, [](const Phase& phase) { return phase.workload.sessions == 0; });
   if (phases.empty()) return absl::InvalidArgumentError("there are no sessions to drive");
+  const int streams = arguments.prefill.sessions +
+                      CeilDiv(arguments.decode.sessions, arguments.decode.sessions_per_message);
+  if (streams >= kServerStreamsPerConnection * arguments.connections) {
+    return absl::InvalidArgumentError(absl::StrCat(streams, " streams need more --connections"));
+  }
 
   ABSL_ASSIGN_OR_RETURN(const client::ServerInfo server,
                         client::Client(target.server, target.policy).ListModels());

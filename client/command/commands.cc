@@ -157,8 +157,8 @@ absl::Status Append(const Target& target, const AppendArguments& arguments) {
   if (!progress.status.ok()) {
     return ExplainFailure(progress, tokens, session.position(), arguments.output);
   }
-  absl::PrintF("appended %d tokens to '%s': position %d\n", tokens, target.session,
-               session.position());
+  absl::PrintF("appended %d token%s to '%s': position %d\n", tokens, tokens == 1 ? "" : "s",
+               target.session, session.position());
   return absl::OkStatus();
 }
 

@@ -28,7 +28,8 @@ class Protocol : public testing::Test {
   }
 
   // Sends a message of one string field, and returns the bytes of the answer.
-  absl::StatusOr<std::string> Call(const std::string& method, int field, const std::string& value) {
+  absl::StatusOr<std::string> Call(const std::string& method, int field,
+                                   const std::string& value) const {
     Empty request;
     Empty::GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(field, value);
     Empty response;
@@ -37,7 +38,7 @@ class Protocol : public testing::Test {
     grpc::TemplatedGenericStub<Empty, Empty>(connection_.channel)
         .UnaryCall(&context, method, {}, &request, &response,
                    [&](grpc::Status status) { done.set_value(std::move(status)); });
-    const absl::Status status = client::StatusOf(done.get_future().get(), context);
+    absl::Status status = client::StatusOf(done.get_future().get(), context);
     if (!status.ok()) return status;
     return response.SerializeAsString();
   }

@@ -170,9 +170,8 @@ TEST(Limits, OversizedMessagesAreRefused) {
   const RawSession session(server, "m", 10 * longest);
   const auto before = session.Export();
 
-  const absl::Status status = session.Send(session.Append(0, 10 * longest)).status;
-  EXPECT_TRUE(absl::IsResourceExhausted(status) || absl::IsInvalidArgument(status)) << status;
-  EXPECT_THAT(status.message(), testing::HasSubstr("65536"));
+  EXPECT_THAT(session.Send(session.Append(0, 10 * longest)),
+              IsRefused(Reason::kTooLarge, "max_message_bytes"));
   const std::vector<SessionAppend> four = {session.Append(0, 1), session.Append(1, 1),
                                            session.Append(2, 1), session.Append(3, 1)};
   EXPECT_THAT(server.client().Append(four),

@@ -114,8 +114,8 @@ TEST_F(Safetensors, DamagedFilesNeverYieldBytesFromOutside) {
   for (size_t size = 0; size < good.size(); ++size)
     EXPECT_FALSE(Parse(Bytes(good).first(size)).ok());
 
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 5000; ++trial) {
+  for (int seed = 0; seed < 5000; ++seed) {
+    std::mt19937 random(seed);
     std::string damaged = good;
     damaged[random() % good.size()] = good[random() % good.size()];
     const std::span<const std::byte> file = Bytes(damaged);

@@ -33,11 +33,7 @@ Inputs::Inputs(const OperatorSpec& spec, const Tokens& tokens) {
   }
 }
 
-std::vector<client::TensorView> Inputs::views() const {
-  std::vector<client::TensorView> views(tensors_.size());
-  std::ranges::transform(tensors_, views.begin(), &client::Tensor::view);
-  return views;
-}
+std::vector<client::TensorView> Inputs::views() const { return client::ViewsOf(tensors_); }
 
 std::vector<client::TensorView> Inputs::Slice(int64_t first, int64_t count) const {
   return client::SliceTokens(views(), first, count);

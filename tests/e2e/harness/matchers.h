@@ -29,11 +29,11 @@ inline void PrintTo(const Exit& exit, std::ostream* out) {
   *out << "exit code " << exit.code << "\n" << exit.out << exit.err;
 }
 
-inline const absl::Status& StatusIn(const absl::Status& status) { return status; }
-inline const absl::Status& StatusIn(const client::AppendResult& result) { return result.status; }
-inline const absl::Status& StatusIn(const client::Progress& progress) { return progress.status; }
+inline absl::Status StatusIn(const absl::Status& status) { return status; }
+inline absl::Status StatusIn(const client::AppendResult& result) { return result.status; }
+inline absl::Status StatusIn(const client::Progress& progress) { return progress.status; }
 template <typename Value>
-const absl::Status& StatusIn(const absl::StatusOr<Value>& value) {
+absl::Status StatusIn(const absl::StatusOr<Value>& value) {
   return value.status();
 }
 
@@ -56,7 +56,7 @@ MATCHER(IsOk, "") { return StatusIn(arg).ok(); }
 
 // Has the reason, its code, and a message that contains `cause`.
 MATCHER_P2(IsRefused, reason, cause, "") {
-  const absl::Status& status = StatusIn(arg);
+  const absl::Status status = StatusIn(arg);
   return client::ReasonOf(status) == reason && status.code() == CodeOf(reason) &&
          absl::StrContains(status.message(), cause);
 }
