@@ -17,8 +17,10 @@ add_compile_options(
 
 if(RONDO_SANITIZER STREQUAL "address")
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # With these checks GCC cannot evaluate Abseil's constant expressions.
+  list(APPEND sanitize -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 elseif(RONDO_SANITIZER STREQUAL "thread")
-  set(sanitize -fsanitize=thread)
+  set(sanitize -fsanitize=thread -Wno-tsan) # Highway's thread pool has fences.
 elseif(RONDO_SANITIZER)
   message(FATAL_ERROR "RONDO_SANITIZER must be address or thread, not ${RONDO_SANITIZER}")
 endif()

@@ -10,7 +10,7 @@ cmake --install "$build_dir" --prefix "$bundle" --component bundle --strip >/dev
 
 # The toolchain's libraries travel with the programs; the system's stay behind.
 mkdir "$bundle/lib"
-ldd "$bundle"/bin/* | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 { print $3 }' |
+ldd "$bundle"/bin/* | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 { print prefix "lib/" $1 }' |
   sort -u | xargs cp --dereference --target-directory "$bundle/lib"
 strip --strip-unneeded "$bundle"/lib/*
 # shellcheck disable=SC2016 # The loader expands $ORIGIN.
