@@ -9,7 +9,7 @@
 namespace rondo::client {
 namespace {
 
-static_assert(static_cast<int>(Reason::kDeviceFailed) == v1::Reason_MAX);
+static_assert(static_cast<int>(Reason::kBeyondDraft) == v1::Reason_MAX);
 
 constexpr std::string_view kPayloadKey = "rondo-reason";
 

@@ -31,6 +31,7 @@ enum class Reason {
   kDeadlineExceeded,
   kShuttingDown,
   kDeviceFailed,
+  kBeyondDraft,
 };
 
 absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message);

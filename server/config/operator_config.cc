@@ -84,6 +84,7 @@ OperatorSpec ReadSpec(KeyReader& keys, const v1::OperatorConfig& config) {
   OperatorSpec spec;
   spec.family = ReadEnum(keys, "family", Family::kDiagonal);
   spec.dtype = ReadEnum(keys, "dtype", DType::kFp32);
+  if (config.has_drafts()) spec.drafts = config.drafts();
   const std::string family = absl::StrCat("the family ", NameOf(spec.family));
 
   if (spec.family == Family::kDiagonal) {

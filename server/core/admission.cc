@@ -23,10 +23,46 @@ Refusal WrongEpoch(const Session& session, Epoch epoch) {
 
 // An id that comes back with other tokens is a client's bug, which a replay would hide.
 std::optional<Refusal> CheckSameAppend(const Append& retry, const auto& original) {
-  if (retry.position == original.position && retry.tokens == original.tokens) return std::nullopt;
+  if (retry.position == original.position && retry.tokens == original.tokens &&
+      retry.draft == original.draft && retry.rewind == original.rewind) {
+    return std::nullopt;
+  }
   return Refuse(Reason::kBadRequest, "request_id ", Quote(retry.request_id),
-                " was already used for ", original.tokens, " tokens at position ",
-                Number(original.position));
+                " was already used for ", original.tokens, original.draft ? " draft" : "",
+                " tokens at position ", Number(original.position), " with a rewind of ",
+                original.rewind);
+}
+
+std::optional<Refusal> CheckRewind(const Append& append, const Draft& draft) {
+  if (append.rewind <= draft.rewindable) return std::nullopt;
+  return Refuse(Reason::kBeyondDraft, "cannot rewind session ", Quote(append.session.id), " by ",
+                append.rewind, ": ",
+                draft.rewindable == 0
+                    ? "it has no draft tokens to take back"
+                    : absl::StrCat("its draft has only ", draft.rewindable, " left"));
+}
+
+// Whether an append continues from where the session's queue will leave it.
+std::optional<Refusal> CheckIsNext(const Session& session, const Append& append) {
+  if (append.epoch != session.epoch) return WrongEpoch(session, append.epoch);
+  const Session::Outlook next = session.LookAhead();
+  // Behind a rewind the old epoch's positions come round again, and so might their duplicates.
+  if (next.epoch != session.epoch) {
+    return Refuse(Reason::kWrongEpoch, "session ", Quote(session.key.id),
+                  " has a rewind queued, whose result will give the next epoch");
+  }
+  if (append.position != next.position) {
+    return Refuse(Reason::kWrongPosition, "session ", Quote(session.key.id), " is at position ",
+                  Number(next.position),
+                  next.position == session.position ? "" : " with its queued appends", ", not ",
+                  Number(append.position));
+  }
+  if (auto refusal = CheckRewind(append, next.draft)) return refusal;
+  const uint64_t start = Number(append.position) - append.rewind;
+  if (Number(append.tokens) > std::numeric_limits<uint64_t>::max() - start) {
+    return Refuse(Reason::kTooLarge, "the position would overflow 64 bits");
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -55,18 +91,18 @@ std::optional<Refusal> Scheduler::Admit(Append& append, const Waiter& waiter, ab
   if (append.refusal && append.refusal->reason != Reason::kOverloaded) return append.refusal;
 
   Session* session = sessions_.Find(append.session);
-  if (append.open) {
-    if (session == nullptr) return AdmitOpening(append, waiter, now);
-    if (session->opening_request != append.request_id) return AlreadyExists(append.session);
-  } else {
-    if (session == nullptr) return sessions_.WhyGone(append.session);
-    if (session->epoch != append.epoch) return WrongEpoch(*session, append.epoch);
+  if (session == nullptr) {
+    return append.open ? AdmitOpening(append, waiter, now) : sessions_.WhyGone(append.session);
+  }
+  if (append.open && session->opening_request != append.request_id) {
+    return AlreadyExists(append.session);
   }
   return AdmitTo(*session, append, waiter, now);
 }
 
 std::optional<Refusal> Scheduler::AdmitOpening(Append& append, const Waiter& waiter,
                                                absl::Time now) {
+  if (auto refusal = CheckRewind(append, Draft())) return refusal;
   if (auto refusal = CheckRoom(nullptr, append)) return refusal;
   auto created = sessions_.Create(append.session, append.request_id);
   if (auto* refusal = std::get_if<Refusal>(&created)) return std::move(*refusal);
@@ -76,7 +112,11 @@ std::optional<Refusal> Scheduler::AdmitOpening(Append& append, const Waiter& wai
 
 std::optional<Refusal> Scheduler::AdmitTo(Session& session, Append& append, const Waiter& waiter,
                                           absl::Time now) {
-  if (QueuedAppend* queued = session.FindQueued(append.request_id)) {
+  // A retry names the epoch that its original did, which a rewind may have ended since. Nothing
+  // queues behind a rewind, so all that is queued is of the present epoch.
+  const Epoch epoch = append.open ? session.first_epoch : append.epoch;
+  QueuedAppend* queued = epoch == session.epoch ? session.FindQueued(append.request_id) : nullptr;
+  if (queued != nullptr) {
     if (auto refusal = CheckSameAppend(append, *queued)) return refusal;
     if (queued->waiters.size() == kMaxWaiters) {
       return Refuse(Reason::kOverloaded, kMaxWaiters, " calls already wait for this append");
@@ -85,40 +125,36 @@ std::optional<Refusal> Scheduler::AdmitTo(Session& session, Append& append, cons
     return std::nullopt;
   }
 
-  if (const ReplyCache::Reply* saved = replies_.Find(session.epoch, append.request_id)) {
+  if (const auto* saved = replies_.Find(session.first_epoch, epoch, append.request_id)) {
     if (auto refusal = CheckSameAppend(append, *saved)) return refusal;
-    waiter.Tell({.answer = {.epoch = session.epoch, .position = saved->position + saved->tokens},
-                 .payload = saved->payload,
-                 .replayed = true});
+    waiter.Tell({.answer = saved->answer, .payload = saved->payload, .replayed = true});
     return std::nullopt;
   }
 
   // An opening append that gets this far is a retry, and its original has committed.
-  const Position next = session.NextPosition();
-  if (append.open || (append.position != next &&
-                      session.recent_commits.Contains(append.request_id, append.position))) {
+  std::optional<Refusal> not_next = CheckIsNext(session, append);
+  if (append.open ||
+      (not_next && session.recent_commits.Contains(epoch, append.request_id, append.position))) {
     return Refuse(Reason::kReplyLost, "request ", Quote(append.request_id),
                   " has committed, but its output has left the cache of reply_cache_bytes (",
                   limits_.reply_cache_bytes, "); the session is at position ",
                   Number(session.position));
   }
-  if (append.position != next) {
-    return Refuse(Reason::kWrongPosition, "session ", Quote(session.key.id), " is at position ",
-                  Number(next), next == session.position ? "" : " with its queued appends",
-                  ", not ", Number(append.position));
-  }
-  if (Number(append.tokens) > std::numeric_limits<uint64_t>::max() - Number(next)) {
-    return Refuse(Reason::kTooLarge, "the position would overflow 64 bits");
-  }
+  if (not_next) return not_next;
   if (auto refusal = CheckRoom(&session, append)) return refusal;
   Enqueue(session, append, waiter, now);
   return std::nullopt;
 }
 
 void Scheduler::Enqueue(Session& session, Append& append, const Waiter& waiter, absl::Time now) {
+  // Drawn now rather than at the commit, which could come after a successor has opened.
+  const Epoch next_epoch = append.rewind > 0 ? sessions_.NewEpoch() : session.epoch;
   session.queue.emplace_back(QueuedAppend{.request_id = std::move(append.request_id),
                                           .position = append.position,
                                           .tokens = append.tokens,
+                                          .draft = append.draft,
+                                          .rewind = append.rewind,
+                                          .next_epoch = next_epoch,
                                           .payload = std::move(append.payload),
                                           .waiters = {waiter},
                                           .waiting_since = now});
@@ -192,7 +228,9 @@ Answer Scheduler::Close(const SessionKey& key, Epoch epoch, absl::Time now) {
   if (answer.refusal) return answer.refusal->reason == Reason::kSessionClosed ? Answer{} : answer;
 
   Session& session = *sessions_.Find(key);
-  if (epoch != Epoch{} && epoch != session.epoch) {
+  // A client in doubt about a rewind can still close. Epochs only grow, so this range has all of
+  // the session's own, and none of an earlier session with its key.
+  if (epoch != Epoch{} && (epoch < session.first_epoch || epoch > session.epoch)) {
     return session.MakeAnswer(WrongEpoch(session, epoch));
   }
   sessions_.End(session, Reason::kSessionClosed);

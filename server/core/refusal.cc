@@ -12,7 +12,7 @@ std::string_view NameOf(Reason reason) {
       "unknown_model",         "unknown_session", "session_closed", "session_expired",
       "session_exists",        "reply_lost",      "wrong_position", "wrong_epoch",
       "earlier_append_failed", "pool_full",       "overloaded",     "cancelled",
-      "deadline_exceeded",     "shutting_down",   "device_failed",
+      "deadline_exceeded",     "shutting_down",   "device_failed",  "beyond_draft",
   };
   static_assert(std::size(kNames) == kNumReasons);
   return kNames[static_cast<int>(reason)];

@@ -28,9 +28,10 @@ enum class Reason {
   kDeadlineExceeded,
   kShuttingDown,
   kDeviceFailed,
+  kBeyondDraft,
 };
 
-inline constexpr int kNumReasons = static_cast<int>(Reason::kDeviceFailed) + 1;
+inline constexpr int kNumReasons = static_cast<int>(Reason::kBeyondDraft) + 1;
 
 // For example "bad_value".
 std::string_view NameOf(Reason reason);

@@ -1,10 +1,12 @@
 #include "server/core/reply_cache.h"
 
+#include <utility>
+
 namespace rondo {
 namespace {
 
 int64_t CostOf(const ReplyCache::Reply& reply) {
-  constexpr int64_t kBookkeepingBytes = 384;  // Tiny replies must not be free.
+  constexpr int64_t kBookkeepingBytes = 512;  // Tiny replies must not be free.
   return kBookkeepingBytes + static_cast<int64_t>(reply.payload->output_bytes());
 }
 
@@ -16,16 +18,17 @@ void ReplyCache::Add(Reply reply) {
   while (used_bytes_ + cost > capacity_bytes_) {
     const Reply& oldest = oldest_first_.front();
     used_bytes_ -= CostOf(oldest);
-    index_.erase(Key(oldest.epoch, oldest.request_id));
+    index_.erase(Key(oldest.session, oldest.epoch, oldest.request_id));
     oldest_first_.pop_front();
   }
   used_bytes_ += cost;
   const Reply& added = oldest_first_.emplace_back(std::move(reply));
-  index_.emplace(Key(added.epoch, added.request_id), &added);
+  index_.emplace(Key(added.session, added.epoch, added.request_id), &added);
 }
 
-const ReplyCache::Reply* ReplyCache::Find(Epoch epoch, std::string_view request_id) const {
-  const auto found = index_.find(Key(epoch, request_id));
+const ReplyCache::Reply* ReplyCache::Find(Epoch session, Epoch epoch,
+                                          std::string_view request_id) const {
+  const auto found = index_.find(Key(session, epoch, request_id));
   return found == index_.end() ? nullptr : found->second;
 }
 

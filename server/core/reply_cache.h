@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <tuple>
 
 #include "absl/container/flat_hash_map.h"
 #include "server/core/payload.h"
@@ -13,15 +13,22 @@
 
 namespace rondo {
 
-// The outputs of the latest commits, for retries. The oldest leave first. An epoch names one life
-// of one session, so the replies of a session that has ended are never found again, and age out.
+// The outputs of the latest commits, for retries. The oldest leave first. A session is known by its
+// first epoch, so the replies of one that has ended are never found again, and age out.
 class ReplyCache {
  public:
   struct Reply {
+    Epoch session{};
+
+    // The request, as in an Append. One that opened the session counts as in its first epoch.
     Epoch epoch{};
     std::string request_id;
-    Position position{};  // Where the append started.
+    Position position{};
     int64_t tokens = 0;
+    bool draft = false;
+    int64_t rewind = 0;
+
+    Answer answer;
     std::shared_ptr<Payload> payload;
   };
 
@@ -31,12 +38,12 @@ class ReplyCache {
   void Add(Reply reply);
 
   // Null, or valid until the next Add.
-  const Reply* Find(Epoch epoch, std::string_view request_id) const;
+  const Reply* Find(Epoch session, Epoch epoch, std::string_view request_id) const;
 
   int64_t used_bytes() const { return used_bytes_; }
 
  private:
-  using Key = std::pair<Epoch, std::string_view>;  // Views a reply's own id.
+  using Key = std::tuple<Epoch, Epoch, std::string_view>;  // Views a reply's own id.
 
   const int64_t capacity_bytes_;
   int64_t used_bytes_ = 0;

@@ -15,7 +15,8 @@
 
 namespace rondo {
 
-// One life of a session id. No session has the epoch 0.
+// A stretch of a session's life in which no position is used twice: a rewind starts a new one. No
+// two sessions share an epoch, and none has the epoch 0.
 enum class Epoch : uint64_t {};
 
 // A count of the tokens that a session has consumed.
@@ -45,8 +46,10 @@ struct Answer {
   Epoch epoch{};
   Position position{};
   int64_t queued_tokens = 0;
+  int64_t rewindable_tokens = 0;
 };
 
+// A rewind by itself is an append of no tokens.
 struct Append {
   SessionKey session;
   bool open = false;
@@ -54,6 +57,8 @@ struct Append {
   Position position{};
   std::string request_id;
   int64_t tokens = 0;
+  bool draft = false;  // Only with 1 to kMaxDecodeTokens tokens, for a model that has drafts.
+  int64_t rewind = 0;  // Taken back from `position` before the tokens start.
 
   // One of these two is set. An append that the caller already knows cannot run still comes to the
   // scheduler: its answer gives the position, and a retry needs no payload.

@@ -67,7 +67,10 @@ Job Scheduler::MakeJob(const Batch& batch, absl::Time now) {
   Session& first = *batch.sessions.front();
   const int op = first.key.model;
   if (const auto* request = std::get_if<Export>(&first.queue.front())) {
-    return ExportJob{.op = op, .slot = first.slot, .state = request->state.get()};
+    return ExportJob{.op = op,
+                     .slot = first.slot,
+                     .state = request->state.get(),
+                     .rewind = static_cast<int32_t>(first.draft.dropped)};
   }
   if (const auto* request = std::get_if<Import>(&first.queue.front())) {
     return ImportJob{.op = op, .slot = first.slot, .state = request->state.get()};
@@ -84,16 +87,19 @@ Job Scheduler::MakeJob(const Batch& batch, absl::Time now) {
 }
 
 // A decode updates the session's slot in place. A prefill builds its state in the spare, and so
-// leaves the session as it was until the commit swaps the two.
+// leaves the session and its draft as they were until the commit swaps the two.
 TokenRun Scheduler::MakeRun(Session& session) const {
   const ModelPlan& model = models_[session.key.model];
   const QueuedAppend& append = *session.front_append();
   const Slot committed = session.has_state ? session.slot : kNoSlot;
-  return {.read_slot = append.tokens_done == 0 ? committed : session.spare,
+  const bool first = append.tokens_done == 0;
+  return {.read_slot = first ? committed : session.spare,
           .write_slot = append.phase() == Phase::kDecode ? session.slot : session.spare,
           .num_tokens = static_cast<int32_t>(batcher_.NextRunTokens(session)),
           .input = append.payload->staged_input() + append.tokens_done * model.input_bytes,
-          .output = append.payload->staged_output() + append.tokens_done * model.output_bytes};
+          .output = append.payload->staged_output() + append.tokens_done * model.output_bytes,
+          .draft = append.draft,
+          .rewind = first ? static_cast<int32_t>(session.draft.dropped + append.rewind) : 0};
 }
 
 void Scheduler::Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now) {
@@ -140,19 +146,40 @@ void Scheduler::FinishWork(Session& session, const JobTimes& times, absl::Time n
 
 void Scheduler::Commit(Session& session, QueuedAppend& append) {
   if (append.phase() == Phase::kPrefill) std::swap(session.slot, session.spare);
-  session.position = append.position + append.tokens;
+  const Epoch named_epoch = std::exchange(session.epoch, append.next_epoch);
+  session.position = append.end();
+  session.draft = session.draft.After(append);
+
+  const Answer answer{.epoch = session.epoch,
+                      .position = session.position,
+                      .rewindable_tokens = session.draft.rewindable};
   std::optional<AppendTimes> times = append.times;
   for (const Waiter& waiter : append.waiters) {
-    waiter.Tell({.answer = {.epoch = session.epoch, .position = session.position},
-                 .payload = append.payload,
-                 .times = std::exchange(times, std::nullopt)});
+    waiter.Tell(
+        {.answer = answer, .payload = append.payload, .times = std::exchange(times, std::nullopt)});
   }
-  session.recent_commits.Add(append.request_id, append.position);
-  replies_.Add({.epoch = session.epoch,
+  session.recent_commits.Add(named_epoch, append.request_id, append.position);
+  replies_.Add({.session = session.first_epoch,
+                .epoch = named_epoch,
                 .request_id = std::move(append.request_id),
                 .position = append.position,
                 .tokens = append.tokens,
+                .draft = append.draft,
+                .rewind = append.rewind,
+                .answer = answer,
                 .payload = std::move(append.payload)});
+}
+
+// A job would spend the draft, which a second rewind may still need. Only the append that opens a
+// session must run even if it is empty, to clear the slot.
+void Scheduler::CommitEmptyAppends(Session& session, absl::Time now) {
+  while (session.has_state && !session.running && !session.queue.empty()) {
+    QueuedAppend* append = session.front_append();
+    if (append == nullptr || append->tokens > 0) return;
+    if (WhyAbandoned(session.queue.front(), now)) return DropAbandoned(session, now);
+    Commit(session, *append);
+    Remove(session, session.queue.begin());
+  }
 }
 
 void Scheduler::DropAbandoned(Session& session, absl::Time now) {
@@ -201,8 +228,9 @@ Scheduler::WorkIterator Scheduler::Remove(Session& session, WorkIterator work) {
 }
 
 void Scheduler::Settle(Session& session, absl::Time now) {
+  if (!session.queue.empty()) sessions_.MarkBusy(session);
+  CommitEmptyAppends(session, now);
   if (!session.queue.empty()) {
-    sessions_.MarkBusy(session);
     if (!session.running && session.line == nullptr) batcher_.Add(session);
   } else if (session.live) {
     sessions_.MarkIdle(session, now);

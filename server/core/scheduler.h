@@ -57,7 +57,7 @@ class Scheduler {
 
   Answer Describe(const SessionKey& key) const;
 
-  // The epoch 0 matches any.
+  // Matches any epoch that the session has been in. The epoch 0 matches any session.
   Answer Close(const SessionKey& key, Epoch epoch, absl::Time now);
 
   // Refuses new work from now on. What is queued still runs, and retries are still answered.
@@ -96,6 +96,8 @@ class Scheduler {
   TokenRun MakeRun(Session& session) const;
   void FinishWork(Session& session, const JobTimes& times, absl::Time now);
   void Commit(Session& session, QueuedAppend& append);
+  // Commits the appends at the front of the queue that have no work for the back end.
+  void CommitEmptyAppends(Session& session, absl::Time now);
 
   // Answers the waiters that have gone, and fails the appends that this leaves with none.
   void DropAbandoned(Session& session, absl::Time now);

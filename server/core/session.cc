@@ -22,8 +22,13 @@ void Waiter::Tell(AppendOutcome outcome) const {
   if (--call_->unanswered_ == 0) call_->OnAnswered();
 }
 
-void RecentCommits::Add(std::string_view request_id, Position position) {
-  const size_t fingerprint = absl::HashOf(request_id, position);
+Draft Draft::After(const QueuedAppend& append) const {
+  if (append.tokens > 0) return {.rewindable = append.draft ? append.tokens : 0};
+  return {.rewindable = rewindable - append.rewind, .dropped = dropped + append.rewind};
+}
+
+void RecentCommits::Add(Epoch epoch, std::string_view request_id, Position position) {
+  const size_t fingerprint = absl::HashOf(epoch, request_id, position);
   if (ring_.size() < kCapacity) {
     ring_.push_back(fingerprint);
   } else {
@@ -32,8 +37,8 @@ void RecentCommits::Add(std::string_view request_id, Position position) {
   }
 }
 
-bool RecentCommits::Contains(std::string_view request_id, Position position) const {
-  return std::ranges::find(ring_, absl::HashOf(request_id, position)) != ring_.end();
+bool RecentCommits::Contains(Epoch epoch, std::string_view request_id, Position position) const {
+  return std::ranges::find(ring_, absl::HashOf(epoch, request_id, position)) != ring_.end();
 }
 
 QueuedAppend* Session::FindQueued(std::string_view request_id) {
@@ -44,11 +49,17 @@ QueuedAppend* Session::FindQueued(std::string_view request_id) {
   return nullptr;
 }
 
-Position Session::NextPosition() const {
-  for (auto work = queue.rbegin(); work != queue.rend(); ++work) {
-    if (const auto* last = std::get_if<QueuedAppend>(&*work)) return last->position + last->tokens;
+Session::Outlook Session::LookAhead() const {
+  Outlook outlook{.epoch = epoch, .position = position, .draft = draft};
+  for (const Work& work : queue) {
+    const auto* append = std::get_if<QueuedAppend>(&work);
+    if (append == nullptr) continue;
+    outlook = {.epoch = append->next_epoch,
+               .position = append->end(),
+               .draft = outlook.draft.After(*append),
+               .queued_tokens = outlook.queued_tokens + append->tokens};
   }
-  return position;
+  return outlook;
 }
 
 Answer Session::MakeAnswer(std::optional<Refusal> refusal) const {
@@ -56,8 +67,8 @@ Answer Session::MakeAnswer(std::optional<Refusal> refusal) const {
   return {.refusal = std::move(refusal),
           .epoch = epoch,
           .position = position,
-          .queued_tokens = static_cast<int64_t>(static_cast<uint64_t>(NextPosition()) -
-                                                static_cast<uint64_t>(position))};
+          .queued_tokens = LookAhead().queued_tokens,
+          .rewindable_tokens = draft.rewindable};
 }
 
 }  // namespace rondo

@@ -42,10 +42,14 @@ class Waiter {
 
 struct QueuedAppend {
   Phase phase() const { return PhaseOf(tokens); }
+  Position end() const { return position + (tokens - rewind); }
 
   std::string request_id;
   Position position{};
   int64_t tokens = 0;
+  bool draft = false;
+  int64_t rewind = 0;
+  Epoch next_epoch{};  // The session's, once this commits.
   std::shared_ptr<Payload> payload;
   // The request that brought it, and then its retries. Never empty while it is queued.
   absl::InlinedVector<Waiter, 1> waiters;
@@ -57,14 +61,23 @@ struct QueuedAppend {
 
 using Work = std::variant<QueuedAppend, Export, Import>;
 
-// Fingerprints of a session's latest commits. They only choose between two refusals, "your reply is
-// lost" and "wrong position", so neither forgetting nor a collision can run an append twice.
+// What has become of the draft that last wrote a session's slot. All zeros if there is none.
+struct Draft {
+  Draft After(const QueuedAppend& append) const;
+
+  int64_t rewindable = 0;
+  int64_t dropped = 0;  // Taken back, yet still in the slot. Whatever reads it must leave them out.
+};
+
+// Fingerprints of a session's latest commits. They only choose between refusals, "your reply is
+// lost" or "wrong position or epoch", so neither forgetting nor a collision can run an append
+// twice.
 class RecentCommits {
  public:
   static constexpr size_t kCapacity = 256;
 
-  void Add(std::string_view request_id, Position position);
-  bool Contains(std::string_view request_id, Position position) const;
+  void Add(Epoch epoch, std::string_view request_id, Position position);
+  bool Contains(Epoch epoch, std::string_view request_id, Position position) const;
 
  private:
   std::vector<size_t> ring_;
@@ -77,16 +90,24 @@ struct Session {
 
   QueuedAppend* FindQueued(std::string_view request_id);
 
-  // Where a new append must start.
-  Position NextPosition() const;
+  // Where the session will stand once its queued appends have committed.
+  struct Outlook {
+    Epoch epoch;
+    Position position;
+    Draft draft;
+    int64_t queued_tokens = 0;
+  };
+  Outlook LookAhead() const;
 
   // Says where the session stands, or nothing if it has ended.
   Answer MakeAnswer(std::optional<Refusal> refusal = std::nullopt) const;
 
   SessionKey key;
-  Epoch epoch{};
   std::string opening_request;  // The id of the append or import that created it.
-  Position position{};          // Committed.
+  Epoch first_epoch{};          // Later than every epoch of the earlier sessions with this key.
+  Epoch epoch{};                // Committed, as are the next two.
+  Position position{};
+  Draft draft;
   RecentCommits recent_commits;
 
   Slot slot = kNoSlot;

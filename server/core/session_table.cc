@@ -41,7 +41,7 @@ std::variant<Session*, Refusal> SessionTable::Create(const SessionKey& key,
   Session& session = busy_.emplace_back();
   session.place = std::prev(busy_.end());
   session.key = key;
-  session.epoch = Epoch{next_epoch_++};
+  session.epoch = session.first_epoch = NewEpoch();
   session.opening_request = request_id;
   session.slot = Slot{*offset};
   live_.emplace(key, &session);

@@ -30,6 +30,9 @@ class SessionTable {
   // A new, busy session. Requires that Find finds none.
   std::variant<Session*, Refusal> Create(const SessionKey& key, const std::string& request_id);
 
+  // Later than every epoch before it.
+  Epoch NewEpoch() { return Epoch{next_epoch_++}; }
+
   // The live session with this key, or null.
   Session* Find(const SessionKey& key) const;
 

@@ -64,9 +64,12 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
     Set(AddGauge(registry_, "rondo_session_capacity",
                  "Sessions that fit if no other model has any.", labels),
         session_capacity[models_.size()]);
-    models_.push_back(
-        {.phases = {add_phase("decode"), add_phase("prefill")},
-         .sessions = AddGauge(registry_, "rondo_sessions", "Live sessions.", labels)});
+    models_.push_back({.phases = {add_phase("decode"), add_phase("prefill")},
+                       .sessions = AddGauge(registry_, "rondo_sessions", "Live sessions.", labels),
+                       .draft_tokens = AddCounter(registry_, "rondo_draft_tokens_total",
+                                                  "Tokens committed as drafts.", labels),
+                       .rewound_tokens = AddCounter(registry_, "rondo_rewound_tokens_total",
+                                                    "Draft tokens taken back.", labels)});
   }
 
   for (int reason = 0; reason < kNumReasons; ++reason) {
@@ -108,14 +111,20 @@ void Metrics::RecordBatch(const BatchJob& batch) {
   series.batch_tokens->Observe(static_cast<double>(tokens));
 }
 
-void Metrics::RecordCommit(int model, int64_t tokens, const AppendTimes& times,
-                           absl::Duration total) {
-  const PhaseSeries& series = SeriesOf(model, PhaseOf(tokens));
+void Metrics::RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total) {
+  const int model = append.session.model;
+  if (append.draft) models_[model].draft_tokens->Increment(static_cast<double>(append.tokens));
+  if (append.rewind > 0) {
+    models_[model].rewound_tokens->Increment(static_cast<double>(append.rewind));
+    if (append.tokens == 0) return;  // It ran nothing, and would flatter the latency of decode.
+  }
+
+  const PhaseSeries& series = SeriesOf(model, PhaseOf(append.tokens));
   series.queue->Observe(absl::ToDoubleSeconds(times.queue));
   series.copy->Observe(absl::ToDoubleSeconds(times.copy));
   series.kernel->Observe(absl::ToDoubleSeconds(times.kernel));
   series.total->Observe(absl::ToDoubleSeconds(total));
-  series.tokens->Increment(static_cast<double>(tokens));
+  series.tokens->Increment(static_cast<double>(append.tokens));
 }
 
 std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {

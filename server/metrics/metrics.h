@@ -28,7 +28,7 @@ class Metrics {
           const std::string& device);
 
   void RecordBatch(const BatchJob& batch);
-  void RecordCommit(int model, int64_t tokens, const AppendTimes& times, absl::Duration total);
+  void RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total);
   void RecordReplay() { replays_->Increment(); }
   void RecordRefusal(Reason reason) { refusals_[static_cast<int>(reason)]->Increment(); }
 
@@ -50,6 +50,8 @@ class Metrics {
   struct ModelSeries {
     std::array<PhaseSeries, 2> phases;
     prometheus::Gauge* sessions;
+    prometheus::Counter* draft_tokens;
+    prometheus::Counter* rewound_tokens;
   };
 
   PhaseSeries& SeriesOf(int model, Phase phase) {

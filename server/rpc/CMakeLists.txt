@@ -4,6 +4,7 @@ add_library(
   append_exchange.cc
   append_reactors.cc
   reply_pool.cc
+  rewind_reactor.cc
   rpc_server.cc
   transfer_reactors.cc
   validation.cc

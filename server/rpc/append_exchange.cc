@@ -138,10 +138,7 @@ void AppendExchange::WriteResult(const Append& append, const AppendOutcome& outc
   result.set_replayed(outcome.replayed);
 
   if (outcome.replayed) metrics.RecordReplay();
-  if (outcome.times) {
-    metrics.RecordCommit(append.session.model, append.tokens, *outcome.times,
-                         MonotonicNow() - arrival_);
-  }
+  if (outcome.times) metrics.RecordCommit(append, *outcome.times, MonotonicNow() - arrival_);
 }
 
 }  // namespace rondo

@@ -18,6 +18,7 @@
 #include "server/rpc/append_reactors.h"
 #include "server/rpc/call_status.h"
 #include "server/rpc/environment.h"
+#include "server/rpc/rewind_reactor.h"
 #include "server/rpc/transfer_reactors.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
@@ -29,10 +30,11 @@ using Context = grpc::CallbackServerContext;
 
 // The two forms of Append take and give bytes: see append_codec.h.
 using Rondo = v1::RondoService;
-using ServiceBase = Rondo::WithRawCallbackMethod_Append<Rondo::WithRawCallbackMethod_AppendStream<
-    Rondo::WithCallbackMethod_GetSession<Rondo::WithCallbackMethod_CloseSession<
-        Rondo::WithCallbackMethod_ExportSession<Rondo::WithCallbackMethod_ImportSession<
-            Rondo::WithCallbackMethod_ListModels<Rondo::Service>>>>>>>;
+using ServiceBase = Rondo::WithRawCallbackMethod_Append<
+    Rondo::WithRawCallbackMethod_AppendStream<Rondo::WithCallbackMethod_Rewind<
+        Rondo::WithCallbackMethod_GetSession<Rondo::WithCallbackMethod_CloseSession<
+            Rondo::WithCallbackMethod_ExportSession<Rondo::WithCallbackMethod_ImportSession<
+                Rondo::WithCallbackMethod_ListModels<Rondo::Service>>>>>>>>;
 
 void SetTransportLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   // gRPC's own refusal cannot name our limit or carry a reason, so it is only the backstop.
@@ -68,6 +70,11 @@ class RpcServer::Service final : public ServiceBase {
 
   AppendStreams::Reactor* AppendStream(Context* context) override {
     return streams_.Start(environment_, *context);
+  }
+
+  grpc::ServerUnaryReactor* Rewind(Context* context, const v1::RewindRequest* request,
+                                   v1::RewindResponse* response) override {
+    return StartRewind(environment_, *context, *request, *response);
   }
 
   grpc::ServerUnaryReactor* GetSession(Context* context, const v1::GetSessionRequest* request,

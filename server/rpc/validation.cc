@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/range_check.h"
+#include "kernels/segment.h"
 #include "server/rpc/wire.h"
 
 namespace rondo {
@@ -103,6 +104,38 @@ std::optional<Refusal> CountTokens(const Model& model, const v1::SessionAppend& 
   return std::nullopt;
 }
 
+// Reads the fields that an append and a rewind have in common.
+std::optional<Refusal> ReadHeader(const Config& config, const auto& request, uint64_t rewind,
+                                  Append& append) {
+  if (auto refusal = ReadSessionKey(config, request.model(), request.session(), append.session)) {
+    return refusal;
+  }
+  if (auto refusal = CheckId("request_id", request.request_id(), kMaxRequestIdBytes)) {
+    return refusal;
+  }
+  if (!std::in_range<int64_t>(rewind)) {
+    return Refuse(Reason::kBadRequest, "a rewind of ", rewind, " is not a count of tokens");
+  }
+  append.epoch = Epoch{request.epoch()};
+  append.position = Position{request.position()};
+  append.request_id = request.request_id();
+  append.rewind = static_cast<int64_t>(rewind);
+  return std::nullopt;
+}
+
+std::optional<Refusal> CheckDraft(const Model& model, int64_t tokens) {
+  if (!model.op.spec.drafts) {
+    return Refuse(Reason::kBadRequest, "model '", model.name,
+                  "' takes no drafts: its config sets drafts to false");
+  }
+  if (tokens == 0) return Refuse(Reason::kBadRequest, "a draft must have at least one token");
+  if (tokens > kMaxDecodeTokens) {
+    return Refuse(Reason::kTooLarge, "the draft has ", tokens,
+                  " tokens, more than max_draft_tokens (", kMaxDecodeTokens, ")");
+  }
+  return std::nullopt;
+}
+
 Refusal BadValue(const InputTensor& input, int64_t token, int64_t element, float value) {
   const std::string rule = !std::isfinite(value) ? "finite"
                            : value > input.max   ? absl::StrCat("at most ", input.max)
@@ -134,19 +167,20 @@ std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view mod
 
 std::optional<Refusal> ReadAppend(const Config& config, const v1::SessionAppend& request,
                                   Append& append) {
-  if (auto refusal = ReadSessionKey(config, request.model(), request.session(), append.session)) {
-    return refusal;
-  }
-  if (auto refusal = CheckId("request_id", request.request_id(), kMaxRequestIdBytes))
-    return refusal;
+  if (auto refusal = ReadHeader(config, request, request.rewind(), append)) return refusal;
   if (request.open() && (request.position() != 0 || request.epoch() != 0)) {
     return Refuse(Reason::kBadRequest, "an append that opens must have position 0 and epoch 0");
   }
   append.open = request.open();
-  append.epoch = Epoch{request.epoch()};
-  append.position = Position{request.position()};
-  append.request_id = request.request_id();
-  return CountTokens(config.models[append.session.model], request, append.tokens);
+  append.draft = request.draft();
+  const Model& model = config.models[append.session.model];
+  if (auto refusal = CountTokens(model, request, append.tokens)) return refusal;
+  return append.draft ? CheckDraft(model, append.tokens) : std::nullopt;
+}
+
+std::optional<Refusal> ReadRewind(const Config& config, const v1::RewindRequest& request,
+                                  Append& append) {
+  return ReadHeader(config, request, request.tokens(), append);
 }
 
 std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,

@@ -25,6 +25,10 @@ std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view mod
 std::optional<Refusal> ReadAppend(const Config& config, const v1::SessionAppend& request,
                                   Append& append);
 
+// Fills in all but the payload of the append that a rewind amounts to.
+std::optional<Refusal> ReadRewind(const Config& config, const v1::RewindRequest& request,
+                                  Append& append);
+
 // Checks the values of an append that ReadAppend accepted, while it copies them into `tokens`
 // input records.
 std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,

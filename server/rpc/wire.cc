@@ -1,7 +1,10 @@
 #include "server/rpc/wire.h"
 
+#include <algorithm>
 #include <limits>
 #include <string_view>
+
+#include "kernels/segment.h"
 
 namespace rondo {
 namespace {
@@ -61,6 +64,7 @@ grpc::StatusCode CodeOf(Reason reason) {
       return grpc::StatusCode::ALREADY_EXISTS;
     case Reason::kWrongPosition:
     case Reason::kWrongEpoch:
+    case Reason::kBeyondDraft:
       return grpc::StatusCode::FAILED_PRECONDITION;
     case Reason::kEarlierAppendFailed:
       return grpc::StatusCode::ABORTED;
@@ -86,6 +90,7 @@ v1::Session DescribeSession(const Config& config, const SessionKey& key, const A
   session.set_epoch(static_cast<uint64_t>(answer.epoch));
   session.set_position(static_cast<uint64_t>(answer.position));
   session.set_queued_tokens(answer.queued_tokens);
+  session.set_rewindable_tokens(answer.rewindable_tokens);
   return session;
 }
 
@@ -96,6 +101,9 @@ v1::ListModelsResponse DescribeServer(const Config& config, const Capacity& capa
     v1::ModelInfo& info = *response.add_models();
     info = DescribeModel(config.models[index]);
     info.set_max_append_tokens(capacity.append_tokens[index]);
+    if (config.models[index].op.spec.drafts) {
+      info.set_max_draft_tokens(std::min<int64_t>(kMaxDecodeTokens, capacity.append_tokens[index]));
+    }
     info.set_session_capacity(capacity.sessions[index]);
   }
   response.set_version(RONDO_VERSION);

@@ -102,6 +102,14 @@ TEST_F(ConfigTest, EverySpellingOfNoStepLimitMeansNone) {
   }
 }
 
+TEST_F(ConfigTest, DraftsAreOnUnlessTurnedOffToSaveMemory) {
+  const OperatorSpec on = Load(kGla).value().models[0].op.spec;
+  const OperatorSpec off = Load(kGla + R"(, "drafts": false)").value().models[0].op.spec;
+  EXPECT_TRUE(on.drafts);
+  EXPECT_FALSE(off.drafts);
+  EXPECT_LT(SlotBytes(off), SlotBytes(on));
+}
+
 TEST_F(ConfigTest, AnIdleTimeoutOfZeroMeansNever) {
   EXPECT_EQ(Load(kGla, R"("idle_timeout_seconds": 0)").value().limits.idle_timeout,
             absl::InfiniteDuration());

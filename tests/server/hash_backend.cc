@@ -99,17 +99,27 @@ void HashBackend::Run(const BatchJob& job) {
   int64_t bytes = 0;
   for (const TokenRun& run : job.runs) {
     bytes += 2 * kWordBytes * run.num_tokens;
-    uint64_t state = run.read_slot == kNoSlot ? 0 : Load(job.op, run.read_slot);
-    StoreWords(AdvanceHash(state, LoadWords(run.input, run.num_tokens)), run.output);
-    std::ranges::fill(WordsOf(job.op, run.write_slot), state);
+    const uint64_t before = Load(job.op, run.read_slot, run.rewind);
+    uint64_t state = before;
+    Words states = AdvanceHash(state, LoadWords(run.input, run.num_tokens));
+    StoreWords(states, run.output);
+    Store(job.op, run.write_slot, state);
+    if (run.draft) {
+      EXPECT_EQ(job.phase, Phase::kDecode) << "only decode can draft";
+      states.insert(states.begin(), before);
+      states.pop_back();
+      drafts_[run.write_slot] = std::move(states);
+    }
   }
   EXPECT_LE(bytes, limits_.max_batch_bytes);
 }
 
-void HashBackend::Run(const ExportJob& job) { StoreWords({Load(job.op, job.slot)}, job.state); }
+void HashBackend::Run(const ExportJob& job) {
+  StoreWords({Load(job.op, job.slot, job.rewind)}, job.state);
+}
 
 void HashBackend::Run(const ImportJob& job) {
-  std::ranges::fill(WordsOf(job.op, job.slot), LoadWords(job.state, 1).front());
+  Store(job.op, job.slot, LoadWords(job.state, 1).front());
 }
 
 std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {
@@ -118,10 +128,21 @@ std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {
   return {&pool_.at(first), &pool_.at(first + count - 1) + 1};
 }
 
-uint64_t HashBackend::Load(int op, Slot slot) {
+uint64_t HashBackend::Load(int op, Slot slot, int32_t rewind) {
+  if (rewind != 0) {
+    const Words& draft = drafts_[slot];
+    if (rewind > 0 && rewind <= std::ssize(draft)) return draft[draft.size() - rewind];
+    ADD_FAILURE() << "a rewind of " << rewind << " in a draft of " << draft.size();
+  }
+  if (slot == kNoSlot) return 0;
   const std::span<uint64_t> words = WordsOf(op, slot);
   EXPECT_EQ(std::ranges::count(words, words.front()), std::ssize(words)) << "slots overlap";
   return words.front();
+}
+
+void HashBackend::Store(int op, Slot slot, uint64_t state) {
+  std::ranges::fill(WordsOf(op, slot), state);
+  drafts_.erase(slot);
 }
 
 }  // namespace rondo::test

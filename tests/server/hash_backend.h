@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -63,12 +64,14 @@ class HashBackend final : public Backend {
 
   // A state fills its slot, so that slots which overlap spoil each other.
   std::span<uint64_t> WordsOf(int op, Slot slot);
-  uint64_t Load(int op, Slot slot);
+  uint64_t Load(int op, Slot slot, int32_t rewind);
+  void Store(int op, Slot slot, uint64_t state);
 
   const std::vector<ModelPlan> models_;
   const Limits limits_;
   const int polls_per_job_;
   Words pool_;
+  std::map<Slot, Words> drafts_;  // Where a draft wrote last: the state before each of its tokens.
   mutable std::vector<std::byte> staging_;
   std::vector<std::optional<Lane>> lanes_;
   std::atomic<bool> broken_ = false;

@@ -15,12 +15,28 @@ bool IsLackOfRoom(std::optional<Reason> reason) {
   return reason == Reason::kOverloaded || reason == Reason::kPoolFull;
 }
 
+void ExpectResultOf(const Request& request, const AppendOutcome& outcome) {
+  ASSERT_TRUE(request.commit) << request.header.request_id << " never committed";
+  EXPECT_EQ(ReadWords(*outcome.payload), request.commit->output);
+  EXPECT_EQ(outcome.answer.epoch, request.commit->answer.epoch);
+  EXPECT_EQ(outcome.answer.position, request.commit->answer.position);
+  EXPECT_EQ(outcome.answer.rewindable_tokens, request.commit->answer.rewindable_tokens);
+}
+
 }  // namespace
 
 Position Oracle::Life::NextPosition() const {
-  Position next = position;
-  for (const Request* request : queue) next = next + std::ssize(request->tokens);
-  return next;
+  return queue.empty() ? position : queue.back()->end();
+}
+
+int64_t Oracle::Life::NextRewindable() const {
+  int64_t rewindable = std::ssize(undo);
+  for (const Request* request : queue) {
+    rewindable -= request->header.rewind;
+    if (!request->tokens.empty())
+      rewindable = request->header.draft ? std::ssize(request->tokens) : 0;
+  }
+  return rewindable;
 }
 
 std::shared_ptr<Oracle::Life> Oracle::FindLive(const SessionKey& key) const {
@@ -53,50 +69,74 @@ std::optional<Reason> Oracle::WhyNotAppend(const Request& request) const {
   const Append& header = request.header;
   if (failed_) return Reason::kDeviceFailed;
   if (header.refusal) return header.refusal->reason;
-  if (header.open) return WhyNotOpen(header.session, header.request_id);
+  if (header.open) {
+    if (header.rewind > 0 && Find(header.session) == nullptr) return Reason::kBeyondDraft;
+    return WhyNotOpen(header.session, header.request_id);
+  }
   const Life* life = Find(header.session);
   if (life == nullptr) return WhyGone(header.session);
-  if (life->epoch != header.epoch) return Reason::kWrongEpoch;
-  if (request.waiters > 0 || request.committed_output) return std::nullopt;
-  if (header.position != life->NextPosition()) return Reason::kWrongPosition;
+  const bool retry = request.waiters > 0 || request.commit;
+  return retry && life->epochs.contains(header.epoch) ? std::nullopt : WhyNotNext(*life, header);
+}
+
+std::optional<Reason> Oracle::WhyNotNext(const Life& life, const Append& header) {
+  const auto rewinds = [](const Request* queued) { return queued->header.rewind > 0; };
+  if (header.epoch != life.epoch || std::ranges::any_of(life.queue, rewinds)) {
+    return Reason::kWrongEpoch;
+  }
+  if (header.position != life.NextPosition()) return Reason::kWrongPosition;
+  if (header.rewind > life.NextRewindable()) return Reason::kBeyondDraft;
   return std::nullopt;
 }
 
 std::shared_ptr<Oracle::Life> Oracle::Begin(const SessionKey& key, const std::string& request_id) {
   auto& lives = lives_[key];
   const Epoch epoch = rig_.scheduler.Describe(key).epoch;
-  for (const auto& earlier : lives) EXPECT_NE(earlier->epoch, epoch);
+  EXPECT_TRUE(used_epochs_.insert(epoch).second) << "an epoch came back";
   ++tally_[lives.empty() ? "open" : "reopen"];
-  return lives.emplace_back(std::make_shared<Life>(
-      Life{.epoch = epoch, .opening_request = request_id, .last_active = rig_.now}));
+  return lives.emplace_back(std::make_shared<Life>(Life{
+      .epoch = epoch, .epochs = {epoch}, .opening_request = request_id, .last_active = rig_.now}));
 }
 
 void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
                        const std::vector<Request*>& requests) {
   for (size_t index = 0; index < requests.size(); ++index) {
-    if (IsAnswered(call->outcomes[index])) {
-      JudgeAtOnce(*requests[index], call->outcomes[index]);
-    } else {
+    const AppendOutcome& outcome = call->outcomes[index];
+    if (!IsAnswered(outcome)) {
       Accept(call, index, *requests[index]);
+    } else if (outcome.times || ReasonOf(outcome.answer) == Reason::kDeadlineExceeded) {
+      // It was accepted, and needed no job.
+      ASSERT_THAT(requests[index]->tokens, testing::IsEmpty());
+      ASSERT_NO_FATAL_FAILURE(Accept(call, index, *requests[index]));
+      JudgeAnswer(appends_.back());
+      appends_.pop_back();
+    } else {
+      JudgeAtOnce(*requests[index], outcome);
     }
   }
 }
 
 void Oracle::Accept(const std::shared_ptr<RecordedCall>& call, size_t index, Request& request) {
   ASSERT_EQ(WhyNotAppend(request), std::nullopt) << "accepted " << request.header.request_id;
-  if (request.committed_output) {
-    ASSERT_TRUE(request.tokens.empty()) << request.header.request_id << " would run twice";
-    request.committed_output.reset();  // Repeating no tokens changes nothing.
-  }
   std::shared_ptr<Life> life = FindLive(request.header.session);
+  if (request.commit && request.waiters == 0) {
+    ASSERT_TRUE(request.changes_nothing()) << request.header.request_id << " would run twice";
+    ASSERT_NE(life, nullptr);
+    ASSERT_EQ(WhyNotNext(*life, request.header), std::nullopt);
+  }
   if (life == nullptr) life = Begin(request.header.session, request.header.request_id);
   if (request.waiters++ == 0) {
     ++tally_[life->queue.empty() ? "append" : "pipelined append"];
+    if (request.header.rewind > 0 && !life->queue.empty()) ++tally_["pipelined rewind"];
     life->queue.push_back(&request);
   } else {
-    ++tally_["attach"];
+    ++tally_[request.header.rewind > 0 ? "attach to a rewind" : "attach"];
   }
-  appends_.push_back({call, index, &request, life});
+  // A retry goes beside its original, since one event can commit an append and a rewind behind it.
+  const auto latest =
+      std::ranges::find(appends_.rbegin(), appends_.rend(), &request, &PendingAppend::request);
+  appends_.insert(latest == appends_.rend() ? appends_.end() : latest.base(),
+                  {call, index, &request, life});
 }
 
 void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
@@ -104,17 +144,21 @@ void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
   const std::optional<Reason> expected = WhyNotAppend(request);
   ++tally_[reason ? std::string(NameOf(*reason)) : "replay"];
   if (IsLackOfRoom(reason)) {
-    EXPECT_TRUE(expected || request.tokens.empty() || !request.committed_output)
+    EXPECT_TRUE(expected || request.changes_nothing() || !request.commit)
         << "a retry of a commit needs no room";
   } else if (expected) {
     EXPECT_EQ(reason, expected);
   } else if (reason) {
     EXPECT_EQ(reason, Reason::kReplyLost);
-    EXPECT_TRUE(request.committed_output || request.tokens.empty());
+    EXPECT_TRUE(request.commit);
   } else {
     EXPECT_TRUE(outcome.replayed);
-    EXPECT_EQ(ReadWords(*outcome.payload), request.committed_output);
-    EXPECT_EQ(outcome.answer.position, request.header.position + std::ssize(request.tokens));
+    ExpectResultOf(request, outcome);
+  }
+  if (request.commit && !expected && !request.header.open &&
+      request.header.epoch != Find(request.header.session)->epoch) {
+    ++tally_[reason ? "retry from before a rewind, refused"
+                    : "retry from before a rewind, replayed"];
   }
   if (reason && !failed_) {
     const Life* life = Find(request.header.session);
@@ -123,25 +167,65 @@ void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
   }
 }
 
+void Oracle::JudgeAnswer(const PendingAppend& pending) {
+  const AppendOutcome& outcome = pending.call->outcomes[pending.index];
+  --pending.request->waiters;
+  pending.life->last_active = rig_.now;
+  if (outcome.answer.refusal) {
+    JudgeFailure(pending, outcome.answer.refusal->reason);
+  } else {
+    JudgeCommit(pending, outcome);
+  }
+}
+
+void Oracle::Apply(Life& life, Request& request, Epoch next_epoch) {
+  const Append& header = request.header;
+  const bool decode = PhaseOf(std::ssize(request.tokens)) == Phase::kDecode;
+  const std::string kind = request.tokens.empty() ? "no tokens" : decode ? "decode" : "prefill";
+  ++tally_[header.draft ? "draft" : kind];
+  if (life.rewound) ++tally_[absl::StrCat(header.rewind > 0 ? "rewind" : kind, " after a rewind")];
+
+  EXPECT_EQ(life.position, header.position);
+  if (header.rewind > 0) {
+    ++tally_[absl::StrCat("rewind with ", kind)];
+    ASSERT_LE(header.rewind, std::ssize(life.undo));
+    life.state = life.undo[life.undo.size() - header.rewind];
+    life.undo.resize(life.undo.size() - header.rewind);
+    life.rewound = true;
+    EXPECT_TRUE(used_epochs_.insert(next_epoch).second) << "a rewind needs a new epoch";
+    life.epochs.insert(life.epoch = next_epoch);
+  }
+
+  if (!request.tokens.empty()) {
+    life.undo.clear();
+    life.rewound = false;
+  }
+  Words output;
+  for (const uint64_t token : request.tokens) {
+    if (header.draft) life.undo.push_back(life.state);
+    output.push_back(AdvanceHash(life.state, {token}).front());
+  }
+  life.position = request.end();
+  request.commit = {.output = std::move(output),
+                    .answer = {.epoch = life.epoch,
+                               .position = life.position,
+                               .rewindable_tokens = std::ssize(life.undo)}};
+}
+
 void Oracle::JudgeCommit(const PendingAppend& pending, const AppendOutcome& outcome) {
   Request& request = *pending.request;
   Life& life = *pending.life;
   EXPECT_FALSE(failed_);
-  EXPECT_EQ(outcome.times.has_value(), !request.committed_output);
-  if (!request.committed_output) {
-    ASSERT_THAT(life.queue, testing::Not(testing::IsEmpty()));
+  const bool first_to_hear = std::ranges::count(life.queue, &request) > 0;
+  EXPECT_EQ(outcome.times.has_value(), first_to_hear);
+  if (first_to_hear) {
     ASSERT_EQ(life.queue.front(), &request) << "committed out of order";
     life.queue.pop_front();
-    EXPECT_EQ(life.position, request.header.position);
-    life.position = life.position + std::ssize(request.tokens);
-    request.committed_output = AdvanceHash(life.state, request.tokens);
-    ++tally_[PhaseOf(std::ssize(request.tokens)) == Phase::kDecode ? "decode" : "prefill"];
+    Apply(life, request, outcome.answer.epoch);
     if (life.ended) ++tally_["commit despite close"];
     if (pending.call->GoneAt(rig_.now)) ++tally_["commit despite cancel"];
   }
-  EXPECT_EQ(ReadWords(*outcome.payload), request.committed_output);
-  EXPECT_EQ(outcome.answer.position, life.position);
-  EXPECT_EQ(outcome.answer.epoch, life.epoch);
+  ExpectResultOf(request, outcome);
 }
 
 void Oracle::JudgeFailure(const PendingAppend& pending, Reason reason) {
@@ -160,6 +244,7 @@ void Oracle::JudgeFailure(const PendingAppend& pending, Reason reason) {
     return;
   }
   std::erase(life.queue, &request);
+  if (request.header.rewind > 0) ++tally_["failed rewind"];
   if (request.header.open && !life.ended && !failed_) {
     life.ended = Reason::kUnknownSession;
     lives_[request.header.session].pop_back();
@@ -186,7 +271,7 @@ void Oracle::JudgeExport(const PendingExport& pending) {
     EXPECT_TRUE(failed_ || life.ended);
     return;
   }
-  ++tally_["export"];
+  ++tally_[life.rewound ? "export after a rewind" : "export"];
   EXPECT_EQ(pending.result->answer->position, life.position);
   EXPECT_EQ(pending.result->state, life.state);
 }
@@ -213,7 +298,7 @@ void Oracle::Closed(const SessionKey& key, Epoch epoch, const Answer& answer) {
     expected = Reason::kDeviceFailed;
   } else if (life == nullptr) {
     if (WhyGone(key) != Reason::kSessionClosed) expected = WhyGone(key);
-  } else if (epoch != Epoch{} && epoch != life->epoch) {
+  } else if (epoch != Epoch{} && !life->epochs.contains(epoch)) {
     expected = Reason::kWrongEpoch;
   } else {
     life->ended = Reason::kSessionClosed;
@@ -236,7 +321,10 @@ void Oracle::JudgeSession(const SessionKey& key) {
     EXPECT_EQ(ReasonOf(answer), std::nullopt);
     EXPECT_EQ(answer.epoch, life->epoch);
     EXPECT_EQ(answer.position, life->position);
-    EXPECT_EQ(answer.position + answer.queued_tokens, life->NextPosition());
+    EXPECT_EQ(answer.rewindable_tokens, std::ssize(life->undo));
+    int64_t queued_tokens = 0;
+    for (const Request* request : life->queue) queued_tokens += std::ssize(request->tokens);
+    EXPECT_EQ(answer.queued_tokens, queued_tokens);
   }
 }
 
@@ -248,22 +336,22 @@ void Oracle::Check() {
       lost_an_append_.push_back(pending.life.get());
     }
   }
+  const auto judge_exports = [this](bool refused) {
+    std::erase_if(exports_, [&](const PendingExport& pending) {
+      const std::optional<Answer>& answer = pending.result->answer;
+      const bool due = answer && answer->refusal.has_value() == refused;
+      if (due) JudgeExport(pending);
+      return due;
+    });
+  };
+  // Causes first. In one event an export's end can commit a rewind, or a failed open end an export.
+  judge_exports(/*refused=*/false);
   std::erase_if(appends_, [this](const PendingAppend& pending) {
-    const AppendOutcome& outcome = pending.call->outcomes[pending.index];
-    if (!IsAnswered(outcome)) return false;
-    --pending.request->waiters;
-    pending.life->last_active = rig_.now;
-    if (outcome.answer.refusal) {
-      JudgeFailure(pending, outcome.answer.refusal->reason);
-    } else {
-      JudgeCommit(pending, outcome);
-    }
-    return true;
+    const bool answered = IsAnswered(pending.call->outcomes[pending.index]);
+    if (answered) JudgeAnswer(pending);
+    return answered;
   });
-  std::erase_if(exports_, [this](const PendingExport& pending) {
-    if (pending.result->answer) JudgeExport(pending);
-    return pending.result->answer.has_value();
-  });
+  judge_exports(/*refused=*/true);
   if (failed_) return;
   for (const auto& [key, lives] : lives_) JudgeSession(key);
 }

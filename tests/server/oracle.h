@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,9 +22,19 @@ using Tally = std::map<std::string, int>;
 
 // An append as its client remembers it. Every retry and duplicate shares one.
 struct Request {
+  struct Commit {
+    Words output;
+    Answer answer;
+  };
+
+  Position end() const { return header.position + (std::ssize(tokens) - header.rewind); }
+
+  // Such a request is the only kind that may commit twice.
+  bool changes_nothing() const { return tokens.empty() && header.rewind == 0; }
+
   Append header;
   Words tokens;
-  std::optional<Words> committed_output;
+  std::optional<Commit> commit;
   int waiters = 0;  // Calls that the scheduler has accepted for it and not yet answered.
 };
 
@@ -33,12 +44,17 @@ class Oracle {
  public:
   // One life of a session id.
   struct Life {
+    // Once the queue has committed.
     Position NextPosition() const;
+    int64_t NextRewindable() const;
 
     Epoch epoch{};
+    std::set<Epoch> epochs;  // The present one included.
     std::string opening_request;
     Position position{};
     uint64_t state = 0;
+    Words undo;            // The state before each token that can be taken back.
+    bool rewound = false;  // Since the last token.
     std::deque<Request*> queue;
     int exports = 0;
     absl::Time last_active;
@@ -78,10 +94,13 @@ class Oracle {
   Reason WhyGone(const SessionKey& key) const;
   std::optional<Reason> WhyNotOpen(const SessionKey& key, const std::string& request_id) const;
   std::optional<Reason> WhyNotAppend(const Request& request) const;
+  static std::optional<Reason> WhyNotNext(const Life& life, const Append& header);
   std::shared_ptr<Life> Begin(const SessionKey& key, const std::string& request_id);
 
   void Accept(const std::shared_ptr<RecordedCall>& call, size_t index, Request& request);
   void JudgeAtOnce(const Request& request, const AppendOutcome& outcome);
+  void JudgeAnswer(const PendingAppend& pending);
+  void Apply(Life& life, Request& request, Epoch next_epoch);
   void JudgeCommit(const PendingAppend& pending, const AppendOutcome& outcome);
   void JudgeFailure(const PendingAppend& pending, Reason reason);
   void JudgeExport(const PendingExport& pending);
@@ -90,6 +109,7 @@ class Oracle {
   const Rig& rig_;
   Tally& tally_;
   absl::flat_hash_map<SessionKey, std::vector<std::shared_ptr<Life>>> lives_;  // The latest last.
+  std::set<Epoch> used_epochs_;
   std::vector<PendingAppend> appends_;
   std::vector<PendingExport> exports_;
   std::vector<const Life*> lost_an_append_;  // Since the last Check.

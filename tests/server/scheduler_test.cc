@@ -52,6 +52,19 @@ class SchedulerTest : public testing::Test {
     return Send(Next(id, model), tokens);
   }
 
+  Call SendDraft(const std::string& id, int tokens) {
+    Append append = Next(id);
+    append.draft = true;
+    return Send(append, tokens);
+  }
+
+  Append Rewinding(const std::string& id, int64_t rewind) {
+    Append append = Next(id);
+    append.rewind = rewind;
+    return append;
+  }
+
+  Answer Describe(const std::string& id) { return rig().scheduler.Describe({0, id}); }
   Answer Close(const std::string& id) { return rig().scheduler.Close({0, id}, {}, rig().now); }
 
   // For example "decode 0: 1 8", for model 0 and two runs.
@@ -283,6 +296,77 @@ TEST_F(SchedulerTest, StoppingFinishesAcceptedWorkAndAnswersRetries) {
   RunAll();
   EXPECT_EQ(Result(accepted), std::nullopt);
   EXPECT_EQ(Result(Send(append, 100)), std::nullopt);
+}
+
+TEST_F(SchedulerTest, RewindsAndEmptyAppendsNeedNoJobAndLeaveTheDraftOpen) {
+  SendDraft("a", 5);
+  RunAll();
+  for (const int rewind : {2, 0, 1})
+    EXPECT_EQ(Result(Send(Rewinding("a", rewind), 0)), std::nullopt);
+  EXPECT_TRUE(rig().scheduler.idle());
+  EXPECT_EQ(Describe("a").position, Position{2});
+  EXPECT_THAT(Message(Send(Rewinding("a", 3), 0)), HasSubstr("draft has only 2 left"));
+
+  Send("a", 1);
+  RunAll();
+  EXPECT_THAT(Message(Send(Rewinding("a", 1), 0)), HasSubstr("no draft"));
+}
+
+TEST_F(SchedulerTest, ARewindMayQueueBehindItsDraftButNothingBehindARewind) {
+  SendDraft("a", 4);
+  const Call rewind = Send(Rewinding("a", 3), 0);
+  Append behind = Next("a");
+  behind.position = Position{1};
+  EXPECT_THAT(Message(Send(behind, 1)), HasSubstr("has a rewind queued"));
+  EXPECT_THAT(RunAll(), ElementsAre("decode 0: 4"));
+  EXPECT_EQ(Result(rewind), std::nullopt);
+  EXPECT_EQ(Result(Send(behind, 1)), Reason::kWrongEpoch);
+}
+
+TEST_F(SchedulerTest, ACancelledPrefillTakesItsRewindWithIt) {
+  SendDraft("a", 6);
+  RunAll();
+  Send(Rewinding("a", 1), 0);
+  const Answer before = Describe("a");
+  const Call prefill = Send(Rewinding("a", 2), 3 * kSlice);
+  RunOne();
+  rig().Cancel(*prefill);
+  EXPECT_EQ(Result(prefill), Reason::kCancelled);
+  EXPECT_EQ(Describe("a").epoch, before.epoch);
+  EXPECT_EQ(Describe("a").rewindable_tokens, 5);
+
+  const auto exported = rig().SubmitExport({0, "a"});
+  RunAll();
+  uint64_t state = 0;
+  AdvanceHash(state, Tokens(5));
+  EXPECT_EQ(exported->state, state);
+}
+
+TEST_F(SchedulerTest, AnIdThatComesBackWithAnotherRewindIsRefused) {
+  SendDraft("a", 4);
+  Append append = Rewinding("a", 1);
+  Send(append, 0);
+  RunAll();
+  append.rewind = 2;
+  EXPECT_EQ(Result(Send(append, 0)), Reason::kBadRequest);
+}
+
+TEST_F(SchedulerTest, AnotherSessionsEpochFindsNoneOfItsReplies) {
+  Send("a", 1);
+  Send("b", 1);
+  Append append = Next("a");
+  Send(append, 1);
+  RunAll();
+  append.session.id = "b";
+  EXPECT_EQ(Result(Send(append, 1)), Reason::kWrongEpoch);
+}
+
+TEST_F(SchedulerTest, ARewindCountsAsActivity) {
+  SendDraft("a", 1);
+  RunAll();
+  rig().now += absl::Seconds(9);
+  Send(Rewinding("a", 1), 0);
+  EXPECT_EQ(rig().scheduler.NextExpiry(), rig().now + absl::Seconds(10));
 }
 
 TEST_F(SchedulerTest, TimesAddUpOverSlices) {

@@ -100,9 +100,15 @@ class Simulation {
       header.position = life->NextPosition() + (Chance(4) ? 1 : 0);
       for (const Request* other : earlier) {
         if (other->header.session != header.session) continue;
-        header.position = other->header.position + std::ssize(other->tokens);
+        header.position = other->end();
       }
+      const int64_t rewindable = life->NextRewindable();
+      if (rewindable > 0 && Chance(70)) header.rewind = 1 + Below(rewindable);
+      if (header.rewind > 0 && Chance(50)) request.tokens.clear();
     }
+    if (Chance(3)) ++header.rewind;
+    header.draft = !request.tokens.empty() &&
+                   PhaseOf(std::ssize(request.tokens)) == Phase::kDecode && Chance(70);
     if (Chance(3)) header.refusal = Refuse(Reason::kBadValue, "a value is NaN");
     return request;
   }
@@ -196,6 +202,22 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsAndTheDeviceDo) {
                             "pipelined append",
                             "decode",
                             "prefill",
+                            "no tokens",
+                            "draft",
+                            "rewind with no tokens",
+                            "rewind with decode",
+                            "rewind with prefill",
+                            "rewind after a rewind",
+                            "no tokens after a rewind",
+                            "decode after a rewind",
+                            "prefill after a rewind",
+                            "export after a rewind",
+                            "pipelined rewind",
+                            "failed rewind",
+                            "attach to a rewind",
+                            "retry from before a rewind, replayed",
+                            "retry from before a rewind, refused",
+                            "beyond_draft",
                             "attach",
                             "a caller leaves, another stays",
                             "replay",
