@@ -114,6 +114,15 @@ std::vector<AppendResult> Client::Append(std::span<const SessionAppend> appends)
   return results;
 }
 
+absl::StatusOr<SessionInfo> Client::Rewind(const SessionRewind& rewind) const {
+  const v1::RewindRequest request = ToWire(rewind);
+  v1::RewindResponse response;
+  ABSL_RETURN_IF_ERROR(Call(policy_, rewind.session, [&](auto& context) {
+    return connection_->stub.Rewind(&context, request, &response);
+  }));
+  return FromWire(response.session());
+}
+
 absl::StatusOr<SessionInfo> Client::GetSession(const std::string& model,
                                                const std::string& id) const {
   v1::GetSessionRequest request;

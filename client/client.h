@@ -36,9 +36,12 @@ class Client {
   // Sends one message, and returns one result for each append.
   std::vector<AppendResult> Append(std::span<const SessionAppend> appends) const;
 
+  // Returns the session as the rewind left it.
+  absl::StatusOr<SessionInfo> Rewind(const SessionRewind& rewind) const;
+
   absl::StatusOr<SessionInfo> GetSession(const std::string& model, const std::string& id) const;
 
-  // Unless `epoch` is 0, only a session in that epoch is closed.
+  // Unless `epoch` is 0, only a session that is or has been in that epoch is closed.
   absl::Status CloseSession(const std::string& model, const std::string& id, uint64_t epoch) const;
 
   absl::StatusOr<Snapshot> ExportSession(const std::string& model, const std::string& id) const;

@@ -14,6 +14,7 @@ struct SessionInfo {
   uint64_t epoch = 0;  // 0 for a session that is not open yet.
   int64_t position = 0;
   int64_t queued_tokens = 0;
+  int64_t rewindable_tokens = 0;
 };
 
 struct SessionAppend {
@@ -24,6 +25,17 @@ struct SessionAppend {
   int64_t position = 0;
   std::string request_id;
   std::vector<TensorView> inputs;
+  bool draft = false;
+  int64_t rewind = 0;
+};
+
+struct SessionRewind {
+  std::string model;
+  std::string session;
+  uint64_t epoch = 0;
+  int64_t position = 0;
+  std::string request_id;
+  int64_t tokens = 0;
 };
 
 struct AppendResult {

@@ -32,6 +32,7 @@ struct ModelInfo {
   std::vector<TensorInfo> outputs;
   TensorInfo state;
   int64_t max_append_tokens = 0;
+  int64_t max_draft_tokens = 0;  // 0 if drafts are off.
   int64_t session_capacity = 0;
   int64_t live_sessions = 0;
 };

@@ -15,16 +15,14 @@ Pipeline::~Pipeline() {
 }
 
 void Pipeline::Send(std::span<const Step> steps) {
-  const auto is_opening = [](const Step& step) {
-    return step.session->epoch_ == 0 && step.session->unsettled_ > 0;
-  };
-  while (!in_flight_.empty() && std::ranges::any_of(steps, is_opening)) Advance();
+  const auto awaits_epoch = [](const Step& step) { return step.session->next_.epoch_unknown; };
+  while (!in_flight_.empty() && std::ranges::any_of(steps, awaits_epoch)) Advance();
   if (!stream_ || (in_flight_.empty() && stream_->ended())) stream_.emplace(client_);
 
   Message& message = in_flight_.emplace_back();
   for (const Step& step : steps) {
     message.sessions.push_back(step.session);
-    message.appends.push_back(step.session->Prepare(step.inputs));
+    message.appends.push_back(step.session->Prepare(step));
   }
   message.deadline = std::chrono::steady_clock::now() + client_.policy().timeout;
   message.results = stream_->Send(message.appends);

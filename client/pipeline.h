@@ -29,8 +29,8 @@ class Pipeline {
   // Cancels the messages not yet received, which leaves them in doubt.
   ~Pipeline();
 
-  // Sends one message. It waits only for an append that is opening one of these sessions, whose
-  // result gives the epoch.
+  // Sends one message. It waits only for an append that is opening or rewinding one of these
+  // sessions, whose result gives the epoch.
   void Send(std::span<const Step> steps);
 
   // Waits for the results of the oldest message. Requires pending() > 0.

@@ -23,6 +23,12 @@ size_t Fingerprint(std::span<const TensorView> inputs) {
   return sum;
 }
 
+bool StartsEpoch(const SessionAppend& append) { return append.open || append.rewind > 0; }
+
+int64_t PositionAfter(const SessionAppend& append) {
+  return append.position - std::max<int64_t>(append.rewind, 0) + CountTokens(append.inputs);
+}
+
 // The token counts of the messages that carry an input. There is at least one.
 absl::StatusOr<std::vector<int64_t>> PlanMessages(int64_t tokens, std::span<const int64_t> split,
                                                   int64_t longest) {
@@ -64,7 +70,7 @@ void Extend(Progress& progress, int64_t tokens, std::vector<Tensor> more) {
 std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps) {
   std::vector<SessionAppend> appends;
   appends.reserve(steps.size());
-  for (const Step& step : steps) appends.push_back(step.session->Prepare(step.inputs));
+  for (const Step& step : steps) appends.push_back(step.session->Prepare(step));
   std::vector<AppendResult> results = client.Append(appends);
   for (size_t i = 0; i < steps.size(); ++i) steps[i].session->Settle(appends[i], results[i]);
   return results;
@@ -97,11 +103,20 @@ Progress Session::Append(std::span<const TensorView> inputs, const AppendOptions
     ABSL_ASSIGN_OR_RETURN(
         const std::vector<int64_t> messages,
         PlanMessages(CountTokens(inputs), options.split, model_.max_append_tokens));
+    if (options.draft && messages.size() > 1) {
+      return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
+                     absl::StrCat("a draft is one message of at most max_draft_tokens (",
+                                  model_.max_draft_tokens, "), but these ", CountTokens(inputs),
+                                  " tokens would be cut into ", messages.size()));
+    }
     for (const int64_t tokens : messages) {
       if (options.should_stop && options.should_stop()) {
         return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");
       }
-      const Step step{this, SliceTokens(inputs, progress.tokens, tokens)};
+      const Step step{.session = this,
+                      .inputs = SliceTokens(inputs, progress.tokens, tokens),
+                      .draft = options.draft,
+                      .rewind = progress.tokens == 0 ? options.rewind : 0};
       AppendResult result = std::move(AppendAll(client_, {&step, 1}).front());
       ABSL_RETURN_IF_ERROR(result.status);
       Extend(progress, tokens, std::move(result.outputs));
@@ -111,32 +126,46 @@ Progress Session::Append(std::span<const TensorView> inputs, const AppendOptions
   return progress;
 }
 
+// An append rather than the Rewind call, because its result gives the new epoch even if the first
+// reply was lost and is no longer saved. With no outputs, nothing else was lost.
+absl::Status Session::Rewind(int64_t tokens) {
+  const absl::Status status = Append({}, {.rewind = tokens}).status;
+  return ReasonOf(status) == Reason::kReplyLost ? absl::OkStatus() : status;
+}
+
 absl::StatusOr<Snapshot> Session::Export() const { return client_.ExportSession(model_.name, id_); }
 
 absl::Status Session::Close() const {
   return epoch_ == 0 ? absl::OkStatus() : client_.CloseSession(model_.name, id_, epoch_);
 }
 
-SessionAppend Session::Prepare(std::vector<TensorView> inputs) {
+SessionAppend Session::Prepare(const Step& step) {
+  const size_t content =
+      absl::HashOf(next_.appends, Fingerprint(step.inputs), step.draft, step.rewind);
   SessionAppend append{
       .model = model_.name,
       .session = id_,
       .open = epoch_ == 0,
-      .epoch = epoch_,
+      // With the old epoch, a step behind a rewind might run although the rewind was refused.
+      .epoch = next_.epoch_unknown ? 0 : epoch_,
       .position = next_.position,
       // The same tokens in the same place get the same id, and no others do.
-      .request_id = absl::StrCat(request_prefix_, "-", absl::Hex(next_.position), "-",
-                                 absl::Hex(absl::HashOf(next_.appends, Fingerprint(inputs)))),
-      .inputs = std::move(inputs)};
-  next_ = {next_.position + CountTokens(append.inputs), next_.appends + 1};
+      .request_id =
+          absl::StrCat(request_prefix_, "-", absl::Hex(next_.position), "-", absl::Hex(content)),
+      .inputs = step.inputs,
+      .draft = step.draft,
+      .rewind = step.rewind};
+  next_ = {.position = PositionAfter(append),
+           .appends = next_.appends + 1,
+           .epoch_unknown = next_.epoch_unknown || StartsEpoch(append)};
   ++unsettled_;
   return append;
 }
 
 void Session::Settle(const SessionAppend& append, const AppendResult& result) {
   if (result.status.ok() || ReasonOf(result.status) == Reason::kReplyLost) {
-    if (append.open) epoch_ = result.epoch;
-    confirmed_ = {append.position + CountTokens(append.inputs), confirmed_.appends + 1};
+    if (StartsEpoch(append)) epoch_ = result.epoch;
+    confirmed_ = {.position = PositionAfter(append), .appends = confirmed_.appends + 1};
   }
   if (--unsettled_ == 0) next_ = confirmed_;
 }

@@ -22,9 +22,12 @@ class Session;
 struct Step {
   Session* session;
   std::vector<TensorView> inputs;
+  bool draft = false;  // The session's next step may take back any of these tokens.
+  int64_t rewind = 0;  // First takes back this many from the end of the session's draft.
 };
 
-// Appends to many sessions of one server in one message. Each step has its own result.
+// Appends to many sessions of one server in one message. Each step has its own result. A step that
+// opens or rewinds must be its session's last in the message: any after it are refused.
 std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps);
 
 struct AppendOptions {
@@ -32,6 +35,9 @@ struct AppendOptions {
   std::vector<int64_t> split;
   // Asked before each message.
   std::function<bool()> should_stop;
+  // As in a Step. A draft must be one message. The rewind commits with the first message.
+  bool draft = false;
+  int64_t rewind = 0;
 };
 
 struct Progress {
@@ -70,6 +76,9 @@ class Session {
   // model's max_append_tokens, and each message commits whole or not at all.
   Progress Append(std::span<const TensorView> inputs, const AppendOptions& options = {});
 
+  // Takes back the last tokens of a draft. If that ends in doubt, the same call can be made again.
+  absl::Status Rewind(int64_t tokens);
+
   absl::StatusOr<Snapshot> Export() const;
 
   // Does nothing if this object never opened the session, since the id may be someone else's.
@@ -81,11 +90,12 @@ class Session {
 
   struct Cursor {
     int64_t position = 0;
-    int64_t appends = 0;  // Tells apart appends of no tokens.
+    int64_t appends = 0;         // Tells apart appends at one position.
+    bool epoch_unknown = false;  // An append that opens or rewinds has yet to give it.
   };
 
   // Every prepared append must be settled, in order.
-  SessionAppend Prepare(std::vector<TensorView> inputs);
+  SessionAppend Prepare(const Step& step);
   void Settle(const SessionAppend& append, const AppendResult& result);
 
   Client client_;

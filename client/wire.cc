@@ -63,6 +63,7 @@ absl::StatusOr<ModelInfo> FromWire(const v1::ModelInfo& wire) {
                   .kind = wire.kind(),
                   .family = wire.family(),
                   .max_append_tokens = static_cast<int64_t>(wire.max_append_tokens()),
+                  .max_draft_tokens = static_cast<int64_t>(wire.max_draft_tokens()),
                   .session_capacity = static_cast<int64_t>(wire.session_capacity()),
                   .live_sessions = static_cast<int64_t>(wire.live_sessions())};
   for (const v1::TensorInfo& input : wire.inputs()) {
@@ -87,6 +88,8 @@ v1::AppendRequest ToWire(std::span<const SessionAppend> appends) {
     wire.set_epoch(append.epoch);
     wire.set_position(append.position);
     wire.set_request_id(append.request_id);
+    wire.set_draft(append.draft);
+    wire.set_rewind(append.rewind);
     for (const TensorView& input : append.inputs) {
       v1::Tensor& tensor = *wire.add_inputs();
       tensor.set_name(input.name);
@@ -95,6 +98,17 @@ v1::AppendRequest ToWire(std::span<const SessionAppend> appends) {
       tensor.set_data(input.data.data(), input.data.size());
     }
   }
+  return request;
+}
+
+v1::RewindRequest ToWire(const SessionRewind& rewind) {
+  v1::RewindRequest request;
+  request.set_model(rewind.model);
+  request.set_session(rewind.session);
+  request.set_epoch(rewind.epoch);
+  request.set_position(rewind.position);
+  request.set_request_id(rewind.request_id);
+  request.set_tokens(rewind.tokens);
   return request;
 }
 
@@ -113,7 +127,8 @@ std::vector<AppendResult> FromWire(v1::AppendResponse response, size_t count) {
 SessionInfo FromWire(const v1::Session& session) {
   return {.epoch = session.epoch(),
           .position = static_cast<int64_t>(session.position()),
-          .queued_tokens = static_cast<int64_t>(session.queued_tokens())};
+          .queued_tokens = static_cast<int64_t>(session.queued_tokens()),
+          .rewindable_tokens = static_cast<int64_t>(session.rewindable_tokens())};
 }
 
 absl::StatusOr<ServerInfo> FromWire(const v1::ListModelsResponse& response) {

@@ -14,6 +14,8 @@ namespace rondo::client {
 
 v1::AppendRequest ToWire(std::span<const SessionAppend> appends);
 
+v1::RewindRequest ToWire(const SessionRewind& rewind);
+
 // Always returns `count` results, which fail if the response does not hold that many.
 std::vector<AppendResult> FromWire(v1::AppendResponse response, size_t count);
 

@@ -58,9 +58,11 @@ void PrintTensor(std::string_view role, const client::TensorInfo& tensor) {
 }
 
 void PrintModel(const client::ModelInfo& model) {
-  absl::PrintF("model %s: %s %s, %d of at most %d sessions, up to %d tokens a message\n",
+  absl::PrintF("model %s: %s %s, %d of at most %d sessions, up to %d tokens a message, %s\n",
                model.name, model.family, model.kind, model.live_sessions, model.session_capacity,
-               model.max_append_tokens);
+               model.max_append_tokens,
+               model.max_draft_tokens > 0 ? absl::StrCat("drafts of up to ", model.max_draft_tokens)
+                                          : "no drafts");
   for (const client::TensorInfo& input : model.inputs) PrintTensor("input", input);
   for (const client::TensorInfo& output : model.outputs) PrintTensor("output", output);
   PrintTensor("state", model.state);
@@ -117,8 +119,9 @@ absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait) {
   const std::string& model = server.models.front().name;
   ABSL_ASSIGN_OR_RETURN(const client::SessionInfo session,
                         client.GetSession(model, target.session));
-  absl::PrintF("session '%s' of model %s: position %d, epoch %d, %d tokens queued\n",
-               target.session, model, session.position, session.epoch, session.queued_tokens);
+  absl::PrintF("session '%s' of model %s: position %d, epoch %d, %d tokens queued, %d rewindable\n",
+               target.session, model, session.position, session.epoch, session.queued_tokens,
+               session.rewindable_tokens);
   return absl::OkStatus();
 }
 
@@ -143,8 +146,8 @@ absl::Status Append(const Target& target, const AppendArguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(const client::SessionInfo start,
                         FindStart(remote, target.session, arguments));
   client::Session session(remote.client, remote.model, target.session, start);
-  const client::Progress progress =
-      session.Append(inputs, {.split = arguments.split, .should_stop = Interrupted});
+  const client::Progress progress = session.Append(
+      inputs, {.split = arguments.split, .should_stop = Interrupted, .draft = arguments.draft});
   if (session.epoch() != start.epoch) {
     std::cerr << "rondo: opened new session '" << target.session << "'\n";
   }
@@ -159,6 +162,22 @@ absl::Status Append(const Target& target, const AppendArguments& arguments) {
   }
   absl::PrintF("appended %d token%s to '%s': position %d\n", tokens, tokens == 1 ? "" : "s",
                target.session, session.position());
+  return absl::OkStatus();
+}
+
+absl::Status Rewind(const Target& target, const RewindArguments& arguments) {
+  ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
+  ABSL_ASSIGN_OR_RETURN(client::SessionInfo start,
+                        remote.client.GetSession(remote.model.name, target.session));
+  start.position = arguments.position.value_or(start.position);
+  client::Session session(remote.client, remote.model, target.session, start);
+  if (absl::Status status = session.Rewind(arguments.tokens); !status.ok()) {
+    if (client::ReasonOf(status) != Reason::kNone) return status;
+    return Annotate(status, "the rewind may have committed, so repeat it with --position ",
+                    start.position, ", which is refused if it did");
+  }
+  absl::PrintF("rewound '%s' by %d token%s: position %d\n", target.session, arguments.tokens,
+               arguments.tokens == 1 ? "" : "s", session.position());
   return absl::OkStatus();
 }
 

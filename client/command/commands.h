@@ -27,10 +27,17 @@ struct AppendArguments {
   std::optional<int64_t> position;
   std::vector<int64_t> split;
   bool reopen = false;  // Whether an expired session may start again from zeros.
+  bool draft = false;
+};
+
+struct RewindArguments {
+  int64_t tokens = 0;
+  std::optional<int64_t> position;
 };
 
 absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait);
 absl::Status Append(const Target& target, const AppendArguments& arguments);
+absl::Status Rewind(const Target& target, const RewindArguments& arguments);
 absl::Status Export(const Target& target, const std::filesystem::path& output);
 absl::Status Import(const Target& target, const std::filesystem::path& input);
 absl::Status Close(const Target& target);

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <iostream>
 #include <limits>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -27,6 +28,7 @@ struct Flags {
   std::filesystem::path input;
   std::filesystem::path output;
   AppendArguments append;
+  RewindArguments rewind;
   BenchArguments bench;
   int64_t sample_tokens = 1;
   uint32_t seed = 0;
@@ -61,16 +63,29 @@ void AddTargetFlags(CLI::App& app, Flags& flags) {
       ->check(Within(1e-3, kDaySeconds));
 }
 
+void AddPositionFlag(CLI::App& app, std::optional<int64_t>& position) {
+  app.add_option("--position", position, "Fail unless the session is at this position")
+      ->check(Within<int64_t>(0, kMaxCount));
+}
+
 void AddAppendFlags(CLI::App& app, AppendArguments& append) {
   app.add_option("--input", append.input, "A safetensors file of the model's inputs")->required();
   app.add_option("--output", append.output, "Where to write the outputs")->required();
-  app.add_option("--position", append.position, "Fail unless the session is at this position")
-      ->check(Within<int64_t>(0, kMaxCount));
+  AddPositionFlag(app, append.position);
   app.add_option("--split", append.split, "Send pieces of these lengths, the last one repeating")
       ->delimiter(',')
       ->default_str("")
       ->check(Within<int64_t>(1, kMaxCount));
   app.add_flag("--reopen", append.reopen, "Start an expired session again from zeros");
+  app.add_flag("--draft", append.draft, "Let `rewind` take these tokens back; at most 8");
+}
+
+void AddRewindFlags(CLI::App& app, RewindArguments& rewind) {
+  app.add_option("--tokens", rewind.tokens, "How many to take back")
+      ->required()
+      ->default_str("")
+      ->check(Within<int64_t>(0, kMaxCount));
+  AddPositionFlag(app, rewind.position);
 }
 
 void AddWorkloadFlags(CLI::App& app, const std::string& prefix, const std::string& group,
@@ -102,6 +117,7 @@ absl::Status Run(const std::string& command, Flags flags) {
   target.policy.timeout = Milliseconds(flags.timeout_seconds);
   if (command == "status") return ShowStatus(target, Milliseconds(flags.wait_seconds));
   if (command == "append") return Append(target, flags.append);
+  if (command == "rewind") return Rewind(target, flags.rewind);
   if (command == "export") return Export(target, flags.output);
   if (command == "import") return Import(target, flags.input);
   if (command == "close") return Close(target);
@@ -131,6 +147,8 @@ int Main(int argc, char** argv) {
       ->add_option("--wait", flags.wait_seconds, "Seconds to wait for the server")
       ->check(Within(0.0, kDaySeconds));
   AddAppendFlags(*add_command("append", "Append tokens to a session", true), flags.append);
+  AddRewindFlags(*add_command("rewind", "Take back the last tokens of a draft", true),
+                 flags.rewind);
   add_command("export", "Save a session's state and position", true)
       ->add_option("--output", flags.output, "The safetensors file to write")
       ->required();

@@ -106,6 +106,28 @@ TEST_F(ClientTest, TokensInDoubtCanBeSentAgain) {
   }
 }
 
+TEST_F(ClientTest, RewindsInDoubtCanBeSentAgain) {
+  for (const Fault fault : {kLoseRequest, kLoseReply}) {
+    Session session = NewSession(1, client::NewRequestId());
+    std::string outputs = Output(session.Append(text_.Slice(0, 8), {.draft = true}));
+    outputs.resize(outputs.size() / 2);
+
+    proxy_.Plan({fault, kNone, fault});
+    EXPECT_THAT(session.Rewind(2), IsInDoubt(kUnavailable));
+    EXPECT_THAT(session.Rewind(2), IsOk());
+    EXPECT_THAT(session.Append(text_.Slice(4, 2), {.rewind = 2}), IsInDoubt(kUnavailable));
+    outputs += Output(session.Append(text_.Slice(4, 2), {.rewind = 2}));
+    ExpectAppliedOnce(session, outputs, 6, {1});
+  }
+}
+
+TEST_F(ClientTest, OnlyTheFirstPieceCarriesTheRewind) {
+  Session session = NewSession(1);
+  ASSERT_THAT(session.Append(text_.Slice(100, 3), {.draft = true}), IsOk());
+  const Progress progress = session.Append(text_.Slice(0, 30), {.split = {10}, .rewind = 3});
+  ExpectAppliedOnce(session, Output(progress), 30, {10});
+}
+
 TEST_F(ClientTest, OtherTokensAreNeverMistakenForThoseInDoubt) {
   Session session = NewSession(1);
   ASSERT_THAT(session.Append({}), IsOk());
@@ -277,7 +299,7 @@ TEST_F(ClientTest, CommandTellsHowToGoOnAfterDoubt) {
 
 class ClientWithoutSavedReplies : public ClientTest {
  protected:
-  ClientWithoutSavedReplies() : ClientTest(SmallConfig({{"reply_cache_bytes", 1024}})) {}
+  ClientWithoutSavedReplies() : ClientTest(SmallConfig({{"reply_cache_bytes", 0}})) {}
 };
 
 TEST_F(ClientWithoutSavedReplies, LostOutputStillMovesThePosition) {
@@ -288,6 +310,16 @@ TEST_F(ClientWithoutSavedReplies, LostOutputStillMovesThePosition) {
   EXPECT_EQ(progress.tokens, 0);
   EXPECT_EQ(session.position(), 100);
   EXPECT_THAT(session.Append(text_.Slice(100, 1)), IsOk());
+}
+
+TEST_F(ClientWithoutSavedReplies, ALostReplyToARewindStillGivesTheEpoch) {
+  Session session = NewSession(2);
+  ASSERT_THAT(session.Append(text_.Slice(0, 5), {.draft = true}), IsOk());
+  proxy_.Plan({kLoseReply, kNone, kLoseReply});
+  EXPECT_THAT(session.Rewind(1), IsOk());
+  EXPECT_THAT(session.Append(text_.Slice(2, 2), {.rewind = 2}), IsRefused(Reason::kReplyLost));
+  EXPECT_EQ(session.position(), 4);
+  EXPECT_THAT(session.Append(text_.Slice(4, 1)), IsOk());
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ using nlohmann::json;
 
 json Describe(const OperatorSpec& spec) {
   json fields = {{"family", NameOf(spec.family)}, {"dtype", NameOf(spec.dtype)}};
+  if (!spec.drafts) fields["drafts"] = false;
   if (spec.family == Family::kDiagonal) {
     fields["width"] = spec.width;
     return fields;

@@ -44,7 +44,7 @@ inline absl::StatusCode CodeOf(client::Reason reason) {
   if (reason <= kTooLarge) return Code::kInvalidArgument;
   if (reason <= kSessionExpired) return Code::kNotFound;
   if (reason <= kReplyLost) return Code::kAlreadyExists;
-  if (reason <= kWrongEpoch) return Code::kFailedPrecondition;
+  if (reason <= kWrongEpoch || reason == kBeyondDraft) return Code::kFailedPrecondition;
   if (reason == kEarlierAppendFailed) return Code::kAborted;
   if (reason <= kOverloaded) return Code::kResourceExhausted;
   if (reason == kCancelled) return Code::kCancelled;

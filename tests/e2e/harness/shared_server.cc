@@ -68,6 +68,10 @@ std::map<std::string, Operator> FamilyModels() {
   gdn.q_scale = 0.5;
   gdn.beta_scale = 2;
   add("gdn-bounded", gdn);
+
+  OperatorSpec gla = MakeSpec(Family::kGla, DType::kFp32, 1, 2, 32, 16);
+  gla.drafts = false;
+  add("gla-no-drafts", gla);
   return models;
 }
 

@@ -20,7 +20,7 @@ TestServer& SharedServer(Device device = Device::kCpu);
 std::vector<std::filesystem::path> VectorFolders();
 
 // Every family and gate, as FAMILY-DTYPE. A plain `kda` or `gdn` takes the log-decay as it is.
-// `ssd-bf16` has the shape of the tensor-core kernel.
+// `ssd-bf16` has the shape of the tensor-core kernel, and `gla-no-drafts-fp32` has drafts off.
 std::map<std::string, Operator> FamilyModels();
 
 // `ssd` with A = -1, no bias and D = 0, as ssd-unit-DTYPE.
