@@ -17,7 +17,7 @@ constexpr Phase PhaseOf(int64_t append_tokens) {
 }
 
 // Prefill works in chunks of this many tokens. Slicing an append at multiples of it, counted from
-// the append's start, changes no bit of the results.
+// the append's start, changes no bit of the results, unless the back end says otherwise.
 inline constexpr int kChunkTokens = 64;
 
 // What a segment leaves in its write slot.

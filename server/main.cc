@@ -160,10 +160,11 @@ absl::Status Serve(const Flags& flags) {
   if (config->limits.state_pool_bytes == 0) {
     config->limits.state_pool_bytes = device->default_pool_bytes;
   }
-  const absl::StatusOr<Capacity> capacity = PlanCapacity(*config);
+  absl::StatusOr<Capacity> capacity = PlanCapacity(*config);
   if (!capacity.ok()) return capacity.status();
   auto backend = MakeBackend(*device, MakeBackendOptions(*config));
   if (!backend.ok()) return backend.status();
+  FitToBackend(config->limits, **backend, *capacity);
 
   Metrics metrics(*config, capacity->sessions, (*backend)->DescribeDevice());
   Engine engine(*std::move(backend),

@@ -1,4 +1,4 @@
-"""Installs micromamba from conda-forge into a folder, on a machine that has no conda of any kind."""
+"""Installs micromamba from conda-forge into a folder, on a machine that has no conda."""
 
 import asyncio
 import sys

@@ -1,10 +1,16 @@
 # wgmma exists on Hopper alone, so the chunk scan is built apart, for that chip.
-add_library(rondo_kernels_hopper OBJECT chunk/gdn.cu chunk/gla.cu chunk/kda.cu chunk/ssd.cu)
+add_library(rondo_kernels_hopper OBJECT chunk/chain.cu chunk/gdn.cu chunk/gla.cu chunk/kda.cu chunk/ssd.cu)
 set_target_properties(rondo_kernels_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(rondo_kernels_hopper PRIVATE nvidia::cutlass::cutlass)
 
-add_library(rondo_kernels_cuda STATIC chunk/launch.cc diagonal.cu recurrent.cu)
+add_library(rondo_kernels_cuda STATIC chunk/launch.cc chunk/split.cc diagonal.cu recurrent.cu transfer.cu)
 target_link_libraries(
   rondo_kernels_cuda
   PUBLIC rondo_kernels CUDA::cudart_static
   PRIVATE rondo_kernels_hopper)
+
+# A spilled register would quietly cost these kernels much of their speed.
+foreach(target rondo_kernels_hopper rondo_kernels_cuda)
+  target_compile_options(
+    ${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warning-as-error>")
+endforeach()

@@ -19,7 +19,10 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kChannels = 32;
-constexpr int kStages = 8;
+#ifndef STAGES
+#define STAGES 8
+#endif
+constexpr int kStages = STAGES;
 constexpr int kStageTokens = 16;
 
 template <DType Type>
@@ -58,7 +61,7 @@ __global__ void __launch_bounds__(kChannels) Diagonal(const __grid_constant__ Ba
   extern __shared__ __align__(16) std::byte memory[];
   const OperatorView& op = batch.op;
   const int bands = CeilDiv(op.spec.width, kChannels);
-  const Segment segment = batch.segments[blockIdx.x / bands];
+  const Segment segment = batch.SegmentAt(blockIdx.x / bands);
   const int first_channel = blockIdx.x % bands * kChannels;
   const int channel = first_channel + threadIdx.x;
   const bool exists = channel < op.spec.width;

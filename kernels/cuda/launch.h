@@ -3,30 +3,15 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 #include "kernels/operator_view.h"
 #include "kernels/segment.h"
 
 namespace rondo::cuda {
-
-// All pointers are the device's, and aligned to 128 bytes.
-struct Batch {
-  OperatorView op;
-  const Segment* segments;
-  int num_segments;  // At least 1.
-  int num_tokens;    // No segment reaches past this.
-  int longest_segment;
-  float* pool;
-  const std::byte* input;  // Records.
-  std::byte* output;
-};
-
-// Token by token, for any operator on any GPU, with any segments.
-cudaError_t LaunchRecurrent(const Batch& batch, cudaStream_t stream);
-
-// LaunchRecurrent for `diagonal`.
-cudaError_t LaunchDiagonal(const Batch& batch, cudaStream_t stream);
 
 struct Gpu {
   int compute_capability;  // 90 for sm_90.
@@ -37,11 +22,51 @@ constexpr Gpu GpuOf(const cudaDeviceProp& properties) {
   return {10 * properties.major + properties.minor, properties.multiProcessorCount};
 }
 
+
+
+// All pointers are the device's, and aligned to 128 bytes.
+struct Batch {
+  Gpu gpu;
+  OperatorView op;
+  const Segment* segments;
+  int num_segments;  // From 1 to 65,535, a grid's limit.
+  int num_tokens;    // No segment reaches past this.
+  int longest_segment;
+  float* pool;
+  const std::byte* input;  // Records.
+  std::byte* output;
+  // Copies of the first segments, if the caller has them. A launch of a few microseconds gains from
+  // finding them among its arguments.
+  int num_copied = 0;
+  std::array<Segment, 4> copied_segments;
+
+  constexpr Segment SegmentAt(int index) const {
+    return index < num_copied ? copied_segments[index] : segments[index];
+  }
+};
+
+// Token by token, for any operator on any GPU, with any segments.
+cudaError_t LaunchRecurrent(const Batch& batch, cudaStream_t stream);
+
+// LaunchRecurrent for `diagonal`.
+cudaError_t LaunchDiagonal(const Batch& batch, cudaStream_t stream);
+
 // Whether an operator has a tensor-core prefill on a GPU.
 bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu);
 
 // Requires HasChunkScan, and segments that replay no journal and persist their state. Blocks start
 // in the order of the segments, so the longest should come first.
-cudaError_t LaunchChunkScan(const Batch& batch, const Gpu& gpu, cudaStream_t stream);
+cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream);
+
+// A copy between any two places that a kernel can address, pinned host memory included.
+struct Transfer {
+  void* to;
+  const void* from;
+  int64_t bytes;
+};
+
+// Many small copies in one launch, which costs the host far less than a call for each. `transfers`
+// is in pinned memory, and must stay as it is until they are done.
+cudaError_t LaunchTransfers(std::span<const Transfer> transfers, cudaStream_t stream);
 
 }  // namespace rondo::cuda

@@ -8,8 +8,8 @@
 //
 // Work. A block takes a band of rows of one head of one segment, and holds it in registers. A few
 // lanes share kRows rows, with 16 columns of each. The block reads the checkpoint, replays the
-// journal (kernels/slot.h), runs the tokens, and then writes either a checkpoint or, far more often,
-// only the new entries. Time goes to reading state, so those loads are issued before anything else.
+// journal (kernels/slot.h), runs the tokens, and then writes either a checkpoint or, far more
+// often, only the new entries.
 //
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
 #include <cuda_pipeline_primitives.h>
@@ -23,19 +23,36 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kQuads = 4;    // float4s of a row in a thread.
-constexpr int kGroup = kMaxDecodeTokens;  // Tokens staged in shared memory at a time.
+constexpr int kQuads = 4;  // float4s of a row in a thread.
+constexpr int kGroup = 4;  // Tokens staged in shared memory at a time.
 
-template <bool Delta, bool ChannelDecay, int RowLanes, int Rows>
-struct Traits {
-  static constexpr bool kDelta = Delta;
-  static constexpr bool kChannelDecay = ChannelDecay;
+// How a block covers its band. An `Exact` tiling is for 16-bit inputs, a key_dim that fills its
+// columns and a value_dim that its bands divide, and so checks no bounds.
+template <int RowLanes, int Rows, bool Exact = false>
+struct Tiling {
   static constexpr int kRowLanes = RowLanes;
   static constexpr int kRows = Rows;  // Of a thread.
+  static constexpr bool kExact = Exact;
+  static constexpr bool kShort = Rows < 4;  // For a grid that is resident all at once.
   static constexpr int kColumns = RowLanes * kQuads * 4;
   static constexpr int kBandRows = kThreads / RowLanes * Rows;
-  static constexpr int kDecays = ChannelDecay ? kColumns : 4;
+  static constexpr int kResidentBlocks = Exact ? 4 : 3;
   static_assert(kColumns % kThreads == 0 && kBandRows + kGroup <= kThreads);
+};
+
+template <bool Delta, bool ChannelDecay, typename Tiling>
+struct Traits : Tiling {
+  static constexpr bool kDelta = Delta;
+  static constexpr bool kChannelDecay = ChannelDecay;
+  static constexpr int kDecays = ChannelDecay ? Tiling::kColumns : 4;
+};
+
+// What the host works out so that no block has to divide.
+struct GridConstants {
+  uint64_t key_heads_per_head;  // In units of 2^-32, rounded up.
+  // How far ahead in the grid a block prefetches.
+  unsigned segments_ahead;
+  unsigned bands_ahead;
 };
 
 // A journal entry, or a token on its way to becoming one. Columns past key_dim hold zeros.
@@ -52,6 +69,19 @@ struct Shared {
   Step<T> tokens[kGroup];
   float queries[kGroup][T::kColumns];
   float betas[kGroup];
+  float skip;  // D of `ssd`.
+};
+
+// A thread's share of a group of tokens, as loaded.
+struct Inputs {
+  uint32_t q[kGroup];
+  uint32_t k[kGroup];
+  uint32_t g[kGroup];
+  uint32_t v[kGroup];
+  uint32_t head_g;
+  uint32_t beta;
+  float skip;
+  GateParameters gate;
 };
 
 // A thread's columns of one row, or of a vector that runs along the rows.
@@ -67,40 +97,40 @@ __device__ __forceinline__ void Spread(float4 quad, float* to) {
 template <typename T>
 class Band {
  public:
-  __device__ Band(const Batch& batch, Shared<T>& shared)
-      : batch_(batch), op_(batch.op), shared_(shared) {
-    const int bands = CeilDiv(op_.spec.value_dim, T::kBandRows);
-    const unsigned head_index = blockIdx.x / bands;
-    segment_ = batch.segments[head_index / op_.spec.value_heads];
-    head_ = head_index % op_.spec.value_heads;
-    first_row_ = blockIdx.x % bands * T::kBandRows;
-    const unsigned group_size = op_.spec.value_heads / op_.spec.key_heads;
-    key_head_ = head_ / group_size;
-    leads_key_head_ = head_ % group_size == 0;
-  }
+  __device__ Band(const Batch& batch, const GridConstants& grid, Shared<T>& shared)
+      : batch_(batch),
+        op_(batch.op), grid_(grid),
+        shared_(shared),
+        segment_(batch.SegmentAt(blockIdx.z)),
+        head_(blockIdx.y),
+        key_head_(blockIdx.y * grid.key_heads_per_head >> 32),
+        first_row_(blockIdx.x * T::kBandRows) {}
 
   __device__ void Advance() {
+    if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
+    // Loads return in order. The tokens go first, since they have arithmetic ahead of them.
+    const Inputs inputs = FetchInputs(0, threadIdx.x);
     LoadCheckpoint();
     FetchJournal();
-    StageTokens(0);
+    if (T::kExact && !T::kShort && threadIdx.x == kThreads / 2) PrefetchAhead();
+    StageGroup(0, inputs);
     __pipeline_wait_prior(0);
     __syncthreads();
 
     for (int entry = 0; entry < segment_.journal_length; ++entry) Replay(shared_.journal[entry]);
     if (segment_.persist == Persist::kStateThenEntries) StoreCheckpoint();
     for (int token = 0; token < segment_.num_tokens; ++token) {
-      if (token > 0 && token % kGroup == 0) {
-        __syncthreads();
-        StageTokens(token);
-        __syncthreads();
+      if (token % kGroup == 0) {
+        if (token > 0) {
+          __syncthreads();
+          StageGroup(token, FetchInputs(token, threadIdx.x));
+          __syncthreads();
+        }
+        if (segment_.persist != Persist::kState && first_row_ == 0) RecordKeysAndDecays(token);
       }
       TakeStep(token);
     }
-    if (segment_.persist == Persist::kState) {
-      StoreCheckpoint();
-    } else if (first_row_ == 0) {
-      RecordKeysAndDecays();
-    }
+    if (segment_.persist == Persist::kState) StoreCheckpoint();
   }
 
  private:
@@ -110,6 +140,16 @@ class Band {
   static __device__ int Row() { return threadIdx.x / T::kRowLanes * kRows; }
   static __device__ int Column(int quad) {
     return (quad * T::kRowLanes + threadIdx.x % T::kRowLanes) * 4;
+  }
+
+  __device__ int Pitch() const { return T::kExact ? T::kColumns : op_.slot.pitch; }
+  __device__ int KeyDim() const { return T::kExact ? T::kColumns : op_.spec.key_dim; }
+  __device__ bool HasRow(int row) const {
+    return T::kExact || first_row_ + row < op_.spec.value_dim;
+  }
+  __device__ DType Type() const {
+    if (T::kExact) return op_.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
+    return op_.spec.dtype;
   }
 
   static __device__ void Read(const float* vector, Strip& strip) {
@@ -133,13 +173,13 @@ class Band {
   template <typename Visit>
   __device__ void ForEachQuad(Slot slot, Visit visit) {
     const int row = first_row_ + Row();
-    const int pitch = op_.slot.pitch;
+    const int pitch = Pitch();
     float* rows = StateIn(batch_.pool, slot) + (int64_t{head_} * op_.spec.value_dim + row) * pitch;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
-        if (row + r < op_.spec.value_dim && Column(quad) < pitch) {
+        if (HasRow(Row() + r) && (T::kExact || Column(quad) < pitch)) {
           visit(reinterpret_cast<float4*>(rows + r * pitch + Column(quad)), state_[r] + quad * 4);
         }
       }
@@ -153,7 +193,30 @@ class Band {
 
   __device__ void StoreCheckpoint() {
     ForEachQuad(segment_.write_slot,
-                [](float4* to, const float* s) { *to = {s[0], s[1], s[2], s[3]}; });
+                [](float4* to, const float* s) { __stcs(to, {s[0], s[1], s[2], s[3]}); });
+  }
+
+  // Among the segment's.
+  static __device__ unsigned BandIndex() { return blockIdx.y * gridDim.x + blockIdx.x; }
+
+  // Asks the L2 cache for a band of an exact tiling.
+  __device__ void Prefetch([[maybe_unused]] Slot slot, [[maybe_unused]] unsigned band) const {
+#if __CUDA_ARCH__ >= 900
+    constexpr int kBandFloats = T::kBandRows * T::kColumns;
+    if (slot == kNoSlot) return;
+    const float* rows = StateIn(batch_.pool, slot) + int64_t{band} * kBandFloats;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows), "n"(kBandFloats * 4));
+#endif
+  }
+
+  // A block loads nothing while it computes, and too few fit on a multiprocessor to cover for each
+  // other. So each prefetches for a block that is yet to start.
+  __device__ void PrefetchAhead() const {
+    const unsigned bands = gridDim.x * gridDim.y;
+    const unsigned band = BandIndex() + grid_.bands_ahead;
+    const unsigned segment = blockIdx.z + grid_.segments_ahead + (band >= bands ? 1 : 0);
+    if (segment >= gridDim.z) return;
+    Prefetch(batch_.segments[segment].read_slot, band >= bands ? band - bands : band);
   }
 
   // The parts of a journal entry in a slot.
@@ -162,10 +225,10 @@ class Band {
     return StateIn(batch_.pool, slot) + part + int64_t{head * op_.slot.ring + index} * size;
   }
   __device__ float* Key(Slot slot, int entry) const {
-    return EntryPart(slot, op_.slot.keys, key_head_, entry, op_.slot.pitch);
+    return EntryPart(slot, op_.slot.keys, key_head_, entry, Pitch());
   }
   __device__ float* Decay(Slot slot, int entry) const {
-    return EntryPart(slot, op_.slot.decays, head_, entry, T::kChannelDecay ? op_.slot.pitch : 1);
+    return EntryPart(slot, op_.slot.decays, head_, entry, T::kChannelDecay ? Pitch() : 1);
   }
   __device__ float* Updates(Slot slot, int entry) const {
     return EntryPart(slot, op_.slot.updates, head_, entry, op_.spec.value_dim) + first_row_;
@@ -190,108 +253,113 @@ class Band {
       const float* decay = Decay(slot, entry);
       const float* updates = Updates(slot, entry);
       for (int c = lane * 4; c < T::kColumns; c += 32 * 4) {
-        Fetch<float4>(step.key + c, key + c, c < op_.slot.pitch);
-        if (T::kChannelDecay) Fetch<float4>(step.decay + c, decay + c, c < op_.slot.pitch);
+        Fetch<float4>(step.key + c, key + c, c < Pitch());
+        if (T::kChannelDecay) Fetch<float4>(step.decay + c, decay + c, c < Pitch());
       }
       if (!T::kChannelDecay && lane == 0) Fetch<float>(step.decay, decay, true);
       for (int r = lane; r < T::kBandRows; r += 32) {
-        Fetch<float>(step.update + r, updates + r, first_row_ + r < op_.spec.value_dim);
+        Fetch<float>(step.update + r, updates + r, HasRow(r));
       }
     }
     __pipeline_commit();
   }
 
-  __device__ void RecordKeysAndDecays() {
-    for (int token = threadIdx.x / 32; token < segment_.num_tokens; token += kThreads / 32) {
-      const Step<T>& step = shared_.tokens[token];
-      float* key = Key(segment_.write_slot, segment_.journal_length + token);
-      float* decay = Decay(segment_.write_slot, segment_.journal_length + token);
-      const auto copy = [](float* to, const float* from) {
-        *reinterpret_cast<float4*>(to) = *reinterpret_cast<const float4*>(from);
-      };
-      for (int c = threadIdx.x % 32 * 4; c < op_.slot.pitch; c += 32 * 4) {
-        if (leads_key_head_) copy(key + c, step.key + c);
-        if (T::kChannelDecay) copy(decay + c, step.decay + c);
-      }
-      if (!T::kChannelDecay && threadIdx.x % 32 == 0) *decay = step.decay[0];
+  // A warp a token, of the group that starts at `first`.
+  __device__ void RecordKeysAndDecays(int first) {
+    static_assert(kGroup == kThreads / 32);
+    const int token = first + threadIdx.x / 32;
+    if (token >= segment_.num_tokens) return;
+    const bool leads_key_head = blockIdx.y * op_.spec.key_heads == key_head_ * gridDim.y;
+    const Step<T>& step = shared_.tokens[threadIdx.x / 32];
+    float* key = Key(segment_.write_slot, segment_.journal_length + token);
+    float* decay = Decay(segment_.write_slot, segment_.journal_length + token);
+    const auto copy = [](float* to, const float* from) {
+      *reinterpret_cast<float4*>(to) = *reinterpret_cast<const float4*>(from);
+    };
+    for (int c = threadIdx.x % 32 * 4; c < Pitch(); c += 32 * 4) {
+      if (leads_key_head) copy(key + c, step.key + c);
+      if (T::kChannelDecay) copy(decay + c, step.decay + c);
     }
+    if (!T::kChannelDecay && threadIdx.x % 32 == 0) *decay = step.decay[0];
   }
 
-  // Fills shared memory with the group of tokens that starts at `first`.
-  __device__ void StageTokens(int first) {
-    const int count = min(kGroup, segment_.num_tokens - first);
-    const std::byte* records = batch_.input + (segment_.first_token + first) * op_.record.input_bytes;
-    const OperatorSpec& spec = op_.spec;
+  // The last threads of the block also take the scalars of one token each.
+  static __device__ int ScalarToken(int column) {
+    return column < kThreads ? kThreads - 1 - column : kGroup;
+  }
 
-    // The last threads take a token's scalars each. Their loads overlap those of the vectors.
-    const int token = kThreads - 1 - threadIdx.x;
-    const std::byte* record = records + token * op_.record.input_bytes;
-    uint32_t g = 0;
-    uint32_t beta = 0;
-    GateParameters gate;
-    if (token < count) {
-      if (T::kDelta) beta = LoadBits(spec.dtype, record + op_.record.beta, head_);
+  // One column of q, k and g, and the row of v with the same number, for the group from `first` on.
+  __device__ Inputs FetchInputs(int first, int column) const {
+    const RecordLayout& layout = op_.record;
+    const int count = min(kGroup, segment_.num_tokens - first);
+    const std::byte* records = batch_.input + (segment_.first_token + first) * layout.input_bytes;
+    const bool has_column = T::kExact || column < KeyDim();
+    const int key_index = key_head_ * KeyDim() + column;
+    const int gate_index = head_ * KeyDim() + column;
+    const int value_index = head_ * op_.spec.value_dim + first_row_ + column;
+
+    Inputs inputs = {};
+    if (ScalarToken(column) < count) {
+      const std::byte* record = records + ScalarToken(column) * layout.input_bytes;
+      if (T::kDelta) inputs.beta = LoadBits(Type(), record + layout.beta, head_);
       if (!T::kChannelDecay) {
-        g = LoadBits(spec.dtype, record + op_.record.gate, head_);
-        gate = LoadGateParameters(op_, head_, head_);
+        inputs.head_g = LoadBits(Type(), record + layout.gate, head_);
+        inputs.gate = LoadGateParameters(op_, head_, head_);
+        if (!T::kDelta && op_.spec.family == Family::kSsd) inputs.skip = op_.d[head_];
+      }
+    }
+    if (T::kChannelDecay && has_column) inputs.gate = LoadGateParameters(op_, head_, gate_index);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      if (i >= count) break;
+      const std::byte* record = records + i * layout.input_bytes;
+      if (has_column) {
+        inputs.q[i] = LoadBits(Type(), record + layout.query, key_index);
+        inputs.k[i] = LoadBits(Type(), record + layout.key, key_index);
+        if (T::kChannelDecay) inputs.g[i] = LoadBits(Type(), record + layout.gate, gate_index);
+      }
+      if (column < T::kBandRows && HasRow(column)) {
+        inputs.v[i] = LoadBits(Type(), record + layout.value, value_index);
+      }
+    }
+    return inputs;
+  }
+
+  __device__ void StageInputs(int first, int column, const Inputs& inputs) {
+    const OperatorSpec& spec = op_.spec;
+    const int count = min(kGroup, segment_.num_tokens - first);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      if (i >= count) break;
+      Step<T>& step = shared_.tokens[i];
+      shared_.queries[i][column] = ToFloat(Type(), inputs.q[i]);
+      step.key[column] = ToFloat(Type(), inputs.k[i]);
+      if (column < T::kBandRows) step.update[column] = ToFloat(Type(), inputs.v[i]);
+      if constexpr (T::kChannelDecay) {
+        step.decay[column] = expf(LogDecay(spec, inputs.gate, ToFloat(Type(), inputs.g[i])));
       }
     }
 
-#pragma unroll 1
-    for (int column = threadIdx.x; column < T::kColumns; column += kThreads) {
-      StageColumn(records, count, column);
-    }
-
+    const int token = ScalarToken(column);
     if (token >= count) return;
+    const float beta = ToFloat(Type(), inputs.beta);
     if constexpr (T::kChannelDecay) {
-      shared_.betas[token] = Beta(spec, ToFloat(spec.dtype, beta));
+      shared_.betas[token] = Beta(spec, beta);
     } else {
-      const HeadGates gates = GatesOfHead(spec, gate, ToFloat(spec.dtype, g), ToFloat(spec.dtype, beta));
+      const HeadGates gates = GatesOfHead(spec, inputs.gate, ToFloat(Type(), inputs.head_g), beta);
       shared_.tokens[token].decay[0] = expf(gates.log_decay);
       shared_.betas[token] = gates.beta;
+      if (token == 0) shared_.skip = inputs.skip;
     }
   }
 
-  // One column of q, k and the decay, and the row of v with the same number, for `count` tokens.
-  __device__ void StageColumn(const std::byte* records, int count, int column) {
-    constexpr int kInFlight = 4;
-    const OperatorSpec& spec = op_.spec;
-    const RecordLayout& layout = op_.record;
-    const bool has_column = column < spec.key_dim;
-    const bool has_row = column < T::kBandRows && first_row_ + column < spec.value_dim;
-    const int key_index = key_head_ * spec.key_dim + column;
-    const int gate_index = head_ * spec.key_dim + column;
-    const int value_index = head_ * spec.value_dim + first_row_ + column;
-    GateParameters gate;
-    if (T::kChannelDecay && has_column) gate = LoadGateParameters(op_, head_, gate_index);
-
+  // Fills shared memory with a group of tokens, given the inputs of the thread's first column.
+  __device__ void StageGroup(int first, const Inputs& inputs) {
+    StageInputs(first, threadIdx.x, inputs);
 #pragma unroll 1
-    for (int first = 0; first < count; first += kInFlight) {
-      struct {
-        uint32_t q, k, g, v;
-      } bits[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i >= count) break;
-        const std::byte* record = records + (first + i) * layout.input_bytes;
-        if (has_column) {
-          bits[i].q = LoadBits(spec.dtype, record + layout.query, key_index);
-          bits[i].k = LoadBits(spec.dtype, record + layout.key, key_index);
-          if (T::kChannelDecay) bits[i].g = LoadBits(spec.dtype, record + layout.gate, gate_index);
-        }
-        if (has_row) bits[i].v = LoadBits(spec.dtype, record + layout.value, value_index);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i >= count) break;
-        Step<T>& step = shared_.tokens[first + i];
-        shared_.queries[first + i][column] = ToFloat(spec.dtype, bits[i].q);
-        step.key[column] = ToFloat(spec.dtype, bits[i].k);
-        if (column < T::kBandRows) step.update[column] = ToFloat(spec.dtype, bits[i].v);
-        if constexpr (T::kChannelDecay) {
-          step.decay[column] = expf(LogDecay(spec, gate, ToFloat(spec.dtype, bits[i].g)));
-        }
-      }
+    for (int skipped = kThreads; skipped < T::kColumns; skipped += kThreads) {
+      const int column = skipped + threadIdx.x;
+      StageInputs(first, column, FetchInputs(first, column));
     }
   }
 
@@ -311,7 +379,8 @@ class Band {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int i = 0; i < kQuads * 4; ++i) state_[r][i] = __fmaf_rn(key[i], update[r], state_[r][i]);
+      for (int i = 0; i < kQuads * 4; ++i)
+        state_[r][i] = __fmaf_rn(key[i], update[r], state_[r][i]);
     }
   }
 
@@ -354,11 +423,9 @@ class Band {
     output *= T::kDelta ? op_.spec.q_scale * InverseNorm(Dot(strip, strip)) : op_.spec.q_scale;
 
     const int row = Row() + mine;
-    if (mine >= kRows || first_row_ + row >= op_.spec.value_dim) return;
-    if (!T::kDelta && op_.spec.family == Family::kSsd) {
-      output = __fmaf_rn(__ldg(op_.d + head_), step.update[row], output);
-    }
-    StoreFloat(op_.spec.dtype, output,
+    if (mine >= kRows || !HasRow(row)) return;
+    if (!T::kDelta && !T::kChannelDecay) output = __fmaf_rn(shared_.skip, step.update[row], output);
+    StoreFloat(Type(), output,
                batch_.output + (segment_.first_token + token) * op_.record.output_bytes,
                head_ * op_.spec.value_dim + first_row_ + row);
     if (segment_.persist != Persist::kState) {
@@ -368,19 +435,20 @@ class Band {
 
   const Batch& batch_;
   const OperatorView& op_;
+  const GridConstants& grid_;
   Shared<T>& shared_;
-  Segment segment_;
-  int head_;
-  int key_head_;
-  int first_row_;
-  bool leads_key_head_;
+  const Segment segment_;
+  const int head_;
+  const int key_head_;
+  const int first_row_;
   Strip state_[kRows] = {};
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, T::kRows == 4 ? 4 : T::kRows == 2 ? 6 : 8) Recurrent(const __grid_constant__ Batch batch) {
+__global__ void __launch_bounds__(kThreads, T::kResidentBlocks)
+    Recurrent(const __grid_constant__ Batch batch, const __grid_constant__ GridConstants grid) {
   extern __shared__ __align__(16) std::byte memory[];
-  Band<T>(batch, *reinterpret_cast<Shared<T>*>(memory)).Advance();
+  Band<T>(batch, grid, *reinterpret_cast<Shared<T>*>(memory)).Advance();
 }
 
 template <typename T>
@@ -393,17 +461,35 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
     if (error != cudaSuccess) return error;
   }
   const OperatorSpec& spec = batch.op.spec;
-  const int blocks = batch.num_segments * spec.value_heads * CeilDiv(spec.value_dim, T::kBandRows);
-  Recurrent<T><<<blocks, kThreads, kBytes, stream>>>(batch);
+  const dim3 grid(CeilDiv(spec.value_dim, T::kBandRows), spec.value_heads, batch.num_segments);
+  const unsigned ahead = 2 * batch.gpu.multiprocessors;
+  const GridConstants constants = {
+      .key_heads_per_head = CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads),
+      .segments_ahead = ahead / (grid.x * grid.y),
+      .bands_ahead = ahead % (grid.x * grid.y)};
+  Recurrent<T><<<grid, kThreads, kBytes, stream>>>(batch, constants);
   return cudaGetLastError();
 }
 
 template <bool Delta, bool ChannelDecay>
-cudaError_t LaunchForKeyDim(const Batch& batch, cudaStream_t stream) {
-  static_assert(Traits<Delta, ChannelDecay, 32, 4>::kColumns == kMaxHeadDim);
-  if (batch.op.spec.key_dim <= 128) return Launch<Traits<Delta, ChannelDecay, 8, 4>>(batch, stream);
-  if (batch.op.spec.key_dim <= 256) return Launch<Traits<Delta, ChannelDecay, 16, 4>>(batch, stream);
-  return Launch<Traits<Delta, ChannelDecay, 32, 4>>(batch, stream);
+cudaError_t LaunchFamily(const Batch& batch, cudaStream_t stream) {
+  const auto launch = [&]<typename Tiling>(Tiling /*tiling*/) {
+    return Launch<Traits<Delta, ChannelDecay, Tiling>>(batch, stream);
+  };
+  using Tall = Tiling<8, 4, true>;
+  using Short = Tiling<8, 2, true>;
+  const OperatorSpec& spec = batch.op.spec;
+  if (spec.dtype != DType::kFp32 && spec.key_dim == Tall::kColumns &&
+      spec.value_dim % Tall::kBandRows == 0) {
+    // Short bands repeat more of the preparation, but finish sooner when there is room for them
+    // all.
+    const int64_t blocks = batch.num_segments * batch.op.slot.rows / Short::kBandRows;
+    return blocks <= 4 * batch.gpu.multiprocessors ? launch(Short{}) : launch(Tall{});
+  }
+  static_assert(Tiling<32, 4>::kColumns == kMaxHeadDim);
+  if (spec.key_dim <= Tiling<8, 4>::kColumns) return launch(Tiling<8, 4>{});
+  if (spec.key_dim <= Tiling<16, 4>::kColumns) return launch(Tiling<16, 4>{});
+  return launch(Tiling<32, 4>{});
 }
 
 }  // namespace
@@ -411,14 +497,14 @@ cudaError_t LaunchForKeyDim(const Batch& batch, cudaStream_t stream) {
 cudaError_t LaunchRecurrent(const Batch& batch, cudaStream_t stream) {
   switch (batch.op.spec.family) {
     case Family::kKda:
-      return LaunchForKeyDim<true, true>(batch, stream);
+      return LaunchFamily<true, true>(batch, stream);
     case Family::kGdn:
-      return LaunchForKeyDim<true, false>(batch, stream);
+      return LaunchFamily<true, false>(batch, stream);
     case Family::kGla:
-      return LaunchForKeyDim<false, true>(batch, stream);
+      return LaunchFamily<false, true>(batch, stream);
     case Family::kSimpleGla:
     case Family::kSsd:
-      return LaunchForKeyDim<false, false>(batch, stream);
+      return LaunchFamily<false, false>(batch, stream);
     case Family::kDiagonal:
       return LaunchDiagonal(batch, stream);
   }

@@ -93,6 +93,10 @@ class Backend {
   // The kernel that an operator gets in a phase, for example "tensor-core chunk scan".
   virtual std::string DescribeKernel(int op, Phase phase) const = 0;
 
+  // A prefill of this many tokens or more must be one run, since the device spreads it over itself
+  // in a way that slices would change. Shorter ones may be sliced: see kChunkTokens.
+  virtual std::optional<int64_t> ShortestUnsliced(int /*op*/) const { return std::nullopt; }
+
   // Host memory that the device can reach quickly. The caller divides it up.
   virtual std::span<std::byte> staging() const = 0;
 

@@ -6,8 +6,8 @@
 
 namespace rondo {
 
-Slot ScratchSlot(const BackendOptions& options, int index) {
-  int64_t largest = 0;
+Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes) {
+  int64_t largest = least_bytes;
   for (const Operator& op : options.operators) largest = std::max(largest, SlotBytes(op.spec));
   return Slot{RoundUp(options.pool_bytes, kSlotAlignment) + index * largest};
 }

@@ -11,7 +11,7 @@ namespace rondo {
 
 // Slots past the end of the pool, large enough for any operator's checkpoint, in which an export
 // can settle a journal without touching the session. A pool with n of them ends at ScratchSlot(n).
-Slot ScratchSlot(const BackendOptions& options, int index);
+Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes = 0);
 
 // Knows what the journal of every slot holds (see kernels/slot.h), and decides when a checkpoint
 // is rewritten. Back ends plan each job as it starts, on the thread that starts it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <optional>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
@@ -94,6 +95,18 @@ absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
     capacity.sessions.push_back(std::min(sessions, limits.max_sessions));
   }
   return capacity;
+}
+
+void FitToBackend(const Limits& limits, const Backend& backend, Capacity& capacity) {
+  for (int index = 0; index < std::ssize(capacity.plans); ++index) {
+    const std::optional<int64_t> shortest = backend.ShortestUnsliced(index);
+    if (!shortest) continue;
+    ModelPlan& plan = capacity.plans[index];
+    plan.shortest_unsliced = *shortest;
+    const int64_t batch_tokens = limits.max_batch_bytes / (plan.input_bytes + plan.output_bytes);
+    const int64_t longest = std::max(batch_tokens, *shortest - 1) / kChunkTokens * kChunkTokens;
+    capacity.append_tokens[index] = std::min(capacity.append_tokens[index], longest);
+  }
 }
 
 BackendOptions MakeBackendOptions(const Config& config) {

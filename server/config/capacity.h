@@ -22,6 +22,9 @@ struct Capacity {
 // Fails, naming the key, if a limit leaves some model unable to work.
 absl::StatusOr<Capacity> PlanCapacity(const Config& config);
 
+// Adds what only the back end knows: which prefills may not be sliced.
+void FitToBackend(const Limits& limits, const Backend& backend, Capacity& capacity);
+
 // What a back end needs in order to run an engine under this config.
 BackendOptions MakeBackendOptions(const Config& config);
 

@@ -172,6 +172,13 @@ std::optional<Refusal> Scheduler::CheckRoom(const Session* session) const {
 }
 
 std::optional<Refusal> Scheduler::CheckRoom(const Session* session, const Append& append) const {
+  const ModelPlan& model = models_[append.session.model];
+  if (append.tokens >= model.shortest_unsliced &&
+      append.tokens > limits_.max_batch_bytes / (model.input_bytes + model.output_bytes)) {
+    return Refuse(Reason::kTooLarge, "this model runs an append of ", append.tokens,
+                  " tokens as one batch, which would exceed max_batch_bytes (",
+                  limits_.max_batch_bytes, ")");
+  }
   if (auto refusal = CheckRoom(session)) return refusal;
   if (queued_appends_ >= limits_.max_queued_appends) {
     return Refuse(Reason::kOverloaded, "the server's queue is at max_queued_appends (",

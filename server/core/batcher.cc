@@ -69,8 +69,10 @@ std::optional<Batch> Batcher::Take(int bulk_lanes) {
 
 int64_t Batcher::NextRunTokens(Session& session) const {
   const QueuedAppend& append = *session.front_append();
-  if (append.phase() == Phase::kDecode) return append.tokens;
-  return std::min(append.tokens - append.tokens_done, models_[session.key.model].slice_tokens);
+  const ModelPlan& model = models_[session.key.model];
+  if (append.phase() == Phase::kDecode || append.tokens >= model.shortest_unsliced)
+    return append.tokens;
+  return std::min(append.tokens - append.tokens_done, model.slice_tokens);
 }
 
 std::vector<Session*> Batcher::TakeFrom(Rotation& rotation, size_t index) {

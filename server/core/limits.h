@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "absl/time/time.h"
 
@@ -46,6 +47,8 @@ struct ModelPlan {
   int64_t output_bytes = 0;
   int64_t slice_tokens = 0;  // A slice fits in a batch, and so does any decode append.
   int64_t spare_slots = 0;   // How many prefills can be under way.
+  // Appends of this length and more run whole, and are refused if no batch can hold them.
+  int64_t shortest_unsliced = std::numeric_limits<int64_t>::max();
 };
 
 }  // namespace rondo

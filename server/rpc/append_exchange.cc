@@ -60,8 +60,7 @@ std::optional<Refusal> AppendExchange::Prepare(grpc::ByteBuffer& bytes) {
   return std::nullopt;
 }
 
-// One lease holds all the inputs and then all the outputs, so the back end can move each half in
-// one copy.
+// One lease holds all the inputs and then all the outputs, so a message allocates once.
 void AppendExchange::Stage(const v1::AppendRequest& request) {
   const Lease lease = environment_.engine.append_staging().Allocate(payload_bytes());
   int64_t input_offset = 0;

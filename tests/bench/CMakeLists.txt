@@ -1,5 +1,5 @@
 if(RONDO_CUDA)
-  add_executable(rondo-bench cases.cc main.cc)
+  add_executable(rondo-bench cases.cc main.cc negate.cu)
   target_link_libraries(rondo-bench PRIVATE rondo_gpu_workload CLI11::CLI11)
   install(TARGETS rondo-bench DESTINATION bin COMPONENT bundle EXCLUDE_FROM_ALL)
   install(FILES compare.py peers.py DESTINATION bench COMPONENT bundle EXCLUDE_FROM_ALL)

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/chunk/split.h"
 #include "tests/support/specs.h"
 
 namespace rondo::bench {
@@ -66,6 +67,19 @@ void AddKdaPrefill(Cases& cases, Gate gate) {
   }
 }
 
+// One sequence, as the kernel would split it and then in other numbers of spans.
+void AddSplitSweep(Cases& cases, const OperatorSpec& spec, int tokens) {
+  AddPrefill(cases, spec, 1, tokens);
+  cases.back().group = "split-sweep";
+  Case forced = cases.back();
+  for (const int spans : {1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64}) {
+    if (spans > cuda::MostSpans(spec)) break;
+    forced.label = absl::StrFormat("rondo %d spans", spans);
+    forced.spans = spans;
+    cases.push_back(forced);
+  }
+}
+
 }  // namespace
 
 std::vector<Case> AllCases() {
@@ -94,6 +108,16 @@ std::vector<Case> AllCases() {
   AddKdaPrefill(cases, Gate::kBounded);
   AddPrefill(cases, Spec(Family::kGla, 32, 32), 8, 1024);
   AddPrefill(cases, Spec(Family::kSimpleGla, 32, 32), 8, 1024);
+  for (const int tokens : {4096, 65536}) {
+    AddSplitSweep(cases, Spec(Family::kKda, 8, 8), tokens);
+    AddSplitSweep(cases, Spec(Family::kGdn, 4, 8), tokens);
+    AddSplitSweep(cases, Spec(Family::kGla, 4, 4), tokens);
+    AddSplitSweep(cases, Spec(Family::kSsd, 1, 24), tokens);
+  }
+  AddSplitSweep(cases, Spec(Family::kGdn, 16, 16), 8192);
+  AddSplitSweep(cases, gdn, 8192);
+  AddSplitSweep(cases, Spec(Family::kKda, 32, 32), 8192);
+  AddSplitSweep(cases, ssd, 8192);
   return cases;
 }
 

@@ -1,6 +1,8 @@
 // The benchmark's cases. peers.py has the same groups, under the same names.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,7 @@ struct Case {
   OperatorSpec spec;
   std::vector<int> lengths;  // One for each session.
   bool draft = false;
+  std::optional<int> spans;  // Forced, in the sweep of splits.
 };
 
 std::vector<Case> AllCases();

@@ -13,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "tests/bench/cases.h"
+#include "tests/bench/negate.h"
 #include "tests/support/gpu_workload.h"
 
 namespace rondo::bench {
@@ -68,14 +69,13 @@ absl::StatusOr<double> Microseconds(const std::function<absl::Status(cudaStream_
 
 // Bytes read and written in a microsecond.
 absl::StatusOr<double> MeasureCopyRate() {
-  constexpr int64_t kBytes = int64_t{1} << 31;
-  ABSL_ASSIGN_OR_RETURN(const auto memory, cuda::AllocateDevice<std::byte>(2 * kBytes, "a copy"));
-  ABSL_ASSIGN_OR_RETURN(const double time, Microseconds([&](cudaStream_t stream) {
-                          return Check(cudaMemcpyAsync(&memory[kBytes], &memory[0], kBytes,
-                                                       cudaMemcpyDefault, stream),
-                                       "copy");
-                        }));
-  return 2 * kBytes / time;
+  constexpr int64_t kFloats = int64_t{1} << 29;
+  ABSL_ASSIGN_OR_RETURN(const auto memory, cuda::AllocateDevice<float>(2 * kFloats, "a copy"));
+  const auto copy = [&](cudaStream_t stream) {
+    return Check(LaunchNegate(&memory[kFloats], &memory[0], kFloats, stream), "copy");
+  };
+  ABSL_ASSIGN_OR_RETURN(const double time, Microseconds(copy));
+  return 2 * kFloats * sizeof(float) / time;
 }
 
 absl::StatusOr<double> TimeCase(const Case& c, bool check) {
@@ -84,7 +84,8 @@ absl::StatusOr<double> TimeCase(const Case& c, bool check) {
                         GpuWorkload::Make({.op = test::RandomOperator(c.spec, 1),
                                            .lengths = c.lengths,
                                            .copies = copies,
-                                           .draft = c.draft}));
+                                           .draft = c.draft,
+                                           .spans = c.spans}));
   const int cycle = PhaseOf(c.lengths.front()) == Phase::kDecode ? kJournalSteps : 1;
   if (check) {
     ABSL_RETURN_IF_ERROR(workload.Verify(2 * cycle - 1));

@@ -105,7 +105,7 @@ class Layer:
 
 @cache
 def ragged_offsets(lengths: tuple[int, ...]) -> torch.Tensor:
-    """Shared by a case's calls: FLA plans for each new tensor on the host, which no graph allows."""
+    """Shared by a case's calls: FLA plans for each new tensor on the host, and a graph cannot."""
     return torch.tensor([0, *itertools.accumulate(lengths)], device="cuda")
 
 
@@ -274,8 +274,9 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "gdn-decode": gdn_decode,
     "ssd-decode": ssd_decode,
     "gla-decode": gla_decode,
-    "gdn-draft": lambda: iter(()),  # No peer has drafts.
+    "gdn-draft": lambda: iter(()),  
     "ssd-draft": lambda: iter(()),
+    "split-sweep": lambda: iter(()),
     "ssd-prefill": ssd_prefill,
     "diagonal-prefill": diagonal_prefill,
     "gdn-prefill": gdn_prefill,

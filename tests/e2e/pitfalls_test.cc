@@ -317,6 +317,16 @@ TEST_P(Pitfalls, TailsOfEveryLength) {
   }
 }
 
+// A GPU splits these few heads in time, and the CPU slices them.
+TEST_P(Pitfalls, LongAppendToFewHeads) {
+  for (const char* model : {"ssd-bf16", "kda-softplus-bf16"}) {
+    CheckedSession session(SharedServer(GetParam()), model);
+    session.Append(Tokens(session.spec(), 3, 1));
+    session.Append(Tokens(session.spec(), 2500, 2));
+    session.CheckState();
+  }
+}
+
 TEST_P(Pitfalls, RestoredSessionGoesOnBitForBit) {
   ForEachFamily([](const std::string& model, const OperatorSpec& spec) {
     for (const int64_t count : {4, 70}) {

@@ -192,6 +192,32 @@ class LongPrefillTest : public testing::TestWithParam<Family> {
   void SetUp() override { NeedGpu(); }
 };
 
+// Layers with so few heads are split in time. The short run shares the batch but not the split.
+TEST_P(LongPrefillTest, SplitBesideAShortRun) {
+  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+    const OperatorSpec spec = TunedSpec(GetParam(), dtype, 2, 4);
+    Operator op = RandomOperator(spec, 1);
+    for (float& bias : op.parameters.dt_bias) bias -= 3;  // So that a span remembers the last.
+    Tokens tokens(spec, 4171, 2);
+    if (spec.gate == Gate::kLog && spec.family != Family::kSsd &&
+        spec.family != Family::kDiagonal) {
+      tokens.Fill(Role::kGate, -0.002F);
+    }
+    const Tokens few = tokens.Slice(7, 100);
+    const std::vector<float> initial = RandomState(spec, 3);
+    Rig rig(Device::kCuda, op, {.batch_tokens = 4300});
+    rig.Import(0, initial);
+    const Bytes alone = rig.Prefill(0, 2, tokens);
+
+    const std::vector<Bytes> outputs =
+        rig.Advance(Phase::kPrefill, {{Rig::kZeros, 1, few}, {0, 0, tokens}});
+    const Tolerance tolerance = rig.ToleranceOf(Phase::kPrefill);
+    EXPECT_TRUE(rig.MatchesReference({}, few, outputs[0], 1, tolerance));
+    EXPECT_TRUE(rig.MatchesReference(initial, tokens, outputs[1], 0, tolerance));
+    EXPECT_TRUE(outputs[1] == alone);
+  }
+}
+
 // The first token still counts for a third at the end, so any drift in the decay shows.
 TEST_P(LongPrefillTest, SlowDecay) {
   constexpr int kTokens = 65536;

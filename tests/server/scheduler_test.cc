@@ -18,6 +18,8 @@ using testing::HasSubstr;
 constexpr int64_t kSlotBytes = 256;
 constexpr int kSlice = 64;
 
+constexpr int kUnsliced = 4 * kSlice;  // Of model 1.
+
 Words Tokens(int count) {
   Words tokens(count);
   std::iota(tokens.begin(), tokens.end(), 1);
@@ -30,7 +32,11 @@ class SchedulerTest : public testing::Test {
 
   // Made on first use, so that a test can set the limits first.
   Rig& rig() {
-    if (!rig_) rig_.emplace(std::vector(2, HashModel(kSlotBytes, kSlice, spares_)), limits_);
+    if (!rig_) {
+      std::vector models(2, HashModel(kSlotBytes, kSlice, spares_));
+      models[1].shortest_unsliced = kUnsliced;
+      rig_.emplace(models, limits_);
+    }
     return *rig_;
   }
 
@@ -162,6 +168,17 @@ TEST_F(SchedulerTest, PrefillsTakeTurnsAndNoSliceIsCutToFitABatch) {
   Send("short", 30);
   EXPECT_THAT(RunAll(),
               ElementsAre("prefill 0: 64", "prefill 0: 30", "prefill 0: 64", "prefill 0: 1"));
+}
+
+TEST_F(SchedulerTest, AnAppendThatTheDeviceSplitsRunsWholeOrIsRefused) {
+  limits_.max_batch_bytes = 2 * kWordBytes * kUnsliced;
+  Send("shorter", kSlice + 1, /*model=*/1);
+  EXPECT_THAT(RunAll(), ElementsAre("prefill 1: 64", "prefill 1: 1"));
+  Send("whole", kUnsliced, /*model=*/1);
+  const Call refused = Send("longer", kUnsliced + 1, /*model=*/1);
+  EXPECT_EQ(Result(refused), Reason::kTooLarge);
+  EXPECT_THAT(Message(refused), HasSubstr("max_batch_bytes"));
+  EXPECT_THAT(RunAll(), ElementsAre("prefill 1: 256"));
 }
 
 TEST_F(SchedulerTest, PrefillsQueueForSparesEvenInAFullPool) {

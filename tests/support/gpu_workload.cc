@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/chunk/split.h"
 #include "kernels/reference/reference.h"
 #include "tests/support/tolerance.h"
 
@@ -74,7 +75,7 @@ GpuWorkload::GpuWorkload(Options options)
       tokens_(std::reduce(options_.lengths.begin(), options_.lengths.end(), int64_t{0})),
       pattern_(options_.op.spec, std::min(kPatternTokens, tokens_ * options_.copies), 1),
       initial_(RandomState(options_.op.spec, 2)),
-      planner_(options_.write_back_period) {}
+      planner_(kJournalSteps) {}
 
 absl::StatusOr<GpuWorkload> GpuWorkload::Make(Options options) {
   GpuWorkload workload(std::move(options));
@@ -95,7 +96,9 @@ absl::Status GpuWorkload::Fill() {
   const auto pool_bytes = static_cast<int64_t>(SlotOf(options_.copies, 0));
   const int64_t input_bytes = options_.copies * tokens_ * view_.record.input_bytes;
   const int64_t output_bytes = options_.copies * tokens_ * view_.record.output_bytes;
-  ABSL_ASSIGN_OR_RETURN(pool_, cuda::AllocateDevice<float>(pool_bytes / sizeof(float), "state"));
+  ABSL_ASSIGN_OR_RETURN(
+      pool_, cuda::AllocateDevice<float>((pool_bytes + cuda::kSplitWorkspaceBytes) / sizeof(float),
+                                         "state"));
   ABSL_ASSIGN_OR_RETURN(input_, cuda::AllocateDevice<std::byte>(input_bytes, "inputs"));
   ABSL_ASSIGN_OR_RETURN(output_, cuda::AllocateDevice<std::byte>(output_bytes, "outputs"));
 
@@ -131,7 +134,9 @@ absl::StatusOr<GpuWorkload::Step> GpuWorkload::PlanStep(int copy) {
   step.memory = {.segments = step.segments.get(),
                  .pool = pool_.get(),
                  .input = input_.get() + copy * tokens_ * view_.record.input_bytes,
-                 .output = output_.get() + copy * tokens_ * view_.record.output_bytes};
+                 .output = output_.get() + copy * tokens_ * view_.record.output_bytes,
+                 .workspace = SlotOf(options_.copies, 0)};
+  if (options_.spans) step.plan.ForceSpans(*options_.spans);
   return step;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -20,7 +21,7 @@ class GpuWorkload {
     std::vector<int> lengths;  // One for each session.
     int copies = 1;            // Of the whole batch, each with its own memory.
     bool draft = false;
-    int write_back_period = kJournalSteps;
+    std::optional<int> spans;  // Of a prefill, instead of the kernel's own choice.
   };
 
   // A planned step of one copy, which can be launched or captured.

@@ -10,67 +10,14 @@
 // blocks then meet through shared memory.
 #pragma once
 
+#include "kernels/cuda/chunk/quick_gates.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
 
 namespace rondo::cuda::chunk {
 namespace internal {
 
-inline constexpr int kKeyBlocks = kKeyDim / kBlock;
-
-// A 16-token block of one of the 64 x 128 matrices. `slab` counts 16 channels.
-__device__ __forceinline__ Fragment LoadSlab(Panel (&panels)[2], int block, int slab) {
-  return LoadBlock(panels[slab / kBlocks], block, slab % kBlocks);
-}
-
-template <typename PairAt>
-__device__ __forceinline__ Fragment MakeFragment(PairAt pair_at) {
-  return {Pack(pair_at(0)), Pack(pair_at(1)), Pack(pair_at(2)), Pack(pair_at(3))};
-}
-
-__device__ __forceinline__ void StoreSlab(const Fragment& fragment, Panel (&panels)[2], int slab) {
-  StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks);
-}
-
 __device__ __forceinline__ float2 ShuffleXor(float2 pair, int lanes) {
   return {__shfl_xor_sync(~0U, pair.x, lanes), __shfl_xor_sync(~0U, pair.y, lanes)};
-}
-
-// log2(1 + 2^y). Slow gates need its relative accuracy far below 0, where 1 + 2^y rounds too much.
-__device__ __forceinline__ float Softplus2(float y) {
-  const float e = Exp2(-fabsf(y));
-  float log;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log) : "f"(1 + e));
-  return fmaxf(y, 0) + (e < 1.0F / 128 ? e * (kLog2E - kLog2E / 2 * e) : log);
-}
-
-// LogDecay of kernels/gates.h in base 2, on the special-function unit, to five digits.
-__device__ __forceinline__ void LogDecays(const OperatorView& op, int head, int slab,
-                                          const Fragment& raw, float2 (&logs)[4]) {
-  const auto for_each = [&](auto map) {
-#pragma unroll
-    for (int p = 0; p < 4; ++p) logs[p] = map(p);
-  };
-  if (op.spec.dtype == DType::kFp16) {
-    for_each([&](int p) { return UnpackFp16(raw.pairs[p]); });
-  } else {
-    for_each([&](int p) { return Unpack(raw.pairs[p]); });
-  }
-  if (op.spec.gate == Gate::kLog) return for_each([&](int p) { return logs[p] * kLog2E; });
-
-  const float rate = __ldg(op.rate + head);
-  const float* biases = op.dt_bias + head * kKeyDim + slab * kBlock;
-  for_each([&](int p) {
-    return (logs[p] + __ldg(reinterpret_cast<const float2*>(biases + PairColumn(p)))) * kLog2E;
-  });
-  if (op.spec.gate == Gate::kSoftplus) {
-    return for_each([&](int p) { return float2{Softplus2(logs[p].x), Softplus2(logs[p].y)} * -rate; });
-  }
-  const auto bounded = [&](float y) {
-    float sigmoid;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + Exp2(-rate * y)));
-    return op.spec.lower_bound * kLog2E * sigmoid;
-  };
-  for_each([&](int p) { return float2{bounded(logs[p].x), bounded(logs[p].y)}; });
 }
 
 // An 8 x 8 square of both products.
@@ -111,15 +58,42 @@ struct DiagonalBlock {
   }
 };
 
+template <typename T, typename PairAt>
+__device__ __forceinline__ void StoreKeys(Stage<T>& stage, int slab, PairAt key_at) {
+  const Fragment rounded = MakeFragment(key_at);
+  StoreSlab(rounded, stage.keys, slab);
+  if constexpr (T::kDelta) {
+    StoreSlab(MakeFragment([&](int p) { return key_at(p) - Unpack(rounded.pairs[p]); }), stage.key_remainders, slab);
+  }
+}
+
+// Multiplies the factors of a thread's channels by a block's decay.
+__device__ __forceinline__ void DecayOver(const ChannelScratch& scratch, int block, int slab, float2 (&factors)[2]) {
+  factors[0] = factors[0] * AtColumns(scratch.block_decay[block] + slab * kBlock, 0);
+  factors[1] = factors[1] * AtColumns(scratch.block_decay[block] + slab * kBlock, 2);
+}
+
 // Adds 16 channels to the diagonal block, and leaves q and k decayed within the block.
-template <typename T>
-__device__ __forceinline__ void DecayWithinBlock(const OperatorView& op, int head, int tokens,
-                                                 int slab, Stage<T>& stage, ChannelScratch& scratch,
-                                                 DiagonalBlock& diagonal) {
-  const Fragment q = LoadSlab(stage.queries, Warp(), slab);
+template <Gate Kind, typename T>
+__device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, float rate,
+                                                     int tokens, int slab, Stage<T>& stage,
+                                                     ChannelScratch& scratch,
+                                                     DiagonalBlock& diagonal, Products& products) {
+  const Fragment g = LoadSlab(stage.gates, Warp(), slab);
+  const Fragment q = T::kOutputs ? LoadSlab(stage.queries, Warp(), slab) : Fragment{};
   const Fragment k = LoadSlab(stage.keys, Warp(), slab);
+  if constexpr (T::kDelta) {
+    AddSquares(products.query_squares, q);
+    AddSquares(products.key_squares, k);
+  }
   float2 logs[4];
-  LogDecays(op, head, slab, LoadSlab(stage.gates, Warp(), slab), logs);
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    const float2 raw = spec.dtype == DType::kFp16 ? UnpackFp16(g.pairs[p]) : Unpack(g.pairs[p]);
+    const float2 bias = AtColumns(scratch.biases + slab * kBlock, p);
+    logs[p] = {LogDecay2(Kind, spec, rate, bias.x, raw.x),
+               LogDecay2(Kind, spec, rate, bias.y, raw.y)};
+  }
 
   // For the group of tokens that a token is in so far: the decay from the group's start through the
   // token, from after the token to the group's end, and over the whole group.
@@ -135,18 +109,26 @@ __device__ __forceinline__ void DecayWithinBlock(const OperatorView& op, int hea
   const auto scaled = [](const Fragment& x, auto factor) {
     return MakeFragment([&](int p) { return Unpack(x.pairs[p]) * factor(p); });
   };
+  const auto decayed_q = [&] {
+    return T::kOutputs ? scaled(q, [&](int p) { return before[p]; }) : q;
+  };
+  constexpr bool kProducts = T::kOutputs || T::kDelta;
 
-  diagonal.same_token[0].Add(q, k, 0, 0);
-  diagonal.same_token[1].Add(q, k, 1, 1);
+  if (T::kOutputs) {
+    diagonal.same_token[0].Add(q, k, 0, 0);
+    diagonal.same_token[1].Add(q, k, 1, 1);
+  }
 #pragma unroll
   for (int level = 0; level < 3; ++level) {
     const int lanes = 4 << level;
     const bool later = (Lane() & lanes) != 0;
     const auto to_boundary = [&](int p) { return later ? before[p] : after[p]; };
-    const Fragment level_q = scaled(q, [&](int p) { return before[p]; });
-    const Fragment level_k = scaled(k, to_boundary);
-    diagonal.within_eight[level][0].Add(level_q, level_k, 0, 0);
-    diagonal.within_eight[level][1].Add(level_q, level_k, 1, 1);
+    if (kProducts) {
+      const Fragment level_q = decayed_q();
+      const Fragment level_k = scaled(k, to_boundary);
+      diagonal.within_eight[level][0].Add(level_q, level_k, 0, 0);
+      diagonal.within_eight[level][1].Add(level_q, level_k, 1, 1);
+    }
 #pragma unroll
     for (int p = 0; p < 4; ++p) {
       const float2 other = ShuffleXor(whole[p], lanes);
@@ -161,7 +143,7 @@ __device__ __forceinline__ void DecayWithinBlock(const OperatorView& op, int hea
 
   // Odd pairs are the later eight tokens.
   const auto to_middle = [&](int p) { return p % 2 == 1 ? before[p] : after[p]; };
-  diagonal.across_eights.Add(scaled(q, to_middle), scaled(k, to_middle), 1, 0);
+  if (kProducts) diagonal.across_eights.Add(decayed_q(), scaled(k, to_middle), 1, 0);
 #pragma unroll
   for (int p = 0; p < 4; p += 2) {
     before[p + 1] = before[p + 1] * whole[p];
@@ -179,92 +161,114 @@ __device__ __forceinline__ void DecayWithinBlock(const OperatorView& op, int hea
     }
   }
 
-  const auto from_start = [&](int p) { return before[p]; };
-  StoreSlab(scaled(q, from_start), stage.queries, slab);
-  if (T::kDelta) StoreSlab(scaled(k, from_start), stage.gates, slab);
-  const Fragment ending = scaled(k, [&](int p) { return after[p]; });
-  StoreSlab(ending, scratch.keys, slab);
-  if (T::kDelta) {
-    // Repeated keys make the delta rule's updates cancel, so these keys must be rounded only once:
-    // keep what the first rounding lost.
-    StoreSlab(MakeFragment([&](int p) {
-                return Unpack(k.pairs[p]) * after[p] - Unpack(ending.pairs[p]);
-              }),
-              stage.keys, slab);
-  }
+  if (T::kOutputs) StoreSlab(decayed_q(), stage.queries, slab);
+  if (T::kDelta) StoreSlab(scaled(k, [&](int p) { return before[p]; }), stage.gates, slab);
+  StoreKeys(stage, slab, [&](int p) { return Unpack(k.pairs[p]) * after[p]; });
 }
 
-// Adds 16 channels to the blocks left of the diagonal, and leaves q and k decayed within the chunk.
-template <typename T>
-__device__ __forceinline__ void DecayAcrossBlocks(int slab, Stage<T>& stage, ChannelScratch& scratch,
-                                                  Accumulator& scores, Accumulator& overlaps) {
-  const auto decay_over = [&](int block, float2(&factor)[2]) {
-    factor[0] = factor[0] * AtColumns(scratch.block_decay[block] + slab * kBlock, 0);
-    factor[1] = factor[1] * AtColumns(scratch.block_decay[block] + slab * kBlock, 2);
-  };
-
-  const Fragment block_q = LoadSlab(stage.queries, Warp(), slab);
+// Adds 16 channels to the blocks left of the diagonal, and leaves q and k decayed from the chunk's start.
+template <int Block, typename T>
+__device__ __forceinline__ void DecaySlabAcrossBlocks(int slab, Stage<T>& stage,
+                                                      ChannelScratch& scratch, Products& products) {
+  const Fragment block_q = T::kOutputs ? LoadSlab(stage.queries, Warp(), slab) : Fragment{};
   const Fragment block_k = T::kDelta ? LoadSlab(stage.gates, Warp(), slab) : Fragment{};
   Fragment q = block_q;
   Fragment k = block_k;
   float2 earlier[2] = {{1, 1}, {1, 1}};
 #pragma unroll
-  for (int block = kBlocks - 2; block >= 0; --block) {
-    if (block >= Warp()) continue;
-    const Fragment columns = LoadSlab(scratch.keys, block, slab);
-    MultiplyBlocks(&scores.pairs[4 * block], q, columns);
-    if (T::kDelta) MultiplyBlocks(&overlaps.pairs[4 * block], k, columns);
-    decay_over(block, earlier);
+  for (int block = Block - 1; block >= 0; --block) {
+    const Fragment columns = LoadSlab(stage.keys, block, slab);
+    if (T::kOutputs) MultiplyBlocks(&products.scores.pairs[4 * block], q, columns);
+    if (T::kDelta) MultiplyBlocks(&products.overlaps.pairs[4 * block], k, columns);
+    DecayOver(scratch, block, slab, earlier);
     q = MakeFragment([&](int p) { return Unpack(block_q.pairs[p]) * earlier[p / 2]; });
     k = MakeFragment([&](int p) { return Unpack(block_k.pairs[p]) * earlier[p / 2]; });
   }
-  StoreSlab(q, stage.queries, slab);
-  if (T::kDelta) StoreSlab(k, stage.gates, slab);
 
-  float2 later[2] = {{1, 1}, {1, 1}};
-#pragma unroll
-  for (int block = 1; block < kBlocks; ++block) {
-    if (block > Warp()) decay_over(block, later);
+  if (Block > 0) {
+    if (T::kOutputs) StoreSlab(q, stage.queries, slab);
+    if (T::kDelta) StoreSlab(k, stage.gates, slab);
   }
-  const Fragment ending = LoadSlab(scratch.keys, Warp(), slab);
-  const Fragment lost = T::kDelta ? LoadSlab(stage.keys, Warp(), slab) : Fragment{};
-  StoreSlab(MakeFragment([&](int p) {
-              const float2 key = Unpack(ending.pairs[p]);
-              return (T::kDelta ? key + Unpack(lost.pairs[p]) : key) * later[p / 2];
-            }),
-            stage.keys, slab);
+}
+
+// A copy for each warp has no branches, so its loads all start early.
+template <int Block, typename T>
+__device__ __forceinline__ void FinishBlock(const DiagonalBlock& diagonal, Stage<T>& stage,
+                                            ChannelScratch& scratch, Products& products) {
+  if constexpr (Block + 1 < kBlocks) {
+    if (Warp() != Block) return FinishBlock<Block + 1>(diagonal, stage, scratch, products);
+  }
+#pragma unroll
+  for (int p = 0; p < kPairs; ++p) {
+    const bool mine = p / 4 == Block;
+    products.scores.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::scores) : float2{};
+    products.overlaps.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::overlaps) : float2{};
+  }
+#pragma unroll 1
+  for (int slab = 0; slab < kSlabs; ++slab)
+    DecaySlabAcrossBlocks<Block>(slab, stage, scratch, products);
 }
 
 }  // namespace internal
 
-// Finds the decayed lower triangles of Q K^T (`scores`) and, for the delta rule, K K^T (`overlaps`).
-// Leaves Q * exp(G) in the stage's queries, K * exp(G_C - G) in its keys, K * exp(G) in its gates,
-// and exp(G_C) in its chunk_decay. No warp may still be using `scratch`.
+using internal::DiagonalBlock;
+
+// The first of three steps. No warp may still be using `scratch`.
 template <typename T>
-__device__ __forceinline__ void ApplyChannelDecay(const OperatorView& op, int head, int tokens,
-                                                  Stage<T>& stage, ChannelScratch& scratch,
-                                                  Accumulator& scores, Accumulator& overlaps) {
-  internal::DiagonalBlock diagonal{};
+__device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& spec, float rate,
+                                                           int tokens, Stage<T>& stage,
+                                                           ChannelScratch& scratch,
+                                                           Products& products) {
+  DiagonalBlock diagonal{};
+  const auto within_block = [&]<Gate Kind>() {
 #pragma unroll 1
-  for (int slab = 0; slab < internal::kKeyBlocks; ++slab) {
-    internal::DecayWithinBlock(op, head, tokens, slab, stage, scratch, diagonal);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      internal::DecaySlabWithinBlock<Kind>(spec, rate, tokens, slab, stage, scratch, diagonal,
+                                           products);
+    }
+  };
+  if (!T::kDelta || spec.gate == Gate::kLog) {
+    within_block.template operator()<Gate::kLog>();
+  } else if (spec.gate == Gate::kSoftplus) {
+    within_block.template operator()<Gate::kSoftplus>();
+  } else {
+    within_block.template operator()<Gate::kBounded>();
   }
-#pragma unroll
-  for (int p = 0; p < kPairs; ++p) {
-    const bool mine = p / 4 == Warp();
-    scores.pairs[p] = mine ? diagonal.Pair(p % 4, &internal::Square::scores) : float2{};
-    overlaps.pairs[p] = mine ? diagonal.Pair(p % 4, &internal::Square::overlaps) : float2{};
-  }
+  return diagonal;
+}
+
+// The second completes the products, decayed and lower-triangular. It leaves Q * exp(G) in the
+// stage's queries, K * exp(G) in its gates, and exp(G_C) in its chunk_decay.
+template <typename T>
+__device__ __forceinline__ void DecayAcrossBlocks(const DiagonalBlock& diagonal, Stage<T>& stage,
+                                                  ChannelScratch& scratch, Products& products) {
   SyncWarpgroup();
 
-  static_assert(kKeyDim == kWarpgroup);
   float log_decay = 0;
 #pragma unroll
   for (const auto& block : scratch.block_log_decay) log_decay += block[Thread()];
   stage.chunk_decay[Thread()] = Exp2(log_decay);
-#pragma unroll 1
-  for (int slab = 0; slab < internal::kKeyBlocks; ++slab) {
-    internal::DecayAcrossBlocks(slab, stage, scratch, scores, overlaps);
+  internal::FinishBlock<0>(diagonal, stage, scratch, products);
+}
+
+// The last step leaves K * exp(G_C - G) in the stage's keys. Every warp must have finished the second.
+template <typename T>
+__device__ __forceinline__ void DecayKeysToEnd(Stage<T>& stage, const ChannelScratch& scratch) {
+  if (Warp() == kBlocks - 1) return;
+#pragma unroll 2
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const Fragment keys = LoadSlab(stage.keys, Warp(), slab);
+    Fragment remainders = {};
+    if constexpr (T::kDelta) remainders = LoadSlab(stage.key_remainders, Warp(), slab);
+    float2 later[2] = {{1, 1}, {1, 1}};
+#pragma unroll
+    for (int block = 1; block < kBlocks; ++block) {
+      if (block > Warp()) internal::DecayOver(scratch, block, slab, later);
+    }
+    internal::StoreKeys(stage, slab, [&](int p) {
+      const float2 key = Unpack(keys.pairs[p]);
+      return (T::kDelta ? key + Unpack(remainders.pairs[p]) : key) * later[p / 2];
+    });
   }
 }
 

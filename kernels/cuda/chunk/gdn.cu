@@ -3,7 +3,6 @@
 
 namespace rondo::cuda::chunk {
 
-template cudaError_t Launch<Traits<true, false, 1>>(const Arguments&, cudaStream_t);
-template cudaError_t Launch<Traits<true, false, 2>>(const Arguments&, cudaStream_t);
+template cudaError_t LaunchFamily<true, false>(const Arguments&, Pass, cudaStream_t);
 
 }  // namespace rondo::cuda::chunk

@@ -3,7 +3,6 @@
 
 namespace rondo::cuda::chunk {
 
-template cudaError_t Launch<Traits<false, true, 1>>(const Arguments&, cudaStream_t);
-template cudaError_t Launch<Traits<false, true, 2>>(const Arguments&, cudaStream_t);
+template cudaError_t LaunchFamily<false, true>(const Arguments&, Pass, cudaStream_t);
 
 }  // namespace rondo::cuda::chunk

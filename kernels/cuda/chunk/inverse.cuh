@@ -1,8 +1,8 @@
 // Inverts I + L for a strictly lower-triangular 64 x 64 L, in one warpgroup.
 //
-// Each warp inverts its 16 x 16 diagonal block by substitution in fp32, and then finds the rest of
-// its rows by block substitution in tf32. A power series would be shorter, but its terms explode
-// when keys repeat.
+// Each warp inverts its two 8 x 8 squares on the diagonal by substitution in fp32, and then finds
+// the rest of its rows by block substitution in tf32. A power series would be shorter, but its
+// terms explode when keys repeat.
 #pragma once
 
 #include "kernels/cuda/chunk/stage.cuh"
@@ -13,33 +13,40 @@ namespace internal {
 // The tensor core would truncate instead.
 __device__ __forceinline__ uint32_t RoundToTf32(float x) { return __float_as_uint(x) + 0x1000; }
 
-// sum += a * (one block of `matrix`), for blocks of four pairs. The instruction wants a thread's two
-// columns of `a` four apart, not side by side; taking the rows of `matrix` in the same order makes
-// that right.
+// Sixteen rows of 8 columns gain a * (the 8 x 8 square of `matrix` that starts at `row`, `column`).
+// The instruction wants a thread's two columns of `a` four apart, not side by side; taking the rows
+// of `matrix` in the same order makes that right.
+__device__ __forceinline__ void MultiplySquare(float2* sum, const float2* a,
+                                               const InverseScratch& matrix, int row, int column) {
+  const auto b = [&](int i) {
+    return RoundToTf32(matrix[row + PairColumn(0) + i][column + Lane() / 4]);
+  };
+  cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(
+      sum[0].x, sum[0].y, sum[1].x, sum[1].y, RoundToTf32(a[0].x), RoundToTf32(a[1].x),
+      RoundToTf32(a[0].y), RoundToTf32(a[1].y), b(0), b(1), sum[0].x, sum[0].y, sum[1].x, sum[1].y);
+}
+
+// sum += a * (one block of `matrix`), for blocks of four pairs.
 __device__ __forceinline__ void MultiplyTf32(float2* sum, const float2* a,
                                              const InverseScratch& matrix, int row, int column) {
 #pragma unroll
   for (int inner = 0; inner < 4; inner += 2) {
 #pragma unroll
     for (int outer = 0; outer < 4; outer += 2) {
-      const float* b = &matrix[row * kBlock + PairColumn(inner)][column * kBlock + outer * 4 + Lane() / 4];
-      float2& top = sum[outer];
-      float2& bottom = sum[outer + 1];
-      cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(
-          top.x, top.y, bottom.x, bottom.y, RoundToTf32(a[inner].x), RoundToTf32(a[inner + 1].x),
-          RoundToTf32(a[inner].y), RoundToTf32(a[inner + 1].y), RoundToTf32(b[0]),
-          RoundToTf32(b[std::extent_v<InverseScratch, 1>]), top.x, top.y, bottom.x, bottom.y);
+      MultiplySquare(sum + outer, a + inner, matrix, row * kBlock + inner * 4,
+                     column * kBlock + outer * 4);
     }
   }
 }
 
-// In place. A lane solves for one column.
-__device__ __forceinline__ void InvertDiagonalBlock(InverseScratch& matrix) {
-  const int first = Warp() * kBlock;
-  const int column = Lane() % kBlock;
-  float x[kBlock];
+// The warp's two 8 x 8 squares on the diagonal, in place. A lane solves for one column.
+__device__ __forceinline__ void InvertDiagonalSquares(InverseScratch& matrix) {
+  const unsigned lane = Fresh(Lane());
+  const int first = Warp() * kBlock + (lane & 8);
+  const int column = lane % 8;
+  float x[8];
 #pragma unroll
-  for (int i = 0; i < kBlock; ++i) {
+  for (int i = 0; i < 8; ++i) {
     x[i] = i == column ? 1 : 0;
 #pragma unroll
     for (int j = 0; j < i; j += 4) {
@@ -50,9 +57,28 @@ __device__ __forceinline__ void InvertDiagonalBlock(InverseScratch& matrix) {
     }
   }
   __syncwarp();
-  if (Lane() >= kBlock) return;
+  if (lane >= kBlock) return;
 #pragma unroll
-  for (int i = 0; i < kBlock; ++i) matrix[first + i][first + column] = x[i];
+  for (int i = 0; i < 8; ++i) matrix[first + i][first + column] = x[i];
+}
+
+// The warp's 16 x 16 block on the diagonal, in place. With A and C the inverted squares and B the
+// one below A, that one becomes -C B A.
+__device__ __forceinline__ void InvertDiagonalBlock(InverseScratch& matrix) {
+  InvertDiagonalSquares(matrix);
+  __syncwarp();
+  const int first = Warp() * kBlock;
+  const auto place = [&](int p) -> float2& {
+    return reinterpret_cast<float2&>(matrix[PairRow(p)][first + PairColumn(p)]);
+  };
+  const float2 c[2] = {{}, place(3) * -1};
+  float2 cb[2] = {};
+  float2 cba[2] = {};
+  MultiplySquare(cb, c, matrix, first + 8, first);
+  MultiplySquare(cba, cb, matrix, first, first);
+  __syncwarp();
+  place(1) = cba[1];
+  place(2) = {};
 }
 
 }  // namespace internal
@@ -69,7 +95,8 @@ __device__ __forceinline__ void InvertUnitLower(Accumulator& tile, InverseScratc
   internal::InvertDiagonalBlock(scratch);
   SyncWarpgroup();
 
-  // With D the inverted diagonal blocks, a row of blocks X has X_j = -(sum over m > j of X_m L_mj) D_j.
+  // With D the inverted diagonal blocks, a row of blocks X has X_j = -(sum over m > j of X_m L_mj)
+  // D_j.
   tile = {};
 #pragma unroll
   for (int j = kBlocks - 1; j >= 0; --j) {
@@ -83,7 +110,8 @@ __device__ __forceinline__ void InvertUnitLower(Accumulator& tile, InverseScratc
     }
     if (j < Warp()) internal::MultiplyTf32(block, sum, scratch, j, j);
 #pragma unroll
-    for (int m = j - 1; m >= 0; --m) internal::MultiplyTf32(&tile.pairs[4 * m], block, scratch, j, m);
+    for (int m = j - 1; m >= 0; --m)
+      internal::MultiplyTf32(&tile.pairs[4 * m], block, scratch, j, m);
   }
 }
 

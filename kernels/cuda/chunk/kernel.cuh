@@ -24,37 +24,50 @@
 #include "kernels/cuda/chunk/load.cuh"
 #include "kernels/cuda/chunk/prepare.cuh"
 #include "kernels/cuda/chunk/scan.cuh"
+#include "kernels/cuda/chunk/task.cuh"
 
 namespace rondo::cuda::chunk {
 
 template <typename T>
-inline constexpr int kThreads = (2 + T::kBands) * kWarpgroup;
+inline constexpr int kThreads = (1 + T::kPreparers + T::kBands) * kWarpgroup;
 
-// Registers a thread, by role. They add up to no more than the block is launched with.
-template <typename T>
+// Registers a thread, by role.
 struct Registers {
-  static constexpr int kAtLaunch = 65536 / kThreads<T> / 8 * 8;
-  static constexpr int kLoad = T::kBands == 1 ? 56 : T::kChannelDecay ? 24 : 40;
-  static constexpr int kPrepare = T::kBands == 1 ? 216 : T::kChannelDecay ? 136 : 104;
-  static constexpr int kScan = T::kBands == 1 ? 232 : T::kChannelDecay ? 176 : 184;
-  static_assert(kLoad + kPrepare + T::kBands * kScan <= kAtLaunch * (2 + T::kBands));
-
-  template <int Count>
-  static __device__ __forceinline__ void Set() {
-    if constexpr (Count < kAtLaunch) {
-      cutlass::arch::warpgroup_reg_dealloc<Count>();
-    } else {
-      cutlass::arch::warpgroup_reg_alloc<Count>();
-    }
-  }
+  int load;
+  int prepare;
+  int scan;
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads<T>, 1) ChunkScan(const __grid_constant__ Arguments arguments) {
+constexpr Registers RegistersOf() {
+  if (T::kPreparers == 2) return {.load = 32, .prepare = 144, .scan = 192};
+  if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
+  if (T::kBands == 1) return {.load = 56, .prepare = 216, .scan = 232};
+  if (T::kChannelDecay) return {.load = 24, .prepare = 136, .scan = 176};
+  if (T::kDelta) return {.load = 24, .prepare = 120, .scan = 184};
+  return {.load = 40, .prepare = 104, .scan = 184};
+}
+
+// Trades the warpgroup's equal share of the block's registers for `Count`.
+template <typename T, int Count>
+__device__ __forceinline__ void SetRegisters() {
+  constexpr int kShare = 65536 / kThreads<T> / 8 * 8;
+  constexpr Registers kAll = RegistersOf<T>();
+  static_assert(kAll.load + T::kPreparers * kAll.prepare + T::kBands * kAll.scan <=
+                kShare * kThreads<T> / kWarpgroup);
+  if constexpr (Count < kShare) {
+    cutlass::arch::warpgroup_reg_dealloc<Count>();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Count>();
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads<T>, 1)
+    ChunkScan(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(memory);
   const Batch& batch = arguments.batch;
-  const OperatorSpec& spec = batch.op.spec;
 
   if (threadIdx.x < Shared<T>::kStages) {
     Stage<T>& stage = shared.stages[threadIdx.x];
@@ -63,41 +76,61 @@ __global__ void __launch_bounds__(kThreads<T>, 1) ChunkScan(const __grid_constan
     stage.consumed.init(T::kBands * kWarpgroup);
     FenceAsync();
   }
+  if (threadIdx.x == 2 * kWarpgroup) cute::prefetch_tma_descriptor(&arguments.records);
   if (threadIdx.x == kWarpgroup) {
-    const int blocks_per_segment = spec.value_heads * spec.value_dim / (T::kBands * kTile);
-    const int first_row = blockIdx.x % blocks_per_segment * T::kBands * kTile;
-    shared.task = {.segment = batch.segments[blockIdx.x / blocks_per_segment],
-                   .first_row = first_row,
-                   .head = first_row / spec.value_dim};
+    shared.task = FindTask<T>(arguments);
+    shared.turn.init(kWarpgroup);
   }
   const Task& task = shared.task;
   __syncthreads();
 
-  using Budget = Registers<T>;
   const int role = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (role == 0) {
-    Budget::template Set<Budget::kLoad>();
+    SetRegisters<T, RegistersOf<T>().load>();
     Load(arguments, task, shared);
-  } else if (role == 1) {
-    Budget::template Set<Budget::kPrepare>();
-    Prepare(batch.op, task, shared);
+  } else if (role <= T::kPreparers) {
+    SetRegisters<T, RegistersOf<T>().prepare>();
+    Prepare(batch.op, task, T::kPreparers == 1 ? 0 : role - 1, shared);
   } else {
-    Budget::template Set<Budget::kScan>();
-    Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 2).Run(shared);
+    SetRegisters<T, RegistersOf<T>().scan>();
+    Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
   }
 }
 
 template <typename T>
-cudaError_t Launch(const Arguments& arguments, cudaStream_t stream) {
+cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T>);
   static_assert(kBytes <= 227 * 1024);
   const cudaError_t error =
       cudaFuncSetAttribute(ChunkScan<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (error != cudaSuccess) return error;
-  const Batch& batch = arguments.batch;
-  const int blocks = batch.num_segments * (batch.op.slot.rows / (T::kBands * kTile));
-  ChunkScan<T><<<blocks, kThreads<T>, kBytes, stream>>>(arguments);
+  ChunkScan<T><<<bands / T::kBands, kThreads<T>, kBytes, stream>>>(arguments);
   return cudaGetLastError();
+}
+
+template <bool Delta, bool ChannelDecay>
+cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream) {
+  const auto& [records, batch, split] = arguments;
+  const OperatorSpec& spec = batch.op.spec;
+  const auto launch = [&]<Pass Kind>(int64_t bands) {
+    if (PairsBands(spec, batch.gpu, bands)) {
+      return Launch<Traits<Delta, ChannelDecay, Kind, 2>>(arguments, bands, stream);
+    }
+    if constexpr (!Delta && !ChannelDecay && Kind == Pass::kScan) {
+      const bool pairs_heads =
+          spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0;
+      if (pairs_heads && bands > batch.gpu.multiprocessors) {
+        return Launch<Traits<Delta, ChannelDecay, Kind, 2, 2>>(arguments, bands, stream);
+      }
+    }
+    return Launch<Traits<Delta, ChannelDecay, Kind, 1>>(arguments, bands, stream);
+  };
+  if (pass == Pass::kSummary) {
+    return launch.template operator()<Pass::kSummary>((split.spans - 1) * spec.value_heads *
+                                                      SummaryRows(spec) / kBandRows);
+  }
+  return launch.template operator()<Pass::kScan>(batch.op.slot.rows / kBandRows *
+                                                 batch.num_segments * split.spans);
 }
 
 }  // namespace rondo::cuda::chunk

@@ -5,25 +5,30 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/cuda/chunk/split.h"
+#include "kernels/round_up.h"
+
 namespace rondo::cuda {
 namespace {
 
 using chunk::kBandRows;
-using chunk::Traits;
+using chunk::Pass;
 
 // Through the runtime, so that the program loads without a driver.
 PFN_cuTensorMapEncodeTiled_v12000 FindMapEncoder() {
   void* function = nullptr;
-  const cudaError_t error =
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-  return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function) : nullptr;
+  const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                             12000, cudaEnableDefault);
+  return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)
+                              : nullptr;
 }
 
 cudaError_t MapRecords(const Batch& batch, CUtensorMap& map) {
   static const auto encode = FindMapEncoder();
   if (encode == nullptr) return cudaErrorSymbolNotFound;
   const auto record_bytes = static_cast<cuuint64_t>(batch.op.record.input_bytes);
-  const cuuint64_t sizes[] = {record_bytes / 2, static_cast<cuuint64_t>(std::max(batch.num_tokens, 1))};
+  const cuuint64_t sizes[] = {record_bytes / 2,
+                              static_cast<cuuint64_t>(std::max(batch.num_tokens, 1))};
   const cuuint32_t box[] = {kBandRows, kChunkTokens};
   const cuuint32_t steps[] = {1, 1};
   const CUresult result =
@@ -33,21 +38,21 @@ cudaError_t MapRecords(const Batch& batch, CUtensorMap& map) {
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-template <bool Delta, bool ChannelDecay>
-cudaError_t LaunchFamily(const chunk::Arguments& arguments, const Gpu& gpu, cudaStream_t stream) {
-  const Batch& batch = arguments.batch;
-  const OperatorSpec& spec = batch.op.spec;
-  // Two bands in a block share its preparation, but alone a band is quicker.
-  const bool crowded = batch.num_segments * batch.op.slot.rows / kBandRows > gpu.multiprocessors;
-  if (crowded && spec.value_dim % (2 * kBandRows) == 0) {
-    return chunk::Launch<Traits<Delta, ChannelDecay, 2>>(arguments, stream);
+cudaError_t LaunchPass(const chunk::Arguments& arguments, Pass pass, cudaStream_t stream) {
+  switch (arguments.batch.op.spec.family) {
+    case Family::kKda:
+      return chunk::LaunchFamily<true, true>(arguments, pass, stream);
+    case Family::kGdn:
+      return chunk::LaunchFamily<true, false>(arguments, pass, stream);
+    case Family::kGla:
+      return chunk::LaunchFamily<false, true>(arguments, pass, stream);
+    case Family::kSimpleGla:
+    case Family::kSsd:
+      return chunk::LaunchFamily<false, false>(arguments, pass, stream);
+    case Family::kDiagonal:
+      break;
   }
-  if constexpr (!Delta && !ChannelDecay) {
-    if (crowded && spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0) {
-      return chunk::Launch<Traits<Delta, ChannelDecay, 2, 2>>(arguments, stream);
-    }
-  }
-  return chunk::Launch<Traits<Delta, ChannelDecay, 1>>(arguments, stream);
+  return cudaErrorInvalidValue;
 }
 
 }  // namespace
@@ -58,24 +63,24 @@ bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu) {
          spec.value_dim % kBandRows == 0;
 }
 
-cudaError_t LaunchChunkScan(const Batch& batch, const Gpu& gpu, cudaStream_t stream) {
+cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream) {
   chunk::Arguments arguments = {.batch = batch};
   const cudaError_t error = MapRecords(batch, arguments.records);
-  if (error != cudaSuccess) return error;
-  switch (batch.op.spec.family) {
-    case Family::kKda:
-      return LaunchFamily<true, true>(arguments, gpu, stream);
-    case Family::kGdn:
-      return LaunchFamily<true, false>(arguments, gpu, stream);
-    case Family::kGla:
-      return LaunchFamily<false, true>(arguments, gpu, stream);
-    case Family::kSimpleGla:
-    case Family::kSsd:
-      return LaunchFamily<false, false>(arguments, gpu, stream);
-    case Family::kDiagonal:
-      break;
-  }
-  return cudaErrorInvalidValue;
+  return error == cudaSuccess ? LaunchPass(arguments, Pass::kScan, stream) : error;
+}
+
+cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, Slot workspace,
+                                 cudaStream_t stream) {
+  // Rounding spans up to whole chunks can leave fewer of them.
+  const int span_tokens = RoundUp(CeilDiv(batch.longest_segment, spans), kChunkTokens);
+  chunk::Arguments arguments = {.batch = batch,
+                                .split = {.spans = CeilDiv(batch.longest_segment, span_tokens),
+                                          .span_tokens = span_tokens,
+                                          .workspace = workspace}};
+  cudaError_t error = MapRecords(batch, arguments.records);
+  if (error == cudaSuccess) error = LaunchPass(arguments, Pass::kSummary, stream);
+  if (error == cudaSuccess) error = chunk::LaunchChain(batch, arguments.split, stream);
+  return error == cudaSuccess ? LaunchPass(arguments, Pass::kScan, stream) : error;
 }
 
 }  // namespace rondo::cuda

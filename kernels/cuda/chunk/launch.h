@@ -11,23 +11,59 @@ namespace rondo::cuda::chunk {
 inline constexpr int kKeyDim = 128;
 inline constexpr int kBandRows = 64;
 
+// What a launch finds: outputs and final states, or the summaries of a split segment's spans.
+enum class Pass { kScan, kSummary };
+
 // A block advances `Bands` bands of 64 rows of state. They belong to `Heads` value heads, which
 // share one key head.
-template <bool Delta, bool ChannelDecay, int Bands, int Heads = 1>
+template <bool Delta, bool ChannelDecay, Pass Kind, int Bands, int Heads = 1>
 struct Traits {
   static constexpr bool kDelta = Delta;
   static constexpr bool kChannelDecay = ChannelDecay;
+  static constexpr bool kOutputs = Kind == Pass::kScan;
   static constexpr int kBands = Bands;
   static constexpr int kHeads = Heads;
-  static_assert(Heads == 1 || (Heads == Bands && !Delta && !ChannelDecay));
+  // The delta rule's preparation is slower than its scan. A lone band leaves the registers for a
+  // second preparing warpgroup, and the two take chunks in turn.
+  static constexpr int kPreparers = Delta && Bands == 1 ? 2 : 1;
+  static_assert(Heads == 1 || (Heads == Bands && !Delta && !ChannelDecay && kOutputs));
 };
+
+// Two bands in a block share its preparation, but alone a band is quicker.
+constexpr bool PairsBands(const OperatorSpec& spec, const Gpu& gpu, int64_t bands) {
+  return bands > gpu.multiprocessors && spec.value_dim % (2 * kBandRows) == 0;
+}
+
+// See split.h. The workspace holds each span's starting state, and then each span's summary.
+struct Split {
+  int spans = 1;
+  int span_tokens;  // Of all but the last.
+  Slot workspace;
+};
+
+// A head's summary is E above M. Each row of it is an ordinary row of state: those of E start from
+// zero, and those of M start from the identity and see values of zero.
+constexpr int SummaryRows(const OperatorSpec& spec) { return spec.value_dim + kKeyDim; }
+
+constexpr float* StartOf(const Batch& batch, const Split& split, int span) {
+  return StateIn(batch.pool, split.workspace) + span * batch.op.slot.rows * kKeyDim;
+}
+
+constexpr float* SummaryOf(const Batch& batch, const Split& split, int span, int head) {
+  const OperatorSpec& spec = batch.op.spec;
+  return StartOf(batch, split, split.spans) +
+         int64_t{span * spec.value_heads + head} * SummaryRows(spec) * kKeyDim;
+}
 
 struct Arguments {
   CUtensorMap records;  // [token, 16-bit element], in boxes of a panel.
   Batch batch;
+  Split split;
 };
 
-template <typename T>
-cudaError_t Launch(const Arguments& arguments, cudaStream_t stream);
+template <bool Delta, bool ChannelDecay>
+cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream);
+
+cudaError_t LaunchChain(const Batch& batch, const Split& split, cudaStream_t stream);
 
 }  // namespace rondo::cuda::chunk

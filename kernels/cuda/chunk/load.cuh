@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
+#include "kernels/cuda/chunk/quick_gates.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
 #include "kernels/cuda/element.cuh"
 #include "kernels/gates.h"
@@ -19,25 +20,33 @@ template <typename T>
 __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task& task, int head,
                                                  int chunk) {
   const OperatorView& op = batch.op;
-  const DType dtype = op.spec.dtype;
-  const int first = chunk * kTile + 2 * Lane();
+  const DType dtype = op.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
+  const int first = chunk * kTile + 2 * Fresh(Lane());
   uint32_t g[2] = {};
   uint32_t beta[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int token = task.segment.first_token + min(first + i, task.segment.num_tokens - 1);
+    const int token = task.first_token + min(first + i, task.tokens - 1);
     const std::byte* record = batch.input + token * op.record.input_bytes;
     if (!T::kChannelDecay) g[i] = LoadBits(dtype, record + op.record.gate, head);
     if (T::kDelta) beta[i] = LoadBits(dtype, record + op.record.beta, head);
   }
   const GateParameters gate = LoadGateParameters(op, head, head);
   const auto gates_of = [&](int i) -> HeadGates {
-    if (first + i >= task.segment.num_tokens) return {};
-    if (T::kChannelDecay) return {0, Beta(op.spec, ToFloat(dtype, beta[i]))};
-    const HeadGates gates = GatesOfHead(op.spec, gate, ToFloat(dtype, g[i]), ToFloat(dtype, beta[i]));
+    if (first + i >= task.tokens) return {};
+    const float raw = ToFloat(dtype, g[i]);
+    HeadGates gates = {.log_decay = 0, .beta = 1};
+    if (T::kDelta) gates.beta = op.spec.beta_scale * Sigmoid2(ToFloat(dtype, beta[i]) * kLog2E);
+    if (T::kChannelDecay) return gates;
+    if (!T::kDelta && op.spec.family == Family::kSsd) {
+      gates.beta = StepSize(op.spec, gate.bias * kLog2E, raw);
+      gates.log_decay = -gate.rate * kLog2E * gates.beta;
+    } else {
+      gates.log_decay = LogDecay2(op.spec.gate, op.spec, gate.rate, gate.bias * kLog2E, raw);
+    }
     // fp32 has no decay below 2^-128 anyway. The limit keeps the running sum small enough that the
     // gates after a cliff still count in it.
-    return {fmaxf(gates.log_decay * kLog2E, -128), gates.beta};
+    return {fmaxf(gates.log_decay, -128), gates.beta};
   };
   const HeadGates even = gates_of(0);
   const HeadGates odd = gates_of(1);
@@ -72,25 +81,30 @@ __device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scal
   if (Lane() == 31) stage.chunk_decay[head] = decays.y;
 }
 
+// Calls visit(panel, column, row) for each of a chunk's tiles in the map of the records.
+template <typename T, typename Visit>
+__device__ __forceinline__ void ForEachTile(const OperatorView& op, const Task& task, int chunk,
+                                            Stage<T>& stage, Visit visit) {
+  const auto tiles = [&]<int N>(Panel(&panels)[N], int64_t offset, int first_element) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      visit(panels[i], static_cast<int>(offset) / 2 + first_element + i * kTile, task.first_token + chunk * kTile);
+    }
+  };
+  if (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
+  tiles(stage.keys, op.record.key, task.key_head * kKeyDim);
+  if constexpr (T::kChannelDecay) tiles(stage.gates, op.record.gate, task.head * kKeyDim);
+  if (T::kOutputs || task.transition_row < 0) tiles(stage.values, op.record.value, task.first_row);
+}
+
 template <typename T>
 __device__ __forceinline__ void StartCopies(const Arguments& arguments, const Task& task, int chunk,
                                             Stage<T>& stage) {
-  const OperatorView& op = arguments.batch.op;
-  const auto copy = [&]<int N>(Panel(&panels)[N], int64_t offset, int first_element) {
-    stage.loaded.expect_transaction(sizeof(panels));
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      cute::SM90_TMA_LOAD_2D::copy(&arguments.records, reinterpret_cast<uint64_t*>(&stage.loaded),
-                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   &panels[i], offset / 2 + first_element + i * kTile,
-                                   task.segment.first_token + chunk * kTile);
-    }
-  };
-  const int key_head = task.head / (op.spec.value_heads / op.spec.key_heads);
-  copy(stage.queries, op.record.query, key_head * kKeyDim);
-  copy(stage.keys, op.record.key, key_head * kKeyDim);
-  if constexpr (T::kChannelDecay) copy(stage.gates, op.record.gate, task.head * kKeyDim);
-  copy(stage.values, op.record.value, task.first_row);
+  ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& panel, int column, int row) {
+    stage.loaded.expect_transaction(sizeof(Panel));
+    cute::SM90_TMA_LOAD_2D::copy(&arguments.records, reinterpret_cast<uint64_t*>(&stage.loaded),
+                                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), &panel, column, row);
+  });
 }
 
 template <typename T>
@@ -99,7 +113,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
   constexpr int kStages = Shared<T>::kStages;
   if (Warp() >= kStages) return;
   Stage<T>& stage = shared.stages[Warp()];
-  for (int chunk = Warp(); chunk < task.chunks(); chunk += kStages) {
+  for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
     // The first copies need not wait for the gates; later, the gates need not wait for the stage.
     if (chunk < kStages && Lane() == 0) StartCopies(arguments, task, chunk, stage);
     GatePair gates[T::kHeads];
@@ -108,6 +122,12 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
     }
     if (chunk >= kStages) {
+      // With only two stages, preparation waits for these copies. From the L2 cache they are quicker.
+      if (kStages == 2 && Lane() == 0) {
+        ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& /*panel*/, int column, int row) {
+          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.records, column, row);
+        });
+      }
       stage.consumed.wait(shared.ParityOf(chunk - kStages));
       if (Lane() == 0) StartCopies(arguments, task, chunk, stage);
     }

@@ -12,7 +12,7 @@ namespace rondo::cuda::chunk {
 // segment's end, which hold whatever came next in the batch.
 template <typename T>
 __device__ __forceinline__ void CleanInputs(DType dtype, int tokens, Stage<T>& stage) {
-  if (dtype == DType::kBf16 && tokens == kTile) return;
+  if (dtype == DType::kBf16 && tokens >= kTile) return;
   const auto clean = [&]<int N>(Panel(&panels)[N]) {
 #pragma unroll 4
     for (int i = Thread(); i < N * kTile * 8; i += kWarpgroup) {
@@ -26,36 +26,23 @@ __device__ __forceinline__ void CleanInputs(DType dtype, int tokens, Stage<T>& s
       }
     }
   };
-  clean(stage.queries);
+  if (T::kOutputs) clean(stage.queries);
   clean(stage.keys);
   clean(stage.values);
   FenceAsync();
   SyncWarpgroup();
 }
 
-// A number for each of a thread's two rows.
-struct RowScales {
-  float of_half[2];
-
-  __device__ float operator[](int pair) const { return of_half[pair % 2]; }
-};
-
-// The sums of squares are the diagonal of X X^T.
-__device__ __forceinline__ RowScales InverseNorms(Panel (&panels)[2]) {
-  float2 gram[4] = {};
+__device__ __forceinline__ RowValues InverseNorms(RowValues squares) {
 #pragma unroll
-  for (int slab = 0; slab < kKeyDim / kBlock; ++slab) {
-    const Fragment x = LoadBlock(panels[slab / kBlocks], Warp(), slab % kBlocks);
-    MultiplyBlocks(gram, x, x);
+  for (float& sum : squares.of_half) {
+    sum += __shfl_xor_sync(~0U, sum, 1);
+    sum = InverseNorm(sum + __shfl_xor_sync(~0U, sum, 2));
   }
-  const int row = Lane() / 4;
-  const auto of = [&](float2 pair) {
-    return InverseNorm(__shfl_sync(~0U, row % 2 == 0 ? pair.x : pair.y, row * 4 + row / 2));
-  };
-  return {of(gram[0]), of(gram[3])};
+  return squares;
 }
 
-__device__ __forceinline__ void ScaleEntries(float* vector, const RowScales& scales) {
+__device__ __forceinline__ void ScaleEntries(float* vector, const RowValues& scales) {
   if (Lane() % 4 != 0) return;
   vector[PairRow(0)] *= scales[0];
   vector[PairRow(1)] *= scales[1];
@@ -69,13 +56,13 @@ __device__ __forceinline__ float2 DecayMask(const HeadVectors& vectors, int p) {
           PairColumn(p) < PairRow(p) ? Exp2(row - columns.y) : 0};
 }
 
-// T, from the decayed K K^T. With keys left as they arrived and n their inverse norms,
+// Turns the decayed K K^T into T. With keys left as they arrived and n their inverse norms,
 // T = (I + diag(beta n^2) K K^T)^-1 diag(beta n), and U gains the factor n that K lacks.
 template <typename T>
-__device__ __forceinline__ void PrepareInverse(Accumulator& overlaps, const RowScales& norms,
+__device__ __forceinline__ void FindInverse(Accumulator& overlaps, const RowValues& norms,
                                                Stage<T>& stage) {
   HeadVectors& vectors = stage.heads[0];
-  const RowScales weights = {vectors.beta[PairRow(0)] * norms[0] * norms[0],
+  const RowValues weights = {vectors.beta[PairRow(0)] * norms[0] * norms[0],
                              vectors.beta[PairRow(1)] * norms[1] * norms[1]};
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) overlaps.pairs[p] = overlaps.pairs[p] * weights[p];
@@ -85,62 +72,135 @@ __device__ __forceinline__ void PrepareInverse(Accumulator& overlaps, const RowS
 
   InvertUnitLower(overlaps, stage.inverse.scratch);
   ScaleColumns(overlaps, vectors.beta);
-  Operand high = Round(overlaps);
+}
+
+template <typename T>
+__device__ __forceinline__ void StoreInverse(const Accumulator& inverse, Stage<T>& stage) {
+  Operand high = Round(inverse);
   SyncWarpgroup();  // The terms replace the scratch.
   Store(high, stage.inverse.terms[0]);
-  Store(MakeOperand([&](int p) { return overlaps.pairs[p] - Unpack(high[p]); }), stage.inverse.terms[1]);
+  Store(MakeOperand([&](int p) { return inverse.pairs[p] - Unpack(high[p]); }),
+        stage.inverse.terms[1]);
 }
 
-template <typename T>
-__device__ __forceinline__ void PrepareChunk(const OperatorView& op, const Task& task, int tokens,
-                                             Stage<T>& stage, typename Shared<T>::Scratch& scratch) {
-  CleanInputs(op.spec.dtype, tokens, stage);
-  RowScales query_scales = {1, 1};
-  RowScales key_norms = {1, 1};
-  if constexpr (T::kDelta) {
-    query_scales = InverseNorms(stage.queries);
-    key_norms = InverseNorms(stage.keys);
-    ScaleEntries(stage.heads[0].query_scale, query_scales);
-  }
-  query_scales = {query_scales[0] * op.spec.q_scale, query_scales[1] * op.spec.q_scale};
-
-  Accumulator scores;
-  Accumulator overlaps;
-  if constexpr (T::kChannelDecay) {
-    ApplyChannelDecay(op, task.head, tokens, stage, scratch, scores, overlaps);
-    Store(MakeOperand([&](int p) { return scores.pairs[p] * query_scales[p]; }), stage.scores[0]);
-  } else {
-    BeginProducts();
-    MultiplyTransposed(scores, stage.queries, stage.keys);
-    if (T::kDelta) MultiplyTransposed(overlaps, stage.keys, stage.keys);
-    CommitProducts();
-    WaitProducts(scores);
-    if (T::kDelta) WaitProducts(overlaps);
+// A thread's share of the diagonal: one thread of each row has it all.
+__device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
+  const int row = Lane() / 4;
+  RowValues diagonal = {};
 #pragma unroll
-    for (int head = 0; head < T::kHeads; ++head) {
-      const HeadVectors& vectors = stage.heads[head];
-      Store(MakeOperand([&](int p) {
-              const float2 mask = DecayMask(vectors, p);
-              if (T::kDelta) overlaps.pairs[p] = overlaps.pairs[p] * mask;
-              const float2 score = scores.pairs[p] * query_scales[p] * mask;
-              return T::kDelta ? score : score * AtColumns(vectors.beta, p);
-            }),
-            stage.scores[head]);
+  for (int block = 0; block < kBlocks; ++block) {
+    if (block != Warp() || row / 2 != Lane() % 4) continue;
+    const float2 top = tile.pairs[4 * block];
+    const float2 bottom = tile.pairs[4 * block + 3];
+    diagonal = row % 2 == 0 ? RowValues{top.x, bottom.x} : RowValues{top.y, bottom.y};
+  }
+  return diagonal;
+}
+
+// With one decay a head, the products need no decay until afterwards.
+template <typename T>
+__device__ __forceinline__ void MultiplyInputs(Stage<T>& stage, Products& products) {
+  BeginProducts();
+  if (T::kOutputs) MultiplyTransposed(products.scores, stage.queries, stage.keys);
+  if (T::kDelta) MultiplyTransposed(products.overlaps, stage.keys, stage.keys);
+  CommitProducts();
+  if constexpr (T::kDelta) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (T::kOutputs) AddSquares(products.query_squares, LoadSlab(stage.queries, Warp(), slab));
+    }
+    WaitProducts(products.overlaps);
+    products.key_squares = DiagonalOf(products.overlaps);
+  }
+  if (T::kOutputs) WaitProducts(products.scores);
+}
+
+// P, for each head of the block. Also decays K K^T, since that takes the same mask.
+template <typename T>
+__device__ __forceinline__ void PrepareScores(float q_scale, Products& products, Stage<T>& stage) {
+  RowValues scales = {1, 1};
+  if constexpr (T::kDelta) {
+    scales = InverseNorms(products.query_squares);
+    ScaleEntries(stage.heads[0].query_scale, scales);
+  }
+  scales = {scales[0] * q_scale, scales[1] * q_scale};
+#pragma unroll
+  for (int head = 0; head < T::kHeads; ++head) {
+    const HeadVectors& vectors = stage.heads[head];
+    Store(MakeOperand([&](int p) {
+            const float2 score = products.scores.pairs[p] * scales[p];
+            if (T::kChannelDecay) return score;
+            const float2 mask = DecayMask(vectors, p);
+            if (!T::kDelta) return score * mask * AtColumns(vectors.beta, p);
+            products.overlaps.pairs[p] = products.overlaps.pairs[p] * mask;
+            return score * mask;
+          }),
+          stage.scores[head]);
+  }
+}
+
+// Calls `pass_turn` once the part that is heaviest in arithmetic is over.
+template <typename T, typename PassTurn>
+__device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rate, int tokens,
+                                             Stage<T>& stage, typename Shared<T>::Scratch& scratch,
+                                             PassTurn pass_turn) {
+  CleanInputs(spec.dtype, tokens, stage);
+  Products products;
+  products.query_squares = products.key_squares = {};
+  if constexpr (T::kChannelDecay) {
+    const DiagonalBlock diagonal = DecayWithinBlocks(spec, rate, tokens, stage, scratch, products);
+    pass_turn();
+    DecayAcrossBlocks(diagonal, stage, scratch, products);
+  } else if constexpr (T::kDelta || T::kOutputs) {
+    MultiplyInputs(stage, products);
+    pass_turn();
+  }
+
+  if constexpr (T::kOutputs) {
+    PrepareScores(spec.q_scale, products, stage);
+  } else if constexpr (T::kDelta && !T::kChannelDecay) {
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) {
+      products.overlaps.pairs[p] = products.overlaps.pairs[p] * DecayMask(stage.heads[0], p);
     }
   }
-  if constexpr (T::kDelta) PrepareInverse(overlaps, key_norms, stage);
+  
+  // The keys' last step needs a barrier on each side. The inversion has both, and idle warps between.
+  if constexpr (T::kDelta) {
+    FindInverse(products.overlaps, InverseNorms(products.key_squares), stage);
+    if constexpr (T::kChannelDecay) DecayKeysToEnd(stage, scratch);
+    StoreInverse(products.overlaps, stage);
+  } else if constexpr (T::kChannelDecay) {
+    SyncWarpgroup();
+    DecayKeysToEnd(stage, scratch);
+    SyncWarpgroup();
+  }
 }
 
 template <typename T>
-__device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task, Shared<T>& shared) {
-  for (int chunk = 0; chunk < task.chunks(); ++chunk) {
+__device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task, int preparer,
+                                        Shared<T>& shared) {
+  auto& scratch = shared.scratch[preparer];
+  float rate = 0;
+  if constexpr (T::kChannelDecay) {
+    static_assert(kKeyDim == kWarpgroup);
+    const GateParameters gate = LoadGateParameters(op, task.head, task.head * kKeyDim + Thread());
+    rate = gate.rate;
+    scratch.biases[Thread()] = gate.bias * kLog2E;
+    SyncWarpgroup();
+  }
+  const int tokens = task.tokens;
+  for (int chunk = preparer; chunk * kTile < tokens; chunk += T::kPreparers) {
     Stage<T>& stage = shared.StageOf(chunk);
+    // Side by side in the same part, two preparers would compete and then both stand idle.
+    if (T::kPreparers > 1 && chunk > 0) shared.turn.wait((chunk - 1) % 2);
     stage.loaded.wait(shared.ParityOf(chunk));
-    PrepareChunk(op, task, task.TokensIn(chunk), stage, shared.scratch);
+    PrepareChunk(op.spec, rate, tokens - chunk * kTile, stage, scratch, [&] {
+      if (T::kPreparers > 1) shared.turn.arrive();
+    });
     FenceAsync();
     stage.prepared.arrive();
-    // Frees the scratch, as the inversion's barriers have already done.
-    if (T::kChannelDecay && !T::kDelta) SyncWarpgroup();
+    
   }
 }
 

@@ -11,17 +11,18 @@ template <typename T>
 class Scanner {
  public:
   __device__ Scanner(const Batch& batch, const Task& task, int band)
-      : batch_(batch), task_(task), band_(band), head_(T::kHeads == 1 ? 0 : band) {}
+      : batch_(batch),
+        task_(task),
+        tokens_(task.tokens),
+        band_(band),
+        head_(T::kHeads == 1 ? 0 : band) {}
 
   __device__ __forceinline__ void Run(Shared<T>& shared) {
-    const Segment& segment = task_.segment;
-    if (segment.read_slot != kNoSlot) {
-      ForEachPair(segment.read_slot, [](const float2* from, float2& s) { s = *from; });
-    }
+    LoadState();
     const bool has_skip = !T::kDelta && !T::kChannelDecay && batch_.op.spec.family == Family::kSsd;
     const float skip = has_skip ? batch_.op.d[task_.head + head_] : 0;
 
-    for (int chunk = 0; chunk < task_.chunks(); ++chunk) {
+    for (int chunk = 0; chunk * kTile < tokens_; ++chunk) {
       Stage<T>& stage = shared.StageOf(chunk);
       // Rounding the state needs nothing from the stage, so it goes ahead of the wait.
       Operand state[2] = {Round(state_[0]), Round(state_[1])};
@@ -32,27 +33,50 @@ class Scanner {
       } else {
         AdvanceAdditive(stage, state, skip, output);
       }
-      WriteOutput(output, chunk, stage.values[band_]);
+      TokenPieces pieces;
+      if (T::kOutputs) pieces = TurnRound(output, stage.values[band_]);
+      WaitProducts(state_[0], state_[1]);
       FenceAsync();
       stage.consumed.arrive();
+      if (T::kOutputs) WriteOutput(pieces, chunk);
     }
-    ForEachPair(segment.write_slot, [](float2* to, const float2& s) { *to = s; });
+    float* final = task_.final;
+    ForEachPair([&](int row, int column, const float2& s) {
+      *reinterpret_cast<float2*>(final + row * kKeyDim + column) = s;
+    });
   }
 
  private:
   __device__ int first_row() const { return task_.first_row + band_ * kTile; }
 
+  // Calls visit(row among the block's, column, pair of state).
   template <typename Visit>
-  __device__ __forceinline__ void ForEachPair(Slot slot, Visit visit) {
-    float* rows = StateIn(batch_.pool, slot) + int64_t{first_row()} * kKeyDim;
+  __device__ __forceinline__ void ForEachPair(Visit visit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int p = 0; p < kPairs; ++p) {
-        float* pair = rows + PairRow(p) * kKeyDim + half * kTile + PairColumn(p);
-        visit(reinterpret_cast<float2*>(pair), state_[half].pairs[p]);
+        visit(band_ * kTile + PairRow(p), half * kTile + PairColumn(p), state_[half].pairs[p]);
       }
     }
+  }
+
+  __device__ __forceinline__ void LoadState() {
+    if (!T::kOutputs && task_.transition_row >= 0) {
+      ForEachPair([&](int row, int column, float2& s) {
+        const int one = task_.transition_row + row;
+        s = {column == one ? 1.0F : 0.0F, column + 1 == one ? 1.0F : 0.0F};
+      });
+    } else if (const float* initial = task_.initial; T::kOutputs && initial != nullptr) {
+      ForEachPair([&](int row, int column, float2& s) {
+        s = *reinterpret_cast<const float2*>(initial + row * kKeyDim + column);
+      });
+    }
+  }
+
+  __device__ __forceinline__ Fragment Values(Stage<T>& stage, int block) const {
+    if (!T::kOutputs && task_.transition_row >= 0) return {};
+    return LoadTransposedBlock(stage.values[band_], block);
   }
 
   __device__ __forceinline__ void DecayState(const Stage<T>& stage) {
@@ -67,7 +91,7 @@ class Scanner {
     }
   }
 
-  // O += U^T P^T and S += U^T K. `update_at` gives U's pairs.
+  // Starts O += U^T P^T and S += U^T K, and waits for the first. `update_at` gives U's pairs.
   template <typename PairAt>
   __device__ __forceinline__ void ApplyUpdates(Stage<T>& stage, Operand& updates, PairAt update_at,
                                                Accumulator& output) {
@@ -77,23 +101,34 @@ class Scanner {
       scaled = MakeOperand([&](int p) { return update_at(p) * AtColumns(scales, p); });
     }
     Operand& decayed = T::kChannelDecay ? updates : scaled;
-    BeginProducts(updates, decayed, output, state_[0], state_[1]);
-    MultiplyTransposed(output, updates, stage.scores[head_], Write::kAdd);
+    if constexpr (T::kOutputs) {
+      BeginProducts(decayed, state_[0], state_[1], updates, output);
+      MultiplyTransposed(output, updates, stage.scores[head_], Write::kAdd);
+      CommitProducts();
+    } else {
+      BeginProducts(decayed, state_[0], state_[1]);
+    }
     Multiply(state_[0], decayed, stage.keys[0]);
     Multiply(state_[1], decayed, stage.keys[1]);
+    if constexpr (T::kDelta && T::kChannelDecay) {
+      Multiply(state_[0], decayed, stage.key_remainders[0]);
+      Multiply(state_[1], decayed, stage.key_remainders[1]);
+    }
     CommitProducts();
-    WaitProducts(output, state_[0], state_[1]);
+    if (T::kOutputs) WaitProducts<1>(output);
   }
 
   __device__ __forceinline__ void AdvanceAdditive(Stage<T>& stage, Operand (&state)[2], float skip,
                                                   Accumulator& output) {
-    BeginProducts(state[0], state[1]);
-    MultiplyTransposed(output, state, stage.queries);
-    CommitProducts();
+    if constexpr (T::kOutputs) {
+      BeginProducts(state[0], state[1]);
+      MultiplyTransposed(output, state, stage.queries);
+      CommitProducts();
+    }
     Operand values;
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) values.blocks[b] = LoadTransposedBlock(stage.values[band_], b);
-    WaitProducts(output);
+    for (int b = 0; b < kBlocks; ++b) values.blocks[b] = Values(stage, b);
+    if (T::kOutputs) WaitProducts(output);
     DecayState(stage);
 
     const auto value_at = [&](int p) { return Unpack(values[p]); };
@@ -116,18 +151,24 @@ class Scanner {
 
     Operand errors;
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) errors.blocks[b] = LoadTransposedBlock(stage.values[band_], b);
-    errors = MakeOperand([&](int p) {
-      return Unpack(errors[p]) - recalled.pairs[p] * AtColumns(vectors.key_scale, p);
-    });
-    BeginProducts(errors);
-    MultiplyTransposed(output, state, stage.queries);
-    CommitProducts();
-    DecayState(stage);
-    WaitProducts(output, state_[0], state_[1]);
+    for (int b = 0; b < kBlocks; ++b) {
+      const Fragment values = Values(stage, b);
+      errors.blocks[b] = MakeFragment([&](int p) {
+        return Unpack(values.pairs[p]) -
+               recalled.pairs[4 * b + p] * AtColumns(vectors.key_scale, 4 * b + p);
+      });
+      if (T::kBands > 1) __syncwarp();  // Loading all blocks ahead would spill.
+    }
+    if constexpr (T::kOutputs) {
+      BeginProducts(errors);
+      MultiplyTransposed(output, state, stage.queries);
+      CommitProducts();
+    }
+    if (!T::kChannelDecay) DecayState(stage);
+    if (T::kOutputs) WaitProducts(output, state_[0], state_[1]);
 
     Accumulator updates;
-    BeginProducts();
+    BeginProducts(errors);
     MultiplyTransposed(updates, errors, stage.inverse.terms[0], Write::kReplace);
     MultiplyTransposed(updates, errors, stage.inverse.terms[1], Write::kAdd);
     CommitProducts();
@@ -135,11 +176,17 @@ class Scanner {
     WaitProducts(updates);
 
     Operand rounded = Round(updates);
+    if (T::kChannelDecay) DecayState(stage);
     ApplyUpdates(stage, rounded, [&](int p) { return updates.pairs[p]; }, output);
   }
 
-  // Turns the tile round in `panel`, so that a token's 128 bytes leave together.
-  __device__ __forceinline__ void WriteOutput(const Accumulator& output, int chunk, Panel& panel) {
+  // Eight threads hold a token's 128 bytes of output, so that they leave together.
+  static constexpr int kTokensAtOnce = kWarpgroup / 8;
+  struct TokenPieces {
+    uint4 pieces[kTile / kTokensAtOnce];
+  };
+
+  __device__ __forceinline__ TokenPieces TurnRound(const Accumulator& output, Panel& panel) {
     Operand packed;
     if (batch_.op.spec.dtype == DType::kFp16) {
 #pragma unroll
@@ -149,22 +196,32 @@ class Scanner {
     }
     StoreTransposed(packed, panel);
     SyncWarpgroup();
-
-    constexpr int kTokensAtOnce = kWarpgroup / 8;
-    const int64_t stride = batch_.op.record.output_bytes;
-    const int token = Thread() / 8;
-    const int column = Thread() % 8 * 8;
-    std::byte* to = batch_.output + (task_.segment.first_token + chunk * kTile + token) * stride +
-                    (first_row() + column) * 2;
+    const unsigned thread = Fresh(Thread());
+    TokenPieces turned;
 #pragma unroll
-    for (int t = 0; t < kTile; t += kTokensAtOnce, to += kTokensAtOnce * stride) {
-      const uint4 piece = panel.At(token + t, column);
-      if (token + t < task_.TokensIn(chunk)) *reinterpret_cast<uint4*>(to) = piece;
+    for (int i = 0; i < kTile / kTokensAtOnce; ++i) {
+      turned.pieces[i] = panel.At(i * kTokensAtOnce + thread / 8, thread % 8 * 8);
+    }
+    return turned;
+  }
+
+  __device__ __forceinline__ void WriteOutput(const TokenPieces& turned, int chunk) {
+    const int64_t stride = batch_.op.record.output_bytes;
+    const unsigned thread = Fresh(Thread());
+    int token = chunk * kTile + thread / 8;
+    std::byte* to =
+        batch_.output + (task_.first_token + token) * stride + (first_row() + thread % 8 * 8) * 2;
+#pragma unroll
+    for (const uint4& piece : turned.pieces) {
+      if (token < tokens_) *reinterpret_cast<uint4*>(to) = piece;
+      token += kTokensAtOnce;
+      to += kTokensAtOnce * stride;
     }
   }
 
   const Batch& batch_;
   const Task& task_;
+  const int tokens_;
   const int band_;
   const int head_;  // Among the block's heads.
   Accumulator state_[2] = {};

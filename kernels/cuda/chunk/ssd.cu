@@ -3,8 +3,6 @@
 
 namespace rondo::cuda::chunk {
 
-template cudaError_t Launch<Traits<false, false, 1>>(const Arguments&, cudaStream_t);
-template cudaError_t Launch<Traits<false, false, 2>>(const Arguments&, cudaStream_t);
-template cudaError_t Launch<Traits<false, false, 2, 2>>(const Arguments&, cudaStream_t);
+template cudaError_t LaunchFamily<false, false>(const Arguments&, Pass, cudaStream_t);
 
 }  // namespace rondo::cuda::chunk

@@ -7,13 +7,28 @@
 
 #include "cutlass/arch/barrier.h"
 #include "kernels/cuda/chunk/launch.h"
+#include "kernels/cuda/chunk/task.cuh"
 #include "kernels/cuda/chunk/tile.cuh"
-#include "kernels/round_up.h"
 
 namespace rondo::cuda::chunk {
 
-inline constexpr float kLog2E = 1.44269504F;
 static_assert(kChunkTokens == kTile && kBandRows == kTile && kKeyDim == 2 * kTile);
+
+inline constexpr int kSlabs = kKeyDim / kBlock;
+
+// A 16-token block of one of the 64 x 128 matrices. `slab` counts 16 channels.
+__device__ __forceinline__ Fragment LoadSlab(Panel (&panels)[2], int block, int slab) {
+  return LoadBlock(panels[slab / kBlocks], block, slab % kBlocks);
+}
+
+template <typename PairAt>
+__device__ __forceinline__ Fragment MakeFragment(PairAt pair_at) {
+  return {Pack(pair_at(0)), Pack(pair_at(1)), Pack(pair_at(2)), Pack(pair_at(3))};
+}
+
+__device__ __forceinline__ void StoreSlab(const Fragment& fragment, Panel (&panels)[2], int slab) {
+  StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks);
+}
 
 struct Nothing {};
 
@@ -47,6 +62,9 @@ struct Stage {
   Panel scores[T::kHeads];  // P.
   Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
+  // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel, and
+  // those errors would not.
+  Optional<T::kDelta && T::kChannelDecay, Panel[2]> key_remainders;
 
   HeadVectors heads[T::kHeads];
   float chunk_decay[T::kChannelDecay ? kKeyDim : T::kHeads];  // exp(G_C).
@@ -66,20 +84,18 @@ struct Stage {
   }
 };
 
-struct ChannelScratch {
-  Panel keys[2];  // Decayed to the end of their own block of 16 tokens.
-  float block_decay[kBlocks][kKeyDim];
-  float block_log_decay[kBlocks][kKeyDim];
+// What preparation finds before it scales anything. Only the delta rule has the last three.
+struct Products {
+  Accumulator scores;       // Q K^T.
+  Accumulator overlaps;     // K K^T.
+  RowValues query_squares;  // A thread's share of each row's sum of squares.
+  RowValues key_squares;
 };
 
-// A block's share of the batch.
-struct Task {
-  Segment segment;
-  int first_row;  // Among the value_heads * value_dim rows of the state.
-  int head;       // The first value head.
-
-  __device__ int chunks() const { return CeilDiv(segment.num_tokens, kTile); }
-  __device__ int TokensIn(int chunk) const { return min(kTile, segment.num_tokens - chunk * kTile); }
+struct ChannelScratch {
+  float block_decay[kBlocks][kKeyDim];
+  float block_log_decay[kBlocks][kKeyDim];
+  float biases[kKeyDim];  // dt_bias, in base 2.
 };
 
 template <typename T>
@@ -88,12 +104,13 @@ struct Shared {
 
   // As many as fit, up to one for each warp of the loading warpgroup.
   static constexpr int kStages =
-      std::min<int>(4, (226 * 1024 - sizeof(Scratch)) / sizeof(Stage<T>));
+      std::min<int>(4, (226 * 1024 - T::kPreparers * sizeof(Scratch)) / sizeof(Stage<T>));
   static_assert(kStages >= 2);
 
   Stage<T> stages[kStages];
-  Scratch scratch;
-  Task task;  // Here, it takes none of the scarce registers.
+  Scratch scratch[T::kPreparers];
+  cutlass::arch::ClusterBarrier turn;  // Keeps two preparers out of step.
+  Task task;                           // Here, it takes none of the scarce registers.
 
   __device__ Stage<T>& StageOf(int chunk) { return stages[static_cast<unsigned>(chunk) % kStages]; }
   static __device__ int ParityOf(int chunk) { return static_cast<unsigned>(chunk) / kStages % 2; }

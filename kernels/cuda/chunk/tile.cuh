@@ -1,4 +1,5 @@
-// 64 x 64 tiles in shared memory and in a warpgroup's registers, and the tensor-core products on them.
+// 64 x 64 tiles in shared memory and in a warpgroup's registers, and the tensor-core products on
+// them.
 //
 // In registers, warp w of the warpgroup holds rows 16w to 16w + 15. A thread's values come in pairs
 // of neighbouring columns: pair p is in row PairRow(p), at column PairColumn(p). Four pairs make a
@@ -27,6 +28,13 @@ inline constexpr int kWarpgroup = 128;
 __device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int Warp() { return threadIdx.x / 32 % 4; }
 __device__ __forceinline__ int Thread() { return threadIdx.x % kWarpgroup; }
+
+// Keeps the compiler from hoisting what follows from `x` out of the loop over chunks, which would
+// hold registers that cannot be spared.
+__device__ __forceinline__ int Fresh(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 __device__ __forceinline__ int PairRow(int pair) {
   return Warp() * kBlock + pair % 2 * 8 + Lane() / 4;
@@ -66,12 +74,6 @@ __device__ __forceinline__ float2 UnpackFp16(uint32_t fp16s) {
 // The entries of a vector at the columns of a pair.
 __device__ __forceinline__ float2 AtColumns(const float* vector, int pair) {
   return *reinterpret_cast<const float2*>(vector + PairColumn(pair));
-}
-
-// Within 2 ulp; results below the normal range become 0.
-__device__ __forceinline__ float Exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // Tiles.
@@ -115,6 +117,23 @@ __device__ __forceinline__ Operand Round(const Accumulator& tile) {
 __device__ __forceinline__ void ScaleColumns(Accumulator& tile, const float* scales) {
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) tile.pairs[p] = tile.pairs[p] * AtColumns(scales, p);
+}
+
+// A number for each of a thread's two rows.
+struct RowValues {
+  float of_half[2];
+
+  __device__ float operator[](int pair) const { return of_half[pair % 2]; }
+};
+
+// Adds the squares of a thread's share of a block.
+__device__ __forceinline__ void AddSquares(RowValues& sums, const Fragment& block) {
+#pragma unroll
+  for (int p = 0; p < 4; ++p) {
+    const float2 x = Unpack(block.pairs[p]);
+    sums.of_half[p % 2] += x.x * x.x;
+    sums.of_half[p % 2] += x.y * x.y;
+  }
 }
 
 // Blocks between a panel and a warp. `row` and `column` count blocks of the panel.
@@ -192,7 +211,8 @@ __device__ __forceinline__ uint64_t Describe(const Panel& panel, int offset) {
 }
 
 template <typename Instruction, int... I, typename... Inputs>
-__device__ __forceinline__ void Issue(Accumulator& sum, bool add, std::integer_sequence<int, I...> /*values*/,
+__device__ __forceinline__ void Issue(Accumulator& sum, bool add,
+                                      std::integer_sequence<int, I...> /*values*/,
                                       const Inputs&... inputs) {
   Instruction::fma(inputs..., (I % 2 == 0 ? sum.pairs[I / 2].x : sum.pairs[I / 2].y)...,
                    static_cast<cute::SM90::GMMA::ScaleOut>(add));

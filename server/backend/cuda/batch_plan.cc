@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "kernels/cuda/chunk/split.h"
+
 namespace rondo::cuda {
 
 BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
@@ -15,9 +17,15 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
     segments_.push_back(planner.PlanRun(spec, phase, run));
     segments_.back().first_token = num_tokens_;
     num_tokens_ += run.num_tokens;
-    longest_run_ = std::max(longest_run_, run.num_tokens);
   }
-  if (phase == Phase::kPrefill) std::ranges::sort(segments_, std::greater(), &Segment::num_tokens);
+  // Blocks start in order, and the launch ends with the last of them, so those should be quick.
+  if (phase == Phase::kPrefill) {
+    std::ranges::sort(segments_, std::greater(), &Segment::num_tokens);
+  } else {
+    // Sorting them all would bunch the write-backs, which memory takes better spread out.
+    const std::span tail = std::span(segments_).last(std::min(num_runs_, kJournalSteps));
+    std::ranges::sort(tail, std::greater(), &Segment::journal_length);
+  }
   if (!chunk_scan_) return;
 
   // A chunk scan reads plain checkpoints. Settling into the write slot spares the read slot, which
@@ -34,24 +42,34 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
 
 cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
                               cudaStream_t stream) const {
-  const Batch batch = {.op = op,
-                       .segments = memory.segments,
-                       .num_segments = num_runs_,
-                       .num_tokens = num_tokens_,
-                       .longest_segment = longest_run_,
-                       .pool = memory.pool,
-                       .input = memory.input,
-                       .output = memory.output};
-  if (!chunk_scan_) return LaunchRecurrent(batch, stream);
+  const auto batch_of = [&](int first, int count) {
+    Batch batch = {.gpu = gpu_,
+                   .op = op,
+                   .segments = memory.segments + first,
+                   .num_segments = count,
+                   .num_tokens = num_tokens_,
+                   .longest_segment = std::ranges::max(segments().subspan(first, count), {}, &Segment::num_tokens).num_tokens,
+                   .pool = memory.pool,
+                   .input = memory.input,
+                   .output = memory.output};
+    batch.num_copied = std::min<int>(count, batch.copied_segments.size());
+    std::copy_n(&segments_[first], batch.num_copied, batch.copied_segments.begin());
+    return batch;
+  };
+  if (!chunk_scan_) return LaunchRecurrent(batch_of(0, num_runs_), stream);
 
-  Batch settling = batch;
-  settling.segments += num_runs_;
-  settling.num_segments = static_cast<int>(segments_.size()) - num_runs_;
-  if (settling.num_segments > 0) {
-    const cudaError_t error = LaunchRecurrent(settling, stream);
+  if (const int settling = static_cast<int>(segments_.size()) - num_runs_; settling > 0) {
+    const cudaError_t error = LaunchRecurrent(batch_of(num_runs_, settling), stream);
     if (error != cudaSuccess) return error;
   }
-  return LaunchChunkScan(batch, gpu_, stream);
+  // A split segment fills the GPU by itself. They are the longest, so they come first.
+  for (int i = 0; i < num_runs_; ++i) {
+    const int spans = forced_spans_.value_or(ChooseSpans(op.spec, gpu_, segments_[i].num_tokens));
+    if (spans == 1) return LaunchChunkScan(batch_of(i, num_runs_ - i), stream);
+    const cudaError_t error = LaunchSplitChunkScan(batch_of(i, 1), spans, memory.workspace, stream);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace rondo::cuda

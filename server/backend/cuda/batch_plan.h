@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,9 @@ class BatchPlan {
   BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::span<const TokenRun> runs,
             JournalPlanner& planner);
 
+  // Overrides ChooseSpans, for a benchmark to test the choice.
+  void ForceSpans(int spans) { forced_spans_ = spans; }
+
   std::span<const Segment> segments() const { return segments_; }
 
   // What a launch needs on the device.
@@ -29,6 +33,7 @@ class BatchPlan {
     float* pool;
     const std::byte* input;
     std::byte* output;
+    Slot workspace;  // Of kSplitWorkspaceBytes, if the layer SplitsTime.
   };
 
   cudaError_t Launch(const OperatorView& op, const Memory& memory, cudaStream_t stream) const;
@@ -38,7 +43,8 @@ class BatchPlan {
   bool chunk_scan_;
   int num_runs_;
   int num_tokens_ = 0;
-  int longest_run_ = 0;
+  
+  std::optional<int> forced_spans_;
   // One for each run, then one for each journal that must be settled before a chunk scan.
   std::vector<Segment> segments_;
 };

@@ -1,11 +1,13 @@
 #include "server/backend/cuda/cuda_backend.h"
 
+#include <algorithm>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/chunk/split.h"
 #include "kernels/cuda/launch.h"
 #include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/handles.h"
@@ -50,15 +52,23 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Allocate(const BackendOptions& options) {
-    const auto pool_bytes = static_cast<int64_t>(ScratchSlot(options, options.lanes));
-    ABSL_ASSIGN_OR_RETURN(pool_, cuda::AllocateDevice<float>(pool_bytes / sizeof(float), "the state pool"));
+    // A lane's scratch slot is also its workspace.
+    const bool splits = std::ranges::any_of(
+        options.operators, [&](const Operator& op) { return SplitsTime(op.spec, gpu_); });
+    const auto scratch = [&](int lane) {
+      return ScratchSlot(options, lane, splits ? cuda::kSplitWorkspaceBytes : 0);
+    };
+    const auto pool_bytes = static_cast<int64_t>(scratch(options.lanes));
+    ABSL_ASSIGN_OR_RETURN(
+        pool_, cuda::AllocateDevice<float>(pool_bytes / sizeof(float), "the state pool"));
     ABSL_ASSIGN_OR_RETURN(staging_, cuda::AllocatePinned<std::byte>(staging_bytes_, "staging"));
     for (const Operator& op : options.operators) {
-      ABSL_ASSIGN_OR_RETURN(parameters_.emplace_back(), cuda::Upload<float>(PackParameters(op), "parameters"));
+      ABSL_ASSIGN_OR_RETURN(parameters_.emplace_back(),
+                            cuda::Upload<float>(PackParameters(op), "parameters"));
       operators_.push_back(ViewOf(op.spec, parameters_.back().get()));
     }
     for (int i = 0; i < options.lanes; ++i) {
-      ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(options, pool_.get(), ScratchSlot(options, i)));
+      ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(options, pool_.get(), scratch(i)));
       lanes_.push_back(std::move(lane));
     }
     return absl::OkStatus();
@@ -81,8 +91,15 @@ class CudaBackend final : public Backend {
   }
 
   std::string DescribeKernel(int op, Phase phase) const override {
-    const bool chunk_scan = phase == Phase::kPrefill && HasChunkScan(operators_[op].spec, gpu_);
-    return chunk_scan ? "tensor-core chunk scan" : "fused token by token";
+    const OperatorSpec& spec = operators_[op].spec;
+    if (phase == Phase::kDecode || !HasChunkScan(spec, gpu_)) return "fused token by token";
+    return SplitsTime(spec, gpu_) ? "tensor-core chunk scan, split in time"
+                                  : "tensor-core chunk scan";
+  }
+
+  std::optional<int64_t> ShortestUnsliced(int op) const override {
+    if (!SplitsTime(operators_[op].spec, gpu_)) return std::nullopt;
+    return cuda::kShortestSplit;
   }
 
   std::span<std::byte> staging() const override { return {staging_.get(), staging_bytes_}; }
@@ -110,7 +127,8 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Enqueue(cuda::Lane& lane, const ExportJob& job) {
-    return lane.Export(operators_[job.op], planner_.PlanCopy(job.slot, job.rewind, lane.scratch()), job.state);
+    return lane.Export(operators_[job.op], planner_.PlanCopy(job.slot, job.rewind, lane.scratch()),
+                       job.state);
   }
 
   absl::Status Enqueue(cuda::Lane& lane, const ImportJob& job) {
@@ -141,7 +159,8 @@ absl::StatusOr<int64_t> ProbeCudaDevice(int device) {
   return static_cast<int64_t>(free);
 }
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, const BackendOptions& options) {
+absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device,
+                                                         const BackendOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const cudaDeviceProp properties, OpenDevice(device));
   auto backend = std::make_unique<CudaBackend>(device, properties, options);
   ABSL_RETURN_IF_ERROR(backend->Allocate(options));

@@ -12,8 +12,9 @@ absl::Status Check(cudaError_t error, std::string_view action) {
 
 absl::StatusOr<void*> AllocateDeviceBytes(int64_t bytes, std::string_view purpose) {
   void* data = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(cudaMalloc(&data, bytes),
-                             absl::StrCat("allocate ", bytes, " bytes of GPU memory for ", purpose)));
+  ABSL_RETURN_IF_ERROR(
+      Check(cudaMalloc(&data, bytes),
+            absl::StrCat("allocate ", bytes, " bytes of GPU memory for ", purpose)));
   return data;
 }
 
@@ -27,7 +28,8 @@ absl::StatusOr<void*> AllocatePinnedBytes(int64_t bytes, std::string_view purpos
 absl::StatusOr<Stream> MakeStream(Priority priority) {
   int low = 0;
   int high = 0;
-  ABSL_RETURN_IF_ERROR(Check(cudaDeviceGetStreamPriorityRange(&low, &high), "read stream priorities"));
+  ABSL_RETURN_IF_ERROR(
+      Check(cudaDeviceGetStreamPriorityRange(&low, &high), "read stream priorities"));
   cudaStream_t stream = nullptr;
   ABSL_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
                                                           priority == Priority::kHigh ? high : low),

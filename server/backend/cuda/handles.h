@@ -42,7 +42,9 @@ absl::StatusOr<DeviceArray<T>> AllocateDevice(int64_t count, std::string_view pu
 template <typename T>
 absl::StatusOr<DeviceArray<T>> Upload(std::span<const T> values, std::string_view purpose) {
   ABSL_ASSIGN_OR_RETURN(DeviceArray<T> array, AllocateDevice<T>(values.size(), purpose));
-  ABSL_RETURN_IF_ERROR(Check(cudaMemcpy(array.get(), values.data(), values.size_bytes(), cudaMemcpyHostToDevice), "copy to the GPU"));
+  ABSL_RETURN_IF_ERROR(
+      Check(cudaMemcpy(array.get(), values.data(), values.size_bytes(), cudaMemcpyHostToDevice),
+            "copy to the GPU"));
   // The copy may still be under way, and our streams do not wait for the default one.
   ABSL_RETURN_IF_ERROR(Check(cudaStreamSynchronize(nullptr), "copy to the GPU"));
   return array;

@@ -1,44 +1,22 @@
 #include "server/backend/cuda/lane.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 
 namespace rondo::cuda {
 namespace {
 
-// Copies that go to the driver in one call. One that continues the last joins it.
-class CopyList {
- public:
-  void Add(void* to, const void* from, size_t bytes) {
-    if (bytes == 0) return;
-    if (!sizes_.empty() && End(targets_.back()) == to && End(sources_.back()) == from) {
-      sizes_.back() += bytes;
-      return;
-    }
-    targets_.push_back(to);
-    sources_.push_back(from);
-    sizes_.push_back(bytes);
+// Decode's copies are many and small, so a kernel makes them. Prefill's are left to the copy
+// engines, which take no multiprocessor from other lanes.
+cudaError_t Copy(Phase phase, std::span<const Transfer> transfers, cudaStream_t stream) {
+  if (phase == Phase::kDecode) return LaunchTransfers(transfers, stream);
+  for (const auto& [to, from, bytes] : transfers) {
+    const cudaError_t error = cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+    if (error != cudaSuccess) return error;
   }
-
-  cudaError_t Enqueue(cudaStream_t stream) const {
-    if (sizes_.empty()) return cudaSuccess;
-    cudaMemcpyAttributes attributes = {.srcAccessOrder = cudaMemcpySrcAccessOrderStream};
-    size_t first = 0;
-    return cudaMemcpyBatchAsync(targets_.data(), sources_.data(), sizes_.data(), sizes_.size(),
-                                &attributes, &first, 1, stream);
-  }
-
- private:
-  const void* End(const void* start) const {
-    return static_cast<const std::byte*>(start) + sizes_.back();
-  }
-
-  std::vector<void*> targets_;
-  std::vector<const void*> sources_;
-  std::vector<size_t> sizes_;
-};
+  return cudaSuccess;
+}
 
 // Between a checkpoint, whose rows may be padded, and a canonical state.
 cudaError_t CopyRows(const SlotLayout& layout, void* to, int to_pitch, const void* from,
@@ -47,8 +25,8 @@ cudaError_t CopyRows(const SlotLayout& layout, void* to, int to_pitch, const voi
   if (to_pitch == from_pitch) {
     return cudaMemcpyAsync(to, from, layout.rows * row_bytes, cudaMemcpyDefault, stream);
   }
-  return cudaMemcpy2DAsync(to, to_pitch * sizeof(float), from, from_pitch * sizeof(float), row_bytes,
-                           layout.rows, cudaMemcpyDefault, stream);
+  return cudaMemcpy2DAsync(to, to_pitch * sizeof(float), from, from_pitch * sizeof(float),
+                           row_bytes, layout.rows, cudaMemcpyDefault, stream);
 }
 
 }  // namespace
@@ -64,13 +42,17 @@ absl::StatusOr<Lane> Lane::Make(const BackendOptions& options, float* pool, Slot
   }
   const int64_t segments = int64_t{options.max_batch_runs} * BatchPlan::kSegmentsPerRun;
   ABSL_ASSIGN_OR_RETURN(lane.host_segments_, AllocatePinned<Segment>(segments, "a lane"));
+  ABSL_ASSIGN_OR_RETURN(lane.transfers_,
+                        AllocatePinned<Transfer>(2 * options.max_batch_runs + 1, "a lane"));
   ABSL_ASSIGN_OR_RETURN(lane.segments_, AllocateDevice<Segment>(segments, "a lane"));
-  ABSL_ASSIGN_OR_RETURN(lane.tokens_, AllocateDevice<std::byte>(options.max_batch_bytes, "a lane's batch"));
+  ABSL_ASSIGN_OR_RETURN(lane.tokens_,
+                        AllocateDevice<std::byte>(options.max_batch_bytes, "a lane's batch"));
   return lane;
 }
 
 template <typename Upload, typename Compute, typename Download>
-absl::Status Lane::Enqueue(const Stream& stream, Upload upload, Compute compute, Download download) {
+absl::Status Lane::Enqueue(const Stream& stream, Upload upload, Compute compute,
+                           Download download) {
   const auto mark = [&](int index) {
     return Check(cudaEventRecord(marks_[index].get(), stream.get()), "record an event");
   };
@@ -84,28 +66,32 @@ absl::Status Lane::Enqueue(const Stream& stream, Upload upload, Compute compute,
 }
 
 absl::Status Lane::Advance(const OperatorView& op, const BatchJob& job, const BatchPlan& plan) {
-  CopyList uploads;
+  const size_t runs = job.runs.size();
+  const std::span uploads(transfers_.get(), runs + 1);
+  const std::span downloads(&transfers_[runs + 1], runs);
   std::ranges::copy(plan.segments(), host_segments_.get());
-  uploads.Add(segments_.get(), host_segments_.get(), plan.segments().size_bytes());
+  uploads[runs] = {segments_.get(), host_segments_.get(),
+                   static_cast<int64_t>(plan.segments().size_bytes())};
+
   std::byte* next = tokens_.get();
-  for (const TokenRun& run : job.runs) {
-    const int64_t bytes = run.num_tokens * op.record.input_bytes;
-    uploads.Add(next, run.input, bytes);
-    next += bytes;
+  for (size_t i = 0; i < runs; ++i) {
+    uploads[i] = {next, job.runs[i].input, job.runs[i].num_tokens * op.record.input_bytes};
+    next += uploads[i].bytes;
   }
-  const BatchPlan::Memory memory = {
-      .segments = segments_.get(), .pool = pool_, .input = tokens_.get(), .output = next};
-  CopyList downloads;
-  for (const TokenRun& run : job.runs) {
-    const int64_t bytes = run.num_tokens * op.record.output_bytes;
-    downloads.Add(run.output, next, bytes);
-    next += bytes;
+  const BatchPlan::Memory memory = {.segments = segments_.get(),
+                                    .pool = pool_,
+                                    .input = tokens_.get(),
+                                    .output = next,
+                                    .workspace = scratch_};
+  for (size_t i = 0; i < runs; ++i) {
+    downloads[i] = {job.runs[i].output, next, job.runs[i].num_tokens * op.record.output_bytes};
+    next += downloads[i].bytes;
   }
   return Enqueue(
       job.phase == Phase::kDecode ? decode_stream_ : bulk_stream_,
-      [&](cudaStream_t stream) { return uploads.Enqueue(stream); },
+      [&](cudaStream_t stream) { return Copy(job.phase, uploads, stream); },
       [&](cudaStream_t stream) { return plan.Launch(op, memory, stream); },
-      [&](cudaStream_t stream) { return downloads.Enqueue(stream); });
+      [&](cudaStream_t stream) { return Copy(job.phase, downloads, stream); });
 }
 
 absl::Status Lane::Export(const OperatorView& op, const Segment& settle, std::byte* state) {
@@ -117,10 +103,12 @@ absl::Status Lane::Export(const OperatorView& op, const Segment& settle, std::by
                                cudaMemcpyHostToDevice, stream);
       },
       [&](cudaStream_t stream) {
-        return LaunchRecurrent({.op = op, .segments = segments_.get(), .num_segments = 1, .pool = pool_}, stream);
+        return LaunchRecurrent(
+            {.op = op, .segments = segments_.get(), .num_segments = 1, .pool = pool_}, stream);
       },
       [&](cudaStream_t stream) {
-        return CopyRows(op.slot, state, op.slot.columns, StateIn(pool_, scratch_), op.slot.pitch, stream);
+        return CopyRows(op.slot, state, op.slot.columns, StateIn(pool_, scratch_), op.slot.pitch,
+                        stream);
       });
 }
 
@@ -146,7 +134,8 @@ std::optional<absl::StatusOr<JobTimes>> Lane::Poll() const {
   std::array<absl::Duration, 3> steps;
   for (size_t i = 0; i < steps.size(); ++i) {
     float milliseconds = 0;
-    const cudaError_t error = cudaEventElapsedTime(&milliseconds, marks_[i].get(), marks_[i + 1].get());
+    const cudaError_t error =
+        cudaEventElapsedTime(&milliseconds, marks_[i].get(), marks_[i + 1].get());
     if (error != cudaSuccess) return Check(error, "time a job");
     steps[i] = absl::Milliseconds(milliseconds);
   }

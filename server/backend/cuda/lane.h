@@ -42,6 +42,7 @@ class Lane {
   Stream decode_stream_;  // Its blocks overtake those of a prefill on another lane.
   Stream bulk_stream_;
   std::array<Event, 4> marks_;
+  PinnedArray<Transfer> transfers_;
   PinnedArray<Segment> host_segments_;
   DeviceArray<Segment> segments_;
   DeviceArray<std::byte> tokens_;  // Inputs, then outputs.

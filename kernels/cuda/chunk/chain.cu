@@ -1,0 +1,84 @@
+// Joins the spans of a split segment. A span takes a state S to S M + E, so from the summaries of
+// all spans but the last this finds the state at which each one starts, in fp32.
+//
+// Work. Rows of S are independent: a block takes a few through all the spans. A thread takes one
+// column and a quarter of the sum, and loads the next span's M while it works on this one's.
+#include "kernels/cuda/chunk/launch.h"
+
+namespace rondo::cuda::chunk {
+namespace {
+
+constexpr int kRows = 8;
+constexpr int kParts = 4;
+constexpr int kPartSize = kKeyDim / kParts;
+constexpr int kRowsOfThread = kRows / kParts;
+
+struct Share {
+  float transition[kPartSize];
+  float response[kRowsOfThread];
+};
+
+__global__ void __launch_bounds__(kKeyDim* kParts) Chain(const Batch batch, const Split split) {
+  __shared__ __align__(16) float state[kRows][kKeyDim];
+  __shared__ float sums[kParts][kRows][kKeyDim];
+  const int column = threadIdx.x;
+  const int part = threadIdx.y;
+  const int value_dim = batch.op.spec.value_dim;
+  const int head = blockIdx.x * kRows / value_dim;
+  const int own_row = blockIdx.x * kRows + part * kRowsOfThread;
+
+  const auto load = [&](int span) {
+    const float* summary = SummaryOf(batch, split, span, head) + column;
+    Share share;
+#pragma unroll
+    for (int i = 0; i < kPartSize; ++i) {
+      share.transition[i] = summary[(value_dim + part * kPartSize + i) * kKeyDim];
+    }
+#pragma unroll
+    for (int r = 0; r < kRowsOfThread; ++r)
+      share.response[r] = summary[(own_row % value_dim + r) * kKeyDim];
+    return share;
+  };
+  const auto publish = [&](int span, int r, float value) {
+    state[part * kRowsOfThread + r][column] = value;
+    StartOf(batch, split, span)[(own_row + r) * kKeyDim + column] = value;
+  };
+
+  Share next = load(0);
+  const Slot initial = batch.SegmentAt(0).read_slot;
+  for (int r = 0; r < kRowsOfThread; ++r) {
+    publish(
+        0, r,
+        initial == kNoSlot ? 0 : StateIn(batch.pool, initial)[(own_row + r) * kKeyDim + column]);
+  }
+  for (int span = 1; span < split.spans; ++span) {
+    const Share share = next;
+    if (span + 1 < split.spans) next = load(span);
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kPartSize; ++i)
+        sum += state[r][part * kPartSize + i] * share.transition[i];
+      sums[part][r][column] = sum;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; r < kRowsOfThread; ++r) {
+      float sum = share.response[r];
+#pragma unroll
+      for (const auto& partial : sums) sum += partial[part * kRowsOfThread + r][column];
+      publish(span, r, sum);
+    }
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchChain(const Batch& batch, const Split& split, cudaStream_t stream) {
+  Chain<<<batch.op.slot.rows / kRows, dim3(kKeyDim, kParts), 0, stream>>>(batch, split);
+  return cudaGetLastError();
+}
+
+}  // namespace rondo::cuda::chunk

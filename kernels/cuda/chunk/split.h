@@ -1,0 +1,35 @@
+// How a long segment is cut in time, so that a layer with few heads still fills the GPU.
+//
+// Each span but the last is first summarised as the map S -> S M + E that it applies to a state.
+// The maps are chained, and then all spans run at once, each from its true start.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/launch.h"
+
+namespace rondo::cuda {
+
+// Shorter segments are never split.
+inline constexpr int kShortestSplit = 2048;
+
+// The most workspace that a split takes, whatever the segment's length.
+inline constexpr int64_t kSplitWorkspaceBytes = 64 << 20;
+
+// Whether a layer with a chunk scan splits its long segments. Splitting more than doubles the work,
+// and may not depend on the batch, so only layers that are far from filling the GPU do it.
+bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu);
+
+// The most spans whose workspace fits.
+int MostSpans(const OperatorSpec& spec);
+
+// The number of spans with the least predicted time, summaries and chain included. It is 1 just
+// when the layer does not split or the segment is too short.
+int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens);
+
+// LaunchChunkScan for a batch of one segment, of length longest_segment, in 2 to MostSpans spans.
+// `workspace` is a slot of kSplitWorkspaceBytes.
+cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, Slot workspace,
+                                 cudaStream_t stream);
+
+}  // namespace rondo::cuda
