@@ -6,6 +6,8 @@ files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
 mapfile -t cxx < <(files '*.cc' '*.h' '*.cu' '*.cuh')
 mapfile -t python < <(files '*.py')
+# tools/test_python.sh checks the package's types, where its requirements are installed.
+mapfile -t scripts < <(files '*.py' ':!client/python' ':!tests/python')
 mapfile -t shell < <(files '*.sh' dev .ci/run)
 
 if [[ $1 == format ]]; then
@@ -21,7 +23,7 @@ buf lint proto
 buf format --diff --exit-code proto
 ruff format --check "${python[@]}"
 ruff check "${python[@]}"
-mypy "${python[@]}"
+mypy "${scripts[@]}"
 shellcheck --external-sources "${shell[@]}"
 
 files '*.cc' | xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build_dir"

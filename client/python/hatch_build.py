@@ -1,0 +1,17 @@
+"""Generates the module `rondo.v1.rondo_pb2` from the wire contract when the wheel is built."""
+
+from pathlib import Path
+from typing import Any
+
+from grpc_tools import protoc
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class GenerateMessages(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        protos = Path(self.root).parents[1] / "proto"
+        contract = protos / "rondo/v1/rondo.proto"
+        out = Path(self.root) / "src"
+        flags = [f"--proto_path={protos}", f"--python_out={out}", f"--pyi_out={out}"]
+        if protoc.main(["protoc", *flags, str(contract)]) != 0:
+            raise RuntimeError(f"cannot compile {contract}: build from a whole checkout of Rondo")

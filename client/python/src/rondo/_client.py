@@ -1,0 +1,91 @@
+"""The calls that begin a session, or that are about many or none."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from rondo._arrays import Array, ArrayT, to_numpy
+from rondo._connection import Connection
+from rondo._info import ModelInfo, ServerInfo
+from rondo._ledger import Ledger, new_id
+from rondo._message import Message, Result, Step, pieces_of
+from rondo._pipeline import AsyncPipeline
+from rondo._retry import RetryPolicy
+from rondo._session import AsyncSession
+from rondo._waiter import AsyncioWaiter, Waiter
+from rondo.errors import BadRequestError, BadTensorError
+
+
+class AsyncClient:
+    """`Client` for asyncio. Any number of tasks may share it."""
+
+    _waiter: ClassVar[Waiter] = AsyncioWaiter()
+
+    def __init__(self, address: str, retry: RetryPolicy | None = None) -> None:
+        self._connection = Connection(address, retry or RetryPolicy(), self._waiter)
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def wait_until_ready(self, timeout: float) -> None:
+        """See `Client.wait_until_ready`."""
+        await self._connection.wait_until_ready(timeout)
+
+    async def info(self) -> ServerInfo:
+        """See `Client.info`."""
+        return await self._connection.list_models()
+
+    async def open(self, model: str | ModelInfo, id: str | None = None) -> AsyncSession:
+        """See `Client.open`."""
+        ledger = Ledger(await self._find(model), new_id() if id is None else id)
+        session = AsyncSession(self._connection, ledger)
+        await session.rewind(0)  # The first append opens a session, and this one does nothing else.
+        return session
+
+    async def resume(self, model: str | ModelInfo, id: str) -> AsyncSession:
+        """See `Client.resume`."""
+        model = await self._find(model)
+        at = await self._connection.get_session(model.name, id)
+        return AsyncSession(self._connection, Ledger(model, id, at.epoch, at.position))
+
+    async def import_state(
+        self, model: str | ModelInfo, state: Array, *, position: int = 0, id: str | None = None
+    ) -> AsyncSession:
+        """See `Client.import_state`."""
+        if not 0 <= position < 2**64:
+            raise BadRequestError(f"cannot import a state at position {position}")
+        server = await self.info()
+        model = server.model(model) if isinstance(model, str) else model
+        array, wanted = to_numpy("state", state), model.state
+        if (array.dtype, array.shape) != (wanted.dtype, wanted.shape):
+            raise BadTensorError(
+                f"the state is {array.dtype} {array.shape}, not {wanted.dtype} {wanted.shape}"
+            )
+        id = new_id() if id is None else id
+        at = await self._connection.import_session(
+            model.name, id, array, position, server.max_message_bytes
+        )
+        return AsyncSession(self._connection, Ledger(model, id, at.epoch, at.position))
+
+    async def append_all(self, steps: Iterable[Step[ArrayT]]) -> list[Result[ArrayT]]:
+        """See `Client.append_all`."""
+        message = Message(pieces_of(steps), sender=object())
+        try:
+            outcomes = await self._connection.append(message.appends)
+        except BaseException:
+            message.abandon()
+            raise
+        return message.settle(outcomes)
+
+    def pipeline(self) -> AsyncPipeline:
+        """See `Client.pipeline`."""
+        return AsyncPipeline(self._connection)
+
+    async def close(self) -> None:
+        """See `Client.close`."""
+        self._connection.channel.close()
+
+    async def _find(self, model: str | ModelInfo) -> ModelInfo:
+        return (await self.info()).model(model) if isinstance(model, str) else model

@@ -1,0 +1,119 @@
+"""The rules that give each append its epoch, position and request id. They do no I/O."""
+
+import secrets
+from dataclasses import dataclass
+
+from rondo._info import ModelInfo
+from rondo._wire import Outcome
+from rondo.errors import ReplyLostError
+from rondo.v1 import rondo_pb2 as pb
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    position: int
+    appends: int = 0  # Tells apart appends at one position.
+    awaits_epoch: bool = False  # An append that opens or rewinds has yet to give it.
+
+
+class Ledger:
+    """One session as its client knows it. Epoch 0 means that its next append opens it.
+
+    The position moves only when the server confirms that this ledger's own append committed. The
+    same tokens in the same place get the same request id, so repeating an append that ended in
+    doubt applies it once either way. Other tokens are refused if it did commit.
+    """
+
+    def __init__(self, model: ModelInfo, id: str, epoch: int = 0, position: int = 0) -> None:
+        self.model = model
+        self.id = id
+        self.epoch = epoch
+        self._request_prefix = new_id()
+        self._confirmed = _Cursor(position)
+        self._next = self._confirmed  # Past the unsettled appends.
+        self._unsettled = 0
+        self._sender: object = None
+
+    @property
+    def position(self) -> int:
+        return self._confirmed.position
+
+    @property
+    def awaits_epoch(self) -> bool:
+        return self._next.awaits_epoch
+
+    def claim(self, sender: object) -> None:
+        """Two senders could settle out of order, so only one may have appends in flight."""
+        if self._unsettled and sender is not self._sender:
+            raise RuntimeError(f"session {self.id!r} has appends in flight in another call")
+        self._sender = sender
+
+    def prepare(self, inputs: list[pb.Tensor], draft: bool, rewind: int) -> pb.SessionAppend:
+        """Every prepared append must be settled, in order."""
+        at = self._next
+        content = hash((at.appends, draft, rewind, *(tensor.data for tensor in inputs)))
+        append = pb.SessionAppend(
+            model=self.model.name,
+            session=self.id,
+            open=self.epoch == 0,
+            # With the old epoch, a step behind a rewind might run although the rewind was refused.
+            epoch=0 if at.awaits_epoch else self.epoch,
+            position=at.position,
+            request_id=f"{self._request_prefix}-{at.position:x}-{content:x}",
+            inputs=inputs,
+            draft=draft,
+            rewind=rewind,
+        )
+        awaits_epoch = at.awaits_epoch or _starts_epoch(append)
+        self._next = _Cursor(_position_after(append), at.appends + 1, awaits_epoch)
+        self._unsettled += 1
+        return append
+
+    def settle(self, append: pb.SessionAppend, outcome: Outcome) -> None:
+        if isinstance(outcome, pb.AppendResult | ReplyLostError):
+            if _starts_epoch(append) and outcome.epoch:
+                self.epoch = outcome.epoch
+            self._confirmed = _Cursor(_position_after(append), self._confirmed.appends + 1)
+        self._unsettled -= 1
+        if not self._unsettled:
+            self._next = self._confirmed
+
+
+class SessionBase:
+    """What plain and asyncio sessions can tell without a call."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    @property
+    def model(self) -> ModelInfo:
+        return self._ledger.model
+
+    @property
+    def id(self) -> str:
+        return self._ledger.id
+
+    @property
+    def epoch(self) -> int:
+        return self._ledger.epoch
+
+    @property
+    def position(self) -> int:
+        """The last position that the server confirmed."""
+        return self._ledger.position
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r} of {self.model.name!r} at {self.position}>"
+
+
+def _starts_epoch(append: pb.SessionAppend) -> bool:
+    return append.open or append.rewind > 0
+
+
+def _position_after(append: pb.SessionAppend) -> int:
+    tokens = append.inputs[0].shape[0] if append.inputs else 0
+    return max(append.position - append.rewind, 0) + tokens

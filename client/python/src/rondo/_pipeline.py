@@ -1,0 +1,128 @@
+"""Appends on a stream, without waiting for one result before sending the next."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import grpc
+
+from rondo._connection import Connection
+from rondo._message import Message, Result, Step, pieces_of
+from rondo._retry import is_transient
+from rondo._stream import AppendStream, Reply
+from rondo._wire import Outcome, outcomes_of, route
+from rondo.errors import RondoError, TransportError
+from rondo.v1 import rondo_pb2 as pb
+
+
+class _Sent(NamedTuple):
+    message: Message
+    stream: AppendStream
+    reply: Reply
+    deadline: float
+
+
+class AsyncPipeline:
+    """`Pipeline` for asyncio. Cancelling a call leaves the messages in flight in doubt."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stream: AppendStream | None = None
+        self._in_flight: deque[_Sent] = deque()
+        self._settled: deque[list[Result[Any]]] = deque()
+        self._waiting = False
+
+    async def __aenter__(self) -> "AsyncPipeline":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def pending(self) -> int:
+        """See `Pipeline.pending`."""
+        return len(self._in_flight) + len(self._settled)
+
+    async def send(self, steps: Iterable[Step[Any]]) -> None:
+        """See `Pipeline.send`."""
+        self._check_not_waiting()
+        pieces = pieces_of(steps)
+        while self._in_flight and any(piece.ledger.awaits_epoch for piece in pieces):
+            await self._advance()
+        if self._stream and self._stream.ended and not self._in_flight:
+            self._abandon()
+        if self._stream is None:
+            metadata = route(piece.ledger.id for piece in pieces)
+            self._stream = AppendStream(self._connection.channel, metadata)
+        message = Message(pieces, sender=self)
+        reply = self._stream.send(pb.AppendRequest(appends=message.appends))
+        deadline = time.monotonic() + self._connection.policy.timeout
+        self._in_flight.append(_Sent(message, self._stream, reply, deadline))
+
+    async def receive(self) -> list[Result[Any]]:
+        """See `Pipeline.receive`."""
+        self._check_not_waiting()
+        if not self.pending:
+            raise RuntimeError("there is nothing to receive: no message is pending")
+        if not self._settled:
+            await self._advance()
+        return self._settled.popleft()
+
+    async def close(self) -> None:
+        """See `Pipeline.close`."""
+        self._check_not_waiting()
+        self._abandon()
+
+    def _check_not_waiting(self) -> None:
+        if self._waiting:
+            raise RuntimeError("another task or thread is using this pipeline")
+
+    async def _advance(self) -> None:
+        """Settles at least the oldest message in flight."""
+        self._waiting = True
+        try:
+            await self._settle_until_firm()
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            self._waiting = False
+
+    async def _settle_until_firm(self) -> None:
+        # After a failure, the positions of the messages in flight may be void. All of them are
+        # settled now, by unary calls where they need repeating, so that the next send starts from
+        # firm ground.
+        failed = resending = False
+        gave_up = self._connection.policy.max_attempts == 1
+        while self._in_flight:
+            oldest = self._in_flight[0]
+            outcomes = await self._outcomes(oldest)
+            failed |= any(isinstance(outcome, RondoError) for outcome in outcomes)
+            resending |= any(map(is_transient, outcomes))
+            if resending and not gave_up:
+                outcomes = await self._connection.append(oldest.message.appends, outcomes)
+                gave_up = any(map(is_transient, outcomes))
+            self._settled.append(self._in_flight.popleft().message.settle(outcomes))
+            if not failed:
+                return
+
+    async def _outcomes(self, sent: _Sent) -> list[Outcome]:
+        if not sent.reply.done():
+            await self._connection.waiter.wait(sent.reply, sent.deadline - time.monotonic())
+        reply: pb.AppendResponse | RondoError
+        if sent.reply.done():
+            reply = sent.reply.result()
+        else:
+            code = grpc.StatusCode.DEADLINE_EXCEEDED
+            reply = TransportError(code, "the server did not answer in time")
+            sent.stream.cancel(reply)
+        return outcomes_of(reply, len(sent.message.appends))
+
+    def _abandon(self) -> None:
+        """Ends the stream, and leaves the messages in flight in doubt."""
+        while self._in_flight:
+            self._settled.append(self._in_flight.popleft().message.abandon())
+        if self._stream:
+            self._stream.close()
+            self._stream = None

@@ -1,0 +1,71 @@
+"""When to send a request again, and what its attempts add up to."""
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import grpc
+
+from rondo import errors
+from rondo._wire import Outcome
+
+_OUT_OF_TURN = (errors.WrongPositionError, errors.EarlierAppendFailedError)
+_TURNED_AWAY = (
+    errors.OverloadedError,
+    errors.ShuttingDownError,
+    errors.CancelledError,
+    errors.DeadlineExceededError,
+)
+_jitter = random.SystemRandom()  # Leaves the caller's seeded generator alone.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryPolicy:
+    """How lost connections and overload are retried. Times are in seconds."""
+
+    timeout: float = 60.0
+    """For one call, with all its attempts and pauses."""
+    max_attempts: int = 10
+    first_pause: float = 0.01
+    """Pauses double from the first to the longest, and each is cut by up to half at random."""
+    longest_pause: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not (0 < self.timeout < 1e9 and self.max_attempts >= 1):
+            raise ValueError(f"timeout and max_attempts must be positive and finite: {self}")
+        if not (self.first_pause >= 0 and self.longest_pause >= 0):
+            raise ValueError(f"pauses must not be negative: {self}")
+
+
+def schedule(policy: RetryPolicy) -> Iterator[tuple[float, float]]:
+    """Yields the pause before each attempt at one call, and the timeout of that attempt."""
+    deadline = time.monotonic() + policy.timeout
+    yield 0, policy.timeout
+    longest = policy.first_pause
+    for _ in range(policy.max_attempts - 1):
+        pause = longest * _jitter.uniform(0.5, 1)
+        timeout = deadline - time.monotonic() - pause
+        if timeout <= 0:
+            return
+        yield pause, timeout
+        longest = min(2 * longest, policy.longest_pause)
+
+
+def is_transient(outcome: Outcome) -> bool:
+    if isinstance(outcome, errors.TransportError):
+        return outcome.code == grpc.StatusCode.UNAVAILABLE
+    return isinstance(outcome, errors.OverloadedError)
+
+
+def is_worth_resending(outcome: Outcome) -> bool:
+    """Appends behind one that failed transiently are out of turn, and go again with it."""
+    return is_transient(outcome) or isinstance(outcome, _OUT_OF_TURN)
+
+
+def doubt_stands(earlier: Outcome | None, later: Outcome) -> bool:
+    """An attempt that got no answer may have committed.
+
+    A server that turns the next one away without looking at its request id has not said otherwise.
+    """
+    return isinstance(earlier, errors.TransportError) and isinstance(later, _TURNED_AWAY)

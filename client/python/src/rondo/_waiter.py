@@ -1,0 +1,91 @@
+"""The one difference between the plain client and the asyncio client: how they wait.
+
+Everything above this module is written once, as coroutines. With a `BlockingWaiter` they never
+suspend, so `run` takes them to their end with no event loop.
+"""
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeVar
+
+from rondo._wire import Metadata
+
+T = TypeVar("T")
+
+
+class Method(Protocol[T]):
+    """A gRPC method that has one response."""
+
+    def __call__(self, request: object, timeout: float, metadata: Metadata, /) -> T: ...
+
+    def future(self, request: object, timeout: float, metadata: Metadata, /) -> Future[T]: ...
+
+
+class Waiter(Protocol):
+    async def sleep(self, seconds: float) -> None: ...
+
+    async def call(
+        self, method: Method[T], request: object, timeout: float, metadata: Metadata
+    ) -> T: ...
+
+    async def drain(self, responses: Iterator[T]) -> list[T]: ...
+
+    async def wait(self, future: Future[T], timeout: float) -> None:
+        """Returns when the future is done or the time is up."""
+
+
+class BlockingWaiter:
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def call(
+        self, method: Method[T], request: object, timeout: float, metadata: Metadata
+    ) -> T:
+        return method(request, timeout, metadata)
+
+    async def drain(self, responses: Iterator[T]) -> list[T]:
+        return list(responses)
+
+    async def wait(self, future: Future[T], timeout: float) -> None:
+        concurrent.futures.wait([future], timeout)
+
+
+class AsyncioWaiter:
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def call(
+        self, method: Method[T], request: object, timeout: float, metadata: Metadata
+    ) -> T:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # So that only gRPC ends it.
+        call = method.future(request, timeout, metadata)
+        call.add_done_callback(lambda _: done.set_result(None))
+        try:
+            await asyncio.wrap_future(done)
+            return call.result()
+        finally:
+            call.cancel()
+
+    async def drain(self, responses: Iterator[T]) -> list[T]:
+        return await asyncio.to_thread(list, responses)
+
+    async def wait(self, future: Future[T], timeout: float) -> None:
+        done = asyncio.wrap_future(future)
+        try:
+            await asyncio.wait([done], timeout=timeout)
+        finally:
+            done.cancel()
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that waits only through a `BlockingWaiter`."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("a blocking call was suspended")

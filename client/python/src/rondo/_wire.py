@@ -1,0 +1,53 @@
+"""Reads verdicts off the wire, and writes the metadata that goes with a call."""
+
+from collections.abc import Iterable
+from typing import TypeAlias, cast
+from urllib.parse import quote
+
+import grpc
+
+from rondo.errors import RondoError, TransportError
+from rondo.v1 import rondo_pb2 as pb
+
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
+Outcome: TypeAlias = pb.AppendResult | RondoError
+"""What became of one append: the result of its commit, or its failure."""
+
+_MAX_ID_BYTES = 256
+_ERRORS = {error.reason: error for error in RondoError.__subclasses__() if error.reason}
+_REASON_NAMES = {number: name for name, number in pb.Reason.items()}
+
+
+def route(sessions: Iterable[str]) -> Metadata:
+    """Tells proxies which session a call is about, if it is about just one."""
+    distinct = set(sessions)
+    if len(distinct) != 1:
+        return ()
+    # An overlong id should get the server's clear refusal, not gRPC's for oversized metadata.
+    return (("rondo-session", quote(distinct.pop().encode()[:_MAX_ID_BYTES], safe="")),)
+
+
+def error_of(call: grpc.RpcError) -> RondoError:
+    """The failure of a call as a whole."""
+    message = call.details() or ""
+    trailers = dict(cast(Metadata, call.trailing_metadata() or ()))
+    if reason := trailers.get("rondo-reason"):
+        return _ERRORS.get(reason, RondoError)(message)
+    return TransportError(call.code(), message)
+
+
+def outcomes_of(reply: pb.AppendResponse | RondoError, appends: int) -> list[Outcome]:
+    """One outcome for each append of a message. A failure of the whole is the failure of each."""
+    if isinstance(reply, RondoError):
+        return [reply] * appends
+    if len(reply.results) != appends:
+        message = f"the server gave {len(reply.results)} results, not {appends}"
+        return [TransportError(grpc.StatusCode.INTERNAL, message)] * appends
+    return [_refusal(result) if result.HasField("error") else result for result in reply.results]
+
+
+def _refusal(result: pb.AppendResult) -> RondoError:
+    reason = _REASON_NAMES.get(result.error.reason, "")
+    error = _ERRORS.get(reason, RondoError)(result.error.message)
+    error.position, error.epoch = result.position, result.epoch
+    return error

@@ -1,0 +1,165 @@
+"""One exception for each `Reason` of the wire contract, and one for a call that got no verdict.
+
+A reason is a verdict: except with `ReplyLostError`, the request changed nothing. A `TransportError`
+leaves that in doubt.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import grpc
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a failed `Session.append` got."""
+
+    position: int
+    """The last position that the server confirmed."""
+    tokens: int
+    """How many tokens of the input `outputs` covers."""
+    outputs: dict[str, Any]
+
+
+class RondoError(Exception):
+    """The base of every failure of a call."""
+
+    reason: ClassVar[str | None] = None
+    """The wire's name for the cause."""
+    position: int | None = None
+    """The session's position on the server, where a refused append reported it."""
+    epoch: int | None = None
+    """Likewise its epoch."""
+    progress: Progress | None = None
+    """Set by `Session.append`."""
+
+
+class TransportError(RondoError):
+    """No verdict arrived. The request may have committed, and is safe to repeat unchanged."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.args[1]}"
+
+
+class BadRequestError(RondoError):
+    """An id or an argument is missing or malformed."""
+
+    reason = "REASON_BAD_REQUEST"
+
+
+class BadTensorError(RondoError):
+    """A tensor is missing or unknown, or has the wrong dtype or shape."""
+
+    reason = "REASON_BAD_TENSOR"
+
+
+class BadValueError(RondoError):
+    """A value is not finite, or a gate is outside its range."""
+
+    reason = "REASON_BAD_VALUE"
+
+
+class TooLargeError(RondoError):
+    """The request is more than a limit allows, and can never succeed."""
+
+    reason = "REASON_TOO_LARGE"
+
+
+class UnknownModelError(RondoError):
+    """The server has no such model."""
+
+    reason = "REASON_UNKNOWN_MODEL"
+
+
+class UnknownSessionError(RondoError):
+    """The server never had the session, or has forgotten how it ended."""
+
+    reason = "REASON_UNKNOWN_SESSION"
+
+
+class SessionClosedError(RondoError):
+    """A client closed the session."""
+
+    reason = "REASON_SESSION_CLOSED"
+
+
+class SessionExpiredError(RondoError):
+    """The session was idle for longer than the server's limit."""
+
+    reason = "REASON_SESSION_EXPIRED"
+
+
+class SessionExistsError(RondoError):
+    """Another request has opened or imported a session with this id."""
+
+    reason = "REASON_SESSION_EXISTS"
+
+
+class ReplyLostError(RondoError):
+    """The append committed and the session has moved past it, but its outputs are gone."""
+
+    reason = "REASON_REPLY_LOST"
+
+
+class WrongPositionError(RondoError):
+    """The session is at another position."""
+
+    reason = "REASON_WRONG_POSITION"
+
+
+class WrongEpochError(RondoError):
+    """The session has been opened, imported or rewound since this object last heard of it."""
+
+    reason = "REASON_WRONG_EPOCH"
+
+
+class EarlierAppendFailedError(RondoError):
+    """An append ahead of this one in the session's queue failed."""
+
+    reason = "REASON_EARLIER_APPEND_FAILED"
+
+
+class PoolFullError(RondoError):
+    """The server has no room for another session."""
+
+    reason = "REASON_POOL_FULL"
+
+
+class OverloadedError(RondoError):
+    """A queue or a buffer was full at every attempt."""
+
+    reason = "REASON_OVERLOADED"
+
+
+class CancelledError(RondoError):
+    """The append was called off before it could commit."""
+
+    reason = "REASON_CANCELLED"
+
+
+class DeadlineExceededError(RondoError):
+    """The deadline passed before the append could commit."""
+
+    reason = "REASON_DEADLINE_EXCEEDED"
+
+
+class ShuttingDownError(RondoError):
+    """The server is stopping."""
+
+    reason = "REASON_SHUTTING_DOWN"
+
+
+class DeviceFailedError(RondoError):
+    """The server's device failed, and its sessions are lost."""
+
+    reason = "REASON_DEVICE_FAILED"
+
+
+class BeyondDraftError(RondoError):
+    """The rewind is of more tokens than are left of the draft."""
+
+    reason = "REASON_BEYOND_DRAFT"

@@ -1,0 +1,75 @@
+import asyncio
+import inspect
+from contextlib import ExitStack, closing
+
+import pytest
+import vectors
+from proxy import Proxy
+from servers import serve_vectors
+
+import rondo
+
+
+class Awaited:
+    """Gives an asyncio object the plain interface, so that one test serves both."""
+
+    def __init__(self, inner, loop):
+        self._inner, self._loop = inner, loop
+
+    def __getattr__(self, name):
+        member = getattr(self._inner, name)
+        if not inspect.ismethod(member):
+            return member
+
+        def call(*args, **kwargs):
+            value = member(*args, **kwargs)
+            if inspect.iscoroutine(value):
+                value = self._loop.run_until_complete(value)
+            return Awaited(value, self._loop) if hasattr(value, "__aenter__") else value
+
+        return call
+
+    def __enter__(self):
+        return self.__getattr__("__aenter__")()
+
+    def __exit__(self, *exception):
+        self.__getattr__("__aexit__")(*exception)
+
+
+@pytest.fixture(scope="session")
+def address(tmp_path_factory):
+    """A server of every vector's model, with messages so small that inputs and states are cut."""
+    folder = tmp_path_factory.mktemp("server")
+    with serve_vectors(folder, vectors.NAMES, max_message_bytes=48 << 10) as address:
+        yield address
+
+
+@pytest.fixture(params=["plain", "asyncio"])
+def connect(request):
+    with closing(asyncio.new_event_loop()) as loop, ExitStack() as clients:
+
+        def connect(address, **policy):
+            retry = rondo.RetryPolicy(**policy)
+            if request.param == "plain":
+                return clients.enter_context(rondo.Client(address, retry))
+            return clients.enter_context(Awaited(rondo.AsyncClient(address, retry), loop))
+
+        yield connect
+
+
+@pytest.fixture
+def client(connect, address):
+    return connect(address)
+
+
+@pytest.fixture
+def proxy(address):
+    with closing(Proxy(address)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def decoded(address):
+    """The output of `kda` from a zero state, one undisturbed token at a time."""
+    with rondo.Client(address) as client, client.open("kda") as session:
+        return session.append(vectors.tokens(0, 83), split=[1])["output"]

@@ -1,0 +1,57 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.metadata import requires
+from pathlib import Path
+
+from servers import serve
+from vectors import ROOT
+
+import rondo
+from rondo.v1 import rondo_pb2
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def test_the_tests_use_the_installed_wheel():
+    package = Path(rondo.__file__).parent
+    assert package.is_relative_to(sys.prefix)
+    assert (package / "py.typed").exists()
+
+
+def test_requires_the_protobuf_that_its_generated_code_does():
+    version = re.search(r"Protobuf Python Version: (\S+)", Path(rondo_pb2.__file__).read_text())[1]
+    assert f"protobuf>={version}" in requires("rondo-client")
+
+
+def test_the_first_example_runs_without_importing_torch(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
+    assert len(example.splitlines()) < 10
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    with serve() as address:
+        printed = run(
+            sys.executable, "-c", example.replace("127.0.0.1:50051", address), cwd=tmp_path
+        )
+    assert printed == "100 100\n101 1\n102 1\n"
+
+
+def test_installs_from_a_git_url(tmp_path, address):
+    repository, site = tmp_path / "repository", tmp_path / "site"
+    for folder in ("client/python", "proto"):
+        shutil.copytree(ROOT / folder, repository / folder)
+    git = ["git", "-C", repository, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    run(*git, "init", "--quiet")
+    run(*git, "add", ".")
+    run(*git, "commit", "--quiet", "--no-gpg-sign", "--message", "Add the package")
+    assert "_pb2" not in run(*git, "ls-files")
+
+    url = f"git+{repository.as_uri()}#subdirectory=client/python"
+    pip = ["python", "-m", "pip", "--python", sys.executable]
+    run(*pip, "install", "--quiet", "--no-deps", "--target", site, url)
+    program = f"import rondo; print(rondo.__file__, rondo.Client({address!r}).open('kda').position)"
+    printed = run(sys.executable, "-c", program, env=os.environ | {"PYTHONPATH": str(site)})
+    assert printed == f"{site}/rondo/__init__.py 0\n"

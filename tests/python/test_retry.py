@@ -1,0 +1,103 @@
+import socket
+from contextlib import closing
+
+import grpc
+import pytest
+from proxy import Fault, Proxy
+from servers import serve_vectors
+from vectors import assert_same_bits, tokens
+
+from rondo import RetryPolicy, Step, errors
+
+
+@pytest.mark.parametrize("fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.OVERLOAD])
+def test_every_call_takes_effect_once(connect, proxy, decoded, fault):
+    client = connect(proxy.address)
+    for method in ("ListModels", "Append", "ExportSession", "ImportSession", "CloseSession"):
+        proxy.script(method, *[fault, fault, Fault.NONE] * 10)
+    with client.open("kda") as session:
+        assert_same_bits(session.append(tokens(0, 3), draft=True)["output"], decoded[:3])
+        session.rewind(1)
+        assert_same_bits(session.append(tokens(2, 4), split=[1])["output"], decoded[2:4])
+        snapshot = session.export()
+        with client.import_state("kda", snapshot.state) as copy:
+            assert_same_bits(copy.export().state, snapshot.state)
+    assert snapshot.position == 4
+    assert (proxy.count("Append"), proxy.count("ImportSession")) == (15, 3)
+
+
+@pytest.mark.parametrize("fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.HOLD_REPLY])
+def test_an_append_in_doubt_can_be_repeated(connect, proxy, decoded, fault):
+    with connect(proxy.address, max_attempts=1, timeout=1).open("kda") as session:
+        proxy.script("Append", Fault.NONE, Fault.NONE, fault)
+        with pytest.raises(errors.TransportError) as failure:
+            session.append(tokens(0, 5), split=[1])
+        assert_same_bits(failure.value.progress.outputs["output"], decoded[:2])
+        assert_same_bits(session.append(tokens(2, 5), split=[1])["output"], decoded[2:5])
+        assert session.info().position == 5
+
+
+def test_a_lost_reply_is_replayed_for_every_step(connect, proxy, decoded):
+    client = connect(proxy.address)
+    with client.open("kda") as a, client.open("kda") as b:
+        proxy.script("Append", Fault.LOSE_REPLY)
+        for result in client.append_all([Step(a, tokens(0, 1)), Step(b, tokens(0, 1))]):
+            assert result.replayed
+            assert_same_bits(result.outputs["output"], decoded[:1])
+        assert proxy.calls[-1] == ("Append", None)
+
+
+def test_other_tokens_never_get_the_reply_of_an_append_in_doubt(connect, proxy):
+    with connect(proxy.address, max_attempts=1).open("kda") as session:
+        proxy.script("Append", Fault.LOSE_REPLY)
+        with pytest.raises(errors.TransportError):
+            session.append(tokens(0, 1))
+        with pytest.raises(errors.WrongPositionError):
+            session.append(tokens(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("first", "error"),
+    [(Fault.LOSE_REPLY, errors.TransportError), (Fault.OVERLOAD, errors.OverloadedError)],
+)
+def test_overload_does_not_clear_a_doubt(connect, proxy, first, error):
+    with connect(proxy.address, max_attempts=3).open("kda") as session:
+        proxy.script("Append", first, Fault.OVERLOAD, Fault.OVERLOAD)
+        with pytest.raises(error):
+            session.append(tokens(0, 1))
+
+
+def test_goes_on_past_a_reply_that_is_no_longer_saved(connect, tmp_path, decoded):
+    server = serve_vectors(tmp_path, ["kda"], reply_cache_bytes=0)
+    with server as address, closing(Proxy(address)) as proxy:
+        proxy.script("Append", *[Fault.LOSE_REPLY, Fault.NONE] * 3)
+        with connect(proxy.address).open("kda") as session:
+            with pytest.raises(errors.ReplyLostError) as failure:
+                session.append(tokens(0, 4), draft=True)
+            assert (failure.value.progress.position, failure.value.progress.tokens) == (4, 0)
+            session.rewind(2)
+            assert_same_bits(session.append(tokens(2, 3))["output"], decoded[2:3])
+
+
+def test_names_the_session_for_proxies(connect, proxy):
+    with connect(proxy.address).open("kda", "a/é b~") as session:
+        session.info()
+        session.export()
+    methods = ["Append", "GetSession", "ExportSession", "CloseSession"]
+    assert proxy.calls == [("ListModels", None), *((m, "a%2F%C3%A9%20b~") for m in methods)]
+
+
+def test_gives_up_on_a_server_that_is_not_there(connect):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        client = connect(f"127.0.0.1:{reserved.getsockname()[1]}", timeout=0.2, max_attempts=10**6)
+        for call in (client.info, lambda: client.wait_until_ready(0.1)):
+            with pytest.raises(errors.TransportError) as failure:
+                call()
+        assert failure.value.code == grpc.StatusCode.UNAVAILABLE
+
+
+@pytest.mark.parametrize("field", ["timeout", "max_attempts", "first_pause", "longest_pause"])
+def test_refuses_a_negative_policy(field):
+    with pytest.raises(ValueError, match=f"{field}=-1"):
+        RetryPolicy(**{field: -1})

@@ -1,0 +1,37 @@
+import pytest
+import vectors
+
+from rondo import Step, errors
+from safetensors import safe_open
+
+torch = pytest.importorskip("torch")
+
+
+def load(name, part):
+    with safe_open(vectors.FOLDER / name / f"{part}.safetensors", "pt") as file:
+        return {key: file.get_tensor(key).requires_grad_() for key in file.keys()}  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("kda", torch.bfloat16), ("simple-gla", torch.float16), ("diagonal", torch.float32)],
+)
+def test_tensors_give_the_same_bits_as_arrays(client, name, dtype):
+    with client.import_state(name, vectors.load(name, "initial")["state"]) as session:
+        expected = session.append(vectors.load(name, "input"))["output"]
+    with client.import_state(name, load(name, "initial")["state"]) as session:
+        output = session.append(load(name, "input"))["output"]
+    assert output.dtype == dtype
+    assert torch.equal(output.float(), torch.from_numpy(expected.astype("f4")))
+
+
+def test_results_and_partial_outputs_are_tensors(client, decoded):
+    inputs = {name: tensor.detach()[:3].clone() for name, tensor in load("kda", "input").items()}
+    inputs["v"][2] = torch.nan
+    expected = torch.from_numpy(decoded.astype("f4")).bfloat16()
+    with client.open("kda") as session:
+        [result] = client.append_all([Step(session, {k: v[:1] for k, v in inputs.items()})])
+        with pytest.raises(errors.BadValueError) as failure:
+            session.append({k: v[1:] for k, v in inputs.items()}, split=[1])
+    assert torch.equal(result.outputs["output"], expected[:1])
+    assert torch.equal(failure.value.progress.outputs["output"], expected[1:2])
