@@ -19,10 +19,7 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kChannels = 32;
-#ifndef STAGES
-#define STAGES 8
-#endif
-constexpr int kStages = STAGES;
+constexpr int kStages = 4;
 constexpr int kStageTokens = 16;
 
 template <DType Type>

@@ -22,8 +22,6 @@ constexpr Gpu GpuOf(const cudaDeviceProp& properties) {
   return {10 * properties.major + properties.minor, properties.multiProcessorCount};
 }
 
-
-
 // All pointers are the device's, and aligned to 128 bytes.
 struct Batch {
   Gpu gpu;

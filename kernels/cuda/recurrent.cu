@@ -72,7 +72,8 @@ struct Shared {
   float skip;  // D of `ssd`.
 };
 
-// A thread's share of a group of tokens, as loaded.
+// A thread's share of a group of tokens, as loaded. Only a token's scalar thread has head_g, beta
+// and skip.
 struct Inputs {
   uint32_t q[kGroup];
   uint32_t k[kGroup];
@@ -99,7 +100,8 @@ class Band {
  public:
   __device__ Band(const Batch& batch, const GridConstants& grid, Shared<T>& shared)
       : batch_(batch),
-        op_(batch.op), grid_(grid),
+        op_(batch.op),
+        grid_(grid),
         shared_(shared),
         segment_(batch.SegmentAt(blockIdx.z)),
         head_(blockIdx.y),
@@ -192,8 +194,11 @@ class Band {
   }
 
   __device__ void StoreCheckpoint() {
-    ForEachQuad(segment_.write_slot,
-                [](float4* to, const float* s) { __stcs(to, {s[0], s[1], s[2], s[3]}); });
+    ForEachQuad(segment_.write_slot, [](float4* to, const float* s) {
+      // Streaming, since a whole step's traffic will pass through the cache before this is read.
+      asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(s[0]), "f"(s[1]),
+                   "f"(s[2]), "f"(s[3]));
+    });
   }
 
   // Among the segment's.

@@ -274,7 +274,7 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "gdn-decode": gdn_decode,
     "ssd-decode": ssd_decode,
     "gla-decode": gla_decode,
-    "gdn-draft": lambda: iter(()),  
+    "gdn-draft": lambda: iter(()),
     "ssd-draft": lambda: iter(()),
     "split-sweep": lambda: iter(()),
     "ssd-prefill": ssd_prefill,

@@ -63,12 +63,14 @@ __device__ __forceinline__ void StoreKeys(Stage<T>& stage, int slab, PairAt key_
   const Fragment rounded = MakeFragment(key_at);
   StoreSlab(rounded, stage.keys, slab);
   if constexpr (T::kDelta) {
-    StoreSlab(MakeFragment([&](int p) { return key_at(p) - Unpack(rounded.pairs[p]); }), stage.key_remainders, slab);
+    StoreSlab(MakeFragment([&](int p) { return key_at(p) - Unpack(rounded.pairs[p]); }),
+              stage.key_remainders, slab);
   }
 }
 
 // Multiplies the factors of a thread's channels by a block's decay.
-__device__ __forceinline__ void DecayOver(const ChannelScratch& scratch, int block, int slab, float2 (&factors)[2]) {
+__device__ __forceinline__ void DecayOver(const ChannelScratch& scratch, int block, int slab,
+                                          float2 (&factors)[2]) {
   factors[0] = factors[0] * AtColumns(scratch.block_decay[block] + slab * kBlock, 0);
   factors[1] = factors[1] * AtColumns(scratch.block_decay[block] + slab * kBlock, 2);
 }
@@ -166,7 +168,8 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, f
   StoreKeys(stage, slab, [&](int p) { return Unpack(k.pairs[p]) * after[p]; });
 }
 
-// Adds 16 channels to the blocks left of the diagonal, and leaves q and k decayed from the chunk's start.
+// Adds 16 channels to the blocks left of the diagonal, and leaves q and k decayed from the chunk's
+// start.
 template <int Block, typename T>
 __device__ __forceinline__ void DecaySlabAcrossBlocks(int slab, Stage<T>& stage,
                                                       ChannelScratch& scratch, Products& products) {
@@ -251,7 +254,8 @@ __device__ __forceinline__ void DecayAcrossBlocks(const DiagonalBlock& diagonal,
   internal::FinishBlock<0>(diagonal, stage, scratch, products);
 }
 
-// The last step leaves K * exp(G_C - G) in the stage's keys. Every warp must have finished the second.
+// The last step leaves K * exp(G_C - G) in the stage's keys. Every warp must have finished the
+// second.
 template <typename T>
 __device__ __forceinline__ void DecayKeysToEnd(Stage<T>& stage, const ChannelScratch& scratch) {
   if (Warp() == kBlocks - 1) return;

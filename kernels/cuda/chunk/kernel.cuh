@@ -16,7 +16,7 @@
 // bands in a block changes no bit.
 //
 // Precision. Products take bf16 and accumulate in fp32; S itself is never rounded, only its copy as
-// an operand. T has 16 bits. No exponent is ever positive.
+// an operand. T and the decayed keys of `kda` are sums of two terms. No exponent is ever positive.
 #pragma once
 
 #include "cutlass/arch/reg_reconfig.h"
@@ -76,7 +76,9 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     stage.consumed.init(T::kBands * kWarpgroup);
     FenceAsync();
   }
-  if (threadIdx.x == 2 * kWarpgroup) cute::prefetch_tma_descriptor(&arguments.records);
+  if (threadIdx.x == 2 * kWarpgroup) {
+    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&arguments.records));
+  }
   if (threadIdx.x == kWarpgroup) {
     shared.task = FindTask<T>(arguments);
     shared.turn.init(kWarpgroup);

@@ -88,7 +88,8 @@ __device__ __forceinline__ void ForEachTile(const OperatorView& op, const Task& 
   const auto tiles = [&]<int N>(Panel(&panels)[N], int64_t offset, int first_element) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      visit(panels[i], static_cast<int>(offset) / 2 + first_element + i * kTile, task.first_token + chunk * kTile);
+      visit(panels[i], static_cast<int>(offset) / 2 + first_element + i * kTile,
+            task.first_token + chunk * kTile);
     }
   };
   if (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
@@ -103,7 +104,8 @@ __device__ __forceinline__ void StartCopies(const Arguments& arguments, const Ta
   ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& panel, int column, int row) {
     stage.loaded.expect_transaction(sizeof(Panel));
     cute::SM90_TMA_LOAD_2D::copy(&arguments.records, reinterpret_cast<uint64_t*>(&stage.loaded),
-                                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), &panel, column, row);
+                                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                 &panel, column, row);
   });
 }
 
@@ -122,11 +124,13 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
     }
     if (chunk >= kStages) {
-      // With only two stages, preparation waits for these copies. From the L2 cache they are quicker.
+      // With only two stages, preparation waits for these copies. From the L2 cache they are
+      // quicker.
       if (kStages == 2 && Lane() == 0) {
-        ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& /*panel*/, int column, int row) {
-          cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.records, column, row);
-        });
+        ForEachTile(arguments.batch.op, task, chunk, stage,
+                    [&](Panel& /*panel*/, int column, int row) {
+                      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.records, column, row);
+                    });
       }
       stage.consumed.wait(shared.ParityOf(chunk - kStages));
       if (Lane() == 0) StartCopies(arguments, task, chunk, stage);

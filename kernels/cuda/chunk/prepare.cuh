@@ -60,7 +60,7 @@ __device__ __forceinline__ float2 DecayMask(const HeadVectors& vectors, int p) {
 // T = (I + diag(beta n^2) K K^T)^-1 diag(beta n), and U gains the factor n that K lacks.
 template <typename T>
 __device__ __forceinline__ void FindInverse(Accumulator& overlaps, const RowValues& norms,
-                                               Stage<T>& stage) {
+                                            Stage<T>& stage) {
   HeadVectors& vectors = stage.heads[0];
   const RowValues weights = {vectors.beta[PairRow(0)] * norms[0] * norms[0],
                              vectors.beta[PairRow(1)] * norms[1] * norms[1]};
@@ -164,8 +164,9 @@ __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rat
       products.overlaps.pairs[p] = products.overlaps.pairs[p] * DecayMask(stage.heads[0], p);
     }
   }
-  
-  // The keys' last step needs a barrier on each side. The inversion has both, and idle warps between.
+
+  // The keys' last step needs a barrier on each side. The inversion has both, and idle warps
+  // between.
   if constexpr (T::kDelta) {
     FindInverse(products.overlaps, InverseNorms(products.key_squares), stage);
     if constexpr (T::kChannelDecay) DecayKeysToEnd(stage, scratch);
@@ -200,7 +201,6 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     });
     FenceAsync();
     stage.prepared.arrive();
-    
   }
 }
 

@@ -62,8 +62,8 @@ struct Stage {
   Panel scores[T::kHeads];  // P.
   Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
-  // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel, and
-  // those errors would not.
+  // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel,
+  // and those errors would not.
   Optional<T::kDelta && T::kChannelDecay, Panel[2]> key_remainders;
 
   HeadVectors heads[T::kHeads];

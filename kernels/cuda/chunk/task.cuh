@@ -11,7 +11,7 @@ struct Task {
   float* final;
   int first_token;
   int tokens;
-  int head;       // The first value head.
+  int head;  // The first value head.
   int key_head;
   int first_row;  // Among the value_heads * value_dim rows of the state.
   // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
@@ -36,7 +36,7 @@ __device__ __forceinline__ Task FindTask(const Arguments& arguments) {
                .tokens = segment.num_tokens,
                .head = row / head_rows,
                .key_head = row / head_rows / (spec.value_heads / spec.key_heads),
-.first_row = row};
+               .first_row = row};
   if (split.spans == 1) {
     if (segment.read_slot != kNoSlot)
       task.initial = StateIn(batch.pool, segment.read_slot) + offset;

@@ -43,15 +43,17 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
 cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
                               cudaStream_t stream) const {
   const auto batch_of = [&](int first, int count) {
-    Batch batch = {.gpu = gpu_,
-                   .op = op,
-                   .segments = memory.segments + first,
-                   .num_segments = count,
-                   .num_tokens = num_tokens_,
-                   .longest_segment = std::ranges::max(segments().subspan(first, count), {}, &Segment::num_tokens).num_tokens,
-                   .pool = memory.pool,
-                   .input = memory.input,
-                   .output = memory.output};
+    Batch batch = {
+        .gpu = gpu_,
+        .op = op,
+        .segments = memory.segments + first,
+        .num_segments = count,
+        .num_tokens = num_tokens_,
+        .longest_segment =
+            std::ranges::max(segments().subspan(first, count), {}, &Segment::num_tokens).num_tokens,
+        .pool = memory.pool,
+        .input = memory.input,
+        .output = memory.output};
     batch.num_copied = std::min<int>(count, batch.copied_segments.size());
     std::copy_n(&segments_[first], batch.num_copied, batch.copied_segments.begin());
     return batch;

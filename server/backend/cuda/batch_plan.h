@@ -43,7 +43,7 @@ class BatchPlan {
   bool chunk_scan_;
   int num_runs_;
   int num_tokens_ = 0;
-  
+
   std::optional<int> forced_spans_;
   // One for each run, then one for each journal that must be settled before a chunk scan.
   std::vector<Segment> segments_;
