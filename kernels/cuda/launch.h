@@ -22,6 +22,9 @@ constexpr Gpu GpuOf(const cudaDeviceProp& properties) {
   return {10 * properties.major + properties.minor, properties.multiProcessorCount};
 }
 
+// What a chunk scan may use, whatever the length of its segments.
+inline constexpr int64_t kWorkspaceBytes = 96 << 20;
+
 // All pointers are the device's, and aligned to 128 bytes.
 struct Batch {
   Gpu gpu;
@@ -33,6 +36,7 @@ struct Batch {
   float* pool;
   const std::byte* input;  // Records.
   std::byte* output;
+  Slot workspace;  // Of kWorkspaceBytes, for a chunk scan.
   // Copies of the first segments, if the caller has them. A launch of a few microseconds gains from
   // finding them among its arguments.
   int num_copied = 0;

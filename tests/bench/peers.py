@@ -276,7 +276,6 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "gla-decode": gla_decode,
     "gdn-draft": lambda: iter(()),
     "ssd-draft": lambda: iter(()),
-    "split-sweep": lambda: iter(()),
     "ssd-prefill": ssd_prefill,
     "diagonal-prefill": diagonal_prefill,
     "gdn-prefill": gdn_prefill,

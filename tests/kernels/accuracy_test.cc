@@ -188,6 +188,29 @@ TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
   }
 }
 
+class CudaWindowTest : public testing::Test {
+  void SetUp() override { NeedGpu(); }
+};
+
+// Too many heads to split in time, and too few to fill the GPU: they are prepared ahead, in
+// windows. In a crowd they are not.
+TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
+  const OperatorSpec spec = TunedSpec(Family::kKda, DType::kFp16, 2, 20);
+  Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 6, .batch_tokens = 4000});
+  const Tokens tokens(spec, 1900, 2);
+  const Tokens few = tokens.Slice(5, 70);
+  const auto pair = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, few}, {Rig::kZeros, 1, tokens}});
+  const auto crowd = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 2, few},
+                                                   {Rig::kZeros, 3, tokens},
+                                                   {Rig::kZeros, 4, few},
+                                                   {Rig::kZeros, 5, few}});
+  EXPECT_TRUE(rig.MatchesReference({}, tokens, pair[1], 1, rig.ToleranceOf(Phase::kPrefill)));
+  for (const int run : {0, 1}) {
+    EXPECT_TRUE(pair[run] == crowd[run]);
+    EXPECT_TRUE(rig.Export(run) == rig.Export(2 + run));
+  }
+}
+
 class LongPrefillTest : public testing::TestWithParam<Family> {
   void SetUp() override { NeedGpu(); }
 };

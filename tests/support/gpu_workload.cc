@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda/chunk/split.h"
 #include "kernels/reference/reference.h"
 #include "tests/support/tolerance.h"
 
@@ -96,9 +95,8 @@ absl::Status GpuWorkload::Fill() {
   const auto pool_bytes = static_cast<int64_t>(SlotOf(options_.copies, 0));
   const int64_t input_bytes = options_.copies * tokens_ * view_.record.input_bytes;
   const int64_t output_bytes = options_.copies * tokens_ * view_.record.output_bytes;
-  ABSL_ASSIGN_OR_RETURN(
-      pool_, cuda::AllocateDevice<float>((pool_bytes + cuda::kSplitWorkspaceBytes) / sizeof(float),
-                                         "state"));
+  ABSL_ASSIGN_OR_RETURN(pool_, cuda::AllocateDevice<float>(
+                                   (pool_bytes + cuda::kWorkspaceBytes) / sizeof(float), "state"));
   ABSL_ASSIGN_OR_RETURN(input_, cuda::AllocateDevice<std::byte>(input_bytes, "inputs"));
   ABSL_ASSIGN_OR_RETURN(output_, cuda::AllocateDevice<std::byte>(output_bytes, "outputs"));
 

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kKeyDim* kParts) Chain(const Batch batch, cons
   };
   const auto publish = [&](int span, int r, float value) {
     state[part * kRowsOfThread + r][column] = value;
-    StartOf(batch, split, span)[(own_row + r) * kKeyDim + column] = value;
+    StartOf(batch, span)[(own_row + r) * kKeyDim + column] = value;
   };
 
   Share next = load(0);

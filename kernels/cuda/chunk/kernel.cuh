@@ -19,12 +19,16 @@
 // an operand. T and the decayed keys of `kda` are sums of two terms. No exponent is ever positive.
 #pragma once
 
+#include <algorithm>
+#include <optional>
+
 #include "cutlass/arch/reg_reconfig.h"
 #include "kernels/cuda/chunk/launch.h"
 #include "kernels/cuda/chunk/load.cuh"
 #include "kernels/cuda/chunk/prepare.cuh"
 #include "kernels/cuda/chunk/scan.cuh"
 #include "kernels/cuda/chunk/task.cuh"
+#include "kernels/round_up.h"
 
 namespace rondo::cuda::chunk {
 
@@ -44,7 +48,7 @@ constexpr Registers RegistersOf() {
   if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
   if (T::kBands == 1) return {.load = 56, .prepare = 216, .scan = 232};
   if (T::kChannelDecay) return {.load = 24, .prepare = 136, .scan = 176};
-  if (T::kDelta) return {.load = 24, .prepare = 120, .scan = 184};
+  if (T::kDelta) return {.load = 32, .prepare = 112, .scan = 184};
   return {.load = 40, .prepare = 104, .scan = 184};
 }
 
@@ -73,7 +77,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     Stage<T>& stage = shared.stages[threadIdx.x];
     stage.loaded.init(32);
     stage.prepared.init(kWarpgroup);
-    stage.consumed.init(T::kBands * kWarpgroup);
+    stage.consumed.init(T::kScans ? T::kBands * kWarpgroup : 1);
     FenceAsync();
   }
   if (threadIdx.x == 2 * kWarpgroup) {
@@ -95,7 +99,13 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     Prepare(batch.op, task, T::kPreparers == 1 ? 0 : role - 1, shared);
   } else {
     SetRegisters<T, RegistersOf<T>().scan>();
-    Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
+    if constexpr (T::kScans) {
+      // Where preparation is long, its first tiles should not have to queue behind the state.
+      if (T::kDelta && T::kPrepares && task.tokens > 0) shared.stages[0].loaded.wait(0);
+      Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
+    } else if (Thread() == 0) {
+      SavePrepared(task, shared);
+    }
   }
 }
 
@@ -110,9 +120,36 @@ cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t strea
   return cudaGetLastError();
 }
 
+// Preparing a chunk of `kda` takes three times as long as scanning it, but chunks can be prepared
+// in any order. So when the heads alone leave most multiprocessors idle, all of them prepare a
+// window of chunks first. Returns nothing if that would not pay.
+template <bool Delta, bool ChannelDecay>
+std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t stream) {
+  using Preparing = Traits<Delta, ChannelDecay, Pass::kPrepareOnly, 1>;
+  using Scanning = Traits<Delta, ChannelDecay, Pass::kScanOnly, 1>;
+  static_assert(sizeof(Prepared<Preparing>) == sizeof(Prepared<Scanning>));
+  const Batch& batch = arguments.batch;
+  const int heads = batch.num_segments * batch.op.spec.value_heads;
+  const int64_t bands = batch.num_segments * batch.op.slot.rows / kBandRows;
+  const int chunks = CeilDiv(batch.longest_segment, kTile);
+  const int pieces = std::min(batch.gpu.multiprocessors / heads, chunks);
+  if (pieces < 3 || bands > batch.gpu.multiprocessors) return std::nullopt;
+
+  const int room = kWorkspaceBytes / sizeof(Prepared<Scanning>) / heads;
+  Window& window = arguments.window;
+  window = {.pieces = pieces, .piece_chunks = std::min(room / pieces, CeilDiv(chunks, pieces))};
+  cudaError_t error = cudaSuccess;
+  for (; error == cudaSuccess && window.first_chunk < chunks;
+       window.first_chunk += window.chunks()) {
+    error = Launch<Preparing>(arguments, heads * pieces, stream);
+    if (error == cudaSuccess) error = Launch<Scanning>(arguments, bands, stream);
+  }
+  return error;
+}
+
 template <bool Delta, bool ChannelDecay>
 cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream) {
-  const auto& [records, batch, split] = arguments;
+  const auto& [records, batch, split, window] = arguments;
   const OperatorSpec& spec = batch.op.spec;
   const auto launch = [&]<Pass Kind>(int64_t bands) {
     if (PairsBands(spec, batch.gpu, bands)) {
@@ -130,6 +167,11 @@ cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t str
   if (pass == Pass::kSummary) {
     return launch.template operator()<Pass::kSummary>((split.spans - 1) * spec.value_heads *
                                                       SummaryRows(spec) / kBandRows);
+  }
+  if constexpr (Delta && ChannelDecay) {
+    if (split.spans == 1) {
+      if (const auto error = LaunchInWindows<Delta, ChannelDecay>(arguments, stream)) return *error;
+    }
   }
   return launch.template operator()<Pass::kScan>(batch.op.slot.rows / kBandRows *
                                                  batch.num_segments * split.spans);

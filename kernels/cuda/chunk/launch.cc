@@ -69,14 +69,12 @@ cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream) {
   return error == cudaSuccess ? LaunchPass(arguments, Pass::kScan, stream) : error;
 }
 
-cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, Slot workspace,
-                                 cudaStream_t stream) {
+cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, cudaStream_t stream) {
   // Rounding spans up to whole chunks can leave fewer of them.
   const int span_tokens = RoundUp(CeilDiv(batch.longest_segment, spans), kChunkTokens);
-  chunk::Arguments arguments = {.batch = batch,
-                                .split = {.spans = CeilDiv(batch.longest_segment, span_tokens),
-                                          .span_tokens = span_tokens,
-                                          .workspace = workspace}};
+  chunk::Arguments arguments = {
+      .batch = batch,
+      .split = {.spans = CeilDiv(batch.longest_segment, span_tokens), .span_tokens = span_tokens}};
   cudaError_t error = MapRecords(batch, arguments.records);
   if (error == cudaSuccess) error = LaunchPass(arguments, Pass::kSummary, stream);
   if (error == cudaSuccess) error = chunk::LaunchChain(batch, arguments.split, stream);

@@ -11,8 +11,13 @@ namespace rondo::cuda::chunk {
 inline constexpr int kKeyDim = 128;
 inline constexpr int kBandRows = 64;
 
-// What a launch finds: outputs and final states, or the summaries of a split segment's spans.
-enum class Pass { kScan, kSummary };
+enum class Pass {
+  kScan,     // Raw inputs to outputs and final states.
+  kSummary,  // The summaries of a split segment's spans.
+  // kScan in two launches, with the same bits. The first leaves prepared chunks in the workspace.
+  kPrepareOnly,
+  kScanOnly,
+};
 
 // A block advances `Bands` bands of 64 rows of state. They belong to `Heads` value heads, which
 // share one key head.
@@ -20,12 +25,14 @@ template <bool Delta, bool ChannelDecay, Pass Kind, int Bands, int Heads = 1>
 struct Traits {
   static constexpr bool kDelta = Delta;
   static constexpr bool kChannelDecay = ChannelDecay;
-  static constexpr bool kOutputs = Kind == Pass::kScan;
+  static constexpr bool kOutputs = Kind != Pass::kSummary;
+  static constexpr bool kPrepares = Kind != Pass::kScanOnly;
+  static constexpr bool kScans = Kind != Pass::kPrepareOnly;
   static constexpr int kBands = Bands;
   static constexpr int kHeads = Heads;
   // The delta rule's preparation is slower than its scan. A lone band leaves the registers for a
   // second preparing warpgroup, and the two take chunks in turn.
-  static constexpr int kPreparers = Delta && Bands == 1 ? 2 : 1;
+  static constexpr int kPreparers = Delta && Bands == 1 && kPrepares ? 2 : 1;
   static_assert(Heads == 1 || (Heads == Bands && !Delta && !ChannelDecay && kOutputs));
 };
 
@@ -38,29 +45,40 @@ constexpr bool PairsBands(const OperatorSpec& spec, const Gpu& gpu, int64_t band
 struct Split {
   int spans = 1;
   int span_tokens;  // Of all but the last.
-  Slot workspace;
 };
 
 // A head's summary is E above M. Each row of it is an ordinary row of state: those of E start from
 // zero, and those of M start from the identity and see values of zero.
 constexpr int SummaryRows(const OperatorSpec& spec) { return spec.value_dim + kKeyDim; }
 
-constexpr float* StartOf(const Batch& batch, const Split& split, int span) {
-  return StateIn(batch.pool, split.workspace) + span * batch.op.slot.rows * kKeyDim;
+constexpr float* StartOf(const Batch& batch, int span) {
+  return StateIn(batch.pool, batch.workspace) + span * batch.op.slot.rows * kKeyDim;
 }
 
 constexpr float* SummaryOf(const Batch& batch, const Split& split, int span, int head) {
   const OperatorSpec& spec = batch.op.spec;
-  return StartOf(batch, split, split.spans) +
+  return StartOf(batch, split.spans) +
          int64_t{span * spec.value_heads + head} * SummaryRows(spec) * kKeyDim;
 }
+
+// The chunks of every segment that kPrepareOnly and kScanOnly cover: as many as the workspace
+// holds.
+struct Window {
+  int first_chunk;
+  int pieces;  // Blocks that prepare one head of one segment.
+  int piece_chunks;
+
+  constexpr int chunks() const { return pieces * piece_chunks; }
+};
 
 struct Arguments {
   CUtensorMap records;  // [token, 16-bit element], in boxes of a panel.
   Batch batch;
   Split split;
+  Window window;
 };
 
+// `pass` is kScan or kSummary.
 template <bool Delta, bool ChannelDecay>
 cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream);
 

@@ -92,10 +92,14 @@ __device__ __forceinline__ void ForEachTile(const OperatorView& op, const Task& 
             task.first_token + chunk * kTile);
     }
   };
-  if (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
-  tiles(stage.keys, op.record.key, task.key_head * kKeyDim);
-  if constexpr (T::kChannelDecay) tiles(stage.gates, op.record.gate, task.head * kKeyDim);
-  if (T::kOutputs || task.transition_row < 0) tiles(stage.values, op.record.value, task.first_row);
+  if constexpr (T::kPrepares) {
+    if (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
+    tiles(stage.keys, op.record.key, task.key_head * kKeyDim);
+    if constexpr (T::kChannelDecay) tiles(stage.gates, op.record.gate, task.head * kKeyDim);
+  }
+  if (T::kScans && (T::kOutputs || task.transition_row < 0)) {
+    tiles(stage.values, op.record.value, task.first_row);
+  }
 }
 
 template <typename T>
@@ -107,6 +111,28 @@ __device__ __forceinline__ void StartCopies(const Arguments& arguments, const Ta
                                  static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                  &panel, column, row);
   });
+  if constexpr (!T::kPrepares) {
+    constexpr int kBytes = sizeof(Prepared<T>);
+    stage.loaded.expect_transaction(kBytes);
+    cute::SM90_BULK_COPY_G2S::copy(task.prepared + chunk * kBytes,
+                                   reinterpret_cast<uint64_t*>(&stage.loaded),
+                                   static_cast<Prepared<T>*>(&stage), kBytes);
+  }
+}
+
+// In kPrepareOnly, one thread takes the place of the scan.
+template <typename T>
+__device__ __forceinline__ void SavePrepared(const Task& task, Shared<T>& shared) {
+  constexpr int kBytes = sizeof(Prepared<T>);
+  for (int chunk = 0; chunk * kTile < task.tokens; ++chunk) {
+    Stage<T>& stage = shared.StageOf(chunk);
+    stage.prepared.wait(shared.ParityOf(chunk));
+    cute::SM90_BULK_COPY_S2G::copy(static_cast<Prepared<T>*>(&stage),
+                                   task.prepared + chunk * kBytes, kBytes);
+    cute::tma_store_arrive();
+    cute::tma_store_wait<0>();
+    stage.consumed.arrive();
+  }
 }
 
 template <typename T>
@@ -120,7 +146,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     if (chunk < kStages && Lane() == 0) StartCopies(arguments, task, chunk, stage);
     GatePair gates[T::kHeads];
 #pragma unroll
-    for (int head = 0; head < T::kHeads; ++head) {
+    for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
       gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
     }
     if (chunk >= kStages) {
@@ -136,7 +162,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       if (Lane() == 0) StartCopies(arguments, task, chunk, stage);
     }
 #pragma unroll
-    for (int head = 0; head < T::kHeads; ++head) {
+    for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
       PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);
     }
     stage.loaded.arrive();

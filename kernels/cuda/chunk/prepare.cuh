@@ -26,9 +26,9 @@ __device__ __forceinline__ void CleanInputs(DType dtype, int tokens, Stage<T>& s
       }
     }
   };
-  if (T::kOutputs) clean(stage.queries);
-  clean(stage.keys);
-  clean(stage.values);
+  if (T::kPrepares && T::kOutputs) clean(stage.queries);
+  if (T::kPrepares) clean(stage.keys);
+  if (T::kScans) clean(stage.values);
   FenceAsync();
   SyncWarpgroup();
 }
@@ -83,16 +83,11 @@ __device__ __forceinline__ void StoreInverse(const Accumulator& inverse, Stage<T
         stage.inverse.terms[1]);
 }
 
-// A thread's share of the diagonal: one thread of each row has it all.
 __device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
-  const int row = Lane() / 4;
   RowValues diagonal = {};
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    if (block != Warp() || row / 2 != Lane() % 4) continue;
-    const float2 top = tile.pairs[4 * block];
-    const float2 bottom = tile.pairs[4 * block + 3];
-    diagonal = row % 2 == 0 ? RowValues{top.x, bottom.x} : RowValues{top.y, bottom.y};
+    if (block == Warp()) diagonal = OnDiagonal(tile.pairs[4 * block], tile.pairs[4 * block + 3]);
   }
   return diagonal;
 }
@@ -100,15 +95,17 @@ __device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
 // With one decay a head, the products need no decay until afterwards.
 template <typename T>
 __device__ __forceinline__ void MultiplyInputs(Stage<T>& stage, Products& products) {
+  if constexpr (T::kDelta && T::kOutputs) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      AddSquares(products.query_squares, LoadSlab(stage.queries, Warp(), slab));
+    __syncwarp();  // First, while the scan of the last chunk has the tensor cores.
+  }
   BeginProducts();
   if (T::kOutputs) MultiplyTransposed(products.scores, stage.queries, stage.keys);
   if (T::kDelta) MultiplyTransposed(products.overlaps, stage.keys, stage.keys);
   CommitProducts();
   if constexpr (T::kDelta) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if (T::kOutputs) AddSquares(products.query_squares, LoadSlab(stage.queries, Warp(), slab));
-    }
     WaitProducts(products.overlaps);
     products.key_squares = DiagonalOf(products.overlaps);
   }
@@ -144,7 +141,6 @@ template <typename T, typename PassTurn>
 __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rate, int tokens,
                                              Stage<T>& stage, typename Shared<T>::Scratch& scratch,
                                              PassTurn pass_turn) {
-  CleanInputs(spec.dtype, tokens, stage);
   Products products;
   products.query_squares = products.key_squares = {};
   if constexpr (T::kChannelDecay) {
@@ -183,7 +179,7 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
                                         Shared<T>& shared) {
   auto& scratch = shared.scratch[preparer];
   float rate = 0;
-  if constexpr (T::kChannelDecay) {
+  if constexpr (T::kPrepares && T::kChannelDecay) {
     static_assert(kKeyDim == kWarpgroup);
     const GateParameters gate = LoadGateParameters(op, task.head, task.head * kKeyDim + Thread());
     rate = gate.rate;
@@ -196,9 +192,12 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     // Side by side in the same part, two preparers would compete and then both stand idle.
     if (T::kPreparers > 1 && chunk > 0) shared.turn.wait((chunk - 1) % 2);
     stage.loaded.wait(shared.ParityOf(chunk));
-    PrepareChunk(op.spec, rate, tokens - chunk * kTile, stage, scratch, [&] {
-      if (T::kPreparers > 1) shared.turn.arrive();
-    });
+    CleanInputs(op.spec.dtype, tokens - chunk * kTile, stage);
+    if constexpr (T::kPrepares) {
+      PrepareChunk(op.spec, rate, tokens - chunk * kTile, stage, scratch, [&] {
+        if (T::kPreparers > 1) shared.turn.arrive();
+      });
+    }
     FenceAsync();
     stage.prepared.arrive();
   }

@@ -52,7 +52,7 @@ bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu) {
 
 int MostSpans(const OperatorSpec& spec) {
   const int64_t rows = int64_t{spec.value_heads} * (spec.value_dim + chunk::SummaryRows(spec));
-  return static_cast<int>(kSplitWorkspaceBytes / (rows * kKeyDim * SizeOf(DType::kFp32)));
+  return static_cast<int>(kWorkspaceBytes / (rows * kKeyDim * SizeOf(DType::kFp32)));
 }
 
 int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens) {

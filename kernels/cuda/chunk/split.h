@@ -13,9 +13,6 @@ namespace rondo::cuda {
 // Shorter segments are never split.
 inline constexpr int kShortestSplit = 2048;
 
-// The most workspace that a split takes, whatever the segment's length.
-inline constexpr int64_t kSplitWorkspaceBytes = 64 << 20;
-
 // Whether a layer with a chunk scan splits its long segments. Splitting more than doubles the work,
 // and may not depend on the batch, so only layers that are far from filling the GPU do it.
 bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu);
@@ -28,8 +25,6 @@ int MostSpans(const OperatorSpec& spec);
 int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens);
 
 // LaunchChunkScan for a batch of one segment, of length longest_segment, in 2 to MostSpans spans.
-// `workspace` is a slot of kSplitWorkspaceBytes.
-cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, Slot workspace,
-                                 cudaStream_t stream);
+cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, cudaStream_t stream);
 
 }  // namespace rondo::cuda

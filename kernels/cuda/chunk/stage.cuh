@@ -7,7 +7,6 @@
 
 #include "cutlass/arch/barrier.h"
 #include "kernels/cuda/chunk/launch.h"
-#include "kernels/cuda/chunk/task.cuh"
 #include "kernels/cuda/chunk/tile.cuh"
 
 namespace rondo::cuda::chunk {
@@ -53,12 +52,12 @@ union Inverse {
   Panel terms[2];  // T, as a sum of two bf16 matrices.
 };
 
+// All that the scan of a chunk needs but its values.
 template <typename T>
-struct Stage {
+struct Prepared {
   // With a decay for each channel, preparation folds the decays into queries, keys and gates.
   Panel queries[2];
   Panel keys[2];
-  Panel values[T::kBands];  // Then the outputs.
   Panel scores[T::kHeads];  // P.
   Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
@@ -69,11 +68,6 @@ struct Stage {
   HeadVectors heads[T::kHeads];
   float chunk_decay[T::kChannelDecay ? kKeyDim : T::kHeads];  // exp(G_C).
 
-  // A stage goes round these three, in this order.
-  cutlass::arch::ClusterTransactionBarrier loaded;
-  cutlass::arch::ClusterBarrier prepared;
-  cutlass::arch::ClusterBarrier consumed;
-
   // The keys as they read the incoming state. With a decay for each channel, `gates` holds them.
   __device__ auto& reading_keys() {
     if constexpr (T::kChannelDecay) {
@@ -82,6 +76,16 @@ struct Stage {
       return keys;
     }
   }
+};
+
+template <typename T>
+struct Stage : Prepared<T> {
+  Panel values[T::kBands];  // Then the outputs.
+
+  // A stage goes round these three, in this order.
+  cutlass::arch::ClusterTransactionBarrier loaded;
+  cutlass::arch::ClusterBarrier prepared;
+  cutlass::arch::ClusterBarrier consumed;
 };
 
 // What preparation finds before it scales anything. Only the delta rule has the last three.
@@ -96,6 +100,21 @@ struct ChannelScratch {
   float block_decay[kBlocks][kKeyDim];
   float block_log_decay[kBlocks][kKeyDim];
   float biases[kKeyDim];  // dt_bias, in base 2.
+};
+
+// A block's share of a launch.
+struct Task {
+  // The block's rows of state. With no `initial`, they start from zero, or from the identity.
+  const float* initial;
+  float* final;
+  int first_token;
+  int tokens;
+  int head;  // The first value head.
+  int key_head;
+  int first_row;  // Among the value_heads * value_dim rows of the state.
+  // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
+  int transition_row = -1;
+  std::byte* prepared;  // The block's first chunk in the workspace, in a Window.
 };
 
 template <typename T>

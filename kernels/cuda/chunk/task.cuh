@@ -1,27 +1,43 @@
-// A block's share of a launch.
+// How each kind of launch is shared out among its blocks.
 #pragma once
 
-#include "kernels/cuda/chunk/launch.h"
+#include "kernels/cuda/chunk/stage.cuh"
 
 namespace rondo::cuda::chunk {
 
-struct Task {
-  // The block's rows of state. With no `initial`, they start from zero, or from the identity.
-  const float* initial;
-  float* final;
-  int first_token;
-  int tokens;
-  int head;  // The first value head.
-  int key_head;
-  int first_row;  // Among the value_heads * value_dim rows of the state.
-  // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
-  int transition_row = -1;
-};
+// A block of kPrepareOnly or kScanOnly. Blocks go by segment, then head, then piece or band.
+template <typename T>
+__device__ __forceinline__ Task FindTaskInWindow(const Batch& batch, const Window& window) {
+  const OperatorSpec& spec = batch.op.spec;
+  const int parts = T::kScans ? spec.value_dim / kBandRows : window.pieces;
+  const int part = blockIdx.x % parts;
+  const int head_index = blockIdx.x / parts;
+  const int head = head_index % spec.value_heads;
+  const Segment segment = batch.SegmentAt(head_index / spec.value_heads);
+
+  const int chunk = T::kScans ? 0 : part * window.piece_chunks;
+  const int skipped = (window.first_chunk + chunk) * kTile;
+  const int row = head * spec.value_dim + (T::kScans ? part * kBandRows : 0);
+  const auto rows_in = [&](Slot slot) {
+    return slot == kNoSlot ? nullptr : StateIn(batch.pool, slot) + row * kKeyDim;
+  };
+  auto* workspace = reinterpret_cast<std::byte*>(StateIn(batch.pool, batch.workspace));
+  return {.initial = rows_in(window.first_chunk == 0 ? segment.read_slot : segment.write_slot),
+          .final = rows_in(segment.write_slot),
+          .first_token = segment.first_token + skipped,
+          .tokens = min(segment.num_tokens - skipped,
+                        (T::kScans ? window.chunks() : window.piece_chunks) * kTile),
+          .head = head,
+          .key_head = head / (spec.value_heads / spec.key_heads),
+          .first_row = row,
+          .prepared = workspace + (head_index * window.chunks() + chunk) * sizeof(Prepared<T>)};
+}
 
 // Blocks go by segment or span, and then by rows.
 template <typename T>
 __device__ __forceinline__ Task FindTask(const Arguments& arguments) {
-  const auto& [records, batch, split] = arguments;
+  const auto& [records, batch, split, window] = arguments;
+  if (!T::kPrepares || !T::kScans) return FindTaskInWindow<T>(batch, window);
   const OperatorSpec& spec = batch.op.spec;
   const int head_rows = T::kOutputs ? spec.value_dim : SummaryRows(spec);
   const int blocks = spec.value_heads * head_rows / (T::kBands * kBandRows);
@@ -46,7 +62,7 @@ __device__ __forceinline__ Task FindTask(const Arguments& arguments) {
   task.first_token += index * split.span_tokens;
   task.tokens = min(split.span_tokens, segment.num_tokens - index * split.span_tokens);
   if constexpr (T::kOutputs) {
-    float* start = StartOf(batch, split, index) + offset;
+    float* start = StartOf(batch, index) + offset;
     task.initial = start;
     if (index + 1 < split.spans) task.final = start;  // Nothing reads it.
   } else {

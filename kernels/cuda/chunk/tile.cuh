@@ -126,6 +126,14 @@ struct RowValues {
   __device__ float operator[](int pair) const { return of_half[pair % 2]; }
 };
 
+// A thread's share of a block's diagonal, from its first and last pairs. One thread of a row has it
+// all.
+__device__ __forceinline__ RowValues OnDiagonal(float2 first, float2 last) {
+  const int row = Lane() / 4;
+  if (row / 2 != Lane() % 4) return {};
+  return row % 2 == 0 ? RowValues{first.x, last.x} : RowValues{first.y, last.y};
+}
+
 // Adds the squares of a thread's share of a block.
 __device__ __forceinline__ void AddSquares(RowValues& sums, const Fragment& block) {
 #pragma unroll

@@ -53,7 +53,8 @@ cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
             std::ranges::max(segments().subspan(first, count), {}, &Segment::num_tokens).num_tokens,
         .pool = memory.pool,
         .input = memory.input,
-        .output = memory.output};
+        .output = memory.output,
+        .workspace = memory.workspace};
     batch.num_copied = std::min<int>(count, batch.copied_segments.size());
     std::copy_n(&segments_[first], batch.num_copied, batch.copied_segments.begin());
     return batch;
@@ -68,7 +69,7 @@ cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
   for (int i = 0; i < num_runs_; ++i) {
     const int spans = forced_spans_.value_or(ChooseSpans(op.spec, gpu_, segments_[i].num_tokens));
     if (spans == 1) return LaunchChunkScan(batch_of(i, num_runs_ - i), stream);
-    const cudaError_t error = LaunchSplitChunkScan(batch_of(i, 1), spans, memory.workspace, stream);
+    const cudaError_t error = LaunchSplitChunkScan(batch_of(i, 1), spans, stream);
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;

@@ -33,7 +33,7 @@ class BatchPlan {
     float* pool;
     const std::byte* input;
     std::byte* output;
-    Slot workspace;  // Of kSplitWorkspaceBytes, if the layer SplitsTime.
+    Slot workspace;  // Of kWorkspaceBytes, if the layer HasChunkScan.
   };
 
   cudaError_t Launch(const OperatorView& op, const Memory& memory, cudaStream_t stream) const;

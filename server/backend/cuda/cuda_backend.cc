@@ -53,10 +53,10 @@ class CudaBackend final : public Backend {
 
   absl::Status Allocate(const BackendOptions& options) {
     // A lane's scratch slot is also its workspace.
-    const bool splits = std::ranges::any_of(
-        options.operators, [&](const Operator& op) { return SplitsTime(op.spec, gpu_); });
+    const bool scans = std::ranges::any_of(
+        options.operators, [&](const Operator& op) { return HasChunkScan(op.spec, gpu_); });
     const auto scratch = [&](int lane) {
-      return ScratchSlot(options, lane, splits ? cuda::kSplitWorkspaceBytes : 0);
+      return ScratchSlot(options, lane, scans ? cuda::kWorkspaceBytes : 0);
     };
     const auto pool_bytes = static_cast<int64_t>(scratch(options.lanes));
     ABSL_ASSIGN_OR_RETURN(
