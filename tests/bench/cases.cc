@@ -114,6 +114,7 @@ std::vector<Case> AllCases() {
     AddSplitSweep(cases, Spec(Family::kGla, 4, 4), tokens);
     AddSplitSweep(cases, Spec(Family::kSsd, 1, 24), tokens);
   }
+  AddSplitSweep(cases, Spec(Family::kKda, 8, 8), 8192);
   AddSplitSweep(cases, Spec(Family::kGdn, 16, 16), 8192);
   AddSplitSweep(cases, gdn, 8192);
   AddSplitSweep(cases, Spec(Family::kKda, 32, 32), 8192);

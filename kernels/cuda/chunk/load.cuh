@@ -142,8 +142,8 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
   if (Warp() >= kStages) return;
   Stage<T>& stage = shared.stages[Warp()];
   for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
-    // The first copies need not wait for the gates; later, the gates need not wait for the stage.
-    if (chunk < kStages && Lane() == 0) StartCopies(arguments, task, chunk, stage);
+    // The first chunk's copies get a head start. Later, the gates need not wait for the stage.
+    if (chunk == 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
     GatePair gates[T::kHeads];
 #pragma unroll
     for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
@@ -159,8 +159,8 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
                     });
       }
       stage.consumed.wait(shared.ParityOf(chunk - kStages));
-      if (Lane() == 0) StartCopies(arguments, task, chunk, stage);
     }
+    if (chunk > 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
 #pragma unroll
     for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
       PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);

@@ -41,6 +41,7 @@ class Scanner {
       if (T::kOutputs) WriteOutput(pieces, chunk);
     }
     float* final = task_.final;
+    if (final == nullptr) return;
     ForEachPair([&](int row, int column, const float2& s) {
       *reinterpret_cast<float2*>(final + row * kKeyDim + column) = s;
     });

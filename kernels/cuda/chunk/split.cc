@@ -1,5 +1,7 @@
 #include "kernels/cuda/chunk/split.h"
 
+#include <algorithm>
+
 #include "kernels/cuda/chunk/launch.h"
 #include "kernels/round_up.h"
 
@@ -50,13 +52,19 @@ bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu) {
   return HasChunkScan(spec, gpu) && 4 * BandsOf(spec) <= gpu.multiprocessors;
 }
 
+int ShortestSplit(const OperatorSpec& spec) {
+  constexpr int kLeast = 2048;
+  // Unsplit `kda` is prepared ahead, and stays the quicker for longer the more heads it has.
+  return spec.family == Family::kKda ? std::max(kLeast, 512 * BandsOf(spec)) : kLeast;
+}
+
 int MostSpans(const OperatorSpec& spec) {
   const int64_t rows = int64_t{spec.value_heads} * (spec.value_dim + chunk::SummaryRows(spec));
   return static_cast<int>(kWorkspaceBytes / (rows * kKeyDim * SizeOf(DType::kFp32)));
 }
 
 int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens) {
-  if (tokens < kShortestSplit || !SplitsTime(spec, gpu)) return 1;
+  if (tokens < ShortestSplit(spec) || !SplitsTime(spec, gpu)) return 1;
   const int chunks = CeilDiv(tokens, kChunkTokens);
   int best = 2;
   double best_time = Microseconds(spec, gpu, chunks, best);

@@ -10,12 +10,12 @@
 
 namespace rondo::cuda {
 
-// Shorter segments are never split.
-inline constexpr int kShortestSplit = 2048;
-
 // Whether a layer with a chunk scan splits its long segments. Splitting more than doubles the work,
 // and may not depend on the batch, so only layers that are far from filling the GPU do it.
 bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu);
+
+// Shorter segments of such a layer are not split.
+int ShortestSplit(const OperatorSpec& spec);
 
 // The most spans whose workspace fits.
 int MostSpans(const OperatorSpec& spec);

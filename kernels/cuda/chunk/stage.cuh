@@ -106,7 +106,7 @@ struct ChannelScratch {
 struct Task {
   // The block's rows of state. With no `initial`, they start from zero, or from the identity.
   const float* initial;
-  float* final;
+  float* final;  // Or null, if it is not wanted.
   int first_token;
   int tokens;
   int head;  // The first value head.

@@ -62,9 +62,8 @@ __device__ __forceinline__ Task FindTask(const Arguments& arguments) {
   task.first_token += index * split.span_tokens;
   task.tokens = min(split.span_tokens, segment.num_tokens - index * split.span_tokens);
   if constexpr (T::kOutputs) {
-    float* start = StartOf(batch, index) + offset;
-    task.initial = start;
-    if (index + 1 < split.spans) task.final = start;  // Nothing reads it.
+    task.initial = StartOf(batch, index) + offset;
+    if (index + 1 < split.spans) task.final = nullptr;
   } else {
     task.final = SummaryOf(batch, split, index, 0) + offset;
     task.first_row = task.head * spec.value_dim + row % head_rows;

@@ -99,7 +99,7 @@ class CudaBackend final : public Backend {
 
   std::optional<int64_t> ShortestUnsliced(int op) const override {
     if (!SplitsTime(operators_[op].spec, gpu_)) return std::nullopt;
-    return cuda::kShortestSplit;
+    return cuda::ShortestSplit(operators_[op].spec);
   }
 
   std::span<std::byte> staging() const override { return {staging_.get(), staging_bytes_}; }
