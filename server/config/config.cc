@@ -46,8 +46,8 @@ absl::StatusOr<Model> ReadModel(const v1::ModelConfig& config, const std::vector
   constexpr size_t kMaxNameBytes = 128;
   const std::string& name = config.name();
   if (name.empty() || name.size() > kMaxNameBytes ||
-      !std::ranges::all_of(name, absl::ascii_isprint)) {
-    return Invalid("name must be 1 to ", kMaxNameBytes, " printable ASCII characters");
+      std::ranges::any_of(name, absl::ascii_iscntrl)) {
+    return Invalid("name must be 1 to ", kMaxNameBytes, " bytes, with no control characters");
   }
   if (std::ranges::find(earlier, name, &Model::name) != earlier.end()) {
     return Invalid("name is a duplicate of an earlier model's");

@@ -1,5 +1,6 @@
 #include "server/core/refusal.h"
 
+#include <algorithm>
 #include <iterator>
 
 #include "absl/strings/escaping.h"
@@ -20,8 +21,11 @@ std::string_view NameOf(Reason reason) {
 
 std::string Quote(std::string_view text) {
   constexpr size_t kMaxBytes = 80;
-  return absl::StrCat("'", absl::CHexEscape(text.substr(0, kMaxBytes)),
-                      text.size() > kMaxBytes ? "...'" : "'");
+  size_t size = std::min(text.size(), kMaxBytes);
+  // Half a character would make the message invalid UTF-8, which Protobuf refuses to read.
+  while (size > 0 && size < text.size() && (text[size] & 0xc0) == 0x80) --size;
+  return absl::StrCat("'", absl::Utf8SafeCHexEscape(text.substr(0, size)),
+                      size < text.size() ? "...'" : "'");
 }
 
 }  // namespace rondo

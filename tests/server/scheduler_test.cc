@@ -125,6 +125,11 @@ TEST_F(SchedulerTest, BatchesWhoeverIsWaitingWithOneRunForEachSession) {
   EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1 8 0", "decode 0: 2"));
 }
 
+TEST(QuoteTest, KeepsWholeCharactersAndEscapesControls) {
+  EXPECT_EQ(Quote("Zoë\n状態"), "'Zoë\\n状態'");
+  EXPECT_EQ(Quote(std::string(79, 'a') + "状態"), "'" + std::string(79, 'a') + "...'");
+}
+
 TEST_F(SchedulerTest, DecodeGoesFirstAndPassesBetweenTheSlicesOfAPrefill) {
   Send("long", 2 * kSlice + 3);
   Send("a", 1);
