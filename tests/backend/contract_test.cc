@@ -26,10 +26,6 @@ class ContractTest : public DeviceTest {
 };
 RONDO_ON_EACH_DEVICE(ContractTest);
 
-void Extend(Bytes& bytes, const Bytes& more) {
-  bytes.insert(bytes.end(), more.begin(), more.end());
-}
-
 TEST_P(ContractTest, ExportReturnsWhatWasImported) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     rig.Import(1, RandomState(spec, 2));

@@ -23,8 +23,7 @@ class AccuracyTest : public DeviceTest {
     Bytes output;
     for (int64_t done = 0, step = 0; done < tokens.count(); ++step) {
       const int64_t count = std::min(1 + step % kMaxDecodeTokens, tokens.count() - done);
-      const Bytes part = rig.Decode(0, tokens.Slice(done, count));
-      output.insert(output.end(), part.begin(), part.end());
+      Extend(output, rig.Decode(0, tokens.Slice(done, count)));
       done += count;
     }
     EXPECT_TRUE(rig.MatchesReference(initial, tokens, output, 0, rig.ToleranceOf(Phase::kDecode)))
@@ -142,7 +141,7 @@ TEST_P(AccuracyTest, RepeatedKey) {
       Tokens tokens(spec, 192, 2);
       const Bytes key = tokens.Slice(0, 1).Dense(Role::kKey);
       Bytes keys;
-      for (int64_t i = 0; i < tokens.count(); ++i) keys.insert(keys.end(), key.begin(), key.end());
+      for (int64_t i = 0; i < tokens.count(); ++i) Extend(keys, key);
       tokens.SetDense(Role::kKey, keys.data());
       tokens.Fill(Role::kGate, g);
       tokens.Fill(Role::kBeta, 8);
@@ -181,8 +180,7 @@ TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
     const Tokens tokens(spec, 3000, 2);
     Bytes output = rig.Advance(Phase::kDecode, {{Rig::kZeros, 0, tokens.Slice(0, 3)}})[0];
     for (int64_t done = 3; done < tokens.count(); done += 3) {
-      const Bytes part = rig.Decode(0, tokens.Slice(done, 3));
-      output.insert(output.end(), part.begin(), part.end());
+      Extend(output, rig.Decode(0, tokens.Slice(done, 3)));
     }
     EXPECT_TRUE(rig.MatchesReference({}, tokens, output, 0, RecurrentTolerance(spec.dtype)));
   }

@@ -16,6 +16,10 @@ namespace rondo::test {
 
 using Bytes = std::vector<std::byte>;
 
+inline void Extend(Bytes& bytes, const Bytes& more) {
+  bytes.insert(bytes.end(), more.begin(), more.end());
+}
+
 // A real back end with one operator, driven synchronously. Slots go by number. A failure of the
 // back end throws, which fails the test.
 class Rig {
@@ -40,8 +44,6 @@ class Rig {
   Rig(Device device, Operator op) : Rig(device, std::move(op), Options{}) {}
 
   const OperatorSpec& spec() const { return op_.spec; }
-  Backend& backend() { return *backend_; }
-  Slot SlotAt(int number) const;
 
   // The outputs of each run.
   std::vector<Bytes> Advance(Phase phase, const std::vector<Run>& runs);
@@ -65,6 +67,7 @@ class Rig {
  private:
   static constexpr int kLanes = 2;
 
+  Slot SlotAt(int number) const;
   void Wait(int lane);
 
   Operator op_;

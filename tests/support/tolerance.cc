@@ -36,11 +36,6 @@ std::vector<double> Widen(DType dtype, std::span<const std::byte> data) {
 
 std::vector<double> Widen(std::span<const float> values) { return {values.begin(), values.end()}; }
 
-double RelativeError(std::span<const double> got, std::span<const double> expected) {
-  const Norms norms = NormsOf(got, expected);
-  return norms.error / norms.expected;
-}
-
 std::optional<std::string> FindMismatch(std::span<const double> got,
                                         std::span<const double> expected, int64_t rows,
                                         double limit) {

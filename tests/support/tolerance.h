@@ -25,8 +25,6 @@ inline constexpr Tolerance kTensorCoreTolerance{.output = 1e-2, .state = 1e-2};
 std::vector<double> Widen(DType dtype, std::span<const std::byte> data);
 std::vector<double> Widen(std::span<const float> values);
 
-double RelativeError(std::span<const double> got, std::span<const double> expected);
-
 // Describes the mismatch, if there is one. `rows` equal parts (tokens, or heads) are also judged
 // one by one, at three times the limit, so that one bad token cannot hide among many good ones.
 // NaN never passes.
