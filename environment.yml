@@ -11,6 +11,7 @@ dependencies:
   - cuda-version=13.0
   - cuda-nvcc=13.0
   - cutlass=4.3
+  - libcublas-dev=13.1
   # Libraries
   - cli11=2.7
   - libabseil=20260526
@@ -18,8 +19,11 @@ dependencies:
   - libhwy=1.4
   - libprotobuf=7.35
   - nlohmann_json=3.12
+  - openblas=0.3
   - prometheus-cpp=1.3
+  - rapidjson=1.1
   - spdlog=1.17
+  - xxhash=0.8
   # Tests
   - gmock=1.17
   - gtest=1.17

@@ -37,4 +37,14 @@ void StoreElement(DType dtype, float value, std::byte* data, int64_t index) {
   dtype == DType::kFp16 ? Store<_Float16>(value, data, index) : Store<float>(value, data, index);
 }
 
+void ConvertElements(DType from_dtype, const std::byte* from, DType to_dtype, std::byte* to,
+                     int64_t count) {
+  if (from_dtype == to_dtype) {
+    std::memcpy(to, from, count * SizeOf(to_dtype));
+    return;
+  }
+  for (int64_t i = 0; i < count; ++i)
+    StoreElement(to_dtype, LoadElement(from_dtype, from, i), to, i);
+}
+
 }  // namespace rondo

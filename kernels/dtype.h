@@ -18,4 +18,7 @@ std::string_view NameOf(DType dtype);
 float LoadElement(DType dtype, const std::byte* data, int64_t index);
 void StoreElement(DType dtype, float value, std::byte* data, int64_t index);
 
+void ConvertElements(DType from_dtype, const std::byte* from, DType to_dtype, std::byte* to,
+                     int64_t count);
+
 }  // namespace rondo

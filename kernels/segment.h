@@ -37,6 +37,12 @@ struct alignas(16) Segment {
   int16_t journal_start = 0;
   int16_t journal_length = 0;
   Persist persist = Persist::kState;
+
+  // A network also keeps windows, each with a row for the last few tokens. In the read slot they
+  // start at this row. They are written from row 0: as they stand after the tokens, or for a draft
+  // as they stood before, followed by a row for each token.
+  int8_t window_start = 0;
+  bool draft = false;
 };
 
 static_assert(kMaxDecodeTokens <= kJournalSteps, "a draft must fit in the journal");

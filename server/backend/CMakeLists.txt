@@ -1,4 +1,4 @@
-add_library(rondo_backend STATIC journal_planner.cc)
+add_library(rondo_backend STATIC journal_planner.cc program.cc slot_map.cc)
 target_link_libraries(rondo_backend PUBLIC rondo_kernels absl::btree absl::statusor absl::time)
 
 add_subdirectory(cpu)

@@ -12,23 +12,28 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "kernels/operator.h"
+#include "kernels/readout.h"
 #include "kernels/segment.h"
 #include "kernels/slot.h"
+#include "server/backend/program.h"
 
 namespace rondo {
 
 // Everything is allocated from these when the back end is made; no job allocates device memory.
 struct BackendOptions {
-  std::vector<Operator> operators;  // Jobs name them by index.
+  std::vector<Program> programs;  // Jobs name them by index, as `model`.
   int64_t pool_bytes = 0;
   int64_t staging_bytes = 0;
   int lanes = 2;
   // A batch has at most this many runs, whose inputs and outputs take at most this many bytes.
   int max_batch_runs = 0;
   int64_t max_batch_bytes = 0;
+  // And a network's batch has at most this many tokens.
+  int max_batch_tokens = 0;
   // Decode rewrites a state once in this many tokens, at most kJournalSteps. It changes no bits.
   int write_back_period = kJournalSteps;
+  // Told of each step in loading a network's WeightBytes.
+  std::function<void(int model, int64_t bytes)> on_loaded = [](int, int64_t) {};
 };
 
 // Buffers in staging memory start at multiples of this.
@@ -39,39 +44,62 @@ struct TokenRun {
   Slot read_slot;      // Or kNoSlot, for zeros. Its state is kept unless it is also the write slot.
   Slot write_slot;     // Its earlier contents never matter.
   int32_t num_tokens;  // With none, the state is copied.
-  const std::byte* input;  // num_tokens records: see InputTensors. Values are within range.
-  std::byte* output;       // num_tokens * OutputBytesPerToken.
+  Phase phase = Phase::kDecode;  // Of the whole append that the run was sliced from.
+  const std::byte* input;        // See InputBytesPerToken. Values and ids are within range.
+  std::byte* output;             // See OutputSizeOf.
+  Readout readout = Readout::kOutput;
 
-  // A later job may take back any of these tokens. Only in decode, of an operator with `drafts`.
+  // A later job may take back any of these tokens. Only in decode, of a program that HasDrafts.
   bool draft = false;
   // Leaves out this many tokens from the end of the draft that last wrote the read slot.
   int32_t rewind = 0;
+
+  // A language model draws the run's one token itself, from what its state predicts, and then
+  // consumes it. There is no input, the readout is kNone, and the output is a SampledToken.
+  std::optional<Sampling> sampling;
 };
 
-// Advances several sessions of one operator. A run's results depend on `phase`, never on the
-// others.
+// Advances several sessions of one model. A run's results never depend on the others, except in the
+// rounding of a network that does not ask for `same_bits`.
+//
+// An operator's runs share one phase. A network's may mix the two, and it has at most one BatchJob
+// in flight: a second would only read all the weights again.
 struct BatchJob {
-  int op = 0;
-  Phase phase = Phase::kDecode;  // Of the whole appends that the runs were sliced from.
-  std::vector<TokenRun> runs;    // Not empty.
+  int model = 0;
+  std::vector<TokenRun> runs;  // Not empty.
 };
 
-// Copies a slot's canonical state to StateBytes of host memory, staging or not.
-struct ExportJob {
-  int op = 0;
+// A slot, and StateBytes(program, draft_tokens) of host memory. Staging memory is the quickest.
+struct StateTransfer {
   Slot slot = kNoSlot;
   std::byte* state = nullptr;
+  int32_t rewind = 0;  // As in a TokenRun. Only for an export.
+  // So many of the draft's tokens, the last that `rewind` leaves, are kept apart from the state.
+  // After an import they are a draft again, with the same bits.
+  int32_t draft_tokens = 0;
+};
+
+// Copies states out in canonical form, and leaves the slots as they are.
+struct ExportJob {
+  int model = 0;
+  std::vector<StateTransfer> states;  // From 1 to max_batch_runs.
+};
+
+// The reverse. The slots' earlier contents never matter.
+struct ImportJob {
+  int model = 0;
+  std::vector<StateTransfer> states;
+};
+
+// Copies a state within the device. The copy has no draft, and `from` stays as it is.
+struct ForkJob {
+  int model = 0;
+  Slot from = kNoSlot;
+  Slot to = kNoSlot;
   int32_t rewind = 0;  // As in a TokenRun.
 };
 
-// The reverse. The slot's earlier contents never matter.
-struct ImportJob {
-  int op = 0;
-  Slot slot = kNoSlot;
-  const std::byte* state = nullptr;
-};
-
-using Job = std::variant<BatchJob, ExportJob, ImportJob>;
+using Job = std::variant<BatchJob, ExportJob, ImportJob, ForkJob>;
 
 struct JobTimes {
   absl::Duration copy;  // To the device and back.
@@ -90,12 +118,12 @@ class Backend {
   // For example "cuda:0 (NVIDIA H100 80GB HBM3)".
   virtual std::string DescribeDevice() const = 0;
 
-  // The kernel that an operator gets in a phase, for example "tensor-core chunk scan".
-  virtual std::string DescribeKernel(int op, Phase phase) const = 0;
+  // The kernel that a model's recurrences get in a phase, for example "tensor-core chunk scan".
+  virtual std::string DescribeKernel(int model, Phase phase) const = 0;
 
   // A prefill of this many tokens or more must be one run, since the device spreads it over itself
   // in a way that slices would change. Shorter ones may be sliced: see kChunkTokens.
-  virtual std::optional<int64_t> ShortestUnsliced(int /*op*/) const { return std::nullopt; }
+  virtual std::optional<int64_t> ShortestUnsliced(int /*model*/) const { return std::nullopt; }
 
   // Host memory that the device can reach quickly. The caller divides it up.
   virtual std::span<std::byte> staging() const = 0;

@@ -1,6 +1,7 @@
 #include "server/backend/journal_planner.h"
 
 #include <algorithm>
+#include <variant>
 
 #include "kernels/round_up.h"
 
@@ -8,22 +9,32 @@ namespace rondo {
 
 Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes) {
   int64_t largest = least_bytes;
-  for (const Operator& op : options.operators) largest = std::max(largest, SlotBytes(op.spec));
+  for (const Program& program : options.programs) largest = std::max(largest, SlotBytes(program));
   return Slot{RoundUp(options.pool_bytes, kSlotAlignment) + index * largest};
 }
 
-Segment JournalPlanner::PlanRun(const OperatorSpec& spec, Phase phase, const TokenRun& run) {
+JournalPlanner::JournalPlanner(const BackendOptions& options) : period_(options.write_back_period) {
+  for (const Program& program : options.programs) {
+    // A `diagonal` entry is as large as its state, so only a draft gains from one.
+    const auto* op = std::get_if<Operator>(&program);
+    models_.push_back({.slot_bytes = SlotBytes(program),
+                       .defers = op == nullptr || op->spec.family != Family::kDiagonal});
+  }
+}
+
+Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
   const Cursor before = CursorOf(run.read_slot, run.rewind);
   const bool in_place = run.read_slot == run.write_slot;
-  Cursor& after = in_place ? cursors_[run.write_slot] : Renew(spec, run.write_slot);
+  Segment segment = PlanCopy(run.read_slot, run.rewind, run.write_slot);
+  Cursor& after = in_place ? cursors_[run.write_slot] : Renew(model, run.write_slot);
 
-  // A `diagonal` entry is as large as its state, so only a draft gains from one.
-  const bool defer = in_place && phase == Phase::kDecode && spec.family != Family::kDiagonal;
+  const bool defer = in_place && run.phase == Phase::kDecode && models_[model].defers;
   // A write-back covers an ordinary run's own tokens, but can only precede those of a draft.
   const int room = period_ - before.head_start - before.length - (run.draft ? 0 : 1);
 
-  Segment segment = PlanCopy(run.read_slot, run.rewind, run.write_slot);
   segment.num_tokens = run.num_tokens;
+  segment.draft = run.draft;
+  after.draft = run.draft ? run.num_tokens : 0;
   if (defer && run.num_tokens <= room) {
     segment.persist = Persist::kEntries;
     after.length = before.length + run.num_tokens;
@@ -41,22 +52,36 @@ Segment JournalPlanner::PlanCopy(Slot from, int32_t rewind, Slot to) const {
   return {.read_slot = from,
           .write_slot = to,
           .journal_start = static_cast<int16_t>(cursor.start),
-          .journal_length = static_cast<int16_t>(cursor.length)};
+          .journal_length = static_cast<int16_t>(cursor.length),
+          .window_start = static_cast<int8_t>(cursor.draft)};
 }
 
-void JournalPlanner::Reset(const OperatorSpec& spec, Slot slot) { Renew(spec, slot); }
+Segment JournalPlanner::PlanExport(const StateTransfer& transfer, Slot scratch) const {
+  return PlanCopy(transfer.slot, transfer.rewind + transfer.draft_tokens, scratch);
+}
+
+void JournalPlanner::PlanImport(int model, const StateTransfer& transfer) {
+  Cursor& cursor = Renew(model, transfer.slot);
+  cursor.length = cursor.draft = transfer.draft_tokens;
+}
+
+Segment JournalPlanner::PlanFork(const ForkJob& job) {
+  Renew(job.model, job.to);
+  return PlanCopy(job.from, job.rewind, job.to);
+}
 
 JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const {
   const auto found = cursors_.find(slot);
   if (found == cursors_.end()) return {};
   Cursor cursor = found->second;
   cursor.length -= rewind;
+  cursor.draft -= rewind;
   return cursor;
 }
 
-JournalPlanner::Cursor& JournalPlanner::Renew(const OperatorSpec& spec, Slot slot) {
+JournalPlanner::Cursor& JournalPlanner::Renew(int model, Slot slot) {
   // Slots of other sizes may once have started within this one. Dropping them bounds the map.
-  const Slot end{static_cast<int64_t>(slot) + SlotBytes(spec)};
+  const Slot end{static_cast<int64_t>(slot) + models_[model].slot_bytes};
   cursors_.erase(cursors_.lower_bound(slot), cursors_.lower_bound(end));
   next_head_start_ = (next_head_start_ + 1) % period_;
   return cursors_[slot] = {.head_start = next_head_start_};

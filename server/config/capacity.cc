@@ -117,7 +117,7 @@ BackendOptions MakeBackendOptions(const Config& config) {
                          .lanes = static_cast<int>(limits.lanes),
                          .max_batch_runs = static_cast<int>(limits.max_batch_sessions),
                          .max_batch_bytes = limits.max_batch_bytes};
-  for (const Model& model : config.models) options.operators.push_back(model.op);
+  for (const Model& model : config.models) options.programs.emplace_back(model.op);
   return options;
 }
 

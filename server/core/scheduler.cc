@@ -65,18 +65,19 @@ std::optional<Job> Scheduler::Start(int lane, absl::Time now) {
 
 Job Scheduler::MakeJob(const Batch& batch, absl::Time now) {
   Session& first = *batch.sessions.front();
-  const int op = first.key.model;
+  const int model = first.key.model;
   if (const auto* request = std::get_if<Export>(&first.queue.front())) {
-    return ExportJob{.op = op,
-                     .slot = first.slot,
-                     .state = request->state.get(),
-                     .rewind = static_cast<int32_t>(first.draft.dropped)};
+    return ExportJob{.model = model,
+                     .states = {{.slot = first.slot,
+                                 .state = request->state.get(),
+                                 .rewind = static_cast<int32_t>(first.draft.dropped)}}};
   }
   if (const auto* request = std::get_if<Import>(&first.queue.front())) {
-    return ImportJob{.op = op, .slot = first.slot, .state = request->state.get()};
+    return ImportJob{.model = model,
+                     .states = {{.slot = first.slot, .state = request->state.get()}}};
   }
 
-  BatchJob job{.op = op, .phase = first.front_append()->phase()};
+  BatchJob job{.model = model};
   job.runs.reserve(batch.sessions.size());
   for (Session* session : batch.sessions) {
     QueuedAppend& append = *session->front_append();
@@ -96,6 +97,7 @@ TokenRun Scheduler::MakeRun(Session& session) const {
   return {.read_slot = first ? committed : session.spare,
           .write_slot = append.phase() == Phase::kDecode ? session.slot : session.spare,
           .num_tokens = static_cast<int32_t>(batcher_.NextRunTokens(session)),
+          .phase = append.phase(),
           .input = append.payload->staged_input() + append.tokens_done * model.input_bytes,
           .output = append.payload->staged_output() + append.tokens_done * model.output_bytes,
           .draft = append.draft,

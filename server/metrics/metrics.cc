@@ -106,7 +106,7 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
 void Metrics::RecordBatch(const BatchJob& batch) {
   int64_t tokens = 0;
   for (const TokenRun& run : batch.runs) tokens += run.num_tokens;
-  const PhaseSeries& series = SeriesOf(batch.op, batch.phase);
+  const PhaseSeries& series = SeriesOf(batch.model, batch.runs.front().phase);
   series.batch_sessions->Observe(static_cast<double>(batch.runs.size()));
   series.batch_tokens->Observe(static_cast<double>(tokens));
 }

@@ -20,14 +20,14 @@ TEST(JournalPlannerTest, SessionsThatStartTogetherWriteBackApart) {
   };
   for (const auto& [tokens, draft] :
        {Case{1, false}, Case{2, false}, Case{2, true}, Case{4, true}}) {
-    JournalPlanner planner(kJournalSteps);
-    for (int i = 0; i < kSessions; ++i) planner.Reset(kSpec, SlotAt(i));
+    JournalPlanner planner({.programs = {Operator{kSpec}}});
+    for (int i = 0; i < kSessions; ++i) planner.PlanImport(0, {.slot = SlotAt(i)});
     for (int step = 0; step < 30; ++step) {
       int write_backs = 0;
       for (int i = 0; i < kSessions; ++i) {
         const TokenRun run = {
             .read_slot = SlotAt(i), .write_slot = SlotAt(i), .num_tokens = tokens, .draft = draft};
-        write_backs += planner.PlanRun(kSpec, Phase::kDecode, run).persist != Persist::kEntries;
+        write_backs += planner.PlanRun(0, run).persist != Persist::kEntries;
       }
       // A first draft finds some journals empty, with nothing to write.
       if (draft && step == 0) continue;
@@ -41,15 +41,14 @@ TEST(JournalPlannerTest, NewEntriesNeverOverwriteThoseBeingReplayed) {
   for (const bool drafts : {false, true}) {
     OperatorSpec spec = kSpec;
     spec.drafts = drafts;
-    JournalPlanner planner(kJournalSteps);
-    planner.Reset(spec, SlotAt(0));
+    JournalPlanner planner({.programs = {Operator{spec}}});
     std::mt19937 random(1);
     TokenRun run = {.read_slot = SlotAt(0), .write_slot = SlotAt(0)};
     for (int step = 0; step < 5000; ++step) {
       run.rewind = run.draft ? random() % (run.num_tokens + 1) : 0;
       run.num_tokens = random() % (kMaxDecodeTokens + 1);
       run.draft = drafts && random() % 2 == 0;
-      const Segment segment = planner.PlanRun(spec, Phase::kDecode, run);
+      const Segment segment = planner.PlanRun(0, run);
       const int written = segment.persist == Persist::kState ? 0 : segment.num_tokens;
       ASSERT_GE(segment.journal_length, 0);
       ASSERT_LE(segment.journal_length, kJournalSteps);

@@ -179,7 +179,7 @@ Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes) {
                        .output_bytes = OutputBytesPerToken(op.spec),
                        .slice_tokens = slice_tokens,
                        .spare_slots = 3};
-  auto backend = MakeCpuBackend({.operators = {op},
+  auto backend = MakeCpuBackend({.programs = {op},
                                  .pool_bytes = limits.state_pool_bytes,
                                  .staging_bytes = limits.staging_bytes + limits.transfer_bytes,
                                  .lanes = lanes,

@@ -22,8 +22,8 @@ void StoreWords(const Words& words, std::byte* data) {
 }
 
 std::vector<Slot> SlotsOf(const Job& job) {
-  if (const auto* request = std::get_if<ExportJob>(&job)) return {request->slot};
-  if (const auto* request = std::get_if<ImportJob>(&job)) return {request->slot};
+  if (const auto* request = std::get_if<ExportJob>(&job)) return {request->states[0].slot};
+  if (const auto* request = std::get_if<ImportJob>(&job)) return {request->states[0].slot};
   std::vector<Slot> slots;
   for (const TokenRun& run : std::get<BatchJob>(job).runs) {
     slots.push_back(run.write_slot);
@@ -99,13 +99,13 @@ void HashBackend::Run(const BatchJob& job) {
   int64_t bytes = 0;
   for (const TokenRun& run : job.runs) {
     bytes += 2 * kWordBytes * run.num_tokens;
-    const uint64_t before = Load(job.op, run.read_slot, run.rewind);
+    const uint64_t before = Load(job.model, run.read_slot, run.rewind);
     uint64_t state = before;
     Words states = AdvanceHash(state, LoadWords(run.input, run.num_tokens));
     StoreWords(states, run.output);
-    Store(job.op, run.write_slot, state);
+    Store(job.model, run.write_slot, state);
     if (run.draft) {
-      EXPECT_EQ(job.phase, Phase::kDecode) << "only decode can draft";
+      EXPECT_EQ(run.phase, Phase::kDecode) << "only decode can draft";
       states.insert(states.begin(), before);
       states.pop_back();
       drafts_[run.write_slot] = std::move(states);
@@ -115,11 +115,15 @@ void HashBackend::Run(const BatchJob& job) {
 }
 
 void HashBackend::Run(const ExportJob& job) {
-  StoreWords({Load(job.op, job.slot, job.rewind)}, job.state);
+  StoreWords({Load(job.model, job.states[0].slot, job.states[0].rewind)}, job.states[0].state);
 }
 
 void HashBackend::Run(const ImportJob& job) {
-  Store(job.op, job.slot, LoadWords(job.state, 1).front());
+  Store(job.model, job.states[0].slot, LoadWords(job.states[0].state, 1).front());
+}
+
+void HashBackend::Run(const ForkJob& job) {
+  Store(job.model, job.to, Load(job.model, job.from, job.rewind));
 }
 
 std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {

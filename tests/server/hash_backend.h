@@ -61,6 +61,7 @@ class HashBackend final : public Backend {
   void Run(const BatchJob& job);
   void Run(const ExportJob& job);
   void Run(const ImportJob& job);
+  void Run(const ForkJob& job);
 
   // A state fills its slot, so that slots which overlap spoil each other.
   std::span<uint64_t> WordsOf(int op, Slot slot);

@@ -27,7 +27,7 @@ Rig::Rig(Device device, Operator op, const Options& options) : op_(std::move(op)
       options.batch_tokens * (InputBytesPerToken(spec()) + OutputBytesPerToken(spec()));
   const int64_t lane_bytes =
       RoundUp(batch_bytes + options.slots * kStagingAlignment, kStagingAlignment);
-  backend_ = MakeBackend(device, {.operators = {op_},
+  backend_ = MakeBackend(device, {.programs = {op_},
                                   .pool_bytes = options.slots * SlotBytes(spec()),
                                   .staging_bytes = kLanes * lane_bytes,
                                   .lanes = kLanes,
@@ -60,12 +60,13 @@ void Rig::Start(int lane, Phase phase, const std::vector<Run>& runs) {
     started_[lane].push_back({.read_slot = SlotAt(run.from),
                               .write_slot = SlotAt(run.to),
                               .num_tokens = static_cast<int32_t>(run.tokens.count()),
+                              .phase = phase,
                               .input = input.data(),
                               .output = output.data(),
                               .draft = run.draft,
                               .rewind = run.rewind});
   }
-  backend_->Start(lane, BatchJob{.phase = phase, .runs = started_[lane]});
+  backend_->Start(lane, BatchJob{.runs = started_[lane]});
 }
 
 std::vector<Bytes> Rig::Finish(int lane) {
@@ -91,15 +92,17 @@ Bytes Rig::Prefill(int from, int to, const Tokens& tokens) {
 }
 
 void Rig::Import(int slot, std::span<const float> state) {
-  backend_->Start(0, ImportJob{.slot = SlotAt(slot), .state = std::as_bytes(state).data()});
+  std::vector<float> copy(state.begin(), state.end());
+  backend_->Start(0, ImportJob{.states = {{.slot = SlotAt(slot),
+                                           .state = reinterpret_cast<std::byte*>(copy.data())}}});
   Wait(0);
 }
 
 std::vector<float> Rig::Export(int slot, int rewind) {
   std::vector<float> state(NumElements(StateShape(spec())));
-  backend_->Start(0, ExportJob{.slot = SlotAt(slot),
-                               .state = std::as_writable_bytes(std::span(state)).data(),
-                               .rewind = rewind});
+  backend_->Start(0, ExportJob{.states = {{.slot = SlotAt(slot),
+                                           .state = std::as_writable_bytes(std::span(state)).data(),
+                                           .rewind = rewind}}});
   Wait(0);
   return state;
 }

@@ -18,6 +18,7 @@
 #include "kernels/cpu/vectors.h"
 #include "kernels/operator_view.h"
 #include "server/backend/journal_planner.h"
+#include "server/backend/slot_map.h"
 
 namespace rondo {
 namespace {
@@ -44,11 +45,13 @@ class CpuBackend final : public Backend {
       : pool_(std::move(pool)),
         staging_(std::move(staging)),
         export_slot_(ScratchSlot(options, 0)),
-        planner_(options.write_back_period),
+        planner_(options),
         cores_(hwy::ThreadPool::MaxThreads()),
         scratch_(cores_.NumWorkers()),
         outcomes_(options.lanes) {
-    for (const Operator& op : options.operators) {
+    for (const Program& program : options.programs) {
+      const auto& op = std::get<Operator>(program);
+      maps_.push_back(SlotMapOf(program));
       operators_.push_back(ViewOf(op.spec, parameters_.emplace_back(PackParameters(op)).data()));
     }
     worker_ = std::jthread([this](const std::stop_token& stop) { Work(stop); });
@@ -97,42 +100,62 @@ class CpuBackend final : public Backend {
     std::vector<Segment> segments;
     segments.reserve(job.runs.size());
     for (const TokenRun& run : job.runs) {
-      segments.push_back(planner_.PlanRun(operators_[job.op].spec, job.phase, run));
+      segments.push_back(planner_.PlanRun(job.model, run));
     }
     return [this, job = std::move(job), segments = std::move(segments)] {
-      Advance(operators_[job.op], segments, job.runs);
+      Advance(operators_[job.model], segments, job.runs);
     };
   }
 
   Action Plan(ExportJob job) {
-    return [this, job, segment = planner_.PlanCopy(job.slot, job.rewind, export_slot_)] {
-      const OperatorView& op = operators_[job.op];
-      Advance(op, {segment}, {TokenRun{}});
-      const size_t row_bytes = op.slot.columns * sizeof(float);
-      for (int64_t row = 0; row < op.slot.rows; ++row) {
-        std::memcpy(job.state + row * row_bytes, RowIn(op, export_slot_, row), row_bytes);
-      }
+    std::vector<Segment> segments;
+    for (const StateTransfer& transfer : job.states) {
+      segments.push_back(planner_.PlanExport(transfer, export_slot_));
+    }
+    return [this, job = std::move(job), segments = std::move(segments)] {
+      for (size_t i = 0; i < segments.size(); ++i) Export(job.model, job.states[i], segments[i]);
     };
   }
 
   Action Plan(ImportJob job) {
-    planner_.Reset(operators_[job.op].spec, job.slot);
-    return [this, job] {
-      const OperatorView& op = operators_[job.op];
-      const size_t row_bytes = op.slot.columns * sizeof(float);
-      for (int64_t row = 0; row < op.slot.rows; ++row) {
-        float* to = RowIn(op, job.slot, row);
-        std::memcpy(to, job.state + row * row_bytes, row_bytes);
-        std::fill(to + op.slot.columns, to + op.slot.pitch, 0);
-      }
+    for (const StateTransfer& transfer : job.states) planner_.PlanImport(job.model, transfer);
+    return [this, job = std::move(job)] {
+      for (const StateTransfer& transfer : job.states) Import(job.model, transfer);
     };
   }
 
-  float* pool() const { return reinterpret_cast<float*>(pool_.get()); }
-
-  float* RowIn(const OperatorView& op, Slot slot, int64_t row) const {
-    return StateIn(pool(), slot) + row * op.slot.pitch;
+  Action Plan(ForkJob job) {
+    return [this, job, segment = planner_.PlanFork(job)] { Settle(job.model, segment); };
   }
+
+  void Settle(int model, const Segment& segment) {
+    Advance(operators_[model], {segment}, {TokenRun{}});
+  }
+
+  void Export(int model, const StateTransfer& transfer, const Segment& settle) {
+    Settle(model, settle);
+    for (const StatePiece& piece : StatePieces(maps_[model], transfer.draft_tokens, settle)) {
+      const float* slot = StateIn(pool(), piece.of_draft ? transfer.slot : export_slot_);
+      for (int64_t row = 0; row < piece.rows; ++row) {
+        std::memcpy(transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
+                    slot + piece.in_slot + row * piece.pitch, piece.columns * sizeof(float));
+      }
+    }
+  }
+
+  void Import(int model, const StateTransfer& transfer) {
+    float* slot = StateIn(pool(), transfer.slot);
+    std::fill_n(slot, maps_[model].size, 0);
+    for (const StatePiece& piece : StatePieces(maps_[model], transfer.draft_tokens, Segment{})) {
+      for (int64_t row = 0; row < piece.rows; ++row) {
+        std::memcpy(slot + piece.in_slot + row * piece.pitch,
+                    transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
+                    piece.columns * sizeof(float));
+      }
+    }
+  }
+
+  float* pool() const { return reinterpret_cast<float*>(pool_.get()); }
 
   void Advance(const OperatorView& op, const std::vector<Segment>& segments,
                const std::vector<TokenRun>& runs) {
@@ -171,6 +194,7 @@ class CpuBackend final : public Backend {
   const Slot export_slot_;
   std::vector<std::vector<float>> parameters_;
   std::vector<OperatorView> operators_;
+  std::vector<SlotMap> maps_;
   std::function<void()> wake_;
   JournalPlanner planner_;
 

@@ -13,6 +13,10 @@ namespace rondo {
 // older than sm_80.
 absl::StatusOr<int64_t> ProbeCudaDevice(int device);
 
+// At most what a back end takes of the GPU's memory besides its pool_bytes: weights, activations
+// and the lanes' buffers.
+int64_t CudaBytesBeyondPool(const BackendOptions& options);
+
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device, const BackendOptions& options);
 
 }  // namespace rondo
