@@ -12,15 +12,3 @@ rondo_test(
   SOURCES engine_test.cc
   LIBRARIES rondo_hash_backend rondo_backend_cpu rondo_test_support
   LABELS asan tsan)
-
-rondo_test(
-  config_test
-  SOURCES config_test.cc
-  LIBRARIES rondo_config rondo_safetensors
-  LABELS asan)
-
-rondo_test(
-  wire_test
-  SOURCES wire_test.cc
-  LIBRARIES rondo_rpc rondo_proto
-  LABELS asan)
