@@ -1,25 +1,51 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "kernels/network.h"
 #include "kernels/operator.h"
+#include "server/backend/program.h"
 
 namespace rondo {
 
+enum class ModelKind { kOperator, kLayer, kLanguageModel };
+
+// "operator", "layer" or "language_model".
+std::string_view NameOf(ModelKind kind);
+
 // Something that the server serves under a name, with the sizes that every request needs worked
-// out once. A model's index among the server's models is its operator's index in the back end.
+// out once. A model's index among the server's models is its program's index in the back end.
 struct Model {
   // Requires a valid operator.
   Model(std::string model_name, Operator model_op);
+  // A layer or a language model. See server/model/load.h.
+  Model(std::string model_name, std::shared_ptr<const Network> network,
+        std::string network_fingerprint);
 
   std::string name;
-  Operator op;
+  ModelKind kind;
+  Family family;  // Of its recurrences.
+  DType dtype;    // Of its float inputs and of its `output` or `hidden`.
+  Operator op;    // Empty for a network. Use `program`.
+  Program program;
+
+  // An operator's activations, a layer's `hidden`, or a language model's `token_ids`, which alone
+  // are int32 and have an empty shape.
   std::vector<InputTensor> inputs;
-  Shape output_shape;   // Of one token, as are the two sizes.
-  int64_t input_bytes;  // A record in staging memory, padding included.
-  int64_t output_bytes;
+  Shape output_shape;    // Of one token, as are the two sizes.
+  int64_t input_bytes;   // A record in staging memory, padding included.
+  int64_t output_bytes;  // With Readout::kOutput. OutputSizeOf has the others.
+
+  // Of a language model. Token ids are below the size.
+  int vocabulary_size = 0;
+  std::vector<int32_t> stop_ids;
+
+  // 32 hex digits, equal for models that can take each other's states: see fingerprint.h.
+  std::string fingerprint;
 };
 
 // For example "[2, 128]".

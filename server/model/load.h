@@ -1,0 +1,33 @@
+// Makes models of Hugging Face checkpoint folders. docs/models.md lists what they may hold.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/dtype.h"
+#include "server/model/model.h"
+
+namespace rondo {
+
+struct LoadOptions {
+  std::filesystem::path checkpoint;
+  std::optional<DType> dtype;  // By default, that of the checkpoint's projections.
+  bool drafts = true;
+  bool same_bits = false;
+  // Called on the loading thread as the weights are read for the fingerprint, once all are checked.
+  std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress = [](int64_t, int64_t) {
+  };
+};
+
+// The model maps the checkpoint's files, which must not change while it or a copy of its program
+// lasts. An error names the file, and the key or tensor at fault.
+absl::StatusOr<Model> LoadLanguageModel(std::string name, const LoadOptions& options);
+
+// The mixer of one layer, counted from 0. Reads no other tensor, and opens no other shard.
+absl::StatusOr<Model> LoadLayer(std::string name, int index, const LoadOptions& options);
+
+}  // namespace rondo
