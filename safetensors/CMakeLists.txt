@@ -1,4 +1,4 @@
-add_library(rondo_safetensors STATIC header.cc safetensors.cc)
+add_library(rondo_safetensors STATIC element_type.cc header.cc safetensors.cc)
 target_link_libraries(
   rondo_safetensors
   PUBLIC rondo_kernels absl::status absl::statusor

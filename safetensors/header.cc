@@ -1,7 +1,6 @@
 #include "safetensors/header.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -24,26 +23,21 @@ using nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr size_t kLengthBytes = sizeof(uint64_t);
-constexpr uint64_t kMaxJsonBytes = 100'000'000;  // The format's own limit.
 constexpr std::string_view kMetadataKey = "__metadata__";
-
-// In the order of DType.
-constexpr std::array<std::string_view, 3> kDTypeNames = {"BF16", "F16", "F32"};
 
 template <typename... Pieces>
 absl::Status Invalid(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));
 }
 
-absl::Status CheckSize(const Tensor& tensor) {
-  int64_t bytes = SizeOf(tensor.dtype);
-  const bool valid = std::ranges::all_of(tensor.shape, [&](int64_t size) {
-    return size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
+absl::Status CheckSize(const Entry& entry) {
+  int64_t bits = entry.dtype.bits();
+  const bool valid = std::ranges::all_of(entry.shape, [&](int64_t size) {
+    return size >= 0 && !__builtin_mul_overflow(bits, size, &bits);
   });
-  if (valid && std::cmp_equal(bytes, tensor.data.size())) return absl::OkStatus();
-  return Invalid(tensor.data.size(), " bytes do not make a ", NameOf(tensor.dtype), " [",
-                 absl::StrJoin(tensor.shape, ", "), "]");
+  if (valid && bits % 8 == 0 && bits / 8 == entry.bytes) return absl::OkStatus();
+  return Invalid(entry.bytes, " bytes do not make a ", entry.dtype.name(), " [",
+                 absl::StrJoin(entry.shape, ", "), "]");
 }
 
 std::optional<std::vector<int64_t>> ParseSizes(const json& entry, std::string_view key) {
@@ -59,32 +53,26 @@ std::optional<std::vector<int64_t>> ParseSizes(const json& entry, std::string_vi
   return sizes;
 }
 
-absl::StatusOr<Tensor> ParseTensor(const json& entry, std::span<const std::byte> data) {
-  const auto dtype = entry.find("dtype");
-  if (dtype == entry.end() || !dtype->is_string()) return Invalid("it has no dtype");
-  const auto& dtype_name = dtype->get_ref<const std::string&>();
-  const auto* const known = std::ranges::find(kDTypeNames, dtype_name);
-  if (known == kDTypeNames.end()) {
-    return Invalid("dtype ", dtype_name, " is not one of ", absl::StrJoin(kDTypeNames, ", "));
-  }
+absl::StatusOr<Entry> ParseEntry(const json& object) {
+  const auto name = object.find("dtype");
+  if (name == object.end() || !name->is_string()) return Invalid("it has no dtype");
+  const std::optional<ElementType> dtype = ElementType::Named(name->get_ref<const std::string&>());
+  if (!dtype) return Invalid("the format has no dtype ", name->get_ref<const std::string&>());
 
-  auto shape = ParseSizes(entry, "shape");
+  auto shape = ParseSizes(object, "shape");
   if (!shape) return Invalid("shape is not a list of sizes");
 
-  const auto offsets = ParseSizes(entry, "data_offsets");
+  const auto offsets = ParseSizes(object, "data_offsets");
   if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
     return Invalid("data_offsets is not a range");
   }
-  if (offsets->back() > std::ssize(data)) {
-    return Invalid("the file is truncated: it has ", data.size(), " bytes of data, not ",
-                   offsets->back());
-  }
 
-  Tensor tensor{.dtype = static_cast<DType>(known - kDTypeNames.begin()),
-                .shape = *std::move(shape),
-                .data = data.first(offsets->back()).subspan(offsets->front())};
-  ABSL_RETURN_IF_ERROR(CheckSize(tensor));
-  return tensor;
+  Entry entry{.dtype = *dtype,
+              .shape = *std::move(shape),
+              .offset = offsets->front(),
+              .bytes = offsets->back() - offsets->front()};
+  ABSL_RETURN_IF_ERROR(CheckSize(entry));
+  return entry;
 }
 
 absl::StatusOr<Metadata> ParseMetadata(const json& entry) {
@@ -97,67 +85,99 @@ absl::StatusOr<Metadata> ParseMetadata(const json& entry) {
 }
 
 // The format requires every byte of data to belong to exactly one tensor.
-absl::Status CheckCoverage(const Tensors& tensors, std::span<const std::byte> data) {
-  std::vector<std::pair<const std::byte*, size_t>> ranges;
-  for (const auto& [name, tensor] : tensors) {
-    ranges.emplace_back(tensor.data.data(), tensor.data.size());
-  }
+absl::StatusOr<int64_t> MeasureData(const Header& header) {
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  for (const auto& [name, entry] : header.entries) ranges.emplace_back(entry.offset, entry.bytes);
   std::ranges::sort(ranges);
-  for (const auto& [start, size] : ranges) {
-    if (start != data.data()) return Invalid("tensors overlap or leave a gap");
-    data = data.subspan(size);
+  int64_t end = 0;
+  for (const auto& [offset, bytes] : ranges) {
+    if (offset != end) return Invalid("tensors overlap or leave a gap");
+    end += bytes;
   }
-  if (!data.empty()) return Invalid(data.size(), " bytes follow the last tensor");
-  return absl::OkStatus();
+  return end;
+}
+
+absl::Status ClaimsTooMuch(uint64_t length) {
+  return Invalid("truncated or not a safetensors file: it claims a header of ", length, " bytes");
 }
 
 }  // namespace
 
-absl::StatusOr<Contents> Parse(std::span<const std::byte> file) {
-  if (file.size() < kLengthBytes) return Invalid("too short to be a safetensors file");
+absl::StatusOr<int64_t> ParseHeaderSize(std::span<const std::byte> prefix, int64_t max_json_bytes) {
+  if (std::ssize(prefix) < kLengthBytes) return Invalid("too short to be a safetensors file");
   uint64_t length = 0;
-  std::memcpy(&length, file.data(), kLengthBytes);
-  if (length > std::min<uint64_t>(file.size() - kLengthBytes, kMaxJsonBytes)) {
-    return Invalid("truncated or not a safetensors file: it claims a header of ", length, " bytes");
-  }
-  const std::string_view text(reinterpret_cast<const char*>(file.data()) + kLengthBytes, length);
-  const json header = json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) return Invalid("the safetensors header is not a JSON object");
+  std::memcpy(&length, prefix.data(), kLengthBytes);
+  if (std::cmp_greater(length, max_json_bytes)) return ClaimsTooMuch(length);
+  return kLengthBytes + static_cast<int64_t>(length);
+}
 
-  const std::span<const std::byte> data = file.subspan(kLengthBytes + length);
-  Contents contents;
-  for (const auto& [name, entry] : header.items()) {
+absl::StatusOr<Header> ParseHeader(std::span<const std::byte> prefix) {
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ParseHeaderSize(prefix));
+  if (size > std::ssize(prefix)) return ClaimsTooMuch(size - kLengthBytes);
+  const std::string_view text(reinterpret_cast<const char*>(prefix.data()) + kLengthBytes,
+                              size - kLengthBytes);
+  const json object = json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false);
+  if (!object.is_object()) return Invalid("the safetensors header is not a JSON object");
+
+  Header header;
+  for (const auto& [name, value] : object.items()) {
     if (name == kMetadataKey) {
-      ABSL_ASSIGN_OR_RETURN(contents.metadata, ParseMetadata(entry));
+      ABSL_ASSIGN_OR_RETURN(header.metadata, ParseMetadata(value));
     } else {
-      absl::StatusOr<Tensor> tensor = ParseTensor(entry, data);
-      if (!tensor.ok()) return Invalid("tensor '", name, "': ", tensor.status().message());
-      contents.tensors.emplace(name, *std::move(tensor));
+      absl::StatusOr<Entry> entry = ParseEntry(value);
+      if (!entry.ok()) return Invalid("tensor '", name, "': ", entry.status().message());
+      header.entries.emplace(name, *std::move(entry));
     }
   }
-  ABSL_RETURN_IF_ERROR(CheckCoverage(contents.tensors, data));
-  return contents;
+  ABSL_ASSIGN_OR_RETURN(header.data_bytes, MeasureData(header));
+  return header;
+}
+
+std::string FormatHeader(const Header& header) {
+  json object = json::object();
+  if (!header.metadata.empty()) object[kMetadataKey] = header.metadata;
+  for (const auto& [name, entry] : header.entries) {
+    object[name] = {{"dtype", entry.dtype.name()},
+                    {"shape", entry.shape},
+                    {"data_offsets", {entry.offset, entry.offset + entry.bytes}}};
+  }
+  std::string text = object.dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
+  text.resize(RoundUp(std::ssize(text), kLengthBytes), ' ');  // Other readers expect aligned data.
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
 }
 
 absl::StatusOr<std::string> FormatHeader(const Tensors& tensors, const Metadata& metadata) {
   if (tensors.contains(kMetadataKey)) return Invalid("no tensor may be named ", kMetadataKey);
-  json header = json::object();
-  if (!metadata.empty()) header[kMetadataKey] = metadata;
-  size_t offset = 0;
+  Header header{.metadata = metadata};
   for (const auto& [name, tensor] : tensors) {
-    if (absl::Status size = CheckSize(tensor); !size.ok()) {
+    Entry entry{tensor.dtype, tensor.shape, header.data_bytes, std::ssize(tensor.data)};
+    if (absl::Status size = CheckSize(entry); !size.ok()) {
       return Invalid("tensor '", name, "': ", size.message());
     }
-    header[name] = {{"dtype", kDTypeNames[static_cast<size_t>(tensor.dtype)]},
-                    {"shape", tensor.shape},
-                    {"data_offsets", {offset, offset + tensor.data.size()}}};
-    offset += tensor.data.size();
+    header.data_bytes += entry.bytes;
+    header.entries.emplace(name, std::move(entry));
+  }
+  return FormatHeader(header);
+}
+
+absl::StatusOr<Contents> Parse(std::span<const std::byte> file) {
+  ABSL_ASSIGN_OR_RETURN(Header header, ParseHeader(file));
+  const std::span<const std::byte> data = file.subspan(*ParseHeaderSize(file));
+  if (header.data_bytes > std::ssize(data)) {
+    return Invalid("the file is truncated: it has ", data.size(), " bytes of data, not ",
+                   header.data_bytes);
+  }
+  if (header.data_bytes < std::ssize(data)) {
+    return Invalid(data.size() - header.data_bytes, " bytes follow the last tensor");
   }
 
-  std::string text = header.dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
-  text.resize(RoundUp(text.size(), kLengthBytes), ' ');  // Other readers expect aligned data.
-  const uint64_t length = text.size();
-  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  Contents contents{.metadata = std::move(header.metadata)};
+  for (auto& [name, entry] : header.entries) {
+    contents.tensors.emplace(
+        name, Tensor{entry.dtype, std::move(entry.shape), data.subspan(entry.offset, entry.bytes)});
+  }
+  return contents;
 }
 
 }  // namespace rondo::safetensors

@@ -1,5 +1,4 @@
-// Reads and writes safetensors files of bf16, fp16 and fp32 tensors. Every error names the file
-// and the cause.
+// Reads and writes safetensors files. Every error names the file and the cause.
 #pragma once
 
 #include <cstddef>
@@ -16,13 +15,13 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/dtype.h"
+#include "safetensors/element_type.h"
 
 namespace rondo::safetensors {
 
 // A view of row-major, little-endian data, which need not be aligned.
 struct Tensor {
-  DType dtype;
+  ElementType dtype;
   std::vector<int64_t> shape;
   std::span<const std::byte> data;
 };

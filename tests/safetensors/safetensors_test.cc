@@ -40,6 +40,8 @@ class Safetensors : public testing::Test {
   const test::TemporaryFolder folder_;
   const std::string path_ = folder_ / "file.safetensors";
   const Tensors tensors_ = {{"empty", {DType::kFp16, {0, 3}, {}}},
+                            {"ids", {ElementType::Int32(), {2}, Bytes("12345678")}},
+                            {"long", {ElementType::Int64(), {1}, Bytes("87654321")}},
                             {"odd \"é\"", {DType::kBf16, {3, 1}, Bytes("abcdef")}},
                             {"scalar", {DType::kFp32, {}, Bytes("wxyz")}}};
 };
@@ -67,6 +69,20 @@ TEST_F(Safetensors, ReadsAFileOfThePythonLibrary) {
   EXPECT_THAT(file.Find("v").value().shape, ElementsAre(83, 2, 128));
 }
 
+TEST_F(Safetensors, ReadsTypesThatRondoDoesNotComputeWith) {
+  const std::vector<std::pair<std::string, int>> bytes_of_four = {
+      {"F4", 2},  {"F6_E3M2", 3}, {"BOOL", 4}, {"F8_E4M3", 4},
+      {"I16", 8}, {"U32", 16},    {"F64", 32}, {"C64", 32}};
+  for (const auto& [name, bytes] : bytes_of_four) {
+    WriteFile(path_, Compose(R"({"t":{"dtype":")" + name + R"(","shape":[4],"data_offsets":[0,)" +
+                                 std::to_string(bytes) + "]}}",
+                             bytes));
+    const ElementType type = File::Open(path_).value().Find("t").value().dtype;
+    EXPECT_EQ(type.name(), name);
+    EXPECT_EQ(type.AsDType(), std::nullopt);
+  }
+}
+
 TEST_F(Safetensors, NamesTheFileAndTheFault) {
   const auto tensor = [](const std::string& shape, const std::string& offsets) {
     return R"({"dtype":"F32","shape":)" + shape + R"(,"data_offsets":)" + offsets + "}";
@@ -80,7 +96,8 @@ TEST_F(Safetensors, NamesTheFileAndTheFault) {
       {Compose(std::string(100'000, '[') + std::string(100'000, ']'), 0), "JSON"},
       {Compose(R"({"__metadata__":{"a":1}})", 0), "__metadata__"},
       {one("3"), "no dtype"},
-      {one(R"({"dtype":"I64","shape":[1],"data_offsets":[0,8]})"), "I64"},
+      {one(R"({"dtype":"I63","shape":[1],"data_offsets":[0,8]})"), "I63"},
+      {one(R"({"dtype":"F4","shape":[17],"data_offsets":[0,8]})"), "F4 [17]"},
       {one(tensor("[-2]", "[0,8]")), "shape"},
       {one(tensor("[2.0]", "[0,8]")), "shape"},
       {one(tensor("[18446744073709551615]", "[0,8]")), "shape"},
