@@ -55,10 +55,7 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
  private:
   void Begin(const Answer& answer) {
     if (answer.refusal) return End(answer.refusal);
-    const Shape shape = StateShape(environment_.config.models[key_.model].op.spec);
-    v1::StateHeader& header = *part_.mutable_header();
-    header.set_position(static_cast<uint64_t>(answer.position));
-    header.mutable_shape()->Assign(shape.begin(), shape.end());
+    part_.set_position(static_cast<uint64_t>(answer.position));
     StartWrite(&part_);
   }
 

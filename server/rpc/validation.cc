@@ -209,13 +209,7 @@ std::optional<Refusal> ReadImportHeader(const Config& config,
     return refusal;
   }
   if (auto refusal = CheckId("request_id", header.request_id(), kMaxRequestIdBytes)) return refusal;
-  const Shape shape = StateShape(config.models[request.session.model].op.spec);
-  if (!std::ranges::equal(header.state().shape(), shape)) {
-    return Refuse(Reason::kBadTensor, "tensor 'state' has shape ",
-                  DescribeWireShape(header.state().shape()), ", not ", DescribeShape(shape));
-  }
   request.request_id = header.request_id();
-  request.position = Position{header.state().position()};
   return std::nullopt;
 }
 

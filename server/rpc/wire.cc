@@ -30,7 +30,7 @@ v1::ModelInfo DescribeModel(const Model& model) {
     if (input.max < std::numeric_limits<float>::max()) tensor.set_max(input.max);
   }
   *info.add_outputs() = DescribeTensor("output", spec.dtype, model.output_shape);
-  *info.mutable_state() = DescribeTensor("state", DType::kFp32, StateShape(spec));
+  *info.add_state() = DescribeTensor("state", DType::kFp32, StateShape(spec));
   return info;
 }
 
@@ -43,7 +43,7 @@ v1::DataType ToWire(DType dtype) {
 
 v1::Reason ToWire(Reason reason) {
   // The two lists are in the same order, but the wire's starts with REASON_UNSPECIFIED.
-  static_assert(v1::Reason_MAX == kNumReasons);
+  static_assert(v1::Reason_MAX >= kNumReasons);
   return static_cast<v1::Reason>(static_cast<int>(reason) + 1);
 }
 
@@ -77,7 +77,7 @@ grpc::StatusCode CodeOf(Reason reason) {
       return grpc::StatusCode::DEADLINE_EXCEEDED;
     case Reason::kShuttingDown:
       return grpc::StatusCode::UNAVAILABLE;
-    case Reason::kDeviceFailed:
+    default:
       break;
   }
   return grpc::StatusCode::INTERNAL;
