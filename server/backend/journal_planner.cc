@@ -65,6 +65,12 @@ void JournalPlanner::PlanImport(int model, const StateTransfer& transfer) {
   cursor.length = cursor.draft = transfer.draft_tokens;
 }
 
+void JournalPlanner::NoteFork(const ForkJob& job) {
+  const Cursor parent = CursorOf(job.from, job.rewind);
+  Cursor& child = Renew(job.model, job.to);
+  child = {parent.start, parent.length, parent.draft, child.head_start};
+}
+
 Segment JournalPlanner::PlanFork(const ForkJob& job) {
   Renew(job.model, job.to);
   return PlanCopy(job.from, job.rewind, job.to);

@@ -31,6 +31,9 @@ class JournalPlanner {
 
   Segment PlanFork(const ForkJob& job);
 
+  // Notes that the child's slot is now a copy of the parent's, byte for byte.
+  void NoteFork(const ForkJob& job);
+
  private:
   struct Model {
     int64_t slot_bytes;

@@ -79,8 +79,8 @@ class SchedulerTest : public testing::Test {
     if (!job) return "nothing";
     const auto* batch = std::get_if<BatchJob>(&*job);
     if (batch == nullptr) return "transfer";
-    std::string text =
-        absl::StrCat(batch->runs[0].phase == Phase::kDecode ? "decode " : "prefill ", batch->model, ":");
+    std::string text = absl::StrCat(batch->runs[0].phase == Phase::kDecode ? "decode " : "prefill ",
+                                    batch->model, ":");
     for (const TokenRun& run : batch->runs) absl::StrAppend(&text, " ", run.num_tokens);
     return text;
   }
