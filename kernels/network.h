@@ -78,8 +78,8 @@ struct Convolve {
   std::vector<float> bias;    // [columns].
 };
 
-// An operator of any family but `diagonal`, with the network's dtype and `drafts`. Its inputs are
-// given by their first columns.
+// An operator of any family but `diagonal`, with the network's dtype and `drafts`. All those of a
+// network have one spec. Its inputs are given by their first columns.
 struct Recur {
   std::string name;  // Of its state.
   Operator op;

@@ -118,6 +118,9 @@ class Backend {
   // For example "cuda:0 (NVIDIA H100 80GB HBM3)".
   virtual std::string DescribeDevice() const = 0;
 
+  // Of the device's own memory, by any process. Nothing for a CPU.
+  virtual std::optional<int64_t> DeviceBytesInUse() const { return std::nullopt; }
+
   // The kernel that a model's recurrences get in a phase, for example "tensor-core chunk scan".
   virtual std::string DescribeKernel(int model, Phase phase) const = 0;
 

@@ -50,12 +50,12 @@ std::vector<StatePiece> StatePieces(const SlotMap& map, int draft_tokens, const 
     const SlotLayout layout = SlotLayoutOf(spec);
     add(offset, layout.rows, layout.columns, layout.pitch);
   }
+  of_draft = true;
   for (const auto& [name, length, columns, offset] : map.windows) {
-    add(offset, length, columns, columns);
+    add(offset + int64_t{before.window_start} * columns, length, columns, columns);
   }
   if (draft_tokens == 0) return pieces;
 
-  of_draft = true;
   for (const auto& [name, spec, offset] : map.recurrences) {
     const SlotLayout layout = SlotLayoutOf(spec);
     // A part of the journal is [heads, ring, pitch].

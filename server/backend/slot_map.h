@@ -42,11 +42,11 @@ struct StatePiece {
   int64_t rows;
   int64_t columns;
   int64_t pitch;
-  bool of_draft;
+  bool of_draft;  // If not, it is a recurrence's checkpoint, which an export must settle first.
 };
 
-// The pieces of StateTensors(program, draft_tokens). Those of the draft lie in a slot just past
-// what `before` replays; the others in a slot that holds a checkpoint alone.
+// The pieces of StateTensors(program, draft_tokens), in a slot from which `before` would read the
+// state that precedes those tokens.
 std::vector<StatePiece> StatePieces(const SlotMap& map, int draft_tokens, const Segment& before);
 
 }  // namespace rondo
