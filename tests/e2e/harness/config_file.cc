@@ -56,6 +56,11 @@ json WriteModel(const std::string& name, const Operator& op, const std::filesyst
 std::filesystem::path WriteConfig(const Config& config, const std::filesystem::path& folder) {
   json models = json::array();
   for (const auto& [name, op] : config.models) models.push_back(WriteModel(name, op, folder));
+  for (const auto& [name, model] : config.checkpoints) {
+    json fields = {{"checkpoint", model.folder}, {"same_bits", model.same_bits}};
+    if (model.index) fields["index"] = *model.index;
+    models.push_back({{"name", name}, {model.index ? "layer" : "language_model", fields}});
+  }
   for (const std::filesystem::path& include : config.includes) {
     json included = json::parse(ReadFile(include));
     for (json& model : included.at("models")) {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,8 +11,16 @@
 
 namespace rondo::test {
 
+// A layer if it has an index, and otherwise a language model.
+struct CheckpointModel {
+  std::filesystem::path folder;
+  std::optional<int> index;
+  bool same_bits = true;
+};
+
 struct Config {
   std::map<std::string, Operator> models;
+  std::map<std::string, CheckpointModel> checkpoints;
   // By their keys in the config. Memory that is not named here gets a small budget.
   std::map<std::string, double> limits;
   // Config files whose models are served too.

@@ -46,32 +46,46 @@ std::vector<std::string> ServerArguments(Flags flags) {
 TestServer::TestServer(const Config& config, Device device, Flags flags)
     : config_(config),
       device_(device),
-      process_("rondo-server",
-               ServerArguments(
-                   WithConfig(std::move(flags), WriteConfig(config, folder_.path()), device))) {
-  AwaitReady();
+      flags_(WithConfig(std::move(flags), WriteConfig(config, folder_.path()), device)) {
+  Start();
 }
 
-TestServer::TestServer(const Flags& flags) : process_("rondo-server", ServerArguments(flags)) {
-  AwaitReady();
+TestServer::TestServer(Flags flags) : flags_(std::move(flags)) { Start(); }
+
+TestServer::~TestServer() {
+  if (!ended_) Stop();
 }
 
-void TestServer::AwaitReady() {
+void TestServer::Start() {
+  process_.emplace("rondo-server", ServerArguments(flags_));
   Eventually([this] {
-    const std::string log = process_.err();
-    address_ = AddressAfter(log, "serving gRPC on ");
-    metrics_address_ = AddressAfter(log, "metrics on ");
-    return !address_.empty() || !process_.Running();
+    const std::string text = log();
+    address_ = AddressAfter(text, "serving gRPC on ");
+    metrics_address_ = AddressAfter(text, "metrics on ");
+    health_address_ = AddressAfter(text, "health on ");
+    return !address_.empty() || !process_->Running();
   });
-  if (address_.empty()) throw std::runtime_error("the server did not start:\n" + process_.err());
-  client_.emplace(address_, client::RetryPolicy{.max_attempts = 1});
+  if (address_.empty()) throw std::runtime_error("the server did not start:\n" + log());
+  ended_ = false;
+  if (!client_) client_.emplace(address_, client::RetryPolicy{.max_attempts = 1});
 }
 
 std::string TestServer::Stop() {
-  process_.Signal(SIGTERM);
-  const Exit exit = process_.Wait();
+  const Exit exit = End(SIGTERM);
   EXPECT_EQ(exit.code, 0) << exit.err;
   return exit.err;
+}
+
+Exit TestServer::End(int signal) {
+  ended_ = true;
+  process_->Signal(signal);
+  return process_->Wait();
+}
+
+void TestServer::Restart() {
+  flags_["--listen"] = address_;
+  Start();
+  EXPECT_TRUE(Eventually([this] { return client().ListModels().ok(); })) << "it did not reconnect";
 }
 
 client::ModelInfo TestServer::Model(std::string_view name) const {

@@ -24,15 +24,24 @@ class TestServer {
  public:
   // Both return once the server is ready, or throw with its log.
   explicit TestServer(const Config& config, Device device = Device::kCpu, Flags flags = {});
-  explicit TestServer(const Flags& flags);
-  ~TestServer() { Stop(); }
+  explicit TestServer(Flags flags);
+  ~TestServer();  // Stops it, unless the test has.
 
   // Sends SIGTERM, and fails the test unless the exit is clean. Returns the log.
   std::string Stop();
 
+  // Sends a signal and waits for the exit, whatever it is.
+  Exit End(int signal);
+
+  // After Stop or End, starts it again with the same flags and gRPC port, so clients carry on.
+  void Restart();
+
+  std::string log() const { return process_->err(); }
+
   Device device() const { return device_; }
   const std::string& address() const { return address_; }
   const std::string& metrics_address() const { return metrics_address_; }
+  const std::string& health_address() const { return health_address_; }  // With --health-listen.
   const Operator& op(const std::string& model) const { return config_.models.at(model); }
 
   // It makes one attempt at each call, so that a test sees every refusal.
@@ -54,14 +63,17 @@ class TestServer {
   double Metric(std::string_view name, const std::vector<std::string>& labels = {}) const;
 
  private:
-  void AwaitReady();
+  void Start();
 
   Config config_;
   Device device_ = Device::kCpu;
   TemporaryFolder folder_;
-  Process process_;
+  Flags flags_;
+  std::optional<Process> process_;
+  bool ended_ = false;
   std::string address_;
   std::string metrics_address_;
+  std::string health_address_;
   std::optional<client::Client> client_;
 };
 
