@@ -106,17 +106,21 @@ absl::StatusOr<Writer> Writer::Create(const fs::path& path, int64_t data_bytes) 
 }
 
 absl::Status Writer::Commit(const Tensors& tensors, const Metadata& metadata) && {
-  auto stream = std::move(stream_);
   const absl::StatusOr<std::string> header = FormatHeader(tensors, metadata);
   if (!header.ok()) return Invalid(path_, header.status().message());
+  ABSL_RETURN_IF_ERROR(Append(std::as_bytes(std::span(*header))));
+  for (const auto& [name, tensor] : tensors) ABSL_RETURN_IF_ERROR(Append(tensor.data));
+  return std::move(*this).Commit();
+}
 
-  const auto write = [&](const auto& bytes) {
-    return bytes.empty() || std::fwrite(bytes.data(), bytes.size(), 1, stream.get()) == 1;
-  };
-  if (!write(*header)) return WriteError(path_);
-  for (const auto& [name, tensor] : tensors) {
-    if (!write(tensor.data)) return WriteError(path_);
-  }
+absl::Status Writer::Append(std::span<const std::byte> bytes) {
+  const bool ok = bytes.empty() || std::fwrite(bytes.data(), bytes.size(), 1, stream_.get()) == 1;
+  return ok ? absl::OkStatus() : WriteError(path_);
+}
+
+absl::Status Writer::Commit() && {
+  auto stream = std::move(stream_);
+  if (std::ferror(stream.get()) != 0) return WriteError(path_, EIO);  // An Append has failed.
   if (std::fflush(stream.get()) != 0) return WriteError(path_);
 
   fs::path& temporary = stream.get_deleter().temporary;

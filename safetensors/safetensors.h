@@ -60,6 +60,10 @@ class Writer {
 
   absl::Status Commit(const Tensors& tensors, const Metadata& metadata = {}) &&;
 
+  // Or, for a file that is already formatted, its bytes piece by piece and then this Commit.
+  absl::Status Append(std::span<const std::byte> bytes);
+  absl::Status Commit() &&;
+
  private:
   struct Discard {
     void operator()(std::FILE* stream) const;
