@@ -2,18 +2,22 @@ add_library(
   rondo_client STATIC
   append_stream.cc
   client.cc
+  client_streams.cc
+  connection.cc
   messages.cc
   model.cc
   pipeline.cc
   reason.cc
   retry.cc
   session.cc
+  session_generate.cc
+  snapshot.cc
   tensor.cc
   wire.cc)
 target_link_libraries(
   rondo_client
   PUBLIC rondo_kernels absl::function_ref absl::status absl::statusor
-  PRIVATE rondo_proto absl::hash absl::random_random absl::status_macros absl::str_format
-          absl::strings)
+  PRIVATE rondo_proto rondo_safetensors absl::hash absl::random_random absl::status_macros
+          absl::str_format absl::strings)
 
 add_subdirectory(command)

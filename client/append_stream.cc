@@ -60,8 +60,8 @@ class AppendStream::Reactor final
   };
 
   void Start(std::string_view session) {
-    Route(context_, session);
-    connection_->stub.async()->AppendStream(&context_, this);
+    connection_->AddMetadata(context_, session);
+    connection_->stub().async()->AppendStream(&context_, this);
     AddHold();  // Keeps the call alive for as long as Send may start a write.
     StartRead(&response_);
     StartCall();
@@ -81,6 +81,7 @@ class AppendStream::Reactor final
       Unanswered answered = std::move(unanswered_.front());
       unanswered_.pop_front();
       lock.unlock();
+      connection_->MarkReached();
       answered.promise.set_value(FromWire(std::move(response_), answered.appends));
       StartRead(&response_);
       return;

@@ -4,29 +4,37 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/credentials.h"
 #include "client/messages.h"
 #include "client/model.h"
 #include "client/retry.h"
+#include "client/snapshot.h"
 
 namespace rondo::client {
 
-struct Connection;
+class Connection;
 
 // Thread-safe. Copies share one TCP connection, which is made on first use and remade when it
 // breaks. Calls block, and send the same request again after a transient failure.
 class Client {
  public:
-  // `address` is HOST:PORT. The environment's HTTP proxy is ignored.
+  // Plaintext, with no identity. `address` is HOST:PORT. The environment's HTTP proxy is ignored.
   explicit Client(const std::string& address, RetryPolicy policy = {});
 
-  const RetryPolicy& policy() const { return policy_; }
+  // Fails only if the credentials cannot be read.
+  static absl::StatusOr<Client> Create(const std::string& address, const Credentials& credentials,
+                                       RetryPolicy policy = {});
+
+  const RetryPolicy& policy() const;
 
   // Succeeds as soon as the health service says SERVING. Asks at least once.
   absl::Status WaitUntilReady(std::chrono::milliseconds patience) const;
@@ -39,21 +47,49 @@ class Client {
   // Returns the session as the rewind left it.
   absl::StatusOr<SessionInfo> Rewind(const SessionRewind& rewind) const;
 
-  absl::StatusOr<SessionInfo> GetSession(const std::string& model, const std::string& id) const;
+  // Gives each token to `on_drawn` once, in order, however often the stream must be resumed. The
+  // policy's limits start afresh whenever tokens arrive. Returning false cancels the call, with
+  // Reason::kCancelled. After any failure the state may hold more tokens: see GetGeneration.
+  absl::Status Generate(const SessionGenerate& generate,
+                        absl::FunctionRef<bool(const Drawn&)> on_drawn) const;
 
-  // Unless `epoch` is 0, only a session that is or has been in that epoch is closed.
+  absl::StatusOr<SessionInfo> GetSession(const std::string& model, const std::string& id) const;
+  absl::StatusOr<LatestGeneration> GetGeneration(const std::string& model,
+                                                 const std::string& id) const;
+
+  // All of the caller's sessions of a model, or with an empty name of every model.
+  absl::StatusOr<std::vector<SessionInfo>> ListSessions(const std::string& model = "") const;
+
+  // Returns the child.
+  absl::StatusOr<SessionInfo> ForkSession(const SessionFork& fork) const;
+
+  // Returns once no crash can take the session back further. Unless `epoch` is 0, the session must
+  // be in that epoch.
+  absl::StatusOr<SessionInfo> SaveSession(const std::string& model, const std::string& id,
+                                          uint64_t epoch) const;
+
+  // Unless `epoch` is 0, these two act only on a session that is or has been in that epoch.
+  absl::StatusOr<SessionInfo> KeepSession(const std::string& model, const std::string& id,
+                                          uint64_t epoch, bool keep) const;
   absl::Status CloseSession(const std::string& model, const std::string& id, uint64_t epoch) const;
 
   absl::StatusOr<Snapshot> ExportSession(const std::string& model, const std::string& id) const;
-
   absl::StatusOr<SessionInfo> ImportSession(const std::string& model, const std::string& id,
-                                            const TensorView& state, int64_t position) const;
+                                            const Snapshot& snapshot) const;
+
+  // These two hold only a message's worth of the file in memory. The export returns the snapshot's
+  // position, and replaces an existing file atomically.
+  absl::StatusOr<int64_t> ExportToFile(const std::string& model, const std::string& id,
+                                       const std::filesystem::path& path) const;
+  absl::StatusOr<SessionInfo> ImportFromFile(const std::string& model, const std::string& id,
+                                             const std::filesystem::path& path) const;
 
  private:
   friend class AppendStream;
 
+  explicit Client(std::shared_ptr<Connection> connection);
+
   std::shared_ptr<Connection> connection_;
-  RetryPolicy policy_;
 };
 
 }  // namespace rondo::client

@@ -1,65 +1,58 @@
 // Internal: the gRPC side of a Client, and the metadata that goes with its calls.
 #pragma once
 
-#include <algorithm>
+#include <atomic>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
 #include "client/messages.h"
-#include "client/reason.h"
+#include "client/retry.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
+#include "grpcpp/security/credentials.h"
 #include "rondo/v1/rondo.grpc.pb.h"
 
 namespace rondo::client {
 
-struct Connection {
-  explicit Connection(std::shared_ptr<grpc::Channel> to) : channel(std::move(to)), stub(channel) {}
+// Thread-safe. In each method `session` is the one that the call is about, or empty.
+class Connection {
+ public:
+  using Attempt = absl::FunctionRef<grpc::Status(grpc::ClientContext&)>;
 
-  std::shared_ptr<grpc::Channel> channel;
-  v1::RondoService::Stub stub;
+  Connection(const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& transport,
+             std::string token, RetryPolicy policy);
+
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+  v1::RondoService::Stub& stub() { return stub_; }
+  const RetryPolicy& policy() const { return policy_; }
+
+  void AddMetadata(grpc::ClientContext& context, std::string_view session) const;
+
+  absl::Status CallOnce(Deadline deadline, std::string_view session, Attempt attempt);
+
+  // These two repeat the attempt as the policy says.
+  absl::Status Call(std::string_view session, Attempt attempt);
+  absl::Status Retry(absl::FunctionRef<absl::Status(Deadline)> attempt) const;
+
+  // The server has answered, so from now on its absence may be a restart.
+  void MarkReached() { reached_.store(true, std::memory_order_relaxed); }
+
+ private:
+  const std::shared_ptr<grpc::Channel> channel_;
+  v1::RondoService::Stub stub_;
+  const std::string token_;
+  const RetryPolicy policy_;
+  std::atomic<bool> reached_ = false;
 };
 
 // The session that all of the appends are for, or an empty string.
-inline std::string SoleSession(std::span<const SessionAppend> appends) {
-  const bool mixed = std::ranges::adjacent_find(appends, std::ranges::not_equal_to(),
-                                                &SessionAppend::session) != appends.end();
-  return appends.empty() || mixed ? "" : appends.front().session;
-}
+std::string SoleSession(std::span<const SessionAppend> appends);
 
-// Tells proxies which session a call is about. Metadata must be printable ASCII, so the id is
-// percent-encoded as in a URL.
-inline void Route(grpc::ClientContext& context, std::string_view session) {
-  if (session.empty()) return;
-  // An overlong id should get the server's clear refusal, not gRPC's for oversized metadata.
-  constexpr size_t kMaxIdBytes = 256;
-  std::string value;
-  for (const unsigned char c : session.substr(0, kMaxIdBytes)) {
-    if (absl::ascii_isalnum(c) || c == '-' || c == '.' || c == '_' || c == '~') {
-      value.push_back(static_cast<char>(c));
-    } else {
-      absl::StrAppendFormat(&value, "%%%02X", c);
-    }
-  }
-  context.AddMetadata("rondo-session", value);
-}
-
-// The status of a finished call, with the reason from its trailing metadata.
-inline absl::Status StatusOf(const grpc::Status& status, const grpc::ClientContext& context) {
-  if (status.ok()) return absl::OkStatus();
-  const auto& trailers = context.GetServerTrailingMetadata();
-  const auto name = trailers.find("rondo-reason");
-  const Reason reason = name == trailers.end()
-                            ? Reason::kNone
-                            : ParseReason({name->second.data(), name->second.size()});
-  return Failure(static_cast<absl::StatusCode>(status.error_code()), reason,
-                 status.error_message());
-}
+// The status of a finished call, with the reason and the position from its trailing metadata.
+absl::Status StatusOf(const grpc::Status& status, const grpc::ClientContext& context);
 
 }  // namespace rondo::client

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,12 +12,23 @@
 
 namespace rondo::client {
 
+enum class Tier { kUnknown, kDevice, kHost, kDisk };
+
 struct SessionInfo {
   uint64_t epoch = 0;  // 0 for a session that is not open yet.
   int64_t position = 0;
   int64_t queued_tokens = 0;
   int64_t rewindable_tokens = 0;
+  std::string model;
+  std::string id;
+  Tier tier = Tier::kUnknown;
+  std::optional<int64_t> saved_position;  // Where a crash of the server would leave it.
+  bool kept = false;                      // It never expires.
+  bool generating = false;
 };
+
+// What an append to a language model gives back. Other models take only kNone.
+enum class Readout { kNone, kLogits, kLogProbabilities, kHidden };
 
 struct SessionAppend {
   std::string model;
@@ -25,8 +38,10 @@ struct SessionAppend {
   int64_t position = 0;
   std::string request_id;
   std::vector<TensorView> inputs;
+  std::span<const int32_t> token_ids;  // What a language model takes in place of `inputs`.
   bool draft = false;
   int64_t rewind = 0;
+  Readout readout = Readout::kNone;
 };
 
 struct SessionRewind {
@@ -38,6 +53,15 @@ struct SessionRewind {
   int64_t tokens = 0;
 };
 
+struct SessionFork {
+  std::string model;
+  std::string session;
+  uint64_t epoch = 0;
+  int64_t position = 0;
+  std::string request_id;
+  std::string child;
+};
+
 struct AppendResult {
   absl::Status status;  // A call that fails as a whole gives its status to each of its appends.
   uint64_t epoch = 0;
@@ -46,9 +70,43 @@ struct AppendResult {
   bool replayed = false;
 };
 
-struct Snapshot {
+// The same state and settings always draw the same tokens.
+struct Sampling {
+  float temperature = 0;  // 0 takes the likeliest token.
+  uint32_t top_k = 0;     // 0 keeps all.
+  float top_p = 1;
+  uint64_t seed = 0;
+};
+
+struct SessionGenerate {
+  std::string model;
+  std::string session;
+  bool open = false;
+  uint64_t epoch = 0;
   int64_t position = 0;
-  Tensor state;
+  std::string request_id;
+  std::span<const int32_t> prompt;
+  int64_t max_tokens = 0;
+  Sampling sampling;
+  std::vector<int32_t> stop_token_ids;
+  int64_t skip_tokens = 0;
+};
+
+enum class Finish { kUnfinished, kStopToken, kLength };
+
+// Consecutive tokens of one generation, all of which the session's state holds.
+struct Drawn {
+  std::vector<int32_t> token_ids;
+  std::vector<float> log_probabilities;  // By the model itself, whatever the sampling.
+  Finish finish = Finish::kUnfinished;
+  uint64_t epoch = 0;
+  int64_t position = 0;  // Just past them.
+};
+
+struct LatestGeneration {
+  SessionInfo session;
+  std::string request_id;  // Empty if the session has never generated.
+  Drawn drawn;             // From its first token on. The epoch is the session's.
 };
 
 // 96 random bits, as 24 characters.

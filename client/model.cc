@@ -57,6 +57,9 @@ absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view n
 
 absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inputs) {
   if (inputs.empty()) return absl::OkStatus();
+  if (model.is_language_model()) {
+    return BadTensor("model '", model.name, "' takes token ids, and got ", ListNames(inputs));
+  }
   for (const TensorInfo& expected : model.inputs) {
     const auto input = std::ranges::find(inputs, expected.name, &TensorView::name);
     if (input == inputs.end()) {
@@ -70,6 +73,20 @@ absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inp
                      ", and got ", ListNames(inputs));
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckTokenIds(const ModelInfo& model, std::span<const int32_t> token_ids) {
+  if (!model.is_language_model()) {
+    return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
+                   absl::StrCat("model '", model.name, "' is not a language model: it takes ",
+                                ListNames(model.inputs)));
+  }
+  const auto bad = std::ranges::find_if(
+      token_ids, [&](int32_t id) { return id < 0 || id >= model.vocabulary_size; });
+  if (bad == token_ids.end()) return absl::OkStatus();
+  return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadValue,
+                 absl::StrCat("token id ", *bad, " at index ", bad - token_ids.begin(),
+                              " is outside the vocabulary of 0 to ", model.vocabulary_size - 1));
 }
 
 }  // namespace rondo::client

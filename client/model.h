@@ -25,16 +25,25 @@ struct TensorInfo {
 };
 
 struct ModelInfo {
+  bool is_language_model() const { return kind == "language_model"; }
+
   std::string name;
   std::string kind;
   std::string family;
-  std::vector<TensorInfo> inputs;
-  std::vector<TensorInfo> outputs;
-  TensorInfo state;
+  std::vector<TensorInfo> inputs;   // None for a language model, which takes token ids.
+  std::vector<TensorInfo> outputs;  // For a language model, one for each Readout but kNone.
+  std::vector<TensorInfo> state;
   int64_t max_append_tokens = 0;
   int64_t max_draft_tokens = 0;  // 0 if drafts are off.
-  int64_t session_capacity = 0;
-  int64_t live_sessions = 0;
+  int64_t session_capacity = 0;  // On the device.
+  int64_t live_sessions = 0;     // The caller's, in all tiers.
+  std::string fingerprint;       // A snapshot fits only a model with the same.
+  bool same_bits = false;        // Results do not depend on the server's load.
+
+  // Only of a language model.
+  int64_t vocabulary_size = 0;
+  std::vector<int32_t> stop_token_ids;  // Those that end a text.
+  int64_t max_generate_tokens = 0;
 };
 
 struct ServerInfo {
@@ -43,6 +52,8 @@ struct ServerInfo {
   std::string device;
   int64_t max_message_bytes = 0;
   int64_t max_appends_per_message = 0;
+  std::string identity;  // The caller's, or empty if the server does not authenticate.
+  bool durable = false;  // Sessions can be saved, and outlive the server.
 };
 
 // An empty name stands for the server's only model.
@@ -51,5 +62,8 @@ absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view n
 // Checks names, dtypes, shapes and sizes, and leaves values to the server. No tensors at all mean
 // no tokens.
 absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inputs);
+
+// Checks that the model is a language model, and that all of the ids are in its vocabulary.
+absl::Status CheckTokenIds(const ModelInfo& model, std::span<const int32_t> token_ids);
 
 }  // namespace rondo::client

@@ -4,28 +4,44 @@
 #include <string>
 
 #include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "rondo/v1/rondo.pb.h"
 
 namespace rondo::client {
 namespace {
 
-static_assert(static_cast<int>(Reason::kBeyondDraft) == v1::Reason_MAX);
+static_assert(static_cast<int>(Reason::kUnauthenticated) == v1::Reason_MAX);
 
-constexpr std::string_view kPayloadKey = "rondo-reason";
+constexpr std::string_view kReasonKey = "rondo-reason";
+constexpr std::string_view kPositionKey = "rondo-position";
 
 }  // namespace
 
-absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message) {
+absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message,
+                     std::optional<int64_t> position) {
   absl::Status status(code, message);
   if (reason != Reason::kNone) {
-    status.SetPayload(kPayloadKey, absl::Cord(v1::Reason_Name(static_cast<int>(reason))));
+    status.SetPayload(kReasonKey, absl::Cord(v1::Reason_Name(static_cast<int>(reason))));
   }
+  if (position) status.SetPayload(kPositionKey, absl::Cord(absl::StrCat(*position)));
   return status;
 }
 
 Reason ReasonOf(const absl::Status& status) {
-  const std::optional<absl::Cord> name = status.GetPayload(kPayloadKey);
+  const std::optional<absl::Cord> name = status.GetPayload(kReasonKey);
   return name ? ParseReason(std::string(*name)) : Reason::kNone;
+}
+
+bool IsInDoubt(const absl::Status& status) {
+  return !status.ok() && ReasonOf(status) == Reason::kNone;
+}
+
+std::optional<int64_t> PositionOf(const absl::Status& status) {
+  const std::optional<absl::Cord> text = status.GetPayload(kPositionKey);
+  int64_t position = 0;
+  if (text && absl::SimpleAtoi(std::string(*text), &position)) return position;
+  return std::nullopt;
 }
 
 Reason ParseReason(std::string_view name) {

@@ -2,6 +2,8 @@
 // nothing. A failure without one, such as a lost connection or a timeout, leaves that in doubt.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <ostream>
 #include <string_view>
 
@@ -32,11 +34,29 @@ enum class Reason {
   kShuttingDown,
   kDeviceFailed,
   kBeyondDraft,
+  kGenerating,
+  kBadSnapshot,
+  kForeignSnapshot,
+  kNewerSnapshot,
+  kRolledBack,
+  kSessionLost,
+  kDiskFailed,
+  kNoStateDir,
+  kQuotaExceeded,
+  kUnauthenticated,
 };
 
-absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message);
+absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message,
+                     std::optional<int64_t> position = std::nullopt);
 
 Reason ReasonOf(const absl::Status& status);
+
+// A failure with no reason.
+bool IsInDoubt(const absl::Status& status);
+
+// Where the server said that the session is, if it refused a request about a live one. With
+// kRolledBack, that is the position which the session fell back to.
+std::optional<int64_t> PositionOf(const absl::Status& status);
 
 // Both use the wire's names, such as "REASON_BAD_VALUE". An unknown name gives kNone.
 Reason ParseReason(std::string_view name);

@@ -19,13 +19,13 @@ bool IsOutOfTurn(const absl::Status& status) {
 // An attempt that got no answer may have committed. A server that turns the next one away without
 // looking at its request id has not said otherwise, so the doubt must stand.
 absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
-  const bool in_doubt = !earlier.ok() && ReasonOf(earlier) == Reason::kNone;
   switch (ReasonOf(later)) {
     case Reason::kOverloaded:
     case Reason::kShuttingDown:
+    case Reason::kUnauthenticated:
     case Reason::kCancelled:
     case Reason::kDeadlineExceeded:
-      return in_doubt ? earlier : later;
+      return IsInDoubt(earlier) ? earlier : later;
     default:
       return later;
   }
@@ -35,16 +35,20 @@ absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
 
 bool IsTransient(const absl::Status& status) {
   const Reason reason = ReasonOf(status);
-  return reason == Reason::kOverloaded || (reason == Reason::kNone && absl::IsUnavailable(status));
+  return reason == Reason::kOverloaded || reason == Reason::kShuttingDown ||
+         (reason == Reason::kNone && absl::IsUnavailable(status));
 }
 
-absl::Status Retry(const RetryPolicy& policy, absl::FunctionRef<absl::Status(Deadline)> attempt) {
-  const Deadline deadline = Deadline::clock::now() + policy.timeout;
+absl::Status Retry(const RetryPolicy& policy, const std::atomic<bool>& reached,
+                   absl::FunctionRef<absl::Status(Deadline)> attempt) {
+  const Deadline start = Deadline::clock::now();
+  const Deadline deadline = start + policy.timeout;
   std::chrono::milliseconds longest = policy.first_pause;
   absl::Status status = attempt(deadline);
   for (int attempts = 1; attempts < policy.max_attempts && IsTransient(status); ++attempts) {
     const auto pause = longest * absl::Uniform(absl::InsecureBitGen(), 0.5, 1.0);
-    if (Deadline::clock::now() + pause >= deadline) break;
+    const auto elapsed = Deadline::clock::now() + pause - start;
+    if (elapsed >= policy.timeout || (!reached && elapsed >= policy.first_contact)) break;
     std::this_thread::sleep_for(pause);
     longest = std::min(2 * longest, policy.longest_pause);
     status = Conclude(status, attempt(deadline));

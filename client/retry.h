@@ -1,7 +1,9 @@
 // When to send a request again, and what its attempts add up to.
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -12,9 +14,12 @@
 namespace rondo::client {
 
 struct RetryPolicy {
-  // For one call, with all its attempts and pauses.
+  // For one call, with all its attempts and pauses. A restart that takes less is ridden out.
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
-  int max_attempts = 10;
+  // A client that has never had an answer makes no new attempt after this long, since its address
+  // or its certificates are probably wrong.
+  std::chrono::milliseconds first_contact = std::chrono::seconds(2);
+  int max_attempts = std::numeric_limits<int>::max();
   // Pauses double from the first to the longest, and each is cut by up to half at random.
   std::chrono::milliseconds first_pause{10};
   std::chrono::milliseconds longest_pause{500};
@@ -22,11 +27,13 @@ struct RetryPolicy {
 
 using Deadline = std::chrono::system_clock::time_point;
 
-// True for a failure of the transport, and for Reason::kOverloaded.
+// True for a failure of the transport, and for a server that is overloaded or stopping.
 bool IsTransient(const absl::Status& status);
 
-// Repeats `attempt` while it fails transiently and the policy allows.
-absl::Status Retry(const RetryPolicy& policy, absl::FunctionRef<absl::Status(Deadline)> attempt);
+// Repeats `attempt` while it fails transiently and the policy allows. `reached` says whether the
+// server has ever answered.
+absl::Status Retry(const RetryPolicy& policy, const std::atomic<bool>& reached,
+                   absl::FunctionRef<absl::Status(Deadline)> attempt);
 
 // The first transient failure among the results, or OK.
 absl::Status FindTransient(std::span<const AppendResult> results);

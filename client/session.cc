@@ -8,25 +8,28 @@
 #include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
 #include "client/reason.h"
 
 namespace rondo::client {
 namespace {
 
-size_t Fingerprint(std::span<const TensorView> inputs) {
+size_t Fingerprint(const Step& step) {
   size_t sum = 0;  // The order of the tensors does not matter.
-  for (const TensorView& input : inputs) {
+  for (const TensorView& input : step.inputs) {
     const std::string_view data(reinterpret_cast<const char*>(input.data.data()),
                                 input.data.size());
     sum += absl::HashOf(input.name, input.dtype, input.shape, data);
   }
-  return sum;
+  return absl::HashOf(sum, absl::MakeConstSpan(step.token_ids), step.draft, step.rewind,
+                      step.readout);
 }
 
 bool StartsEpoch(const SessionAppend& append) { return append.open || append.rewind > 0; }
 
 int64_t PositionAfter(const SessionAppend& append) {
-  return append.position - std::max<int64_t>(append.rewind, 0) + CountTokens(append.inputs);
+  return append.position - std::max<int64_t>(append.rewind, 0) + CountTokens(append.inputs) +
+         std::ssize(append.token_ids);
 }
 
 // The token counts of the messages that carry an input. There is at least one.
@@ -47,9 +50,11 @@ absl::StatusOr<std::vector<int64_t>> PlanMessages(int64_t tokens, std::span<cons
   return messages;
 }
 
-std::vector<Tensor> EmptyOutputs(const ModelInfo& model) {
+std::vector<Tensor> EmptyOutputs(const ModelInfo& model, Readout readout) {
   std::vector<Tensor> outputs;
-  for (const TensorInfo& info : model.outputs) {
+  for (size_t i = 0; i < model.outputs.size(); ++i) {
+    if (model.is_language_model() && static_cast<size_t>(readout) != i + 1) continue;
+    const TensorInfo& info = model.outputs[i];
     Tensor& output = outputs.emplace_back(Tensor{info.name, info.dtype, info.shape});
     output.shape.insert(output.shape.begin(), 0);
   }
@@ -59,9 +64,10 @@ std::vector<Tensor> EmptyOutputs(const ModelInfo& model) {
 void Extend(Progress& progress, int64_t tokens, std::vector<Tensor> more) {
   progress.tokens += tokens;
   for (Tensor& output : progress.outputs) {
-    output.shape.front() = progress.tokens;
     const auto part = std::ranges::find(more, output.name, &Tensor::name);
-    if (part != more.end()) output.data = std::move(output.data) + std::move(part->data);
+    if (part == more.end() || part->shape.empty()) continue;
+    output.shape.front() += part->shape.front();
+    output.data = std::move(output.data) + std::move(part->data);
   }
 }
 
@@ -76,7 +82,7 @@ std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> 
   return results;
 }
 
-Session::Session(Client client, ModelInfo model, std::string id, SessionInfo at)
+Session::Session(Client client, ModelInfo model, std::string id, const SessionInfo& at)
     : client_(std::move(client)),
       model_(std::move(model)),
       id_(std::move(id)),
@@ -90,36 +96,56 @@ absl::StatusOr<Session> Session::Resume(Client client, ModelInfo model, std::str
 }
 
 absl::StatusOr<Session> Session::Import(Client client, ModelInfo model, std::string id,
-                                        const TensorView& state, int64_t position) {
-  ABSL_ASSIGN_OR_RETURN(const SessionInfo at,
-                        client.ImportSession(model.name, id, state, position));
+                                        const Snapshot& snapshot) {
+  ABSL_ASSIGN_OR_RETURN(const SessionInfo at, client.ImportSession(model.name, id, snapshot));
   return Session(std::move(client), std::move(model), std::move(id), at);
 }
 
 Progress Session::Append(std::span<const TensorView> inputs, const AppendOptions& options) {
-  Progress progress{.outputs = EmptyOutputs(model_)};
+  if (absl::Status status = CheckInputs(model_, inputs); !status.ok()) {
+    return {std::move(status), EmptyOutputs(model_, options.readout)};
+  }
+  return AppendPieces(CountTokens(inputs), options, [&](Step& step, int64_t first, int64_t count) {
+    step.inputs = SliceTokens(inputs, first, count);
+  });
+}
+
+Progress Session::AppendTokens(std::span<const int32_t> token_ids, const AppendOptions& options) {
+  if (absl::Status status = CheckTokenIds(model_, token_ids); !status.ok()) {
+    return {std::move(status), EmptyOutputs(model_, options.readout)};
+  }
+  return AppendPieces(std::ssize(token_ids), options,
+                      [&](Step& step, int64_t first, int64_t count) {
+                        step.token_ids = token_ids.subspan(first, count);
+                      });
+}
+
+Progress Session::AppendPieces(int64_t tokens, const AppendOptions& options,
+                               absl::FunctionRef<void(Step&, int64_t, int64_t)> slice) {
+  Progress progress{.outputs = EmptyOutputs(model_, options.readout)};
   progress.status = [&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(CheckInputs(model_, inputs));
-    ABSL_ASSIGN_OR_RETURN(
-        const std::vector<int64_t> messages,
-        PlanMessages(CountTokens(inputs), options.split, model_.max_append_tokens));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> messages,
+                          PlanMessages(tokens, options.split, model_.max_append_tokens));
     if (options.draft && messages.size() > 1) {
       return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
                      absl::StrCat("a draft is one message of at most max_draft_tokens (",
-                                  model_.max_draft_tokens, "), but these ", CountTokens(inputs),
+                                  model_.max_draft_tokens, "), but these ", tokens,
                                   " tokens would be cut into ", messages.size()));
     }
-    for (const int64_t tokens : messages) {
+    for (const int64_t count : messages) {
       if (options.should_stop && options.should_stop()) {
         return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");
       }
-      const Step step{.session = this,
-                      .inputs = SliceTokens(inputs, progress.tokens, tokens),
-                      .draft = options.draft,
-                      .rewind = progress.tokens == 0 ? options.rewind : 0};
+      const bool last = progress.tokens + count == tokens;
+      Step step{.session = this,
+                .draft = options.draft,
+                .rewind = progress.tokens == 0 ? options.rewind : 0,
+                .readout =
+                    options.readout != Readout::kLogits || last ? options.readout : Readout::kNone};
+      slice(step, progress.tokens, count);
       AppendResult result = std::move(AppendAll(client_, {&step, 1}).front());
       ABSL_RETURN_IF_ERROR(result.status);
-      Extend(progress, tokens, std::move(result.outputs));
+      Extend(progress, count, std::move(result.outputs));
     }
     return absl::OkStatus();
   }();
@@ -133,15 +159,48 @@ absl::Status Session::Rewind(int64_t tokens) {
   return ReasonOf(status) == Reason::kReplyLost ? absl::OkStatus() : status;
 }
 
+absl::StatusOr<Session> Session::Fork(std::string child_id) {
+  ABSL_RETURN_IF_ERROR(CheckOpen());
+  const absl::StatusOr<SessionInfo> child =
+      client_.ForkSession({.model = model_.name,
+                           .session = id_,
+                           .epoch = epoch_,
+                           .position = next_.position,
+                           .request_id = NextRequestId(absl::HashOf(forks_, child_id)),
+                           .child = child_id});
+  if (!IsInDoubt(child.status())) ++forks_;
+  ABSL_RETURN_IF_ERROR(child.status());
+  return Session(client_, model_, std::move(child_id), *child);
+}
+
+absl::Status Session::Save() const {
+  ABSL_RETURN_IF_ERROR(CheckOpen());
+  return client_.SaveSession(model_.name, id_, epoch_).status();
+}
+
+absl::Status Session::Keep(bool keep) const {
+  ABSL_RETURN_IF_ERROR(CheckOpen());
+  return client_.KeepSession(model_.name, id_, epoch_, keep).status();
+}
+
 absl::StatusOr<Snapshot> Session::Export() const { return client_.ExportSession(model_.name, id_); }
 
 absl::Status Session::Close() const {
   return epoch_ == 0 ? absl::OkStatus() : client_.CloseSession(model_.name, id_, epoch_);
 }
 
+std::string Session::NextRequestId(size_t content) const {
+  return absl::StrCat(request_prefix_, "-", absl::Hex(next_.position), "-",
+                      absl::Hex(absl::HashOf(next_.appends, content)));
+}
+
+absl::Status Session::CheckOpen() const {
+  if (epoch_ != 0) return absl::OkStatus();
+  return Failure(absl::StatusCode::kNotFound, Reason::kUnknownSession,
+                 absl::StrCat("session '", id_, "' is not open yet: its first append opens it"));
+}
+
 SessionAppend Session::Prepare(const Step& step) {
-  const size_t content =
-      absl::HashOf(next_.appends, Fingerprint(step.inputs), step.draft, step.rewind);
   SessionAppend append{
       .model = model_.name,
       .session = id_,
@@ -149,12 +208,12 @@ SessionAppend Session::Prepare(const Step& step) {
       // With the old epoch, a step behind a rewind might run although the rewind was refused.
       .epoch = next_.epoch_unknown ? 0 : epoch_,
       .position = next_.position,
-      // The same tokens in the same place get the same id, and no others do.
-      .request_id =
-          absl::StrCat(request_prefix_, "-", absl::Hex(next_.position), "-", absl::Hex(content)),
+      .request_id = NextRequestId(Fingerprint(step)),
       .inputs = step.inputs,
+      .token_ids = step.token_ids,
       .draft = step.draft,
-      .rewind = step.rewind};
+      .rewind = step.rewind,
+      .readout = step.readout};
   next_ = {.position = PositionAfter(append),
            .appends = next_.appends + 1,
            .epoch_unknown = next_.epoch_unknown || StartsEpoch(append)};
@@ -166,6 +225,7 @@ void Session::Settle(const SessionAppend& append, const AppendResult& result) {
   if (result.status.ok() || ReasonOf(result.status) == Reason::kReplyLost) {
     if (StartsEpoch(append)) epoch_ = result.epoch;
     confirmed_ = {.position = PositionAfter(append), .appends = confirmed_.appends + 1};
+    unfinished_.reset();
   }
   if (--unsettled_ == 0) next_ = confirmed_;
 }

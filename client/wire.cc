@@ -1,5 +1,6 @@
 #include "client/wire.h"
 
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -8,6 +9,21 @@
 
 namespace rondo::client {
 namespace {
+
+// The library's enums have the wire's values.
+static_assert(static_cast<int>(Readout::kHidden) == v1::Readout_MAX);
+static_assert(static_cast<int>(Tier::kDisk) == v1::Tier_MAX);
+static_assert(static_cast<int>(Finish::kLength) == v1::FinishReason_MAX);
+
+// The fields by which a request says what it expects to find.
+template <typename Request>
+Request Expecting(const auto& message) {
+  auto request = About<Request>(message.model, message.session);
+  request.set_epoch(message.epoch);
+  request.set_position(message.position);
+  request.set_request_id(message.request_id);
+  return request;
+}
 
 v1::DataType ToWire(DType dtype) {
   if (dtype == DType::kBf16) return v1::DATA_TYPE_BF16;
@@ -41,7 +57,8 @@ AppendResult TakeResult(v1::AppendResult& wire) {
     const v1::Error& error = wire.error();
     const auto code = static_cast<absl::StatusCode>(error.code());
     result.status = Failure(code == absl::StatusCode::kOk ? absl::StatusCode::kUnknown : code,
-                            static_cast<Reason>(error.reason()), error.message());
+                            static_cast<Reason>(error.reason()), error.message(),
+                            result.epoch != 0 ? std::optional(result.position) : std::nullopt);
   } else if (auto outputs = TakeOutputs(wire); outputs.ok()) {
     result.outputs = *std::move(outputs);
   } else {
@@ -65,15 +82,40 @@ absl::StatusOr<ModelInfo> FromWire(const v1::ModelInfo& wire) {
                   .max_append_tokens = static_cast<int64_t>(wire.max_append_tokens()),
                   .max_draft_tokens = static_cast<int64_t>(wire.max_draft_tokens()),
                   .session_capacity = static_cast<int64_t>(wire.session_capacity()),
-                  .live_sessions = static_cast<int64_t>(wire.live_sessions())};
+                  .live_sessions = static_cast<int64_t>(wire.live_sessions()),
+                  .fingerprint = wire.fingerprint(),
+                  .same_bits = wire.same_bits(),
+                  .vocabulary_size = static_cast<int64_t>(wire.vocabulary_size()),
+                  .stop_token_ids = {wire.stop_token_ids().begin(), wire.stop_token_ids().end()},
+                  .max_generate_tokens = static_cast<int64_t>(wire.max_generate_tokens())};
   for (const v1::TensorInfo& input : wire.inputs()) {
+    if (model.is_language_model()) break;
     ABSL_ASSIGN_OR_RETURN(model.inputs.emplace_back(), FromWire(input));
   }
   for (const v1::TensorInfo& output : wire.outputs()) {
     ABSL_ASSIGN_OR_RETURN(model.outputs.emplace_back(), FromWire(output));
   }
-  ABSL_ASSIGN_OR_RETURN(model.state, FromWire(wire.state()));
+  for (const v1::TensorInfo& state : wire.state()) {
+    ABSL_ASSIGN_OR_RETURN(model.state.emplace_back(), FromWire(state));
+  }
   return model;
+}
+
+Drawn DrawnIn(const auto& wire, uint64_t epoch, uint64_t position) {
+  return {.token_ids = {wire.token_ids().begin(), wire.token_ids().end()},
+          .log_probabilities = {wire.log_probabilities().begin(), wire.log_probabilities().end()},
+          .finish = static_cast<Finish>(wire.finish_reason()),
+          .epoch = epoch,
+          .position = static_cast<int64_t>(position)};
+}
+
+void AddInput(v1::SessionAppend& wire, const std::string& name, v1::DataType dtype,
+              std::span<const int64_t> shape, std::span<const std::byte> data) {
+  v1::Tensor& tensor = *wire.add_inputs();
+  tensor.set_name(name);
+  tensor.set_dtype(dtype);
+  tensor.mutable_shape()->Add(shape.begin(), shape.end());
+  tensor.set_data(data.data(), data.size());
 }
 
 }  // namespace
@@ -82,33 +124,47 @@ v1::AppendRequest ToWire(std::span<const SessionAppend> appends) {
   v1::AppendRequest request;
   for (const SessionAppend& append : appends) {
     v1::SessionAppend& wire = *request.add_appends();
-    wire.set_model(append.model);
-    wire.set_session(append.session);
+    wire = Expecting<v1::SessionAppend>(append);
     wire.set_open(append.open);
-    wire.set_epoch(append.epoch);
-    wire.set_position(append.position);
-    wire.set_request_id(append.request_id);
     wire.set_draft(append.draft);
     wire.set_rewind(append.rewind);
+    wire.set_readout(static_cast<v1::Readout>(append.readout));
     for (const TensorView& input : append.inputs) {
-      v1::Tensor& tensor = *wire.add_inputs();
-      tensor.set_name(input.name);
-      tensor.set_dtype(ToWire(input.dtype));
-      tensor.mutable_shape()->Add(input.shape.begin(), input.shape.end());
-      tensor.set_data(input.data.data(), input.data.size());
+      AddInput(wire, input.name, ToWire(input.dtype), input.shape, input.data);
+    }
+    if (const int64_t count = std::ssize(append.token_ids); count > 0) {
+      AddInput(wire, "token_ids", v1::DATA_TYPE_INT32, {&count, 1},
+               std::as_bytes(append.token_ids));
     }
   }
   return request;
 }
 
 v1::RewindRequest ToWire(const SessionRewind& rewind) {
-  v1::RewindRequest request;
-  request.set_model(rewind.model);
-  request.set_session(rewind.session);
-  request.set_epoch(rewind.epoch);
-  request.set_position(rewind.position);
-  request.set_request_id(rewind.request_id);
+  auto request = Expecting<v1::RewindRequest>(rewind);
   request.set_tokens(rewind.tokens);
+  return request;
+}
+
+v1::ForkSessionRequest ToWire(const SessionFork& fork) {
+  auto request = Expecting<v1::ForkSessionRequest>(fork);
+  request.set_child(fork.child);
+  return request;
+}
+
+v1::GenerateRequest ToWire(const SessionGenerate& generate) {
+  auto request = Expecting<v1::GenerateRequest>(generate);
+  request.set_open(generate.open);
+  request.mutable_prompt()->Add(generate.prompt.begin(), generate.prompt.end());
+  request.set_max_tokens(generate.max_tokens);
+  request.mutable_stop_token_ids()->Add(generate.stop_token_ids.begin(),
+                                        generate.stop_token_ids.end());
+  request.set_skip_tokens(generate.skip_tokens);
+  v1::Sampling& sampling = *request.mutable_sampling();
+  sampling.set_temperature(generate.sampling.temperature);
+  sampling.set_top_k(generate.sampling.top_k);
+  sampling.set_top_p(generate.sampling.top_p);
+  sampling.set_seed(generate.sampling.seed);
   return request;
 }
 
@@ -128,7 +184,27 @@ SessionInfo FromWire(const v1::Session& session) {
   return {.epoch = session.epoch(),
           .position = static_cast<int64_t>(session.position()),
           .queued_tokens = static_cast<int64_t>(session.queued_tokens()),
-          .rewindable_tokens = static_cast<int64_t>(session.rewindable_tokens())};
+          .rewindable_tokens = static_cast<int64_t>(session.rewindable_tokens()),
+          .model = session.model(),
+          .id = session.id(),
+          .tier = static_cast<Tier>(session.tier()),
+          .saved_position = session.has_saved_position()
+                                ? std::optional<int64_t>(session.saved_position())
+                                : std::nullopt,
+          .kept = session.kept(),
+          .generating = session.generating()};
+}
+
+Drawn FromWire(const v1::GenerateResponse& response) {
+  return DrawnIn(response, response.epoch(), response.position());
+}
+
+LatestGeneration FromWire(const v1::GetSessionResponse& response) {
+  const v1::Generation& wire = response.generation();
+  return {.session = FromWire(response.session()),
+          .request_id = wire.request_id(),
+          .drawn = DrawnIn(wire, response.session().epoch(),
+                           wire.start_position() + wire.token_ids_size())};
 }
 
 absl::StatusOr<ServerInfo> FromWire(const v1::ListModelsResponse& response) {
@@ -136,7 +212,9 @@ absl::StatusOr<ServerInfo> FromWire(const v1::ListModelsResponse& response) {
       .version = response.version(),
       .device = response.device(),
       .max_message_bytes = static_cast<int64_t>(response.max_message_bytes()),
-      .max_appends_per_message = static_cast<int64_t>(response.max_appends_per_message())};
+      .max_appends_per_message = static_cast<int64_t>(response.max_appends_per_message()),
+      .identity = response.identity(),
+      .durable = response.durable()};
   for (const v1::ModelInfo& model : response.models()) {
     ABSL_ASSIGN_OR_RETURN(server.models.emplace_back(), FromWire(model));
   }

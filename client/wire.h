@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,15 +13,26 @@
 
 namespace rondo::client {
 
-v1::AppendRequest ToWire(std::span<const SessionAppend> appends);
+// A request that so far names only its session.
+template <typename Request>
+Request About(const std::string& model, const std::string& session) {
+  Request request;
+  request.set_model(model);
+  request.set_session(session);
+  return request;
+}
 
+v1::AppendRequest ToWire(std::span<const SessionAppend> appends);
 v1::RewindRequest ToWire(const SessionRewind& rewind);
+v1::ForkSessionRequest ToWire(const SessionFork& fork);
+v1::GenerateRequest ToWire(const SessionGenerate& generate);
 
 // Always returns `count` results, which fail if the response does not hold that many.
 std::vector<AppendResult> FromWire(v1::AppendResponse response, size_t count);
 
 SessionInfo FromWire(const v1::Session& session);
-
+Drawn FromWire(const v1::GenerateResponse& response);
+LatestGeneration FromWire(const v1::GetSessionResponse& response);
 absl::StatusOr<ServerInfo> FromWire(const v1::ListModelsResponse& response);
 
 }  // namespace rondo::client

@@ -22,8 +22,6 @@ namespace {
 
 using client::Reason;
 
-constexpr std::string_view kPositionKey = "position";
-
 struct Remote {
   client::Client client;
   client::ModelInfo model;
@@ -65,7 +63,7 @@ void PrintModel(const client::ModelInfo& model) {
                                           : "no drafts");
   for (const client::TensorInfo& input : model.inputs) PrintTensor("input", input);
   for (const client::TensorInfo& output : model.outputs) PrintTensor("output", output);
-  PrintTensor("state", model.state);
+  for (const client::TensorInfo& state : model.state) PrintTensor("state", state);
 }
 
 // Where `append` starts. An id is opened anew only if the user cannot be counting on its state.
@@ -183,31 +181,16 @@ absl::Status Rewind(const Target& target, const RewindArguments& arguments) {
 
 absl::Status Export(const Target& target, const std::filesystem::path& output) {
   ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
-  ABSL_ASSIGN_OR_RETURN(const client::Snapshot snapshot,
-                        remote.client.ExportSession(remote.model.name, target.session));
-  ABSL_RETURN_IF_ERROR(
-      safetensors::Write(output, ToFile({&snapshot.state, 1}),
-                         {{std::string(kPositionKey), absl::StrCat(snapshot.position)}}));
-  absl::PrintF("exported '%s' at position %d\n", target.session, snapshot.position);
+  ABSL_ASSIGN_OR_RETURN(const int64_t position,
+                        remote.client.ExportToFile(remote.model.name, target.session, output));
+  absl::PrintF("exported '%s' at position %d\n", target.session, position);
   return absl::OkStatus();
 }
 
 absl::Status Import(const Target& target, const std::filesystem::path& input) {
-  ABSL_ASSIGN_OR_RETURN(const safetensors::File file, safetensors::File::Open(input));
-  const absl::StatusOr<safetensors::Tensor> state = file.Find("state");
-  if (!state.ok()) return absl::InvalidArgumentError(state.status().message());
-  int64_t position = 0;
-  const auto saved = file.metadata().find(kPositionKey);
-  if (saved != file.metadata().end() &&
-      (!absl::SimpleAtoi(saved->second, &position) || position < 0)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(input.native(), ": position '", saved->second, "' is not a count of tokens"));
-  }
-
   ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
   ABSL_ASSIGN_OR_RETURN(const client::SessionInfo session,
-                        remote.client.ImportSession(remote.model.name, target.session,
-                                                    FromFile("state", *state), position));
+                        remote.client.ImportFromFile(remote.model.name, target.session, input));
   absl::PrintF("imported '%s' at position %d\n", target.session, session.position);
   return absl::OkStatus();
 }

@@ -1,0 +1,166 @@
+// The calls of a Client that stream one way: generation and snapshots.
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "client/client.h"
+#include "client/connection.h"
+#include "client/reason.h"
+#include "client/wire.h"
+#include "safetensors/header.h"
+
+namespace rondo::client {
+namespace {
+
+// One attempt at a call that streams its responses. A failure of `take` cancels the call, and
+// becomes its status.
+template <typename Request, typename Response>
+absl::Status Read(Connection& connection, Deadline deadline,
+                  std::unique_ptr<grpc::ClientReader<Response>> (v1::RondoService::Stub::*method)(
+                      grpc::ClientContext*, const Request&),
+                  const Request& request, const auto& take) {
+  absl::Status taken;
+  const absl::Status ended = connection.CallOnce(deadline, request.session(), [&](auto& context) {
+    const auto reader = (connection.stub().*method)(&context, request);
+    for (Response response; taken.ok() && reader->Read(&response);) {
+      connection.MarkReached();
+      taken = take(response);
+    }
+    if (!taken.ok()) context.TryCancel();
+    return reader->Finish();
+  });
+  return taken.ok() ? ended : taken;
+}
+
+// One attempt at an export. Returns the snapshot's position.
+absl::StatusOr<int64_t> Download(Connection& connection, Deadline deadline,
+                                 const v1::ExportSessionRequest& request,
+                                 absl::FunctionRef<absl::Status(std::string_view)> write) {
+  int64_t position = 0;
+  ABSL_RETURN_IF_ERROR(Read(connection, deadline, &v1::RondoService::Stub::ExportSession, request,
+                            [&](const v1::ExportSessionResponse& part) {
+                              position = static_cast<int64_t>(part.position());
+                              return write(part.data());
+                            }));
+  return position;
+}
+
+// Gives up to `size` bytes from `offset` of a file, and none at its end.
+using Source = absl::FunctionRef<absl::StatusOr<std::string>(size_t offset, size_t size)>;
+
+absl::StatusOr<SessionInfo> Upload(const Client& client, Connection& connection,
+                                   const std::string& model, const std::string& id, Source source) {
+  ABSL_ASSIGN_OR_RETURN(const ServerInfo server, client.ListModels());
+  const size_t part_bytes = std::clamp<int64_t>(server.max_message_bytes / 2, 1, 1 << 20);
+  v1::ImportSessionRequest first;
+  *first.mutable_header() = About<v1::ImportSessionRequest::Header>(model, id);
+  first.mutable_header()->set_request_id(NewRequestId());
+
+  v1::ImportSessionResponse response;
+  absl::Status read;
+  const absl::Status sent = connection.Call(id, [&](grpc::ClientContext& context) {
+    const auto writer = connection.stub().ImportSession(&context, &response);
+    size_t offset = 0;
+    for (v1::ImportSessionRequest part = first; writer->Write(part); offset += part.data().size()) {
+      absl::StatusOr<std::string> data = source(offset, part_bytes);
+      read = data.status();
+      if (!data.ok()) context.TryCancel();
+      if (!data.ok() || data->empty()) break;
+      part.set_data(*std::move(data));
+    }
+    writer->WritesDone();
+    return writer->Finish();
+  });
+  ABSL_RETURN_IF_ERROR(read);
+  ABSL_RETURN_IF_ERROR(sent);
+  return FromWire(response.session());
+}
+
+}  // namespace
+
+absl::Status Client::Generate(const SessionGenerate& generate,
+                              absl::FunctionRef<bool(const Drawn&)> on_drawn) const {
+  v1::GenerateRequest request = ToWire(generate);
+  bool finished = false;
+  const auto take = [&](const v1::GenerateResponse& response) {
+    const Drawn drawn = FromWire(response);
+    request.set_skip_tokens(request.skip_tokens() + drawn.token_ids.size());
+    if (response.position() != request.position() + request.prompt_size() + request.skip_tokens()) {
+      return absl::InternalError("the server skipped or repeated tokens of a generation");
+    }
+    finished = drawn.finish != Finish::kUnfinished;
+    if (on_drawn(drawn) || finished) return absl::OkStatus();
+    return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");
+  };
+
+  // No deadline suits every generation, so one that is still making progress resumes when its
+  // deadline passes, as it does after a break.
+  while (!finished) {
+    const uint64_t before = request.skip_tokens();
+    ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) {
+      const v1::GenerateRequest sent = request;
+      absl::Status status =
+          Read(*connection_, deadline, &v1::RondoService::Stub::Generate, sent, take);
+      if (status.ok() && !finished) status = absl::UnavailableError("the server ended the stream");
+      const bool resumable =
+          (IsTransient(status) || absl::IsDeadlineExceeded(status)) && policy().max_attempts > 1;
+      return finished || (resumable && request.skip_tokens() > before) ? absl::OkStatus() : status;
+    }));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Snapshot> Client::ExportSession(const std::string& model,
+                                               const std::string& id) const {
+  const auto request = About<v1::ExportSessionRequest>(model, id);
+  Snapshot snapshot;
+  const auto write = [&](std::string_view part) {
+    snapshot.bytes += part;
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) -> absl::Status {
+    snapshot.bytes.clear();
+    ABSL_ASSIGN_OR_RETURN(snapshot.position, Download(*connection_, deadline, request, write));
+    return absl::OkStatus();
+  }));
+  return snapshot;
+}
+
+absl::StatusOr<int64_t> Client::ExportToFile(const std::string& model, const std::string& id,
+                                             const std::filesystem::path& path) const {
+  ABSL_ASSIGN_OR_RETURN(const Snapshot snapshot, ExportSession(model, id));
+  ABSL_ASSIGN_OR_RETURN(const safetensors::Contents contents,
+                        safetensors::Parse(std::as_bytes(std::span(snapshot.bytes))));
+  ABSL_RETURN_IF_ERROR(safetensors::Write(path, contents.tensors, contents.metadata));
+  return snapshot.position;
+}
+
+absl::StatusOr<SessionInfo> Client::ImportSession(const std::string& model, const std::string& id,
+                                                  const Snapshot& snapshot) const {
+  return Upload(*this, *connection_, model, id,
+                [&](size_t offset, size_t size) { return snapshot.bytes.substr(offset, size); });
+}
+
+absl::StatusOr<SessionInfo> Client::ImportFromFile(const std::string& model, const std::string& id,
+                                                   const std::filesystem::path& path) const {
+  const auto failure = [&] { return absl::ErrnoToStatus(errno, "cannot read " + path.native()); };
+  std::ifstream file(path, std::ios::binary);
+  if (!file) return failure();
+  size_t next = 0;
+  const auto read = [&](size_t offset, size_t size) -> absl::StatusOr<std::string> {
+    file.clear();
+    if (offset != next) file.seekg(static_cast<std::streamoff>(offset));  // A pipe cannot.
+    std::string part(size, '\0');
+    if (!file.read(part.data(), std::ssize(part)) && !file.eof()) return failure();
+    part.resize(file.gcount());
+    next = offset + part.size();
+    return part;
+  };
+  return Upload(*this, *connection_, model, id, read);
+}
+
+}  // namespace rondo::client

@@ -1,0 +1,142 @@
+// The part of Session that generates.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <iterator>
+#include <thread>
+
+#include "absl/hash/hash.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/types/span.h"
+#include "client/reason.h"
+#include "client/session.h"
+
+namespace rondo::client {
+namespace {
+
+void Extend(Generated& generated, const Drawn& drawn) {
+  std::ranges::copy(drawn.token_ids, std::back_inserter(generated.token_ids));
+  std::ranges::copy(drawn.log_probabilities, std::back_inserter(generated.log_probabilities));
+  generated.finish = drawn.finish;
+}
+
+// What the server would refuse only with the last message of a long prompt.
+absl::Status Check(const ModelInfo& model, std::span<const int32_t> prompt,
+                   const GenerateOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckTokenIds(model, prompt));
+  ABSL_RETURN_IF_ERROR(CheckTokenIds(model, options.stop_token_ids));
+  const auto refuse = [](Reason reason, const auto&... pieces) {
+    return Failure(absl::StatusCode::kInvalidArgument, reason, absl::StrCat(pieces...));
+  };
+  if (options.max_tokens < 1 || options.max_tokens > model.max_generate_tokens) {
+    return refuse(options.max_tokens < 1 ? Reason::kBadRequest : Reason::kTooLarge,
+                  "max_tokens is ", options.max_tokens, ", not from 1 to max_generate_tokens (",
+                  model.max_generate_tokens, ")");
+  }
+  const Sampling& sampling = options.sampling;
+  if (!std::isfinite(sampling.temperature) || sampling.temperature < 0) {
+    return refuse(Reason::kBadRequest, "temperature must be finite and not negative");
+  }
+  if (sampling.top_p > 0 && sampling.top_p <= 1) return absl::OkStatus();
+  return refuse(Reason::kBadRequest, "top_p must be above 0 and at most 1");
+}
+
+// The server notices the end of a call a little after the client does.
+absl::StatusOr<LatestGeneration> AwaitHalt(const Client& client, const std::string& model,
+                                           const std::string& id, const std::string& request_id) {
+  constexpr std::chrono::milliseconds kPollPeriod{5};
+  const Deadline deadline = Deadline::clock::now() + client.policy().timeout;
+  while (Deadline::clock::now() < deadline) {
+    ABSL_ASSIGN_OR_RETURN(LatestGeneration latest, client.GetGeneration(model, id));
+    if (!latest.session.generating || latest.request_id != request_id) return latest;
+    std::this_thread::sleep_for(kPollPeriod);
+  }
+  return absl::DeadlineExceededError("the generation did not stop in time");
+}
+
+}  // namespace
+
+Generated Session::Generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
+  Generated generated;
+  const auto take = [&](const Drawn& drawn) {
+    Extend(generated, drawn);
+    if (options.on_tokens && !drawn.token_ids.empty()) options.on_tokens(drawn.token_ids);
+  };
+  generated.status = [&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(Check(model_, prompt, options));
+    // The prompt is cut as an append's would be, and its last piece goes with the generation. That
+    // never opens the session, or a retry after a crash could start it again from zeros.
+    const int64_t longest = std::max<int64_t>(model_.max_append_tokens, 1);
+    const int64_t ahead = prompt.empty() ? 0 : (std::ssize(prompt) - 1) / longest * longest;
+    if (ahead > 0 || epoch_ == 0) {
+      ABSL_RETURN_IF_ERROR(
+          AppendTokens(prompt.first(ahead), {.should_stop = options.should_stop}).status);
+    }
+    return Draw(prompt.subspan(ahead), options, take);
+  }();
+  return generated;
+}
+
+Generated Session::Recover() {
+  Generated generated;
+  generated.status = FetchUnfinished([&](const Drawn& drawn) { Extend(generated, drawn); });
+  return generated;
+}
+
+absl::Status Session::Draw(std::span<const int32_t> prompt, const GenerateOptions& options,
+                           absl::FunctionRef<void(const Drawn&)> take) {
+  const auto& [temperature, top_k, top_p, seed] = options.sampling;
+  const SessionGenerate generate{.model = model_.name,
+                                 .session = id_,
+                                 .epoch = epoch_,
+                                 .position = position(),
+                                 .request_id = NextRequestId(absl::HashOf(
+                                     absl::MakeConstSpan(prompt), options.max_tokens,
+                                     options.stop_token_ids, temperature, top_k, top_p, seed)),
+                                 .prompt = prompt,
+                                 .max_tokens = options.max_tokens,
+                                 .sampling = options.sampling,
+                                 .stop_token_ids = options.stop_token_ids};
+
+  int64_t received = 0;
+  bool stopped = false;
+  const absl::Status status = client_.Generate(generate, [&](const Drawn& drawn) {
+    received += std::ssize(drawn.token_ids);
+    Confirm(drawn.position);
+    take(drawn);
+    stopped = options.should_stop && options.should_stop();
+    return !stopped;
+  });
+  if (status.ok()) return status;
+  // A plain refusal must not hide an earlier generation that has yet to be recovered.
+  if (received > 0 || !unfinished_) unfinished_ = {generate.request_id, received};
+  return stopped ? FetchUnfinished(take) : status;
+}
+
+absl::Status Session::FetchUnfinished(absl::FunctionRef<void(const Drawn&)> take) {
+  if (!unfinished_) return absl::OkStatus();
+  const Unfinished unfinished = *unfinished_;
+  ABSL_ASSIGN_OR_RETURN(LatestGeneration latest,
+                        AwaitHalt(client_, model_.name, id_, unfinished.request_id));
+  // Unless the generation is there to be had, an append of nothing gets the server's word on where
+  // the session is: as it was, rolled back, or moved by someone else.
+  if (latest.session.epoch != epoch_ || latest.request_id != unfinished.request_id) {
+    return Append({}).status;
+  }
+  const auto drop_received = [&](auto& values) {
+    values.erase(values.begin(), values.begin() + std::min(unfinished.tokens, std::ssize(values)));
+  };
+  drop_received(latest.drawn.token_ids);
+  drop_received(latest.drawn.log_probabilities);
+  Confirm(latest.drawn.position);
+  take(latest.drawn);
+  return absl::OkStatus();
+}
+
+void Session::Confirm(int64_t position) {
+  confirmed_ = next_ = {.position = position, .appends = confirmed_.appends + 1};
+  unfinished_.reset();
+}
+
+}  // namespace rondo::client
