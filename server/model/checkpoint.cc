@@ -1,0 +1,161 @@
+#include "server/model/checkpoint.h"
+
+#include <algorithm>
+#include <limits>
+#include <system_error>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/range_check.h"
+#include "kernels/cpu/vectors.h"
+#include "server/model/model.h"
+
+namespace rondo {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kSingleFile[] = "model.safetensors";
+constexpr char kIndexFile[] = "model.safetensors.index.json";
+
+// A broken link counts, so that opening it reports the cause.
+bool Exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+Shape Squeeze(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(fs::path folder, Settings config)
+    : folder_(std::move(folder)), config_(std::move(config)) {}
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
+  ABSL_ASSIGN_OR_RETURN(Settings config, Settings::Read(folder / "config.json"));
+  Checkpoint checkpoint(folder, std::move(config));
+  ABSL_RETURN_IF_ERROR(checkpoint.ListTensors());
+  return checkpoint;
+}
+
+absl::Status Checkpoint::ListTensors() {
+  if (Exists(folder_ / kSingleFile)) {
+    ABSL_ASSIGN_OR_RETURN(safetensors::File file, safetensors::File::Open(folder_ / kSingleFile));
+    for (const auto& [name, tensor] : file.tensors()) shard_of_[name] = kSingleFile;
+    shards_->emplace(kSingleFile, std::move(file));
+    return absl::OkStatus();
+  }
+  if (Exists(folder_ / kIndexFile)) {
+    ABSL_ASSIGN_OR_RETURN(const Settings index, Settings::Read(folder_ / kIndexFile));
+    shard_of_ = index.TextsByName("weight_map");
+    for (const auto& [name, shard] : shard_of_) {
+      if (fs::path(shard).has_parent_path()) {
+        index.Refuse(name, absl::StrCat("is in '", shard, "', which is not a file of the folder"));
+      }
+    }
+    return index.status();
+  }
+  for (const char* pickle : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (Exists(folder_ / pickle)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(folder_.native(), " has its weights only as a pickle (", pickle,
+                       "), which takes Python to read. Convert them to safetensors"));
+    }
+  }
+  return absl::NotFoundError(
+      absl::StrCat(folder_.native(), " has neither ", kSingleFile, " nor ", kIndexFile));
+}
+
+absl::Status Checkpoint::status() const {
+  return config_.status().ok() ? status_ : config_.status();
+}
+
+void Checkpoint::Refuse(std::string_view tensor, std::string_view problem) {
+  status_.Update(absl::InvalidArgumentError(
+      absl::StrCat(folder_.native(), ": tensor '", tensor, "' ", problem)));
+}
+
+bool Checkpoint::Has(std::string_view tensor) const { return shard_of_.contains(tensor); }
+
+bool Checkpoint::HasAnyUnder(std::string_view prefix) const {
+  const auto next = shard_of_.lower_bound(prefix);
+  return next != shard_of_.end() && next->first.starts_with(prefix);
+}
+
+bool Checkpoint::AreEqual(const std::string& tensor, const std::string& other) {
+  const absl::StatusOr<safetensors::Tensor> a = Find(tensor);
+  const absl::StatusOr<safetensors::Tensor> b = Find(other);
+  return a.ok() && b.ok() && a->dtype == b->dtype && std::ranges::equal(a->data, b->data);
+}
+
+absl::StatusOr<safetensors::Tensor> Checkpoint::Find(const std::string& tensor) {
+  const auto missing = [&](const fs::path& where) {
+    return absl::NotFoundError(absl::StrCat(where.native(), ": tensor '", tensor, "' is missing"));
+  };
+  if (!Has(tensor)) return missing(folder_);
+  const std::string& shard = shard_of_.at(tensor);
+  if (!shards_->contains(shard)) {
+    ABSL_ASSIGN_OR_RETURN(safetensors::File file, safetensors::File::Open(folder_ / shard));
+    shards_->emplace(shard, std::move(file));
+  }
+  const safetensors::File& file = shards_->at(shard);
+  if (!file.tensors().contains(tensor)) return missing(folder_ / shard);
+  return file.Find(tensor);
+}
+
+std::optional<safetensors::Tensor> Checkpoint::Read(const std::string& tensor, const Shape& shape) {
+  if (!status().ok()) return std::nullopt;
+  const absl::StatusOr<safetensors::Tensor> found = Find(tensor);
+  if (!found.ok()) {
+    status_ = found.status();
+    return std::nullopt;
+  }
+  if (Squeeze(found->shape) != Squeeze(shape)) {
+    Refuse(tensor, absl::StrCat("has shape ", DescribeShape(found->shape),
+                                ", but config.json implies ", DescribeShape(shape)));
+    return std::nullopt;
+  }
+  read_.emplace(tensor, *found);
+  return *found;
+}
+
+std::vector<float> Checkpoint::ReadValues(const std::string& tensor, const Shape& shape) {
+  const std::optional<safetensors::Tensor> found = Read(tensor, shape);
+  if (!found) return {};
+  std::vector<float> values(NumElements(shape));
+  cpu::Widen(found->dtype, found->data.data(), values);
+  return values;
+}
+
+Linear Checkpoint::ReadLinear(const std::string& module, const Shape& shape, bool has_bias) {
+  const std::optional<safetensors::Tensor> found = Read(module + ".weight", shape);
+  if (!found) return {};
+  const int64_t rows = shape.front();
+  return {.weight = {.columns = NumElements(shape) / rows,
+                     .blocks = {{rows, found->dtype, found->data.data()}}},
+          .bias = has_bias ? ReadValues(module + ".bias", {rows}) : std::vector<float>()};
+}
+
+absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
+                              const std::function<void(int64_t, int64_t)>& on_progress) {
+  constexpr float kMax = std::numeric_limits<float>::max();
+  int64_t total = 0;
+  for (const auto& [name, tensor] : read_) total += std::ssize(tensor.data);
+  int64_t done = 0;
+  for (const auto& [name, tensor] : read_) {
+    if (const auto index = cpu::FindOutOfRange(tensor.dtype, tensor.data, -kMax, kMax)) {
+      Refuse(name, absl::StrCat("is not finite at index ", *index));
+      break;
+    }
+    fingerprint.AddTensor(name, tensor.dtype, tensor.data);
+    done += std::ssize(tensor.data);
+    on_progress(done, total);
+  }
+  return status();
+}
+
+}  // namespace rondo

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/network.h"
+
+namespace rondo {
+
+// A matrix with a bias for each row: a projection, or the filters of a convolution. Rows are cut
+// and joined without a copy of the weights.
+struct Linear {
+  int rows() const { return static_cast<int>(weight.rows()); }
+
+  // As many of these rows as there are.
+  Linear Rows(int first, int count) const;
+  // Both must have the same columns, unless one has no rows.
+  void Append(const Linear& other);
+
+  Matrix weight;
+  std::vector<float> bias;  // Or empty, for zeros.
+};
+
+}  // namespace rondo
