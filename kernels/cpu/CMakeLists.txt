@@ -1,5 +1,8 @@
-add_library(rondo_kernels_cpu STATIC range_check.cc recurrent.cc vectors.cc)
-target_link_libraries(rondo_kernels_cpu PUBLIC rondo_kernels PRIVATE hwy::hwy)
+find_library(OPENBLAS_LIBRARY openblas REQUIRED)
+
+add_library(rondo_kernels_cpu STATIC product.cc range_check.cc readout.cc recurrent.cc stages.cc
+                                     vectors.cc)
+target_link_libraries(rondo_kernels_cpu PUBLIC rondo_kernels PRIVATE hwy::hwy ${OPENBLAS_LIBRARY})
 
 # Replay must round exactly as the step did, so the compiler may not fuse operations of its own.
 target_compile_options(rondo_kernels_cpu PRIVATE -ffp-contract=off)

@@ -440,8 +440,8 @@ Mlp ReadFlaMlp(const Module& module) {
   const Settings& config = module.config;
   RequireSilu(config, "hidden_act");
   const int ratio = config.Size("hidden_ratio", 64, 4);
-  const int width = config.Size("intermediate_size", kMaxWidth,
-                                RoundUp(module.hidden_size * ratio * 2 / 3, 256));
+  const int width =
+      config.Size("intermediate_size", kMaxWidth, RoundUp(module.hidden_size * ratio * 2 / 3, 256));
   Mlp mlp = {.down = Weights(module, "down_proj", module.hidden_size, width)};
   if (Has(module, "up_proj.weight")) {
     mlp.gate = Projection(module, "gate_proj", width);

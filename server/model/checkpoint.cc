@@ -114,6 +114,10 @@ std::optional<safetensors::Tensor> Checkpoint::Read(const std::string& tensor, c
     status_ = found.status();
     return std::nullopt;
   }
+  if (!found->dtype.AsDType()) {
+    Refuse(tensor, absl::StrCat("is ", found->dtype.name(), ", not BF16, F16 or F32"));
+    return std::nullopt;
+  }
   if (Squeeze(found->shape) != Squeeze(shape)) {
     Refuse(tensor, absl::StrCat("has shape ", DescribeShape(found->shape),
                                 ", but config.json implies ", DescribeShape(shape)));
@@ -127,7 +131,7 @@ std::vector<float> Checkpoint::ReadValues(const std::string& tensor, const Shape
   const std::optional<safetensors::Tensor> found = Read(tensor, shape);
   if (!found) return {};
   std::vector<float> values(NumElements(shape));
-  cpu::Widen(found->dtype, found->data.data(), values);
+  cpu::Widen(*found->dtype.AsDType(), found->data.data(), values);
   return values;
 }
 
@@ -136,7 +140,7 @@ Linear Checkpoint::ReadLinear(const std::string& module, const Shape& shape, boo
   if (!found) return {};
   const int64_t rows = shape.front();
   return {.weight = {.columns = NumElements(shape) / rows,
-                     .blocks = {{rows, found->dtype, found->data.data()}}},
+                     .blocks = {{rows, *found->dtype.AsDType(), found->data.data()}}},
           .bias = has_bias ? ReadValues(module + ".bias", {rows}) : std::vector<float>()};
 }
 
@@ -147,11 +151,12 @@ absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
   for (const auto& [name, tensor] : read_) total += std::ssize(tensor.data);
   int64_t done = 0;
   for (const auto& [name, tensor] : read_) {
-    if (const auto index = cpu::FindOutOfRange(tensor.dtype, tensor.data, -kMax, kMax)) {
+    const DType dtype = *tensor.dtype.AsDType();
+    if (const auto index = cpu::FindOutOfRange(dtype, tensor.data, -kMax, kMax)) {
       Refuse(name, absl::StrCat("is not finite at index ", *index));
       break;
     }
-    fingerprint.AddTensor(name, tensor.dtype, tensor.data);
+    fingerprint.AddTensor(name, dtype, tensor.data);
     done += std::ssize(tensor.data);
     on_progress(done, total);
   }

@@ -10,6 +10,9 @@
 namespace rondo {
 namespace {
 
+// What a stage writes starts on a cache line of the GPU.
+constexpr int kRegionAlignment = 64;
+
 // From [channels, taps] to [taps, channels].
 std::vector<float> Transpose(const Matrix& filters) {
   const int64_t channels = filters.rows();
@@ -29,12 +32,12 @@ NetworkBuilder::NetworkBuilder(Network network, int hidden_size)
     : network_(std::move(network)), input_(Take(hidden_size)), output_(Take(hidden_size)) {}
 
 void NetworkBuilder::StartBlock() {
-  next_column_ = RoundUp(output_.first + output_.count, kColumnAlignment);
+  next_column_ = RoundUp(output_.first + output_.count, kRegionAlignment);
 }
 
 Columns NetworkBuilder::Take(int count) {
   const Columns columns = {next_column_, count};
-  next_column_ += RoundUp(count, kColumnAlignment);
+  next_column_ += RoundUp(count, kRegionAlignment);
   network_.width = std::max(network_.width, next_column_);
   return columns;
 }
@@ -55,12 +58,12 @@ std::vector<Columns> NetworkBuilder::AddStackedProjection(
   std::vector<Columns> columns;
   Linear stack;
   for (const Feature* feature : features) {
-    columns.push_back(Take(feature->projection.rows()));
+    columns.push_back({next_column_ + stack.rows(), feature->projection.rows()});
     stack.Append(feature->projection);
     const int padding = RoundUp(stack.rows(), kColumnAlignment) - stack.rows();
     stack.Append({.weight = {.columns = input_.count, .blocks = {{.rows = padding}}}});
   }
-  AddProjection(input_, stack, {columns.front().first, stack.rows()});
+  AddProjection(input_, stack, Take(stack.rows()));
 
   for (size_t i = 0; i < features.size(); ++i) {
     const Linear& expansion = features[i]->expansion;

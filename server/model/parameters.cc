@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -30,12 +31,16 @@ absl::StatusOr<OperatorParameters> LoadParameters(const OperatorSpec& spec,
   for (const ParameterTensor& parameter : expected) {
     const absl::StatusOr<safetensors::Tensor> tensor = file->Find(parameter.name);
     if (!tensor.ok()) return tensor.status();
+    const std::optional<DType> dtype = tensor->dtype.AsDType();
+    if (!dtype) {
+      return BadTensor(path, parameter.name, "is ", tensor->dtype.name(), ", not BF16, F16 or F32");
+    }
     if (tensor->shape != parameter.shape) {
       return BadTensor(path, parameter.name, "has shape ", DescribeShape(tensor->shape), ", not ",
                        DescribeShape(parameter.shape));
     }
     for (int64_t index = 0; index < NumElements(parameter.shape); ++index) {
-      const float value = LoadElement(tensor->dtype, tensor->data.data(), index);
+      const float value = LoadElement(*dtype, tensor->data.data(), index);
       if (!std::isfinite(value)) {
         return BadTensor(path, parameter.name, "is not finite: ", value, " at index ", index);
       }

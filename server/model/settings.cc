@@ -89,7 +89,6 @@ const rapidjson::Value* Settings::Find(std::string_view key) const {
 
 bool Settings::Has(std::string_view key) const { return Find(key) != nullptr; }
 
-
 std::string_view Settings::Either(std::string_view key, std::string_view other) const {
   return Has(key) ? key : other;
 }

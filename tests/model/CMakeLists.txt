@@ -1,0 +1,8 @@
+add_library(rondo_random_checkpoint STATIC random_checkpoint.cc)
+target_link_libraries(rondo_random_checkpoint PUBLIC rondo_safetensors PRIVATE absl::str_format)
+
+add_executable(rondo-random-checkpoint random_checkpoint_main.cc)
+target_link_libraries(rondo-random-checkpoint PRIVATE rondo_random_checkpoint CLI11::CLI11)
+install(TARGETS rondo-random-checkpoint DESTINATION bin COMPONENT bundle EXCLUDE_FROM_ALL)
+# The bundle builds this target's programs.
+add_dependencies(gpu_tests rondo-random-checkpoint)

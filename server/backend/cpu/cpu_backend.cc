@@ -13,10 +13,10 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "hwy/contrib/thread_pool/thread_pool.h"
-#include "kernels/cpu/recurrent.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/operator_view.h"
+#include "server/backend/cpu/runner.h"
+#include "server/backend/cpu/workers.h"
 #include "server/backend/journal_planner.h"
 #include "server/backend/slot_map.h"
 
@@ -46,22 +46,21 @@ class CpuBackend final : public Backend {
         staging_(std::move(staging)),
         export_slot_(ScratchSlot(options, 0)),
         planner_(options),
-        cores_(hwy::ThreadPool::MaxThreads()),
-        scratch_(cores_.NumWorkers()),
         outcomes_(options.lanes) {
     for (const Program& program : options.programs) {
-      const auto& op = std::get<Operator>(program);
-      maps_.push_back(SlotMapOf(program));
-      operators_.push_back(ViewOf(op.spec, parameters_.emplace_back(PackParameters(op)).data()));
+      const int model = static_cast<int>(models_.size());
+      models_.push_back({SlotMapOf(program),
+                         MakeRunner(program, this->pool(), workers_,
+                                    [&](int64_t bytes) { options.on_loaded(model, bytes); })});
     }
     worker_ = std::jthread([this](const std::stop_token& stop) { Work(stop); });
   }
 
   std::string DescribeDevice() const override {
-    return absl::StrFormat("cpu (%s, %d threads)", cpu::InstructionSet(), cores_.NumWorkers());
+    return absl::StrFormat("cpu (%s, %d threads)", cpu::InstructionSet(), workers_.count());
   }
 
-  std::string DescribeKernel(int /*op*/, Phase /*phase*/) const override {
+  std::string DescribeKernel(int /*model*/, Phase /*phase*/) const override {
     return "token by token";
   }
 
@@ -91,6 +90,11 @@ class CpuBackend final : public Backend {
  private:
   using Action = std::function<void()>;
 
+  struct LoadedModel {
+    SlotMap map;
+    std::unique_ptr<Runner> runner;
+  };
+
   struct Task {
     int lane;
     Action action;
@@ -103,7 +107,7 @@ class CpuBackend final : public Backend {
       segments.push_back(planner_.PlanRun(job.model, run));
     }
     return [this, job = std::move(job), segments = std::move(segments)] {
-      Advance(operators_[job.model], segments, job.runs);
+      models_[job.model].runner->Run(segments, job.runs);
     };
   }
 
@@ -125,16 +129,15 @@ class CpuBackend final : public Backend {
   }
 
   Action Plan(ForkJob job) {
-    return [this, job, segment = planner_.PlanFork(job)] { Settle(job.model, segment); };
-  }
-
-  void Settle(int model, const Segment& segment) {
-    Advance(operators_[model], {segment}, {TokenRun{}});
+    planner_.NoteFork(job);
+    return [this, job] {
+      std::copy_n(StateIn(pool(), job.from), models_[job.model].map.size, StateIn(pool(), job.to));
+    };
   }
 
   void Export(int model, const StateTransfer& transfer, const Segment& settle) {
-    Settle(model, settle);
-    for (const StatePiece& piece : StatePieces(maps_[model], transfer.draft_tokens, settle)) {
+    models_[model].runner->Run({settle}, {TokenRun{}});
+    for (const StatePiece& piece : StatePieces(models_[model].map, transfer.draft_tokens, settle)) {
       const float* slot = StateIn(pool(), piece.of_draft ? transfer.slot : export_slot_);
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
@@ -145,8 +148,9 @@ class CpuBackend final : public Backend {
 
   void Import(int model, const StateTransfer& transfer) {
     float* slot = StateIn(pool(), transfer.slot);
-    std::fill_n(slot, maps_[model].size, 0);
-    for (const StatePiece& piece : StatePieces(maps_[model], transfer.draft_tokens, Segment{})) {
+    std::fill_n(slot, models_[model].map.size, 0);
+    for (const StatePiece& piece :
+         StatePieces(models_[model].map, transfer.draft_tokens, Segment{})) {
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(slot + piece.in_slot + row * piece.pitch,
                     transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
@@ -156,21 +160,6 @@ class CpuBackend final : public Backend {
   }
 
   float* pool() const { return reinterpret_cast<float*>(pool_.get()); }
-
-  void Advance(const OperatorView& op, const std::vector<Segment>& segments,
-               const std::vector<TokenRun>& runs) {
-    const int parts = cpu::NumParts(op.spec);
-    cores_.Run(0, segments.size() * parts, [&](uint64_t task, size_t core) {
-      const size_t index = task / parts;
-      cpu::AdvancePart({.op = op,
-                        .segment = segments[index],
-                        .part = static_cast<int>(task % parts),
-                        .pool = pool(),
-                        .input = runs[index].input,
-                        .output = runs[index].output},
-                       scratch_[core]);
-    });
-  }
 
   void Work(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
@@ -192,15 +181,12 @@ class CpuBackend final : public Backend {
   const Mapping pool_;
   const Mapping staging_;
   const Slot export_slot_;
-  std::vector<std::vector<float>> parameters_;
-  std::vector<OperatorView> operators_;
-  std::vector<SlotMap> maps_;
   std::function<void()> wake_;
   JournalPlanner planner_;
 
   // The worker's own.
-  hwy::ThreadPool cores_;
-  std::vector<std::vector<float>> scratch_;
+  Workers workers_;
+  std::vector<LoadedModel> models_;
 
   std::mutex mutex_;
   std::condition_variable_any task_added_;

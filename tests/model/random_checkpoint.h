@@ -1,0 +1,53 @@
+// Seeded random checkpoints, in the form that transformers or FLA saves, for tests and benchmarks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/operator.h"
+#include "safetensors/element_type.h"
+
+namespace rondo::test {
+
+struct CheckpointSpec {
+  // The language models "mamba2", "gated_deltanet" and "gla", or "kimi_linear", for layers only.
+  std::string model_type = "mamba2";
+  DType dtype = DType::kFp32;
+  int layers = 2;
+  int hidden_size = 64;
+  int vocabulary_size = 101;
+  int key_heads = 2;    // Mamba-2's groups. GLA's num_kv_heads. Kimi Linear ignores it.
+  int value_heads = 4;  // A multiple of key_heads.
+  int key_dim = 16;     // Mamba-2's state size.
+  int value_dim = 32;   // Kimi Linear ignores it.
+  int taps = 4;         // GLA may have 0.
+  int mlp_size = 96;
+  bool tied = false;
+  int stop_id = -1;  // None, if negative.
+  uint32_t seed = 1;
+};
+
+// In memory, where a test can damage it.
+struct RandomCheckpoint {
+  struct Tensor {
+    safetensors::ElementType dtype = DType::kFp32;
+    Shape shape;
+    std::vector<std::byte> data;
+  };
+
+  // Weights are scaled so that activations stay near 1, and heads forget at many speeds.
+  explicit RandomCheckpoint(const CheckpointSpec& spec);
+
+  // Creates the folder. Several shards divide the tensors in the order of their names.
+  absl::Status Write(const std::filesystem::path& folder, int shards = 1) const;
+
+  std::map<std::string, std::string> config;  // The values are JSON.
+  std::map<std::string, Tensor> tensors;
+};
+
+}  // namespace rondo::test
