@@ -164,9 +164,11 @@ absl::StatusOr<std::string> FormatHeader(const Tensors& tensors, const Metadata&
 absl::StatusOr<Contents> Parse(std::span<const std::byte> file) {
   ABSL_ASSIGN_OR_RETURN(Header header, ParseHeader(file));
   const std::span<const std::byte> data = file.subspan(*ParseHeaderSize(file));
-  if (header.data_bytes > std::ssize(data)) {
-    return Invalid("the file is truncated: it has ", data.size(), " bytes of data, not ",
-                   header.data_bytes);
+  for (const auto& [name, entry] : header.entries) {
+    if (entry.offset <= std::ssize(data) && std::ssize(data) < entry.offset + entry.bytes) {
+      return Invalid("the file is truncated in tensor '", name, "': it has ", data.size(),
+                     " bytes of data, not ", header.data_bytes);
+    }
   }
   if (header.data_bytes < std::ssize(data)) {
     return Invalid(data.size() - header.data_bytes, " bytes follow the last tensor");

@@ -105,7 +105,7 @@ TEST_F(Safetensors, NamesTheFileAndTheFault) {
       {one(tensor("[4611686018427387906]", "[0,8]")), "8 bytes"},
       {one(tensor("[2]", "[8,0]")), "data_offsets"},
       {one(tensor("[2]", "[0]")), "data_offsets"},
-      {one(tensor("[3]", "[0,12]")), "truncated"},
+      {one(tensor("[3]", "[0,12]")), "truncated in tensor 't'"},
       {one(tensor("[1]", "[0,4]")), "follow the last"},
       {one(tensor("[1]", "[4,8]")), "gap"},
       {one(tensor("[2]", "[0,8]") + R"(,"u":)" + tensor("[1]", "[4,8]")), "overlap"},
