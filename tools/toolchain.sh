@@ -16,19 +16,21 @@ find_installer() {
   echo "$bootstrap/bin/micromamba"
 }
 
-install_toolchain() {
-  local root=$1 prefix=$2 installer
+# ensure_environment ROOT FILE PREFIX SIZE: installs the conda environment FILE unless it is there.
+ensure_environment() {
+  local root=$1 file=$2 prefix=$3 size=$4 installer
+  cmp -s "$file" "$prefix/installed.yml" && return
   installer=$(find_installer "$root")
-  echo "Installing the toolchain into $prefix (1 GB to download, 3 GB on disk)." >&2
+  echo "Installing $file into $prefix ($size)." >&2
   rm -rf "$prefix"
   CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
-    "$installer" env create --prefix "$prefix" --file "$root/environment.yml" >&2
-  cp "$root/environment.yml" "$prefix/installed.yml"
+    "$installer" env create --prefix "$prefix" --file "$file" >&2
+  cp "$file" "$prefix/installed.yml"
 }
 
 activate_toolchain() {
   local root=$1 prefix=$1/.toolchain/env script
-  cmp -s "$root/environment.yml" "$prefix/installed.yml" || install_toolchain "$root" "$prefix"
+  ensure_environment "$root" "$root/environment.yml" "$prefix" "1 GB to download, 3 GB on disk"
 
   export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH
   set +u # The packages' own scripts read unset variables.

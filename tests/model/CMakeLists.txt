@@ -6,3 +6,5 @@ target_link_libraries(rondo-random-checkpoint PRIVATE rondo_random_checkpoint CL
 install(TARGETS rondo-random-checkpoint DESTINATION bin COMPONENT bundle EXCLUDE_FROM_ALL)
 # The bundle builds this target's programs.
 add_dependencies(gpu_tests rondo-random-checkpoint)
+
+rondo_test(model_test SOURCES load_test.cc LIBRARIES rondo_model rondo_random_checkpoint LABELS asan)

@@ -1,0 +1,101 @@
+"""Serves a checkpoint on loopback, and compares the server's results with a reference's."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+
+import torch
+
+import rondo
+
+# The lengths of the appends, the last repeating: whole, decode alone, and both phases mixed.
+WHOLE = ()
+DECODED = (1,)
+MIXED = (2, 1, 9, 8, 1, 65, 3)
+
+
+def randomize(model):
+    """Replaces every parameter, since those that start at 0 or 1 would hide mistakes."""
+    torch.manual_seed(1)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if name.endswith("A_log"):
+            parameter.uniform_(-2, 1)
+        elif name.endswith("dt_bias"):
+            parameter.uniform_(-8, 1)
+        elif name.endswith("bias"):
+            parameter.normal_(0, 0.5)
+        elif parameter.ndim == 1:
+            parameter.uniform_(0.5, 1.5)
+        else:
+            parameter.normal_(0, parameter.shape[-1] ** -0.5)
+    return model.eval()
+
+
+def random_ids(count, vocabulary_size):
+    return torch.randint(vocabulary_size, [count], generator=torch.Generator().manual_seed(2))
+
+
+@contextmanager
+def serve(folder, kind, device="cpu", **options):
+    """Yields a client of a new server, which has the checkpoint in `folder` as "model"."""
+    config, log = folder / "server.json", folder / "server.log"
+    model = {"name": "model", kind: {"checkpoint": ".", **options}}
+    config.write_text(json.dumps({"models": [model]}))
+    command = [os.environ["RONDO_SERVER"], "--config", config, "--device", device]
+    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as server:
+        try:
+            while not (serving := re.search(r"serving gRPC on ([^,]+),", log.read_text())):
+                assert server.poll() is None, f"the server stopped:\n{log.read_text()}"
+                time.sleep(0.02)
+            with rondo.Client(serving[1]) as client:
+                yield client
+        finally:
+            server.kill()
+
+
+def assert_close(what, actual, expected, tolerance=1e-4):
+    """Bounds the relative error of every token, so that a few wrong ones cannot hide."""
+    assert actual.shape == expected.shape, what
+    actual, expected = (x.cpu().double().reshape(len(x), -1) for x in (actual, expected))
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    report = f"{what}: relative error {errors.max():.1e} at token {errors.argmax()}"
+    print(report)
+    assert errors.max() <= tolerance, report
+
+
+def check_readouts(client, ids, hidden, logits, split, tolerance=1e-4):
+    """`hidden` and `logits` are the reference's, for each of `ids`."""
+
+    def read(readout):
+        with client.open("model") as session:
+            return session.append({"token_ids": ids.int()}, readout=readout, split=split)[readout]
+
+    # Nothing predicts the first token, so all are equally likely.
+    predictions = torch.cat([torch.zeros_like(logits[:1]), logits[:-1]]).log_softmax(-1)
+    expected = {
+        "hidden": hidden,
+        "logits": logits[-1:],
+        "log_probabilities": predictions[range(len(ids)), ids],
+    }
+    for readout, values in expected.items():
+        assert_close(f"{readout}, split {split}", read(readout), values, tolerance)
+
+
+def check_greedy(client, prompt, logits_of, count=24):
+    """Generates in two turns. `logits_of` is the reference, from ids to the logits of each."""
+    with client.open("model") as session:
+        ids = [
+            *generate(session, prompt.tolist(), count // 2),
+            *generate(session, [], count // 2),
+        ]
+    assert len(set(ids)) > count // 4, "the model is too dull to show anything"
+    logits = logits_of(torch.cat([prompt, torch.tensor(ids[:-1])]))
+    assert ids == logits[len(prompt) - 1 :].argmax(-1).tolist()
+
+
+def generate(session, prompt, count):
+    return [token.id for token in session.generate(prompt, max_tokens=count, temperature=0)]

@@ -1,0 +1,302 @@
+#include "server/model/load.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "server/model/examples.h"
+#include "tests/e2e/harness/temporary_folder.h"
+#include "tests/model/random_checkpoint.h"
+
+namespace rondo::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using Edit = std::function<void(RandomCheckpoint&)>;
+
+constexpr char kOutProjection[] = "backbone.layers.1.mixer.out_proj.weight";
+constexpr char kEmbedding[] = "backbone.embeddings.weight";
+constexpr char kHead[] = "lm_head.weight";
+
+Edit Set(const std::string& key, const std::string& json) {
+  return [=](RandomCheckpoint& checkpoint) { checkpoint.config[key] = json; };
+}
+
+Edit Drop(const std::string& name) {
+  return [=](RandomCheckpoint& checkpoint) {
+    ASSERT_EQ(checkpoint.config.erase(name) + checkpoint.tensors.erase(name), 1);
+  };
+}
+
+Edit Store(const std::string& name, int64_t index, float value) {
+  return [=](RandomCheckpoint& checkpoint) {
+    StoreElement(DType::kFp32, value, checkpoint.tensors.at(name).data.data(), index);
+  };
+}
+
+std::vector<std::string> StatesOf(const Model& model) {
+  std::vector<std::string> states;
+  for (const StateTensor& tensor : StateTensors(model.program)) {
+    states.push_back(absl::StrCat(tensor.name, " ", DescribeShape(tensor.shape)));
+  }
+  return states;
+}
+
+class LoadTest : public testing::Test {
+ protected:
+  void Write(const CheckpointSpec& spec, const Edit& edit = nullptr, int shards = 1) {
+    RandomCheckpoint checkpoint(spec);
+    if (edit) edit(checkpoint);
+    fs::remove_all(folder_);
+    ASSERT_EQ(checkpoint.Write(folder_, shards), absl::OkStatus());
+  }
+
+  Model Load() const { return LoadLanguageModel("model", options_).value(); }
+  Model Layer(int index) const { return LoadLayer("layer", index, options_).value(); }
+
+  std::string Error() const {
+    return std::string(LoadLanguageModel("model", options_).status().message());
+  }
+
+  const TemporaryFolder temporary_;
+  const fs::path folder_ = temporary_ / "checkpoint";
+  LoadOptions options_ = {.checkpoint = folder_};
+};
+
+TEST_F(LoadTest, DescribesALanguageModel) {
+  Write({.dtype = DType::kBf16});
+  const Model model = Load();
+  EXPECT_EQ(model.kind, ModelKind::kLanguageModel);
+  EXPECT_EQ(model.family, Family::kSsd);
+  EXPECT_EQ(model.dtype, DType::kBf16);
+  EXPECT_EQ(model.vocabulary_size, 101);
+  EXPECT_EQ(model.inputs.at(0).name, "token_ids");
+  EXPECT_EQ(model.output_bytes, 64 * 2);
+  EXPECT_THAT(StatesOf(model),
+              ElementsAre("layers.0.state [4, 32, 16]", "layers.1.state [4, 32, 16]",
+                          "layers.0.conv [3, 192]", "layers.1.conv [3, 192]", "last_hidden [1, 64]"));
+  // Six for a block, and the last norm.
+  EXPECT_EQ(NetworkOf(model.program)->stages.size(), 2 * 6 + 1);
+}
+
+TEST_F(LoadTest, DescribesALayerWithNoPaddingInItsState) {
+  Write({.model_type = "kimi_linear", .value_heads = 3, .key_dim = 5, .taps = 3});
+  options_.dtype = DType::kFp16;
+  const Model layer = Layer(1);
+  EXPECT_EQ(layer.kind, ModelKind::kLayer);
+  EXPECT_EQ(layer.family, Family::kKda);
+  EXPECT_EQ(layer.inputs.at(0).name, "hidden");
+  EXPECT_EQ(layer.input_bytes, 64 * 2);
+  EXPECT_THAT(StatesOf(layer),
+              ElementsAre("state [3, 5, 5]", "conv_q [2, 15]", "conv_k [2, 15]", "conv_v [2, 15]"));
+}
+
+TEST_F(LoadTest, RowsDoNotWidenWithDepth) {
+  Write({.model_type = "gla", .layers = 1});
+  const int width = NetworkOf(Load().program)->width;
+  Write({.model_type = "gla", .layers = 3});
+  EXPECT_EQ(NetworkOf(Load().program)->width, width);
+}
+
+TEST_F(LoadTest, NamesWhatIsWrong) {
+  struct Case {
+    Edit edit;
+    std::string error;
+    std::string model_type = "mamba2";
+  };
+  const std::string out_projection = absl::StrCat("tensor '", kOutProjection, "' ");
+  const Case cases[] = {
+      {Drop(kOutProjection), out_projection + "is missing"},
+      {Drop(kHead), "tensor 'lm_head.weight' is missing"},
+      {Drop("backbone.layers.1.norm.weight"), "'backbone.layers.1.norm.weight' is missing"},
+      {[](auto& c) { c.tensors.at(kOutProjection).shape = {128, 64}; },
+       out_projection + "has shape [128, 64], but config.json implies [64, 128]"},
+      {[](auto& c) { c.tensors.at(kOutProjection).dtype = safetensors::ElementType::Int32(); },
+       out_projection + "is I32"},
+      {Store(kOutProjection, 77, std::numeric_limits<float>::quiet_NaN()),
+       out_projection + "is not finite at index 77"},
+      {Store("backbone.layers.0.mixer.A_log", 1, 100), "A_log' has 100, whose exponential"},
+      {Set("num_hidden_layers", "3"), "'backbone.layers.2.mixer.A_log' is missing"},
+      {Set("use_bias", "true"), "in_proj.bias' is missing"},
+      {Set("vocab_size", "100"), "implies [100, 64]"},
+      {Drop("model_type"), "config.json: 'model_type' is missing"},
+      {Drop("hidden_size"), "'hidden_size' is missing"},
+      {Set("model_type", R"("llama")"), "is 'llama', which is not supported. These are: mamba2,"},
+      {Set("quantization_config", R"({"quant_method": "gptq"})"), "not supported (method 'gptq')"},
+      {Set("hidden_act", R"("gelu")"), "'hidden_act' is 'gelu'"},
+      {Set("hidden_size", "64,"), "config.json: not JSON at byte"},
+      {Set("num_heads", "0"), "'num_heads' must be an integer from 1 to"},
+      {Set("num_heads", "1e30"), "'num_heads' must be an integer from 1 to"},
+      {Set("state_size", "513"), "'state_size' must be an integer from 1 to 512"},
+      {Set("n_groups", "3"), "'n_groups' must divide the 4 heads"},
+      {Set("conv_kernel", "1"), "'conv_kernel' must be at least 2"},
+      {Set("use_bias", "1"), "'use_bias' must be true or false"},
+      {Set("layer_norm_epsilon", "NaN"), "'layer_norm_epsilon' must be a finite number"},
+      {Set("layer_norm_epsilon", "0"), "'layer_norm_epsilon' must be positive"},
+      {Set("time_step_limit", "[1, 0.5]"), "'time_step_limit' must be [least, most]"},
+      {Set("eos_token_id", R"(["end"])"), "'eos_token_id' must hold only numbers"},
+      {nullptr, "has softmax attention", "kimi_linear"},
+      {Set("attn", R"({"layers": [1]})"), "'attn' adds attention", "gla"},
+      {Set("feature_map", R"("relu")"), "'feature_map' asks for a variant", "gla"},
+      {Set("expand_v", "64"), "'expand_v' gives heads of size 1024", "gated_deltanet"},
+      {Set("use_short_conv", "false"), "'use_short_conv' asks for a variant", "gated_deltanet"},
+  };
+  for (const auto& [edit, error, model_type] : cases) {
+    Write({.model_type = model_type}, edit);
+    EXPECT_THAT(Error(), AllOf(HasSubstr(folder_.native()), HasSubstr(error)));
+  }
+}
+
+TEST_F(LoadTest, NamesWhatIsWrongWithTheFiles) {
+  EXPECT_THAT(Error(), AllOf(HasSubstr("config.json"), HasSubstr("No such file")));
+
+  Write({});
+  const fs::path weights = folder_ / "model.safetensors";
+  fs::resize_file(weights, fs::file_size(weights) - 1);
+  EXPECT_THAT(Error(), AllOf(HasSubstr(weights.native()), HasSubstr(kHead)));
+
+  fs::remove(weights);
+  EXPECT_THAT(Error(), HasSubstr("has neither model.safetensors nor"));
+  WriteFile(folder_ / "pytorch_model.bin", "");
+  EXPECT_THAT(Error(), HasSubstr("only as a pickle"));
+  WriteFile(folder_ / "model.safetensors.index.json", R"({"weight_map": {"w": "../other"}})");
+  EXPECT_THAT(Error(), HasSubstr("'w' is in '../other', which is not a file of the folder"));
+}
+
+TEST_F(LoadTest, ALayerOpensOnlyItsOwnShards) {
+  Write({.layers = 4}, nullptr, 4);
+  const std::string fingerprint = Layer(0).fingerprint;
+  fs::remove(folder_ / "model-00003-of-00004.safetensors");
+  EXPECT_EQ(Layer(0).fingerprint, fingerprint);
+  EXPECT_THAT(Error(), HasSubstr("model-00003-of-00004.safetensors"));
+}
+
+TEST_F(LoadTest, ListsTheLayersThatCanBeServed) {
+  Write({.model_type = "kimi_linear", .layers = 3}, Drop("model.layers.1.self_attn.b_proj.weight"));
+  for (const int index : {-1, 1, 3}) {
+    EXPECT_THAT(LoadLayer("layer", index, options_).status().message(),
+                HasSubstr(absl::StrCat("layer ", index, " has no recurrent mixer. These do: [0, 2]")));
+  }
+}
+
+TEST_F(LoadTest, ReadsEverySpellingOfNoLimit) {
+  for (const char* limit : {"[0, Infinity]", R"([0.0, {"__float__": "Infinity"}])", "[0, 1e308]",
+                            "null"}) {
+    Write({}, Set("time_step_limit", limit));
+    EXPECT_EQ(std::get<Recur>(NetworkOf(Layer(0).program)->stages.at(2)).op.spec.dt_max,
+              std::numeric_limits<float>::infinity())
+        << limit;
+  }
+}
+
+TEST_F(LoadTest, SharesATiedMatrixHoweverItIsSaved) {
+  const auto is_shared = [&](const Edit& edit) {
+    Write({.tied = true}, edit);
+    const Model model = Load();
+    const Vocabulary& vocabulary = *NetworkOf(model.program)->vocabulary;
+    return vocabulary.embedding == vocabulary.head;
+  };
+  const Edit copy = [](RandomCheckpoint& c) { c.tensors[kHead] = c.tensors.at(kEmbedding); };
+  EXPECT_TRUE(is_shared(nullptr));
+  EXPECT_TRUE(is_shared(copy));
+  EXPECT_TRUE(is_shared([&](RandomCheckpoint& c) { copy(c), Drop(kEmbedding)(c); }));
+  EXPECT_FALSE(is_shared([&](RandomCheckpoint& c) { copy(c), Store(kHead, 0, 9)(c); }));
+}
+
+TEST_F(LoadTest, PrefersTheStopIdsOfTheGenerationConfig) {
+  Write({});
+  EXPECT_THAT(Load().stop_ids, IsEmpty());
+  Write({.stop_id = 7});
+  EXPECT_THAT(Load().stop_ids, ElementsAre(7));
+  WriteFile(folder_ / "generation_config.json", R"({"eos_token_id": [0, 100, 101]})");
+  EXPECT_THAT(Load().stop_ids, ElementsAre(0, 100));
+}
+
+TEST_F(LoadTest, ReportsProgressOverTheLayersOwnBytes) {
+  int64_t bytes = 0;
+  Write({}, [&](RandomCheckpoint& checkpoint) {
+    for (const auto& [name, tensor] : checkpoint.tensors) {
+      if (name.starts_with("backbone.layers.1.mixer.")) bytes += std::ssize(tensor.data);
+    }
+  });
+  std::vector<int64_t> steps;
+  options_.on_progress = [&](int64_t done, int64_t total) {
+    EXPECT_EQ(total, bytes);
+    steps.push_back(done);
+  };
+  Layer(1);
+  ASSERT_GT(steps.size(), 1);
+  EXPECT_TRUE(std::ranges::is_sorted(steps));
+  EXPECT_EQ(steps.back(), bytes);
+}
+
+TEST_F(LoadTest, TheFingerprintIgnoresHowAModelIsStoredAndServed) {
+  Write({});
+  const std::string fingerprint = Load().fingerprint;
+  Write({.stop_id = 3}, Set("chunk_size", "64"), 3);
+  options_ = {temporary_ / "moved", DType::kBf16, /*drafts=*/false, /*same_bits=*/true};
+  fs::rename(folder_, options_.checkpoint);
+  EXPECT_EQ(LoadLanguageModel("other", options_).value().fingerprint, fingerprint);
+}
+
+TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
+  const std::pair<std::string, Edit> variants[] = {
+      {"mamba2", nullptr},
+      {"mamba2", Store(kOutProjection, 8191, 1)},
+      {"mamba2", Store(kHead, 0, 1)},
+      {"mamba2", Set("layer_norm_epsilon", "1e-6")},
+      {"mamba2", Set("time_step_limit", "[0, 5]")},
+      {"mamba2", Set("use_conv_bias", "false")},
+      {"mamba2", Set("num_hidden_layers", "1")},
+      {"gated_deltanet", nullptr},
+      {"gated_deltanet", Set("allow_neg_eigval", "true")},
+      {"gla", nullptr},
+      {"gla", Set("clamp_min", "-0.1")},
+  };
+  std::set<std::string> seen;
+  for (const auto& [model_type, edit] : variants) {
+    Write({.model_type = model_type}, edit);
+    EXPECT_TRUE(seen.insert(Load().fingerprint).second) << "variant " << seen.size();
+  }
+}
+
+// Stored snapshots hold fingerprints, so a change to these would orphan them.
+TEST_F(LoadTest, FingerprintsNeverChange) {
+  Write({.model_type = "gla", .layers = 1}, [](RandomCheckpoint& checkpoint) {
+    for (auto& [name, tensor] : checkpoint.tensors) std::ranges::fill(tensor.data, std::byte{1});
+  });
+  EXPECT_EQ(Load().fingerprint, "ea63ff4372d02f7e19fa142146a48de8");
+  const Operator op = {
+      .spec = {.family = Family::kSsd, .key_heads = 1, .value_heads = 1, .key_dim = 2, .value_dim = 3},
+      .parameters = {.a_log = {1}, .dt_bias = {2}, .d = {3}}};
+  EXPECT_EQ(Model("operator", op).fingerprint, "498cc8286f41248df9b62c6e4e187fd1");
+}
+
+TEST(FingerprintTest, FollowsAnOperatorsShapeAndParametersAlone) {
+  const Model model = ExampleModels().front();
+  const auto after = [&](void (*edit)(Operator&)) {
+    Operator op = std::get<Operator>(model.program);
+    edit(op);
+    return Model("other", op).fingerprint;
+  };
+  EXPECT_EQ(after([](Operator& op) { op.spec.drafts = false; }), model.fingerprint);
+  EXPECT_EQ(after([](Operator& op) { op.spec.dtype = DType::kFp32; }), model.fingerprint);
+  EXPECT_NE(after([](Operator& op) { op.spec.value_dim = 32; }), model.fingerprint);
+  EXPECT_NE(after([](Operator& op) { op.spec.q_scale = 1; }), model.fingerprint);
+  EXPECT_NE(after([](Operator& op) { op.parameters.dt_bias.back() = 0; }), model.fingerprint);
+}
+
+}  // namespace
+}  // namespace rondo::test
