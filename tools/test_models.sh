@@ -13,7 +13,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 install() { python -m pip --python "$prefix/bin/python" install --quiet --no-compile "$@"; }
 
-ensure_environment "$PWD" tests/model/environment.yml "$prefix" "250 MB to download, 1 GB on disk"
+ensure_environment "$PWD" tests/model/environment.yml "$prefix" "300 MB to download, 1.3 GB on disk"
 python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" client/python
 install --requirement tests/python/requirements.txt
 install --force-reinstall --no-deps "$scratch"/*.whl

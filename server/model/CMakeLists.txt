@@ -10,6 +10,7 @@ add_library(
   linear.cc
   load.cc
   model.cc
+  module.cc
   network_builder.cc
   parameters.cc
   settings.cc)

@@ -1,102 +1,19 @@
 #include "server/model/architectures.h"
 
 #include <cmath>
+#include <initializer_list>
 #include <limits>
-#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/round_up.h"
 
 namespace rondo {
 namespace {
 
-constexpr int kMaxHeads = kMaxWidth / kMaxHeadDim;
-
-// Settings
-
-void RefuseIf(bool present, const Settings& config, std::string_view key) {
-  if (present) config.Refuse(key, "asks for a variant that is not supported");
-}
-
-void RequireSilu(const Settings& config, std::string_view key) {
-  const std::string activation = config.Text(key, "silu");
-  if (activation != "silu" && activation != "swish") {
-    config.Refuse(key, absl::StrCat("is '", activation, "', and only silu is supported"));
-  }
-}
-
-float Epsilon(const Settings& config, std::string_view key, float fallback) {
-  const float epsilon = config.Number(key, fallback);
-  if (epsilon <= 0) config.Refuse(key, "must be positive");
-  return epsilon;
-}
-
-int Taps(const Settings& config, std::string_view key) {
-  const int taps = config.Size(key, kMaxTaps, 4);
-  if (taps < 2) config.Refuse(key, "must be at least 2");
-  return taps;
-}
-
-// A count of heads that each serve an equal share of `heads` others.
-int SharedHeads(const Settings& config, std::string_view key, int heads,
-                std::optional<int> fallback = std::nullopt) {
-  const int shared = config.Size(key, kMaxHeads, fallback);
-  if (heads % shared != 0) config.Refuse(key, absl::StrCat("must divide the ", heads, " heads"));
-  return shared;
-}
-
-// The size of a head, where the config gives only its ratio to `base`.
-int ExpandedDim(const Settings& config, std::string_view key, float fallback, double base) {
-  const double dim = std::round(base * config.Number(key, fallback));
-  if (dim >= 1 && dim <= kMaxHeadDim) return static_cast<int>(dim);
-  config.Refuse(key, absl::StrCat("gives heads of size ", dim, ", outside 1 to ", kMaxHeadDim));
-  return 1;
-}
-
 int KeyWidth(const OperatorSpec& spec) { return spec.key_heads * spec.key_dim; }
 int ValueWidth(const OperatorSpec& spec) { return spec.value_heads * spec.value_dim; }
-
-// Tensors
-
-bool Has(const Module& module, const std::string& name) {
-  return module.checkpoint.Has(module.prefix + name);
-}
-
-std::vector<float> Values(const Module& module, const std::string& name, int count) {
-  return module.checkpoint.ReadValues(module.prefix + name, {count});
-}
-
-Linear Weights(const Module& module, const std::string& name, int rows, int columns,
-               bool has_bias = false) {
-  return module.checkpoint.ReadLinear(module.prefix + name, {rows, columns}, has_bias);
-}
-
-Linear Projection(const Module& module, const std::string& name, int rows, bool has_bias = false) {
-  return Weights(module, name, rows, module.hidden_size, has_bias);
-}
-
-Linear Filters(const Module& module, const std::string& name, int channels, int taps,
-               bool has_bias = false) {
-  return module.checkpoint.ReadLinear(module.prefix + name, {channels, 1, taps}, has_bias);
-}
-
-Operator ReadOperator(const Module& module, OperatorSpec spec, const std::string& within = "") {
-  spec.q_scale = DefaultQueryScale(spec.family, spec.key_dim);
-  Operator op = {.spec = spec};
-  for (const ParameterTensor& tensor : ParameterTensors(spec)) {
-    op.parameters.*tensor.values = Values(module, absl::StrCat(within, tensor.name),
-                                          static_cast<int>(NumElements(tensor.shape)));
-  }
-  for (const float a_log : op.parameters.a_log) {
-    if (std::isinf(std::exp(a_log))) {
-      module.checkpoint.Refuse(module.prefix + within + "A_log",
-                               absl::StrCat("has ", a_log, ", whose exponential overflows"));
-    }
-  }
-  return op;
-}
 
 // A norm of each head, with a weight that all heads share, and then the gate.
 Modulate HeadNorm(const OperatorSpec& spec, const std::vector<float>& weight, float epsilon) {
@@ -125,8 +42,8 @@ void DealQkv(const Linear& rows, Linear Feature::* step, Mixer& mixer) {
 
 // LETTER_proj, and with any taps, LETTER_conv1d.
 Feature ReadFeature(const Module& module, const std::string& letter, int width, int taps) {
-  return {.projection = Projection(module, letter + "_proj", width),
-          .filters = taps > 0 ? Filters(module, letter + "_conv1d", width, taps) : Linear()};
+  return {.projection = module.Projection(letter + "_proj", width),
+          .filters = taps > 0 ? module.Filters(letter + "_conv1d", width, taps) : Linear()};
 }
 
 void ReadQkv(const Module& module, int taps, Mixer& mixer) {
@@ -169,22 +86,22 @@ Mixer ReadMamba2Mixer(const Module& module, const Mamba2Settings& settings) {
 
   const int inner = ValueWidth(spec);
   const int keys = KeyWidth(spec);
-  Mixer mixer = {.op = ReadOperator(module, spec)};
-  Deal(Projection(module, "in_proj", 2 * inner + 2 * keys + spec.value_heads, settings.has_bias),
+  Mixer mixer = {.op = module.ReadOperator(spec)};
+  Deal(module.Projection("in_proj", 2 * inner + 2 * keys + spec.value_heads, settings.has_bias),
        &Feature::projection,
        {{&mixer.output_gate, inner},
         {&mixer.value, inner},
         {&mixer.key, keys},
         {&mixer.query, keys},
         {&mixer.gate, spec.value_heads}});
-  Deal(Filters(module, "conv1d", inner + 2 * keys, settings.taps, settings.has_conv_bias),
+  Deal(module.Filters("conv1d", inner + 2 * keys, settings.taps, settings.has_conv_bias),
        &Feature::filters, {{&mixer.value, inner}, {&mixer.key, keys}, {&mixer.query, keys}});
   // Codestral's config says `norm_before_gate`, but it was trained with the gate first.
   mixer.modulate = {.norm = GateNorm::kAfterGate,
                     .group = settings.norm_by_group ? inner / spec.key_heads : inner,
-                    .weight = Values(module, "norm.weight", inner),
+                    .weight = module.Values("norm.weight", inner),
                     .epsilon = settings.epsilon};
-  mixer.output = Weights(module, "out_proj", module.hidden_size, inner, settings.has_bias);
+  mixer.output = module.Weights("out_proj", module.hidden_size, inner, settings.has_bias);
   return mixer;
 }
 
@@ -250,13 +167,13 @@ Mixer ReadQwenMixer(const Module& module) {
                              .key_dim = config.Size("linear_key_head_dim", kMaxHeadDim),
                              .value_dim = config.Size("linear_value_head_dim", kMaxHeadDim),
                              .gate = Gate::kSoftplus};
-  Mixer mixer = {.op = ReadOperator(module, spec)};
-  DealQkv(Filters(module, "conv1d", 2 * KeyWidth(spec) + ValueWidth(spec),
-                  Taps(config, "linear_conv_kernel_dim")),
+  Mixer mixer = {.op = module.ReadOperator(spec)};
+  DealQkv(module.Filters("conv1d", 2 * KeyWidth(spec) + ValueWidth(spec),
+                         Taps(config, "linear_conv_kernel_dim")),
           &Feature::filters, mixer);
-  mixer.modulate = HeadNorm(spec, Values(module, "norm.weight", spec.value_dim),
+  mixer.modulate = HeadNorm(spec, module.Values("norm.weight", spec.value_dim),
                             Epsilon(config, "rms_norm_eps", 1e-6F));
-  mixer.output = Weights(module, "out_proj", module.hidden_size, ValueWidth(spec));
+  mixer.output = module.Weights("out_proj", module.hidden_size, ValueWidth(spec));
   return mixer;
 }
 
@@ -267,8 +184,8 @@ Mixer ReadQwen3Next(const Module& module) {
   const int heads = spec.value_heads / spec.key_heads;
   const int values = heads * spec.value_dim;
   const int stride = 2 * spec.key_dim + 2 * values;
-  const Linear qkvz = Projection(module, "in_proj_qkvz", spec.key_heads * stride);
-  const Linear ba = Projection(module, "in_proj_ba", 2 * spec.value_heads);
+  const Linear qkvz = module.Projection("in_proj_qkvz", spec.key_heads * stride);
+  const Linear ba = module.Projection("in_proj_ba", 2 * spec.value_heads);
   for (int head = 0; head < spec.key_heads; ++head) {
     Deal(qkvz.Rows(head * stride, stride), &Feature::projection,
          {{&mixer.query, spec.key_dim},
@@ -284,11 +201,11 @@ Mixer ReadQwen3Next(const Module& module) {
 Mixer ReadQwen35(const Module& module) {
   Mixer mixer = ReadQwenMixer(module);
   const OperatorSpec& spec = mixer.op.spec;
-  DealQkv(Projection(module, "in_proj_qkv", 2 * KeyWidth(spec) + ValueWidth(spec)),
+  DealQkv(module.Projection("in_proj_qkv", 2 * KeyWidth(spec) + ValueWidth(spec)),
           &Feature::projection, mixer);
-  mixer.gate.projection = Projection(module, "in_proj_a", spec.value_heads);
-  mixer.beta.projection = Projection(module, "in_proj_b", spec.value_heads);
-  mixer.output_gate.projection = Projection(module, "in_proj_z", ValueWidth(spec));
+  mixer.gate.projection = module.Projection("in_proj_a", spec.value_heads);
+  mixer.beta.projection = module.Projection("in_proj_b", spec.value_heads);
+  mixer.output_gate.projection = module.Projection("in_proj_z", ValueWidth(spec));
   return mixer;
 }
 
@@ -310,22 +227,22 @@ Mixer ReadKimiLinear(const Module& module) {
                              .value_dim = dim,
                              .gate = Gate::kSoftplus};
   const auto low_rank = [&](const std::string& name) {
-    return Feature{.projection = Projection(module, name + "_a_proj", dim),
-                   .expansion = Weights(module, name + "_b_proj", heads * dim, dim)};
+    return Feature{.projection = module.Projection(name + "_a_proj", dim),
+                   .expansion = module.Weights(name + "_b_proj", heads * dim, dim)};
   };
 
-  const std::string forget_gate = Has(module, "forget_gate.A_log") ? "forget_gate." : "";
-  Mixer mixer = {.op = ReadOperator(module, spec, forget_gate)};
-  const bool joined = Has(module, "conv1d.weight");
+  const std::string forget_gate = module.Has("forget_gate.A_log") ? "forget_gate." : "";
+  Mixer mixer = {.op = module.ReadOperator(spec, forget_gate)};
+  const bool joined = module.Has("conv1d.weight");
   ReadQkv(module, joined ? 0 : taps, mixer);
-  if (joined) DealQkv(Filters(module, "conv1d", 3 * heads * dim, taps), &Feature::filters, mixer);
+  if (joined) DealQkv(module.Filters("conv1d", 3 * heads * dim, taps), &Feature::filters, mixer);
   mixer.gate = low_rank(forget_gate + "f");
-  mixer.beta.projection = Projection(module, "b_proj", heads);
+  mixer.beta.projection = module.Projection("b_proj", heads);
   mixer.output_gate = low_rank("g");
-  mixer.modulate = HeadNorm(spec, Values(module, "o_norm.weight", dim),
+  mixer.modulate = HeadNorm(spec, module.Values("o_norm.weight", dim),
                             Epsilon(module.config, "rms_norm_eps", 1e-5F));
   mixer.modulate.activation = Activation::kSigmoid;
-  mixer.output = Weights(module, "o_proj", module.hidden_size, heads * dim);
+  mixer.output = module.Weights("o_proj", module.hidden_size, heads * dim);
   return mixer;
 }
 
@@ -347,16 +264,16 @@ Mixer ReadGatedDeltaNet(const Module& module) {
                              .value_dim = ExpandedDim(config, "expand_v", 2, key_dim),
                              .gate = Gate::kSoftplus,
                              .beta_scale = config.Flag("allow_neg_eigval", false) ? 2.0F : 1.0F};
-  Mixer mixer = {.op = ReadOperator(module, spec)};
+  Mixer mixer = {.op = module.ReadOperator(spec)};
   ReadQkv(module, Taps(config, "conv_size"), mixer);
-  mixer.gate.projection = Projection(module, "a_proj", heads);
-  mixer.beta.projection = Projection(module, "b_proj", heads);
+  mixer.gate.projection = module.Projection("a_proj", heads);
+  mixer.beta.projection = module.Projection("b_proj", heads);
   if (config.Flag("use_gate", true)) {
-    mixer.output_gate.projection = Projection(module, "g_proj", ValueWidth(spec));
+    mixer.output_gate.projection = module.Projection("g_proj", ValueWidth(spec));
   }
   mixer.modulate =
-      HeadNorm(spec, Values(module, "o_norm.weight", spec.value_dim), FlaEpsilon(config));
-  mixer.output = Weights(module, "o_proj", module.hidden_size, ValueWidth(spec));
+      HeadNorm(spec, module.Values("o_norm.weight", spec.value_dim), FlaEpsilon(config));
+  mixer.output = module.Weights("o_proj", module.hidden_size, ValueWidth(spec));
   return mixer;
 }
 
@@ -398,23 +315,23 @@ Mixer ReadGla(const Module& module) {
                    .filters = repeat(shared.filters, dim)};
   };
 
-  Mixer mixer = {.op = ReadOperator(module, spec),
+  Mixer mixer = {.op = module.ReadOperator(spec),
                  .query = ReadFeature(module, "q", heads * key_dim, taps),
                  .key = read_shared("k", key_dim),
                  .value = read_shared("v", value_dim)};
-  mixer.gate = {.projection = Projection(module, "gk_proj.0", kGateRank),
+  mixer.gate = {.projection = module.Projection("gk_proj.0", kGateRank),
                 .expansion = repeat(
-                    Weights(module, "gk_proj.1", kv_heads * key_dim, kGateRank, true), key_dim)};
+                    module.Weights("gk_proj.1", kv_heads * key_dim, kGateRank, true), key_dim)};
   mixer.gate_activation = {
       .scale = kGateScale,
       .least = config.Number("clamp_min", std::numeric_limits<float>::lowest())};
   if (mixer.gate_activation->least > 0) config.Refuse("clamp_min", "must not be positive");
   if (config.Flag("use_output_gate", true)) {
-    mixer.output_gate.projection = Projection(module, "g_proj", heads * value_dim);
+    mixer.output_gate.projection = module.Projection("g_proj", heads * value_dim);
   }
-  const char* norm = Has(module, "g_norm.weight") ? "g_norm.weight" : "g_norm_swish_gate.weight";
-  mixer.modulate = HeadNorm(spec, Values(module, norm, value_dim), FlaEpsilon(config));
-  mixer.output = Weights(module, "o_proj", module.hidden_size, heads * value_dim);
+  const char* norm = module.Has("g_norm.weight") ? "g_norm.weight" : "g_norm_swish_gate.weight";
+  mixer.modulate = HeadNorm(spec, module.Values(norm, value_dim), FlaEpsilon(config));
+  mixer.output = module.Weights("o_proj", module.hidden_size, heads * value_dim);
   return mixer;
 }
 
@@ -442,13 +359,13 @@ Mlp ReadFlaMlp(const Module& module) {
   const int ratio = config.Size("hidden_ratio", 64, 4);
   const int width =
       config.Size("intermediate_size", kMaxWidth, RoundUp(module.hidden_size * ratio * 2 / 3, 256));
-  Mlp mlp = {.down = Weights(module, "down_proj", module.hidden_size, width)};
-  if (Has(module, "up_proj.weight")) {
-    mlp.gate = Projection(module, "gate_proj", width);
-    mlp.up = Projection(module, "up_proj", width);
+  Mlp mlp = {.down = module.Weights("down_proj", module.hidden_size, width)};
+  if (module.Has("up_proj.weight")) {
+    mlp.gate = module.Projection("gate_proj", width);
+    mlp.up = module.Projection("up_proj", width);
   } else {
     // Older files have both in one tensor.
-    const Linear both = Projection(module, "gate_proj", 2 * width);
+    const Linear both = module.Projection("gate_proj", 2 * width);
     mlp.gate = both.Rows(0, width);
     mlp.up = both.Rows(width, width);
   }

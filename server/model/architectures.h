@@ -2,25 +2,12 @@
 #pragma once
 
 #include <span>
-#include <string>
 #include <string_view>
 
-#include "server/model/checkpoint.h"
 #include "server/model/mixer.h"
-#include "server/model/settings.h"
+#include "server/model/module.h"
 
 namespace rondo {
-
-// Far beyond any real model, and low enough that the width of a row fits an int.
-inline constexpr int kMaxWidth = 1 << 20;
-
-// The settings and the tensors of one part of a layer.
-struct Module {
-  Checkpoint& checkpoint;
-  const Settings& config;
-  std::string prefix;  // Of the tensors' names.
-  int hidden_size;
-};
 
 // How the layers of a language model go together.
 enum class Stack {
@@ -29,7 +16,6 @@ enum class Stack {
   kFla,          // A norm and the mixer, then a norm and an MLP.
 };
 
-// What these functions return means nothing unless the checkpoint's status is still good.
 struct Architecture {
   std::string_view model_type;
   std::string_view mixer_name;

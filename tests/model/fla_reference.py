@@ -27,7 +27,9 @@ class Reference:
         return self._linear(head, self.hidden(ids))
 
     def _linear(self, name, x):
-        return functional.linear(x, self.tensors[name + ".weight"], self.tensors.get(name + ".bias"))
+        return functional.linear(
+            x, self.tensors[name + ".weight"], self.tensors.get(name + ".bias")
+        )
 
     def _norm(self, name, x):
         weight = self.tensors[name + ".weight"]
@@ -60,7 +62,9 @@ class Reference:
         beta = self._linear(mixer + "b_proj", x).sigmoid()
         if self.config.get("allow_neg_eigval"):
             beta = 2 * beta
-        step = functional.softplus(self._linear(mixer + "a_proj", x) + self.tensors[mixer + "dt_bias"])
+        step = functional.softplus(
+            self._linear(mixer + "a_proj", x) + self.tensors[mixer + "dt_bias"]
+        )
         decay = (-self.tensors[mixer + "A_log"].exp() * step).exp()
 
         state, outputs = x.new_zeros(heads, k.shape[-1], v.shape[-1]), []

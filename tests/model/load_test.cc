@@ -84,9 +84,9 @@ TEST_F(LoadTest, DescribesALanguageModel) {
   EXPECT_EQ(model.vocabulary_size, 101);
   EXPECT_EQ(model.inputs.at(0).name, "token_ids");
   EXPECT_EQ(model.output_bytes, 64 * 2);
-  EXPECT_THAT(StatesOf(model),
-              ElementsAre("layers.0.state [4, 32, 16]", "layers.1.state [4, 32, 16]",
-                          "layers.0.conv [3, 192]", "layers.1.conv [3, 192]", "last_hidden [1, 64]"));
+  EXPECT_THAT(StatesOf(model), ElementsAre("layers.0.state [4, 32, 16]",
+                                           "layers.1.state [4, 32, 16]", "layers.0.conv [3, 192]",
+                                           "layers.1.conv [3, 192]", "last_hidden [1, 64]"));
   // Six for a block, and the last norm.
   EXPECT_EQ(NetworkOf(model.program)->stages.size(), 2 * 6 + 1);
 }
@@ -186,14 +186,15 @@ TEST_F(LoadTest, ALayerOpensOnlyItsOwnShards) {
 TEST_F(LoadTest, ListsTheLayersThatCanBeServed) {
   Write({.model_type = "kimi_linear", .layers = 3}, Drop("model.layers.1.self_attn.b_proj.weight"));
   for (const int index : {-1, 1, 3}) {
-    EXPECT_THAT(LoadLayer("layer", index, options_).status().message(),
-                HasSubstr(absl::StrCat("layer ", index, " has no recurrent mixer. These do: [0, 2]")));
+    EXPECT_THAT(
+        LoadLayer("layer", index, options_).status().message(),
+        HasSubstr(absl::StrCat("layer ", index, " has no recurrent mixer. These do: [0, 2]")));
   }
 }
 
 TEST_F(LoadTest, ReadsEverySpellingOfNoLimit) {
-  for (const char* limit : {"[0, Infinity]", R"([0.0, {"__float__": "Infinity"}])", "[0, 1e308]",
-                            "null"}) {
+  for (const char* limit :
+       {"[0, Infinity]", R"([0.0, {"__float__": "Infinity"}])", "[0, 1e308]", "null"}) {
     Write({}, Set("time_step_limit", limit));
     EXPECT_EQ(std::get<Recur>(NetworkOf(Layer(0).program)->stages.at(2)).op.spec.dt_max,
               std::numeric_limits<float>::infinity())
@@ -278,9 +279,12 @@ TEST_F(LoadTest, FingerprintsNeverChange) {
     for (auto& [name, tensor] : checkpoint.tensors) std::ranges::fill(tensor.data, std::byte{1});
   });
   EXPECT_EQ(Load().fingerprint, "ea63ff4372d02f7e19fa142146a48de8");
-  const Operator op = {
-      .spec = {.family = Family::kSsd, .key_heads = 1, .value_heads = 1, .key_dim = 2, .value_dim = 3},
-      .parameters = {.a_log = {1}, .dt_bias = {2}, .d = {3}}};
+  const Operator op = {.spec = {.family = Family::kSsd,
+                                .key_heads = 1,
+                                .value_heads = 1,
+                                .key_dim = 2,
+                                .value_dim = 3},
+                       .parameters = {.a_log = {1}, .dt_bias = {2}, .d = {3}}};
   EXPECT_EQ(Model("operator", op).fingerprint, "498cc8286f41248df9b62c6e4e187fd1");
 }
 

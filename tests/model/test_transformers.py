@@ -187,7 +187,10 @@ def test_a_16_bit_checkpoint_runs_in_its_own_dtype_or_in_fp32(dtype, tolerance, 
     expected = model.float().backbone(ids[None], use_cache=False).last_hidden_state[0]
 
     for options, served, bound in ({}, dtype, tolerance), ({"dtype": "fp32"}, torch.float32, 1e-4):
-        with serve(tmp_path, "language_model", **options) as client, client.open("model") as session:
+        with (
+            serve(tmp_path, "language_model", **options) as client,
+            client.open("model") as session,
+        ):
             hidden = session.append({"token_ids": ids.int()}, readout="hidden")["hidden"]
         assert hidden.dtype == served
         assert_close(f"in {served}", hidden, expected, bound)

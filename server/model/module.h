@@ -1,0 +1,53 @@
+// Reads the kinds of tensor and setting that architectures have in common. Errors go to the
+// checkpoint's status, and what is read means nothing unless that is still good.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/operator.h"
+#include "server/model/checkpoint.h"
+#include "server/model/linear.h"
+#include "server/model/settings.h"
+
+namespace rondo {
+
+// Far beyond any real model, and low enough that the width of a row fits an int.
+inline constexpr int kMaxWidth = 1 << 20;
+inline constexpr int kMaxHeads = kMaxWidth / kMaxHeadDim;
+
+// One part of a layer, such as its mixer.
+struct Module {
+  bool Has(const std::string& name) const;
+  std::vector<float> Values(const std::string& name, int count) const;
+
+  // These three read NAME.weight, and perhaps NAME.bias. A projection is of the hidden state.
+  Linear Weights(const std::string& name, int rows, int columns, bool has_bias = false) const;
+  Linear Projection(const std::string& name, int rows, bool has_bias = false) const;
+  Linear Filters(const std::string& name, int channels, int taps, bool has_bias = false) const;
+
+  // Adds the usual query scale, and the parameters, whose names start with `within`.
+  Operator ReadOperator(OperatorSpec spec, const std::string& within = "") const;
+
+  Checkpoint& checkpoint;
+  const Settings& config;
+  std::string prefix;  // Of the tensors' names.
+  int hidden_size;
+};
+
+void RefuseIf(bool present, const Settings& config, std::string_view key);
+void RequireSilu(const Settings& config, std::string_view key);
+
+float Epsilon(const Settings& config, std::string_view key, float fallback);
+int Taps(const Settings& config, std::string_view key);
+
+// A count of heads that each serve an equal share of `heads` others.
+int SharedHeads(const Settings& config, std::string_view key, int heads,
+                std::optional<int> fallback = std::nullopt);
+
+// The size of a head, where the config gives only its ratio to `base`.
+int ExpandedDim(const Settings& config, std::string_view key, float fallback, double base);
+
+}  // namespace rondo
