@@ -11,7 +11,7 @@
 #include "client/connection.h"
 #include "client/reason.h"
 #include "client/wire.h"
-#include "safetensors/header.h"
+#include "safetensors/safetensors.h"
 
 namespace rondo::client {
 namespace {
@@ -132,11 +132,17 @@ absl::StatusOr<Snapshot> Client::ExportSession(const std::string& model,
 
 absl::StatusOr<int64_t> Client::ExportToFile(const std::string& model, const std::string& id,
                                              const std::filesystem::path& path) const {
-  ABSL_ASSIGN_OR_RETURN(const Snapshot snapshot, ExportSession(model, id));
-  ABSL_ASSIGN_OR_RETURN(const safetensors::Contents contents,
-                        safetensors::Parse(std::as_bytes(std::span(snapshot.bytes))));
-  ABSL_RETURN_IF_ERROR(safetensors::Write(path, contents.tensors, contents.metadata));
-  return snapshot.position;
+  const auto request = About<v1::ExportSessionRequest>(model, id);
+  int64_t position = 0;
+  ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(safetensors::Writer writer, safetensors::Writer::Create(path));
+    const auto write = [&](std::string_view part) {
+      return writer.Append(std::as_bytes(std::span(part)));
+    };
+    ABSL_ASSIGN_OR_RETURN(position, Download(*connection_, deadline, request, write));
+    return std::move(writer).Commit();
+  }));
+  return position;
 }
 
 absl::StatusOr<SessionInfo> Client::ImportSession(const std::string& model, const std::string& id,

@@ -25,6 +25,7 @@ struct SessionInfo {
   std::optional<int64_t> saved_position;  // Where a crash of the server would leave it.
   bool kept = false;                      // It never expires.
   bool generating = false;
+  bool rolled_back = false;  // A crash took it back to its last save, and it has not moved since.
 };
 
 // What an append to a language model gives back. Other models take only kNone.

@@ -55,6 +55,13 @@ absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view n
       absl::StrCat("unknown model '", name, "'; the server has ", ListNames(server.models)));
 }
 
+std::span<const TensorInfo> OutputsOf(const ModelInfo& model, Readout readout) {
+  if (!model.is_language_model()) return model.outputs;
+  const auto number = static_cast<size_t>(readout);
+  if (number == 0 || number > model.outputs.size()) return {};
+  return {&model.outputs[number - 1], 1};
+}
+
 absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inputs) {
   if (inputs.empty()) return absl::OkStatus();
   if (model.is_language_model()) {

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "client/messages.h"
 #include "client/tensor.h"
 
 namespace rondo::client {
@@ -58,6 +59,9 @@ struct ServerInfo {
 
 // An empty name stands for the server's only model.
 absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view name);
+
+// The outputs of an append that asks for this readout.
+std::span<const TensorInfo> OutputsOf(const ModelInfo& model, Readout readout);
 
 // Checks names, dtypes, shapes and sizes, and leaves values to the server. No tensors at all mean
 // no tokens.

@@ -52,9 +52,7 @@ absl::StatusOr<std::vector<int64_t>> PlanMessages(int64_t tokens, std::span<cons
 
 std::vector<Tensor> EmptyOutputs(const ModelInfo& model, Readout readout) {
   std::vector<Tensor> outputs;
-  for (size_t i = 0; i < model.outputs.size(); ++i) {
-    if (model.is_language_model() && static_cast<size_t>(readout) != i + 1) continue;
-    const TensorInfo& info = model.outputs[i];
+  for (const TensorInfo& info : OutputsOf(model, readout)) {
     Tensor& output = outputs.emplace_back(Tensor{info.name, info.dtype, info.shape});
     output.shape.insert(output.shape.begin(), 0);
   }

@@ -1,4 +1,5 @@
-add_executable(rondo bench.cc commands.cc interrupt.cc main.cc random_inputs.cc tally.cc)
+add_executable(rondo append.cc bench.cc commands.cc generation_bench.cc interrupt.cc main.cc
+                     random_inputs.cc remote.cc tally.cc)
 target_link_libraries(rondo PRIVATE rondo_client rondo_safetensors absl::status_macros
                                     absl::str_format absl::strings CLI11::CLI11
                                     utf8_range::utf8_validity)

@@ -194,27 +194,32 @@ absl::Status Bench(const Target& target, const BenchArguments& arguments) {
     return absl::InvalidArgumentError(absl::StrCat(streams, " streams need more --connections"));
   }
 
-  ABSL_ASSIGN_OR_RETURN(const client::ServerInfo server,
-                        client::Client(target.server, target.policy).ListModels());
-  ABSL_ASSIGN_OR_RETURN(const client::ModelInfo model, client::FindModel(server, target.model));
+  ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
+  const client::ModelInfo& model = remote.model;
+  Target driven = target;
+  if (!model.is_language_model()) driven.policy.max_attempts = 1;  // So that refusals are counted.
+  std::vector<client::Client> connections;
+  for (int i = 0; i < arguments.connections; ++i) {
+    ABSL_ASSIGN_OR_RETURN(client::Client connection, MakeClient(driven));
+    connections.push_back(std::move(connection));
+  }
+  CatchInterrupts();
+  if (model.is_language_model()) {
+    if (!arguments.paced) return BenchGeneration(remote, connections, arguments);
+    return absl::InvalidArgumentError(
+        "--rate, --prefill-rate, --tokens and --sessions-per-message are not for language models");
+  }
+
   for (Phase& phase : phases) {
     ABSL_ASSIGN_OR_RETURN(phase.inputs, RandomInputs(model, phase.workload.tokens, /*seed=*/0));
   }
-
-  // A retry would hide a refusal.
-  const client::RetryPolicy once{.timeout = target.policy.timeout, .max_attempts = 1};
-  std::vector<client::Client> connections;
-  connections.reserve(arguments.connections);
-  for (int i = 0; i < arguments.connections; ++i) connections.emplace_back(target.server, once);
-
-  CatchInterrupts();
   std::deque<Caller> callers;
   absl::Status status = [&]() -> absl::Status {
     for (const Phase& phase : phases) {
       ABSL_RETURN_IF_ERROR(AddCallers(phase, model, connections, callers));
     }
     ABSL_ASSIGN_OR_RETURN(const Seconds elapsed, RunCallers(callers, Seconds(arguments.seconds)));
-    std::cout << model.name << " on " << server.device << "\n";
+    std::cout << model.name << " on " << remote.server.device << "\n";
     Report(phases, callers, elapsed);
     return absl::OkStatus();
   }();

@@ -1,4 +1,4 @@
-// `rondo bench`: an open-loop load generator.
+// `rondo bench`: for operators and layers, an open-loop load generator.
 //
 // A caller is a thread with a stream and a few sessions. Its arrival times are a Poisson process,
 // seeded in advance and blind to the replies. It has one arrival in flight, as a real session has,
@@ -7,9 +7,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "absl/status/status.h"
-#include "client/command/commands.h"
+#include "client/command/remote.h"
 
 namespace rondo::command {
 
@@ -25,8 +26,17 @@ struct BenchArguments {
   Workload prefill{.sessions = 2, .rate = 4, .tokens = 256};
   int connections = 4;
   double seconds = 5;
+  bool paced = false;  // A flag was given that means nothing for a language model.
+
+  // Only for a language model.
+  int64_t prompt_tokens = 16;  // Of each session that generates.
+  client::Sampling sampling;
 };
 
 absl::Status Bench(const Target& target, const BenchArguments& arguments);
+
+// What Bench does for a language model: see generation_bench.cc.
+absl::Status BenchGeneration(const Remote& remote, std::span<const client::Client> connections,
+                             const BenchArguments& arguments);
 
 }  // namespace rondo::command

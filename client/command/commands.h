@@ -9,35 +9,19 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "client/retry.h"
+#include "client/command/remote.h"
+#include "client/messages.h"
 
 namespace rondo::command {
 
-// What a command is about.
-struct Target {
-  std::string server = "127.0.0.1:50051";
-  client::RetryPolicy policy;
-  std::string model;  // May be empty if the server has only one.
-  std::string session;
-};
-
-struct AppendArguments {
-  std::filesystem::path input;
-  std::filesystem::path output;
-  std::optional<int64_t> position;
-  std::vector<int64_t> split;
-  bool reopen = false;  // Whether an expired session may start again from zeros.
-  bool draft = false;
-};
-
-struct RewindArguments {
-  int64_t tokens = 0;
-  std::optional<int64_t> position;
-};
+// In commands.cc.
 
 absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait);
-absl::Status Append(const Target& target, const AppendArguments& arguments);
-absl::Status Rewind(const Target& target, const RewindArguments& arguments);
+absl::Status ListSessions(const Target& target);
+absl::Status Rewind(const Target& target, int64_t tokens);
+absl::Status Fork(const Target& target, const std::string& child);
+absl::Status Save(const Target& target);
+absl::Status Keep(const Target& target, bool keep);
 absl::Status Export(const Target& target, const std::filesystem::path& output);
 absl::Status Import(const Target& target, const std::filesystem::path& input);
 absl::Status Close(const Target& target);
@@ -48,5 +32,35 @@ absl::Status WriteSample(const Target& target, int64_t tokens, uint32_t seed,
 
 // Lists a file's tensors, with the norm and the last values of each.
 absl::Status Inspect(const std::filesystem::path& input);
+
+// In append.cc.
+
+// At most one of these is set.
+struct Input {
+  std::filesystem::path file;
+  std::optional<std::vector<int32_t>> token_ids;
+};
+
+struct AppendArguments {
+  std::filesystem::path output;  // A language model needs none.
+  std::vector<int64_t> split;
+  bool draft = false;
+  std::optional<client::Readout> readout;  // By default logits, if there is an output.
+};
+
+struct GenerateArguments {
+  int64_t max_tokens = 64;
+  client::Sampling sampling;
+  std::vector<int32_t> stop_token_ids;
+  bool stop_at_end = false;  // Also stop at the model's own stop tokens.
+};
+
+absl::Status Append(const Target& target, const Input& input, const AppendArguments& arguments);
+
+// With no session in the target, it uses one of its own and closes it.
+absl::Status Generate(const Target& target, const Input& input, const GenerateArguments& arguments);
+
+// Prints the tokens of the session's latest generation.
+absl::Status Recall(const Target& target);
 
 }  // namespace rondo::command

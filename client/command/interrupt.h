@@ -4,6 +4,7 @@
 namespace rondo::command {
 
 // From now on, a first SIGINT or SIGTERM only makes Interrupted true. A second ends the process.
+// A closed pipe only makes writes fail.
 void CatchInterrupts();
 
 // For any thread.

@@ -2,14 +2,20 @@
 #include <CLI/CLI.hpp>
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <filesystem>
 #include <iostream>
 #include <limits>
-#include <optional>
+#include <map>
+#include <random>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "client/command/bench.h"
 #include "client/command/commands.h"
 #include "utf8_validity.h"
@@ -25,12 +31,14 @@ struct Flags {
   Target target;
   double timeout_seconds = 60;
   double wait_seconds = 2;
-  std::filesystem::path input;
+  Input input;
   std::filesystem::path output;
   AppendArguments append;
-  RewindArguments rewind;
+  GenerateArguments generate;
   BenchArguments bench;
-  int64_t sample_tokens = 1;
+  std::string child;
+  bool keep = true;
+  int64_t tokens = 1;
   uint32_t seed = 0;
 };
 
@@ -61,31 +69,90 @@ void AddTargetFlags(CLI::App& app, Flags& flags) {
   app.add_option("--session", flags.target.session, "The session's id")->check(CheckSessionId);
   app.add_option("--timeout", flags.timeout_seconds, "Seconds for each call, with its retries")
       ->check(Within(1e-3, kDaySeconds));
+
+  client::Credentials& credentials = flags.target.credentials;
+  for (CLI::Option* option :
+       {app.add_flag("--tls", credentials.tls, "Use TLS, trusting the system's roots"),
+        app.add_option("--tls-ca", credentials.ca_file, "Use TLS, trusting this PEM file"),
+        app.add_option("--tls-cert", credentials.certificate_file, "Yours, for mutual TLS"),
+        app.add_option("--tls-key", credentials.key_file, "Its private key"),
+        app.add_option("--token-file", credentials.token_file, "In place of $RONDO_TOKEN")}) {
+    option->group("Access");
+  }
 }
 
-void AddPositionFlag(CLI::App& app, std::optional<int64_t>& position) {
-  app.add_option("--position", position, "Fail unless the session is at this position")
+void AddPositionFlag(CLI::App& app, Target& target) {
+  app.add_option("--position", target.position, "Fail unless the session is at this position")
       ->check(Within<int64_t>(0, kMaxCount));
 }
 
-void AddAppendFlags(CLI::App& app, AppendArguments& append) {
-  app.add_option("--input", append.input, "A safetensors file of the model's inputs")->required();
-  app.add_option("--output", append.output, "Where to write the outputs")->required();
-  AddPositionFlag(app, append.position);
+// CLI11's own lists would take an empty text for the id 0, and "010" for 8.
+CLI::Option* AddIdsFlag(CLI::App& app, const std::string& name, auto& ids, const char* help) {
+  const auto parse = [name, &ids](const std::string& text) {
+    std::vector<int32_t> parsed;
+    for (const std::string_view id : absl::StrSplit(text, ',')) {
+      if (!text.empty() && !absl::SimpleAtoi(id, &parsed.emplace_back())) {
+        throw CLI::ValidationError(name, absl::StrCat("'", id, "' is not a token id"));
+      }
+    }
+    ids = parsed;
+  };
+  return app.add_option_function<std::string>(name, parse, help)->type_name("ID,...");
+}
+
+void AddInputFlags(CLI::App& app, Flags& flags) {
+  CLI::Option* const file =
+      app.add_option("--input", flags.input.file, "A safetensors file of the model's inputs");
+  AddIdsFlag(app, "--token-ids", flags.input.token_ids, "A language model's input")->excludes(file);
+  AddPositionFlag(app, flags.target);
+  app.add_flag("--reopen", flags.target.reopen, "Start an expired session again from zeros");
+}
+
+void AddAppendFlags(CLI::App& app, Flags& flags) {
+  static const std::map<std::string, client::Readout> kReadouts = {
+      {"logits", client::Readout::kLogits},
+      {"log_probabilities", client::Readout::kLogProbabilities},
+      {"hidden", client::Readout::kHidden}};
+  AppendArguments& append = flags.append;
+  AddInputFlags(app, flags);
+  CLI::Option* const output =
+      app.add_option("--output", append.output, "Where to write the outputs");
+  app.add_option_function<std::string>(
+         "--readout", [&](const std::string& name) { append.readout = kReadouts.at(name); },
+         "What a language model writes; logits by default")
+      ->check(CLI::IsMember(kReadouts))
+      ->needs(output);
   app.add_option("--split", append.split, "Send pieces of these lengths, the last one repeating")
       ->delimiter(',')
       ->default_str("")
       ->check(Within<int64_t>(1, kMaxCount));
-  app.add_flag("--reopen", append.reopen, "Start an expired session again from zeros");
   app.add_flag("--draft", append.draft, "Let `rewind` take these tokens back; at most 8");
 }
 
-void AddRewindFlags(CLI::App& app, RewindArguments& rewind) {
-  app.add_option("--tokens", rewind.tokens, "How many to take back")
+void AddSamplingFlags(CLI::App& app, client::Sampling& sampling) {
+  app.add_option("--temperature", sampling.temperature, "0 takes the likeliest token");
+  app.add_option("--top-k", sampling.top_k, "Draw among this many likeliest tokens; 0 for all");
+  app.add_option("--top-p", sampling.top_p, "Then among those with this share of the probability");
+}
+
+void AddGenerateFlags(CLI::App& app, Flags& flags) {
+  GenerateArguments& generate = flags.generate;
+  AddInputFlags(app, flags);
+  app.add_option("--max-tokens", generate.max_tokens, "Stop after this many")
+      ->check(Within<int64_t>(1, kMaxCount));
+  AddSamplingFlags(app, generate.sampling);
+  generate.sampling.seed = std::random_device()();
+  app.add_option("--seed", generate.sampling.seed, "Selects the draws")->default_str("random");
+  AddIdsFlag(app, "--stop-ids", generate.stop_token_ids, "Stop after any of these");
+  app.add_flag("--stop-at-end", generate.stop_at_end, "Stop after the model's end-of-text token");
+}
+
+void AddRewindFlags(CLI::App& app, Flags& flags) {
+  app.add_option("--tokens", flags.tokens, "How many to take back")
       ->required()
       ->default_str("")
       ->check(Within<int64_t>(0, kMaxCount));
-  AddPositionFlag(app, rewind.position);
+  AddPositionFlag(app, flags.target);
 }
 
 void AddWorkloadFlags(CLI::App& app, const std::string& prefix, const std::string& group,
@@ -110,21 +177,39 @@ void AddBenchFlags(CLI::App& app, BenchArguments& bench) {
       ->check(Within(1, kMaxBenchSessions))
       ->group("Decode");
   AddWorkloadFlags(app, "--prefill-", "Prefill", bench.prefill);
+  app.callback([&] {
+    for (const char* name : {"--rate", "--prefill-rate", "--tokens", "--sessions-per-message"}) {
+      bench.paced |= app.count(name) > 0;
+    }
+  });
+
+  app.option_defaults()->group("Language models");
+  app.add_option("--prompt-tokens", bench.prompt_tokens, "Of each session that generates")
+      ->check(Within<int64_t>(1, kMaxCount));
+  AddSamplingFlags(app, bench.sampling);
 }
 
 absl::Status Run(const std::string& command, Flags flags) {
   Target& target = flags.target;
   target.policy.timeout = Milliseconds(flags.timeout_seconds);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started.
+  if (const char* token = std::getenv("RONDO_TOKEN")) target.credentials.token = token;
+
   if (command == "status") return ShowStatus(target, Milliseconds(flags.wait_seconds));
-  if (command == "append") return Append(target, flags.append);
-  if (command == "rewind") return Rewind(target, flags.rewind);
+  if (command == "sessions") return ListSessions(target);
+  if (command == "append") return Append(target, flags.input, flags.append);
+  if (command == "generate") return Generate(target, flags.input, flags.generate);
+  if (command == "recall") return Recall(target);
+  if (command == "rewind") return Rewind(target, flags.tokens);
+  if (command == "fork") return Fork(target, flags.child);
+  if (command == "save") return Save(target);
+  if (command == "keep") return Keep(target, flags.keep);
   if (command == "export") return Export(target, flags.output);
-  if (command == "import") return Import(target, flags.input);
+  if (command == "import") return Import(target, flags.input.file);
   if (command == "close") return Close(target);
   if (command == "bench") return Bench(target, flags.bench);
-  if (command == "sample")
-    return WriteSample(target, flags.sample_tokens, flags.seed, flags.output);
-  return Inspect(flags.input);
+  if (command == "sample") return WriteSample(target, flags.tokens, flags.seed, flags.output);
+  return Inspect(flags.input.file);
 }
 
 int Main(int argc, char** argv) {
@@ -146,25 +231,34 @@ int Main(int argc, char** argv) {
   add_command("status", "Describe the server once it is ready, or a session", false)
       ->add_option("--wait", flags.wait_seconds, "Seconds to wait for the server")
       ->check(Within(0.0, kDaySeconds));
-  AddAppendFlags(*add_command("append", "Append tokens to a session", true), flags.append);
-  AddRewindFlags(*add_command("rewind", "Take back the last tokens of a draft", true),
-                 flags.rewind);
-  add_command("export", "Save a session's state and position", true)
+  add_command("sessions", "List your sessions", false);
+  AddAppendFlags(*add_command("append", "Append tokens to a session", true), flags);
+  AddGenerateFlags(*add_command("generate", "Draw tokens from a language model", false), flags);
+  add_command("recall", "Print the tokens of a session's latest generation", true);
+  AddRewindFlags(*add_command("rewind", "Take back the last tokens of a draft", true), flags);
+
+  CLI::App* fork = add_command("fork", "Open a session from a copy of another", true);
+  fork->add_option("--to", flags.child, "The new session's id")->required()->check(CheckSessionId);
+  AddPositionFlag(*fork, flags.target);
+  add_command("save", "Make a session survive a crash of the server", true);
+  add_command("keep", "Exempt a session from expiry", true)
+      ->add_flag_callback("--off", [&] { flags.keep = false; }, "Let it expire again");
+  add_command("export", "Write a snapshot of a session", true)
       ->add_option("--output", flags.output, "The safetensors file to write")
       ->required();
-  add_command("import", "Open a session from a saved state", true)
-      ->add_option("--input", flags.input, "A safetensors file with the tensor `state`")
+  add_command("import", "Open a session from a snapshot", true)
+      ->add_option("--input", flags.input.file, "A snapshot, or a file of the state's tensors")
       ->required();
   add_command("close", "End a session", true);
   AddBenchFlags(*add_command("bench", "Measure throughput and latency", false), flags.bench);
 
   CLI::App* sample = add_command("sample", "Write random inputs for a model", false);
   sample->add_option("--output", flags.output, "The safetensors file to write")->required();
-  sample->add_option("--tokens", flags.sample_tokens, "How many tokens")
+  sample->add_option("--tokens", flags.tokens, "How many tokens")
       ->check(Within<int64_t>(1, kMaxCount));
   sample->add_option("--seed", flags.seed, "Selects the values");
   app.add_subcommand("inspect", "Summarise the tensors of a file")
-      ->add_option("--input", flags.input, "A safetensors file")
+      ->add_option("--input", flags.input.file, "A safetensors file")
       ->required();
 
   try {

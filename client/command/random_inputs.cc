@@ -4,19 +4,26 @@
 #include <cstddef>
 #include <random>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 namespace rondo::command {
+namespace {
+
+absl::Status CheckSize(int64_t tokens, int64_t token_bytes) {
+  constexpr int64_t kMaxBytes = int64_t{4} << 30;
+  if (token_bytes <= kMaxBytes / tokens) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(tokens, " random tokens of ", token_bytes,
+                                                 " bytes each would exceed the limit of 4 GiB"));
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<client::Tensor>> RandomInputs(const client::ModelInfo& model,
                                                          int64_t tokens, uint32_t seed) {
-  constexpr int64_t kMaxBytes = int64_t{4} << 30;
   int64_t token_bytes = 0;
   for (const client::TensorInfo& info : model.inputs) token_bytes += info.bytes();
-  if (token_bytes > kMaxBytes / tokens) {
-    return absl::InvalidArgumentError(absl::StrCat(tokens, " random tokens of ", token_bytes,
-                                                   " bytes each would exceed the limit of 4 GiB"));
-  }
+  ABSL_RETURN_IF_ERROR(CheckSize(tokens, token_bytes));
 
   std::mt19937 random(seed);
   std::vector<client::Tensor> inputs;
@@ -32,6 +39,16 @@ absl::StatusOr<std::vector<client::Tensor>> RandomInputs(const client::ModelInfo
     }
   }
   return inputs;
+}
+
+absl::StatusOr<std::vector<int32_t>> RandomTokenIds(const client::ModelInfo& model, int64_t tokens,
+                                                    uint32_t seed) {
+  ABSL_RETURN_IF_ERROR(CheckSize(tokens, sizeof(int32_t)));
+  std::mt19937 random(seed);
+  std::uniform_int_distribution<int32_t> id(0, static_cast<int32_t>(model.vocabulary_size - 1));
+  std::vector<int32_t> ids(tokens);
+  std::ranges::generate(ids, [&] { return id(random); });
+  return ids;
 }
 
 }  // namespace rondo::command

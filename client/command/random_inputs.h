@@ -14,4 +14,8 @@ namespace rondo::command {
 absl::StatusOr<std::vector<client::Tensor>> RandomInputs(const client::ModelInfo& model,
                                                          int64_t tokens, uint32_t seed);
 
+// The same for a language model, uniform over its vocabulary.
+absl::StatusOr<std::vector<int32_t>> RandomTokenIds(const client::ModelInfo& model, int64_t tokens,
+                                                    uint32_t seed);
+
 }  // namespace rondo::command

@@ -21,6 +21,10 @@ struct Tally {
   int64_t unsent = 0;  // Due before the end, but still behind an earlier append.
 };
 
+inline constexpr std::string_view kQuantilesHeader =
+    "   p50 ms   p90 ms   p99 ms p99.9 ms   max ms";
+std::string Quantiles(std::vector<Seconds> times);
+
 std::string ReportHeader();
 std::string ReportRow(std::string_view phase, Tally tally, Seconds elapsed);
 
