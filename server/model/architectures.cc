@@ -1,5 +1,6 @@
 #include "server/model/architectures.h"
 
+#include <algorithm>
 #include <cmath>
 #include <initializer_list>
 #include <limits>
@@ -356,9 +357,10 @@ std::span<const Architecture> Architectures() { return kArchitectures; }
 Mlp ReadFlaMlp(const Module& module) {
   const Settings& config = module.config;
   RequireSilu(config, "hidden_act");
-  const int ratio = config.Size("hidden_ratio", 64, 4);
+  const double usual = std::clamp<double>(
+      2.0 * module.hidden_size * config.Number("hidden_ratio", 4) / 3, 1, kMaxWidth);
   const int width =
-      config.Size("intermediate_size", kMaxWidth, RoundUp(module.hidden_size * ratio * 2 / 3, 256));
+      config.Size("intermediate_size", kMaxWidth, RoundUp(static_cast<int>(usual), 256));
   Mlp mlp = {.down = module.Weights("down_proj", module.hidden_size, width)};
   if (module.Has("up_proj.weight")) {
     mlp.gate = module.Projection("gate_proj", width);

@@ -54,7 +54,9 @@ class Generator {
       if (spec_.model_type == "gla") Gla(layer);
       if (spec_.model_type == "kimi_linear") KimiLinear(layer + "self_attn.");
     }
-    Norm(root + (mamba ? "norm_f" : "norm"), spec_.hidden_size);
+    // With only positive weights here, a tied head would keep predicting the token just seen.
+    Uniform(root + (mamba ? "norm_f.weight" : "norm.weight"), {spec_.hidden_size},
+            spec_.tied ? -1.5F : 0.5F, 1.5F);
     // Logits then have a deviation of about 2.
     Linear(root + "embeddings", spec_.vocabulary_size, spec_.hidden_size, 2);
     if (!spec_.tied) Linear("lm_head", spec_.vocabulary_size, spec_.hidden_size, 2);

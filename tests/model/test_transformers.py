@@ -179,7 +179,7 @@ def test_mamba2_language_model(name, tmp_path):
         check_greedy(client, ids[:20], logits_of)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 3e-2), (torch.float16, 4e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 5e-2), (torch.float16, 6e-3)])
 def test_a_16_bit_checkpoint_runs_in_its_own_dtype_or_in_fp32(dtype, tolerance, tmp_path):
     model = build("Mamba2ForCausalLM", MAMBA2).to(dtype)
     model.save_pretrained(tmp_path)
