@@ -72,7 +72,7 @@ def check_readouts(client, ids, hidden, logits, split, tolerance=1e-4):
 
     def read(readout):
         with client.open("model") as session:
-            return session.append({"token_ids": ids.int()}, readout=readout, split=split)[readout]
+            return session.append_tokens(ids, readout=readout, split=split)[readout]
 
     # Nothing predicts the first token, so all are equally likely.
     predictions = torch.cat([torch.zeros_like(logits[:1]), logits[:-1]]).log_softmax(-1)
@@ -88,14 +88,8 @@ def check_readouts(client, ids, hidden, logits, split, tolerance=1e-4):
 def check_greedy(client, prompt, logits_of, count=24):
     """Generates in two turns. `logits_of` is the reference, from ids to the logits of each."""
     with client.open("model") as session:
-        ids = [
-            *generate(session, prompt.tolist(), count // 2),
-            *generate(session, [], count // 2),
-        ]
+        ids = list(session.generate(prompt, max_tokens=count // 2, temperature=0))
+        ids += session.generate([], max_tokens=count // 2, temperature=0)
     assert len(set(ids)) > count // 4, "the model is too dull to show anything"
     logits = logits_of(torch.cat([prompt, torch.tensor(ids[:-1])]))
     assert ids == logits[len(prompt) - 1 :].argmax(-1).tolist()
-
-
-def generate(session, prompt, count):
-    return [token.id for token in session.generate(prompt, max_tokens=count, temperature=0)]

@@ -28,7 +28,7 @@ std::string Json(const Object& object) {
 }
 
 absl::Status WriteJson(const std::filesystem::path& path, const Object& object) {
-  if (std::ofstream(path) << Json(object) << std::endl) return absl::OkStatus();
+  if (std::ofstream(path) << Json(object) << '\n' << std::flush) return absl::OkStatus();
   return absl::UnknownError(absl::StrCat("cannot write ", path.native()));
 }
 

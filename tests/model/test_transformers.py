@@ -191,6 +191,6 @@ def test_a_16_bit_checkpoint_runs_in_its_own_dtype_or_in_fp32(dtype, tolerance, 
             serve(tmp_path, "language_model", **options) as client,
             client.open("model") as session,
         ):
-            hidden = session.append({"token_ids": ids.int()}, readout="hidden")["hidden"]
+            hidden = session.append_tokens(ids, readout="hidden")["hidden"]
         assert hidden.dtype == served
         assert_close(f"in {served}", hidden, expected, bound)

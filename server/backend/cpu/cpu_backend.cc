@@ -113,6 +113,7 @@ class CpuBackend final : public Backend {
 
   Action Plan(ExportJob job) {
     std::vector<Segment> segments;
+    segments.reserve(job.states.size());
     for (const StateTransfer& transfer : job.states) {
       segments.push_back(planner_.PlanExport(transfer, export_slot_));
     }
