@@ -7,7 +7,7 @@ add_subdirectory(engine)
 add_subdirectory(metrics)
 add_subdirectory(rpc)
 
-add_executable(rondo-server logging.cc main.cc)
+add_executable(rondo-server flags.cc logging.cc main.cc reports.cc)
 target_link_libraries(
   rondo-server
   PRIVATE rondo_rpc

@@ -1,211 +1,224 @@
-// rondo-server: flags, the choice of a device, wiring and signals.
+// rondo-server: the choice of a device, wiring and signals.
 
-#include <unistd.h>
+#include <semaphore.h>
 
-#include <algorithm>
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <variant>
+#include <vector>
 
-#include "CLI/CLI.hpp"
 #include "absl/random/random.h"
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "server/backend/cpu/cpu_backend.h"
 #include "server/backend/cuda/cuda_backend.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
+#include "server/config/identities.h"
 #include "server/engine/engine.h"
+#include "server/flags.h"
 #include "server/logging.h"
 #include "server/metrics/metrics.h"
 #include "server/metrics/metrics_server.h"
 #include "server/model/examples.h"
+#include "server/reports.h"
+#include "server/rpc/access.h"
 #include "server/rpc/rpc_server.h"
 #include "spdlog/spdlog.h"
 
 namespace rondo {
 namespace {
 
-struct Flags {
-  std::optional<std::string> config;
-  std::string listen = "127.0.0.1:50051";
-  std::string metrics_listen = "127.0.0.1:9464";
-  std::string device = "auto";
-  std::string log_format = "text";
-  std::string log_level = "info";
-};
-
-std::optional<int> ParseGpuIndex(std::string_view device) {
+struct Gpu {
   int index = 0;
-  const bool valid = absl::ConsumePrefix(&device, "cuda:") && absl::SimpleAtoi(device, &index);
-  return valid && index >= 0 ? std::optional(index) : std::nullopt;
-}
-
-std::string_view HostOf(std::string_view address) { return address.substr(0, address.rfind(':')); }
-
-// CLI11's validators return the complaint, or nothing.
-std::string CheckDevice(const std::string& device) {
-  if (device == "auto" || device == "cpu" || ParseGpuIndex(device)) return "";
-  return absl::StrCat(Quote(device), " is not auto, cpu or cuda:N");
-}
-
-std::string CheckAddress(const std::string& address) {
-  const std::string_view host = HostOf(address);
-  uint32_t port = 0;
-  const bool valid = !host.empty() && host != address &&
-                     absl::SimpleAtoi(address.substr(host.size() + 1), &port) && port <= 65535;
-  return valid ? "" : absl::StrCat(Quote(address), " is not HOST:PORT");
-}
-
-void DeclareFlags(CLI::App& app, Flags& flags) {
-  app.option_defaults()->always_capture_default();
-  app.set_version_flag("--version", "rondo-server " RONDO_VERSION);
-  app.add_option("--config", flags.config, "Models and limits; without it, two example models")
-      ->type_name("FILE");
-  app.add_option("--listen", flags.listen, "Address for gRPC; port 0 picks a free one")
-      ->type_name("HOST:PORT")
-      ->check(CheckAddress);
-  app.add_option("--metrics-listen", flags.metrics_listen, "Address for /metrics")
-      ->type_name("HOST:PORT")
-      ->check(CheckAddress);
-  app.add_option("--device", flags.device, "auto takes cuda:0 if it can, otherwise the CPU")
-      ->type_name("auto|cpu|cuda:N")
-      ->check(CheckDevice);
-  app.add_option("--log-format", flags.log_format)->check(CLI::IsMember({"text", "json"}));
-  app.add_option("--log-level", flags.log_level)
-      ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
-  app.failure_message([](const CLI::App*, const CLI::Error& error) {
-    return absl::StrCat("rondo-server: ", error.what(), " (see --help)\n");
-  });
-}
-
-struct Device {
-  std::optional<int> gpu;
-  int64_t default_pool_bytes = kGiB;
-  std::string why_no_gpu;  // Set if `auto` wanted one.
+  int64_t free_bytes = 0;
 };
 
-absl::StatusOr<Device> ChooseDevice(const std::string& flag, const Limits& limits) {
-  if (flag == "cpu") return Device{};
-  const int gpu = ParseGpuIndex(flag).value_or(0);
+// Nothing, for the CPU.
+absl::StatusOr<std::optional<Gpu>> ChooseGpu(const std::string& flag) {
+  if (flag == "cpu") return std::nullopt;
+  const int index = ParseGpuIndex(flag).value_or(0);
 #ifdef RONDO_WITH_CUDA
-  const absl::StatusOr<int64_t> free_bytes = ProbeCudaDevice(gpu);
+  const absl::StatusOr<int64_t> free_bytes = ProbeCudaDevice(index);
 #else
   const absl::StatusOr<int64_t> free_bytes = absl::UnimplementedError("this build has no CUDA");
 #endif
-  if (!free_bytes.ok()) {
-    const std::string_view why = free_bytes.status().message();
-    if (flag == "auto") return Device{.why_no_gpu = std::string(why)};
-    return absl::UnavailableError(absl::StrCat("cannot use ", flag, ": ", why));
-  }
-  // The lanes' buffers are on the device too, and the driver needs room for kernels and graphs.
-  const int64_t lane_bytes = limits.lanes * limits.max_batch_bytes;
-  const int64_t pool_mib = (*free_bytes - lane_bytes) / 10 * 9 / kMiB;
-  return Device{.gpu = gpu, .default_pool_bytes = std::max<int64_t>(pool_mib, 0) * kMiB};
+  if (free_bytes.ok()) return Gpu{.index = index, .free_bytes = *free_bytes};
+  const std::string_view why = free_bytes.status().message();
+  if (flag != "auto") return absl::UnavailableError(absl::StrCat("cannot use ", flag, ": ", why));
+  spdlog::info("not using a GPU: {}", why);
+  return std::nullopt;
 }
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeBackend([[maybe_unused]] const Device& device,
-                                                     const BackendOptions& options) {
+absl::StatusOr<Config> ReadConfig(const Flags& flags, const Platform& platform) {
+  ProgressLog log("reading weights");
+  const ReadProgress progress = [&log](std::string_view model, int64_t done, int64_t total) {
+    log.Report(model, done, total);
+  };
+  if (!flags.config.empty()) return LoadConfig(flags.config, platform, progress);
+  if (!flags.checkpoint.empty()) return ConfigForCheckpoint(flags.checkpoint, platform, progress);
+  return DefaultConfig(ExampleModels(), platform);
+}
+
+absl::StatusOr<int64_t> DefaultPoolBytes(const Config& config,
+                                         [[maybe_unused]] const std::optional<Gpu>& gpu) {
 #ifdef RONDO_WITH_CUDA
-  if (device.gpu) return MakeCudaBackend(*device.gpu, options);
+  if (gpu) {
+    const int64_t needed = CudaBytesBeyondPool(MakeBackendOptions(config));
+    if (needed >= gpu->free_bytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the models' weights and buffers need ", needed / kMiB, " MiB, but cuda:",
+                       gpu->index, " has ", gpu->free_bytes / kMiB, " MiB free"));
+    }
+    // The driver needs room too, for kernels and graphs.
+    return (gpu->free_bytes - needed) / 10 * 9 / kMiB * kMiB;
+  }
+#endif
+  return DefaultCpuPoolBytes(config);
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
+    const Config& config, const Capacity& capacity,
+    [[maybe_unused]] const std::optional<Gpu>& gpu) {
+  BackendOptions options = MakeBackendOptions(config);
+  options.staging_bytes =
+      Engine::StagingBytes(capacity.plans, config.limits, config.platform.state_dir);
+  options.on_loaded = [&config, log = ProgressLog("loading weights"),
+                       done = std::vector<int64_t>(config.models.size())](int index,
+                                                                          int64_t bytes) mutable {
+    const Model& model = config.models[index];
+    log.Report(model.name, done[index] += bytes, WeightBytes(*NetworkOf(model.program)));
+  };
+#ifdef RONDO_WITH_CUDA
+  if (gpu) return MakeCudaBackend(gpu->index, options);
 #endif
   return MakeCpuBackend(options);
+}
+
+// Null without a folder.
+absl::StatusOr<std::unique_ptr<Disk>> OpenDisk(const std::filesystem::path& path,
+                                               const Config& config) {
+  if (path.empty()) return nullptr;
+  std::vector<StoredModel> models;
+  std::vector<Program> programs;
+  for (const Model& model : config.models) {
+    models.push_back({model.name, model.fingerprint, model.program});
+    programs.push_back(model.program);
+  }
+  Inventory inventory;
+  ABSL_ASSIGN_OR_RETURN(auto folder, StateFolder::Open(path, std::move(models), inventory));
+  auto disk = std::make_unique<Disk>(std::move(folder), std::move(programs), inventory);
+  LogInventory(path, inventory);
+  return disk;
+}
+
+Quotas QuotasOf(const std::vector<Identity>& identities) {
+  Quotas quotas;
+  for (const Identity& identity : identities) quotas[identity.name] = identity.quota;
+  return quotas;
 }
 
 // Random, so that a request meant for an earlier run of the server matches no session of this one.
 // Below 2^53, so that a client can pass it through a double.
 Epoch RandomEpoch() { return Epoch{absl::Uniform<uint64_t>(absl::BitGen(), 1, uint64_t{1} << 52)}; }
 
-void LogSetup(const Config& config, const Capacity& capacity, const Device& device,
-              const Backend& backend) {
-  if (!device.why_no_gpu.empty()) spdlog::info("not using a GPU: {}", device.why_no_gpu);
-  spdlog::info("rondo-server {} on device {}, with a state pool of {:.1f} MiB", RONDO_VERSION,
-               backend.DescribeDevice(),
-               static_cast<double>(config.limits.state_pool_bytes) / kMiB);
-  for (int index = 0; index < std::ssize(config.models); ++index) {
-    const Model& model = config.models[index];
-    spdlog::info("model {} ({}, {}): {} sessions fit; decode kernel: {}; prefill kernel: {}",
-                 model.name, NameOf(model.op.spec.family), NameOf(model.op.spec.dtype),
-                 capacity.sessions[index], backend.DescribeKernel(index, Phase::kDecode),
-                 backend.DescribeKernel(index, Phase::kPrefill));
-  }
+// A handler and not sigwait, since libraries start threads before main, with no signal blocked.
+sem_t stop_requests;
+
+void RequestStop(int /*signal*/ = 0) { sem_post(&stop_requests); }
+
+void CatchSignals() {
+  sem_init(&stop_requests, /*pshared=*/0, /*value=*/0);
+  std::signal(SIGINT, RequestStop);
+  std::signal(SIGTERM, RequestStop);
+  // Neither a lost reader of the log nor a limit on the size of files may lose the sessions.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
 }
 
-// Call before there are other threads: they inherit the mask, so only sigwait sees these signals.
-sigset_t BlockStopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  return signals;
+// Returns once the engine has drained.
+absl::Status ServeUntilStopped(const Flags& flags, RpcServer& rpc_server, const Access& access,
+                               int metrics_port) {
+  std::string health;
+  ABSL_ASSIGN_OR_RETURN(const int port, rpc_server.Start(flags.listen));
+  if (!flags.health_listen.empty()) {
+    ABSL_ASSIGN_OR_RETURN(const int health_port, rpc_server.StartHealth(flags.health_listen));
+    health = absl::StrCat(", health on ", HostOf(flags.health_listen), ":", health_port);
+  }
+  if (const auto warning = access.WarningFor(flags.listen)) spdlog::warn("{}", *warning);
+  spdlog::info("serving gRPC on {}:{}, metrics on {}:{}{}", HostOf(flags.listen), port,
+               HostOf(flags.metrics_listen), metrics_port, health);
+
+  while (sem_wait(&stop_requests) != 0) continue;  // The handler itself may interrupt the wait.
+  spdlog::info("stopping: finishing the work already accepted{}",
+               flags.state_dir.empty() ? "" : ", then saving every session");
+  ABSL_RETURN_IF_ERROR(rpc_server.Stop());
+  spdlog::info("stopped");
+  return absl::OkStatus();
 }
 
 absl::Status Serve(const Flags& flags) {
-  const sigset_t stop_signals = BlockStopSignals();
-  std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the log must not lose the sessions.
-
-  absl::StatusOr<Config> config =
-      flags.config ? LoadConfig(*flags.config) : Config{.models = ExampleModels()};
-  if (!config.ok()) return config.status();
-  const absl::StatusOr<Device> device = ChooseDevice(flags.device, config->limits);
-  if (!device.ok()) return device.status();
-  if (config->limits.state_pool_bytes == 0) {
-    config->limits.state_pool_bytes = device->default_pool_bytes;
+  std::vector<Identity> identities;
+  if (!flags.identities.empty()) {
+    ABSL_ASSIGN_OR_RETURN(identities, LoadIdentities(flags.identities));
   }
-  absl::StatusOr<Capacity> capacity = PlanCapacity(*config);
-  if (!capacity.ok()) return capacity.status();
-  auto backend = MakeBackend(*device, MakeBackendOptions(*config));
-  if (!backend.ok()) return backend.status();
-  FitToBackend(config->limits, **backend, *capacity);
+  ABSL_ASSIGN_OR_RETURN(const Access access, Access::Make(flags.tls, identities));
 
-  Metrics metrics(*config, capacity->sessions, (*backend)->DescribeDevice());
-  Engine engine(*std::move(backend),
-                {.models = capacity->plans,
-                 .limits = config->limits,
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Gpu> gpu, ChooseGpu(flags.device));
+  const Platform platform{.gpu = gpu.has_value(), .state_dir = !flags.state_dir.empty()};
+  ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(flags, platform));
+  if (config.limits.state_pool_bytes == 0) {
+    ABSL_ASSIGN_OR_RETURN(config.limits.state_pool_bytes, DefaultPoolBytes(config, gpu));
+  }
+  ABSL_ASSIGN_OR_RETURN(Capacity capacity, PlanCapacity(config));
+  ABSL_ASSIGN_OR_RETURN(auto backend, MakeBackend(config, capacity, gpu));
+  FitToBackend(config.limits, *backend, capacity);
+  LogSetup(config, capacity, *backend);
+  Metrics metrics(config, capacity.sessions, backend->DescribeDevice());
+
+  // Until here a signal ends the process at once. From here on every way out drains the engine, so
+  // that a failed start does not look like a crash to the next.
+  CatchSignals();
+  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(flags.state_dir, config));
+  Engine engine(std::move(backend),
+                {.models = capacity.plans,
+                 .limits = config.limits,
+                 .quotas = QuotasOf(identities),
                  .first_epoch = RandomEpoch(),
                  .on_batch = [&metrics](const BatchJob& batch) { metrics.RecordBatch(batch); },
-                 .on_failure = [] { kill(getpid(), SIGTERM); }});
-  const auto metrics_server = MetricsServer::Start(flags.metrics_listen, metrics, engine);
-  if (!metrics_server.ok()) return metrics_server.status();
-  RpcServer rpc_server(*config, *capacity, engine, metrics);
-  const absl::StatusOr<int> port = rpc_server.Start(flags.listen);
-  if (!port.ok()) return port.status();
-
-  LogSetup(*config, *capacity, *device, engine.backend());
-  spdlog::info("serving gRPC on {}:{}, metrics on {}:{}", HostOf(flags.listen), *port,
-               HostOf(flags.metrics_listen), metrics_server->port());
-
-  int signal = 0;
-  sigwait(&stop_signals, &signal);
-  spdlog::info("stopping: finishing the work already accepted");
-  if (const absl::Status status = rpc_server.Stop(); !status.ok()) {
-    return absl::InternalError(absl::StrCat("the device failed: ", status.message()));
-  }
-  spdlog::info("stopped");
-  return absl::OkStatus();
+                 .on_state_event =
+                     [&metrics, log = FailureLog(config)](const StateEvent& event) mutable {
+                       metrics.RecordStateEvent(event);
+                       log.Report(event);
+                     },
+                 .on_failure = [] { RequestStop(); }},
+                std::move(disk));
+  ABSL_ASSIGN_OR_RETURN(const auto metrics_server,
+                        MetricsServer::Start(flags.metrics_listen, metrics, engine));
+  RpcServer rpc_server(config, capacity, access, engine, metrics);
+  return ServeUntilStopped(flags, rpc_server, access, metrics_server.port());
 }
 
 }  // namespace
 }  // namespace rondo
 
 int main(int argc, char** argv) {
-  CLI::App app("Serves recurrent layers over gRPC.", "rondo-server");
-  rondo::Flags flags;
-  rondo::DeclareFlags(app, flags);
-  CLI11_PARSE(app, argc, argv);
+  const std::variant<rondo::Flags, int> parsed = rondo::ParseFlags(argc, argv);
+  const auto* flags = std::get_if<rondo::Flags>(&parsed);
+  if (flags == nullptr) return std::get<int>(parsed);
 
   rondo::StartLogging(
-      flags.log_format == "json" ? rondo::LogFormat::kJson : rondo::LogFormat::kText,
-      spdlog::level::from_str(flags.log_level));
-  const absl::Status status = rondo::Serve(flags);
+      flags->log_format == "json" ? rondo::LogFormat::kJson : rondo::LogFormat::kText,
+      spdlog::level::from_str(flags->log_level));
+  const absl::Status status = rondo::Serve(*flags);
   if (!status.ok()) spdlog::error("{}", status.message());
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

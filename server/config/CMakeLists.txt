@@ -1,4 +1,5 @@
-add_library(rondo_config STATIC capacity.cc config.cc key_reader.cc operator_config.cc)
+add_library(rondo_config STATIC capacity.cc config.cc identities.cc key_reader.cc
+                                operator_config.cc)
 target_link_libraries(
   rondo_config
   PUBLIC rondo_core rondo_model

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/round_up.h"
 #include "kernels/segment.h"
 #include "kernels/slot.h"
 
@@ -19,57 +18,96 @@ absl::Status TooSmall(std::string_view key, int64_t value, const Model& model, i
                                                  model.name, "' needs ", needed, " for ", purpose));
 }
 
+// How many of a model's slots fit in its part of a fraction of the pool.
+int64_t SlotsIn(const Config& config, int64_t divisor, int64_t slot_bytes) {
+  return config.limits.state_pool_bytes / divisor / std::ssize(config.models) / slot_bytes;
+}
+
 int64_t SpareSlots(const Config& config, int64_t slot_bytes) {
   if (config.limits.prefill_slots > 0) return config.limits.prefill_slots;
-  // Enough to fill a batch with short prefills, from at most a sixteenth of the pool.
-  const int64_t share = config.limits.state_pool_bytes / 16 / std::ssize(config.models);
-  return std::clamp<int64_t>(share / slot_bytes, 1, 64);
+  // Enough to fill a batch with short prefills.
+  return std::clamp<int64_t>(SlotsIn(config, 16, slot_bytes), 1, 64);
+}
+
+int64_t TransitSlots(const Config& config, int64_t slot_bytes) {
+  if (config.limits.host_tier_bytes == 0 && !config.platform.state_dir) return 0;
+  // Enough to keep copies flowing in both directions.
+  return std::clamp<int64_t>(SlotsIn(config, 8, slot_bytes), kMinTransitSlots, 128);
+}
+
+// The output that an append may ask for on top of any for each token.
+int64_t LogitsBytes(const Model& model) {
+  return OutputSizeOf(model.program, Readout::kLastLogits).per_append;
+}
+
+// Whole chunks, as many as the config asks for and a batch can hold.
+int64_t SliceTokens(const Config& config, const Model& model) {
+  const Limits& limits = config.limits;
+  const bool network = model.kind != ModelKind::kOperator;
+  // A GPU runs an operator's slice so quickly that a short one would mostly measure its launch.
+  const int64_t preferred = config.platform.gpu && !network ? 4096 : 1024;
+  int64_t tokens = limits.prefill_slice_tokens > 0 ? limits.prefill_slice_tokens : preferred;
+  tokens = std::min(tokens, (limits.max_batch_bytes - LogitsBytes(model)) /
+                                (model.input_bytes + model.output_bytes));
+  if (network) tokens = std::min(tokens, limits.max_batch_tokens - kMaxDecodeTokens);
+  return tokens / kChunkTokens * kChunkTokens;
 }
 
 absl::StatusOr<ModelPlan> PlanModel(const Config& config, const Model& model) {
   const Limits& limits = config.limits;
-  const int64_t chunk_bytes = kChunkTokens * (model.input_bytes + model.output_bytes);
+  const int64_t chunk_bytes = StagedBytes(model, kChunkTokens);
   if (limits.max_batch_bytes < chunk_bytes) {
     return TooSmall("max_batch_bytes", limits.max_batch_bytes, model, chunk_bytes,
                     "one chunk of a prefill");
   }
-  const int64_t state_bytes = StateBytes(model.op.spec);
+  const int64_t state_bytes = StateBytes(model.program);
   if (limits.transfer_bytes < state_bytes) {
     return TooSmall("transfer_bytes", limits.transfer_bytes, model, state_bytes, "one state");
   }
-  const int64_t slot_bytes = SlotBytes(model.op.spec);
-  return ModelPlan{.slot_bytes = slot_bytes,
-                   .input_bytes = model.input_bytes,
-                   .output_bytes = model.output_bytes,
-                   .slice_tokens = std::min(limits.prefill_slice_tokens,
-                                            limits.max_batch_bytes / chunk_bytes * kChunkTokens),
-                   .spare_slots = SpareSlots(config, slot_bytes)};
+  ModelPlan plan = ModelPlan::Of(model.program);
+  plan.slice_tokens = SliceTokens(config, model);
+  plan.spare_slots = SpareSlots(config, plan.slot_bytes);
+  plan.transit_slots = TransitSlots(config, plan.slot_bytes);
+  return plan;
 }
 
 absl::StatusOr<int64_t> LongestAppend(const Limits& limits, const Model& model) {
   constexpr int64_t kEnvelopeBytes = 1024;  // The longest names and ids, and the tensors' shapes.
   int64_t dense_input_bytes = 0;
   for (const InputTensor& input : model.inputs) {
-    dense_input_bytes += NumElements(input.shape) * SizeOf(model.op.spec.dtype);
+    dense_input_bytes += NumElements(input.shape) * SizeOf(model.dtype);
   }
   const int64_t wire_bytes = std::max(dense_input_bytes, model.output_bytes);
-  const int64_t by_message = (limits.max_message_bytes - kEnvelopeBytes) / wire_bytes;
-  if (by_message == 0) {
-    return TooSmall("max_message_bytes", limits.max_message_bytes, model,
-                    wire_bytes + kEnvelopeBytes, "one token");
-  }
-  const int64_t staged_bytes = model.input_bytes + model.output_bytes;
-  const int64_t by_staging = (limits.staging_bytes - kStagingAlignment) / staged_bytes;
-  if (by_staging == 0) {
-    return TooSmall("staging_bytes", limits.staging_bytes, model, staged_bytes + kStagingAlignment,
+  const int64_t least_message = std::max(wire_bytes, LogitsBytes(model)) + kEnvelopeBytes;
+  if (limits.max_message_bytes < least_message) {
+    return TooSmall("max_message_bytes", limits.max_message_bytes, model, least_message,
                     "one token");
   }
+  constexpr int64_t kPadding = 2 * kStagingAlignment;  // After the input, and after the output.
+  if (limits.staging_bytes < StagedBytes(model, 1) + kPadding) {
+    return TooSmall("staging_bytes", limits.staging_bytes, model, StagedBytes(model, 1) + kPadding,
+                    "one token");
+  }
+  const int64_t by_message = (limits.max_message_bytes - kEnvelopeBytes) / wire_bytes;
+  const int64_t by_staging = (limits.staging_bytes - kPadding - LogitsBytes(model)) /
+                             (model.input_bytes + model.output_bytes);
   // Clients cut at multiples of this, and whole chunks waste no work.
   const int64_t tokens = std::min(by_message, by_staging);
   return tokens < kChunkTokens ? tokens : tokens / kChunkTokens * kChunkTokens;
 }
 
 }  // namespace
+
+int64_t StagedBytes(const Model& model, int64_t tokens) {
+  return tokens * (model.input_bytes + model.output_bytes) + LogitsBytes(model);
+}
+
+int64_t DefaultCpuPoolBytes(const Config& config) {
+  constexpr int64_t kSlotsEach = 1 + kMinTransitSlots + 2;  // A spare, and two sessions.
+  int64_t bytes = 0;
+  for (const Model& model : config.models) bytes += kSlotsEach * SlotBytes(model.program);
+  return std::max(bytes, kGiB);
+}
 
 absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
   const Limits& limits = config.limits;
@@ -82,7 +120,7 @@ absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
     if (!tokens.ok()) return tokens.status();
     capacity.plans.push_back(*plan);
     capacity.append_tokens.push_back(*tokens);
-    spare_bytes += plan->spare_slots * plan->slot_bytes;
+    spare_bytes += (plan->spare_slots + plan->transit_slots) * plan->slot_bytes;
   }
 
   for (size_t index = 0; index < config.models.size(); ++index) {
@@ -90,7 +128,7 @@ absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
     const int64_t sessions = (limits.state_pool_bytes - spare_bytes) / slot_bytes;
     if (sessions <= 0) {
       return TooSmall("state_pool_bytes", limits.state_pool_bytes, config.models[index],
-                      spare_bytes + slot_bytes, "one session and every model's prefill_slots");
+                      spare_bytes + slot_bytes, "one session and every model's spare slots");
     }
     capacity.sessions.push_back(std::min(sessions, limits.max_sessions));
   }
@@ -112,12 +150,11 @@ void FitToBackend(const Limits& limits, const Backend& backend, Capacity& capaci
 BackendOptions MakeBackendOptions(const Config& config) {
   const Limits& limits = config.limits;
   BackendOptions options{.pool_bytes = limits.state_pool_bytes,
-                         .staging_bytes = RoundUp(limits.staging_bytes, kStagingAlignment) +
-                                          RoundUp(limits.transfer_bytes, kStagingAlignment),
                          .lanes = static_cast<int>(limits.lanes),
                          .max_batch_runs = static_cast<int>(limits.max_batch_sessions),
-                         .max_batch_bytes = limits.max_batch_bytes};
-  for (const Model& model : config.models) options.programs.emplace_back(model.op);
+                         .max_batch_bytes = limits.max_batch_bytes,
+ .max_batch_tokens = static_cast<int>(limits.max_batch_tokens)};
+  for (const Model& model : config.models) options.programs.push_back(model.program);
   return options;
 }
 

@@ -1,4 +1,4 @@
-// What the limits come to for each model. All of it requires that state_pool_bytes is known.
+// What the limits come to for each model.
 #pragma once
 
 #include <cstdint>
@@ -13,19 +13,25 @@ namespace rondo {
 
 struct Capacity {
   std::vector<ModelPlan> plans;
-  // How many sessions of a model fit if no other model has any.
+  // How many sessions of a model fit on the device if no other model has any.
   std::vector<int64_t> sessions;
   // The longest append to a model that fits one message.
   std::vector<int64_t> append_tokens;
 };
 
-// Fails, naming the key, if a limit leaves some model unable to work.
+// Enough for the inputs and outputs of an append of `tokens`, whatever its readout.
+int64_t StagedBytes(const Model& model, int64_t tokens);
+
+// Room for a few sessions of every model, however large their states.
+int64_t DefaultCpuPoolBytes(const Config& config);
+
+// Fails, naming the key, if a limit leaves some model unable to work. Requires that state_pool_bytes is known.
 absl::StatusOr<Capacity> PlanCapacity(const Config& config);
 
 // Adds what only the back end knows: which prefills may not be sliced.
 void FitToBackend(const Limits& limits, const Backend& backend, Capacity& capacity);
 
-// What a back end needs in order to run an engine under this config.
+// What a back end needs in order to run an engine under this config, but for its staging_bytes.
 BackendOptions MakeBackendOptions(const Config& config);
 
 }  // namespace rondo

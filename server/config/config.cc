@@ -1,136 +1,156 @@
 #include "server/config/config.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <fstream>
+#include <functional>
 #include <string>
 #include <system_error>
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "google/protobuf/json/json.h"
 #include "kernels/round_up.h"
 #include "kernels/segment.h"
 #include "rondo/v1/config.pb.h"
 #include "server/backend/backend.h"
+#include "server/config/capacity.h"
 #include "server/config/key_reader.h"
 #include "server/config/operator_config.h"
+#include "server/config/small_file.h"
 #include "server/core/refusal.h"
+#include "server/model/load.h"
 
 namespace rondo {
 namespace {
 
-template <typename... Pieces>
-absl::Status Invalid(const Pieces&... message) {
-  return absl::InvalidArgumentError(absl::StrCat(message...));
-}
-
 absl::StatusOr<v1::Config> ParseFile(const std::filesystem::path& path) {
-  std::string json(kMiB, '\0');
-  std::ifstream file(path, std::ios::binary);
-  json.resize(file.read(json.data(), kMiB).gcount());
-  if (file.good()) return Invalid("is larger than 1 MiB, so it is not a config");
-  if (!file.eof()) return Invalid("cannot be read: ", std::generic_category().message(errno));
-
+  const absl::StatusOr<std::string> json = ReadSmallFile(path);
+  if (!json.ok()) return json.status();
   v1::Config config;
-  const absl::Status status = google::protobuf::json::JsonStringToMessage(json, &config);
+  const absl::Status status = google::protobuf::json::JsonStringToMessage(*json, &config);
   if (status.ok()) return config;
   std::string message(status.message());
   absl::RemoveExtraAsciiWhitespace(&message);  // Protobuf pads its messages at random.
   return Invalid("is not JSON in the config's schema: ", message);
 }
 
-absl::StatusOr<Model> ReadModel(const v1::ModelConfig& config, const std::vector<Model>& earlier,
-                                const std::filesystem::path& folder) {
-  constexpr size_t kMaxNameBytes = 128;
-  const std::string& name = config.name();
-  if (name.empty() || name.size() > kMaxNameBytes ||
-      std::ranges::any_of(name, absl::ascii_iscntrl)) {
-    return Invalid("name must be 1 to ", kMaxNameBytes, " bytes, with no control characters");
+// Makes the models of one config.
+struct ModelReader {
+  absl::StatusOr<Model> Read(const v1::ModelConfig& config) const {
+    KeyReader keys(config);
+    const std::string name = keys.ReadName("name");
+    if (!keys.status().ok()) return keys.status();
+    if (config.has_layer()) return ReadNetwork(name, ModelKind::kLayer, config.layer());
+    if (config.has_language_model()) {
+      return ReadNetwork(name, ModelKind::kLanguageModel, config.language_model());
+    }
+    if (!config.has_operator_()) return Invalid("operator, layer or language_model is missing");
+    absl::StatusOr<Operator> op = ReadOperator(config.operator_(), folder);
+    if (!op.ok()) return Invalid("operator.", op.status().message());
+    return Model(name, *std::move(op));
   }
-  if (std::ranges::find(earlier, name, &Model::name) != earlier.end()) {
-    return Invalid("name is a duplicate of an earlier model's");
-  }
-  if (!config.has_operator_()) return Invalid("operator is missing");
-  absl::StatusOr<Operator> op = ReadOperator(config.operator_(), folder);
-  if (!op.ok()) return Invalid("operator.", op.status().message());
-  return Model(name, *std::move(op));
-}
 
-// The defaults, raised where one of the models would not work under them.
-Limits DefaultLimits(const std::vector<Model>& models) {
-  Limits limits;
-  for (const Model& model : models) {
-    const int64_t chunk_bytes = kChunkTokens * (model.input_bytes + model.output_bytes);
-    limits.max_batch_bytes = std::max(limits.max_batch_bytes, chunk_bytes);
-    limits.transfer_bytes =
-        std::max(limits.transfer_bytes, RoundUp(StateBytes(model.op.spec), kStagingAlignment));
+  absl::StatusOr<Model> ReadNetwork(const std::string& name, ModelKind kind,
+                                    const v1::CheckpointConfig& config) const {
+    LoadOptions options{.checkpoint = folder / config.checkpoint(),
+                        .drafts = !config.has_drafts() || config.drafts(),
+                        .same_bits = config.same_bits(),
+                        .on_progress = std::bind_front(on_progress, name)};
+    KeyReader keys(config);
+    keys.Require("checkpoint");
+    if (config.has_dtype()) options.dtype = keys.ReadEnum("dtype", DType::kFp32);
+    int64_t index = 0;
+    if (kind == ModelKind::kLayer) {
+      keys.Require("index");
+      keys.ReadInteger("index", 0, kMaxConfigCount, index);
+    } else {
+      keys.Forbid({"index"}, "a whole language model");
+    }
+    if (!keys.status().ok()) return Invalid(NameOf(kind), ".", keys.status().message());
+    return kind == ModelKind::kLayer ? LoadLayer(name, static_cast<int>(index), options)
+                                     : LoadLanguageModel(name, options);
   }
-  return limits;
+
+  std::filesystem::path folder;  // That paths are relative to.
+  ReadProgress on_progress;
+};
+
+void ReadSeconds(KeyReader& keys, std::string_view key, absl::Duration meaning_of_zero,
+                 absl::Duration& value) {
+  if (!keys.Has(key)) return;
+  double seconds = 0;
+  keys.ReadNumber(key, 0, 1e9, seconds);
+  value = seconds == 0 ? meaning_of_zero : absl::Seconds(seconds);
 }
 
 absl::Status ReadLimits(const v1::LimitsConfig& config, Limits& limits) {
-  // Sums and products of values within these bounds stay far from overflow.
-  constexpr int64_t kMaxBytes = int64_t{1} << 44;
-  constexpr int64_t kMaxCount = 1 << 30;
   constexpr int64_t kMinBytes = 4096;
-  constexpr double kMaxSeconds = 1e9;
 
   KeyReader keys(config);
-  keys.ReadInteger("state_pool_bytes", 1, kMaxBytes, limits.state_pool_bytes);
+  keys.ReadInteger("state_pool_bytes", 1, kMaxConfigBytes, limits.state_pool_bytes);
   keys.ReadInteger("prefill_slots", 1, 1 << 16, limits.prefill_slots);
-  keys.ReadInteger("max_sessions", 1, kMaxCount, limits.max_sessions);
-  keys.ReadInteger("max_tombstones", 1, kMaxCount, limits.max_tombstones);
+  keys.ReadInteger("max_sessions", 1, kMaxConfigCount, limits.max_sessions);
+  keys.ReadInteger("max_tombstones", 1, kMaxConfigCount, limits.max_tombstones);
+
+  keys.ReadInteger("host_tier_bytes", 0, kMaxConfigBytes, limits.host_tier_bytes);
+  keys.ReadInteger("disk_tier_bytes", 0, kMaxConfigBytes, limits.disk_tier_bytes);
+  keys.ReadInteger("disk_lanes", 1, 64, limits.disk_lanes);
 
   // Protobuf cannot handle a message of 2 GiB.
   keys.ReadInteger("max_message_bytes", kMinBytes, kGiB, limits.max_message_bytes);
   limits.staging_bytes = std::max(limits.staging_bytes, 4 * limits.max_message_bytes);
   limits.transport_bytes = std::max(limits.transport_bytes, 8 * limits.max_message_bytes);
-  keys.ReadInteger("staging_bytes", kMinBytes, kMaxBytes, limits.staging_bytes);
-  keys.ReadInteger("transfer_bytes", 1, kMaxBytes, limits.transfer_bytes);
-  keys.ReadInteger("reply_cache_bytes", 0, kMaxBytes, limits.reply_cache_bytes);
-  keys.ReadInteger("transport_bytes", std::max(64 * kMiB, 2 * limits.max_message_bytes), kMaxBytes,
+  keys.ReadInteger("staging_bytes", kMinBytes, kMaxConfigBytes, limits.staging_bytes);
+  keys.ReadInteger("transfer_bytes", 1, kMaxConfigBytes, limits.transfer_bytes);
+  keys.ReadInteger("reply_cache_bytes", 0, kMaxConfigBytes, limits.reply_cache_bytes);
+  keys.ReadInteger("transport_bytes", std::max(64 * kMiB, 2 * limits.max_message_bytes), kMaxConfigBytes,
                    limits.transport_bytes);
 
   keys.ReadInteger("max_appends_per_message", 1, 1 << 16, limits.max_appends_per_message);
-  keys.ReadInteger("max_queued_appends", 1, kMaxCount, limits.max_queued_appends);
+  keys.ReadInteger("max_queued_appends", 1, kMaxConfigCount, limits.max_queued_appends);
   keys.ReadInteger("max_queued_appends_per_session", 1, 4096,
                    limits.max_queued_appends_per_session);
+
+  // All of a generation must fit the 4 MiB that gRPC clients accept in a message by default.
+  keys.ReadInteger("max_generate_tokens", 1, 1 << 18, limits.max_generate_tokens);
+  keys.ReadInteger("max_unsent_tokens", 1, 1 << 18, limits.max_unsent_tokens);
 
   keys.ReadInteger("lanes", 1, 16, limits.lanes);
   keys.ReadInteger("max_batch_sessions", 1, 1 << 15, limits.max_batch_sessions);
   keys.ReadInteger("max_batch_bytes", 1, 16 * kGiB, limits.max_batch_bytes);
+  keys.ReadInteger("max_batch_tokens", kChunkTokens + kMaxDecodeTokens, 1 << 15,
+                   limits.max_batch_tokens);
   keys.ReadInteger("prefill_slice_tokens", kChunkTokens, 1 << 20, limits.prefill_slice_tokens);
   if (limits.prefill_slice_tokens % kChunkTokens != 0) {
     keys.Fail("prefill_slice_tokens", "must be a multiple of ", kChunkTokens, ", not ",
               limits.prefill_slice_tokens);
   }
 
-  double idle = absl::ToDoubleSeconds(limits.idle_timeout);
-  double grace = absl::ToDoubleSeconds(limits.shutdown_grace);
-  keys.ReadNumber("idle_timeout_seconds", 0, kMaxSeconds, idle);
-  keys.ReadNumber("shutdown_grace_seconds", 0, kMaxSeconds, grace);
-  limits.idle_timeout = idle == 0 ? absl::InfiniteDuration() : absl::Seconds(idle);
-  limits.shutdown_grace = absl::Seconds(grace);
+  ReadSeconds(keys, "idle_timeout_seconds", absl::InfiniteDuration(), limits.idle_timeout);
+  ReadSeconds(keys, "save_interval_seconds", absl::InfiniteDuration(), limits.save_interval);
+  ReadSeconds(keys, "shutdown_grace_seconds", absl::ZeroDuration(), limits.shutdown_grace);
   return keys.status();
 }
 
-absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path) {
+absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path, const Platform& platform,
+                                  const ReadProgress& on_progress) {
   const absl::StatusOr<v1::Config> file = ParseFile(path);
   if (!file.ok()) return file.status();
   if (file->models().empty()) return Invalid("models must list at least one model");
 
-  Config config;
+  const ModelReader reader{.folder = path.parent_path(), .on_progress = on_progress};
+  std::vector<Model> models;
   for (const v1::ModelConfig& entry : file->models()) {
-    absl::StatusOr<Model> model = ReadModel(entry, config.models, path.parent_path());
+    absl::StatusOr<Model> model =
+        std::ranges::find(models, entry.name(), &Model::name) == models.end()
+            ? reader.Read(entry)
+            : Invalid("name is a duplicate of an earlier model's");
     if (!model.ok()) {
-      return Invalid("models[", config.models.size(), "] (", Quote(entry.name()),
+      return Invalid("models[", models.size(), "] (", Quote(entry.name()),
                      "): ", model.status().message());
     }
-    config.models.push_back(*std::move(model));
+    models.push_back(*std::move(model));
   }
-  config.limits = DefaultLimits(config.models);
+  Config config = DefaultConfig(std::move(models), platform);
   const absl::Status status = ReadLimits(file->limits(), config.limits);
   if (!status.ok()) return Invalid("limits.", status.message());
   return config;
@@ -138,10 +158,35 @@ absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path) {
-  absl::StatusOr<Config> config = ReadConfig(path);
+Config DefaultConfig(std::vector<Model> models, const Platform& platform) {
+  Limits limits;
+  if (platform.gpu) limits.host_tier_bytes = 2 * kGiB;  // A CPU's pool is host memory already.
+  for (const Model& model : models) {
+    limits.max_batch_bytes = std::max(limits.max_batch_bytes, StagedBytes(model, kChunkTokens));
+    const int64_t state_bytes = RoundUp(StateBytes(model.program), kStagingAlignment);
+    limits.transfer_bytes = std::max(limits.transfer_bytes, 2 * state_bytes);
+  }
+  return {.models = std::move(models), .limits = limits, .platform = platform};
+}
+
+absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path, const Platform& platform,
+                                  const ReadProgress& on_progress) {
+  absl::StatusOr<Config> config = ReadConfig(path, platform, on_progress);
   if (!config.ok()) return Invalid(path.string(), ": ", config.status().message());
   return config;
+}
+
+absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder, const Platform& platform,
+                                           const ReadProgress& on_progress) {
+  // The added separator makes `x`, `x/` and `x/.` alike.
+  std::error_code ignored;  // The loader reports a bad path.
+  const std::filesystem::path full = (absolute(folder, ignored) / "").lexically_normal();
+  v1::ModelConfig entry;
+  entry.set_name(full.parent_path().filename().string());
+  entry.mutable_language_model()->set_checkpoint(folder.string());
+  absl::StatusOr<Model> model = ModelReader{.on_progress = on_progress}.Read(entry);
+  if (!model.ok()) return model.status();
+  return DefaultConfig({*std::move(model)}, platform);
 }
 
 }  // namespace rondo

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "server/core/refusal.h"
 
@@ -44,6 +45,15 @@ size_t KeyReader::ReadChoice(std::string_view key, std::span<const std::string_v
   Fail(key, Has(key) ? absl::StrCat("is ", Quote(given)) : "is missing", ", but must be one of ",
        absl::StrJoin(names, ", "));
   return 0;
+}
+
+std::string KeyReader::ReadName(std::string_view key) {
+  constexpr size_t kMaxBytes = 128;
+  std::string name = object_.GetReflection()->GetString(object_, Field(key));
+  if (name.empty() || name.size() > kMaxBytes || std::ranges::any_of(name, absl::ascii_iscntrl)) {
+    Fail(key, "must be 1 to ", kMaxBytes, " bytes, with no control characters");
+  }
+  return name;
 }
 
 void KeyReader::Require(std::string_view key) {

@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "server/config/key_reader.h"
@@ -20,16 +19,6 @@ constexpr int kMaxWidth = 1 << 24;
 
 constexpr double kMaxFloat = std::numeric_limits<float>::max();
 constexpr double kMinFloat = std::numeric_limits<float>::min();
-
-// Requires that the enumerators count from 0 to `last`.
-template <typename Enum>
-Enum ReadEnum(KeyReader& keys, std::string_view key, Enum last) {
-  std::vector<std::string_view> names;
-  for (int value = 0; value <= static_cast<int>(last); ++value) {
-    names.push_back(NameOf(static_cast<Enum>(value)));
-  }
-  return static_cast<Enum>(keys.ReadChoice(key, names));
-}
 
 int ReadSize(KeyReader& keys, std::string_view key, int max) {
   int64_t size = 1;
@@ -82,8 +71,8 @@ void ReadStepLimits(KeyReader& keys, const v1::OperatorConfig& config, OperatorS
 
 OperatorSpec ReadSpec(KeyReader& keys, const v1::OperatorConfig& config) {
   OperatorSpec spec;
-  spec.family = ReadEnum(keys, "family", Family::kDiagonal);
-  spec.dtype = ReadEnum(keys, "dtype", DType::kFp32);
+  spec.family = keys.ReadEnum("family", Family::kDiagonal);
+  spec.dtype = keys.ReadEnum("dtype", DType::kFp32);
   if (config.has_drafts()) spec.drafts = config.drafts();
   const std::string family = absl::StrCat("the family ", NameOf(spec.family));
 
@@ -124,9 +113,7 @@ absl::StatusOr<Operator> ReadOperator(const v1::OperatorConfig& config,
 
   absl::StatusOr<OperatorParameters> parameters =
       LoadParameters(spec, folder / config.parameters());
-  if (!parameters.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat("parameters: ", parameters.status().message()));
-  }
+  if (!parameters.ok()) return Invalid("parameters: ", parameters.status().message());
   return Operator{.spec = spec, .parameters = *std::move(parameters)};
 }
 

@@ -42,7 +42,40 @@ void Set(prometheus::Gauge* gauge, int64_t value) { gauge->Set(static_cast<doubl
 
 Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity,
                  const std::string& device) {
-  for (const Model& model : config.models) {
+  for (const Model& model : config.models) AddModel(model, session_capacity[models_.size()]);
+  AddTiers(config);
+
+  for (int reason = 0; reason < kNumReasons; ++reason) {
+    refusals_[reason] =
+        AddCounter(registry_, "rondo_refusals_total", "Appends and calls that failed.",
+                   {{"reason", std::string(NameOf(static_cast<Reason>(reason)))}});
+  }
+  replays_ = AddCounter(registry_, "rondo_replays_total",
+                        "Retries answered with the result of an earlier request.");
+  expired_sessions_ = AddCounter(registry_, "rondo_expired_sessions_total",
+                                 "Sessions ended for being idle too long.");
+  queued_appends_ = AddGauge(registry_, "rondo_queued_appends", "Appends waiting or running.");
+  generations_ = AddGauge(registry_, "rondo_generations", "Generations running or paused.");
+
+  device_used_bytes_ = AddGauge(registry_, "rondo_device_memory_used_bytes",
+                                "GPU memory in use, by any process.");
+  pool_spare_bytes_ = AddGauge(registry_, "rondo_state_pool_spare_bytes",
+                               "Part of the pool that is set aside for prefills and moves.");
+  reply_cache_used_bytes_ =
+      AddGauge(registry_, "rondo_reply_cache_used_bytes", "Outputs kept for retries.");
+  Set(AddGauge(registry_, "rondo_staging_bytes", "Size of the staging memory for appends."),
+      config.limits.staging_bytes);
+  staging_used_bytes_ =
+      AddGauge(registry_, "rondo_staging_used_bytes", "Staging memory that appends hold.");
+  transfer_used_bytes_ =
+      AddGauge(registry_, "rondo_transfer_used_bytes", "Memory that exports and imports hold.");
+
+  Set(AddGauge(registry_, "rondo_build_info", "Always 1.",
+               {{"version", RONDO_VERSION}, {"device", device}}),
+      1);
+}
+
+void Metrics::AddModel(const Model& model, int64_t session_capacity) {
     const auto add_phase = [&](const std::string& phase) -> PhaseSeries {
       const Labels labels = {{"model", model.name}, {"phase", phase}};
       const auto add_stage = [&](const std::string& stage) {
@@ -62,51 +95,65 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
     };
     const Labels labels = {{"model", model.name}};
     Set(AddGauge(registry_, "rondo_session_capacity",
-                 "Sessions that fit if no other model has any.", labels),
-        session_capacity[models_.size()]);
+                 "Sessions that fit on the device if no other model has any.", labels),
+        session_capacity);
     models_.push_back({.phases = {add_phase("decode"), add_phase("prefill")},
                        .sessions = AddGauge(registry_, "rondo_sessions", "Live sessions.", labels),
                        .draft_tokens = AddCounter(registry_, "rondo_draft_tokens_total",
                                                   "Tokens committed as drafts.", labels),
                        .rewound_tokens = AddCounter(registry_, "rondo_rewound_tokens_total",
                                                     "Draft tokens taken back.", labels)});
+  if (model.kind != ModelKind::kLanguageModel) return;
+  models_.back().first_token =
+      AddHistogram(registry_, "rondo_time_to_first_token_seconds",
+                   "Time from a generation's request until its first token commits.", labels, kSeconds);
+  models_.back().between_tokens =
+      AddHistogram(registry_, "rondo_time_between_tokens_seconds",
+                   "Time that each later token of a generation takes.", labels, kSeconds);
+}
+
+void Metrics::AddTiers(const Config& config) {
+  constexpr const char* kNames[kNumTiers] = {"device", "host", "disk"};
+  const Limits& limits = config.limits;
+  const int64_t budgets[kNumTiers] = {limits.state_pool_bytes, limits.host_tier_bytes,
+                                      config.platform.state_dir ? limits.disk_tier_bytes : 0};
+  for (int tier = 0; tier < kNumTiers; ++tier) {
+    const Labels labels = {{"tier", kNames[tier]}};
+    Set(AddGauge(registry_, "rondo_tier_bytes", "Budget of a tier.", labels), budgets[tier]);
+    TierSeries& series = tiers_[tier];
+    series.sessions = AddGauge(registry_, "rondo_tier_sessions", "Sessions in a tier.", labels);
+    series.used_bytes =
+        AddGauge(registry_, "rondo_tier_used_bytes", "Part of a tier that sessions hold.", labels);
+    for (int to = 0; to < kNumTiers; ++to) {
+      if (to == tier) continue;
+      const Labels route = {{"from", kNames[tier]}, {"to", kNames[to]}};
+      series.moves_to[to] = {AddHistogram(registry_, "rondo_move_duration_seconds",
+                                          "Time to move a session between tiers.", route, kSeconds),
+                             AddCounter(registry_, "rondo_moved_bytes_total",
+                                        "State moved between tiers.", route)};
+    }
   }
-
-  for (int reason = 0; reason < kNumReasons; ++reason) {
-    refusals_[reason] =
-        AddCounter(registry_, "rondo_refusals_total", "Appends and calls that failed.",
-                   {{"reason", std::string(NameOf(static_cast<Reason>(reason)))}});
+  saves_ = {AddHistogram(registry_, "rondo_save_duration_seconds",
+                         "Time to write and sync a session's file.", {}, kSeconds),
+            AddCounter(registry_, "rondo_saved_bytes_total", "State written to files.")};
+  for (const char* operation : {"move", "save", "remove"}) {
+    state_failures_.push_back(AddCounter(registry_, "rondo_state_failures_total",
+                                         "Moves, saves and removals of files that failed.",
+                                         {{"operation", operation}}));
   }
-  replays_ = AddCounter(registry_, "rondo_replays_total",
-                        "Retries answered with the result of an earlier request.");
-  expired_sessions_ = AddCounter(registry_, "rondo_expired_sessions_total",
-                                 "Sessions ended for being idle too long.");
-  queued_appends_ = AddGauge(registry_, "rondo_queued_appends", "Appends waiting or running.");
-
-  Set(AddGauge(registry_, "rondo_state_pool_bytes", "Size of the state pool."),
-      config.limits.state_pool_bytes);
-  pool_used_bytes_ =
-      AddGauge(registry_, "rondo_state_pool_used_bytes", "Part of the pool that sessions hold.");
-  pool_spare_bytes_ = AddGauge(registry_, "rondo_state_pool_spare_bytes",
-                               "Part of the pool that is set aside for prefills.");
-  reply_cache_used_bytes_ =
-      AddGauge(registry_, "rondo_reply_cache_used_bytes", "Outputs kept for retries.");
-  Set(AddGauge(registry_, "rondo_staging_bytes", "Size of the staging memory for appends."),
-      config.limits.staging_bytes);
-  staging_used_bytes_ =
-      AddGauge(registry_, "rondo_staging_used_bytes", "Staging memory that appends hold.");
-  transfer_used_bytes_ =
-      AddGauge(registry_, "rondo_transfer_used_bytes", "Memory that exports and imports hold.");
-
-  Set(AddGauge(registry_, "rondo_build_info", "Always 1.",
-               {{"version", RONDO_VERSION}, {"device", device}}),
-      1);
+  unsaved_sessions_ =
+      AddGauge(registry_, "rondo_unsaved_sessions", "Sessions that a crash would set back.");
+  lost_sessions_ = AddGauge(registry_, "rondo_lost_sessions", "Sessions whose files are unusable.");
 }
 
 void Metrics::RecordBatch(const BatchJob& batch) {
   int64_t tokens = 0;
-  for (const TokenRun& run : batch.runs) tokens += run.num_tokens;
-  const PhaseSeries& series = SeriesOf(batch.model, batch.runs.front().phase);
+  Phase phase = Phase::kDecode;
+  for (const TokenRun& run : batch.runs) {
+    tokens += run.num_tokens;
+    if (run.phase == Phase::kPrefill) phase = run.phase;
+  }
+  const PhaseSeries& series = SeriesOf(batch.model, phase);
   series.batch_sessions->Observe(static_cast<double>(batch.runs.size()));
   series.batch_tokens->Observe(static_cast<double>(tokens));
 }
@@ -127,6 +174,25 @@ void Metrics::RecordCommit(const Append& append, const AppendTimes& times, absl:
   series.tokens->Increment(static_cast<double>(append.tokens));
 }
 
+void Metrics::RecordGenerated(int model, const GeneratedTokens& generated) {
+  if (!generated.latency) return;  // Another report of this token counts.
+  const ModelSeries& series = models_[model];
+  (generated.first ? series.first_token : series.between_tokens)
+      ->Observe(absl::ToDoubleSeconds(*generated.latency));
+  SeriesOf(model, Phase::kDecode).tokens->Increment();
+}
+
+void Metrics::RecordStateEvent(const StateEvent& event) {
+  if (!event.status.ok()) return state_failures_[static_cast<int>(event.kind)]->Increment();
+  if (event.kind == StateEvent::Kind::kRemove) return;
+  const CopySeries& series =
+      event.kind == StateEvent::Kind::kSave
+          ? saves_
+          : tiers_[static_cast<int>(event.from)].moves_to[static_cast<int>(event.to)];
+  series.duration->Observe(absl::ToDoubleSeconds(event.duration));
+  series.bytes->Increment(static_cast<double>(event.bytes));
+}
+
 std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
   const std::lock_guard lock(collect_mutex_);
   const Census census = engine.TakeCensus();
@@ -135,7 +201,14 @@ std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
   }
   expired_sessions_->Increment(static_cast<double>(census.expired_sessions) -
                                expired_sessions_->Value());
-  Set(pool_used_bytes_, census.session_bytes);
+  for (int tier = 0; tier < kNumTiers; ++tier) {
+    Set(tiers_[tier].sessions, census.tiers[tier].sessions);
+    Set(tiers_[tier].used_bytes, census.tiers[tier].bytes);
+  }
+  Set(unsaved_sessions_, census.unsaved_sessions);
+  Set(lost_sessions_, census.lost_sessions);
+  Set(generations_, census.generations);
+  Set(device_used_bytes_, engine.backend().DeviceBytesInUse().value_or(0));
   Set(pool_spare_bytes_, census.spare_bytes);
   Set(queued_appends_, census.queued_appends);
   Set(reply_cache_used_bytes_, census.reply_cache_bytes);

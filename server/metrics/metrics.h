@@ -14,6 +14,8 @@
 #include "prometheus/registry.h"
 #include "server/backend/backend.h"
 #include "server/config/config.h"
+#include "server/core/census.h"
+#include "server/core/generate.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
 #include "server/engine/engine.h"
@@ -29,6 +31,8 @@ class Metrics {
 
   void RecordBatch(const BatchJob& batch);
   void RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total);
+  void RecordGenerated(int model, const GeneratedTokens& generated);
+  void RecordStateEvent(const StateEvent& event);
   void RecordReplay() { replays_->Increment(); }
   void RecordRefusal(Reason reason) { refusals_[static_cast<int>(reason)]->Increment(); }
 
@@ -52,7 +56,24 @@ class Metrics {
     prometheus::Gauge* sessions;
     prometheus::Counter* draft_tokens;
     prometheus::Counter* rewound_tokens;
+    prometheus::Histogram* first_token = nullptr;  // Only of a language model, as is the next.
+    prometheus::Histogram* between_tokens = nullptr;
   };
+
+  // Of one kind of move, or of saves.
+  struct CopySeries {
+    prometheus::Histogram* duration = nullptr;
+    prometheus::Counter* bytes = nullptr;
+  };
+
+  struct TierSeries {
+    prometheus::Gauge* sessions;
+    prometheus::Gauge* used_bytes;
+    std::array<CopySeries, kNumTiers> moves_to;
+  };
+
+  void AddModel(const Model& model, int64_t session_capacity);
+  void AddTiers(const Config& config);
 
   PhaseSeries& SeriesOf(int model, Phase phase) {
     return models_[model].phases[static_cast<int>(phase)];
@@ -62,10 +83,16 @@ class Metrics {
   std::vector<ModelSeries> models_;
   std::array<prometheus::Counter*, kNumReasons> refusals_;
   prometheus::Counter* replays_;
+  std::array<TierSeries, kNumTiers> tiers_;
+  CopySeries saves_;
+  std::vector<prometheus::Counter*> state_failures_;  // By StateEvent::Kind.
 
   std::mutex collect_mutex_;  // One scrape at a time sets these.
   prometheus::Counter* expired_sessions_;
-  prometheus::Gauge* pool_used_bytes_;
+  prometheus::Gauge* unsaved_sessions_;
+  prometheus::Gauge* lost_sessions_;
+  prometheus::Gauge* generations_;
+  prometheus::Gauge* device_used_bytes_;
   prometheus::Gauge* pool_spare_bytes_;
   prometheus::Gauge* queued_appends_;
   prometheus::Gauge* reply_cache_used_bytes_;

@@ -1,15 +1,21 @@
+find_package(OpenSSL REQUIRED)
+
 add_library(
   rondo_rpc STATIC
+  access.cc
   append_codec.cc
   append_exchange.cc
   append_reactors.cc
-  reply_pool.cc
+  generate_reactor.cc
   rewind_reactor.cc
   rpc_server.cc
+  session_calls.cc
+  task_pool.cc
   transfer_reactors.cc
   validation.cc
   wire.cc)
 target_link_libraries(
   rondo_rpc
   PUBLIC rondo_config rondo_engine rondo_metrics
-  PRIVATE rondo_kernels_cpu rondo_proto rondo_server_proto gRPC::grpc++_reflection spdlog::spdlog)
+  PRIVATE rondo_kernels_cpu rondo_proto rondo_server_proto rondo_store OpenSSL::Crypto
+          gRPC::grpc++_reflection spdlog::spdlog)

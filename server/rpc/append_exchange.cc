@@ -1,6 +1,7 @@
 #include "server/rpc/append_exchange.h"
 
 #include <span>
+#include <string>
 #include <utility>
 
 #include "google/protobuf/arena.h"
@@ -13,11 +14,9 @@
 
 namespace rondo {
 
-AppendExchange::AppendExchange(Environment& environment,
-                               std::chrono::system_clock::time_point call_deadline)
-    : environment_(environment), arrival_(MonotonicNow()) {
-  // No deadline is a time point centuries away, which needs no special case.
-  deadline = arrival_ + absl::FromChrono(call_deadline - std::chrono::system_clock::now());
+AppendExchange::AppendExchange(const Call& call)
+    : environment_(call.environment), identity_(call.identity), arrival_(MonotonicNow()) {
+  deadline = call.Deadline();
 }
 
 AppendExchange::~AppendExchange() { environment_.unsent_bytes -= unsent_bytes_; }
@@ -32,12 +31,11 @@ std::optional<Refusal> AppendExchange::Prepare(grpc::ByteBuffer& bytes) {
   appends.reserve(request.appends_size());
   for (const v1::SessionAppend& entry : request.appends()) {
     Append& append = appends.emplace_back();
-    append.refusal = ReadAppend(environment_.config, entry, append);
+    append.refusal = ReadAppend(environment_.config, identity_, entry, append);
     if (append.refusal) continue;
-    const Model& model = ModelOf(append);
-    reply_bytes += append.tokens * model.output_bytes;
-    input_bytes_ += append.tokens * model.input_bytes;
-    output_bytes_ += RoundUp(append.tokens * model.output_bytes, kStagingAlignment);
+    reply_bytes += OutputBytesOf(append);
+    input_bytes_ += RoundUp(append.tokens * ModelOf(append).input_bytes, kStagingAlignment);
+    output_bytes_ += RoundUp(OutputBytesOf(append), kStagingAlignment);
   }
   if (reply_bytes > limits.max_message_bytes) {
     return Refuse(Reason::kTooLarge, "the message asks for ", reply_bytes,
@@ -69,14 +67,13 @@ void AppendExchange::Stage(const v1::AppendRequest& request) {
     Append& append = appends[index];
     if (append.refusal) continue;
     if (lease == nullptr) {
-      append.refusal = Refuse(Reason::kOverloaded, "the appends in progress fill staging_bytes (",
-                              environment_.config.limits.staging_bytes, ")");
+      append.refusal = StagingFull(environment_.config.limits);
       continue;
     }
     const Model& model = ModelOf(append);
     std::byte* const input = lease.get() + input_offset;
-    const std::span output(lease.get() + output_offset, append.tokens * model.output_bytes);
-    input_offset += append.tokens * model.input_bytes;
+    const std::span output(lease.get() + output_offset, OutputBytesOf(append));
+    input_offset += RoundUp(append.tokens * model.input_bytes, kStagingAlignment);
     output_offset += RoundUp(std::ssize(output), kStagingAlignment);
 
     append.refusal = PackInputs(model, request.appends(index), append.tokens, input);
@@ -127,13 +124,11 @@ void AppendExchange::WriteResult(const Append& append, const AppendOutcome& outc
     return;
   }
 
-  const Model& model = ModelOf(append);
-  v1::Tensor& output = *result.add_outputs();
-  output.set_name("output");
-  output.set_dtype(ToWire(model.op.spec.dtype));
-  output.add_shape(append.tokens);
-  output.mutable_shape()->Add(model.output_shape.begin(), model.output_shape.end());
-  output.set_data(outcome.payload->ReadOutput());
+  // Also without a readout, since reading is what frees the staging memory.
+  const std::string& data = outcome.payload->ReadOutput();
+  if (append.readout != Readout::kNone) {
+    WriteOutput(ModelOf(append), append.readout, data, *result.add_outputs());
+  }
   result.set_replayed(outcome.replayed);
 
   if (outcome.replayed) metrics.RecordReplay();

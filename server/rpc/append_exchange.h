@@ -1,9 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/time/time.h"
@@ -11,7 +11,7 @@
 #include "rondo/v1/rondo.pb.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
-#include "server/rpc/environment.h"
+#include "server/rpc/call.h"
 
 namespace rondo {
 
@@ -21,8 +21,7 @@ namespace rondo {
 class AppendExchange final : public AppendCall,
                              public std::enable_shared_from_this<AppendExchange> {
  public:
-  // `call_deadline` is gRPC's.
-  AppendExchange(Environment& environment, std::chrono::system_clock::time_point call_deadline);
+  explicit AppendExchange(const Call& call);
   ~AppendExchange() override;
 
   // Consumes the request. A refusal here is of the message as a whole, and
@@ -53,7 +52,12 @@ class AppendExchange final : public AppendCall,
     return environment_.config.models[append.session.model];
   }
 
+  int64_t OutputBytesOf(const Append& append) const {
+    return OutputSizeOf(ModelOf(append).program, append.readout).For(append.tokens);
+  }
+
   Environment& environment_;
+  const std::string identity_;
   const absl::Time arrival_;
   int64_t input_bytes_ = 0;  // As they lie in staging memory, as do output_bytes_.
   int64_t output_bytes_ = 0;

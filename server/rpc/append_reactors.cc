@@ -6,19 +6,18 @@
 #include <utility>
 
 #include "server/rpc/append_exchange.h"
-#include "server/rpc/call_status.h"
 
 namespace rondo {
 namespace {
 
 class UnaryAppend final : public grpc::ServerUnaryReactor {
  public:
-  UnaryAppend(Environment& environment, grpc::CallbackServerContext& context,
+  UnaryAppend(const Call& call,
               grpc::ByteBuffer request, grpc::ByteBuffer& response)
-      : exchange_(std::make_shared<AppendExchange>(environment, context.deadline())) {
+      : exchange_(std::make_shared<AppendExchange>(call)) {
     if (const std::optional<Refusal> refusal = exchange_->Prepare(request)) {
       exchange_.reset();
-      Finish(Conclude(context, environment.metrics, refusal));
+      Finish(call.Conclude({.refusal = refusal}));
       return;
     }
     exchange_->Submit([this, &response] {
@@ -39,18 +38,16 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartAppend(Environment& environment,
-                                      grpc::CallbackServerContext& context,
-                                      const grpc::ByteBuffer& request, grpc::ByteBuffer& response) {
-  return new UnaryAppend(environment, context, request, response);
+grpc::ServerUnaryReactor* StartAppend(const Call& call,                                       const grpc::ByteBuffer& request, grpc::ByteBuffer& response) {
+  return new UnaryAppend(call, request, response);
 }
 
 // Events come from gRPC's threads and from the reply pool. Each one updates the state and calls
 // Advance, under the mutex; gRPC never runs a reaction from inside the call that starts it.
 class AppendStreams::Stream final : public Reactor {
  public:
-  Stream(AppendStreams& streams, Environment& environment, grpc::CallbackServerContext& context)
-      : streams_(streams), environment_(environment), context_(context) {
+  Stream(AppendStreams& streams, Call call)
+      : streams_(streams), call_(std::move(call)) {
     StartRead(&request_);
   }
 
@@ -72,7 +69,7 @@ class AppendStreams::Stream final : public Reactor {
 
   void OnReadDone(bool ok) override {
     if (!ok) return End(std::nullopt);
-    auto exchange = std::make_shared<AppendExchange>(environment_, context_.deadline());
+    auto exchange = std::make_shared<AppendExchange>(call_);
     if (std::optional<Refusal> refusal = exchange->Prepare(request_)) {
       return End(std::move(refusal));
     }
@@ -129,7 +126,7 @@ class AppendStreams::Stream final : public Reactor {
   // A stream that reads no further lets HTTP/2 flow control slow its client down.
   bool BackedUp() const {
     return pending_.size() >= kMaxPendingMessages ||
-           pending_bytes_ >= environment_.config.limits.staging_bytes / 4;
+           pending_bytes_ >= call_.environment.config.limits.staging_bytes / 4;
   }
 
   // Starts whichever of a write, a read and the finish is now due.
@@ -147,13 +144,12 @@ class AppendStreams::Stream final : public Reactor {
       StartRead(&request_);
     }
     if (ending_ && pending_.empty() && !std::exchange(finished_, true)) {
-      Finish(Conclude(context_, environment_.metrics, refusal_));
+      Finish(call_.Conclude({.refusal = refusal_}));
     }
   }
 
   AppendStreams& streams_;
-  Environment& environment_;
-  grpc::CallbackServerContext& context_;
+  const Call call_;
   grpc::ByteBuffer request_;  // Belongs to the one read in progress.
 
   std::mutex mutex_;
@@ -167,9 +163,8 @@ class AppendStreams::Stream final : public Reactor {
   std::optional<Refusal> refusal_;
 };
 
-AppendStreams::Reactor* AppendStreams::Start(Environment& environment,
-                                             grpc::CallbackServerContext& context) {
-  auto* stream = new Stream(*this, environment, context);
+AppendStreams::Reactor* AppendStreams::Start(Call call) {
+  auto* stream = new Stream(*this, std::move(call));
   const std::lock_guard lock(mutex_);
   open_.insert(stream);
   return stream;

@@ -5,16 +5,13 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_set.h"
-#include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/server_callback.h"
-#include "server/rpc/environment.h"
+#include "server/rpc/call.h"
 
 namespace rondo {
 
-grpc::ServerUnaryReactor* StartAppend(Environment& environment,
-                                      grpc::CallbackServerContext& context,
-                                      const grpc::ByteBuffer& request, grpc::ByteBuffer& response);
+grpc::ServerUnaryReactor* StartAppend(const Call& call,                                       const grpc::ByteBuffer& request, grpc::ByteBuffer& response);
 
 // Starts append streams and knows which are open, since an idle one would otherwise hold up a
 // stopping server. Thread-safe; it must outlive its streams.
@@ -22,7 +19,7 @@ class AppendStreams {
  public:
   using Reactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  Reactor* Start(Environment& environment, grpc::CallbackServerContext& context);
+  Reactor* Start(Call call);
 
   // Each open stream writes the responses that it owes, and ends with REASON_SHUTTING_DOWN.
   void EndAll();

@@ -6,7 +6,7 @@
 #include "server/config/config.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/rpc/reply_pool.h"
+#include "server/rpc/task_pool.h"
 
 namespace rondo {
 
@@ -17,7 +17,8 @@ struct Environment {
   Metrics& metrics;
   // The outputs of the messages in progress, from admission until they have been written.
   std::atomic<int64_t> unsent_bytes = 0;
-  ReplyPool replies;
+  TaskPool replies;  // Builds and sends them.
+  TaskPool snapshots;  // Checks whole states, which no reply should have to wait for.
 };
 
 }  // namespace rondo

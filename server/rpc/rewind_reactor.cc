@@ -1,13 +1,11 @@
 #include "server/rpc/rewind_reactor.h"
 
-#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
 #include <utility>
 
 #include "server/engine/clock.h"
-#include "server/rpc/call_status.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 
@@ -17,50 +15,49 @@ namespace {
 // Shared between gRPC, for which it holds itself until OnDone, and the engine.
 class RewindCall final : public grpc::ServerUnaryReactor, public AppendCall {
  public:
-  RewindCall(Environment& environment, grpc::CallbackServerContext& context,
+  RewindCall(Call call,
              v1::RewindResponse& response)
-      : environment_(environment), context_(context), response_(response) {
-    deadline = arrival_ + absl::FromChrono(context.deadline() - std::chrono::system_clock::now());
+      : call_(std::move(call)), response_(response) {
+    deadline = call_.Deadline();
   }
 
   void Start(std::shared_ptr<RewindCall> self, const v1::RewindRequest& request) {
     self_ = std::move(self);
     Append& append = appends.emplace_back();
-    append.refusal = ReadRewind(environment_.config, request, append);
+    append.refusal = ReadRewind(call_.environment.config, call_.identity, request, append);
     if (!append.refusal) {
       append.payload = std::make_shared<Payload>(nullptr, nullptr, std::span<std::byte>());
     }
-    environment_.engine.Post(
-        [call = self_](Scheduler& scheduler, absl::Time now) { scheduler.Submit(call, now); });
+    call_.environment.engine.Post(
+        [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Submit(self, now); });
   }
 
  private:
   void OnAnswered() override {
-    environment_.replies.Post([call = self_] { call->Respond(); });
+    call_.environment.replies.Post([self = self_] { self->Respond(); });
   }
 
   void Respond() {
     const Append& append = appends.front();
     const AppendOutcome& outcome = outcomes.front();
-    Metrics& metrics = environment_.metrics;
+    Metrics& metrics = call_.environment.metrics;
     if (outcome.replayed) metrics.RecordReplay();
     if (outcome.times) metrics.RecordCommit(append, *outcome.times, MonotonicNow() - arrival_);
     if (!outcome.answer.refusal) {
       *response_.mutable_session() =
-          DescribeSession(environment_.config, append.session, outcome.answer);
+          DescribeSession(call_.environment.config, append.session, outcome.answer);
     }
-    Finish(Conclude(context_, metrics, outcome.answer.refusal));
+    Finish(call_.Conclude(outcome.answer));
   }
 
   void OnCancel() override {
-    environment_.engine.Post(
-        [call = self_](Scheduler& scheduler, absl::Time now) { scheduler.Cancel(*call, now); });
+    call_.environment.engine.Post(
+        [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Cancel(*self, now); });
   }
 
   void OnDone() override { self_.reset(); }
 
-  Environment& environment_;
-  grpc::CallbackServerContext& context_;
+  const Call call_;
   v1::RewindResponse& response_;
   const absl::Time arrival_ = MonotonicNow();
   std::shared_ptr<RewindCall> self_;
@@ -68,13 +65,11 @@ class RewindCall final : public grpc::ServerUnaryReactor, public AppendCall {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartRewind(Environment& environment,
-                                      grpc::CallbackServerContext& context,
-                                      const v1::RewindRequest& request,
+grpc::ServerUnaryReactor* StartRewind(Call call,                                       const v1::RewindRequest& request,
                                       v1::RewindResponse& response) {
-  const auto call = std::make_shared<RewindCall>(environment, context, response);
-  call->Start(call, request);
-  return call.get();
+  const auto rewind = std::make_shared<RewindCall>(std::move(call), response);
+  rewind->Start(rewind, request);
+  return rewind.get();
 }
 
 }  // namespace rondo

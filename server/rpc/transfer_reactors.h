@@ -2,19 +2,16 @@
 // reactor has one step in progress at a time, so it needs no lock, and deletes itself at the end.
 #pragma once
 
-#include "grpcpp/server_context.h"
 #include "grpcpp/support/server_callback.h"
 #include "rondo/v1/rondo.pb.h"
-#include "server/rpc/environment.h"
+#include "server/rpc/call.h"
 
 namespace rondo {
 
 grpc::ServerWriteReactor<v1::ExportSessionResponse>* StartExport(
-    Environment& environment, grpc::CallbackServerContext& context,
-    const v1::ExportSessionRequest& request);
+    Call call, const v1::ExportSessionRequest& request);
 
-grpc::ServerReadReactor<v1::ImportSessionRequest>* StartImport(Environment& environment,
-                                                               grpc::CallbackServerContext& context,
+grpc::ServerReadReactor<v1::ImportSessionRequest>* StartImport(Call call,
                                                                v1::ImportSessionResponse& response);
 
 }  // namespace rondo

@@ -1,15 +1,17 @@
 // All that can be checked of a request without knowing its session. Each function returns the first
-// problem that it finds.
+// problem that it finds. `owner` is the caller's identity.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "rondo/v1/rondo.pb.h"
 #include "server/config/config.h"
+#include "server/core/generate.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
 
@@ -17,16 +19,18 @@ namespace rondo {
 
 std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes);
 
+Refusal StagingFull(const Limits& limits);
+
 // Leaves `key` alone if there is a problem.
-std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view model,
+std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view owner, std::string_view model,
                                       std::string_view session, SessionKey& key);
 
 // Fills in all but the payload, and checks all but the tensors' values.
-std::optional<Refusal> ReadAppend(const Config& config, const v1::SessionAppend& request,
+std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner, const v1::SessionAppend& request,
                                   Append& append);
 
 // Fills in all but the payload of the append that a rewind amounts to.
-std::optional<Refusal> ReadRewind(const Config& config, const v1::RewindRequest& request,
+std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner, const v1::RewindRequest& request,
                                   Append& append);
 
 // Checks the values of an append that ReadAppend accepted, while it copies them into `tokens`
@@ -34,11 +38,24 @@ std::optional<Refusal> ReadRewind(const Config& config, const v1::RewindRequest&
 std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,
                                   int64_t tokens, std::byte* records);
 
-// Fills in all but the state.
-std::optional<Refusal> ReadImportHeader(const Config& config,
+// Fills in all but the prompt's payload and the deadline, and checks the prompt's ids.
+std::optional<Refusal> ReadGenerate(const Config& config, std::string_view owner,
+                                    const v1::GenerateRequest& request, GenerateCall& call);
+
+std::optional<Refusal> ReadFork(const Config& config, std::string_view owner,
+                                const v1::ForkSessionRequest& request, Fork& fork);
+
+std::optional<Refusal> ReadListing(const Config& config, std::string_view owner,
+                                   const v1::ListSessionsRequest& request, Listing& listing);
+
+// What ReadListing takes to mean the page after this session.
+std::string PageTokenAfter(const Config& config, const SessionKey& last);
+
+// Fills in all but the state and the position.
+std::optional<Refusal> ReadImportHeader(const Config& config, std::string_view owner,
                                         const v1::ImportSessionRequest::Header& header,
                                         Import& request);
 
-std::optional<Refusal> CheckStateValues(std::span<const std::byte> state);
+std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std::byte> state);
 
 }  // namespace rondo

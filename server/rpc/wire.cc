@@ -1,6 +1,7 @@
 #include "server/rpc/wire.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <string_view>
 
@@ -9,28 +10,51 @@
 namespace rondo {
 namespace {
 
-v1::TensorInfo DescribeTensor(std::string_view name, DType dtype, const Shape& shape) {
+v1::TensorInfo DescribeTensor(std::string_view name, v1::DataType dtype, const Shape& shape) {
   v1::TensorInfo info;
   info.set_name(name);
-  info.set_dtype(ToWire(dtype));
+  info.set_dtype(dtype);
   info.mutable_shape()->Assign(shape.begin(), shape.end());
   return info;
 }
 
-v1::ModelInfo DescribeModel(const Model& model) {
-  const OperatorSpec& spec = model.op.spec;
+// One row of it.
+v1::TensorInfo DescribeOutput(const Model& model, Readout readout) {
+  if (readout == Readout::kLastLogits) {
+    return DescribeTensor("logits", v1::DATA_TYPE_FP32, {model.vocabulary_size});
+  }
+  if (readout == Readout::kLogProbabilities) {
+    return DescribeTensor("log_probabilities", v1::DATA_TYPE_FP32, {});
+  }
+  return DescribeTensor(model.kind == ModelKind::kLanguageModel ? "hidden" : "output",
+                        ToWire(model.dtype), model.output_shape);
+}
+
+v1::ModelInfo DescribeModel(const Model& model, const Limits& limits) {
   v1::ModelInfo info;
   info.set_name(model.name);
-  info.set_kind("operator");
-  info.set_family(NameOf(spec.family));
+  info.set_kind(NameOf(model.kind));
+  info.set_family(NameOf(model.family));
+  info.set_fingerprint(model.fingerprint);
+  const Network* network = NetworkOf(model.program);
+  info.set_same_bits(network == nullptr || network->same_bits);
   for (const InputTensor& input : model.inputs) {
     v1::TensorInfo& tensor = *info.add_inputs();
-    tensor = DescribeTensor(input.name, spec.dtype, input.shape);
+    tensor = DescribeTensor(input.name, InputTypeOf(model), input.shape);
     if (input.min > std::numeric_limits<float>::lowest()) tensor.set_min(input.min);
     if (input.max < std::numeric_limits<float>::max()) tensor.set_max(input.max);
   }
-  *info.add_outputs() = DescribeTensor("output", spec.dtype, model.output_shape);
-  *info.add_state() = DescribeTensor("state", DType::kFp32, StateShape(spec));
+  if (model.kind == ModelKind::kLanguageModel) {
+    *info.add_outputs() = DescribeOutput(model, Readout::kLastLogits);
+    *info.add_outputs() = DescribeOutput(model, Readout::kLogProbabilities);
+    info.set_vocabulary_size(model.vocabulary_size);
+    info.mutable_stop_token_ids()->Assign(model.stop_ids.begin(), model.stop_ids.end());
+    info.set_max_generate_tokens(limits.max_generate_tokens);
+  }
+  *info.add_outputs() = DescribeOutput(model, Readout::kOutput);
+  for (const auto& [name, shape] : StateTensors(model.program)) {
+    *info.add_state() = DescribeTensor(name, v1::DATA_TYPE_FP32, shape);
+  }
   return info;
 }
 
@@ -43,8 +67,14 @@ v1::DataType ToWire(DType dtype) {
 
 v1::Reason ToWire(Reason reason) {
   // The two lists are in the same order, but the wire's starts with REASON_UNSPECIFIED.
-  static_assert(v1::Reason_MAX >= kNumReasons);
+  static_assert(v1::Reason_MAX == kNumReasons);
   return static_cast<v1::Reason>(static_cast<int>(reason) + 1);
+}
+
+v1::FinishReason ToWire(FinishReason finish) {
+  constexpr v1::FinishReason kReasons[] = {v1::FINISH_REASON_UNSPECIFIED, v1::FINISH_REASON_STOP,
+                                           v1::FINISH_REASON_LENGTH};
+  return kReasons[static_cast<int>(finish)];
 }
 
 grpc::StatusCode CodeOf(Reason reason) {
@@ -53,6 +83,9 @@ grpc::StatusCode CodeOf(Reason reason) {
     case Reason::kBadTensor:
     case Reason::kBadValue:
     case Reason::kTooLarge:
+    case Reason::kBadSnapshot:
+    case Reason::kForeignSnapshot:
+    case Reason::kNewerSnapshot:
       return grpc::StatusCode::INVALID_ARGUMENT;
     case Reason::kUnknownModel:
     case Reason::kUnknownSession:
@@ -65,11 +98,15 @@ grpc::StatusCode CodeOf(Reason reason) {
     case Reason::kWrongPosition:
     case Reason::kWrongEpoch:
     case Reason::kBeyondDraft:
+    case Reason::kGenerating:
+    case Reason::kRolledBack:
+    case Reason::kNoStateDir:
       return grpc::StatusCode::FAILED_PRECONDITION;
     case Reason::kEarlierAppendFailed:
       return grpc::StatusCode::ABORTED;
     case Reason::kPoolFull:
     case Reason::kOverloaded:
+    case Reason::kQuotaExceeded:
       return grpc::StatusCode::RESOURCE_EXHAUSTED;
     case Reason::kCancelled:
       return grpc::StatusCode::CANCELLED;
@@ -77,10 +114,35 @@ grpc::StatusCode CodeOf(Reason reason) {
       return grpc::StatusCode::DEADLINE_EXCEEDED;
     case Reason::kShuttingDown:
       return grpc::StatusCode::UNAVAILABLE;
-    default:
+    case Reason::kSessionLost:
+      return grpc::StatusCode::DATA_LOSS;
+    case Reason::kUnauthenticated:
+      return grpc::StatusCode::UNAUTHENTICATED;
+    case Reason::kDeviceFailed:
+    case Reason::kDiskFailed:
       break;
   }
   return grpc::StatusCode::INTERNAL;
+}
+
+Readout FromWire(v1::Readout readout) {
+  constexpr Readout kReadouts[] = {Readout::kNone, Readout::kLastLogits, Readout::kLogProbabilities,
+                                   Readout::kOutput};
+  static_assert(std::size(kReadouts) == v1::Readout_ARRAYSIZE);
+  return kReadouts[readout];
+}
+
+v1::DataType InputTypeOf(const Model& model) {
+  return model.kind == ModelKind::kLanguageModel ? v1::DATA_TYPE_INT32 : ToWire(model.dtype);
+}
+
+void WriteOutput(const Model& model, Readout readout, const std::string& data, v1::Tensor& tensor) {
+  const v1::TensorInfo row = DescribeOutput(model, readout);
+  tensor.set_name(row.name());
+  tensor.set_dtype(row.dtype());
+  tensor.add_shape(std::ssize(data) / OutputSizeOf(model.program, readout).For(1));
+  tensor.mutable_shape()->MergeFrom(row.shape());
+  tensor.set_data(data);
 }
 
 v1::Session DescribeSession(const Config& config, const SessionKey& key, const Answer& answer) {
@@ -91,7 +153,25 @@ v1::Session DescribeSession(const Config& config, const SessionKey& key, const A
   session.set_position(static_cast<uint64_t>(answer.position));
   session.set_queued_tokens(answer.queued_tokens);
   session.set_rewindable_tokens(answer.rewindable_tokens);
+  constexpr v1::Tier kTiers[kNumTiers] = {v1::TIER_DEVICE, v1::TIER_HOST, v1::TIER_DISK};
+  session.set_tier(kTiers[static_cast<int>(answer.tier)]);
+  if (answer.saved_position) session.set_saved_position(static_cast<uint64_t>(*answer.saved_position));
+  session.set_kept(answer.kept);
+  session.set_generating(answer.generating);
+  session.set_rolled_back(answer.rolled_back);
   return session;
+}
+
+v1::Generation DescribeGeneration(const Generation& generation) {
+  v1::Generation message;
+  message.set_request_id(generation.request_id);
+  message.set_start_position(static_cast<uint64_t>(generation.start));
+  for (const SampledToken& token : generation.tokens) {
+    message.add_token_ids(token.id);
+    message.add_log_probabilities(token.log_probability);
+  }
+  message.set_finish_reason(ToWire(generation.finish));
+  return message;
 }
 
 v1::ListModelsResponse DescribeServer(const Config& config, const Capacity& capacity,
@@ -99,15 +179,16 @@ v1::ListModelsResponse DescribeServer(const Config& config, const Capacity& capa
   v1::ListModelsResponse response;
   for (size_t index = 0; index < config.models.size(); ++index) {
     v1::ModelInfo& info = *response.add_models();
-    info = DescribeModel(config.models[index]);
+    info = DescribeModel(config.models[index], config.limits);
     info.set_max_append_tokens(capacity.append_tokens[index]);
-    if (config.models[index].op.spec.drafts) {
+    if (HasDrafts(config.models[index].program)) {
       info.set_max_draft_tokens(std::min<int64_t>(kMaxDecodeTokens, capacity.append_tokens[index]));
     }
     info.set_session_capacity(capacity.sessions[index]);
   }
   response.set_version(RONDO_VERSION);
   response.set_device(device);
+  response.set_durable(config.platform.state_dir);
   response.set_max_message_bytes(config.limits.max_message_bytes);
   response.set_max_appends_per_message(config.limits.max_appends_per_message);
   return response;

@@ -5,9 +5,11 @@
 
 #include "grpcpp/support/status.h"
 #include "kernels/dtype.h"
+#include "kernels/readout.h"
 #include "rondo/v1/rondo.pb.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
+#include "server/core/generate.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
 
@@ -15,9 +17,19 @@ namespace rondo {
 
 v1::DataType ToWire(DType dtype);
 v1::Reason ToWire(Reason reason);
+v1::FinishReason ToWire(FinishReason finish);
 grpc::StatusCode CodeOf(Reason reason);
 
+// Of a language model. Requires a valid value.
+Readout FromWire(v1::Readout readout);
+
+v1::DataType InputTypeOf(const Model& model);
+
+// `data` is an append's output for any readout but kNone.
+void WriteOutput(const Model& model, Readout readout, const std::string& data, v1::Tensor& tensor);
+
 v1::Session DescribeSession(const Config& config, const SessionKey& key, const Answer& answer);
+v1::Generation DescribeGeneration(const Generation& generation);
 
 // All of the answer to ListModels that never changes.
 v1::ListModelsResponse DescribeServer(const Config& config, const Capacity& capacity,

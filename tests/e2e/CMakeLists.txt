@@ -2,8 +2,9 @@ add_subdirectory(harness)
 
 rondo_test(
   e2e_test
-  SOURCES command_test.cc drafts_test.cc exactly_once_test.cc load_test.cc operations_test.cc
-          pitfalls_test.cc protocol_test.cc refusals_test.cc vectors_test.cc
+  SOURCES access_test.cc command_test.cc drafts_test.cc exactly_once_test.cc language_test.cc
+          load_test.cc operations_test.cc pitfalls_test.cc protocol_test.cc refusals_test.cc
+          sessions_test.cc vectors_test.cc
   LIBRARIES rondo_e2e_harness rondo_proto
   LABELS gpu asan
   NEEDS rondo-server rondo)

@@ -71,7 +71,7 @@ class Twins {
   void Export() const {
     const client::Snapshot drafted = drafter_.Export().value();
     EXPECT_EQ(drafted.position, plain_.position());
-    EXPECT_TRUE(drafted.state.data == plain_.Export().value().state.data);
+    EXPECT_TRUE(drafted.bytes == plain_.Export().value().bytes);
   }
 
  private:

@@ -75,7 +75,7 @@ Outcome RunCaller(const client::Client& client, const client::ModelInfo& model, 
     receive_until(kSessionsPerCaller / per_message);
   }
   receive_until(0);
-  outcome.state = sessions[sampled].Export().value().state.data;
+  outcome.state = sessions[sampled].Export().value().bytes;
   return outcome;
 }
 
@@ -88,7 +88,7 @@ Outcome RunAlone(const TestServer& server, const std::string& model, const Token
         text.Slice(StartOf(session) + alone.session().position(), LengthOf(session, step)));
   }
   alone.CheckState();
-  outcome.state = alone.session().Export().value().state.data;
+  outcome.state = alone.session().Export().value().bytes;
   return outcome;
 }
 

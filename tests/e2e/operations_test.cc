@@ -71,6 +71,27 @@ TEST(Startup, PortInUseIsNamed) {
   }
 }
 
+TEST(Startup, AFailedStartDoesNotLookLikeACrash) {
+  const TemporaryFolder folder;
+  TestServer server(SmallConfig(), Device::kCpu, {{"--state-dir", folder / "state"}});
+  const RawSession session(server, "m");
+  server.Stop();
+  for (const std::string flag : {"--listen", "--metrics-listen", "--health-listen"}) {
+    ExpectStartupError({{"--config", WriteConfig(SmallConfig(), folder.path())},
+                        {"--state-dir", folder / "state"},
+                        {flag, SharedServer().address()}},
+                       SharedServer().address());
+  }
+  server.Restart();
+  EXPECT_THAT(session.Send(session.Append(0, 1)), IsOk());
+}
+
+TEST(Startup, BadCheckpointIsNamed) {
+  const TemporaryFolder folder;
+  ExpectStartupError({{"--checkpoint", folder / "absent"}}, "absent");
+  ExpectStartupError({{"--checkpoint", folder.path()}, {"--config", "x"}}, "excludes");
+}
+
 TEST(Startup, MissingGpuIsAnError) { ExpectStartupError({{"--device", "cuda:99"}}, "cuda:99"); }
 
 class Lifecycle : public DeviceTest {};
@@ -91,7 +112,7 @@ TEST_P(Lifecycle, ServerDescribesItself) {
   EXPECT_EQ(model.inputs[0].max, std::nullopt);
   EXPECT_EQ(model.inputs[3].max, 0);
   EXPECT_THAT(model.outputs, ElementsAre(tensor("output", {2, 16})));
-  EXPECT_THAT(model.state, tensor("state", {2, 16, 32}));
+  EXPECT_THAT(model.state, ElementsAre(tensor("state", {2, 16, 32})));
 }
 
 TEST_P(Lifecycle, SigtermAnswersTheWorkInFlight) {
@@ -144,7 +165,7 @@ TEST(Metrics, CountWhatHappened) {
   expect("rondo_refusals_total", {}, 1);
   expect("rondo_sessions", {R"(model="m")"}, 1);
   expect("rondo_queued_appends", {}, 0);
-  expect("rondo_state_pool_bytes", {}, 64 << 20);
+  expect("rondo_tier_bytes", {}, 64 << 20);
   expect("rondo_build_info", {}, 1);
   for (const std::string stage : {"queue", "copy", "kernel", "total"}) {
     expect("rondo_append_duration_seconds_count", {R"(phase="prefill")", "stage=\"" + stage}, 1);
@@ -153,10 +174,10 @@ TEST(Metrics, CountWhatHappened) {
   EXPECT_THAT(server.Scrape(), AllOf(HasSubstr(R"(le="1e-05")"), HasSubstr(R"(le="10")"),
                                      Not(HasSubstr(session.id()))));
 
-  const double used = server.Metric("rondo_state_pool_used_bytes");
+  const double used = server.Metric("rondo_tier_used_bytes");
   ASSERT_THAT(session.Close(), IsOk());
   expect("rondo_sessions", {}, 0);
-  expect("rondo_state_pool_used_bytes", {}, used - SlotBytes(server.op("m").spec));
+  expect("rondo_tier_used_bytes", {}, used - SlotBytes(server.op("m").spec));
 }
 
 TEST(Logs, JsonFormatGivesOneObjectALine) {

@@ -237,7 +237,7 @@ TEST_P(Pitfalls, ResultsDoNotDependOnTheBatch) {
       got += results[kWatched].outputs.front().data;
     }
     EXPECT_TRUE(got == expected) << model;
-    EXPECT_TRUE(crowd[kWatched].Export()->state.data == alone.session().Export()->state.data);
+    EXPECT_TRUE(crowd[kWatched].Export()->bytes == alone.session().Export()->bytes);
     for (const client::Session& session : crowd) EXPECT_THAT(session.Close(), IsOk());
   }
 }

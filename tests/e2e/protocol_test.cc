@@ -1,5 +1,8 @@
-// What other gRPC clients can send and ours never does: reflection, and malformed messages.
+// What other gRPC clients can do and ours never does: reflection, malformed messages, slow reading.
+#include <csignal>
+#include <cstdint>
 #include <future>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -8,7 +11,9 @@
 #include "google/protobuf/unknown_field_set.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
+#include "tests/e2e/harness/authority.h"
 #include "tests/e2e/harness/matchers.h"
+#include "tests/e2e/harness/raw_session.h"
 #include "tests/e2e/harness/shared_server.h"
 
 namespace rondo::test {
@@ -18,13 +23,34 @@ using client::Reason;
 using google::protobuf::Empty;
 using testing::HasSubstr;
 
+constexpr char kCheck[] = "/grpc.health.v1.Health/Check";
+constexpr char kServing[] = "\x08\x01";
+constexpr char kReflect[] = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+constexpr int kListServices = 7;
+
 class Protocol : public testing::Test {
  protected:
-  static std::shared_ptr<grpc::Channel> Connect() {
+  // Its small, fixed window lets a test fall behind the server by not reading.
+  void Connect(const std::string& address) {
     grpc::ChannelArguments arguments;
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    return grpc::CreateCustomChannel(SharedServer().address(), grpc::InsecureChannelCredentials(),
-                                     arguments);
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 1024);
+    channel_ = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+    stub_ = v1::RondoService::NewStub(channel_);
+  }
+
+  void SetUp() override { Connect(SharedServer().address()); }
+
+  static v1::GenerateRequest Opening(uint64_t max_tokens) {
+    v1::GenerateRequest request;
+    request.set_model("mamba2");
+    request.set_session(client::NewRequestId());
+    request.set_open(true);
+    request.set_request_id("g");
+    request.add_prompt(1);
+    request.set_max_tokens(max_tokens);
+    return request;
   }
 
   // Sends a message of one string field, and returns the bytes of the answer.
@@ -35,7 +61,7 @@ class Protocol : public testing::Test {
     Empty response;
     grpc::ClientContext context;
     std::promise<grpc::Status> done;
-    grpc::TemplatedGenericStub<Empty, Empty>(connection_.channel)
+    grpc::TemplatedGenericStub<Empty, Empty>(channel_)
         .UnaryCall(&context, method, {}, &request, &response,
                    [&](grpc::Status status) { done.set_value(std::move(status)); });
     absl::Status status = client::StatusOf(done.get_future().get(), context);
@@ -46,27 +72,24 @@ class Protocol : public testing::Test {
   absl::Status Import(const std::vector<v1::ImportSessionRequest>& parts) {
     grpc::ClientContext context;
     v1::ImportSessionResponse response;
-    const auto writer = connection_.stub.ImportSession(&context, &response);
+    const auto writer = stub_->ImportSession(&context, &response);
     for (const v1::ImportSessionRequest& part : parts) writer->Write(part);
     writer->WritesDone();
     return client::StatusOf(writer->Finish(), context);
   }
 
-  client::Connection connection_{Connect()};
+  std::shared_ptr<grpc::Channel> channel_;
+  std::unique_ptr<v1::RondoService::Stub> stub_;
 };
 
 TEST_F(Protocol, HealthKnowsTheServiceByName) {
-  constexpr char kCheck[] = "/grpc.health.v1.Health/Check";
-  constexpr char kServing[] = "\x08\x01";
   EXPECT_EQ(Call(kCheck, 1, "").value(), kServing);
   EXPECT_EQ(Call(kCheck, 1, "rondo.v1.RondoService").value(), kServing);
   EXPECT_TRUE(absl::IsNotFound(Call(kCheck, 1, "other.Service").status()));
 }
 
 TEST_F(Protocol, ReflectionDescribesBothServices) {
-  constexpr char kReflect[] = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
   constexpr int kFileContainingSymbol = 4;
-  constexpr int kListServices = 7;
   EXPECT_THAT(Call(kReflect, kListServices, "").value(), HasSubstr("rondo.v1.RondoService"));
   EXPECT_THAT(Call(kReflect, kFileContainingSymbol, "rondo.v1.RondoService").value(),
               HasSubstr("SessionAppend"));
@@ -96,7 +119,7 @@ TEST_F(Protocol, UnknownDataTypesAreRefused) {
     }
     grpc::ClientContext context;
     v1::AppendResponse response;
-    ASSERT_TRUE(connection_.stub.Append(&context, request, &response).ok());
+    ASSERT_TRUE(stub_->Append(&context, request, &response).ok());
     EXPECT_EQ(response.results().at(0).error().reason(), v1::REASON_BAD_TENSOR);
   }
 }
@@ -106,18 +129,96 @@ TEST_F(Protocol, ImportIsOneHeaderThenData) {
   header.mutable_header()->set_model("diagonal-fp32");
   header.mutable_header()->set_session("parts");
   header.mutable_header()->set_request_id("1");
-  header.mutable_header()->mutable_state()->add_shape(32);
-  v1::ImportSessionRequest half;
-  half.set_data(std::string(64, '\0'));
+  const std::string file = RawSession(SharedServer(), "diagonal-fp32").Export().second;
+  v1::ImportSessionRequest start;
+  v1::ImportSessionRequest rest;
+  start.set_data(file.substr(0, 5));
+  rest.set_data(file.substr(5));
 
   EXPECT_THAT(Import({}), IsRefused(Reason::kBadRequest, "header"));
-  EXPECT_THAT(Import({half, header, half}), IsRefused(Reason::kBadRequest, "header"));
-  EXPECT_THAT(Import({header, half, header, half}), IsRefused(Reason::kBadRequest, "header"));
-  EXPECT_THAT(Import({header, half}), IsRefused(Reason::kBadTensor));
+  EXPECT_THAT(Import({start, header, rest}), IsRefused(Reason::kBadRequest, "header"));
+  EXPECT_THAT(Import({header, start, header, rest}), IsRefused(Reason::kBadRequest, "header"));
+  EXPECT_THAT(Import({header, start}), IsRefused(Reason::kBadSnapshot));
   EXPECT_THAT(SharedServer().client().GetSession("diagonal-fp32", "parts"),
               IsRefused(Reason::kUnknownSession));
-  EXPECT_THAT(Import({header, half, half}), IsOk());
-  EXPECT_THAT(Import({header, half, half}), IsOk()) << "a retry";
+  EXPECT_THAT(Import({header, start, rest}), IsOk());
+  EXPECT_THAT(Import({header, start, rest}), IsOk()) << "a retry";
+}
+
+TEST_F(Protocol, PagesHaveTheSizeAskedForAndTokensAreChecked) {
+  const RawSession first(SharedServer(), "gdn-fp32");
+  const RawSession second(SharedServer(), "gdn-fp32");
+  v1::ListSessionsRequest request;
+  request.set_page_size(1);
+  v1::ListSessionsResponse page;
+  grpc::ClientContext context;
+  ASSERT_TRUE(stub_->ListSessions(&context, request, &page).ok());
+  EXPECT_EQ(page.sessions_size(), 1);
+
+  constexpr char kList[] = "/rondo.v1.RondoService/ListSessions";
+  constexpr int kPageToken = v1::ListSessionsRequest::kPageTokenFieldNumber;
+  EXPECT_THAT(Call(kList, kPageToken, page.next_page_token()), IsOk());
+  EXPECT_THAT(Call(kList, kPageToken, "\xff"), IsRefused(Reason::kBadRequest, "page_token"));
+}
+
+TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
+  TestServer server({.checkpoints = {{"mamba2", SmallCheckpoint()}},
+                     .limits = {{"max_unsent_tokens", 8}, {"shutdown_grace_seconds", 50}}},
+                    Device::kCpu, {{"--health-listen", "127.0.0.1:0"}});
+  Connect(server.address());
+  const v1::GenerateRequest request = Opening(30'000);
+  grpc::ClientContext context;
+  const auto reader = stub_->Generate(&context, request);
+  v1::GenerateResponse response;
+  ASSERT_TRUE(reader->Read(&response));
+  int64_t received = response.token_ids_size();
+
+  // Generations that run share their batches, so one that stands still beside another is paused.
+  const auto position = [&] {
+    return server.client().GetSession("mamba2", request.session()).value().position;
+  };
+  int64_t paused_at = 0;
+  const auto paused = [&] {
+    paused_at = position();
+    EXPECT_THAT(server.NewSession("mamba2").Generate(std::vector{1}, {.max_tokens = 100}).status,
+                IsOk());
+    return position() == paused_at;
+  };
+  ASSERT_TRUE(Eventually(paused));
+  ASSERT_LT(paused_at, request.max_tokens());
+  EXPECT_EQ(server.Metric("rondo_generations"), 1);
+  const client::SessionAppend append{
+      .model = "mamba2", .session = request.session(), .epoch = response.epoch(),
+      .position = paused_at, .request_id = "a"};
+  EXPECT_THAT(server.client().Append({&append, 1}).front(), IsRefused(Reason::kGenerating));
+  while (received < paused_at + 100) {
+    ASSERT_TRUE(reader->Read(&response));
+    received += response.token_ids_size();
+  }
+
+  // The unread stream keeps the server in its grace period, in which probes must fail.
+  ASSERT_TRUE(Eventually(paused));
+  kill(server.pid(), SIGTERM);
+  Connect(server.health_address());
+  EXPECT_TRUE(Eventually([&] { return Call(kCheck, 1, "").value() != kServing; }));
+  while (reader->Read(&response)) received += response.token_ids_size();
+  const absl::Status status = client::StatusOf(reader->Finish(), context);
+  EXPECT_THAT(status, IsRefused(Reason::kShuttingDown));
+  EXPECT_EQ(client::PositionOf(status), 1 + received);
+}
+
+TEST_F(Protocol, TheHealthPortIsPlaintextAndServesNothingElse) {
+  Authority authority;
+  const Authority::Issued issued = authority.Issue("server");
+  TestServer server(SmallConfig(), Device::kCpu,
+                    {{"--health-listen", "127.0.0.1:0"},
+                     {"--tls-cert", issued.certificate},
+                     {"--tls-key", issued.key},
+                     {"--tls-client-ca", authority.certificate()}});
+  Connect(server.health_address());
+  EXPECT_EQ(Call(kCheck, 1, "rondo.v1.RondoService").value(), kServing);
+  EXPECT_TRUE(absl::IsUnimplemented(Call("/rondo.v1.RondoService/ListModels", 1, "").status()));
+  EXPECT_TRUE(absl::IsUnimplemented(Call(kReflect, kListServices, "").status()));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // Bad requests and exhausted limits get a status that names the cause, and change nothing.
 #include <cstddef>
 #include <limits>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -104,38 +103,6 @@ TEST(BadRequest, RefusedOpenLeavesNoSession) {
   EXPECT_THAT(session.Export(), IsRefused(Reason::kUnknownSession));
 }
 
-TEST(BadRequest, Imports) {
-  const client::Client& client = SharedServer().client();
-  const OperatorSpec& spec = SharedServer().op(kModel).spec;
-  std::vector<float> values = RandomState(spec, 1);
-  values.push_back(0);
-  const std::span<const std::byte> too_long = std::as_bytes(std::span(values));
-  const TensorView good{.shape = StateShape(spec), .data = too_long.first(StateBytes(spec))};
-  const auto import = [&](const TensorView& state) {
-    return client.ImportSession(kModel, "imported", state, /*position=*/9);
-  };
-
-  EXPECT_THAT(import({.shape = {2, 32, 16}, .data = good.data}),
-              IsRefused(Reason::kBadTensor, "shape"));
-  EXPECT_THAT(import({.shape = good.shape, .data = good.data.subspan(4)}),
-              IsRefused(Reason::kBadTensor));
-  EXPECT_THAT(import({.shape = good.shape, .data = too_long}), IsRefused(Reason::kBadTensor));
-  EXPECT_THAT(import({.dtype = DType::kBf16}), IsRefused(Reason::kBadTensor, "fp32"));
-  EXPECT_THAT(client.ImportSession("nope", "imported", good, 0), IsRefused(Reason::kUnknownModel));
-  EXPECT_THAT(client.ImportSession(kModel, "", good, 0), IsRefused(Reason::kBadRequest));
-  const float original = std::exchange(values[100], kNan);
-  EXPECT_THAT(import(good), IsRefused(Reason::kBadValue));
-  EXPECT_THAT(client.GetSession(kModel, "imported"), IsRefused(Reason::kUnknownSession));
-
-  values[100] = original;
-  EXPECT_EQ(import(good).value().position, 9);
-  values[100] = original + 1;
-  EXPECT_THAT(import(good), IsRefused(Reason::kSessionExists));
-  const client::Snapshot snapshot = client.ExportSession(kModel, "imported").value();
-  EXPECT_EQ(snapshot.position, 9);
-  EXPECT_EQ(Widen(DType::kFp32, snapshot.state.bytes()), Widen(RandomState(spec, 1)));
-}
-
 TEST(SessionIds, AnyUtf8NamesItsOwnSession) {
   const client::Client& client = SharedServer().client();
   const Inputs text(SharedServer().op(kModel).spec, Tokens(SharedServer().op(kModel).spec, 20, 1));
@@ -198,7 +165,7 @@ TEST(Limits, FullPoolRefusesNewSessionsAndServesTheRest) {
   client::Session third = server.NewSession("m");
   EXPECT_THAT(third.Append({}), IsRefused(Reason::kPoolFull, "state_pool_bytes"));
   const client::Snapshot snapshot = server.client().ExportSession("m", first.id()).value();
-  EXPECT_THAT(server.client().ImportSession("m", "fourth", snapshot.state.view(), 0),
+  EXPECT_THAT(server.client().ImportSession("m", "fourth", snapshot),
               IsRefused(Reason::kPoolFull));
   const std::vector<SessionAppend> prefills = {first.Append(0, 200), second.Append(0, 200)};
   EXPECT_THAT(server.client().Append(prefills), Each(IsOk()));

@@ -24,7 +24,7 @@ const Split kPieces = {1, 63, 3, 8, 9, 64};
 
 client::TensorView ViewOf(const File& file, const std::string& name) {
   const safetensors::Tensor tensor = file.Find(name).value();
-  return {name, tensor.dtype, tensor.shape, tensor.data};
+  return {name, tensor.dtype.AsDType().value(), tensor.shape, tensor.data};
 }
 
 void ExpectVector(const fs::path& folder, Device device, const Split& split,
@@ -45,9 +45,8 @@ void ExpectVector(const fs::path& folder, Device device, const Split& split,
 void RunLibrary(const TestServer& server, const fs::path& folder, const Split& split) {
   client::Session session = server.NewSession(folder.filename().string());
   if (fs::exists(folder / "initial.safetensors")) {
-    const File initial = File::Open(folder / "initial.safetensors").value();
     session = client::Session::Import(server.client(), session.model(), session.id(),
-                                      ViewOf(initial, "state"), /*position=*/0)
+                                      {.bytes = ReadFile(folder / "initial.safetensors")})
                   .value();
   }
   const File file = File::Open(folder / "input.safetensors").value();
@@ -56,8 +55,9 @@ void RunLibrary(const TestServer& server, const fs::path& folder, const Split& s
 
   const client::Progress progress = session.Append(inputs, {.split = split});
   ASSERT_THAT(progress, IsOk()) << folder;
+  const client::Snapshot snapshot = session.Export().value();
   ExpectVector(folder, server.device(), split, progress.outputs.front().view(),
-               session.Export().value().state.view());
+               client::StateOf(snapshot).value().at(0));
   EXPECT_THAT(session.Close(), IsOk());
 }
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -16,6 +17,7 @@
 #include "safetensors/safetensors.h"
 #include "server/config/capacity.h"
 #include "server/model/examples.h"
+#include "tests/model/random_checkpoint.h"
 #include "tests/support/test_main.h"
 
 namespace rondo::test {
@@ -30,6 +32,14 @@ const std::string kGla = absl::StrCat(R"("family": "gla", )", kHeads);
 const std::string kKda = absl::StrCat(R"("family": "kda", )", kHeads);
 const std::string kSsd =
     absl::StrCat(R"("family": "ssd", "parameters": "p.safetensors", )", kHeads);
+
+absl::StatusOr<Config> LoadFile(const std::filesystem::path& path, const Platform& platform = {}) {
+  return LoadConfig(path, platform, [](std::string_view, int64_t, int64_t) {});
+}
+
+Operator OperatorOf(const absl::StatusOr<Config>& config) {
+  return std::get<Operator>(config.value().models.at(0).program);
+}
 
 class ConfigTest : public testing::Test {
  protected:
@@ -49,12 +59,20 @@ class ConfigTest : public testing::Test {
 
   absl::StatusOr<Config> LoadText(std::string_view json) {
     std::ofstream(folder_ / "config.json") << json;
-    return LoadConfig(folder_ / "config.json");
+    return LoadFile(folder_ / "config.json", platform_);
   }
 
   absl::StatusOr<Config> Load(std::string_view op, std::string_view limits = "") {
     return LoadText(absl::StrCat(R"({"models": [{"name": "m", "operator": {)", op,
                                  R"(}}], "limits": {)", limits, "}}"));
+  }
+
+  // Of the checkpoint in the folder `c`.
+  absl::StatusOr<Config> LoadNetwork(std::string_view kind, std::string_view keys,
+                                     std::string_view limits = "") {
+    EXPECT_TRUE(RandomCheckpoint({}).Write(folder_ / "c").ok());
+    return LoadText(absl::StrCat(R"({"models": [{"name": "m", ")", kind, R"(": {"checkpoint": "c")",
+                                 keys, R"(}}], "limits": {)", limits, "}}"));
   }
 
   absl::StatusOr<Capacity> Plan(std::string_view limits) {
@@ -65,6 +83,7 @@ class ConfigTest : public testing::Test {
 
   static std::string ErrorOf(const auto& result) { return std::string(result.status().message()); }
 
+  Platform platform_;
   const std::filesystem::path folder_ = absl::StrCat(testing::TempDir(), "rondo-config-", getpid());
 };
 
@@ -72,7 +91,7 @@ TEST_F(ConfigTest, ReadsTheConfigOfEveryVector) {
   int count = 0;
   for (const auto& entry : std::filesystem::directory_iterator(DataFolder() / "vectors")) {
     if (!entry.is_directory()) continue;
-    const absl::StatusOr<Config> config = LoadConfig(entry.path() / "config.json");
+    const absl::StatusOr<Config> config = LoadFile(entry.path() / "config.json");
     ASSERT_TRUE(config.ok()) << config.status();
     EXPECT_EQ(config->models.at(0).name, entry.path().filename());
     ++count;
@@ -82,12 +101,12 @@ TEST_F(ConfigTest, ReadsTheConfigOfEveryVector) {
 
 TEST_F(ConfigTest, ReadsOptionsAndParameters) {
   const OperatorSpec kda =
-      Load(kKda + R"(, "gate": "log", "q_scale": 0.5, "beta_scale": 2)").value().models[0].op.spec;
+      OperatorOf(Load(kKda + R"(, "gate": "log", "q_scale": 0.5, "beta_scale": 2)")).spec;
   EXPECT_EQ(kda.q_scale, 0.5);
   EXPECT_EQ(kda.beta_scale, 2);
-  EXPECT_EQ(Load(kGla).value().models[0].op.spec.q_scale, 0.25);
+  EXPECT_EQ(OperatorOf(Load(kGla)).spec.q_scale, 0.25);
 
-  const Operator ssd = Load(kSsd + R"(, "dt_limit": [0.25, 0.5])").value().models[0].op;
+  const Operator ssd = OperatorOf(Load(kSsd + R"(, "dt_limit": [0.25, 0.5])"));
   EXPECT_EQ(ssd.spec.dt_min, 0.25);
   EXPECT_EQ(ssd.spec.dt_max, 0.5);
   EXPECT_THAT(ssd.parameters.a_log, ElementsAre(0, 1));
@@ -98,13 +117,13 @@ TEST_F(ConfigTest, ReadsOptionsAndParameters) {
 TEST_F(ConfigTest, EverySpellingOfNoStepLimitMeansNone) {
   for (const char* limit : {"", R"(, "dt_limit": null)", R"(, "dt_limit": [0, "Infinity"])",
                             R"(, "dt_limit": [0, 1e308])"}) {
-    EXPECT_TRUE(std::isinf(Load(kSsd + limit).value().models[0].op.spec.dt_max)) << limit;
+    EXPECT_TRUE(std::isinf(OperatorOf(Load(kSsd + limit)).spec.dt_max)) << limit;
   }
 }
 
 TEST_F(ConfigTest, DraftsAreOnUnlessTurnedOffToSaveMemory) {
-  const OperatorSpec on = Load(kGla).value().models[0].op.spec;
-  const OperatorSpec off = Load(kGla + R"(, "drafts": false)").value().models[0].op.spec;
+  const OperatorSpec on = OperatorOf(Load(kGla)).spec;
+  const OperatorSpec off = OperatorOf(Load(kGla + R"(, "drafts": false)")).spec;
   EXPECT_TRUE(on.drafts);
   EXPECT_FALSE(off.drafts);
   EXPECT_LT(SlotBytes(off), SlotBytes(on));
@@ -118,13 +137,13 @@ TEST_F(ConfigTest, AnIdleTimeoutOfZeroMeansNever) {
 }
 
 TEST_F(ConfigTest, NamesWhatIsWrongWithTheFile) {
-  EXPECT_THAT(ErrorOf(LoadConfig(folder_ / "absent.json")),
+  EXPECT_THAT(ErrorOf(LoadFile(folder_ / "absent.json")),
               HasSubstr("absent.json: cannot be read"));
-  EXPECT_THAT(ErrorOf(LoadConfig(folder_)), HasSubstr("cannot be read"));
+  EXPECT_THAT(ErrorOf(LoadFile(folder_)), HasSubstr("cannot be read"));
   EXPECT_THAT(ErrorOf(LoadText("{")), HasSubstr("is not JSON"));
   EXPECT_THAT(ErrorOf(LoadText("{}")), HasSubstr("at least one model"));
   EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "m"}]})")),
-              HasSubstr("operator is missing"));
+              HasSubstr("operator, layer or language_model is missing"));
   EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "a\nb"}]})")), HasSubstr("name must be"));
   const std::string model = absl::StrCat(R"({"name": "m", "operator": {)", kGla, "}}");
   EXPECT_THAT(ErrorOf(LoadText(absl::StrCat(R"({"models": [)", model, ",", model, "]}"))),
@@ -185,6 +204,10 @@ TEST_F(ConfigTest, NamesALimitThatIsOutOfRange) {
       {"reply_cache_bytes", "-1"},
       {"prefill_slice_tokens", "100"},
       {"idle_timeout_seconds", "-1"},
+      {"save_interval_seconds", "-1"},
+      {"max_batch_tokens", "71"},
+      {"max_unsent_tokens", "0"},
+      {"disk_lanes", "0"},
   };
   for (const auto& [key, value] : cases) {
     EXPECT_THAT(ErrorOf(Load(kGla, absl::StrCat("\"", key, "\": ", value))),
@@ -200,10 +223,13 @@ TEST_F(ConfigTest, NamesALimitThatLeavesAModelUnableToWork) {
 }
 
 TEST_F(ConfigTest, SessionsAndSparesShareThePool) {
-  const int64_t slot_bytes = SlotBytes(Load(kGla).value().models[0].op.spec);
+  const int64_t slot_bytes = SlotBytes(OperatorOf(Load(kGla)).spec);
   const std::string pool = absl::StrCat(R"("state_pool_bytes": )", 10 * slot_bytes);
   EXPECT_THAT(Plan(pool).value().sessions, ElementsAre(9));
   EXPECT_THAT(Plan(pool + R"(, "prefill_slots": 4)").value().sessions, ElementsAre(6));
+  EXPECT_THAT(Plan(pool + R"(, "host_tier_bytes": 1000000)").value().sessions, ElementsAre(7));
+  platform_.state_dir = true;
+  EXPECT_THAT(Plan(pool).value().sessions, ElementsAre(7));
 }
 
 TEST_F(ConfigTest, SlicesAndAppendsAreWholeChunksThatFit) {
@@ -213,10 +239,64 @@ TEST_F(ConfigTest, SlicesAndAppendsAreWholeChunksThatFit) {
   EXPECT_THAT(Plan(R"("staging_bytes": 24000)").value().append_tokens, ElementsAre(64));
 }
 
+TEST_F(ConfigTest, ReadsTheOptionsOfANetwork) {
+  const Model plain = LoadNetwork("language_model", "").value().models[0];
+  EXPECT_EQ(plain.kind, ModelKind::kLanguageModel);
+  EXPECT_EQ(plain.dtype, DType::kFp32);
+  EXPECT_TRUE(HasDrafts(plain.program));
+  EXPECT_FALSE(NetworkOf(plain.program)->same_bits);
+
+  const Model layer =
+      LoadNetwork("layer", R"(, "index": 1, "dtype": "bf16", "drafts": false, "same_bits": true)")
+          .value()
+          .models[0];
+  EXPECT_EQ(layer.kind, ModelKind::kLayer);
+  EXPECT_EQ(layer.dtype, DType::kBf16);
+  EXPECT_FALSE(HasDrafts(layer.program));
+  EXPECT_TRUE(NetworkOf(layer.program)->same_bits);
+  EXPECT_NE(layer.fingerprint, LoadNetwork("layer", R"(, "index": 0)")->models[0].fingerprint);
+}
+
+TEST_F(ConfigTest, NamesWhatIsWrongWithANetwork) {
+  EXPECT_THAT(ErrorOf(LoadNetwork("layer", "")), HasSubstr("layer.index is missing"));
+  EXPECT_THAT(ErrorOf(LoadNetwork("layer", R"(, "index": -1)")), HasSubstr("index must be"));
+  EXPECT_THAT(ErrorOf(LoadNetwork("language_model", R"(, "index": 0)")),
+              HasSubstr("language_model.index does not apply"));
+  EXPECT_THAT(ErrorOf(LoadNetwork("language_model", R"(, "dtype": "fp8")")),
+              HasSubstr("dtype is 'fp8'"));
+  EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "m", "layer": {"index": 0}}]})")),
+              HasSubstr("layer.checkpoint is missing"));
+}
+
+TEST_F(ConfigTest, SlicesSuitTheDeviceAndLeaveANetworkRoomToDecode) {
+  const auto network_slice = [&](std::string_view limits) {
+    Config config = LoadNetwork("language_model", "", limits).value();
+    config.limits.state_pool_bytes = kGiB;
+    return PlanCapacity(config).value().plans[0].slice_tokens;
+  };
+  EXPECT_EQ(Plan("").value().plans[0].slice_tokens, 1024);
+  platform_.gpu = true;
+  EXPECT_EQ(Plan("").value().plans[0].slice_tokens, 4096);
+  EXPECT_EQ(Plan(R"("prefill_slice_tokens": 128)").value().plans[0].slice_tokens, 128);
+  EXPECT_EQ(network_slice(""), 1024);
+  EXPECT_EQ(network_slice(R"("max_batch_tokens": 256)"), 192);
+}
+
+TEST_F(ConfigTest, TheDefaultsMakeRoomForALargeState) {
+  platform_.state_dir = true;
+  Config config = Load(R"("family": "gla", "dtype": "bf16", "key_heads": 1, "value_heads": 256,
+                          "key_dim": 512, "value_dim": 512)")
+                      .value();
+  ASSERT_EQ(StateBytes(config.models[0].program), 256 * kMiB);
+  config.limits.state_pool_bytes = DefaultCpuPoolBytes(config);
+  EXPECT_THAT(PlanCapacity(config).value().sessions, ElementsAre(2));
+}
+
 TEST(ExampleModelsTest, HaveEveryParameterAtItsSize) {
   for (const Model& model : ExampleModels()) {
-    for (const ParameterTensor& tensor : ParameterTensors(model.op.spec)) {
-      EXPECT_EQ(std::ssize(model.op.parameters.*tensor.values), NumElements(tensor.shape));
+    const auto& op = std::get<Operator>(model.program);
+    for (const ParameterTensor& tensor : ParameterTensors(op.spec)) {
+      EXPECT_EQ(std::ssize(op.parameters.*tensor.values), NumElements(tensor.shape));
     }
   }
 }

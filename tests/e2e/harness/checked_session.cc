@@ -13,10 +13,9 @@ namespace {
 
 client::Session Import(const TestServer& server, const std::string& model,
                        std::span<const float> state) {
-  const client::TensorView view{.shape = StateShape(server.op(model).spec),
+  const client::TensorView view{.name = "state", .shape = StateShape(server.op(model).spec),
                                 .data = std::as_bytes(state)};
-  return client::Session::Import(server.client(), server.Model(model), client::NewRequestId(), view,
-                                 /*position=*/0)
+  return client::Session::Import(server.client(), server.Model(model), client::NewRequestId(), client::PackState({&view, 1}).value())
       .value();
 }
 
@@ -79,8 +78,9 @@ void CheckedSession::Check(const Tokens& tokens, const client::AppendResult& res
 std::vector<float> CheckedSession::CheckState() {
   const client::Snapshot snapshot = session_.Export().value();
   EXPECT_EQ(snapshot.position, position_);
-  EXPECT_EQ(snapshot.state.shape, StateShape(spec()));
-  const std::vector<double> state = Widen(DType::kFp32, snapshot.state.bytes());
+  const client::TensorView tensor = client::StateOf(snapshot).value().at(0);
+  EXPECT_EQ(tensor.shape, StateShape(spec()));
+  const std::vector<double> state = Widen(DType::kFp32, tensor.data);
   EXPECT_EQ(FindMismatch(state, state_, std::max(spec().value_heads, 1),
                          ToleranceFor(device_, spec().dtype, longest_append_).state),
             std::nullopt)

@@ -41,15 +41,21 @@ absl::Status StatusIn(const absl::StatusOr<Value>& value) {
 inline absl::StatusCode CodeOf(client::Reason reason) {
   using enum client::Reason;
   using Code = absl::StatusCode;
-  if (reason <= kTooLarge) return Code::kInvalidArgument;
+  if (reason <= kTooLarge || (reason >= kBadSnapshot && reason <= kNewerSnapshot)) {
+    return Code::kInvalidArgument;
+  }
   if (reason <= kSessionExpired) return Code::kNotFound;
   if (reason <= kReplyLost) return Code::kAlreadyExists;
-  if (reason <= kWrongEpoch || reason == kBeyondDraft) return Code::kFailedPrecondition;
   if (reason == kEarlierAppendFailed) return Code::kAborted;
-  if (reason <= kOverloaded) return Code::kResourceExhausted;
+  if (reason == kPoolFull || reason == kOverloaded || reason == kQuotaExceeded) {
+    return Code::kResourceExhausted;
+  }
   if (reason == kCancelled) return Code::kCancelled;
   if (reason == kDeadlineExceeded) return Code::kDeadlineExceeded;
-  return reason == kShuttingDown ? Code::kUnavailable : Code::kInternal;
+  if (reason == kShuttingDown) return Code::kUnavailable;
+  if (reason == kDeviceFailed || reason == kDiskFailed) return Code::kInternal;
+  if (reason == kSessionLost) return Code::kDataLoss;
+  return reason == kUnauthenticated ? Code::kUnauthenticated : Code::kFailedPrecondition;
 }
 
 MATCHER(IsOk, "") { return StatusIn(arg).ok(); }

@@ -31,6 +31,7 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
+  pid_t id() const { return id_; }
   bool Running();
   void Signal(int signal);
   Exit Wait();

@@ -45,10 +45,10 @@ class RawSession {
   absl::StatusOr<client::SessionInfo> Get() const { return client_.GetSession(model_, id_); }
   absl::Status Close() const { return client_.CloseSession(model_, id_, epoch_); }
 
-  // The position and the bytes of the state.
+  // The position and the bytes of the snapshot.
   std::pair<int64_t, std::string> Export() const {
     client::Snapshot snapshot = client_.ExportSession(model_, id_).value();
-    return {snapshot.position, std::move(snapshot.state.data)};
+    return {snapshot.position, std::move(snapshot.bytes)};
   }
 
  private:

@@ -17,6 +17,9 @@ class SharedServers : public testing::Environment {
       Config config{.models = FamilyModels(), .limits = {{"prefill_slice_tokens", 128}}};
       config.models.merge(UnitSsdModels());
       config.models.merge(HeadSizeModels());
+      config.checkpoints = {{"mamba2", SmallCheckpoint()},
+                            {"gated_deltanet", SmallCheckpoint("gated_deltanet")},
+                            {"mamba2-layer", {.folder = SmallCheckpoint().folder, .index = 1}}};
       for (const auto& folder : VectorFolders()) config.includes.push_back(folder / "config.json");
       servers_.try_emplace(device, config, device);
     }
@@ -94,6 +97,16 @@ std::map<std::string, Operator> HeadSizeModels() {
     }
   }
   return models;
+}
+
+CheckpointModel SmallCheckpoint(const std::string& model_type) {
+  static const TemporaryFolder parent;
+  const std::filesystem::path folder = parent / model_type;
+  if (!exists(folder)) {
+    EXPECT_EQ(RandomCheckpoint({.model_type = model_type, .stop_id = kStopId}).Write(folder),
+              absl::OkStatus());
+  }
+  return {.folder = folder};
 }
 
 Config SmallConfig(std::map<std::string, double> limits) {

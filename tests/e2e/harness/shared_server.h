@@ -9,6 +9,7 @@
 
 #include "kernels/operator.h"
 #include "tests/e2e/harness/test_server.h"
+#include "tests/model/random_checkpoint.h"
 #include "tests/support/test_main.h"
 
 namespace rondo::test {
@@ -28,6 +29,11 @@ std::map<std::string, Operator> UnitSsdModels();
 
 // Head sizes from 16 to 256, equal and not.
 std::map<std::string, Operator> HeadSizeModels();
+
+// A random fp32 checkpoint of the default CheckpointSpec, in a folder named after its type. The
+// shared server has `mamba2`, `gated_deltanet`, and the first's layer 1 as `mamba2-layer`.
+inline constexpr int kStopId = 2;
+CheckpointModel SmallCheckpoint(const std::string& model_type = "mamba2");
 
 // One small model, "m", for tests that start a server of their own. It is the same as `kda-fp32`.
 Config SmallConfig(std::map<std::string, double> limits = {});

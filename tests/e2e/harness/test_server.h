@@ -36,6 +36,7 @@ class TestServer {
   // After Stop or End, starts it again with the same flags and gRPC port, so clients carry on.
   void Restart();
 
+  pid_t pid() const { return process_->id(); }
   std::string log() const { return process_->err(); }
 
   Device device() const { return device_; }

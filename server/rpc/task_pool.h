@@ -10,14 +10,14 @@
 
 namespace rondo {
 
-// The threads that build and send replies, so that the engine's thread only has to hand them over.
+// Threads for the work that would hold up the engine's thread, or one of gRPC's.
 // Its queue needs no limit of its own: it holds at most one task for each message in progress.
-class ReplyPool {
+class TaskPool {
  public:
   using Task = absl::AnyInvocable<void() &&>;
 
-  explicit ReplyPool(unsigned threads);
-  ~ReplyPool();  // Runs the remaining tasks first.
+  TaskPool(const char* thread_name, unsigned threads);
+  ~TaskPool();  // Runs the remaining tasks first.
 
   // From any thread. Tasks run in no particular order.
   void Post(Task task);

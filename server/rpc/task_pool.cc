@@ -1,4 +1,4 @@
-#include "server/rpc/reply_pool.h"
+#include "server/rpc/task_pool.h"
 
 #include <pthread.h>
 
@@ -6,34 +6,36 @@
 
 namespace rondo {
 
-ReplyPool::ReplyPool(unsigned threads) {
+TaskPool::TaskPool(const char* thread_name, unsigned threads) {
   while (threads_.size() < threads) {
-    threads_.emplace_back([this] {
-      pthread_setname_np(pthread_self(), "rondo-reply");
+    threads_.emplace_back([this, thread_name] {
+      pthread_setname_np(pthread_self(), thread_name);
       while (Task task = Next()) std::move(task)();
     });
   }
 }
 
-ReplyPool::~ReplyPool() {
+TaskPool::~TaskPool() {
   const std::lock_guard lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
 }
 
-void ReplyPool::Post(Task task) {
+void TaskPool::Post(Task task) {
   // Notifying under the lock keeps the pool alive: the task may be all that its owner waits for.
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
-  changed_.notify_one();
+  // Waking a thread is slow, so after the first the pool's own threads wake each other.
+  if (tasks_.size() == 1) changed_.notify_one();
 }
 
-ReplyPool::Task ReplyPool::Next() {
+TaskPool::Task TaskPool::Next() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
   if (tasks_.empty()) return nullptr;
   Task task = std::move(tasks_.front());
   tasks_.pop_front();
+  if (!tasks_.empty()) changed_.notify_one();
   return task;
 }
 

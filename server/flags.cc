@@ -1,0 +1,92 @@
+#include "server/flags.h"
+
+#include <cstdint>
+#include <cstdlib>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "server/core/refusal.h"
+
+namespace rondo {
+namespace {
+
+// CLI11's validators return the complaint, or nothing.
+std::string CheckDevice(const std::string& device) {
+  if (device == "auto" || device == "cpu" || ParseGpuIndex(device)) return "";
+  return absl::StrCat(Quote(device), " is not auto, cpu or cuda:N");
+}
+
+std::string CheckAddress(const std::string& address) {
+  const std::string_view host = HostOf(address);
+  uint32_t port = 0;
+  const bool valid = !host.empty() && host != address &&
+                     absl::SimpleAtoi(address.substr(host.size() + 1), &port) && port <= 65535;
+  return valid ? "" : absl::StrCat(Quote(address), " is not HOST:PORT");
+}
+
+// An unset variable in a script must not quietly turn off authentication or saving.
+std::string CheckPath(const std::string& path) { return path.empty() ? "the path is empty" : ""; }
+
+void DeclareFlags(CLI::App& app, Flags& flags) {
+  const auto path = [&](const char* name, const char* type, std::filesystem::path& value,
+                        const char* help) {
+    return app.add_option(name, value, help)->type_name(type)->check(CheckPath);
+  };
+  const auto address = [&](const char* name, std::string& value, const char* help) {
+    app.add_option(name, value, help)->type_name("HOST:PORT")->check(CheckAddress);
+  };
+  app.option_defaults()->always_capture_default();
+  app.set_version_flag("--version", "rondo-server " RONDO_VERSION);
+
+  CLI::Option* config =
+      path("--config", "FILE", flags.config, "Models and limits; by default, two example models");
+  path("--checkpoint", "DIR", flags.checkpoint, "Serves a Hugging Face folder as a language model")
+      ->excludes(config);
+  path("--state-dir", "DIR", flags.state_dir, "Where sessions are saved, and outlive the server");
+  app.add_option("--device", flags.device, "auto takes cuda:0 if it can, otherwise the CPU")
+      ->type_name("auto|cpu|cuda:N")
+      ->check(CheckDevice);
+
+  address("--listen", flags.listen, "Address for gRPC; port 0 picks a free one");
+  address("--metrics-listen", flags.metrics_listen, "Address for /metrics");
+  address("--health-listen", flags.health_listen, "Address for plaintext gRPC health checks only");
+  CLI::Option* certificate =
+      path("--tls-cert", "FILE", flags.tls.certificate, "The server's certificate chain, in PEM");
+  certificate->needs(
+      path("--tls-key", "FILE", flags.tls.key, "Its private key")->needs(certificate));
+  path("--tls-client-ca", "FILE", flags.tls.client_ca, "Requires client certificates from this CA")
+      ->needs(certificate);
+  path("--identities", "FILE", flags.identities, "Who may call, with their tokens and quotas");
+
+  app.add_option("--log-format", flags.log_format)->check(CLI::IsMember({"text", "json"}));
+  app.add_option("--log-level", flags.log_level)
+      ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return absl::StrCat("rondo-server: ", error.what(), " (see --help)\n");
+  });
+}
+
+}  // namespace
+
+std::variant<Flags, int> ParseFlags(int argc, char** argv) {
+  CLI::App app("Serves recurrent layers and language models over gRPC.", "rondo-server");
+  Flags flags;
+  DeclareFlags(app, flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    constexpr int kBadUsage = 2;
+    return app.exit(error) == 0 ? EXIT_SUCCESS : kBadUsage;
+  }
+  return flags;
+}
+
+std::optional<int> ParseGpuIndex(std::string_view device) {
+  int index = 0;
+  const bool valid = absl::ConsumePrefix(&device, "cuda:") && absl::SimpleAtoi(device, &index);
+  return valid && index >= 0 ? std::optional(index) : std::nullopt;
+}
+
+}  // namespace rondo

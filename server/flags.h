@@ -1,0 +1,37 @@
+// The command line of rondo-server. docs/config.md explains each flag.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "server/rpc/access.h"
+
+namespace rondo {
+
+// A path or an address is empty only if its flag is absent.
+struct Flags {
+  std::filesystem::path config;
+  std::filesystem::path checkpoint;
+  std::filesystem::path state_dir;
+  std::string device = "auto";
+
+  std::string listen = "127.0.0.1:50051";
+  std::string metrics_listen = "127.0.0.1:9464";
+  std::string health_listen;
+  TlsFiles tls;
+  std::filesystem::path identities;
+
+  std::string log_format = "text";
+  std::string log_level = "info";
+};
+
+// The flags, or else the status to exit with, after printing the help, the version or the mistake.
+std::variant<Flags, int> ParseFlags(int argc, char** argv);
+
+// N, for cuda:N.
+std::optional<int> ParseGpuIndex(std::string_view device);
+
+}  // namespace rondo

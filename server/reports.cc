@@ -1,0 +1,78 @@
+#include "server/reports.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "absl/strings/str_format.h"
+#include "server/core/refusal.h"
+#include "spdlog/spdlog.h"
+
+namespace rondo {
+namespace {
+
+std::string InMiB(int64_t bytes) {
+  return absl::StrFormat("%.1f MiB", static_cast<double>(bytes) / kMiB);
+}
+
+}  // namespace
+
+void ProgressLog::Report(std::string_view model, int64_t bytes_done, int64_t bytes_total) {
+  const absl::Time now = MonotonicNow();
+  if (bytes_done < bytes_total && now - last_line_ < absl::Seconds(2)) return;
+  last_line_ = now;
+  spdlog::info("model {}: {}: {} of {}", model, task_, InMiB(bytes_done), InMiB(bytes_total));
+}
+
+void LogSetup(const Config& config, const Capacity& capacity, const Backend& backend) {
+  const Limits& limits = config.limits;
+  spdlog::info("rondo-server {} on device {}, with a state pool of {}", RONDO_VERSION,
+               backend.DescribeDevice(), InMiB(limits.state_pool_bytes));
+  spdlog::info("idle sessions may move to {} of host memory and {}", InMiB(limits.host_tier_bytes),
+               config.platform.state_dir ? InMiB(limits.disk_tier_bytes) + " of disk"
+                                         : "no disk: without --state-dir they end with the server");
+  for (int index = 0; index < std::ssize(config.models); ++index) {
+    const Model& model = config.models[index];
+    spdlog::info(
+        "model {} ({}, {}, {}): {} sessions fit, with {} of state each; decode kernel: {}; "
+        "prefill kernel: {}",
+        model.name, NameOf(model.kind), NameOf(model.family), NameOf(model.dtype),
+        capacity.sessions[index], InMiB(StateBytes(model.program)),
+        backend.DescribeKernel(index, Phase::kDecode),
+        backend.DescribeKernel(index, Phase::kPrefill));
+  }
+}
+
+void LogInventory(const std::filesystem::path& folder, const Inventory& inventory) {
+  spdlog::info("{} holds {} sessions", folder.string(), inventory.sessions.size());
+  if (const auto behind = std::ranges::count(inventory.sessions, false, &Inventory::Found::current);
+      behind > 0) {
+    spdlog::warn("the last stop was not clean: {} sessions are back at their last save", behind);
+  }
+  for (const Inventory::Unreadable& file : inventory.unreadable) {
+    spdlog::error("the session in {} is lost: {}", (folder / file.file).string(),
+                  file.cause.message());
+  }
+  std::map<std::string_view, int64_t> foreign;
+  for (const Inventory::Foreign& file : inventory.foreign) ++foreign[file.model];
+  for (const auto& [model, count] : foreign) {
+    spdlog::warn("leaving {} files alone: their model {} is not served, or has other weights now",
+                 count, Quote(model));
+  }
+}
+
+void FailureLog::Report(const StateEvent& event) {
+  if (event.status.ok()) return;
+  const bool lost = absl::IsDataLoss(event.status);
+  const absl::Time now = MonotonicNow();
+  if (!lost && now - last_line_ < absl::Seconds(1)) return;
+  last_line_ = now;
+  constexpr const char* kFailures[] = {"could not be moved", "could not be saved", "keeps a file that could not be removed"};
+  const SessionKey& key = event.session;
+  spdlog::error("session {} of model {}{} {}: {}", Quote(key.id), config_.models[key.model].name,
+                key.owner.empty() ? "" : " and identity " + Quote(key.owner),
+                lost ? "is lost" : kFailures[static_cast<int>(event.kind)],
+                event.status.message());
+}
+
+}  // namespace rondo

@@ -1,0 +1,142 @@
+#include "server/rpc/generate_reactor.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "server/core/generate.h"
+#include "server/engine/clock.h"
+#include "server/rpc/validation.h"
+#include "server/rpc/wire.h"
+
+namespace rondo {
+namespace {
+
+// The engine's thread only adds tokens to `gathered_`. One sender at a time, a thread of the reply
+// pool or of gRPC, writes all that it finds there as one response.
+class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateResponse>,
+                              public GenerateCall {
+ public:
+  explicit GenerateReactor(Call call) : call_(std::move(call)) { deadline = call_.Deadline(); }
+
+  // The reactor holds itself until OnDone.
+  void Start(std::shared_ptr<GenerateReactor> self, const v1::GenerateRequest& request) {
+    self_ = std::move(self);
+    prompt.refusal = ReadGenerate(environment_.config, call_.identity, request, *this);
+    if (!prompt.refusal) StagePrompt(std::as_bytes(std::span(request.prompt())));
+    environment_.engine.Post(
+        [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Submit(self, now); });
+  }
+
+ private:
+  void StagePrompt(std::span<const std::byte> ids) {
+    const Lease lease = environment_.engine.append_staging().Allocate(std::ssize(ids));
+    if (lease == nullptr) {
+      prompt.refusal = StagingFull(environment_.config.limits);
+      return;
+    }
+    std::ranges::copy(ids, lease.get());
+    prompt.payload = std::make_shared<Payload>(lease, lease.get(), std::span<std::byte>());
+  }
+
+  void OnPromptCommitted(const AppendTimes& times) override {
+    if (prompt.tokens == 0) return;
+    environment_.metrics.RecordCommit(prompt, times, MonotonicNow() - arrival_);
+  }
+
+  void OnTokens(const GeneratedTokens& generated) override {
+    environment_.metrics.RecordGenerated(prompt.session.model, generated);
+    const std::lock_guard lock(mutex_);
+    for (const SampledToken& token : generated.tokens) {
+      gathered_.add_token_ids(token.id);
+      gathered_.add_log_probabilities(token.log_probability);
+    }
+    Announce(generated.epoch, generated.position);
+  }
+
+  void OnEnded(Answer answer, FinishReason finish) override {
+    const std::lock_guard lock(mutex_);
+    end_ = std::move(answer);
+    if (end_->refusal) return WakeSender();
+    gathered_.set_finish_reason(ToWire(finish));
+    Announce(end_->epoch, end_->position);
+  }
+
+  // These two need the mutex.
+  void Announce(Epoch epoch, Position position) {
+    gathered_.set_epoch(static_cast<uint64_t>(epoch));
+    gathered_.set_position(static_cast<uint64_t>(position));
+    has_news_ = true;
+    WakeSender();
+  }
+
+  void WakeSender() {
+    if (!std::exchange(sending_, true)) environment_.replies.Post([this] { Send(); });
+  }
+
+  void Send() {
+    std::unique_lock lock(mutex_);
+    if (std::exchange(has_news_, false) && !broken_) {
+      response_.Clear();
+      response_.Swap(&gathered_);
+      lock.unlock();
+      StartWrite(&response_);
+    } else if (end_) {
+      lock.unlock();
+      Finish(call_.Conclude(*end_));
+    } else {
+      sending_ = false;
+    }
+  }
+
+  void OnWriteDone(bool ok) override {
+    broken_ = !ok;  // OnCancel then ends the generation.
+    // In bulk, since each report is a task for the engine. Half the limit cannot stall it.
+    unreported_ += response_.token_ids_size();
+    if (ok && 2 * unreported_ >= environment_.config.limits.max_unsent_tokens) {
+      environment_.engine.Post(
+          [self = self_, sent = std::exchange(unreported_, 0)](
+              Scheduler& scheduler, absl::Time now) { scheduler.Acknowledge(*self, sent, now); });
+    }
+    Send();
+  }
+
+  void OnCancel() override {
+    environment_.engine.Post(
+        [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Cancel(*self, now); });
+  }
+
+  void OnDone() override { self_.reset(); }
+
+  const Call call_;
+  Environment& environment_ = call_.environment;
+  const absl::Time arrival_ = MonotonicNow();
+  std::shared_ptr<GenerateReactor> self_;
+
+  std::mutex mutex_;
+  v1::GenerateResponse gathered_;
+  bool has_news_ = false;
+  bool sending_ = false;
+  std::optional<Answer> end_;  // Never changes once it is set.
+
+  // The sender's own.
+  v1::GenerateResponse response_;
+  int64_t unreported_ = 0;  // Tokens written, of which the scheduler has not been told.
+  bool broken_ = false;
+};
+
+}  // namespace
+
+grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
+                                                              const v1::GenerateRequest& request) {
+  const auto reactor = std::make_shared<GenerateReactor>(std::move(call));
+  reactor->Start(reactor, request);
+  return reactor.get();
+}
+
+}  // namespace rondo

@@ -1,0 +1,15 @@
+// The Generate call.
+#pragma once
+
+#include "grpcpp/support/server_callback.h"
+#include "rondo/v1/rondo.pb.h"
+#include "server/rpc/call.h"
+
+namespace rondo {
+
+// The reactor finishes its call only after the engine has ended the generation, even if the call is
+// cancelled, and frees itself when gRPC is done with it.
+grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
+                                                              const v1::GenerateRequest& request);
+
+}  // namespace rondo
