@@ -74,9 +74,9 @@ absl::StatusOr<int64_t> DefaultPoolBytes(const Config& config,
   if (gpu) {
     const int64_t needed = CudaBytesBeyondPool(MakeBackendOptions(config));
     if (needed >= gpu->free_bytes) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the models' weights and buffers need ", needed / kMiB, " MiB, but cuda:",
-                       gpu->index, " has ", gpu->free_bytes / kMiB, " MiB free"));
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "the models' weights and buffers need ", needed / kMiB, " MiB, but cuda:", gpu->index,
+          " has ", gpu->free_bytes / kMiB, " MiB free"));
     }
     // The driver needs room too, for kernels and graphs.
     return (gpu->free_bytes - needed) / 10 * 9 / kMiB * kMiB;

@@ -67,12 +67,12 @@ void FailureLog::Report(const StateEvent& event) {
   const absl::Time now = MonotonicNow();
   if (!lost && now - last_line_ < absl::Seconds(1)) return;
   last_line_ = now;
-  constexpr const char* kFailures[] = {"could not be moved", "could not be saved", "keeps a file that could not be removed"};
+  constexpr const char* kFailures[] = {"could not be moved", "could not be saved",
+                                       "keeps a file that could not be removed"};
   const SessionKey& key = event.session;
   spdlog::error("session {} of model {}{} {}: {}", Quote(key.id), config_.models[key.model].name,
                 key.owner.empty() ? "" : " and identity " + Quote(key.owner),
-                lost ? "is lost" : kFailures[static_cast<int>(event.kind)],
-                event.status.message());
+                lost ? "is lost" : kFailures[static_cast<int>(event.kind)], event.status.message());
 }
 
 }  // namespace rondo

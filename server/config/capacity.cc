@@ -153,7 +153,7 @@ BackendOptions MakeBackendOptions(const Config& config) {
                          .lanes = static_cast<int>(limits.lanes),
                          .max_batch_runs = static_cast<int>(limits.max_batch_sessions),
                          .max_batch_bytes = limits.max_batch_bytes,
- .max_batch_tokens = static_cast<int>(limits.max_batch_tokens)};
+                         .max_batch_tokens = static_cast<int>(limits.max_batch_tokens)};
   for (const Model& model : config.models) options.programs.push_back(model.program);
   return options;
 }

@@ -25,7 +25,8 @@ int64_t StagedBytes(const Model& model, int64_t tokens);
 // Room for a few sessions of every model, however large their states.
 int64_t DefaultCpuPoolBytes(const Config& config);
 
-// Fails, naming the key, if a limit leaves some model unable to work. Requires that state_pool_bytes is known.
+// Fails, naming the key, if a limit leaves some model unable to work. Requires that
+// state_pool_bytes is known.
 absl::StatusOr<Capacity> PlanCapacity(const Config& config);
 
 // Adds what only the back end knows: which prefills may not be sliced.

@@ -102,8 +102,8 @@ absl::Status ReadLimits(const v1::LimitsConfig& config, Limits& limits) {
   keys.ReadInteger("staging_bytes", kMinBytes, kMaxConfigBytes, limits.staging_bytes);
   keys.ReadInteger("transfer_bytes", 1, kMaxConfigBytes, limits.transfer_bytes);
   keys.ReadInteger("reply_cache_bytes", 0, kMaxConfigBytes, limits.reply_cache_bytes);
-  keys.ReadInteger("transport_bytes", std::max(64 * kMiB, 2 * limits.max_message_bytes), kMaxConfigBytes,
-                   limits.transport_bytes);
+  keys.ReadInteger("transport_bytes", std::max(64 * kMiB, 2 * limits.max_message_bytes),
+                   kMaxConfigBytes, limits.transport_bytes);
 
   keys.ReadInteger("max_appends_per_message", 1, 1 << 16, limits.max_appends_per_message);
   keys.ReadInteger("max_queued_appends", 1, kMaxConfigCount, limits.max_queued_appends);
@@ -176,7 +176,8 @@ absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path, const Platf
   return config;
 }
 
-absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder, const Platform& platform,
+absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder,
+                                           const Platform& platform,
                                            const ReadProgress& on_progress) {
   // The added separator makes `x`, `x/` and `x/.` alike.
   std::error_code ignored;  // The loader reports a bad path.

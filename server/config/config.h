@@ -37,7 +37,8 @@ absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path, const Platf
                                   const ReadProgress& on_progress);
 
 // Serves a checkpoint as a language model that is named after its folder.
-absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder, const Platform& platform,
+absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder,
+                                           const Platform& platform,
                                            const ReadProgress& on_progress);
 
 }  // namespace rondo

@@ -1,249 +1,374 @@
-// The scheduler's way in: whether a request is new, a retry or a mistake, and whether it fits.
+#include "server/core/admission.h"
 
 #include <iterator>
-#include <limits>
 #include <utility>
-#include <variant>
 
-#include "server/core/scheduler.h"
+#include "server/core/checks.h"
+#include "server/core/record.h"
 
 namespace rondo {
 namespace {
 
-uint64_t Number(auto position_or_epoch) { return static_cast<uint64_t>(position_or_epoch); }
-
-Refusal AlreadyExists(const SessionKey& key) {
-  return Refuse(Reason::kSessionExists, "session ", Quote(key.id), " already exists");
-}
-
-Refusal WrongEpoch(const Session& session, Epoch epoch) {
-  return Refuse(Reason::kWrongEpoch, "session ", Quote(session.key.id), " is in epoch ",
-                Number(session.epoch), ", not ", Number(epoch));
+// A retry names the epoch that its original did, which a rewind may have ended since.
+Epoch NamedEpoch(const Session& session, const Append& append) {
+  return append.open ? session.record.first_epoch : append.epoch;
 }
 
 // An id that comes back with other tokens is a client's bug, which a replay would hide.
 std::optional<Refusal> CheckSameAppend(const Append& retry, const auto& original) {
   if (retry.position == original.position && retry.tokens == original.tokens &&
-      retry.draft == original.draft && retry.rewind == original.rewind) {
+      retry.draft == original.draft && retry.rewind == original.rewind &&
+      retry.readout == original.readout) {
     return std::nullopt;
   }
   return Refuse(Reason::kBadRequest, "request_id ", Quote(retry.request_id),
                 " was already used for ", original.tokens, original.draft ? " draft" : "",
                 " tokens at position ", Number(original.position), " with a rewind of ",
-                original.rewind);
+                original.rewind, retry.readout == original.readout ? "" : " and another readout");
 }
 
-std::optional<Refusal> CheckRewind(const Append& append, const Draft& draft) {
-  if (append.rewind <= draft.rewindable) return std::nullopt;
-  return Refuse(Reason::kBeyondDraft, "cannot rewind session ", Quote(append.session.id), " by ",
-                append.rewind, ": ",
-                draft.rewindable == 0
-                    ? "it has no draft tokens to take back"
-                    : absl::StrCat("its draft has only ", draft.rewindable, " left"));
+std::optional<Refusal> CheckSameGeneration(const GenerateCall& retry, uint64_t original) {
+  if (DigestOf(retry.prompt, retry.settings) == original) return std::nullopt;
+  return Refuse(Reason::kBadRequest, "request_id ", Quote(retry.prompt.request_id),
+                " was already used for a generation with another prompt or other settings");
 }
 
-// Whether an append continues from where the session's queue will leave it.
-std::optional<Refusal> CheckIsNext(const Session& session, const Append& append) {
-  if (append.epoch != session.epoch) return WrongEpoch(session, append.epoch);
-  const Session::Outlook next = session.LookAhead();
-  // Behind a rewind the old epoch's positions come round again, and so might their duplicates.
-  if (next.epoch != session.epoch) {
-    return Refuse(Reason::kWrongEpoch, "session ", Quote(session.key.id),
-                  " has a rewind queued, whose result will give the next epoch");
+std::optional<Refusal> CheckSkip(const GenerateCall& call, int64_t generated) {
+  if (call.skip_tokens <= generated) return std::nullopt;
+  return Refuse(Reason::kBadRequest, "skip_tokens is ", call.skip_tokens, ", but the session has ",
+                generated, " tokens of this generation");
+}
+
+// For an import or a fork that finds its session live.
+std::optional<Refusal> JoinArrival(Session& session, const std::string& request_id,
+                                   OnAnswer& on_answered) {
+  if (session.record.opening_request != request_id) return AlreadyExists(session.key);
+  auto* arrival = session.front<Arrival>();
+  if (arrival == nullptr) {
+    std::move(on_answered)(session.MakeAnswer());
+    return std::nullopt;
   }
-  if (append.position != next.position) {
-    return Refuse(Reason::kWrongPosition, "session ", Quote(session.key.id), " is at position ",
-                  Number(next.position),
-                  next.position == session.position ? "" : " with its queued appends", ", not ",
-                  Number(append.position));
-  }
-  if (auto refusal = CheckRewind(append, next.draft)) return refusal;
-  const uint64_t start = Number(append.position) - append.rewind;
-  if (Number(append.tokens) > std::numeric_limits<uint64_t>::max() - start) {
-    return Refuse(Reason::kTooLarge, "the position would overflow 64 bits");
-  }
+  if (auto refusal = CheckWaiters(arrival->waiters.size())) return refusal;
+  arrival->waiters.push_back(std::move(on_answered));
   return std::nullopt;
+}
+
+template <typename... Others>
+std::optional<Refusal> RefusalIn(std::variant<Others...>& result) {
+  auto* refusal = std::get_if<Refusal>(&result);
+  return refusal != nullptr ? std::optional(std::move(*refusal)) : std::nullopt;
 }
 
 }  // namespace
 
-void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) {
-  const size_t count = call->appends.size();
-  call->outcomes.resize(count);
-  // The extra one keeps the call ours until the loop is over.
-  call->unanswered_ = count + 1;
-  for (size_t index = 0; index < count; ++index) {
-    Append& append = call->appends[index];
-    const Waiter waiter(call, index);
-    if (std::optional<Refusal> refusal = Admit(append, waiter, now)) {
-      const Session* session = sessions_.Find(append.session);
-      waiter.Tell({.answer = session != nullptr ? session->MakeAnswer(std::move(refusal))
-                                                : Answer{.refusal = std::move(refusal)}});
+Admission::Admission(Context& context, SessionTable& sessions, const ReplyCache& replies,
+                     Placement& placement, Archive& archive, Mover& mover, Queues& queues)
+    : context_(context),
+      sessions_(sessions),
+      replies_(replies),
+      placement_(placement),
+      archive_(archive),
+      mover_(mover),
+      queues_(queues) {}
+
+std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
+  SessionOrRefusal target = FindTarget(append);
+  if (auto refusal = RefusalIn(target)) return refusal;
+  Session* session = std::get<Session*>(target);
+
+  if (session != nullptr) {
+    // Nothing queues behind a rewind, so all that is queued is of the present epoch.
+    const Epoch epoch = NamedEpoch(*session, append);
+    QueuedAppend* queued = session->FindQueued(append.request_id);
+    if (queued != nullptr && epoch == session->record.epoch) {
+      if (auto refusal = CheckSameAppend(append, *queued)) return refusal;
+      if (auto refusal = CheckWaiters(queued->waiters.size())) return refusal;
+      queued->waiters.emplace_back(waiter).MarkRetry();
+      return std::nullopt;
     }
-    append.payload.reset();
+    if (const auto* saved = replies_.Find(session->record.first_epoch, epoch, append.request_id)) {
+      if (auto refusal = CheckSameAppend(append, *saved)) return refusal;
+      waiter.Tell({.answer = saved->answer, .payload = saved->payload, .replayed = true});
+      return std::nullopt;
+    }
   }
-  if (--call->unanswered_ == 0) call->OnAnswered();
+  SessionOrRefusal queued = Enqueue(session, append, &waiter);
+  return RefusalIn(queued);
 }
 
-std::optional<Refusal> Scheduler::Admit(Append& append, const Waiter& waiter, absl::Time now) {
-  if (failure_) return failure_;
-  // A lack of memory only matters if the append turns out to be new.
-  if (append.refusal && append.refusal->reason != Reason::kOverloaded) return append.refusal;
+std::optional<Refusal> Admission::Admit(const std::shared_ptr<GenerateCall>& call) {
+  Append& prompt = call->prompt;
+  SessionOrRefusal target = FindTarget(prompt);
+  if (auto refusal = RefusalIn(target)) return refusal;
+  Session* session = std::get<Session*>(target);
 
-  Session* session = sessions_.Find(append.session);
-  if (session == nullptr) {
-    return append.open ? AdmitOpening(append, waiter, now) : sessions_.WhyGone(append.session);
+  if (session != nullptr) {
+    const Epoch epoch = NamedEpoch(*session, prompt);
+    Stream* stream = session->stream.get();
+    if (stream != nullptr && !stream->started() && stream->request_id() == prompt.request_id &&
+        epoch == session->record.epoch) {
+      if (auto refusal = CheckSameGeneration(*call, stream->request_digest())) return refusal;
+      if (auto refusal = CheckSkip(*call, 0)) return refusal;
+      if (auto refusal = CheckWaiters(stream->calls())) return refusal;
+      stream->Attach(call);
+      return std::nullopt;
+    }
+    const std::optional<Generation>& latest = session->record.generation;
+    if (latest && latest->request_id == prompt.request_id && latest->epoch == epoch) {
+      return Resume(*session, call);
+    }
+    if (auto refusal = CheckIsNew(*session, prompt)) return refusal;
+  } else if (call->skip_tokens > 0) {
+    return sessions_.WhyGone(prompt.session);  // Its client has tokens from a session that is gone.
   }
-  if (append.open && session->opening_request != append.request_id) {
-    return AlreadyExists(append.session);
-  }
-  return AdmitTo(*session, append, waiter, now);
-}
 
-std::optional<Refusal> Scheduler::AdmitOpening(Append& append, const Waiter& waiter,
-                                               absl::Time now) {
-  if (auto refusal = CheckRewind(append, Draft())) return refusal;
-  if (auto refusal = CheckRoom(nullptr, append)) return refusal;
-  auto created = sessions_.Create(append.session, append.request_id);
-  if (auto* refusal = std::get_if<Refusal>(&created)) return std::move(*refusal);
-  Enqueue(*std::get<Session*>(created), append, waiter, now);
+  if (prompt.position == Position{} && prompt.tokens == 0) {
+    return Refuse(Reason::kBadRequest, "a generation at position 0 needs a prompt");
+  }
+  if (auto refusal = CheckSkip(*call, 0)) return refusal;
+  if (auto refusal = CheckNoOverflow(prompt.position, prompt.tokens + call->settings.max_tokens)) {
+    return refusal;
+  }
+  SessionOrRefusal queued = Enqueue(session, prompt, /*waiter=*/nullptr);
+  if (auto refusal = RefusalIn(queued)) return refusal;
+  auto stream = std::make_unique<Stream>(*call, /*started=*/false, context_.now);
+  stream->Attach(call);
+  queues_.StartStream(*std::get<Session*>(queued), std::move(stream));
   return std::nullopt;
 }
 
-std::optional<Refusal> Scheduler::AdmitTo(Session& session, Append& append, const Waiter& waiter,
-                                          absl::Time now) {
-  // A retry names the epoch that its original did, which a rewind may have ended since. Nothing
-  // queues behind a rewind, so all that is queued is of the present epoch.
-  const Epoch epoch = append.open ? session.first_epoch : append.epoch;
-  QueuedAppend* queued = epoch == session.epoch ? session.FindQueued(append.request_id) : nullptr;
-  if (queued != nullptr) {
-    if (auto refusal = CheckSameAppend(append, *queued)) return refusal;
-    if (queued->waiters.size() == kMaxWaiters) {
-      return Refuse(Reason::kOverloaded, kMaxWaiters, " calls already wait for this append");
-    }
-    queued->waiters.emplace_back(waiter).MarkRetry();
+std::optional<Refusal> Admission::Resume(Session& session,
+                                         const std::shared_ptr<GenerateCall>& call) {
+  const Generation& generation = *session.record.generation;
+  if (auto refusal = CheckSameGeneration(*call, generation.request_digest)) return refusal;
+  if (auto refusal = CheckSkip(*call, std::ssize(generation.tokens))) return refusal;
+  Stream::Replay(generation, *call);
+  if (generation.finish != FinishReason::kUnfinished) {
+    call->OnEnded({.epoch = generation.epoch, .position = generation.end()}, generation.finish);
     return std::nullopt;
   }
 
-  if (const auto* saved = replies_.Find(session.first_epoch, epoch, append.request_id)) {
-    if (auto refusal = CheckSameAppend(append, *saved)) return refusal;
-    waiter.Tell({.answer = saved->answer, .payload = saved->payload, .replayed = true});
-    return std::nullopt;
+  if (session.stream != nullptr && session.stream->started()) {
+    if (auto refusal = CheckWaiters(session.stream->calls())) return refusal;
+    context_.Touch(session);
+  } else {
+    if (auto refusal = CheckIsNext(session, generation.epoch, generation.end())) return refusal;
+    if (auto refusal = CheckRoom(&session)) return refusal;
+    queues_.StartStream(session, std::make_unique<Stream>(*call, /*started=*/true, context_.now));
   }
-
-  // An opening append that gets this far is a retry, and its original has committed.
-  std::optional<Refusal> not_next = CheckIsNext(session, append);
-  if (append.open ||
-      (not_next && session.recent_commits.Contains(epoch, append.request_id, append.position))) {
-    return Refuse(Reason::kReplyLost, "request ", Quote(append.request_id),
-                  " has committed, but its output has left the cache of reply_cache_bytes (",
-                  limits_.reply_cache_bytes, "); the session is at position ",
-                  Number(session.position));
-  }
-  if (not_next) return not_next;
-  if (auto refusal = CheckRoom(&session, append)) return refusal;
-  Enqueue(session, append, waiter, now);
+  session.stream->Attach(call);
   return std::nullopt;
 }
 
-void Scheduler::Enqueue(Session& session, Append& append, const Waiter& waiter, absl::Time now) {
-  // Drawn now rather than at the commit, which could come after a successor has opened.
-  const Epoch next_epoch = append.rewind > 0 ? sessions_.NewEpoch() : session.epoch;
-  session.queue.emplace_back(QueuedAppend{.request_id = std::move(append.request_id),
-                                          .position = append.position,
-                                          .tokens = append.tokens,
-                                          .draft = append.draft,
-                                          .rewind = append.rewind,
-                                          .next_epoch = next_epoch,
-                                          .payload = std::move(append.payload),
-                                          .waiters = {waiter},
-                                          .waiting_since = now});
-  ++queued_appends_;
-  Settle(session, now);
-}
-
-std::optional<Refusal> Scheduler::CheckRoom(const Session* session) const {
-  if (stopping_) return Refuse(Reason::kShuttingDown, "the server is shutting down");
-  if (session != nullptr && std::ssize(session->queue) >= limits_.max_queued_appends_per_session) {
-    return Refuse(Reason::kOverloaded, "the session's queue is at max_queued_appends_per_session (",
-                  limits_.max_queued_appends_per_session, ")");
-  }
+std::optional<Refusal> Admission::Admit(Export& request) {
+  SessionOrRefusal found = Find(request.session);
+  if (auto refusal = RefusalIn(found)) return refusal;
+  Session& session = *std::get<Session*>(found);
+  if (auto refusal = CheckRoom(&session)) return refusal;
+  queues_.Push(session, std::move(request));
   return std::nullopt;
 }
 
-std::optional<Refusal> Scheduler::CheckRoom(const Session* session, const Append& append) const {
-  const ModelPlan& model = models_[append.session.model];
-  if (append.tokens >= model.shortest_unsliced &&
-      append.tokens > limits_.max_batch_bytes / (model.input_bytes + model.output_bytes)) {
-    return Refuse(Reason::kTooLarge, "this model runs an append of ", append.tokens,
-                  " tokens as one batch, which would exceed max_batch_bytes (",
-                  limits_.max_batch_bytes, ")");
+std::optional<Refusal> Admission::Admit(Fork& request) {
+  if (context_.failure) return context_.failure;
+  if (request.child_id == request.parent.id) {
+    return Refuse(Reason::kBadRequest, "session ", Quote(request.child_id),
+                  " cannot be its own child");
   }
-  if (auto refusal = CheckRoom(session)) return refusal;
-  if (queued_appends_ >= limits_.max_queued_appends) {
-    return Refuse(Reason::kOverloaded, "the server's queue is at max_queued_appends (",
-                  limits_.max_queued_appends, ")");
+  SessionKey key = request.parent;
+  key.id = request.child_id;
+  if (Session* child = sessions_.Find(key)) {
+    return JoinArrival(*child, request.request_id, request.on_answered);
   }
-  return append.refusal;
+  // Before the parent is looked at, since a late retry should hear what became of its child.
+  if (auto refusal = sessions_.CheckNew(key, request.request_id)) return refusal;
+
+  SessionOrRefusal found = Find(request.parent);
+  if (auto refusal = RefusalIn(found)) return refusal;
+  Session& parent = *std::get<Session*>(found);
+  if (auto refusal = CheckIsNext(parent, request.epoch, request.position)) return refusal;
+  if (auto refusal = CheckRoom(&parent)) return refusal;
+  SessionOrRefusal created = Create(key, request.request_id);
+  if (auto refusal = RefusalIn(created)) return refusal;
+
+  Session& child = *std::get<Session*>(created);
+  child.position = request.position;
+  Arrival arrival{.parent = &parent};
+  arrival.waiters.push_back(std::move(request.on_answered));
+  queues_.Push(child, std::move(arrival));
+  queues_.Push(parent, QueuedFork{&child});
+  return std::nullopt;
 }
 
-void Scheduler::Cancel(AppendCall& call, absl::Time now) {
-  if (call.unanswered_ == 0) return;
-  call.cancelled_ = true;
-  for (const Append& append : call.appends) {
-    if (Session* session = sessions_.Find(append.session)) {
-      DropAbandoned(*session, now);
-      Settle(*session, now);
-    }
+std::optional<Refusal> Admission::Admit(Save& request) {
+  if (!archive_.has_disk()) {
+    return Refuse(Reason::kNoStateDir, "the server was started without --state-dir");
   }
+  SessionOrRefusal found = Find(request.session);
+  if (auto refusal = RefusalIn(found)) return refusal;
+  Session& session = *std::get<Session*>(found);
+  if (request.epoch != Epoch{}) {
+    if (auto refusal = CheckEpoch(session, request.epoch)) return refusal;
+  }
+  if (auto refusal = CheckRoom(&session)) return refusal;
+  queues_.Push(session, std::move(request));
+  return std::nullopt;
 }
 
-void Scheduler::Submit(Export request, absl::Time now) {
-  Answer answer = Describe(request.session);
-  Session* session = sessions_.Find(request.session);
-  if (!answer.refusal) answer.refusal = CheckRoom(session);
-  if (answer.refusal) return std::move(request.on_answered)(std::move(answer));
-  session->queue.emplace_back(std::move(request));
-  Settle(*session, now);
-}
-
-Answer Scheduler::Submit(Import request, absl::Time now) {
-  if (failure_) return {.refusal = failure_};
-  if (const Session* session = sessions_.Find(request.session)) {
-    if (session->opening_request == request.request_id) return session->MakeAnswer();
-    return session->MakeAnswer(AlreadyExists(request.session));
+std::optional<Refusal> Admission::Admit(Import& request) {
+  if (context_.failure) return context_.failure;
+  if (Session* session = sessions_.Find(request.session)) {
+    return JoinArrival(*session, request.request_id, request.on_answered);
   }
-  if (auto refusal = CheckRoom(nullptr)) return {.refusal = std::move(refusal)};
-  auto created = sessions_.Create(request.session, request.request_id);
-  if (auto* refusal = std::get_if<Refusal>(&created)) return {.refusal = std::move(*refusal)};
+  if (auto refusal = CheckRoom(nullptr)) return refusal;
+  SessionOrRefusal created = Create(request.session, request.request_id);
+  if (auto refusal = RefusalIn(created)) return refusal;
 
   Session& session = *std::get<Session*>(created);
   session.position = request.position;
-  session.queue.emplace_back(std::move(request));
-  Settle(session, now);
-  return session.MakeAnswer();
+  Arrival arrival{.state = std::move(request.state)};
+  arrival.waiters.push_back(std::move(request.on_answered));
+  queues_.Push(session, std::move(arrival));
+  return std::nullopt;
 }
 
-Answer Scheduler::Describe(const SessionKey& key) const {
-  if (failure_) return {.refusal = failure_};
-  const Session* session = sessions_.Find(key);
-  return session != nullptr ? session->MakeAnswer() : Answer{.refusal = sessions_.WhyGone(key)};
-}
-
-Answer Scheduler::Close(const SessionKey& key, Epoch epoch, absl::Time now) {
-  Answer answer = Describe(key);
-  if (answer.refusal) return answer.refusal->reason == Reason::kSessionClosed ? Answer{} : answer;
-
-  Session& session = *sessions_.Find(key);
-  // A client in doubt about a rewind can still close. Epochs only grow, so this range has all of
-  // the session's own, and none of an earlier session with its key.
-  if (epoch != Epoch{} && (epoch < session.first_epoch || epoch > session.epoch)) {
-    return session.MakeAnswer(WrongEpoch(session, epoch));
+std::optional<Refusal> Admission::Admit(Close& request) {
+  if (context_.failure) return context_.failure;
+  if (context_.frozen) return ShuttingDown();
+  const SessionKey& key = request.session;
+  if (Session* session = sessions_.Find(key)) {
+    if (auto refusal = CheckEverIn(*session, request.epoch)) return refusal;
+    queues_.End(*session, Reason::kSessionClosed);
+  } else if (sessions_.CloseIfLost(key)) {
+    archive_.Remove(key);
+  } else if (Refusal why = sessions_.WhyGone(key); why.reason != Reason::kSessionClosed) {
+    return why;
   }
-  sessions_.End(session, Reason::kSessionClosed);
-  DropAll(session, sessions_.WhyGone(key));
-  Settle(session, now);
-  return {};
+  archive_.AwaitRemoval(key, std::move(request.on_answered));
+  return std::nullopt;
+}
+
+std::optional<Refusal> Admission::Admit(const Keep& request) {
+  SessionOrRefusal found = Find(request.session);
+  if (auto refusal = RefusalIn(found)) return refusal;
+  Session& session = *std::get<Session*>(found);
+  if (auto refusal = CheckEverIn(session, request.epoch)) return refusal;
+  if (session.record.kept == request.keep) return std::nullopt;
+  if (auto refusal = CheckRoom(nullptr)) return refusal;
+  session.record.kept = request.keep;
+  archive_.MarkChanged(session);
+  context_.Touch(session);
+  return std::nullopt;
+}
+
+Admission::SessionOrRefusal Admission::Find(const SessionKey& key) const {
+  if (context_.failure) return *context_.failure;
+  if (Session* session = sessions_.Find(key)) return session;
+  return sessions_.WhyGone(key);
+}
+
+Admission::SessionOrRefusal Admission::Create(const SessionKey& key,
+                                              const std::string& request_id) {
+  if (auto refusal = sessions_.CheckNew(key, request_id)) return *std::move(refusal);
+  if (auto refusal = archive_.CheckNoOldFile(key)) return *std::move(refusal);
+  const std::optional<Berth> berth = placement_.Place(key.model);
+  if (!berth) {
+    const Limits& limits = context_.limits;
+    return Refuse(Reason::kPoolFull, "no tier has room for another session of ",
+                  context_.models[key.model].slot_bytes, " bytes: state_pool_bytes is ",
+                  limits.state_pool_bytes, ", host_tier_bytes is ", limits.host_tier_bytes,
+                  archive_.has_disk()
+                      ? absl::StrCat(", and disk_tier_bytes is ", limits.disk_tier_bytes)
+                      : ", and there is no --state-dir");
+  }
+  Session& session = sessions_.Create(key, request_id);
+  mover_.Admit(session, *berth);
+  return &session;
+}
+
+Admission::SessionOrRefusal Admission::FindTarget(const Append& append) const {
+  if (context_.failure) return *context_.failure;
+  // A lack of memory only matters if the append turns out to be new.
+  if (append.refusal && append.refusal->reason != Reason::kOverloaded) return *append.refusal;
+
+  Session* session = sessions_.Find(append.session);
+  if (session == nullptr) {
+    if (append.open) return session;
+    return sessions_.WhyGone(append.session);
+  }
+  if (append.open && session->record.opening_request != append.request_id) {
+    return AlreadyExists(append.session);
+  }
+  if (auto refusal = CheckNotRolledBack(*session, NamedEpoch(*session, append))) return *refusal;
+  return session;
+}
+
+std::optional<Refusal> Admission::CheckIsNew(const Session& session, const Append& append) const {
+  // An opening append that gets this far is a retry, and its original has committed.
+  std::optional<Refusal> not_next = CheckIsNext(session, append.epoch, append.position);
+  if (!not_next) not_next = CheckRewind(append, session.LookAhead().draft);
+  if (append.open || (not_next && RemembersCommit(session.record, append.epoch, append.request_id,
+                                                  append.position))) {
+    return Refuse(Reason::kReplyLost, "request ", Quote(append.request_id),
+                  " has committed, but its reply is no longer saved (reply_cache_bytes is ",
+                  context_.limits.reply_cache_bytes, "); the session is at position ",
+                  Number(session.position));
+  }
+  if (not_next) return not_next;
+  return CheckNoOverflow(append.position + -append.rewind, append.tokens);
+}
+
+Admission::SessionOrRefusal Admission::Enqueue(Session* session, Append& append,
+                                               const Waiter* waiter) {
+  std::optional<Refusal> refusal =
+      session != nullptr ? CheckIsNew(*session, append) : CheckRewind(append, Draft());
+  if (!refusal) refusal = CheckRoom(session, append);
+  if (refusal) return *std::move(refusal);
+  if (session == nullptr) {
+    SessionOrRefusal created = Create(append.session, append.request_id);
+    if (std::holds_alternative<Refusal>(created)) return created;
+    session = std::get<Session*>(created);
+  }
+
+  // Drawn now rather than at the commit, which could come after a successor has opened.
+  const Epoch next_epoch = append.rewind > 0 ? sessions_.NewEpoch() : session->record.epoch;
+  QueuedAppend queued{.request_id = append.request_id,
+                      .position = append.position,
+                      .tokens = append.tokens,
+                      .draft = append.draft,
+                      .rewind = append.rewind,
+                      .readout = append.readout,
+                      .next_epoch = next_epoch,
+                      .payload = std::move(append.payload),
+                      .waiting_since = context_.now};
+  if (waiter != nullptr) queued.waiters.push_back(*waiter);
+  queues_.Push(*session, std::move(queued));
+  return session;
+}
+
+std::optional<Refusal> Admission::CheckRoom(const Session* session) const {
+  if (context_.stopping) return ShuttingDown();
+  const int64_t limit = context_.limits.max_queued_appends_per_session;
+  if (session == nullptr || std::ssize(session->queue) < limit) return std::nullopt;
+  return Refuse(Reason::kOverloaded, "the session's queue is at max_queued_appends_per_session (",
+                limit, ")");
+}
+
+std::optional<Refusal> Admission::CheckRoom(const Session* session, const Append& append) const {
+  const Limits& limits = context_.limits;
+  const ModelPlan& model = context_.models[append.session.model];
+  if (append.tokens >= model.shortest_unsliced &&
+      append.tokens > limits.max_batch_bytes / (model.input_bytes + model.output_bytes)) {
+    return Refuse(Reason::kTooLarge, "this model runs an append of ", append.tokens,
+                  " tokens as one batch, which would exceed max_batch_bytes (",
+                  limits.max_batch_bytes, ")");
+  }
+  if (auto refusal = CheckRoom(session)) return refusal;
+  if (queues_.queued_appends() >= limits.max_queued_appends) {
+    return Refuse(Reason::kOverloaded, "the server's queue is at max_queued_appends (",
+                  limits.max_queued_appends, ")");
+  }
+  return append.refusal;
 }
 
 }  // namespace rondo

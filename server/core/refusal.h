@@ -29,9 +29,19 @@ enum class Reason {
   kShuttingDown,
   kDeviceFailed,
   kBeyondDraft,
+  kGenerating,
+  kBadSnapshot,
+  kForeignSnapshot,
+  kNewerSnapshot,
+  kRolledBack,
+  kSessionLost,
+  kDiskFailed,
+  kNoStateDir,
+  kQuotaExceeded,
+  kUnauthenticated,
 };
 
-inline constexpr int kNumReasons = static_cast<int>(Reason::kBeyondDraft) + 1;
+inline constexpr int kNumReasons = static_cast<int>(Reason::kUnauthenticated) + 1;
 
 // For example "bad_value".
 std::string_view NameOf(Reason reason);

@@ -27,6 +27,7 @@ class ReplyCache {
     int64_t tokens = 0;
     bool draft = false;
     int64_t rewind = 0;
+    Readout readout = Readout::kOutput;
 
     Answer answer;
     std::shared_ptr<Payload> payload;

@@ -10,6 +10,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/time/time.h"
+#include "kernels/readout.h"
 #include "server/core/payload.h"
 #include "server/core/refusal.h"
 
@@ -22,6 +23,10 @@ enum class Epoch : uint64_t {};
 // A count of the tokens that a session has consumed.
 enum class Position : uint64_t {};
 
+constexpr uint64_t Number(auto position_or_epoch) {
+  return static_cast<uint64_t>(position_or_epoch);
+}
+
 constexpr Position operator+(Position position, int64_t tokens) {
   return Position{static_cast<uint64_t>(position) + tokens};
 }
@@ -31,14 +36,20 @@ struct SessionKey {
 
   int model = kNoModel;
   std::string id;
+  std::string owner;  // An identity. Empty if the server does not authenticate.
 
   bool operator==(const SessionKey&) const = default;
 
   template <typename Hash>
   friend Hash AbslHashValue(Hash hash, const SessionKey& key) {
-    return Hash::combine(std::move(hash), key.model, key.id);
+    return Hash::combine(std::move(hash), key.model, key.id, key.owner);
   }
 };
+
+// Where a session's state is.
+enum class Tier { kDevice, kHost, kDisk };
+
+inline constexpr int kNumTiers = 3;
 
 // How a request ended, and where its session stands. The numbers are 0 if there is no session.
 struct Answer {
@@ -47,7 +58,16 @@ struct Answer {
   Position position{};
   int64_t queued_tokens = 0;
   int64_t rewindable_tokens = 0;
+  Tier tier = Tier::kDevice;
+  std::optional<Position> saved_position;  // Where a crash would leave it.
+  bool kept = false;
+  bool generating = false;
+  bool rolled_back = false;  // It came back from a crash, and nothing has committed since.
 };
+
+// Called once, on the scheduler's thread, perhaps before the request's Submit returns. It must be
+// quick, and must not call the scheduler.
+using OnAnswer = absl::AnyInvocable<void(Answer) &&>;
 
 // A rewind by itself is an append of no tokens.
 struct Append {
@@ -59,6 +79,7 @@ struct Append {
   int64_t tokens = 0;
   bool draft = false;  // Only with 1 to kMaxDecodeTokens tokens, for a model that has drafts.
   int64_t rewind = 0;  // Taken back from `position` before the tokens start.
+  Readout readout = Readout::kOutput;  // The payload's output has the size that this gives.
 
   // One of these two is set. An append that the caller already knows cannot run still comes to the
   // scheduler: its answer gives the position, and a retry needs no payload.
@@ -87,8 +108,8 @@ class AppendCall {
  public:
   virtual ~AppendCall() = default;
 
-  // Called once, on the scheduler's thread, when every append has its outcome, even if the call was
-  // cancelled. It must be quick, and must not call the scheduler.
+  // Called when every append has its outcome, even if the call was cancelled, under the rules of
+  // OnAnswer.
   virtual void OnAnswered() = 0;
 
   std::vector<Append> appends;  // The scheduler takes their payloads.
@@ -105,15 +126,60 @@ class AppendCall {
 
 struct Export {
   SessionKey session;
-  Lease state;                                      // Receives the canonical state.
-  absl::AnyInvocable<void(Answer) &&> on_answered;  // Under the rules of AppendCall::OnAnswered.
+  Lease state;  // Receives the canonical state.
+  OnAnswer on_answered;
 };
 
+// Answered once the state is on the device.
 struct Import {
   SessionKey session;
   std::string request_id;
   Position position{};
   Lease state;
+  OnAnswer on_answered;
+};
+
+// Answered once the copy is made. A success tells of the child, and a refusal of the parent.
+struct Fork {
+  SessionKey parent;
+  Epoch epoch{};  // These two are the parent's, as in an Append.
+  Position position{};
+  std::string request_id;
+  std::string child_id;
+  OnAnswer on_answered;
+};
+
+// Answered once the file is synced.
+struct Save {
+  SessionKey session;
+  Epoch epoch{};  // The session's present one, or 0 for any.
+  OnAnswer on_answered;
+};
+
+// Answered once no file can bring the session back.
+struct Close {
+  SessionKey session;
+  Epoch epoch{};  // Any that the session has been in, or 0 for any session.
+  OnAnswer on_answered;
+};
+
+struct Keep {
+  SessionKey session;
+  Epoch epoch{};  // As in a Close.
+  bool keep = true;
+};
+
+// One owner's live sessions, in order of model and then of id.
+struct Listing {
+  std::string owner;
+  std::optional<int> model;
+  std::optional<SessionKey> after;  // The last of the page before. Its owner is ignored.
+  size_t limit = 0;
+};
+
+struct Page {
+  std::vector<std::pair<SessionKey, Answer>> sessions;
+  bool more = false;
 };
 
 }  // namespace rondo

@@ -1,253 +1,317 @@
-// The scheduler's way out: accepted work either runs and commits, or is dropped.
-
 #include "server/core/scheduler.h"
 
 #include <algorithm>
 #include <iterator>
 #include <utility>
-#include <variant>
+
+#include "kernels/round_up.h"
+#include "server/core/admission.h"
+#include "server/core/archive.h"
+#include "server/core/batcher.h"
+#include "server/core/context.h"
+#include "server/core/dispatcher.h"
+#include "server/core/mover.h"
+#include "server/core/placement.h"
+#include "server/core/queues.h"
+#include "server/core/reply_cache.h"
+#include "server/core/session_table.h"
+#include "server/core/tiering.h"
 
 namespace rondo {
 namespace {
 
-std::list<Work>::iterator FirstNotRunning(Session& session) {
-  return std::next(session.queue.begin(), session.running ? 1 : 0);
+// The scheduler's memory has the host tier, the sampled tokens, and then the disk's buffers.
+int64_t SamplesOffset(const Limits& limits) {
+  return RoundUp(limits.host_tier_bytes, kStagingAlignment);
 }
 
-// Why nobody waits for this work any more, if it is an append and nobody does.
-std::optional<Refusal> WhyAbandoned(const Work& work, absl::Time now) {
-  const auto* append = std::get_if<QueuedAppend>(&work);
-  if (append == nullptr) return std::nullopt;
-  std::optional<Refusal> why;
-  for (const Waiter& waiter : append->waiters) {
-    why = waiter.WhyGone(now);
-    if (!why) break;
-  }
-  return why;
-}
-
-// Lets the callers go that have left an append which others still wait for.
-void DismissGoneWaiters(const Session& session, QueuedAppend& append, absl::Time now) {
-  absl::erase_if(append.waiters, [&](const Waiter& waiter) {
-    const std::optional<Refusal> why = waiter.WhyGone(now);
-    if (why) waiter.Tell({.answer = session.MakeAnswer(why)});
-    return why.has_value();
-  });
+int64_t BuffersOffset(const Limits& limits) {
+  return SamplesOffset(limits) + Dispatcher::SampleBytes(limits);
 }
 
 }  // namespace
 
-Scheduler::Scheduler(std::vector<ModelPlan> models, const Limits& limits, Epoch first_epoch)
-    : models_(std::move(models)),
-      limits_(limits),
-      sessions_(models_, limits, first_epoch),
-      batcher_(models_, limits, sessions_.ReserveSpares()),
-      replies_(limits.reply_cache_bytes),
-      lanes_(limits.lanes) {}
+// Each part uses only those before it.
+struct Scheduler::Parts {
+  Parts(Options& options, absl::Time now)
+      : context{.models = options.models,
+                .limits = options.limits,
+                .on_state_event = std::move(options.on_state_event),
+                .now = now},
+        sessions(context, std::move(options.quotas), options.first_epoch, options.folder),
+        replies(options.limits.reply_cache_bytes),
+        placement(context.models, options.limits, options.folder.has_value()),
+        batcher(context, placement),
+        archive(context, options.memory.subspan(BuffersOffset(options.limits))),
+        mover(context, placement, batcher, archive,
+              options.memory.first(options.limits.host_tier_bytes)),
+        tiering(context, placement, mover, archive),
+        queues(context, sessions, replies, batcher, archive, mover, tiering),
+        admission(context, sessions, replies, placement, archive, mover, queues),
+        dispatcher(context, batcher, mover, queues,
+                   options.memory.subspan(SamplesOffset(options.limits),
+                                          Dispatcher::SampleBytes(options.limits))) {}
 
-std::optional<Job> Scheduler::Start(int lane, absl::Time now) {
-  const auto bulk_lanes = static_cast<int>(
-      std::ranges::count_if(lanes_, [](const auto& batch) { return batch && batch->bulk; }));
-  while (std::optional<Batch> batch = batcher_.Take(bulk_lanes)) {
-    // Deadlines need no timer: this is the last moment at which one can save any work.
-    std::erase_if(batch->sessions, [&](Session* session) {
-      if (!WhyAbandoned(session->queue.front(), now)) return false;
-      DropAbandoned(*session, now);
-      Settle(*session, now);
-      return true;
+  // Every event that changes anything goes through here.
+  void Handle(absl::Time now, auto event) {
+    context.now = now;
+    event();
+    queues.Settle();
+  }
+
+  Answer AnswerFor(const SessionKey& key, std::optional<Refusal> refusal) const {
+    const Session* session = sessions.Find(key);
+    if (session != nullptr) return session->MakeAnswer(std::move(refusal));
+    return {.refusal = std::move(refusal)};
+  }
+
+  // A refusal tells of the session with this key.
+  void Submit(auto& request, const SessionKey& key, absl::Time now) {
+    Handle(now, [&] {
+      std::optional<Refusal> refusal = admission.Admit(request);
+      if (refusal) std::move(request.on_answered)(AnswerFor(key, std::move(refusal)));
     });
-    if (batch->sessions.empty()) continue;
-    for (Session* session : batch->sessions) session->running = true;
-    return MakeJob(lanes_[lane].emplace(*std::move(batch)), now);
   }
-  return std::nullopt;
+
+  void FailDevice(const absl::Status& status);
+  void FinishDiskJob(Session& session, const absl::Status& status);
+
+  Context context;
+  SessionTable sessions;
+  ReplyCache replies;
+  Placement placement;
+  Batcher batcher;
+  Archive archive;
+  Mover mover;
+  Tiering tiering;
+  Queues queues;
+  Admission admission;
+  Dispatcher dispatcher;
+};
+
+void Scheduler::Parts::FailDevice(const absl::Status& status) {
+  context.failure = Refuse(Reason::kDeviceFailed, "the device failed: ", status.message());
+  sessions.busy().ForEach([&](Session& session) { queues.DropAll(session, *context.failure); });
+  queues.TouchGenerations();
+  for (int model = 0; model < std::ssize(context.models); ++model) {
+    for (Session* session : tiering.TakeWaiting(model)) context.Touch(*session);
+  }
 }
 
-Job Scheduler::MakeJob(const Batch& batch, absl::Time now) {
-  Session& first = *batch.sessions.front();
-  const int model = first.key.model;
-  if (const auto* request = std::get_if<Export>(&first.queue.front())) {
-    return ExportJob{.model = model,
-                     .states = {{.slot = first.slot,
-                                 .state = request->state.get(),
-                                 .rewind = static_cast<int32_t>(first.draft.dropped)}}};
-  }
-  if (const auto* request = std::get_if<Import>(&first.queue.front())) {
-    return ImportJob{.model = model,
-                     .states = {{.slot = first.slot, .state = request->state.get()}}};
-  }
+// Work that needs a failed job is refused, rather than left to wait for a disk that may never mend.
+void Scheduler::Parts::FinishDiskJob(Session& session, const absl::Status& status) {
+  const bool was_read = session.errand == Errand::kRestore;
+  const bool was_making_room = session.errand == Errand::kEvict && session.tier == Tier::kDevice;
+  mover.FinishDiskJob(session, status);
+  if (status.ok() || !session.live) return;
+  if (was_read && absl::IsDataLoss(status)) return queues.End(session, Reason::kSessionLost);
 
-  BatchJob job{.model = model};
-  job.runs.reserve(batch.sessions.size());
-  for (Session* session : batch.sessions) {
-    QueuedAppend& append = *session->front_append();
-    append.times.queue += now - append.waiting_since;
-    job.runs.push_back(MakeRun(*session));
+  archive.PutOffSave(session);
+  if (was_read) {
+    return queues.DropAll(session, Refuse(Reason::kDiskFailed, "cannot read session ",
+                                          Quote(session.key.id), " for now: ", status.message()));
   }
-  return job;
+  queues.DropSave(session, Refuse(Reason::kDiskFailed, "cannot save session ",
+                                  Quote(session.key.id), ": ", status.message()));
+  if (!was_making_room) return;
+  // The cause may name the file of another identity's session.
+  const Refusal no_room = Refuse(Reason::kDiskFailed,
+                                 "the device has no room for now, since no session can move to "
+                                 "the disk: ",
+                                 absl::StatusCodeToString(status.code()));
+  for (Session* waiting : tiering.TakeWaiting(session.key.model)) {
+    archive.PutOffSave(*waiting);
+    queues.DropAll(*waiting, no_room);
+  }
 }
 
-// A decode updates the session's slot in place. A prefill builds its state in the spare, and so
-// leaves the session and its draft as they were until the commit swaps the two.
-TokenRun Scheduler::MakeRun(Session& session) const {
-  const ModelPlan& model = models_[session.key.model];
-  const QueuedAppend& append = *session.front_append();
-  const Slot committed = session.has_state ? session.slot : kNoSlot;
-  const bool first = append.tokens_done == 0;
-  return {.read_slot = first ? committed : session.spare,
-          .write_slot = append.phase() == Phase::kDecode ? session.slot : session.spare,
-          .num_tokens = static_cast<int32_t>(batcher_.NextRunTokens(session)),
-          .phase = append.phase(),
-          .input = append.payload->staged_input() + append.tokens_done * model.input_bytes,
-          .output = append.payload->staged_output() + append.tokens_done * model.output_bytes,
-          .draft = append.draft,
-          .rewind = first ? static_cast<int32_t>(session.draft.dropped + append.rewind) : 0};
+int64_t Scheduler::MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
+                               bool has_folder) {
+  int64_t largest = 0;
+  for (const ModelPlan& model : models) largest = std::max(largest, model.parked_bytes);
+  return BuffersOffset(limits) + (has_folder ? limits.disk_lanes * largest : 0);
 }
 
-void Scheduler::Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now) {
-  if (!result.ok() && !failure_) {
-    failure_ = Refuse(Reason::kDeviceFailed, "the device failed: ", result.status().message());
-    std::list<Session>& busy = sessions_.busy();
-    for (auto next = busy.begin(); next != busy.end();) {
-      Session& session = *next++;  // Settling takes it off the list.
-      DropAll(session, *failure_);
-      Settle(session, now);
+Scheduler::Scheduler(Options options, absl::Time now) {
+  options.memory =
+      options.memory.first(MemoryBytes(options.models, options.limits, options.folder.has_value()));
+  parts_ = std::make_unique<Parts>(options, now);
+  if (!options.folder) return;
+  parts_->Handle(now, [&] {
+    for (FolderContents::Found& found : options.folder->sessions) {
+      Session& session = parts_->sessions.Load(std::move(found));
+      parts_->mover.Admit(session, parts_->placement.PlaceOnDisk(session.key.model));
+      Archive::Adopt(session);
+      parts_->context.Touch(session);
     }
-  }
+  });
+}
 
-  const Batch batch = *std::exchange(lanes_[lane], std::nullopt);
-  for (Session* session : batch.sessions) {
-    session->running = false;
-    if (failure_) {
-      DropAll(*session, *failure_);
-    } else {
-      FinishWork(*session, *result, now);
+Scheduler::~Scheduler() = default;
+
+void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) {
+  const size_t count = call->appends.size();
+  call->outcomes.resize(count);
+  // The extra one keeps the call ours until the loop is over.
+  call->unanswered_ = count + 1;
+  for (size_t index = 0; index < count; ++index) {
+    parts_->Handle(now, [&] {
+      Append& append = call->appends[index];
+      const Waiter waiter(call, index);
+      if (std::optional<Refusal> refusal = parts_->admission.Admit(append, waiter)) {
+        waiter.Tell({.answer = parts_->AnswerFor(append.session, std::move(refusal))});
+      }
+      append.payload.reset();
+    });
+  }
+  if (--call->unanswered_ == 0) call->OnAnswered();
+}
+
+void Scheduler::Cancel(AppendCall& call, absl::Time now) {
+  if (call.unanswered_ == 0) return;
+  call.cancelled_ = true;
+  parts_->Handle(now, [&] {
+    for (const Append& append : call.appends) {
+      Session* session = parts_->sessions.Find(append.session);
+      if (session != nullptr) parts_->queues.DropAbandoned(*session);
     }
-    Settle(*session, now);
-  }
+  });
 }
 
-void Scheduler::FinishWork(Session& session, const JobTimes& times, absl::Time now) {
-  if (QueuedAppend* append = session.front_append()) {
-    append->tokens_done += batcher_.NextRunTokens(session);
-    append->times.copy += times.copy;
-    append->times.kernel += times.kernel;
-    append->waiting_since = now;
-    if (append->tokens_done < append->tokens) {
-      if (session.live) return DropAbandoned(session, now);
-      return DropAll(session, Refuse(Reason::kSessionClosed, "session ", Quote(session.key.id),
-                                     " was closed before the append could commit"));
-    }
-    Commit(session, *append);
-  } else if (auto* request = std::get_if<Export>(&session.queue.front())) {
-    std::move(request->on_answered)({.epoch = session.epoch, .position = session.position});
-  }
-  session.has_state = true;
-  Remove(session, session.queue.begin());
+void Scheduler::Submit(const std::shared_ptr<GenerateCall>& call, absl::Time now) {
+  parts_->Handle(now, [&] {
+    std::optional<Refusal> refusal = parts_->admission.Admit(call);
+    call->prompt.payload.reset();
+    if (!refusal) return;
+    call->OnEnded(parts_->AnswerFor(call->prompt.session, std::move(refusal)),
+                  FinishReason::kUnfinished);
+  });
 }
 
-void Scheduler::Commit(Session& session, QueuedAppend& append) {
-  if (append.phase() == Phase::kPrefill) std::swap(session.slot, session.spare);
-  const Epoch named_epoch = std::exchange(session.epoch, append.next_epoch);
-  session.position = append.end();
-  session.draft = session.draft.After(append);
-
-  const Answer answer{.epoch = session.epoch,
-                      .position = session.position,
-                      .rewindable_tokens = session.draft.rewindable};
-  std::optional<AppendTimes> times = append.times;
-  for (const Waiter& waiter : append.waiters) {
-    waiter.Tell(
-        {.answer = answer, .payload = append.payload, .times = std::exchange(times, std::nullopt)});
-  }
-  session.recent_commits.Add(named_epoch, append.request_id, append.position);
-  replies_.Add({.session = session.first_epoch,
-                .epoch = named_epoch,
-                .request_id = std::move(append.request_id),
-                .position = append.position,
-                .tokens = append.tokens,
-                .draft = append.draft,
-                .rewind = append.rewind,
-                .answer = answer,
-                .payload = std::move(append.payload)});
+void Scheduler::Acknowledge(GenerateCall& call, int64_t tokens, absl::Time now) {
+  const bool was_full = call.unsent_ >= parts_->context.limits.max_unsent_tokens;
+  call.unsent_ -= tokens;
+  Session* session = was_full ? parts_->sessions.Find(call.prompt.session) : nullptr;
+  if (session != nullptr) parts_->Handle(now, [&] { parts_->context.Touch(*session); });
 }
 
-// A job would spend the draft, which a second rewind may still need. Only the append that opens a
-// session must run even if it is empty, to clear the slot.
-void Scheduler::CommitEmptyAppends(Session& session, absl::Time now) {
-  while (session.has_state && !session.running && !session.queue.empty()) {
-    QueuedAppend* append = session.front_append();
-    if (append == nullptr || append->tokens > 0) return;
-    if (WhyAbandoned(session.queue.front(), now)) return DropAbandoned(session, now);
-    Commit(session, *append);
-    Remove(session, session.queue.begin());
-  }
+void Scheduler::Cancel(GenerateCall& call, absl::Time now) {
+  call.cancelled_ = true;
+  Session* session = parts_->sessions.Find(call.prompt.session);
+  if (session != nullptr) parts_->Handle(now, [&] { parts_->queues.DropAbandoned(*session); });
 }
 
-void Scheduler::DropAbandoned(Session& session, absl::Time now) {
-  auto work = FirstNotRunning(session);
-  std::optional<Refusal> why;
-  for (; work != session.queue.end(); ++work) {
-    why = WhyAbandoned(*work, now);
-    if (why) break;
-    if (auto* append = std::get_if<QueuedAppend>(&*work)) DismissGoneWaiters(session, *append, now);
-  }
-  if (!why) return;
-
-  const bool was_opening = !session.has_state && work == session.queue.begin();
-  if (was_opening) sessions_.End(session, std::nullopt);
-  const Refusal earlier = Refuse(Reason::kEarlierAppendFailed,
-                                 "an earlier append to this session failed: ", why->message);
-  work = Drop(session, work, *why);
-  while (work != session.queue.end()) {
-    // An export names no position, so it can go ahead as long as there is a state.
-    const bool survives = session.live && std::holds_alternative<Export>(*work);
-    work = survives ? std::next(work) : Drop(session, work, earlier);
-  }
+void Scheduler::Submit(Export request, absl::Time now) {
+  parts_->Submit(request, request.session, now);
 }
 
-void Scheduler::DropAll(Session& session, const Refusal& refusal) {
-  for (auto work = FirstNotRunning(session); work != session.queue.end();) {
-    work = Drop(session, work, refusal);
-  }
+void Scheduler::Submit(Fork request, absl::Time now) {
+  parts_->Submit(request, request.parent, now);
 }
 
-Scheduler::WorkIterator Scheduler::Drop(Session& session, WorkIterator work,
-                                        const Refusal& refusal) {
-  const Answer answer = session.MakeAnswer(refusal);
-  if (const auto* append = std::get_if<QueuedAppend>(&*work)) {
-    for (const Waiter& waiter : append->waiters) waiter.Tell({.answer = answer});
-  } else if (auto* request = std::get_if<Export>(&*work)) {
-    std::move(request->on_answered)(answer);
-  }
-  return Remove(session, work);
+void Scheduler::Submit(Save request, absl::Time now) {
+  parts_->Submit(request, request.session, now);
 }
 
-Scheduler::WorkIterator Scheduler::Remove(Session& session, WorkIterator work) {
-  if (work == session.queue.begin()) batcher_.Release(session);
-  if (std::holds_alternative<QueuedAppend>(*work)) --queued_appends_;
-  return session.queue.erase(work);
+void Scheduler::Submit(Import request, absl::Time now) {
+  parts_->Submit(request, request.session, now);
 }
 
-void Scheduler::Settle(Session& session, absl::Time now) {
-  if (!session.queue.empty()) sessions_.MarkBusy(session);
-  CommitEmptyAppends(session, now);
-  if (!session.queue.empty()) {
-    if (!session.running && session.line == nullptr) batcher_.Add(session);
-  } else if (session.live) {
-    sessions_.MarkIdle(session, now);
-  } else {
-    sessions_.Destroy(session);
-  }
+void Scheduler::Submit(Close request, absl::Time now) {
+  parts_->Submit(request, request.session, now);
+}
+
+Answer Scheduler::Submit(const Keep& request, absl::Time now) {
+  std::optional<Refusal> refusal;
+  parts_->Handle(now, [&] { refusal = parts_->admission.Admit(request); });
+  return parts_->AnswerFor(request.session, std::move(refusal));
+}
+
+Answer Scheduler::Describe(const SessionKey& key) const {
+  if (parts_->context.failure) return {.refusal = parts_->context.failure};
+  const Session* session = parts_->sessions.Find(key);
+  if (session == nullptr) return {.refusal = parts_->sessions.WhyGone(key)};
+  return session->MakeAnswer();
+}
+
+std::optional<Generation> Scheduler::LatestGeneration(const SessionKey& key) const {
+  const Session* session = parts_->sessions.Find(key);
+  return session != nullptr ? session->record.generation : std::nullopt;
+}
+
+Page Scheduler::List(const Listing& listing) const { return parts_->sessions.List(listing); }
+
+std::vector<int64_t> Scheduler::SessionsOf(const std::string& owner) const {
+  return parts_->sessions.SessionsOf(owner);
 }
 
 Census Scheduler::TakeCensus() const {
-  return {.sessions = sessions_.live_by_model(),
-          .session_bytes = sessions_.session_bytes(),
-          .spare_bytes = sessions_.spare_bytes(),
-          .queued_appends = queued_appends_,
-          .reply_cache_bytes = replies_.used_bytes(),
-          .expired_sessions = sessions_.expired()};
+  Census census{.spare_bytes = parts_->placement.spare_bytes(),
+                .queued_appends = parts_->queues.queued_appends(),
+                .generations = parts_->queues.generations(),
+                .reply_cache_bytes = parts_->replies.used_bytes(),
+                .unsaved_sessions = parts_->archive.unsaved_sessions()};
+  parts_->sessions.Count(census);
+  parts_->mover.Count(census);
+  return census;
+}
+
+std::optional<Job> Scheduler::Start(int lane, absl::Time now) {
+  std::optional<Job> job;
+  parts_->Handle(now, [&] { job = parts_->dispatcher.Start(lane); });
+  return job;
+}
+
+void Scheduler::Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now) {
+  parts_->Handle(now, [&] {
+    if (!result.ok() && !parts_->context.failure) parts_->FailDevice(result.status());
+    parts_->dispatcher.Finish(lane, result.value_or(JobTimes{}));
+  });
+}
+
+bool Scheduler::lane_busy(int lane) const { return parts_->dispatcher.lane_busy(lane); }
+
+std::vector<DiskJob> Scheduler::TakeDiskJobs() { return parts_->archive.TakeJobs(); }
+
+void Scheduler::FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now) {
+  parts_->Handle(now, [&] {
+    Session* session = parts_->archive.FinishJob(key, status);
+    if (session != nullptr) parts_->FinishDiskJob(*session, status);
+  });
+}
+
+void Scheduler::Tick(absl::Time now) {
+  if (NextTick() > now) return;
+  parts_->Handle(now, [&] {
+    while (parts_->sessions.NextExpiry() <= now) {
+      parts_->queues.End(*parts_->sessions.longest_idle(), Reason::kSessionExpired);
+    }
+    parts_->archive.WantDueSaves();
+  });
+}
+
+absl::Time Scheduler::NextTick() const {
+  if (parts_->context.stopping) return absl::InfiniteFuture();
+  return std::min(parts_->sessions.NextExpiry(), parts_->archive.NextDueSave());
+}
+
+void Scheduler::StopAdmitting(absl::Time now) {
+  parts_->context.stopping = true;
+  parts_->Handle(now, [&] { parts_->queues.TouchGenerations(); });
+}
+
+void Scheduler::SaveAll(absl::Time now) {
+  parts_->context.frozen = true;
+  parts_->Handle(now, [&] { parts_->archive.WantAllSaves(); });
+}
+
+bool Scheduler::idle() const {
+  return parts_->sessions.busy().empty() && parts_->tiering.idle() && parts_->mover.idle() &&
+         parts_->archive.idle();
+}
+
+int64_t Scheduler::files_out_of_date() const {
+  return parts_->archive.unsaved_sessions() + parts_->archive.doomed_files();
 }
 
 }  // namespace rondo

@@ -1,123 +1,101 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <list>
 #include <memory>
 #include <optional>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/backend/backend.h"
-#include "server/core/batcher.h"
+#include "server/core/census.h"
+#include "server/core/disk_job.h"
+#include "server/core/generate.h"
 #include "server/core/limits.h"
-#include "server/core/reply_cache.h"
 #include "server/core/request.h"
-#include "server/core/session.h"
-#include "server/core/session_table.h"
 
 namespace rondo {
 
-// The scheduler's state in figures.
-struct Census {
-  std::vector<int64_t> sessions;  // Live, by model.
-  int64_t session_bytes = 0;      // Of the pool, as is spare_bytes.
-  int64_t spare_bytes = 0;
-  int64_t queued_appends = 0;  // Those that are running included.
-  int64_t reply_cache_bytes = 0;
-  int64_t expired_sessions = 0;  // Since the start.
-};
-
-// Decides what happens to every request, and what the back end runs. It is a deterministic state
-// machine for one thread: requests and ended jobs go in, answers and new jobs come out. It reads no
-// clock, and the `now` that it is given must never decrease.
+// Decides what happens to every request, and what the back end and the disk do. It is a
+// deterministic state machine for one thread: requests and ended jobs go in, answers and new jobs
+// come out. It reads no clock, and the `now` that it is given must never decrease. No call takes
+// longer because more sessions are live, but for a logarithm.
 //
-// admission.cc has the way in, scheduler.cc the way out.
+// It only routes events to its parts, which docs/architecture.md lists.
 class Scheduler {
  public:
-  // How many requests may wait for one append: the original and its retries.
-  static constexpr size_t kMaxWaiters = 16;
+  struct Options {
+    std::vector<ModelPlan> models;
+    Limits limits;
+    Quotas quotas;
+    Epoch first_epoch{1};  // Positive, and best random: no two runs may share an epoch.
+    std::optional<FolderContents> folder;
+    std::span<std::byte> memory;  // MemoryBytes of the back end's staging memory.
+    OnStateEvent on_state_event = [](const StateEvent&) {};
+  };
 
-  // Epochs count up from `first_epoch`, which must be positive and should differ between runs.
-  Scheduler(std::vector<ModelPlan> models, const Limits& limits, Epoch first_epoch);
-  Scheduler(const Scheduler&) = delete;
-  Scheduler& operator=(const Scheduler&) = delete;
+  // For sampled tokens, the host tier and the disk's lanes.
+  static int64_t MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
+                             bool has_folder);
+
+  Scheduler(Options options, absl::Time now);
+  ~Scheduler();
 
   // Takes a call's appends in order.
   void Submit(const std::shared_ptr<AppendCall>& call, absl::Time now);
-
   // Fails a submitted call's appends, unless they are running or a retry waits for them too.
   void Cancel(AppendCall& call, absl::Time now);
 
-  // Queues the export behind the session's appends.
-  void Submit(Export request, absl::Time now);
+  void Submit(const std::shared_ptr<GenerateCall>& call, absl::Time now);
+  // So many more of a call's tokens have left the server. Like Cancel, harmless after its end.
+  void Acknowledge(GenerateCall& call, int64_t tokens, absl::Time now);
+  void Cancel(GenerateCall& call, absl::Time now);
 
-  // Answers at once: the copy to the device is first in the new session's queue.
-  Answer Submit(Import request, absl::Time now);
+  // The first three take their turn behind the session's appends. None can be cancelled.
+  void Submit(Export request, absl::Time now);
+  void Submit(Fork request, absl::Time now);
+  void Submit(Save request, absl::Time now);
+  void Submit(Import request, absl::Time now);
+  void Submit(Close request, absl::Time now);
+  Answer Submit(const Keep& request, absl::Time now);
 
   Answer Describe(const SessionKey& key) const;
-
-  // Matches any epoch that the session has been in. The epoch 0 matches any session.
-  Answer Close(const SessionKey& key, Epoch epoch, absl::Time now);
-
-  // Refuses new work from now on. What is queued still runs, and retries are still answered.
-  void StopAdmitting() { stopping_ = true; }
+  std::optional<Generation> LatestGeneration(const SessionKey& key) const;
+  Page List(const Listing& listing) const;
+  std::vector<int64_t> SessionsOf(const std::string& owner) const;  // Live, by model.
+  Census TakeCensus() const;
 
   // What a free lane should run, if anything. The lane is then busy until Finish.
   std::optional<Job> Start(int lane, absl::Time now);
-
   // Settles a busy lane's job. After an error, everything pending and everything new is refused.
   void Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now);
+  bool lane_busy(int lane) const;
 
-  // Call Expire when NextExpiry comes.
-  void Expire(absl::Time now) { sessions_.Expire(now); }
-  absl::Time NextExpiry() const { return sessions_.NextExpiry(); }
+  // The jobs for the disk that have come up since the last call, and the end of one of them.
+  std::vector<DiskJob> TakeDiskJobs();
+  void FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now);
 
-  bool lane_busy(int lane) const { return lanes_[lane].has_value(); }
-  bool idle() const { return sessions_.all_idle(); }  // Nothing is queued or running.
-  Census TakeCensus() const;
+  // Call Tick when NextTick comes: it expires sessions, and saves those whose interval is up.
+  void Tick(absl::Time now);
+  absl::Time NextTick() const;
+
+  // A clean stop is these two in turn, each followed by a wait until idle. The first refuses new
+  // work and ends generations; what is queued still runs, and retries are still answered. After
+  // the second no session changes, and the wait ends with each saved or its failure known.
+  void StopAdmitting(absl::Time now);
+  void SaveAll(absl::Time now);
+  bool idle() const;  // Nothing is queued, running or moving.
+
+  // How many files do not match their sessions: stale, missing or left behind.
+  int64_t files_out_of_date() const;
 
  private:
-  using WorkIterator = std::list<Work>::iterator;
+  struct Parts;
 
-  // These three either take charge of the waiter or return a refusal for it.
-  std::optional<Refusal> Admit(Append& append, const Waiter& waiter, absl::Time now);
-  std::optional<Refusal> AdmitOpening(Append& append, const Waiter& waiter, absl::Time now);
-  std::optional<Refusal> AdmitTo(Session& session, Append& append, const Waiter& waiter,
-                                 absl::Time now);
-
-  void Enqueue(Session& session, Append& append, const Waiter& waiter, absl::Time now);
-
-  // `session` is null if the work would create it.
-  std::optional<Refusal> CheckRoom(const Session* session) const;
-  std::optional<Refusal> CheckRoom(const Session* session, const Append& append) const;
-
-  Job MakeJob(const Batch& batch, absl::Time now);
-  TokenRun MakeRun(Session& session) const;
-  void FinishWork(Session& session, const JobTimes& times, absl::Time now);
-  void Commit(Session& session, QueuedAppend& append);
-  // Commits the appends at the front of the queue that have no work for the back end.
-  void CommitEmptyAppends(Session& session, absl::Time now);
-
-  // Answers the waiters that have gone, and fails the appends that this leaves with none.
-  void DropAbandoned(Session& session, absl::Time now);
-  // Fails all of a session's work that is not running.
-  void DropAll(Session& session, const Refusal& refusal);
-  WorkIterator Drop(Session& session, WorkIterator work, const Refusal& refusal);
-  WorkIterator Remove(Session& session, WorkIterator work);
-
-  // Ends every change to a session: lines it up, lets it idle, or destroys it.
-  void Settle(Session& session, absl::Time now);
-
-  const std::vector<ModelPlan> models_;
-  const Limits limits_;
-  SessionTable sessions_;
-  Batcher batcher_;
-  ReplyCache replies_;
-  std::vector<std::optional<Batch>> lanes_;
-  int64_t queued_appends_ = 0;
-  bool stopping_ = false;
-  std::optional<Refusal> failure_;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace rondo

@@ -1,65 +1,23 @@
-// A session and the work queued on it. All of it belongs to the scheduler's thread.
+// A session, which belongs to the scheduler's thread.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <list>
 #include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <utility>
 #include <variant>
-#include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/time/time.h"
-#include "kernels/segment.h"
 #include "kernels/slot.h"
+#include "server/core/line.h"
+#include "server/core/placement.h"
+#include "server/core/record.h"
 #include "server/core/request.h"
+#include "server/core/stream.h"
+#include "server/core/work.h"
 
 namespace rondo {
-
-// One append of one call, which is owed exactly one outcome.
-class Waiter {
- public:
-  Waiter(std::shared_ptr<AppendCall> call, size_t index) : call_(std::move(call)), index_(index) {}
-
-  // Why the caller no longer waits, if it does not.
-  std::optional<Refusal> WhyGone(absl::Time now) const;
-
-  // Another request does the work, so a commit will be reported as a replay.
-  void MarkRetry() { retry_ = true; }
-
-  void Tell(AppendOutcome outcome) const;
-
- private:
-  std::shared_ptr<AppendCall> call_;
-  size_t index_;
-  bool retry_ = false;
-};
-
-struct QueuedAppend {
-  Phase phase() const { return PhaseOf(tokens); }
-  Position end() const { return position + (tokens - rewind); }
-
-  std::string request_id;
-  Position position{};
-  int64_t tokens = 0;
-  bool draft = false;
-  int64_t rewind = 0;
-  Epoch next_epoch{};  // The session's, once this commits.
-  std::shared_ptr<Payload> payload;
-  // The request that brought it, and then its retries. Never empty while it is queued.
-  absl::InlinedVector<Waiter, 1> waiters;
-
-  int64_t tokens_done = 0;
-  absl::Time waiting_since;
-  AppendTimes times;
-};
-
-using Work = std::variant<QueuedAppend, Export, Import>;
 
 // What has become of the draft that last wrote a session's slot. All zeros if there is none.
 struct Draft {
@@ -69,25 +27,18 @@ struct Draft {
   int64_t dropped = 0;  // Taken back, yet still in the slot. Whatever reads it must leave them out.
 };
 
-// Fingerprints of a session's latest commits. They only choose between refusals, "your reply is
-// lost" or "wrong position or epoch", so neither forgetting nor a collision can run an append
-// twice.
-class RecentCommits {
- public:
-  static constexpr size_t kCapacity = 256;
-
-  void Add(Epoch epoch, std::string_view request_id, Position position);
-  bool Contains(Epoch epoch, std::string_view request_id, Position position) const;
-
- private:
-  std::vector<size_t> ring_;
-  size_t oldest_ = 0;
-};
+// What the scheduler does with a session's state of its own accord. None of the session's work runs
+// meanwhile, and the session does not count as busy.
+enum class Errand { kNone, kRestore, kEvict, kSave };
 
 struct Session {
-  // The work that is running, or is the next to run.
-  QueuedAppend* front_append() { return std::get_if<QueuedAppend>(&queue.front()); }
+  // The work that is running or is the next to run, if there is any and it is of this kind.
+  template <typename Kind>
+  Kind* front() {
+    return queue.empty() ? nullptr : std::get_if<Kind>(&queue.front());
+  }
 
+  // Finds no prompt.
   QueuedAppend* FindQueued(std::string_view request_id);
 
   // Where the session will stand once its queued appends have committed.
@@ -102,28 +53,50 @@ struct Session {
   // Says where the session stands, or nothing if it has ended.
   Answer MakeAnswer(std::optional<Refusal> refusal = std::nullopt) const;
 
+  bool on_errand() const { return errand != Errand::kNone; }
+  bool saved() const { return version == saved_version; }
+
   SessionKey key;
-  std::string opening_request;  // The id of the append or import that created it.
-  Epoch first_epoch{};          // Later than every epoch of the earlier sessions with this key.
-  Epoch epoch{};                // Committed, as are the next two.
+  SessionRecord record;  // As committed, as are the next three.
   Position position{};
   Draft draft;
-  RecentCommits recent_commits;
-
-  Slot slot = kNoSlot;
-  bool has_state = false;  // Until the opening work commits, the slot holds a stranger's bytes.
-
-  std::list<Work> queue;
-  bool running = false;  // A lane has the front of the queue, which nothing may then remove.
+  bool has_state = false;    // Until the opening work commits, its berth holds a stranger's bytes.
+  bool rolled_back = false;  // As in an Answer.
+  Link unsettled{this};      // See Context::Touch.
 
   // Kept by SessionTable.
-  bool live = true;  // False once ended. It lingers, with its slot, while it is running.
-  std::optional<absl::Time> idle_since;
-  std::list<Session>::iterator place;
+  bool live = true;  // False once ended. It lingers, with its berth, while any job has it.
+  Link expiry{this};
+  absl::Time idle_since;
+
+  // Kept by Queues.
+  std::list<Work> queue;
+  bool running = false;  // A lane has the front of the queue, which nothing may then remove.
+  std::unique_ptr<Stream> stream;
+  Link generating{this};
 
   // Kept by Batcher.
-  std::deque<Session*>* line = nullptr;  // Where it waits for a lane.
-  Slot spare = kNoSlot;                  // Where the prefill at the front writes.
+  Link turn{this};       // Where the front work waits: for a lane, a spare or a slot.
+  Slot spare = kNoSlot;  // Where the prefill at the front writes.
+
+  // Kept by Mover.
+  Tier tier = Tier::kDevice;
+  Berth berth;
+  Errand errand = Errand::kNone;
+  Link errand_turn{this};  // Where an errand or a wanted save waits, for a lane of either kind.
+  Link resting{this};      // Among those that may be moved down.
+  absl::Time resting_since;
+  absl::Time move_since;  // When its latest move was called for, or once that is over, its end.
+
+  // Kept by Archive.
+  uint64_t version = 0;  // Counts its changes.
+  uint64_t saved_version = 0;
+  std::optional<Position> saved_position;
+  bool may_have_file = false;
+  bool save_wanted = false;
+  std::optional<int> disk_lane;
+  Link unsaved{this};
+  absl::Time unsaved_since;
 };
 
 }  // namespace rondo

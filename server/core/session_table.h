@@ -1,34 +1,39 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
+#include <functional>
+#include <memory>
 #include <optional>
-#include <span>
 #include <string>
-#include <variant>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/time/time.h"
+#include "server/core/context.h"
+#include "server/core/disk_job.h"
 #include "server/core/limits.h"
-#include "server/core/range_allocator.h"
 #include "server/core/session.h"
 #include "server/core/tombstones.h"
 
 namespace rondo {
 
-// Owns the sessions and the pool that their slots come from, and knows what became of those that
-// are gone. A session is busy or idle, and only an idle one can expire.
+// Owns the sessions, gives out their epochs, counts them against quotas, and knows what became of
+// those that are gone. A session is busy or idle, and only an idle one can expire.
 class SessionTable {
  public:
-  // Epochs count up from `first_epoch`. `models` must outlive the table.
-  SessionTable(std::span<const ModelPlan> models, const Limits& limits, Epoch first_epoch);
+  SessionTable(Context& context, Quotas quotas, Epoch first_epoch,
+               const std::optional<FolderContents>& folder);
 
-  // Sets every model's spare slots aside for good. Call it once, first; the pool must hold them.
-  std::vector<std::vector<Slot>> ReserveSpares();
+  // Why this request may not create a session, room apart. Requires that Find finds none.
+  std::optional<Refusal> CheckNew(const SessionKey& key, const std::string& request_id) const;
 
-  // A new, busy session. Requires that Find finds none.
-  std::variant<Session*, Refusal> Create(const SessionKey& key, const std::string& request_id);
+  // Both give a busy session.
+  Session& Create(const SessionKey& key, const std::string& request_id);
+  Session& Load(FolderContents::Found found);
 
   // Later than every epoch before it.
   Epoch NewEpoch() { return Epoch{next_epoch_++}; }
@@ -39,43 +44,60 @@ class SessionTable {
   // What to tell a caller for whom Find found nothing.
   Refusal WhyGone(const SessionKey& key) const;
 
-  void MarkBusy(Session& session);
-  void MarkIdle(Session& session, absl::Time now);  // `now` never decreases.
+  Page List(const Listing& listing) const;
+  std::vector<int64_t> SessionsOf(const std::string& owner) const;
 
-  // Frees a live session's key. Without a reason it is as if the session had never been.
-  void End(Session& session, std::optional<Reason> why);
+  void MarkBusy(Session& session) { busy_.Join(session.expiry); }
+  void MarkIdle(Session& session);
+  const Line& busy() const { return busy_; }
 
-  // Frees the memory and the slot of a session that has ended.
-  void Destroy(Session& session);
-
-  // Ends and destroys the sessions that have been idle for too long.
-  void Expire(absl::Time now);
+  // The session that is next to expire, or null, and when it is.
+  Session* longest_idle() const { return idle_.front(); }
   absl::Time NextExpiry() const;
 
-  std::list<Session>& busy() { return busy_; }
-  bool all_idle() const { return busy_.empty(); }
+  // Frees a live session's key, and makes it busy until it is destroyed. Without a reason it is as
+  // if the session had never been.
+  void End(Session& session, std::optional<Reason> why);
+  void Destroy(Session& session) { all_.erase(&session); }
 
-  const std::vector<int64_t>& live_by_model() const { return live_by_model_; }
-  int64_t session_bytes() const { return pool_.used() - spare_bytes_; }
-  int64_t spare_bytes() const { return spare_bytes_; }
-  int64_t expired() const { return expired_; }
+  // A lost session holds on to its key until it is closed. Returns whether there was one.
+  bool CloseIfLost(const SessionKey& key);
+
+  void Count(Census& census) const;
 
  private:
+  using Order = std::tuple<std::string_view, int, std::string_view>;  // Owner, model and id.
+
+  struct Usage {
+    int64_t sessions = 0;
+    int64_t state_bytes = 0;
+    std::vector<int64_t> by_model;
+  };
+
+  Session& Add(const SessionKey& key, SessionRecord record);
+  void Charge(const SessionKey& key, int64_t sessions);
+  std::optional<Refusal> CheckQuota(const SessionKey& key) const;
+  bool IsLost(const SessionKey& key) const;
   Refusal Explain(const SessionKey& key, Reason why) const;
 
-  const std::span<const ModelPlan> models_;
-  const Limits limits_;
+  Context& context_;
+  const Quotas quotas_;
   uint64_t next_epoch_;
 
-  RangeAllocator pool_;
-  int64_t spare_bytes_ = 0;
-
-  std::list<Session> busy_;
-  std::list<Session> idle_;  // The longest idle first.
+  absl::flat_hash_map<const Session*, std::unique_ptr<Session>> all_;
   absl::flat_hash_map<SessionKey, Session*> live_;
+  absl::btree_map<Order, const Session*> in_order_;  // Views the live sessions' keys.
+  Line busy_;
+  Line idle_;  // The longest idle first. A kept session that is idle is in neither line.
+
+  absl::flat_hash_map<std::string, Usage> usage_;  // Of each owner that has a session.
   std::vector<int64_t> live_by_model_;
+
   Tombstones tombstones_;
   int64_t expired_ = 0;
+  // By the names of their files, since a damaged file may not tell whose it is.
+  absl::flat_hash_set<std::string> lost_;
+  std::function<std::string(const SessionKey&)> file_name_;
 };
 
 }  // namespace rondo

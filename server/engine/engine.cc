@@ -3,23 +3,56 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <string>
 #include <utility>
 #include <variant>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/round_up.h"
 #include "server/engine/clock.h"
 
 namespace rondo {
 
-Engine::Engine(std::unique_ptr<Backend> backend, Options options)
+namespace {
+
+// Staging memory has the appends' part, the transfers', and then the scheduler's.
+int64_t AppendBytes(const Limits& limits) {
+  return RoundUp(limits.staging_bytes, kStagingAlignment);
+}
+
+int64_t TransferBytes(const Limits& limits) {
+  return RoundUp(limits.transfer_bytes, kStagingAlignment);
+}
+
+Scheduler::Options SchedulerOptions(const Engine::Options& options, const Backend& backend,
+                                    Disk* disk) {
+  const Limits& limits = options.limits;
+  return {.models = options.models,
+          .limits = limits,
+          .quotas = options.quotas,
+          .first_epoch = options.first_epoch,
+          .folder = disk != nullptr ? std::optional(disk->TakeContents()) : std::nullopt,
+          .memory = backend.staging().subspan(AppendBytes(limits) + TransferBytes(limits)),
+          .on_state_event = options.on_state_event};
+}
+
+}  // namespace
+
+int64_t Engine::StagingBytes(std::span<const ModelPlan> models, const Limits& limits,
+                             bool has_disk) {
+  return AppendBytes(limits) + TransferBytes(limits) +
+         Scheduler::MemoryBytes(models, limits, has_disk);
+}
+
+Engine::Engine(std::unique_ptr<Backend> backend, Options options, std::unique_ptr<Disk> disk)
     : options_(std::move(options)),
       backend_(std::move(backend)),
+      disk_(std::move(disk)),
       backend_rings_(backend_->WakeOnCompletion([this] { inbox_.Ring(); })),
-      append_staging_(
-          backend_->staging().first(RoundUp(options_.limits.staging_bytes, kStagingAlignment))),
-      transfer_staging_(
-          backend_->staging().subspan(RoundUp(options_.limits.staging_bytes, kStagingAlignment))),
-      scheduler_(options_.models, options_.limits, options_.first_epoch),
+      append_staging_(backend_->staging().first(AppendBytes(options_.limits))),
+      transfer_staging_(backend_->staging().subspan(AppendBytes(options_.limits),
+                                                    TransferBytes(options_.limits))),
+      scheduler_(SchedulerOptions(options_, *backend_, disk_.get()), MonotonicNow()),
       thread_([this] { Run(); }) {}
 
 Engine::~Engine() {
@@ -38,13 +71,33 @@ Census Engine::TakeCensus() {
 }
 
 absl::Status Engine::Drain() {
-  std::promise<absl::Status> promise;
-  std::future<absl::Status> drained = promise.get_future();
-  Post([this, promise = std::move(promise)](Scheduler& scheduler, absl::Time) mutable {
-    scheduler.StopAdmitting();
-    drained_ = std::move(promise);
+  if (!drained_) drained_ = Stop();
+  return *drained_;
+}
+
+absl::Status Engine::Stop() {
+  RunUntilIdle(&Scheduler::StopAdmitting);
+  const auto [device, files_out_of_date] = RunUntilIdle(&Scheduler::SaveAll);
+  const std::string files =
+      files_out_of_date == 0
+          ? ""
+          : absl::StrCat("the state folder is out of date for ", files_out_of_date, " sessions");
+  if (!device.ok()) {
+    return absl::InternalError(
+        absl::StrCat("the device failed: ", device.message(), files.empty() ? "" : "; ", files));
+  }
+  if (!files.empty()) return absl::DataLossError(files);
+  return disk_ != nullptr ? disk_->MarkCleanStop() : absl::OkStatus();
+}
+
+Engine::Standstill Engine::RunUntilIdle(void (Scheduler::*step)(absl::Time)) {
+  std::promise<Standstill> promise;
+  std::future<Standstill> standstill = promise.get_future();
+  Post([this, step, promise = std::move(promise)](Scheduler& scheduler, absl::Time now) mutable {
+    (scheduler.*step)(now);
+    on_idle_ = std::move(promise);
   });
-  return drained.get();
+  return standstill.get();
 }
 
 void Engine::Run() {
@@ -59,10 +112,13 @@ void Engine::Run() {
     FinishJobs(now);
     for (Task& task : tasks) std::move(task)(scheduler_, now);
     tasks.clear();
+    scheduler_.Tick(now);
     StartJobs(now);
+    StartDiskJobs();
 
-    scheduler_.Expire(now);
-    if (drained_ && scheduler_.idle()) std::exchange(drained_, std::nullopt)->set_value(failure_);
+    if (on_idle_ && scheduler_.idle()) {
+      std::exchange(on_idle_, std::nullopt)->set_value({failure_, scheduler_.files_out_of_date()});
+    }
   }
 }
 
@@ -91,10 +147,20 @@ void Engine::StartJobs(absl::Time now) {
   }
 }
 
+void Engine::StartDiskJobs() {
+  for (const DiskJob& job : scheduler_.TakeDiskJobs()) {
+    disk_->Start(job, [this, key = job.file.key](const absl::Status& status) {
+      Post([key, status](Scheduler& scheduler, absl::Time now) {
+        scheduler.FinishDiskJob(key, status, now);
+      });
+    });
+  }
+}
+
 void Engine::WaitForNews() {
   if (busy_lanes_ > 0 && !backend_rings_) return std::this_thread::yield();
   // The cap keeps an infinite wait within the range of the standard library's clocks.
-  inbox_.Wait(std::min(scheduler_.NextExpiry() - MonotonicNow(), absl::Hours(1)));
+  inbox_.Wait(std::min(scheduler_.NextTick() - MonotonicNow(), absl::Hours(1)));
 }
 
 }  // namespace rondo

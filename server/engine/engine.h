@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <future>
 #include <memory>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -13,13 +15,14 @@
 #include "server/backend/backend.h"
 #include "server/core/limits.h"
 #include "server/core/scheduler.h"
+#include "server/engine/disk.h"
 #include "server/engine/inbox.h"
 #include "server/engine/staging.h"
 
 namespace rondo {
 
-// The one thread that owns the scheduler and drives the back end. Its loop has three steps: settle
-// the jobs that have ended, take in what was posted, and give each free lane a job.
+// The one thread that owns the scheduler and drives the back end and the disk. Its loop has three
+// steps: settle the jobs that have ended, take in what was posted, and hand out new jobs.
 //
 // All members are thread-safe, but those that wait must not be called from the engine's thread.
 class Engine {
@@ -29,14 +32,20 @@ class Engine {
   struct Options {
     std::vector<ModelPlan> models;
     Limits limits;
+    Quotas quotas;
     Epoch first_epoch{1};
-    // Both run on the engine's thread. The second runs at most once.
+    // All three run on the engine's thread. The last runs at most once.
     std::function<void(const BatchJob&)> on_batch = [](const BatchJob&) {};
+    OnStateEvent on_state_event = [](const StateEvent&) {};
     std::function<void()> on_failure = [] {};
   };
 
-  // The back end's staging memory must hold the limits' staging_bytes and then transfer_bytes.
-  Engine(std::unique_ptr<Backend> backend, Options options);
+  // What BackendOptions::staging_bytes must be.
+  static int64_t StagingBytes(std::span<const ModelPlan> models, const Limits& limits,
+                              bool has_disk);
+
+  // Without a disk, sessions end with the engine.
+  Engine(std::unique_ptr<Backend> backend, Options options, std::unique_ptr<Disk> disk = nullptr);
 
   // Drains first. No lease may outlive the engine.
   ~Engine();
@@ -47,32 +56,47 @@ class Engine {
   // Waits for the tasks posted so far.
   Census TakeCensus();
 
-  // Refuses new work for good, and waits until accepted work has been answered. Returns the back
-  // end's error, if it has had one. Tasks still run afterwards. One thread at a time.
+  // Refuses new work for good, waits until accepted work has been answered, and saves every session
+  // if there is a disk. An error says in full what went wrong: the device failed, or sessions could
+  // not be saved. Tasks still run afterwards, and a second call only repeats the result. One thread
+  // at a time.
   absl::Status Drain();
 
   const Backend& backend() const { return *backend_; }
+  bool has_disk() const { return disk_ != nullptr; }
   Staging& append_staging() { return append_staging_; }
   Staging& transfer_staging() { return transfer_staging_; }
 
  private:
+  struct Standstill {
+    absl::Status device;
+    int64_t files_out_of_date = 0;
+  };
+
+  absl::Status Stop();
+  // Calls `step` on the engine's thread, and waits until the scheduler is idle.
+  Standstill RunUntilIdle(void (Scheduler::*step)(absl::Time));
+
   void Run();
   void FinishJobs(absl::Time now);
   void StartJobs(absl::Time now);
+  void StartDiskJobs();
   void WaitForNews();
 
   const Options options_;
-  Inbox<Task> inbox_;  // Outlives the back end, whose threads ring it.
+  Inbox<Task> inbox_;  // Outlives the back end and the disk, whose threads ring it.
   const std::unique_ptr<Backend> backend_;
+  const std::unique_ptr<Disk> disk_;  // Its jobs use the back end's memory.
   const bool backend_rings_;
   Staging append_staging_;
   Staging transfer_staging_;
+  std::optional<absl::Status> drained_;
 
   // The thread's own.
   Scheduler scheduler_;
   int busy_lanes_ = 0;
   absl::Status failure_;
-  std::optional<std::promise<absl::Status>> drained_;
+  std::optional<std::promise<Standstill>> on_idle_;
   bool quit_ = false;
 
   std::thread thread_;

@@ -57,8 +57,8 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
   queued_appends_ = AddGauge(registry_, "rondo_queued_appends", "Appends waiting or running.");
   generations_ = AddGauge(registry_, "rondo_generations", "Generations running or paused.");
 
-  device_used_bytes_ = AddGauge(registry_, "rondo_device_memory_used_bytes",
-                                "GPU memory in use, by any process.");
+  device_used_bytes_ =
+      AddGauge(registry_, "rondo_device_memory_used_bytes", "GPU memory in use, by any process.");
   pool_spare_bytes_ = AddGauge(registry_, "rondo_state_pool_spare_bytes",
                                "Part of the pool that is set aside for prefills and moves.");
   reply_cache_used_bytes_ =
@@ -76,37 +76,37 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
 }
 
 void Metrics::AddModel(const Model& model, int64_t session_capacity) {
-    const auto add_phase = [&](const std::string& phase) -> PhaseSeries {
-      const Labels labels = {{"model", model.name}, {"phase", phase}};
-      const auto add_stage = [&](const std::string& stage) {
-        return AddHistogram(registry_, "rondo_append_duration_seconds",
-                            "Time that committed appends spent in each stage.",
-                            {{"model", model.name}, {"phase", phase}, {"stage", stage}}, kSeconds);
-      };
-      return {.queue = add_stage("queue"),
-              .copy = add_stage("copy"),
-              .kernel = add_stage("kernel"),
-              .total = add_stage("total"),
-              .batch_sessions = AddHistogram(registry_, "rondo_batch_sessions",
-                                             "Sessions in a batch.", labels, PowersOfTwo(1 << 11)),
-              .batch_tokens = AddHistogram(registry_, "rondo_batch_tokens", "Tokens in a batch.",
-                                           labels, PowersOfTwo(1 << 16)),
-              .tokens = AddCounter(registry_, "rondo_tokens_total", "Tokens committed.", labels)};
+  const auto add_phase = [&](const std::string& phase) -> PhaseSeries {
+    const Labels labels = {{"model", model.name}, {"phase", phase}};
+    const auto add_stage = [&](const std::string& stage) {
+      return AddHistogram(registry_, "rondo_append_duration_seconds",
+                          "Time that committed appends spent in each stage.",
+                          {{"model", model.name}, {"phase", phase}, {"stage", stage}}, kSeconds);
     };
-    const Labels labels = {{"model", model.name}};
-    Set(AddGauge(registry_, "rondo_session_capacity",
-                 "Sessions that fit on the device if no other model has any.", labels),
-        session_capacity);
-    models_.push_back({.phases = {add_phase("decode"), add_phase("prefill")},
-                       .sessions = AddGauge(registry_, "rondo_sessions", "Live sessions.", labels),
-                       .draft_tokens = AddCounter(registry_, "rondo_draft_tokens_total",
-                                                  "Tokens committed as drafts.", labels),
-                       .rewound_tokens = AddCounter(registry_, "rondo_rewound_tokens_total",
-                                                    "Draft tokens taken back.", labels)});
+    return {.queue = add_stage("queue"),
+            .copy = add_stage("copy"),
+            .kernel = add_stage("kernel"),
+            .total = add_stage("total"),
+            .batch_sessions = AddHistogram(registry_, "rondo_batch_sessions",
+                                           "Sessions in a batch.", labels, PowersOfTwo(1 << 11)),
+            .batch_tokens = AddHistogram(registry_, "rondo_batch_tokens", "Tokens in a batch.",
+                                         labels, PowersOfTwo(1 << 16)),
+            .tokens = AddCounter(registry_, "rondo_tokens_total", "Tokens committed.", labels)};
+  };
+  const Labels labels = {{"model", model.name}};
+  Set(AddGauge(registry_, "rondo_session_capacity",
+               "Sessions that fit on the device if no other model has any.", labels),
+      session_capacity);
+  models_.push_back({.phases = {add_phase("decode"), add_phase("prefill")},
+                     .sessions = AddGauge(registry_, "rondo_sessions", "Live sessions.", labels),
+                     .draft_tokens = AddCounter(registry_, "rondo_draft_tokens_total",
+                                                "Tokens committed as drafts.", labels),
+                     .rewound_tokens = AddCounter(registry_, "rondo_rewound_tokens_total",
+                                                  "Draft tokens taken back.", labels)});
   if (model.kind != ModelKind::kLanguageModel) return;
-  models_.back().first_token =
-      AddHistogram(registry_, "rondo_time_to_first_token_seconds",
-                   "Time from a generation's request until its first token commits.", labels, kSeconds);
+  models_.back().first_token = AddHistogram(
+      registry_, "rondo_time_to_first_token_seconds",
+      "Time from a generation's request until its first token commits.", labels, kSeconds);
   models_.back().between_tokens =
       AddHistogram(registry_, "rondo_time_between_tokens_seconds",
                    "Time that each later token of a generation takes.", labels, kSeconds);
@@ -127,10 +127,10 @@ void Metrics::AddTiers(const Config& config) {
     for (int to = 0; to < kNumTiers; ++to) {
       if (to == tier) continue;
       const Labels route = {{"from", kNames[tier]}, {"to", kNames[to]}};
-      series.moves_to[to] = {AddHistogram(registry_, "rondo_move_duration_seconds",
-                                          "Time to move a session between tiers.", route, kSeconds),
-                             AddCounter(registry_, "rondo_moved_bytes_total",
-                                        "State moved between tiers.", route)};
+      series.moves_to[to] = {
+          AddHistogram(registry_, "rondo_move_duration_seconds",
+                       "Time to move a session between tiers.", route, kSeconds),
+          AddCounter(registry_, "rondo_moved_bytes_total", "State moved between tiers.", route)};
     }
   }
   saves_ = {AddHistogram(registry_, "rondo_save_duration_seconds",

@@ -169,8 +169,9 @@ std::optional<std::string> Access::WarningFor(std::string_view address) const {
                         "session (see --identities and --tls-client-ca)");
   }
   if (encrypts_) return std::nullopt;
-  return absl::StrCat("listening on ", address,
-                      " without TLS: bearer tokens cross the network in the clear (see --tls-cert)");
+  return absl::StrCat(
+      "listening on ", address,
+      " without TLS: bearer tokens cross the network in the clear (see --tls-cert)");
 }
 
 }  // namespace rondo

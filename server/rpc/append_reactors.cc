@@ -12,8 +12,7 @@ namespace {
 
 class UnaryAppend final : public grpc::ServerUnaryReactor {
  public:
-  UnaryAppend(const Call& call,
-              grpc::ByteBuffer request, grpc::ByteBuffer& response)
+  UnaryAppend(const Call& call, grpc::ByteBuffer request, grpc::ByteBuffer& response)
       : exchange_(std::make_shared<AppendExchange>(call)) {
     if (const std::optional<Refusal> refusal = exchange_->Prepare(request)) {
       exchange_.reset();
@@ -38,7 +37,8 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartAppend(const Call& call,                                       const grpc::ByteBuffer& request, grpc::ByteBuffer& response) {
+grpc::ServerUnaryReactor* StartAppend(const Call& call, const grpc::ByteBuffer& request,
+                                      grpc::ByteBuffer& response) {
   return new UnaryAppend(call, request, response);
 }
 
@@ -46,8 +46,7 @@ grpc::ServerUnaryReactor* StartAppend(const Call& call,                         
 // Advance, under the mutex; gRPC never runs a reaction from inside the call that starts it.
 class AppendStreams::Stream final : public Reactor {
  public:
-  Stream(AppendStreams& streams, Call call)
-      : streams_(streams), call_(std::move(call)) {
+  Stream(AppendStreams& streams, Call call) : streams_(streams), call_(std::move(call)) {
     StartRead(&request_);
   }
 

@@ -11,7 +11,8 @@
 
 namespace rondo {
 
-grpc::ServerUnaryReactor* StartAppend(const Call& call,                                       const grpc::ByteBuffer& request, grpc::ByteBuffer& response);
+grpc::ServerUnaryReactor* StartAppend(const Call& call, const grpc::ByteBuffer& request,
+                                      grpc::ByteBuffer& response);
 
 // Starts append streams and knows which are open, since an idle one would otherwise hold up a
 // stopping server. Thread-safe; it must outlive its streams.

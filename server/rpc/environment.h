@@ -17,7 +17,7 @@ struct Environment {
   Metrics& metrics;
   // The outputs of the messages in progress, from admission until they have been written.
   std::atomic<int64_t> unsent_bytes = 0;
-  TaskPool replies;  // Builds and sends them.
+  TaskPool replies;    // Builds and sends them.
   TaskPool snapshots;  // Checks whole states, which no reply should have to wait for.
 };
 

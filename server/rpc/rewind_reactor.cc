@@ -15,8 +15,7 @@ namespace {
 // Shared between gRPC, for which it holds itself until OnDone, and the engine.
 class RewindCall final : public grpc::ServerUnaryReactor, public AppendCall {
  public:
-  RewindCall(Call call,
-             v1::RewindResponse& response)
+  RewindCall(Call call, v1::RewindResponse& response)
       : call_(std::move(call)), response_(response) {
     deadline = call_.Deadline();
   }
@@ -65,7 +64,7 @@ class RewindCall final : public grpc::ServerUnaryReactor, public AppendCall {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartRewind(Call call,                                       const v1::RewindRequest& request,
+grpc::ServerUnaryReactor* StartRewind(Call call, const v1::RewindRequest& request,
                                       v1::RewindResponse& response) {
   const auto rewind = std::make_shared<RewindCall>(std::move(call), response);
   rewind->Start(rewind, request);

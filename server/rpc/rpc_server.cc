@@ -108,10 +108,12 @@ class RpcServer::Service final : public ServiceBase {
           Metrics& metrics)
       : catalog_(DescribeServer(config, capacity, engine.backend().DescribeDevice())),
         access_(access),
-        environment_{.config = config,
+        environment_{
+            .config = config,
             .engine = engine,
             .metrics = metrics,
-            .replies = TaskPool("rondo-reply", std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U)),
+            .replies = TaskPool("rondo-reply",
+                                std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U)),
             .snapshots = TaskPool("rondo-snapshot", 2)} {}
 
   AppendStreams& streams() { return streams_; }
@@ -126,56 +128,71 @@ class RpcServer::Service final : public ServiceBase {
     return refusal ? new Refused<Reactor>(call.Conclude({.refusal = refusal})) : start(call);
   }
 
-  grpc::ServerUnaryReactor* Append(Context* context, const grpc::ByteBuffer* request, grpc::ByteBuffer* response) override {
-    return Admit(*context, [&](const Call& call) { return StartAppend(call, *request, *response); });
+  grpc::ServerUnaryReactor* Append(Context* context, const grpc::ByteBuffer* request,
+                                   grpc::ByteBuffer* response) override {
+    return Admit(*context,
+                 [&](const Call& call) { return StartAppend(call, *request, *response); });
   }
 
   AppendStreams::Reactor* AppendStream(Context* context) override {
     return Admit(*context, [&](const Call& call) { return streams_.Start(call); });
   }
 
-  grpc::ServerUnaryReactor* Rewind(Context* context, const v1::RewindRequest* request, v1::RewindResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartRewind(call, *request, *response); });
+  grpc::ServerUnaryReactor* Rewind(Context* context, const v1::RewindRequest* request,
+                                   v1::RewindResponse* response) override {
+    return Admit(*context,
+                 [&](const Call& call) { return StartRewind(call, *request, *response); });
   }
 
-  grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(Context* context, const v1::GenerateRequest* request) override {
+  grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(
+      Context* context, const v1::GenerateRequest* request) override {
     return Admit(*context, [&](const Call& call) { return StartGenerate(call, *request); });
   }
 
-  grpc::ServerUnaryReactor* GetSession(Context* context, const v1::GetSessionRequest* request, v1::GetSessionResponse* response) override {
+  grpc::ServerUnaryReactor* GetSession(Context* context, const v1::GetSessionRequest* request,
+                                       v1::GetSessionResponse* response) override {
     return Admit(*context, [&](const Call& call) { return StartGet(call, *request, *response); });
   }
 
-  grpc::ServerUnaryReactor* ListSessions(Context* context, const v1::ListSessionsRequest* request, v1::ListSessionsResponse* response) override {
+  grpc::ServerUnaryReactor* ListSessions(Context* context, const v1::ListSessionsRequest* request,
+                                         v1::ListSessionsResponse* response) override {
     return Admit(*context, [&](const Call& call) { return StartList(call, *request, *response); });
   }
 
-  grpc::ServerUnaryReactor* ForkSession(Context* context, const v1::ForkSessionRequest* request, v1::ForkSessionResponse* response) override {
+  grpc::ServerUnaryReactor* ForkSession(Context* context, const v1::ForkSessionRequest* request,
+                                        v1::ForkSessionResponse* response) override {
     return Admit(*context, [&](const Call& call) { return StartFork(call, *request, *response); });
   }
 
-  grpc::ServerUnaryReactor* SaveSession(Context* context, const v1::SaveSessionRequest* request, v1::SaveSessionResponse* response) override {
+  grpc::ServerUnaryReactor* SaveSession(Context* context, const v1::SaveSessionRequest* request,
+                                        v1::SaveSessionResponse* response) override {
     return Admit(*context, [&](const Call& call) { return StartSave(call, *request, *response); });
   }
 
-  grpc::ServerUnaryReactor* KeepSession(Context* context, const v1::KeepSessionRequest* request, v1::KeepSessionResponse* response) override {
+  grpc::ServerUnaryReactor* KeepSession(Context* context, const v1::KeepSessionRequest* request,
+                                        v1::KeepSessionResponse* response) override {
     return Admit(*context, [&](const Call& call) { return StartKeep(call, *request, *response); });
   }
 
-  grpc::ServerUnaryReactor* CloseSession(Context* context, const v1::CloseSessionRequest* request, v1::CloseSessionResponse* /*response*/) override {
+  grpc::ServerUnaryReactor* CloseSession(Context* context, const v1::CloseSessionRequest* request,
+                                         v1::CloseSessionResponse* /*response*/) override {
     return Admit(*context, [&](const Call& call) { return StartClose(call, *request); });
   }
 
-  grpc::ServerWriteReactor<v1::ExportSessionResponse>* ExportSession(Context* context, const v1::ExportSessionRequest* request) override {
+  grpc::ServerWriteReactor<v1::ExportSessionResponse>* ExportSession(
+      Context* context, const v1::ExportSessionRequest* request) override {
     return Admit(*context, [&](const Call& call) { return StartExport(call, *request); });
   }
 
-  grpc::ServerReadReactor<v1::ImportSessionRequest>* ImportSession(Context* context, v1::ImportSessionResponse* response) override {
+  grpc::ServerReadReactor<v1::ImportSessionRequest>* ImportSession(
+      Context* context, v1::ImportSessionResponse* response) override {
     return Admit(*context, [&](const Call& call) { return StartImport(call, *response); });
   }
 
-  grpc::ServerUnaryReactor* ListModels(Context* context, const v1::ListModelsRequest* /*request*/, v1::ListModelsResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartListModels(call, catalog_, *response); });
+  grpc::ServerUnaryReactor* ListModels(Context* context, const v1::ListModelsRequest* /*request*/,
+                                       v1::ListModelsResponse* response) override {
+    return Admit(*context,
+                 [&](const Call& call) { return StartListModels(call, catalog_, *response); });
   }
 
   const v1::ListModelsResponse catalog_;

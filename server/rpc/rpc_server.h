@@ -22,7 +22,8 @@ namespace rondo {
 class RpcServer {
  public:
   // All but the capacity must outlive the server.
-  RpcServer(const Config& config, const Capacity& capacity, const Access& access, Engine& engine, Metrics& metrics);
+  RpcServer(const Config& config, const Capacity& capacity, const Access& access, Engine& engine,
+            Metrics& metrics);
   ~RpcServer();  // Stops first.
 
   // Starts serving on HOST:PORT, and returns the port.

@@ -11,16 +11,19 @@ namespace {
 
 using Reactor = grpc::ServerUnaryReactor;
 
-// Finishes a call from the reply pool. `fill` first writes the response there, unless it is refused.
+// Finishes a call from the reply pool. `fill` first writes the response there, unless it is
+// refused.
 template <typename Fill>
 void Reply(const Call& call, Reactor* reactor, Answer answer, Fill fill) {
-  call.environment.replies.Post([call, reactor, answer = std::move(answer), fill = std::move(fill)] {
-    if (!answer.refusal) fill(answer);
-    reactor->Finish(call.Conclude(answer));
-  });
+  call.environment.replies.Post(
+      [call, reactor, answer = std::move(answer), fill = std::move(fill)] {
+        if (!answer.refusal) fill(answer);
+        reactor->Finish(call.Conclude(answer));
+      });
 }
 
-// Unless the request is already refused, calls `ask` with the call's reactor on the engine's thread.
+// Unless the request is already refused, calls `ask` with the call's reactor on the engine's
+// thread.
 template <typename Ask>
 Reactor* AskEngine(const Call& call, const std::optional<Refusal>& refusal, Ask ask) {
   Reactor* reactor = call.context.DefaultReactor();
@@ -67,10 +70,12 @@ Reactor* StartGet(const Call& call, const v1::GetSessionRequest& request,
                   v1::GetSessionResponse& response) {
   SessionKey key;
   const std::optional<Refusal> refusal = ReadKey(call, request, key);
-  const auto ask = [call, key, &request, &response](Reactor* reactor, Scheduler& scheduler, absl::Time) {
+  const auto ask = [call, key, &request, &response](Reactor* reactor, Scheduler& scheduler,
+                                                    absl::Time) {
     auto latest = request.with_generation() ? scheduler.LatestGeneration(key) : std::nullopt;
     Reply(call, reactor, scheduler.Describe(key),
-          [describe = Describe(call, key, response), latest = std::move(latest), &response](const Answer& answer) {
+          [describe = Describe(call, key, response), latest = std::move(latest),
+           &response](const Answer& answer) {
             describe(answer);
             if (latest) *response.mutable_generation() = DescribeGeneration(*latest);
           });
@@ -83,12 +88,14 @@ Reactor* StartList(const Call& call, const v1::ListSessionsRequest& request,
   const Config& config = call.environment.config;
   Listing listing;
   const std::optional<Refusal> refusal = ReadListing(config, call.identity, request, listing);
-  const auto ask = [call, listing, &config, &response](Reactor* reactor, Scheduler& scheduler, absl::Time) {
+  const auto ask = [call, listing, &config, &response](Reactor* reactor, Scheduler& scheduler,
+                                                       absl::Time) {
     Reply(call, reactor, {}, [page = scheduler.List(listing), &config, &response](const Answer&) {
       for (const auto& [key, answer] : page.sessions) {
         *response.add_sessions() = DescribeSession(config, key, answer);
       }
-      if (page.more) response.set_next_page_token(PageTokenAfter(config, page.sessions.back().first));
+      if (page.more)
+        response.set_next_page_token(PageTokenAfter(config, page.sessions.back().first));
     });
   };
   return AskEngine(call, refusal, ask);
@@ -132,11 +139,12 @@ Reactor* StartListModels(const Call& call, const v1::ListModelsResponse& catalog
   response = catalog;
   response.set_identity(call.identity);
   const auto ask = [call, &response](Reactor* reactor, Scheduler& scheduler, absl::Time) {
-    Reply(call, reactor, {}, [live = scheduler.SessionsOf(call.identity), &response](const Answer&) {
-      for (int model = 0; model < response.models_size(); ++model) {
-        response.mutable_models(model)->set_live_sessions(live[model]);
-      }
-    });
+    Reply(call, reactor, {},
+          [live = scheduler.SessionsOf(call.identity), &response](const Answer&) {
+            for (int model = 0; model < response.models_size(); ++model) {
+              response.mutable_models(model)->set_live_sessions(live[model]);
+            }
+          });
   };
   return AskEngine(call, std::nullopt, ask);
 }

@@ -8,11 +8,16 @@
 
 namespace rondo {
 
-grpc::ServerUnaryReactor* StartGet(const Call& call, const v1::GetSessionRequest& request, v1::GetSessionResponse& response);
-grpc::ServerUnaryReactor* StartList(const Call& call, const v1::ListSessionsRequest& request, v1::ListSessionsResponse& response);
-grpc::ServerUnaryReactor* StartFork(const Call& call, const v1::ForkSessionRequest& request, v1::ForkSessionResponse& response);
-grpc::ServerUnaryReactor* StartSave(const Call& call, const v1::SaveSessionRequest& request, v1::SaveSessionResponse& response);
-grpc::ServerUnaryReactor* StartKeep(const Call& call, const v1::KeepSessionRequest& request, v1::KeepSessionResponse& response);
+grpc::ServerUnaryReactor* StartGet(const Call& call, const v1::GetSessionRequest& request,
+                                   v1::GetSessionResponse& response);
+grpc::ServerUnaryReactor* StartList(const Call& call, const v1::ListSessionsRequest& request,
+                                    v1::ListSessionsResponse& response);
+grpc::ServerUnaryReactor* StartFork(const Call& call, const v1::ForkSessionRequest& request,
+                                    v1::ForkSessionResponse& response);
+grpc::ServerUnaryReactor* StartSave(const Call& call, const v1::SaveSessionRequest& request,
+                                    v1::SaveSessionResponse& response);
+grpc::ServerUnaryReactor* StartKeep(const Call& call, const v1::KeepSessionRequest& request,
+                                    v1::KeepSessionResponse& response);
 grpc::ServerUnaryReactor* StartClose(const Call& call, const v1::CloseSessionRequest& request);
 
 // `catalog` is the part of the response that never changes.

@@ -54,9 +54,10 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
       End({.refusal = refusal});
       return;
     }
-    Export work{.session = key_, .state = state_.lease, .on_answered = [this](Answer answer) {
-                  environment_.snapshots.Post([this, answer = std::move(answer)] { Begin(answer); });
-                }};
+    Export work{
+        .session = key_, .state = state_.lease, .on_answered = [this](Answer answer) {
+          environment_.snapshots.Post([this, answer = std::move(answer)] { Begin(answer); });
+        }};
     environment_.engine.Post(
         [work = std::move(work)](Scheduler& scheduler, absl::Time now) mutable {
           scheduler.Submit(std::move(work), now);

@@ -100,7 +100,8 @@ std::optional<Refusal> CheckTensor(const Model& model, const InputTensor& input,
                absl::StrJoin(input.shape, ", "), "]");
   }
   // Divides, since the claimed token count could make a product overflow.
-  const int64_t token_bytes = ids ? model.input_bytes : NumElements(input.shape) * SizeOf(model.dtype);
+  const int64_t token_bytes =
+      ids ? model.input_bytes : NumElements(input.shape) * SizeOf(model.dtype);
   const auto bytes = static_cast<int64_t>(tensor.data().size());
   if (bytes % token_bytes != 0 || bytes / token_bytes != shape[0]) {
     return bad("has ", bytes, " bytes of data, but its shape ", DescribeWireShape(shape), " needs ",
@@ -128,8 +129,9 @@ std::optional<Refusal> CountTokens(const Model& model, const v1::SessionAppend& 
 
 // Reads the fields that an append, a rewind and a generation have in common.
 std::optional<Refusal> ReadHeader(const Config& config, std::string_view owner, const auto& request,
- uint64_t rewind, Append& append) {
-  if (auto refusal = ReadSessionKey(config, owner, request.model(), request.session(), append.session)) {
+                                  uint64_t rewind, Append& append) {
+  if (auto refusal =
+          ReadSessionKey(config, owner, request.model(), request.session(), append.session)) {
     return refusal;
   }
   if (auto refusal = ReadRequestId(request.request_id(), append.request_id)) return refusal;
@@ -151,8 +153,8 @@ std::optional<Refusal> ReadOpen(const auto& request, Append& append) {
 }
 
 Refusal NotALanguageModel(const Model& model, std::string_view wish) {
-  return Refuse(Reason::kBadRequest, "only a language_model can ", wish, ", and the kind of model '",
-                model.name, "' is ", NameOf(model.kind));
+  return Refuse(Reason::kBadRequest, "only a language_model can ", wish,
+                ", and the kind of model '", model.name, "' is ", NameOf(model.kind));
 }
 
 std::optional<Refusal> ReadReadout(const Model& model, v1::Readout wanted, Readout& readout) {
@@ -213,7 +215,8 @@ std::optional<Refusal> ReadSampling(const Model& model, const v1::Sampling& give
 std::optional<Refusal> ReadSettings(const Limits& limits, const Model& model,
                                     const v1::GenerateRequest& request,
                                     GenerateSettings& settings) {
-  if (request.max_tokens() == 0) return Refuse(Reason::kBadRequest, "max_tokens must be at least 1");
+  if (request.max_tokens() == 0)
+    return Refuse(Reason::kBadRequest, "max_tokens must be at least 1");
   if (std::cmp_greater(request.max_tokens(), limits.max_generate_tokens)) {
     return Refuse(Reason::kTooLarge, "max_tokens is ", request.max_tokens(),
                   ", more than max_generate_tokens (", limits.max_generate_tokens, ")");
@@ -347,7 +350,8 @@ std::optional<Refusal> ReadFork(const Config& config, std::string_view owner,
 std::optional<Refusal> ReadListing(const Config& config, std::string_view owner,
                                    const v1::ListSessionsRequest& request, Listing& listing) {
   listing.owner = owner;
-  listing.limit = request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
+  listing.limit =
+      request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
   if (!request.model().empty()) {
     if (auto refusal = ReadModel(config, request.model(), listing.model.emplace())) return refusal;
   }

@@ -22,16 +22,17 @@ std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes);
 Refusal StagingFull(const Limits& limits);
 
 // Leaves `key` alone if there is a problem.
-std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view owner, std::string_view model,
-                                      std::string_view session, SessionKey& key);
+std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view owner,
+                                      std::string_view model, std::string_view session,
+                                      SessionKey& key);
 
 // Fills in all but the payload, and checks all but the tensors' values.
-std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner, const v1::SessionAppend& request,
-                                  Append& append);
+std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner,
+                                  const v1::SessionAppend& request, Append& append);
 
 // Fills in all but the payload of the append that a rewind amounts to.
-std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner, const v1::RewindRequest& request,
-                                  Append& append);
+std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner,
+                                  const v1::RewindRequest& request, Append& append);
 
 // Checks the values of an append that ReadAppend accepted, while it copies them into `tokens`
 // input records.

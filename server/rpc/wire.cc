@@ -155,7 +155,8 @@ v1::Session DescribeSession(const Config& config, const SessionKey& key, const A
   session.set_rewindable_tokens(answer.rewindable_tokens);
   constexpr v1::Tier kTiers[kNumTiers] = {v1::TIER_DEVICE, v1::TIER_HOST, v1::TIER_DISK};
   session.set_tier(kTiers[static_cast<int>(answer.tier)]);
-  if (answer.saved_position) session.set_saved_position(static_cast<uint64_t>(*answer.saved_position));
+  if (answer.saved_position)
+    session.set_saved_position(static_cast<uint64_t>(*answer.saved_position));
   session.set_kept(answer.kept);
   session.set_generating(answer.generating);
   session.set_rolled_back(answer.rolled_back);

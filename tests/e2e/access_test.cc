@@ -72,25 +72,26 @@ class Access : public testing::Test {
     const client::SessionAppend append{
         .model = "m", .session = id, .epoch = epoch, .request_id = "a"};
     const std::vector<int32_t> prompt = {1};
-    return {client.Append({&append, 1}).front().status,
-            client::AppendStream(client).Send({&append, 1}).get().front().status,
-            client.Rewind({.model = "m", .session = id, .epoch = epoch, .request_id = "r"}).status(),
-            client.Generate({.model = "m",
-                             .session = id,
-                             .epoch = epoch,
-                             .request_id = "g",
-                             .prompt = prompt,
-                             .max_tokens = 1},
-                            [](const client::Drawn&) { return true; }),
-            client.GetGeneration("m", id).status(),
-            client
-                .ForkSession(
-                    {.model = "m", .session = id, .epoch = epoch, .request_id = "f", .child = "c"})
-                .status(),
-            client.SaveSession("m", id, epoch).status(),
-            client.KeepSession("m", id, epoch, true).status(),
-            client.ExportSession("m", id).status(),
-            client.CloseSession("m", id, epoch)};
+    return {
+        client.Append({&append, 1}).front().status,
+        client::AppendStream(client).Send({&append, 1}).get().front().status,
+        client.Rewind({.model = "m", .session = id, .epoch = epoch, .request_id = "r"}).status(),
+        client.Generate({.model = "m",
+                         .session = id,
+                         .epoch = epoch,
+                         .request_id = "g",
+                         .prompt = prompt,
+                         .max_tokens = 1},
+                        [](const client::Drawn&) { return true; }),
+        client.GetGeneration("m", id).status(),
+        client
+            .ForkSession(
+                {.model = "m", .session = id, .epoch = epoch, .request_id = "f", .child = "c"})
+            .status(),
+        client.SaveSession("m", id, epoch).status(),
+        client.KeepSession("m", id, epoch, true).status(),
+        client.ExportSession("m", id).status(),
+        client.CloseSession("m", id, epoch)};
   }
 
   TemporaryFolder folder_;
@@ -111,7 +112,8 @@ TEST_F(Access, MutualTlsNamesTheCallerByItsCertificate) {
                           WithTls({{"--tls-client-ca", authority_.certificate()}}));
   EXPECT_EQ(Identify(server, Presenting(authority_.Issue("carol"))).value(), "carol");
   const std::string workload = "spiffe://rondo.test/ns/a/sa/b";
-  EXPECT_EQ(Identify(server, Presenting(authority_.Issue("", "URI:" + workload))).value(), workload);
+  EXPECT_EQ(Identify(server, Presenting(authority_.Issue("", "URI:" + workload))).value(),
+            workload);
   EXPECT_THAT(Identify(server, Presenting(authority_.Issue(""))),
               IsRefused(Reason::kUnauthenticated, "common name"));
   Authority stranger;

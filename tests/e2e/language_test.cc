@@ -91,9 +91,9 @@ TEST_P(Language, ModelsDescribeThemselves) {
   EXPECT_EQ(model.family, "ssd");
   EXPECT_EQ(model.vocabulary_size, kVocabulary);
   EXPECT_THAT(model.stop_token_ids, ElementsAre(kStopId));
-  EXPECT_THAT(model.outputs, ElementsAre(tensor("logits", {kVocabulary}),
-                                         tensor("log_probabilities", {}),
-                                         tensor("hidden", {kHidden})));
+  EXPECT_THAT(model.outputs,
+              ElementsAre(tensor("logits", {kVocabulary}), tensor("log_probabilities", {}),
+                          tensor("hidden", {kHidden})));
   const client::ModelInfo layer = server().Model("mamba2-layer");
   EXPECT_EQ(layer.kind, "layer");
   EXPECT_THAT(layer.inputs, ElementsAre(tensor("hidden", {kHidden})));
@@ -272,9 +272,8 @@ TEST_P(Language, BadRequestsChangeNothing) {
                                  .token_ids = ids,
                                  .readout = Readout::kLogits};
   };
-  EXPECT_THAT(server().client().Append(std::vector{opening(kModel, kTooHigh),
-                                                   opening(kModel, kNegative),
-                                                   opening("kda-fp32", {})}),
+  EXPECT_THAT(server().client().Append(std::vector{
+                  opening(kModel, kTooHigh), opening(kModel, kNegative), opening("kda-fp32", {})}),
               ElementsAre(IsRefused(Reason::kBadValue, "0 to 100"), IsRefused(Reason::kBadValue),
                           IsRefused(Reason::kBadRequest, "readout")));
 }

@@ -61,9 +61,9 @@ class Protocol : public testing::Test {
     Empty response;
     grpc::ClientContext context;
     std::promise<grpc::Status> done;
-    grpc::TemplatedGenericStub<Empty, Empty>(channel_)
-        .UnaryCall(&context, method, {}, &request, &response,
-                   [&](grpc::Status status) { done.set_value(std::move(status)); });
+    grpc::TemplatedGenericStub<Empty, Empty>(channel_).UnaryCall(
+        &context, method, {}, &request, &response,
+        [&](grpc::Status status) { done.set_value(std::move(status)); });
     absl::Status status = client::StatusOf(done.get_future().get(), context);
     if (!status.ok()) return status;
     return response.SerializeAsString();
@@ -187,9 +187,11 @@ TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
   ASSERT_TRUE(Eventually(paused));
   ASSERT_LT(paused_at, request.max_tokens());
   EXPECT_EQ(server.Metric("rondo_generations"), 1);
-  const client::SessionAppend append{
-      .model = "mamba2", .session = request.session(), .epoch = response.epoch(),
-      .position = paused_at, .request_id = "a"};
+  const client::SessionAppend append{.model = "mamba2",
+                                     .session = request.session(),
+                                     .epoch = response.epoch(),
+                                     .position = paused_at,
+                                     .request_id = "a"};
   EXPECT_THAT(server.client().Append({&append, 1}).front(), IsRefused(Reason::kGenerating));
   while (received < paused_at + 100) {
     ASSERT_TRUE(reader->Read(&response));

@@ -165,8 +165,7 @@ TEST(Limits, FullPoolRefusesNewSessionsAndServesTheRest) {
   client::Session third = server.NewSession("m");
   EXPECT_THAT(third.Append({}), IsRefused(Reason::kPoolFull, "state_pool_bytes"));
   const client::Snapshot snapshot = server.client().ExportSession("m", first.id()).value();
-  EXPECT_THAT(server.client().ImportSession("m", "fourth", snapshot),
-              IsRefused(Reason::kPoolFull));
+  EXPECT_THAT(server.client().ImportSession("m", "fourth", snapshot), IsRefused(Reason::kPoolFull));
   const std::vector<SessionAppend> prefills = {first.Append(0, 200), second.Append(0, 200)};
   EXPECT_THAT(server.client().Append(prefills), Each(IsOk()));
   EXPECT_TRUE(first.Export() == second.Export());

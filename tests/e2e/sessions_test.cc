@@ -131,7 +131,8 @@ TEST(Snapshots, ABadOneIsRefusedByNameAndCreatesNothing) {
       {Reason::kBadValue, "element 100", Pack(shape, values).bytes},
   };
   for (const auto& [reason, cause, file] : cases) {
-    EXPECT_THAT(client.ImportSession(kModel, "imported", {.bytes = file}), IsRefused(reason, cause));
+    EXPECT_THAT(client.ImportSession(kModel, "imported", {.bytes = file}),
+                IsRefused(reason, cause));
     EXPECT_THAT(client.GetSession(kModel, "imported"), IsRefused(Reason::kUnknownSession));
   }
   EXPECT_EQ(SharedServer().Metric("rondo_transfer_used_bytes"), 0);
@@ -220,8 +221,8 @@ TEST_P(Sessions, TiersAndSavesShowInListingsAndMetrics) {
   expect(client::Tier::kDisk, "disk", 7);
   ASSERT_THAT(session.Send(session.Append(7, 1)), IsOk());
   expect(client::Tier::kDevice, "device", 7);
-  EXPECT_EQ(durable.Metric("rondo_move_duration_seconds_count", {R"(from="disk")", R"(to="device")"}),
-            1);
+  EXPECT_EQ(
+      durable.Metric("rondo_move_duration_seconds_count", {R"(from="disk")", R"(to="device")"}), 1);
 }
 
 }  // namespace

@@ -137,8 +137,7 @@ TEST_F(ConfigTest, AnIdleTimeoutOfZeroMeansNever) {
 }
 
 TEST_F(ConfigTest, NamesWhatIsWrongWithTheFile) {
-  EXPECT_THAT(ErrorOf(LoadFile(folder_ / "absent.json")),
-              HasSubstr("absent.json: cannot be read"));
+  EXPECT_THAT(ErrorOf(LoadFile(folder_ / "absent.json")), HasSubstr("absent.json: cannot be read"));
   EXPECT_THAT(ErrorOf(LoadFile(folder_)), HasSubstr("cannot be read"));
   EXPECT_THAT(ErrorOf(LoadText("{")), HasSubstr("is not JSON"));
   EXPECT_THAT(ErrorOf(LoadText("{}")), HasSubstr("at least one model"));

@@ -13,9 +13,10 @@ namespace {
 
 client::Session Import(const TestServer& server, const std::string& model,
                        std::span<const float> state) {
-  const client::TensorView view{.name = "state", .shape = StateShape(server.op(model).spec),
-                                .data = std::as_bytes(state)};
-  return client::Session::Import(server.client(), server.Model(model), client::NewRequestId(), client::PackState({&view, 1}).value())
+  const client::TensorView view{
+      .name = "state", .shape = StateShape(server.op(model).spec), .data = std::as_bytes(state)};
+  return client::Session::Import(server.client(), server.Model(model), client::NewRequestId(),
+                                 client::PackState({&view, 1}).value())
       .value();
 }
 

@@ -73,7 +73,8 @@ std::filesystem::path WriteConfig(const Config& config, const std::filesystem::p
 
   json limits = {{"state_pool_bytes", 64 << 20},  {"prefill_slots", 4},
                  {"staging_bytes", 64 << 20},     {"transfer_bytes", 32 << 20},
-                 {"max_message_bytes", 16 << 20}, {"max_batch_bytes", 16 << 20}, {"host_tier_bytes", 0}};
+                 {"max_message_bytes", 16 << 20}, {"max_batch_bytes", 16 << 20},
+                 {"host_tier_bytes", 0}};
   for (const auto& [key, value] : config.limits) {
     limits[key] = value == std::trunc(value) ? json(static_cast<int64_t>(value)) : json(value);
   }

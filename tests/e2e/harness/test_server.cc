@@ -85,7 +85,8 @@ Exit TestServer::End(int signal) {
 void TestServer::Restart() {
   flags_["--listen"] = address_;
   Start();
-  EXPECT_TRUE(Eventually([this] { return !absl::IsUnavailable(client().ListModels().status()); })) << "it did not reconnect";
+  EXPECT_TRUE(Eventually([this] { return !absl::IsUnavailable(client().ListModels().status()); }))
+      << "it did not reconnect";
 }
 
 client::ModelInfo TestServer::Model(std::string_view name) const {

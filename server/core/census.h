@@ -1,0 +1,51 @@
+// What the scheduler tells of itself, for metrics and logs.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/core/request.h"
+
+namespace rondo {
+
+struct Census {
+  struct TierUse {
+    int64_t sessions = 0;
+    int64_t bytes = 0;
+  };
+
+  std::vector<int64_t> sessions;         // Live, by model.
+  std::array<TierUse, kNumTiers> tiers;  // By Tier.
+  int64_t spare_bytes = 0;               // Of the pool: the spare and the transit slots.
+  int64_t queued_appends = 0;            // Those that are running included.
+  int64_t generations = 0;               // Those that are paused included.
+  int64_t reply_cache_bytes = 0;
+  int64_t unsaved_sessions = 0;  // Changed since their last save. 0 without a disk.
+  int64_t lost_sessions = 0;     // Whose files are unusable, and which nobody has closed yet.
+  int64_t expired_sessions = 0;  // Since the start.
+};
+
+// Something done with one session's state that has just ended, well or not.
+struct StateEvent {
+  enum class Kind {
+    kMove,    // Between tiers. A move to the device is a restore.
+    kSave,    // Any write of its file, as part of a move or not.
+    kRemove,  // Of its file.
+  };
+
+  Kind kind;
+  const SessionKey& session;
+  Tier from = Tier::kDisk;
+  Tier to = Tier::kDisk;
+  int64_t bytes = 0;
+  absl::Duration duration;  // For a restore, since the session was first needed.
+  absl::Status status;      // DataLoss if the session is lost.
+};
+
+using OnStateEvent = std::function<void(const StateEvent&)>;
+
+}  // namespace rondo

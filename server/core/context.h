@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "server/core/census.h"
+#include "server/core/limits.h"
+#include "server/core/line.h"
+#include "server/core/refusal.h"
+#include "server/core/session.h"
+
+namespace rondo {
+
+// What all the parts of a scheduler share. It outlives them.
+struct Context {
+  const ModelPlan& ModelOf(const Session& session) const { return models[session.key.model]; }
+
+  // Whoever changes a session calls this. Before the event is over, Queues::Settle then works out
+  // what comes next for it. Nothing else destroys a session, so until then pointers stay valid.
+  void Touch(Session& session) { unsettled.Join(session.unsettled); }
+
+  const std::vector<ModelPlan> models;
+  const Limits limits;
+  const OnStateEvent on_state_event;
+
+  absl::Time now;                  // Of the event in hand.
+  bool stopping = false;           // No new work is accepted.
+  bool frozen = false;             // Nor does any session change.
+  std::optional<Refusal> failure;  // The device's, for good.
+  Line unsettled;
+};
+
+}  // namespace rondo

@@ -1,0 +1,62 @@
+#include "server/engine/disk.h"
+
+#include <cstddef>
+#include <optional>
+
+#include "server/core/record.h"
+
+namespace rondo {
+namespace {
+
+SessionName NameOf(const SessionKey& key) {
+  return {.model = key.model, .owner = key.owner, .id = key.id};
+}
+
+}  // namespace
+
+Disk::Disk(std::unique_ptr<StateFolder> folder, std::vector<Program> programs, Inventory& inventory)
+    : folder_(std::move(folder)), programs_(std::move(programs)), queue_(*folder_) {
+  std::erase_if(inventory.sessions, [&](const Inventory::Found& found) {
+    const SessionName& name = found.session.name;
+    std::optional<SessionRecord> record = DecodeRecord(found.session.record);
+    if (!record) {
+      inventory.unreadable.push_back(
+          {.file = folder_->FileOf(name),
+           .session = name,
+           .cause = absl::DataLossError("its record is malformed, or of a newer version")});
+      return true;
+    }
+    contents_.sessions.push_back(
+        {.file = {.key = {.model = name.model, .id = name.id, .owner = name.owner},
+                  .position = Position{found.session.position},
+                  .draft_tokens = found.session.draft_tokens,
+                  .record = *std::move(record)},
+         .current = found.current});
+    return false;
+  });
+  for (const Inventory::Unreadable& unreadable : inventory.unreadable) {
+    contents_.unusable.push_back(unreadable.file);
+  }
+  contents_.file_name = [this](const SessionKey& key) { return folder_->FileOf(NameOf(key)); };
+}
+
+void Disk::Start(const DiskJob& job, DiskQueue::Done done) {
+  const SessionFile& file = job.file;
+  // It owns nothing: the scheduler keeps the memory for the job until it hears of the end.
+  std::shared_ptr<std::byte> state(std::shared_ptr<void>(), job.state);
+  switch (job.kind) {
+    case DiskJob::Kind::kWrite:
+      return queue_.Write({.name = NameOf(file.key),
+                           .position = Number(file.position),
+                           .draft_tokens = file.draft_tokens,
+                           .record = EncodeRecord(file.record)},
+                          std::move(state), std::move(done));
+    case DiskJob::Kind::kRead:
+      return queue_.Read(NameOf(file.key), Number(file.position), std::move(state),
+                         StateBytes(programs_[file.key.model], file.draft_tokens), std::move(done));
+    case DiskJob::Kind::kRemove:
+      return queue_.Remove(NameOf(file.key), std::move(done));
+  }
+}
+
+}  // namespace rondo
