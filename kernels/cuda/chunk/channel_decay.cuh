@@ -10,8 +10,8 @@
 // blocks then meet through shared memory.
 #pragma once
 
-#include "kernels/cuda/chunk/quick_gates.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
+#include "kernels/cuda/quick_gates.cuh"
 
 namespace rondo::cuda::chunk {
 namespace internal {

@@ -109,6 +109,7 @@ __device__ __forceinline__ void InvertUnitLower(Accumulator& tile, InverseScratc
       block[p] = j == Warp() ? place(4 * j + p) : float2{};
     }
     if (j < Warp()) internal::MultiplyTf32(block, sum, scratch, j, j);
+    __syncwarp();  // Loading further ahead would spill.
 #pragma unroll
     for (int m = j - 1; m >= 0; --m)
       internal::MultiplyTf32(&tile.pairs[4 * m], block, scratch, j, m);

@@ -30,9 +30,10 @@ struct Traits {
   static constexpr bool kScans = Kind != Pass::kPrepareOnly;
   static constexpr int kBands = Bands;
   static constexpr int kHeads = Heads;
-  // The delta rule's preparation is slower than its scan. A lone band leaves the registers for a
-  // second preparing warpgroup, and the two take chunks in turn.
-  static constexpr int kPreparers = Delta && Bands == 1 && kPrepares ? 2 : 1;
+  // The delta rule's preparation is slower than its scan. A lone band, or a summary of `gdn`,
+  // leaves the registers for a second preparing warpgroup, and the two take chunks in turn.
+  static constexpr int kPreparers =
+      Delta && kPrepares && (Bands == 1 || (!kOutputs && !ChannelDecay)) ? 2 : 1;
   static_assert(Heads == 1 || (Heads == Bands && !Delta && !ChannelDecay && kOutputs));
 };
 

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
-#include "kernels/cuda/chunk/quick_gates.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
 #include "kernels/cuda/element.cuh"
+#include "kernels/cuda/quick_gates.cuh"
 #include "kernels/gates.h"
 
 namespace rondo::cuda::chunk {
@@ -93,7 +93,7 @@ __device__ __forceinline__ void ForEachTile(const OperatorView& op, const Task& 
     }
   };
   if constexpr (T::kPrepares) {
-    if (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
+    if constexpr (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
     tiles(stage.keys, op.record.key, task.key_head * kKeyDim);
     if constexpr (T::kChannelDecay) tiles(stage.gates, op.record.gate, task.head * kKeyDim);
   }

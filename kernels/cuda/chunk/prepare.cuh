@@ -26,7 +26,7 @@ __device__ __forceinline__ void CleanInputs(DType dtype, int tokens, Stage<T>& s
       }
     }
   };
-  if (T::kPrepares && T::kOutputs) clean(stage.queries);
+  if constexpr (T::kPrepares && T::kOutputs) clean(stage.queries);
   if (T::kPrepares) clean(stage.keys);
   if (T::kScans) clean(stage.values);
   FenceAsync();
@@ -76,11 +76,15 @@ __device__ __forceinline__ void FindInverse(Accumulator& overlaps, const RowValu
 
 template <typename T>
 __device__ __forceinline__ void StoreInverse(const Accumulator& inverse, Stage<T>& stage) {
-  Operand high = Round(inverse);
   SyncWarpgroup();  // The terms replace the scratch.
-  Store(high, stage.inverse.terms[0]);
-  Store(MakeOperand([&](int p) { return inverse.pairs[p] - Unpack(high[p]); }),
-        stage.inverse.terms[1]);
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const float2* pairs = &inverse.pairs[4 * b];
+    const Fragment high = MakeFragment([&](int p) { return pairs[p]; });
+    const Fragment low = MakeFragment([&](int p) { return pairs[p] - Unpack(high.pairs[p]); });
+    StoreBlock(high, stage.inverse.terms[0], Warp(), b);
+    StoreBlock(low, stage.inverse.terms[1], Warp(), b);
+  }
 }
 
 __device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
@@ -102,7 +106,7 @@ __device__ __forceinline__ void MultiplyInputs(Stage<T>& stage, Products& produc
     __syncwarp();  // First, while the scan of the last chunk has the tensor cores.
   }
   BeginProducts();
-  if (T::kOutputs) MultiplyTransposed(products.scores, stage.queries, stage.keys);
+  if constexpr (T::kOutputs) MultiplyTransposed(products.scores, stage.queries, stage.keys);
   if (T::kDelta) MultiplyTransposed(products.overlaps, stage.keys, stage.keys);
   CommitProducts();
   if constexpr (T::kDelta) {
@@ -166,6 +170,7 @@ __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rat
   if constexpr (T::kDelta) {
     FindInverse(products.overlaps, InverseNorms(products.key_squares), stage);
     if constexpr (T::kChannelDecay) DecayKeysToEnd(stage, scratch);
+
     StoreInverse(products.overlaps, stage);
   } else if constexpr (T::kChannelDecay) {
     SyncWarpgroup();
@@ -186,7 +191,7 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     scratch.biases[Thread()] = gate.bias * kLog2E;
     SyncWarpgroup();
   }
-  const int tokens = task.tokens;
+  const int& tokens = task.tokens;  // Left in shared memory, to spare a register.
   for (int chunk = preparer; chunk * kTile < tokens; chunk += T::kPreparers) {
     Stage<T>& stage = shared.StageOf(chunk);
     // Side by side in the same part, two preparers would compete and then both stand idle.

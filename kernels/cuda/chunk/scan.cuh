@@ -33,6 +33,7 @@ class Scanner {
       } else {
         AdvanceAdditive(stage, state, skip, output);
       }
+
       TokenPieces pieces;
       if (T::kOutputs) pieces = TurnRound(output, stage.values[band_]);
       WaitProducts(state_[0], state_[1]);
@@ -92,15 +93,18 @@ class Scanner {
     }
   }
 
-  // Starts O += U^T P^T and S += U^T K, and waits for the first. `update_at` gives U's pairs.
+  // U^T as it meets K. `update_at` gives the pairs of `updates`, before any rounding.
   template <typename PairAt>
-  __device__ __forceinline__ void ApplyUpdates(Stage<T>& stage, Operand& updates, PairAt update_at,
+  __device__ __forceinline__ Operand DecayUpdates(const Stage<T>& stage, const Operand& updates,
+                                                  PairAt update_at) const {
+    if (T::kChannelDecay) return updates;
+    const float* scales = stage.heads[head_].update_scale;
+    return MakeOperand([&](int p) { return update_at(p) * AtColumns(scales, p); });
+  }
+
+  // Starts O += U^T P^T and S += U^T K, and waits for the first.
+  __device__ __forceinline__ void ApplyUpdates(Stage<T>& stage, Operand& updates, Operand& scaled,
                                                Accumulator& output) {
-    Operand scaled;
-    if constexpr (!T::kChannelDecay) {
-      const float* scales = stage.heads[head_].update_scale;
-      scaled = MakeOperand([&](int p) { return update_at(p) * AtColumns(scales, p); });
-    }
     Operand& decayed = T::kChannelDecay ? updates : scaled;
     if constexpr (T::kOutputs) {
       BeginProducts(decayed, state_[0], state_[1], updates, output);
@@ -129,16 +133,22 @@ class Scanner {
     Operand values;
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) values.blocks[b] = Values(stage, b);
-    if (T::kOutputs) WaitProducts(output);
-    DecayState(stage);
-
     const auto value_at = [&](int p) { return Unpack(values[p]); };
+    // Only a lone band has the registers to work while the product runs.
+    constexpr bool kOverlaps = T::kOutputs && T::kBands == 1;
+    if (T::kOutputs && !kOverlaps) WaitProducts(output);
+    DecayState(stage);
+    Operand decayed = DecayUpdates(stage, values, value_at);
+    if constexpr (kOverlaps) {
+      Finish(state_[0], state_[1], decayed);
+      WaitProducts(output);
+    }
     ScaleColumns(output, stage.heads[head_].query_scale);
     if constexpr (!T::kChannelDecay) {
 #pragma unroll
       for (int p = 0; p < kPairs; ++p) output.pairs[p] = output.pairs[p] + value_at(p) * skip;
     }
-    ApplyUpdates(stage, values, value_at, output);
+    ApplyUpdates(stage, values, decayed, output);
   }
 
   __device__ __forceinline__ void AdvanceDelta(Stage<T>& stage, Operand (&state)[2],
@@ -178,7 +188,8 @@ class Scanner {
 
     Operand rounded = Round(updates);
     if (T::kChannelDecay) DecayState(stage);
-    ApplyUpdates(stage, rounded, [&](int p) { return updates.pairs[p]; }, output);
+    Operand decayed = DecayUpdates(stage, rounded, [&](int p) { return updates.pairs[p]; });
+    ApplyUpdates(stage, rounded, decayed, output);
   }
 
   // Eight threads hold a token's 128 bytes of output, so that they leave together.

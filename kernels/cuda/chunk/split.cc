@@ -40,7 +40,7 @@ int BandsOf(const OperatorSpec& spec) { return spec.value_heads * spec.value_dim
 double Microseconds(const OperatorSpec& spec, const Gpu& gpu, int chunks, int spans) {
   const int span_chunks = CeilDiv(chunks, spans);
   const double scan = PassMicroseconds(spec, gpu, spans * BandsOf(spec), span_chunks);
-  if (spans == 1) return scan;
+
   const int summary_bands = (spans - 1) * spec.value_heads * chunk::SummaryRows(spec) / kBandRows;
   return PassMicroseconds(spec, gpu, summary_bands, kSummaryShare * span_chunks) +
          spans * kChainMicroseconds + scan;

@@ -39,8 +39,9 @@ struct alignas(16) HeadVectors {
   float log_decay[kTile];  // G in base 2, with one decay a head.
   float beta[kTile];
   // What the state's warpgroups must still apply to the columns of their products.
-  float query_scale[kTile];   // Of S Q^T.
-  float key_scale[kTile];     // Of S K^T.
+  float query_scale[kTile];  // Of S Q^T.
+  float key_scale[kTile];    // Of S K^T.
+
   float update_scale[kTile];  // Of U^T, before it meets K; with one decay a head.
 };
 
@@ -56,9 +57,10 @@ union Inverse {
 template <typename T>
 struct Prepared {
   // With a decay for each channel, preparation folds the decays into queries, keys and gates.
-  Panel queries[2];
+  static constexpr bool kHasQueries = T::kOutputs || T::kChannelDecay;
+  Optional<kHasQueries, Panel[2]> queries;
   Panel keys[2];
-  Panel scores[T::kHeads];  // P.
+  Optional<kHasQueries, Panel[T::kHeads]> scores;  // P.
   Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
   // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel,

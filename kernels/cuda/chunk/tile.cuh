@@ -253,6 +253,12 @@ __device__ __forceinline__ void Pin(Operand& tile) {
 
 }  // namespace internal
 
+// Keeps the compiler from putting off the work on these tiles.
+template <typename... Tiles>
+__device__ __forceinline__ void Finish(Tiles&... tiles) {
+  (internal::Pin(tiles), ...);
+}
+
 // `inputs` are the tiles in registers that the coming products read.
 template <typename... Tiles>
 __device__ __forceinline__ void BeginProducts(Tiles&... inputs) {

@@ -4,7 +4,7 @@
 
 #include "kernels/operator.h"
 
-namespace rondo::cuda::chunk {
+namespace rondo::cuda {
 
 inline constexpr float kLog2E = 1.44269504F;
 
@@ -43,4 +43,4 @@ __device__ __forceinline__ float StepSize(const OperatorSpec& spec, float bias, 
   return fminf(fmaxf(Softplus2(dt * kLog2E + bias) * (1 / kLog2E), spec.dt_min), spec.dt_max);
 }
 
-}  // namespace rondo::cuda::chunk
+}  // namespace rondo::cuda
