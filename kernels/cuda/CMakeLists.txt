@@ -3,7 +3,16 @@ add_library(rondo_kernels_hopper OBJECT chunk/chain.cu chunk/gdn.cu chunk/gla.cu
 set_target_properties(rondo_kernels_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(rondo_kernels_hopper PRIVATE nvidia::cutlass::cutlass)
 
-add_library(rondo_kernels_cuda STATIC chunk/launch.cc chunk/split.cc diagonal.cu recurrent.cu transfer.cu)
+add_library(
+  rondo_kernels_cuda STATIC
+  chunk/launch.cc
+  chunk/split.cc
+  diagonal.cu
+  network/convolve.cu
+  network/predict.cu
+  network/rowwise.cu
+  recurrent.cu
+  transfer.cu)
 target_link_libraries(
   rondo_kernels_cuda
   PUBLIC rondo_kernels CUDA::cudart_static

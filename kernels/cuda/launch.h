@@ -22,6 +22,9 @@ constexpr Gpu GpuOf(const cudaDeviceProp& properties) {
   return {10 * properties.major + properties.minor, properties.multiProcessorCount};
 }
 
+// See overlap.cuh. Later GPUs run code that was compiled for sm_80, which cannot wait.
+constexpr bool CanOverlap(const Gpu& gpu) { return gpu.compute_capability == 90; }
+
 // What a chunk scan may use, whatever the length of its segments.
 inline constexpr int64_t kWorkspaceBytes = 96 << 20;
 
@@ -41,6 +44,9 @@ struct Batch {
   // finding them among its arguments.
   int num_copied = 0;
   std::array<Segment, 4> copied_segments;
+  // Lets LaunchRecurrent start before the kernel ahead of it ends, which must then leave the
+  // segments and their slots alone.
+  bool overlaps = false;
 
   constexpr Segment SegmentAt(int index) const {
     return index < num_copied ? copied_segments[index] : segments[index];

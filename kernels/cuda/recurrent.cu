@@ -16,6 +16,7 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/gates.h"
 #include "kernels/round_up.h"
 
@@ -110,6 +111,7 @@ class Band {
 
   __device__ void Advance() {
     if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
+    if (batch_.overlaps) AwaitPredecessor();
     // Loads return in order. The tokens go first, since they have arithmetic ahead of them.
     const Inputs inputs = FetchInputs(0, threadIdx.x);
     LoadCheckpoint();
@@ -472,8 +474,13 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
       .key_heads_per_head = CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads),
       .segments_ahead = ahead / (grid.x * grid.y),
       .bands_ahead = ahead % (grid.x * grid.y)};
-  Recurrent<T><<<grid, kThreads, kBytes, stream>>>(batch, constants);
-  return cudaGetLastError();
+  return LaunchKernel(Recurrent<T>,
+                      {.grid = grid,
+                       .block = kThreads,
+                       .shared_bytes = kBytes,
+                       .stream = stream,
+                       .overlaps = batch.overlaps},
+                      batch, constants);
 }
 
 template <bool Delta, bool ChannelDecay>

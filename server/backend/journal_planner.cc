@@ -47,6 +47,17 @@ Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
   return segment;
 }
 
+std::vector<Segment> JournalPlanner::PlanRuns(int model, std::span<const TokenRun> runs,
+                                              int first_token) {
+  std::vector<Segment> segments;
+  segments.reserve(runs.size());
+  for (const TokenRun& run : runs) {
+    segments.emplace_back(PlanRun(model, run)).first_token = first_token;
+    first_token += run.num_tokens;
+  }
+  return segments;
+}
+
 Segment JournalPlanner::PlanCopy(Slot from, int32_t rewind, Slot to) const {
   const Cursor cursor = CursorOf(from, rewind);
   return {.read_slot = from,
@@ -69,11 +80,6 @@ void JournalPlanner::NoteFork(const ForkJob& job) {
   const Cursor parent = CursorOf(job.from, job.rewind);
   Cursor& child = Renew(job.model, job.to);
   child = {parent.start, parent.length, parent.draft, child.head_start};
-}
-
-Segment JournalPlanner::PlanFork(const ForkJob& job) {
-  Renew(job.model, job.to);
-  return PlanCopy(job.from, job.rewind, job.to);
 }
 
 JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const {

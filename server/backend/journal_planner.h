@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/container/btree_map.h"
@@ -22,14 +23,15 @@ class JournalPlanner {
   // The segment that carries out a run. Its first_token is left to the caller.
   Segment PlanRun(int model, const TokenRun& run);
 
+  // The same for runs whose tokens lie end to end, from `first_token` on.
+  std::vector<Segment> PlanRuns(int model, std::span<const TokenRun> runs, int first_token = 0);
+
   // A segment of no tokens that leaves the state, less its draft tokens, as a checkpoint in a
   // scratch slot. It is also the `before` of the export's StatePieces.
   Segment PlanExport(const StateTransfer& transfer, Slot scratch) const;
 
   // Notes that the slot now holds a checkpoint, and the draft from the start of its journal.
   void PlanImport(int model, const StateTransfer& transfer);
-
-  Segment PlanFork(const ForkJob& job);
 
   // Notes that the child's slot is now a copy of the parent's, byte for byte.
   void NoteFork(const ForkJob& job);

@@ -185,6 +185,44 @@ TEST_P(ContractTest, JournalAndDraftsChangeNoBits) {
   }
 }
 
+TEST_P(ContractTest, ADraftOutlastsAnExportAndAFork) {
+  ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
+    rig.Import(0, RandomState(spec, 2));
+    // The rounds take the draft all the way round the journal.
+    for (int round = 0; round < 5; ++round) {
+      rig.Advance(Phase::kDecode,
+                  {{.from = 0, .to = 0, .tokens = Tokens(spec, 5, round), .draft = true}});
+      rig.Import(1, rig.Export(0, /*rewind=*/1, /*draft_tokens=*/4), 4);
+      for (int rewind = 0; rewind <= 4; ++rewind) {
+        ASSERT_TRUE(rig.Export(1, rewind) == rig.Export(0, 1 + rewind));
+      }
+      rig.Fork(0, 2, /*rewind=*/2);
+      const Tokens next(spec, 2, 9);
+      ASSERT_TRUE(
+          rig.Decode(2, next) ==
+          rig.Advance(Phase::kDecode, {{.from = 1, .to = 1, .tokens = next, .rewind = 1}})[0]);
+    }
+  });
+}
+
+// They are more than a GPU settles at once.
+TEST_P(ContractTest, ManyStatesMoveInOneJob) {
+  constexpr int kSlots = 40;
+  const OperatorSpec spec = TunedSpec(Family::kKda, DType::kBf16, 32, 32);
+  Rig rig(GetParam(), RandomOperator(spec, 1), {.slots = kSlots});
+  std::vector<Rig::Run> runs;
+  runs.reserve(kSlots);
+  for (int slot = 0; slot < kSlots; ++slot)
+    runs.push_back({Rig::kZeros, slot, Tokens(spec, 1, slot), true});
+  rig.Advance(Phase::kDecode, runs);
+
+  std::vector<std::vector<float>> states = rig.ExportFirst(kSlots);
+  for (int slot = 0; slot < kSlots; ++slot) EXPECT_TRUE(states[slot] == rig.Export(slot)) << slot;
+  std::ranges::reverse(states);
+  rig.ImportFirst(states);
+  EXPECT_TRUE(rig.ExportFirst(kSlots) == states);
+}
+
 TEST_P(ContractTest, ADraftCanOpenASlot) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     rig.Import(0, RandomState(spec, 2));

@@ -40,17 +40,7 @@ absl::StatusOr<double> Microseconds(const std::function<absl::Status(cudaStream_
   ABSL_ASSIGN_OR_RETURN(const cuda::Event start, cuda::MakeEvent());
   ABSL_ASSIGN_OR_RETURN(const cuda::Event end, cuda::MakeEvent());
 
-  ABSL_RETURN_IF_ERROR(
-      Check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed), "capture"));
-  ABSL_RETURN_IF_ERROR(enqueue(stream.get()));
-  std::unique_ptr<CUgraph_st, cuda::Releaser<cudaGraphDestroy>> graph;
-  std::unique_ptr<CUgraphExec_st, cuda::Releaser<cudaGraphExecDestroy>> replay;
-  cudaGraph_t captured = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(cudaStreamEndCapture(stream.get(), &captured), "capture"));
-  graph.reset(captured);
-  cudaGraphExec_t instance = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&instance, graph.get()), "build a graph"));
-  replay.reset(instance);
+  ABSL_ASSIGN_OR_RETURN(const cuda::Graph replay, cuda::Capture(stream.get(), enqueue));
 
   std::vector<double> times;
   for (int i = 0; i < kWarmUps + kReplays; ++i) {

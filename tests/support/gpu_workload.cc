@@ -74,7 +74,7 @@ GpuWorkload::GpuWorkload(Options options)
       tokens_(std::reduce(options_.lengths.begin(), options_.lengths.end(), int64_t{0})),
       pattern_(options_.op.spec, std::min(kPatternTokens, tokens_ * options_.copies), 1),
       initial_(RandomState(options_.op.spec, 2)),
-      planner_(kJournalSteps) {}
+      planner_({.programs = {options_.op}}) {}
 
 absl::StatusOr<GpuWorkload> GpuWorkload::Make(Options options) {
   GpuWorkload workload(std::move(options));
@@ -109,7 +109,8 @@ absl::Status GpuWorkload::Fill() {
   ABSL_RETURN_IF_ERROR(Repeat(input_.get(), std::ssize(pattern_.records()), input_bytes));
   ABSL_RETURN_IF_ERROR(Check(cudaMemset(output_.get(), 0xff, output_bytes), "poison the outputs"));
   for (int copy = 0; copy < options_.copies; ++copy) {
-    for (size_t i = 0; i < options_.lengths.size(); ++i) planner_.Reset(spec, SlotOf(copy, i));
+    for (size_t i = 0; i < options_.lengths.size(); ++i)
+      planner_.PlanImport(0, {.slot = SlotOf(copy, i)});
   }
   return Check(cudaDeviceSynchronize(), "fill the buffers");
 }
@@ -124,10 +125,13 @@ absl::StatusOr<GpuWorkload::Step> GpuWorkload::PlanStep(int copy) {
   runs.reserve(options_.lengths.size());
   for (const int length : options_.lengths) {
     const Slot slot = SlotOf(copy, runs.size());
-    runs.push_back(
-        {.read_slot = slot, .write_slot = slot, .num_tokens = length, .draft = options_.draft});
+    runs.push_back({.read_slot = slot,
+                    .write_slot = slot,
+                    .num_tokens = length,
+                    .phase = phase_,
+                    .draft = options_.draft});
   }
-  Step step = {.plan = cuda::BatchPlan(view_.spec, gpu_, phase_, runs, planner_)};
+  Step step = {.plan = cuda::BatchPlan(view_.spec, gpu_, phase_, planner_.PlanRuns(0, runs))};
   ABSL_ASSIGN_OR_RETURN(step.segments, cuda::Upload(step.plan.segments(), "segments"));
   step.memory = {.segments = step.segments.get(),
                  .pool = pool_.get(),
@@ -168,7 +172,7 @@ absl::Status GpuWorkload::Verify(int steps) {
   // A prefill of no tokens settles the journal.
   const Slot slot = SlotOf(options_.copies - 1, options_.lengths.size() - 1);
   const Segment settle =
-      planner_.PlanRun(spec, Phase::kPrefill, {.read_slot = slot, .write_slot = slot});
+      planner_.PlanRun(0, {.read_slot = slot, .write_slot = slot, .phase = Phase::kPrefill});
   ABSL_ASSIGN_OR_RETURN(const auto segments, cuda::Upload<Segment>({&settle, 1}, "segments"));
   ABSL_RETURN_IF_ERROR(
       Check(cuda::LaunchRecurrent(

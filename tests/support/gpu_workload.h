@@ -8,6 +8,7 @@
 #include "kernels/operator_view.h"
 #include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/handles.h"
+#include "server/backend/journal_planner.h"
 #include "tests/support/random_operator.h"
 
 namespace rondo::test {

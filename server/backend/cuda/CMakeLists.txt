@@ -1,5 +1,17 @@
-add_library(rondo_backend_cuda STATIC batch_plan.cc cuda_backend.cc handles.cc lane.cc)
+add_library(
+  rondo_backend_cuda STATIC
+  batch_plan.cc
+  cuda_backend.cc
+  gemm.cc
+  handles.cc
+  head.cc
+  lane.cc
+  network_runner.cc
+  operator_runner.cc
+  stages.cc
+  state_mover.cc
+  weights.cc)
 target_link_libraries(
   rondo_backend_cuda
   PUBLIC rondo_backend rondo_kernels_cuda absl::status_macros
-  PRIVATE absl::str_format absl::strings)
+  PRIVATE CUDA::cublasLt absl::flat_hash_map absl::str_format absl::strings)

@@ -2,22 +2,19 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "kernels/cuda/chunk/split.h"
 
 namespace rondo::cuda {
 
 BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
-                     std::span<const TokenRun> runs, JournalPlanner& planner)
+                     std::vector<Segment> segments)
     : gpu_(gpu),
       chunk_scan_(phase == Phase::kPrefill && HasChunkScan(spec, gpu)),
-      num_runs_(static_cast<int>(runs.size())) {
-  segments_.reserve(runs.size());
-  for (const TokenRun& run : runs) {
-    segments_.push_back(planner.PlanRun(spec, phase, run));
-    segments_.back().first_token = num_tokens_;
-    num_tokens_ += run.num_tokens;
-  }
+      num_runs_(static_cast<int>(segments.size())),
+      num_tokens_(segments.back().first_token + segments.back().num_tokens),
+      segments_(std::move(segments)) {
   // Blocks start in order, and the launch ends with the last of them, so those should be quick.
   if (phase == Phase::kPrefill) {
     std::ranges::sort(segments_, std::greater(), &Segment::num_tokens);

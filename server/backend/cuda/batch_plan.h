@@ -8,21 +8,18 @@
 #include <vector>
 
 #include "kernels/cuda/launch.h"
-#include "server/backend/backend.h"
-#include "server/backend/journal_planner.h"
 
 namespace rondo::cuda {
 
-// The runs' tokens lie end to end in the device's buffers, in the order of the runs.
 class BatchPlan {
  public:
   // The most segments that a plan has for each run.
   static constexpr int kSegmentsPerRun = 2;
 
-  BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::span<const TokenRun> runs,
-            JournalPlanner& planner);
+  // Takes a segment for each run, in the order of their tokens.
+  BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::vector<Segment> segments);
 
-  // Overrides ChooseSpans, for a benchmark to test the choice.
+  // Overrides ChooseSpans.
   void ForceSpans(int spans) { forced_spans_ = spans; }
 
   std::span<const Segment> segments() const { return segments_; }
@@ -42,7 +39,7 @@ class BatchPlan {
   Gpu gpu_;
   bool chunk_scan_;
   int num_runs_;
-  int num_tokens_ = 0;
+  int num_tokens_;
 
   std::optional<int> forced_spans_;
   // One for each run, then one for each journal that must be settled before a chunk scan.

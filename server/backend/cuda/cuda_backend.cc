@@ -1,6 +1,7 @@
 #include "server/backend/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -12,6 +13,10 @@
 #include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/handles.h"
 #include "server/backend/cuda/lane.h"
+#include "server/backend/cuda/network_runner.h"
+#include "server/backend/cuda/operator_runner.h"
+#include "server/backend/cuda/state_mover.h"
+#include "server/backend/cuda/weights.h"
 #include "server/backend/journal_planner.h"
 
 namespace rondo {
@@ -35,6 +40,16 @@ absl::StatusOr<cudaDeviceProp> OpenDevice(int device) {
   return properties;
 }
 
+// A lane's scratch slot is also the workspace of its chunk scans.
+Slot ScratchOf(const BackendOptions& options, int lane) {
+  return ScratchSlot(options, lane, cuda::kWorkspaceBytes);
+}
+
+bool HasOperators(const BackendOptions& options) {
+  return std::ranges::any_of(options.programs,
+                             [](const Program& program) { return !NetworkOf(program); });
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, const cudaDeviceProp& properties, const BackendOptions& options)
@@ -42,45 +57,40 @@ class CudaBackend final : public Backend {
         name_(properties.name),
         gpu_(cuda::GpuOf(properties)),
         staging_bytes_(options.staging_bytes),
-        planner_(options.write_back_period) {}
+        planner_(options) {}
 
   CudaBackend(const CudaBackend&) = delete;
   CudaBackend& operator=(const CudaBackend&) = delete;
 
   ~CudaBackend() override {
+    lanes_.clear();
     if (cudaSetDevice(device_) == cudaSuccess) static_cast<void>(cudaDeviceSynchronize());
   }
 
   absl::Status Allocate(const BackendOptions& options) {
-    // A lane's scratch slot is also its workspace.
-    const bool scans = std::ranges::any_of(
-        options.operators, [&](const Operator& op) { return HasChunkScan(op.spec, gpu_); });
-    const auto scratch = [&](int lane) {
-      return ScratchSlot(options, lane, scans ? cuda::kWorkspaceBytes : 0);
-    };
-    const auto pool_bytes = static_cast<int64_t>(scratch(options.lanes));
+    const auto pool_bytes = static_cast<int64_t>(ScratchOf(options, options.lanes));
     ABSL_ASSIGN_OR_RETURN(
         pool_, cuda::AllocateDevice<float>(pool_bytes / sizeof(float), "the state pool"));
     ABSL_ASSIGN_OR_RETURN(staging_, cuda::AllocatePinned<std::byte>(staging_bytes_, "staging"));
-    for (const Operator& op : options.operators) {
-      ABSL_ASSIGN_OR_RETURN(parameters_.emplace_back(),
-                            cuda::Upload<float>(PackParameters(op), "parameters"));
-      operators_.push_back(ViewOf(op.spec, parameters_.back().get()));
-    }
-    for (int i = 0; i < options.lanes; ++i) {
-      ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(options, pool_.get(), scratch(i)));
-      lanes_.push_back(std::move(lane));
-    }
+    for (int lane = 0; lane < options.lanes; ++lane) ABSL_RETURN_IF_ERROR(AddLane(options));
+    for (const Program& program : options.programs)
+      ABSL_RETURN_IF_ERROR(AddModel(options, program));
     return absl::OkStatus();
   }
 
-  // Runs every operator on no tokens, so that no client waits for a kernel to load.
+  // Runs every model on no tokens, which loads the kernels of small batches and shows that they
+  // run.
   absl::Status WarmUp() {
-    const TokenRun run = {.read_slot = kNoSlot, .write_slot = lanes_[0].scratch()};
-    for (int op = 0; op < std::ssize(operators_); ++op) {
+    for (int model = 0; model < std::ssize(models_); ++model) {
+      if (models_[model].network)
+        ABSL_RETURN_IF_ERROR(models_[model].network->CaptureUsualGraphs());
       for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
-        ABSL_RETURN_IF_ERROR(Enqueue(lanes_[0], BatchJob{.op = op, .phase = phase, .runs = {run}}));
-        ABSL_RETURN_IF_ERROR(Check(cudaDeviceSynchronize(), "run a kernel"));
+        const TokenRun run = {
+            .read_slot = kNoSlot, .write_slot = tools_[0].scratch, .phase = phase};
+        Start(0, BatchJob{.model = model, .runs = {run}});
+        std::optional<absl::StatusOr<JobTimes>> outcome;
+        while (!(outcome = Poll(0))) std::this_thread::yield();
+        ABSL_RETURN_IF_ERROR(outcome->status());
       }
     }
     return absl::OkStatus();
@@ -90,16 +100,24 @@ class CudaBackend final : public Backend {
     return absl::StrFormat("cuda:%d (%s)", device_, name_);
   }
 
-  std::string DescribeKernel(int op, Phase phase) const override {
-    const OperatorSpec& spec = operators_[op].spec;
-    if (phase == Phase::kDecode || !HasChunkScan(spec, gpu_)) return "fused token by token";
-    return SplitsTime(spec, gpu_) ? "tensor-core chunk scan, split in time"
-                                  : "tensor-core chunk scan";
+  std::optional<int64_t> DeviceBytesInUse() const override {
+    size_t free = 0;
+    size_t total = 0;
+    if (cudaSetDevice(device_) != cudaSuccess || cudaMemGetInfo(&free, &total) != cudaSuccess)
+      return std::nullopt;
+    return total - free;
   }
 
-  std::optional<int64_t> ShortestUnsliced(int op) const override {
-    if (!SplitsTime(operators_[op].spec, gpu_)) return std::nullopt;
-    return cuda::ShortestSplit(operators_[op].spec);
+  std::string DescribeKernel(int model, Phase phase) const override {
+    if (phase == Phase::kDecode || !HasChunkScan(SpecOf(model), gpu_))
+      return "fused token by token";
+    return ShortestUnsliced(model) ? "tensor-core chunk scan, split in time"
+                                   : "tensor-core chunk scan";
+  }
+
+  std::optional<int64_t> ShortestUnsliced(int model) const override {
+    if (models_[model].network || !SplitsTime(SpecOf(model), gpu_)) return std::nullopt;
+    return cuda::ShortestSplit(SpecOf(model));
   }
 
   std::span<std::byte> staging() const override { return {staging_.get(), staging_bytes_}; }
@@ -108,48 +126,104 @@ class CudaBackend final : public Backend {
   bool WakeOnCompletion(std::function<void()> /*wake*/) override { return false; }
 
   void Start(int lane, Job job) override {
-    failure_.Update(Check(cudaSetDevice(device_), "select the GPU"));
-    if (!failure_.ok()) return;
-    failure_ = std::visit([&](const auto& kind) { return Enqueue(lanes_[lane], kind); }, job);
+    lanes_[lane].Start(
+        std::visit([&](auto& kind) { return Plan(tools_[lane], std::move(kind)); }, job));
   }
 
-  std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override {
-    if (failure_.ok()) return lanes_[lane].Poll();
-    // Part of a job may be running. The caller is about to take its memory back.
-    static_cast<void>(cudaDeviceSynchronize());
-    return failure_;
-  }
+  std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override { return lanes_[lane].Poll(); }
 
  private:
-  absl::Status Enqueue(cuda::Lane& lane, const BatchJob& job) {
-    const OperatorView& op = operators_[job.op];
-    return lane.Advance(op, job, cuda::BatchPlan(op.spec, gpu_, job.phase, job.runs, planner_));
+  struct Model {
+    cuda::StateForm form;
+    std::unique_ptr<cuda::NetworkRunner> network;  // Null for an operator.
+  };
+
+  // What a lane's job may use.
+  struct Tools {
+    Slot scratch;
+    cuda::OperatorRunner operators;
+    cuda::StateMover states;
+  };
+
+  absl::Status AddLane(const BackendOptions& options) {
+    const int index = static_cast<int>(lanes_.size());
+    const Slot scratch = ScratchOf(options, index);
+    const int64_t scratch_bytes =
+        static_cast<int64_t>(ScratchOf(options, index + 1)) - static_cast<int64_t>(scratch);
+    Tools& tools = tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch),
+                                       cuda::StateMover(gpu_, pool_.get(), scratch, scratch_bytes));
+    if (HasOperators(options)) ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
+    ABSL_RETURN_IF_ERROR(tools.states.Allocate(options));
+    ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(device_));
+    lanes_.push_back(std::move(lane));
+    return absl::OkStatus();
   }
 
-  absl::Status Enqueue(cuda::Lane& lane, const ExportJob& job) {
-    return lane.Export(operators_[job.op], planner_.PlanCopy(job.slot, job.rewind, lane.scratch()),
-                       job.state);
+  absl::Status AddModel(const BackendOptions& options, const Program& program) {
+    const int index = static_cast<int>(models_.size());
+    Model& model = models_.emplace_back();
+    model.form.map = SlotMapOf(program);
+    if (const auto* op = std::get_if<Operator>(&program)) {
+      ABSL_ASSIGN_OR_RETURN(model.form.recurrences.emplace_back(), parameters_.Add(*op));
+      return absl::OkStatus();
+    }
+    model.network = std::make_unique<cuda::NetworkRunner>(
+        std::get<std::shared_ptr<const Network>>(program), options, gpu_, pool_.get());
+    return model.network->Load(model.form, [&](int64_t bytes) { options.on_loaded(index, bytes); });
   }
 
-  absl::Status Enqueue(cuda::Lane& lane, const ImportJob& job) {
-    planner_.Reset(operators_[job.op].spec, job.slot);
-    return lane.Import(operators_[job.op], job.slot, job.state);
+  const OperatorSpec& SpecOf(int model) const {
+    return models_[model].form.recurrences.front().spec;
+  }
+
+  cuda::Work Plan(Tools& tools, BatchJob job) {
+    const Model& model = models_[job.model];
+    if (model.network) return model.network->Advance(std::move(job), planner_, tools.scratch);
+    const OperatorView& op = model.form.recurrences.front();
+    return tools.operators.Advance(op, job,
+                                   cuda::BatchPlan(op.spec, gpu_, job.runs.front().phase,
+                                                   planner_.PlanRuns(job.model, job.runs)));
+  }
+
+  cuda::Work Plan(Tools& tools, ExportJob job) {
+    const cuda::StateForm& form = models_[job.model].form;
+    return tools.states.Export(form, std::move(job), planner_);
+  }
+
+  cuda::Work Plan(Tools& tools, ImportJob job) {
+    const cuda::StateForm& form = models_[job.model].form;
+    return tools.states.Import(form, std::move(job), planner_);
+  }
+
+  cuda::Work Plan(Tools& tools, ForkJob job) {
+    return tools.states.Fork(models_[job.model].form, job, planner_);
   }
 
   const int device_;
   const std::string name_;
   const cuda::Gpu gpu_;
   const size_t staging_bytes_;
+  JournalPlanner planner_;
   cuda::DeviceArray<float> pool_;
   cuda::PinnedArray<std::byte> staging_;
-  std::vector<cuda::DeviceArray<float>> parameters_;
-  std::vector<OperatorView> operators_;
+  cuda::Weights parameters_;
+  std::vector<Model> models_;
+  std::vector<Tools> tools_;
   std::vector<cuda::Lane> lanes_;
-  JournalPlanner planner_;
-  absl::Status failure_;  // Of an attempt to enqueue. It stays.
 };
 
 }  // namespace
+
+int64_t CudaBytesBeyondPool(const BackendOptions& options) {
+  int64_t bytes = static_cast<int64_t>(ScratchOf(options, options.lanes)) -
+                  static_cast<int64_t>(ScratchOf(options, 0));
+  if (HasOperators(options)) bytes += options.lanes * options.max_batch_bytes;
+  for (const Program& program : options.programs) {
+    if (const Network* network = NetworkOf(program))
+      bytes += cuda::NetworkRunner::MostBytes(*network, options);
+  }
+  return bytes;
+}
 
 absl::StatusOr<int64_t> ProbeCudaDevice(int device) {
   ABSL_RETURN_IF_ERROR(OpenDevice(device).status());

@@ -43,4 +43,18 @@ absl::StatusOr<Event> MakeEvent() {
   return Event(event);
 }
 
+absl::StatusOr<Graph> Capture(cudaStream_t stream,
+                              absl::FunctionRef<absl::Status(cudaStream_t)> enqueue) {
+  ABSL_RETURN_IF_ERROR(
+      Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "begin a graph"));
+  absl::Status status = enqueue(stream);
+  cudaGraph_t captured = nullptr;
+  status.Update(Check(cudaStreamEndCapture(stream, &captured), "end a graph"));
+  const std::unique_ptr<CUgraph_st, Releaser<cudaGraphDestroy>> owner(captured);
+  ABSL_RETURN_IF_ERROR(status);
+  cudaGraphExec_t graph = nullptr;
+  ABSL_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&graph, captured), "build a graph"));
+  return Graph(graph);
+}
+
 }  // namespace rondo::cuda

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
@@ -29,6 +30,7 @@ template <typename T>
 using PinnedArray = std::unique_ptr<T[], Releaser<cudaFreeHost>>;
 using Stream = std::unique_ptr<CUstream_st, Releaser<cudaStreamDestroy>>;
 using Event = std::unique_ptr<CUevent_st, Releaser<cudaEventDestroy>>;
+using Graph = std::unique_ptr<CUgraphExec_st, Releaser<cudaGraphExecDestroy>>;
 
 absl::StatusOr<void*> AllocateDeviceBytes(int64_t bytes, std::string_view purpose);
 absl::StatusOr<void*> AllocatePinnedBytes(int64_t bytes, std::string_view purpose);
@@ -61,5 +63,9 @@ enum class Priority { kLow, kHigh };
 
 absl::StatusOr<Stream> MakeStream(Priority priority);
 absl::StatusOr<Event> MakeEvent();
+
+// Records what `enqueue` puts on the stream, without running it.
+absl::StatusOr<Graph> Capture(cudaStream_t stream,
+                              absl::FunctionRef<absl::Status(cudaStream_t)> enqueue);
 
 }  // namespace rondo::cuda

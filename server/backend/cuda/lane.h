@@ -1,51 +1,50 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
+#include <functional>
+#include <future>
 #include <optional>
-#include <span>
 
 #include "absl/status/statusor.h"
-#include "kernels/operator_view.h"
 #include "server/backend/backend.h"
-#include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/handles.h"
 
 namespace rondo::cuda {
 
-// The streams, events and buffers that one job in flight needs. Each method but Poll enqueues a
-// job, on an idle lane of the current device.
+// A job that has been planned, as three steps to put on a stream. Any of them may be empty.
+struct Work {
+  using Step = std::function<absl::Status(cudaStream_t)>;
+
+  // The blocks of a job with high priority overtake those of other lanes.
+  Priority priority = Priority::kLow;
+  // Enqueueing takes too many calls to hold up the caller, so another thread does it.
+  bool lengthy = false;
+  Step upload;
+  Step compute;
+  Step download;
+};
+
+// Runs one job at a time on a device, and times it. It must not move once it has been started.
 class Lane {
  public:
-  // `pool` must outlive the lane, and `scratch` is a slot for the lane alone.
-  static absl::StatusOr<Lane> Make(const BackendOptions& options, float* pool, Slot scratch);
+  static absl::StatusOr<Lane> Make(int device);
 
-  absl::Status Advance(const OperatorView& op, const BatchJob& job, const BatchPlan& plan);
-  // `settle` leaves the state in the scratch slot.
-  absl::Status Export(const OperatorView& op, const Segment& settle, std::byte* state);
-  absl::Status Import(const OperatorView& op, Slot slot, const std::byte* state);
+  void Start(Work work);
 
   // Nothing while the job runs.
-  std::optional<absl::StatusOr<JobTimes>> Poll() const;
-
-  Slot scratch() const { return scratch_; }
+  std::optional<absl::StatusOr<JobTimes>> Poll();
 
  private:
   Lane() = default;
 
-  // Enqueues a job's three steps, with an event around each.
-  template <typename Upload, typename Compute, typename Download>
-  absl::Status Enqueue(const Stream& stream, Upload upload, Compute compute, Download download);
+  absl::Status Enqueue(const Work& work) const;
 
-  float* pool_ = nullptr;
-  Slot scratch_ = kNoSlot;
-  Stream decode_stream_;  // Its blocks overtake those of a prefill on another lane.
-  Stream bulk_stream_;
-  std::array<Event, 4> marks_;
-  PinnedArray<Transfer> transfers_;
-  PinnedArray<Segment> host_segments_;
-  DeviceArray<Segment> segments_;
-  DeviceArray<std::byte> tokens_;  // Inputs, then outputs.
+  int device_ = 0;
+  Stream high_stream_;
+  Stream low_stream_;
+  std::array<Event, 4> marks_;  // Around each step.
+  absl::Status enqueued_;
+  std::future<absl::Status> enqueueing_;  // Last, since its destructor waits for the thread.
 };
 
 }  // namespace rondo::cuda

@@ -1,0 +1,168 @@
+// The causal convolution, with its bias, its silu and its window in one kernel.
+//
+// Work. A thread takes one strip of columns through a tile of one segment's tokens. Only the thread
+// of the first tile touches the window, so a window can slide in place.
+//
+// Precision. fp32, summed from the oldest tap to the newest, however the tokens are cut.
+#include <algorithm>
+
+#include "kernels/cuda/network/launch.h"
+#include "kernels/cuda/network/strip.cuh"
+#include "kernels/cuda/overlap.cuh"
+#include "kernels/operator_view.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda {
+namespace {
+
+constexpr int kThreads = 96;
+constexpr int kTileTokens = 32;
+constexpr int kLoadsAhead = 8;
+constexpr int kUsualTaps = 4;
+static_assert(kTileTokens >= kMaxTaps);
+
+// One strip of a segment's inputs over time. Token -1 is the last of the window.
+template <typename F>
+class Timeline {
+ public:
+  __device__ explicit Timeline(const Windows& windows)
+      : windows_(windows),
+        segment_(windows.segments[blockIdx.z]),
+        column_((blockIdx.x * kThreads + threadIdx.x) * F::kWidth) {}
+
+  __device__ bool exists() const {
+    return column_ < windows_.in.count && segment_.write_slot != kNoSlot;
+  }
+  __device__ int column() const { return column_; }
+  __device__ const Segment& segment() const { return segment_; }
+
+  __device__ std::byte* Place(int token, int first_column) const {
+    return windows_.rows.At(segment_.first_token + token, first_column + column_);
+  }
+
+  __device__ F::Values At(int token) const {
+    if (token >= 0) return F::Load(Place(token, windows_.in.first));
+    if (token < -windows_.length || segment_.read_slot == kNoSlot) return {};
+    return F::Fp32::Load(Row(segment_.read_slot, segment_.window_start + windows_.length + token));
+  }
+
+  __device__ void Keep(int row, const F::Values& values) const {
+    F::Fp32::Store(values, Row(segment_.write_slot, row));
+  }
+
+  // A row is never read from below the one that it is written to, so they go upwards.
+  __device__ void Slide() const {
+    const int first = segment_.draft ? 0 : segment_.num_tokens;
+    const int rows = windows_.length + segment_.num_tokens - first;
+    for (int row = 0; row < rows; ++row) Keep(row, At(first - windows_.length + row));
+  }
+
+ private:
+  __device__ float* Row(Slot slot, int row) const {
+    return StateIn(windows_.pool, slot) + row * windows_.in.count + column_;
+  }
+
+  const Windows& windows_;
+  const Segment segment_;
+  const int column_;
+};
+
+template <typename F>
+__global__ void __launch_bounds__(kThreads) SlideWindows(const __grid_constant__ Windows windows) {
+  const Timeline<F> timeline(windows);
+  AwaitPredecessor();
+  if (timeline.exists()) timeline.Slide();
+}
+
+// A convolution with fewer than `Taps` taps has weights of zero for the oldest.
+template <typename F, int Taps>
+__global__ void __launch_bounds__(kThreads)
+    ConvolveTiles(const __grid_constant__ ConvolveArguments arguments) {
+  using Values = F::Values;
+  const Windows& windows = arguments.windows;
+  const Timeline<F> timeline(windows);
+  const int tokens = timeline.segment().num_tokens;
+  const int first = blockIdx.y * kTileTokens;
+  const int end = min(first + kTileTokens, tokens);
+  const int missing = Taps - 1 - windows.length;
+  if (!timeline.exists() || (first > 0 && first >= tokens)) return AwaitPredecessor();
+
+  Values weights[Taps] = {};
+#pragma unroll
+  for (int tap = 0; tap < Taps; ++tap) {
+    if (tap < missing) continue;
+    weights[tap] =
+        F::Fp32::Load(arguments.weight + (tap - missing) * windows.in.count + timeline.column());
+  }
+  const Values bias = F::Fp32::Load(arguments.bias + timeline.column());
+  // The window, unlike the rows, is ready before the kernel ahead has ended.
+  if (first > 0) AwaitPredecessor();
+  Values past[Taps - 1] = {};
+#pragma unroll
+  for (int tap = 0; tap < Taps - 1; ++tap) {
+    if (tap >= missing) past[tap] = timeline.At(first - (Taps - 1) + tap);
+  }
+  if (first == 0) AwaitPredecessor();
+
+  for (int group = first; group < end; group += kLoadsAhead) {
+    typename F::Bits inputs[kLoadsAhead];
+#pragma unroll
+    for (int t = 0; t < kLoadsAhead; ++t) {
+      if (group + t < end) inputs[t] = F::Fetch(timeline.Place(group + t, windows.in.first));
+    }
+#pragma unroll
+    for (int t = 0; t < kLoadsAhead; ++t) {
+      if (group + t >= end) break;
+      const Values input = F::Widen(inputs[t]);
+      F::Store(MakeStrip<F::kWidth>([&](int i) {
+                 float sum = bias[i];
+#pragma unroll
+                 for (int tap = 0; tap < Taps; ++tap) {
+                   sum = __fmaf_rn(weights[tap][i], tap < Taps - 1 ? past[tap][i] : input[i], sum);
+                 }
+                 return sum * QuickSigmoid(sum);
+               }),
+               timeline.Place(group + t, arguments.out));
+#pragma unroll
+      for (int tap = 0; tap < Taps - 1; ++tap) {
+        if (tap >= missing) past[tap] = tap < Taps - 2 ? past[tap + 1] : input;
+      }
+    }
+  }
+
+  if (first > 0) return;
+  if (end < tokens || timeline.segment().draft) return timeline.Slide();
+  // In an ordinary decode, the registers already hold the new window.
+#pragma unroll
+  for (int tap = 0; tap < Taps - 1; ++tap) {
+    if (tap >= missing) timeline.Keep(tap - missing, past[tap]);
+  }
+}
+
+LaunchShape ShapeOf(const Windows& windows, int width, int tiles, Queue queue) {
+  return {.grid = dim3(CeilDiv(windows.in.count, width * kThreads), tiles, windows.num_segments),
+          .block = kThreads,
+          .stream = queue.stream,
+          .overlaps = queue.overlaps};
+}
+
+}  // namespace
+
+cudaError_t LaunchSlide(const Windows& windows, Queue queue) {
+  return WithFormat(windows.rows.dtype, windows.in.count, [&]<typename F>(F /*format*/) {
+    return LaunchKernel(SlideWindows<F>, ShapeOf(windows, F::kWidth, 1, queue), windows);
+  });
+}
+
+cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Queue queue) {
+  const Windows& windows = arguments.windows;
+  const int tiles = std::max(CeilDiv(windows.longest_segment, kTileTokens), 1);
+  // Long convolutions are rare, and have no registers for wide strips.
+  const int multiple = windows.length < kUsualTaps ? windows.in.count : 1;
+  return WithFormat(windows.rows.dtype, multiple, [&]<typename F>(F /*format*/) {
+    return LaunchKernel(ConvolveTiles < F, F::kWidth == 1 ? kMaxTaps : kUsualTaps >,
+                        ShapeOf(windows, F::kWidth, tiles, queue), arguments);
+  });
+}
+
+}  // namespace rondo::cuda

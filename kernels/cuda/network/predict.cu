@@ -1,0 +1,216 @@
+// From a row of logits to a log-probability or a sampled token, as kernels/readout.h defines them.
+//
+// Work. A block takes one row, and passes over it several times. Nothing is sorted: top_k and top_p
+// are both thresholds, found by bisection.
+//
+// Precision. fp32, with every sum in a fixed order, so a seed always gives the same token.
+#include <cfloat>
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "kernels/cuda/element.cuh"
+#include "kernels/cuda/network/launch.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+
+// The combination of every thread's value, in every thread.
+template <typename T, typename Combine>
+__device__ T OverBlock(const T& value, Combine combine) {
+  using Reduce = cub::BlockReduce<T, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  __shared__ T result;
+  const T combined = Reduce(storage).Reduce(value, combine);
+  if (threadIdx.x == 0) result = combined;
+  __syncthreads();
+  const T copy = result;
+  __syncthreads();
+  return copy;
+}
+
+// Every thread of the block calls each method, and gets the same result.
+class Logits {
+ public:
+  __device__ Logits(const float* row, int size) : row_(row), size_(size) {
+    Extremes mine = {.least = FLT_MAX, .largest = -FLT_MAX, .best = 0};
+    ForEach([&](int id, float logit) { mine = Join(mine, {logit, logit, id}); });
+    extremes_ = OverBlock(mine, [](const Extremes& a, const Extremes& b) { return Join(a, b); });
+  }
+
+  __device__ float LogProbability(int id) const {
+    return At(id) - extremes_.largest - logf(Divide(extremes_.least, Weight{this, 1}).mass);
+  }
+
+  __device__ int Sample(const Sampling& sampling) const {
+    if (sampling.temperature == 0) return extremes_.best;
+    const Weight weight = {this, sampling.temperature};
+    float least = extremes_.least;
+    if (sampling.top_k > 0 && sampling.top_k < size_) {
+      least = Threshold(least, static_cast<float>(sampling.top_k), [](float) { return 1.0F; });
+    }
+    if (sampling.top_p < 1) {
+      least = Threshold(least, sampling.top_p * Divide(least, weight).mass, weight);
+    }
+    return Draw(least, sampling.uniform, weight);
+  }
+
+ private:
+  struct Extremes {
+    float least;
+    float largest;
+    int best;
+  };
+
+  struct Weight {
+    __device__ float operator()(float logit) const {
+      return __expf((logit - logits->extremes_.largest) / temperature);
+    }
+
+    const Logits* logits;
+    float temperature;
+  };
+
+  // The logits on either side of a threshold.
+  struct Division {
+    float mass;  // Of those kept.
+    float least_kept;
+    float largest_dropped;
+  };
+
+  static __device__ Extremes Join(const Extremes& a, const Extremes& b) {
+    const bool second = b.largest > a.largest || (b.largest == a.largest && b.best < a.best);
+    return {fminf(a.least, b.least), second ? b.largest : a.largest, second ? b.best : a.best};
+  }
+
+  // fmaxf also turns NaN into the least float.
+  static __device__ float Finite(float logit) { return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX); }
+  __device__ float At(int id) const { return Finite(row_[id]); }
+
+  template <typename Visit>
+  __device__ void ForEach(Visit visit) const {
+#pragma unroll 4
+    for (int id = threadIdx.x * 4; id < size_; id += kThreads * 4) {
+      const float4 quad = *reinterpret_cast<const float4*>(row_ + id);
+      const float logits[] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (id + i < size_) visit(id + i, Finite(logits[i]));
+      }
+    }
+  }
+
+  template <typename MassOf>
+  __device__ Division Divide(float threshold, MassOf mass_of) const {
+    Division mine = {.mass = 0, .least_kept = FLT_MAX, .largest_dropped = -FLT_MAX};
+    ForEach([&](int /*id*/, float logit) {
+      if (logit >= threshold) {
+        mine.mass += mass_of(logit);
+        mine.least_kept = fminf(mine.least_kept, logit);
+      } else {
+        mine.largest_dropped = fmaxf(mine.largest_dropped, logit);
+      }
+    });
+    return OverBlock(mine, [](const Division& a, const Division& b) -> Division {
+      return {a.mass + b.mass, fminf(a.least_kept, b.least_kept),
+              fmaxf(a.largest_dropped, b.largest_dropped)};
+    });
+  }
+
+  // The largest logit, from `low` up, that keeps at least `mass`. Both ends always move to a logit,
+  // so the search ends as soon as it has told two neighbours apart.
+  template <typename MassOf>
+  __device__ float Threshold(float low, float mass, MassOf mass_of) const {
+    for (float high = extremes_.largest; low < high;) {
+      const float middle = low / 2 + high / 2;
+      const Division division = Divide(middle > low ? middle : high, mass_of);
+      if (division.mass >= mass) {
+        low = division.least_kept;
+      } else {
+        high = division.largest_dropped;
+      }
+    }
+    return low;
+  }
+
+  // A thread takes a run of ids. Should rounding leave no sum above the mark, the best token
+  // serves.
+  __device__ int Draw(float least, float uniform, Weight weight) const {
+    using Scan = cub::BlockScan<float, kThreads>;
+    __shared__ Scan::TempStorage storage;
+    const int run = CeilDiv(size_, kThreads) | 1;  // Odd, to spread a warp over the cache's banks.
+    const int first = threadIdx.x * run;
+    const int end = min(first + run, size_);
+    const auto kept = [&](int id) { return At(id) >= least ? weight(At(id)) : 0; };
+
+    float sum = 0;
+    for (int id = first; id < end; ++id) sum += kept(id);
+    float total = 0;
+    Scan(storage).ExclusiveSum(sum, sum, total);
+    int drawn = size_;
+    for (int id = first; id < end; ++id) {
+      sum += kept(id);
+      if (kept(id) > 0 && sum > uniform * total) drawn = min(drawn, id);
+    }
+    drawn = OverBlock(drawn, [](int a, int b) { return min(a, b); });
+    return drawn < size_ ? drawn : extremes_.best;
+  }
+
+  const float* row_;
+  int size_;
+  Extremes extremes_;
+};
+
+__global__ void __launch_bounds__(kThreads, 1) Predict(const PredictArguments arguments) {
+  const Prediction prediction = arguments.predictions[blockIdx.x];
+  const float* row = arguments.logits + blockIdx.x * arguments.stride;
+  auto* floats = reinterpret_cast<float*>(prediction.output);
+  if (prediction.kind == Prediction::Kind::kLogits) {
+#pragma unroll 8
+    for (int id = threadIdx.x; id < arguments.vocabulary; id += kThreads)
+      floats[id] = __ldg(row + id);
+    return;
+  }
+
+  const Logits logits(row, arguments.vocabulary);
+  const bool samples = prediction.kind == Prediction::Kind::kSample;
+  const int id = samples ? logits.Sample(prediction.sampling) : *prediction.id;
+  const float log_probability = logits.LogProbability(id);
+  if (threadIdx.x > 0) return;
+  if (samples) {
+    *prediction.id = id;
+    *reinterpret_cast<SampledToken*>(prediction.output) = {id, log_probability};
+  } else {
+    *floats = log_probability;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) Gather(const Prediction* predictions, const Rows from,
+                                                   const Columns columns, const Rows hidden) {
+  const float* kept = predictions[blockIdx.x].kept;
+  const int row = predictions[blockIdx.x].row;
+  for (int column = threadIdx.x; column < columns.count; column += kThreads) {
+    float value = kept != nullptr ? kept[column] : 0;
+    if (row != Prediction::kNoRow) {
+      value = ToFloat(from.dtype, LoadBits(from.dtype, from.At(row, columns.first), column));
+    }
+    StoreFloat(hidden.dtype, value, hidden.At(blockIdx.x, 0), column);
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchGather(const Prediction* predictions, const Rows& from, Columns columns,
+                         const Rows& hidden, cudaStream_t stream) {
+  Gather<<<hidden.count, kThreads, 0, stream>>>(predictions, from, columns, hidden);
+  return cudaGetLastError();
+}
+
+cudaError_t LaunchPredict(const PredictArguments& arguments, cudaStream_t stream) {
+  Predict<<<arguments.count, kThreads, 0, stream>>>(arguments);
+  return cudaGetLastError();
+}
+
+}  // namespace rondo::cuda

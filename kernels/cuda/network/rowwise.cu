@@ -1,0 +1,220 @@
+// The stages that take each token's row by itself.
+//
+// Work. A team of threads takes one group of columns of one token. A thread holds two strips while
+// the team sums squares; in a group too wide for that, it loads the others twice.
+//
+// Precision. fp32. The order of a sum depends on the group's width alone.
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cuda/network/launch.h"
+#include "kernels/cuda/network/strip.cuh"
+#include "kernels/cuda/overlap.cuh"
+#include "kernels/gates.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda {
+namespace {
+
+constexpr int kHeld = 2;
+constexpr int kMaxTeam = 512;
+constexpr int kSmallTeamsBlock = 256;
+
+// A team is the x dimension of a block: a part of a warp, or else whole warps and the whole block.
+LaunchShape TeamsOf(int tokens, int groups, int strips, Queue queue) {
+  const int wanted = CeilDiv(strips, kHeld);
+  const int team = wanted <= 32 ? static_cast<int>(std::bit_ceil<unsigned>(wanted))
+                                : std::min(RoundUp(wanted, 32), kMaxTeam);
+  const int teams = team <= 32 ? kSmallTeamsBlock / team : 1;
+  return {.grid = dim3(tokens, CeilDiv(groups, teams)),
+          .block = dim3(team, teams),
+          .stream = queue.stream,
+          .overlaps = queue.overlaps};
+}
+
+__device__ float SumOverTeam(float x) {
+  const auto over_lanes = [](float sum, int lanes) {
+    for (int lane = 1; lane < lanes; lane *= 2) sum += __shfl_xor_sync(~0U, sum, lane);
+    return sum;
+  };
+  if (blockDim.x <= 32) return over_lanes(x, blockDim.x);
+  __shared__ float of_warp[kMaxTeam / 32];
+  of_warp[threadIdx.x / 32] = over_lanes(x, 32);
+  __syncthreads();
+  const int lane = threadIdx.x % 32;
+  return over_lanes(lane < blockDim.x / 32 ? of_warp[lane] : 0, 32);
+}
+
+// Finds weight * x / rms(x) for the thread's strips in a group of `size` columns, which every
+// thread of the block must do. fetch(column) loads what x_of(loaded) needs, and the results go to
+// write(column, result, loaded).
+template <typename F, typename Fetch, typename XOf, typename Write>
+__device__ __forceinline__ void NormalizeGroup(int size, const float* weight, float epsilon,
+                                               Fetch fetch, XOf x_of, Write write) {
+  const int step = blockDim.x * F::kWidth;
+  const int first = threadIdx.x * F::kWidth;
+  const auto for_held = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * step < size) visit(i, first + i * step);
+    }
+  };
+  const auto for_others = [&](auto visit) {
+#pragma unroll 1
+    for (int column = first + kHeld * step; column < size; column += step) visit(column);
+  };
+
+  for_held([&](int /*i*/, int column) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column));
+  });
+  AwaitPredecessor();
+  decltype(fetch(0)) held[kHeld];
+  for_held([&](int i, int column) { held[i] = fetch(column); });
+
+  float squares = 0;
+  const auto measure = [&](const auto& loaded) {
+    for (const float x : x_of(loaded).values) squares += x * x;
+  };
+  for_held([&](int i, int /*column*/) { measure(held[i]); });
+  for_others([&](int column) { measure(fetch(column)); });
+  const float scale = rsqrtf(SumOverTeam(squares) / static_cast<float>(size) + epsilon);
+
+  const auto finish = [&](int column, const auto& loaded) {
+    const auto x = x_of(loaded);
+    const auto weights = F::Fp32::Load(weight + column);
+    write(column, MakeStrip<F::kWidth>([&](int i) { return x[i] * scale * weights[i]; }), loaded);
+  };
+  for_held([&](int i, int column) { finish(column, held[i]); });
+  for_others([&](int column) { finish(column, fetch(column)); });
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxTeam) EmbedRows(const EmbedArguments arguments) {
+  const auto& [dtype, table, columns, ids, tokens, residual] = arguments;
+  const auto* row = reinterpret_cast<const F::Element*>(table) + int64_t{ids[blockIdx.x]} * columns;
+  for (int column = threadIdx.x * F::kWidth; column < columns; column += blockDim.x * F::kWidth) {
+    F::Fp32::Store(F::Load(row + column), residual + int64_t{blockIdx.x} * columns + column);
+  }
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArguments arguments) {
+  const Rows& rows = arguments.rows;
+  float* residual = arguments.residual + int64_t{blockIdx.x} * arguments.out.count;
+  struct Loaded {
+    F::Fp32::Bits residual;
+    F::Bits addend;
+  };
+  const auto fetch = [&](int column) {
+    Loaded loaded = {.residual = F::Fp32::Fetch(residual + column), .addend = {}};
+    if (arguments.addend != kNoColumn) {
+      loaded.addend = F::Fetch(rows.At(blockIdx.x, arguments.addend + column));
+    }
+    return loaded;
+  };
+  const auto sum_of = [](const Loaded& loaded) {
+    const auto before = F::Fp32::Widen(loaded.residual);
+    const auto addend = F::Widen(loaded.addend);
+    return MakeStrip<F::kWidth>([&](int i) { return before[i] + addend[i]; });
+  };
+  const auto write = [&](int column, const F::Values& normalized, const Loaded& loaded) {
+    F::Store(normalized, rows.At(blockIdx.x, arguments.out.first + column));
+    if (arguments.addend != kNoColumn) F::Fp32::Store(sum_of(loaded), residual + column);
+  };
+  const int size = threadIdx.y == 0 ? arguments.out.count : 0;
+  NormalizeGroup<F>(size, arguments.weight, arguments.epsilon, fetch, sum_of, write);
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxTeam) ModulateRows(const ModulateArguments arguments) {
+  const Rows& rows = arguments.rows;
+  const int start = (blockIdx.y * blockDim.y + threadIdx.y) * arguments.group;
+  const int size = start < arguments.in.count ? arguments.group : 0;
+  const bool has_gate = arguments.gate != kNoColumn;
+  const bool gate_first = arguments.norm == GateNorm::kAfterGate;
+  struct Loaded {
+    F::Bits in;
+    F::Bits gate;
+  };
+  const auto fetch = [&](int column) {
+    Loaded loaded = {.in = F::Fetch(rows.At(blockIdx.x, arguments.in.first + start + column)),
+                     .gate = {}};
+    if (has_gate) loaded.gate = F::Fetch(rows.At(blockIdx.x, arguments.gate + start + column));
+    return loaded;
+  };
+  const auto gate_if = [&](bool now, const F::Values& x, const Loaded& loaded) {
+    if (!now || !has_gate) return x;
+    const auto gate = F::Widen(loaded.gate);
+    const bool silu = arguments.activation == Activation::kSilu;
+    return MakeStrip<F::kWidth>(
+        [&](int i) { return x[i] * (QuickSigmoid(gate[i]) * (silu ? gate[i] : 1)); });
+  };
+  const auto x_of = [&](const Loaded& loaded) {
+    return gate_if(gate_first, F::Widen(loaded.in), loaded);
+  };
+  const auto write = [&](int column, const F::Values& x, const Loaded& loaded) {
+    F::Store(gate_if(!gate_first, x, loaded), rows.At(blockIdx.x, arguments.out + start + column));
+  };
+
+  if (arguments.norm != GateNorm::kNone) {
+    return NormalizeGroup<F>(size, arguments.weight + start, arguments.epsilon, fetch, x_of, write);
+  }
+  AwaitPredecessor();
+#pragma unroll kHeld
+  for (int column = threadIdx.x * F::kWidth; column < size; column += blockDim.x * F::kWidth) {
+    const Loaded loaded = fetch(column);
+    write(column, x_of(loaded), loaded);
+  }
+}
+
+template <typename F>
+__global__ void __launch_bounds__(kMaxTeam)
+    LogSigmoidRows(const Rows rows, const LogSigmoid stage) {
+  AwaitPredecessor();
+  if (threadIdx.y > 0) return;
+  const int step = blockDim.x * F::kWidth;
+  for (int column = threadIdx.x * F::kWidth; column < stage.columns.count; column += step) {
+    std::byte* place = rows.At(blockIdx.x, stage.columns.first + column);
+    const auto x = F::Load(place);
+    F::Store(MakeStrip<F::kWidth>(
+                 [&](int i) { return fmaxf(-stage.scale * Softplus(-x[i]), stage.least); }),
+             place);
+  }
+}
+
+}  // namespace
+
+cudaError_t LaunchEmbed(const EmbedArguments& arguments, cudaStream_t stream) {
+  return WithFormat(arguments.dtype, arguments.columns, [&]<typename F>(F /*format*/) {
+    return LaunchKernel(
+        EmbedRows<F>, {.grid = dim3(arguments.tokens), .block = kSmallTeamsBlock, .stream = stream},
+        arguments);
+  });
+}
+
+cudaError_t LaunchNormalize(const NormalizeArguments& arguments, Queue queue) {
+  return WithFormat(arguments.rows.dtype, arguments.out.count, [&]<typename F>(F /*format*/) {
+    return LaunchKernel(NormalizeRows<F>,
+                        TeamsOf(arguments.rows.count, 1, arguments.out.count / F::kWidth, queue),
+                        arguments);
+  });
+}
+
+cudaError_t LaunchModulate(const ModulateArguments& arguments, Queue queue) {
+  const int groups = arguments.in.count / arguments.group;
+  return WithFormat(arguments.rows.dtype, arguments.group, [&]<typename F>(F /*format*/) {
+    return LaunchKernel(ModulateRows<F>,
+                        TeamsOf(arguments.rows.count, groups, arguments.group / F::kWidth, queue),
+                        arguments);
+  });
+}
+
+cudaError_t LaunchLogSigmoid(const Rows& rows, const LogSigmoid& stage, Queue queue) {
+  return WithFormat(rows.dtype, stage.columns.count, [&]<typename F>(F /*format*/) {
+    return LaunchKernel(LogSigmoidRows<F>,
+                        TeamsOf(rows.count, 1, stage.columns.count / F::kWidth, queue), rows,
+                        stage);
+  });
+}
+
+}  // namespace rondo::cuda

@@ -1,0 +1,81 @@
+// A thread's strip of neighbouring columns: 8 where the sizes allow vector loads, otherwise 1.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cuda/quick_gates.cuh"
+#include "kernels/network.h"
+
+namespace rondo::cuda {
+
+// As it lies in memory. It is plain words, which the compiler moves with the widest instructions.
+template <typename Element, int Width>
+struct Packed {
+  using Word = std::conditional_t<Width != 1, uint4,
+                                  std::conditional_t<sizeof(Element) == 2, uint16_t, uint32_t>>;
+  Word words[Width * sizeof(Element) / sizeof(Word)];
+};
+
+template <int Width>
+struct Strip {
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+
+  float values[Width];
+};
+
+// The strip whose values are at(0), at(1) and so on.
+template <int Width, typename At>
+__device__ __forceinline__ Strip<Width> MakeStrip(At at) {
+  Strip<Width> strip;
+#pragma unroll
+  for (int i = 0; i < Width; ++i) strip[i] = at(i);
+  return strip;
+}
+
+template <typename ElementType, int Width>
+struct Format {
+  using Element = ElementType;
+  using Bits = Packed<Element, Width>;
+  using Values = Strip<Width>;
+  using Fp32 = Format<float, Width>;
+  static constexpr int kWidth = Width;
+
+  // Apart from Widen, so that several loads can be in flight before the first is needed.
+  static __device__ Bits Fetch(const void* from) { return *static_cast<const Bits*>(from); }
+
+  static __device__ Values Widen(const Bits& bits) {
+    const auto* elements = reinterpret_cast<const Element*>(&bits);
+    return MakeStrip<Width>([&](int i) { return static_cast<float>(elements[i]); });
+  }
+
+  static __device__ Values Load(const void* from) { return Widen(Fetch(from)); }
+
+  static __device__ void Store(const Values& values, void* to) {
+    Bits bits;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) reinterpret_cast<Element*>(&bits)[i] = Element(values[i]);
+    *static_cast<Bits*>(to) = bits;
+  }
+};
+
+// Calls launch(Format) for ranges of `columns` columns.
+template <typename Launch>
+cudaError_t WithFormat(DType dtype, int columns, Launch launch) {
+  const auto with = [&]<typename Element>(Element /*zero*/) {
+    return columns % kColumnAlignment == 0 ? launch(Format<Element, kColumnAlignment>{})
+                                           : launch(Format<Element, 1>{});
+  };
+  if (dtype == DType::kFp32) return with(float{});
+  return dtype == DType::kBf16 ? with(__nv_bfloat16{}) : with(__half{});
+}
+
+__device__ __forceinline__ float QuickSigmoid(float x) { return Sigmoid2(x * kLog2E); }
+
+}  // namespace rondo::cuda

@@ -1,0 +1,53 @@
+// Matrix products by cuBLASLt.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <tuple>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "kernels/cuda/network/launch.h"
+#include "server/backend/cuda/handles.h"
+
+namespace rondo::cuda {
+
+// For each of the rows, out = weight · in + bias, summed in fp32. All pointers are aligned to 16
+// bytes.
+struct Product {
+  const std::byte* weight;  // [out_columns.count, in_columns.count], in the dtype of `in`.
+  const std::byte* bias;    // In the dtype of `out`, or null.
+  Rows in;
+  Columns in_columns;
+  Rows out;
+  Columns out_columns;
+};
+
+// One thread at a time, and its products must not run at the same time: they share a workspace.
+class Gemm {
+ public:
+  static constexpr int64_t kWorkspaceBytes = 32 << 20;
+
+  // With `same_bits`, a row's result does not depend on how many rows there are: each shape has one
+  // algorithm, which sums every row in one piece.
+  explicit Gemm(bool same_bits) : same_bits_(same_bits) {}
+
+  absl::Status Allocate();
+  absl::Status Enqueue(const Product& product, cudaStream_t stream);
+
+ private:
+  // Everything about a product that bears on its algorithm.
+  using Key = std::tuple<int, int, int, int64_t, int64_t, DType, DType, bool>;
+
+  absl::StatusOr<const cublasLtMatmulAlgo_t*> Choose(Product product);
+
+  const bool same_bits_;
+  std::unique_ptr<cublasLtContext, Releaser<cublasLtDestroy>> library_;
+  DeviceArray<std::byte> workspace_;
+  absl::flat_hash_map<Key, cublasLtMatmulAlgo_t> algorithms_;
+};
+
+}  // namespace rondo::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "absl/status/status.h"
+#include "kernels/cuda/network/launch.h"
+#include "kernels/network.h"
+#include "server/backend/cuda/gemm.h"
+#include "server/backend/cuda/handles.h"
+
+namespace rondo::cuda {
+
+// A language model's way from hidden states to predictions. It takes a fixed number at a time, so
+// that its logits do not grow with the batch.
+class Head {
+ public:
+  // `weight` is the device's copy of the vocabulary's head.
+  Head(const Network& network, const std::byte* weight);
+
+  static int64_t BufferBytes(const Network& network);
+  absl::Status Allocate();
+
+  // `predictions` is on the device, and refers to `rows`.
+  absl::Status Enqueue(std::span<const Prediction> predictions, const Rows& rows, Gemm& gemm,
+                       cudaStream_t stream) const;
+
+ private:
+  static constexpr int kAtOnce = 256;
+
+  const std::byte* weight_;
+  Columns output_;
+  int vocabulary_;
+  Rows hidden_;
+  Rows logits_;
+  DeviceArray<std::byte> memory_;
+};
+
+}  // namespace rondo::cuda

@@ -1,0 +1,263 @@
+#include "server/backend/cuda/network_runner.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "absl/status/status_macros.h"
+
+namespace rondo::cuda {
+namespace {
+
+constexpr int kLists = 4;  // The mirrors that go up with each batch.
+constexpr int kUsualSessions = 256;
+constexpr Segment kPadding = {
+    .read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
+
+// 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on.
+int RoundUpSize(int size) {
+  const int power = static_cast<int>(std::bit_ceil<unsigned>(size));
+  return power > 16 && size <= power / 4 * 3 ? power / 4 * 3 : power;
+}
+
+void Extend(std::span<Transfer>& list, const Transfer& transfer) {
+  list = {list.data(), list.size() + 1};
+  list.back() = transfer;
+}
+
+Work::Step Copy(std::span<const Transfer> transfers) {
+  return
+      [=](cudaStream_t stream) { return Check(LaunchTransfers(transfers, stream), "copy tokens"); };
+}
+
+int64_t ResidualFloats(const Network& network) {
+  return network.vocabulary ? network.output.count : 0;
+}
+
+}  // namespace
+
+NetworkRunner::NetworkRunner(std::shared_ptr<const Network> network, const BackendOptions& options,
+                             const Gpu& gpu, float* pool)
+    : network_(std::move(network)),
+      max_runs_(options.max_batch_runs),
+      max_tokens_(options.max_batch_tokens),
+      gpu_(gpu),
+      pool_(pool),
+      gemm_(network_->same_bits) {}
+
+int64_t NetworkRunner::MostBytes(const Network& network, const BackendOptions& options) {
+  constexpr int64_t kPageBytes = 2 << 20;  // What each stage's weights may be rounded up by.
+  const int64_t token_bytes =
+      RowStride(network) * SizeOf(network.dtype) + ResidualFloats(network) * SizeOf(DType::kFp32);
+  return WeightBytes(network) + std::ssize(network.stages) * kPageBytes +
+         options.max_batch_tokens * token_bytes + Head::BufferBytes(network) +
+         Gemm::kWorkspaceBytes;
+}
+
+absl::Status NetworkRunner::Load(StateForm& form, const Weights::Progress& progress) {
+  const Network& network = *network_;
+  ABSL_ASSIGN_OR_RETURN(stages_, BindStages(network, form, weights_, progress));
+  recurrence_ = form.recurrences.front().spec;
+  if (const auto& vocabulary = network.vocabulary) {
+    ABSL_ASSIGN_OR_RETURN(embedding_, weights_.Add(vocabulary->embedding, network.dtype, progress));
+    const std::byte* head = embedding_;
+    if (vocabulary->head != vocabulary->embedding) {
+      ABSL_ASSIGN_OR_RETURN(head, weights_.Add(vocabulary->head, network.dtype, progress));
+    }
+    ABSL_RETURN_IF_ERROR(head_.emplace(network, head).Allocate());
+    last_output_offset_ = form.map.windows.back().offset;
+  }
+
+  constexpr std::string_view kPurpose = "a network's batch";
+  rows_ = {.dtype = network.dtype, .stride = RowStride(network)};
+  ABSL_ASSIGN_OR_RETURN(
+      activations_,
+      AllocateDevice<std::byte>(max_tokens_ * rows_.stride * SizeOf(rows_.dtype), kPurpose));
+  rows_.data = activations_.get();
+  ABSL_ASSIGN_OR_RETURN(residual_,
+                        AllocateDevice<float>(max_tokens_ * ResidualFloats(network), kPurpose));
+  ABSL_ASSIGN_OR_RETURN(transfers_, AllocatePinned<Transfer>(kLists + 2 * max_tokens_, kPurpose));
+  ABSL_RETURN_IF_ERROR(
+      segments_.Allocate(int64_t{max_runs_} * (1 + BatchPlan::kSegmentsPerRun), kPurpose));
+  ABSL_RETURN_IF_ERROR(ids_.Allocate(max_tokens_, kPurpose));
+  ABSL_RETURN_IF_ERROR(predictions_before_.Allocate(max_runs_, kPurpose));
+  ABSL_RETURN_IF_ERROR(predictions_after_.Allocate(max_tokens_, kPurpose));
+  return gemm_.Allocate();
+}
+
+absl::Status NetworkRunner::CaptureUsualGraphs() {
+  ABSL_ASSIGN_OR_RETURN(const Stream stream, MakeStream(Priority::kHigh));
+  for (int runs = 1; runs <= std::min({kUsualSessions, max_runs_, max_tokens_}); ++runs) {
+    ABSL_RETURN_IF_ERROR(GraphOf(SizeFor(runs, runs), stream.get()).status());
+  }
+  return absl::OkStatus();
+}
+
+NetworkRunner::GraphSize NetworkRunner::SizeFor(int runs, int tokens) const {
+  return {std::min(RoundUpSize(runs), max_runs_), std::min(RoundUpSize(tokens), max_tokens_)};
+}
+
+Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspace) {
+  const auto prefills = std::ranges::stable_partition(
+      job.runs, [](const TokenRun& run) { return run.phase == Phase::kDecode; });
+  const int num_prefills = static_cast<int>(prefills.size());
+  const int num_decodes = static_cast<int>(job.runs.size()) - num_prefills;
+  const std::vector<Segment> segments = planner.PlanRuns(job.model, job.runs);
+  tokens_ = segments.back().first_token + segments.back().num_tokens;
+
+  ids_.Clear();
+  predictions_before_.Clear();
+  predictions_after_.Clear();
+  uploads_ = {transfers_.get(), 0};
+  downloads_ = {&transfers_[kLists + max_tokens_], 0};
+  for (size_t i = 0; i < segments.size(); ++i) {
+    PlanInputs(job.runs[i], segments[i]);
+    PlanOutputs(job.runs[i], segments[i]);
+  }
+
+  segments_.Clear();
+  segments_.Add(segments);
+  workspace_ = workspace;
+  scan_.reset();
+  if (num_prefills == 0) {
+    const auto [padded_runs, padded_tokens] = SizeFor(num_decodes, tokens_);
+    while (segments_.size() < padded_runs) segments_.Add(kPadding);
+
+    decode_.count = padded_runs;
+    tokens_ = padded_tokens;
+  } else {
+    scan_.emplace(recurrence_, gpu_, Phase::kPrefill,
+                  std::vector(segments.begin() + num_decodes, segments.end()));
+    scan_->ForceSpans(1);  // Slices would change the bits of a split in time.
+    segments_.Add(scan_->segments());
+    decode_ = {segments_.device(), num_decodes, kMaxDecodeTokens};
+    prefill_ = {segments_.device() + num_decodes, num_prefills,
+                std::ranges::max(prefills, {}, &TokenRun::num_tokens).num_tokens};
+  }
+  tokens_ = std::max(tokens_, 1);  // A grid cannot be empty.
+  while (ids_.size() < tokens_) ids_.Add(0);
+  for (const Transfer& list :
+       std::array<Transfer, kLists>{segments_.Upload(), ids_.Upload(), predictions_before_.Upload(),
+                                    predictions_after_.Upload()}) {
+    Extend(uploads_, list);
+  }
+
+  return {.priority = scan_ ? Priority::kLow : Priority::kHigh,
+          .lengthy = scan_ || !graphs_.contains({decode_.count, tokens_}),
+          .upload = Copy(uploads_),
+          .compute = [this](cudaStream_t stream) { return Compute(stream); },
+          .download = Copy(downloads_)};
+}
+
+void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
+  const Columns input = network_->input;
+  const int64_t bytes = input.count * SizeOf(rows_.dtype);
+  for (int token = 0; token < run.num_tokens; ++token) {
+    int32_t id = 0;
+    if (!head_) {
+      Extend(uploads_, {rows_.At(segment.first_token + token, input.first),
+                        run.input + token * bytes, bytes});
+    } else if (!run.sampling) {
+      std::memcpy(&id, run.input + token * sizeof(id), sizeof(id));
+    }
+    ids_.Add(id);
+  }
+}
+
+void NetworkRunner::PlanOutputs(const TokenRun& run, const Segment& segment) {
+  using enum Prediction::Kind;
+  if (run.sampling) return Predict(run, segment, 0, kSample, run.output);
+  if (run.readout == Readout::kLastLogits && run.num_tokens > 0) {
+    return Predict(run, segment, run.num_tokens, kLogits, run.output);
+  }
+  const Columns output = network_->output;
+  const int64_t bytes = output.count * SizeOf(rows_.dtype);
+  for (int token = 0; token < run.num_tokens; ++token) {
+    if (run.readout == Readout::kLogProbabilities) {
+      Predict(run, segment, token, kLogProbability, run.output + token * sizeof(float));
+    } else if (run.readout == Readout::kOutput) {
+      Extend(downloads_, {run.output + token * bytes,
+                          rows_.At(segment.first_token + token, output.first), bytes});
+    }
+  }
+}
+
+// A run's first token follows from the output that its slot has kept, and the others from the row
+// before.
+void NetworkRunner::Predict(const TokenRun& run, const Segment& segment, int token,
+                            Prediction::Kind kind, std::byte* output) {
+  Prediction prediction = {.kind = kind,
+                           .id = ids_.device() + segment.first_token + token,
+                           .sampling = run.sampling.value_or(Sampling{}),
+                           .output = output};
+  if (token > 0) {
+    prediction.row = segment.first_token + token - 1;
+    return predictions_after_.Add(prediction);
+  }
+  if (segment.read_slot != kNoSlot) {
+    prediction.kept = StateIn(pool_, segment.read_slot) + last_output_offset_ +
+                      int64_t{segment.window_start} * network_->output.count;
+  }
+  predictions_before_.Add(prediction);
+}
+
+absl::Status NetworkRunner::Compute(cudaStream_t stream) {
+  const auto predict = [&](const Mirror<Prediction>& predictions) {
+    if (!head_) return absl::OkStatus();
+    return head_->Enqueue(std::span(predictions.device(), predictions.size()), rows_, gemm_,
+                          stream);
+  };
+  ABSL_RETURN_IF_ERROR(predict(predictions_before_));
+  if (scan_) {
+    Pass pass = MakePass(tokens_, stream);
+    pass.decode = decode_;
+    pass.prefill = prefill_;
+    pass.scan = &*scan_;
+    ABSL_RETURN_IF_ERROR(EnqueueStages(pass));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(cudaGraphExec_t graph, GraphOf({decode_.count, tokens_}, stream));
+    ABSL_RETURN_IF_ERROR(Check(cudaGraphLaunch(graph, stream), "launch a graph"));
+  }
+  return predict(predictions_after_);
+}
+
+absl::StatusOr<cudaGraphExec_t> NetworkRunner::GraphOf(GraphSize size, cudaStream_t stream) {
+  if (!graphs_.contains(size)) {
+    Pass pass = MakePass(size.second, stream);
+    pass.decode = {segments_.device(), size.first, kMaxDecodeTokens};
+    ABSL_ASSIGN_OR_RETURN(Graph graph,
+                          Capture(stream, [&](cudaStream_t) { return EnqueueStages(pass); }));
+    ABSL_RETURN_IF_ERROR(Check(cudaGraphUpload(graph.get(), stream), "upload a graph"));
+    graphs_[size] = std::move(graph);
+  }
+  return graphs_[size].get();
+}
+
+Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
+  return {.gpu = gpu_,
+          .rows = {rows_.dtype, rows_.data, rows_.stride, rows},
+          .residual = residual_.get(),
+          .pool = pool_,
+          .scan = nullptr,
+          .workspace = workspace_,
+          .gemm = gemm_,
+          .queue = {.stream = stream, .overlaps = CanOverlap(gpu_)}};
+}
+
+absl::Status NetworkRunner::EnqueueStages(const Pass& pass) {
+  if (head_) {
+    ABSL_RETURN_IF_ERROR(Check(LaunchEmbed({.dtype = rows_.dtype,
+                                            .table = embedding_,
+                                            .columns = network_->output.count,
+                                            .ids = ids_.device(),
+                                            .tokens = pass.rows.count,
+                                            .residual = pass.residual},
+                                           pass.queue.stream),
+                               "embed tokens"));
+  }
+  for (const BoundStage& stage : stages_) ABSL_RETURN_IF_ERROR(stage(pass));
+  return absl::OkStatus();
+}
+
+}  // namespace rondo::cuda

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/backend/backend.h"
+#include "server/backend/cuda/batch_plan.h"
+#include "server/backend/cuda/gemm.h"
+#include "server/backend/cuda/head.h"
+#include "server/backend/cuda/lane.h"
+#include "server/backend/cuda/mirror.h"
+#include "server/backend/cuda/stages.h"
+#include "server/backend/journal_planner.h"
+
+namespace rondo::cuda {
+
+// Runs one network's batches, one at a time, on any lane. A batch goes
+//
+//   copy in → predictions from kept states → the stages → predictions from rows → copy out
+//
+// The stages of a batch with no prefill are a CUDA graph. Its sizes are rounded up, with segments
+// that touch no slot and rows that no segment reads.
+class NetworkRunner {
+ public:
+  NetworkRunner(std::shared_ptr<const Network> network, const BackendOptions& options,
+                const Gpu& gpu, float* pool);
+
+  // Of the device's memory, weights included.
+  static int64_t MostBytes(const Network& network, const BackendOptions& options);
+
+  // Also fills in form.recurrences.
+  absl::Status Load(StateForm& form, const Weights::Progress& progress);
+
+  // Builds the graphs of one token a session, so that no client waits for them.
+  absl::Status CaptureUsualGraphs();
+
+  // `workspace` is that of the lane that will run the work.
+  Work Advance(BatchJob job, JournalPlanner& planner, Slot workspace);
+
+ private:
+  // Segments and rows.
+  using GraphSize = std::pair<int, int>;
+
+  GraphSize SizeFor(int runs, int tokens) const;
+  void PlanInputs(const TokenRun& run, const Segment& segment);
+  void PlanOutputs(const TokenRun& run, const Segment& segment);
+  void Predict(const TokenRun& run, const Segment& segment, int token, Prediction::Kind kind,
+               std::byte* output);
+
+  absl::Status Compute(cudaStream_t stream);
+  absl::Status EnqueueStages(const Pass& pass);
+  absl::StatusOr<cudaGraphExec_t> GraphOf(GraphSize size, cudaStream_t stream);
+  Pass MakePass(int rows, cudaStream_t stream);
+
+  const std::shared_ptr<const Network> network_;
+  const int max_runs_;
+  const int max_tokens_;
+  const Gpu gpu_;
+  float* const pool_;
+
+  Weights weights_;
+  std::vector<BoundStage> stages_;
+  OperatorSpec recurrence_;
+  const std::byte* embedding_ = nullptr;
+  std::optional<Head> head_;
+  int64_t last_output_offset_ = 0;  // In a slot.
+  Gemm gemm_;
+  std::map<GraphSize, Graph> graphs_;
+
+  DeviceArray<std::byte> activations_;
+  Rows rows_ = {};
+  DeviceArray<float> residual_;
+
+  // The batch in flight. Its decode tokens come first.
+  int tokens_ = 0;
+  Mirror<Segment> segments_;
+  Pass::Group decode_;
+  Pass::Group prefill_;
+  std::optional<BatchPlan> scan_;
+  Slot workspace_ = kNoSlot;
+  Mirror<int32_t> ids_;
+  Mirror<Prediction> predictions_before_;
+  Mirror<Prediction> predictions_after_;
+  PinnedArray<Transfer> transfers_;
+  std::span<Transfer> uploads_;
+  std::span<Transfer> downloads_;
+};
+
+}  // namespace rondo::cuda

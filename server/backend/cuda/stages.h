@@ -1,0 +1,52 @@
+// A network's stages with their weights on the device, ready to be enqueued for any batch.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/network/launch.h"
+#include "kernels/network.h"
+#include "kernels/round_up.h"
+#include "server/backend/cuda/batch_plan.h"
+#include "server/backend/cuda/gemm.h"
+#include "server/backend/cuda/state_mover.h"
+#include "server/backend/cuda/weights.h"
+
+namespace rondo::cuda {
+
+// A batch, as stages see it. Pointers are the device's.
+struct Pass {
+  struct Group {
+    const Segment* segments = nullptr;
+    int count = 0;
+    int longest = 0;
+  };
+
+  Gpu gpu;
+  Rows rows;
+  float* residual;
+  float* pool;
+  Group decode;
+  Group prefill;
+  // How the recurrences run the prefill group, if there is one. Its segments follow the group's.
+  const BatchPlan* scan;
+  Slot workspace;
+  Gemm& gemm;
+  Queue queue;
+};
+
+// In elements. Every row starts a cache line.
+inline int64_t RowStride(const Network& network) { return RoundUp(network.width, 64); }
+
+using BoundStage = std::function<absl::Status(const Pass&)>;
+
+// The network's stages, and then for a language model one that keeps each session's last output.
+// Also fills in form.recurrences from form.map. The stages point into `weights`.
+absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, StateForm& form,
+                                                   Weights& weights,
+                                                   const Weights::Progress& progress);
+
+}  // namespace rondo::cuda

@@ -1,0 +1,393 @@
+// What the engine relies on when a back end runs a network. tests/model checks the CPU's results
+// against transformers, and here the GPU's are checked against the CPU's.
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "kernels/cpu/readout.h"
+#include "server/model/load.h"
+#include "tests/e2e/harness/temporary_folder.h"
+#include "tests/model/random_checkpoint.h"
+#include "tests/support/program_rig.h"
+#include "tests/support/tolerance.h"
+
+namespace rondo::test {
+namespace {
+
+using Step = ProgramRig::Run;
+using enum Phase;
+constexpr int kZeros = ProgramRig::kZeros;
+
+struct Case {
+  CheckpointSpec spec;
+  bool layer = false;
+};
+
+CheckpointSpec Tuned(CheckpointSpec spec) {
+  spec.key_dim = spec.value_dim = 128;
+  return spec;
+}
+
+// Between them they have every stage, each dtype, the chunk scan, and sizes that suit no vector.
+std::vector<Case> Cases() {
+  return {
+      {{.model_type = "mamba2"}},
+      {{.model_type = "mamba2",
+        .hidden_size = 21,
+        .key_heads = 3,
+        .value_heads = 6,
+        .key_dim = 5,
+        .value_dim = 7,
+        .taps = 6,
+        .tied = true}},
+      {{.model_type = "mamba2",
+        .dtype = DType::kBf16,
+        .hidden_size = 320,
+        .key_heads = 1,
+        .value_heads = 10,
+        .key_dim = 128,
+        .value_dim = 64}},
+      {{.model_type = "gated_deltanet", .taps = 2}},
+      {Tuned({.model_type = "gated_deltanet",
+              .dtype = DType::kFp16,
+              .key_heads = 1,
+              .value_heads = 2})},
+      {{.model_type = "gla", .taps = 0}},
+      {Tuned({.model_type = "kimi_linear", .dtype = DType::kBf16, .value_heads = 2}), true},
+      {{.model_type = "mamba2", .dtype = DType::kFp16}, true},
+  };
+}
+
+class Subject {
+ public:
+  explicit Subject(const Case& c, bool same_bits = true) {
+    const TemporaryFolder folder;
+    EXPECT_EQ(RandomCheckpoint(c.spec).Write(folder.path()), absl::OkStatus());
+    const LoadOptions options = {.checkpoint = folder.path(), .same_bits = same_bits};
+    program_ =
+        (c.layer ? LoadLayer("m", 1, options) : LoadLanguageModel("m", options)).value().program;
+  }
+
+  const Program& program() const { return program_; }
+  const Network& network() const { return *NetworkOf(program_); }
+
+  Bytes Tokens(int count, uint32_t seed) const {
+    std::mt19937 random(seed);
+    Bytes bytes(count * InputBytesPerToken(program_));
+    if (const auto& vocabulary = network().vocabulary) {
+      for (int i = 0; i < count; ++i) {
+        const auto id = static_cast<int32_t>(random() % vocabulary->embedding.rows());
+        std::memcpy(&bytes[i * sizeof(id)], &id, sizeof(id));
+      }
+      return bytes;
+    }
+    std::normal_distribution<float> normal;
+    for (int i = 0; i < count * network().input.count; ++i) {
+      StoreElement(network().dtype, normal(random), bytes.data(), i);
+    }
+    return bytes;
+  }
+
+  Bytes Slice(const Bytes& tokens, int64_t first, int64_t count) const {
+    const int64_t size = InputBytesPerToken(program_);
+    return {tokens.begin() + first * size, tokens.begin() + (first + count) * size};
+  }
+
+  // The readouts take turns, where there are several.
+  Readout ReadoutOf(int turn) const {
+    constexpr Readout kAll[] = {Readout::kOutput, Readout::kLogProbabilities, Readout::kLastLogits};
+    return kAll[network().vocabulary ? turn % 3 : 0];
+  }
+
+  // For results that differ only in the order of their sums and in when they were rounded.
+  testing::AssertionResult Close(std::span<const double> got,
+                                 std::span<const double> expected) const {
+    const auto mismatch =
+        FindMismatch(got, expected, 1, network().dtype == DType::kFp32 ? 2e-5 : 3e-2);
+    return mismatch ? testing::AssertionFailure() << *mismatch : testing::AssertionSuccess();
+  }
+  testing::AssertionResult Close(const Bytes& got, const Bytes& expected, Readout readout) const {
+    const DType dtype = readout == Readout::kOutput ? network().dtype : DType::kFp32;
+    return Close(Widen(dtype, got), Widen(dtype, expected));
+  }
+
+ private:
+  Program program_;
+};
+
+template <typename Check>
+void ForEachNetwork(bool same_bits, Check check) {
+  for (const Case& c : Cases()) {
+    SCOPED_TRACE(
+        absl::StrCat(c.spec.model_type, " ", NameOf(c.spec.dtype), " ", c.spec.hidden_size));
+    check(Subject(c, same_bits));
+  }
+}
+
+template <typename T>
+std::vector<T> As(const Bytes& bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
+class NetworkTest : public DeviceTest {};
+RONDO_ON_EACH_DEVICE(NetworkTest);
+
+// A batch of sessions of many lengths, which all start from zeros in round 0.
+std::vector<Step> Crowd(const Subject& subject, int sessions, int round, bool with_prefill) {
+  std::vector<Step> runs;
+  for (int slot = 0; slot < sessions; ++slot) {
+    const bool prefill = with_prefill && slot % 4 == 1;
+    const int tokens = prefill ? 9 + 31 * slot % 150 : 1 + (slot + round) % 3 * (slot % 4);
+    runs.push_back({.from = round == 0 ? kZeros : slot,
+                    .to = slot,
+                    .phase = prefill ? kPrefill : kDecode,
+                    .input = subject.Tokens(tokens, 100 * round + slot),
+                    .readout = subject.ReadoutOf(slot + round)});
+  }
+  return runs;
+}
+
+void ExpectGpuAgreesWithCpu(const Subject& subject, int sessions, int rounds) {
+  const ProgramRig::Options options = {.slots = sessions + 3, .batch_tokens = 1024};
+  ProgramRig gpu(Device::kCuda, subject.program(), options);
+  ProgramRig cpu(Device::kCpu, subject.program(), options);
+  for (int round = 0; round < rounds; ++round) {
+    const std::vector<Step> runs = Crowd(subject, sessions, round, round % 2 == 0);
+    const std::vector<Bytes> got = gpu.Advance(runs);
+    const std::vector<Bytes> expected = cpu.Advance(runs);
+    for (int i = 0; i < sessions; ++i) {
+      ASSERT_TRUE(subject.Close(got[i], expected[i], runs[i].readout))
+          << "round " << round << ", run " << i;
+    }
+  }
+  for (int slot = 0; slot < sessions; ++slot) {
+    ASSERT_TRUE(subject.Close(Widen(gpu.Export(slot)), Widen(cpu.Export(slot)))) << slot;
+  }
+}
+
+class CudaNetworkTest : public testing::Test {
+ protected:
+  void SetUp() override { NeedGpu(); }
+};
+
+TEST_F(CudaNetworkTest, AgreesWithTheCpu) {
+  for (const bool same_bits : {false, true}) {
+    ForEachNetwork(same_bits,
+                   [](const Subject& subject) { ExpectGpuAgreesWithCpu(subject, 11, 5); });
+  }
+}
+
+TEST_F(CudaNetworkTest, AgreesOnRowsWiderThanABlockHolds) {
+  const CheckpointSpec spec = {.layers = 1,
+                               .hidden_size = 1028,
+                               .key_heads = 1,
+                               .value_heads = 8,
+                               .key_dim = 4,
+                               .value_dim = 257};
+  ExpectGpuAgreesWithCpu(Subject({spec}), 3, 2);
+}
+
+TEST_F(CudaNetworkTest, PredictsMoreTokensThanTheHeadTakesAtOnce) {
+  const Subject subject({{.vocabulary_size = 5003}});
+  const Step run = {.from = kZeros,
+                    .to = 0,
+                    .phase = kPrefill,
+                    .input = subject.Tokens(500, 1),
+                    .readout = Readout::kLogProbabilities};
+  EXPECT_TRUE(subject.Close(ProgramRig(Device::kCuda, subject.program(), {}).Advance({run})[0],
+                            ProgramRig(Device::kCpu, subject.program(), {}).Advance({run})[0],
+                            run.readout));
+}
+
+TEST_P(NetworkTest, PiecesAgreeWithTheWhole) {
+  ForEachNetwork(false, [](const Subject& subject) {
+    ProgramRig rig(GetParam(), subject.program(), {});
+    const Bytes tokens = subject.Tokens(90, 1);
+    for (const Readout readout : {subject.ReadoutOf(0), subject.ReadoutOf(1)}) {
+      const Bytes whole = rig.Advance({{kZeros, 0, kPrefill, tokens, readout}})[0];
+      Bytes pieces;
+      int first = 0;
+      for (const int count : {1, 2, 0, 65, 1, 8, 13}) {
+        Extend(pieces, rig.Advance({{first == 0 ? kZeros : 1, 1, PhaseOf(count),
+                                     subject.Slice(tokens, first, count), readout}})[0]);
+        first += count;
+      }
+      EXPECT_TRUE(subject.Close(pieces, whole, readout));
+      EXPECT_TRUE(subject.Close(Widen(rig.Export(1)), Widen(rig.Export(0))));
+    }
+  });
+}
+
+TEST_P(NetworkTest, WithSameBitsBatchMatesChangeNothing) {
+  constexpr int kSessions = 19;
+  ForEachNetwork(true, [](const Subject& subject) {
+    ProgramRig rig(GetParam(), subject.program(), {.slots = 2 * kSessions, .batch_tokens = 1024});
+    for (int round = 0; round < 2; ++round) {
+      const std::vector<Step> runs = Crowd(subject, kSessions, round, round == 0);
+      const std::vector<Bytes> together = rig.Advance(runs);
+      for (int i = 0; i < kSessions; ++i) {
+        Step alone = runs[i];
+        alone.to += kSessions;
+        if (round > 0) alone.from = alone.to;
+        ASSERT_TRUE(rig.Advance({alone})[0] == together[i]) << "round " << round << ", run " << i;
+      }
+    }
+  });
+}
+
+TEST_P(NetworkTest, WithSameBitsSlicesChangeNothing) {
+  ForEachNetwork(true, [](const Subject& subject) {
+    ProgramRig rig(GetParam(), subject.program(), {});
+    const Bytes tokens = subject.Tokens(2 * kChunkTokens + 1, 1);
+    const Bytes whole = rig.Advance({{kZeros, 0, kPrefill, tokens}})[0];
+    Bytes sliced = rig.Advance({{kZeros, 1, kPrefill, subject.Slice(tokens, 0, kChunkTokens)}})[0];
+    Extend(sliced,
+           rig.Advance({{1, 1, kPrefill, subject.Slice(tokens, kChunkTokens, kChunkTokens)}})[0]);
+    Extend(sliced,
+           rig.Advance({{1, 1, kPrefill, subject.Slice(tokens, int64_t{2} * kChunkTokens, 1)}})[0]);
+    EXPECT_TRUE(sliced == whole);
+    EXPECT_TRUE(rig.Export(1) == rig.Export(0));
+  });
+}
+
+// A graph for four sessions runs three, and the row of a session that has left stays behind.
+TEST_P(NetworkTest, ASessionThatSitsOutDoesNotMove) {
+  ForEachNetwork(false, [](const Subject& subject) {
+    ProgramRig rig(GetParam(), subject.program(), {});
+    std::vector<Step> runs;
+    for (const int slot : {1, 2, 3, 0})
+      runs.push_back({kZeros, slot, kDecode, subject.Tokens(1, slot)});
+    rig.Advance(runs);
+    const std::vector<float> before = rig.Export(0);
+    runs.pop_back();
+    for (Step& run : runs) run.from = run.to;
+    rig.Advance(runs);
+    EXPECT_TRUE(rig.Export(0) == before);
+  });
+}
+
+TEST_P(NetworkTest, NanStaysInItsOwnSession) {
+  ForEachNetwork(true, [](const Subject& subject) {
+    ProgramRig rig(GetParam(), subject.program(), {});
+    const std::vector poison(StateBytes(subject.program()) / sizeof(float),
+                             std::numeric_limits<float>::quiet_NaN());
+    for (const int count : {3, 70}) {
+      rig.Import(0, poison);
+      rig.Import(1, poison);
+      const Step mine = {kZeros, 1, PhaseOf(count), subject.Tokens(count, 1)};
+      const Bytes beside = rig.Advance({mine, {0, 0, mine.phase, subject.Tokens(count, 2)}})[0];
+      EXPECT_TRUE(beside == rig.Advance({{kZeros, 2, mine.phase, mine.input}})[0]);
+    }
+  });
+}
+
+// One session drafts, rewinds, and moves from slot to slot in every way. Its twin gets only the
+// tokens that were kept.
+TEST_P(NetworkTest, DraftsCoverTheWindowsWhereverASessionGoes) {
+  ForEachNetwork(true, [](const Subject& subject) {
+    constexpr int kTwin = 2;
+    ProgramRig rig(GetParam(), subject.program(), {});
+    rig.Advance({{kZeros, 0, kDecode, {}}, {kZeros, kTwin, kDecode, {}}});
+    std::mt19937 random(1);
+    int slot = 0;
+    int rewind = 0;
+    for (int step = 0; step < 24; ++step) {
+      SCOPED_TRACE(step);
+      const bool draft = step % 6 != 5;
+      const int count = draft ? 1 + random() % kMaxDecodeTokens : 10;
+      const Step run = {slot,
+                        draft ? slot : 1 - slot,
+                        PhaseOf(count),
+                        subject.Tokens(count, step),
+                        subject.ReadoutOf(step % 2),
+                        draft,
+                        rewind};
+      const Bytes output = rig.Advance({run})[0];
+      slot = run.to;
+      rewind = draft ? random() % (count + 1) : 0;
+      const int kept = count - rewind;
+      const Bytes expected = rig.Advance(
+          {{kTwin, kTwin, run.phase, subject.Slice(run.input, 0, kept), run.readout}})[0];
+      ASSERT_TRUE(std::equal(expected.begin(), expected.end(), output.begin()));
+
+      if (step % 6 == 1) {
+        rig.Fork(slot, 1 - slot, std::exchange(rewind, 0));
+        slot = 1 - slot;
+      } else if (step % 6 == 3) {
+        rig.Import(1 - slot, rig.Export(slot, 0, count), count);
+        slot = 1 - slot;
+      }
+      ASSERT_TRUE(rig.Export(slot, rewind) == rig.Export(kTwin));
+    }
+  });
+}
+
+TEST_P(NetworkTest, SamplesFromTheLogitsAndConsumesTheToken) {
+  const Subject subject({{.vocabulary_size = 5003}});
+  ProgramRig rig(GetParam(), subject.program(), {});
+  Bytes logits =
+      rig.Advance({{kZeros, 0, kPrefill, subject.Tokens(20, 1), Readout::kLastLogits}})[0];
+  rig.Fork(0, 1);
+
+  std::mt19937 random(1);
+  std::uniform_real_distribution<float> uniform;
+  const Sampling settings[] = {{},
+                               {.temperature = 1},
+                               {.temperature = 3, .top_k = 1},
+                               {.temperature = 2, .top_k = 40},
+                               {.temperature = 0.7F, .top_p = 0.9F},
+                               {.temperature = 1.5F, .top_k = 300, .top_p = 0.5F},
+                               {.temperature = 1e-30F, .top_k = 9000, .top_p = 1e-9F}};
+  for (int step = 0; step < 70; ++step) {
+    Sampling sampling = settings[step % std::size(settings)];
+    sampling.uniform = step < std::ssize(settings) ? 0 : uniform(random);
+    const Bytes output =
+        rig.Advance({{.from = 0, .to = 0, .phase = kDecode, .sampling = sampling}})[0];
+    const SampledToken token = As<SampledToken>(output)[0];
+
+    // Sums in another order may move the mark a little.
+    const auto pick = [&](float shift) {
+      Sampling shifted = sampling;
+      shifted.uniform = std::clamp(sampling.uniform + shift, 0.0F, 0.9999999F);
+      return cpu::Sample(As<float>(logits), shifted);
+    };
+    ASSERT_TRUE(token.id == pick(0) || token.id == pick(-1e-5F) || token.id == pick(1e-5F))
+        << "step " << step;
+    EXPECT_NEAR(token.log_probability, cpu::LogProbability(As<float>(logits), token.id), 1e-4);
+
+    const Bytes id(output.begin(), output.begin() + sizeof(token.id));
+    logits = rig.Advance({{1, 1, kDecode, id, Readout::kLastLogits}})[0];
+  }
+  EXPECT_TRUE(rig.Export(0) == rig.Export(1));
+}
+
+TEST_P(NetworkTest, SamplesAValidIdFromAnyState) {
+  const Subject subject({});
+  ProgramRig rig(GetParam(), subject.program(), {});
+  const int64_t vocabulary = subject.network().vocabulary->head.rows();
+  for (const float value : {0.0F, 3e38F, std::numeric_limits<float>::quiet_NaN()}) {
+    for (const float temperature : {0.0F, 1.0F}) {
+      rig.Import(0, std::vector(StateBytes(subject.program()) / sizeof(float), value));
+      const Sampling sampling = {
+          .temperature = temperature, .top_k = 5, .top_p = 0.5, .uniform = 0.9999F};
+      const int32_t id = As<SampledToken>(rig.Advance(
+          {{.from = 0, .to = 0, .phase = kDecode, .sampling = sampling}})[0])[0]
+                             .id;
+      EXPECT_TRUE(id >= 0 && id < vocabulary) << id;
+      // Zeros give equal logits, and no threshold tells those apart.
+      if (value == 0) {
+        EXPECT_EQ(id, temperature == 0 ? 0 : vocabulary - 1);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,144 @@
+#include "tests/support/program_rig.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "kernels/round_up.h"
+#include "server/backend/cpu/cpu_backend.h"
+#include "server/backend/cuda/cuda_backend.h"
+
+namespace rondo::test {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend([[maybe_unused]] Device device,
+                                                     const BackendOptions& options) {
+#ifdef RONDO_WITH_CUDA
+  if (device == Device::kCuda) return MakeCudaBackend(0, options);
+#endif
+  return MakeCpuBackend(options);
+}
+
+}  // namespace
+
+ProgramRig::ProgramRig(Device device, Program program, const Options& options)
+    : program_(std::move(program)) {
+  const int64_t token_bytes =
+      InputBytesPerToken(program_) + OutputSizeOf(program_, Readout::kOutput).per_token;
+  const int64_t batch_bytes =
+      options.batch_tokens * token_bytes +
+      options.slots * OutputSizeOf(program_, Readout::kLastLogits).per_append;
+  const int64_t lane_bytes =
+      RoundUp(batch_bytes, kStagingAlignment) + options.slots * 2 * kStagingAlignment;
+  backend_ = MakeBackend(device, {.programs = {program_},
+                                  .pool_bytes = options.slots * SlotBytes(program_),
+                                  .staging_bytes = kLanes * lane_bytes,
+                                  .lanes = kLanes,
+                                  .max_batch_runs = options.slots,
+                                  .max_batch_bytes = batch_bytes,
+                                  .max_batch_tokens = options.batch_tokens,
+                                  .write_back_period = options.write_back_period})
+                 .value();
+}
+
+Slot ProgramRig::SlotAt(int number) const {
+  return number == kZeros ? kNoSlot : Slot{number * SlotBytes(program_)};
+}
+
+void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
+  const size_t lane_bytes = backend_->staging().size() / kLanes;
+  std::span<std::byte> free = backend_->staging().subspan(lane * lane_bytes, lane_bytes);
+  const auto take = [&](size_t bytes) {
+    if (bytes > free.size()) throw std::length_error("the batch exceeds Options::batch_tokens");
+    const std::span<std::byte> taken = free.first(bytes);
+    free = free.subspan(RoundUp(bytes, kStagingAlignment));
+    return taken;
+  };
+
+  BatchJob job;
+  outputs_[lane].clear();
+  for (const Run& run : runs) {
+    const int64_t tokens = run.sampling ? 1 : std::ssize(run.input) / InputBytesPerToken(program_);
+    const std::span input = take(run.input.size());
+    const std::span output = outputs_[lane].emplace_back(take(
+        run.sampling ? sizeof(SampledToken) : OutputSizeOf(program_, run.readout).For(tokens)));
+    std::ranges::copy(run.input, input.begin());
+    std::ranges::fill(output, std::byte{0xff});  // NaN, so that an unwritten output shows.
+    job.runs.push_back({.read_slot = SlotAt(run.from),
+                        .write_slot = SlotAt(run.to),
+                        .num_tokens = static_cast<int32_t>(tokens),
+                        .phase = run.phase,
+                        .input = input.data(),
+                        .output = output.data(),
+                        .readout = run.sampling ? Readout::kNone : run.readout,
+                        .draft = run.draft,
+                        .rewind = run.rewind,
+                        .sampling = run.sampling});
+  }
+  backend_->Start(lane, std::move(job));
+}
+
+std::vector<Bytes> ProgramRig::Finish(int lane) {
+  Wait(lane);
+  std::vector<Bytes> outputs;
+  for (const std::span output : outputs_[lane]) outputs.emplace_back(output.begin(), output.end());
+  return outputs;
+}
+
+std::vector<Bytes> ProgramRig::Advance(const std::vector<Run>& runs) {
+  Start(0, runs);
+  return Finish(0);
+}
+
+StateTransfer ProgramRig::TransferOf(int slot, std::span<float> state) const {
+  return {.slot = SlotAt(slot), .state = std::as_writable_bytes(state).data()};
+}
+
+void ProgramRig::Import(int slot, std::span<const float> state, int draft_tokens) {
+  std::vector<float> copy(state.begin(), state.end());
+  StateTransfer transfer = TransferOf(slot, copy);
+  transfer.draft_tokens = draft_tokens;
+  Do(ImportJob{.states = {transfer}});
+}
+
+std::vector<float> ProgramRig::Export(int slot, int rewind, int draft_tokens) {
+  std::vector<float> state(StateBytes(program_, draft_tokens) / sizeof(float));
+  StateTransfer transfer = TransferOf(slot, state);
+  transfer.rewind = rewind;
+  transfer.draft_tokens = draft_tokens;
+  Do(ExportJob{.states = {transfer}});
+  return state;
+}
+
+void ProgramRig::Fork(int from, int to, int rewind) {
+  Do(ForkJob{.from = SlotAt(from), .to = SlotAt(to), .rewind = rewind});
+}
+
+std::vector<std::vector<float>> ProgramRig::ExportFirst(int slots) {
+  std::vector states(slots, std::vector<float>(StateBytes(program_) / sizeof(float)));
+  ExportJob job;
+  for (int slot = 0; slot < slots; ++slot) job.states.push_back(TransferOf(slot, states[slot]));
+  Do(std::move(job));
+  return states;
+}
+
+void ProgramRig::ImportFirst(std::vector<std::vector<float>> states) {
+  ImportJob job;
+  for (int slot = 0; slot < std::ssize(states); ++slot)
+    job.states.push_back(TransferOf(slot, states[slot]));
+  Do(std::move(job));
+}
+
+void ProgramRig::Do(Job job) {
+  backend_->Start(0, std::move(job));
+  Wait(0);
+}
+
+void ProgramRig::Wait(int lane) {
+  std::optional<absl::StatusOr<JobTimes>> outcome;
+  while (!(outcome = backend_->Poll(lane))) std::this_thread::yield();
+  if (!outcome->ok()) throw std::runtime_error(outcome->status().ToString());
+}
+
+}  // namespace rondo::test

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "server/backend/backend.h"
+#include "tests/support/test_main.h"
+
+namespace rondo::test {
+
+using Bytes = std::vector<std::byte>;
+
+inline void Extend(Bytes& bytes, const Bytes& more) {
+  bytes.insert(bytes.end(), more.begin(), more.end());
+}
+
+// A real back end with one program, driven synchronously. Slots go by number. A failure of the back
+// end throws, which fails the test.
+class ProgramRig {
+ public:
+  static constexpr int kZeros = -1;
+
+  struct Options {
+    int slots = 4;
+    int batch_tokens = 512;
+    int write_back_period = kJournalSteps;
+  };
+
+  struct Run {
+    int from;  // Or kZeros.
+    int to;
+    Phase phase;
+    Bytes input;  // Whole tokens.
+    Readout readout = Readout::kOutput;
+    bool draft = false;
+    int rewind = 0;
+    std::optional<Sampling> sampling;
+  };
+
+  ProgramRig(Device device, Program program, const Options& options);
+
+  // The outputs of each run.
+  std::vector<Bytes> Advance(const std::vector<Run>& runs);
+
+  // Advance in two halves, so that lanes can overlap. A lane has its own staging memory.
+  void Start(int lane, const std::vector<Run>& runs);
+  std::vector<Bytes> Finish(int lane);
+
+  void Import(int slot, std::span<const float> state, int draft_tokens = 0);
+  std::vector<float> Export(int slot, int rewind = 0, int draft_tokens = 0);
+  void Fork(int from, int to, int rewind = 0);
+
+  // The first `slots` in one job each way.
+  std::vector<std::vector<float>> ExportFirst(int slots);
+  void ImportFirst(std::vector<std::vector<float>> states);
+
+ protected:
+  const Backend& backend() const { return *backend_; }
+
+ private:
+  static constexpr int kLanes = 2;
+
+  Slot SlotAt(int number) const;
+  StateTransfer TransferOf(int slot, std::span<float> state) const;
+  void Wait(int lane);
+  void Do(Job job);
+
+  Program program_;
+  std::unique_ptr<Backend> backend_;
+  std::vector<std::span<std::byte>> outputs_[kLanes];
+};
+
+}  // namespace rondo::test
