@@ -39,7 +39,6 @@ Model::Model(std::string model_name, Operator model_op)
       kind(ModelKind::kOperator),
       family(model_op.spec.family),
       dtype(model_op.spec.dtype),
-      op(model_op),
       inputs(InputTensors(model_op.spec)),
       output_shape(OutputShape(model_op.spec)),
       input_bytes(InputBytesPerToken(model_op.spec)),

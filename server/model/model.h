@@ -30,7 +30,6 @@ struct Model {
   ModelKind kind;
   Family family;  // Of its recurrences.
   DType dtype;    // Of its float inputs and of its `output` or `hidden`.
-  Operator op;    // Empty for a network. Use `program`.
   Program program;
 
   // An operator's activations, a layer's `hidden`, or a language model's `token_ids`, which alone

@@ -262,9 +262,7 @@ std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view own
   int index = 0;
   if (auto refusal = ReadModel(config, model, index)) return refusal;
   if (auto refusal = CheckId("session", session, kMaxSessionIdBytes)) return refusal;
-  key.owner = owner;
-  key.model = index;
-  key.id = session;
+  key = {.model = index, .id = std::string(session), .owner = std::string(owner)};
   return std::nullopt;
 }
 
