@@ -21,3 +21,4 @@ target_link_libraries(
           absl::str_format absl::strings)
 
 add_subdirectory(command)
+include(${PROJECT_SOURCE_DIR}/cmake/package.cmake)
