@@ -1,5 +1,6 @@
 """Generates the module `rondo.v1.rondo_pb2` from the wire contract when the wheel is built."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,3 +16,6 @@ class GenerateMessages(BuildHookInterface[Any]):
         flags = [f"--proto_path={protos}", f"--python_out={out}", f"--pyi_out={out}"]
         if protoc.main(["protoc", *flags, str(contract)]) != 0:
             raise RuntimeError(f"cannot compile {contract}: build from a whole checkout of Rondo")
+        generated = (out / "rondo/v1/rondo_pb2.py").read_text()
+        [lowest] = re.findall(r"Protobuf Python Version: (\S+)", generated)
+        build_data["dependencies"].append(f"protobuf>={lowest}")

@@ -1,11 +1,12 @@
 import asyncio
 import inspect
+import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
 import vectors
 from proxy import Proxy
-from servers import serve_vectors
+from servers import language_model, program, serve, serve_vectors, write_config
 
 import rondo
 
@@ -29,6 +30,15 @@ class Awaited:
 
         return call
 
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        try:
+            return self.__getattr__("__anext__")()
+        except StopAsyncIteration:
+            raise StopIteration from None
+
     def __enter__(self):
         return self.__getattr__("__aenter__")()
 
@@ -44,15 +54,33 @@ def address(tmp_path_factory):
         yield address
 
 
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A random language model with 256 tokens, none of which ends a text."""
+    folder = tmp_path_factory.mktemp("checkpoints") / "lm"
+    command = [program("rondo-random-checkpoint"), folder, "--vocabulary-size", "256"]
+    subprocess.run(command, check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lm_address(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    config = write_config(folder, [language_model(checkpoint)], max_message_bytes=16 << 10)
+    with serve("--config", config) as address:
+        yield address
+
+
 @pytest.fixture(params=["plain", "asyncio"])
 def connect(request):
     with closing(asyncio.new_event_loop()) as loop, ExitStack() as clients:
 
-        def connect(address, **policy):
+        def connect(address, credentials=None, **policy):
             retry = rondo.RetryPolicy(**policy)
             if request.param == "plain":
-                return clients.enter_context(rondo.Client(address, retry))
-            return clients.enter_context(Awaited(rondo.AsyncClient(address, retry), loop))
+                return clients.enter_context(rondo.Client(address, retry, credentials=credentials))
+            inner = rondo.AsyncClient(address, retry, credentials=credentials)
+            return clients.enter_context(Awaited(inner, loop))
 
         yield connect
 

@@ -14,6 +14,8 @@ class Fault(Enum):
     LOSE_REPLY = auto()
     HOLD_REPLY = auto()  # Until the client gives up.
     OVERLOAD = auto()
+    CUT = auto()  # After the first of a stream of replies.
+    STALL = auto()  # Likewise, until the client gives up.
 
 
 class Proxy(grpc.GenericRpcHandler):
@@ -58,16 +60,23 @@ class Proxy(grpc.GenericRpcHandler):
         if fault is Fault.OVERLOAD:
             context.set_trailing_metadata([("rondo-reason", "REASON_OVERLOADED")])
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue is full")
+        replies = self._upstream.stream_stream(path)(iter(requests))
         try:
-            replies = list(self._upstream.stream_stream(path)(iter(requests)))
+            if fault in (Fault.CUT, Fault.STALL):
+                yield next(replies)
+            elif fault in (Fault.LOSE_REPLY, Fault.HOLD_REPLY):
+                list(replies)
+            else:
+                yield from replies
+                return
         except grpc.RpcError as refusal:
             context.set_trailing_metadata(refusal.trailing_metadata())
             context.abort(refusal.code(), refusal.details())
-        if fault is Fault.LOSE_REPLY:
-            context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
-        if fault is Fault.HOLD_REPLY:
+        finally:
+            replies.cancel()
+        if fault in (Fault.HOLD_REPLY, Fault.STALL):
             ended = Event()
             self.holding.set()
             if context.add_callback(ended.set):
                 ended.wait()
-        return replies
+        context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")

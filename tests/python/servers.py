@@ -5,28 +5,65 @@ import os
 import re
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import vectors
+
+
+def program(name):
+    return Path(os.environ["RONDO_SERVER"]).with_name(name)
+
+
+class Server:
+    def __init__(self, *flags):
+        self._flags = flags
+        self.address = "127.0.0.1:0"
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop(clean=False)
+
+    def start(self):
+        """After the first time, on the same port."""
+        command = [program("rondo-server"), "--device", "cpu", *self._flags]
+        command += ["--listen", self.address, "--metrics-listen", "127.0.0.1:0"]
+        self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        log = ""
+        while not (serving := re.search(r"serving gRPC on ([^,]+),", log)):
+            line = self._process.stderr.readline()
+            assert line, f"the server stopped:\n{log}"
+            log += line
+        self.address = serving[1]
+
+    def stop(self, clean):
+        self._process.terminate() if clean else self._process.kill()
+        _, log = self._process.communicate()
+        assert not clean or self._process.returncode == 0, log
+
+    def restart(self, clean):
+        self.stop(clean)
+        self.start()
 
 
 @contextmanager
 def serve(*flags):
     """Yields the address of a new server."""
-    command = [os.environ["RONDO_SERVER"], "--device", "cpu", *flags]
-    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            log = ""
-            while not (serving := re.search(r"serving gRPC on ([^,]+),", log)):
-                line = server.stderr.readline()
-                assert line, f"the server stopped:\n{log}"
-                log += line
-            yield serving[1]
-        finally:
-            server.kill()
+    with Server(*flags) as server:
+        yield server.address
+
+
+def write_config(folder, models, **limits):
+    config = folder / "config.json"
+    config.write_text(json.dumps({"models": models, "limits": limits}))
+    return config
 
 
 def serve_vectors(folder, names, **limits):
-    config = folder / "config.json"
-    config.write_text(json.dumps({"models": [vectors.model(n) for n in names], "limits": limits}))
-    return serve("--config", config)
+    return serve("--config", write_config(folder, [vectors.model(n) for n in names], **limits))
+
+
+def language_model(checkpoint):
+    return {"name": "lm", "language_model": {"checkpoint": str(checkpoint), "same_bits": True}}

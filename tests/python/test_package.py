@@ -28,8 +28,12 @@ def test_requires_the_protobuf_that_its_generated_code_does():
     assert f"protobuf>={version}" in requires("rondo-client")
 
 
-def test_the_first_example_runs_without_importing_torch(tmp_path):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
+def test_works_beside_tritonclient():
+    run(sys.executable, "-c", "import rondo, tritonclient.grpc")
+
+
+def test_the_readmes_example_runs_without_importing_torch(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert len(example.splitlines()) < 10
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     with serve() as address:

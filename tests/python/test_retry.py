@@ -13,15 +13,22 @@ from rondo import RetryPolicy, Step, errors
 @pytest.mark.parametrize("fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.OVERLOAD])
 def test_every_call_takes_effect_once(connect, proxy, decoded, fault):
     client = connect(proxy.address)
-    for method in ("ListModels", "Append", "ExportSession", "ImportSession", "CloseSession"):
+    for method in (
+        "ListModels",
+        "Append",
+        "ExportSession",
+        "ImportSession",
+        "ForkSession",
+        "CloseSession",
+    ):
         proxy.script(method, *[fault, fault, Fault.NONE] * 10)
     with client.open("kda") as session:
         assert_same_bits(session.append(tokens(0, 3), draft=True)["output"], decoded[:3])
         session.rewind(1)
         assert_same_bits(session.append(tokens(2, 4), split=[1])["output"], decoded[2:4])
         snapshot = session.export()
-        with client.import_state("kda", snapshot.state) as copy:
-            assert_same_bits(copy.export().state, snapshot.state)
+        with client.import_snapshot("kda", snapshot) as copy, session.fork() as child:
+            assert copy.export() == child.export() == snapshot
     assert snapshot.position == 4
     assert (proxy.count("Append"), proxy.count("ImportSession")) == (15, 3)
 
@@ -35,6 +42,19 @@ def test_an_append_in_doubt_can_be_repeated(connect, proxy, decoded, fault):
         assert_same_bits(failure.value.progress.outputs["output"], decoded[:2])
         assert_same_bits(session.append(tokens(2, 5), split=[1])["output"], decoded[2:5])
         assert session.info().position == 5
+
+
+@pytest.mark.parametrize("id", [None, "child"])
+def test_a_fork_in_doubt_can_be_repeated(connect, proxy, id):
+    client = connect(proxy.address, max_attempts=1)
+    with client.open("kda") as session:
+        before = len(client.sessions())
+        for _ in range(2):  # The second time it is a new request, although nothing has moved.
+            proxy.script("ForkSession", Fault.LOSE_REPLY)
+            with pytest.raises(errors.TransportError):
+                session.fork(id)
+            with session.fork(id):
+                assert len(client.sessions()) == before + 1
 
 
 def test_a_lost_reply_is_replayed_for_every_step(connect, proxy, decoded):
@@ -90,14 +110,16 @@ def test_names_the_session_for_proxies(connect, proxy):
 def test_gives_up_on_a_server_that_is_not_there(connect):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        client = connect(f"127.0.0.1:{reserved.getsockname()[1]}", timeout=0.2, max_attempts=10**6)
+        client = connect(f"127.0.0.1:{reserved.getsockname()[1]}", first_contact=0.2)
         for call in (client.info, lambda: client.wait_until_ready(0.1)):
             with pytest.raises(errors.TransportError) as failure:
                 call()
         assert failure.value.code == grpc.StatusCode.UNAVAILABLE
 
 
-@pytest.mark.parametrize("field", ["timeout", "max_attempts", "first_pause", "longest_pause"])
+@pytest.mark.parametrize(
+    "field", ["timeout", "first_contact", "max_attempts", "first_pause", "longest_pause"]
+)
 def test_refuses_a_negative_policy(field):
     with pytest.raises(ValueError, match=f"{field}=-1"):
         RetryPolicy(**{field: -1})

@@ -24,7 +24,7 @@ def test_matches_the_vectors(client, name, split):
     assert output.dtype == session.model.outputs[0].dtype
     assert output.flags.writeable
     assert relative_error(output, expected["output"]) < (1e-4 if output.itemsize == 4 else 1e-2)
-    assert relative_error(snapshot.state, expected["state"]) < 1e-4
+    assert relative_error(snapshot.state["state"], expected["state"]) < 1e-4
     assert snapshot.position == session.position == len(output)
 
 
@@ -72,7 +72,7 @@ def test_an_imported_copy_goes_on_like_its_original(client):
     with client.open("kda") as session:
         session.append(tokens(0, 20))
         snapshot = session.export()
-        with client.import_state("kda", snapshot.state, position=snapshot.position) as copy:
+        with client.import_snapshot("kda", snapshot) as copy:
             outputs = [s.append(tokens(20, 40))["output"] for s in (session, copy)]
     assert_same_bits(*outputs)
     assert copy.position == 40
@@ -137,8 +137,8 @@ def test_refuses_bad_states_and_ids(client):
         client.import_state("kda", state.astype("f8"))
     with pytest.raises(errors.BadValueError):
         client.import_state("kda", state * np.nan)
-    with pytest.raises(errors.BadRequestError, match="position -1"):
-        client.import_state("kda", state, position=-1)
+    with pytest.raises(errors.BadTensorError, match=r"is \['state'\], not \['h'\]"):
+        client.import_state("kda", {"h": state})
     for id in ("", "é" * 10_000):
         with pytest.raises(errors.BadRequestError):
             client.open("kda", id)
@@ -200,7 +200,9 @@ def test_shows_progress_only_on_a_terminal(client, monkeypatch, terminal):
     monkeypatch.setattr("sys.stderr", stderr := Stderr())
     with client.open("kda") as session:
         session.append(tokens(0, 83), show_progress=True)
-    assert "83/83" in stderr.getvalue() if terminal else not stderr.getvalue()
+        client.import_snapshot("kda", session.export(), show_progress=True).close()
+    shown = stderr.getvalue()
+    assert "83/83" in shown and "131k/131k" in shown if terminal else not shown
 
 
 def test_each_reason_has_its_own_exception():

@@ -35,3 +35,13 @@ def test_results_and_partial_outputs_are_tensors(client, decoded):
             session.append({k: v[1:] for k, v in inputs.items()}, split=[1])
     assert torch.equal(result.outputs["output"], expected[:1])
     assert torch.equal(failure.value.progress.outputs["output"], expected[1:2])
+
+
+def test_token_ids_may_be_a_tensor(connect, lm_address):
+    client = connect(lm_address)
+    with client.open() as plain, client.open() as session:
+        expected = plain.append_tokens([1, 2, 3], readout="logits")["logits"]
+        logits = session.append_tokens(torch.tensor([1, 2, 3]), readout="logits")["logits"]
+        assert torch.equal(logits, torch.from_numpy(expected))
+        drawn = list(session.generate(torch.tensor([4]), max_tokens=3))
+        assert drawn == list(plain.generate([4], max_tokens=3))

@@ -1,20 +1,27 @@
 """The client of Rondo, a gRPC server for recurrent layers. Start from `Client` or `AsyncClient`."""
 
 from rondo import errors
-from rondo._blocking import Client, Pipeline, Session
+from rondo._blocking import Client, Generation, Pipeline, Session
 from rondo._client import AsyncClient
-from rondo._info import ModelInfo, ServerInfo, SessionInfo, Snapshot, TensorInfo
+from rondo._credentials import Credentials
+from rondo._generation import AsyncGeneration
+from rondo._info import GenerationInfo, ModelInfo, ServerInfo, SessionInfo, TensorInfo
 from rondo._message import Result, Step
 from rondo._pipeline import AsyncPipeline
 from rondo._retry import RetryPolicy
 from rondo._session import AsyncSession
+from rondo._snapshots import Snapshot
 from rondo.errors import RondoError
 
 __all__ = [
     "AsyncClient",
+    "AsyncGeneration",
     "AsyncPipeline",
     "AsyncSession",
     "Client",
+    "Credentials",
+    "Generation",
+    "GenerationInfo",
     "ModelInfo",
     "Pipeline",
     "Result",

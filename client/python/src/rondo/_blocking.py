@@ -5,13 +5,62 @@ from typing import Any
 
 from rondo._arrays import Array, ArrayT
 from rondo._client import AsyncClient
-from rondo._info import ModelInfo, ServerInfo, SessionInfo, Snapshot
+from rondo._credentials import Credentials, FilePath
+from rondo._generation import AsyncGeneration, Finish
+from rondo._info import GenerationInfo, ModelInfo, ServerInfo, SessionInfo
 from rondo._ledger import SessionBase
 from rondo._message import Result, Step
 from rondo._pipeline import AsyncPipeline
 from rondo._retry import RetryPolicy
 from rondo._session import AsyncSession
+from rondo._snapshots import Snapshot
+from rondo._tokens import Readout, TokenIds
 from rondo._waiter import BlockingWaiter, run
+
+
+class Generation:
+    """An iterator of token ids, each given once however often its stream must be resumed.
+
+    It holds its session until it is read to the end or closed, which `with` does. If the server
+    stays out of reach it raises, and can then still go on or be closed.
+    """
+
+    def __init__(self, inner: AsyncGeneration) -> None:
+        self._inner = inner
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> "Generation":
+        return self
+
+    def __next__(self) -> int:
+        try:
+            return run(self._inner.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Those received. At the end, exactly those that the state holds after the prompt."""
+        return self._inner.token_ids
+
+    @property
+    def log_probabilities(self) -> list[float]:
+        """One for each token, by the model itself, whatever the sampling."""
+        return self._inner.log_probabilities
+
+    @property
+    def finish(self) -> Finish | None:
+        """None while it runs, or if it was stopped early."""
+        return self._inner.finish
+
+    def close(self) -> None:
+        """Stops the drawing, and fetches the tokens that were drawn but had not arrived."""
+        run(self._inner.close())
 
 
 class Session(SessionBase):
@@ -64,6 +113,80 @@ class Session(SessionBase):
             )
         )
 
+    def append_tokens(
+        self,
+        token_ids: TokenIds,
+        *,
+        readout: Readout | None = None,
+        split: Sequence[int] = (),
+        draft: bool = False,
+        rewind: int = 0,
+        show_progress: bool = False,
+        should_stop: Callable[[], bool] | None = None,
+    ) -> dict[str, Any]:
+        """`append` for a language model. Returns the `readout`, if any, under its own name.
+
+        The logits are those of the token that would come next. The others have a row a token.
+        """
+        return run(
+            self._inner.append_tokens(
+                token_ids,
+                readout=readout,
+                split=split,
+                draft=draft,
+                rewind=rewind,
+                show_progress=show_progress,
+                should_stop=should_stop,
+            )
+        )
+
+    def generate(
+        self,
+        prompt: TokenIds = (),
+        *,
+        max_tokens: int,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop_token_ids: TokenIds = (),
+        show_progress: bool = False,
+        should_stop: Callable[[], bool] | None = None,
+    ) -> Generation:
+        """Appends a prompt of any length, starts to draw tokens, and returns with the first.
+
+        Args:
+            prompt: Only what is new. It may be empty, except at position 0.
+            max_tokens: At most the model's `max_generate_tokens`.
+            temperature: 0 takes the likeliest token.
+            top_k: Draws among this many of the likeliest tokens. 0 keeps all.
+            top_p: Then among the fewest that hold this share of the probability.
+            seed: The same state, settings and seed draw the same tokens. By default it is random.
+            stop_token_ids: Any of these is the last. `model.stop_token_ids` end a text.
+            show_progress: Draws a bar for a prompt that takes several messages.
+            should_stop: Asked as in `append` during the prompt, and then before each wait for
+                tokens. True closes the generation, which still yields all that were drawn.
+        """
+        return Generation(
+            run(
+                self._inner.generate(
+                    prompt,
+                    max_tokens=max_tokens,
+                    temperature=temperature,
+                    top_k=top_k,
+                    top_p=top_p,
+                    seed=seed,
+                    stop_token_ids=stop_token_ids,
+                    show_progress=show_progress,
+                    should_stop=should_stop,
+                )
+            )
+        )
+
+    def latest_generation(self) -> GenerationInfo | None:
+        """The tokens that the session drew last, whoever asked for them."""
+        return run(self._inner.latest_generation())
+
     def rewind(self, tokens: int) -> None:
         """Takes back the last tokens of a draft. If that ends in doubt, it can be repeated."""
         run(self._inner.rewind(tokens))
@@ -72,9 +195,25 @@ class Session(SessionBase):
         """Asks the server where the session is."""
         return run(self._inner.info())
 
+    def fork(self, id: str | None = None) -> "Session":
+        """Creates a session from a copy of the state. If that ends in doubt, it can be repeated."""
+        return Session(run(self._inner.fork(id)))
+
+    def save(self) -> None:
+        """Returns once no crash of the server can take the session back past its position."""
+        run(self._inner.save())
+
+    def keep(self, keep: bool = True) -> None:
+        """Exempts the session from expiry, or ends the exemption."""
+        run(self._inner.keep(keep))
+
     def export(self) -> Snapshot:
         """Copies the state, as it stands after the appends that the server has accepted."""
         return run(self._inner.export())
+
+    def export_to(self, path: FilePath) -> int:
+        """Streams a snapshot to a file, which it replaces atomically. Returns its position."""
+        return run(self._inner.export_to(path))
 
     def close(self) -> None:
         """Ends the session and frees its state. `WrongEpochError` spares a successor to its id."""
@@ -121,13 +260,19 @@ class _BlockingClient(AsyncClient):
 
 
 class Client:
-    """A plaintext connection to the server at HOST:PORT. Any number of threads may share it.
+    """A connection to the server at HOST:PORT. Any number of threads may share it.
 
     It connects on first use and after a break, and repeats what fails transiently.
     """
 
-    def __init__(self, address: str, retry: RetryPolicy | None = None) -> None:
-        self._inner = _BlockingClient(address, retry)
+    def __init__(
+        self,
+        address: str,
+        retry: RetryPolicy | None = None,
+        *,
+        credentials: Credentials | None = None,
+    ) -> None:
+        self._inner = _BlockingClient(address, retry, credentials=credentials)
 
     def __enter__(self) -> "Client":
         return self
@@ -143,8 +288,12 @@ class Client:
         """Lists the server's models and limits."""
         return run(self._inner.info())
 
-    def open(self, model: str | ModelInfo, id: str | None = None) -> Session:
-        """Creates a session with a zero state, by default under a random id."""
+    def sessions(self, model: str | None = None) -> list[SessionInfo]:
+        """Lists the caller's live sessions, of one model or of all."""
+        return run(self._inner.sessions(model))
+
+    def open(self, model: str | ModelInfo | None = None, id: str | None = None) -> Session:
+        """Creates a session with a zero state: by default of the only model, under a random id."""
         return Session(run(self._inner.open(model, id)))
 
     def resume(self, model: str | ModelInfo, id: str) -> Session:
@@ -152,10 +301,23 @@ class Client:
         return Session(run(self._inner.resume(model, id)))
 
     def import_state(
-        self, model: str | ModelInfo, state: Array, *, position: int = 0, id: str | None = None
+        self, model: str | ModelInfo, state: Mapping[str, Array] | Array, *, id: str | None = None
     ) -> Session:
-        """Creates a session from an fp32 state, by default under a random id."""
-        return Session(run(self._inner.import_state(model, state, position=position, id=id)))
+        """Creates a session at position 0 from fp32 tensors. An operator has one, `state`."""
+        return Session(run(self._inner.import_state(model, state, id=id)))
+
+    def import_snapshot(
+        self,
+        model: str | ModelInfo,
+        snapshot: Snapshot | FilePath,
+        *,
+        id: str | None = None,
+        show_progress: bool = False,
+    ) -> Session:
+        """Creates a session from a snapshot, or streams one from a file."""
+        return Session(
+            run(self._inner.import_snapshot(model, snapshot, id=id, show_progress=show_progress))
+        )
 
     def append_all(self, steps: Iterable[Step[ArrayT]]) -> list[Result[ArrayT]]:
         """Steps many sessions in one message, and returns one result for each step.

@@ -1,18 +1,19 @@
 """The calls that begin a session, or that are about many or none."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
-from rondo._arrays import Array, ArrayT, to_numpy
+from rondo._arrays import Array, ArrayT
 from rondo._connection import Connection
-from rondo._info import ModelInfo, ServerInfo
+from rondo._credentials import Credentials, FilePath
+from rondo._info import ModelInfo, ServerInfo, SessionInfo
 from rondo._ledger import Ledger, new_id
 from rondo._message import Message, Result, Step, pieces_of
 from rondo._pipeline import AsyncPipeline
 from rondo._retry import RetryPolicy
 from rondo._session import AsyncSession
+from rondo._snapshots import Snapshot, pack_state, upload
 from rondo._waiter import AsyncioWaiter, Waiter
-from rondo.errors import BadRequestError, BadTensorError
 
 
 class AsyncClient:
@@ -20,8 +21,16 @@ class AsyncClient:
 
     _waiter: ClassVar[Waiter] = AsyncioWaiter()
 
-    def __init__(self, address: str, retry: RetryPolicy | None = None) -> None:
-        self._connection = Connection(address, retry or RetryPolicy(), self._waiter)
+    def __init__(
+        self,
+        address: str,
+        retry: RetryPolicy | None = None,
+        *,
+        credentials: Credentials | None = None,
+    ) -> None:
+        self._connection = Connection(
+            address, credentials or Credentials(), retry or RetryPolicy(), self._waiter
+        )
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -37,7 +46,13 @@ class AsyncClient:
         """See `Client.info`."""
         return await self._connection.list_models()
 
-    async def open(self, model: str | ModelInfo, id: str | None = None) -> AsyncSession:
+    async def sessions(self, model: str | None = None) -> list[SessionInfo]:
+        """See `Client.sessions`."""
+        return await self._connection.list_sessions(model or "")
+
+    async def open(
+        self, model: str | ModelInfo | None = None, id: str | None = None
+    ) -> AsyncSession:
         """See `Client.open`."""
         ledger = Ledger(await self._find(model), new_id() if id is None else id)
         session = AsyncSession(self._connection, ledger)
@@ -51,21 +66,31 @@ class AsyncClient:
         return AsyncSession(self._connection, Ledger(model, id, at.epoch, at.position))
 
     async def import_state(
-        self, model: str | ModelInfo, state: Array, *, position: int = 0, id: str | None = None
+        self, model: str | ModelInfo, state: Mapping[str, Array] | Array, *, id: str | None = None
     ) -> AsyncSession:
         """See `Client.import_state`."""
-        if not 0 <= position < 2**64:
-            raise BadRequestError(f"cannot import a state at position {position}")
+        model = await self._find(model)
+        return await self.import_snapshot(model, pack_state(model, state), id=id)
+
+    async def import_snapshot(
+        self,
+        model: str | ModelInfo,
+        snapshot: Snapshot | FilePath,
+        *,
+        id: str | None = None,
+        show_progress: bool = False,
+    ) -> AsyncSession:
+        """See `Client.import_snapshot`."""
         server = await self.info()
         model = server.model(model) if isinstance(model, str) else model
-        array, wanted = to_numpy("state", state), model.state
-        if (array.dtype, array.shape) != (wanted.dtype, wanted.shape):
-            raise BadTensorError(
-                f"the state is {array.dtype} {array.shape}, not {wanted.dtype} {wanted.shape}"
-            )
         id = new_id() if id is None else id
-        at = await self._connection.import_session(
-            model.name, id, array, position, server.max_message_bytes
+        at = await upload(
+            self._connection,
+            model.name,
+            id,
+            snapshot,
+            max_message_bytes=server.max_message_bytes,
+            show_progress=show_progress,
         )
         return AsyncSession(self._connection, Ledger(model, id, at.epoch, at.position))
 
@@ -87,5 +112,5 @@ class AsyncClient:
         """See `Client.close`."""
         self._connection.channel.close()
 
-    async def _find(self, model: str | ModelInfo) -> ModelInfo:
-        return (await self.info()).model(model) if isinstance(model, str) else model
+    async def _find(self, model: str | ModelInfo | None) -> ModelInfo:
+        return model if isinstance(model, ModelInfo) else (await self.info()).model(model)

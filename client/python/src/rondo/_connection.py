@@ -1,17 +1,16 @@
 """A channel to a server, and its calls with their retries. It keeps track of no session."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
-import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
-from numpy.typing import NDArray
 
-from rondo._info import ServerInfo, SessionInfo, Snapshot, server_info, session_info
-from rondo._ledger import new_id
+from rondo._credentials import Credentials, authorization, open_channel
+from rondo._info import ServerInfo, SessionInfo, server_info, session_info
 from rondo._retry import RetryPolicy, doubt_stands, is_transient, is_worth_resending, schedule
 from rondo._waiter import Waiter
 from rondo._wire import Metadata, Outcome, error_of, outcomes_of, route
@@ -19,13 +18,13 @@ from rondo.errors import RondoError, TransportError
 from rondo.v1 import rondo_pb2 as pb
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 MessageT = TypeVar("MessageT", bound=Message)
 
-_SERVICE = "/rondo.v1.RondoService/"
+SERVICE = "/rondo.v1.RondoService/"
 _SERVING = 1
 _HEALTH_POLL_SECONDS = 0.02
 _SECONDS_TO_CONNECT = 2.0
-_MAX_PART_BYTES = 1 << 20
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # The server bounds its replies.
     ("grpc.enable_http_proxy", 0),
@@ -39,11 +38,47 @@ _CHANNEL_OPTIONS = (
 )
 
 
+class Call(Protocol[T_co]):
+    """A gRPC call that streams its responses."""
+
+    def __iter__(self) -> Iterator[T_co]: ...
+
+    def __next__(self) -> T_co: ...
+
+    def cancel(self) -> bool: ...
+
+
+class ResponseStream(Generic[T]):
+    """Reads only on demand, so that a slow reader holds up the server.
+
+    Under asyncio it has a thread to itself, so that no stream waits for another's response.
+    """
+
+    def __init__(self, call: Call[T], waiter: Waiter) -> None:
+        self._call = call
+        self._waiter = waiter
+        self._thread = ThreadPoolExecutor(1, "rondo-stream")  # Started on first use.
+
+    async def read(self) -> T | None:
+        return await self._waiter.block(lambda: next(self._call, None), self._thread)
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._thread.shutdown(wait=False)
+
+
 class Connection:
-    def __init__(self, address: str, policy: RetryPolicy, waiter: Waiter) -> None:
-        self.channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str, credentials: Credentials, policy: RetryPolicy, waiter: Waiter
+    ) -> None:
+        self._authorization = authorization(credentials)
+        self._reached = False  # Once the server has answered, its absence may be a restart.
+        self.channel = open_channel(address, credentials, _CHANNEL_OPTIONS)
         self.policy = policy
         self.waiter = waiter
+
+    def metadata(self, sessions: Iterable[str] = ()) -> Metadata:
+        return self._authorization + route(sessions)
 
     async def wait_until_ready(self, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -57,23 +92,49 @@ class Connection:
 
     async def list_models(self) -> ServerInfo:
         request = pb.ListModelsRequest()
-        return server_info(await self._call("ListModels", request, pb.ListModelsResponse, ()))
+        return server_info(await self._call("ListModels", request, pb.ListModelsResponse))
+
+    async def list_sessions(self, model: str) -> list[SessionInfo]:
+        request = pb.ListSessionsRequest(model=model)
+        sessions: list[SessionInfo] = []
+        while True:
+            page = await self._call("ListSessions", request, pb.ListSessionsResponse)
+            sessions += map(session_info, page.sessions)
+            if not page.next_page_token:
+                return sessions
+            request.page_token = page.next_page_token
 
     async def get_session(self, model: str, id: str) -> SessionInfo:
         request = pb.GetSessionRequest(model=model, session=id)
-        response = await self._call("GetSession", request, pb.GetSessionResponse, route([id]))
+        response = await self._call("GetSession", request, pb.GetSessionResponse, id)
         return session_info(response.session)
+
+    async def get_generation(self, model: str, id: str) -> pb.GetSessionResponse:
+        request = pb.GetSessionRequest(model=model, session=id, with_generation=True)
+        return await self._call("GetSession", request, pb.GetSessionResponse, id)
+
+    async def fork_session(self, request: pb.ForkSessionRequest) -> SessionInfo:
+        response = await self._call("ForkSession", request, pb.ForkSessionResponse, request.session)
+        return session_info(response.session)
+
+    async def save_session(self, model: str, id: str, epoch: int) -> None:
+        request = pb.SaveSessionRequest(model=model, session=id, epoch=epoch)
+        await self._call("SaveSession", request, pb.SaveSessionResponse, id)
+
+    async def keep_session(self, model: str, id: str, epoch: int, keep: bool) -> None:
+        request = pb.KeepSessionRequest(model=model, session=id, epoch=epoch, keep=keep)
+        await self._call("KeepSession", request, pb.KeepSessionResponse, id)
 
     async def close_session(self, model: str, id: str, epoch: int) -> None:
         request = pb.CloseSessionRequest(model=model, session=id, epoch=epoch)
-        await self._call("CloseSession", request, pb.CloseSessionResponse, route([id]))
+        await self._call("CloseSession", request, pb.CloseSessionResponse, id)
 
     async def append(
         self, appends: Sequence[pb.SessionAppend], earlier: Sequence[Outcome] = ()
     ) -> list[Outcome]:
         """Sends one message, or given its `earlier` outcomes, the part that is worth resending."""
         outcomes = dict(enumerate(earlier))
-        for pause, timeout in schedule(self.policy):
+        for pause, timeout in schedule(self.policy, lambda: self._reached):
             if pause:
                 await self.waiter.sleep(pause)
             due = [
@@ -89,57 +150,40 @@ class Connection:
                 break
         return list(outcomes.values())
 
-    async def export_session(self, model: str, id: str) -> Snapshot:
-        request = pb.ExportSessionRequest(model=model, session=id)
-        method = self.channel.unary_stream(
-            _SERVICE + "ExportSession",
-            pb.ExportSessionRequest.SerializeToString,
-            pb.ExportSessionResponse.FromString,
-        )
+    def stream(
+        self, name: str, request: Message, response: type[MessageT], id: str, timeout: float
+    ) -> Call[MessageT]:
+        """Starts one attempt at a call that streams its responses."""
+        serialize = type(request).SerializeToString
+        method = self.channel.unary_stream(SERVICE + name, serialize, response.FromString)
+        return method(request, timeout, self.metadata([id]))
 
-        async def attempt(timeout: float) -> list[pb.ExportSessionResponse]:
-            call = method(request, timeout, route([id]))
+    async def retry(self, attempt: Callable[[float], Awaitable[T]]) -> T:
+        """Gives each attempt its timeout."""
+        error = RondoError("no attempt was made")
+        for pause, timeout in schedule(self.policy, lambda: self._reached):
+            if pause:
+                await self.waiter.sleep(pause)
             try:
-                return await self.waiter.drain(call)
-            finally:
-                call.cancel()
-
-        first, *rest = await self._retry(attempt)
-        state = np.frombuffer(bytearray().join(part.data for part in rest), np.float32)
-        return Snapshot(state.reshape(tuple(first.header.shape)), first.header.position)
-
-    async def import_session(
-        self, model: str, id: str, state: NDArray[Any], position: int, max_message_bytes: int
-    ) -> SessionInfo:
-        header = pb.ImportSessionRequest.Header(
-            model=model,
-            session=id,
-            request_id=new_id(),
-            state=pb.StateHeader(position=position, shape=state.shape),
-        )
-        data = state.tobytes()
-        part_bytes = min(max_message_bytes // 2, _MAX_PART_BYTES)
-        method: Any = self.channel.stream_unary(
-            _SERVICE + "ImportSession",
-            pb.ImportSessionRequest.SerializeToString,
-            pb.ImportSessionResponse.FromString,
-        )
-
-        def parts() -> Iterator[pb.ImportSessionRequest]:
-            yield pb.ImportSessionRequest(header=header)
-            for start in range(0, len(data), part_bytes):
-                yield pb.ImportSessionRequest(data=data[start : start + part_bytes])
-
-        response: pb.ImportSessionResponse = await self._retry(
-            lambda timeout: self.waiter.call(method, parts(), timeout, route([id]))
-        )
-        return session_info(response.session)
+                return await attempt(timeout)
+            except grpc.RpcError as failure:
+                later = error_of(failure)
+            except TransportError as failure:
+                later = failure
+            self._reached |= not isinstance(later, TransportError)
+            if not doubt_stands(error, later):
+                error = later
+            if not is_transient(error):
+                break
+        raise error
 
     async def _check_health(self, patience: float) -> None:
         # The standard call, with well-known types that have the wire form of its messages.
         path, timeout = "/grpc.health.v1.Health/Check", max(patience, _SECONDS_TO_CONNECT)
         try:
-            health = await self._call_once(path, StringValue(), Int32Value, (), timeout)
+            health = await self._call_once(
+                path, StringValue(), Int32Value, self.metadata(), timeout
+            )
         except grpc.RpcError as failure:
             raise error_of(failure) from None
         if health.value != _SERVING:
@@ -149,20 +193,21 @@ class Connection:
         if not appends:
             return []
         request = pb.AppendRequest(appends=appends)
-        metadata = route(append.session for append in appends)
+        metadata = self.metadata(append.session for append in appends)
         try:
             response = await self._call_once(
-                _SERVICE + "Append", request, pb.AppendResponse, metadata, timeout
+                SERVICE + "Append", request, pb.AppendResponse, metadata, timeout
             )
         except grpc.RpcError as failure:
             return outcomes_of(error_of(failure), len(appends))
         return outcomes_of(response, len(appends))
 
     async def _call(
-        self, name: str, request: Message, response: type[MessageT], metadata: Metadata
+        self, name: str, request: Message, response: type[MessageT], *sessions: str
     ) -> MessageT:
-        return await self._retry(
-            lambda timeout: self._call_once(_SERVICE + name, request, response, metadata, timeout)
+        metadata = self.metadata(sessions)
+        return await self.retry(
+            lambda timeout: self._call_once(SERVICE + name, request, response, metadata, timeout)
         )
 
     async def _call_once(
@@ -175,19 +220,6 @@ class Connection:
     ) -> MessageT:
         serialize = type(request).SerializeToString
         method: Any = self.channel.unary_unary(path, serialize, response.FromString)
-        return await self.waiter.call(method, request, timeout, metadata)
-
-    async def _retry(self, attempt: Callable[[float], Awaitable[T]]) -> T:
-        error = RondoError("no attempt was made")
-        for pause, timeout in schedule(self.policy):
-            if pause:
-                await self.waiter.sleep(pause)
-            try:
-                return await attempt(timeout)
-            except grpc.RpcError as failure:
-                later = error_of(failure)
-            if not doubt_stands(error, later):
-                error = later
-            if not is_transient(error):
-                break
-        raise error
+        reply: MessageT = await self.waiter.call(method, request, timeout, metadata)
+        self._reached = True
+        return reply

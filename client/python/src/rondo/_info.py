@@ -1,20 +1,23 @@
 """What a server says about itself, its models and its sessions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-from rondo.errors import UnknownModelError
+from rondo.errors import BadRequestError, UnknownModelError
 from rondo.v1 import rondo_pb2 as pb
 
 DTYPES: dict[pb.DataType, np.dtype[Any]] = {
     pb.DATA_TYPE_BF16: np.dtype(ml_dtypes.bfloat16),
     pb.DATA_TYPE_FP16: np.dtype("<f2"),
     pb.DATA_TYPE_FP32: np.dtype("<f4"),
+    pb.DATA_TYPE_INT32: np.dtype("<i4"),
 }
+
+Tier: TypeAlias = Literal["device", "host", "disk"]
+_TIERS: dict[int, Tier] = {pb.TIER_DEVICE: "device", pb.TIER_HOST: "host", pb.TIER_DISK: "disk"}
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,24 @@ class ModelInfo:
     family: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    state: TensorInfo
+    """For a language model, one for each readout."""
+    state: tuple[TensorInfo, ...]
     max_append_tokens: int
     max_draft_tokens: int
     """0 if drafts are off."""
     session_capacity: int
+    """On the device."""
     live_sessions: int
+    """The caller's, in all tiers."""
+    fingerprint: str
+    """A snapshot fits only a model with the same."""
+    same_bits: bool
+    """Results do not depend on the server's load."""
+    vocabulary_size: int
+    """This and the next two are only of a language model."""
+    stop_token_ids: tuple[int, ...]
+    """Those that end a text."""
+    max_generate_tokens: int
 
 
 @dataclass(frozen=True)
@@ -50,27 +65,46 @@ class ServerInfo:
     device: str
     max_message_bytes: int
     max_appends_per_message: int
+    identity: str
+    """The caller's, or empty if the server does not authenticate."""
+    durable: bool
+    """Sessions can be saved, and outlive the server."""
 
-    def model(self, name: str) -> ModelInfo:
+    def model(self, name: str | None = None) -> ModelInfo:
+        """No name stands for the server's only model."""
         for model in self.models:
-            if model.name == name:
+            if model.name == name or (name is None and len(self.models) == 1):
                 return model
         names = ", ".join(model.name for model in self.models)
+        if name is None:
+            raise BadRequestError(f"name one of the server's models: {names}")
         raise UnknownModelError(f"unknown model {name!r}; the server has {names}")
 
 
 @dataclass(frozen=True)
 class SessionInfo:
+    model: str
+    id: str
     epoch: int
     position: int
     queued_tokens: int
     rewindable_tokens: int
+    tier: Tier | None
+    saved_position: int | None
+    """Where a crash of the server would leave it."""
+    kept: bool
+    """It never expires."""
+    generating: bool
+    rolled_back: bool
+    """A crash took it back to its last save, and it has not moved since."""
 
 
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    state: NDArray[np.float32]
-    position: int
+@dataclass(frozen=True)
+class GenerationInfo:
+    start_position: int
+    """Of the first token drawn."""
+    token_ids: list[int]
+    log_probabilities: list[float]
 
 
 def server_info(wire: pb.ListModelsResponse) -> ServerInfo:
@@ -80,11 +114,29 @@ def server_info(wire: pb.ListModelsResponse) -> ServerInfo:
         device=wire.device,
         max_message_bytes=wire.max_message_bytes,
         max_appends_per_message=wire.max_appends_per_message,
+        identity=wire.identity,
+        durable=wire.durable,
     )
 
 
 def session_info(wire: pb.Session) -> SessionInfo:
-    return SessionInfo(wire.epoch, wire.position, wire.queued_tokens, wire.rewindable_tokens)
+    return SessionInfo(
+        model=wire.model,
+        id=wire.id,
+        epoch=wire.epoch,
+        position=wire.position,
+        queued_tokens=wire.queued_tokens,
+        rewindable_tokens=wire.rewindable_tokens,
+        tier=_TIERS.get(wire.tier),
+        saved_position=wire.saved_position if wire.HasField("saved_position") else None,
+        kept=wire.kept,
+        generating=wire.generating,
+        rolled_back=wire.rolled_back,
+    )
+
+
+def generation_info(wire: pb.Generation) -> GenerationInfo:
+    return GenerationInfo(wire.start_position, list(wire.token_ids), list(wire.log_probabilities))
 
 
 def _model_info(wire: pb.ModelInfo) -> ModelInfo:
@@ -94,11 +146,16 @@ def _model_info(wire: pb.ModelInfo) -> ModelInfo:
         family=wire.family,
         inputs=tuple(map(_tensor_info, wire.inputs)),
         outputs=tuple(map(_tensor_info, wire.outputs)),
-        state=_tensor_info(wire.state),
+        state=tuple(map(_tensor_info, wire.state)),
         max_append_tokens=wire.max_append_tokens,
         max_draft_tokens=wire.max_draft_tokens,
         session_capacity=wire.session_capacity,
         live_sessions=wire.live_sessions,
+        fingerprint=wire.fingerprint,
+        same_bits=wire.same_bits,
+        vocabulary_size=wire.vocabulary_size,
+        stop_token_ids=tuple(wire.stop_token_ids),
+        max_generate_tokens=wire.max_generate_tokens,
     )
 
 

@@ -32,6 +32,7 @@ class Ledger:
         self.model = model
         self.id = id
         self.epoch = epoch
+        self.generation: object = None  # One that is open. Nothing else may move the session.
         self._request_prefix = new_id()
         self._confirmed = _Cursor(position)
         self._next = self._confirmed  # Past the unsettled appends.
@@ -48,14 +49,26 @@ class Ledger:
 
     def claim(self, sender: object) -> None:
         """Two senders could settle out of order, so only one may have appends in flight."""
+        if self.generation is not None:
+            raise RuntimeError(f"session {self.id!r} is generating: read to the end, or close that")
         if self._unsettled and sender is not self._sender:
             raise RuntimeError(f"session {self.id!r} has appends in flight in another call")
         self._sender = sender
 
-    def prepare(self, inputs: list[pb.Tensor], draft: bool, rewind: int) -> pb.SessionAppend:
+    def request_id(self, *content: object) -> str:
+        """The same content in the same place gets the same id, and nothing else does."""
+        at = self._next
+        return f"{self._request_prefix}-{at.position:x}-{hash((at.appends, *content)):x}"
+
+    def confirm(self, position: int) -> None:
+        """For a generation, which the server has said is this far."""
+        self._confirmed = self._next = _Cursor(position, self._confirmed.appends + 1)
+
+    def prepare(
+        self, inputs: list[pb.Tensor], draft: bool, rewind: int, readout: pb.Readout
+    ) -> pb.SessionAppend:
         """Every prepared append must be settled, in order."""
         at = self._next
-        content = hash((at.appends, draft, rewind, *(tensor.data for tensor in inputs)))
         append = pb.SessionAppend(
             model=self.model.name,
             session=self.id,
@@ -63,10 +76,11 @@ class Ledger:
             # With the old epoch, a step behind a rewind might run although the rewind was refused.
             epoch=0 if at.awaits_epoch else self.epoch,
             position=at.position,
-            request_id=f"{self._request_prefix}-{at.position:x}-{content:x}",
+            request_id=self.request_id(draft, rewind, readout, *(tensor.data for tensor in inputs)),
             inputs=inputs,
             draft=draft,
             rewind=rewind,
+            readout=readout,
         )
         awaits_epoch = at.awaits_epoch or _starts_epoch(append)
         self._next = _Cursor(_position_after(append), at.appends + 1, awaits_epoch)

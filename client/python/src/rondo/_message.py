@@ -10,7 +10,7 @@ import grpc
 
 from rondo._arrays import ArrayT
 from rondo._ledger import Ledger, SessionBase
-from rondo._tokens import Tokens
+from rondo._tokens import READOUTS, Readout, Tokens
 from rondo._wire import Outcome
 from rondo.errors import BadRequestError, RondoError, TransportError
 
@@ -26,6 +26,8 @@ class Step(Generic[ArrayT]):
     """The session's next step may take back any of these tokens."""
     rewind: int = 0
     """First takes back this many from the end of the session's draft."""
+    readout: Readout | None = None
+    """What a language model gives back. Its `inputs` are `{"token_ids": ids}`."""
 
 
 class Result(Generic[ArrayT]):
@@ -66,6 +68,9 @@ class Piece:
         self.ledger = ledger
         self.tokens = tokens
         self.inputs = tokens.encode(span)
+        # Only the logits after the last token are wanted.
+        early = tokens.readout == "logits" and span.stop is not None and span.stop < tokens.count
+        self.readout = READOUTS[None if early else tokens.readout]
         self.draft = bool(draft)
         self.rewind = operator.index(rewind)
         if not 0 <= self.rewind < 2**64:
@@ -76,7 +81,7 @@ def pieces_of(steps: Iterable[Step[Any]]) -> list[Piece]:
     return [
         Piece(
             step.session._ledger,
-            Tokens(step.session.model, step.inputs),
+            Tokens(step.session.model, step.inputs, step.readout),
             slice(None),
             draft=step.draft,
             rewind=step.rewind,
@@ -92,7 +97,7 @@ class Message:
         for piece in pieces:
             piece.ledger.claim(sender)
         self._pieces = pieces
-        self.appends = [p.ledger.prepare(p.inputs, p.draft, p.rewind) for p in pieces]
+        self.appends = [p.ledger.prepare(p.inputs, p.draft, p.rewind, p.readout) for p in pieces]
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Result[Any]]:
         results: list[Result[Any]] = []

@@ -11,7 +11,7 @@ from rondo._connection import Connection
 from rondo._message import Message, Result, Step, pieces_of
 from rondo._retry import is_transient
 from rondo._stream import AppendStream, Reply
-from rondo._wire import Outcome, outcomes_of, route
+from rondo._wire import Outcome, outcomes_of
 from rondo.errors import RondoError, TransportError
 from rondo.v1 import rondo_pb2 as pb
 
@@ -53,7 +53,7 @@ class AsyncPipeline:
         if self._stream and self._stream.ended and not self._in_flight:
             self._abandon()
         if self._stream is None:
-            metadata = route(piece.ledger.id for piece in pieces)
+            metadata = self._connection.metadata(piece.ledger.id for piece in pieces)
             self._stream = AppendStream(self._connection.channel, metadata)
         message = Message(pieces, sender=self)
         reply = self._stream.send(pb.AppendRequest(appends=message.appends))

@@ -2,16 +2,44 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rondo._arrays import Array, device_of, from_numpy, to_numpy
 from rondo._info import DTYPES, ModelInfo
-from rondo.errors import BadRequestError, BadTensorError
+from rondo.errors import BadRequestError, BadTensorError, BadValueError
 from rondo.v1 import rondo_pb2 as pb
 
 _WIRE_DTYPES = {dtype: wire for wire, dtype in DTYPES.items()}
+
+TokenIds: TypeAlias = Sequence[int] | Array
+Readout: TypeAlias = Literal["logits", "log_probabilities", "hidden"]
+READOUTS: dict[Readout | None, pb.Readout] = {
+    None: pb.READOUT_UNSPECIFIED,
+    "logits": pb.READOUT_LOGITS,
+    "log_probabilities": pb.READOUT_LOG_PROBABILITIES,
+    "hidden": pb.READOUT_HIDDEN,
+}
+
+
+def check_token_ids(model: ModelInfo, token_ids: object) -> NDArray[np.int32]:
+    """Takes integers of any width, since tokenizers give lists and PyTorch favours int64."""
+    if model.kind != "language_model":
+        raise BadRequestError(f"model {model.name!r} is not a language model")
+    if isinstance(token_ids, str | bytes):
+        raise BadTensorError("a model takes token ids, not text: encode it with its tokenizer")
+    is_list = isinstance(token_ids, Sequence)
+    ids = np.asarray(token_ids) if is_list else to_numpy("token_ids", token_ids)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise BadTensorError(f"token ids are {ids.dtype} {ids.shape}, not a row of integers")
+    if (outside := np.flatnonzero((ids < 0) | (ids >= model.vocabulary_size))).size:
+        raise BadValueError(
+            f"token id {ids[outside[0]]} at index {outside[0]} is outside the vocabulary "
+            f"of 0 to {model.vocabulary_size - 1}"
+        )
+    return ids.astype("<i4")
 
 
 class Tokens:
@@ -20,15 +48,28 @@ class Tokens:
     No tensors at all mean no tokens.
     """
 
-    def __init__(self, model: ModelInfo, inputs: Mapping[str, Array]) -> None:
+    def __init__(
+        self, model: ModelInfo, inputs: Mapping[str, Any], readout: Readout | None
+    ) -> None:
         if not isinstance(inputs, Mapping):
             raise BadTensorError(f"inputs map names to tensors; got a {type(inputs).__name__}")
         names = [info.name for info in model.inputs]
         if inputs and inputs.keys() != set(names):
             raise BadTensorError(f"model {model.name!r} takes {names}, and got {list(inputs)}")
+        is_language_model = model.kind == "language_model"
+        if readout not in READOUTS or (readout and not is_language_model):
+            raise BadRequestError(f"model {model.name!r} has no readout {readout!r}")
+        self.readout = readout
         self._model = model
+        self._outputs = [o for o in model.outputs if o.name == readout or not is_language_model]
         self._device = device_of(inputs[names[0]]) if inputs else None
-        self._arrays = {name: to_numpy(name, inputs[name]) for name in names if inputs}
+        self._arrays = {
+            name: check_token_ids(model, inputs[name])
+            if is_language_model
+            else to_numpy(name, inputs[name])
+            for name in names
+            if inputs
+        }
         self.count = next((len(array) for array in self._arrays.values() if array.ndim), 0)
         for info, array in zip(model.inputs, self._arrays.values(), strict=False):
             shape = (self.count, *info.shape)
@@ -63,7 +104,7 @@ class Tokens:
         """Joins the outputs of consecutive messages, as arrays of the same kind as the inputs."""
         parts = [tensor for result in results for tensor in result.outputs]
         outputs = {}
-        for info in self._model.outputs:
+        for info in self._outputs:
             data = bytearray().join(part.data for part in parts if part.name == info.name)
             array = np.frombuffer(data, info.dtype).reshape(-1, *info.shape)
             outputs[info.name] = from_numpy(array, self._device)

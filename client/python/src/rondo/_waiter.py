@@ -7,8 +7,8 @@ suspend, so `run` takes them to their end with no event loop.
 import asyncio
 import concurrent.futures
 import time
-from collections.abc import Coroutine, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
 from typing import Any, Protocol, TypeVar
 
 from rondo._wire import Metadata
@@ -31,7 +31,8 @@ class Waiter(Protocol):
         self, method: Method[T], request: object, timeout: float, metadata: Metadata
     ) -> T: ...
 
-    async def drain(self, responses: Iterator[T]) -> list[T]: ...
+    async def block(self, work: Callable[[], T], executor: Executor | None = None) -> T:
+        """Runs work that blocks. Under asyncio it goes to the executor, or to the loop's own."""
 
     async def wait(self, future: Future[T], timeout: float) -> None:
         """Returns when the future is done or the time is up."""
@@ -46,8 +47,8 @@ class BlockingWaiter:
     ) -> T:
         return method(request, timeout, metadata)
 
-    async def drain(self, responses: Iterator[T]) -> list[T]:
-        return list(responses)
+    async def block(self, work: Callable[[], T], executor: Executor | None = None) -> T:
+        return work()
 
     async def wait(self, future: Future[T], timeout: float) -> None:
         concurrent.futures.wait([future], timeout)
@@ -70,8 +71,8 @@ class AsyncioWaiter:
         finally:
             call.cancel()
 
-    async def drain(self, responses: Iterator[T]) -> list[T]:
-        return await asyncio.to_thread(list, responses)
+    async def block(self, work: Callable[[], T], executor: Executor | None = None) -> T:
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     async def wait(self, future: Future[T], timeout: float) -> None:
         done = asyncio.wrap_future(future)

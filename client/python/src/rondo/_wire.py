@@ -31,9 +31,12 @@ def error_of(call: grpc.RpcError) -> RondoError:
     """The failure of a call as a whole."""
     message = call.details() or ""
     trailers = dict(cast(Metadata, call.trailing_metadata() or ()))
-    if reason := trailers.get("rondo-reason"):
-        return _ERRORS.get(reason, RondoError)(message)
-    return TransportError(call.code(), message)
+    if "rondo-reason" not in trailers:
+        return TransportError(call.code(), message)
+    error = _ERRORS.get(trailers["rondo-reason"], RondoError)(message)
+    if "rondo-epoch" in trailers:
+        error.position, error.epoch = int(trailers["rondo-position"]), int(trailers["rondo-epoch"])
+    return error
 
 
 def outcomes_of(reply: pb.AppendResponse | RondoError, appends: int) -> list[Outcome]:

@@ -27,11 +27,11 @@ class RondoError(Exception):
     reason: ClassVar[str | None] = None
     """The wire's name for the cause."""
     position: int | None = None
-    """The session's position on the server, where a refused append reported it."""
+    """The session's position on the server, where a refusal reported it."""
     epoch: int | None = None
     """Likewise its epoch."""
     progress: Progress | None = None
-    """Set by `Session.append`."""
+    """Set by `Session.append` and `append_tokens`."""
 
 
 class TransportError(RondoError):
@@ -58,7 +58,7 @@ class BadTensorError(RondoError):
 
 
 class BadValueError(RondoError):
-    """A value is not finite, or a gate is outside its range."""
+    """A value is not finite, or a gate or a token id is outside its range."""
 
     reason = "REASON_BAD_VALUE"
 
@@ -94,7 +94,7 @@ class SessionExpiredError(RondoError):
 
 
 class SessionExistsError(RondoError):
-    """Another request has opened or imported a session with this id."""
+    """Another request has created a session with this id."""
 
     reason = "REASON_SESSION_EXISTS"
 
@@ -154,7 +154,7 @@ class ShuttingDownError(RondoError):
 
 
 class DeviceFailedError(RondoError):
-    """The server's device failed, and its sessions are lost."""
+    """The server's device failed, and what it had not saved is lost."""
 
     reason = "REASON_DEVICE_FAILED"
 
@@ -163,3 +163,66 @@ class BeyondDraftError(RondoError):
     """The rewind is of more tokens than are left of the draft."""
 
     reason = "REASON_BEYOND_DRAFT"
+
+
+class GeneratingError(RondoError):
+    """The session is generating, and nothing can queue behind that."""
+
+    reason = "REASON_GENERATING"
+
+
+class BadSnapshotError(RondoError):
+    """The file is truncated or corrupt, or is not a state at all."""
+
+    reason = "REASON_BAD_SNAPSHOT"
+
+
+class ForeignSnapshotError(RondoError):
+    """The file holds the state of a model with another shape or other weights."""
+
+    reason = "REASON_FOREIGN_SNAPSHOT"
+
+
+class NewerSnapshotError(RondoError):
+    """The snapshot's format is newer than the server."""
+
+    reason = "REASON_NEWER_SNAPSHOT"
+
+
+class RolledBackError(RondoError):
+    """A crash of the server took the session back to its last save, at `position`.
+
+    `Client.resume` accepts that loss. The tokens after it must then be sent again.
+    """
+
+    reason = "REASON_ROLLED_BACK"
+
+
+class SessionLostError(RondoError):
+    """The only copy of the session was in a file that is damaged."""
+
+    reason = "REASON_SESSION_LOST"
+
+
+class DiskFailedError(RondoError):
+    """The server's state folder could not be written or read."""
+
+    reason = "REASON_DISK_FAILED"
+
+
+class NoStateDirError(RondoError):
+    """The server has no state folder to save in."""
+
+    reason = "REASON_NO_STATE_DIR"
+
+
+class QuotaExceededError(RondoError):
+    """The caller's quota has no room for another session."""
+
+    reason = "REASON_QUOTA_EXCEEDED"
+
+
+class UnauthenticatedError(RondoError):
+    """The token or the certificate is missing, or is no identity's."""
+
+    reason = "REASON_UNAUTHENTICATED"

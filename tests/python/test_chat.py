@@ -1,0 +1,167 @@
+"""`rondo-chat`, with a tokenizer that has one token for each byte, and a Hub on loopback."""
+
+import hashlib
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+import pytest
+from servers import program
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rondo import Client
+from rondo._chat.conversation import decode
+
+DRAW = {"temperature": 0.8, "top_p": 0.95, "seed": 7}
+COMMIT = "c" * 40
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tokenizer, tmp_path_factory):
+    folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("chat") / "lm")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """Serves `files` under the name me/tiny, and notes in `fetched` those that are downloaded."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            name = self.path.rpartition("/")[2]
+            data = server.files.get(name) if self.path.startswith("/me/tiny/resolve/") else None
+            self.send_response(404 if data is None else 200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            if data is None:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("ETag", hashlib.sha1(data or b"").hexdigest())
+            self.send_header("Content-Length", len(data or b""))
+            self.end_headers()
+            return name, data
+
+        def do_GET(self):
+            name, data = self.do_HEAD()
+            if data is not None:
+                server.fetched.add(name)
+                self.wfile.write(data)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        server.files |= {"pytorch_model.bin": b"x", "consolidated.safetensors": b"x"}
+        server.fetched = set()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def command(*arguments):
+    chat = Path(sys.executable).with_name("rondo-chat")
+    return [chat, "--seed", "7", "--server-program", program("rondo-server"), *arguments]
+
+
+def chat(*arguments, text=""):
+    done = subprocess.run(command(*arguments), input=text.encode(), capture_output=True)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def replies(address, tokenizer, *turns):
+    with Client(address) as client, client.open() as session:
+        drawn = [
+            list(session.generate(tokenizer.encode(t).ids, max_tokens=30, **DRAW)) for t in turns
+        ]
+    return [tokenizer.decode(ids) + "\n" for ids in drawn]
+
+
+def test_characters_are_printed_whole(tokenizer):
+    ids = tokenizer.encode("a é 日本 🎻").ids
+    assert list(filter(None, decode(tokenizer, ids[1:], ids))) == list("a é 日本 🎻")
+    assert "".join(decode(tokenizer, [], ids[:-1])) == "a é 日本 \ufffd"
+
+
+def test_a_name_is_downloaded_and_served(hub, lm_address, tokenizer):
+    code, out, err = chat("me/tiny", "--max-tokens", "30", text="héllo\nagain\n")
+    assert (code, out) == (0, "".join(replies(lm_address, tokenizer, "héllo", "\nagain"))), err
+    assert hub.fetched == {"config.json", "tokenizer.json", "model.safetensors"}
+
+
+def test_only_the_shards_of_the_index_are_downloaded(hub):
+    index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
+    shards = {
+        "model.safetensors.index.json": index.encode(),
+        "1.safetensors": b"1",
+        "2.safetensors": b"2",
+    }
+    hub.files |= shards
+    code, out, err = chat("me/tiny", "--download")
+    assert code == 0, err
+    assert set(os.listdir(out.strip())) == hub.fetched == {"config.json", "tokenizer.json", *shards}
+
+
+def test_a_session_goes_on_in_a_later_run(hub, folder, lm_address, tokenizer, tmp_path):
+    expected = replies(lm_address, tokenizer, "one", "\ntwo")
+    for source in (
+        ["me/tiny", "--server", lm_address],
+        [folder, "--state-dir", tmp_path / "state"],
+    ):
+        flags = [*source, "--session", "talk", "--max-tokens", "30"]
+        assert [chat(*flags, "--prompt", turn)[1] for turn in ("one", "two")] == expected
+    assert hub.fetched == {"config.json", "tokenizer.json"}
+
+
+def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tokenizer):
+    client = Client(lm_address)
+    longest = client.info().model().max_generate_tokens
+    flags = [folder, "--server", lm_address, "--session", "cut", "--max-tokens", str(longest)]
+    keyboard, terminal = pty.openpty()
+    pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with client, subprocess.Popen(command(*flags), bufsize=0, **pipes) as process:
+        os.write(keyboard, b"go\n")
+        out = process.stdout.read(2) + process.stdout.read(1)  # The prompt, and some of the reply.
+        process.send_signal(signal.SIGINT)
+        os.write(keyboard, b"\x04")
+        rest, err = process.communicate()
+        with client.resume("lm", "cut") as session:
+            drawn = session.latest_generation().token_ids
+    os.close(keyboard)
+    os.close(terminal)
+    assert process.returncode == 0, err
+    assert session.position == 2 + len(drawn) < longest
+    assert (out + rest).decode() == f"> {tokenizer.decode(drawn)}\n> \n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "missing", "cause"),
+    [
+        (["me/tiny"], "model.safetensors", "only safetensors"),
+        (["me/tiny"], "tokenizer.json", "no tokenizer.json"),
+        (["me/other"], None, "404"),
+        (["./absent"], None, "not a folder"),
+        (["me/tiny", "--server-program", "absent"], None, "absent was not found"),
+        (["me/tiny", "--session", "s"], None, "needs --state-dir"),
+        (["me/tiny", "--prompt", "a", "--top-p", "2"], None, "top_p"),
+    ],
+)
+def test_a_failure_is_named_without_a_traceback(hub, arguments, missing, cause):
+    hub.files.pop(missing, None)
+    code, _, err = chat(*arguments)
+    assert (code, cause in err, "Traceback" in err) == (1, True, False), err

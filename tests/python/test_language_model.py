@@ -1,0 +1,189 @@
+import asyncio
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+import pytest
+from proxy import Fault, Proxy
+
+from rondo import AsyncClient, Client, Step, errors
+
+PROMPT = [3, 1, 4, 1, 5]
+DRAW = {"max_tokens": 200, "temperature": 1, "seed": 7}
+
+
+@pytest.fixture
+def address(lm_address):
+    return lm_address
+
+
+@pytest.fixture
+def proxy(lm_address):
+    with closing(Proxy(lm_address)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def drawn(lm_address):
+    """What an undisturbed session draws."""
+    with Client(lm_address) as client, client.open() as session:
+        drawn = list(session.generate(PROMPT, **DRAW | {"max_tokens": 400}))
+    assert len(set(drawn)) > 50
+    return drawn
+
+
+def assert_holds(session, generation, drawn):
+    """The session has the prompt and the generation's tokens, no more and no fewer."""
+    count = len(generation.token_ids)
+    assert generation.token_ids == drawn[:count]
+    assert len(generation.log_probabilities) == count
+    assert session.position == session.info().position == len(PROMPT) + count
+    assert list(session.generate(**DRAW | {"max_tokens": 5})) == drawn[count : count + 5]
+
+
+def test_readouts_agree_with_what_is_drawn(client):
+    text = np.arange(150)
+    with client.open() as session, client.open() as scorer:
+        assert len(text) > 2 * session.model.max_append_tokens
+        logits = session.append_tokens(text, readout="logits")["logits"]
+        generation = session.generate(max_tokens=4)
+        ids = list(generation)
+        scores = scorer.append_tokens([*text, *ids], readout="log_probabilities")
+        assert scorer.append_tokens(text, readout="hidden")["hidden"].shape == (150, 64)
+        assert scorer.append_tokens([1]) == {}
+        [result] = client.append_all([Step(scorer, {"token_ids": [1]}, readout="logits")])
+    assert logits.shape == result.outputs["logits"].shape == (1, 256)
+    assert (ids[0], generation.finish) == (logits.argmax(), "length")
+    np.testing.assert_allclose(
+        scores["log_probabilities"][150:], generation.log_probabilities, atol=1e-3
+    )
+
+
+def test_a_long_prompt_is_cut_as_an_append_is(client):
+    with client.open() as a, client.open() as b:
+        text = [i % 256 for i in range(2 * a.model.max_append_tokens + 3)]
+        a.append_tokens(text)
+        assert list(a.generate(**DRAW)) == list(b.generate(text, **DRAW))
+        assert a.export() == b.export()
+
+
+def test_the_settings_choose_the_tokens(client, drawn):
+    def draw(**settings):
+        with client.open() as session:
+            return list(session.generate(PROMPT, **DRAW | {"max_tokens": 20} | settings))
+
+    assert draw() == drawn[:20] != draw(seed=8)
+    assert draw(seed=None) != draw(seed=None)
+    assert draw(top_k=1) == draw(top_p=1e-6) == draw(temperature=0) != drawn[:20]
+
+
+def test_a_stop_token_is_the_last(client, drawn):
+    with client.open() as session:
+        assert session.latest_generation() is None
+        generation = session.generate(PROMPT, **DRAW, stop_token_ids=[drawn[9]])
+        assert list(generation) == drawn[: drawn.index(drawn[9]) + 1]
+        assert generation.finish == "stop"
+        latest = client.resume("lm", session.id).latest_generation()
+        assert (latest.start_position, latest.token_ids) == (len(PROMPT), generation.token_ids)
+        assert_holds(session, generation, drawn)
+
+
+def test_leaving_early_fetches_what_was_drawn(connect, proxy, drawn):
+    proxy.script("Generate", Fault.STALL)
+    with connect(proxy.address).open() as session:
+        with session.generate(PROMPT, **DRAW) as generation:
+            assert next(generation) == drawn[0]
+            while session.info().position == session.position:
+                pass
+            with pytest.raises(RuntimeError, match="is generating"):
+                session.append_tokens([1])
+        assert list(generation) == generation.token_ids[1:]
+        assert_holds(session, generation, drawn)
+
+
+def test_stops_on_request_and_still_yields_all(client, drawn):
+    with client.open() as session:
+        generation = session.generate(PROMPT, **DRAW, should_stop=lambda: True)
+        assert list(generation) == generation.token_ids
+        assert_holds(session, generation, drawn)
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [Fault.CUT] * 100,
+        [Fault.LOSE_REQUEST, Fault.CUT, Fault.OVERLOAD, Fault.LOSE_REPLY],
+        [Fault.STALL],
+    ],
+    ids=["cuts", "losses", "deadline"],
+)
+def test_resumes_without_losing_or_repeating(connect, proxy, drawn, faults):
+    with connect(proxy.address, timeout=1.5, max_attempts=4).open() as session:
+        proxy.script("Generate", *faults)
+        generation = session.generate(PROMPT, **DRAW)
+        assert list(generation) == drawn[:200]
+        assert proxy.count("Generate") > 1
+        assert_holds(session, generation, drawn)
+
+
+def test_a_generation_that_never_answered_can_be_repeated(connect, proxy):
+    with connect(proxy.address, max_attempts=1).open() as session:
+        proxy.script("Generate", Fault.LOSE_REPLY)
+        with pytest.raises(errors.TransportError):
+            session.generate(PROMPT, max_tokens=9, temperature=1)
+        first = session.latest_generation().token_ids
+        assert list(session.generate(PROMPT, max_tokens=9, temperature=1)) == first
+        assert session.position == session.info().position == len(PROMPT) + 9
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_broken_generation_can_go_on_or_be_closed(connect, proxy, drawn, goes_on):
+    with connect(proxy.address, max_attempts=1).open() as session:
+        proxy.script("Generate", Fault.CUT)
+        generation, read = session.generate(PROMPT, **DRAW), []
+        with pytest.raises(errors.TransportError):
+            read.extend(generation)
+        if not goes_on:
+            generation.close()
+        assert read + list(generation) == generation.token_ids
+        assert generation.finish == "length" or not goes_on
+        assert_holds(session, generation, drawn)
+
+
+def test_tasks_generate_from_forks_of_one_prompt(lm_address, drawn):
+    async def converse(parent):
+        async with await parent.fork() as session:
+            return [token async for token in await session.generate(**DRAW | {"max_tokens": 20})]
+
+    async def main():
+        async with AsyncClient(lm_address) as client, await client.open() as parent:
+            await parent.append_tokens(PROMPT)
+            return await asyncio.gather(*map(converse, [parent] * 12))
+
+    assert asyncio.run(main()) == [drawn[:20]] * 12
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "error", "cause"),
+    [
+        ([1] * 500 + [256], {}, errors.BadValueError, "256 at index 500"),
+        ([-1], {}, errors.BadValueError, "id -1"),
+        ([2**32 + 1], {}, errors.BadValueError, "4294967297"),
+        ([1.0], {}, errors.BadTensorError, "float64"),
+        ([[1]], {}, errors.BadTensorError, r"\(1, 1\)"),
+        ("hello", {}, errors.BadTensorError, "not text"),
+        ([], {}, errors.BadRequestError, "prompt"),
+        ([1], {"max_tokens": 0}, errors.BadRequestError, "max_tokens"),
+        ([1], {"max_tokens": 2**40}, errors.TooLargeError, "max_tokens"),
+        ([1], {"temperature": np.nan}, errors.BadRequestError, "temperature"),
+        ([1], {"top_k": -1}, errors.BadRequestError, "top_k"),
+        ([1], {"top_p": 0}, errors.BadRequestError, "top_p"),
+        ([1], {"seed": -1}, errors.BadRequestError, "seed"),
+        ([1], {"stop_token_ids": [256]}, errors.BadValueError, "256"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(client, drawn, prompt, settings, error, cause):
+    with client.open() as session:
+        with pytest.raises(error, match=cause):
+            session.generate(prompt, **DRAW | settings)
+        assert list(islice(session.generate(PROMPT, **DRAW), 3)) == drawn[:3]

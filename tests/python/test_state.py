@@ -1,0 +1,124 @@
+"""Forks, snapshot files, and servers that restart."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import vectors
+from proxy import Fault
+from servers import Server, language_model, write_config
+from vectors import assert_same_bits, tokens
+
+from rondo import Snapshot, errors
+
+DRAW = {"max_tokens": 1000, "temperature": 1, "seed": 7}
+
+
+@pytest.fixture
+def durable(tmp_path, checkpoint):
+    config = write_config(tmp_path, [vectors.model("kda"), language_model(checkpoint)])
+    with Server("--config", config, "--state-dir", tmp_path / "state") as server:
+        yield server
+
+
+def test_a_fork_goes_its_own_way(client, decoded):
+    with client.open("kda") as parent:
+        parent.append(tokens(0, 3), split=[1])
+        parent.keep()
+        with parent.fork() as child:
+            parent.append(tokens(50, 60))
+            assert_same_bits(child.append(tokens(3, 4))["output"], decoded[3:4])
+            with pytest.raises(errors.SessionExistsError):
+                parent.fork(child.id)
+            listed = {s.id: (s.position, s.kept, s.tier) for s in client.sessions("kda")}
+            assert listed[parent.id] == (13, True, "device")
+            assert listed[child.id] == (4, False, "device")
+        parent.keep(False)
+        assert not parent.info().kept
+        with pytest.raises(errors.NoStateDirError):
+            parent.save()
+
+
+def test_a_file_is_replaced_only_by_a_whole_snapshot(connect, proxy, tmp_path):
+    path = tmp_path / "snapshot"
+    path.write_text("old")
+    path.chmod(0o600)
+    with connect(proxy.address, max_attempts=2).open("kda") as session:
+        session.append(tokens(0, 5))
+        proxy.script("ExportSession", Fault.CUT, Fault.CUT, Fault.CUT, Fault.NONE, Fault.CUT)
+        with pytest.raises(errors.TransportError):
+            session.export_to(path)
+        assert path.read_text() == "old"
+        assert session.export_to(path) == 5
+        snapshot = session.export()
+        with pytest.raises(OSError, match="not a regular file"):
+            session.export_to(tmp_path)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (snapshot.data, 0o600)
+    assert list(tmp_path.iterdir()) == [path]
+    proxy.script("ImportSession", Fault.LOSE_REPLY)
+    with connect(proxy.address).import_snapshot("kda", path) as copy:
+        assert copy.export() == snapshot
+
+
+def test_each_fault_of_a_snapshot_has_its_exception(client, tmp_path):
+    with client.open("kda") as session:
+        data = session.export().data
+    newer = data.replace(b'"rondo.format":"1"', b'"rondo.format":"9"')
+    for model, damaged, error in [
+        ("kda", data[:-1], errors.BadSnapshotError),
+        ("kda", data[:-4] + b"\1\0\0\0", errors.BadSnapshotError),
+        ("kda", b"", errors.BadSnapshotError),
+        ("kda", newer, errors.NewerSnapshotError),
+        ("ssd", data, errors.ForeignSnapshotError),
+    ]:
+        with pytest.raises(error):
+            client.import_snapshot(model, Snapshot(0, damaged))
+    with pytest.raises(FileNotFoundError):
+        client.import_snapshot("kda", tmp_path / "absent")
+
+
+def test_calls_ride_out_a_restart(connect, durable, decoded):
+    client = connect(durable.address, first_contact=0)
+    session = client.open("kda")
+    session.append(tokens(0, 2), split=[1])
+    with client.open("lm") as calm:
+        expected = list(calm.generate([1], **DRAW))
+    generation = client.open("lm").generate([1], **DRAW)
+    durable.stop(clean=True)
+    with ThreadPoolExecutor() as threads:
+        threads.submit(durable.start)
+        assert_same_bits(session.append(tokens(2, 3))["output"], decoded[2:3])
+    assert list(generation) == expected
+
+
+def test_a_crash_is_never_papered_over(connect, durable, decoded):
+    client = connect(durable.address)
+    session, unsaved = client.open("kda"), client.open("kda")
+    session.append(tokens(0, 2), split=[1])
+    session.save()
+    session.append(tokens(2, 5), split=[1])
+    assert session.info().saved_position == 2
+    durable.restart(clean=False)
+
+    for call in (lambda: session.append(tokens(5, 6)), session.save, session.fork):
+        with pytest.raises(errors.RolledBackError) as failure:
+            call()
+        assert failure.value.position == 2
+    with pytest.raises(errors.UnknownSessionError):
+        unsaved.append(tokens(0, 1))
+    resumed = client.resume("kda", session.id)
+    assert resumed.info().rolled_back
+    assert_same_bits(resumed.append(tokens(2, 3))["output"], decoded[2:3])
+
+
+@pytest.mark.parametrize(
+    "end", [list, lambda generation: generation.close()], ids=["read", "close"]
+)
+def test_a_crash_ends_a_generation_with_its_position(connect, durable, end):
+    session = connect(durable.address).open("lm")
+    session.append_tokens([1, 2, 3])
+    session.save()
+    generation = session.generate(max_tokens=session.model.max_generate_tokens)
+    durable.restart(clean=False)
+    with pytest.raises(errors.RolledBackError) as failure:
+        end(generation)
+    assert failure.value.position == 3
