@@ -21,14 +21,17 @@ void Extend(Generated& generated, const Drawn& drawn) {
   generated.finish = drawn.finish;
 }
 
-// What the server would refuse only with the last message of a long prompt.
-absl::Status Check(const ModelInfo& model, std::span<const int32_t> prompt,
+// What the server would refuse only once the session is open, or has most of a long prompt.
+absl::Status Check(const ModelInfo& model, int64_t position, std::span<const int32_t> prompt,
                    const GenerateOptions& options) {
   ABSL_RETURN_IF_ERROR(CheckTokenIds(model, prompt));
   ABSL_RETURN_IF_ERROR(CheckTokenIds(model, options.stop_token_ids));
   const auto refuse = [](Reason reason, const auto&... pieces) {
     return Failure(absl::StatusCode::kInvalidArgument, reason, absl::StrCat(pieces...));
   };
+  if (prompt.empty() && position == 0) {
+    return refuse(Reason::kBadRequest, "a generation at position 0 needs a prompt");
+  }
   if (options.max_tokens < 1 || options.max_tokens > model.max_generate_tokens) {
     return refuse(options.max_tokens < 1 ? Reason::kBadRequest : Reason::kTooLarge,
                   "max_tokens is ", options.max_tokens, ", not from 1 to max_generate_tokens (",
@@ -64,7 +67,7 @@ Generated Session::Generate(std::span<const int32_t> prompt, const GenerateOptio
     if (options.on_tokens && !drawn.token_ids.empty()) options.on_tokens(drawn.token_ids);
   };
   generated.status = [&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(Check(model_, prompt, options));
+    ABSL_RETURN_IF_ERROR(Check(model_, position(), prompt, options));
     // The prompt is cut as an append's would be, and its last piece goes with the generation. That
     // never opens the session, or a retry after a crash could start it again from zeros.
     const int64_t longest = std::max<int64_t>(model_.max_append_tokens, 1);

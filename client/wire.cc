@@ -192,7 +192,8 @@ SessionInfo FromWire(const v1::Session& session) {
                                 ? std::optional<int64_t>(session.saved_position())
                                 : std::nullopt,
           .kept = session.kept(),
-          .generating = session.generating()};
+          .generating = session.generating(),
+          .rolled_back = session.rolled_back()};
 }
 
 Drawn FromWire(const v1::GenerateResponse& response) {

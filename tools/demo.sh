@@ -37,11 +37,14 @@ for model in example-kda example-ssd; do
   done
 done
 
-heading "A copy of a session's state goes on exactly as the original does"
+heading "A snapshot and a fork of a session go on exactly as the original does"
 rondo export --model example-kda --session ada --output "$scratch/state"
 rondo import --model example-kda --session copy --input "$scratch/state"
-append example-kda ada 1 4
-append example-kda copy 1 4
+rondo fork --model example-kda --session ada --to branch
+for session in ada copy branch; do
+  append example-kda "$session" 1 4
+done
+rondo sessions --model example-kda
 
 heading "Latency with 16 sessions decoding while 2 prefill 256 tokens at a time"
 for model in example-kda example-ssd; do

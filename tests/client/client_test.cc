@@ -49,8 +49,8 @@ class ClientTest : public testing::Test {
     const Progress expected = calm.Append(text_.Slice(0, tokens), {.split = std::move(split)});
     EXPECT_EQ(session.position(), tokens);
     EXPECT_TRUE(outputs == expected.outputs.at(0).data);
-    EXPECT_TRUE(server_.client().ExportSession("m", session.id()).value().state.data ==
-                calm.Export().value().state.data);
+    EXPECT_TRUE(server_.client().ExportSession("m", session.id()).value().bytes ==
+                calm.Export().value().bytes);
   }
 
   static std::string Output(const auto& result) {
@@ -211,12 +211,48 @@ TEST_F(ClientTest, CallsAboutOneSessionNameItForProxies) {
 TEST_F(ClientTest, ExportImportAndCloseSurviveLostReplies) {
   Session session = NewSession(3);
   const std::string first = Output(session.Append(text_.Slice(0, 10)));
-  proxy_.Plan({kOverload, kLoseReply, kNone, kLoseReply, kNone, kLoseReply});
+  proxy_.Plan({kOverload, kCut, kNone, kLoseReply, kNone, kLoseReply});
   const client::Snapshot snapshot = session.Export().value();
-  Session copy =
-      Session::Import(Connect(3), model_, "copy", snapshot.state.view(), snapshot.position).value();
+  Session copy = Session::Import(Connect(3), model_, "copy", snapshot).value();
   EXPECT_THAT(session.Close(), IsOk());
   ExpectAppliedOnce(copy, first + Output(copy.Append(text_.Slice(10, 10))), 20, {10});
+}
+
+TEST_F(ClientTest, AFileIsReplacedOnlyByAWholeSnapshot) {
+  const TemporaryFolder folder;
+  const std::string path = folder / "snapshot";
+  WriteFile(path, "old");
+  Session session = NewSession(1);
+  ASSERT_THAT(session.Append(text_.Slice(0, 10)), IsOk());
+  proxy_.Plan({kCut, kCut, kNone, kLoseReply});
+  EXPECT_THAT(Connect(1).ExportToFile("m", "s", path), IsInDoubt(kUnavailable));
+  EXPECT_EQ(ReadFile(path), "old");
+  EXPECT_EQ(Connect(2).ExportToFile("m", "s", path).value(), 10);
+  EXPECT_EQ(Connect(2).ImportFromFile("m", "copy", path).value().position, 10);
+  EXPECT_TRUE(ReadFile(path) == session.Export().value().bytes);
+}
+
+TEST_F(ClientTest, AForkInDoubtCanBeRepeated) {
+  Session session = NewSession(1);
+  EXPECT_THAT(session.Fork("child"), IsRefused(Reason::kUnknownSession, "not open"));
+  const std::string outputs = Output(session.Append(text_.Slice(0, 10)));
+  for (int round = 0; round < 2; ++round) {  // The second is a new request, in the same place.
+    proxy_.Plan({kLoseReply});
+    EXPECT_THAT(session.Fork("child"), IsInDoubt(kUnavailable));
+    const Session child = session.Fork("child").value();
+    ExpectAppliedOnce(child, outputs, 10, {});
+    ASSERT_THAT(child.Close(), IsOk());
+  }
+}
+
+TEST_F(ClientTest, OnlyAServerThatHasAnsweredIsWaitedFor) {
+  const client::Client client(proxy_.address(), {.first_contact = {}});
+  proxy_.Plan({kLoseRequest, kNone, kLoseRequest});
+  Session session(client, model_, "s");
+  EXPECT_THAT(session.Append({}), IsInDoubt(kUnavailable));
+  EXPECT_THAT(session.Append({}), IsOk());
+  EXPECT_THAT(session.Append({}), IsOk());
+  EXPECT_EQ(proxy_.TakeSeen().size(), 4);
 }
 
 TEST_F(ClientTest, SessionThatFailedToOpenLeavesItsNamesakeAlone) {
@@ -289,12 +325,12 @@ TEST_F(ClientTest, TokensOfAnAbandonedPipelineCanBeSentAgain) {
 TEST_F(ClientTest, CommandTellsHowToGoOnAfterDoubt) {
   const TemporaryFolder folder;
   ASSERT_THAT(server_.Command({"sample", "--tokens", "9", "--output", folder / "in"}), Succeeds());
-  std::vector<Fault> faults(20, kLoseReply);
+  std::vector<Fault> faults(100, kLoseReply);
   faults.front() = kNone;
   proxy_.Plan(faults);
   Process append("rondo", {"append", "--server", proxy_.address(), "--session", "s", "--split", "4",
-                           "--input", folder / "in", "--output", folder / "out"});
-  EXPECT_THAT(append.Wait(), FailsWith("UNAVAILABLE", "--position 4"));
+                           "--input", folder / "in", "--output", folder / "out", "--timeout", "2"});
+  EXPECT_THAT(append.Wait(), FailsWith("may have committed", "--position 4"));
 }
 
 class ClientWithoutSavedReplies : public ClientTest {

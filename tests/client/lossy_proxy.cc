@@ -41,6 +41,24 @@ Status Relay(ServerContext& context, Fault fault, Forward forward) {
   return status;
 }
 
+// A response that is held back shows that the server is ahead of the client.
+template <typename Response>
+Status RelayResponses(Fault fault, ClientContext& upstream, grpc::ClientReader<Response>& reader,
+                      grpc::ServerWriter<Response>& writer) {
+  Response response;
+  if (fault == Fault::kCut || fault == Fault::kStall) {
+    const bool any = reader.Read(&response);
+    Response held_back;
+    reader.Read(&held_back);
+    if (any) writer.Write(response);
+    upstream.TryCancel();
+  }
+  while (reader.Read(&response)) {
+    if (fault == Fault::kNone) writer.Write(response);
+  }
+  return reader.Finish();
+}
+
 }  // namespace
 
 class LossyProxy::Service final : public v1::RondoService::Service {
@@ -92,11 +110,24 @@ class LossyProxy::Service final : public v1::RondoService::Service {
 
   Status ExportSession(ServerContext* context, const v1::ExportSessionRequest* request,
                        grpc::ServerWriter<v1::ExportSessionResponse>* writer) override {
-    return Relay(*context, NextFault(), [&](auto* up) {
-      const auto reader = stub_.ExportSession(up, *request);
-      for (v1::ExportSessionResponse part; reader->Read(&part);) writer->Write(part);
-      return reader->Finish();
+    const Fault fault = NextFault();
+    return Relay(*context, fault, [&](auto* up) {
+      return RelayResponses(fault, *up, *stub_.ExportSession(up, *request), *writer);
     });
+  }
+
+  Status Generate(ServerContext* context, const v1::GenerateRequest* request,
+                  grpc::ServerWriter<v1::GenerateResponse>* writer) override {
+    const Fault fault = NextFault();
+    return Relay(*context, fault, [&](auto* up) {
+      return RelayResponses(fault, *up, *stub_.Generate(up, *request), *writer);
+    });
+  }
+
+  Status ForkSession(ServerContext* context, const v1::ForkSessionRequest* request,
+                     v1::ForkSessionResponse* response) override {
+    return Relay(*context, NextFault(),
+                 [&](auto* up) { return stub_.ForkSession(up, *request, response); });
   }
 
   Status CloseSession(ServerContext* context, const v1::CloseSessionRequest* request,

@@ -14,6 +14,7 @@ enum class Fault {
   kLoseReply,    // UNAVAILABLE, after the server has done the work.
   kOverload,     // Every append of the message, or the call, is refused with REASON_OVERLOADED.
   kStall,        // The server does the work, and no answer comes until the client gives up.
+  kCut,          // Like kLoseReply, but a stream's first response arrives.
 };
 
 // An append that reached the proxy.
@@ -31,7 +32,8 @@ class LossyProxy {
 
   const std::string& address() const;
 
-  // The fates of the next append messages, imports, exports and closes. Later ones pass.
+  // The fates of the next append messages, generations, forks, imports, exports and closes. Later
+  // ones pass. A stalled generation or export delivers its first response.
   void Plan(std::vector<Fault> faults);
 
   // The appends since the last call.

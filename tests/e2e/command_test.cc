@@ -128,6 +128,9 @@ TEST_F(Command, BadFilesAndFlagsChangeNothing) {
               FailsWith("INVALID_ARGUMENT", "'q' is missing"));
   EXPECT_THAT(append(DataFolder() / "vectors/kda/input.safetensors", output_),
               FailsWith("INVALID_ARGUMENT", "bf16"));
+  EXPECT_THAT(Run({"append", "--input", input_}), FailsWith("INVALID_ARGUMENT", "--output"));
+  EXPECT_THAT(Append({"--readout", "hidden"}), FailsWith("INVALID_ARGUMENT", "language model"));
+  EXPECT_THAT(Run({"generate", "--input", input_}), FailsWith("INVALID_ARGUMENT", "language"));
   EXPECT_THAT(Append({"--split", "4,0"}), FailsWith("INVALID_ARGUMENT", "--split"));
   EXPECT_THAT(Append({"--position", "-1"}), FailsWith("INVALID_ARGUMENT", "--position"));
   EXPECT_THAT(Append({"--timeout", "nan"}), FailsWith("INVALID_ARGUMENT", "--timeout"));
@@ -157,10 +160,29 @@ TEST_F(Command, ImportRestoresWhatExportSaved) {
 
   ASSERT_THAT(Run({"close"}), Succeeds());
   const File saved = File::Open(state_).value();
-  ASSERT_THAT(safetensors::Write(state_, saved.tensors(), {{"position", "soon"}}), IsOk());
-  EXPECT_THAT(Run({"import", "--input", state_}), FailsWith("INVALID_ARGUMENT", "soon"));
+  const std::string whole = ReadFile(state_);
+  WriteFile(output_, whole.substr(0, whole.size() - 1));
+  EXPECT_THAT(Run({"import", "--input", output_}), FailsWith("INVALID_ARGUMENT", "truncated"));
+  EXPECT_THAT(Run({"import", "--input", folder_ / "absent"}), FailsWith("NOT_FOUND", "absent"));
+  EXPECT_THAT(Run({"import", "--input", folder_.path()}), FailsWith("cannot read", "directory"));
   ASSERT_THAT(safetensors::Write(state_, saved.tensors()), IsOk());
   EXPECT_THAT(Run({"import", "--input", state_}), Prints("position 0"));
+}
+
+TEST_F(Command, ForkKeepAndSessions) {
+  ASSERT_THAT(Append(), Succeeds());
+  EXPECT_THAT(Run({"fork", "--to", "a\tb", "--position", "19"}), FailsWith("PRECONDITION", "20"));
+  EXPECT_THAT(Run({"fork", "--to", "a\tb"}), Prints("position 20"));
+  EXPECT_THAT(Run({"fork", "--to", "a\tb"}), FailsWith("ALREADY_EXISTS", ""));
+  ASSERT_THAT(Append(), Succeeds());
+  ASSERT_THAT(Run({"keep"}), Succeeds());
+  EXPECT_EQ(server_.Command({"sessions"}).out,
+            "model\tsession\tposition\ttier\tsaved\tkept\n"
+            "m\ta\\tb\t20\tdevice\t-\tno\n"
+            "m\ts\t40\tdevice\t-\tyes\n");
+  ASSERT_THAT(Run({"keep", "--off"}), Succeeds());
+  EXPECT_FALSE(server_.client().GetSession("m", "s").value().kept);
+  EXPECT_THAT(Run({"save"}), FailsWith("FAILED_PRECONDITION", "state"));
 }
 
 TEST_F(Command, StatusTellsWhetherTheServerIsReady) {
