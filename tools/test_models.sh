@@ -15,8 +15,10 @@ install() { python -m pip --python "$prefix/bin/python" install --quiet --no-com
 
 ensure_environment "$PWD" tests/model/environment.yml "$prefix" "300 MB to download, 1.3 GB on disk"
 python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" client/python
-install --requirement tests/python/requirements.txt
-install --force-reinstall --no-deps "$scratch"/*.whl
+# As constraints, which may not have extras, the pins leave the requirements of transformers alone.
+sed 's/\[.*\]//' tests/python/requirements.txt >"$scratch/pins"
+install --constraint "$scratch/pins" pytest "$scratch"/*.whl
+install --force-reinstall --no-deps "$scratch"/*.whl # Replaces an older build.
 
 HF_HUB_OFFLINE=1 RONDO_SERVER=$bin/rondo-server "$prefix/bin/python" -m pytest --quiet -rs \
   -p no:cacheprovider tests/model tests/python/test_torch.py "${@:2}"

@@ -39,7 +39,7 @@ def random_ids(count, vocabulary_size):
 
 
 @contextmanager
-def serve(folder, kind, device="cpu", **options):
+def serve(folder, kind, device="auto", **options):
     """Yields a client of a new server, which has the checkpoint in `folder` as "model"."""
     config, log = folder / "server.json", folder / "server.log"
     model = {"name": "model", kind: {"checkpoint": ".", **options}}
