@@ -1,0 +1,11 @@
+# The programs that tools/test_deploy.sh tries the deployment files on. It installs them.
+name: rondo-deploy
+channels:
+  - conda-forge
+dependencies:
+  - docker-compose=5.5
+  - etcd=3.4
+  - kubernetes-helm=4.2
+  - kubernetes-server=1.34
+  - python=3.11
+  - valkey-server=9.1
