@@ -59,6 +59,8 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   path("--tls-client-ca", "FILE", flags.tls.client_ca, "Requires client certificates from this CA")
       ->needs(certificate);
   path("--identities", "FILE", flags.identities, "Who may call, with their tokens and quotas");
+  app.add_flag("--shared-memory", flags.shared_memory,
+               "Lets clients on this host pass tensors in shared memory");
 
   app.add_option("--log-format", flags.log_format)->check(CLI::IsMember({"text", "json"}));
   app.add_option("--log-level", flags.log_level)

@@ -23,6 +23,7 @@ struct Flags {
   std::string health_listen;
   TlsFiles tls;
   std::filesystem::path identities;
+  bool shared_memory = false;
 
   std::string log_format = "text";
   std::string log_level = "info";

@@ -175,6 +175,7 @@ absl::Status Serve(const Flags& flags) {
   ABSL_ASSIGN_OR_RETURN(const std::optional<Gpu> gpu, ChooseGpu(flags.device));
   const Platform platform{.gpu = gpu.has_value(), .state_dir = !flags.state_dir.empty()};
   ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(flags, platform));
+  config.shared_memory = flags.shared_memory;
   if (config.limits.state_pool_bytes == 0) {
     ABSL_ASSIGN_OR_RETURN(config.limits.state_pool_bytes, DefaultPoolBytes(config, gpu));
   }

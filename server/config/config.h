@@ -22,6 +22,7 @@ struct Config {
   std::vector<Model> models;
   Limits limits;
   Platform platform;
+  bool shared_memory = false;  // Clients on this host may pass tensors in memory that they share.
 };
 
 // Told how much of a model's checkpoint has been read.

@@ -7,6 +7,7 @@ add_library(
   append_exchange.cc
   append_reactors.cc
   generate_reactor.cc
+  native_service.cc
   rewind_reactor.cc
   rpc_server.cc
   session_calls.cc

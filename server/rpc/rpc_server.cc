@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <optional>
 #include <thread>
-#include <type_traits>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -17,52 +14,10 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
-#include "rondo/v1/rondo.grpc.pb.h"
-#include "server/rpc/append_reactors.h"
-#include "server/rpc/call.h"
-#include "server/rpc/environment.h"
-#include "server/rpc/generate_reactor.h"
-#include "server/rpc/rewind_reactor.h"
-#include "server/rpc/session_calls.h"
-#include "server/rpc/transfer_reactors.h"
-#include "server/rpc/wire.h"
+#include "server/rpc/native_service.h"
 
 namespace rondo {
 namespace {
-
-using Context = grpc::CallbackServerContext;
-
-using Rondo = v1::RondoService;
-
-template <template <typename> typename... Methods>
-struct ServiceWith {
-  using Type = Rondo::Service;
-};
-
-template <template <typename> typename First, template <typename> typename... Rest>
-struct ServiceWith<First, Rest...> {
-  using Type = First<typename ServiceWith<Rest...>::Type>;
-};
-
-// The two forms of Append take and give bytes: see append_codec.h.
-using ServiceBase =
-    ServiceWith<Rondo::WithRawCallbackMethod_Append, Rondo::WithRawCallbackMethod_AppendStream,
-                Rondo::WithCallbackMethod_Rewind, Rondo::WithCallbackMethod_Generate,
-                Rondo::WithCallbackMethod_GetSession, Rondo::WithCallbackMethod_ListSessions,
-                Rondo::WithCallbackMethod_ForkSession, Rondo::WithCallbackMethod_SaveSession,
-                Rondo::WithCallbackMethod_KeepSession, Rondo::WithCallbackMethod_CloseSession,
-                Rondo::WithCallbackMethod_ExportSession, Rondo::WithCallbackMethod_ImportSession,
-                Rondo::WithCallbackMethod_ListModels>::Type;
-
-// A call of any form that is over before it starts.
-template <typename Reactor>
-class Refused final : public Reactor {
- public:
-  explicit Refused(const grpc::Status& status) { this->Finish(status); }
-
- private:
-  void OnDone() override { delete this; }
-};
 
 // Reflection, once it is linked, adds itself to every server.
 class WithoutPlugins final : public grpc::ServerBuilderOption {
@@ -96,117 +51,22 @@ absl::StatusOr<int> Listen(grpc::ServerBuilder& builder, const std::string& addr
         absl::StrCat("cannot listen for gRPC on ", address,
                      ": the port is in use or not permitted, or the address is not this host's"));
   }
-  server->GetHealthCheckService()->SetServingStatus(Rondo::service_full_name(), true);
+  server->GetHealthCheckService()->SetServingStatus("rondo.v1.RondoService", true);
   return port;
 }
 
 }  // namespace
 
-class RpcServer::Service final : public ServiceBase {
- public:
-  Service(const Config& config, const Capacity& capacity, const Access& access, Engine& engine,
-          Metrics& metrics)
-      : catalog_(DescribeServer(config, capacity, engine.backend().DescribeDevice())),
-        access_(access),
-        environment_{
-            .config = config,
-            .engine = engine,
-            .metrics = metrics,
-            .replies = TaskPool("rondo-reply",
-                                std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U)),
-            .snapshots = TaskPool("rondo-snapshot", 2)} {}
-
-  AppendStreams& streams() { return streams_; }
-
- private:
-  // Every method starts here, so none can run for a caller without an identity.
-  template <typename Start>
-  std::invoke_result_t<Start, Call> Admit(Context& context, Start start) {
-    using Reactor = std::remove_pointer_t<std::invoke_result_t<Start, Call>>;
-    Call call{.environment = environment_, .context = context};
-    const std::optional<Refusal> refusal = access_.Identify(context, call.identity);
-    return refusal ? new Refused<Reactor>(call.Conclude({.refusal = refusal})) : start(call);
-  }
-
-  grpc::ServerUnaryReactor* Append(Context* context, const grpc::ByteBuffer* request,
-                                   grpc::ByteBuffer* response) override {
-    return Admit(*context,
-                 [&](const Call& call) { return StartAppend(call, *request, *response); });
-  }
-
-  AppendStreams::Reactor* AppendStream(Context* context) override {
-    return Admit(*context, [&](const Call& call) { return streams_.Start(call); });
-  }
-
-  grpc::ServerUnaryReactor* Rewind(Context* context, const v1::RewindRequest* request,
-                                   v1::RewindResponse* response) override {
-    return Admit(*context,
-                 [&](const Call& call) { return StartRewind(call, *request, *response); });
-  }
-
-  grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(
-      Context* context, const v1::GenerateRequest* request) override {
-    return Admit(*context, [&](const Call& call) { return StartGenerate(call, *request); });
-  }
-
-  grpc::ServerUnaryReactor* GetSession(Context* context, const v1::GetSessionRequest* request,
-                                       v1::GetSessionResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartGet(call, *request, *response); });
-  }
-
-  grpc::ServerUnaryReactor* ListSessions(Context* context, const v1::ListSessionsRequest* request,
-                                         v1::ListSessionsResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartList(call, *request, *response); });
-  }
-
-  grpc::ServerUnaryReactor* ForkSession(Context* context, const v1::ForkSessionRequest* request,
-                                        v1::ForkSessionResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartFork(call, *request, *response); });
-  }
-
-  grpc::ServerUnaryReactor* SaveSession(Context* context, const v1::SaveSessionRequest* request,
-                                        v1::SaveSessionResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartSave(call, *request, *response); });
-  }
-
-  grpc::ServerUnaryReactor* KeepSession(Context* context, const v1::KeepSessionRequest* request,
-                                        v1::KeepSessionResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartKeep(call, *request, *response); });
-  }
-
-  grpc::ServerUnaryReactor* CloseSession(Context* context, const v1::CloseSessionRequest* request,
-                                         v1::CloseSessionResponse* /*response*/) override {
-    return Admit(*context, [&](const Call& call) { return StartClose(call, *request); });
-  }
-
-  grpc::ServerWriteReactor<v1::ExportSessionResponse>* ExportSession(
-      Context* context, const v1::ExportSessionRequest* request) override {
-    return Admit(*context, [&](const Call& call) { return StartExport(call, *request); });
-  }
-
-  grpc::ServerReadReactor<v1::ImportSessionRequest>* ImportSession(
-      Context* context, v1::ImportSessionResponse* response) override {
-    return Admit(*context, [&](const Call& call) { return StartImport(call, *response); });
-  }
-
-  grpc::ServerUnaryReactor* ListModels(Context* context, const v1::ListModelsRequest* /*request*/,
-                                       v1::ListModelsResponse* response) override {
-    return Admit(*context,
-                 [&](const Call& call) { return StartListModels(call, catalog_, *response); });
-  }
-
-  const v1::ListModelsResponse catalog_;
-  const Access& access_;
-  AppendStreams streams_;
-  Environment environment_;
-};
-
 RpcServer::RpcServer(const Config& config, const Capacity& capacity, const Access& access,
                      Engine& engine, Metrics& metrics)
-    : limits_(config.limits),
-      access_(access),
-      engine_(engine),
-      service_(std::make_unique<Service>(config, capacity, access, engine, metrics)) {
+    : access_(access),
+      environment_{.config = config,
+                   .engine = engine,
+                   .metrics = metrics,
+                   .replies = TaskPool("rondo-reply",
+                                       std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U)),
+                   .snapshots = TaskPool("rondo-snapshot", 2)} {
+  Host(MakeNativeService(environment_, access, capacity));
   grpc::EnableDefaultHealthCheckService(true);
 }
 
@@ -218,8 +78,8 @@ absl::StatusOr<int> RpcServer::Start(const std::string& address) {
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  SetTransportLimits(limits_, builder);
-  builder.RegisterService(service_.get());
+  SetTransportLimits(environment_.config.limits, builder);
+  for (const auto& hosted : services_) builder.RegisterService(&hosted->service());
   return Listen(builder, address, access_.credentials(), server_);
 }
 
@@ -237,15 +97,16 @@ absl::StatusOr<int> RpcServer::StartHealth(const std::string& address) {
 absl::Status RpcServer::Stop() {
   if (health_server_ != nullptr) health_server_->GetHealthCheckService()->Shutdown();
   server_->GetHealthCheckService()->Shutdown();
-  absl::Status status = engine_.Drain();
-  service_->streams().EndAll();
+  for (const auto& hosted : services_) hosted->TurnUnready();
+  absl::Status status = environment_.engine.Drain();
+  for (const auto& hosted : services_) hosted->EndStreams();
   server_->Shutdown(std::chrono::system_clock::now() +
-                    absl::ToChronoMilliseconds(limits_.shutdown_grace));
+                    absl::ToChronoMilliseconds(environment_.config.limits.shutdown_grace));
   server_.reset();
   // With no grace, since a watch of the health would never end by itself.
   if (health_server_ != nullptr) health_server_->Shutdown(std::chrono::system_clock::now());
-  // Waits for late cancellations in the engine's inbox, which refer to the service.
-  engine_.TakeCensus();
+  // Waits for late cancellations in the engine's inbox, which refer to the services.
+  environment_.engine.TakeCensus();
   return status;
 }
 

@@ -2,6 +2,8 @@
 
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -10,6 +12,8 @@
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/access.h"
+#include "server/rpc/environment.h"
+#include "server/rpc/hosted_service.h"
 
 namespace grpc {
 class CallbackGenericService;
@@ -26,6 +30,10 @@ class RpcServer {
             Metrics& metrics);
   ~RpcServer();  // Stops first.
 
+  // Adds a service beside RondoService, before Start. Its calls may use the environment.
+  void Host(std::unique_ptr<HostedService> service) { services_.push_back(std::move(service)); }
+  Environment& environment() { return environment_; }
+
   // Starts serving on HOST:PORT, and returns the port.
   absl::StatusOr<int> Start(const std::string& address);
 
@@ -37,12 +45,10 @@ class RpcServer {
   absl::Status Stop();
 
  private:
-  class Service;
-
-  const Limits& limits_;
   const Access& access_;
-  Engine& engine_;
-  std::unique_ptr<Service> service_;
+  // Before the environment, so that its threads have ended when these go.
+  std::vector<std::unique_ptr<HostedService>> services_;
+  Environment environment_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::CallbackGenericService> no_service_;
   std::unique_ptr<grpc::Server> health_server_;

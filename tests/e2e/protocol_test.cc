@@ -53,6 +53,14 @@ class Protocol : public testing::Test {
     return request;
   }
 
+  static v1::ImportSessionRequest ImportHeader(const std::string& model) {
+    v1::ImportSessionRequest request;
+    request.mutable_header()->set_model(model);
+    request.mutable_header()->set_session("parts");
+    request.mutable_header()->set_request_id("1");
+    return request;
+  }
+
   // Sends a message of one string field, and returns the bytes of the answer.
   absl::StatusOr<std::string> Call(const std::string& method, int field,
                                    const std::string& value) const {
@@ -125,10 +133,7 @@ TEST_F(Protocol, UnknownDataTypesAreRefused) {
 }
 
 TEST_F(Protocol, ImportIsOneHeaderThenData) {
-  v1::ImportSessionRequest header;
-  header.mutable_header()->set_model("diagonal-fp32");
-  header.mutable_header()->set_session("parts");
-  header.mutable_header()->set_request_id("1");
+  const v1::ImportSessionRequest header = ImportHeader("diagonal-fp32");
   const std::string file = RawSession(SharedServer(), "diagonal-fp32").Export().second;
   v1::ImportSessionRequest start;
   v1::ImportSessionRequest rest;
@@ -163,8 +168,7 @@ TEST_F(Protocol, PagesHaveTheSizeAskedForAndTokensAreChecked) {
 
 TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
   TestServer server({.checkpoints = {{"mamba2", SmallCheckpoint()}},
-                     .limits = {{"max_unsent_tokens", 8}, {"shutdown_grace_seconds", 50}}},
-                    Device::kCpu, {{"--health-listen", "127.0.0.1:0"}});
+                     .limits = {{"max_unsent_tokens", 8}, {"shutdown_grace_seconds", 50}}});
   Connect(server.address());
   const v1::GenerateRequest request = Opening(30'000);
   grpc::ClientContext context;
@@ -198,15 +202,30 @@ TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
     received += response.token_ids_size();
   }
 
-  // The unread stream keeps the server in its grace period, in which probes must fail.
   ASSERT_TRUE(Eventually(paused));
   kill(server.pid(), SIGTERM);
-  Connect(server.health_address());
-  EXPECT_TRUE(Eventually([&] { return Call(kCheck, 1, "").value() != kServing; }));
   while (reader->Read(&response)) received += response.token_ids_size();
   const absl::Status status = client::StatusOf(reader->Finish(), context);
   EXPECT_THAT(status, IsRefused(Reason::kShuttingDown));
   EXPECT_EQ(client::PositionOf(status), 1 + received);
+}
+
+TEST_F(Protocol, ProbesFailWhileTheServerStops) {
+  const TestServer server(SmallConfig({{"shutdown_grace_seconds", 50}}), Device::kCpu,
+                          {{"--health-listen", "127.0.0.1:0"}});
+  // An unfinished import holds the server in its grace period.
+  Connect(server.address());
+  grpc::ClientContext context;
+  v1::ImportSessionResponse response;
+  const auto writer = stub_->ImportSession(&context, &response);
+  ASSERT_TRUE(writer->Write(ImportHeader("m")));
+  ASSERT_TRUE(Eventually([&] { return server.Metric("rondo_transfer_used_bytes") > 0; }));
+
+  kill(server.pid(), SIGTERM);
+  Connect(server.health_address());
+  EXPECT_TRUE(Eventually([&] { return Call(kCheck, 1, "").value() != kServing; }));
+  writer->WritesDone();
+  EXPECT_FALSE(writer->Finish().ok());
 }
 
 TEST_F(Protocol, TheHealthPortIsPlaintextAndServesNothingElse) {

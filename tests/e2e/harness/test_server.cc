@@ -39,7 +39,10 @@ std::vector<std::string> ServerArguments(Flags flags) {
   flags.insert(
       {{"--device", "cpu"}, {"--listen", "127.0.0.1:0"}, {"--metrics-listen", "127.0.0.1:0"}});
   std::vector<std::string> arguments;
-  for (const auto& [flag, value] : flags) arguments.insert(arguments.end(), {flag, value});
+  for (const auto& [flag, value] : flags) {
+    arguments.push_back(flag);
+    if (value != kSwitch) arguments.push_back(value);
+  }
   return arguments;
 }
 

@@ -18,6 +18,7 @@ namespace rondo::test {
 
 // Flags with their values. ServerArguments adds those for the CPU and free ports where missing.
 using Flags = std::map<std::string, std::string>;
+inline constexpr char kSwitch[] = "(none)";  // The value of a flag that takes none.
 std::vector<std::string> ServerArguments(Flags flags);
 
 class TestServer {

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "server/config/capacity.h"
+#include "server/rpc/access.h"
+#include "server/rpc/environment.h"
+#include "server/rpc/hosted_service.h"
+
+namespace rondo {
+
+// rondo.v1.RondoService. The environment and the access must outlive it.
+std::unique_ptr<HostedService> MakeNativeService(Environment& environment, const Access& access,
+                                                 const Capacity& capacity);
+
+}  // namespace rondo
