@@ -291,7 +291,7 @@ void Scheduler::Tick(absl::Time now) {
 }
 
 absl::Time Scheduler::NextTick() const {
-  if (parts_->context.stopping) return absl::InfiniteFuture();
+  if (parts_->context.stopping || parts_->context.failure) return absl::InfiniteFuture();
   return std::min(parts_->sessions.NextExpiry(), parts_->archive.NextDueSave());
 }
 

@@ -3,7 +3,7 @@ target_link_libraries(rondo_hash_backend PUBLIC rondo_engine GTest::gmock)
 
 rondo_test(
   scheduler_test
-  SOURCES oracle.cc range_allocator_test.cc scheduler_test.cc simulation_test.cc
+  SOURCES generation_test.cc range_allocator_test.cc scheduler_test.cc tiers_test.cc
   LIBRARIES rondo_hash_backend
   LABELS asan)
 
@@ -12,3 +12,9 @@ rondo_test(
   SOURCES engine_test.cc
   LIBRARIES rondo_hash_backend rondo_backend_cpu rondo_test_support
   LABELS asan tsan)
+
+rondo_test(
+  simulation_test
+  SOURCES ledger.cc oracle.cc oracle_tokens.cc simulation.cc simulation_test.cc
+  LIBRARIES rondo_hash_backend
+  LABELS asan)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <functional>
 #include <future>
 #include <memory>
@@ -15,6 +16,7 @@
 
 #include "gmock/gmock.h"
 #include "server/backend/cpu/cpu_backend.h"
+#include "tests/e2e/harness/temporary_folder.h"
 #include "tests/server/hash_backend.h"
 #include "tests/server/rig.h"
 #include "tests/support/random_operator.h"
@@ -49,6 +51,20 @@ class Client {
 
   std::shared_ptr<BlockingCall> Send(const Words& tokens) {
     return Send(std::ssize(tokens), StageWords(engine_.append_staging(), tokens));
+  }
+
+  // Goes on from where the session stands, if it exists.
+  void CatchUp() {
+    std::promise<Answer> promise;
+    std::future<Answer> future = promise.get_future();
+    engine_.Post([this, promise = std::move(promise)](Scheduler& scheduler, absl::Time) mutable {
+      promise.set_value(scheduler.Describe(key_));
+    });
+    const Answer answer = future.get();
+    EXPECT_FALSE(answer.rolled_back);
+    epoch_ = answer.epoch;
+    position_ = answer.position;
+    commits_ = static_cast<int>(position_);
   }
 
   AppendOutcome Await(const std::shared_ptr<BlockingCall>& call) {
@@ -135,7 +151,7 @@ TEST_F(EngineTest, ADeviceFailureReachesEveryClientAndIsReportedOnce) {
     }
     EXPECT_EQ(reason, Reason::kDeviceFailed);
   });
-  EXPECT_EQ(engine_->Drain().message(), "broken on purpose");
+  EXPECT_EQ(engine_->Drain().message(), "the device failed: broken on purpose");
   EXPECT_EQ(reports, 1);
 }
 
@@ -152,6 +168,7 @@ TEST_F(EngineTest, ASleepingEngineWakesToExpireASession) {
 // The outputs of a mix of prefills and decodes that depends only on `seed`.
 std::string RunSession(Engine& engine, const OperatorSpec& spec, int seed) {
   Client client(engine, absl::StrCat(seed));
+  client.CatchUp();
   std::string outputs;
   for (const int count : {150 + seed, 1, 1, 8, 0, 9, 1, 3, 70, 1}) {
     const Tokens tokens(spec, count, seed * 1000 + static_cast<int>(outputs.size()));
@@ -168,24 +185,35 @@ std::string RunSession(Engine& engine, const OperatorSpec& spec, int seed) {
   return outputs;
 }
 
-Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes) {
-  const Limits limits{.state_pool_bytes = 2 * SlotBytes(op.spec) * kClients,
+// With a folder, the device and the host tier each have room for one session.
+Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes,
+                     const std::optional<std::filesystem::path>& path = std::nullopt) {
+  ModelPlan plan = ModelPlan::Of(op);
+  plan.slice_tokens = slice_tokens;
+  plan.spare_slots = 3;
+  plan.transit_slots = kMinTransitSlots;
+  const int64_t slots = plan.spare_slots + plan.transit_slots + (path ? 1 : kClients);
+  const Limits limits{.state_pool_bytes = slots * plan.slot_bytes,
+                      .host_tier_bytes = path ? plan.parked_bytes : 0,
+                      .save_interval = absl::Milliseconds(1),
                       .staging_bytes = 4 * kMiB,
                       .transfer_bytes = kMiB,
                       .lanes = lanes,
                       .max_batch_bytes = 4 * kMiB};
-  const ModelPlan plan{.slot_bytes = SlotBytes(op.spec),
-                       .input_bytes = InputBytesPerToken(op.spec),
-                       .output_bytes = OutputBytesPerToken(op.spec),
-                       .slice_tokens = slice_tokens,
-                       .spare_slots = 3};
-  auto backend = MakeCpuBackend({.programs = {op},
-                                 .pool_bytes = limits.state_pool_bytes,
-                                 .staging_bytes = limits.staging_bytes + limits.transfer_bytes,
-                                 .lanes = lanes,
-                                 .max_batch_runs = kClients,
-                                 .max_batch_bytes = limits.max_batch_bytes});
-  return {std::move(backend).value(), {.models = {plan}, .limits = limits}};
+  auto backend =
+      MakeCpuBackend({.programs = {op},
+                      .pool_bytes = limits.state_pool_bytes,
+                      .staging_bytes = Engine::StagingBytes({&plan, 1}, limits, path.has_value()),
+                      .lanes = lanes,
+                      .max_batch_runs = kClients,
+                      .max_batch_bytes = limits.max_batch_bytes});
+  std::unique_ptr<Disk> disk;
+  if (path) {
+    Inventory inventory;
+    auto folder = StateFolder::Open(*path, {{"model", "fingerprint", op}}, inventory);
+    disk = std::make_unique<Disk>(std::move(folder).value(), std::vector<Program>{op}, inventory);
+  }
+  return {std::move(backend).value(), {.models = {plan}, .limits = limits}, std::move(disk)};
 }
 
 TEST(CpuEngineTest, SessionsInACrowdGetTheBitsThatTheyGetAloneAndUnsliced) {
@@ -197,6 +225,21 @@ TEST(CpuEngineTest, SessionsInACrowdGetTheBitsThatTheyGetAloneAndUnsliced) {
   Engine quiet = MakeCpuEngine(op, 1024, /*lanes=*/1);
   for (int index = 0; index < kClients; ++index) {
     EXPECT_TRUE(RunSession(quiet, op.spec, index) == in_a_crowd[index]) << "session " << index;
+  }
+}
+
+TEST(CpuEngineTest, SessionsKeepTheirBitsThroughEveryTierAndARestart) {
+  const Operator op = RandomOperator(MakeSpec(Family::kKda, DType::kBf16, 1, 2, 32, 16), 1);
+  const TemporaryFolder folder;
+  Engine resident = MakeCpuEngine(op, kChunkTokens, /*lanes=*/1);
+  for (int run = 0; run < 2; ++run) {
+    Engine tiered = MakeCpuEngine(op, kChunkTokens, /*lanes=*/3, folder.path());
+    RunClients([&](int index) {
+      EXPECT_TRUE(RunSession(tiered, op.spec, index) == RunSession(resident, op.spec, index))
+          << "session " << index << " in run " << run;
+    });
+    EXPECT_TRUE(tiered.Drain().ok());
+    EXPECT_GE(tiered.TakeCensus().tiers[static_cast<int>(Tier::kDisk)].sessions, kClients - 2);
   }
 }
 

@@ -1,14 +1,19 @@
 #include "tests/server/hash_backend.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 #include <iterator>
 #include <utility>
 #include <variant>
 
-#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "server/engine/engine.h"
 
 namespace rondo::test {
 namespace {
+
+constexpr uint64_t kGarbage = 0xdeadbeef;
 
 Words LoadWords(const void* data, size_t count) {
   Words words(count);
@@ -21,9 +26,16 @@ void StoreWords(const Words& words, std::byte* data) {
   std::ranges::copy(std::as_bytes(std::span(words)), data);
 }
 
+std::vector<Slot> SlotsOf(const std::vector<StateTransfer>& states) {
+  std::vector<Slot> slots(states.size());
+  std::ranges::transform(states, slots.begin(), &StateTransfer::slot);
+  return slots;
+}
+
 std::vector<Slot> SlotsOf(const Job& job) {
-  if (const auto* request = std::get_if<ExportJob>(&job)) return {request->states[0].slot};
-  if (const auto* request = std::get_if<ImportJob>(&job)) return {request->states[0].slot};
+  if (const auto* request = std::get_if<ExportJob>(&job)) return SlotsOf(request->states);
+  if (const auto* request = std::get_if<ImportJob>(&job)) return SlotsOf(request->states);
+  if (const auto* request = std::get_if<ForkJob>(&job)) return {request->from, request->to};
   std::vector<Slot> slots;
   for (const TokenRun& run : std::get<BatchJob>(job).runs) {
     slots.push_back(run.write_slot);
@@ -43,20 +55,46 @@ Words AdvanceHash(uint64_t& state, const Words& tokens) {
   return outputs;
 }
 
+std::string ReadoutOf(const Words& outputs, Readout readout) {
+  std::string bytes;
+  for (const uint64_t& output : outputs) {
+    if (readout == Readout::kNone) break;
+    if (readout == Readout::kLastLogits) bytes.clear();
+    bytes.append(reinterpret_cast<const char*>(&output),
+                 readout == Readout::kLogProbabilities ? sizeof(float) : kWordBytes);
+  }
+  return bytes;
+}
+
+SampledToken DrawToken(uint64_t state, float uniform) {
+  return {.id = static_cast<int32_t>(((state >> 32) + std::lround(uniform * 1000)) % kVocabulary),
+          .log_probability = -static_cast<float>(state >> 44)};
+}
+
 ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots) {
   return {.slot_bytes = slot_bytes,
           .input_bytes = kWordBytes,
           .output_bytes = kWordBytes,
+          .state_bytes = kWordBytes,
+          .parked_bytes = slot_bytes / 2,
           .slice_tokens = slice_tokens,
           .spare_slots = spare_slots};
 }
 
-std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens) {
+ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots) {
+  ModelPlan model = HashModel(slot_bytes, slice_tokens, spare_slots);
+  model.logits_bytes = kWordBytes;
+  model.network = true;
+  return model;
+}
+
+std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens, Readout readout) {
   const int64_t bytes = std::ssize(tokens) * kWordBytes;
   const Lease lease = staging.Allocate(2 * bytes);
   if (lease == nullptr) return nullptr;
   StoreWords(tokens, lease.get());
-  return std::make_shared<Payload>(lease, lease.get(), std::span(lease.get() + bytes, bytes));
+  const std::span output(lease.get() + bytes, ReadoutOf(tokens, readout).size());
+  return std::make_shared<Payload>(lease, lease.get(), output);
 }
 
 Words ReadWords(Payload& payload) {
@@ -68,12 +106,20 @@ HashBackend::HashBackend(std::vector<ModelPlan> models, const Limits& limits, in
     : models_(std::move(models)),
       limits_(limits),
       polls_per_job_(polls_per_job),
-      pool_(limits.state_pool_bytes / kWordBytes, 0xdeadbeef),
-      staging_(limits.staging_bytes + limits.transfer_bytes),
+      pool_(limits.state_pool_bytes / kWordBytes, kGarbage),
+      staging_(Engine::StagingBytes(models_, limits, /*has_disk=*/true)),
       lanes_(limits.lanes) {}
+
+void HashBackend::Reset() {
+  std::ranges::fill(pool_, kGarbage);
+  std::ranges::fill(lanes_, std::nullopt);
+  drafts_.clear();
+  broken_ = false;
+}
 
 void HashBackend::Start(int lane, Job job) {
   EXPECT_FALSE(lanes_.at(lane)) << "lane " << lane << " is busy";
+  if (const auto* batch = std::get_if<BatchJob>(&job)) CheckBatch(*batch);
   std::vector<Slot> slots = SlotsOf(job);
   lanes_[lane] = {.job = std::move(job), .slots = std::move(slots)};
 
@@ -93,33 +139,68 @@ std::optional<absl::StatusOr<JobTimes>> HashBackend::Poll(int lane) {
   return JobTimes{.copy = absl::Microseconds(1), .kernel = absl::Microseconds(2)};
 }
 
-void HashBackend::Run(const BatchJob& job) {
-  EXPECT_THAT(std::ssize(job.runs),
-              testing::AllOf(testing::Gt(0), testing::Le(limits_.max_batch_sessions)));
+void HashBackend::CheckBatch(const BatchJob& job) const {
+  ASSERT_FALSE(job.runs.empty());
+  EXPECT_LE(std::ssize(job.runs), limits_.max_batch_sessions);
+  const ModelPlan& model = models_.at(job.model);
+  int64_t tokens = 0;
   int64_t bytes = 0;
   for (const TokenRun& run : job.runs) {
-    bytes += 2 * kWordBytes * run.num_tokens;
+    tokens += run.num_tokens;
+    bytes += kWordBytes * run.num_tokens + model.OutputOf(run.readout).For(run.num_tokens);
+    EXPECT_TRUE(model.network || run.phase == job.runs.front().phase);
+    EXPECT_TRUE(!run.draft || run.phase == Phase::kDecode);
+  }
+  EXPECT_LE(bytes, limits_.max_batch_bytes);
+  if (!model.network) return;
+  EXPECT_LE(tokens, limits_.max_batch_tokens);
+  for (const std::optional<Lane>& lane : lanes_) {
+    const auto* other = lane ? std::get_if<BatchJob>(&lane->job) : nullptr;
+    EXPECT_TRUE(other == nullptr || other->model != job.model) << "two batches of one network";
+  }
+}
+
+void HashBackend::Run(const BatchJob& job) {
+  for (const TokenRun& run : job.runs) {
     const uint64_t before = Load(job.model, run.read_slot, run.rewind);
     uint64_t state = before;
-    Words states = AdvanceHash(state, LoadWords(run.input, run.num_tokens));
-    StoreWords(states, run.output);
+    Words tokens;
+    if (run.sampling) {
+      const SampledToken token = DrawToken(state, run.sampling->uniform);
+      std::memcpy(run.output, &token, sizeof(token));
+      tokens.push_back(token.id);
+    } else {
+      tokens = LoadWords(run.input, run.num_tokens);
+    }
+    Words states = AdvanceHash(state, tokens);
+    std::ranges::copy(ReadoutOf(states, run.readout), reinterpret_cast<char*>(run.output));
     Store(job.model, run.write_slot, state);
     if (run.draft) {
-      EXPECT_EQ(run.phase, Phase::kDecode) << "only decode can draft";
       states.insert(states.begin(), before);
       states.pop_back();
       drafts_[run.write_slot] = std::move(states);
     }
   }
-  EXPECT_LE(bytes, limits_.max_batch_bytes);
 }
 
+// In host memory a state is the hash before each token of its draft, and then the hash after all.
 void HashBackend::Run(const ExportJob& job) {
-  StoreWords({Load(job.model, job.states[0].slot, job.states[0].rewind)}, job.states[0].state);
+  for (const auto& [slot, state, rewind, draft_tokens] : job.states) {
+    Words words;
+    for (int back = draft_tokens; back >= 0; --back) {
+      words.push_back(Load(job.model, slot, rewind + back));
+    }
+    StoreWords(words, state);
+  }
 }
 
 void HashBackend::Run(const ImportJob& job) {
-  Store(job.model, job.states[0].slot, LoadWords(job.states[0].state, 1).front());
+  for (const auto& [slot, state, rewind, draft_tokens] : job.states) {
+    Words words = LoadWords(state, draft_tokens + 1);
+    Store(job.model, slot, words.back());
+    words.pop_back();
+    drafts_[slot] = std::move(words);
+  }
 }
 
 void HashBackend::Run(const ForkJob& job) {

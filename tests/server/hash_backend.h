@@ -27,11 +27,20 @@ inline constexpr int64_t kWordBytes = sizeof(uint64_t);
 // Moves `state` over the tokens, and returns their outputs. A new session's state is 0.
 Words AdvanceHash(uint64_t& state, const Words& tokens);
 
-// A model for this back end.
+// What a readout gives of those outputs: all, nothing, the last, or half of each.
+std::string ReadoutOf(const Words& outputs, Readout readout);
+
+// The token that a step draws, of kVocabulary.
+inline constexpr int kVocabulary = 16;
+SampledToken DrawToken(uint64_t state, float uniform);
+
+// Models for this back end.
 ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots);
+ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots);
 
 // Room for the tokens and their outputs, or null if `staging` is full.
-std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens);
+std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens,
+                                    Readout readout = Readout::kOutput);
 
 Words ReadWords(Payload& payload);
 
@@ -43,6 +52,9 @@ class HashBackend final : public Backend {
 
   // The next job to end fails. On any thread.
   void Break() { broken_ = true; }
+
+  // Forgets its jobs and its states, as a new process would have.
+  void Reset();
 
   std::string DescribeDevice() const override { return "hash"; }
   std::string DescribeKernel(int /*op*/, Phase /*phase*/) const override { return "hash"; }
@@ -58,6 +70,7 @@ class HashBackend final : public Backend {
     int polls = 0;
   };
 
+  void CheckBatch(const BatchJob& job) const;
   void Run(const BatchJob& job);
   void Run(const ExportJob& job);
   void Run(const ImportJob& job);

@@ -3,357 +3,263 @@
 #include <algorithm>
 #include <utility>
 
-#include "gmock/gmock.h"
+#include "gtest/gtest.h"
 
 namespace rondo::test {
-namespace {
 
-bool IsAnswered(const AppendOutcome& outcome) { return outcome.answer.refusal || outcome.payload; }
-
-// The oracle does not model memory or queues, so it lets these pass whenever they come at once.
-bool IsLackOfRoom(std::optional<Reason> reason) {
-  return reason == Reason::kOverloaded || reason == Reason::kPoolFull;
-}
-
-void ExpectResultOf(const Request& request, const AppendOutcome& outcome) {
-  ASSERT_TRUE(request.commit) << request.header.request_id << " never committed";
-  EXPECT_EQ(ReadWords(*outcome.payload), request.commit->output);
-  EXPECT_EQ(outcome.answer.epoch, request.commit->answer.epoch);
-  EXPECT_EQ(outcome.answer.position, request.commit->answer.position);
-  EXPECT_EQ(outcome.answer.rewindable_tokens, request.commit->answer.rewindable_tokens);
-}
-
-}  // namespace
-
-Position Oracle::Life::NextPosition() const {
-  return queue.empty() ? position : queue.back()->end();
-}
-
-int64_t Oracle::Life::NextRewindable() const {
-  int64_t rewindable = std::ssize(undo);
-  for (const Request* request : queue) {
-    rewindable -= request->header.rewind;
-    if (!request->tokens.empty())
-      rewindable = request->header.draft ? std::ssize(request->tokens) : 0;
+void Oracle::Await(Pending pending) {
+  if (pending.judge()) {
+    pending.life->last_active = rig_.now;
+    return;
   }
-  return rewindable;
+  ++pending.life->calls;
+  const auto original =
+      std::ranges::find(pending_.rbegin(), pending_.rend(), pending.work, &Pending::work);
+  const bool is_retry = pending.work != nullptr && original != pending_.rend();
+  pending_.insert(is_retry ? original.base() : pending_.end(), std::move(pending));
 }
 
-std::shared_ptr<Oracle::Life> Oracle::FindLive(const SessionKey& key) const {
-  const auto found = lives_.find(key);
-  if (found == lives_.end() || found->second.empty() || found->second.back()->ended) return nullptr;
-  return found->second.back();
+void Oracle::Await(const std::shared_ptr<Life>& life, const std::shared_ptr<Recorded>& result,
+                   std::function<void(const Answer&)> judge) {
+  Await({.life = life, .judge = [result, judge = std::move(judge)] {
+           if (result->answer) judge(*result->answer);
+           return result->answer.has_value();
+         }});
 }
 
-Reason Oracle::WhyGone(const SessionKey& key) const {
-  const auto found = lives_.find(key);
-  if (found == lives_.end() || found->second.empty()) return Reason::kUnknownSession;
-  return found->second.back()->ended.value();
+std::shared_ptr<Life> Oracle::Begin(const SessionKey& key, const std::string& request_id) {
+  if (quotas_.contains(key.owner)) {
+    EXPECT_LT(ledger_.CountLive(key.owner), quotas_.at(key.owner).max_sessions);
+  }
+  EXPECT_EQ(rig_.disk.Find(key), nullptr) << "an earlier session's file is still there";
+  return ledger_.Begin(key, request_id, rig_.scheduler().Describe(key).epoch);
 }
 
-std::optional<Reason> Oracle::WhyNotOpen(const SessionKey& key,
-                                         const std::string& request_id) const {
+bool Oracle::IsLackOfRoom(std::optional<Reason> reason, const SessionKey& key) {
+  if (reason) ++tally_[std::string(NameOf(*reason))];
+  if (reason == Reason::kQuotaExceeded) {
+    return ledger_.CountLive(key.owner) >= quotas_.at(key.owner).max_sessions;
+  }
+  return reason == Reason::kOverloaded || reason == Reason::kPoolFull ||
+         (reason == Reason::kShuttingDown && stopping_) ||
+         (reason == Reason::kDiskFailed && disk_has_failed_);
+}
+
+std::optional<Reason> Oracle::WhyNotFound(const SessionKey& key) const {
   if (failed_) return Reason::kDeviceFailed;
-  if (const Life* life = Find(key)) {
-    if (life->opening_request == request_id) return std::nullopt;
-    return Reason::kSessionExists;
-  }
-  if (!lives_.contains(key)) return std::nullopt;
-  for (const auto& life : lives_.at(key)) {
-    if (life->opening_request == request_id) return life->ended;
-  }
-  return std::nullopt;
+  return Find(key) != nullptr ? std::nullopt : std::optional(ledger_.WhyGone(key));
 }
 
-std::optional<Reason> Oracle::WhyNotAppend(const Request& request) const {
-  const Append& header = request.header;
-  if (failed_) return Reason::kDeviceFailed;
-  if (header.refusal) return header.refusal->reason;
-  if (header.open) {
-    if (header.rewind > 0 && Find(header.session) == nullptr) return Reason::kBeyondDraft;
-    return WhyNotOpen(header.session, header.request_id);
-  }
-  const Life* life = Find(header.session);
-  if (life == nullptr) return WhyGone(header.session);
-  const bool retry = request.waiters > 0 || request.commit;
-  return retry && life->epochs.contains(header.epoch) ? std::nullopt : WhyNotNext(*life, header);
+std::optional<Reason> Oracle::WhyNotEverIn(const SessionKey& key, Epoch epoch) const {
+  if (const auto why = WhyNotFound(key)) return why;
+  const Life& life = *Find(key);
+  if (epoch == Epoch{} || (life.epochs.contains(epoch) && epoch <= life.epoch)) return std::nullopt;
+  return life.WhyNotIn(epoch);
 }
 
-std::optional<Reason> Oracle::WhyNotNext(const Life& life, const Append& header) {
-  const auto rewinds = [](const Request* queued) { return queued->header.rewind > 0; };
-  if (header.epoch != life.epoch || std::ranges::any_of(life.queue, rewinds)) {
-    return Reason::kWrongEpoch;
-  }
-  if (header.position != life.NextPosition()) return Reason::kWrongPosition;
-  if (header.rewind > life.NextRewindable()) return Reason::kBeyondDraft;
-  return std::nullopt;
-}
-
-std::shared_ptr<Oracle::Life> Oracle::Begin(const SessionKey& key, const std::string& request_id) {
-  auto& lives = lives_[key];
-  const Epoch epoch = rig_.scheduler.Describe(key).epoch;
-  EXPECT_TRUE(used_epochs_.insert(epoch).second) << "an epoch came back";
-  ++tally_[lives.empty() ? "open" : "reopen"];
-  return lives.emplace_back(std::make_shared<Life>(Life{
-      .epoch = epoch, .epochs = {epoch}, .opening_request = request_id, .last_active = rig_.now}));
-}
-
-void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
-                       const std::vector<Request*>& requests) {
-  for (size_t index = 0; index < requests.size(); ++index) {
-    const AppendOutcome& outcome = call->outcomes[index];
-    if (!IsAnswered(outcome)) {
-      Accept(call, index, *requests[index]);
-    } else if (outcome.times || ReasonOf(outcome.answer) == Reason::kDeadlineExceeded) {
-      // It was accepted, and needed no job.
-      ASSERT_THAT(requests[index]->tokens, testing::IsEmpty());
-      ASSERT_NO_FATAL_FAILURE(Accept(call, index, *requests[index]));
-      JudgeAnswer(appends_.back());
-      appends_.pop_back();
-    } else {
-      JudgeAtOnce(*requests[index], outcome);
-    }
-  }
-}
-
-void Oracle::Accept(const std::shared_ptr<RecordedCall>& call, size_t index, Request& request) {
-  ASSERT_EQ(WhyNotAppend(request), std::nullopt) << "accepted " << request.header.request_id;
-  std::shared_ptr<Life> life = FindLive(request.header.session);
-  if (request.commit && request.waiters == 0) {
-    ASSERT_TRUE(request.changes_nothing()) << request.header.request_id << " would run twice";
-    ASSERT_NE(life, nullptr);
-    ASSERT_EQ(WhyNotNext(*life, request.header), std::nullopt);
-  }
-  if (life == nullptr) life = Begin(request.header.session, request.header.request_id);
-  if (request.waiters++ == 0) {
-    ++tally_[life->queue.empty() ? "append" : "pipelined append"];
-    if (request.header.rewind > 0 && !life->queue.empty()) ++tally_["pipelined rewind"];
-    life->queue.push_back(&request);
-  } else {
-    ++tally_[request.header.rewind > 0 ? "attach to a rewind" : "attach"];
-  }
-  // A retry goes beside its original, since one event can commit an append and a rewind behind it.
-  const auto latest =
-      std::ranges::find(appends_.rbegin(), appends_.rend(), &request, &PendingAppend::request);
-  appends_.insert(latest == appends_.rend() ? appends_.end() : latest.base(),
-                  {call, index, &request, life});
-}
-
-void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
-  const std::optional<Reason> reason = ReasonOf(outcome.answer);
-  const std::optional<Reason> expected = WhyNotAppend(request);
-  ++tally_[reason ? std::string(NameOf(*reason)) : "replay"];
-  if (IsLackOfRoom(reason)) {
-    EXPECT_TRUE(expected || request.changes_nothing() || !request.commit)
-        << "a retry of a commit needs no room";
-  } else if (expected) {
-    EXPECT_EQ(reason, expected);
-  } else if (reason) {
-    EXPECT_EQ(reason, Reason::kReplyLost);
-    EXPECT_TRUE(request.commit);
-  } else {
-    EXPECT_TRUE(outcome.replayed);
-    ExpectResultOf(request, outcome);
-  }
-  if (request.commit && !expected && !request.header.open &&
-      request.header.epoch != Find(request.header.session)->epoch) {
-    ++tally_[reason ? "retry from before a rewind, refused"
-                    : "retry from before a rewind, replayed"];
-  }
-  if (reason && !failed_) {
-    const Life* life = Find(request.header.session);
-    EXPECT_EQ(outcome.answer.position, life ? life->position : Position{});
-    EXPECT_EQ(outcome.answer.epoch, life ? life->epoch : Epoch{});
-  }
-}
-
-void Oracle::JudgeAnswer(const PendingAppend& pending) {
-  const AppendOutcome& outcome = pending.call->outcomes[pending.index];
-  --pending.request->waiters;
-  pending.life->last_active = rig_.now;
-  if (outcome.answer.refusal) {
-    JudgeFailure(pending, outcome.answer.refusal->reason);
-  } else {
-    JudgeCommit(pending, outcome);
-  }
-}
-
-void Oracle::Apply(Life& life, Request& request, Epoch next_epoch) {
-  const Append& header = request.header;
-  const bool decode = PhaseOf(std::ssize(request.tokens)) == Phase::kDecode;
-  const std::string kind = request.tokens.empty() ? "no tokens" : decode ? "decode" : "prefill";
-  ++tally_[header.draft ? "draft" : kind];
-  if (life.rewound) ++tally_[absl::StrCat(header.rewind > 0 ? "rewind" : kind, " after a rewind")];
-
-  EXPECT_EQ(life.position, header.position);
-  if (header.rewind > 0) {
-    ++tally_[absl::StrCat("rewind with ", kind)];
-    ASSERT_LE(header.rewind, std::ssize(life.undo));
-    life.state = life.undo[life.undo.size() - header.rewind];
-    life.undo.resize(life.undo.size() - header.rewind);
-    life.rewound = true;
-    EXPECT_TRUE(used_epochs_.insert(next_epoch).second) << "a rewind needs a new epoch";
-    life.epochs.insert(life.epoch = next_epoch);
-  }
-
-  if (!request.tokens.empty()) {
-    life.undo.clear();
-    life.rewound = false;
-  }
-  Words output;
-  for (const uint64_t token : request.tokens) {
-    if (header.draft) life.undo.push_back(life.state);
-    output.push_back(AdvanceHash(life.state, {token}).front());
-  }
-  life.position = request.end();
-  request.commit = {.output = std::move(output),
-                    .answer = {.epoch = life.epoch,
-                               .position = life.position,
-                               .rewindable_tokens = std::ssize(life.undo)}};
-}
-
-void Oracle::JudgeCommit(const PendingAppend& pending, const AppendOutcome& outcome) {
-  Request& request = *pending.request;
-  Life& life = *pending.life;
-  EXPECT_FALSE(failed_);
-  const bool first_to_hear = std::ranges::count(life.queue, &request) > 0;
-  EXPECT_EQ(outcome.times.has_value(), first_to_hear);
-  if (first_to_hear) {
-    ASSERT_EQ(life.queue.front(), &request) << "committed out of order";
-    life.queue.pop_front();
-    Apply(life, request, outcome.answer.epoch);
-    if (life.ended) ++tally_["commit despite close"];
-    if (pending.call->GoneAt(rig_.now)) ++tally_["commit despite cancel"];
-  }
-  ExpectResultOf(request, outcome);
-}
-
-void Oracle::JudgeFailure(const PendingAppend& pending, Reason reason) {
-  Request& request = *pending.request;
-  Life& life = *pending.life;
+void Oracle::JudgeDrop(Life& life, Reason reason, bool caller_is_gone) {
   ++tally_[absl::StrCat("queued, then ", NameOf(reason))];
   if (reason == Reason::kCancelled || reason == Reason::kDeadlineExceeded) {
-    EXPECT_TRUE(pending.call->GoneAt(rig_.now)) << "failed a caller that was still waiting";
+    EXPECT_TRUE(caller_is_gone) << "failed a caller that was still waiting";
   } else if (reason == Reason::kEarlierAppendFailed) {
-    EXPECT_THAT(lost_an_append_, testing::Contains(&life));
-  } else {
-    EXPECT_EQ(reason, failed_ ? Reason::kDeviceFailed : life.ended);
+    EXPECT_TRUE(lost_work_.contains(&life));
+  } else if (reason == Reason::kDiskFailed) {
+    EXPECT_TRUE(disk_just_failed_);
+  } else if (reason != Reason::kDeviceFailed || !failed_) {
+    EXPECT_EQ(reason, life.ended);
   }
-  if (request.waiters > 0) {
-    ++tally_["a caller leaves, another stays"];
+  lost_work_.insert(&life);
+}
+
+void Oracle::Exported(const SessionKey& key, const std::shared_ptr<Recorded>& result) {
+  if (result->answer) {
+    const std::optional<Reason> reason = ReasonOf(*result->answer);
+    EXPECT_TRUE(reason && (IsLackOfRoom(reason, key) || reason == WhyNotFound(key)));
     return;
   }
-  std::erase(life.queue, &request);
-  if (request.header.rewind > 0) ++tally_["failed rewind"];
-  if (request.header.open && !life.ended && !failed_) {
-    life.ended = Reason::kUnknownSession;
-    lives_[request.header.session].pop_back();
-    ++tally_["failed open"];
-  }
+  ASSERT_EQ(WhyNotFound(key), std::nullopt);
+  const std::shared_ptr<Life> life = ledger_.FindLive(key);
+  Await(life, result, [this, life, result](const Answer& answer) {
+    if (answer.refusal) return JudgeDrop(*life, answer.refusal->reason);
+    ++tally_[life->rewound ? "export after a rewind" : "export"];
+    EXPECT_EQ(answer.position, life->position);
+    EXPECT_EQ(result->state, life->state);
+  });
 }
 
-void Oracle::Exported(const SessionKey& key, std::shared_ptr<RecordedExport> result) {
-  const std::shared_ptr<Life> life = FindLive(key);
-  if (!result->answer) {
-    ASSERT_NE(life, nullptr);
-    ++life->exports;
-    exports_.push_back({std::move(result), life});
-  } else if (!failed_) {
-    EXPECT_EQ(ReasonOf(*result->answer), life ? Reason::kOverloaded : WhyGone(key));
+bool Oracle::JudgeRepeat(const SessionKey& key, const std::string& request_id,
+                         const std::shared_ptr<Recorded>& result) {
+  const std::optional<Reason> reason = result->answer ? ReasonOf(*result->answer) : std::nullopt;
+  if (IsLackOfRoom(reason, key)) return true;
+  if (const auto why = failed_ ? Reason::kDeviceFailed : ledger_.WhyNotOpen(key, request_id)) {
+    EXPECT_EQ(reason, why);
+    return true;
   }
+  const std::shared_ptr<Life> life = ledger_.FindLive(key);
+  if (life == nullptr) return false;
+  ++tally_[result->answer ? "repeated arrival" : "attach to an arrival"];
+  Await(life, result, [life](const Answer& answer) {
+    EXPECT_EQ(answer.refusal.has_value(), life->history.empty()) << "the original heard otherwise";
+  });
+  return true;
 }
 
-void Oracle::JudgeExport(const PendingExport& pending) {
-  Life& life = *pending.life;
-  --life.exports;
-  life.last_active = rig_.now;
-  if (pending.result->answer->refusal) {
-    EXPECT_TRUE(failed_ || life.ended);
-    return;
-  }
-  ++tally_[life.rewound ? "export after a rewind" : "export"];
-  EXPECT_EQ(pending.result->answer->position, life.position);
-  EXPECT_EQ(pending.result->state, life.state);
-}
-
-void Oracle::Imported(const Import& request, uint64_t state, const Answer& answer) {
-  if (IsLackOfRoom(ReasonOf(answer))) return;
-  ASSERT_EQ(ReasonOf(answer), WhyNotOpen(request.session, request.request_id));
-  if (answer.refusal) {
-    ++tally_[absl::StrCat("import: ", NameOf(answer.refusal->reason))];
-  } else if (Find(request.session) != nullptr) {
-    ++tally_["repeated import"];
-  } else {
-    const std::shared_ptr<Life> life = Begin(request.session, request.request_id);
-    life->position = request.position;
-    life->state = state;
+void Oracle::Imported(const Import& request, uint64_t state,
+                      const std::shared_ptr<Recorded>& result) {
+  if (JudgeRepeat(request.session, request.request_id, result)) return;
+  ASSERT_FALSE(result->answer);
+  const std::shared_ptr<Life> life = Begin(request.session, request.request_id);
+  life->position = request.position;
+  life->state = state;
+  Await(life, result, [this, life](const Answer& answer) {
+    if (answer.refusal) {
+      JudgeDrop(*life, answer.refusal->reason);
+      return ledger_.Unopen(*life);
+    }
     ++tally_["import"];
-  }
+    life->history.push_back(*life);
+    EXPECT_EQ(answer.position, life->position);
+  });
 }
 
-void Oracle::Closed(const SessionKey& key, Epoch epoch, const Answer& answer) {
-  const std::shared_ptr<Life> life = FindLive(key);
-  std::optional<Reason> expected;
-  if (failed_) {
-    expected = Reason::kDeviceFailed;
-  } else if (life == nullptr) {
-    if (WhyGone(key) != Reason::kSessionClosed) expected = WhyGone(key);
-  } else if (epoch != Epoch{} && !life->epochs.contains(epoch)) {
-    expected = Reason::kWrongEpoch;
-  } else {
-    life->ended = Reason::kSessionClosed;
-    ++tally_["close"];
+void Oracle::Forked(const Fork& request, const std::shared_ptr<Recorded>& result) {
+  SessionKey key = request.parent;
+  key.id = request.child_id;
+  if (JudgeRepeat(key, request.request_id, result)) return;
+  const std::shared_ptr<Life> parent = ledger_.FindLive(request.parent);
+  const std::optional<Reason> why = parent == nullptr
+                                        ? ledger_.WhyGone(request.parent)
+                                        : parent->WhyNotNext(request.epoch, request.position);
+  ASSERT_EQ(result->answer ? ReasonOf(*result->answer) : std::nullopt, why);
+  if (why) return;
+
+  if (!parent->queue.empty()) ++tally_["fork behind appends"];
+  if (rig_.scheduler().Describe(request.parent).tier != Tier::kDevice) ++tally_["cold fork"];
+  const std::shared_ptr<Life> child = Begin(key, request.request_id);
+  child->position = request.position;
+  Await(child, result, [this, parent, child](const Answer& answer) {
+    parent->last_active = rig_.now;
+    if (answer.refusal) {
+      JudgeDrop(child->ended ? *child : *parent, answer.refusal->reason);
+      ++tally_["failed fork"];
+      lost_work_.insert(child.get());
+      return ledger_.Unopen(*child);
+    }
+    ++tally_[parent->rewound ? "fork after a rewind" : "fork"];
+    EXPECT_EQ(parent->position, child->position);
+    EXPECT_EQ(answer.position, child->position);
+    EXPECT_EQ(answer.epoch, child->epoch);
+    child->state = parent->state;
+    child->history.push_back(*child);
+  });
+}
+
+void Oracle::Saved(const SessionKey& key, Epoch epoch, const std::shared_ptr<Recorded>& result) {
+  const std::optional<Reason> reason = result->answer ? ReasonOf(*result->answer) : std::nullopt;
+  if (IsLackOfRoom(reason, key)) return;
+  std::optional<Reason> why = WhyNotFound(key);
+  if (!why && epoch != Epoch{}) why = Find(key)->WhyNotIn(epoch);
+  ASSERT_EQ(reason, why);
+  if (why) return;
+  const std::shared_ptr<Life> life = ledger_.FindLive(key);
+  Await(life, result, [this, life](const Answer& answer) {
+    if (answer.refusal) return JudgeDrop(*life, answer.refusal->reason);
+    ++tally_["save"];
+    EXPECT_EQ(answer.saved_position, life->position);
+    life->history = {*life};
+    life->must_survive = true;
+  });
+}
+
+void Oracle::Closed(const SessionKey& key, Epoch epoch, const std::shared_ptr<Recorded>& result) {
+  std::optional<Reason> why = WhyNotEverIn(key, epoch);
+  if (why == Reason::kSessionClosed || why == Reason::kSessionLost) why.reset();
+  if (why) {
+    EXPECT_EQ(ReasonOf(result->answer.value()), why);
+    return;
   }
-  EXPECT_EQ(ReasonOf(answer), expected);
+  const std::shared_ptr<Life> life = ledger_.FindLatest(key);
+  ++tally_[life->ended == Reason::kSessionLost ? "close of a lost session" : "close"];
+  life->ended = Reason::kSessionClosed;
+  Await(life, result, [this, life, key](const Answer& answer) {
+    if (answer.refusal) {
+      ++tally_["failed close"];
+      EXPECT_TRUE(IsLackOfRoom(answer.refusal->reason, key));
+    } else {
+      life->close_acknowledged = true;
+      EXPECT_EQ(rig_.disk.Find(key), nullptr);
+    }
+  });
+}
+
+void Oracle::Kept(const Keep& request, const Answer& answer) {
+  if (IsLackOfRoom(ReasonOf(answer), request.session)) return;
+  ASSERT_EQ(ReasonOf(answer), WhyNotEverIn(request.session, request.epoch));
+  if (!answer.refusal) ledger_.FindLive(request.session)->kept = request.keep;
+}
+
+void Oracle::Restarted(bool after_clean_stop) {
+  pending_.clear();
+  failed_ = stopping_ = false;
+  for (Life* life : ledger_.Restart(rig_.disk, after_clean_stop)) {
+    ledger_.EnterEpoch(*life, rig_.scheduler().Describe(life->key).epoch);
+  }
+  for (const SessionKey& key : ledger_.keys()) {
+    if (const std::shared_ptr<Life> life = ledger_.FindLive(key)) life->last_active = rig_.now;
+  }
 }
 
 void Oracle::JudgeSession(const SessionKey& key) {
-  const Answer answer = rig_.scheduler.Describe(key);
-  const std::shared_ptr<Life> life = FindLive(key);
-  if (life != nullptr && ReasonOf(answer) == Reason::kSessionExpired) {
-    EXPECT_TRUE(life->queue.empty() && life->exports == 0) << "a busy session expired";
-    EXPECT_GE(rig_.now - life->last_active, rig_.limits.idle_timeout);
-    life->ended = Reason::kSessionExpired;
-    ++tally_["expiry"];
-  } else if (life == nullptr) {
-    EXPECT_EQ(ReasonOf(answer), WhyGone(key));
-  } else {
-    EXPECT_EQ(ReasonOf(answer), std::nullopt);
-    EXPECT_EQ(answer.epoch, life->epoch);
-    EXPECT_EQ(answer.position, life->position);
-    EXPECT_EQ(answer.rewindable_tokens, std::ssize(life->undo));
-    int64_t queued_tokens = 0;
-    for (const Request* request : life->queue) queued_tokens += std::ssize(request->tokens);
-    EXPECT_EQ(answer.queued_tokens, queued_tokens);
-  }
+  const Answer answer = rig_.scheduler().Describe(key);
+  const std::shared_ptr<Life> life = ledger_.FindLive(key);
+  ASSERT_EQ(ReasonOf(answer), WhyNotFound(key));
+  if (life == nullptr) return;
+  EXPECT_EQ(answer.epoch, life->epoch);
+  EXPECT_EQ(answer.position, life->position);
+  EXPECT_EQ(answer.rewindable_tokens, std::ssize(life->undo));
+  EXPECT_EQ(answer.kept, life->kept);
+  EXPECT_EQ(answer.generating, life->generating != nullptr);
+  EXPECT_EQ(answer.rolled_back, life->rolled_back);
+  int64_t queued_tokens = 0;
+  for (const Request* request : life->queue) queued_tokens += std::ssize(request->tokens);
+  EXPECT_EQ(answer.queued_tokens, queued_tokens);
+  if (answer.tier != Tier::kDevice && !life->undo.empty()) ++tally_["a draft off the device"];
+
+  const Generation latest = rig_.scheduler().LatestGeneration(key).value_or(Generation{});
+  EXPECT_EQ(latest.request_id, life->generation);
+  EXPECT_EQ(latest.tokens.size(), life->drawn);
 }
 
 void Oracle::Check() {
-  lost_an_append_.clear();
-  for (const PendingAppend& pending : appends_) {
-    const std::optional<Reason> reason = ReasonOf(pending.call->outcomes[pending.index].answer);
-    if (reason == Reason::kCancelled || reason == Reason::kDeadlineExceeded) {
-      lost_an_append_.push_back(pending.life.get());
+  // These two end a session without anyone asking.
+  for (const SessionKey& key : ledger_.keys()) {
+    const std::shared_ptr<Life> life = ledger_.FindLive(key);
+    if (life == nullptr) continue;
+    const std::optional<Reason> reason = ReasonOf(rig_.scheduler().Describe(key));
+    const bool has_state = !life->history.empty();  // Or the reason is an earlier session's.
+    if (reason == Reason::kSessionExpired && has_state) {
+      const int paused = life->generating != nullptr ? life->generating->waiters : 0;
+      EXPECT_TRUE(!life->kept && life->queue.empty() && life->calls == paused) << "not idle";
+      EXPECT_GE(rig_.now - life->last_active, rig_.limits.idle_timeout);
+      life->ended = reason;
+      ++tally_["expiry"];
+    } else if (reason == Reason::kSessionLost) {
+      EXPECT_TRUE(rig_.disk.Find(key)->damaged);
+      life->ended = reason;
+      ++tally_["lost"];
     }
   }
-  const auto judge_exports = [this](bool refused) {
-    std::erase_if(exports_, [&](const PendingExport& pending) {
-      const std::optional<Answer>& answer = pending.result->answer;
-      const bool due = answer && answer->refusal.has_value() == refused;
-      if (due) JudgeExport(pending);
-      return due;
-    });
-  };
-  // Causes first. In one event an export's end can commit a rewind, or a failed open end an export.
-  judge_exports(/*refused=*/false);
-  std::erase_if(appends_, [this](const PendingAppend& pending) {
-    const bool answered = IsAnswered(pending.call->outcomes[pending.index]);
-    if (answered) JudgeAnswer(pending);
-    return answered;
+
+  pending_.remove_if([this](const Pending& pending) {
+    if (!pending.judge()) return false;
+    --pending.life->calls;
+    if (pending.life->generating == nullptr) pending.life->last_active = rig_.now;
+    return true;
   });
-  judge_exports(/*refused=*/true);
+  lost_work_.clear();
+  disk_just_failed_ = false;
   if (failed_) return;
-  for (const auto& [key, lives] : lives_) JudgeSession(key);
+  for (const SessionKey& key : ledger_.keys()) JudgeSession(key);
 }
 
 }  // namespace rondo::test

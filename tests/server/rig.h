@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <ostream>
@@ -11,6 +13,7 @@
 #include "gtest/gtest.h"
 #include "server/core/scheduler.h"
 #include "server/engine/staging.h"
+#include "tests/server/fake_disk.h"
 #include "tests/server/hash_backend.h"
 
 namespace rondo {
@@ -37,25 +40,70 @@ struct RecordedCall final : AppendCall {
   bool cancelled = false;
 };
 
-struct RecordedExport {
+struct RecordedGeneration final : GenerateCall {
+  void OnPromptCommitted(const AppendTimes& /*times*/) override { told_of_prompt = true; }
+
+  void OnTokens(const GeneratedTokens& report) override {
+    EXPECT_FALSE(answer) << "tokens after the end";
+    tokens.insert(tokens.end(), report.tokens.begin(), report.tokens.end());
+    position = report.position;
+    if (report.latency) latencies.push_back(*report.latency);
+  }
+
+  void OnEnded(Answer last, FinishReason reason) override {
+    EXPECT_FALSE(std::exchange(answer, std::move(last))) << "ended twice";
+    finish = reason;
+  }
+
+  bool GoneAt(absl::Time now) const { return cancelled || now >= deadline; }
+
+  bool told_of_prompt = false;
+  std::vector<SampledToken> tokens;
+  Position position{};
+  std::vector<absl::Duration> latencies;
   std::optional<Answer> answer;
-  uint64_t state = 0;
+  FinishReason finish = FinishReason::kUnfinished;
+  int64_t acknowledged = 0;
+  bool cancelled = false;
 };
 
-// A scheduler and a HashBackend, with the test in the engine's place: it owns the clock, and says
-// when each job starts and ends.
-struct Rig {
-  Rig(const std::vector<ModelPlan>& models, const Limits& rig_limits)
-      : limits(rig_limits),
-        backend(models, limits, /*polls_per_job=*/1),
+// Of any other request.
+struct Recorded {
+  std::optional<Answer> answer;
+  uint64_t state = 0;  // Of an export.
+};
+
+// A scheduler, a HashBackend and perhaps a FakeDisk, with the test in the engine's place: it owns
+// the clock, and says when each job starts and ends.
+class Rig {
+ public:
+  Rig(Scheduler::Options options, bool has_disk)
+      : limits(options.limits),
+        backend(options.models, limits, /*polls_per_job=*/1),
         staging(backend.staging().first(limits.staging_bytes)),
-        transfers(backend.staging().last(limits.transfer_bytes)),
-        scheduler(models, limits, Epoch{1}) {}
+        transfers(backend.staging().subspan(limits.staging_bytes, limits.transfer_bytes)),
+        options_(std::move(options)),
+        has_disk_(has_disk) {
+    options_.memory = backend.staging().subspan(limits.staging_bytes + limits.transfer_bytes);
+    Restart(/*after_clean_stop=*/true, options_.first_epoch);
+  }
+
+  Scheduler& scheduler() { return *scheduler_; }
+
+  // Only the disk's files remain.
+  void Restart(bool after_clean_stop, Epoch first_epoch) {
+    scheduler_.reset();
+    backend.Reset();
+    std::ranges::fill(options_.memory, std::byte{0xee});
+    options_.first_epoch = first_epoch;
+    if (has_disk_) options_.folder = disk.Reopen(after_clean_stop);
+    scheduler_.emplace(options_, now);
+  }
 
   // Gives the append its payload, or the refusal that a reactor would.
   Append Stage(Append append, const Words& tokens) {
     append.tokens = std::ssize(tokens);
-    if (!append.refusal) append.payload = StageWords(staging, tokens);
+    if (!append.refusal) append.payload = StageWords(staging, tokens, append.readout);
     if (!append.refusal && !append.payload) append.refusal = Refuse(Reason::kOverloaded, "staging");
     return append;
   }
@@ -65,46 +113,87 @@ struct Rig {
     auto call = std::make_shared<RecordedCall>();
     call->appends = std::move(appends);
     call->deadline = now + timeout;
-    scheduler.Submit(call, now);
+    scheduler_->Submit(call, now);
     return call;
   }
 
-  void Cancel(RecordedCall& call) {
-    call.cancelled = true;
-    scheduler.Cancel(call, now);
+  std::shared_ptr<RecordedGeneration> Generate(Append staged_prompt, GenerateSettings settings,
+                                               int64_t skip_tokens = 0,
+                                               absl::Duration timeout = absl::InfiniteDuration()) {
+    auto call = std::make_shared<RecordedGeneration>();
+    call->prompt = std::move(staged_prompt);
+    call->settings = std::move(settings);
+    call->skip_tokens = skip_tokens;
+    call->deadline = now + timeout;
+    scheduler_->Submit(call, now);
+    return call;
   }
 
-  std::shared_ptr<RecordedExport> SubmitExport(const SessionKey& key) {
-    auto result = std::make_shared<RecordedExport>();
+  void Acknowledge(RecordedGeneration& call) {
+    const int64_t tokens = std::ssize(call.tokens);
+    scheduler_->Acknowledge(call, tokens - std::exchange(call.acknowledged, tokens), now);
+  }
+
+  void Cancel(auto& call) {
+    call.cancelled = true;
+    scheduler_->Cancel(call, now);
+  }
+
+  // For a request that has an `on_answered`.
+  std::shared_ptr<Recorded> Ask(auto request) {
+    auto result = std::make_shared<Recorded>();
+    request.on_answered = [result](Answer answer) { result->answer = std::move(answer); };
+    scheduler_->Submit(std::move(request), now);
+    return result;
+  }
+
+  std::shared_ptr<Recorded> SubmitExport(const SessionKey& key) {
+    auto result = std::make_shared<Recorded>();
     const Lease state = transfers.Allocate(kWordBytes);
     const auto record = [result, state](Answer answer) {
       std::memcpy(&result->state, state.get(), kWordBytes);
       result->answer = std::move(answer);
     };
-    scheduler.Submit(Export{.session = key, .state = state, .on_answered = record}, now);
+    scheduler_->Submit(Export{.session = key, .state = state, .on_answered = record}, now);
     return result;
   }
 
-  Answer SubmitImport(Import request, uint64_t state) {
+  std::shared_ptr<Recorded> SubmitImport(Import request, uint64_t state) {
     request.state = transfers.Allocate(kWordBytes);
     std::memcpy(request.state.get(), &state, kWordBytes);
-    return scheduler.Submit(std::move(request), now);
+    return Ask(std::move(request));
   }
 
   std::optional<Job> Start(int lane) {
-    std::optional<Job> job = scheduler.Start(lane, now);
+    std::optional<Job> job = scheduler_->Start(lane, now);
     if (job) backend.Start(lane, *job);
     return job;
   }
 
-  void Finish(int lane) { scheduler.Finish(lane, *backend.Poll(lane), now); }
+  void Finish(int lane) { scheduler_->Finish(lane, *backend.Poll(lane), now); }
+
+  // How many disk jobs are in flight.
+  size_t StartDiskJobs() {
+    for (DiskJob& job : scheduler_->TakeDiskJobs()) disk.Start(std::move(job));
+    return disk.jobs.size();
+  }
+
+  void FinishDiskJob(size_t index, FakeDisk::Fate fate) {
+    const auto [key, status] = disk.Finish(index, fate);
+    scheduler_->FinishDiskJob(key, status, now);
+  }
 
   const Limits limits;
   absl::Time now;
   HashBackend backend;
+  FakeDisk disk;
   Staging staging;
   Staging transfers;
-  Scheduler scheduler;
+
+ private:
+  Scheduler::Options options_;
+  const bool has_disk_;
+  std::optional<Scheduler> scheduler_;
 };
 
 }  // namespace test

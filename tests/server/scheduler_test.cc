@@ -1,121 +1,18 @@
 // The rules that the simulation cannot judge: limits, timing, and which work goes first.
 
 #include <limits>
-#include <numeric>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "gmock/gmock.h"
-#include "tests/server/rig.h"
+#include "server/core/batcher.h"
+#include "tests/server/scheduler_fixture.h"
 
 namespace rondo::test {
 namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-constexpr int64_t kSlotBytes = 256;
-constexpr int kSlice = 64;
-
-constexpr int kUnsliced = 4 * kSlice;  // Of model 1.
-
-Words Tokens(int count) {
-  Words tokens(count);
-  std::iota(tokens.begin(), tokens.end(), 1);
-  return tokens;
-}
-
-class SchedulerTest : public testing::Test {
- protected:
-  using Call = std::shared_ptr<RecordedCall>;
-
-  // Made on first use, so that a test can set the limits first.
-  Rig& rig() {
-    if (!rig_) {
-      std::vector models(2, HashModel(kSlotBytes, kSlice, spares_));
-      models[1].shortest_unsliced = kUnsliced;
-      rig_.emplace(models, limits_);
-    }
-    return *rig_;
-  }
-
-  // What a correct client would send next.
-  Append Next(const std::string& id, int model = 0) {
-    const SessionKey key{.model = model, .id = id};
-    const Answer session = rig().scheduler.Describe(key);
-    return {.session = key,
-            .open = session.refusal.has_value(),
-            .epoch = session.epoch,
-            .position = session.position + session.queued_tokens,
-            .request_id = absl::StrCat(++requests_)};
-  }
-
-  Call Send(const Append& append, int tokens) {
-    return rig().Submit({rig().Stage(append, Tokens(tokens))});
-  }
-  Call Send(const std::string& id, int tokens, int model = 0) {
-    return Send(Next(id, model), tokens);
-  }
-
-  Call SendDraft(const std::string& id, int tokens) {
-    Append append = Next(id);
-    append.draft = true;
-    return Send(append, tokens);
-  }
-
-  Append Rewinding(const std::string& id, int64_t rewind) {
-    Append append = Next(id);
-    append.rewind = rewind;
-    return append;
-  }
-
-  Answer Describe(const std::string& id) { return rig().scheduler.Describe({0, id}); }
-  Answer Close(const std::string& id) { return rig().scheduler.Close({0, id}, {}, rig().now); }
-
-  // For example "decode 0: 1 8", for model 0 and two runs.
-  std::string Start(int lane) {
-    const std::optional<Job> job = rig().Start(lane);
-    if (!job) return "nothing";
-    const auto* batch = std::get_if<BatchJob>(&*job);
-    if (batch == nullptr) return "transfer";
-    std::string text = absl::StrCat(batch->runs[0].phase == Phase::kDecode ? "decode " : "prefill ",
-                                    batch->model, ":");
-    for (const TokenRun& run : batch->runs) absl::StrAppend(&text, " ", run.num_tokens);
-    return text;
-  }
-
-  std::string RunOne() {
-    std::string job = Start(0);
-    if (job != "nothing") rig().Finish(0);
-    return job;
-  }
-
-  std::vector<std::string> RunAll() {
-    std::vector<std::string> jobs;
-    for (std::string job = RunOne(); job != "nothing"; job = RunOne()) jobs.push_back(job);
-    return jobs;
-  }
-
-  static std::optional<Reason> Result(const Call& call) {
-    EXPECT_TRUE(call->answered);
-    return ReasonOf(call->outcomes[0].answer);
-  }
-
-  static std::string Message(const Call& call) {
-    return call->outcomes[0].answer.refusal.value().message;
-  }
-
-  Limits limits_{.state_pool_bytes = 64 * kSlotBytes,
-                 .idle_timeout = absl::Seconds(10),
-                 .staging_bytes = 1 << 16,
-                 .transfer_bytes = 1024};
-  int spares_ = 4;
-
- private:
-  std::optional<Rig> rig_;
-  int requests_ = 0;
-};
 
 TEST_F(SchedulerTest, BatchesWhoeverIsWaitingWithOneRunForEachSession) {
   Send("a", 1);
@@ -229,7 +126,7 @@ TEST_F(SchedulerTest, RefusalsNameTheirLimit) {
 TEST_F(SchedulerTest, RetriesAttachToAFullQueueButNotWithoutEnd) {
   limits_.max_queued_appends = 1;
   const Append append = Next("a");
-  std::vector<Call> calls(Scheduler::kMaxWaiters);
+  std::vector<Call> calls(kMaxWaiters);
   for (Call& call : calls) call = Send(append, 1);
   EXPECT_EQ(Result(Send(append, 1)), Reason::kOverloaded);
   EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1"));
@@ -249,7 +146,7 @@ TEST_F(SchedulerTest, ACommitTooOldToRememberStillNeverRunsAgain) {
   Send("a", 1);
   const Append append = Next("a");
   Send(append, 1);
-  for (size_t step = 0; step < RecentCommits::kCapacity; ++step) {
+  for (size_t step = 0; step < kRecentCommits; ++step) {
     RunAll();
     ASSERT_EQ(Result(Send(append, 1)), Reason::kReplyLost);
     Send("a", 1);
@@ -264,8 +161,8 @@ TEST_F(SchedulerTest, RemembersOnlyTheLatestEndings) {
     Send(id, 1);
     Close(id);
   }
-  EXPECT_EQ(ReasonOf(rig().scheduler.Describe({0, "a"})), Reason::kSessionClosed);
-  EXPECT_EQ(ReasonOf(rig().scheduler.Describe({0, "b"})), Reason::kUnknownSession);
+  EXPECT_EQ(ReasonOf(rig().scheduler().Describe({0, "a"})), Reason::kSessionClosed);
+  EXPECT_EQ(ReasonOf(rig().scheduler().Describe({0, "b"})), Reason::kUnknownSession);
 }
 
 TEST_F(SchedulerTest, CancellingStopsAPrefillAtTheEndOfItsSlice) {
@@ -275,7 +172,7 @@ TEST_F(SchedulerTest, CancellingStopsAPrefillAtTheEndOfItsSlice) {
   EXPECT_FALSE(call->answered) << "the back end still has its buffers";
   rig().Finish(0);
   EXPECT_EQ(Result(call), Reason::kCancelled);
-  EXPECT_TRUE(rig().scheduler.idle());
+  EXPECT_TRUE(rig().scheduler().idle());
 }
 
 TEST_F(SchedulerTest, WorkPastItsDeadlineNeverStarts) {
@@ -287,17 +184,17 @@ TEST_F(SchedulerTest, WorkPastItsDeadlineNeverStarts) {
 
 TEST_F(SchedulerTest, IdleTimeCountsFromTheEndOfTheLastWork) {
   Send("a", 1);
-  EXPECT_EQ(rig().scheduler.NextExpiry(), absl::InfiniteFuture());
+  EXPECT_EQ(rig().scheduler().NextTick(), absl::InfiniteFuture());
   rig().now += absl::Minutes(1);
   RunAll();
-  EXPECT_EQ(rig().scheduler.NextExpiry(), rig().now + absl::Seconds(10));
+  EXPECT_EQ(rig().scheduler().NextTick(), rig().now + absl::Seconds(10));
 }
 
 TEST_F(SchedulerTest, AnExportSeesTheAppendsAcceptedBeforeIt) {
   Send("a", 70);
   const auto exported = rig().SubmitExport({0, "a"});
   Send("a", 1);
-  EXPECT_THAT(RunAll(), ElementsAre("prefill 0: 64", "prefill 0: 6", "transfer", "decode 0: 1"));
+  EXPECT_THAT(RunAll(), ElementsAre("prefill 0: 64", "prefill 0: 6", "export 0: 1", "decode 0: 1"));
   uint64_t state = 0;
   AdvanceHash(state, Tokens(70));
   EXPECT_EQ(exported->state, state);
@@ -312,7 +209,7 @@ TEST_F(SchedulerTest, APositionCannotWrapAround) {
 TEST_F(SchedulerTest, StoppingFinishesAcceptedWorkAndAnswersRetries) {
   const Append append = Next("a");
   const Call accepted = Send(append, 100);
-  rig().scheduler.StopAdmitting();
+  rig().scheduler().StopAdmitting(rig().now);
   EXPECT_EQ(Result(Send("a", 1)), Reason::kShuttingDown);
   EXPECT_EQ(Result(Send("b", 1)), Reason::kShuttingDown);
   RunAll();
@@ -325,7 +222,7 @@ TEST_F(SchedulerTest, RewindsAndEmptyAppendsNeedNoJobAndLeaveTheDraftOpen) {
   RunAll();
   for (const int rewind : {2, 0, 1})
     EXPECT_EQ(Result(Send(Rewinding("a", rewind), 0)), std::nullopt);
-  EXPECT_TRUE(rig().scheduler.idle());
+  EXPECT_TRUE(rig().scheduler().idle());
   EXPECT_EQ(Describe("a").position, Position{2});
   EXPECT_THAT(Message(Send(Rewinding("a", 3), 0)), HasSubstr("draft has only 2 left"));
 
@@ -388,7 +285,7 @@ TEST_F(SchedulerTest, ARewindCountsAsActivity) {
   RunAll();
   rig().now += absl::Seconds(9);
   Send(Rewinding("a", 1), 0);
-  EXPECT_EQ(rig().scheduler.NextExpiry(), rig().now + absl::Seconds(10));
+  EXPECT_EQ(rig().scheduler().NextTick(), rig().now + absl::Seconds(10));
 }
 
 TEST_F(SchedulerTest, TimesAddUpOverSlices) {

@@ -1,0 +1,123 @@
+// The sessions that clients should find, by what they have been told. It has no slots, tiers, lanes
+// or batches.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/core/generate.h"
+#include "server/core/request.h"
+#include "tests/server/fake_disk.h"
+#include "tests/server/hash_backend.h"
+
+namespace rondo::test {
+
+// How often each kind of thing has happened.
+using Tally = std::map<std::string, int>;
+
+// An append or a generation as its client remembers it. Every retry and duplicate shares one.
+struct Request {
+  struct Commit {
+    std::string output;
+    Answer answer;
+  };
+
+  Position end() const { return header.position + (std::ssize(tokens) - header.rewind); }
+
+  // Such a request is the only kind that may commit twice.
+  bool changes_nothing() const { return tokens.empty() && header.rewind == 0 && drawn.empty(); }
+
+  FinishReason finish() const;
+
+  Append header;
+  Words tokens;
+  std::optional<GenerateSettings> settings;  // With these, the rest is a generation's prompt.
+  std::optional<Commit> commit;
+  std::vector<SampledToken> drawn;
+  int waiters = 0;  // Calls that the scheduler has accepted for it and not yet answered.
+};
+
+// A session after some commit.
+struct Moment {
+  Epoch epoch{};
+  Position position{};
+  uint64_t state = 0;
+  Words undo;              // The state before each token that can be taken back.
+  bool rewound = false;    // Since the last token.
+  std::string generation;  // The latest's request id, and how many tokens it has.
+  size_t drawn = 0;
+};
+
+// One life of a session id.
+struct Life : Moment {
+  // Once the queue has committed.
+  Position NextPosition() const;
+  int64_t NextRewindable() const;
+
+  std::optional<Reason> WhyNotIn(Epoch named) const;
+  std::optional<Reason> WhyNotNext(Epoch named, Position expected, int64_t rewind = 0) const;
+
+  SessionKey key;
+  Epoch first_epoch{};
+  std::set<Epoch> epochs;  // The present one included.
+  std::set<Epoch> crashed_epochs;
+  std::string opening_request;
+  Request* opened_by = nullptr;  // Unless that was an import or a fork.
+  bool kept = false;
+  bool rolled_back = false;
+
+  std::vector<Moment> history;  // From the last acknowledged save on, if there has been one.
+  bool must_survive = false;
+
+  std::deque<Request*> queue;
+  const Request* generating = nullptr;
+  int calls = 0;  // Of any kind, accepted and not yet answered.
+  absl::Time last_active;
+
+  std::optional<Reason> ended;
+  bool close_acknowledged = false;
+};
+
+class Ledger {
+ public:
+  explicit Ledger(Tally& tally) : tally_(tally) {}
+
+  std::shared_ptr<Life> FindLive(const SessionKey& key) const;
+  std::shared_ptr<Life> FindLatest(const SessionKey& key) const;
+  const std::vector<SessionKey>& keys() const { return keys_; }  // All that were ever used.
+  int64_t CountLive(const std::string& owner) const;
+
+  Reason WhyGone(const SessionKey& key) const;
+  // Nothing if the request may create the session, or has.
+  std::optional<Reason> WhyNotOpen(const SessionKey& key, const std::string& request_id) const;
+
+  std::shared_ptr<Life> Begin(const SessionKey& key, const std::string& request_id, Epoch epoch);
+  // It is as if a session whose opening has failed had never been.
+  void Unopen(Life& life);
+  void EnterEpoch(Life& life, Epoch epoch);
+
+  void Commit(Life& life, Request& request, Epoch next_epoch);
+  SampledToken Step(Life& life, Request& request);
+
+  // Fails the test unless the files are ones that a stop could have left, and takes every session
+  // back to its file. Returns those that must now be in a new epoch.
+  std::vector<Life*> Restart(FakeDisk& disk, bool after_clean_stop);
+
+ private:
+  void Restore(Life& life, const FakeDisk::File& file, bool after_clean_stop);
+
+  Tally& tally_;
+  absl::flat_hash_map<SessionKey, std::vector<std::shared_ptr<Life>>> lives_;  // The latest last.
+  std::vector<SessionKey> keys_;
+  std::set<Epoch> used_epochs_;
+};
+
+}  // namespace rondo::test

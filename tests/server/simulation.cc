@@ -1,0 +1,374 @@
+#include "tests/server/simulation.h"
+
+#include <algorithm>
+#include <functional>
+#include <iterator>
+#include <utility>
+
+#include "gmock/gmock.h"
+
+namespace rondo::test {
+namespace {
+
+constexpr int kModels = 2;
+constexpr int kLanguageModel = 1;
+constexpr int kIdsPerModel = 5;
+constexpr int64_t kSmallSlot = 256;
+constexpr char kGuest[] = "guest";
+
+bool HasDisk(uint32_t seed) { return seed % 4 >= 2; }
+
+Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
+  Scheduler::Options options{
+      .models = {HashModel(kSmallSlot, 16, 2), HashLanguageModel(2 * kSmallSlot, 24, 1)},
+      .limits = {.state_pool_bytes = 14 * kSmallSlot,
+                 .idle_timeout = absl::Milliseconds(400),
+                 .host_tier_bytes = seed % 2 == 1 ? 3 * kSmallSlot : 0,
+                 .disk_tier_bytes = 1 + seed % 7 * kSmallSlot,
+                 .disk_lanes = 1 + seed / 4 % 3,
+                 .save_interval = seed % 5 < 2 ? absl::Milliseconds(30) : absl::InfiniteDuration(),
+                 .staging_bytes = 6144,
+                 .transfer_bytes = 16384,
+                 .reply_cache_bytes = 4096,
+                 .max_queued_appends = 16,
+                 .max_queued_appends_per_session = 5,
+                 .max_unsent_tokens = 3,
+                 .lanes = 1 + seed % 3,
+                 .max_batch_sessions = 3,
+                 .max_batch_bytes = kWordBytes * 2 * 40 + (seed % 11 == 0 ? 4096 : 0),
+                 .max_batch_tokens = 32},
+      .quotas = {{kGuest, {.max_sessions = 1}}},
+      .on_state_event = [&tally](const StateEvent& event) {
+        constexpr const char* kTiers[] = {"device", "host", "disk"};
+        if (event.kind == StateEvent::Kind::kRemove) return;
+        ++tally[absl::StrCat(event.status.ok() ? "" : "failed ",
+                             event.kind == StateEvent::Kind::kMove ? "move " : "save ",
+                             kTiers[static_cast<int>(event.from)], " to ",
+                             kTiers[static_cast<int>(event.to)])];
+      }};
+  if (seed % 4 == 0) return options;
+  // From no room but the transit slots to room for a few sessions.
+  options.limits.state_pool_bytes = (4 + seed / 4 % 6) * kSmallSlot;
+  for (ModelPlan& model : options.models) {
+    model.transit_slots = seed % 11 == 0 ? 8 : kMinTransitSlots;
+    options.limits.state_pool_bytes += model.transit_slots * model.slot_bytes;
+  }
+  return options;
+}
+
+}  // namespace
+
+Simulation::Simulation(uint32_t seed, Tally& tally)
+    : random_(seed),
+      tally_(tally),
+      has_disk_(HasDisk(seed)),
+      disk_fails_(has_disk_ && Chance(60)),
+      device_fails_(Chance(25)),
+      options_(SmallServer(seed, tally)),
+      rig_(options_, has_disk_),
+      oracle_(rig_, options_.quotas, tally) {}
+
+void Simulation::Run(int steps) {
+  for (int step = 0; step < steps && !testing::Test::HasFailure(); ++step) {
+    break_next_job_ |= device_fails_ && step == steps * 9 / 10;
+    Step();
+    oracle_.Check();
+    const Census census = rig_.scheduler().TakeCensus();
+    EXPECT_LE(census.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
+  }
+  if (!testing::Test::HasFailure()) WindDown();
+}
+
+auto& Simulation::Recent(auto& history) {
+  const size_t window = Chance(85) ? std::min<size_t>(history.size(), 8) : history.size();
+  return history[history.size() - 1 - Below(window)];
+}
+
+SessionKey Simulation::AnyKey() {
+  if (Chance(8)) return {.model = Below(kModels), .id = "0", .owner = kGuest};
+  return {.model = Below(kModels), .id = absl::StrCat(Below(kIdsPerModel))};
+}
+
+Append Simulation::AnyTarget() {
+  return !appends_.empty() && Chance(40) ? Recent(appends_)->header : Append{.session = AnyKey()};
+}
+
+absl::Duration Simulation::AnyTimeout() {
+  return Chance(20) ? absl::Milliseconds(Below(15)) : absl::InfiniteDuration();
+}
+
+void Simulation::Step() {
+  const int roll = Below(1000);
+  if (roll < 620) return TurnAnyJob();
+  if (roll < 750) return SendAppends();
+  if (roll < 785) return SendGeneration();
+  if (roll < 815) return SendCreation();
+  if (roll < 875) return SendOther();
+  if (roll < 905) return Cancel();
+  if (roll < 935) return ReadTokens();
+  if (roll < 994 || !has_disk_) return PassTime();
+  if (roll < 996) return DamageFile();
+  if (roll < 998) return StopCleanly();
+  ++tally_["crash"];
+  // Each job that was in flight has either taken effect or not.
+  while (rig_.StartDiskJobs() > 0) {
+    rig_.disk.Finish(0, Chance(50) ? FakeDisk::Fate::kSucceed : FakeDisk::Fate::kFail);
+  }
+  Restart(/*after_clean_stop=*/false);
+}
+
+void Simulation::TurnAnyJob() {
+  if (rig_.StartDiskJobs() > 0 && Chance(35)) return TurnDisk();
+  TurnLane(Below(rig_.limits.lanes));
+}
+
+void Simulation::TurnLane(int lane) {
+  if (!rig_.scheduler().lane_busy(lane)) {
+    rig_.Start(lane);
+    return;
+  }
+  if (std::exchange(break_next_job_, false)) {
+    rig_.backend.Break();
+    oracle_.DeviceFailed();
+    device_broken_ = true;
+  }
+  rig_.Finish(lane);
+}
+
+// Failures come in runs, as they do when a disk is full.
+void Simulation::TurnDisk() {
+  if (disk_fails_ && disk_failures_to_come_ == 0 && Chance(4)) disk_failures_to_come_ = Below(8);
+  FakeDisk::Fate fate = FakeDisk::Fate::kSucceed;
+  if (disk_failures_to_come_ > 0) {
+    --disk_failures_to_come_;
+    fate = Chance(80) ? FakeDisk::Fate::kFail : FakeDisk::Fate::kFailAfterTakingEffect;
+    oracle_.DiskJobFailed();
+  }
+  rig_.FinishDiskJob(Below(rig_.disk.jobs.size()), fate);
+}
+
+void Simulation::PassTime() {
+  rig_.now += absl::Milliseconds(Chance(4) ? 250 : Below(10));
+  rig_.scheduler().Tick(rig_.now);
+}
+
+void Simulation::DamageFile() {
+  FakeDisk::File* file = rig_.disk.Find(AnyKey());
+  if (file == nullptr) return;
+  file->damaged = true;
+  file->damage_shows_at_start |= Chance(50);
+}
+
+// Mostly what a correct client would send next; `earlier` is the rest of the same message.
+Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request*>& earlier) {
+  Request& request = requests_.emplace_back();
+  request.tokens.resize(Chance(70) ? Below(kMaxDecodeTokens + 1) : Below(70));
+  std::ranges::generate(request.tokens, std::ref(random_));
+
+  Append& header = request.header;
+  header.session = key;
+  header.request_id = absl::StrCat("request ", ++names_);
+  if (key.model == kLanguageModel) header.readout = static_cast<Readout>(Below(4));
+  const Life* life = oracle_.Find(key);
+  header.open = Chance(life != nullptr ? 3 : 70);
+  if (!header.open && life != nullptr) {
+    header.epoch = life->epoch;
+    header.position = life->NextPosition() + (Chance(4) ? 1 : 0);
+    for (const Request* other : earlier) {
+      if (other->header.session == key) header.position = other->end();
+    }
+    const int64_t rewindable = life->NextRewindable();
+    if (rewindable > 0 && Chance(70)) header.rewind = 1 + Below(rewindable);
+    if (header.rewind > 0 && Chance(50)) request.tokens.clear();
+  }
+  if (Chance(3)) ++header.rewind;
+  header.draft = !request.tokens.empty() && PhaseOf(std::ssize(request.tokens)) == Phase::kDecode &&
+                 Chance(70);
+  if (Chance(3)) header.refusal = Refuse(Reason::kBadValue, "a value is NaN");
+  return request;
+}
+
+void Simulation::SendAppends() {
+  std::vector<Request*> requests;
+  std::vector<Append> appends;
+  for (int count = 1 + Below(3); count > 0; --count) {
+    Request* request = !appends_.empty() && Chance(30)
+                           ? Recent(appends_)
+                           : appends_.emplace_back(&NewRequest(AnyKey(), requests));
+    requests.push_back(request);
+    appends.push_back(rig_.Stage(request->header, request->tokens));
+  }
+  oracle_.Submitted(calls_.emplace_back(rig_.Submit(std::move(appends), AnyTimeout())), requests);
+}
+
+void Simulation::SendGeneration() {
+  const bool retry = !generations_.empty() && Chance(50);
+  if (!retry) {
+    SessionKey key = AnyKey();
+    key.model = kLanguageModel;
+    Request& request = *generations_.emplace_back(&NewRequest(key, {}));
+    if (Chance(30)) request.tokens.clear();
+    request.header.draft = false;
+    request.header.rewind = 0;
+    request.header.readout = Readout::kNone;
+    request.settings = {
+        .max_tokens = 1 + Below(8), .seed = random_(), .stop_ids = {Below(kVocabulary)}};
+  }
+  Request& request = retry ? *Recent(generations_) : *generations_.back();
+  const auto call = rig_.Generate(rig_.Stage(request.header, request.tokens), *request.settings,
+                                  Below(request.drawn.size() + 1), AnyTimeout());
+  oracle_.Submitted(streams_.emplace_back(call), request);
+}
+
+void Simulation::SendCreation() {
+  const bool retry = !creations_.empty() && Chance(35);
+  if (!retry) {
+    Creation& creation = creations_.emplace_back(Creation{.session = AnyKey(),
+                                                          .request_id = absl::StrCat(++names_),
+                                                          .position = Position{} + Below(1000),
+                                                          .state = random_()});
+    const Life* parent = oracle_.Find(creation.session);
+    const std::string child_id = absl::StrCat(Below(kIdsPerModel));
+    if (parent != nullptr && child_id != creation.session.id) {
+      creation.child_id = child_id;
+      creation.epoch = parent->epoch;
+      creation.position = parent->NextPosition();
+      if (Chance(60)) Close({creation.session.model, child_id, creation.session.owner}, Epoch{});
+    }
+  }
+  const Creation& creation = retry ? Recent(creations_) : creations_.back();
+  if (creation.child_id.empty()) {
+    const auto make = [&] {
+      return Import{creation.session, creation.request_id, creation.position};
+    };
+    return oracle_.Imported(make(), creation.state, rig_.SubmitImport(make(), creation.state));
+  }
+  const auto make = [&] {
+    return Fork{creation.session, creation.epoch, creation.position, creation.request_id,
+                creation.child_id};
+  };
+  oracle_.Forked(make(), rig_.Ask(make()));
+}
+
+void Simulation::Close(const SessionKey& key, Epoch epoch) {
+  oracle_.Closed(key, epoch, rig_.Ask(rondo::Close{key, epoch}));
+  oracle_.Check();
+}
+
+void Simulation::SendOther() {
+  const Append target = AnyTarget();
+  const SessionKey& key = target.session;
+  const int roll = Below(100);
+  if (roll < 20) return Close(key, target.epoch);
+  if (roll < 35) {
+    const Keep request{.session = key, .epoch = target.epoch, .keep = Chance(40)};
+    return oracle_.Kept(request, rig_.scheduler().Submit(request, rig_.now));
+  }
+  if (roll < 65 && has_disk_) {
+    return oracle_.Saved(key, target.epoch, rig_.Ask(Save{key, target.epoch}));
+  }
+  oracle_.Exported(key, rig_.SubmitExport(key));
+}
+
+void Simulation::Cancel() {
+  if (!streams_.empty() && Chance(30)) return rig_.Cancel(*Recent(streams_));
+  if (!calls_.empty()) rig_.Cancel(*Recent(calls_));
+}
+
+void Simulation::ReadTokens() {
+  std::erase_if(streams_, [](const auto& call) { return call->answer.has_value(); });
+  if (!streams_.empty()) rig_.Acknowledge(*Recent(streams_));
+}
+
+// Everything accepted must finish by itself, with no time passing and no new request.
+void Simulation::RunUntilIdle() {
+  for (int turn = 0; turn < 10'000 && !rig_.scheduler().idle(); ++turn) {
+    TurnAnyJob();
+    oracle_.Check();
+  }
+  ASSERT_TRUE(rig_.scheduler().idle()) << "stuck";
+  EXPECT_EQ(rig_.StartDiskJobs(), 0);
+}
+
+void Simulation::StopCleanly() {
+  oracle_.Stopping();
+  rig_.scheduler().StopAdmitting(rig_.now);
+  oracle_.Check();
+  SendAppends();
+  oracle_.Check();
+  RunUntilIdle();
+  EXPECT_TRUE(oracle_.all_answered());
+  rig_.scheduler().SaveAll(rig_.now);
+  RunUntilIdle();
+  const bool all_saved = rig_.scheduler().files_out_of_date() == 0;
+  EXPECT_TRUE(all_saved || disk_fails_ || device_broken_);
+  ++tally_[all_saved ? "clean stop" : "stop with failed saves"];
+  Restart(all_saved && !device_broken_);
+}
+
+void Simulation::Restart(bool after_clean_stop) {
+  rig_.Restart(after_clean_stop, Epoch{1 + (random_() >> 12)});
+  oracle_.Restarted(after_clean_stop);
+  device_broken_ = false;
+  calls_.clear();
+  streams_.clear();
+  for (Request& request : requests_) request.waiters = 0;
+
+  // The oracle does not say how the epoch of a session that two runs ago had this key is refused.
+  const auto is_foreign = [this](const SessionKey& key, Epoch epoch) {
+    const Life* life = oracle_.Find(key);
+    return epoch != Epoch{} && (life == nullptr || !life->epochs.contains(epoch));
+  };
+  const auto is_stale = [&](Request* old) {
+    return is_foreign(old->header.session, old->header.epoch);
+  };
+  std::erase_if(appends_, is_stale);
+  std::erase_if(generations_, is_stale);
+  std::erase_if(creations_,
+                [&](const Creation& old) { return is_foreign(old.session, old.epoch); });
+}
+
+void Simulation::WindDown() {
+  for (int round = 0; round < 10; ++round) {
+    for (const auto& call : streams_) {
+      rig_.Acknowledge(*call);
+      oracle_.Check();
+    }
+    RunUntilIdle();
+  }
+  EXPECT_TRUE(oracle_.all_answered());
+  for (const auto& call : calls_) EXPECT_TRUE(call->answered && call.use_count() == 1);
+  for (const auto& call : streams_) EXPECT_TRUE(call->answer && call.use_count() == 1);
+  EXPECT_EQ(rig_.staging.used_bytes(), 0) << "although the reply cache is full";
+  EXPECT_EQ(rig_.transfers.used_bytes(), 0);
+  break_next_job_ = false;
+  if (device_broken_) return StopCleanly();
+
+  for (const char* owner : {"", kGuest}) {
+    const Page page = rig_.scheduler().List({.owner = owner, .limit = 100});
+    for (const auto& [key, answer] : page.sessions) Close(key, Epoch{});
+  }
+  RunUntilIdle();
+  ExpectAllRoomIsFree();
+}
+
+// Every size is a multiple of the smaller model's, so its sessions can fill any gap.
+void Simulation::ExpectAllRoomIsFree() {
+  const Census census = rig_.scheduler().TakeCensus();
+  EXPECT_THAT(census.sessions, testing::Each(0));
+  EXPECT_THAT(census.tiers, testing::Each(testing::FieldsAre(0, 0)));
+  EXPECT_EQ(census.queued_appends + census.generations + census.unsaved_sessions, 0);
+  EXPECT_LE(census.reply_cache_bytes, rig_.limits.reply_cache_bytes);
+
+  const Limits& limits = rig_.limits;
+  const int64_t parked_bytes = options_.models[0].parked_bytes;
+  const int64_t room = (limits.state_pool_bytes - census.spare_bytes) / kSmallSlot +
+                       limits.host_tier_bytes / parked_bytes +
+                       (has_disk_ ? limits.disk_tier_bytes / parked_bytes : 0);
+  for (int index = 0; index <= room; ++index) {
+    const auto result = rig_.SubmitImport({{0, absl::StrCat("last ", index)}, "import"}, 0);
+    ASSERT_EQ(result->answer.has_value(), index == room) << index << " of " << room;
+  }
+}
+
+}  // namespace rondo::test

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "tests/server/oracle.h"
+#include "tests/server/rig.h"
+
+namespace rondo::test {
+
+// Seeded, unruly clients against a small scheduler, with jobs ending in any order, a disk that
+// fails and a server that crashes. The Oracle judges every answer. Sizes are tiny, so that every
+// limit is met often. The seed also chooses the tiers, the lanes and the faults.
+class Simulation {
+ public:
+  Simulation(uint32_t seed, Tally& tally);
+
+  void Run(int steps);
+
+ private:
+  // An import or a fork, as its client remembers it.
+  struct Creation {
+    SessionKey session;  // A fork's parent.
+    std::string request_id;
+    Epoch epoch{};
+    Position position{};
+    std::string child_id;  // Empty for an import.
+    uint64_t state = 0;
+  };
+
+  int Below(size_t bound) { return static_cast<int>(random_() % bound); }
+  bool Chance(int percent) { return Below(100) < percent; }
+  // Usually one of the latest.
+  auto& Recent(auto& history);
+  SessionKey AnyKey();
+  // A key and an epoch, often those of an old request.
+  Append AnyTarget();
+  absl::Duration AnyTimeout();
+
+  void Step();
+  void TurnAnyJob();
+  void TurnLane(int lane);
+  void TurnDisk();
+  void PassTime();
+  void DamageFile();
+
+  Request& NewRequest(const SessionKey& key, const std::vector<Request*>& earlier);
+  void SendAppends();
+  void SendGeneration();
+  void SendCreation();
+  void Close(const SessionKey& key, Epoch epoch);
+  void SendOther();
+  void Cancel();
+  void ReadTokens();
+
+  void RunUntilIdle();
+  void StopCleanly();
+  void Restart(bool after_clean_stop);
+  void WindDown();
+  void ExpectAllRoomIsFree();
+
+  std::mt19937_64 random_;
+  Tally& tally_;
+  const bool has_disk_;
+  const bool disk_fails_;
+  const bool device_fails_;
+  const Scheduler::Options options_;
+  Rig rig_;
+  std::deque<Request> requests_;
+  Oracle oracle_;
+
+  // What clients may send again.
+  std::vector<Request*> appends_;
+  std::vector<Request*> generations_;
+  std::vector<Creation> creations_;
+  int names_ = 0;
+
+  std::vector<std::shared_ptr<RecordedCall>> calls_;
+  std::vector<std::shared_ptr<RecordedGeneration>> streams_;
+  bool break_next_job_ = false;
+  bool device_broken_ = false;
+  int disk_failures_to_come_ = 0;
+};
+
+}  // namespace rondo::test

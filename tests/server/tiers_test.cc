@@ -1,0 +1,241 @@
+// Room, moves, saves and identities: the policies that the simulation cannot judge.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "server/core/record.h"
+#include "server/core/tiering.h"
+#include "tests/server/scheduler_fixture.h"
+
+namespace rondo::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+constexpr int64_t kParkedBytes = kSlotBytes / 2;
+
+class TiersTest : public SchedulerTest {
+ protected:
+  // Room for so many sessions of model 0.
+  void SetRoom(int device, int host, int disk, int transit_slots = kMinTransitSlots) {
+    spares_ = 1;
+    transit_slots_ = transit_slots;
+    has_disk_ = disk > 0;
+    const int slots_for_one_of_each = model_count_ == 3 ? 4 : 2;
+    limits_.state_pool_bytes = (device + (1 + transit_slots) * slots_for_one_of_each) * kSlotBytes;
+    limits_.host_tier_bytes = host * kParkedBytes;
+    limits_.disk_tier_bytes = disk * kParkedBytes;
+  }
+
+  // Appends a token to each of the sessions from "0" on, in turn.
+  void Visit(int sessions, int model = 0) {
+    for (int id = 0; id < sessions; ++id) {
+      rig().now += absl::Milliseconds(1);
+      const Call call = Send(absl::StrCat(id), 1, model);
+      RunUntilIdle();
+      ASSERT_EQ(Result(call), std::nullopt) << id;
+    }
+  }
+
+  std::vector<Tier> TiersOf(int sessions, int model = 0) {
+    std::vector<Tier> tiers(sessions);
+    for (int id = 0; id < sessions; ++id) tiers[id] = Describe(absl::StrCat(id), model).tier;
+    return tiers;
+  }
+
+  auto Fork(const std::string& parent, const std::string& child) {
+    const Append next = Next(parent);
+    return rig().Ask(rondo::Fork{next.session, next.epoch, next.position, next.request_id, child});
+  }
+
+  void StopAndRestart() {
+    rig().scheduler().StopAdmitting(rig().now);
+    rig().scheduler().SaveAll(rig().now);
+    RunUntilIdle();
+    rig().Restart(/*after_clean_stop=*/true, Epoch{1});
+  }
+};
+
+TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
+  SetRoom(2, 3, 4);
+  for (int id = 0; id < 9; ++id) Send(absl::StrCat(id), 1);  // Faster than any of them can move.
+  for (int run = 0; run < 2; ++run) {
+    const Call refused = Send("one more", 1);
+    EXPECT_EQ(Result(refused), Reason::kPoolFull);
+    EXPECT_THAT(Message(refused), HasSubstr("disk_tier_bytes"));
+    RunUntilIdle();
+    Visit(9);
+    EXPECT_THAT(
+        rig().scheduler().TakeCensus().tiers,
+        ElementsAre(testing::FieldsAre(2, 2 * kSlotBytes), testing::FieldsAre(3, 3 * kParkedBytes),
+                    testing::FieldsAre(4, 4 * kParkedBytes)));
+    StopAndRestart();
+  }
+  Close("0");
+  const Call admitted = Send("one more", 1);
+  RunUntilIdle();
+  EXPECT_EQ(Result(admitted), std::nullopt);
+}
+
+TEST_F(TiersTest, TheLongestIdleSinkFirst) {
+  SetRoom(2, 3, 100);
+  Visit(6);
+  EXPECT_THAT(TiersOf(6), ElementsAre(Tier::kDisk, Tier::kDisk, Tier::kHost, Tier::kHost,
+                                      Tier::kDevice, Tier::kDevice));
+}
+
+TEST_F(TiersTest, RestoresAreBatchedOverlapEvictionsAndLeaveALaneToDecode) {
+  SetRoom(16, 100, 0, /*transit_slots=*/16);
+  Visit(24);
+  for (int id = 0; id < 8; ++id) Send(absl::StrCat(id), 1);
+  EXPECT_EQ(Start(0), "import 0: 4") << "with no wait for room";
+  rig().Finish(0);
+  EXPECT_EQ(RunOne(), "decode 0: 1 1 1 1");
+  EXPECT_EQ(Start(0), "export 0: 4");
+  EXPECT_EQ(Start(1), "import 0: 4");
+  Send("23", 1);
+  EXPECT_EQ(Start(2), "decode 0: 1");
+}
+
+TEST_F(TiersTest, SessionsThatNeverRestTakeTurnsOnTheDevice) {
+  SetRoom(0, 3, 0);
+  for (int step = 0; step < 10; ++step) {
+    for (const char* id : {"a", "b"}) Send(id, 1);
+  }
+  const Call waiting = Send("c", 1);
+  EXPECT_EQ(RunOne(), "decode 0: 1 1");
+  rig().now += Tiering::kTurn;
+  for (int job = 0; job < 5; ++job) RunOne();
+  EXPECT_EQ(Result(waiting), std::nullopt);
+  EXPECT_GT(Describe("a").queued_tokens, 0);
+  EXPECT_GT(Describe("b").queued_tokens, 0);
+}
+
+TEST_F(TiersTest, ThePoolGoesToTheModelThatIsInUse) {
+  model_count_ = 3;
+  SetRoom(8, 100, 0);
+  Visit(8);
+  for (int round = 0; round < 4; ++round) Visit(4, kLanguageModel);
+  EXPECT_THAT(TiersOf(4, kLanguageModel), testing::Each(Tier::kDevice));
+  for (int round = 0; round < 4; ++round) Visit(8);
+  EXPECT_THAT(TiersOf(8), testing::Each(Tier::kDevice));
+}
+
+TEST_F(TiersTest, AForkIsOneCopyEvenInAFullPool) {
+  SetRoom(1, 5, 0);
+  Visit(1);
+  const auto forked = Fork("0", "child");
+  EXPECT_EQ(RunOne(), "fork");
+  EXPECT_EQ(ReasonOf(forked->answer.value()), std::nullopt);
+  EXPECT_EQ(ReasonOf(Fork("0", "0")->answer.value()), Reason::kBadRequest);
+}
+
+TEST_F(TiersTest, ASaveOnTheIntervalHoldsItsSessionOnlyForTheCopy) {
+  limits_.save_interval = absl::Seconds(2);
+  SetRoom(1, 0, 1);
+  Visit(1);
+  const absl::Time due = rig().now + absl::Seconds(2);
+  Visit(1);
+  ASSERT_EQ(rig().scheduler().NextTick(), due) << "from the first change";
+  rig().scheduler().Tick(rig().now = due);
+  Send("0", 1);
+  EXPECT_THAT(RunAll(), ElementsAre("export 0: 1", "decode 0: 1"));
+  RunUntilIdle();
+  EXPECT_EQ(Describe("0").saved_position, Position{2});
+  EXPECT_EQ(rig().scheduler().TakeCensus().unsaved_sessions, 1);
+}
+
+TEST_F(TiersTest, AFullDiskRefusesThoseWhoNeedRoomUntilItMends) {
+  SetRoom(0, 0, 10);
+  std::vector<Call> calls;
+  for (const char* id : {"0", "1", "2"}) calls.push_back(Send(id, 1));
+  RunUntilIdle(FakeDisk::Fate::kFail);
+  EXPECT_EQ(Result(calls[1]), std::nullopt);
+  EXPECT_EQ(Result(calls[2]), Reason::kDiskFailed);
+  Visit(3);
+  EXPECT_EQ(Describe("1").position, Position{2});
+}
+
+TEST_F(TiersTest, AfterTheDeviceFailsTheHostTierIsStillSaved) {
+  SetRoom(1, 10, 10);
+  Visit(3);
+  rig().backend.Break();
+  Send("2", 1);
+  StopAndRestart();
+  EXPECT_THAT(rig().disk.files, ElementsAre(testing::Key("/0/0"), testing::Key("/0/1")));
+}
+
+TEST_F(TiersTest, ASaveNeedsAFolder) {
+  Visit(1);
+  EXPECT_EQ(ReasonOf(rig().Ask(Save{{0, "0"}})->answer.value()), Reason::kNoStateDir);
+}
+
+TEST_F(TiersTest, AKeptSessionStartsToAgeWhenItIsLetGo) {
+  Visit(1);
+  rig().scheduler().Submit(Keep{.session = {0, "0"}}, rig().now);
+  EXPECT_EQ(rig().scheduler().NextTick(), absl::InfiniteFuture());
+  rig().now += absl::Hours(1);
+  rig().scheduler().Submit(Keep{.session = {0, "0"}, .keep = false}, rig().now);
+  EXPECT_EQ(rig().scheduler().NextTick(), rig().now + limits_.idle_timeout);
+}
+
+TEST_F(TiersTest, AQuotaOfBytesCountsEveryModelAndOnlyItsOwner) {
+  quotas_["ada"].max_state_bytes = 2 * kWordBytes;
+  Visit(3);
+  owner_ = "ada";
+  Visit(1, /*model=*/0);
+  Visit(1, /*model=*/1);
+  EXPECT_THAT(Message(Send("1", 1)), HasSubstr("max_state_bytes (16)"));
+  EXPECT_THAT(rig().scheduler().SessionsOf("ada"), ElementsAre(1, 1));
+  Close("0");
+  Visit(1);
+}
+
+TEST_F(TiersTest, ListsOneOwnersSessionsInPages) {
+  for (const char* owner : {"ad", "ada", "adam"}) {
+    owner_ = owner;
+    Visit(3, /*model=*/0);
+    Visit(2, /*model=*/1);
+  }
+  const auto pages = [&](Listing listing) {
+    std::string text;
+    for (bool more = true; more; text += "|") {
+      const Page page = rig().scheduler().List(listing);
+      for (const auto& [key, answer] : page.sessions) {
+        EXPECT_EQ(key.owner, listing.owner);
+        absl::StrAppend(&text, " ", key.model, ":", key.id);
+        listing.after = {.model = key.model, .id = key.id, .owner = "ad"};
+      }
+      more = page.more;
+    }
+    return text;
+  };
+  EXPECT_EQ(pages({.owner = "ada", .limit = 2}), " 0:0 0:1| 0:2 1:0| 1:1|");
+  EXPECT_EQ(pages({.owner = "ada", .model = 0, .limit = 3}), " 0:0 0:1 0:2|");
+  EXPECT_EQ(pages({.owner = "ada", .model = 1, .limit = 1}), " 1:0| 1:1|");
+  EXPECT_EQ(pages({.owner = "", .limit = 2}), "|");
+}
+
+TEST(RecordTest, ReadsWhatItWroteAndNothingCutShortOrNewer) {
+  SessionRecord record{.opening_request = "open", .first_epoch = Epoch{3}, .epoch = Epoch{4}};
+  RememberCommit(record, Epoch{3}, "append", Position{7});
+  const size_t without_generation = EncodeRecord(record).size();
+  record.generation = {.request_id = "generate", .tokens = {{.id = 5, .log_probability = -1}}};
+  std::string bytes = EncodeRecord(record);
+
+  const SessionRecord read = DecodeRecord(bytes).value();
+  EXPECT_EQ(EncodeRecord(read), bytes);
+  EXPECT_TRUE(RemembersCommit(read, Epoch{3}, "append", Position{7}));
+  EXPECT_FALSE(RemembersCommit(read, Epoch{4}, "append", Position{7}));
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_EQ(DecodeRecord(bytes.substr(0, size)).has_value(), size == without_generation) << size;
+  }
+  ++bytes[0];
+  EXPECT_FALSE(DecodeRecord(bytes));
+}
+
+}  // namespace
+}  // namespace rondo::test
