@@ -26,10 +26,6 @@ class ElementType {
 
   bool operator==(const ElementType&) const = default;
 
-  // Going away: call AsDType.
-  operator DType() const { return AsDType().value(); }  // NOLINT
-  bool operator==(DType dtype) const { return AsDType() == dtype; }
-
  private:
   constexpr ElementType(std::string_view name, int bits) : name_(name), bits_(bits) {}
 
