@@ -1,5 +1,5 @@
 // What each fuzzer defines. Linked with mutation_test.cc it is a short seeded test; linked with
-// libFuzzer it runs for as long as you like. docs/state.md has the commands.
+// libFuzzer it runs for as long as you like: see run.sh.
 #pragma once
 
 #include <cstddef>

@@ -1,12 +1,15 @@
 // The streaming decoder gives one answer however its input is cut, and agrees with the parser of
-// whole files. A saved session's header is read safely even when its checksum is right.
+// whole files. A saved session's header and record are read safely even when the checksum is right.
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "server/core/record.h"
 #include "server/store/session_file.h"
 #include "server/store/snapshot.h"
 #include "tests/fuzz/fuzzer.h"
@@ -58,12 +61,25 @@ void CheckSessionHeader(std::span<const std::byte> file) {
   Require(!session.ok() || session->draft_tokens == kDraftTokens);
 }
 
+void CheckRecord(std::string_view bytes) {
+  const std::optional<SessionRecord> record = DecodeRecord(bytes);
+  if (!record) return;
+  ++accepted;
+  Require(EncodeRecord(*record) == bytes);
+}
+
 }  // namespace
 
 std::vector<std::string> Seeds() {
   const std::string data(kState.size(), 's');
   const std::string snapshot = EncodeSnapshotHeader(kLayout, 7, kState);
-  const SavedSession session = {{0, "owner", "\n\xff"}, 7, kDraftTokens, "record"};
+  const std::string record =
+      EncodeRecord({.opening_request = "open",
+                    .first_epoch = Epoch{5},
+                    .epoch = Epoch{6},
+                    .recent_commits = {1, 2},
+                    .generation = Generation{.request_id = "generate", .tokens = {{3, -1}}}});
+  const SavedSession session = {{0, "owner", "\n\xff"}, 7, kDraftTokens, record};
 
   safetensors::Header bare = ParseSnapshotHeader(std::as_bytes(std::span(snapshot))).value();
   bare.metadata.clear();
@@ -71,7 +87,7 @@ std::vector<std::string> Seeds() {
     entry.offset = bare.data_bytes - entry.offset - entry.bytes;
   }
   return {snapshot + data, EncodeSessionHeader(kModel, session, "era", kState) + data,
-          FormatHeader(bare) + data};
+          FormatHeader(bare) + data, record};
 }
 
 }  // namespace rondo::fuzz
@@ -80,5 +96,6 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::span<const std::byte> file = std::as_bytes(std::span(data, size));
   rondo::fuzz::CheckDecoder(file);
   rondo::fuzz::CheckSessionHeader(file);
+  rondo::fuzz::CheckRecord({reinterpret_cast<const char*>(data), size});
   return 0;
 }
