@@ -1,0 +1,222 @@
+// Measures the tiers, forks and memory use of a real server, and checks every result on the way.
+// The tests named Cuda run at full size; those named Cpu are small, and only try the program out.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <deque>
+#include <fstream>
+#include <functional>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/segment.h"
+#include "server/backend/program.h"
+#include "tests/e2e/harness/matchers.h"
+#include "tests/state/script.h"
+#include "tests/support/specs.h"
+
+namespace rondo::test {
+namespace {
+
+constexpr char kModel[] = "model";
+
+double SecondsOf(const std::function<void()>& action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double Microseconds(std::vector<double> seconds, double quantile) {
+  std::ranges::sort(seconds);
+  return 1e6 * seconds.at(quantile * (seconds.size() - 1));
+}
+
+// Each has a connection of its own.
+std::vector<client::Client> Connect(const TestServer& server, int count) {
+  std::vector<client::Client> clients;
+  while (std::ssize(clients) < count) {
+    EXPECT_THAT(clients.emplace_back(server.address()).ListModels(), IsOk());
+  }
+  return clients;
+}
+
+void InParallel(int threads, const std::function<void(int)>& action) {
+  std::vector<std::jthread> running(threads);
+  for (int index = 0; index < threads; ++index) running[index] = std::jthread(action, index);
+}
+
+// One client that decodes a token at a time for a few sessions, often enough to keep them resident.
+class Residents {
+ public:
+  Residents(const TestServer& server, int count)
+      : token_(server.op(kModel).spec, Tokens(server.op(kModel).spec, 1, /*seed=*/0)) {
+    const client::Client client = Connect(server, 1).front();
+    while (std::ssize(sessions_) < count) {
+      sessions_.emplace_back(client, server.Model(kModel), client::NewRequestId());
+    }
+  }
+
+  // Returns their latencies.
+  std::vector<double> DecodeUntil(const std::function<bool(int done)>& enough) {
+    std::vector<double> latencies;
+    for (int done = 0; !enough(done); ++done) {
+      client::Session& session = sessions_[done % sessions_.size()];
+      latencies.push_back(SecondsOf([&] { EXPECT_THAT(session.Append(token_.views()), IsOk()); }));
+    }
+    return latencies;
+  }
+
+ private:
+  Inputs token_;
+  std::vector<client::Session> sessions_;
+};
+
+class Bench : public DeviceTest {
+ protected:
+  static int Size(int on_gpu, int on_cpu) { return GetParam() == Device::kCuda ? on_gpu : on_cpu; }
+
+  // The host tier holds all that the pool does not.
+  static Config KdaConfig(int slots, int parked) {
+    const Operator op = RandomOperator(TunedSpec(Family::kKda, DType::kBf16, 32, 32), 1);
+    return {.models = {{kModel, op}},
+            .limits = {{"state_pool_bytes", slots * SlotBytes(op)},
+                       {"host_tier_bytes", parked * StateBytes(op, kMaxDecodeTokens)}}};
+  }
+};
+RONDO_ON_EACH_DEVICE(Bench);
+
+TEST_P(Bench, Tiers) {
+  const int slots = Size(448, 16);
+  const int connections = Size(8, 2);
+  const size_t per_message = Size(32, 2);
+  const int rounds = Size(12, 3);
+  const TestServer server(KdaConfig(slots, 10 * slots), GetParam());
+  const std::vector<client::Client> clients = Connect(server, connections);
+
+  // With a prime number of scripts, hardly any mix-up of two sessions can go unseen.
+  std::deque<Script> scripts;
+  for (int seed = 0; seed < Size(61, 7); ++seed) {
+    scripts.emplace_back(server, kModel, seed, std::vector<Move>(1 + rounds),
+                         Script::Snapshots::kAtTheEnd);
+  }
+  const int64_t capacity = server.Model(kModel).session_capacity;
+  std::vector<std::vector<Follower>> groups(connections);
+  for (int index = 0; index < 10 * capacity; ++index) {
+    groups[index % connections].push_back({&scripts[index % scripts.size()]});
+  }
+  // By the time a session's turn comes again, the others have pushed it off the device.
+  const auto sweep = [&](int count) {
+    InParallel(connections, [&](int index) {
+      for (int round = 0; round < count; ++round) {
+        for (std::span rest(groups[index]); !rest.empty();) {
+          const std::span message = rest.first(std::min(per_message, rest.size()));
+          ASSERT_THAT(AdvanceTogether(clients[index], message), IsOk());
+          rest = rest.subspan(message.size());
+        }
+      }
+    });
+  };
+  sweep(1);
+
+  Residents residents(server, Size(4, 1));
+  residents.DecodeUntil([](int done) { return done == 100; });
+  const std::vector<double> idle =
+      residents.DecodeUntil([](int done) { return done == Size(5000, 200); });
+
+  const auto count_returns = [&] {
+    return server.Metric("rondo_move_duration_seconds_count", {R"(from="host")", R"(to="device")"});
+  };
+  const double returns_before = count_returns();
+  std::atomic<bool> swept = false;
+  std::vector<double> busy;
+  std::jthread decoder([&] { busy = residents.DecodeUntil([&](int) { return swept.load(); }); });
+  const double seconds = SecondsOf([&] { sweep(rounds); });
+  swept = true;
+  decoder.join();
+  const double returns = count_returns() - returns_before;
+  EXPECT_GT(returns, 0);
+
+  InParallel(connections, [&](int index) {
+    for (const Follower& follower : groups[index]) {
+      ASSERT_THAT(follower.CheckState(clients[index]), IsOk());
+    }
+  });
+  absl::PrintF("%d live sessions on a pool of %d, every output and final state checked\n",
+               server.Model(kModel).live_sessions, capacity);
+  absl::PrintF("%.0f returns from host memory in %.2f s: %.0f a second, %.2f GB/s of state\n",
+               returns, seconds, returns / seconds,
+               returns * StateBytes(server.op(kModel).spec) / seconds / 1e9);
+  for (const double quantile : {0.5, 0.99}) {
+    absl::PrintF("resident decode p%.0f: %.0f us idle, %.0f us meanwhile (%d samples)\n",
+                 100 * quantile, Microseconds(idle, quantile), Microseconds(busy, quantile),
+                 busy.size());
+  }
+}
+
+TEST_P(Bench, Fork) {
+  const TestServer server(KdaConfig(16, 0), GetParam());
+  const Script script(server, kModel, 1, MixedMoves(2));
+  const client::Client& client = server.client();
+  Follower parent{&script};
+  ASSERT_THAT(parent.Advance(client), IsOk());
+
+  std::vector<double> forks;
+  std::vector<double> round_trips;
+  for (int index = 0; index < Size(1000, 50); ++index) {
+    Follower child{.script = &script, .moves = parent.moves};
+    const client::SessionFork fork = {kModel,   parent.id, parent.epoch, parent.position(),
+                                      child.id, child.id};
+    round_trips.push_back(SecondsOf([&] { EXPECT_THAT(parent.Get(client), IsOk()); }));
+    forks.push_back(SecondsOf([&] { child.epoch = client.ForkSession(fork).value().epoch; }));
+    ASSERT_THAT(child.Advance(client), IsOk());
+    ASSERT_THAT(child.Close(client), IsOk());
+  }
+  absl::PrintF("fork p50: %.0f us, beside %.0f us for the round trip of GetSession\n",
+               Microseconds(forks, 0.5), Microseconds(round_trips, 0.5));
+}
+
+// The model is small, since a leak would be in the bookkeeping and not in the preallocated pool.
+TEST_P(Bench, Cycles) {
+  constexpr int kStages = 10;
+  constexpr int kPerMessage = 25;
+  const int threads = Size(40, 4);
+  const int messages = Size(100, 10);  // For each thread in each stage.
+  const TemporaryFolder state_dir;
+  const Operator op = RandomOperator(MakeSpec(Family::kGla, DType::kBf16, 1, 1, 16, 16), 1);
+  // Memory grows until these two are full, which they are after the first stage.
+  const Config config = {.models = {{kModel, op}},
+                         .limits = {{"max_tombstones", Size(1 << 16, 500)},
+                                    {"reply_cache_bytes", Size(16 << 20, 128 << 10)}}};
+  const TestServer server(config, GetParam(), {{"--state-dir", state_dir.path()}});
+  const Script script(server, kModel, 1, std::vector<Move>(2));
+  const std::vector<client::Client> clients = Connect(server, Size(8, 2));
+
+  for (int stage = 1; stage <= kStages && !HasFailure(); ++stage) {
+    InParallel(threads, [&](int index) {
+      const client::Client& client = clients[index % clients.size()];
+      for (int message = 0; message < messages; ++message) {
+        std::vector<Follower> followers(kPerMessage);
+        for (Follower& follower : followers) follower.script = &script;
+        ASSERT_THAT(AdvanceTogether(client, followers), IsOk());
+        ASSERT_THAT(AdvanceTogether(client, followers), IsOk());
+        for (const Follower& follower : followers) ASSERT_THAT(follower.Close(client), IsOk());
+      }
+    });
+    int64_t pages = 0;
+    std::ifstream(absl::StrCat("/proc/", server.pid(), "/statm")) >> pages >> pages;
+    absl::PrintF("%7d cycles of open, append and close: %.1f MiB resident\n",
+                 stage * threads * messages * kPerMessage, pages * getpagesize() / 1048576.0);
+    std::fflush(stdout);
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,164 @@
+// Kills a server under load, again and again, and checks each session against what was
+// acknowledged.
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <cstdint>
+#include <iostream>
+#include <optional>
+#include <random>
+#include <set>
+#include <span>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "tests/state/state_test.h"
+
+namespace rondo::test {
+namespace {
+
+using client::Reason;
+
+struct Outcomes {
+  int intact = 0;
+  int fell_back = 0;
+  int vanished = 0;  // Never saved.
+  int stayed_closed = 0;
+};
+
+// One id, which lives many lives, each by another script. So a file that came back from an earlier
+// life would have the wrong bits.
+class Ledger {
+ public:
+  Ledger(std::span<const Script* const> scripts, size_t first)
+      : scripts_(scripts), life_(first), follower_{scripts[first % scripts.size()]} {}
+
+  // Makes one call. A failure leaves it in doubt, until Recover.
+  absl::Status Act(const client::Client& client, std::mt19937& random) {
+    const int dice = follower_.moves == 0 ? 100 : random() % 100;
+    if (follower_.finished() || dice < 4) {
+      doubt_ = Doubt::kClose;
+      ABSL_RETURN_IF_ERROR(follower_.Close(client));
+      BeginNextLife();
+    } else if (dice < 20) {
+      ABSL_ASSIGN_OR_RETURN(const client::SessionInfo info,
+                            dice < 12 ? follower_.Save(client) : follower_.Get(client));
+      EXPECT_TRUE(dice >= 12 || info.saved_position == follower_.position());
+      EXPECT_GE(info.saved_position, saved_position_);
+      saved_position_ = info.saved_position;
+    } else {
+      doubt_ = Doubt::kAppend;
+      ABSL_RETURN_IF_ERROR(follower_.Advance(client));
+      epochs_.insert(follower_.epoch);
+    }
+    doubt_ = Doubt::kNone;
+    return absl::OkStatus();
+  }
+
+  // Checks what a restarted server has of the session, and goes on from there.
+  void Recover(const client::Client& client, Outcomes& outcomes) {
+    const Doubt doubt = std::exchange(doubt_, Doubt::kNone);
+    const absl::StatusOr<client::SessionInfo> info = follower_.Get(client);
+    if (!info.ok()) {
+      ASSERT_THAT(info, IsRefused(Reason::kUnknownSession));
+      ASSERT_TRUE(!saved_position_ || doubt == Doubt::kClose) << "a saved session is gone";
+      ++(follower_.moves == 0 ? outcomes.stayed_closed : outcomes.vanished);
+      return BeginNextLife();
+    }
+
+    const std::optional<int> moves = follower_.script->MovesAt(info->position);
+    ASSERT_TRUE(moves) << "part of an append was saved, up to " << info->position;
+    ASSERT_GE(info->position, saved_position_.value_or(0)) << "a save was lost";
+    ASSERT_LE(*moves, follower_.moves + (doubt == Doubt::kAppend)) << "it was never that far";
+    ASSERT_TRUE(epochs_.insert(info->epoch).second) << "an epoch came twice";
+    ++(*moves < follower_.moves ? outcomes.fell_back : outcomes.intact);
+    if (follower_.moves > 0 && !follower_.finished()) {
+      // Even a request that fits the position is refused, so a client always hears of the crash.
+      const client::AppendResult told = client.Append({{follower_.Next()}}).front();
+      ASSERT_THAT(told, IsRefused(Reason::kRolledBack));
+      ASSERT_EQ(told.position, info->position);
+    }
+
+    follower_.moves = *moves;
+    follower_.epoch = info->epoch;
+    saved_position_ = info->position;
+    ASSERT_THAT(follower_.CheckState(client), IsOk());
+  }
+
+ private:
+  enum class Doubt { kNone, kAppend, kClose };
+
+  // The scripts share a model.
+  void BeginNextLife() {
+    follower_ = {scripts_[++life_ % scripts_.size()], follower_.id};
+    saved_position_.reset();
+  }
+
+  std::span<const Script* const> scripts_;
+  size_t life_;
+  Follower follower_;                      // As acknowledged.
+  std::optional<int64_t> saved_position_;  // The last that the server reported.
+  std::set<uint64_t> epochs_;
+  Doubt doubt_ = Doubt::kNone;
+};
+
+class Crashes : public StateTest {
+ protected:
+  static constexpr int kClients = 4;
+  static constexpr int kSessionsPerClient = 5;
+
+  // Lets the clients make some calls, and kills the server while they make more.
+  void KillUnderLoad(std::span<Ledger> ledgers, std::mt19937& random) {
+    std::atomic<int> calls_left = random() % 150;
+    std::atomic<bool> killed = false;
+    std::vector<std::jthread> clients;
+    clients.reserve(kClients);
+    for (size_t index = 0; index < kClients; ++index) {
+      const std::span own = ledgers.subspan(index * kSessionsPerClient, kSessionsPerClient);
+      clients.emplace_back([&, own, choices = std::mt19937(random())]() mutable {
+        absl::Status status;
+        for (; status.ok(); --calls_left)
+          status = own[choices() % own.size()].Act(client(), choices);
+        EXPECT_TRUE(killed) << status;
+        EXPECT_THAT(status, IsInDoubt(absl::StatusCode::kUnavailable));
+        calls_left = 0;
+      });
+    }
+    while (calls_left > 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
+    killed = true;
+    EXPECT_EQ(server_->End(SIGKILL).code, 128 + SIGKILL);
+  }
+};
+RONDO_ON_EACH_DEVICE(Crashes);
+
+TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
+  Start(MakeConfig({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}}));
+  std::vector<const Script*> operators(7);
+  std::vector<const Script*> language_models(3);
+  for (const Script*& script : operators) script = NewScript(kOperator, 18);
+  for (const Script*& script : language_models) script = NewScript(kLanguageModel, 18);
+  std::vector<Ledger> ledgers;
+  for (int index = 0; index < kClients * kSessionsPerClient; ++index) {
+    ledgers.emplace_back(index % 5 == 0 ? language_models : operators, index);
+  }
+
+  std::mt19937 random(1);
+  Outcomes outcomes;
+  for (int kill = 0; kill < 50 && !HasFailure(); ++kill) {
+    SCOPED_TRACE(kill);
+    KillUnderLoad(ledgers, random);
+    server_->Restart();
+    for (Ledger& ledger : ledgers) ledger.Recover(client(), outcomes);
+  }
+  std::cout << outcomes.intact << " intact, " << outcomes.fell_back << " fell back, "
+            << outcomes.vanished << " unsaved, " << outcomes.stayed_closed << " stayed closed\n";
+  EXPECT_GT(outcomes.intact, 0);
+  EXPECT_GT(outcomes.fell_back, 0);
+  EXPECT_GT(outcomes.stayed_closed, 0);
+}
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,284 @@
+// State that outlives the server: stops, saves, and a folder that is full, damaged or taken.
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+#include <iterator>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "client/snapshot.h"
+#include "tests/state/state_test.h"
+#include "tests/support/tolerance.h"
+
+namespace rondo::test {
+namespace {
+
+namespace fs = std::filesystem;
+using client::Reason;
+using testing::HasSubstr;
+
+class Restart : public StateTest {
+ protected:
+  void StopAndStart() {
+    server_->Stop();
+    server_->Restart();
+  }
+
+  void Crash() {
+    server_->End(SIGKILL);
+    server_->Restart();
+  }
+
+  // Checks that the client is told where the session fell back to, and follows it there.
+  void ExpectRollBack(Follower& follower, int moves) const {
+    const client::AppendResult told = Send(follower.Next());
+    EXPECT_THAT(told, IsRefused(Reason::kRolledBack));
+    EXPECT_EQ(told.position, follower.script->PositionAfter(moves));
+    EXPECT_NE(told.epoch, follower.epoch);
+    follower.epoch = told.epoch;
+    follower.moves = moves;
+  }
+
+  // Returns the file, which must be the session's first.
+  fs::path SaveToNewFile(const Follower& follower) const {
+    const std::set<fs::path> before = SessionFiles();
+    EXPECT_THAT(follower.Save(client()), IsOk());
+    std::vector<fs::path> added;
+    std::ranges::set_difference(SessionFiles(), before, std::back_inserter(added));
+    return added.at(0);
+  }
+
+  // To the server, a write past this size fails just as it would on a full disk.
+  void LimitFileSize(rlim_t bytes) const {
+    rlimit limit{};
+    ASSERT_EQ(prlimit(server_->pid(), RLIMIT_FSIZE, nullptr, &limit), 0);
+    limit.rlim_cur = std::min(bytes, limit.rlim_max);
+    ASSERT_EQ(prlimit(server_->pid(), RLIMIT_FSIZE, &limit, nullptr), 0);
+  }
+
+  // More than the server's log needs, and less than the operator's state.
+  static constexpr rlim_t kTooLittleRoom = 60'000;
+};
+RONDO_ON_EACH_DEVICE(Restart);
+
+TEST_P(Restart, AStopKeepsEverySessionAndNoRetryRunsTwice) {
+  Start(MakeConfig({{"host_tier_bytes", RoomFor(5)}}));
+  const Script* scripts[] = {NewScript(kOperator), NewScript(kLanguageModel)};
+  std::vector<Follower> followers;
+  std::vector<client::SessionAppend> last_appends;
+  for (int index = 0; index < 30; ++index) {
+    Follower& follower = followers.emplace_back(Open(scripts[index % 2], index % 5));
+    last_appends.push_back(follower.Next());
+    ASSERT_THAT(follower.Advance(client()), IsOk());
+  }
+  const Follower closed = Open(scripts[0], 1);
+  ASSERT_THAT(closed.Save(client()), IsOk());
+  ASSERT_THAT(closed.Close(client()), IsOk());
+  ASSERT_THAT(client().KeepSession(kOperator, followers[0].id, 0, true), IsOk());
+
+  StopAndStart();
+  StopAndStart();  // This time it has touched none of them.
+  EXPECT_THAT(closed.Get(client()), IsRefused(Reason::kUnknownSession));
+  EXPECT_TRUE(followers[0].Get(client()).value().kept);
+  for (size_t index = 0; index < followers.size(); ++index) {
+    const client::AppendResult retried = Send(last_appends[index]);
+    EXPECT_THAT(retried, IsRefused(Reason::kReplyLost));
+    EXPECT_EQ(retried.position, followers[index].position());
+    EXPECT_THAT(followers[index].Finish(client()), IsOk());
+  }
+}
+
+TEST_P(Restart, ACrashFallsBackToTheLastSave) {
+  Start(MakeConfig());
+  std::vector<Follower> saved;
+  for (const std::string model : kModels) {
+    Follower& follower = saved.emplace_back(Open(NewScript(model), 3));
+    EXPECT_EQ(follower.Save(client()).value().saved_position, follower.position());
+    ASSERT_THAT(follower.Advance(client(), 2), IsOk());
+  }
+  Follower unsaved = Open(saved[0].script, 2);
+
+  Crash();
+  StopAndStart();  // A clean stop must not make the server forget the crash.
+  EXPECT_THAT(unsaved.Advance(client()), IsRefused(Reason::kUnknownSession));
+  for (Follower& follower : saved) {
+    EXPECT_THAT(follower.Save(client()), IsRefused(Reason::kRolledBack));
+    ExpectRollBack(follower, 3);
+    EXPECT_THAT(follower.Finish(client()), IsOk());
+  }
+}
+
+TEST_P(Restart, TheIntervalSavesWithoutBeingAsked) {
+  Start(MakeConfig({{"save_interval_seconds", 0.05}}));
+  Follower follower{NewScript(kOperator)};
+  for (int save = 0; save < 2; ++save) {
+    ASSERT_THAT(follower.Advance(client(), 2), IsOk());
+    ASSERT_TRUE(Eventually(
+        [&] { return follower.Get(client()).value().saved_position == follower.position(); }));
+  }
+  Crash();
+  ExpectRollBack(follower, 4);
+  EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
+TEST_P(Restart, AnExpiredSessionDoesNotComeBack) {
+  Start(MakeConfig());
+  const Follower idle = Open(NewScript(kOperator), 1);
+  Follower kept = Open(idle.script, 2);
+  ASSERT_THAT(client().KeepSession(kOperator, kept.id, kept.epoch, true), IsOk());
+  Start(MakeConfig({{"idle_timeout_seconds", 0.05}}));
+  ASSERT_TRUE(Eventually([&] { return SessionFiles().size() == 1; }));
+  EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kSessionExpired));
+  StopAndStart();
+  EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kUnknownSession));
+  EXPECT_THAT(kept.Finish(client()), IsOk());
+}
+
+TEST_P(Restart, AFullDiskLosesNoLiveSession) {
+  Start(MakeConfig());
+  const Script* script = NewScript(kOperator);
+  std::vector<Follower> followers = {Open(script, 1)};
+  LimitFileSize(kTooLittleRoom);
+  EXPECT_THAT(followers[0].Save(client()), IsRefused(Reason::kDiskFailed, "File too large"));
+  EXPECT_THAT(server_->log(), HasSubstr("File too large"));
+
+  // Once the pool is full, no session can make way for a new one.
+  absl::Status status;
+  while (status.ok() && followers.size() < 100) {
+    status = followers.emplace_back(script).Advance(client());
+  }
+  EXPECT_THAT(status, testing::AnyOf(IsRefused(Reason::kPoolFull), IsRefused(Reason::kDiskFailed)));
+  for (Follower& follower : followers) {
+    if (follower.moves == 0) continue;
+    EXPECT_THAT(follower.Advance(client(), 2), IsOk());
+  }
+
+  LimitFileSize(RLIM_INFINITY);
+  EXPECT_TRUE(Eventually([&] { return followers.back().Advance(client()).ok(); }));
+  StopAndStart();
+  for (Follower& follower : followers) EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
+TEST_P(Restart, AStopOnAFullDiskIsReportedAndKeepsTheLastSave) {
+  Start(MakeConfig());
+  Follower follower = Open(NewScript(kOperator), 2);
+  ASSERT_THAT(follower.Save(client()), IsOk());
+  ASSERT_THAT(follower.Advance(client(), 2), IsOk());
+  Follower small = Open(NewScript(kLanguageModel), 2);  // Its file still fits.
+  LimitFileSize(kTooLittleRoom);
+  EXPECT_THAT(server_->End(SIGTERM), FailsWith("cannot write", "File too large"));
+
+  server_->Restart();
+  for (Follower* survivor : {&follower, &small}) {
+    ExpectRollBack(*survivor, 2);
+    EXPECT_THAT(survivor->Finish(client()), IsOk());
+  }
+}
+
+TEST_P(Restart, ADamagedFileLosesOnlyItsOwnSession) {
+  Start(MakeConfig());
+  const Script* script = NewScript(kOperator);
+  Follower healthy = Open(script, 2);
+  std::vector<Follower> victims = {Open(script, 2), Open(script, 2), Open(script, 2)};
+  const fs::path files[] = {SaveToNewFile(victims[0]), SaveToNewFile(victims[1]),
+                            SaveToNewFile(victims[2])};
+  server_->Stop();
+  fs::resize_file(files[0], fs::file_size(files[0]) / 2);
+  WriteFile(files[1], "nothing says whose this was");
+  std::string flipped = ReadFile(files[2]);
+  flipped[flipped.size() / 2] ^= 1;
+  WriteFile(files[2], flipped);
+
+  server_->Restart();
+  for (Follower& victim : victims) {
+    EXPECT_THAT(victim.Advance(client()), IsRefused(Reason::kSessionLost));
+    Follower successor{script, victim.id};
+    EXPECT_THAT(successor.Advance(client()), IsRefused(Reason::kSessionLost));
+    EXPECT_THAT(victim.Close(client()), IsOk());
+    EXPECT_THAT(successor.Finish(client()), IsOk());
+  }
+  for (const fs::path& file : files) EXPECT_THAT(server_->log(), HasSubstr(file.filename()));
+  EXPECT_THAT(healthy.Finish(client()), IsOk());
+}
+
+TEST_P(Restart, OtherWeightsLeaveTheSessionsForLater) {
+  Start(MakeConfig());
+  Follower follower = Open(NewScript(kOperator), 3);
+  Config retrained = MakeConfig();
+  retrained.models[kOperator] = MakeOperator(/*seed=*/2);
+  Start(retrained);
+  EXPECT_THAT(follower.Advance(client()), IsRefused(Reason::kUnknownSession));
+  Open(NewScript(kOperator), 1, follower.id);
+  Start(MakeConfig());
+  EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
+// A server wrote these files, which must never change, and every later one must read them. The
+// session took 4 tokens and then a draft of 3, was kept and exported, and the server was stopped.
+TEST_P(Restart, FilesOfVersionOneStayReadable) {
+  const OperatorSpec spec{.family = Family::kGla,
+                          .dtype = DType::kFp32,
+                          .key_heads = 1,
+                          .value_heads = 1,
+                          .key_dim = 4,
+                          .value_dim = 3};
+  fs::create_directories(state_dir_);
+  fs::copy(DataFolder() / "state/v1-folder", state_dir_);
+  Start({.models = {{"gla", {spec}}}});
+  const client::Snapshot snapshot = {7, ReadFile(DataFolder() / "state/v1.safetensors")};
+  EXPECT_EQ(client().ImportSession("gla", "copy", snapshot).value().position, 7);
+  const auto values = [](const client::Snapshot& of) {
+    return Widen(DType::kFp32, client::StateOf(of).value().at(0).data);
+  };
+  EXPECT_EQ(values(client().ExportSession("gla", "copy").value()), values(snapshot));
+  EXPECT_EQ(FindMismatch(values(client().ExportSession("gla", "ada").value()), values(snapshot), 1,
+                         RecurrentTolerance(DType::kFp32).state),
+            std::nullopt);
+
+  const client::SessionInfo info = client().GetSession("gla", "ada").value();
+  EXPECT_TRUE(info.kept);
+  EXPECT_EQ(info.position, 7);
+  EXPECT_EQ(info.rewindable_tokens, 3);
+  EXPECT_THAT(Send({.model = "gla",
+                    .session = "ada",
+                    .epoch = info.epoch,
+                    .position = 4,
+                    .request_id = "last"}),
+              IsRefused(Reason::kReplyLost));
+}
+
+TEST_P(Restart, AnIdIsNeverAPath) {
+  Start(MakeConfig());
+  const Script* script = NewScript(kOperator);
+  const auto count_files = [&] {
+    return std::distance(fs::recursive_directory_iterator(root_.path()), {});
+  };
+  const int64_t before = count_files();
+  std::vector<Follower> followers;
+  for (const std::string& id : std::vector<std::string>{
+           "../up", root_ / "absolute", ".", "..", "lock", "a", "A", std::string("a\0b", 3),
+           "line\nbreak \"é\" \\n", std::string(256, '/')}) {
+    followers.push_back(Open(script, 1 + followers.size() % 5, id));
+    EXPECT_THAT(followers.back().Save(client()), IsOk());
+  }
+  EXPECT_EQ(SessionFiles().size(), followers.size());
+  EXPECT_EQ(count_files(), before + followers.size());
+  StopAndStart();
+  for (Follower& follower : followers) EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
+TEST_P(Restart, TwoServersCannotShareAFolder) {
+  Start(MakeConfig());
+  Follower follower = Open(NewScript(kOperator), 2);
+  fs::create_directory_symlink(state_dir_, root_ / "alias");
+  EXPECT_THAT(Process("rondo-server", ServerArguments({{"--state-dir", root_ / "alias"}})).Wait(),
+              FailsWith("alias", "in use by another server"));
+  StopAndStart();
+  EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
+}  // namespace
+}  // namespace rondo::test

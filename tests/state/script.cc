@@ -1,0 +1,140 @@
+#include "tests/state/script.h"
+
+#include <algorithm>
+#include <functional>
+#include <iterator>
+#include <random>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+
+namespace rondo::test {
+namespace {
+
+size_t HashOf(const std::string& bytes) { return std::hash<std::string>()(bytes); }
+
+absl::Status Mismatch(std::string_view what, const Follower& follower) {
+  return absl::UnknownError(absl::StrCat(what, " of session ", follower.id,
+                                         " is not the script's, after move ", follower.moves));
+}
+
+}  // namespace
+
+std::vector<Move> MixedMoves(int count) {
+  constexpr Move kCycle[] = {{.tokens = 11},
+                             {.tokens = 1},
+                             {.tokens = 5, .draft = true},
+                             {.tokens = 8, .draft = true, .rewind = 2},
+                             {.tokens = 4, .rewind = 3},
+                             {.tokens = 2}};
+  std::vector<Move> moves(count);
+  for (int index = 0; index < count; ++index) moves[index] = kCycle[index % std::size(kCycle)];
+  return moves;
+}
+
+Script::Script(const TestServer& server, const std::string& model, uint32_t seed,
+               std::span<const Move> moves, Snapshots snapshots)
+    : model_(model) {
+  int64_t tokens = 0;
+  for (const Move& move : moves) {
+    steps_.push_back({move, tokens, PositionAfter(size()) + move.tokens - move.rewind});
+    tokens += move.tokens;
+  }
+  if (const client::ModelInfo info = server.Model(model); info.is_language_model()) {
+    std::mt19937 random(seed);
+    token_ids_.resize(tokens);
+    for (int32_t& id : token_ids_) id = random() % info.vocabulary_size;
+  } else {
+    const OperatorSpec& spec = server.op(model).spec;
+    inputs_.emplace(spec, Tokens(spec, tokens, seed));
+  }
+
+  const client::Client& client = server.client();
+  Follower leader{this};
+  for (Step& step : steps_) {
+    const client::AppendResult result = client.Append({{leader.Next()}}).front();
+    EXPECT_EQ(result.status, absl::OkStatus());
+    step.output = HashOf(result.outputs.at(0).data);
+    EXPECT_EQ(leader.Settle(result), absl::OkStatus());
+    if (snapshots == Snapshots::kAfterEachMove || leader.finished()) {
+      step.snapshot = HashOf(client.ExportSession(model, leader.id).value().bytes);
+    }
+  }
+  EXPECT_EQ(leader.Close(client), absl::OkStatus());
+}
+
+std::optional<int> Script::MovesAt(int64_t position) const {
+  const auto found = std::ranges::find(steps_, position, &Step::end);
+  if (found == steps_.end()) return std::nullopt;
+  return found - steps_.begin() + 1;
+}
+
+client::SessionAppend Follower::Next() const {
+  const Script::Step& step = script->steps_.at(moves);
+  client::SessionAppend append{.model = script->model(),
+                               .session = id,
+                               .open = epoch == 0,
+                               .epoch = epoch,
+                               .position = position(),
+                               .request_id = absl::StrCat(request_prefix, "-", moves),
+                               .draft = step.move.draft,
+                               .rewind = step.move.rewind};
+  if (script->inputs_) {
+    append.inputs = script->inputs_->Slice(step.first_token, step.move.tokens);
+  } else {
+    append.token_ids = std::span(script->token_ids_).subspan(step.first_token, step.move.tokens);
+    append.readout = client::Readout::kLogProbabilities;
+  }
+  return append;
+}
+
+absl::Status Follower::Settle(const client::AppendResult& result) {
+  ABSL_RETURN_IF_ERROR(result.status);
+  const Script::Step& step = script->steps_[moves++];
+  epoch = result.epoch;
+  if (result.position != step.end) return Mismatch("the position", *this);
+  if (HashOf(result.outputs.at(0).data) != step.output) return Mismatch("the output", *this);
+  return absl::OkStatus();
+}
+
+absl::Status Follower::Advance(const client::Client& client, int count) {
+  for (; count > 0 && !finished(); --count) {
+    ABSL_RETURN_IF_ERROR(AdvanceTogether(client, {this, 1}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Follower::Finish(const client::Client& client) {
+  ABSL_RETURN_IF_ERROR(Advance(client, script->size()));
+  return CheckState(client);
+}
+
+absl::Status Follower::CheckState(const client::Client& client) const {
+  ABSL_ASSIGN_OR_RETURN(const client::Snapshot snapshot, client.ExportSession(script->model(), id));
+  if (HashOf(snapshot.bytes) == script->steps_.at(moves - 1).snapshot) return absl::OkStatus();
+  return Mismatch("the state", *this);
+}
+
+absl::StatusOr<client::SessionInfo> Follower::Get(const client::Client& client) const {
+  return client.GetSession(script->model(), id);
+}
+
+absl::StatusOr<client::SessionInfo> Follower::Save(const client::Client& client) const {
+  return client.SaveSession(script->model(), id, epoch);
+}
+
+absl::Status Follower::Close(const client::Client& client) const {
+  return client.CloseSession(script->model(), id, epoch);
+}
+
+absl::Status AdvanceTogether(const client::Client& client, std::span<Follower> followers) {
+  std::vector<client::SessionAppend> appends;
+  for (const Follower& follower : followers) appends.push_back(follower.Next());
+  const std::vector<client::AppendResult> results = client.Append(appends);
+  absl::Status status;
+  for (size_t i = 0; i < followers.size(); ++i) status.Update(followers[i].Settle(results[i]));
+  return status;
+}
+
+}  // namespace rondo::test

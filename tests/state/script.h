@@ -1,0 +1,95 @@
+// The oracle of these tests. A script is a series of appends, recorded once on a session that stays
+// on the device. Any session that follows it must show the same bits, whatever happens in between.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "client/client.h"
+#include "client/messages.h"
+#include "tests/e2e/harness/checked_session.h"
+#include "tests/e2e/harness/test_server.h"
+
+namespace rondo::test {
+
+struct Move {
+  int64_t tokens = 1;
+  bool draft = false;
+  int64_t rewind = 0;  // Less than `tokens`, so that a position tells how many moves were made.
+};
+
+// Prefills, decodes and drafts, over and over. After 3 and after 4 moves a draft is open, which the
+// next move rewinds.
+std::vector<Move> MixedMoves(int count);
+
+class Script {
+ public:
+  enum class Snapshots { kAfterEachMove, kAtTheEnd };
+
+  // Scripts with different seeds have different tokens. A model that is no operator must be a
+  // language model with `same_bits`.
+  Script(const TestServer& server, const std::string& model, uint32_t seed,
+         std::span<const Move> moves, Snapshots snapshots = Snapshots::kAfterEachMove);
+
+  const std::string& model() const { return model_; }
+  int size() const { return static_cast<int>(steps_.size()); }
+
+  int64_t PositionAfter(int moves) const { return moves == 0 ? 0 : steps_[moves - 1].end; }
+  std::optional<int> MovesAt(int64_t position) const;
+
+ private:
+  friend struct Follower;
+
+  struct Step {
+    Move move;
+    int64_t first_token = 0;
+    int64_t end = 0;    // The position after it.
+    size_t output = 0;  // A hash, as is the next.
+    size_t snapshot = 0;
+  };
+
+  std::string model_;
+  std::optional<Inputs> inputs_;
+  std::vector<int32_t> token_ids_;
+  std::vector<Step> steps_;
+};
+
+// A session that follows a script, which must outlive it. To follow a copy of the session, copy
+// this and set the id and the epoch.
+struct Follower {
+  bool finished() const { return moves == script->size(); }
+  int64_t position() const { return script->PositionAfter(moves); }
+
+  // The append of the next move, which is the same request until that move has been made.
+  client::SessionAppend Next() const;
+
+  // Takes the result of Next. Returns its failure, or an error if its bits are not the script's.
+  absl::Status Settle(const client::AppendResult& result);
+
+  // Makes that many moves, or all that are left.
+  absl::Status Advance(const client::Client& client, int count = 1);
+  absl::Status Finish(const client::Client& client);  // And checks the state.
+
+  // Exports the state, and returns an error unless it has the script's bits.
+  absl::Status CheckState(const client::Client& client) const;
+
+  absl::StatusOr<client::SessionInfo> Get(const client::Client& client) const;
+  absl::StatusOr<client::SessionInfo> Save(const client::Client& client) const;
+  absl::Status Close(const client::Client& client) const;
+
+  const Script* script;
+  std::string id = client::NewRequestId();
+  uint64_t epoch = 0;  // 0 until the first move has opened it.
+  int moves = 0;
+  std::string request_prefix = client::NewRequestId();
+};
+
+// Makes the next move of each, in one message. Returns the first error.
+absl::Status AdvanceTogether(const client::Client& client, std::span<Follower> followers);
+
+}  // namespace rondo::test
