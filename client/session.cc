@@ -223,7 +223,6 @@ void Session::Settle(const SessionAppend& append, const AppendResult& result) {
   if (result.status.ok() || ReasonOf(result.status) == Reason::kReplyLost) {
     if (StartsEpoch(append)) epoch_ = result.epoch;
     confirmed_ = {.position = PositionAfter(append), .appends = confirmed_.appends + 1};
-    unfinished_.reset();
   }
   if (--unsettled_ == 0) next_ = confirmed_;
 }

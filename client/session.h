@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -143,19 +142,13 @@ class Session {
     bool epoch_unknown = false;  // An append that opens or rewinds has yet to give it.
   };
 
-  // A generation whose last tokens this object may not have.
-  struct Unfinished {
-    std::string request_id;
-    int64_t tokens = 0;  // Received.
-  };
-
   // `slice` sets a step's inputs to `count` of the tokens, from `first` on.
   Progress AppendPieces(int64_t tokens, const AppendOptions& options,
                         absl::FunctionRef<void(Step&, int64_t first, int64_t count)> slice);
 
   absl::Status Draw(std::span<const int32_t> prompt, const GenerateOptions& options,
                     absl::FunctionRef<void(const Drawn&)> take);
-  absl::Status FetchUnfinished(absl::FunctionRef<void(const Drawn&)> take);
+  absl::Status FetchUnseen(absl::FunctionRef<void(const Drawn&)> take);
   void Confirm(int64_t position);
 
   // The same content in the same place gets the same id, and nothing else does.
@@ -177,7 +170,6 @@ class Session {
   Cursor next_;  // Past the unsettled appends.
   int64_t unsettled_ = 0;
   int64_t forks_ = 0;  // That got a verdict. Tells a new fork from one repeated in doubt.
-  std::optional<Unfinished> unfinished_;
 };
 
 }  // namespace rondo::client

@@ -45,14 +45,15 @@ absl::Status Check(const ModelInfo& model, int64_t position, std::span<const int
   return refuse(Reason::kBadRequest, "top_p must be above 0 and at most 1");
 }
 
-// The server notices the end of a call a little after the client does.
+// The server notices the end of a call a little after the client does. A generation is the
+// caller's if its request id has the prefix.
 absl::StatusOr<LatestGeneration> AwaitHalt(const Client& client, const std::string& model,
-                                           const std::string& id, const std::string& request_id) {
+                                           const std::string& id, const std::string& prefix) {
   constexpr std::chrono::milliseconds kPollPeriod{5};
   const Deadline deadline = Deadline::clock::now() + client.policy().timeout;
   while (Deadline::clock::now() < deadline) {
     ABSL_ASSIGN_OR_RETURN(LatestGeneration latest, client.GetGeneration(model, id));
-    if (!latest.session.generating || latest.request_id != request_id) return latest;
+    if (!latest.session.generating || !latest.request_id.starts_with(prefix)) return latest;
     std::this_thread::sleep_for(kPollPeriod);
   }
   return absl::DeadlineExceededError("the generation did not stop in time");
@@ -83,7 +84,7 @@ Generated Session::Generate(std::span<const int32_t> prompt, const GenerateOptio
 
 Generated Session::Recover() {
   Generated generated;
-  generated.status = FetchUnfinished([&](const Drawn& drawn) { Extend(generated, drawn); });
+  generated.status = FetchUnseen([&](const Drawn& drawn) { Extend(generated, drawn); });
   return generated;
 }
 
@@ -102,44 +103,39 @@ absl::Status Session::Draw(std::span<const int32_t> prompt, const GenerateOption
                                  .sampling = options.sampling,
                                  .stop_token_ids = options.stop_token_ids};
 
-  int64_t received = 0;
   bool stopped = false;
   const absl::Status status = client_.Generate(generate, [&](const Drawn& drawn) {
-    received += std::ssize(drawn.token_ids);
     Confirm(drawn.position);
     take(drawn);
     stopped = options.should_stop && options.should_stop();
     return !stopped;
   });
-  if (status.ok()) return status;
-  // A plain refusal must not hide an earlier generation that has yet to be recovered.
-  if (received > 0 || !unfinished_) unfinished_ = {generate.request_id, received};
-  return stopped ? FetchUnfinished(take) : status;
+  return stopped && !status.ok() ? FetchUnseen(take) : status;
 }
 
-absl::Status Session::FetchUnfinished(absl::FunctionRef<void(const Drawn&)> take) {
-  if (!unfinished_) return absl::OkStatus();
-  const Unfinished unfinished = *unfinished_;
+absl::Status Session::FetchUnseen(absl::FunctionRef<void(const Drawn&)> take) {
+  if (epoch_ == 0) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(LatestGeneration latest,
-                        AwaitHalt(client_, model_.name, id_, unfinished.request_id));
-  // Unless the generation is there to be had, an append of nothing gets the server's word on where
-  // the session is: as it was, rolled back, or moved by someone else.
-  if (latest.session.epoch != epoch_ || latest.request_id != unfinished.request_id) {
-    return Append({}).status;
+                        AwaitHalt(client_, model_.name, id_, request_prefix_));
+  Drawn& drawn = latest.drawn;
+  if (drawn.epoch == epoch_ && latest.request_id.starts_with(request_prefix_) &&
+      drawn.position > position()) {
+    const auto keep_unseen = [unseen = drawn.position - position()](auto& values) {
+      values.erase(values.begin(), values.end() - std::min(unseen, std::ssize(values)));
+    };
+    keep_unseen(drawn.token_ids);
+    keep_unseen(drawn.log_probabilities);
+    Confirm(drawn.position);
+    take(drawn);
   }
-  const auto drop_received = [&](auto& values) {
-    values.erase(values.begin(), values.begin() + std::min(unfinished.tokens, std::ssize(values)));
-  };
-  drop_received(latest.drawn.token_ids);
-  drop_received(latest.drawn.log_probabilities);
-  Confirm(latest.drawn.position);
-  take(latest.drawn);
-  return absl::OkStatus();
+  if (latest.session.epoch == epoch_ && latest.session.position == position()) {
+    return absl::OkStatus();
+  }
+  return Append({}).status;  // The refusal says whether it was rolled back, or moved by another.
 }
 
 void Session::Confirm(int64_t position) {
   confirmed_ = next_ = {.position = position, .appends = confirmed_.appends + 1};
-  unfinished_.reset();
 }
 
 }  // namespace rondo::client

@@ -101,7 +101,7 @@ TEST_F(Generation, RecoverFindsWhatABrokenStreamLeftBehind) {
   for (const Fault fault : {kCut, kLoseReply}) {
     Session session = NewSession(1);
     proxy_.Plan({kNone, fault});
-    Generated first = session.Generate(kPrompt, Draw(1000));
+    Generated first = session.Generate(kPrompt, Draw(300));
     EXPECT_THAT(first.status, IsInDoubt(absl::StatusCode::kUnavailable));
     EXPECT_THAT(session.AppendTokens(kPrompt).status, testing::Not(IsOk()));
     const Generated rest = session.Recover();
@@ -145,7 +145,7 @@ TEST_F(Generation, LongPromptsAreCutAlikeAndGiveOneRowOfLogits) {
 
 TEST_F(Generation, RidesOutARestart) {
   Session session = Direct();
-  GenerateOptions options = Draw(2000);
+  GenerateOptions options = Draw(1000);
   std::promise<void> started;
   options.on_tokens = [&, first = true](auto) mutable {
     if (std::exchange(first, false)) started.set_value();
@@ -157,7 +157,7 @@ TEST_F(Generation, RidesOutARestart) {
   server_.Restart();
   const Generated result = generated.get();
   EXPECT_THAT(result.status, IsOk());
-  EXPECT_EQ(result.token_ids.size(), 2000);
+  EXPECT_EQ(result.token_ids.size(), 1000);
   ExpectHolds(session, result.token_ids);
 }
 

@@ -43,24 +43,33 @@ def folder(checkpoint, tokenizer, tmp_path_factory):
 def hub(folder, tmp_path, monkeypatch):
     """Serves `files` under the name me/tiny, and notes in `fetched` those that are downloaded."""
 
+    def oid(data):
+        return hashlib.sha1(data).hexdigest()
+
     class Handler(BaseHTTPRequestHandler):
+        def find(self):
+            if self.path.startswith("/api/models/me/tiny/tree/"):
+                files = server.files.items()
+                return json.dumps(
+                    [{"type": "file", "path": n, "size": len(d), "oid": oid(d)} for n, d in files]
+                ).encode()
+            if self.path.startswith("/api/models/me/tiny"):
+                return json.dumps({"id": "me/tiny", "sha": COMMIT}).encode()
+            return server.files.get(self.path.removeprefix(f"/me/tiny/resolve/{COMMIT}/"))
+
         def do_HEAD(self):
-            name = self.path.rpartition("/")[2]
-            data = server.files.get(name) if self.path.startswith("/me/tiny/resolve/") else None
+            data = self.find()
             self.send_response(404 if data is None else 200)
             self.send_header("X-Repo-Commit", COMMIT)
-            if data is None:
-                self.send_header("X-Error-Code", "EntryNotFound")
-            self.send_header("ETag", hashlib.sha1(data or b"").hexdigest())
+            self.send_header("ETag", oid(data or b""))
             self.send_header("Content-Length", len(data or b""))
             self.end_headers()
-            return name, data
 
         def do_GET(self):
-            name, data = self.do_HEAD()
-            if data is not None:
-                server.fetched.add(name)
-                self.wfile.write(data)
+            self.do_HEAD()
+            self.wfile.write(self.find() or b"")
+            if "/resolve/" in self.path:
+                server.fetched.add(self.path.rpartition("/")[2])
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -104,7 +113,7 @@ def test_a_name_is_downloaded_and_served(hub, lm_address, tokenizer):
     assert hub.fetched == {"config.json", "tokenizer.json", "model.safetensors"}
 
 
-def test_only_the_shards_of_the_index_are_downloaded(hub):
+def test_only_the_shards_of_the_index_are_downloaded(hub, monkeypatch):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
     shards = {
         "model.safetensors.index.json": index.encode(),
@@ -115,6 +124,8 @@ def test_only_the_shards_of_the_index_are_downloaded(hub):
     code, out, err = chat("me/tiny", "--download")
     assert code == 0, err
     assert set(os.listdir(out.strip())) == hub.fetched == {"config.json", "tokenizer.json", *shards}
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert chat("me/tiny", "--download")[:2] == (0, out)
 
 
 def test_a_session_goes_on_in_a_later_run(hub, folder, lm_address, tokenizer, tmp_path):
@@ -125,7 +136,7 @@ def test_a_session_goes_on_in_a_later_run(hub, folder, lm_address, tokenizer, tm
     ):
         flags = [*source, "--session", "talk", "--max-tokens", "30"]
         assert [chat(*flags, "--prompt", turn)[1] for turn in ("one", "two")] == expected
-    assert hub.fetched == {"config.json", "tokenizer.json"}
+    assert hub.fetched == {"tokenizer.json"}
 
 
 def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tokenizer):

@@ -1,6 +1,5 @@
 import asyncio
 from contextlib import closing
-from itertools import islice
 
 import numpy as np
 import pytest
@@ -101,6 +100,16 @@ def test_leaving_early_fetches_what_was_drawn(connect, proxy, drawn):
         assert_holds(session, generation, drawn)
 
 
+def test_a_session_stops_a_generation_that_was_dropped(connect, proxy, drawn):
+    proxy.script("Generate", Fault.STALL)
+    with connect(proxy.address).open() as session:
+        next(session.generate(PROMPT, **DRAW))
+        ids = session.stop_generating()
+        assert ids == drawn[: session.info().position - len(PROMPT)]
+        assert session.stop_generating() == []
+        assert list(session.generate(**DRAW | {"max_tokens": 1})) == [drawn[len(ids)]]
+
+
 def test_stops_on_request_and_still_yields_all(client, drawn):
     with client.open() as session:
         generation = session.generate(PROMPT, **DRAW, should_stop=lambda: True)
@@ -186,4 +195,4 @@ def test_bad_input_is_named_and_changes_nothing(client, drawn, prompt, settings,
     with client.open() as session:
         with pytest.raises(error, match=cause):
             session.generate(prompt, **DRAW | settings)
-        assert list(islice(session.generate(PROMPT, **DRAW), 3)) == drawn[:3]
+        assert list(session.generate(PROMPT, **DRAW | {"max_tokens": 3})) == drawn[:3]

@@ -183,6 +183,10 @@ class Session(SessionBase):
             )
         )
 
+    def stop_generating(self) -> list[int]:
+        """Closes the generation that holds the session, if any, and returns all of its tokens."""
+        return run(self._inner.stop_generating())
+
     def latest_generation(self) -> GenerationInfo | None:
         """The tokens that the session drew last, whoever asked for them."""
         return run(self._inner.latest_generation())

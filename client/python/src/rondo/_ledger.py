@@ -50,7 +50,7 @@ class Ledger:
     def claim(self, sender: object) -> None:
         """Two senders could settle out of order, so only one may have appends in flight."""
         if self.generation is not None:
-            raise RuntimeError(f"session {self.id!r} is generating: read to the end, or close that")
+            raise RuntimeError(f"session {self.id!r} is generating: read on, or stop_generating()")
         if self._unsettled and sender is not self._sender:
             raise RuntimeError(f"session {self.id!r} has appends in flight in another call")
         self._sender = sender

@@ -105,6 +105,14 @@ class AsyncSession(SessionBase):
         await generation._start()
         return generation
 
+    async def stop_generating(self) -> list[int]:
+        """See `Session.stop_generating`."""
+        generation = self._ledger.generation
+        if not isinstance(generation, AsyncGeneration):
+            return []
+        await generation.close()
+        return generation.token_ids
+
     async def latest_generation(self) -> GenerationInfo | None:
         """See `Session.latest_generation`."""
         latest = await self._connection.get_generation(self.model.name, self.id)

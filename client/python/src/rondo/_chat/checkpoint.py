@@ -1,11 +1,13 @@
 """Finds a checkpoint's files, and downloads no more of them than are needed."""
 
+import glob
 import json
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
+
+_INDEX = "model.safetensors.index.json"
 
 
 def fetch(name: str, revision: str | None, *, weights: bool) -> Path:
@@ -14,28 +16,19 @@ def fetch(name: str, revision: str | None, *, weights: bool) -> Path:
         return Path(name)
     if name.startswith(("/", ".")):
         raise FileNotFoundError(f"{name} is not a folder")
-    folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-
-    def get(file: str) -> bool:
-        """The folder is named after its commit, so all files are of one version."""
-        try:
-            hf_hub_download(name, file, revision=folder.name)
-        except LocalEntryNotFoundError:  # The Hub is out of reach, so the file may well exist.
-            raise
-        except EntryNotFoundError:
-            return False
-        return True
-
-    get("tokenizer.json")
+    small = ["config.json", "generation_config.json", "tokenizer.json", _INDEX]
+    patterns = small if weights else ["tokenizer.json"]
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     if not weights:
         return folder
-    get("generation_config.json")
     # The index, if there is one, leaves out the other copies of the weights that some names hold.
     files = {"model.safetensors"}
-    if get(index := "model.safetensors.index.json"):
-        files = set(json.loads((folder / index).read_bytes()).get("weight_map", {}).values())
+    if (folder / _INDEX).exists():
+        files = set(json.loads((folder / _INDEX).read_bytes()).get("weight_map", {}).values())
+    # The folder is named after its commit, so all files are of one version.
+    snapshot_download(name, revision=folder.name, allow_patterns=list(map(glob.escape, files)))
     for file in sorted(files):
-        if not get(file):
+        if not (folder / file).exists():
             raise FileNotFoundError(f"{name} has no {file}; Rondo reads only safetensors weights")
     return folder
 
