@@ -44,7 +44,7 @@ absl::StatusOr<std::vector<Tensor>> TakeOutputs(v1::AppendResult& wire) {
     outputs.push_back({.name = output.name(),
                        .dtype = dtype,
                        .shape = {output.shape().begin(), output.shape().end()},
-                       .data = std::move(*output.mutable_data())});
+                       .data = std::string(output.data())});
   }
   return outputs;
 }
@@ -115,7 +115,7 @@ void AddInput(v1::SessionAppend& wire, const std::string& name, v1::DataType dty
   tensor.set_name(name);
   tensor.set_dtype(dtype);
   tensor.mutable_shape()->Add(shape.begin(), shape.end());
-  tensor.set_data(data.data(), data.size());
+  tensor.set_data(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
 }
 
 }  // namespace
