@@ -75,9 +75,10 @@ void PrintSummary(const std::string& name, const safetensors::Tensor& tensor) {
 
 }  // namespace
 
-absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait) {
+absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait, bool quiet) {
   ABSL_ASSIGN_OR_RETURN(const client::Client client, MakeClient(target));
   ABSL_RETURN_IF_ERROR(client.WaitUntilReady(wait));
+  if (quiet) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(client::ServerInfo server, client.ListModels());
   if (!target.model.empty() || !target.session.empty()) {
     ABSL_ASSIGN_OR_RETURN(const client::ModelInfo model, client::FindModel(server, target.model));

@@ -16,7 +16,7 @@ namespace rondo::command {
 
 // In commands.cc.
 
-absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait);
+absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait, bool quiet);
 absl::Status ListSessions(const Target& target);
 absl::Status Rewind(const Target& target, int64_t tokens);
 absl::Status Fork(const Target& target, const std::string& child);

@@ -31,6 +31,7 @@ struct Flags {
   Target target;
   double timeout_seconds = 60;
   double wait_seconds = 2;
+  bool quiet = false;
   Input input;
   std::filesystem::path output;
   AppendArguments append;
@@ -195,7 +196,9 @@ absl::Status Run(const std::string& command, Flags flags) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started.
   if (const char* token = std::getenv("RONDO_TOKEN")) target.credentials.token = token;
 
-  if (command == "status") return ShowStatus(target, Milliseconds(flags.wait_seconds));
+  if (command == "status") {
+    return ShowStatus(target, Milliseconds(flags.wait_seconds), flags.quiet);
+  }
   if (command == "sessions") return ListSessions(target);
   if (command == "append") return Append(target, flags.input, flags.append);
   if (command == "generate") return Generate(target, flags.input, flags.generate);
@@ -228,9 +231,12 @@ int Main(int argc, char** argv) {
     command->get_option("--session")->required(needs_session);
     return command;
   };
-  add_command("status", "Describe the server once it is ready, or a session", false)
-      ->add_option("--wait", flags.wait_seconds, "Seconds to wait for the server")
+  CLI::App* show =
+      add_command("status", "Describe the server once it is ready, or a session", false);
+  show->add_option("--wait", flags.wait_seconds, "Seconds to wait for the server")
       ->check(Within(0.0, kDaySeconds));
+  show->add_flag("--quiet", flags.quiet, "Ask only for its health, as the health port allows")
+      ->excludes("--session", "--model");
   add_command("sessions", "List your sessions", false);
   AddAppendFlags(*add_command("append", "Append tokens to a session", true), flags);
   AddGenerateFlags(*add_command("generate", "Draw tokens from a language model", false), flags);

@@ -188,6 +188,9 @@ TEST_F(Command, ForkKeepAndSessions) {
 TEST_F(Command, StatusTellsWhetherTheServerIsReady) {
   EXPECT_THAT(server_.Command({"status"}),
               AllOf(Prints("ready on cpu"), Prints("fp32 [2, 16, 32]")));
+  const Exit quiet = server_.Command({"status", "--quiet"});
+  EXPECT_THAT(quiet, Succeeds());
+  EXPECT_EQ(quiet.out, "");
   const std::string proxy = "=http://" + server_.metrics_address();
   EXPECT_THAT(Process("rondo", {"status", "--server", server_.address()},
                       {"grpc_proxy" + proxy, "no_grpc_proxy=nothing"})
