@@ -77,6 +77,11 @@ std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
   Session* session = std::get<Session*>(target);
 
   if (session != nullptr) {
+    if (append.anywhere && !append.open) {
+      if (session->rolled_back) return RolledBack(*session);
+      append.epoch = session->record.epoch;
+      append.position = session->LookAhead().position;
+    }
     // Nothing queues behind a rewind, so all that is queued is of the present epoch.
     const Epoch epoch = NamedEpoch(*session, append);
     QueuedAppend* queued = session->FindQueued(append.request_id);
@@ -236,13 +241,21 @@ std::optional<Refusal> Admission::Admit(Close& request) {
   if (context_.failure) return context_.failure;
   if (context_.frozen) return ShuttingDown();
   const SessionKey& key = request.session;
+  if (const std::optional<Append>& successor = request.successor) {
+    if (successor->refusal) return successor->refusal;
+    if (sessions_.WasOpenedBy(key, successor->request_id)) {
+      std::move(request.on_answered)({});
+      return std::nullopt;
+    }
+    if (auto refusal = CheckRoom(nullptr, *successor)) return refusal;
+  }
   if (Session* session = sessions_.Find(key)) {
     if (auto refusal = CheckEverIn(*session, request.epoch)) return refusal;
     queues_.End(*session, Reason::kSessionClosed);
   } else if (sessions_.CloseIfLost(key)) {
     archive_.Remove(key);
   } else if (Refusal why = sessions_.WhyGone(key); why.reason != Reason::kSessionClosed) {
-    return why;
+    if (!request.successor) return why;
   }
   archive_.AwaitRemoval(key, std::move(request.on_answered));
   return std::nullopt;
@@ -299,6 +312,7 @@ Admission::SessionOrRefusal Admission::FindTarget(const Append& append) const {
   if (append.open && session->record.opening_request != append.request_id) {
     return AlreadyExists(append.session);
   }
+  if (append.anywhere) return session;
   if (auto refusal = CheckNotRolledBack(*session, NamedEpoch(*session, append))) return *refusal;
   return session;
 }
@@ -336,6 +350,7 @@ Admission::SessionOrRefusal Admission::Enqueue(Session* session, Append& append,
                       .position = append.position,
                       .tokens = append.tokens,
                       .draft = append.draft,
+                      .may_be_retried = !append.anywhere,
                       .rewind = append.rewind,
                       .readout = append.readout,
                       .next_epoch = next_epoch,

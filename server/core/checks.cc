@@ -8,6 +8,13 @@ Refusal AlreadyExists(const SessionKey& key) {
   return Refuse(Reason::kSessionExists, "session ", Quote(key.id), " already exists");
 }
 
+Refusal RolledBack(const Session& session) {
+  const SessionRecord& record = session.record;
+  return Refuse(Reason::kRolledBack, "the server stopped without saving session ",
+                Quote(session.key.id), ", which went back to its last save, at position ",
+                Number(record.resumed_position), "; it is now in epoch ", Number(record.epoch));
+}
+
 std::optional<Refusal> CheckNotRolledBack(const Session& session, Epoch epoch) {
   const SessionRecord& record = session.record;
   // A run that crashed may have gone on to epochs beyond the present one.
@@ -15,9 +22,7 @@ std::optional<Refusal> CheckNotRolledBack(const Session& session, Epoch epoch) {
       (epoch >= record.resumed_epoch && epoch <= record.epoch)) {
     return std::nullopt;
   }
-  return Refuse(Reason::kRolledBack, "the server stopped without saving session ",
-                Quote(session.key.id), ", which went back to its last save, at position ",
-                Number(record.resumed_position), "; it is now in epoch ", Number(record.epoch));
+  return RolledBack(session);
 }
 
 std::optional<Refusal> CheckEpoch(const Session& session, Epoch epoch) {

@@ -11,6 +11,7 @@
 namespace rondo {
 
 Refusal AlreadyExists(const SessionKey& key);
+Refusal RolledBack(const Session& session);
 
 // Refuses an epoch that a crash has ended. Even what committed in it may since have been lost.
 std::optional<Refusal> CheckNotRolledBack(const Session& session, Epoch epoch);

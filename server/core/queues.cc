@@ -80,16 +80,18 @@ void Queues::CommitAppend(Session& session) {
                    .payload = append.payload,
                    .times = std::exchange(times, std::nullopt)});
     }
-    replies_.Add({.session = record.first_epoch,
-                  .epoch = named_epoch,
-                  .request_id = std::move(append.request_id),
-                  .position = append.position,
-                  .tokens = append.tokens,
-                  .draft = append.draft,
-                  .rewind = append.rewind,
-                  .readout = append.readout,
-                  .answer = answer,
-                  .payload = std::move(append.payload)});
+    if (append.may_be_retried) {
+      replies_.Add({.session = record.first_epoch,
+                    .epoch = named_epoch,
+                    .request_id = std::move(append.request_id),
+                    .position = append.position,
+                    .tokens = append.tokens,
+                    .draft = append.draft,
+                    .rewind = append.rewind,
+                    .readout = append.readout,
+                    .answer = answer,
+                    .payload = std::move(append.payload)});
+    }
   }
   Remove(session, session.queue.begin());
 }

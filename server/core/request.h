@@ -73,6 +73,9 @@ using OnAnswer = absl::AnyInvocable<void(Answer) &&>;
 struct Append {
   SessionKey session;
   bool open = false;
+  // It goes wherever the session stands, behind what is queued, and the scheduler sets the next
+  // two. Nobody will retry it. After a crash it is refused, until some other append has committed.
+  bool anywhere = false;
   Epoch epoch{};
   Position position{};
   std::string request_id;
@@ -161,6 +164,10 @@ struct Close {
   SessionKey session;
   Epoch epoch{};  // Any that the session has been in, or 0 for any session.
   OnAnswer on_answered;
+  // An append that opens this key, and that the caller will submit next. The close is then refused
+  // if that append is unfit to run. It succeeds with no effect if there is nothing to close, or if
+  // the append is a retry.
+  std::optional<Append> successor;
 };
 
 struct Keep {

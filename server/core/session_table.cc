@@ -107,6 +107,12 @@ Session* SessionTable::Find(const SessionKey& key) const {
   return found == live_.end() ? nullptr : found->second;
 }
 
+bool SessionTable::WasOpenedBy(const SessionKey& key, const std::string& request_id) const {
+  const Session* session = Find(key);
+  return (session != nullptr && session->record.opening_request == request_id) ||
+         tombstones_.FindOpenedBy(key, request_id);
+}
+
 bool SessionTable::IsLost(const SessionKey& key) const {
   return !lost_.empty() && lost_.contains(file_name_(key));
 }

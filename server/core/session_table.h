@@ -40,6 +40,8 @@ class SessionTable {
 
   // The live session with this key, or null.
   Session* Find(const SessionKey& key) const;
+  // Whether this request created the live session with this key, or one that is remembered.
+  bool WasOpenedBy(const SessionKey& key, const std::string& request_id) const;
 
   // What to tell a caller for whom Find found nothing.
   Refusal WhyGone(const SessionKey& key) const;

@@ -61,6 +61,7 @@ struct QueuedAppend {
   Position position{};
   int64_t tokens = 0;
   bool draft = false;
+  bool may_be_retried = true;
   int64_t rewind = 0;
   Readout readout = Readout::kOutput;
   Epoch next_epoch{};  // The session's, once this commits.

@@ -22,6 +22,43 @@ TEST_F(SchedulerTest, BatchesWhoeverIsWaitingWithOneRunForEachSession) {
   EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1 8 0", "decode 0: 2"));
 }
 
+TEST_F(SchedulerTest, AnAppendThatNamesNoPlaceGoesBehindWhatIsQueuedAndSavesNoReply) {
+  Send("a", 3);
+  const Call call = Send({.session = {0, "a"}, .anywhere = true, .request_id = "new"}, 2);
+  RunOne();
+  const int64_t cached = rig().scheduler().TakeCensus().reply_cache_bytes;
+  RunOne();
+  EXPECT_EQ(Result(call), std::nullopt);
+  EXPECT_EQ(Describe("a").position, Position{5});
+  EXPECT_EQ(rig().scheduler().TakeCensus().reply_cache_bytes, cached);
+}
+
+TEST_F(SchedulerTest, ACloseMakesWayOnlyForASuccessorThatIsNewAndFitToRun) {
+  limits_.max_queued_appends = 1;
+  const auto make_way = [&](const Append& successor) {
+    const auto close =
+        rig().Ask(rondo::Close{.session = successor.session, .successor = successor});
+    return ReasonOf(close->answer.value());
+  };
+  const Append first = Next("a");
+  Append second = Next("a");
+  EXPECT_EQ(make_way(first), std::nullopt);
+  Send(first, 1);
+  EXPECT_EQ(make_way(second), Reason::kOverloaded);
+  RunAll();
+  second.refusal = Refuse(Reason::kBadValue, "NaN");
+  EXPECT_EQ(make_way(second), Reason::kBadValue);
+  EXPECT_EQ(make_way(first), std::nullopt);
+  EXPECT_EQ(Describe("a").position, Position{1});
+
+  second.refusal.reset();
+  EXPECT_EQ(make_way(second), std::nullopt);
+  Send(second, 2);
+  RunAll();
+  EXPECT_EQ(make_way(first), std::nullopt);
+  EXPECT_EQ(Describe("a").position, Position{2});
+}
+
 TEST(QuoteTest, KeepsWholeCharactersAndEscapesControls) {
   EXPECT_EQ(Quote("Zoë\n状態"), "'Zoë\\n状態'");
   EXPECT_EQ(Quote(std::string(79, 'a') + "状態"), "'" + std::string(79, 'a') + "...'");
