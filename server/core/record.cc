@@ -82,10 +82,12 @@ uint64_t CommitDigest(Epoch epoch, std::string_view request_id, Position positio
 }  // namespace
 
 std::string EncodeRecord(const SessionRecord& record) {
+  std::vector<uint64_t> oldest_first = record.recent_commits;
+  std::ranges::rotate(oldest_first, oldest_first.begin() + static_cast<int>(record.oldest_commit));
   Writer write;
   write(kVersion, record.opening_request, record.first_epoch, record.epoch,
         static_cast<uint8_t>(record.kept), record.resumed_epoch, record.resumed_position,
-        record.recent_commits);
+        oldest_first);
   if (const std::optional<Generation>& generation = record.generation) {
     write(generation->request_id, generation->request_digest, generation->epoch, generation->start,
           generation->tokens, static_cast<uint8_t>(generation->finish));
@@ -125,8 +127,10 @@ std::optional<SessionRecord> DecodeRecord(std::string_view bytes) {
 void RememberCommit(SessionRecord& record, Epoch epoch, std::string_view request_id,
                     Position position) {
   std::vector<uint64_t>& digests = record.recent_commits;
-  if (digests.size() == kRecentCommits) digests.erase(digests.begin());
-  digests.push_back(CommitDigest(epoch, request_id, position));
+  const uint64_t digest = CommitDigest(epoch, request_id, position);
+  if (digests.size() < kRecentCommits) return digests.push_back(digest);
+  digests[record.oldest_commit] = digest;
+  record.oldest_commit = (record.oldest_commit + 1) % kRecentCommits;
 }
 
 bool RemembersCommit(const SessionRecord& record, Epoch epoch, std::string_view request_id,

@@ -21,7 +21,8 @@ struct SessionRecord {
   // Where it last came back from a crash. The epoch is 0 if it never has.
   Epoch resumed_epoch{};
   Position resumed_position{};
-  std::vector<uint64_t> recent_commits;  // See RememberCommit.
+  std::vector<uint64_t> recent_commits;  // A ring: see RememberCommit.
+  size_t oldest_commit = 0;
   std::optional<Generation> generation;
 };
 

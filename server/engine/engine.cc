@@ -15,6 +15,9 @@ namespace rondo {
 
 namespace {
 
+// Waking a thread takes longer than a decode on a GPU, and one client's next is seldom far behind.
+constexpr absl::Duration kLinger = absl::Milliseconds(2);
+
 // Staging memory has the appends' part, the transfers', and then the scheduler's.
 int64_t AppendBytes(const Limits& limits) {
   return RoundUp(limits.staging_bytes, kStagingAlignment);
@@ -108,6 +111,7 @@ void Engine::Run() {
     // Before the lanes are polled, so that a job which ends after its poll rings for the next turn.
     inbox_.TakeAll(tasks);
     const absl::Time now = MonotonicNow();
+    if (busy_lanes_ > 0 || !tasks.empty()) last_busy_ = now;
 
     FinishJobs(now);
     for (Task& task : tasks) std::move(task)(scheduler_, now);
@@ -158,9 +162,12 @@ void Engine::StartDiskJobs() {
 }
 
 void Engine::WaitForNews() {
-  if (busy_lanes_ > 0 && !backend_rings_) return std::this_thread::yield();
+  const absl::Time now = MonotonicNow();
+  if (!backend_rings_ && (busy_lanes_ > 0 || now - last_busy_ < kLinger)) {
+    return std::this_thread::yield();
+  }
   // The cap keeps an infinite wait within the range of the standard library's clocks.
-  inbox_.Wait(std::min(scheduler_.NextTick() - MonotonicNow(), absl::Hours(1)));
+  inbox_.Wait(std::min(scheduler_.NextTick() - now, absl::Hours(1)));
 }
 
 }  // namespace rondo

@@ -95,6 +95,7 @@ class Engine {
   // The thread's own.
   Scheduler scheduler_;
   int busy_lanes_ = 0;
+  absl::Time last_busy_;
   absl::Status failure_;
   std::optional<std::promise<Standstill>> on_idle_;
   bool quit_ = false;

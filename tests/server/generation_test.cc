@@ -72,6 +72,14 @@ TEST_F(GenerationTest, PausesWhileItsClientIsBehind) {
   EXPECT_EQ(call->finish, FinishReason::kLength);
 }
 
+TEST_F(GenerationTest, AClientThatNeverReadsCannotKeepItsSessionForGood) {
+  limits_.max_unsent_tokens = 1;
+  const auto call = Generate(Prompt("a"), 1, 2);
+  RunAll();
+  rig().scheduler().Tick(rig().now += limits_.idle_timeout);
+  EXPECT_EQ(ReasonOf(call->answer.value()), Reason::kSessionExpired);
+}
+
 TEST_F(GenerationTest, AStalledCallDoesNotHoldUpItsRetry) {
   limits_.max_unsent_tokens = 2;
   const Append prompt = Prompt("a");

@@ -8,10 +8,7 @@
 namespace rondo::test {
 
 void Oracle::Await(Pending pending) {
-  if (pending.judge()) {
-    pending.life->last_active = rig_.now;
-    return;
-  }
+  if (pending.judge()) return;
   ++pending.life->calls;
   const auto original =
       std::ranges::find(pending_.rbegin(), pending_.rend(), pending.work, &Pending::work);
@@ -253,7 +250,8 @@ void Oracle::Check() {
   pending_.remove_if([this](const Pending& pending) {
     if (!pending.judge()) return false;
     --pending.life->calls;
-    if (pending.life->generating == nullptr) pending.life->last_active = rig_.now;
+    const bool followed_tokens = pending.work != nullptr && pending.work->settings;
+    if (!followed_tokens) pending.life->last_active = rig_.now;
     return true;
   });
   lost_work_.clear();

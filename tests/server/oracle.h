@@ -49,7 +49,7 @@ class Oracle {
   // A call that the scheduler has accepted. They are judged in the order in which their work was
   // accepted, which puts every cause before its effects.
   struct Pending {
-    const void* work;  // The same for a request and its retries.
+    const Request* work;  // Null unless it is an append or a generation.
     std::shared_ptr<Life> life;
     std::function<bool()> judge;  // Returns whether the call has had its last answer.
   };

@@ -140,6 +140,7 @@ void Oracle::JudgeAnswer(Life& life, Request& request, const RecordedCall& call,
   EXPECT_EQ(outcome.times.has_value(), first_to_hear);
   if (first_to_hear) {
     ledger_.Commit(life, request, outcome.answer.epoch);
+    life.last_active = rig_.now;
     if (life.ended) ++tally_["commit despite close"];
     if (call.GoneAt(rig_.now)) ++tally_["commit despite cancel"];
   }
@@ -213,8 +214,10 @@ void Oracle::JudgeResumption(const std::shared_ptr<RecordedGeneration>& call, Re
 void Oracle::Follow(const std::shared_ptr<Life>& life,
                     const std::shared_ptr<RecordedGeneration>& call, Request& request) {
   const auto judge = [this, life, call, &request, judged = size_t{0}]() mutable {
+    const size_t commits = life->history.size();
     if (std::exchange(call->told_of_prompt, false)) ledger_.Commit(*life, request, life->epoch);
     JudgeTokens(*life, request, *call, judged);
+    if (life->history.size() > commits) life->last_active = rig_.now;
     if (!call->answer) return false;
     if (const auto reason = ReasonOf(*call->answer)) {
       if (!IsQueued(*life, request)) ++tally_[absl::StrCat("generating, then ", NameOf(*reason))];

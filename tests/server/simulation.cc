@@ -314,18 +314,20 @@ void Simulation::Restart(bool after_clean_stop) {
   streams_.clear();
   for (Request& request : requests_) request.waiters = 0;
 
-  // The oracle does not say how the epoch of a session that two runs ago had this key is refused.
-  const auto is_foreign = [this](const SessionKey& key, Epoch epoch) {
+  // Two kinds of old epoch are refused for either of two reasons, which the oracle does not model:
+  // an earlier session's, and one from a crashed run that this run's epochs may yet overtake.
+  const auto is_unclear = [this](const SessionKey& key, Epoch epoch) {
     const Life* life = oracle_.Find(key);
-    return epoch != Epoch{} && (life == nullptr || !life->epochs.contains(epoch));
+    if (life == nullptr || !life->epochs.contains(epoch)) return epoch != Epoch{};
+    return !life->rolled_back && epoch > life->epoch;
   };
   const auto is_stale = [&](Request* old) {
-    return is_foreign(old->header.session, old->header.epoch);
+    return is_unclear(old->header.session, old->header.epoch);
   };
   std::erase_if(appends_, is_stale);
   std::erase_if(generations_, is_stale);
   std::erase_if(creations_,
-                [&](const Creation& old) { return is_foreign(old.session, old.epoch); });
+                [&](const Creation& old) { return is_unclear(old.session, old.epoch); });
 }
 
 void Simulation::WindDown() {

@@ -83,7 +83,7 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "generating, then cancelled",
                             "generating, then deadline_exceeded",
                             "generating, then session_closed",
-                            "generating, then session_expired",
+
                             "generating, then shutting_down",
                             "quota_exceeded",
                             "move device to host",

@@ -133,6 +133,28 @@ TEST_F(TiersTest, AForkIsOneCopyEvenInAFullPool) {
   EXPECT_EQ(ReasonOf(Fork("0", "0")->answer.value()), Reason::kBadRequest);
 }
 
+TEST_F(TiersTest, ParentsThatFillTheDeviceMakeRoomForTheirChildren) {
+  SetRoom(0, 4, 0);
+  Send("a", 1);
+  Send("b", 1);
+  const auto first = Fork("a", "a's");
+  const auto second = Fork("b", "b's");
+  RunUntilIdle();
+  EXPECT_EQ(ReasonOf(first->answer.value()), std::nullopt);
+  EXPECT_EQ(ReasonOf(second->answer.value()), std::nullopt);
+}
+
+TEST_F(TiersTest, AStateInTheHostTierStaysThereWhileItIsWritten) {
+  limits_.save_interval = absl::Seconds(1);
+  SetRoom(0, 2, 1);
+  Visit(1);
+  rig().scheduler().Tick(rig().now += limits_.save_interval);
+  Send("0", 1);
+  EXPECT_EQ(RunOne(), "nothing");
+  RunUntilIdle();
+  EXPECT_EQ(Describe("0").position, Position{2});
+}
+
 TEST_F(TiersTest, ASaveOnTheIntervalHoldsItsSessionOnlyForTheCopy) {
   limits_.save_interval = absl::Seconds(2);
   SetRoom(1, 0, 1);
@@ -217,6 +239,17 @@ TEST_F(TiersTest, ListsOneOwnersSessionsInPages) {
   EXPECT_EQ(pages({.owner = "ada", .model = 0, .limit = 3}), " 0:0 0:1 0:2|");
   EXPECT_EQ(pages({.owner = "ada", .model = 1, .limit = 1}), " 1:0| 1:1|");
   EXPECT_EQ(pages({.owner = "", .limit = 2}), "|");
+}
+
+TEST(RecordTest, GoesOnForgettingTheOldestCommitAfterItIsReadBack) {
+  SessionRecord record{.first_epoch = Epoch{1}, .epoch = Epoch{1}};
+  for (size_t commit = 0; commit < kRecentCommits + 10; ++commit) {
+    if (commit == kRecentCommits + 5) record = DecodeRecord(EncodeRecord(record)).value();
+    RememberCommit(record, Epoch{1}, "append", Position{commit});
+  }
+  for (size_t commit = 0; commit < kRecentCommits + 10; ++commit) {
+    EXPECT_EQ(RemembersCommit(record, Epoch{1}, "append", Position{commit}), commit >= 10);
+  }
 }
 
 TEST(RecordTest, ReadsWhatItWroteAndNothingCutShortOrNewer) {
