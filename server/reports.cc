@@ -11,8 +11,13 @@
 namespace rondo {
 namespace {
 
-std::string InMiB(int64_t bytes) {
-  return absl::StrFormat("%.1f MiB", static_cast<double>(bytes) / kMiB);
+// For example "2.5 GiB".
+std::string Size(int64_t bytes) {
+  const auto in = [bytes](int64_t unit, const char* name) {
+    return absl::StrFormat("%.4g %s", static_cast<double>(bytes) / static_cast<double>(unit), name);
+  };
+  if (bytes >= kGiB) return in(kGiB, "GiB");
+  return bytes >= kMiB ? in(kMiB, "MiB") : in(1024, "KiB");
 }
 
 }  // namespace
@@ -21,15 +26,15 @@ void ProgressLog::Report(std::string_view model, int64_t bytes_done, int64_t byt
   const absl::Time now = MonotonicNow();
   if (bytes_done < bytes_total && now - last_line_ < absl::Seconds(2)) return;
   last_line_ = now;
-  spdlog::info("model {}: {}: {} of {}", model, task_, InMiB(bytes_done), InMiB(bytes_total));
+  spdlog::info("model {}: {}: {} of {}", model, task_, Size(bytes_done), Size(bytes_total));
 }
 
 void LogSetup(const Config& config, const Capacity& capacity, const Backend& backend) {
   const Limits& limits = config.limits;
   spdlog::info("rondo-server {} on device {}, with a state pool of {}", RONDO_VERSION,
-               backend.DescribeDevice(), InMiB(limits.state_pool_bytes));
-  spdlog::info("idle sessions may move to {} of host memory and {}", InMiB(limits.host_tier_bytes),
-               config.platform.state_dir ? InMiB(limits.disk_tier_bytes) + " of disk"
+               backend.DescribeDevice(), Size(limits.state_pool_bytes));
+  spdlog::info("idle sessions may move to {} of host memory and {}", Size(limits.host_tier_bytes),
+               config.platform.state_dir ? Size(limits.disk_tier_bytes) + " of disk"
                                          : "no disk: without --state-dir they end with the server");
   for (int index = 0; index < std::ssize(config.models); ++index) {
     const Model& model = config.models[index];
@@ -37,7 +42,7 @@ void LogSetup(const Config& config, const Capacity& capacity, const Backend& bac
         "model {} ({}, {}, {}): {} sessions fit, with {} of state each; decode kernel: {}; "
         "prefill kernel: {}",
         model.name, NameOf(model.kind), NameOf(model.family), NameOf(model.dtype),
-        capacity.sessions[index], InMiB(StateBytes(model.program)),
+        capacity.sessions[index], Size(StateBytes(model.program)),
         backend.DescribeKernel(index, Phase::kDecode),
         backend.DescribeKernel(index, Phase::kPrefill));
   }

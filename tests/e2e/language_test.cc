@@ -231,8 +231,8 @@ TEST_P(Language, ACancelledGenerationCanBeRecoveredAndResumed) {
 }
 
 TEST_P(Language, BadRequestsChangeNothing) {
-  static const Ids kTooHigh = {1, kVocabulary};
-  static const Ids kNegative = {-1};
+  static constexpr int32_t kTooHigh[] = {1, kVocabulary};
+  static constexpr int32_t kNegative[] = {-1};
   struct Case {
     Reason reason;
     std::string cause;
@@ -241,7 +241,7 @@ TEST_P(Language, BadRequestsChangeNothing) {
   const std::vector<Case> cases = {
       {Reason::kBadValue, "id 101 at index 1", [](auto& g) { g.prompt = kTooHigh; }},
       {Reason::kBadValue, "id -1", [](auto& g) { g.prompt = kNegative; }},
-      {Reason::kBadValue, "stop_token_ids", [](auto& g) { g.stop_token_ids = kTooHigh; }},
+      {Reason::kBadValue, "stop_token_ids", [](auto& g) { g.stop_token_ids = {kVocabulary}; }},
       {Reason::kTooLarge, "stop_token_ids", [](auto& g) { g.stop_token_ids.resize(257); }},
       {Reason::kBadRequest, "needs a prompt", [](auto& g) { g.prompt = {}; }},
       {Reason::kBadRequest, "max_tokens", [](auto& g) { g.max_tokens = 0; }},

@@ -178,6 +178,7 @@ TEST(Listing, GivesEachSessionOnceAcrossPages) {
   }
   const std::vector<SessionInfo> sessions = server.client().ListSessions().value();
   std::vector<std::string> listed;
+  listed.reserve(sessions.size());
   for (const SessionInfo& session : sessions) listed.push_back(session.model + session.id);
   std::ranges::sort(opened);
   std::ranges::sort(listed);
