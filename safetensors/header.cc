@@ -87,6 +87,7 @@ absl::StatusOr<Metadata> ParseMetadata(const json& entry) {
 // The format requires every byte of data to belong to exactly one tensor.
 absl::StatusOr<int64_t> MeasureData(const Header& header) {
   std::vector<std::pair<int64_t, int64_t>> ranges;
+  ranges.reserve(header.entries.size());
   for (const auto& [name, entry] : header.entries) ranges.emplace_back(entry.offset, entry.bytes);
   std::ranges::sort(ranges);
   int64_t end = 0;

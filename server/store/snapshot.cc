@@ -170,7 +170,9 @@ SnapshotDecoder::SnapshotDecoder(SnapshotLayout layout, std::span<std::byte> sta
     : layout_(std::move(layout)), state_(state), max_header_bytes_(max_header_bytes) {}
 
 absl::Status SnapshotDecoder::Feed(std::span<const std::byte> bytes) {
-  if (!header_) ABSL_RETURN_IF_ERROR(FeedHeader(bytes));
+  if (!header_) {
+    ABSL_RETURN_IF_ERROR(FeedHeader(bytes));
+  }
   while (!bytes.empty()) {
     if (unfilled_.empty()) return Corrupt("bytes follow the last tensor");
     std::span<std::byte>& place = unfilled_.back();

@@ -79,7 +79,9 @@ int WriteAll(const Descriptor& file, std::span<const std::byte> bytes) {
 absl::Status CreateFolder(const fs::path& path) {
   if (access(path.c_str(), F_OK) == 0) return absl::OkStatus();
   const fs::path parent = path.has_parent_path() ? path.parent_path() : ".";
-  if (parent != path) ABSL_RETURN_IF_ERROR(CreateFolder(parent));
+  if (parent != path) {
+    ABSL_RETURN_IF_ERROR(CreateFolder(parent));
+  }
   if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) return Cannot("create", path, errno);
   const Descriptor above(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!above.valid() || fsync(above.get()) != 0) return Cannot("sync", parent, errno);
@@ -209,7 +211,9 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
 
   Inventory inventory;
   for (const std::string& file : files) {
-    if (SuffixOf(file) == kTemporarySuffix) ABSL_RETURN_IF_ERROR(Unlink(file));
+    if (SuffixOf(file) == kTemporarySuffix) {
+      ABSL_RETURN_IF_ERROR(Unlink(file));
+    }
     if (SuffixOf(file) == kSessionSuffix) Classify(file, inventory);
   }
 
