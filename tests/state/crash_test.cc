@@ -106,8 +106,8 @@ class Ledger {
 
 class Crashes : public StateTest {
  protected:
-  static constexpr int kClients = 4;
-  static constexpr int kSessionsPerClient = 5;
+  static constexpr size_t kClients = 4;
+  static constexpr size_t kSessionsPerClient = 5;
 
   // Lets the clients make some calls, and kills the server while they make more.
   void KillUnderLoad(std::span<Ledger> ledgers, std::mt19937& random) {
@@ -141,8 +141,8 @@ TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
   for (const Script*& script : operators) script = NewScript(kOperator, 18);
   for (const Script*& script : language_models) script = NewScript(kLanguageModel, 18);
   std::vector<Ledger> ledgers;
-  for (int index = 0; index < kClients * kSessionsPerClient; ++index) {
-    ledgers.emplace_back(index % 5 == 0 ? language_models : operators, index);
+  while (ledgers.size() < kClients * kSessionsPerClient) {
+    ledgers.emplace_back(ledgers.size() % 5 == 0 ? language_models : operators, ledgers.size());
   }
 
   std::mt19937 random(1);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdint>
 #include <filesystem>
 #include <iterator>
 #include <set>
@@ -89,6 +90,23 @@ TEST_P(Restart, AStopKeepsEverySessionAndNoRetryRunsTwice) {
     EXPECT_EQ(retried.position, followers[index].position());
     EXPECT_THAT(followers[index].Finish(client()), IsOk());
   }
+}
+
+TEST_P(Restart, AGenerationGoesOnAfterAStop) {
+  Start(MakeConfig());
+  const std::vector<int32_t> prompt = {1, 2, 3};
+  const auto options = [](int64_t max_tokens) {
+    return client::GenerateOptions{.max_tokens = max_tokens, .sampling = {.temperature = 1}};
+  };
+  const std::vector<int32_t> unbroken =
+      server_->NewSession(kLanguageModel).Generate(prompt, options(12)).token_ids;
+  client::Session session = server_->NewSession(kLanguageModel);
+  std::vector<int32_t> tokens = session.Generate(prompt, options(5)).token_ids;
+
+  StopAndStart();
+  EXPECT_EQ(client().GetGeneration(kLanguageModel, session.id()).value().drawn.token_ids, tokens);
+  std::ranges::copy(session.Generate({}, options(7)).token_ids, std::back_inserter(tokens));
+  EXPECT_THAT(tokens, testing::AllOf(testing::SizeIs(12), unbroken));
 }
 
 TEST_P(Restart, ACrashFallsBackToTheLastSave) {

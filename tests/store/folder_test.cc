@@ -102,6 +102,7 @@ TEST_F(Folder, AnyNameIsSavedApartAndInside) {
 
   Reopen();
   std::vector<SavedSession> found;
+  found.reserve(sessions.size());
   for (const auto& [session, current] : inventory_.sessions) found.push_back(session);
   EXPECT_THAT(found, testing::UnorderedElementsAreArray(sessions));
   for (const SavedSession& session : sessions) {
