@@ -1,0 +1,50 @@
+# docker build --tag rondo:gpu .
+# docker build --tag rondo:cpu --target cpu .
+#
+# Both bases need glibc 2.34 or later, and the first needs apt.
+ARG BUILD_BASE=debian:12-slim
+ARG RUNTIME_BASE=debian:12-slim
+
+FROM ${BUILD_BASE} AS toolchain
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-pip
+WORKDIR /src
+COPY dev environment.yml ./
+COPY tools/get_micromamba.py tools/toolchain.sh tools/
+RUN ./dev exec true
+
+# Each of these two leaves bin/ and lib/ in /opt/rondo. To use programs that are already built, run
+# `./dev exec deploy/image/pack.sh build/bin DIR/opt/rondo` and add `--build-context build-cpu=DIR`,
+# or `build-gpu=DIR`.
+FROM toolchain AS build-cpu
+COPY . .
+RUN RONDO_CMAKE_ARGS="-DRONDO_TESTS=OFF -DRONDO_CUDA=OFF" ./dev build rondo-server rondo && \
+    ./dev exec deploy/image/pack.sh build/bin /opt/rondo
+
+FROM toolchain AS build-gpu
+COPY . .
+RUN RONDO_CMAKE_ARGS=-DRONDO_TESTS=OFF ./dev build rondo-server rondo && \
+    ./dev exec deploy/image/pack.sh build/bin /opt/rondo
+
+FROM ${RUNTIME_BASE} AS runtime
+RUN useradd --uid 10001 --user-group --home-dir /tmp --shell /usr/sbin/nologin rondo && \
+    install --directory --owner rondo --group rondo --mode 700 /var/lib/rondo
+# A number, which Kubernetes can tell from root's.
+USER 10001:10001
+ENV PATH=/opt/rondo/bin:/usr/local/bin:/usr/bin:/bin
+VOLUME /var/lib/rondo
+EXPOSE 50051 9464
+# The health port needs no certificate and no token. A large checkpoint takes minutes to load.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10m \
+    CMD ["rondo", "status", "--quiet", "--wait", "0", "--server", "127.0.0.1:50053"]
+ENTRYPOINT ["rondo-server", "--listen", "0.0.0.0:50051", "--metrics-listen", "0.0.0.0:9464", \
+            "--health-listen", "127.0.0.1:50053", "--state-dir", "/var/lib/rondo"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/rondo /opt/rondo
+
+FROM runtime AS gpu
+COPY --from=build-gpu /opt/rondo /opt/rondo
+# The container runtime supplies the driver. Some clusters mount it outside the loader's path.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64

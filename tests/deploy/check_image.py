@@ -1,0 +1,84 @@
+"""Runs an image as its own metadata says. tools/test_image.sh calls it, in an empty network."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+TOKEN = "token-of-the-image-test"
+
+
+def buildah(*arguments):
+    return subprocess.check_output(["buildah", *arguments], text=True).strip()
+
+
+class Container:
+    def __init__(self, image):
+        self.config = json.loads(buildah("inspect", "--type=image", image))["Docker"]["config"]
+        self.name = buildah("from", "--pull-never", image)
+        self.root = Path(buildah("mount", self.name))
+
+    def run(self, *command):
+        return buildah("run", self.name, "--", *command)
+
+    def rondo(self, arguments):
+        return self.run("env", f"RONDO_TOKEN={TOKEN}", "rondo", *arguments.split())
+
+    def is_healthy(self):
+        _, *command = self.config["Healthcheck"]["Test"]
+        check = subprocess.run(["buildah", "run", self.name, "--", *command], capture_output=True)
+        return check.returncode == 0
+
+    @contextmanager
+    def serving(self, *flags):
+        # The shell tells the server's process id, so that the signal goes where an engine sends it.
+        command = ["buildah", "run", self.name, "--", "sh", "-c", 'echo $$ >&2 && exec "$@"', "sh"]
+        command += [*self.config["Entrypoint"], *flags]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            pid = int(server.stderr.readline())
+            try:
+                log = ""
+                while "serving gRPC" not in log:
+                    line = server.stderr.readline()
+                    assert line, f"the server stopped:\n{log}"
+                    log += line
+                yield
+            finally:
+                if server.poll() is None:
+                    os.kill(pid, signal.SIGTERM)
+            assert server.wait(30) == 0, server.stderr.read()
+
+
+def check_contents(container):
+    assert container.run("id", "-u") == "10001"
+    tools = re.compile(r"(.*-)?(cc|gcc|c\+\+|g\+\+|ld|nvcc|cmake|make|ninja|python3?|micromamba)")
+    assert not [path for path in container.root.glob("**/bin/*") if tools.fullmatch(path.name)]
+    assert not (container.root / "src").exists()
+    libraries = container.run("sh", "-c", "ldd /opt/rondo/bin/*")
+    assert "/opt/rondo/bin/../lib/libgrpc" in libraries and "not found" not in libraries, libraries
+
+
+def check_service(container):
+    identities = {"identities": [{"name": "test", "tokens": [TOKEN]}]}
+    (container.root / "etc/identities.json").write_text(json.dumps(identities))
+    append = "append --model example-kda --session a --input /tmp/in --output /tmp/out"
+
+    assert not container.is_healthy()
+    with container.serving("--identities", "/etc/identities.json"):
+        assert container.is_healthy()
+        container.rondo("sample --model example-kda --tokens 100 --output /tmp/in")
+        print(container.rondo(append))
+    with container.serving("--identities", "/etc/identities.json"):
+        print(container.rondo(f"{append} --position 100"))
+
+
+if __name__ == "__main__":
+    subprocess.check_call(["ip", "link", "set", "lo", "up"])
+    container = Container(sys.argv[1])
+    check_contents(container)
+    check_service(container)
+    print(f"The {sys.argv[2]} image serves, and keeps a session across a restart.")
