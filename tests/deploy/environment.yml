@@ -7,5 +7,7 @@ dependencies:
   - etcd=3.4
   - kubernetes-helm=4.2
   - kubernetes-server=1.34
+  - pytest=9.1
   - python=3.11
+  - pyyaml=6.0
   - valkey-server=9.1

@@ -1,0 +1,22 @@
+{{- /* Rules between values. The schema could hold some, but could not explain them. */}}
+{{- with .Values }}
+{{- if and .tls.clientCaSecretName (not .tls.secretName) }}
+  {{- fail "tls.clientCaSecretName needs tls.secretName" }}
+{{- end }}
+{{- if .fleet.enabled }}
+  {{- if not .fleet.secretName }}
+    {{- fail "fleet.enabled needs fleet.secretName, a secret with peer-secret and valkey-password" }}
+  {{- end }}
+  {{- if gt (int .replicas) (int .fleet.maxReplicas) }}
+    {{- fail "replicas is above fleet.maxReplicas, so the proxy would not find them all" }}
+  {{- end }}
+  {{- if .tls.clientCaSecretName }}
+    {{- fail "a client's certificate does not pass a fleet's proxy: replace tls.clientCaSecretName with identities.secretName" }}
+  {{- end }}
+{{- else if or (gt (int .replicas) 1) .autoscaling.enabled }}
+  {{- fail "more than one replica needs fleet.enabled, or calls would miss their sessions" }}
+{{- end }}
+{{- if and .autoscaling.enabled (not (and .monitoring.enabled .replicas)) }}
+  {{- fail "autoscaling.enabled needs monitoring.enabled, and replicas of 1 or more" }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,87 @@
+# Required: an image from Rondo's Dockerfile, of the target that `device` names.
+image: ""
+imagePullSecrets: []
+
+# `gpu` gives each pod one GPU, and never falls back to the CPU. Or `cpu`.
+device: gpu
+# More than one needs `fleet`.
+replicas: 1
+
+# The server's config file. Empty serves two small example models.
+config: {}
+#   models:
+#     - name: chat
+#       language_model: {checkpoint: /checkpoints/mamba2-2.7b}
+#   limits:
+#     save_interval_seconds: 60
+logLevel: info
+
+checkpoints:
+  # A claim to mount read-only at /checkpoints.
+  existingClaim: ""
+
+state:
+  # A claim for the sessions' files. Without one the chart makes its own, which outlives the release.
+  # A fleet's must be ReadWriteMany, with flock and atomic renames.
+  existingClaim: ""
+  size: 200Gi
+  storageClassName: ""
+
+tls:
+  # A secret with tls.crt and tls.key. A fleet's needs ca.crt too, for the proxy to verify replicas.
+  secretName: ""
+  # A name in that certificate, for the same purpose. By default SERVICE.NAMESPACE.svc.
+  serverName: ""
+  # A secret with ca.crt, to require client certificates. Not for a fleet, whose proxy ends TLS.
+  clientCaSecretName: ""
+
+identities:
+  # A secret with identities.json: tokens and quotas.
+  secretName: ""
+
+# How long a server may take to load its checkpoints.
+startupSeconds: 900
+# How long it may take to save or hand over its sessions. One that is killed meanwhile has crashed.
+terminationGracePeriodSeconds: 900
+
+# No limit on memory by default, since reaching it is a crash.
+resources:
+  requests: {cpu: "4", memory: 8Gi}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+runtimeClassName: ""
+
+# Many replicas behind HAProxy, with Valkey to record their sessions. It stays on when they shrink
+# to one.
+fleet:
+  enabled: false
+  # Required: a secret with peer-secret and valkey-password.
+  secretName: ""
+  # The proxy looks for this many replicas, and autoscaling stops here.
+  maxReplicas: 16
+  proxy:
+    image: haproxy:2.6
+    replicas: 2
+    clusterDomain: cluster.local
+    resources:
+      requests: {cpu: "2", memory: 512Mi}
+  valkey:
+    image: valkey/valkey:9.1
+    resources:
+      requests: {cpu: 250m, memory: 512Mi}
+
+# From `replicas` to `fleet.maxReplicas`. Needs `monitoring`, and an adapter that serves
+# Prometheus' series as custom metrics of pods.
+autoscaling:
+  enabled: false
+  # Targets for the mean replica: appends waiting or running, and the share of its tiers in use.
+  queuedAppends: 512
+  stateOccupancy: 0.5
+
+# A ServiceMonitor and a PrometheusRule for the Prometheus Operator, and the dashboard as a
+# ConfigMap for Grafana's sidecar.
+monitoring:
+  enabled: false
+  # For the first two, so that Prometheus selects them.
+  labels: {}

@@ -1,0 +1,11 @@
+# Goes after compose.yaml. Needs the NVIDIA Container Toolkit.
+services:
+  rondo:
+    image: rondo:gpu
+    build: {target: gpu}
+    command: [--device, "cuda:0"]
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}

@@ -1,0 +1,8 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [rules.yaml]
+scrape_configs:
+  - job_name: rondo
+    static_configs:
+      - targets: ["rondo:9464"]

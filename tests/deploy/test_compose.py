@@ -1,0 +1,44 @@
+"""The Compose file as docker-compose reads it. Without an engine, nothing here starts."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from programs import DEPLOY, run
+
+
+def services(*names):
+    files = [f"--file={DEPLOY}/compose/{name}.yaml" for name in names]
+    return json.loads(run("docker-compose", *files, "config", "--format=json"))["services"]
+
+
+@pytest.mark.parametrize(("names", "target"), [(["compose"], "cpu"), (["compose", "gpu"], "gpu")])
+def test_it_builds_a_target_and_publishes_only_on_loopback(names, target):
+    found = services(*names)
+    assert found.keys() == {"rondo", "prometheus", "grafana"}
+    assert {port["host_ip"] for one in found.values() for port in one["ports"]} == {"127.0.0.1"}
+    build = found["rondo"]["build"]
+    assert build["target"] == target
+    assert f" AS {target}\n" in Path(build["context"], build["dockerfile"]).read_text()
+
+
+def test_each_config_leads_to_the_next():
+    found = services("compose")
+
+    def mounted(service, folder):
+        paths = [v["source"] for v in found[service]["volumes"] if v["target"].startswith(folder)]
+        (path,) = paths
+        return yaml.safe_load(Path(path).read_text())
+
+    (provider,) = mounted("grafana", "/etc/grafana/provisioning/dashboards/")["providers"]
+    assert mounted("grafana", provider["options"]["path"])["title"] == "Rondo"
+    (source,) = mounted("grafana", "/etc/grafana/provisioning/datasources/")["datasources"]
+    assert source["url"] == f"http://prometheus:{found['prometheus']['ports'][0]['target']}"
+
+    config = mounted("prometheus", "/etc/prometheus/prometheus.yml")
+    assert mounted("prometheus", f"/etc/prometheus/{config['rule_files'][0]}")["groups"]
+    (job,) = config["scrape_configs"]
+    host, port = job["static_configs"][0]["targets"][0].split(":")
+    assert (job["job_name"], host) == ("rondo", "rondo")
+    assert f'"--metrics-listen", "0.0.0.0:{port}"' in (DEPLOY.parent / "Dockerfile").read_text()

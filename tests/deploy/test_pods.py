@@ -1,0 +1,136 @@
+"""Real servers, HAProxy and Valkey, started from what the chart renders."""
+
+import json
+import re
+import socket
+from collections import Counter
+
+from chart import FLEET, FLEET_SECRET, NAMESPACE, Release
+from programs import attempt, get, make_certificate, new_address, run
+
+TOKEN = "token-of-the-chart-test"
+IDENTITIES = {"identities.json": json.dumps({"identities": [{"name": "a", "tokens": [TOKEN]}]})}
+# Helm reads every number as a float, and could print a large one with an exponent.
+CONFIG = {
+    "models": [{"name": "chat", "language_model": {"checkpoint": "/checkpoints/small"}}],
+    "limits": {"disk_tier_bytes": 2**37},
+}
+
+
+def secured(folder, **values):
+    (folder / "checkpoints").mkdir()
+    run("rondo-random-checkpoint", folder / "checkpoints/small")
+    (folder / "token").write_text(TOKEN)
+    return {
+        "config": CONFIG,
+        "checkpoints": {"existingClaim": "checkpoints"},
+        "identities": {"secretName": "identities"},
+        **values,
+    }
+
+
+def replicas_with(proxy, metric, state):
+    pattern = rf'haproxy_server_{metric}\{{.*"rondo-(\d+)",state="{state}"\}} 1'
+    return set(map(int, re.findall(pattern, get(f"http://{proxy.at['metrics']}/metrics"))))
+
+
+def wait_for_replicas(proxy, *ordinals):
+    """A replica also counts as up before its first check."""
+    proxy.wait_for(lambda: replicas_with(proxy, "check_status", "L7OK") == set(ordinals))
+    proxy.wait_for(lambda: replicas_with(proxy, "status", "UP") == set(ordinals))
+
+
+def test_one_server_keeps_a_session_across_a_restart_under_mutual_tls(tmp_path):
+    address = new_address()
+    values = secured(tmp_path, tls={"secretName": "tls", "clientCaSecretName": "clients"})
+    tls, clients = make_certificate(f"IP:{address}"), make_certificate("DNS:client")
+    for name, text in (clients | {"ca.crt": tls["ca.crt"]}).items():
+        (tmp_path / name).write_text(text)
+    secrets = {"tls": tls, "clients": clients, "identities": IDENTITIES}
+    certificate, token = ["--tls-cert=tls.crt", "--tls-key=tls.key"], ["--token-file=token"]
+
+    def append(server, position, *flags):
+        command = f"rondo append --session=a --token-ids=1,2,3 --position={position}".split()
+        command += [f"--server={server.at['grpc']}", "--tls-ca=ca.crt", *flags]
+        return attempt(*command, cwd=tmp_path)
+
+    with Release(tmp_path, values, secrets) as release:
+        server = release.start_server(address=address)
+        assert "UNAUTHENTICATED" in append(server, 0, *certificate).stderr
+        assert "UNAVAILABLE" in append(server, 0, *token).stderr
+        assert append(server, 0, *certificate, *token).returncode == 0
+        server.stop()
+        server = release.start_server(address=address)
+        assert append(server, 3, *certificate, *token).returncode == 0
+
+
+def test_a_fleet_under_tls_keeps_its_sessions_while_each_replica_is_replaced(tmp_path):
+    address = new_address()
+    values = secured(tmp_path, tls={"secretName": "tls"}, fleet=FLEET, replicas=2)
+    tls = make_certificate(f"IP:{address}", f"DNS:rondo.{NAMESPACE}.svc")
+    (tmp_path / "ca.crt").write_text(tls["ca.crt"])
+    secrets = {"tls": tls, "identities": IDENTITIES, "fleet": FLEET_SECRET}
+
+    def append_all(position):
+        for session in range(6):
+            command = f"rondo append --session={session} --token-ids=1 --position={position}"
+            flags = [f"--server={proxy.at['grpc']}", "--tls-ca=ca.crt", "--token-file=token"]
+            run(*command.split(), *flags, cwd=tmp_path)
+
+    with Release(tmp_path, values, secrets) as release:
+        release.start_valkey()
+        servers = [release.start_server(ordinal) for ordinal in (0, 1)]
+        proxy = release.start_proxy(address)
+        wait_for_replicas(proxy, 0, 1)
+        append_all(0)
+        for ordinal, server in enumerate(servers):
+            server.stop()
+            append_all(2 * ordinal + 1)
+            wait_for_replicas(proxy, 1 - ordinal)
+            release.start_server(ordinal)  # At a new address, which only DNS tells.
+            wait_for_replicas(proxy, 0, 1)
+            append_all(2 * ordinal + 2)
+
+
+def test_proxies_agree_and_a_stop_moves_only_that_replicas_sessions(tmp_path):
+    def routes(proxy):
+        """Asks for each session, and sees whose count of unknown sessions rises."""
+
+        def counts():
+            pattern = r'rondo_refusals_total\{reason="unknown_session"\} (\d+)'
+            texts = {n: get(f"http://{s.at['metrics']}/metrics") for n, s in servers.items()}
+            return Counter({n: int(re.search(pattern, text)[1]) for n, text in texts.items()})
+
+        found, before = [], counts()
+        for session in range(24):
+            command = f"rondo save --model=example-kda --session=user-{session}"
+            assert "NOT_FOUND" in attempt(*command.split(), f"--server={proxy.at['grpc']}").stderr
+            (ordinal,) = (after := counts()) - before
+            found.append(ordinal)
+            before = after
+        return found
+
+    with Release(tmp_path, {"fleet": FLEET, "replicas": 3}, {"fleet": FLEET_SECRET}) as release:
+        release.start_valkey()
+        servers = {2: release.start_server(2)}
+        early = release.start_proxy()
+        wait_for_replicas(early, 2)
+        servers |= {ordinal: release.start_server(ordinal) for ordinal in (0, 1)}
+        late = release.start_proxy()
+        for proxy in early, late:
+            wait_for_replicas(proxy, 0, 1, 2)
+        before = routes(early)
+        assert set(before) == {0, 1, 2}
+        assert routes(late) == before
+
+        # A client that reads nothing keeps the replica's ports open through its grace.
+        draining = servers.pop(1)
+        with socket.create_connection(draining.at["grpc"].split(":")) as client:
+            client.sendall(
+                b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
+            )
+            client.recv(1)
+            draining.process.terminate()
+            draining.wait_for(lambda: replicas_with(early, "check_status", "L7RSP") == {1})
+        wait_for_replicas(early, 0, 2)
+        assert all(old in (1, new) for old, new in zip(before, routes(early), strict=True))
