@@ -85,6 +85,7 @@ __device__ __forceinline__ void InvertDiagonalBlock(InverseScratch& matrix) {
 
 // Replaces L, whose entries on and above the diagonal are ignored, with the inverse.
 // Synchronises the warpgroup once.
+template <bool Cramped>
 __device__ __forceinline__ void InvertUnitLower(Accumulator& tile, InverseScratch& scratch) {
   const auto place = [&](int p) -> float2& {
     return reinterpret_cast<float2&>(scratch[PairRow(p)][PairColumn(p)]);
@@ -109,7 +110,7 @@ __device__ __forceinline__ void InvertUnitLower(Accumulator& tile, InverseScratc
       block[p] = j == Warp() ? place(4 * j + p) : float2{};
     }
     if (j < Warp()) internal::MultiplyTf32(block, sum, scratch, j, j);
-    __syncwarp();  // Loading further ahead would spill.
+    if (Cramped) __syncwarp();  // Loading further ahead would spill.
 #pragma unroll
     for (int m = j - 1; m >= 0; --m)
       internal::MultiplyTf32(&tile.pairs[4 * m], block, scratch, j, m);

@@ -44,7 +44,7 @@ struct Registers {
 
 template <typename T>
 constexpr Registers RegistersOf() {
-  if (T::kPreparers + T::kBands == 4) return {.load = 32, .prepare = 64, .scan = 160};
+  if (T::kCramped) return {.load = 32, .prepare = 64, .scan = 160};
   if (T::kPreparers == 2) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
   if (T::kBands == 1) return {.load = 56, .prepare = 216, .scan = 232};
@@ -85,8 +85,12 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&arguments.records));
   }
   if (threadIdx.x == kWarpgroup) {
-    shared.task = FindTask<T>(arguments);
+    shared.task = FindTask<T>(arguments, blockIdx.x);
     shared.turn.init(kWarpgroup);
+  }
+  if (kPrefetches<T> && threadIdx.x == 3 * kWarpgroup) {
+    const unsigned successor = blockIdx.x + batch.gpu.multiprocessors;
+    shared.successor = successor < gridDim.x ? FindTask<T>(arguments, successor) : Task{};
   }
   const Task& task = shared.task;
   __syncthreads();

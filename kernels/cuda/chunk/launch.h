@@ -34,6 +34,7 @@ struct Traits {
   // leaves the registers for a second preparing warpgroup, and the two take chunks in turn.
   static constexpr int kPreparers =
       Delta && kPrepares && (Bands == 1 || (!kOutputs && !ChannelDecay)) ? 2 : 1;
+  static constexpr bool kCramped = kPreparers + Bands == 4;  // A preparer has only 64 registers.
   static_assert(Heads == 1 || (Heads == Bands && !Delta && !ChannelDecay && kOutputs));
 };
 

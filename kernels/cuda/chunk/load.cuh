@@ -136,6 +136,41 @@ __device__ __forceinline__ void SavePrepared(const Task& task, Shared<T>& shared
 }
 
 template <typename T>
+__device__ __forceinline__ void PrefetchTiles(const Arguments& arguments, const Task& task,
+                                              int chunk, Stage<T>& stage) {
+  ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& /*panel*/, int column, int row) {
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.records, column, row);
+  });
+}
+
+// The blocks of a wave start together, and would all wait for memory at once. So as a block nears
+// its end, each loading warp asks the L2 cache for what the same warp of the next wave will need
+// first.
+template <typename T>
+__device__ __forceinline__ void PrefetchSuccessor(const Arguments& arguments, const Task& task,
+                                                  Stage<T>& stage) {
+  const int chunk = Warp();
+  if (chunk * kTile >= task.tokens) return;
+  const RecordLayout& layout = arguments.batch.op.record;
+#pragma unroll 1
+  for (int token = chunk * kTile + Lane(); token < min((chunk + 1) * kTile, task.tokens);
+       token += 32) {
+    const std::byte* scalars =
+        arguments.batch.input + (task.first_token + token) * layout.input_bytes + task.head * 2;
+    if (!T::kChannelDecay) asm volatile("prefetch.global.L2 [%0];" ::"l"(scalars + layout.gate));
+    if (T::kDelta) asm volatile("prefetch.global.L2 [%0];" ::"l"(scalars + layout.beta));
+  }
+  if (Lane() != 0) return;
+  PrefetchTiles(arguments, task, chunk, stage);
+  if (chunk < T::kBands && task.initial != nullptr) {
+    constexpr int kBandFloats = kBandRows * kKeyDim;
+    asm volatile(
+        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(task.initial + chunk * kBandFloats),
+        "n"(kBandFloats * 4));
+  }
+}
+
+template <typename T>
 __device__ __forceinline__ void Load(const Arguments& arguments, const Task& task,
                                      Shared<T>& shared) {
   constexpr int kStages = Shared<T>::kStages;
@@ -152,12 +187,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     if (chunk >= kStages) {
       // With only two stages, preparation waits for these copies. From the L2 cache they are
       // quicker.
-      if (kStages == 2 && Lane() == 0) {
-        ForEachTile(arguments.batch.op, task, chunk, stage,
-                    [&](Panel& /*panel*/, int column, int row) {
-                      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.records, column, row);
-                    });
-      }
+      if (kStages == 2 && Lane() == 0) PrefetchTiles(arguments, task, chunk, stage);
       stage.consumed.wait(shared.ParityOf(chunk - kStages));
     }
     if (chunk > 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
@@ -167,6 +197,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     }
     stage.loaded.arrive();
   }
+  if (kPrefetches<T>) PrefetchSuccessor(arguments, shared.successor, stage);
 }
 
 }  // namespace rondo::cuda::chunk

@@ -70,7 +70,7 @@ __device__ __forceinline__ void FindInverse(Accumulator& overlaps, const RowValu
   ScaleEntries(vectors.beta, norms);
   ScaleEntries(vectors.key_scale, norms);
 
-  InvertUnitLower(overlaps, stage.inverse.scratch);
+  InvertUnitLower<T::kCramped>(overlaps, stage.inverse.scratch);
   ScaleColumns(overlaps, vectors.beta);
 }
 
@@ -191,7 +191,7 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     scratch.biases[Thread()] = gate.bias * kLog2E;
     SyncWarpgroup();
   }
-  const int& tokens = task.tokens;  // Left in shared memory, to spare a register.
+  std::conditional_t<T::kCramped, const int&, const int> tokens = task.tokens;
   for (int chunk = preparer; chunk * kTile < tokens; chunk += T::kPreparers) {
     Stage<T>& stage = shared.StageOf(chunk);
     // Side by side in the same part, two preparers would compete and then both stand idle.

@@ -125,7 +125,12 @@ class Scanner {
 
   __device__ __forceinline__ void AdvanceAdditive(Stage<T>& stage, Operand (&state)[2], float skip,
                                                   Accumulator& output) {
+    // Only a lone band has the registers to work while the first product runs.
+    constexpr bool kOverlaps = T::kOutputs && T::kBands == 1;
     if constexpr (T::kOutputs) {
+      // Nothing is pending, but the assembler cannot tell that the state is free to be decayed
+      // below.
+      if (kOverlaps) WaitProducts(state_[0], state_[1]);
       BeginProducts(state[0], state[1]);
       MultiplyTransposed(output, state, stage.queries);
       CommitProducts();
@@ -134,8 +139,7 @@ class Scanner {
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) values.blocks[b] = Values(stage, b);
     const auto value_at = [&](int p) { return Unpack(values[p]); };
-    // Only a lone band has the registers to work while the product runs.
-    constexpr bool kOverlaps = T::kOutputs && T::kBands == 1;
+
     if (T::kOutputs && !kOverlaps) WaitProducts(output);
     DecayState(stage);
     Operand decayed = DecayUpdates(stage, values, value_at);

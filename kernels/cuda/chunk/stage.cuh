@@ -119,6 +119,10 @@ struct Task {
   std::byte* prepared;  // The block's first chunk in the workspace, in a Window.
 };
 
+// Only blocks of two bands come in several waves.
+template <typename T>
+inline constexpr bool kPrefetches = T::kBands == 2 && T::kOutputs;
+
 template <typename T>
 struct Shared {
   using Scratch = Optional<T::kChannelDecay, ChannelScratch>;
@@ -132,6 +136,7 @@ struct Shared {
   Scratch scratch[T::kPreparers];
   cutlass::arch::ClusterBarrier turn;  // Keeps two preparers out of step.
   Task task;                           // Here, it takes none of the scarce registers.
+  Task successor;                      // That of the block one wave later, if kPrefetches.
 
   __device__ Stage<T>& StageOf(int chunk) { return stages[static_cast<unsigned>(chunk) % kStages]; }
   static __device__ int ParityOf(int chunk) { return static_cast<unsigned>(chunk) / kStages % 2; }

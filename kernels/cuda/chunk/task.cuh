@@ -35,14 +35,14 @@ __device__ __forceinline__ Task FindTaskInWindow(const Batch& batch, const Windo
 
 // Blocks go by segment or span, and then by rows.
 template <typename T>
-__device__ __forceinline__ Task FindTask(const Arguments& arguments) {
+__device__ __forceinline__ Task FindTask(const Arguments& arguments, unsigned block) {
   const auto& [records, batch, split, window] = arguments;
   if (!T::kPrepares || !T::kScans) return FindTaskInWindow<T>(batch, window);
   const OperatorSpec& spec = batch.op.spec;
   const int head_rows = T::kOutputs ? spec.value_dim : SummaryRows(spec);
   const int blocks = spec.value_heads * head_rows / (T::kBands * kBandRows);
-  const int index = blockIdx.x / blocks;
-  const int row = blockIdx.x % blocks * T::kBands * kBandRows;
+  const int index = block / blocks;
+  const int row = block % blocks * T::kBands * kBandRows;
   const int64_t offset = int64_t{row} * kKeyDim;
 
   const Segment segment = batch.SegmentAt(split.spans == 1 ? index : 0);
