@@ -4,6 +4,7 @@ add_subdirectory(model)
 add_subdirectory(config)
 add_subdirectory(store)
 add_subdirectory(engine)
+add_subdirectory(shared)
 add_subdirectory(metrics)
 add_subdirectory(rpc)
 

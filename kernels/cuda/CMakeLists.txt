@@ -11,6 +11,7 @@ add_library(
   network/convolve.cu
   network/predict.cu
   network/rowwise.cu
+  pack.cu
   recurrent.cu
   transfer.cu)
 target_link_libraries(

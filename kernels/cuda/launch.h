@@ -66,6 +66,27 @@ bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu);
 // in the order of the segments, so the longest should come first.
 cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream);
 
+// Fills input records from dense tensors. faults[token] is set to 1 more than the index of a tensor
+// in which that token has a value out of range, and otherwise left alone.
+struct PackArguments {
+  struct Tensor {
+    const std::byte* data;
+    int elements;    // Of a token.
+    int64_t offset;  // In a record.
+    float min;
+    float max;
+  };
+
+  DType dtype;
+  int tokens;
+  std::byte* records;
+  int64_t record_bytes;
+  uint8_t* faults;
+  int num_tensors = 0;
+  std::array<Tensor, 5> tensors;  // One for each Role.
+};
+cudaError_t LaunchPack(const PackArguments& arguments, cudaStream_t stream);
+
 // A copy between any two places that a kernel can address, pinned host memory included.
 struct Transfer {
   void* to;

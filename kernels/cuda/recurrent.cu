@@ -223,7 +223,7 @@ class Band {
     const unsigned band = BandIndex() + grid_.bands_ahead;
     const unsigned segment = blockIdx.z + grid_.segments_ahead + (band >= bands ? 1 : 0);
     if (segment >= gridDim.z) return;
-    Prefetch(batch_.segments[segment].read_slot, band >= bands ? band - bands : band);
+    Prefetch(batch_.SegmentAt(segment).read_slot, band >= bands ? band - bands : band);
   }
 
   // The parts of a journal entry in a slot.

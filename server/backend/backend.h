@@ -15,6 +15,7 @@
 #include "kernels/readout.h"
 #include "kernels/segment.h"
 #include "kernels/slot.h"
+#include "server/backend/device_memory.h"
 #include "server/backend/program.h"
 
 namespace rondo {
@@ -24,6 +25,7 @@ struct BackendOptions {
   std::vector<Program> programs;  // Jobs name them by index, as `model`.
   int64_t pool_bytes = 0;
   int64_t staging_bytes = 0;
+  int64_t device_staging_bytes = 0;  // For clients that share device memory, if they may.
   int lanes = 2;
   // A batch has at most this many runs, whose inputs and outputs take at most this many bytes.
   int max_batch_runs = 0;
@@ -130,6 +132,9 @@ class Backend {
 
   // Host memory that the device can reach quickly. The caller divides it up.
   virtual std::span<std::byte> staging() const = 0;
+
+  // Null on a CPU, and without device_staging_bytes.
+  virtual DeviceMemory* device_memory() const { return nullptr; }
 
   // Asks for a call of `wake`, from any thread, whenever a job ends. Returns false if the device
   // has no cheap way to tell: the caller then keeps polling while a lane is busy. Call it before

@@ -150,6 +150,7 @@ void FitToBackend(const Limits& limits, const Backend& backend, Capacity& capaci
 BackendOptions MakeBackendOptions(const Config& config) {
   const Limits& limits = config.limits;
   BackendOptions options{.pool_bytes = limits.state_pool_bytes,
+                         .device_staging_bytes = config.shared_memory ? limits.staging_bytes : 0,
                          .lanes = static_cast<int>(limits.lanes),
                          .max_batch_runs = static_cast<int>(limits.max_batch_sessions),
                          .max_batch_bytes = limits.max_batch_bytes,

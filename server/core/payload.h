@@ -21,7 +21,16 @@ class Payload {
   Payload(Lease lease, const std::byte* input, std::span<std::byte> output)
       : lease_(std::move(lease)), input_(input), output_(output) {}
 
-  // Only before the commit.
+  // For an output that the back end writes straight to the client's memory. None of it is kept.
+  static std::shared_ptr<Payload> Delivering(Lease lease, const std::byte* input,
+                                             std::byte* output) {
+    auto payload = std::make_shared<Payload>(std::move(lease), input, std::span(output, 0));
+    payload->delivers_ = true;
+    return payload;
+  }
+  bool delivers() const { return delivers_; }
+
+  // To be followed only before the commit.
   const std::byte* staged_input() const { return input_; }
   std::byte* staged_output() const { return output_.data(); }
 
@@ -40,6 +49,7 @@ class Payload {
   Lease lease_;
   const std::byte* const input_;
   const std::span<std::byte> output_;
+  bool delivers_ = false;
   std::once_flag unstaged_;
   std::string saved_;
 };

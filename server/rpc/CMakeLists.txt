@@ -4,19 +4,20 @@ add_library(
   rondo_rpc STATIC
   access.cc
   append_codec.cc
-  append_exchange.cc
   append_reactors.cc
   generate_reactor.cc
   native_service.cc
   rewind_reactor.cc
   rpc_server.cc
   session_calls.cc
+  shared_tensors.cc
+  staged_appends.cc
   task_pool.cc
   transfer_reactors.cc
   validation.cc
   wire.cc)
 target_link_libraries(
   rondo_rpc
-  PUBLIC rondo_config rondo_engine rondo_metrics
+  PUBLIC rondo_config rondo_engine rondo_metrics rondo_shared
   PRIVATE rondo_kernels_cpu rondo_proto rondo_server_proto rondo_store OpenSSL::Crypto
           gRPC::grpc++_reflection spdlog::spdlog)

@@ -2,10 +2,13 @@
 
 #include <cstdint>
 #include <tuple>
+#include <utility>
 
+#include "google/protobuf/arena.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/wire_format_lite.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "server/rpc/staged_appends.h"
 #include "server/rpc/validation.h"
 
 namespace rondo {
@@ -19,20 +22,19 @@ struct Counts {
   int64_t tensors = 0;
 };
 
-// Calls `visit` with the stream confined to each submessage in `field`. It stops quietly at
-// malformed bytes, where the parser will stop too.
+// Calls `visit` with the number of each field that has a length, and with the stream confined to
+// it. It stops quietly at malformed bytes, where the parser will stop too.
 template <typename Visit>
-void ForEachSubmessage(CodedInputStream& stream, int field, Visit visit) {
-  const uint32_t wanted = WireFormatLite::MakeTag(field, WireFormatLite::WIRETYPE_LENGTH_DELIMITED);
+void ForEachSubmessage(CodedInputStream& stream, Visit visit) {
   while (const uint32_t tag = stream.ReadTag()) {
-    if (tag != wanted) {
+    if (WireFormatLite::GetTagWireType(tag) != WireFormatLite::WIRETYPE_LENGTH_DELIMITED) {
       if (!WireFormatLite::SkipField(&stream, tag)) return;
       continue;
     }
     int length = 0;
     if (!stream.ReadVarintSizeAsInt(&length)) return;
     const CodedInputStream::Limit outer = stream.PushLimit(length);
-    visit();
+    visit(WireFormatLite::GetTagFieldNumber(tag));
     if (!stream.Skip(stream.BytesUntilLimit())) return;
     stream.PopLimit(outer);
   }
@@ -44,12 +46,48 @@ Counts CountSubmessages(grpc::ByteBuffer& bytes) {
   grpc::ProtoBufferReader reader(&bytes);
   CodedInputStream stream(&reader);
   Counts counts;
-  ForEachSubmessage(stream, v1::AppendRequest::kAppendsFieldNumber, [&] {
+  ForEachSubmessage(stream, [&](int field) {
+    if (field == v1::AppendRequest::kSharedInputsFieldNumber) ++counts.tensors;
+    if (field != v1::AppendRequest::kAppendsFieldNumber) return;
     ++counts.appends;
-    ForEachSubmessage(stream, v1::SessionAppend::kInputsFieldNumber, [&] { ++counts.tensors; });
+    ForEachSubmessage(stream, [&](int inner) {
+      if (inner == v1::SessionAppend::kInputsFieldNumber) ++counts.tensors;
+    });
   });
   return counts;
 }
+
+class AppendExchange final : public Exchange {
+ public:
+  explicit AppendExchange(const Call& call)
+      : limits_(call.environment.config.limits), appends_(std::make_shared<StagedAppends>(call)) {}
+
+  std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) override {
+    google::protobuf::Arena arena;
+    auto& request = *google::protobuf::Arena::Create<v1::AppendRequest>(&arena);
+    if (auto refusal = Decode(limits_, bytes, request)) return refusal;
+    return appends_->Prepare(request);
+  }
+
+  void Submit(absl::AnyInvocable<void() &&> on_ready) override {
+    appends_->Submit([this, on_ready = std::move(on_ready)]() mutable {
+      google::protobuf::Arena arena;
+      auto& response = *google::protobuf::Arena::Create<v1::AppendResponse>(&arena);
+      appends_->WriteResults(response);
+      response_ = Encode(response);
+      std::move(on_ready)();
+    });
+  }
+
+  void Cancel() override { appends_->Cancel(); }
+  grpc::ByteBuffer& response() override { return response_; }
+  int64_t payload_bytes() const override { return appends_->payload_bytes(); }
+
+ private:
+  const Limits& limits_;
+  const std::shared_ptr<StagedAppends> appends_;
+  grpc::ByteBuffer response_;
+};
 
 }  // namespace
 
@@ -73,10 +111,17 @@ std::optional<Refusal> Decode(const Limits& limits, grpc::ByteBuffer& bytes,
   return std::nullopt;
 }
 
-grpc::ByteBuffer Encode(const v1::AppendResponse& response) {
-  grpc::Slice slice(response.ByteSizeLong());
-  std::ignore = response.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
-  return {&slice, 1};
+grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message) {
+  grpc::ByteBuffer bytes;
+  bool owned = false;
+  // It fails only past 2 GiB, which max_message_bytes rules out.
+  std::ignore =
+      grpc::SerializationTraits<google::protobuf::MessageLite>::Serialize(message, &bytes, &owned);
+  return bytes;
+}
+
+std::shared_ptr<Exchange> MakeAppendExchange(const Call& call) {
+  return std::make_shared<AppendExchange>(call);
 }
 
 }  // namespace rondo

@@ -2,19 +2,26 @@
 // limit has been checked, and would report one that it cannot parse as the end of the stream.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "grpcpp/support/byte_buffer.h"
 #include "rondo/v1/rondo.pb.h"
 #include "server/core/limits.h"
 #include "server/core/refusal.h"
+#include "server/rpc/call.h"
+#include "server/rpc/exchange.h"
 
 namespace rondo {
 
-// Consumes `bytes` if it succeeds.
+// Consumes `bytes` if it succeeds. The request's tensors then refer to gRPC's own buffers.
 std::optional<Refusal> Decode(const Limits& limits, grpc::ByteBuffer& bytes,
                               v1::AppendRequest& request);
 
-grpc::ByteBuffer Encode(const v1::AppendResponse& response);
+// Large tensors are not copied.
+grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message);
+
+// From an AppendRequest to an AppendResponse.
+std::shared_ptr<Exchange> MakeAppendExchange(const Call& call);
 
 }  // namespace rondo

@@ -5,23 +5,22 @@
 #include <optional>
 #include <utility>
 
-#include "server/rpc/append_exchange.h"
-
 namespace rondo {
 namespace {
 
 class UnaryAppend final : public grpc::ServerUnaryReactor {
  public:
-  UnaryAppend(const Call& call, grpc::ByteBuffer request, grpc::ByteBuffer& response)
-      : exchange_(std::make_shared<AppendExchange>(call)) {
+  UnaryAppend(const Call& call, grpc::ByteBuffer request, grpc::ByteBuffer& response,
+              const MakeExchange& make)
+      : exchange_(make(call)) {
     if (const std::optional<Refusal> refusal = exchange_->Prepare(request)) {
       exchange_.reset();
       Finish(call.Conclude({.refusal = refusal}));
       return;
     }
-    exchange_->Submit([this, &response] {
+    exchange_->Submit([this, call, &response] {
       response.Swap(&exchange_->response());
-      Finish(grpc::Status::OK);
+      Finish(call.Conclude(exchange_->verdict()));
     });
   }
 
@@ -32,21 +31,22 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
 
   void OnDone() override { delete this; }
 
-  std::shared_ptr<AppendExchange> exchange_;
+  std::shared_ptr<Exchange> exchange_;
 };
 
 }  // namespace
 
 grpc::ServerUnaryReactor* StartAppend(const Call& call, const grpc::ByteBuffer& request,
-                                      grpc::ByteBuffer& response) {
-  return new UnaryAppend(call, request, response);
+                                      grpc::ByteBuffer& response, const MakeExchange& make) {
+  return new UnaryAppend(call, request, response, make);
 }
 
 // Events come from gRPC's threads and from the reply pool. Each one updates the state and calls
 // Advance, under the mutex; gRPC never runs a reaction from inside the call that starts it.
 class AppendStreams::Stream final : public Reactor {
  public:
-  Stream(AppendStreams& streams, Call call) : streams_(streams), call_(std::move(call)) {
+  Stream(AppendStreams& streams, Call call, MakeExchange make)
+      : streams_(streams), call_(std::move(call)), make_(std::move(make)) {
     StartRead(&request_);
   }
 
@@ -62,13 +62,13 @@ class AppendStreams::Stream final : public Reactor {
   static constexpr size_t kMaxPendingMessages = 32;
 
   struct Pending {
-    std::shared_ptr<AppendExchange> exchange;
+    std::shared_ptr<Exchange> exchange;
     bool ready = false;
   };
 
   void OnReadDone(bool ok) override {
     if (!ok) return End(std::nullopt);
-    auto exchange = std::make_shared<AppendExchange>(call_);
+    std::shared_ptr<Exchange> exchange = make_(call_);
     if (std::optional<Refusal> refusal = exchange->Prepare(request_)) {
       return End(std::move(refusal));
     }
@@ -149,6 +149,7 @@ class AppendStreams::Stream final : public Reactor {
 
   AppendStreams& streams_;
   const Call call_;
+  const MakeExchange make_;
   grpc::ByteBuffer request_;  // Belongs to the one read in progress.
 
   std::mutex mutex_;
@@ -162,8 +163,8 @@ class AppendStreams::Stream final : public Reactor {
   std::optional<Refusal> refusal_;
 };
 
-AppendStreams::Reactor* AppendStreams::Start(Call call) {
-  auto* stream = new Stream(*this, std::move(call));
+AppendStreams::Reactor* AppendStreams::Start(Call call, MakeExchange make) {
+  auto* stream = new Stream(*this, std::move(call), std::move(make));
   const std::lock_guard lock(mutex_);
   open_.insert(stream);
   return stream;

@@ -7,6 +7,7 @@
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/task_pool.h"
+#include "server/shared/regions.h"
 
 namespace rondo {
 
@@ -15,6 +16,7 @@ struct Environment {
   const Config& config;
   Engine& engine;
   Metrics& metrics;
+  Regions regions{config.shared_memory, engine.backend().device_memory()};
   // The outputs of the messages in progress, from admission until they have been written.
   std::atomic<int64_t> unsent_bytes = 0;
   TaskPool replies;    // Builds and sends them.

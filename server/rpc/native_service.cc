@@ -1,5 +1,7 @@
 #include "server/rpc/native_service.h"
 
+#include <optional>
+#include <string_view>
 #include <type_traits>
 
 #include "rondo/v1/rondo.grpc.pb.h"
@@ -25,8 +27,15 @@ using ServiceBase =
                 Rondo::WithCallbackMethod_ListSessions, Rondo::WithCallbackMethod_ForkSession,
                 Rondo::WithCallbackMethod_SaveSession, Rondo::WithCallbackMethod_KeepSession,
                 Rondo::WithCallbackMethod_CloseSession, Rondo::WithCallbackMethod_ExportSession,
-                Rondo::WithCallbackMethod_ImportSession,
+                Rondo::WithCallbackMethod_ImportSession, Rondo::WithCallbackMethod_RegisterRegion,
+                Rondo::WithCallbackMethod_UnregisterRegion,
                 Rondo::WithCallbackMethod_ListModels>::Type;
+
+grpc::ServerUnaryReactor* FinishNow(const Call& call, const std::optional<Refusal>& refusal) {
+  grpc::ServerUnaryReactor* reactor = call.context.DefaultReactor();
+  reactor->Finish(call.Conclude({.refusal = refusal}));
+  return reactor;
+}
 
 class NativeService final : public ServiceBase, public HostedService {
  public:
@@ -111,6 +120,36 @@ class NativeService final : public ServiceBase, public HostedService {
                                        v1::ListModelsResponse* response) override {
     return Admit(*context,
                  [&](const Call& call) { return StartListModels(call, catalog_, *response); });
+  }
+
+  grpc::ServerUnaryReactor* RegisterRegion(Context* context,
+                                           const v1::RegisterRegionRequest* request,
+                                           v1::RegisterRegionResponse* /*response*/) override {
+    return Admit(*context, [&](const Call& call) {
+      if (request->memory_case() == v1::RegisterRegionRequest::MEMORY_NOT_SET) {
+        return FinishNow(
+            call, Refuse(Reason::kBadRequest, "a region needs a system_key or a cuda_handle"));
+      }
+      return FinishNow(
+          call,
+          environment_.regions.Register(
+              call.identity, {.name = request->name(),
+                              .key = request->has_system_key()
+                                         ? std::optional<std::string_view>(request->system_key())
+                                         : std::nullopt,
+                              .ipc_handle = request->cuda_handle(),
+                              .offset = request->offset(),
+                              .bytes = request->bytes()}));
+    });
+  }
+
+  grpc::ServerUnaryReactor* UnregisterRegion(Context* context,
+                                             const v1::UnregisterRegionRequest* request,
+                                             v1::UnregisterRegionResponse* /*response*/) override {
+    return Admit(*context, [&](const Call& call) {
+      environment_.regions.Unregister(call.identity, request->name());
+      return FinishNow(call, std::nullopt);
+    });
   }
 
   Environment& environment_;

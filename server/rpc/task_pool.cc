@@ -6,7 +6,8 @@
 
 namespace rondo {
 
-TaskPool::TaskPool(const char* thread_name, unsigned threads) {
+TaskPool::TaskPool(const char* thread_name, unsigned threads, std::chrono::microseconds vigil)
+    : vigil_(vigil) {
   while (threads_.size() < threads) {
     threads_.emplace_back([this, thread_name] {
       pthread_setname_np(pthread_self(), thread_name);
@@ -26,11 +27,19 @@ void TaskPool::Post(Task task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
   // Waking a thread is slow, so after the first the pool's own threads wake each other.
-  if (tasks_.size() == 1) changed_.notify_one();
+  if (tasks_.size() == 1 && !watching_.exchange(false)) changed_.notify_one();
 }
 
 TaskPool::Task TaskPool::Next() {
   std::unique_lock lock(mutex_);
+  if (tasks_.empty() && !has_watcher_ && vigil_.count() > 0) {
+    watching_ = has_watcher_ = true;
+    lock.unlock();
+    const auto end = std::chrono::steady_clock::now() + vigil_;
+    while (watching_ && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+    lock.lock();
+    watching_ = has_watcher_ = false;
+  }
   changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
   if (tasks_.empty()) return nullptr;
   Task task = std::move(tasks_.front());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -16,7 +18,10 @@ class TaskPool {
  public:
   using Task = absl::AnyInvocable<void() &&>;
 
-  TaskPool(const char* thread_name, unsigned threads);
+  // An idle thread, one at a time, watches for a task for `vigil` before it sleeps. That takes a
+  // core,
+  // and spares the task the wait for a thread to wake.
+  TaskPool(const char* thread_name, unsigned threads, std::chrono::microseconds vigil = {});
   ~TaskPool();  // Runs the remaining tasks first.
 
   // From any thread. Tasks run in no particular order.
@@ -25,9 +30,12 @@ class TaskPool {
  private:
   Task Next();  // Null once it is time to stop.
 
+  const std::chrono::microseconds vigil_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;
+  std::atomic<bool> watching_ = false;  // Set by the thread that watches, and cleared to call it.
+  bool has_watcher_ = false;
   bool stopping_ = false;
   std::vector<std::jthread> threads_;
 };

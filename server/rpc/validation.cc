@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "kernels/cpu/range_check.h"
@@ -39,17 +40,6 @@ std::optional<Refusal> CheckId(std::string_view field, std::string_view id, size
   if (!id.empty() && id.size() <= max_bytes) return std::nullopt;
   return Refuse(Reason::kBadRequest, field, " must have 1 to ", max_bytes, " bytes, not ",
                 id.size());
-}
-
-std::optional<Refusal> ReadModel(const Config& config, std::string_view name, int& model) {
-  const auto found = std::ranges::find(config.models, name, &Model::name);
-  if (found == config.models.end()) {
-    constexpr size_t kMaxListBytes = 512;
-    return Refuse(Reason::kUnknownModel, "unknown model ", Quote(name), ": this server has ",
-                  JoinNames(config.models).substr(0, kMaxListBytes));
-  }
-  model = static_cast<int>(found - config.models.begin());
-  return std::nullopt;
 }
 
 std::optional<Refusal> ReadRequestId(std::string_view given, std::string& id) {
@@ -100,8 +90,7 @@ std::optional<Refusal> CheckTensor(const Model& model, const InputTensor& input,
                absl::StrJoin(input.shape, ", "), "]");
   }
   // Divides, since the claimed token count could make a product overflow.
-  const int64_t token_bytes =
-      ids ? model.input_bytes : NumElements(input.shape) * SizeOf(model.dtype);
+  const int64_t token_bytes = DenseBytesPerToken(model, input);
   const auto bytes = static_cast<int64_t>(tensor.data().size());
   if (bytes % token_bytes != 0 || bytes / token_bytes != shape[0]) {
     return bad("has ", bytes, " bytes of data, but its shape ", DescribeWireShape(shape), " needs ",
@@ -155,18 +144,6 @@ std::optional<Refusal> ReadOpen(const auto& request, Append& append) {
 Refusal NotALanguageModel(const Model& model, std::string_view wish) {
   return Refuse(Reason::kBadRequest, "only a language_model can ", wish,
                 ", and the kind of model '", model.name, "' is ", NameOf(model.kind));
-}
-
-std::optional<Refusal> ReadReadout(const Model& model, v1::Readout wanted, Readout& readout) {
-  if (!v1::Readout_IsValid(wanted)) {
-    return Refuse(Reason::kBadRequest, "readout ", wanted, " is unknown to this server");
-  }
-  if (model.kind == ModelKind::kLanguageModel) {
-    readout = FromWire(wanted);
-  } else if (wanted != v1::READOUT_UNSPECIFIED) {
-    return NotALanguageModel(model, "choose a readout");
-  }
-  return std::nullopt;
 }
 
 // `ids` may be unaligned.
@@ -235,6 +212,15 @@ std::optional<Refusal> ReadSettings(const Limits& limits, const Model& model,
   return ReadSampling(model, request.sampling(), settings.sampling);
 }
 
+void CopyNext(absl::Cord::CharIterator& from, std::span<std::byte> to) {
+  while (!to.empty()) {
+    const std::string_view piece = absl::Cord::ChunkRemaining(from).substr(0, to.size());
+    std::memcpy(to.data(), piece.data(), piece.size());
+    absl::Cord::Advance(&from, piece.size());
+    to = to.subspan(piece.size());
+  }
+}
+
 Refusal BadValue(const InputTensor& input, int64_t token, int64_t element, float value) {
   const std::string rule = !std::isfinite(value) ? "finite"
                            : value > input.max   ? absl::StrCat("at most ", input.max)
@@ -249,6 +235,40 @@ std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes) {
   if (std::cmp_less_equal(bytes, limits.max_message_bytes)) return std::nullopt;
   return Refuse(Reason::kTooLarge, "the message has ", bytes,
                 " bytes, more than max_message_bytes (", limits.max_message_bytes, ")");
+}
+
+std::optional<Refusal> CheckStagedSize(const Limits& limits, int64_t bytes) {
+  if (bytes <= limits.staging_bytes) return std::nullopt;
+  return Refuse(Reason::kTooLarge, "the message's inputs and outputs take ", bytes,
+                " bytes, more than staging_bytes (", limits.staging_bytes, ")");
+}
+
+int64_t DenseBytesPerToken(const Model& model, const InputTensor& input) {
+  if (model.kind == ModelKind::kLanguageModel) return model.input_bytes;
+  return NumElements(input.shape) * SizeOf(model.dtype);
+}
+
+std::optional<Refusal> ReadModel(const Config& config, std::string_view name, int& model) {
+  const auto found = std::ranges::find(config.models, name, &Model::name);
+  if (found == config.models.end()) {
+    constexpr size_t kMaxListBytes = 512;
+    return Refuse(Reason::kUnknownModel, "unknown model ", Quote(name), ": this server has ",
+                  JoinNames(config.models).substr(0, kMaxListBytes));
+  }
+  model = static_cast<int>(found - config.models.begin());
+  return std::nullopt;
+}
+
+std::optional<Refusal> ReadReadout(const Model& model, v1::Readout wanted, Readout& readout) {
+  if (!v1::Readout_IsValid(wanted)) {
+    return Refuse(Reason::kBadRequest, "readout ", wanted, " is unknown to this server");
+  }
+  if (model.kind == ModelKind::kLanguageModel) {
+    readout = FromWire(wanted);
+  } else if (wanted != v1::READOUT_UNSPECIFIED) {
+    return NotALanguageModel(model, "choose a readout");
+  }
+  return std::nullopt;
 }
 
 Refusal StagingFull(const Limits& limits) {
@@ -267,13 +287,19 @@ std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view own
 }
 
 std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner,
-                                  const v1::SessionAppend& request, Append& append) {
+                                  const v1::SessionAppend& request, bool on_device,
+                                  Append& append) {
   if (auto refusal = ReadHeader(config, owner, request, request.rewind(), append)) return refusal;
   if (auto refusal = ReadOpen(request, append)) return refusal;
   append.draft = request.draft();
   const Model& model = config.models[append.session.model];
   if (auto refusal = ReadReadout(model, request.readout(), append.readout)) return refusal;
+  if (on_device) append.tokens = request.shared_tokens();
   if (auto refusal = CountTokens(model, request, append.tokens)) return refusal;
+  if (request.shared_tokens() > 0 && request.shared_tokens() != append.tokens) {
+    return Refuse(Reason::kBadTensor, "shared_tokens is ", request.shared_tokens(),
+                  ", but the inputs have ", append.tokens);
+  }
   return append.draft ? CheckDraft(model, append.tokens) : std::nullopt;
 }
 
@@ -286,21 +312,21 @@ std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& r
                                   int64_t tokens, std::byte* records) {
   if (tokens == 0) return std::nullopt;
   if (model.kind == ModelKind::kLanguageModel) {
-    const auto ids = std::as_bytes(std::span(request.inputs(0).data()));
-    std::ranges::copy(ids, records);
+    absl::Cord::CharIterator next = request.inputs(0).data().char_begin();
+    const std::span ids(records, tokens * model.input_bytes);
+    CopyNext(next, ids);
     return CheckTokenIds(model, "tensor 'token_ids'", ids);
   }
-  const DType dtype = model.dtype;
   for (const InputTensor& input : model.inputs) {
-    const auto dense = std::as_bytes(std::span(FindTensor(request, input.name)->data()));
-    const size_t token_bytes = dense.size() / tokens;
-    // A token at a time, so that the copy finds in the cache what the check has just read.
+    absl::Cord::CharIterator next = FindTensor(request, input.name)->data().char_begin();
+    const int64_t token_bytes = DenseBytesPerToken(model, input);
+    // A token at a time, so that the check finds in the cache what the copy has just written.
     for (int64_t token = 0; token < tokens; ++token) {
-      const auto values = dense.subspan(token * token_bytes, token_bytes);
-      if (const auto element = cpu::FindOutOfRange(dtype, values, input.min, input.max)) {
-        return BadValue(input, token, *element, LoadElement(dtype, values.data(), *element));
+      const std::span values(records + token * model.input_bytes + input.offset, token_bytes);
+      CopyNext(next, values);
+      if (const auto element = cpu::FindOutOfRange(model.dtype, values, input.min, input.max)) {
+        return BadValue(input, token, *element, LoadElement(model.dtype, values.data(), *element));
       }
-      std::ranges::copy(values, records + token * model.input_bytes + input.offset);
     }
   }
   return std::nullopt;

@@ -19,16 +19,25 @@ namespace rondo {
 
 std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes);
 
+std::optional<Refusal> CheckStagedSize(const Limits& limits, int64_t bytes);
+
 Refusal StagingFull(const Limits& limits);
+
+// As a client has it, without a record's padding.
+int64_t DenseBytesPerToken(const Model& model, const InputTensor& input);
+
+std::optional<Refusal> ReadModel(const Config& config, std::string_view name, int& model);
+std::optional<Refusal> ReadReadout(const Model& model, v1::Readout wanted, Readout& readout);
 
 // Leaves `key` alone if there is a problem.
 std::optional<Refusal> ReadSessionKey(const Config& config, std::string_view owner,
                                       std::string_view model, std::string_view session,
                                       SessionKey& key);
 
-// Fills in all but the payload, and checks all but the tensors' values.
+// Fills in all but the payload, and checks all but the tensors' values. `on_device` says that
+// the inputs are all shared, and have not been put in the request.
 std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner,
-                                  const v1::SessionAppend& request, Append& append);
+                                  const v1::SessionAppend& request, bool on_device, Append& append);
 
 // Fills in all but the payload of the append that a rewind amounts to.
 std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner,

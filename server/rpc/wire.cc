@@ -136,11 +136,11 @@ v1::DataType InputTypeOf(const Model& model) {
   return model.kind == ModelKind::kLanguageModel ? v1::DATA_TYPE_INT32 : ToWire(model.dtype);
 }
 
-void WriteOutput(const Model& model, Readout readout, const std::string& data, v1::Tensor& tensor) {
+void WriteOutput(const Model& model, Readout readout, const absl::Cord& data, v1::Tensor& tensor) {
   const v1::TensorInfo row = DescribeOutput(model, readout);
   tensor.set_name(row.name());
   tensor.set_dtype(row.dtype());
-  tensor.add_shape(std::ssize(data) / OutputSizeOf(model.program, readout).For(1));
+  tensor.add_shape(static_cast<int64_t>(data.size()) / OutputSizeOf(model.program, readout).For(1));
   tensor.mutable_shape()->MergeFrom(row.shape());
   tensor.set_data(data);
 }

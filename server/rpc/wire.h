@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "absl/strings/cord.h"
 #include "grpcpp/support/status.h"
 #include "kernels/dtype.h"
 #include "kernels/readout.h"
@@ -26,7 +27,7 @@ Readout FromWire(v1::Readout readout);
 v1::DataType InputTypeOf(const Model& model);
 
 // `data` is an append's output for any readout but kNone.
-void WriteOutput(const Model& model, Readout readout, const std::string& data, v1::Tensor& tensor);
+void WriteOutput(const Model& model, Readout readout, const absl::Cord& data, v1::Tensor& tensor);
 
 v1::Session DescribeSession(const Config& config, const SessionKey& key, const Answer& answer);
 v1::Generation DescribeGeneration(const Generation& generation);

@@ -64,7 +64,7 @@ void CheckRecord(const Model& model, const std::byte* record) {
 
 bool TryAppend(const v1::SessionAppend& request) {
   Append append;
-  if (!Passes(ReadAppend(config, kOwner, request, append))) return false;
+  if (!Passes(ReadAppend(config, kOwner, request, /*on_device=*/false, append))) return false;
   CheckKey(append.session);
   Require(append.tokens >= 0 && append.rewind >= 0);
   Require(!append.draft || (append.tokens > 0 && append.tokens <= kMaxDecodeTokens));

@@ -1,4 +1,4 @@
-add_library(rondo_test_main STATIC test_main.cc)
+add_library(rondo_test_main STATIC folders.cc test_main.cc)
 target_link_libraries(rondo_test_main PUBLIC GTest::gmock GTest::gtest)
 if(RONDO_CUDA)
   target_link_libraries(rondo_test_main PRIVATE CUDA::cudart_static)

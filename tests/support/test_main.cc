@@ -27,12 +27,6 @@ std::string WhyNoGpu() {
 
 }  // namespace
 
-std::filesystem::path BinaryFolder() {
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path();
-}
-
-std::filesystem::path DataFolder() { return BinaryFolder().parent_path() / "data"; }
-
 void NeedGpu() {
   const std::string why = WhyNoGpu();
   if (why.empty()) return;

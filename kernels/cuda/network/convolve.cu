@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "kernels/cuda/network/launch.h"
-#include "kernels/cuda/network/strip.cuh"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/strip.cuh"
 #include "kernels/operator_view.h"
 #include "kernels/round_up.h"
 

@@ -8,8 +8,8 @@
 #include <bit>
 
 #include "kernels/cuda/network/launch.h"
-#include "kernels/cuda/network/strip.cuh"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/strip.cuh"
 #include "kernels/gates.h"
 #include "kernels/round_up.h"
 

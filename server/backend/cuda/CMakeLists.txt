@@ -2,6 +2,7 @@ add_library(
   rondo_backend_cuda STATIC
   batch_plan.cc
   cuda_backend.cc
+  cuda_memory.cc
   gemm.cc
   handles.cc
   head.cc

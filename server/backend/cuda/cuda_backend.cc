@@ -11,6 +11,7 @@
 #include "kernels/cuda/chunk/split.h"
 #include "kernels/cuda/launch.h"
 #include "server/backend/cuda/batch_plan.h"
+#include "server/backend/cuda/cuda_memory.h"
 #include "server/backend/cuda/handles.h"
 #include "server/backend/cuda/lane.h"
 #include "server/backend/cuda/network_runner.h"
@@ -72,6 +73,10 @@ class CudaBackend final : public Backend {
     ABSL_ASSIGN_OR_RETURN(
         pool_, cuda::AllocateDevice<float>(pool_bytes / sizeof(float), "the state pool"));
     ABSL_ASSIGN_OR_RETURN(staging_, cuda::AllocatePinned<std::byte>(staging_bytes_, "staging"));
+    if (options.device_staging_bytes > 0) {
+      ABSL_ASSIGN_OR_RETURN(device_memory_,
+                            cuda::MakeDeviceMemory(device_, options.device_staging_bytes));
+    }
     for (int lane = 0; lane < options.lanes; ++lane) ABSL_RETURN_IF_ERROR(AddLane(options));
     for (const Program& program : options.programs)
       ABSL_RETURN_IF_ERROR(AddModel(options, program));
@@ -121,6 +126,8 @@ class CudaBackend final : public Backend {
   }
 
   std::span<std::byte> staging() const override { return {staging_.get(), staging_bytes_}; }
+
+  DeviceMemory* device_memory() const override { return device_memory_.get(); }
 
   // A stream callback takes longer to arrive than a small batch takes to run.
   bool WakeOnCompletion(std::function<void()> /*wake*/) override { return false; }
@@ -206,6 +213,7 @@ class CudaBackend final : public Backend {
   JournalPlanner planner_;
   cuda::DeviceArray<float> pool_;
   cuda::PinnedArray<std::byte> staging_;
+  std::unique_ptr<DeviceMemory> device_memory_;
   cuda::Weights parameters_;
   std::vector<Model> models_;
   std::vector<Tools> tools_;
@@ -217,6 +225,7 @@ class CudaBackend final : public Backend {
 int64_t CudaBytesBeyondPool(const BackendOptions& options) {
   int64_t bytes = static_cast<int64_t>(ScratchOf(options, options.lanes)) -
                   static_cast<int64_t>(ScratchOf(options, 0));
+  bytes += options.device_staging_bytes;
   if (HasOperators(options)) bytes += options.lanes * options.max_batch_bytes;
   for (const Program& program : options.programs) {
     if (const Network* network = NetworkOf(program))

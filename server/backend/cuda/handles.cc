@@ -1,5 +1,7 @@
 #include "server/backend/cuda/handles.h"
 
+#include <algorithm>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
@@ -30,9 +32,9 @@ absl::StatusOr<Stream> MakeStream(Priority priority) {
   int high = 0;
   ABSL_RETURN_IF_ERROR(
       Check(cudaDeviceGetStreamPriorityRange(&low, &high), "read stream priorities"));
+  const int number = std::max(low - static_cast<int>(priority), high);  // Less is more urgent.
   cudaStream_t stream = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
-                                                          priority == Priority::kHigh ? high : low),
+  ABSL_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, number),
                              "create a stream"));
   return Stream(stream);
 }

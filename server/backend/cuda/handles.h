@@ -59,7 +59,8 @@ absl::StatusOr<PinnedArray<T>> AllocatePinned(int64_t count, std::string_view pu
   return PinnedArray<T>(static_cast<T*>(data));
 }
 
-enum class Priority { kLow, kHigh };
+// Blocks of a higher priority overtake those that have yet to start.
+enum class Priority { kLow, kHigh, kUrgent };
 
 absl::StatusOr<Stream> MakeStream(Priority priority);
 absl::StatusOr<Event> MakeEvent();

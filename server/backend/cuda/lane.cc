@@ -26,18 +26,21 @@ void Lane::Start(Work work) {
   }
 }
 
-absl::Status Lane::Enqueue(const Work& work) const {
+absl::Status Lane::Enqueue(const Work& work) {
   ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device_), "select the GPU"));
   cudaStream_t stream = (work.priority == Priority::kHigh ? high_stream_ : low_stream_).get();
-  const Event* mark = marks_.data();
   const auto record = [&] {
-    return Check(cudaEventRecord(mark++->get(), stream), "record an event");
+    return Check(cudaEventRecord(marks_[marked_++].get(), stream), "record an event");
   };
+  marked_ = compute_end_ = 0;
+  ABSL_RETURN_IF_ERROR(record());
   for (const Work::Step* step : {&work.upload, &work.compute, &work.download}) {
+    if (!*step) continue;
+    if (step == &work.compute) compute_end_ = marked_;
+    ABSL_RETURN_IF_ERROR((*step)(stream));
     ABSL_RETURN_IF_ERROR(record());
-    if (*step) ABSL_RETURN_IF_ERROR((*step)(stream));
   }
-  return record();
+  return absl::OkStatus();
 }
 
 std::optional<absl::StatusOr<JobTimes>> Lane::Poll() {
@@ -51,19 +54,19 @@ std::optional<absl::StatusOr<JobTimes>> Lane::Poll() {
     static_cast<void>(cudaDeviceSynchronize());
     return enqueued_;
   }
-  const cudaError_t progress = cudaEventQuery(marks_.back().get());
+  const cudaError_t progress = cudaEventQuery(marks_[marked_ - 1].get());
   if (progress == cudaErrorNotReady) return std::nullopt;
   if (progress != cudaSuccess) return Check(progress, "finish a job");
 
-  std::array<absl::Duration, 3> steps;
-  for (size_t i = 0; i < steps.size(); ++i) {
+  JobTimes times;
+  for (int end = 1; end < marked_; ++end) {
     float milliseconds = 0;
     const cudaError_t error =
-        cudaEventElapsedTime(&milliseconds, marks_[i].get(), marks_[i + 1].get());
+        cudaEventElapsedTime(&milliseconds, marks_[end - 1].get(), marks_[end].get());
     if (error != cudaSuccess) return Check(error, "time a job");
-    steps[i] = absl::Milliseconds(milliseconds);
+    (end == compute_end_ ? times.kernel : times.copy) += absl::Milliseconds(milliseconds);
   }
-  return JobTimes{.copy = steps[0] + steps[2], .kernel = steps[1]};
+  return times;
 }
 
 }  // namespace rondo::cuda

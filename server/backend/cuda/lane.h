@@ -15,8 +15,7 @@ namespace rondo::cuda {
 struct Work {
   using Step = std::function<absl::Status(cudaStream_t)>;
 
-  // The blocks of a job with high priority overtake those of other lanes.
-  Priority priority = Priority::kLow;
+  Priority priority = Priority::kLow;  // Or kHigh.
   // Enqueueing takes too many calls to hold up the caller, so another thread does it.
   bool lengthy = false;
   Step upload;
@@ -37,12 +36,14 @@ class Lane {
  private:
   Lane() = default;
 
-  absl::Status Enqueue(const Work& work) const;
+  absl::Status Enqueue(const Work& work);
 
   int device_ = 0;
   Stream high_stream_;
   Stream low_stream_;
-  std::array<Event, 4> marks_;  // Around each step.
+  std::array<Event, 4> marks_;  // Around each step that the job has.
+  int marked_ = 0;
+  int compute_end_ = 0;  // Its mark.
   absl::Status enqueued_;
   std::future<absl::Status> enqueueing_;  // Last, since its destructor waits for the thread.
 };

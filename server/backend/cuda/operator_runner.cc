@@ -32,6 +32,19 @@ absl::Status OperatorRunner::Allocate(const BackendOptions& options) {
 }
 
 Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchPlan plan) {
+  const auto compute = [&op, &plan](const BatchPlan::Memory& memory) -> Work::Step {
+    return [&op, memory, plan = std::move(plan)](cudaStream_t stream) {
+      return Check(plan.Launch(op, memory, stream), "launch a kernel");
+    };
+  };
+  // For a lone token, two more launches would take longer than reaching across the bus. Its segment
+  // travels among the kernel's arguments.
+  const TokenRun& first = job.runs.front();
+  if (job.runs.size() == 1 && first.num_tokens == 1 && first.phase == Phase::kDecode) {
+    return {.priority = Priority::kHigh,
+            .compute = compute({.pool = pool_, .input = first.input, .output = first.output})};
+  }
+
   const size_t runs = job.runs.size();
   const std::span uploads(transfers_.get(), runs + 1);
   const std::span downloads(&transfers_[runs + 1], runs);
@@ -54,13 +67,10 @@ Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchP
     next += downloads[i].bytes;
   }
 
-  const Phase phase = job.runs.front().phase;
+  const Phase phase = first.phase;
   return {.priority = phase == Phase::kDecode ? Priority::kHigh : Priority::kLow,
           .upload = Copy(phase, uploads),
-          .compute =
-              [&op, memory, plan = std::move(plan)](cudaStream_t stream) {
-                return Check(plan.Launch(op, memory, stream), "launch a kernel");
-              },
+          .compute = compute(memory),
           .download = Copy(phase, downloads)};
 }
 

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/backend/device_memory.h"
+
+namespace rondo::cuda {
+
+// `device` must be current. What is mapped may outlive the result.
+absl::StatusOr<std::unique_ptr<DeviceMemory>> MakeDeviceMemory(int device, int64_t staging_bytes);
+
+}  // namespace rondo::cuda

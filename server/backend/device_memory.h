@@ -1,0 +1,54 @@
+// What a back end with memory of its own offers to clients that share theirs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/dtype.h"
+#include "kernels/operator.h"
+
+namespace rondo {
+
+// Dense tensors to be turned into input records. All pointers are the device's.
+struct Packing {
+  struct Source {
+    const InputTensor* tensor;
+    const std::byte* data;  // Aligned to an element.
+  };
+
+  DType dtype;
+  std::vector<Source> sources;
+  int64_t tokens;
+  std::byte* records;
+  int64_t record_bytes;
+};
+
+// Thread-safe, and apart from the lanes. Each call returns when its work is done.
+class DeviceMemory {
+ public:
+  virtual ~DeviceMemory() = default;
+
+  // Part of another process's allocation, which stays valid here as long as the pointer lasts, even
+  // if that process ends.
+  virtual absl::StatusOr<std::shared_ptr<std::byte>> Map(std::string_view ipc_handle,
+                                                         int64_t offset, int64_t bytes) = 0;
+
+  // Between the device and any host memory.
+  virtual absl::Status Copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+
+  // BackendOptions::device_staging_bytes. The caller divides it up. A TokenRun of an operator or a
+  // layer may have its input here, and its output in anything that was mapped.
+  virtual std::span<std::byte> staging() const = 0;
+
+  // Returns, for each token, null or a tensor in which it has a value that is out of range. The
+  // values checked are those written, whatever happens to the sources meanwhile.
+  virtual absl::StatusOr<std::vector<const InputTensor*>> Pack(const Packing& packing) = 0;
+};
+
+}  // namespace rondo

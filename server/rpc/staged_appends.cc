@@ -1,0 +1,184 @@
+#include "server/rpc/staged_appends.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "absl/strings/cord.h"
+#include "kernels/round_up.h"
+#include "server/engine/clock.h"
+#include "server/rpc/validation.h"
+#include "server/rpc/wire.h"
+#include "spdlog/spdlog.h"
+
+namespace rondo {
+
+StagedAppends::StagedAppends(const Call& call)
+    : environment_(call.environment), identity_(call.identity), arrival_(MonotonicNow()) {
+  deadline = call.Deadline();
+}
+
+StagedAppends::~StagedAppends() { environment_.unsent_bytes -= unsent_bytes_; }
+
+std::optional<Refusal> StagedAppends::Prepare(v1::AppendRequest& request) {
+  const Config& config = environment_.config;
+  if (auto refusal = shared_.Find(config, environment_.regions, identity_, request)) return refusal;
+  if (!shared_.stay_on_device()) {
+    if (auto refusal = shared_.ReadInputs(request)) return refusal;
+  }
+  appends.resize(request.appends_size());
+  for (int index = 0; index < request.appends_size(); ++index) {
+    Append& append = appends[index];
+    append.refusal =
+        ReadAppend(config, identity_, request.appends(index), shared_.stay_on_device(), append);
+  }
+  return shared_.stay_on_device() ? StageOnDevice() : StageOnHost(request);
+}
+
+// One lease holds all the inputs and then all the outputs, so a message allocates once.
+std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& request) {
+  const Limits& limits = environment_.config.limits;
+  int64_t reply_bytes = 0;
+  for (const Append& append : appends) {
+    if (append.refusal) continue;
+    reply_bytes += OutputBytesOf(append);
+    input_bytes_ += RoundUp(append.tokens * ModelOf(append).input_bytes, kStagingAlignment);
+    output_bytes_ += RoundUp(OutputBytesOf(append), kStagingAlignment);
+  }
+  if (reply_bytes > limits.max_message_bytes) {
+    return Refuse(Reason::kTooLarge, "the message asks for ", reply_bytes,
+                  " bytes of output, more than max_message_bytes (", limits.max_message_bytes, ")");
+  }
+  if (auto refusal = CheckStagedSize(limits, payload_bytes())) return refusal;
+
+  // This refuses the whole message, because even a reply from the cache adds to the backlog.
+  unsent_bytes_ = reply_bytes;
+  if (environment_.unsent_bytes.fetch_add(reply_bytes) + reply_bytes > limits.transport_bytes) {
+    return Refuse(Reason::kOverloaded,
+                  "the replies that clients have yet to read fill transport_bytes (",
+                  limits.transport_bytes, ")");
+  }
+
+  const Lease lease = environment_.engine.append_staging().Allocate(payload_bytes());
+  int64_t input_offset = 0;
+  int64_t output_offset = input_bytes_;
+  for (int index = 0; index < request.appends_size(); ++index) {
+    Append& append = appends[index];
+    if (append.refusal) continue;
+    if (lease == nullptr) {
+      append.refusal = StagingFull(limits);
+      continue;
+    }
+    const Model& model = ModelOf(append);
+    std::byte* const input = lease.get() + input_offset;
+    const std::span output(lease.get() + output_offset, OutputBytesOf(append));
+    input_offset += RoundUp(append.tokens * model.input_bytes, kStagingAlignment);
+    output_offset += RoundUp(std::ssize(output), kStagingAlignment);
+
+    append.refusal = PackInputs(model, request.appends(index), append.tokens, input);
+    if (!append.refusal) append.payload = std::make_shared<Payload>(lease, input, output);
+  }
+  return std::nullopt;
+}
+
+// The inputs are copied, so that what runs is what was checked. The outputs go straight to the
+// client.
+std::optional<Refusal> StagedAppends::StageOnDevice() {
+  const Model& model = shared_.model();
+  input_bytes_ = shared_.tokens() * model.input_bytes;
+  const Lease records = environment_.regions.device_staging().Allocate(input_bytes_);
+  std::vector<const InputTensor*> at_fault;
+  if (records != nullptr) {
+    auto packed = environment_.regions.device().Pack(shared_.PackingInto(records.get()));
+    if (!packed.ok()) return Refuse(Reason::kDeviceFailed, packed.status().message());
+    at_fault = *std::move(packed);
+  }
+
+  const Lease lease(records.get(), [records, region = shared_.output_region()](std::byte*) {});
+  for (size_t index = 0; index < appends.size(); ++index) {
+    Append& append = appends[index];
+    if (append.refusal) continue;
+    if (records == nullptr) {
+      append.refusal = StagingFull(environment_.config.limits);
+      continue;
+    }
+    const int64_t first = shared_.FirstToken(index);
+    const std::span faults = std::span(at_fault).subspan(first, append.tokens);
+    if (const auto fault = std::ranges::find_if(faults, std::identity()); fault != faults.end()) {
+      append.refusal =
+          Refuse(Reason::kBadValue, "tensor '", (*fault)->name, "' has a value at token ",
+                 fault - faults.begin(), " that is not finite, or is out of range");
+    } else {
+      append.payload = Payload::Delivering(lease, lease.get() + first * model.input_bytes,
+                                           shared_.OutputOnDevice(index));
+    }
+  }
+  return std::nullopt;
+}
+
+void StagedAppends::Submit(absl::AnyInvocable<void() &&> on_answered) {
+  on_answered_ = std::move(on_answered);
+  environment_.engine.Post([self = shared_from_this()](Scheduler& scheduler, absl::Time now) {
+    scheduler.Submit(self, now);
+  });
+}
+
+void StagedAppends::Cancel() {
+  environment_.engine.Post([self = shared_from_this()](Scheduler& scheduler, absl::Time now) {
+    scheduler.Cancel(*self, now);
+  });
+}
+
+void StagedAppends::OnAnswered() {
+  environment_.replies.Post(
+      [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
+}
+
+void StagedAppends::WriteResults(v1::AppendResponse& response) {
+  response.mutable_results()->Reserve(static_cast<int>(appends.size()));
+  const absl::Duration total = MonotonicNow() - arrival_;
+  for (size_t index = 0; index < appends.size(); ++index) {
+    WriteResult(index, *response.add_results());
+    if (const auto& times = outcomes[index].times)
+      environment_.metrics.RecordCommit(appends[index], *times, total);
+  }
+  outcomes.clear();
+}
+
+void StagedAppends::WriteResult(size_t index, v1::AppendResult& result) {
+  const AppendOutcome& outcome = outcomes[index];
+  result.set_position(Number(outcome.answer.position));
+  result.set_epoch(Number(outcome.answer.epoch));
+  const std::optional<Refusal> refusal =
+      outcome.answer.refusal ? outcome.answer.refusal : Deliver(index, result);
+  if (!refusal) {
+    result.set_replayed(outcome.replayed);
+    if (outcome.replayed) environment_.metrics.RecordReplay();
+    return;
+  }
+  v1::Error& error = *result.mutable_error();
+  error.set_code(CodeOf(refusal->reason));
+  error.set_reason(ToWire(refusal->reason));
+  error.set_message(refusal->message);
+  environment_.metrics.RecordRefusal(refusal->reason);
+  spdlog::debug("refused an append ({}): {}", NameOf(refusal->reason), refusal->message);
+}
+
+std::optional<Refusal> StagedAppends::Deliver(size_t index, v1::AppendResult& result) {
+  const Append& append = appends[index];
+  const std::shared_ptr<Payload>& payload = outcomes[index].payload;
+  // Also without a readout, since reading is what frees the staging memory.
+  const std::string& data = payload->ReadOutput();
+  if (payload->delivers() && append.tokens > 0) {
+    if (payload->staged_output() == shared_.OutputOnDevice(index)) return std::nullopt;
+    return Refuse(
+        Reason::kReplyLost,
+        "this request has committed, and its output went to the shared memory that it named then");
+  }
+  if (append.readout == Readout::kNone || shared_.WriteOutput(index, data)) return std::nullopt;
+  WriteOutput(ModelOf(append), append.readout, absl::MakeCordFromExternal(data, [payload] {}),
+              *result.add_outputs());
+  return std::nullopt;
+}
+
+}  // namespace rondo

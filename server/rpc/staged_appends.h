@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/time/time.h"
+#include "rondo/v1/rondo.pb.h"
+#include "server/core/refusal.h"
+#include "server/core/request.h"
+#include "server/rpc/call.h"
+#include "server/rpc/shared_tensors.h"
+
+namespace rondo {
+
+// The appends of one message. Three threads have them in turn: the reactor's checks and stages
+// them, the engine's runs them, and one of the reply pool's writes their results. It must be owned
+// by a shared_ptr, and need not be submitted.
+class StagedAppends final : public AppendCall, public std::enable_shared_from_this<StagedAppends> {
+ public:
+  explicit StagedAppends(const Call& call);
+  ~StagedAppends() override;
+
+  // A refusal here is of the message as a whole. One that concerns a single append becomes that
+  // append's result. The request is spoilt, and not needed afterwards.
+  std::optional<Refusal> Prepare(v1::AppendRequest& request);
+
+  // Hands the appends to the engine together. `on_answered` is called exactly once, on a thread of
+  // the reply pool, and must call WriteResults.
+  void Submit(absl::AnyInvocable<void() &&> on_answered);
+
+  // Any time after Submit, on any thread. There is still an answer.
+  void Cancel();
+
+  // An output that has gone to shared memory is left out.
+  void WriteResults(v1::AppendResponse& response);
+
+  // The size of the inputs and outputs, after Prepare.
+  int64_t payload_bytes() const { return input_bytes_ + output_bytes_; }
+
+ private:
+  // Both give each acceptable append a payload, or else a refusal.
+  std::optional<Refusal> StageOnHost(const v1::AppendRequest& request);
+  std::optional<Refusal> StageOnDevice();
+
+  void OnAnswered() override;
+  void WriteResult(size_t index, v1::AppendResult& result);
+  std::optional<Refusal> Deliver(size_t index, v1::AppendResult& result);
+
+  const Model& ModelOf(const Append& append) const {
+    return environment_.config.models[append.session.model];
+  }
+
+  int64_t OutputBytesOf(const Append& append) const {
+    return OutputSizeOf(ModelOf(append).program, append.readout).For(append.tokens);
+  }
+
+  Environment& environment_;
+  const std::string identity_;
+  const absl::Time arrival_;
+  SharedTensors shared_;
+  int64_t input_bytes_ = 0;  // As they lie in staging memory, as do output_bytes_.
+  int64_t output_bytes_ = 0;
+  int64_t unsent_bytes_ = 0;  // Our part of the environment's.
+  absl::AnyInvocable<void() &&> on_answered_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,54 @@
+// Memory that a client on the same host shares with the server.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/backend/device_memory.h"
+
+namespace rondo {
+
+// Thread-safe. The client may change, shrink or leave the memory at any time, and the worst that
+// comes of it is an error from Read or Write.
+class Region {
+ public:
+  // Where the client says that it lies. Neither number is negative.
+  struct Extent {
+    std::string key;  // Of a POSIX shared memory object. Empty for CUDA.
+    int64_t offset = 0;
+    int64_t bytes = 0;
+  };
+
+  static absl::StatusOr<std::shared_ptr<Region>> OpenSystem(Extent extent);
+
+  // `memory` must outlive the region.
+  static absl::StatusOr<std::shared_ptr<Region>> OpenCuda(DeviceMemory& memory,
+                                                          std::string_view ipc_handle,
+                                                          Extent extent);
+
+  virtual ~Region() = default;
+
+  const Extent& extent() const { return extent_; }
+
+  // Null for system memory.
+  virtual std::byte* on_device() const = 0;
+
+  // The range must lie within the region.
+  virtual absl::Status Read(int64_t offset, std::span<std::byte> to) const = 0;
+  virtual absl::Status Write(int64_t offset, std::span<const std::byte> from) const = 0;
+
+ protected:
+  explicit Region(Extent extent) : extent_(std::move(extent)) {}
+
+ private:
+  const Extent extent_;
+};
+
+}  // namespace rondo

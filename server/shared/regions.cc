@@ -1,0 +1,82 @@
+#include "server/shared/regions.h"
+
+#include <utility>
+
+namespace rondo {
+namespace {
+
+constexpr size_t kMaxNameBytes = 256;
+
+}  // namespace
+
+Regions::Regions(bool enabled, DeviceMemory* device)
+    : enabled_(enabled),
+      device_(device),
+      device_staging_(device != nullptr ? device->staging() : std::span<std::byte>()) {}
+
+std::optional<Refusal> Regions::CheckEnabled() const {
+  if (enabled_) return std::nullopt;
+  return Refuse(Reason::kBadRequest, "shared memory is off: start the server with --shared-memory");
+}
+
+std::optional<Refusal> Regions::Register(std::string_view owner, const Request& request) {
+  if (auto refusal = CheckEnabled()) return refusal;
+  const auto bad = [&](const auto&... problem) {
+    return Refuse(Reason::kBadRequest, "cannot register region ", Quote(request.name), ": ",
+                  problem...);
+  };
+  if (request.name.empty() || request.name.size() > kMaxNameBytes) {
+    return bad("its name must have 1 to ", kMaxNameBytes, " bytes");
+  }
+  if (!std::in_range<int64_t>(request.offset) || !std::in_range<int64_t>(request.bytes)) {
+    return bad("its offset or its size is beyond any memory");
+  }
+  if (!request.key && device_ == nullptr) return bad("this server is not using a GPU");
+
+  Region::Extent extent = {.key = std::string(request.key.value_or("")),
+                           .offset = static_cast<int64_t>(request.offset),
+                           .bytes = static_cast<int64_t>(request.bytes)};
+  const absl::StatusOr<std::shared_ptr<Region>> opened =
+      request.key ? Region::OpenSystem(std::move(extent))
+                  : Region::OpenCuda(*device_, request.ipc_handle, std::move(extent));
+  if (!opened.ok()) return bad(opened.status().message());
+
+  std::shared_ptr<const Region> replaced;  // Closing it may be slow, so it outlasts the lock.
+  const std::lock_guard lock(mutex_);
+  Named& named = by_owner_[std::string(owner)];
+  if (named.size() == kMaxOfIdentity && !named.contains(request.name)) {
+    return Refuse(Reason::kTooLarge, "a caller may have at most ", kMaxOfIdentity,
+                  " regions: unregister one first");
+  }
+  replaced = std::exchange(named[std::string(request.name)], *opened);
+  return std::nullopt;
+}
+
+void Regions::Unregister(std::string_view owner, std::string_view name) {
+  Named::node_type removed;
+  const std::lock_guard lock(mutex_);
+  if (const auto named = by_owner_.find(owner); named != by_owner_.end()) {
+    removed = named->second.extract(std::string(name));
+  }
+}
+
+std::optional<Refusal> Regions::Find(std::string_view owner, std::string_view name,
+                                     std::shared_ptr<const Region>& region) const {
+  if (auto refusal = CheckEnabled()) return refusal;
+  const std::lock_guard lock(mutex_);
+  if (const auto named = by_owner_.find(owner); named != by_owner_.end()) {
+    if (const auto found = named->second.find(name); found != named->second.end()) {
+      region = found->second;
+      return std::nullopt;
+    }
+  }
+  return Refuse(Reason::kBadRequest, "no region is registered as ", Quote(name));
+}
+
+Regions::Named Regions::List(std::string_view owner) const {
+  const std::lock_guard lock(mutex_);
+  const auto named = by_owner_.find(owner);
+  return named == by_owner_.end() ? Named() : named->second;
+}
+
+}  // namespace rondo

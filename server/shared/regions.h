@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "server/backend/device_memory.h"
+#include "server/core/refusal.h"
+#include "server/engine/staging.h"
+#include "server/shared/region.h"
+
+namespace rondo {
+
+// The regions that clients have registered, under names that each identity has to itself.
+// Thread-safe. A region that is in use outlasts its name.
+class Regions {
+ public:
+  // Each may hold a file descriptor.
+  static constexpr size_t kMaxOfIdentity = 64;
+
+  using Named = std::map<std::string, std::shared_ptr<const Region>, std::less<>>;
+
+  struct Request {
+    std::string_view name;
+    std::optional<std::string_view> key;  // Of system memory. Without it, the region is CUDA's.
+    std::string_view ipc_handle;
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
+  };
+
+  // `device` is null on a CPU, and must outlive everything that comes from here.
+  Regions(bool enabled, DeviceMemory* device);
+
+  // Replaces a region of the same name.
+  std::optional<Refusal> Register(std::string_view owner, const Request& request);
+
+  // An unknown name is no error.
+  void Unregister(std::string_view owner, std::string_view name);
+
+  std::optional<Refusal> Find(std::string_view owner, std::string_view name,
+                              std::shared_ptr<const Region>& region) const;
+  Named List(std::string_view owner) const;
+
+  // Once there has been a CUDA region.
+  DeviceMemory& device() const { return *device_; }
+  Staging& device_staging() { return device_staging_; }
+
+ private:
+  std::optional<Refusal> CheckEnabled() const;
+
+  const bool enabled_;
+  DeviceMemory* const device_;
+  Staging device_staging_;
+
+  mutable std::mutex mutex_;
+  std::map<std::string, Named, std::less<>> by_owner_;
+};
+
+}  // namespace rondo

@@ -1,0 +1,12 @@
+// Apart from the main function, for programs that have their own.
+#include "tests/support/test_main.h"
+
+namespace rondo::test {
+
+std::filesystem::path BinaryFolder() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path();
+}
+
+std::filesystem::path DataFolder() { return BinaryFolder().parent_path() / "data"; }
+
+}  // namespace rondo::test
