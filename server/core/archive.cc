@@ -55,6 +55,7 @@ void Archive::WantAllSaves() {
   for (const auto& [key, removal] : removals_) {
     if (removal.stage == Removal::Stage::kFailed) left_behind.push_back(key);
   }
+  std::ranges::sort(left_behind);  // The map's order differs from run to run.
   for (const SessionKey& key : left_behind) Remove(key);
 }
 

@@ -1,6 +1,8 @@
 // What callers ask of the scheduler, and what it answers. proto/rondo/v1/rondo.proto has the rules.
 #pragma once
 
+#include <compare>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -38,7 +40,7 @@ struct SessionKey {
   std::string id;
   std::string owner;  // An identity. Empty if the server does not authenticate.
 
-  bool operator==(const SessionKey&) const = default;
+  auto operator<=>(const SessionKey&) const = default;
 
   template <typename Hash>
   friend Hash AbslHashValue(Hash hash, const SessionKey& key) {

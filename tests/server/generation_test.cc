@@ -34,7 +34,7 @@ class GenerationTest : public SchedulerTest {
 };
 
 TEST_F(GenerationTest, ANetworkMixesPhasesInOneBatchAndLimitsPrefillOnlyForDecodesSake) {
-  limits_.max_batch_tokens = 3 * kSlice;
+  limits_.max_batch_tokens = int64_t{3} * kSlice;
   for (const char* id : {"a", "b", "c", "d"}) Send(id, 2 * kSlice, kLanguageModel);
   EXPECT_EQ(Start(0), "prefill 2: 64 64 64");
   Send("e", 1, kLanguageModel);

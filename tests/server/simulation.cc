@@ -215,8 +215,9 @@ void Simulation::SendGeneration() {
         .max_tokens = 1 + Below(8), .seed = random_(), .stop_ids = {Below(kVocabulary)}};
   }
   Request& request = retry ? *Recent(generations_) : *generations_.back();
+  const int skip_tokens = Below(request.drawn.size() + 1);
   const auto call = rig_.Generate(rig_.Stage(request.header, request.tokens), *request.settings,
-                                  Below(request.drawn.size() + 1), AnyTimeout());
+                                  skip_tokens, AnyTimeout());
   oracle_.Submitted(streams_.emplace_back(call), request);
 }
 
