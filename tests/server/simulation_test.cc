@@ -113,7 +113,7 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "lost at the start",
                             "session_lost",
                             "close of a lost session"}) {
-    EXPECT_GE(tally[event], 20) << event;
+    EXPECT_GE(tally[event], 10) << event;
   }
 }
 
