@@ -17,3 +17,15 @@ target_link_libraries(rondo_server_proto PUBLIC protobuf::libprotobuf)
 target_include_directories(rondo_server_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(rondo_server_proto PRIVATE -w)
 protobuf_generate(TARGET rondo_server_proto LANGUAGE cpp)
+
+add_library(rondo_inference_proto STATIC inference/inference.proto)
+target_link_libraries(rondo_inference_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
+target_include_directories(rondo_inference_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(rondo_inference_proto PRIVATE -w)
+protobuf_generate(TARGET rondo_inference_proto LANGUAGE cpp)
+protobuf_generate(
+  TARGET rondo_inference_proto
+  LANGUAGE grpc
+  PROTOS inference/inference.proto
+  GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
+  PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")

@@ -10,6 +10,8 @@ lint:
   ignore:
     # gRPC chose these names.
     - grpc/health
+    # The Open Inference Protocol chose these.
+    - inference
 breaking:
   use:
     - FILE

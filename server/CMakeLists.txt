@@ -7,11 +7,13 @@ add_subdirectory(engine)
 add_subdirectory(shared)
 add_subdirectory(metrics)
 add_subdirectory(rpc)
+add_subdirectory(triton)
 
 add_executable(rondo-server flags.cc logging.cc main.cc reports.cc)
 target_link_libraries(
   rondo-server
   PRIVATE rondo_rpc
+          rondo_triton
           rondo_backend_cpu
           $<$<BOOL:${RONDO_CUDA}>:rondo_backend_cuda>
           absl::log_globals

@@ -32,6 +32,7 @@
 #include "server/reports.h"
 #include "server/rpc/access.h"
 #include "server/rpc/rpc_server.h"
+#include "server/triton/service.h"
 #include "spdlog/spdlog.h"
 
 namespace rondo {
@@ -205,6 +206,7 @@ absl::Status Serve(const Flags& flags) {
   ABSL_ASSIGN_OR_RETURN(const auto metrics_server,
                         MetricsServer::Start(flags.metrics_listen, metrics, engine));
   RpcServer rpc_server(config, capacity, access, engine, metrics);
+  rpc_server.Host(triton::MakeService(rpc_server.environment(), access, capacity));
   return ServeUntilStopped(flags, rpc_server, access, metrics_server.port());
 }
 

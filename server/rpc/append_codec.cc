@@ -6,39 +6,20 @@
 
 #include "google/protobuf/arena.h"
 #include "google/protobuf/io/coded_stream.h"
-#include "google/protobuf/wire_format_lite.h"
 #include "grpcpp/impl/proto_utils.h"
 #include "server/rpc/staged_appends.h"
+#include "server/rpc/submessages.h"
 #include "server/rpc/validation.h"
 
 namespace rondo {
 namespace {
 
-using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
 
 struct Counts {
   int64_t appends = 0;
   int64_t tensors = 0;
 };
-
-// Calls `visit` with the number of each field that has a length, and with the stream confined to
-// it. It stops quietly at malformed bytes, where the parser will stop too.
-template <typename Visit>
-void ForEachSubmessage(CodedInputStream& stream, Visit visit) {
-  while (const uint32_t tag = stream.ReadTag()) {
-    if (WireFormatLite::GetTagWireType(tag) != WireFormatLite::WIRETYPE_LENGTH_DELIMITED) {
-      if (!WireFormatLite::SkipField(&stream, tag)) return;
-      continue;
-    }
-    int length = 0;
-    if (!stream.ReadVarintSizeAsInt(&length)) return;
-    const CodedInputStream::Limit outer = stream.PushLimit(length);
-    visit(WireFormatLite::GetTagFieldNumber(tag));
-    if (!stream.Skip(stream.BytesUntilLimit())) return;
-    stream.PopLimit(outer);
-  }
-}
 
 // An empty submessage takes two bytes on the wire and about a hundred once parsed, so a limit on a
 // message's size is not by itself a limit on memory. Counting skips the data without reading it.
