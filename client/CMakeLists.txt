@@ -11,6 +11,7 @@ add_library(
   retry.cc
   session.cc
   session_generate.cc
+  shared_memory.cc
   snapshot.cc
   tensor.cc
   wire.cc)

@@ -129,7 +129,11 @@ AppendStream::~AppendStream() {
 }
 
 std::future<std::vector<AppendResult>> AppendStream::Send(std::span<const SessionAppend> appends) {
-  return reactor_->Send(appends);
+  const absl::Status status = CheckShared(appends);
+  if (status.ok()) return reactor_->Send(appends);
+  std::promise<std::vector<AppendResult>> refused;
+  refused.set_value({appends.size(), {.status = status}});
+  return refused.get_future();
 }
 
 void AppendStream::Cancel(absl::Status cause) { reactor_->Cancel(std::move(cause)); }

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <future>
+#include <iterator>
+#include <string_view>
 #include <thread>
 #include <utility>
 
@@ -40,9 +42,11 @@ absl::StatusOr<SessionInfo> SessionIn(const absl::StatusOr<Response>& response) 
   return FromWire(response->session());
 }
 
-std::vector<AppendResult> AppendOnce(Connection& connection, Deadline deadline,
-                                     std::span<const SessionAppend> appends) {
-  if (appends.empty()) return {};
+std::vector<AppendResult> SendMessage(Connection& connection, Deadline deadline,
+                                      std::span<const SessionAppend> appends) {
+  if (absl::Status status = CheckShared(appends); !status.ok()) {
+    return {appends.size(), {.status = status}};
+  }
   v1::AppendResponse response;
   const absl::Status status =
       connection.CallOnce(deadline, SoleSession(appends), [&](auto& context) {
@@ -50,6 +54,19 @@ std::vector<AppendResult> AppendOnce(Connection& connection, Deadline deadline,
       });
   if (!status.ok()) return {appends.size(), {.status = status}};
   return FromWire(std::move(response), appends.size());
+}
+
+// A retry of only some appends leaves gaps between their shared rows, which no message can have.
+std::vector<AppendResult> AppendOnce(Connection& connection, Deadline deadline,
+                                     std::span<const SessionAppend> appends) {
+  std::vector<AppendResult> results;
+  while (!appends.empty()) {
+    const size_t count = CountAdjacent(appends);
+    std::ranges::move(SendMessage(connection, deadline, appends.first(count)),
+                      std::back_inserter(results));
+    appends = appends.subspan(count);
+  }
+  return results;
 }
 
 // The standard health call, with well-known types that have the wire form of its messages.
@@ -160,6 +177,16 @@ absl::Status Client::CloseSession(const std::string& model, const std::string& i
   auto request = About<v1::CloseSessionRequest>(model, id);
   request.set_epoch(epoch);
   return Call(*connection_, &Stub::CloseSession, request).status();
+}
+
+absl::Status Client::RegisterRegion(const Region& region) const {
+  return Call(*connection_, &Stub::RegisterRegion, ToWire(region)).status();
+}
+
+absl::Status Client::UnregisterRegion(const std::string& name) const {
+  v1::UnregisterRegionRequest request;
+  request.set_name(name);
+  return Call(*connection_, &Stub::UnregisterRegion, request).status();
 }
 
 }  // namespace rondo::client

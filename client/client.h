@@ -17,6 +17,7 @@
 #include "client/messages.h"
 #include "client/model.h"
 #include "client/retry.h"
+#include "client/shared_memory.h"
 #include "client/snapshot.h"
 
 namespace rondo::client {
@@ -41,7 +42,7 @@ class Client {
 
   absl::StatusOr<ServerInfo> ListModels() const;
 
-  // Sends one message, and returns one result for each append.
+  // Returns one result for each append. They go in one message, unless their shared rows have gaps.
   std::vector<AppendResult> Append(std::span<const SessionAppend> appends) const;
 
   // Returns the session as the rewind left it.
@@ -83,6 +84,10 @@ class Client {
                                        const std::filesystem::path& path) const;
   absl::StatusOr<SessionInfo> ImportFromFile(const std::string& model, const std::string& id,
                                              const std::filesystem::path& path) const;
+
+  // The server must be on this host, and allow shared memory. It forgets regions when it stops.
+  absl::Status RegisterRegion(const Region& region) const;
+  absl::Status UnregisterRegion(const std::string& name) const;
 
  private:
   friend class AppendStream;

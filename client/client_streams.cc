@@ -102,9 +102,8 @@ absl::Status Client::Generate(const SessionGenerate& generate,
   while (!finished) {
     const uint64_t before = request.skip_tokens();
     ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) {
-      const v1::GenerateRequest sent = request;
       absl::Status status =
-          Read(*connection_, deadline, &v1::RondoService::Stub::Generate, sent, take);
+          Read(*connection_, deadline, &v1::RondoService::Stub::Generate, request, take);
       if (status.ok() && !finished) status = absl::UnavailableError("the server ended the stream");
       const bool resumable =
           (IsTransient(status) || absl::IsDeadlineExceeded(status)) && policy().max_attempts > 1;

@@ -31,6 +31,15 @@ struct SessionInfo {
 // What an append to a language model gives back. Other models take only kNone.
 enum class Readout { kNone, kLogits, kLogProbabilities, kHidden };
 
+struct SharedBatch;
+
+// The rows of a batch that are one append's.
+struct SharedRows {
+  const SharedBatch* batch = nullptr;
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
 struct SessionAppend {
   std::string model;
   std::string session;
@@ -43,6 +52,7 @@ struct SessionAppend {
   bool draft = false;
   int64_t rewind = 0;
   Readout readout = Readout::kNone;
+  SharedRows shared;
 };
 
 struct SessionRewind {

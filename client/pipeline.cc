@@ -14,16 +14,14 @@ Pipeline::~Pipeline() {
   while (!in_flight_.empty()) SettleOldest(AwaitOldest());
 }
 
-void Pipeline::Send(std::span<const Step> steps) {
+void Pipeline::Send(std::span<const Step> steps, const SharedBatch* shared) {
   const auto awaits_epoch = [](const Step& step) { return step.session->next_.epoch_unknown; };
   while (!in_flight_.empty() && std::ranges::any_of(steps, awaits_epoch)) Advance();
   if (!stream_ || (in_flight_.empty() && stream_->ended())) stream_.emplace(client_);
 
   Message& message = in_flight_.emplace_back();
-  for (const Step& step : steps) {
-    message.sessions.push_back(step.session);
-    message.appends.push_back(step.session->Prepare(step));
-  }
+  for (const Step& step : steps) message.sessions.push_back(step.session);
+  message.appends = Session::PrepareAll(steps, shared);
   message.deadline = std::chrono::steady_clock::now() + client_.policy().timeout;
   message.results = stream_->Send(message.appends);
 }

@@ -30,8 +30,8 @@ class Pipeline {
   ~Pipeline();
 
   // Sends one message. It waits only for an append that is opening or rewinding one of these
-  // sessions, whose result gives the epoch.
-  void Send(std::span<const Step> steps);
+  // sessions, whose result gives the epoch. `shared` is as in AppendAll, and counts as input data.
+  void Send(std::span<const Step> steps, const SharedBatch* shared = nullptr);
 
   // Waits for the results of the oldest message. Requires pending() > 0.
   std::vector<AppendResult> Receive();

@@ -29,7 +29,7 @@ bool StartsEpoch(const SessionAppend& append) { return append.open || append.rew
 
 int64_t PositionAfter(const SessionAppend& append) {
   return append.position - std::max<int64_t>(append.rewind, 0) + CountTokens(append.inputs) +
-         std::ssize(append.token_ids);
+         std::ssize(append.token_ids) + append.shared.count;
 }
 
 // The token counts of the messages that carry an input. There is at least one.
@@ -71,10 +71,9 @@ void Extend(Progress& progress, int64_t tokens, std::vector<Tensor> more) {
 
 }  // namespace
 
-std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps) {
-  std::vector<SessionAppend> appends;
-  appends.reserve(steps.size());
-  for (const Step& step : steps) appends.push_back(step.session->Prepare(step));
+std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps,
+                                    const SharedBatch* shared) {
+  const std::vector<SessionAppend> appends = Session::PrepareAll(steps, shared);
   std::vector<AppendResult> results = client.Append(appends);
   for (size_t i = 0; i < steps.size(); ++i) steps[i].session->Settle(appends[i], results[i]);
   return results;
@@ -198,7 +197,22 @@ absl::Status Session::CheckOpen() const {
                  absl::StrCat("session '", id_, "' is not open yet: its first append opens it"));
 }
 
-SessionAppend Session::Prepare(const Step& step) {
+std::vector<SessionAppend> Session::PrepareAll(std::span<const Step> steps,
+                                               const SharedBatch* shared) {
+  std::vector<SessionAppend> appends;
+  appends.reserve(steps.size());
+  SharedRows rows{.batch = shared};
+  for (const Step& step : steps) {
+    rows.first += std::exchange(rows.count, step.shared_tokens);
+    appends.push_back(step.session->Prepare(step, rows));
+  }
+  return appends;
+}
+
+SessionAppend Session::Prepare(const Step& step, const SharedRows& rows) {
+  // Shared values are never read here. So each such step is a new request, and cannot be mistaken
+  // for other tokens that ended in doubt.
+  const size_t content = rows.count == 0 ? Fingerprint(step) : ++shared_steps_;
   SessionAppend append{
       .model = model_.name,
       .session = id_,
@@ -206,12 +220,13 @@ SessionAppend Session::Prepare(const Step& step) {
       // With the old epoch, a step behind a rewind might run although the rewind was refused.
       .epoch = next_.epoch_unknown ? 0 : epoch_,
       .position = next_.position,
-      .request_id = NextRequestId(Fingerprint(step)),
+      .request_id = NextRequestId(content),
       .inputs = step.inputs,
       .token_ids = step.token_ids,
       .draft = step.draft,
       .rewind = step.rewind,
-      .readout = step.readout};
+      .readout = step.readout,
+      .shared = rows};
   next_ = {.position = PositionAfter(append),
            .appends = next_.appends + 1,
            .epoch_unknown = next_.epoch_unknown || StartsEpoch(append)};

@@ -29,11 +29,16 @@ struct Step {
   bool draft = false;                  // The session's next step may take back any of these tokens.
   int64_t rewind = 0;  // First takes back this many from the end of the session's draft.
   Readout readout = Readout::kNone;
+  int64_t shared_tokens = 0;  // In place of `inputs`, the next so many rows of a SharedBatch.
 };
 
 // Appends to many sessions of one server in one message. Each step has its own result. A step that
 // opens or rewinds must be its session's last in the message: any after it are refused.
-std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps);
+//
+// A shared step's output is in its rows of the batch, unless the server could not write there and
+// its result has it. Repeating such a step after doubt gives kWrongPosition if it had committed.
+std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps,
+                                    const SharedBatch* shared = nullptr);
 
 struct AppendOptions {
   // The lengths of the pieces, the last one repeating. With none, the input is one piece.
@@ -134,7 +139,8 @@ class Session {
 
  private:
   friend class Pipeline;
-  friend std::vector<AppendResult> AppendAll(const Client&, std::span<const Step>);
+  friend std::vector<AppendResult> AppendAll(const Client&, std::span<const Step>,
+                                             const SharedBatch*);
 
   struct Cursor {
     int64_t position = 0;
@@ -158,7 +164,9 @@ class Session {
   absl::Status CheckOpen() const;
 
   // Every prepared append must be settled, in order.
-  SessionAppend Prepare(const Step& step);
+  static std::vector<SessionAppend> PrepareAll(std::span<const Step> steps,
+                                               const SharedBatch* shared);
+  SessionAppend Prepare(const Step& step, const SharedRows& rows);
   void Settle(const SessionAppend& append, const AppendResult& result);
 
   Client client_;
@@ -169,6 +177,7 @@ class Session {
   Cursor confirmed_;
   Cursor next_;  // Past the unsettled appends.
   int64_t unsettled_ = 0;
+  size_t shared_steps_ = 0;
   int64_t forks_ = 0;  // That got a verdict. Tells a new fork from one repeated in doubt.
 };
 

@@ -1,6 +1,8 @@
 #include "client/wire.h"
 
+#include <algorithm>
 #include <optional>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -118,7 +120,44 @@ void AddInput(v1::SessionAppend& wire, const std::string& name, v1::DataType dty
   tensor.set_data(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
 }
 
+void NameRows(const SharedRows& rows, v1::AppendRequest& request) {
+  const auto name = [&](const SharedTensor& tensor, v1::SharedTensor& wire) {
+    wire.set_name(tensor.name);
+    wire.set_region(rows.batch->region);
+    wire.set_offset(tensor.offset + rows.first * tensor.row_bytes);
+  };
+  for (const SharedTensor& input : rows.batch->inputs) name(input, *request.add_shared_inputs());
+  name(rows.batch->output, *request.mutable_shared_output());
+}
+
 }  // namespace
+
+size_t CountAdjacent(std::span<const SessionAppend> appends) {
+  const SharedRows* last = nullptr;
+  for (size_t i = 0; i < appends.size(); ++i) {
+    const SharedRows& rows = appends[i].shared;
+    if (rows.count == 0) continue;
+    if (last != nullptr && (rows.batch != last->batch || rows.first != last->first + last->count)) {
+      return i;
+    }
+    last = &rows;
+  }
+  return appends.size();
+}
+
+absl::Status CheckShared(std::span<const SessionAppend> appends) {
+  const auto fits = [](const SessionAppend& append) {
+    const auto& [batch, first, count] = append.shared;
+    return count == 0 || (batch != nullptr && first >= 0 && count > 0 &&
+                          std::in_range<uint32_t>(count) && count <= batch->max_tokens - first);
+  };
+  if (std::ranges::all_of(appends, fits) && CountAdjacent(appends) == appends.size()) {
+    return absl::OkStatus();
+  }
+  return Failure(
+      absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
+      "a message's shared tokens must be adjacent rows of one batch, within its max_tokens");
+}
 
 v1::AppendRequest ToWire(std::span<const SessionAppend> appends) {
   v1::AppendRequest request;
@@ -129,6 +168,8 @@ v1::AppendRequest ToWire(std::span<const SessionAppend> appends) {
     wire.set_draft(append.draft);
     wire.set_rewind(append.rewind);
     wire.set_readout(static_cast<v1::Readout>(append.readout));
+    wire.set_shared_tokens(append.shared.count);
+    if (append.shared.count > 0 && !request.has_shared_output()) NameRows(append.shared, request);
     for (const TensorView& input : append.inputs) {
       AddInput(wire, input.name, ToWire(input.dtype), input.shape, input.data);
     }
@@ -165,6 +206,16 @@ v1::GenerateRequest ToWire(const SessionGenerate& generate) {
   sampling.set_top_k(generate.sampling.top_k);
   sampling.set_top_p(generate.sampling.top_p);
   sampling.set_seed(generate.sampling.seed);
+  return request;
+}
+
+v1::RegisterRegionRequest ToWire(const Region& region) {
+  v1::RegisterRegionRequest request;
+  request.set_name(region.name);
+  if (!region.system_key.empty()) request.set_system_key(region.system_key);
+  if (!region.cuda_handle.empty()) request.set_cuda_handle(region.cuda_handle);
+  request.set_offset(region.offset);
+  request.set_bytes(region.bytes);
   return request;
 }
 

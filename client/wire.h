@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "client/messages.h"
 #include "client/model.h"
+#include "client/shared_memory.h"
 #include "rondo/v1/rondo.pb.h"
 
 namespace rondo::client {
@@ -22,10 +23,18 @@ Request About(const std::string& model, const std::string& session) {
   return request;
 }
 
+// How many of the first appends can share a message, since their shared rows follow one another.
+size_t CountAdjacent(std::span<const SessionAppend> appends);
+
+// The server checks only a region's bounds, so rows past a batch's end would be another tensor's.
+absl::Status CheckShared(std::span<const SessionAppend> appends);
+
+// Requires appends that pass CheckShared.
 v1::AppendRequest ToWire(std::span<const SessionAppend> appends);
 v1::RewindRequest ToWire(const SessionRewind& rewind);
 v1::ForkSessionRequest ToWire(const SessionFork& fork);
 v1::GenerateRequest ToWire(const SessionGenerate& generate);
+v1::RegisterRegionRequest ToWire(const Region& region);
 
 // Always returns `count` results, which fail if the response does not hold that many.
 std::vector<AppendResult> FromWire(v1::AppendResponse response, size_t count);

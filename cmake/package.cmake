@@ -9,8 +9,8 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/proto/rondo DESTINATION ${CMAKE_INSTALL_
 
 # In the tree a header is "client/session.h", a name that a user's program may well have too. So it
 # is installed as "rondo/client/session.h", and its own includes follow.
-set(headers append_stream client credentials messages model pipeline reason retry session snapshot
-            tensor)
+set(headers append_stream client credentials messages model pipeline reason retry session
+            shared_memory snapshot tensor)
 list(TRANSFORM headers PREPEND client/)
 foreach(header IN LISTS headers ITEMS kernels/dtype)
   set(source ${PROJECT_SOURCE_DIR}/${header}.h)

@@ -15,8 +15,8 @@ def program(name):
 
 
 class Server:
-    def __init__(self, *flags):
-        self._flags = flags
+    def __init__(self, *flags, device="cpu"):
+        self._flags = ["--device", device, *flags]
         self.address = "127.0.0.1:0"
         self.start()
 
@@ -28,7 +28,7 @@ class Server:
 
     def start(self):
         """After the first time, on the same port."""
-        command = [program("rondo-server"), "--device", "cpu", *self._flags]
+        command = [program("rondo-server"), *self._flags]
         command += ["--listen", self.address, "--metrics-listen", "127.0.0.1:0"]
         self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         log = ""
@@ -49,9 +49,9 @@ class Server:
 
 
 @contextmanager
-def serve(*flags):
+def serve(*flags, device="cpu"):
     """Yields the address of a new server."""
-    with Server(*flags) as server:
+    with Server(*flags, device=device) as server:
         yield server.address
 
 

@@ -1,7 +1,8 @@
 import pytest
 import vectors
+from servers import serve, write_config
 
-from rondo import Step, errors
+from rondo import SharedStep, Step, errors
 from safetensors import safe_open
 
 torch = pytest.importorskip("torch")
@@ -45,3 +46,25 @@ def test_token_ids_may_be_a_tensor(connect, lm_address):
         assert torch.equal(logits, torch.from_numpy(expected))
         drawn = list(session.generate(torch.tensor([4]), max_tokens=3))
         assert drawn == list(plain.generate([4], max_tokens=3))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_tensors_reach_the_kernel_through_shared_memory(connect, tmp_path, device):
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and a PyTorch that can use it")
+    config = write_config(tmp_path, [vectors.model("kda")])
+    inputs = {name: tensor.detach() for name, tensor in load("kda", "input").items()}
+    with serve("--config", config, "--shared-memory", device=device) as address:
+        client = connect(address)
+        a, b, bad, wired = (client.open("kda") for _ in range(4))
+        expected = wired.append({k: v[:2] for k, v in inputs.items()}, split=[1])["output"]
+        with client.share("kda", 3, device=device) as batch, client.share("kda", 3, device=device):
+            for t in range(2):
+                for name, tensor in batch.inputs.items():
+                    tensor.copy_(inputs[name][t])
+                batch.inputs["v"][1] = torch.nan
+                results = client.append_shared(batch, map(SharedStep, [a, bad, b]))
+                assert isinstance(results[1].error, errors.BadValueError)
+                assert batch.output.device == torch.device(device)
+                assert torch.equal(batch.output[::2].cpu(), expected[[t, t]])
+        assert [session.info().position for session in (a, bad, b)] == [2, 0, 2]

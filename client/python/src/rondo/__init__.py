@@ -1,12 +1,12 @@
 """The client of Rondo, a gRPC server for recurrent layers. Start from `Client` or `AsyncClient`."""
 
 from rondo import errors
-from rondo._blocking import Client, Generation, Pipeline, Session
-from rondo._client import AsyncClient
+from rondo._blocking import Client, Generation, Pipeline, Session, SharedBatch
+from rondo._client import AsyncClient, AsyncSharedBatch
 from rondo._credentials import Credentials
 from rondo._generation import AsyncGeneration
 from rondo._info import GenerationInfo, ModelInfo, ServerInfo, SessionInfo, TensorInfo
-from rondo._message import Result, Step
+from rondo._message import Result, SharedStep, Step
 from rondo._pipeline import AsyncPipeline
 from rondo._retry import RetryPolicy
 from rondo._session import AsyncSession
@@ -18,6 +18,7 @@ __all__ = [
     "AsyncGeneration",
     "AsyncPipeline",
     "AsyncSession",
+    "AsyncSharedBatch",
     "Client",
     "Credentials",
     "Generation",
@@ -30,6 +31,8 @@ __all__ = [
     "ServerInfo",
     "Session",
     "SessionInfo",
+    "SharedBatch",
+    "SharedStep",
     "Snapshot",
     "Step",
     "TensorInfo",

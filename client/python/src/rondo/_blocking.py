@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rondo._arrays import Array, ArrayT
-from rondo._client import AsyncClient
+from rondo._client import AsyncClient, AsyncSharedBatch
 from rondo._credentials import Credentials, FilePath
 from rondo._generation import AsyncGeneration, Finish
 from rondo._info import GenerationInfo, ModelInfo, ServerInfo, SessionInfo
 from rondo._ledger import SessionBase
-from rondo._message import Result, Step
+from rondo._message import Result, SharedStep, Step
 from rondo._pipeline import AsyncPipeline
 from rondo._retry import RetryPolicy
 from rondo._session import AsyncSession
+from rondo._shared import SharedBatchBase
 from rondo._snapshots import Snapshot
 from rondo._tokens import Readout, TokenIds
 from rondo._waiter import BlockingWaiter, run
@@ -224,6 +225,24 @@ class Session(SessionBase):
         run(self._inner.close())
 
 
+class SharedBatch(SharedBatchBase):
+    """Tensors in memory that the server shares, for one message at a time. `with` closes it."""
+
+    def __init__(self, inner: AsyncSharedBatch) -> None:
+        super().__init__(inner._region)
+        self._inner = inner
+
+    def __enter__(self) -> "SharedBatch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Makes the server let go of the memory. The tensors stay valid."""
+        run(self._inner.close())
+
+
 class Pipeline:
     """Sends messages on a stream ahead of their results, for one thread at a time.
 
@@ -249,6 +268,10 @@ class Pipeline:
     def send(self, steps: Iterable[Step[Any]]) -> None:
         """Copies the steps into one message. It waits only for a rewind of these sessions."""
         run(self._inner.send(steps))
+
+    def send_shared(self, batch: SharedBatch, steps: Iterable[SharedStep]) -> None:
+        """Likewise for `Client.append_shared`. Leave the batch alone until its results are in."""
+        run(self._inner.send_shared(batch, steps))
 
     def receive(self) -> list[Result[Any]]:
         """Waits for the oldest message, and returns one result for each of its steps."""
@@ -329,6 +352,28 @@ class Client:
         A step that rewinds must be its session's last in the message: any after it are refused.
         """
         return run(self._inner.append_all(steps))
+
+    def share(
+        self,
+        model: str | ModelInfo,
+        max_tokens: int,
+        *,
+        device: object = None,
+        name: str | None = None,
+    ) -> SharedBatch:
+        """Makes the tensors of one message in memory that a server on this host can reach.
+
+        Args:
+            model: An operator or a layer.
+            max_tokens: Over all the steps of a message.
+            device: A PyTorch device, such as "cuda". By default the tensors are NumPy arrays.
+            name: Replaces an earlier batch of that name, such as one that a crash left behind.
+        """
+        return SharedBatch(run(self._inner.share(model, max_tokens, device=device, name=name)))
+
+    def append_shared(self, batch: SharedBatch, steps: Iterable[SharedStep]) -> list[Result[Any]]:
+        """`append_all`, where the steps take their inputs from the batch's rows, in order."""
+        return run(self._inner.append_shared(batch, steps))
 
     def pipeline(self) -> Pipeline:
         """Makes a pipeline, whose first message starts its stream."""

@@ -1,19 +1,38 @@
 """The calls that begin a session, or that are about many or none."""
 
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from rondo._arrays import Array, ArrayT
 from rondo._connection import Connection
 from rondo._credentials import Credentials, FilePath
 from rondo._info import ModelInfo, ServerInfo, SessionInfo
 from rondo._ledger import Ledger, new_id
-from rondo._message import Message, Result, Step, pieces_of
+from rondo._message import Message, Result, SharedStep, Step, pieces_of, shared_pieces_of
 from rondo._pipeline import AsyncPipeline
 from rondo._retry import RetryPolicy
 from rondo._session import AsyncSession
+from rondo._shared import Region, SharedBatchBase
 from rondo._snapshots import Snapshot, pack_state, upload
 from rondo._waiter import AsyncioWaiter, Waiter
+
+
+class AsyncSharedBatch(SharedBatchBase):
+    """`SharedBatch` for asyncio."""
+
+    def __init__(self, connection: Connection, region: Region) -> None:
+        super().__init__(region)
+        self._connection = connection
+
+    async def __aenter__(self) -> "AsyncSharedBatch":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """See `SharedBatch.close`."""
+        await self._connection.unregister_region(self._region.name)
 
 
 class AsyncClient:
@@ -96,13 +115,29 @@ class AsyncClient:
 
     async def append_all(self, steps: Iterable[Step[ArrayT]]) -> list[Result[ArrayT]]:
         """See `Client.append_all`."""
-        message = Message(pieces_of(steps), sender=object())
-        try:
-            outcomes = await self._connection.append(message.appends)
-        except BaseException:
-            message.abandon()
-            raise
-        return message.settle(outcomes)
+        return await self._append(Message(pieces_of(steps), sender=object()))
+
+    async def share(
+        self,
+        model: str | ModelInfo,
+        max_tokens: int,
+        *,
+        device: object = None,
+        name: str | None = None,
+    ) -> AsyncSharedBatch:
+        """See `Client.share`."""
+        region = Region(await self._find(model), max_tokens, name or new_id(), device)
+        with region.allocate() as request:
+            await self._connection.register_region(request)
+        return AsyncSharedBatch(self._connection, region)
+
+    async def append_shared(
+        self, batch: SharedBatchBase, steps: Iterable[SharedStep]
+    ) -> list[Result[Any]]:
+        """See `Client.append_shared`."""
+        return await self._append(
+            Message(shared_pieces_of(batch._region, steps), object(), batch._region)
+        )
 
     def pipeline(self) -> AsyncPipeline:
         """See `Client.pipeline`."""
@@ -114,3 +149,11 @@ class AsyncClient:
 
     async def _find(self, model: str | ModelInfo | None) -> ModelInfo:
         return model if isinstance(model, ModelInfo) else (await self.info()).model(model)
+
+    async def _append(self, message: Message) -> list[Result[Any]]:
+        try:
+            outcomes = await self._connection.append(message)
+        except BaseException:
+            message.abandon()
+            raise
+        return message.settle(outcomes)

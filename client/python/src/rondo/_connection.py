@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import Message as WireMessage
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
 from rondo._credentials import Credentials, authorization, open_channel
 from rondo._info import ServerInfo, SessionInfo, server_info, session_info
+from rondo._message import Message
 from rondo._retry import RetryPolicy, doubt_stands, is_transient, is_worth_resending, schedule
 from rondo._waiter import Waiter
 from rondo._wire import Metadata, Outcome, error_of, outcomes_of, route
@@ -19,7 +20,7 @@ from rondo.v1 import rondo_pb2 as pb
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-MessageT = TypeVar("MessageT", bound=Message)
+MessageT = TypeVar("MessageT", bound=WireMessage)
 
 SERVICE = "/rondo.v1.RondoService/"
 _SERVING = 1
@@ -129,9 +130,14 @@ class Connection:
         request = pb.CloseSessionRequest(model=model, session=id, epoch=epoch)
         await self._call("CloseSession", request, pb.CloseSessionResponse, id)
 
-    async def append(
-        self, appends: Sequence[pb.SessionAppend], earlier: Sequence[Outcome] = ()
-    ) -> list[Outcome]:
+    async def register_region(self, request: pb.RegisterRegionRequest) -> None:
+        await self._call("RegisterRegion", request, pb.RegisterRegionResponse)
+
+    async def unregister_region(self, name: str) -> None:
+        request = pb.UnregisterRegionRequest(name=name)
+        await self._call("UnregisterRegion", request, pb.UnregisterRegionResponse)
+
+    async def append(self, message: Message, earlier: Sequence[Outcome] = ()) -> list[Outcome]:
         """Sends one message, or given its `earlier` outcomes, the part that is worth resending."""
         outcomes = dict(enumerate(earlier))
         for pause, timeout in schedule(self.policy, lambda: self._reached):
@@ -139,10 +145,13 @@ class Connection:
                 await self.waiter.sleep(pause)
             due = [
                 i
-                for i in range(len(appends))
+                for i in range(len(message.appends))
                 if i not in outcomes or is_worth_resending(outcomes[i])
             ]
-            later = await self._append_once([appends[i] for i in due], timeout)
+            later: list[Outcome] = []
+            deadline = time.monotonic() + timeout
+            for request in message.requests(due):
+                later += await self._append_once(request, deadline - time.monotonic())
             for i, outcome in zip(due, later, strict=True):
                 if not doubt_stands(outcomes.get(i), outcome):
                     outcomes[i] = outcome
@@ -151,7 +160,7 @@ class Connection:
         return list(outcomes.values())
 
     def stream(
-        self, name: str, request: Message, response: type[MessageT], id: str, timeout: float
+        self, name: str, request: WireMessage, response: type[MessageT], id: str, timeout: float
     ) -> Call[MessageT]:
         """Starts one attempt at a call that streams its responses."""
         serialize = type(request).SerializeToString
@@ -189,10 +198,8 @@ class Connection:
         if health.value != _SERVING:
             raise TransportError(grpc.StatusCode.UNAVAILABLE, "the server's health is not SERVING")
 
-    async def _append_once(self, appends: list[pb.SessionAppend], timeout: float) -> list[Outcome]:
-        if not appends:
-            return []
-        request = pb.AppendRequest(appends=appends)
+    async def _append_once(self, request: pb.AppendRequest, timeout: float) -> list[Outcome]:
+        appends = request.appends
         metadata = self.metadata(append.session for append in appends)
         try:
             response = await self._call_once(
@@ -203,7 +210,7 @@ class Connection:
         return outcomes_of(response, len(appends))
 
     async def _call(
-        self, name: str, request: Message, response: type[MessageT], *sessions: str
+        self, name: str, request: WireMessage, response: type[MessageT], *sessions: str
     ) -> MessageT:
         metadata = self.metadata(sessions)
         return await self.retry(
@@ -213,7 +220,7 @@ class Connection:
     async def _call_once(
         self,
         path: str,
-        request: Message,
+        request: WireMessage,
         response: type[MessageT],
         metadata: Metadata,
         timeout: float,

@@ -64,24 +64,17 @@ class Ledger:
         """For a generation, which the server has said is this far."""
         self._confirmed = self._next = _Cursor(position, self._confirmed.appends + 1)
 
-    def prepare(
-        self, inputs: list[pb.Tensor], draft: bool, rewind: int, readout: pb.Readout
-    ) -> pb.SessionAppend:
-        """Every prepared append must be settled, in order."""
+    def prepare(self, append: pb.SessionAppend) -> pb.SessionAppend:
+        """Gives its place to an append that has only its content. It must be settled, in order."""
         at = self._next
-        append = pb.SessionAppend(
-            model=self.model.name,
-            session=self.id,
-            open=self.epoch == 0,
-            # With the old epoch, a step behind a rewind might run although the rewind was refused.
-            epoch=0 if at.awaits_epoch else self.epoch,
-            position=at.position,
-            request_id=self.request_id(draft, rewind, readout, *(tensor.data for tensor in inputs)),
-            inputs=inputs,
-            draft=draft,
-            rewind=rewind,
-            readout=readout,
-        )
+        append.model, append.session, append.open = self.model.name, self.id, self.epoch == 0
+        # With the old epoch, a step behind a rewind might run although the rewind was refused.
+        append.epoch = 0 if at.awaits_epoch else self.epoch
+        append.position = at.position
+        # Shared values are never read here. So each such append is a new request, and cannot be
+        # mistaken for other tokens that ended in doubt.
+        values = [new_id()] if append.shared_tokens else [tensor.data for tensor in append.inputs]
+        append.request_id = self.request_id(append.draft, append.rewind, append.readout, *values)
         awaits_epoch = at.awaits_epoch or _starts_epoch(append)
         self._next = _Cursor(_position_after(append), at.appends + 1, awaits_epoch)
         self._unsettled += 1
@@ -129,5 +122,5 @@ def _starts_epoch(append: pb.SessionAppend) -> bool:
 
 
 def _position_after(append: pb.SessionAppend) -> int:
-    tokens = append.inputs[0].shape[0] if append.inputs else 0
+    tokens = append.inputs[0].shape[0] if append.inputs else append.shared_tokens
     return max(append.position - append.rewind, 0) + tokens

@@ -1,18 +1,23 @@
 """One message of appends, from the caller's steps to their results. It does no I/O."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, Generic
+from itertools import accumulate
+from typing import Any, Generic, TypeAlias
 
 import grpc
 
 from rondo._arrays import ArrayT
 from rondo._ledger import Ledger, SessionBase
+from rondo._shared import Region
 from rondo._tokens import READOUTS, Readout, Tokens
 from rondo._wire import Outcome
 from rondo.errors import BadRequestError, RondoError, TransportError
+from rondo.v1 import rondo_pb2 as pb
+
+Decode: TypeAlias = Callable[[list[pb.AppendResult]], dict[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +35,22 @@ class Step(Generic[ArrayT]):
     """What a language model gives back. Its `inputs` are `{"token_ids": ids}`."""
 
 
+@dataclass(frozen=True, eq=False)
+class SharedStep:
+    """A `Step` whose inputs are the next so many rows of a shared batch."""
+
+    session: SessionBase
+    tokens: int = 1
+    _: KW_ONLY
+    draft: bool = False
+    rewind: int = 0
+
+
 class Result(Generic[ArrayT]):
     """What became of one step."""
 
-    def __init__(self, tokens: Tokens, outcome: Outcome) -> None:
-        self._tokens = tokens
+    def __init__(self, decode: Decode, outcome: Outcome) -> None:
+        self._decode = decode
         self._outcome = outcome
 
     @property
@@ -56,55 +72,97 @@ class Result(Generic[ArrayT]):
         """Raises the step's error if it failed."""
         if isinstance(self._outcome, RondoError):
             raise self._outcome
-        return self._tokens.decode([self._outcome])
+        return self._decode([self._outcome])
 
 
 class Piece:
     """A checked step, or the part of a longer input that one message carries."""
 
-    def __init__(
-        self, ledger: Ledger, tokens: Tokens, span: slice, *, draft: bool, rewind: int
-    ) -> None:
-        self.ledger = ledger
-        self.tokens = tokens
-        self.inputs = tokens.encode(span)
-        # Only the logits after the last token are wanted.
-        early = tokens.readout == "logits" and span.stop is not None and span.stop < tokens.count
-        self.readout = READOUTS[None if early else tokens.readout]
-        self.draft = bool(draft)
-        self.rewind = operator.index(rewind)
-        if not 0 <= self.rewind < 2**64:
+    def __init__(self, ledger: Ledger, decode: Decode, *, draft: bool, rewind: int) -> None:
+        if not 0 <= operator.index(rewind) < 2**64:
             raise BadRequestError(f"cannot rewind {rewind} tokens")
+        self.ledger = ledger
+        self.decode = decode
+        self.append = pb.SessionAppend(draft=bool(draft), rewind=operator.index(rewind))
+        self.rows = slice(0, 0)  # Of a shared batch.
+
+
+def piece_of(ledger: Ledger, tokens: Tokens, span: slice, *, draft: bool, rewind: int) -> Piece:
+    piece = Piece(ledger, tokens.decode, draft=draft, rewind=rewind)
+    piece.append.inputs.extend(tokens.encode(span))
+    # Only the logits after the last token are wanted.
+    if tokens.readout != "logits" or span.stop == tokens.count:
+        piece.append.readout = READOUTS[tokens.readout]
+    return piece
 
 
 def pieces_of(steps: Iterable[Step[Any]]) -> list[Piece]:
-    return [
-        Piece(
+    pieces = []
+    for step in steps:
+        tokens = Tokens(step.session.model, step.inputs, step.readout)
+        ledger, whole = step.session._ledger, slice(0, tokens.count)
+        pieces.append(piece_of(ledger, tokens, whole, draft=step.draft, rewind=step.rewind))
+    return pieces
+
+
+def shared_pieces_of(region: Region, steps: Iterable[SharedStep]) -> list[Piece]:
+    def shared_piece(step: SharedStep, first: int) -> Piece:
+        if step.session.model.name != region.model.name or not 0 < step.tokens <= region.max_tokens:
+            raise BadRequestError(
+                f"the batch takes 1 to {region.max_tokens} tokens of model {region.model.name!r}, "
+                f"not {step.tokens} of {step.session.model.name!r}"
+            )
+        rows = slice(first, first + step.tokens)
+        piece = Piece(
             step.session._ledger,
-            Tokens(step.session.model, step.inputs, step.readout),
-            slice(None),
+            lambda _: {"output": region.output[rows]},
             draft=step.draft,
             rewind=step.rewind,
         )
-        for step in steps
-    ]
+        piece.rows, piece.append.shared_tokens = rows, step.tokens
+        return piece
+
+    steps = list(steps)
+    return list(map(shared_piece, steps, accumulate((step.tokens for step in steps), initial=0)))
 
 
 class Message:
     """Appends that have their places in their sessions. It must be settled or abandoned, once."""
 
-    def __init__(self, pieces: Sequence[Piece], sender: object) -> None:
+    def __init__(
+        self, pieces: Sequence[Piece], sender: object, region: Region | None = None
+    ) -> None:
         for piece in pieces:
             piece.ledger.claim(sender)
+        if region:
+            region.claim(pieces[-1].rows.stop if pieces else 0)
         self._pieces = pieces
-        self.appends = [p.ledger.prepare(p.inputs, p.draft, p.rewind, p.readout) for p in pieces]
+        self._region = region
+        self.appends = [piece.ledger.prepare(piece.append) for piece in pieces]
+
+    def requests(self, indices: Iterable[int]) -> Iterator[pb.AppendRequest]:
+        """One for those appends, unless there are gaps between their shared rows."""
+        runs: list[list[Piece]] = []
+        for piece in (self._pieces[i] for i in indices):
+            if not runs or runs[-1][-1].rows.stop != piece.rows.start:
+                runs.append([])
+            runs[-1].append(piece)
+        for run in runs:
+            request = pb.AppendRequest(appends=[piece.append for piece in run])
+            if self._region:
+                self._region.name_rows(request, run[0].rows.start)
+            yield request
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Result[Any]]:
-        results: list[Result[Any]] = []
-        for piece, append, outcome in zip(self._pieces, self.appends, outcomes, strict=True):
-            piece.ledger.settle(append, outcome)
-            results.append(Result(piece.tokens, outcome))
-        return results
+        settled = list(zip(self._pieces, outcomes, strict=True))
+        for piece, outcome in settled:
+            piece.ledger.settle(piece.append, outcome)
+        if self._region:
+            self._region.release()
+            for piece, outcome in settled:
+                if not isinstance(outcome, RondoError):
+                    self._region.collect(piece.rows, outcome)
+        return [Result(piece.decode, outcome) for piece, outcome in settled]
 
     def abandon(self) -> list[Result[Any]]:
         """Leaves every append in doubt."""

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import grpc
 
 from rondo._connection import Connection
-from rondo._message import Message, Result, Step, pieces_of
+from rondo._message import Message, Piece, Result, SharedStep, Step, pieces_of, shared_pieces_of
 from rondo._retry import is_transient
+from rondo._shared import Region, SharedBatchBase
 from rondo._stream import AppendStream, Reply
 from rondo._wire import Outcome, outcomes_of
 from rondo.errors import RondoError, TransportError
@@ -46,19 +47,11 @@ class AsyncPipeline:
 
     async def send(self, steps: Iterable[Step[Any]]) -> None:
         """See `Pipeline.send`."""
-        self._check_not_waiting()
-        pieces = pieces_of(steps)
-        while self._in_flight and any(piece.ledger.awaits_epoch for piece in pieces):
-            await self._advance()
-        if self._stream and self._stream.ended and not self._in_flight:
-            self._abandon()
-        if self._stream is None:
-            metadata = self._connection.metadata(piece.ledger.id for piece in pieces)
-            self._stream = AppendStream(self._connection.channel, metadata)
-        message = Message(pieces, sender=self)
-        reply = self._stream.send(pb.AppendRequest(appends=message.appends))
-        deadline = time.monotonic() + self._connection.policy.timeout
-        self._in_flight.append(_Sent(message, self._stream, reply, deadline))
+        await self._send(pieces_of(steps), None)
+
+    async def send_shared(self, batch: SharedBatchBase, steps: Iterable[SharedStep]) -> None:
+        """See `Pipeline.send_shared`."""
+        await self._send(shared_pieces_of(batch._region, steps), batch._region)
 
     async def receive(self) -> list[Result[Any]]:
         """See `Pipeline.receive`."""
@@ -73,6 +66,20 @@ class AsyncPipeline:
         """See `Pipeline.close`."""
         self._check_not_waiting()
         self._abandon()
+
+    async def _send(self, pieces: list[Piece], region: Region | None) -> None:
+        self._check_not_waiting()
+        while self._in_flight and any(piece.ledger.awaits_epoch for piece in pieces):
+            await self._advance()
+        if self._stream and self._stream.ended and not self._in_flight:
+            self._abandon()
+        if self._stream is None:
+            metadata = self._connection.metadata(piece.ledger.id for piece in pieces)
+            self._stream = AppendStream(self._connection.channel, metadata)
+        message = Message(pieces, self, region)
+        reply = self._stream.send(next(message.requests(range(len(pieces))), pb.AppendRequest()))
+        deadline = time.monotonic() + self._connection.policy.timeout
+        self._in_flight.append(_Sent(message, self._stream, reply, deadline))
 
     def _check_not_waiting(self) -> None:
         if self._waiting:
@@ -101,7 +108,7 @@ class AsyncPipeline:
             failed |= any(isinstance(outcome, RondoError) for outcome in outcomes)
             resending |= any(map(is_transient, outcomes))
             if resending and not gave_up:
-                outcomes = await self._connection.append(oldest.message.appends, outcomes)
+                outcomes = await self._connection.append(oldest.message, outcomes)
                 gave_up = any(map(is_transient, outcomes))
             self._settled.append(self._in_flight.popleft().message.settle(outcomes))
             if not failed:

@@ -12,7 +12,7 @@ from rondo._credentials import FilePath
 from rondo._generation import AsyncGeneration, settings
 from rondo._info import GenerationInfo, SessionInfo, generation_info
 from rondo._ledger import Ledger, SessionBase, new_id
-from rondo._message import Message, Piece
+from rondo._message import Message, Piece, piece_of
 from rondo._progress import progress_bar
 from rondo._retry import leaves_doubt
 from rondo._snapshots import Snapshot
@@ -199,7 +199,7 @@ class AsyncSession(SessionBase):
                     if should_stop and should_stop():
                         raise CancelledError("stopped on request")
                     take_back = 0 if results else rewind
-                    piece = Piece(self._ledger, tokens, span, draft=draft, rewind=take_back)
+                    piece = piece_of(self._ledger, tokens, span, draft=draft, rewind=take_back)
                     results.append(await self._commit(piece))
                     advance(done := span.stop)
         except RondoError as error:
@@ -210,7 +210,7 @@ class AsyncSession(SessionBase):
     async def _commit(self, piece: Piece) -> pb.AppendResult:
         message = Message([piece], sender=piece)
         try:
-            [outcome] = await self._connection.append(message.appends)
+            [outcome] = await self._connection.append(message)
         except BaseException:
             message.abandon()
             raise
