@@ -44,6 +44,7 @@ enum class Reason {
   kNoStateDir,
   kQuotaExceeded,
   kUnauthenticated,
+  kSessionUnavailable,
 };
 
 absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message,

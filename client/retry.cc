@@ -22,6 +22,7 @@ absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
   switch (ReasonOf(later)) {
     case Reason::kOverloaded:
     case Reason::kShuttingDown:
+    case Reason::kSessionUnavailable:
     case Reason::kUnauthenticated:
     case Reason::kCancelled:
     case Reason::kDeadlineExceeded:
@@ -36,6 +37,7 @@ absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
 bool IsTransient(const absl::Status& status) {
   const Reason reason = ReasonOf(status);
   return reason == Reason::kOverloaded || reason == Reason::kShuttingDown ||
+         reason == Reason::kSessionUnavailable ||
          (reason == Reason::kNone && absl::IsUnavailable(status));
 }
 

@@ -11,6 +11,19 @@ protobuf_generate(
   GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
   PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
 
+# Between replicas.
+add_library(rondo_fleet_proto STATIC rondo/v1/fleet.proto)
+target_link_libraries(rondo_fleet_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
+target_include_directories(rondo_fleet_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(rondo_fleet_proto PRIVATE -w)
+protobuf_generate(TARGET rondo_fleet_proto LANGUAGE cpp)
+protobuf_generate(
+  TARGET rondo_fleet_proto
+  LANGUAGE grpc
+  PROTOS rondo/v1/fleet.proto
+  GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
+  PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+
 # Messages without stubs, for the server alone.
 add_library(rondo_server_proto STATIC grpc/health/v1/health.proto rondo/v1/config.proto)
 target_link_libraries(rondo_server_proto PUBLIC protobuf::libprotobuf)

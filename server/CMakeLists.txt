@@ -8,11 +8,13 @@ add_subdirectory(shared)
 add_subdirectory(metrics)
 add_subdirectory(rpc)
 add_subdirectory(triton)
+add_subdirectory(fleet)
 
 add_executable(rondo-server flags.cc logging.cc main.cc reports.cc)
 target_link_libraries(
   rondo-server
-  PRIVATE rondo_rpc
+  PRIVATE rondo_fleet
+          rondo_rpc
           rondo_triton
           rondo_backend_cpu
           $<$<BOOL:${RONDO_CUDA}>:rondo_backend_cuda>

@@ -35,7 +35,7 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
     return app.add_option(name, value, help)->type_name(type)->check(CheckPath);
   };
   const auto address = [&](const char* name, std::string& value, const char* help) {
-    app.add_option(name, value, help)->type_name("HOST:PORT")->check(CheckAddress);
+    return app.add_option(name, value, help)->type_name("HOST:PORT")->check(CheckAddress);
   };
   app.option_defaults()->always_capture_default();
   app.set_version_flag("--version", "rondo-server " RONDO_VERSION);
@@ -44,7 +44,8 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       path("--config", "FILE", flags.config, "Models and limits; by default, two example models");
   path("--checkpoint", "DIR", flags.checkpoint, "Serves a Hugging Face folder as a language model")
       ->excludes(config);
-  path("--state-dir", "DIR", flags.state_dir, "Where sessions are saved, and outlive the server");
+  CLI::Option* state_dir = path("--state-dir", "DIR", flags.state_dir,
+                                "Where sessions are saved, and outlive the server");
   app.add_option("--device", flags.device, "auto takes cuda:0 if it can, otherwise the CPU")
       ->type_name("auto|cpu|cuda:N")
       ->check(CheckDevice);
@@ -61,6 +62,18 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   path("--identities", "FILE", flags.identities, "Who may call, with their tokens and quotas");
   app.add_flag("--shared-memory", flags.shared_memory,
                "Lets clients on this host pass tensors in shared memory");
+
+  FleetFlags& fleet = flags.fleet;
+  CLI::Option* valkey = address("--valkey", fleet.valkey, "Joins the fleet with this directory");
+  valkey->needs(state_dir);
+  path("--valkey-password-file", "FILE", fleet.valkey_password_file, "Its password")->needs(valkey);
+  valkey->needs(address("--peer-listen", fleet.peer_listen, "Address for other replicas' calls")
+                    ->needs(valkey));
+  app.add_option("--peer-host", fleet.peer_host, "The host that they call, if not that one")
+      ->type_name("HOST")
+      ->needs(valkey);
+  valkey->needs(
+      path("--peer-secret", "FILE", fleet.peer_secret, "Signs those calls")->needs(valkey));
 
   app.add_option("--log-format", flags.log_format)->check(CLI::IsMember({"text", "json"}));
   app.add_option("--log-level", flags.log_level)

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <variant>
 
+#include "server/fleet/fleet.h"
 #include "server/rpc/access.h"
 
 namespace rondo {
@@ -23,6 +24,7 @@ struct Flags {
   std::string health_listen;
   TlsFiles tls;
   std::filesystem::path identities;
+  FleetFlags fleet;
   bool shared_memory = false;
 
   std::string log_format = "text";

@@ -2,14 +2,17 @@
 
 #include <semaphore.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -25,6 +28,8 @@
 #include "server/config/identities.h"
 #include "server/engine/engine.h"
 #include "server/flags.h"
+#include "server/fleet/fleet.h"
+#include "server/fleet/volume.h"
 #include "server/logging.h"
 #include "server/metrics/metrics.h"
 #include "server/metrics/metrics_server.h"
@@ -104,18 +109,33 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
   return MakeCpuBackend(options);
 }
 
+std::vector<StoredModel> StoredModels(const Config& config) {
+  std::vector<StoredModel> models;
+  models.reserve(config.models.size());
+  for (const Model& model : config.models) {
+    models.push_back({model.name, model.fingerprint, model.program});
+  }
+  return models;
+}
+
+// Null for a lone server.
+absl::StatusOr<std::unique_ptr<Volume>> OpenVolume(const Flags& flags, const Config& config) {
+  if (!flags.fleet.valkey.empty()) return Volume::Open(flags.state_dir, StoredModels(config));
+  if (flags.state_dir.empty() || !Volume::IsAt(flags.state_dir)) return nullptr;
+  return absl::FailedPreconditionError(
+      absl::StrCat("the state folder ", flags.state_dir.string(),
+                   " is a fleet's, and a server without --valkey would not find its sessions"));
+}
+
 // Null without a folder.
 absl::StatusOr<std::unique_ptr<Disk>> OpenDisk(const std::filesystem::path& path,
                                                const Config& config) {
   if (path.empty()) return nullptr;
-  std::vector<StoredModel> models;
   std::vector<Program> programs;
-  for (const Model& model : config.models) {
-    models.push_back({model.name, model.fingerprint, model.program});
-    programs.push_back(model.program);
-  }
+  programs.reserve(config.models.size());
+  for (const Model& model : config.models) programs.push_back(model.program);
   Inventory inventory;
-  ABSL_ASSIGN_OR_RETURN(auto folder, StateFolder::Open(path, std::move(models), inventory));
+  ABSL_ASSIGN_OR_RETURN(auto folder, StateFolder::Open(path, StoredModels(config), inventory));
   auto disk = std::make_unique<Disk>(std::move(folder), std::move(programs), inventory);
   LogInventory(path, inventory);
   return disk;
@@ -143,6 +163,16 @@ void CatchSignals() {
   // Neither a lost reader of the log nor a limit on the size of files may lose the sessions.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+}
+
+// A replica that served before this would let a rolling update stop one that works. False if the
+// server is to stop instead.
+bool AwaitDirectory(const Fleet& fleet) {
+  while (!fleet.has_joined()) {
+    if (sem_trywait(&stop_requests) == 0) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return true;
 }
 
 // Returns once the engine has drained.
@@ -189,7 +219,11 @@ absl::Status Serve(const Flags& flags) {
   // Until here a signal ends the process at once. From here on every way out drains the engine, so
   // that a failed start does not look like a crash to the next.
   CatchSignals();
-  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(flags.state_dir, config));
+  ABSL_ASSIGN_OR_RETURN(const auto volume, OpenVolume(flags, config));
+  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(volume ? volume->folder() : flags.state_dir, config));
+  Fleet* running_fleet = nullptr;  // Set before Join, and so before any job.
+  std::function<void(FleetJob)> start_fleet_job;
+  if (volume) start_fleet_job = [&](FleetJob job) { running_fleet->Start(std::move(job)); };
   Engine engine(std::move(backend),
                 {.models = capacity.plans,
                  .limits = config.limits,
@@ -201,10 +235,18 @@ absl::Status Serve(const Flags& flags) {
                        metrics.RecordStateEvent(event);
                        log.Report(event);
                      },
-                 .on_failure = [] { RequestStop(); }},
+                 .on_failure = [] { RequestStop(); },
+                 .start_fleet_job = start_fleet_job},
                 std::move(disk));
+  std::unique_ptr<Fleet> fleet;
+  if (volume) {
+    ABSL_ASSIGN_OR_RETURN(fleet, Fleet::Make(flags.fleet, config, *volume, engine, metrics));
+    running_fleet = fleet.get();
+    fleet->Join();
+  }
   ABSL_ASSIGN_OR_RETURN(const auto metrics_server,
                         MetricsServer::Start(flags.metrics_listen, metrics, engine));
+  if (fleet && !AwaitDirectory(*fleet)) return engine.Drain();
   RpcServer rpc_server(config, capacity, access, engine, metrics);
   rpc_server.Host(triton::MakeService(rpc_server.environment(), access, capacity));
   return ServeUntilStopped(flags, rpc_server, access, metrics_server.port());

@@ -6,6 +6,7 @@ add_library(
   archive.cc
   batcher.cc
   checks.cc
+  custody.cc
   dispatcher.cc
   limits.cc
   mover.cc
@@ -25,5 +26,5 @@ add_library(
 target_link_libraries(
   rondo_core
   PUBLIC rondo_backend absl::any_invocable absl::btree absl::flat_hash_map absl::flat_hash_set
-         absl::inlined_vector absl::strings
+         absl::inlined_vector absl::node_hash_map absl::strings
   PRIVATE ${XXHASH_LIBRARY})

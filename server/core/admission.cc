@@ -91,7 +91,7 @@ std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
       queued->waiters.emplace_back(waiter).MarkRetry();
       return std::nullopt;
     }
-    if (const auto* saved = replies_.Find(session->record.first_epoch, epoch, append.request_id)) {
+    if (const auto* saved = replies_.Find(session->replies, epoch, append.request_id)) {
       if (auto refusal = CheckSameAppend(append, *saved)) return refusal;
       waiter.Tell({.answer = saved->answer, .payload = saved->payload, .replayed = true});
       return std::nullopt;
@@ -345,7 +345,8 @@ Admission::SessionOrRefusal Admission::Enqueue(Session* session, Append& append,
   }
 
   // Drawn now rather than at the commit, which could come after a successor has opened.
-  const Epoch next_epoch = append.rewind > 0 ? sessions_.NewEpoch() : session->record.epoch;
+  const Epoch epoch = session->record.epoch;
+  const Epoch next_epoch = append.rewind > 0 ? sessions_.NewEpoch(epoch) : epoch;
   QueuedAppend queued{.request_id = append.request_id,
                       .position = append.position,
                       .tokens = append.tokens,

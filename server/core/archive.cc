@@ -120,12 +120,14 @@ void Archive::OnEnded(Session& session, bool keep_file) {
   session.unsaved.Leave();
   session.save_wanted = false;
   if (!session.on_errand()) session.errand_turn.Leave();
-  session.may_have_file &= !keep_file;
+  // In a fleet, a session that was never saved has an empty file.
+  session.may_have_file = !keep_file && (session.may_have_file || context_.in_fleet);
   if (session.may_have_file) removals_.try_emplace(session.key);
 }
 
 void Archive::OnDestroyed(const Session& session) {
-  if (session.may_have_file) Remove(session.key);
+  if (session.may_have_file) return Remove(session.key);
+  if (context_.in_fleet) context_.vacated.push_back(session.key);
 }
 
 void Archive::Remove(const SessionKey& key) {
@@ -134,6 +136,11 @@ void Archive::Remove(const SessionKey& key) {
   removal.since = context_.now;
   ++removals_in_flight_;
   jobs_.push_back({.kind = DiskJob::Kind::kRemove, .file = {.key = key}});
+}
+
+void Archive::RetryRemoval(const SessionKey& key) {
+  const auto found = removals_.find(key);
+  if (found != removals_.end() && found->second.stage == Removal::Stage::kFailed) Remove(key);
 }
 
 std::optional<Refusal> Archive::CheckNoOldFile(const SessionKey& key) {
@@ -199,7 +206,9 @@ void Archive::FinishRemoval(const SessionKey& key, const absl::Status& status) {
   }
   for (OnAnswer& waiter : std::exchange(removal.waiters, {})) std::move(waiter)(answer);
   removal.stage = Removal::Stage::kFailed;
-  if (status.ok()) removals_.erase(key);
+  if (!status.ok()) return;
+  removals_.erase(key);
+  if (context_.in_fleet) context_.vacated.push_back(key);
 }
 
 bool Archive::idle() const {

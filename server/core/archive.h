@@ -59,6 +59,8 @@ class Archive {
   void OnEnded(Session& session, bool keep_file);
   void OnDestroyed(const Session& session);
   void Remove(const SessionKey& key);
+  void RetryRemoval(const SessionKey& key);  // If one has failed.
+  bool IsDoomed(const SessionKey& key) const { return removals_.contains(key); }
   std::optional<Refusal> CheckNoOldFile(const SessionKey& key);
   // Answers when the key has no doomed file, or its removal fails.
   void AwaitRemoval(const SessionKey& key, OnAnswer on_answered);

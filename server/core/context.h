@@ -23,12 +23,15 @@ struct Context {
   const std::vector<ModelPlan> models;
   const Limits limits;
   const OnStateEvent on_state_event;
+  const bool in_fleet;
 
   absl::Time now;                  // Of the event in hand.
   bool stopping = false;           // No new work is accepted.
   bool frozen = false;             // Nor does any session change.
   std::optional<Refusal> failure;  // The device's, for good.
   Line unsettled;
+  // In a fleet, keys whose sessions have just gone, with no job left that touches their files.
+  std::vector<SessionKey> vacated;
 };
 
 }  // namespace rondo

@@ -81,16 +81,15 @@ void Queues::CommitAppend(Session& session) {
                    .times = std::exchange(times, std::nullopt)});
     }
     if (append.may_be_retried) {
-      replies_.Add({.session = record.first_epoch,
-                    .epoch = named_epoch,
-                    .request_id = std::move(append.request_id),
-                    .position = append.position,
-                    .tokens = append.tokens,
-                    .draft = append.draft,
-                    .rewind = append.rewind,
-                    .readout = append.readout,
-                    .answer = answer,
-                    .payload = std::move(append.payload)});
+      replies_.Add(session.replies, {.epoch = named_epoch,
+                                     .request_id = std::move(append.request_id),
+                                     .position = append.position,
+                                     .tokens = append.tokens,
+                                     .draft = append.draft,
+                                     .rewind = append.rewind,
+                                     .readout = append.readout,
+                                     .answer = answer,
+                                     .payload = std::move(append.payload)});
     }
   }
   Remove(session, session.queue.begin());
@@ -184,7 +183,7 @@ void Queues::DropSave(Session& session, const Refusal& refusal) {
 
 Queues::WorkIterator Queues::Drop(Session& session, WorkIterator work, const Refusal& refusal) {
   const bool is_opening = !session.has_state && work == session.queue.begin();
-  if (is_opening && session.live) Retire(session, std::nullopt);
+  if (is_opening && session.live) Retire(session, std::nullopt, /*keep_file=*/false);
 
   const Answer answer = session.MakeAnswer(refusal);
   if (BelongsToStream(*work)) {
@@ -221,13 +220,18 @@ Queues::WorkIterator Queues::Remove(Session& session, WorkIterator work) {
 }
 
 void Queues::End(Session& session, Reason why) {
-  Retire(session, why);
+  Retire(session, why, /*keep_file=*/why == Reason::kSessionLost);
   DropAll(session, sessions_.WhyGone(session.key));
 }
 
-void Queues::Retire(Session& session, std::optional<Reason> why) {
+void Queues::HandOver(Session& session) {
+  Retire(session, std::nullopt, /*keep_file=*/true);
+  context_.Touch(session);
+}
+
+void Queues::Retire(Session& session, std::optional<Reason> why, bool keep_file) {
   sessions_.End(session, why);
-  archive_.OnEnded(session, /*keep_file=*/why == Reason::kSessionLost);
+  archive_.OnEnded(session, keep_file);
   session.resting.Leave();
 }
 
@@ -299,6 +303,7 @@ void Queues::TendStream(Session& session) {
     why = Refuse(Reason::kSessionClosed, "session ", Quote(session.key.id), " was closed");
   }
   if (!why && context_.stopping) why = ShuttingDown();
+  if (!why && session.leaving) why = Moving(session.key);
   if (why) {
     if (session.front<Step>()) Remove(session, session.queue.begin());
     return EndStream(session, std::move(why));

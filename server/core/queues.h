@@ -45,6 +45,8 @@ class Queues {
 
   // Ends a live session, and fails its work with what SessionTable::WhyGone then says.
   void End(Session& session, Reason why);
+  // Ends a session that has no work, here only: its file stays, for another replica.
+  void HandOver(Session& session);
 
   // Call when the scheduler starts to stop, or the device fails: paused generations must hear.
   void TouchGenerations();
@@ -66,7 +68,7 @@ class Queues {
   void TendStream(Session& session);
   void EndStream(Session& session, std::optional<Refusal> refusal);
 
-  void Retire(Session& session, std::optional<Reason> why);
+  void Retire(Session& session, std::optional<Reason> why, bool keep_file);
   void MarkChanged(Session& session);
   std::optional<Refusal> WhyAbandoned(const Session& session, const Work& work) const;
   WorkIterator Drop(Session& session, WorkIterator work, const Refusal& refusal);

@@ -39,6 +39,7 @@ std::string_view NameOf(Reason reason) {
       "no_state_dir",
       "quota_exceeded",
       "unauthenticated",
+      "session_unavailable",
   };
   static_assert(std::size(kNames) == kNumReasons);
   return kNames[static_cast<int>(reason)];

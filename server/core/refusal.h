@@ -39,9 +39,10 @@ enum class Reason {
   kNoStateDir,
   kQuotaExceeded,
   kUnauthenticated,
+  kSessionUnavailable,
 };
 
-inline constexpr int kNumReasons = static_cast<int>(Reason::kUnauthenticated) + 1;
+inline constexpr int kNumReasons = static_cast<int>(Reason::kSessionUnavailable) + 1;
 
 // For example "bad_value".
 std::string_view NameOf(Reason reason);

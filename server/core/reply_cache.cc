@@ -1,5 +1,7 @@
 #include "server/core/reply_cache.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace rondo {
@@ -12,24 +14,41 @@ int64_t CostOf(const ReplyCache::Reply& reply) {
 
 }  // namespace
 
-void ReplyCache::Add(Reply reply) {
+void ReplyCache::Add(Trail& trail, Reply reply) {
   const int64_t cost = CostOf(reply);
   if (cost > capacity_bytes_) return;
-  while (used_bytes_ + cost > capacity_bytes_) {
-    const Reply& oldest = oldest_first_.front();
-    used_bytes_ -= CostOf(oldest);
-    index_.erase(Key(oldest.session, oldest.epoch, oldest.request_id));
+  for (; used_bytes_ + cost > capacity_bytes_; ++oldest_number_) {
+    used_bytes_ -= CostOf(oldest_first_.front().reply);
+    index_.erase(oldest_first_.front().key());
     oldest_first_.pop_front();
   }
   used_bytes_ += cost;
-  const Reply& added = oldest_first_.emplace_back(std::move(reply));
-  index_.emplace(Key(added.session, added.epoch, added.request_id), &added);
+  const uint64_t number = oldest_number_ + oldest_first_.size();
+  if (trail.first == 0) trail.first = number;
+  const Entry& added = oldest_first_.emplace_back(trail, std::move(reply));
+  index_.emplace(added.key(), &added.reply);
+  trail.latest = number;
 }
 
-const ReplyCache::Reply* ReplyCache::Find(Epoch session, Epoch epoch,
+const ReplyCache::Reply* ReplyCache::Find(const Trail& trail, Epoch epoch,
                                           std::string_view request_id) const {
-  const auto found = index_.find(Key(session, epoch, request_id));
+  const auto found = index_.find(Key(trail.first, epoch, request_id));
   return found == index_.end() ? nullptr : found->second;
+}
+
+std::vector<ReplyCache::Reply> ReplyCache::Latest(const Trail& trail, int64_t max_replies,
+                                                  int64_t max_bytes) const {
+  std::vector<Reply> replies;
+  uint64_t number = trail.latest;
+  while (number >= oldest_number_ && std::ssize(replies) < max_replies) {
+    const Entry& entry = oldest_first_[number - oldest_number_];
+    max_bytes -= CostOf(entry.reply);
+    if (max_bytes < 0) break;
+    replies.push_back(entry.reply);
+    number = entry.trail.latest;
+  }
+  std::ranges::reverse(replies);
+  return replies;
 }
 
 }  // namespace rondo

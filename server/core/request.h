@@ -19,7 +19,7 @@
 namespace rondo {
 
 // A stretch of a session's life in which no position is used twice: a rewind starts a new one. No
-// two sessions share an epoch, and none has the epoch 0.
+// two sessions with one key share an epoch, and none has the epoch 0.
 enum class Epoch : uint64_t {};
 
 // A count of the tokens that a session has consumed.

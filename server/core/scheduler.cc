@@ -9,6 +9,7 @@
 #include "server/core/archive.h"
 #include "server/core/batcher.h"
 #include "server/core/context.h"
+#include "server/core/custody.h"
 #include "server/core/dispatcher.h"
 #include "server/core/mover.h"
 #include "server/core/placement.h"
@@ -37,6 +38,7 @@ struct Scheduler::Parts {
       : context{.models = options.models,
                 .limits = options.limits,
                 .on_state_event = std::move(options.on_state_event),
+                .in_fleet = options.in_fleet,
                 .now = now},
         sessions(context, std::move(options.quotas), options.first_epoch, options.folder),
         replies(options.limits.reply_cache_bytes),
@@ -48,6 +50,7 @@ struct Scheduler::Parts {
         tiering(context, placement, mover, archive),
         queues(context, sessions, replies, batcher, archive, mover, tiering),
         admission(context, sessions, replies, placement, archive, mover, queues),
+        custody(context, sessions, replies, placement, archive, mover, queues),
         dispatcher(context, batcher, mover, queues,
                    options.memory.subspan(SamplesOffset(options.limits),
                                           Dispatcher::SampleBytes(options.limits))) {}
@@ -56,7 +59,9 @@ struct Scheduler::Parts {
   void Handle(absl::Time now, auto event) {
     context.now = now;
     event();
-    queues.Settle();
+    do {
+      queues.Settle();
+    } while (custody.Advance());
   }
 
   Answer AnswerFor(const SessionKey& key, std::optional<Refusal> refusal) const {
@@ -65,12 +70,35 @@ struct Scheduler::Parts {
     return {.refusal = std::move(refusal)};
   }
 
+  // What follows a wait for a key is an event of its own, whether it comes at once or within a
+  // later one.
+  auto AsEvent(auto event) {
+    return [this, event = std::move(event)](std::optional<Refusal> refusal) mutable {
+      Handle(context.now, [&] { event(std::move(refusal)); });
+    };
+  }
+
   // A refusal tells of the session with this key.
-  void Submit(auto& request, const SessionKey& key, absl::Time now) {
-    Handle(now, [&] {
-      std::optional<Refusal> refusal = admission.Admit(request);
-      if (refusal) std::move(request.on_answered)(AnswerFor(key, std::move(refusal)));
-    });
+  auto Admitting(auto request, const SessionKey& key) {
+    return AsEvent(
+        [this, key, request = std::move(request)](std::optional<Refusal> refusal) mutable {
+          if (!refusal) refusal = admission.Admit(request);
+          if (refusal) std::move(request.on_answered)(AnswerFor(key, std::move(refusal)));
+        });
+  }
+
+  void Submit(auto request, absl::Time now) {
+    const SessionKey key = request.session;
+    Handle(now, [&] { custody.Await(key, Admitting(std::move(request), key)); });
+  }
+
+  // An append whose key may be no key at all has nothing to wait for.
+  void AwaitKey(const Append& append, auto event, absl::Time now) {
+    context.now = now;
+    const bool is_bad = append.refusal && (append.refusal->reason == Reason::kBadRequest ||
+                                           append.session.model == SessionKey::kNoModel);
+    if (is_bad) return AsEvent(std::move(event))(std::nullopt);
+    custody.Await(append.session, AsEvent(std::move(event)));
   }
 
   void FailDevice(const absl::Status& status);
@@ -86,6 +114,7 @@ struct Scheduler::Parts {
   Tiering tiering;
   Queues queues;
   Admission admission;
+  Custody custody;
   Dispatcher dispatcher;
 };
 
@@ -155,14 +184,17 @@ void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) 
   // The extra one keeps the call ours until the loop is over.
   call->unanswered_ = count + 1;
   for (size_t index = 0; index < count; ++index) {
-    parts_->Handle(now, [&] {
+    auto admit = [this, call, index](std::optional<Refusal> refusal) {
       Append& append = call->appends[index];
       const Waiter waiter(call, index);
-      if (std::optional<Refusal> refusal = parts_->admission.Admit(append, waiter)) {
-        waiter.Tell({.answer = parts_->AnswerFor(append.session, std::move(refusal))});
-      }
+      // The call cannot be answered, and so become its caller's, before the payload is gone.
+      ++call->unanswered_;
+      if (!refusal) refusal = parts_->admission.Admit(append, waiter);
+      if (refusal) waiter.Tell({.answer = parts_->AnswerFor(append.session, std::move(refusal))});
       append.payload.reset();
-    });
+      if (--call->unanswered_ == 0) call->OnAnswered();
+    };
+    parts_->AwaitKey(call->appends[index], std::move(admit), now);
   }
   if (--call->unanswered_ == 0) call->OnAnswered();
 }
@@ -179,13 +211,14 @@ void Scheduler::Cancel(AppendCall& call, absl::Time now) {
 }
 
 void Scheduler::Submit(const std::shared_ptr<GenerateCall>& call, absl::Time now) {
-  parts_->Handle(now, [&] {
-    std::optional<Refusal> refusal = parts_->admission.Admit(call);
+  auto admit = [this, call](std::optional<Refusal> refusal) {
+    if (!refusal) refusal = parts_->admission.Admit(call);
     call->prompt.payload.reset();
     if (!refusal) return;
     call->OnEnded(parts_->AnswerFor(call->prompt.session, std::move(refusal)),
                   FinishReason::kUnfinished);
-  });
+  };
+  parts_->AwaitKey(call->prompt, std::move(admit), now);
 }
 
 void Scheduler::Acknowledge(GenerateCall& call, int64_t tokens, absl::Time now) {
@@ -201,24 +234,29 @@ void Scheduler::Cancel(GenerateCall& call, absl::Time now) {
   if (session != nullptr) parts_->Handle(now, [&] { parts_->queues.DropAbandoned(*session); });
 }
 
-void Scheduler::Submit(Export request, absl::Time now) {
-  parts_->Submit(request, request.session, now);
-}
+void Scheduler::Submit(Export request, absl::Time now) { parts_->Submit(std::move(request), now); }
 
 void Scheduler::Submit(Fork request, absl::Time now) {
-  parts_->Submit(request, request.parent, now);
+  const SessionKey parent = request.parent;
+  const SessionKey child{.model = parent.model, .id = request.child_id, .owner = parent.owner};
+  parts_->Handle(now, [&] {
+    parts_->custody.AwaitBoth(child, parent, parts_->Admitting(std::move(request), parent));
+  });
 }
 
-void Scheduler::Submit(Save request, absl::Time now) {
-  parts_->Submit(request, request.session, now);
-}
+void Scheduler::Submit(Save request, absl::Time now) { parts_->Submit(std::move(request), now); }
 
-void Scheduler::Submit(Import request, absl::Time now) {
-  parts_->Submit(request, request.session, now);
-}
+void Scheduler::Submit(Import request, absl::Time now) { parts_->Submit(std::move(request), now); }
 
-void Scheduler::Submit(Close request, absl::Time now) {
-  parts_->Submit(request, request.session, now);
+void Scheduler::Submit(Close request, absl::Time now) { parts_->Submit(std::move(request), now); }
+
+void Scheduler::Summon(const SessionKey& key, Visit visit, absl::Time now) {
+  parts_->Handle(now, [&] {
+    parts_->custody.Await(key,
+                          [this, visit = std::move(visit)](std::optional<Refusal> why) mutable {
+                            std::move(visit)(std::move(why), parts_->context.now);
+                          });
+  });
 }
 
 Answer Scheduler::Submit(const Keep& request, absl::Time now) {
@@ -280,6 +318,21 @@ void Scheduler::FinishDiskJob(const SessionKey& key, const absl::Status& status,
   });
 }
 
+std::vector<FleetJob> Scheduler::TakeFleetJobs() { return parts_->custody.TakeJobs(); }
+
+void Scheduler::FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed,
+                            absl::Time now) {
+  parts_->Handle(now, [&] { parts_->custody.FinishClaim(key, std::move(claimed)); });
+}
+
+void Scheduler::FinishLeaving(const SessionKey& key, const absl::Status& status, absl::Time now) {
+  parts_->Handle(now, [&] { parts_->custody.FinishLeaving(key, status); });
+}
+
+void Scheduler::Release(const SessionKey& key, absl::Time now) {
+  parts_->Handle(now, [&] { parts_->custody.Release(key); });
+}
+
 void Scheduler::Tick(absl::Time now) {
   if (NextTick() > now) return;
   parts_->Handle(now, [&] {
@@ -287,12 +340,14 @@ void Scheduler::Tick(absl::Time now) {
       parts_->queues.End(*parts_->sessions.longest_idle(), Reason::kSessionExpired);
     }
     parts_->archive.WantDueSaves();
+    parts_->custody.RetryDue();
   });
 }
 
 absl::Time Scheduler::NextTick() const {
   if (parts_->context.stopping || parts_->context.failure) return absl::InfiniteFuture();
-  return std::min(parts_->sessions.NextExpiry(), parts_->archive.NextDueSave());
+  return std::min(
+      {parts_->sessions.NextExpiry(), parts_->archive.NextDueSave(), parts_->custody.NextRetry()});
 }
 
 void Scheduler::StopAdmitting(absl::Time now) {
@@ -305,9 +360,13 @@ void Scheduler::SaveAll(absl::Time now) {
   parts_->Handle(now, [&] { parts_->archive.WantAllSaves(); });
 }
 
+void Scheduler::ReleaseAll(absl::Time now) {
+  parts_->Handle(now, [&] { parts_->custody.ReleaseAll(); });
+}
+
 bool Scheduler::idle() const {
   return parts_->sessions.busy().empty() && parts_->tiering.idle() && parts_->mover.idle() &&
-         parts_->archive.idle();
+         parts_->archive.idle() && parts_->custody.idle();
 }
 
 int64_t Scheduler::files_out_of_date() const {

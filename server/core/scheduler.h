@@ -8,11 +8,14 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/backend/backend.h"
 #include "server/core/census.h"
 #include "server/core/disk_job.h"
+#include "server/core/fleet_job.h"
 #include "server/core/generate.h"
 #include "server/core/limits.h"
 #include "server/core/request.h"
@@ -35,6 +38,7 @@ class Scheduler {
     std::optional<FolderContents> folder;
     std::span<std::byte> memory;  // MemoryBytes of the back end's staging memory.
     OnStateEvent on_state_event = [](const StateEvent&) {};
+    bool in_fleet = false;  // Only with a folder, and one that is empty.
   };
 
   // For sampled tokens, the host tier and the disk's lanes.
@@ -60,10 +64,15 @@ class Scheduler {
   void Submit(Save request, absl::Time now);
   void Submit(Import request, absl::Time now);
   void Submit(Close request, absl::Time now);
-  Answer Submit(const Keep& request, absl::Time now);
 
+  // The next three answer at once, so in a fleet they know only the sessions that are here. Summon
+  // brings one, as any other request would, and then calls `visit`, which may call them.
+  using Visit = absl::AnyInvocable<void(std::optional<Refusal> refusal, absl::Time now) &&>;
+  void Summon(const SessionKey& key, Visit visit, absl::Time now);
+  Answer Submit(const Keep& request, absl::Time now);
   Answer Describe(const SessionKey& key) const;
   std::optional<Generation> LatestGeneration(const SessionKey& key) const;
+
   Page List(const Listing& listing) const;
   std::vector<int64_t> SessionsOf(const std::string& owner) const;  // Live, by model.
   Census TakeCensus() const;
@@ -78,6 +87,14 @@ class Scheduler {
   std::vector<DiskJob> TakeDiskJobs();
   void FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now);
 
+  // The same for a fleet's jobs: FinishClaim ends a claim, and FinishLeaving any other.
+  std::vector<FleetJob> TakeFleetJobs();
+  void FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed, absl::Time now);
+  void FinishLeaving(const SessionKey& key, const absl::Status& status, absl::Time now);
+  // A peer wants this session. If no job comes of it, as when the session cannot be saved, ask
+  // again.
+  void Release(const SessionKey& key, absl::Time now);
+
   // Call Tick when NextTick comes: it expires sessions, and saves those whose interval is up.
   void Tick(absl::Time now);
   absl::Time NextTick() const;
@@ -87,7 +104,8 @@ class Scheduler {
   // the second no session changes, and the wait ends with each saved or its failure known.
   void StopAdmitting(absl::Time now);
   void SaveAll(absl::Time now);
-  bool idle() const;  // Nothing is queued, running or moving.
+  void ReleaseAll(absl::Time now);  // In a fleet, a third step of the same kind.
+  bool idle() const;                // Nothing is queued, running or moving.
 
   // How many files do not match their sessions: stale, missing or left behind.
   int64_t files_out_of_date() const;

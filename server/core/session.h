@@ -13,6 +13,7 @@
 #include "server/core/line.h"
 #include "server/core/placement.h"
 #include "server/core/record.h"
+#include "server/core/reply_cache.h"
 #include "server/core/request.h"
 #include "server/core/stream.h"
 #include "server/core/work.h"
@@ -74,6 +75,10 @@ struct Session {
   bool running = false;  // A lane has the front of the queue, which nothing may then remove.
   std::unique_ptr<Stream> stream;
   Link generating{this};
+  ReplyCache::Trail replies;
+
+  // Kept by Custody.
+  bool leaving = false;  // Its last work is the save that hands it to another replica.
 
   // Kept by Batcher.
   Link turn{this};       // Where the front work waits: for a lane, a spare or a slot.

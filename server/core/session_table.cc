@@ -2,19 +2,24 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 namespace rondo {
 namespace {
 
-// A session's epochs only grow, so a run starts beyond all that it finds. The gap is random because
-// a run that crashed may have used epochs which no file records.
+// The gap is random because a run that crashed may have used epochs which no file records.
+uint64_t FarBeyond(Epoch epoch, uint64_t random) {
+  constexpr uint64_t kLeastGap = uint64_t{1} << 36;
+  return Number(epoch) + kLeastGap + random % kLeastGap;
+}
+
+// A session's epochs only grow, so a run starts beyond all that it finds.
 uint64_t FirstEpoch(Epoch random, const std::optional<FolderContents>& folder) {
   if (!folder || folder->sessions.empty()) return static_cast<uint64_t>(random);
   Epoch latest{};
   for (const auto& found : folder->sessions) latest = std::max(latest, found.file.record.epoch);
-  constexpr uint64_t kLeastGap = uint64_t{1} << 36;
-  return static_cast<uint64_t>(latest) + kLeastGap + static_cast<uint64_t>(random) % kLeastGap;
+  return FarBeyond(latest, Number(random));
 }
 
 }  // namespace
@@ -34,7 +39,7 @@ SessionTable::SessionTable(Context& context, Quotas quotas, Epoch first_epoch,
 std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
                                               const std::string& request_id) const {
   if (IsLost(key)) return Explain(key, Reason::kSessionLost);
-  if (const auto why = tombstones_.FindOpenedBy(key, request_id)) return Explain(key, *why);
+  if (const auto why = FindEnding(key, &request_id)) return Explain(key, *why);
   if (auto refusal = CheckQuota(key)) return refusal;
   if (std::ssize(live_) >= context_.limits.max_sessions) {
     return Refuse(Reason::kPoolFull, "the server has max_sessions (", context_.limits.max_sessions,
@@ -46,14 +51,21 @@ std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
 std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key) const {
   const auto quota = quotas_.find(key.owner);
   if (quota == quotas_.end()) return std::nullopt;
-  const auto usage = usage_.find(key.owner);
-  const bool has_any = usage != usage_.end();
-  if ((has_any ? usage->second.sessions : 0) >= quota->second.max_sessions) {
+  int64_t sessions = 0;
+  int64_t state_bytes = 0;
+  if (context_.in_fleet) {
+    sessions = standings_.at(key).other_sessions;
+    state_bytes = standings_.at(key).other_state_bytes;
+  } else if (const auto usage = usage_.find(key.owner); usage != usage_.end()) {
+    sessions = usage->second.sessions;
+    state_bytes = usage->second.state_bytes;
+  }
+  if (sessions >= quota->second.max_sessions) {
     return Refuse(Reason::kQuotaExceeded, "identity ", Quote(key.owner), " has its max_sessions (",
                   quota->second.max_sessions, ") sessions");
   }
   const int64_t bytes = context_.models[key.model].state_bytes;
-  if ((has_any ? usage->second.state_bytes : 0) + bytes > quota->second.max_state_bytes) {
+  if (state_bytes + bytes > quota->second.max_state_bytes) {
     return Refuse(Reason::kQuotaExceeded, "another session of ", bytes,
                   " bytes would take identity ", Quote(key.owner), " past its max_state_bytes (",
                   quota->second.max_state_bytes, ")");
@@ -61,8 +73,20 @@ std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key) const {
   return std::nullopt;
 }
 
+Epoch SessionTable::NewEpoch(Epoch after) {
+  return Epoch{std::max(next_epoch_++, Number(after) + 1)};
+}
+
+void SessionTable::Enter(const SessionKey& key, Standing standing) {
+  standings_.emplace(key, std::move(standing));
+}
+
+Standing SessionTable::Exit(const SessionKey& key) {
+  return std::move(standings_.extract(key).mapped());
+}
+
 Session& SessionTable::Create(const SessionKey& key, const std::string& request_id) {
-  const Epoch epoch = NewEpoch();
+  const Epoch epoch = NewEpoch(context_.in_fleet ? standings_.at(key).past.last_epoch : Epoch{});
   return Add(key, {.opening_request = request_id, .first_epoch = epoch, .epoch = epoch});
 }
 
@@ -73,8 +97,14 @@ Session& SessionTable::Load(FolderContents::Found found) {
   session.has_state = true;
   session.rolled_back = !found.current;
   if (session.rolled_back) {
-    session.record.epoch = session.record.resumed_epoch = NewEpoch();
+    // A replica has not started beyond the sessions that come to it later.
+    const Epoch after{context_.in_fleet ? FarBeyond(session.record.epoch, next_epoch_) : 0};
+    session.record.epoch = session.record.resumed_epoch = NewEpoch(after);
     session.record.resumed_position = session.position;
+  } else if (context_.in_fleet) {
+    // A move must not hide a crash from a client that names no epoch.
+    session.rolled_back = session.record.epoch == session.record.resumed_epoch &&
+                          session.position == session.record.resumed_position;
   }
   return session;
 }
@@ -110,16 +140,48 @@ Session* SessionTable::Find(const SessionKey& key) const {
 bool SessionTable::WasOpenedBy(const SessionKey& key, const std::string& request_id) const {
   const Session* session = Find(key);
   return (session != nullptr && session->record.opening_request == request_id) ||
-         tombstones_.FindOpenedBy(key, request_id);
+         FindEnding(key, &request_id);
 }
 
 bool SessionTable::IsLost(const SessionKey& key) const {
+  if (const auto found = standings_.find(key); found != standings_.end()) return found->second.lost;
   return !lost_.empty() && lost_.contains(file_name_(key));
+}
+
+void SessionTable::SetLost(const SessionKey& key, bool lost) {
+  if (context_.in_fleet) {
+    standings_.at(key).lost = lost;
+  } else if (lost) {
+    lost_.insert(file_name_(key));
+  } else {
+    lost_.erase(file_name_(key));
+  }
+}
+
+void SessionTable::AddEnding(const SessionKey& key, const std::string& opening_request,
+                             Reason why) {
+  if (!context_.in_fleet) return tombstones_.Add(key, opening_request, why);
+  std::vector<Past::Ending>& endings = standings_.at(key).past.endings;
+  if (endings.size() >= Past::kMaxEndings) endings.erase(endings.begin());
+  endings.push_back({opening_request, why});
+}
+
+std::optional<Reason> SessionTable::FindEnding(const SessionKey& key,
+                                               const std::string* opening_request) const {
+  const auto found = standings_.find(key);
+  if (found == standings_.end()) {
+    return opening_request != nullptr ? tombstones_.FindOpenedBy(key, *opening_request)
+                                      : tombstones_.FindLatest(key);
+  }
+  for (const Past::Ending& ending : std::views::reverse(found->second.past.endings)) {
+    if (opening_request == nullptr || ending.opening_request == *opening_request) return ending.why;
+  }
+  return std::nullopt;
 }
 
 Refusal SessionTable::WhyGone(const SessionKey& key) const {
   if (IsLost(key)) return Explain(key, Reason::kSessionLost);
-  return Explain(key, tombstones_.FindLatest(key).value_or(Reason::kUnknownSession));
+  return Explain(key, FindEnding(key, nullptr).value_or(Reason::kUnknownSession));
 }
 
 Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
@@ -131,7 +193,9 @@ Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
       return Refuse(why, session, " expired: it was idle for idle_timeout_seconds (",
                     absl::ToDoubleSeconds(context_.limits.idle_timeout), ")");
     case Reason::kSessionLost:
-      return Refuse(why, session, " is lost: its file ", file_name_(key),
+      return Refuse(why, session, " is lost: ",
+                    context_.in_fleet ? "its replica died before it was saved, or " : "",
+                    "its file ", file_name_(key),
                     " is damaged or missing; close the session to use its id again");
     default:
       return Refuse(why, session, " is unknown to this server");
@@ -183,16 +247,19 @@ void SessionTable::End(Session& session, std::optional<Reason> why) {
 
   if (why == Reason::kSessionExpired) ++expired_;
   if (why == Reason::kSessionLost) {
-    lost_.insert(file_name_(key));
+    SetLost(key, true);
     why = Reason::kSessionClosed;  // Which it will have been, by the time that anyone hears this.
   }
-  if (why) tombstones_.Add(key, session.record.opening_request, *why);
+  if (why) AddEnding(key, session.record.opening_request, *why);
+  // A rewind that is running will still commit.
+  if (context_.in_fleet) standings_.at(key).past.last_epoch = session.LookAhead().epoch;
 }
 
 bool SessionTable::CloseIfLost(const SessionKey& key) {
   if (!IsLost(key)) return false;
-  lost_.erase(file_name_(key));
-  if (!tombstones_.FindLatest(key)) tombstones_.Add(key, "", Reason::kSessionClosed);
+  SetLost(key, false);
+  if (FindEnding(key, nullptr) != Reason::kSessionClosed)
+    AddEnding(key, "", Reason::kSessionClosed);
   return true;
 }
 

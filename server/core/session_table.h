@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 #include "server/core/context.h"
 #include "server/core/disk_job.h"
+#include "server/core/fleet_job.h"
 #include "server/core/limits.h"
 #include "server/core/session.h"
 #include "server/core/tombstones.h"
@@ -35,8 +36,12 @@ class SessionTable {
   Session& Create(const SessionKey& key, const std::string& request_id);
   Session& Load(FolderContents::Found found);
 
-  // Later than every epoch before it.
-  Epoch NewEpoch() { return Epoch{next_epoch_++}; }
+  // Later than `after`, which another replica may have drawn, and than the table's own count.
+  Epoch NewEpoch(Epoch after);
+
+  // In a fleet, a key is used only between these two, and for at most one session.
+  void Enter(const SessionKey& key, Standing standing);
+  Standing Exit(const SessionKey& key);
 
   // The live session with this key, or null.
   Session* Find(const SessionKey& key) const;
@@ -46,6 +51,10 @@ class SessionTable {
   // What to tell a caller for whom Find found nothing.
   Refusal WhyGone(const SessionKey& key) const;
 
+  // `visit` must not create or end any.
+  void ForEachLive(auto visit) const {
+    for (const auto& [order, session] : in_order_) visit(*session);
+  }
   Page List(const Listing& listing) const;
   std::vector<int64_t> SessionsOf(const std::string& owner) const;
 
@@ -80,6 +89,10 @@ class SessionTable {
   void Charge(const SessionKey& key, int64_t sessions);
   std::optional<Refusal> CheckQuota(const SessionKey& key) const;
   bool IsLost(const SessionKey& key) const;
+  void SetLost(const SessionKey& key, bool lost);
+  void AddEnding(const SessionKey& key, const std::string& opening_request, Reason why);
+  // Of the latest session with this key, or of the one that this request created.
+  std::optional<Reason> FindEnding(const SessionKey& key, const std::string* opening_request) const;
   Refusal Explain(const SessionKey& key, Reason why) const;
 
   Context& context_;
@@ -100,6 +113,7 @@ class SessionTable {
   // By the names of their files, since a damaged file may not tell whose it is.
   absl::flat_hash_set<std::string> lost_;
   std::function<std::string(const SessionKey&)> file_name_;
+  absl::flat_hash_map<SessionKey, Standing> standings_;  // A fleet's tombstones and losses.
 };
 
 }  // namespace rondo

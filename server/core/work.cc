@@ -9,6 +9,11 @@ std::optional<Refusal> CheckWaiters(size_t waiters) {
 
 Refusal ShuttingDown() { return Refuse(Reason::kShuttingDown, "the server is shutting down"); }
 
+Refusal Moving(const SessionKey& key) {
+  return Refuse(Reason::kSessionUnavailable, "session ", Quote(key.id),
+                " is moving to another replica");
+}
+
 std::optional<Refusal> WhyGone(bool cancelled, absl::Time deadline, absl::Time now) {
   if (now >= deadline) {
     return Refuse(Reason::kDeadlineExceeded, "the deadline passed before the work could commit");

@@ -26,6 +26,7 @@ inline constexpr size_t kMaxWaiters = 16;
 std::optional<Refusal> CheckWaiters(size_t waiters);
 
 Refusal ShuttingDown();
+Refusal Moving(const SessionKey& key);
 
 // Why a caller no longer waits, if it does not.
 std::optional<Refusal> WhyGone(bool cancelled, absl::Time deadline, absl::Time now);

@@ -12,32 +12,42 @@ SessionName NameOf(const SessionKey& key) {
   return {.model = key.model, .owner = key.owner, .id = key.id};
 }
 
+absl::StatusOr<SessionFile> Decode(const SavedSession& session) {
+  std::optional<SessionRecord> record = DecodeRecord(session.record);
+  if (!record) return absl::UnimplementedError("its record is malformed, or of a newer version");
+  const SessionName& name = session.name;
+  return SessionFile{.key = {.model = name.model, .id = name.id, .owner = name.owner},
+                     .position = Position{session.position},
+                     .draft_tokens = session.draft_tokens,
+                     .record = *std::move(record)};
+}
+
 }  // namespace
 
 Disk::Disk(std::unique_ptr<StateFolder> folder, std::vector<Program> programs, Inventory& inventory)
     : folder_(std::move(folder)), programs_(std::move(programs)), queue_(*folder_) {
   std::erase_if(inventory.sessions, [&](const Inventory::Found& found) {
     const SessionName& name = found.session.name;
-    std::optional<SessionRecord> record = DecodeRecord(found.session.record);
-    if (!record) {
+    absl::StatusOr<SessionFile> file = Decode(found.session);
+    if (!file.ok()) {
       inventory.unreadable.push_back(
-          {.file = folder_->FileOf(name),
-           .session = name,
-           .cause = absl::DataLossError("its record is malformed, or of a newer version")});
+          {.file = folder_->FileOf(name), .session = name, .cause = file.status()});
       return true;
     }
-    contents_.sessions.push_back(
-        {.file = {.key = {.model = name.model, .id = name.id, .owner = name.owner},
-                  .position = Position{found.session.position},
-                  .draft_tokens = found.session.draft_tokens,
-                  .record = *std::move(record)},
-         .current = found.current});
+    contents_.sessions.push_back({.file = *std::move(file), .current = found.current});
     return false;
   });
   for (const Inventory::Unreadable& unreadable : inventory.unreadable) {
     contents_.unusable.push_back(unreadable.file);
   }
-  contents_.file_name = [this](const SessionKey& key) { return folder_->FileOf(NameOf(key)); };
+  contents_.file_name = [this](const SessionKey& key) { return FileOf(key); };
+}
+
+std::string Disk::FileOf(const SessionKey& key) const { return folder_->FileOf(NameOf(key)); }
+
+absl::StatusOr<SessionFile> Disk::Inspect(const std::filesystem::path& file) const {
+  const absl::StatusOr<SavedSession> session = folder_->Inspect(file);
+  return session.ok() ? Decode(*session) : session.status();
 }
 
 void Disk::Start(const DiskJob& job, DiskQueue::Done done) {

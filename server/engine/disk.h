@@ -1,10 +1,13 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "server/core/disk_job.h"
 #include "server/store/disk_queue.h"
 #include "server/store/state_folder.h"
@@ -20,6 +23,10 @@ class Disk {
 
   // Call it once.
   FolderContents TakeContents() { return std::move(contents_); }
+
+  // Any thread may call these two. Inspect waits for the disk, and fails as StateFolder's does.
+  std::string FileOf(const SessionKey& key) const;
+  absl::StatusOr<SessionFile> Inspect(const std::filesystem::path& file) const;
 
   // Never waits. `done` runs on another thread.
   void Start(const DiskJob& job, DiskQueue::Done done);

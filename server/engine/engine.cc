@@ -36,7 +36,8 @@ Scheduler::Options SchedulerOptions(const Engine::Options& options, const Backen
           .first_epoch = options.first_epoch,
           .folder = disk != nullptr ? std::optional(disk->TakeContents()) : std::nullopt,
           .memory = backend.staging().subspan(AppendBytes(limits) + TransferBytes(limits)),
-          .on_state_event = options.on_state_event};
+          .on_state_event = options.on_state_event,
+          .in_fleet = options.start_fleet_job != nullptr};
 }
 
 }  // namespace
@@ -80,7 +81,10 @@ absl::Status Engine::Drain() {
 
 absl::Status Engine::Stop() {
   RunUntilIdle(&Scheduler::StopAdmitting);
-  const auto [device, files_out_of_date] = RunUntilIdle(&Scheduler::SaveAll);
+  Standstill standstill = RunUntilIdle(&Scheduler::SaveAll);
+  // Only now, so that until then the sessions that peers ask for have gone first.
+  if (options_.start_fleet_job) standstill = RunUntilIdle(&Scheduler::ReleaseAll);
+  const auto& [device, files_out_of_date] = standstill;
   const std::string files =
       files_out_of_date == 0
           ? ""
@@ -119,6 +123,7 @@ void Engine::Run() {
     scheduler_.Tick(now);
     StartJobs(now);
     StartDiskJobs();
+    for (FleetJob& job : scheduler_.TakeFleetJobs()) options_.start_fleet_job(std::move(job));
 
     if (on_idle_ && scheduler_.idle()) {
       std::exchange(on_idle_, std::nullopt)->set_value({failure_, scheduler_.files_out_of_date()});

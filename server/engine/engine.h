@@ -38,6 +38,9 @@ class Engine {
     std::function<void(const BatchJob&)> on_batch = [](const BatchJob&) {};
     OnStateEvent on_state_event = [](const StateEvent&) {};
     std::function<void()> on_failure = [] {};
+    // Set only in a fleet, which needs a disk. It runs on the engine's thread and must not wait.
+    // Post the job's end to the scheduler.
+    std::function<void(FleetJob)> start_fleet_job;
   };
 
   // What BackendOptions::staging_bytes must be.
@@ -57,12 +60,13 @@ class Engine {
   Census TakeCensus();
 
   // Refuses new work for good, waits until accepted work has been answered, and saves every session
-  // if there is a disk. An error says in full what went wrong: the device failed, or sessions could
-  // not be saved. Tasks still run afterwards, and a second call only repeats the result. One thread
-  // at a time.
+  // if there is a disk. In a fleet it then releases them. An error says in full what went wrong:
+  // the device failed, or sessions could not be saved. Tasks still run afterwards, and a second
+  // call only repeats the result. One thread at a time.
   absl::Status Drain();
 
   const Backend& backend() const { return *backend_; }
+  const Disk* disk() const { return disk_.get(); }
   bool has_disk() const { return disk_ != nullptr; }
   Staging& append_staging() { return append_staging_; }
   Staging& transfer_staging() { return transfer_staging_; }

@@ -146,6 +146,34 @@ void Metrics::AddTiers(const Config& config) {
   lost_sessions_ = AddGauge(registry_, "rondo_lost_sessions", "Sessions whose files are unusable.");
 }
 
+Metrics::FleetSeries Metrics::AddFleet() {
+  const auto claims = [&](const std::string& result) {
+    return AddCounter(registry_, "rondo_fleet_claims_total",
+                      "Attempts to become the owner of a session's id.", {{"result", result}});
+  };
+  const auto errors = [&](const std::string& source) {
+    return AddCounter(registry_, "rondo_fleet_errors_total",
+                      "Failed calls to Valkey, to peers and to the state volume.",
+                      {{"source", source}});
+  };
+  return {.new_claims = claims("new"),
+          .handover_claims = claims("handover"),
+          .adopted_claims = claims("adopted"),
+          .lost_claims = claims("lost"),
+          .unavailable_claims = claims("unavailable"),
+          .claim_duration = AddHistogram(registry_, "rondo_fleet_claim_duration_seconds",
+                                         "Time that requests wait for a claim.", {}, kSeconds),
+          .releases = AddCounter(registry_, "rondo_fleet_releases_total",
+                                 "Sessions given up for other replicas."),
+          .lost_sessions = AddCounter(registry_, "rondo_fleet_lost_sessions_total",
+                                      "Dead replicas' sessions that had never been saved."),
+          .directory_errors = errors("directory"),
+          .peer_errors = errors("peer"),
+          .volume_errors = errors("volume"),
+          .directory_ready = AddGauge(registry_, "rondo_fleet_directory_ready",
+                                      "0 while Valkey is down, or is being filled again.")};
+}
+
 void Metrics::RecordBatch(const BatchJob& batch) {
   int64_t tokens = 0;
   Phase phase = Phase::kDecode;

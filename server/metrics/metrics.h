@@ -29,6 +29,24 @@ class Metrics {
   Metrics(const Config& config, std::span<const int64_t> session_capacity,
           const std::string& device);
 
+  struct FleetSeries {
+    prometheus::Counter* new_claims;
+    prometheus::Counter* handover_claims;
+    prometheus::Counter* adopted_claims;
+    prometheus::Counter* lost_claims;
+    prometheus::Counter* unavailable_claims;
+    prometheus::Histogram* claim_duration;
+    prometheus::Counter* releases;
+    prometheus::Counter* lost_sessions;
+    prometheus::Counter* directory_errors;
+    prometheus::Counter* peer_errors;
+    prometheus::Counter* volume_errors;
+    prometheus::Gauge* directory_ready;
+  };
+
+  // The series that a lone server lacks.
+  FleetSeries AddFleet();
+
   void RecordBatch(const BatchJob& batch);
   void RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total);
   void RecordGenerated(int model, const GeneratedTokens& generated);

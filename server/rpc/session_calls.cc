@@ -41,7 +41,7 @@ Reactor* AskEngine(const Call& call, const std::optional<Refusal>& refusal, Ask 
 // For a request that the scheduler answers through its `on_answered`.
 template <typename Request, typename Fill>
 Reactor* Submit(const Call& call, const std::optional<Refusal>& refusal, Request request,
-                Fill fill) {
+                const Fill& fill) {
   return AskEngine(call, refusal,
                    [call, fill, request = std::move(request)](
                        Reactor* reactor, Scheduler& scheduler, absl::Time now) mutable {
@@ -50,6 +50,19 @@ Reactor* Submit(const Call& call, const std::optional<Refusal>& refusal, Request
                      };
                      scheduler.Submit(std::move(request), now);
                    });
+}
+
+// For one that it answers at once, when the session is here. `ask` takes the reactor, as above.
+template <typename Ask>
+Reactor* Summon(const Call& call, const std::optional<Refusal>& refusal, const SessionKey& key,
+                const Ask& ask) {
+  return AskEngine(call, refusal, [=](Reactor* reactor, Scheduler& scheduler, absl::Time now) {
+    auto visit = [=, &scheduler](std::optional<Refusal> away, absl::Time then) {
+      if (!away) return ask(reactor, scheduler, then);
+      Reply(call, reactor, {.refusal = std::move(away)}, [](const Answer&) {});
+    };
+    scheduler.Summon(key, std::move(visit), now);
+  });
 }
 
 // A `fill` for a response that describes one session.
@@ -80,7 +93,7 @@ Reactor* StartGet(const Call& call, const v1::GetSessionRequest& request,
             if (latest) *response.mutable_generation() = DescribeGeneration(*latest);
           });
   };
-  return AskEngine(call, refusal, ask);
+  return Summon(call, refusal, key, ask);
 }
 
 Reactor* StartList(const Call& call, const v1::ListSessionsRequest& request,
@@ -125,7 +138,7 @@ Reactor* StartKeep(const Call& call, const v1::KeepSessionRequest& request,
   const auto ask = [call, keep, &response](Reactor* reactor, Scheduler& scheduler, absl::Time now) {
     Reply(call, reactor, scheduler.Submit(keep, now), Describe(call, keep.session, response));
   };
-  return AskEngine(call, refusal, ask);
+  return Summon(call, refusal, keep.session, ask);
 }
 
 Reactor* StartClose(const Call& call, const v1::CloseSessionRequest& request) {

@@ -113,6 +113,7 @@ grpc::StatusCode CodeOf(Reason reason) {
     case Reason::kDeadlineExceeded:
       return grpc::StatusCode::DEADLINE_EXCEEDED;
     case Reason::kShuttingDown:
+    case Reason::kSessionUnavailable:
       return grpc::StatusCode::UNAVAILABLE;
     case Reason::kSessionLost:
       return grpc::StatusCode::DATA_LOSS;

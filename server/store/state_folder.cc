@@ -26,7 +26,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kLockFile[] = "lock";
 constexpr std::string_view kSessionSuffix = ".safetensors";
 constexpr std::string_view kTemporarySuffix = ".safetensors.tmp";
 constexpr std::string_view kCleanStopInfix = ".clean-";
@@ -73,19 +72,6 @@ int WriteAll(const Descriptor& file, std::span<const std::byte> bytes) {
     bytes = bytes.subspan(count);
   }
   return 0;
-}
-
-// Creates a folder and those above it, durably.
-absl::Status CreateFolder(const fs::path& path) {
-  if (access(path.c_str(), F_OK) == 0) return absl::OkStatus();
-  const fs::path parent = path.has_parent_path() ? path.parent_path() : ".";
-  if (parent != path) {
-    ABSL_RETURN_IF_ERROR(CreateFolder(parent));
-  }
-  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) return Cannot("create", path, errno);
-  const Descriptor above(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!above.valid() || fsync(above.get()) != 0) return Cannot("sync", parent, errno);
-  return absl::OkStatus();
 }
 
 // A session's file, open for reading. Errors do not name it.
@@ -159,6 +145,18 @@ class Reader {
 
 }  // namespace
 
+absl::Status CreateFolder(const fs::path& path) {
+  if (access(path.c_str(), F_OK) == 0) return absl::OkStatus();
+  const fs::path parent = path.has_parent_path() ? path.parent_path() : ".";
+  if (parent != path) {
+    ABSL_RETURN_IF_ERROR(CreateFolder(parent));
+  }
+  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) return Cannot("create", path, errno);
+  const Descriptor above(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!above.valid() || fsync(above.get()) != 0) return Cannot("sync", parent, errno);
+  return absl::OkStatus();
+}
+
 StateFolder::StateFolder(fs::path path, std::vector<StoredModel> models, Descriptor folder,
                          Descriptor lock)
     : path_(std::move(path)),
@@ -214,7 +212,7 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
     if (SuffixOf(file) == kTemporarySuffix) {
       ABSL_RETURN_IF_ERROR(Unlink(file));
     }
-    if (SuffixOf(file) == kSessionSuffix) Classify(file, inventory);
+    if (IsSessionFile(file)) Classify(file, inventory);
   }
 
   // From here on the sessions can get ahead of their files.
@@ -223,10 +221,21 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
   return inventory;
 }
 
-void StateFolder::Classify(const std::string& file, Inventory& inventory) const {
+bool StateFolder::IsSessionFile(std::string_view file) { return SuffixOf(file) == kSessionSuffix; }
+
+absl::StatusOr<SavedSession> StateFolder::Inspect(const fs::path& path) const {
+  Inventory inventory;
+  Classify(path, inventory);
+  if (!inventory.sessions.empty()) return std::move(inventory.sessions.front().session);
+  if (!inventory.unreadable.empty()) return inventory.unreadable.front().cause;
+  return absl::FailedPreconditionError("its model is not served here");
+}
+
+void StateFolder::Classify(const fs::path& path, Inventory& inventory) const {
+  const std::string file = path.filename();
   std::optional<SessionName> name;
   const absl::Status status = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(Reader reader, Reader::Open(folder_, file));
+    ABSL_ASSIGN_OR_RETURN(Reader reader, Reader::Open(folder_, path));
     ABSL_ASSIGN_OR_RETURN(const safetensors::Header header, reader.ReadHeader());
     const SessionLabel label = ReadSessionLabel(header.metadata);
     // The file's name vouches for the label, even when the checksum does not.

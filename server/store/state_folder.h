@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -17,6 +18,9 @@
 #include "server/store/session_file.h"
 
 namespace rondo {
+
+// Creates a folder and those above it, durably, for this user alone.
+absl::Status CreateFolder(const std::filesystem::path& path);
 
 // What a folder held when it was opened.
 struct Inventory {
@@ -57,6 +61,13 @@ class StateFolder {
                                                            std::vector<StoredModel> models,
                                                            Inventory& inventory);
 
+  static constexpr char kLockFile[] = "lock";
+  static bool IsSessionFile(std::string_view file);
+
+  // Checks the header and the size of a session's file in any folder. DATA_LOSS means that it is
+  // missing or damaged.
+  absl::StatusOr<SavedSession> Inspect(const std::filesystem::path& path) const;
+
   // The name of a session's file, whether or not it exists.
   std::string FileOf(const SessionName& name) const;
 
@@ -83,7 +94,7 @@ class StateFolder {
               Descriptor lock);
 
   absl::StatusOr<Inventory> Scan();
-  void Classify(const std::string& file, Inventory& inventory) const;
+  void Classify(const std::filesystem::path& path, Inventory& inventory) const;
   absl::Status Unlink(const std::string& file) const;
 
   const std::filesystem::path path_;

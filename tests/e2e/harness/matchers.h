@@ -52,7 +52,7 @@ inline absl::StatusCode CodeOf(client::Reason reason) {
   }
   if (reason == kCancelled) return Code::kCancelled;
   if (reason == kDeadlineExceeded) return Code::kDeadlineExceeded;
-  if (reason == kShuttingDown) return Code::kUnavailable;
+  if (reason == kShuttingDown || reason == kSessionUnavailable) return Code::kUnavailable;
   if (reason == kDeviceFailed || reason == kDiskFailed) return Code::kInternal;
   if (reason == kSessionLost) return Code::kDataLoss;
   return reason == kUnauthenticated ? Code::kUnauthenticated : Code::kFailedPrecondition;

@@ -12,9 +12,9 @@ from rondo import errors
 from rondo._wire import Outcome
 
 _OUT_OF_TURN = (errors.WrongPositionError, errors.EarlierAppendFailedError)
+_NOT_NOW = (errors.OverloadedError, errors.ShuttingDownError, errors.SessionUnavailableError)
 _TURNED_AWAY = (
-    errors.OverloadedError,
-    errors.ShuttingDownError,
+    *_NOT_NOW,
     errors.UnauthenticatedError,
     errors.CancelledError,
     errors.DeadlineExceededError,
@@ -60,7 +60,7 @@ def schedule(policy: RetryPolicy, reached: Callable[[], bool]) -> Iterator[tuple
 def is_transient(outcome: Outcome) -> bool:
     if isinstance(outcome, errors.TransportError):
         return outcome.code == grpc.StatusCode.UNAVAILABLE
-    return isinstance(outcome, errors.OverloadedError | errors.ShuttingDownError)
+    return isinstance(outcome, _NOT_NOW)
 
 
 def is_worth_resending(outcome: Outcome) -> bool:

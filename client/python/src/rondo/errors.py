@@ -226,3 +226,9 @@ class UnauthenticatedError(RondoError):
     """The token or the certificate is missing, or is no identity's."""
 
     reason = "REASON_UNAUTHENTICATED"
+
+
+class SessionUnavailableError(RondoError):
+    """In a fleet, the session is moving, or its replica or the directory is silent."""
+
+    reason = "REASON_SESSION_UNAVAILABLE"

@@ -1,0 +1,96 @@
+#include "server/fleet/codec.h"
+
+#include <xxhash.h>
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "rondo/v1/fleet.pb.h"
+
+namespace rondo {
+namespace {
+
+constexpr size_t kChecksumDigits = 16;
+
+// The file of replies is not synced, so a loss of power can leave anything in it.
+std::string ChecksumOf(std::string_view bytes) {
+  return absl::StrCat(absl::Hex(XXH3_64bits(bytes.data(), bytes.size()), absl::kZeroPad16));
+}
+
+std::shared_ptr<Payload> PayloadWith(std::string output) {
+  const auto owner = std::make_shared<std::string>(std::move(output));
+  const std::span<std::byte> bytes = std::as_writable_bytes(std::span(*owner));
+  return std::make_shared<Payload>(Lease(owner, bytes.data()), nullptr, bytes);
+}
+
+}  // namespace
+
+std::string EncodePast(const Past& past) {
+  if (past.endings.empty()) return "";
+  v1::PastSessions message;
+  for (const auto& [opening_request, why] : past.endings) {
+    v1::PastSessions::Ending& ending = *message.add_endings();
+    ending.set_opening_request(opening_request);
+    ending.set_expired(why == Reason::kSessionExpired);
+  }
+  message.set_last_epoch(Number(past.last_epoch));
+  return message.SerializeAsString();
+}
+
+Past DecodePast(std::string_view bytes) {
+  v1::PastSessions message;
+  if (!message.ParseFromString(bytes)) return {};
+  Past past{.last_epoch = Epoch{message.last_epoch()}};
+  for (const v1::PastSessions::Ending& ending : message.endings()) {
+    past.endings.push_back({ending.opening_request(),
+                            ending.expired() ? Reason::kSessionExpired : Reason::kSessionClosed});
+  }
+  return past;
+}
+
+std::string EncodeReplies(std::span<const ReplyCache::Reply> replies) {
+  v1::SavedReplies message;
+  for (const ReplyCache::Reply& reply : replies) {
+    if (reply.payload->delivers()) continue;  // Its output went to shared memory on this host.
+    v1::SavedReplies::Reply& saved = *message.add_replies();
+    saved.set_epoch(Number(reply.epoch));
+    saved.set_request_id(reply.request_id);
+    saved.set_position(Number(reply.position));
+    saved.set_tokens(reply.tokens);
+    saved.set_draft(reply.draft);
+    saved.set_rewind(reply.rewind);
+    saved.set_readout(static_cast<int>(reply.readout));
+    saved.set_next_epoch(Number(reply.answer.epoch));
+    saved.set_next_position(Number(reply.answer.position));
+    saved.set_rewindable_tokens(reply.answer.rewindable_tokens);
+    saved.set_output(reply.payload->ReadOutput());
+  }
+  const std::string bytes = message.SerializeAsString();
+  return ChecksumOf(bytes) + bytes;
+}
+
+std::vector<ReplyCache::Reply> DecodeReplies(std::string_view bytes) {
+  if (bytes.size() < kChecksumDigits) return {};
+  const std::string_view body = bytes.substr(kChecksumDigits);
+  v1::SavedReplies message;
+  if (!bytes.starts_with(ChecksumOf(body)) || !message.ParseFromString(body)) return {};
+  std::vector<ReplyCache::Reply> replies;
+  for (v1::SavedReplies::Reply& saved : *message.mutable_replies()) {
+    replies.push_back({.epoch = Epoch{saved.epoch()},
+                       .request_id = saved.request_id(),
+                       .position = Position{saved.position()},
+                       .tokens = saved.tokens(),
+                       .draft = saved.draft(),
+                       .rewind = saved.rewind(),
+                       .readout = static_cast<Readout>(saved.readout()),
+                       .answer = {.epoch = Epoch{saved.next_epoch()},
+                                  .position = Position{saved.next_position()},
+                                  .rewindable_tokens = saved.rewindable_tokens()},
+                       .payload = PayloadWith(std::move(*saved.mutable_output()))});
+  }
+  return replies;
+}
+
+}  // namespace rondo

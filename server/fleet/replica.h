@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/engine/engine.h"
+#include "server/fleet/directory.h"
+#include "server/fleet/holdings.h"
+#include "server/fleet/volume.h"
+#include "server/metrics/metrics.h"
+
+namespace rondo {
+
+// What a Fleet shares with its Upkeep. It outlives both, and any thread may use it.
+struct Replica {
+  // Volume::BuryIfDead, with its log and its metrics.
+  absl::StatusOr<bool> BuryIfDead(const std::string& other) const;
+
+  // Counts a result of the volume's, if it is an error.
+  template <typename Result>
+  Result OfVolume(Result result) const {
+    if (!result.ok()) metrics.volume_errors->Increment();
+    return result;
+  }
+
+  Engine& engine;
+  Volume& volume;
+  Directory& directory;
+  Holdings& holdings;
+  const Metrics::FleetSeries& metrics;
+};
+
+}  // namespace rondo

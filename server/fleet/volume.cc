@@ -1,0 +1,235 @@
+#include "server/fleet/volume.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <cstdio>
+#include <fstream>
+#include <sstream>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "absl/random/random.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "server/fleet/random_id.h"
+#include "server/store/descriptor.h"
+#include "server/store/state_folder.h"
+
+namespace rondo {
+namespace {
+
+namespace fs = std::filesystem;
+
+// An id and an address are the targets of symbolic links, which are written whole or not at all.
+constexpr char kIdLink[] = "fleet";
+constexpr char kReplicas[] = "replicas";
+constexpr char kFolders[] = "folders";
+constexpr char kReplies[] = "replies";
+constexpr const char* kShelves[] = {"released", "orphaned", "lost"};
+
+absl::Status Cannot(std::string_view verb, const fs::path& path, int error) {
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", path.native()));
+}
+
+absl::StatusOr<std::vector<std::string>> List(const fs::path& folder, size_t limit = SIZE_MAX) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); entry != fs::end(entry) && names.size() < limit;
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error) return Cannot("list", folder, error.value());
+  return names;
+}
+
+absl::Status SyncFolder(const fs::path& path) {
+  const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  return folder.valid() && fsync(folder.get()) == 0 ? absl::OkStatus()
+                                                    : Cannot("sync", path, errno);
+}
+
+// False if there is no such file.
+absl::StatusOr<bool> Move(const std::string& file, const fs::path& from, const fs::path& to) {
+  if (std::rename((from / file).c_str(), (to / file).c_str()) == 0) return true;
+  const int error = errno;
+  if (error == ENOENT && access(to.c_str(), F_OK) == 0) return false;
+  return Cannot("move", from / file, error);
+}
+
+absl::Status Unlink(const fs::path& path) {
+  if (unlink(path.c_str()) == 0 || errno == ENOENT) return absl::OkStatus();
+  return Cannot("remove", path, errno);
+}
+
+}  // namespace
+
+Volume::Volume(fs::path root) : root_(std::move(root)), replica_(RandomId()) {}
+
+bool Volume::IsAt(const fs::path& root) {
+  std::error_code absent;
+  return fs::is_symlink(root / kIdLink, absent);
+}
+
+absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(const fs::path& root,
+                                                     std::vector<StoredModel> models) {
+  std::unique_ptr<Volume> volume(new Volume(fs::absolute(root)));
+  for (const char* name : {kReplicas, kFolders, kReplies, kShelves[0], kShelves[1], kShelves[2]}) {
+    ABSL_RETURN_IF_ERROR(CreateFolder(root / name));
+  }
+  ABSL_RETURN_IF_ERROR(volume->ShelveLoneServer(std::move(models)));
+
+  const fs::path link = root / kIdLink;
+  if (symlink(RandomId().c_str(), link.c_str()) != 0 && errno != EEXIST) {
+    return Cannot("create", link, errno);
+  }
+  std::error_code error;
+  volume->id_ = fs::read_symlink(link, error);
+  if (error) return Cannot("read", link, error.value());
+  ABSL_RETURN_IF_ERROR(SyncFolder(root));
+  return volume;
+}
+
+absl::Status Volume::ShelveLoneServer(std::vector<StoredModel> models) const {
+  const fs::path lock = root_ / StateFolder::kLockFile;
+  if (access(lock.c_str(), F_OK) != 0) return absl::OkStatus();
+  Inventory inventory;
+  ABSL_ASSIGN_OR_RETURN(const auto folder, StateFolder::Open(root_, std::move(models), inventory));
+  for (const auto& [session, current] : inventory.sessions) {
+    if (!current) continue;
+    ABSL_RETURN_IF_ERROR(
+        Move(folder->FileOf(session.name), root_, PathOf(Shelf::kReleased)).status());
+  }
+  int lost = 0;
+  ABSL_RETURN_IF_ERROR(ShelveOrphans(root_, lost));
+  return Unlink(lock);
+}
+
+fs::path Volume::FolderOf(const std::string& replica) const { return root_ / kFolders / replica; }
+
+fs::path Volume::PathOf(Shelf shelf) const { return root_ / kShelves[static_cast<int>(shelf)]; }
+
+absl::Status Volume::Register(const std::string& address) const {
+  const fs::path link = root_ / kReplicas / replica_;
+  if (symlink(address.c_str(), link.c_str()) != 0) return Cannot("create", link, errno);
+  return SyncFolder(root_ / kReplicas);
+}
+
+absl::StatusOr<std::vector<std::string>> Volume::Replicas() const {
+  return List(root_ / kReplicas);
+}
+
+absl::StatusOr<std::optional<std::string>> Volume::AddressOf(const std::string& replica) const {
+  // The name may have come from Valkey, and is about to become a path.
+  if (replica.empty() || !std::ranges::all_of(replica, absl::ascii_isxdigit)) {
+    return absl::InternalError("a replica's id is not hexadecimal");
+  }
+  const fs::path link = root_ / kReplicas / replica;
+  std::error_code error;
+  std::string address = fs::read_symlink(link, error);
+  if (!error) return address;
+  if (error.value() == ENOENT) return std::nullopt;
+  return Cannot("read", link, error.value());
+}
+
+// Whoever dies in the middle of this leaves a state from which the next can start again.
+absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica, int& lost) {
+  const std::lock_guard one_at_a_time(burial_);
+  ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> address, AddressOf(replica));
+  if (!address) return true;
+
+  const fs::path folder = FolderOf(replica);
+  const fs::path lock_file = folder / StateFolder::kLockFile;
+  if (const Descriptor lock(open(lock_file.c_str(), O_RDWR | O_CLOEXEC)); lock.valid()) {
+    if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+      if (errno == EWOULDBLOCK) return false;
+      return Cannot("lock", lock_file, errno);
+    }
+    ABSL_RETURN_IF_ERROR(ShelveOrphans(folder, lost));
+  } else if (errno != ENOENT) {
+    return Cannot("open", lock_file, errno);
+  }
+
+  // NFS removes no file that is open, so the lock has been let go. Another may be at this too.
+  std::error_code error;
+  fs::remove_all(folder, error);
+  if (error && error.value() != ENOENT) return Cannot("remove", folder, error.value());
+  ABSL_RETURN_IF_ERROR(Unlink(root_ / kReplicas / replica));
+  return true;
+}
+
+absl::Status Volume::ShelveOrphans(const fs::path& folder, int& lost) const {
+  const absl::StatusOr<std::vector<std::string>> files = List(folder);
+  if (!files.ok()) return absl::IsNotFound(files.status()) ? absl::OkStatus() : files.status();
+  for (const std::string& file : *files) {
+    if (!StateFolder::IsSessionFile(file)) continue;
+    std::error_code unknown_size;
+    const bool is_empty = fs::file_size(folder / file, unknown_size) == 0;
+    ABSL_RETURN_IF_ERROR(
+        Move(file, folder, PathOf(is_empty ? Shelf::kLost : Shelf::kOrphaned)).status());
+    if (is_empty) ++lost;
+  }
+  ABSL_RETURN_IF_ERROR(SyncFolder(PathOf(Shelf::kLost)));
+  return SyncFolder(PathOf(Shelf::kOrphaned));
+}
+
+absl::StatusOr<std::optional<Shelf>> Volume::Take(const std::string& file) const {
+  for (const Shelf shelf : {Shelf::kReleased, Shelf::kOrphaned, Shelf::kLost}) {
+    ABSL_ASSIGN_OR_RETURN(const bool found, Move(file, PathOf(shelf), folder()));
+    if (found) return shelf;
+  }
+  const fs::path path = folder() / file;
+  const Descriptor empty(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
+  if (!empty.valid()) return Cannot("create", path, errno);
+  return std::nullopt;
+}
+
+absl::Status Volume::Sync(Shelf taken_from) const {
+  ABSL_RETURN_IF_ERROR(SyncFolder(folder()));
+  return SyncFolder(PathOf(taken_from));
+}
+
+absl::Status Volume::Put(const std::string& file, std::optional<Shelf> shelf) const {
+  return shelf ? Move(file, folder(), PathOf(*shelf)).status() : Unlink(folder() / file);
+}
+
+void Volume::PutReplies(const std::string& file, const std::string& bytes) const {
+  std::ofstream(root_ / kReplies / file, std::ios::binary) << bytes;
+}
+
+std::string Volume::TakeReplies(const std::string& file) const {
+  const fs::path path = root_ / kReplies / file;
+  std::ostringstream bytes;
+  bytes << std::ifstream(path, std::ios::binary).rdbuf();
+  Unlink(path).IgnoreError();
+  return std::move(bytes).str();
+}
+
+absl::StatusOr<std::vector<fs::path>> Volume::Sample(Shelf shelf, absl::Duration age,
+                                                     size_t limit) const {
+  constexpr size_t kMaxListed = 4096;
+  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, List(PathOf(shelf), kMaxListed));
+  std::ranges::shuffle(files, absl::BitGen());
+  files.resize(std::min(files.size(), limit));
+  std::vector<fs::path> paths;
+  for (const std::string& file : files) {
+    fs::path path = PathOf(shelf) / file;
+    struct stat info{};
+    // A rename sets the time of the last change of status.
+    if (stat(path.c_str(), &info) == 0 &&
+        absl::Now() - absl::TimeFromTimespec(info.st_ctim) >= age) {
+      paths.push_back(std::move(path));
+    }
+  }
+  return paths;
+}
+
+}  // namespace rondo
