@@ -110,7 +110,7 @@ void AddInputFlags(CLI::App& app, Flags& flags) {
 }
 
 void AddAppendFlags(CLI::App& app, Flags& flags) {
-  static const std::map<std::string, client::Readout> kReadouts = {
+  static const std::map<std::string, client::Readout> readouts = {
       {"logits", client::Readout::kLogits},
       {"log_probabilities", client::Readout::kLogProbabilities},
       {"hidden", client::Readout::kHidden}};
@@ -119,9 +119,9 @@ void AddAppendFlags(CLI::App& app, Flags& flags) {
   CLI::Option* const output =
       app.add_option("--output", append.output, "Where to write the outputs");
   app.add_option_function<std::string>(
-         "--readout", [&](const std::string& name) { append.readout = kReadouts.at(name); },
+         "--readout", [&](const std::string& name) { append.readout = readouts.at(name); },
          "What a language model writes; logits by default")
-      ->check(CLI::IsMember(kReadouts))
+      ->check(CLI::IsMember(readouts))
       ->needs(output);
   app.add_option("--split", append.split, "Send pieces of these lengths, the last one repeating")
       ->delimiter(',')

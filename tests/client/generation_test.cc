@@ -56,7 +56,7 @@ class Generation : public testing::Test {
 
   const TemporaryFolder state_;
   TestServer server_{
-      {.limits = {{"max_message_bytes", 16 << 10}}, .checkpoints = {{"m", SmallCheckpoint()}}},
+      {.checkpoints = {{"m", SmallCheckpoint()}}, .limits = {{"max_message_bytes", 16 << 10}}},
       Device::kCpu,
       {{"--state-dir", state_.path()}}};
   LossyProxy proxy_{server_.address()};
