@@ -1,9 +1,6 @@
 // The client library against a real server, through a proxy that loses messages.
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include "tests/client/client_test.h"
 
-#include <algorithm>
 #include <chrono>
 #include <random>
 #include <set>
@@ -12,64 +9,18 @@
 
 #include "client/pipeline.h"
 #include "client/session.h"
-#include "tests/client/lossy_proxy.h"
-#include "tests/e2e/harness/checked_session.h"
-#include "tests/e2e/harness/matchers.h"
-#include "tests/e2e/harness/shared_server.h"
 
 namespace rondo::test {
 namespace {
 
 using enum Fault;
-using client::Progress;
 using client::Reason;
-using client::Session;
 using client::Step;
-using std::chrono::milliseconds;
 using testing::Each;
 using testing::ElementsAre;
 using testing::Field;
 
 constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
-
-class ClientTest : public testing::Test {
- protected:
-  explicit ClientTest(const Config& config = SmallConfig(), const Flags& flags = {})
-      : server_(config, Device::kCpu, flags) {}
-
-  client::Client Connect(int attempts, milliseconds timeout = std::chrono::minutes(1)) const {
-    return client::Client(proxy_.address(), {.timeout = timeout,
-                                             .max_attempts = attempts,
-                                             .first_pause = milliseconds(1),
-                                             .longest_pause = milliseconds(2)});
-  }
-
-  Session NewSession(int attempts, std::string id = "s") const {
-    return {Connect(attempts), model_, std::move(id)};
-  }
-
-  // Checks a session, and the outputs that it got, against one that met no faults.
-  void ExpectAppliedOnce(const Session& session, const std::string& outputs, int64_t tokens,
-                         std::vector<int64_t> split) const {
-    Session calm = server_.NewSession("m");
-    const Progress expected = calm.Append(text_.Slice(0, tokens), {.split = std::move(split)});
-    EXPECT_EQ(session.position(), tokens);
-    EXPECT_TRUE(outputs == expected.outputs.at(0).data);
-    EXPECT_TRUE(server_.client().ExportSession("m", session.id()).value().bytes ==
-                calm.Export().value().bytes);
-  }
-
-  static std::string Output(const auto& result) {
-    EXPECT_THAT(result, IsOk());
-    return result.outputs.at(0).data;
-  }
-
-  TestServer server_;
-  LossyProxy proxy_{server_.address()};
-  const client::ModelInfo model_ = server_.Model("m");
-  const OperatorSpec spec_ = server_.op("m").spec;
-  const Inputs text_{spec_, Tokens(spec_, 300, /*seed=*/1)};
-};
 
 TEST_F(ClientTest, RetriesRepeatTheRequestId) {
   Session session = NewSession(5);
@@ -362,82 +313,6 @@ TEST_F(ClientWithoutSavedReplies, ALostReplyToARewindStillGivesTheEpoch) {
   EXPECT_THAT(session.Append(text_.Slice(2, 2), {.rewind = 2}), IsRefused(Reason::kReplyLost));
   EXPECT_EQ(session.position(), 4);
   EXPECT_THAT(session.Append(text_.Slice(4, 1)), IsOk());
-}
-
-class ClientWithSharedMemory : public ClientTest {
- protected:
-  ClientWithSharedMemory()
-      : ClientTest(SmallConfig({{"max_queued_appends_per_session", 2}}),
-                   {{"--shared-memory", kSwitch}}) {
-    const std::string key = "/test-" + client::NewRequestId();
-    memory_ = shm_open(key.c_str(), O_RDWR | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
-    EXPECT_EQ(ftruncate(memory_, batch_.bytes), 0);
-    EXPECT_THAT(
-        server_.client().RegisterRegion({.name = "r", .system_key = key, .bytes = batch_.bytes}),
-        IsOk());
-    shm_unlink(key.c_str());
-  }
-  ~ClientWithSharedMemory() override { close(memory_); }
-
-  // Puts the text's first tokens in the rows from `row` on.
-  void Fill(int64_t row, int64_t tokens) const {
-    const std::vector<client::TensorView> views = text_.Slice(0, tokens);
-    for (const client::SharedTensor& input : batch_.inputs) {
-      const auto data = std::ranges::find(views, input.name, &client::TensorView::name)->data;
-      EXPECT_EQ(pwrite(memory_, data.data(), data.size(), input.offset + row * input.row_bytes),
-                std::ssize(data));
-    }
-  }
-
-  std::string Rows(int64_t row, int64_t tokens) const {
-    const auto& [name, offset, row_bytes] = batch_.output;
-    std::string rows(tokens * row_bytes, '\0');
-    EXPECT_EQ(pread(memory_, rows.data(), rows.size(), offset + row * row_bytes), std::ssize(rows));
-    return rows;
-  }
-
-  const client::SharedBatch batch_ = client::LayOut(model_, "r", 8).value();
-  int memory_;
-};
-
-TEST_F(ClientWithSharedMemory, ARetryOfSomeStepsFindsTheirRows) {
-  for (const bool pipelined : {false, true}) {
-    Session a = NewSession(20, client::NewRequestId());
-    Session b = NewSession(20, client::NewRequestId());
-    ASSERT_THAT(client::AppendAll(Connect(1), {{Step{&a}, Step{&b}}}), Each(IsOk()));
-    // Each session's queue holds two, so the rest are sent again, with a gap between them.
-    std::vector<Step> steps(4, {.session = &a, .shared_tokens = 1});
-    steps.resize(8, {.session = &b, .shared_tokens = 1});
-    Fill(0, 4);
-    Fill(4, 4);
-    client::Pipeline pipeline(Connect(20));
-    if (pipelined) pipeline.Send(steps, &batch_);
-    EXPECT_THAT(pipelined ? pipeline.Receive() : client::AppendAll(Connect(20), steps, &batch_),
-                Each(IsOk()));
-    EXPECT_GT(proxy_.TakeSeen().size(), 2 + steps.size());
-    ExpectAppliedOnce(a, Rows(0, 4), 4, {1});
-    ExpectAppliedOnce(b, Rows(4, 4), 4, {1});
-  }
-}
-
-TEST_F(ClientWithSharedMemory, NothingPassesForAStepInDoubtOrOverrunsItsBatch) {
-  Session session = NewSession(1);
-  const auto step = [&](int64_t tokens, const client::SharedBatch* batch) {
-    return client::AppendAll(Connect(1), {{Step{.session = &session, .shared_tokens = tokens}}},
-                             batch)
-        .at(0);
-  };
-  ASSERT_THAT(session.Append({}), IsOk());
-  Fill(0, 8);
-  EXPECT_THAT(step(9, &batch_), IsRefused(Reason::kBadRequest, "max_tokens"));
-  EXPECT_THAT(step(1, nullptr), IsRefused(Reason::kBadRequest, "batch"));
-  proxy_.Plan({kLoseReply});
-  EXPECT_THAT(step(8, &batch_), IsInDoubt(kUnavailable));
-  EXPECT_THAT(step(8, &batch_), IsRefused(Reason::kWrongPosition));
-
-  session = Session::Resume(Connect(1), model_, "s").value();
-  EXPECT_THAT(server_.client().UnregisterRegion("r"), IsOk());
-  EXPECT_THAT(step(1, &batch_).status.message(), testing::HasSubstr("region"));
 }
 
 }  // namespace
