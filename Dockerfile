@@ -5,24 +5,24 @@
 ARG BUILD_BASE=debian:12-slim
 ARG RUNTIME_BASE=debian:12-slim
 
-FROM ${BUILD_BASE} AS toolchain
+FROM ${BUILD_BASE} AS source
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-pip
 WORKDIR /src
-COPY dev environment.yml ./
-COPY tools/get_micromamba.py tools/toolchain.sh tools/
-RUN ./dev exec true
+COPY . .
+# The toolchain and its downloads take 6 GB, so they live in a cache and not in a layer.
+ENV MAMBA_ROOT_PREFIX=/src/.toolchain/mamba
 
 # Each of these two leaves bin/ and lib/ in /opt/rondo. To use programs that are already built, run
 # `./dev exec deploy/image/pack.sh build/bin DIR/opt/rondo` and add `--build-context build-cpu=DIR`,
 # or `build-gpu=DIR`.
-FROM toolchain AS build-cpu
-COPY . .
-RUN RONDO_CMAKE_ARGS="-DRONDO_TESTS=OFF -DRONDO_CUDA=OFF" ./dev build rondo-server rondo && \
+FROM source AS build-cpu
+RUN --mount=type=cache,target=/src/.toolchain,sharing=locked \
+    RONDO_CMAKE_ARGS="-DRONDO_TESTS=OFF -DRONDO_CUDA=OFF" ./dev build rondo-server rondo && \
     ./dev exec deploy/image/pack.sh build/bin /opt/rondo
 
-FROM toolchain AS build-gpu
-COPY . .
-RUN RONDO_CMAKE_ARGS=-DRONDO_TESTS=OFF ./dev build rondo-server rondo && \
+FROM source AS build-gpu
+RUN --mount=type=cache,target=/src/.toolchain,sharing=locked \
+    RONDO_CMAKE_ARGS=-DRONDO_TESTS=OFF ./dev build rondo-server rondo && \
     ./dev exec deploy/image/pack.sh build/bin /opt/rondo
 
 FROM ${RUNTIME_BASE} AS runtime

@@ -29,7 +29,7 @@ if [[ ! -f $base.tar ]]; then
 fi
 
 export BUILDAH_ISOLATION=chroot BUILDAH_FORMAT=docker # OCI's format has no health check.
-export CONTAINERS_STORAGE_CONF=$scratch/storage.conf
+export CONTAINERS_STORAGE_CONF=$scratch/storage.conf TMPDIR=$scratch
 cat >"$CONTAINERS_STORAGE_CONF" <<CONF
 [storage]
 driver = "vfs"
