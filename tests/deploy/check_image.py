@@ -53,13 +53,15 @@ class Container:
             assert server.wait(30) == 0, server.stderr.read()
 
 
-def check_contents(container):
+def check_contents(container, target):
     assert container.run("id", "-u") == "10001"
     tools = re.compile(r"(.*-)?(cc|gcc|c\+\+|g\+\+|ld|nvcc|cmake|make|ninja|python3?|micromamba)")
     assert not [path for path in container.root.glob("**/bin/*") if tools.fullmatch(path.name)]
     assert not (container.root / "src").exists()
     libraries = container.run("sh", "-c", "ldd /opt/rondo/bin/*")
     assert "/opt/rondo/bin/../lib/libgrpc" in libraries and "not found" not in libraries, libraries
+    if target == "gpu":
+        assert "/opt/rondo/bin/../lib/libcublasLt" in libraries, libraries
 
 
 def check_service(container):
@@ -78,7 +80,9 @@ def check_service(container):
 
 if __name__ == "__main__":
     subprocess.check_call(["ip", "link", "set", "lo", "up"])
-    container = Container(sys.argv[1])
-    check_contents(container)
+    image, target = sys.argv[1:]
+    container = Container(image)
+    check_contents(container, target)
     check_service(container)
-    print(f"The {sys.argv[2]} image serves, and keeps a session across a restart.")
+    size = container.run("du", "--summarize", "--human-readable", "/opt/rondo").split()[0]
+    print(f"The {target} image adds {size} to its base, serves, and survives a restart.")
