@@ -73,7 +73,8 @@ absl::StatusOr<SessionInfo> Upload(const Client& client, Connection& connection,
       part.set_data(*std::move(data));
     }
     writer->WritesDone();
-    return writer->Finish();
+    const grpc::Status ended = writer->Finish();
+    return read.ok() ? ended : grpc::Status(grpc::StatusCode::ABORTED, "not to be retried");
   });
   ABSL_RETURN_IF_ERROR(read);
   ABSL_RETURN_IF_ERROR(sent);

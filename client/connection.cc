@@ -160,8 +160,14 @@ absl::Status StatusOf(const grpc::Status& status, const grpc::ClientContext& con
   if (status.ok()) return absl::OkStatus();
   int64_t position = 0;
   const bool live = absl::SimpleAtoi(Trailer(context, "rondo-position"), &position);
-  return Failure(static_cast<absl::StatusCode>(status.error_code()),
-                 ParseReason(Trailer(context, "rondo-reason")), status.error_message(),
+  const Reason reason = ParseReason(Trailer(context, "rondo-reason"));
+  auto code = static_cast<absl::StatusCode>(status.error_code());
+  // Its server is stopping, or has died behind a proxy. Whoever cancels a call here reports a cause
+  // of their own instead.
+  if (code == absl::StatusCode::kCancelled && reason == Reason::kNone) {
+    code = absl::StatusCode::kUnavailable;
+  }
+  return Failure(code, reason, status.error_message(),
                  live ? std::optional(position) : std::nullopt);
 }
 
