@@ -107,6 +107,15 @@ void Custody::Open(const SessionKey& key, Hold& hold) {
   LeaveIfUnused(key);
 }
 
+OnAnswer Custody::AfterLeaving(const SessionKey& key, OnAnswer on_closed) {
+  if (!context_.in_fleet) return on_closed;
+  return [this, key, on_closed = std::move(on_closed)](Answer answer) mutable {
+    // Only the close that has just removed a file is sure to be followed by a leaving.
+    if (answer.refusal || !archive_.IsDoomed(key)) return std::move(on_closed)(std::move(answer));
+    holds_.at(key).closes.push_back(std::move(on_closed));
+  };
+}
+
 void Custody::Release(const SessionKey& key) {
   if (!IsOpen(key) || context_.failure) return;
   Session* session = sessions_.Find(key);
@@ -171,6 +180,7 @@ void Custody::Leave(const SessionKey& key, Hold& hold) {
 void Custody::FinishLeaving(const SessionKey& key, const absl::Status& status) {
   --jobs_in_flight_;
   Hold& hold = holds_.at(key);
+  for (OnAnswer& on_closed : std::exchange(hold.closes, {})) std::move(on_closed)({});
   std::vector<Visit> parked = Unpark(hold);
   std::optional<Refusal> refusal;
   if (!status.ok()) {

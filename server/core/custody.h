@@ -48,6 +48,10 @@ class Custody {
   }
   void AwaitBoth(const SessionKey& child, const SessionKey& parent, Visit visit);
 
+  // Holds back the answer to a close until the directory has heard of it, or has failed to. Its
+  // client may then count on the tombstone, and on the room in its quota.
+  OnAnswer AfterLeaving(const SessionKey& key, OnAnswer on_closed);
+
   // Sets about giving up a live session, behind the work that it has accepted. Nothing comes of it
   // if the key is not open or the save fails, so whoever wants it must ask again.
   void Release(const SessionKey& key);
@@ -71,6 +75,7 @@ class Custody {
   struct Hold {
     Stage stage = Stage::kClaiming;
     std::vector<Visit> parked;
+    std::vector<OnAnswer> closes;
     FleetJob last_job{.kind = FleetJob::Kind::kVacate};
     std::optional<Refusal> stuck;  // Why that job failed. Nothing waits for it again.
   };

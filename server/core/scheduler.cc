@@ -248,7 +248,14 @@ void Scheduler::Submit(Save request, absl::Time now) { parts_->Submit(std::move(
 
 void Scheduler::Submit(Import request, absl::Time now) { parts_->Submit(std::move(request), now); }
 
-void Scheduler::Submit(Close request, absl::Time now) { parts_->Submit(std::move(request), now); }
+void Scheduler::Submit(Close request, absl::Time now) {
+  // A successor waits for the leaving by itself.
+  if (!request.successor) {
+    request.on_answered =
+        parts_->custody.AfterLeaving(request.session, std::move(request.on_answered));
+  }
+  parts_->Submit(std::move(request), now);
+}
 
 void Scheduler::Summon(const SessionKey& key, Visit visit, absl::Time now) {
   parts_->Handle(now, [&] {
