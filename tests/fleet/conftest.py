@@ -1,0 +1,8 @@
+import pytest
+from harness import Fleet
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        yield fleet

@@ -1,0 +1,180 @@
+"""200 sessions append without pause, through HAProxy, while the fleet changes under them."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from harness import tokens, wait_for
+
+from rondo import Step, errors
+
+SESSIONS = 200
+GROUP = 10
+
+
+class Track:
+    """A session, and what its client has been told of it."""
+
+    def __init__(self, client, number, pool):
+        self.client, self.number, self._pool = client, number, pool
+        self.session = client.open("op", f"session-{number}")
+        self.outputs = {}  # By the position before them.
+        self.steps = 0
+        self.saved_position = None
+        self.fate = "unharmed"
+
+    def inputs(self, position):
+        return self._pool[(self.number + position * (self.number + 1)) % len(self._pool)]
+
+    def step(self, ahead=0):
+        return Step(self.session, self.inputs(self.session.position + ahead))
+
+    def take(self, result):
+        if isinstance(result.error, errors.SessionLostError):
+            assert self.saved_position is None
+            self.fate = "lost"
+        elif isinstance(result.error, errors.RolledBackError):
+            # A session that has moved was saved then, whether or not its client asked.
+            assert result.error.position >= (self.saved_position or 0)
+            self.fate = "rolled back"
+            self.session = self.client.resume("op", self.session.id)
+        else:
+            output = result.outputs["output"].tobytes()
+            assert self.outputs.setdefault(result.position - 1, output) == output
+            self.steps += 1
+
+
+def one_by_one(client, tracks, _):
+    for track in tracks:
+        track.take(*client.append_all([track.step()]))
+
+
+def in_one_message(client, tracks, _):
+    """It names no session, so the proxy sends each message to the next replica."""
+    for track, result in zip(tracks, client.append_all(t.step() for t in tracks), strict=True):
+        track.take(result)
+
+
+def on_a_stream(_, tracks, pipeline):
+    for ahead in range(2):
+        pipeline.send(track.step(ahead) for track in tracks)
+    for track, *results in zip(tracks, pipeline.receive(), pipeline.receive(), strict=True):
+        for result in results:
+            track.take(result)
+            if result.error:
+                break
+
+
+class Load:
+    def __init__(self, client):
+        model = client.info().model("op")
+        self._pool = [tokens(model, seed) for seed in range(251)]
+        self.tracks = [Track(client, number, self._pool) for number in range(SESSIONS)]
+        self.closed = []
+        self._client = client
+        self._stop = threading.Event()
+
+    def reopen(self, number):
+        self.closed.append(self.tracks[number])
+        self.tracks[number].session.close()
+        self.tracks[number] = Track(self._client, number, self._pool)
+        return self.tracks[number]
+
+    @contextmanager
+    def running(self):
+        ways = [in_one_message, on_a_stream, on_a_stream] + [one_by_one] * (SESSIONS // GROUP - 3)
+        self._stop.clear()
+        with ThreadPoolExecutor(len(ways)) as threads:
+            self._workers = [
+                threads.submit(self._work, way, self.tracks[GROUP * i : GROUP * (i + 1)])
+                for i, way in enumerate(ways)
+            ]
+            try:
+                yield
+            finally:
+                self._stop.set()
+        for worker in self._workers:
+            worker.result()
+
+    def _work(self, way, tracks):
+        with self._client.pipeline() as pipeline:
+            while not self._stop.is_set() and (tracks := [t for t in tracks if t.fate != "lost"]):
+                way(self._client, tracks, pipeline)
+
+    def await_progress(self):
+        """Until every session that is left has taken two more steps."""
+        goals = [(track, track.steps + 2) for track in self.tracks]
+
+        def progressed():
+            for worker in filter(lambda worker: worker.done(), self._workers):
+                worker.result()
+            return all(t.fate == "lost" or t.steps >= goal for t, goal in goals)
+
+        wait_for(progressed)
+
+
+def assert_same_as_one_server(fleet, tracks):
+    alone = fleet.client(fleet.launch_alone(state_dir=None).ready())
+    left = [(track, alone.open("op"), max(track.outputs)) for track in tracks]
+    position = 0
+    while left := [(track, twin, last) for track, twin, last in left if last >= position]:
+        results = alone.append_all(Step(twin, track.inputs(position)) for track, twin, _ in left)
+        for (track, _, _), result in zip(left, results, strict=True):
+            # Only a rollback can skip one: that which was saved, but whose reply died.
+            if position in track.outputs or track.fate != "rolled back":
+                assert track.outputs[position] == result.outputs["output"].tobytes()
+        position += 1
+
+
+def test_a_fleet_changes_and_then_fails_under_load(fleet):
+    fleet.start_proxy(seats=4)
+    replicas = [fleet.add(seat) for seat in range(2)]
+    load = Load(fleet.client(fleet))
+
+    with load.running():
+        load.await_progress()
+        replicas += [fleet.add(seat) for seat in (2, 3)]
+        load.await_progress()
+        assert all(replica.claims("handover") > 20 for replica in replicas[2:])
+        for seat in range(4):
+            replicas[seat].stop()
+            replicas[seat] = fleet.add(seat)
+            load.await_progress()
+        for _ in range(2):
+            replicas.pop().stop()
+            load.await_progress()
+    assert {track.fate for track in load.tracks} == {"unharmed"}
+    assert sum(replica.metric('rondo_sessions{model="op"}') for replica in replicas) == SESSIONS
+
+    # Every session has moved, and so has been saved. These new ones have not.
+    replicas.append(fleet.add(2))
+    for number in range(SESSIONS - 60, SESSIONS):
+        track = load.reopen(number)
+        if number % 2:
+            track.take(*track.client.append_all([track.step()]))
+            track.session.save()
+            track.saved_position = 1
+
+    killed, paused, survivor = replicas
+    with load.running():
+        load.await_progress()
+        doomed = {session.id for session in fleet.client(killed).sessions()}
+        killed.kill()
+        paused.pause()
+        fleet.valkey.kill()
+        fleet.start_valkey()
+        survivor.await_log("no session can open until replica")
+        fleet.await_route(1, up=False)
+        wait_for(lambda: survivor.claims("unavailable") > 0)
+        paused.resume()
+        load.await_progress()
+
+    fates = Counter(track.fate for track in load.tracks)
+    assert set(fates) == {"unharmed", "rolled back", "lost"}
+    # The first three groups roam, and so the list may be wrong about them.
+    for track in load.tracks[3 * GROUP :]:
+        assert (track.fate != "unharmed") == (track.session.id in doomed)
+    counted = sum(r.metric("rondo_fleet_lost_sessions_total") for r in (paused, survivor))
+    assert counted == fates["lost"]
+    assert_same_as_one_server(fleet, load.tracks + load.closed)

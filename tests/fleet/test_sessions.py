@@ -1,0 +1,162 @@
+"""What a session keeps as it moves. Each call goes straight to the replica that the test picks."""
+
+import json
+import subprocess
+
+import grpc
+import pytest
+from harness import MODEL, tokens, wait_for
+
+from rondo import errors
+from rondo.v1 import rondo_pb2 as pb
+
+
+def append(replica, model, seed, **fields):
+    """One attempt, exactly as given."""
+    inputs = [
+        pb.Tensor(name=name, dtype=pb.DATA_TYPE_FP32, shape=array.shape, data=array.tobytes())
+        for name, array in tokens(model, seed).items()
+    ]
+    request = pb.AppendRequest(appends=[pb.SessionAppend(model="op", inputs=inputs, **fields)])
+    with grpc.insecure_channel(replica.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = channel.unary_unary("/rondo.v1.RondoService/Append")(request.SerializeToString())
+    return pb.AppendResponse.FromString(reply).results[0]
+
+
+def test_a_retry_gets_its_reply_from_whichever_replica(fleet):
+    a, b = fleet.add(), fleet.add()
+    model = fleet.client(a).info().model("op")
+    first = append(a, model, 0, session="s", request_id="first", open=True)
+    step = {"session": "s", "request_id": "second", "epoch": first.epoch, "position": 1}
+    second = append(a, model, 1, **step)
+    assert (second.position, second.replayed) == (2, False)
+
+    second.replayed = first.replayed = True
+    assert append(b, model, 1, **step) == second
+    b.stop()
+    assert append(a, model, 0, session="s", request_id="first", open=True) == first
+    assert append(a, model, 1, **step) == second
+    assert append(a, model, 0, session="s", request_id="other", open=True).error.reason == (
+        pb.REASON_SESSION_EXISTS
+    )
+
+
+def test_a_late_open_does_not_bring_a_closed_session_back(fleet):
+    a, b = fleet.add(), fleet.add()
+    client = fleet.client(a)
+    model = client.info().model("op")
+    opening = {"session": "s", "request_id": "first", "open": True}
+    epoch = append(a, model, 0, **opening).epoch
+    client.resume("op", "s").close()
+    assert append(b, model, 0, **opening).error.reason == pb.REASON_SESSION_CLOSED
+
+    fleet.ask_valkey("FLUSHALL")
+    wait_for(lambda: fleet.ask_valkey("HGET", "rondo:era", "complete"))
+    with pytest.raises(errors.SessionClosedError):
+        fleet.client(b).resume("op", "s")
+    assert append(b, model, 0, **opening).error.reason == pb.REASON_SESSION_CLOSED
+    assert fleet.client(b).open("op", "s").epoch > epoch
+
+
+def test_drafts_forks_and_keeping_work_across_replicas(fleet):
+    fleet.configure([{"name": "op", "operator": MODEL["operator"] | {"drafts": True}}])
+    a, b = fleet.client(fleet.add()), fleet.client(fleet.add())
+    parent = a.open("op", "parent")
+    draft = tokens(parent.model, 0, count=3)
+    parent.append(draft, draft=True)
+    parent.keep()
+
+    moved = b.resume("op", "parent")
+    assert (moved.epoch, moved.info().kept) == (parent.epoch, True)
+    moved.rewind(2)
+    b.open("op", "taken")
+    parent = a.resume("op", "parent")
+    with pytest.raises(errors.SessionExistsError):
+        parent.fork("taken")
+    b.resume("op", "parent")
+    parent.fork("child")
+
+    plain = a.open("op")
+    plain.append({name: array[:1] for name, array in draft.items()})
+    assert b.resume("op", "child").export().data == plain.export().data
+
+
+def test_a_generation_goes_on_when_its_session_is_taken_away(fleet):
+    checkpoint = fleet.folder / "checkpoint"
+    subprocess.run(["rondo-random-checkpoint", checkpoint], check=True)
+    model = {"checkpoint": str(checkpoint), "same_bits": True}
+    fleet.configure([{"name": "lm", "language_model": model}], max_unsent_tokens=1)
+    replica = fleet.add()
+    a, b = fleet.client(replica), fleet.client(fleet.add())
+
+    def generate(id, interrupt):
+        generation = a.open("lm", id).generate([1, 2], max_tokens=30000, temperature=1, seed=7)
+        with generation:
+            got = [next(generation)]
+            if interrupt:
+                assert b.resume("lm", id).latest_generation().token_ids[0] == got[0]
+                wait_for(lambda: next(generation) >= 0 and replica.claims("handover"))
+        return list(generation.token_ids)
+
+    moved = generate("moved", interrupt=True)
+    whole = a.open("lm").generate([1, 2], max_tokens=len(moved), temperature=1, seed=7)
+    assert list(whole) == moved
+
+
+def test_identities_and_quotas_hold_over_the_whole_fleet(fleet):
+    identities = [
+        {"name": "alice", "tokens": ["a" * 16], "max_sessions": 2},
+        {"name": "bob", "tokens": ["b" * 16]},
+    ]
+    file = fleet.folder / "identities.json"
+    file.write_text(json.dumps({"identities": identities}))
+    fleet.start_proxy(seats=2)
+    a, b = (fleet.add(seat, identities=file) for seat in range(2))
+    alice, bob = fleet.client(fleet, "a" * 16), fleet.client(fleet, "b" * 16)
+    assert alice.info().identity == "alice"
+    with pytest.raises(errors.UnauthenticatedError):
+        fleet.client(fleet).info()
+
+    for id, replica in (("one", a), ("two", b)):
+        fleet.client(replica, "a" * 16).open("op", id)
+    for replica in (a, b):
+        fleet.client(replica, "a" * 16).resume("op", "one")
+        with pytest.raises(errors.QuotaExceededError):
+            fleet.client(replica, "a" * 16).open("op", "three")
+        with pytest.raises(errors.UnknownSessionError):
+            fleet.client(replica, "b" * 16).resume("op", "one")
+    bob.open("op", "one")
+
+    fleet.ask_valkey("FLUSHALL")
+    with pytest.raises(errors.QuotaExceededError):
+        alice.open("op", "three")
+    alice.resume("op", "two").close()
+    alice.open("op", "three")
+
+
+def test_sessions_that_nobody_asks_for_expire_and_leave_nothing_for_ever(fleet):
+    first = fleet.add()
+    fleet.client(first).open("op", "drained")
+    first.stop()
+    second = fleet.add()
+    fleet.client(second).open("op", "lost")
+    second.kill()
+
+    fleet.configure([MODEL], idle_timeout_seconds=0.1)
+    last = fleet.add()
+    client = fleet.client(last)
+    wait_for(lambda: last.metric("rondo_expired_sessions_total") == 1)
+    expected = {
+        "drained": errors.SessionExpiredError,
+        "lost": errors.SessionLostError,
+        "unknown": errors.UnknownSessionError,
+    }
+    for id, error in expected.items():
+        with pytest.raises(error):
+            client.resume("op", id)
+
+    wait_for(lambda: not fleet.ask_valkey("KEYS", "*:owned:*"))
+    [key] = fleet.ask_valkey("KEYS", "*:session:*")
+    assert int(*fleet.ask_valkey("TTL", key)) > 0
+    wait_for(lambda: len(list((fleet.state / "folders").iterdir())) == 1)
+    assert [file.parent.name for file in fleet.state.rglob("*.safetensors")] == ["lost"]
