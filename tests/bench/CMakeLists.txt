@@ -1,10 +1,12 @@
 if(RONDO_CUDA)
   add_executable(rondo-bench cases.cc main.cc negate.cu)
   target_link_libraries(rondo-bench PRIVATE rondo_gpu_workload CLI11::CLI11)
+
   add_executable(rondo-wire-bench wire/load.cc wire/main.cc)
   target_link_libraries(rondo-wire-bench PRIVATE rondo_backend_cuda rondo_e2e_harness rondo_proto absl::check CLI11::CLI11)
-  set_source_files_properties(wire/load.cc PROPERTIES COMPILE_OPTIONS -O2) # Not the harness's -O0.
+  # Not with the harness's -O0.
+  set_source_files_properties(wire/load.cc PROPERTIES COMPILE_OPTIONS -O2)
   add_dependencies(gpu_tests rondo-bench rondo-wire-bench)
   install(TARGETS rondo-bench rondo-wire-bench DESTINATION bin COMPONENT bundle EXCLUDE_FROM_ALL)
-  install(FILES compare.py peers.py DESTINATION bench COMPONENT bundle EXCLUDE_FROM_ALL)
+  install(FILES compare.py language_model.py peers.py DESTINATION bench COMPONENT bundle EXCLUDE_FROM_ALL)
 endif()

@@ -43,7 +43,9 @@ def time_peer() -> None:
     from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
     from mamba_ssm.utils.generation import InferenceParams, update_graph_cache
 
-    config = MambaConfig(d_model=HIDDEN, n_layer=LAYERS, vocab_size=VOCABULARY, ssm_cfg={"layer": "Mamba2"})
+    config = MambaConfig(
+        d_model=HIDDEN, n_layer=LAYERS, vocab_size=VOCABULARY, ssm_cfg={"layer": "Mamba2"}
+    )
     model = MambaLMHeadModel(config, device="cuda", dtype=torch.bfloat16).eval()
 
     def time_step(sessions: int) -> float:

@@ -21,10 +21,10 @@ using client::Step;
 using testing::Each;
 using testing::ElementsAre;
 
-constexpr char kModel[] = "kda-fp32";
+constexpr char kDrafted[] = "kda-fp32";
 constexpr char kModelWithoutDrafts[] = "gla-no-drafts-fp32";
 constexpr int64_t kLongestDraft = 8;
-constexpr int64_t kPrefill = 140;  // Two slices.
+constexpr int64_t kTwoSlices = 140;  // Two slices.
 
 std::string Output(const auto& result) {
   EXPECT_THAT(result, IsOk());
@@ -105,7 +105,7 @@ class Drafts : public DeviceTest {
   // The Rewind call, for a session as it stands.
   static client::SessionRewind Rewind(const RawSession& session, int64_t tokens) {
     const SessionInfo now = session.Get().value();
-    return {.model = kModel,
+    return {.model = kDrafted,
             .session = session.id(),
             .epoch = now.epoch,
             .position = now.position,
@@ -127,14 +127,14 @@ TEST_P(Drafts, TheNextAppendKeepsAnyPrefix) {
     twins.Draft(4, /*keep=*/1);
     twins.Append(1, /*rewind=*/3);
     twins.Draft(5, /*keep=*/2);
-    twins.Append(kPrefill, /*rewind=*/3);
+    twins.Append(kTwoSlices, /*rewind=*/3);
     twins.Export();
   });
 }
 
 TEST_P(Drafts, WhateverFollowsARewindSeesOnlyWhatWasKept) {
   ForEachModel([](Twins& twins) {
-    for (const int64_t next : {int64_t{1}, kPrefill, kLongestDraft}) {
+    for (const int64_t next : {int64_t{1}, kTwoSlices, kLongestDraft}) {
       twins.Draft(7, /*keep=*/2);
       EXPECT_THAT(twins.drafter().Rewind(3), IsOk());
       EXPECT_THAT(twins.drafter().Export(), IsOk());
@@ -177,7 +177,7 @@ TEST_P(Drafts, ManySessionsDraftInOneMessageOnAStream) {
 }
 
 TEST_P(Drafts, RetriesAndLateDuplicatesNeverRunAgain) {
-  const RawSession session(server(), kModel);
+  const RawSession session(server(), kDrafted);
   const SessionAppend draft = Draft(session, 0, 6);
   const std::string drafted = Output(session.Send(draft));
 
@@ -202,12 +202,12 @@ TEST_P(Drafts, RetriesAndLateDuplicatesNeverRunAgain) {
   }
   EXPECT_TRUE(Output(session.Send(draft)) == drafted);
   EXPECT_THAT(session.Send(session.Append(0, 1)), IsRefused(Reason::kWrongEpoch));
-  EXPECT_TRUE(session.Export() == RawSession(server(), kModel).Export());
+  EXPECT_TRUE(session.Export() == RawSession(server(), kDrafted).Export());
   EXPECT_THAT(session.Close(), IsOk()) << "by its first epoch";
 }
 
 TEST_P(Drafts, RefusalsChangeNothing) {
-  const RawSession session(server(), kModel);
+  const RawSession session(server(), kDrafted);
   const client::Client& client = server().client();
   EXPECT_THAT(client.Rewind(Rewind(session, 1)), IsRefused(Reason::kBeyondDraft, "no draft"));
   ASSERT_THAT(session.Send(session.Append(0, 5)), IsOk());
@@ -221,7 +221,7 @@ TEST_P(Drafts, RefusalsChangeNothing) {
   EXPECT_THAT(client.Rewind(Rewind(session, -1)), IsRefused(Reason::kBadRequest, "count"));
   EXPECT_THAT(client.Rewind({.model = "absent"}), IsRefused(Reason::kUnknownModel));
 
-  const OperatorSpec& spec = server().op(kModel).spec;
+  const OperatorSpec& spec = server().op(kDrafted).spec;
   Tokens bad(spec, 2, /*seed=*/1);
   bad.Set(Role::kGate, 1, 0, 1);
   const Inputs bad_inputs(spec, bad);
@@ -236,7 +236,7 @@ TEST_P(Drafts, RefusalsChangeNothing) {
 }
 
 TEST_P(Drafts, AStepBehindARefusedRewindIsRefusedToo) {
-  Twins twins(server(), kModel);
+  Twins twins(server(), kDrafted);
   Session* const session = &twins.drafter();
   twins.Draft(2, /*keep=*/2);
   const std::vector<Step> steps = {{.session = session, .inputs = twins.Fresh(3), .rewind = 3},
@@ -247,7 +247,7 @@ TEST_P(Drafts, AStepBehindARefusedRewindIsRefusedToo) {
 }
 
 TEST_P(Drafts, AModelCanHaveThemOff) {
-  EXPECT_EQ(server().Model(kModel).max_draft_tokens, kLongestDraft);
+  EXPECT_EQ(server().Model(kDrafted).max_draft_tokens, kLongestDraft);
   EXPECT_EQ(server().Model(kModelWithoutDrafts).max_draft_tokens, 0);
   const RawSession session(server(), kModelWithoutDrafts);
   EXPECT_THAT(session.Send(Draft(session, 0, 1)),
@@ -261,7 +261,7 @@ TEST_P(Drafts, AreCountedOnce) {
   };
   const double drafted = count("rondo_draft_tokens_total");
   const double rewound = count("rondo_rewound_tokens_total");
-  const RawSession session(server(), kModel);
+  const RawSession session(server(), kDrafted);
   const SessionAppend draft = Draft(session, 0, 5);
   ASSERT_THAT(server().client().Append({{draft, draft}}), Each(IsOk()));
   const client::SessionRewind rewind = Rewind(session, 2);
@@ -276,7 +276,7 @@ TEST_P(Drafts, TheCommandDraftsAndRewinds) {
   const std::string input = folder / "input";
   const std::string id = client::NewRequestId();
   const auto run = [&](std::vector<std::string> arguments) {
-    arguments.insert(arguments.end(), {"--model", kModel, "--session", id});
+    arguments.insert(arguments.end(), {"--model", kDrafted, "--session", id});
     return server().Command(arguments);
   };
   const auto draft = [&](const std::string& output, const std::string& split = "8") {

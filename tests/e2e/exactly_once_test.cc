@@ -22,7 +22,7 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::Field;
 
-constexpr char kModel[] = "kda-fp32";
+constexpr char kRetried[] = "kda-fp32";
 
 auto At(int64_t position) { return Field("position", &AppendResult::position, position); }
 
@@ -32,7 +32,7 @@ std::vector<AppendResult> SendAll(const std::vector<SessionAppend>& appends) {
 
 // The export of a session that took pieces of these lengths, undisturbed.
 auto Undisturbed(const std::vector<int64_t>& pieces) {
-  const RawSession session(SharedServer(), kModel);
+  const RawSession session(SharedServer(), kRetried);
   int64_t position = 0;
   for (const int64_t count : pieces)
     position = session.Send(session.Append(position, count)).position;
@@ -41,7 +41,7 @@ auto Undisturbed(const std::vector<int64_t>& pieces) {
 
 TEST(ExactlyOnce, CommittedRequestGetsItsSavedReply) {
   for (const int64_t count : {1, 70}) {
-    const RawSession session(SharedServer(), kModel);
+    const RawSession session(SharedServer(), kRetried);
     const SessionAppend append = session.Append(0, count);
     const AppendResult first = session.Send(append);
     ASSERT_THAT(first, AllOf(IsOk(), At(count)));
@@ -57,7 +57,7 @@ TEST(ExactlyOnce, CommittedRequestGetsItsSavedReply) {
 }
 
 TEST(ExactlyOnce, QueuedRequestIsJoined) {
-  const RawSession session(SharedServer(), kModel);
+  const RawSession session(SharedServer(), kRetried);
   const SessionAppend append = session.Append(0, 150);
   const std::vector<AppendResult> results = SendAll({append, append});
   ASSERT_THAT(results, Each(AllOf(IsOk(), At(150))));
@@ -68,7 +68,7 @@ TEST(ExactlyOnce, QueuedRequestIsJoined) {
 }
 
 TEST(ExactlyOnce, RacingCopiesRunOnce) {
-  const RawSession session(SharedServer(), kModel);
+  const RawSession session(SharedServer(), kRetried);
   for (int64_t position = 0; position < 200; position += 10) {
     const SessionAppend append = session.Append(position, 10);
     std::vector<std::future<AppendResult>> copies(4);
@@ -96,7 +96,7 @@ TEST(ExactlyOnce, ForgottenReplyIsNeverComputedAgain) {
 }
 
 TEST(ExactlyOnce, OtherPositionsAreRefusedWithTheCurrentOne) {
-  const RawSession session(SharedServer(), kModel);
+  const RawSession session(SharedServer(), kRetried);
   ASSERT_THAT(session.Send(session.Append(0, 5)), IsOk());
   for (const int64_t position : {0, 4, 6, 100}) {
     EXPECT_THAT(session.Send(session.Append(position, 1)),
@@ -106,7 +106,7 @@ TEST(ExactlyOnce, OtherPositionsAreRefusedWithTheCurrentOne) {
 }
 
 TEST(ExactlyOnce, LateDuplicatesSpareTheNextSessionOfThatId) {
-  const RawSession first(SharedServer(), kModel);
+  const RawSession first(SharedServer(), kRetried);
   const SessionAppend late = first.Append(0, 3);
   SessionAppend open = first.Append(0, 0);
   open.open = true;
@@ -124,22 +124,22 @@ TEST(ExactlyOnce, LateDuplicatesSpareTheNextSessionOfThatId) {
   EXPECT_EQ(first.Get().value().epoch, second.epoch);
 
   // Nor can a late open bring a closed session back.
-  ASSERT_THAT(SharedServer().client().CloseSession(kModel, first.id(), 0), IsOk());
+  ASSERT_THAT(SharedServer().client().CloseSession(kRetried, first.id(), 0), IsOk());
   EXPECT_THAT(first.Send(open), IsRefused(Reason::kSessionClosed));
 }
 
 TEST(Pipelining, NextPositionCountsQueuedAppends) {
-  const RawSession session(SharedServer(), kModel);
+  const RawSession session(SharedServer(), kRetried);
   EXPECT_THAT(SendAll({session.Append(0, 150), session.Append(150, 1), session.Append(151, 20)}),
               ElementsAre(AllOf(IsOk(), At(150)), AllOf(IsOk(), At(151)), AllOf(IsOk(), At(171))));
   EXPECT_TRUE(session.Export() == Undisturbed({150, 1, 20}));
 }
 
 TEST(Pipelining, EachAppendOfAMessageHasItsOwnResult) {
-  const RawSession good(SharedServer(), kModel);
+  const RawSession good(SharedServer(), kRetried);
   const RawSession other_model(SharedServer(), "ssd-bf16");
-  const RawSession bad(SharedServer(), kModel);
-  const RawSession closed(SharedServer(), kModel);
+  const RawSession bad(SharedServer(), kRetried);
+  const RawSession closed(SharedServer(), kRetried);
   ASSERT_THAT(closed.Close(), IsOk());
   SessionAppend incomplete = bad.Append(0, 4);
   incomplete.inputs.pop_back();
@@ -154,8 +154,8 @@ TEST(Pipelining, EachAppendOfAMessageHasItsOwnResult) {
 }
 
 TEST(Pipelining, StreamAnswersInOrderAndOutlivesARefusal) {
-  const RawSession slow(SharedServer(), kModel);
-  const RawSession quick(SharedServer(), kModel);
+  const RawSession slow(SharedServer(), kRetried);
+  const RawSession quick(SharedServer(), kRetried);
   client::AppendStream stream(SharedServer().client());
   const auto send = [&](const SessionAppend& append) { return stream.Send({&append, 1}); };
   auto prefill = send(slow.Append(0, 200));

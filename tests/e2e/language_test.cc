@@ -30,7 +30,7 @@ using testing::IsEmpty;
 using testing::Pointwise;
 using Ids = std::vector<int32_t>;
 
-constexpr char kModel[] = "mamba2";
+constexpr char kLanguageModel[] = "mamba2";
 constexpr int kVocabulary = CheckpointSpec().vocabulary_size;
 constexpr int kHidden = CheckpointSpec().hidden_size;
 constexpr double kTolerance = 1e-3;
@@ -56,10 +56,10 @@ double LogProbability(const std::vector<double>& logits, int32_t id) {
 class Language : public DeviceTest {
  protected:
   static TestServer& server() { return SharedServer(GetParam()); }
-  static client::Session NewSession() { return server().NewSession(kModel); }
+  static client::Session NewSession() { return server().NewSession(kLanguageModel); }
 
   SessionGenerate Opening(int64_t max_tokens) const {
-    return {.model = kModel,
+    return {.model = kLanguageModel,
             .session = client::NewRequestId(),
             .open = true,
             .request_id = "g",
@@ -86,7 +86,7 @@ TEST_P(Language, ModelsDescribeThemselves) {
   const auto tensor = [](const std::string& name, const Shape& shape) {
     return AllOf(Field(&client::TensorInfo::name, name), Field(&client::TensorInfo::shape, shape));
   };
-  const client::ModelInfo model = server().Model(kModel);
+  const client::ModelInfo model = server().Model(kLanguageModel);
   EXPECT_EQ(model.kind, "language_model");
   EXPECT_EQ(model.family, "ssd");
   EXPECT_EQ(model.vocabulary_size, kVocabulary);
@@ -145,7 +145,7 @@ TEST_P(Language, ALayerTakesDraftsAndAnyCut) {
 }
 
 TEST_P(Language, GreedyTurnsMatchAClientThatRunsTheLoop) {
-  for (const char* model : {kModel, "gated_deltanet"}) {
+  for (const char* model : {kLanguageModel, "gated_deltanet"}) {
     client::Session served = server().NewSession(model);
     client::Session manual = server().NewSession(model);
     std::vector<double> logits;
@@ -210,12 +210,12 @@ TEST_P(Language, ARetryReplaysAndDrawsNothingMore) {
 }
 
 TEST_P(Language, ACancelledGenerationCanBeRecoveredAndResumed) {
-  SessionGenerate request = Opening(server().Model(kModel).max_generate_tokens);
+  SessionGenerate request = Opening(server().Model(kLanguageModel).max_generate_tokens);
   Ids seen;
   ASSERT_THAT(Stream(request, seen, 5), IsRefused(Reason::kCancelled));
   client::LatestGeneration latest;
   ASSERT_TRUE(Eventually([&] {
-    latest = server().client().GetGeneration(kModel, request.session).value();
+    latest = server().client().GetGeneration(kLanguageModel, request.session).value();
     return !latest.session.generating;
   }));
   const Ids& held = latest.drawn.token_ids;
@@ -260,7 +260,7 @@ TEST_P(Language, BadRequestsChangeNothing) {
     spoil(request);
     Ids ids;
     EXPECT_THAT(Stream(request, ids), IsRefused(reason, cause));
-    EXPECT_THAT(server().client().GetSession(kModel, request.session),
+    EXPECT_THAT(server().client().GetSession(kLanguageModel, request.session),
                 IsRefused(Reason::kUnknownSession));
   }
 
@@ -272,8 +272,9 @@ TEST_P(Language, BadRequestsChangeNothing) {
                                  .token_ids = ids,
                                  .readout = Readout::kLogits};
   };
-  EXPECT_THAT(server().client().Append(std::vector{
-                  opening(kModel, kTooHigh), opening(kModel, kNegative), opening("kda-fp32", {})}),
+  EXPECT_THAT(server().client().Append(std::vector{opening(kLanguageModel, kTooHigh),
+                                                   opening(kLanguageModel, kNegative),
+                                                   opening("kda-fp32", {})}),
               ElementsAre(IsRefused(Reason::kBadValue, "0 to 100"), IsRefused(Reason::kBadValue),
                           IsRefused(Reason::kBadRequest, "readout")));
 }
@@ -282,7 +283,8 @@ TEST_P(Language, ACheckpointNeedsNoConfigAndItsTokensAreTimed) {
   const TestServer alone({{"--checkpoint", SmallCheckpoint().folder / ""},
                           {"--device", GetParam() == Device::kCpu ? "cpu" : "cuda:0"}});
   EXPECT_THAT(alone.log(), HasSubstr("model mamba2: reading weights"));
-  const Generated generated = alone.NewSession(kModel).Generate(prompt_, {.max_tokens = 10});
+  const Generated generated =
+      alone.NewSession(kLanguageModel).Generate(prompt_, {.max_tokens = 10});
   EXPECT_EQ(generated.token_ids.size(), 10);
   EXPECT_EQ(alone.Metric("rondo_time_to_first_token_seconds_count"), 1);
   EXPECT_EQ(alone.Metric("rondo_time_between_tokens_seconds_count"), 9);

@@ -87,8 +87,9 @@ class CudaBackend final : public Backend {
   // run.
   absl::Status WarmUp() {
     for (int model = 0; model < std::ssize(models_); ++model) {
-      if (models_[model].network)
+      if (models_[model].network) {
         ABSL_RETURN_IF_ERROR(models_[model].network->CaptureUsualGraphs());
+      }
       for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
         const TokenRun run = {
             .read_slot = kNoSlot, .write_slot = tools_[0].scratch, .phase = phase};
@@ -159,7 +160,9 @@ class CudaBackend final : public Backend {
         static_cast<int64_t>(ScratchOf(options, index + 1)) - static_cast<int64_t>(scratch);
     Tools& tools = tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch),
                                        cuda::StateMover(gpu_, pool_.get(), scratch, scratch_bytes));
-    if (HasOperators(options)) ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
+    if (HasOperators(options)) {
+      ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
+    }
     ABSL_RETURN_IF_ERROR(tools.states.Allocate(options));
     ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(device_));
     lanes_.push_back(std::move(lane));

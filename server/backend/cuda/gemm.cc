@@ -11,7 +11,7 @@ namespace {
 // The batch for which the one algorithm of `same_bits` is chosen: between decode's and prefill's.
 constexpr int kSameBitsRows = 256;
 
-absl::Status Check(cublasStatus_t status, std::string_view action) {
+absl::Status CheckBlas(cublasStatus_t status, std::string_view action) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
   return absl::InternalError(
       absl::StrCat("cannot ", action, ": ", cublasLtGetStatusString(status)));
@@ -28,7 +28,7 @@ struct Descriptors {
     const auto& [weight_data, bias, in_rows, in_columns, out_rows, out_columns] = product;
     absl::Status status;
     const auto check = [&](cublasStatus_t result) {
-      status.Update(Check(result, "describe a product"));
+      status.Update(CheckBlas(result, "describe a product"));
     };
     const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
       check(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof(value)));
@@ -58,7 +58,7 @@ struct Descriptors {
 
 absl::Status Gemm::Allocate() {
   cublasLtHandle_t library = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(cublasLtCreate(&library), "start cuBLASLt"));
+  ABSL_RETURN_IF_ERROR(CheckBlas(cublasLtCreate(&library), "start cuBLASLt"));
   library_.reset(library);
   ABSL_ASSIGN_OR_RETURN(workspace_, AllocateDevice<std::byte>(kWorkspaceBytes, "cuBLASLt"));
   return absl::OkStatus();
@@ -71,7 +71,7 @@ absl::Status Gemm::Enqueue(const Product& product, cudaStream_t stream) {
   Descriptors of = {};
   ABSL_RETURN_IF_ERROR(of.Fill(product));
   std::byte* out = product.out.At(0, product.out_columns.first);
-  return Check(
+  return CheckBlas(
       cublasLtMatmul(library_.get(), &of.operation, &kOne, product.weight, &of.weight,
                      product.in.At(0, product.in_columns.first), &of.in, &kZero, out, &of.out, out,
                      &of.out, algorithm, workspace_.get(), kWorkspaceBytes, stream),
@@ -88,9 +88,9 @@ absl::StatusOr<const cublasLtMatmulAlgo_t*> Gemm::Choose(Product product) {
 
   constexpr std::string_view kAction = "choose an algorithm for a product";
   cublasLtMatmulPreferenceOpaque_t wishes = {};
-  absl::Status status = Check(cublasLtMatmulPreferenceInit(&wishes), kAction);
+  absl::Status status = CheckBlas(cublasLtMatmulPreferenceInit(&wishes), kAction);
   const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    status.Update(Check(
+    status.Update(CheckBlas(
         cublasLtMatmulPreferenceSetAttribute(&wishes, attribute, &value, sizeof(value)), kAction));
   };
   wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
@@ -110,10 +110,10 @@ absl::StatusOr<const cublasLtMatmulAlgo_t*> Gemm::Choose(Product product) {
   cublasLtMatmulHeuristicResult_t best = {};
   int found = 0;
   ABSL_RETURN_IF_ERROR(
-      Check(cublasLtMatmulAlgoGetHeuristic(library_.get(), &of.operation, &of.weight, &of.in,
-                                           &of.out, &of.out, &wishes, 1, &best, &found),
-            kAction));
-  if (found == 0) return Check(CUBLAS_STATUS_NOT_SUPPORTED, kAction);
+      CheckBlas(cublasLtMatmulAlgoGetHeuristic(library_.get(), &of.operation, &of.weight, &of.in,
+                                               &of.out, &of.out, &wishes, 1, &best, &found),
+                kAction));
+  if (found == 0) return CheckBlas(CUBLAS_STATUS_NOT_SUPPORTED, kAction);
   return &algorithms_.emplace(key, best.algo).first->second;
 }
 

@@ -26,7 +26,7 @@ void Extend(std::span<Transfer>& list, const Transfer& transfer) {
   list.back() = transfer;
 }
 
-Work::Step Copy(std::span<const Transfer> transfers) {
+Work::Step CopyByKernel(std::span<const Transfer> transfers) {
   return
       [=](cudaStream_t stream) { return Check(LaunchTransfers(transfers, stream), "copy tokens"); };
 }
@@ -145,9 +145,9 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
 
   return {.priority = scan_ ? Priority::kLow : Priority::kHigh,
           .lengthy = scan_ || !graphs_.contains({decode_.count, tokens_}),
-          .upload = Copy(uploads_),
+          .upload = CopyByKernel(uploads_),
           .compute = [this](cudaStream_t stream) { return Compute(stream); },
-          .download = Copy(downloads_)};
+          .download = CopyByKernel(downloads_)};
 }
 
 void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
