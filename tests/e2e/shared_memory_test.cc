@@ -155,7 +155,8 @@ class SharedMemory : public DeviceTest {
     v1::AppendResponse response;
     const absl::Status status =
         client::StatusOf(stub_->Append(&context, request, &response), context);
-    return status.ok() ? absl::StatusOr(response) : status;
+    if (!status.ok()) return status;
+ return response;
   }
 
   // Checked against the reference.

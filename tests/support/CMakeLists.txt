@@ -1,4 +1,5 @@
 add_library(rondo_test_main STATIC folders.cc test_main.cc)
+set_target_properties(rondo_test_main PROPERTIES UNITY_BUILD OFF) # A program may have its own main.
 target_link_libraries(rondo_test_main PUBLIC GTest::gmock GTest::gtest)
 if(RONDO_CUDA)
   target_link_libraries(rondo_test_main PRIVATE CUDA::cudart_static)
