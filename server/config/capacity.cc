@@ -32,7 +32,9 @@ int64_t SpareSlots(const Config& config, int64_t slot_bytes) {
 int64_t TransitSlots(const Config& config, int64_t slot_bytes) {
   if (config.limits.host_tier_bytes == 0 && !config.platform.state_dir) return 0;
   // Enough to keep copies flowing in both directions.
-  return std::clamp<int64_t>(SlotsIn(config, 8, slot_bytes), kMinTransitSlots, 128);
+  // Enough to keep the bus busy both ways.
+  const int64_t wanted = std::clamp<int64_t>(384 * kMiB / slot_bytes, 4, 128);
+  return std::clamp<int64_t>(SlotsIn(config, 4, slot_bytes), kMinTransitSlots, wanted);
 }
 
 // The output that an append may ask for on top of any for each token.

@@ -135,7 +135,10 @@ class AppendStreams::Stream final : public Reactor {
         PopFront();
       } else {
         writing_ = true;
-        StartWrite(&pending_.front().exchange->response());
+        // Responses that are ready together leave together.
+        grpc::WriteOptions options;
+        if (pending_.size() > 1 && pending_[1].ready) options.set_buffer_hint();
+        StartWrite(&pending_.front().exchange->response(), options);
       }
     }
     if (!ending_ && !reading_ && !BackedUp()) {

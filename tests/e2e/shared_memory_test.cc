@@ -156,7 +156,7 @@ class SharedMemory : public DeviceTest {
     const absl::Status status =
         client::StatusOf(stub_->Append(&context, request, &response), context);
     if (!status.ok()) return status;
- return response;
+    return response;
   }
 
   // Checked against the reference.

@@ -9,7 +9,8 @@ rondo_test(
   NEEDS rondo-server)
 
 add_executable(rondo-state-bench bench.cc)
-target_link_libraries(rondo-state-bench PRIVATE rondo_script absl::str_format)
+target_link_libraries(rondo-state-bench PRIVATE rondo_script absl::str_format
+                                                $<$<BOOL:${RONDO_CUDA}>:rondo_backend_cuda>)
 add_dependencies(rondo-state-bench rondo-server)
 add_dependencies(gpu_tests rondo-state-bench)
 install(TARGETS rondo-state-bench DESTINATION bin COMPONENT bundle EXCLUDE_FROM_ALL)

@@ -23,6 +23,10 @@
 #include "tests/state/script.h"
 #include "tests/support/specs.h"
 
+#ifdef RONDO_WITH_CUDA
+#include "server/backend/cuda/handles.h"
+#endif
+
 namespace rondo::test {
 namespace {
 
@@ -37,6 +41,43 @@ double SecondsOf(const std::function<void()>& action) {
 double Microseconds(std::vector<double> seconds, double quantile) {
   std::ranges::sort(seconds);
   return 1e6 * seconds.at(quantile * (seconds.size() - 1));
+}
+
+// What the GPU does by itself, before a server shares it.
+void ReportCopies([[maybe_unused]] Device device) {
+#ifdef RONDO_WITH_CUDA
+  if (device != Device::kCuda) return;
+  constexpr int64_t kBytes = 1 << 29;
+  constexpr int64_t kStateBytes = 2 << 20;
+  const auto host = cuda::AllocatePinned<char>(2 * kBytes, "copies").value();
+  const auto gpu = cuda::AllocateDevice<char>(2 * kBytes, "copies").value();
+  const cuda::Stream in = cuda::MakeStream(cuda::Priority::kLow).value();
+  const cuda::Stream out = cuda::MakeStream(cuda::Priority::kLow).value();
+  const auto copy = [](char* to, const char* from, int64_t bytes, const cuda::Stream& stream) {
+    EXPECT_EQ(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()), cudaSuccess);
+  };
+  const auto median = [](const std::function<void()>& copies) {
+    std::vector<double> seconds(21);
+    for (double& one : seconds) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      one = SecondsOf([&] {
+        copies();
+        EXPECT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+      });
+    }
+    return Microseconds(seconds, 0.5);
+  };
+  const double alone = median([&] { copy(&gpu[0], &host[0], kBytes, in); });
+  const double both = median([&] {
+    copy(&gpu[0], &host[0], kBytes, in);
+    copy(&host[kBytes], &gpu[kBytes], kBytes, out);
+  });
+  absl::PrintF(
+      "pinned copies to the GPU: %.1f GB/s alone, %.1f GB/s beside as much the other way\n",
+      kBytes / alone / 1e3, kBytes / both / 1e3);
+  absl::PrintF("one state copied within the GPU, from launch to end: %.0f us\n",
+               median([&] { copy(&gpu[kBytes], &gpu[0], kStateBytes, in); }));
+#endif
 }
 
 // Each has a connection of its own.
@@ -88,6 +129,7 @@ class Bench : public DeviceTest {
     const Operator op = RandomOperator(TunedSpec(Family::kKda, DType::kBf16, 32, 32), 1);
     return {.models = {{kModel, op}},
             .limits = {{"state_pool_bytes", slots * SlotBytes(op)},
+                       {"max_batch_bytes", 192 << 20},
                        {"host_tier_bytes", parked * StateBytes(op, kMaxDecodeTokens)}}};
   }
 };
@@ -95,9 +137,10 @@ RONDO_ON_EACH_DEVICE(Bench);
 
 TEST_P(Bench, Tiers) {
   const int slots = Size(448, 16);
-  const int connections = Size(8, 2);
+  const int connections = Size(10, 2);
   const size_t per_message = Size(32, 2);
   const int rounds = Size(12, 3);
+  ReportCopies(GetParam());
   const TestServer server(KdaConfig(slots, 10 * slots), GetParam());
   const std::vector<client::Client> clients = Connect(server, connections);
 

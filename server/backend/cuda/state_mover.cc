@@ -21,7 +21,8 @@ absl::Status CopyPiece(const StatePiece& piece, void* to, int64_t to_pitch, cons
 }
 
 bool IsLengthy(const StateForm& form, std::span<const StateTransfer> states) {
-  return states.size() * form.recurrences.size() > 4;
+  constexpr size_t kQuickCalls = 32;  // They take about as long as starting a thread.
+  return states.size() * (form.map.recurrences.size() + form.map.windows.size()) > kQuickCalls;
 }
 
 }  // namespace

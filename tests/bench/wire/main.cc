@@ -28,9 +28,13 @@ namespace {
 const OperatorSpec kSpec = test::TunedSpec(Family::kKda, DType::kBf16, 32, 32);
 
 test::TestServer StartServer(std::map<std::string, double> limits = {}) {
+  // The server's defaults, in place of the small ones of tests.
   limits.insert({{"state_pool_bytes", 16e9},
                  {"staging_bytes", 1 << 29},
                  {"reply_cache_bytes", 1 << 28},
+                 {"max_message_bytes", 1 << 26},
+                 {"max_batch_bytes", 192 << 20},
+                 {"prefill_slice_tokens", 4096},
                  {"host_tier_bytes", 0}});
   return test::TestServer({.models = {{"kda", test::RandomOperator(kSpec, 1)}}, .limits = limits},
                           test::Device::kCuda, {{"--shared-memory", test::kSwitch}});
