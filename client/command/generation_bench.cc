@@ -85,9 +85,9 @@ class Generator {
   std::atomic<int64_t> tokens_ = 0;
 };
 
-class Run {
+class Trial {
  public:
-  Run(const client::ModelInfo& model, const BenchArguments& arguments)
+  Trial(const client::ModelInfo& model, const BenchArguments& arguments)
       : model_(model), arguments_(arguments) {}
 
   absl::Status Open(std::span<const client::Client> connections) {
@@ -225,7 +225,7 @@ class Run {
 
 absl::Status BenchGeneration(const Remote& remote, std::span<const client::Client> connections,
                              const BenchArguments& arguments) {
-  Run run(remote.model, arguments);
+  Trial run(remote.model, arguments);
   absl::Status status = run.Open(connections);
   if (status.ok()) status = run.Measure(connections.front());
   if (status.ok()) {
