@@ -44,8 +44,7 @@ class AppendExchange final : public Exchange {
       : limits_(call.environment.config.limits), appends_(std::make_shared<StagedAppends>(call)) {}
 
   std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) override {
-    google::protobuf::Arena arena;
-    auto& request = *google::protobuf::Arena::Create<v1::AppendRequest>(&arena);
+    auto& request = *google::protobuf::Arena::Create<v1::AppendRequest>(&request_arena_);
     if (auto refusal = Decode(limits_, bytes, request)) return refusal;
     return appends_->Prepare(request);
   }
@@ -58,6 +57,7 @@ class AppendExchange final : public Exchange {
       response_ = Encode(response);
       std::move(on_ready)();
     });
+    request_arena_.Reset();  // Only now, since freeing a large request is slow.
   }
 
   void Cancel() override { appends_->Cancel(); }
@@ -67,6 +67,7 @@ class AppendExchange final : public Exchange {
  private:
   const Limits& limits_;
   const std::shared_ptr<StagedAppends> appends_;
+  google::protobuf::Arena request_arena_;
   grpc::ByteBuffer response_;
 };
 

@@ -50,7 +50,7 @@ class AppendStreams::Stream final : public Reactor {
     StartRead(&request_);
   }
 
-  // Takes no more requests. The first reason given is the call's status.
+  // Takes no more requests.
   void End(std::optional<Refusal> refusal) {
     const std::lock_guard lock(mutex_);
     if (!ending_) refusal_ = std::move(refusal);
@@ -66,24 +66,54 @@ class AppendStreams::Stream final : public Reactor {
     bool ready = false;
   };
 
+  // A message from its arrival until it is submitted.
+  struct Arriving {
+    std::shared_ptr<Exchange> exchange;
+    int64_t bytes = 0;
+    bool prepared = false;
+    std::optional<Refusal> refusal;
+  };
+
+  // Staging takes about as long as reading, so for a client that pipelines the two overlap.
   void OnReadDone(bool ok) override {
     if (!ok) return End(std::nullopt);
-    std::shared_ptr<Exchange> exchange = make_(call_);
-    if (std::optional<Refusal> refusal = exchange->Prepare(request_)) {
-      return End(std::move(refusal));
-    }
-
-    const std::lock_guard lock(mutex_);
+    grpc::ByteBuffer request;
+    request.Swap(&request_);
+    std::unique_lock lock(mutex_);
     reading_ = false;
     if (ending_) return;
-    pending_bytes_ += exchange->payload_bytes();
-    Pending& pending = pending_.emplace_back(std::move(exchange));
+    const bool pipelined = !arriving_.empty() || !pending_.empty();
+    Arriving& arriving =
+        arriving_.emplace_back(make_(call_), static_cast<int64_t>(request.Length()));
+    held_bytes_ += arriving.bytes;
+    if (pipelined) Advance();
+    lock.unlock();
+
+    arriving.refusal = arriving.exchange->Prepare(request);
+
+    lock.lock();
+    arriving.prepared = true;
+    for (; !arriving_.empty() && arriving_.front().prepared; arriving_.pop_front()) {
+      Submit(arriving_.front());
+    }
+    Advance();
+  }
+
+  void Submit(Arriving& arriving) {
+    held_bytes_ -= arriving.bytes;
+    if (abandoned_ || refused_) return;
+    if (arriving.refusal) {
+      refusal_ = std::move(arriving.refusal);
+      ending_ = refused_ = true;
+      return;
+    }
+    held_bytes_ += arriving.exchange->payload_bytes();
+    Pending& pending = pending_.emplace_back(std::move(arriving.exchange));
     pending.exchange->Submit([this, &pending] {
-      const std::lock_guard ready_lock(mutex_);
+      const std::lock_guard lock(mutex_);
       pending.ready = true;
       Advance();
     });
-    Advance();
   }
 
   void OnWriteDone(bool ok) override {
@@ -118,14 +148,14 @@ class AppendStreams::Stream final : public Reactor {
   }
 
   void PopFront() {
-    pending_bytes_ -= pending_.front().exchange->payload_bytes();
+    held_bytes_ -= pending_.front().exchange->payload_bytes();
     pending_.pop_front();
   }
 
   // A stream that reads no further lets HTTP/2 flow control slow its client down.
   bool BackedUp() const {
-    return pending_.size() >= kMaxPendingMessages ||
-           pending_bytes_ >= call_.environment.config.limits.staging_bytes / 4;
+    return arriving_.size() + pending_.size() >= kMaxPendingMessages ||
+           held_bytes_ >= call_.environment.config.limits.staging_bytes / 4;
   }
 
   // Starts whichever of a write, a read and the finish is now due.
@@ -145,7 +175,7 @@ class AppendStreams::Stream final : public Reactor {
       reading_ = true;
       StartRead(&request_);
     }
-    if (ending_ && pending_.empty() && !std::exchange(finished_, true)) {
+    if (ending_ && arriving_.empty() && pending_.empty() && !std::exchange(finished_, true)) {
       Finish(call_.Conclude({.refusal = refusal_}));
     }
   }
@@ -156,11 +186,13 @@ class AppendStreams::Stream final : public Reactor {
   grpc::ByteBuffer request_;  // Belongs to the one read in progress.
 
   std::mutex mutex_;
+  std::deque<Arriving> arriving_;
   std::deque<Pending> pending_;  // From admission until written, in order.
-  int64_t pending_bytes_ = 0;
+  int64_t held_bytes_ = 0;
   bool reading_ = true;
   bool writing_ = false;
   bool ending_ = false;
+  bool refused_ = false;  // A message was, so those behind it must not run.
   bool abandoned_ = false;
   bool finished_ = false;
   std::optional<Refusal> refusal_;
