@@ -43,7 +43,8 @@ def serve(folder, kind, device="auto", **options):
     """Yields a client of a new server, which has the checkpoint in `folder` as "model"."""
     config, log = folder / "server.json", folder / "server.log"
     model = {"name": "model", kind: {"checkpoint": ".", **options}}
-    config.write_text(json.dumps({"models": [model]}))
+    limits = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}  # Not the whole of a GPU.
+    config.write_text(json.dumps({"models": [model], "limits": limits}))
     command = [os.environ["RONDO_SERVER"], "--config", config, "--device", device]
     command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as server:

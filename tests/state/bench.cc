@@ -10,6 +10,7 @@
 #include <deque>
 #include <fstream>
 #include <functional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <thread>
@@ -135,6 +136,47 @@ class Bench : public DeviceTest {
 };
 RONDO_ON_EACH_DEVICE(Bench);
 
+// Checks and closes every session, a pool's worth at a time, so that each wave finds the pool
+// empty. An append of no tokens calls a session back without loading the wire. Returns sessions a
+// second.
+double BringBackInWaves(const TestServer& server, const std::vector<client::Client>& clients,
+                        const std::vector<std::vector<Follower>>& groups, size_t wave_size) {
+  const auto check_and_close = [&](std::span<const Follower> followers) {
+    InParallel(static_cast<int>(clients.size()), [&](int index) {
+      for (size_t i = index; i < followers.size(); i += clients.size()) {
+        ASSERT_THAT(followers[i].CheckState(clients[index]), IsOk());
+        ASSERT_THAT(followers[i].Close(clients[index]), IsOk());
+      }
+    });
+  };
+  std::vector<Follower> resident;
+  std::vector<Follower> parked;
+  for (const Follower& follower : groups | std::views::join) {
+    (follower.Get(server.client()).value().tier == client::Tier::kDevice ? resident : parked)
+        .push_back(follower);
+  }
+  check_and_close(resident);
+
+  std::vector<double> seconds_each;
+  for (std::span rest(parked); !rest.empty();
+       rest = rest.subspan(std::min(wave_size, rest.size()))) {
+    const std::span wave = rest.first(std::min(wave_size, rest.size()));
+    std::vector<client::SessionAppend> appends;
+    for (const Follower& follower : wave) {
+      appends.push_back({.model = kModel,
+                         .session = follower.id,
+                         .epoch = follower.epoch,
+                         .position = follower.position(),
+                         .request_id = "return"});
+    }
+    const double seconds =
+        SecondsOf([&] { EXPECT_THAT(server.client().Append(appends), testing::Each(IsOk())); });
+    seconds_each.push_back(seconds / static_cast<double>(wave.size()));
+    check_and_close(wave);
+  }
+  return 1e6 / Microseconds(seconds_each, 0.5);
+}
+
 TEST_P(Bench, Tiers) {
   const int slots = Size(448, 16);
   const int connections = Size(10, 2);
@@ -187,16 +229,15 @@ TEST_P(Bench, Tiers) {
   const double returns = count_returns() - returns_before;
   EXPECT_GT(returns, 0);
 
-  InParallel(connections, [&](int index) {
-    for (const Follower& follower : groups[index]) {
-      ASSERT_THAT(follower.CheckState(clients[index]), IsOk());
-    }
-  });
-  absl::PrintF("%d live sessions on a pool of %d, every output and final state checked\n",
-               server.Model(kModel).live_sessions, capacity);
-  absl::PrintF("%.0f returns from host memory in %.2f s: %.0f a second, %.2f GB/s of state\n",
-               returns, seconds, returns / seconds,
-               returns * StateBytes(server.op(kModel).spec) / seconds / 1e9);
+  absl::PrintF("%d live sessions on a pool of %d\n", server.Model(kModel).live_sessions, capacity);
+  absl::PrintF("returns to a pool with room, median of its waves: %.2f GB/s of state\n",
+               BringBackInWaves(server, clients, groups, capacity - Size(4, 1)) *
+                   StateBytes(server.op(kModel).spec) / 1e9);
+  absl::PrintF(
+      "%.0f returns to a full pool, each with an eviction, in %.2f s: %.0f a second, %.2f GB/s of "
+      "state\n",
+      returns, seconds, returns / seconds,
+      returns * StateBytes(server.op(kModel).spec) / seconds / 1e9);
   for (const double quantile : {0.5, 0.99}) {
     absl::PrintF("resident decode p%.0f: %.0f us idle, %.0f us meanwhile (%d samples)\n",
                  100 * quantile, Microseconds(idle, quantile), Microseconds(busy, quantile),
