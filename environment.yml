@@ -16,6 +16,7 @@ dependencies:
   - cli11=2.7
   - libabseil=20260526
   - libgrpc=1.83
+  - libhiredis=1.3
   - libhwy=1.4
   - libprotobuf=7.35
   - nlohmann_json=3.12

@@ -7,7 +7,7 @@ files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 mapfile -t cxx < <(files '*.cc' '*.h' '*.cu' '*.cuh')
 mapfile -t python < <(files '*.py')
 # tools/test_python.sh checks the package's types, where its requirements are installed.
-mapfile -t scripts < <(files '*.py' ':!client/python' ':!tests/python' ':!tests/model' ':!tests/deploy' ':!tests/fleet' ':!tests/triton')
+mapfile -t scripts < <(files 'tools/*.py' 'tests/bench/*.py')
 mapfile -t shell < <(files '*.sh' dev .ci/run)
 
 if [[ $1 == format ]]; then
@@ -26,7 +26,12 @@ ruff check "${python[@]}"
 mypy "${scripts[@]}"
 shellcheck --external-sources "${shell[@]}"
 
-files '*.cc' | xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build_dir"
+# Sources go to clang-tidy in the groups in which they are compiled, and the rest one by one.
+mapfile -t groups < <(grep -oP '"file": "\K.*\.cxx' "$build_dir/compile_commands.json")
+{
+  printf '%s\n' "${groups[@]}"
+  files '*.cc' | grep -vxFf <(grep -ohP "#include \"\Q$PWD/\E\K[^\"]*" /dev/null "${groups[@]}")
+} | xargs -P "$(nproc)" -n 1 clang-tidy --quiet -p "$build_dir"
 
 # The build's commands for CUDA are nvcc's, which clang does not understand.
 cuda=$CONDA_PREFIX/targets/x86_64-linux
