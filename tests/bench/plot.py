@@ -1,4 +1,4 @@
-"""Draws the plots of docs/speed.md from the output of compare.py, beside it. Needs matplotlib."""
+"""Draws the plots of docs/speed.md beside the tables in a folder. Needs matplotlib."""
 
 import csv
 import sys
@@ -67,7 +67,22 @@ def plot_prefill(results: dict[str, Result], path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_wire(table: Path, path: Path) -> None:
+    rows = list(csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
+    figure, panel = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for server, colour in (("echo", PEER_COLOUR), ("rondo", RONDO_COLOUR)):
+        curve = [row for row in rows if row["case"] == "curve" and row["server"] == server]
+        rates = [float(row["tokens_per_s"]) / 1e3 for row in curve]
+        for quantile, style in (("p50", "o-"), ("p99", "o--")):
+            times = [float(row[f"{quantile}_ms"]) for row in curve]
+            panel.plot(rates, times, style, color=colour, label=f"{server.title()}, {quantile}")
+    panel.set(xlabel="Thousands of tokens a second", ylabel="Latency, ms", ylim=(0, None))
+    panel.legend()
+    figure.savefig(path)
+
+
 if __name__ == "__main__":
-    table = Path(sys.argv[1])
-    plot_decode(read_results(table), table.with_name("decode.png"))
-    plot_prefill(read_results(table), table.with_name("prefill.png"))
+    folder = Path(sys.argv[1])
+    plot_decode(read_results(folder / "h100.tsv"), folder / "decode.png")
+    plot_prefill(read_results(folder / "h100.tsv"), folder / "prefill.png")
+    plot_wire(folder / "h100-wire.tsv", folder / "wire.png")

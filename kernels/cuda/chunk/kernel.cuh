@@ -45,6 +45,7 @@ struct Registers {
 template <typename T>
 constexpr Registers RegistersOf() {
   if (T::kCramped) return {.load = 32, .prepare = 64, .scan = 160};
+  if (T::kPreparers == 2 && !T::kChannelDecay) return {.load = 32, .prepare = 128, .scan = 224};
   if (T::kPreparers == 2) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
   if (T::kBands == 1) return {.load = 56, .prepare = 216, .scan = 232};

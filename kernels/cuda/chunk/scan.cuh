@@ -158,11 +158,19 @@ class Scanner {
   __device__ __forceinline__ void AdvanceDelta(Stage<T>& stage, Operand (&state)[2],
                                                Accumulator& output) {
     const HeadVectors& vectors = stage.heads[0];
-    Accumulator& recalled = output;  // There are no registers for both.
+    // Only a lone band of `gdn` has the registers to read the state with keys and queries at once.
+    constexpr bool kAtOnce = T::kOutputs && T::kBands == 1 && !T::kChannelDecay;
+    Accumulator apart;
+    Accumulator& recalled = kAtOnce ? apart : output;
+    const auto read_with_queries = [&] {
+      if constexpr (T::kOutputs) MultiplyTransposed(output, state, stage.queries);
+      CommitProducts();
+    };
     BeginProducts(state[0], state[1]);
     MultiplyTransposed(recalled, state, stage.reading_keys());
     CommitProducts();
-    WaitProducts(recalled);
+    if (kAtOnce) read_with_queries();
+    WaitProducts<kAtOnce ? 1 : 0>(recalled);
 
     Operand errors;
 #pragma unroll
@@ -174,12 +182,11 @@ class Scanner {
       });
       if (T::kBands > 1) __syncwarp();  // Loading all blocks ahead would spill.
     }
-    if constexpr (T::kOutputs) {
+    if constexpr (T::kOutputs && !kAtOnce) {
       BeginProducts(errors);
-      MultiplyTransposed(output, state, stage.queries);
-      CommitProducts();
+      read_with_queries();
     }
-    if (!T::kChannelDecay) DecayState(stage);
+    if (!T::kChannelDecay && !kAtOnce) DecayState(stage);
     if (T::kOutputs) WaitProducts(output, state_[0], state_[1]);
 
     Accumulator updates;
@@ -188,6 +195,7 @@ class Scanner {
     MultiplyTransposed(updates, errors, stage.inverse.terms[1], Write::kAdd);
     CommitProducts();
     ScaleColumns(output, vectors.query_scale);
+    if (kAtOnce) DecayState(stage);
     WaitProducts(updates);
 
     Operand rounded = Round(updates);

@@ -222,7 +222,9 @@ class Load::State {
   explicit State(LoadSpec spec) : spec_(std::move(spec)) {
     for (int i = 0; i < spec_.connections; ++i)
       streams_.emplace_back(spec_, spec_.groups / spec_.connections);
-    if (spec_.rate > 0) pacer_ = std::jthread([this](const std::stop_token& stop) { Pace(stop); });
+    for (int i = 0; spec_.rate > 0 && i < spec_.connections; ++i) {
+      pacers_.emplace_back([this, i](const std::stop_token& stop) { Pace(i, stop); });
+    }
   }
 
   Tally Take() {
@@ -242,18 +244,19 @@ class Load::State {
   }
 
  private:
-  void Pace(const std::stop_token& stop) {
+  // The streams take turns.
+  void Pace(int stream, const std::stop_token& stop) {
     const absl::Time start = absl::Now();
-    for (size_t sent = 0; !stop.stop_requested(); ++sent) {
+    for (size_t sent = stream; !stop.stop_requested(); sent += streams_.size()) {
       absl::SleepFor(start + absl::Seconds(static_cast<double>(sent) / spec_.rate) - absl::Now());
-      streams_[sent % streams_.size()].Send();
+      streams_[stream].Send();
     }
   }
 
   const LoadSpec spec_;
   absl::Time since_ = absl::Now();
   std::deque<Stream> streams_;
-  std::jthread pacer_;
+  std::vector<std::jthread> pacers_;
 };
 
 Load::Load(LoadSpec spec) : state_(std::make_unique<State>(std::move(spec))) {}

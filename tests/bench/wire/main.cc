@@ -154,7 +154,7 @@ class Bench {
   }
 
   void Curve() {
-    for (const double rate : {5e3, 20e3, 40e3, 80e3, 120e3, 160e3, 240e3}) {
+    for (const double rate : {5e3, 20e3, 50e3, 80e3, 110e3, 160e3}) {
       BesideEcho("curve", Spread(OnTheWire(server_, 8, 1), 32, 8, rate / 8));
     }
   }
