@@ -83,16 +83,23 @@ class CudaBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  // Runs every model on no tokens, which loads the kernels of small batches and shows that they
-  // run.
-  absl::Status WarmUp() {
+  // Runs every model on next to nothing, which loads the kernels of small batches and shows that
+  // they run.
+  absl::Status WarmUp(const BackendOptions& options) {
     for (int model = 0; model < std::ssize(models_); ++model) {
       if (models_[model].network) {
         ABSL_RETURN_IF_ERROR(models_[model].network->CaptureUsualGraphs());
       }
-      for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
-        const TokenRun run = {
-            .read_slot = kNoSlot, .write_slot = tools_[0].scratch, .phase = phase};
+      const TokenRun empty = {.read_slot = kNoSlot, .write_slot = tools_[0].scratch};
+      std::vector runs(2, empty);
+      runs[1].phase = Phase::kPrefill;
+      if (const Network* network = NetworkOf(options.programs[model]);
+          network != nullptr && network->vocabulary) {
+        runs[0].num_tokens = 1;
+        runs[0].sampling.emplace();
+        runs[0].output = staging_.get();
+      }
+      for (const TokenRun& run : runs) {
         Start(0, BatchJob{.model = model, .runs = {run}});
         std::optional<absl::StatusOr<JobTimes>> outcome;
         while (!(outcome = Poll(0))) std::this_thread::yield();
@@ -250,7 +257,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(int device,
   ABSL_ASSIGN_OR_RETURN(const cudaDeviceProp properties, OpenDevice(device));
   auto backend = std::make_unique<CudaBackend>(device, properties, options);
   ABSL_RETURN_IF_ERROR(backend->Allocate(options));
-  ABSL_RETURN_IF_ERROR(backend->WarmUp());
+  ABSL_RETURN_IF_ERROR(backend->WarmUp(options));
   return backend;
 }
 
