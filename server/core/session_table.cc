@@ -78,7 +78,7 @@ Epoch SessionTable::NewEpoch(Epoch after) {
 }
 
 void SessionTable::Enter(const SessionKey& key, Standing standing) {
-  standings_.emplace(key, std::move(standing));
+  standings_[key] = std::move(standing);
 }
 
 Standing SessionTable::Exit(const SessionKey& key) {

@@ -57,9 +57,9 @@ template <typename Ask>
 Reactor* Summon(const Call& call, const std::optional<Refusal>& refusal, const SessionKey& key,
                 const Ask& ask) {
   return AskEngine(call, refusal, [=](Reactor* reactor, Scheduler& scheduler, absl::Time now) {
-    auto visit = [=, &scheduler](std::optional<Refusal> away, absl::Time then) {
+    auto visit = [=, &scheduler](const std::optional<Refusal>& away, absl::Time then) {
       if (!away) return ask(reactor, scheduler, then);
-      Reply(call, reactor, {.refusal = std::move(away)}, [](const Answer&) {});
+      Reply(call, reactor, {.refusal = away}, [](const Answer&) {});
     };
     scheduler.Summon(key, std::move(visit), now);
   });

@@ -38,7 +38,7 @@ Scheduler::Options SmallReplica(uint32_t seed) {
       .models = {model},
       .limits = {.state_pool_bytes = (4 + seed % 3) * kSlot,
                  .idle_timeout = absl::InfiniteDuration(),
-                 .host_tier_bytes = seed % 2 * 2 * kSlot,
+                 .host_tier_bytes = seed % 2 == 0 ? 0 : 2 * kSlot,
                  .disk_lanes = 1 + seed % 2,
                  .save_interval = seed % 5 == 0 ? absl::Milliseconds(50) : absl::InfiniteDuration(),
                  .staging_bytes = 65536,
@@ -218,7 +218,7 @@ class Simulation {
   }
 
   // A request that a correct client sends can fail only because of a crash.
-  void Expect(Client& client, Send send, std::function<void(const Answer&)> on_success) {
+  void Expect(Client& client, Send send, const std::function<void(const Answer&)>& on_success) {
     client.send = std::move(send);
     client.conclude = [this, &client, on_success](const Answer& answer) {
       if (!answer.refusal) return on_success(answer);
@@ -227,11 +227,11 @@ class Simulation {
     };
   }
 
-  void Ask(Client& client, auto make, std::function<void(const Answer&)> on_success) {
+  void Ask(Client& client, const auto& make, const std::function<void(const Answer&)>& on_success) {
     const auto send = [make](Rig& rig) -> Poll {
       return [result = rig.Ask(make())] { return result->answer; };
     };
-    Expect(client, send, std::move(on_success));
+    Expect(client, send, on_success);
   }
 
   void BeginAppend(Client& client) {
