@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import vectors
 from proxy import Fault
@@ -122,3 +123,27 @@ def test_a_crash_ends_a_generation_with_its_position(connect, durable, end):
     with pytest.raises(errors.RolledBackError) as failure:
         end(generation)
     assert failure.value.position == 3
+
+
+def test_a_layer_keeps_its_bits_and_its_draft_wherever_it_goes(connect, checkpoint, tmp_path):
+    layer = {"checkpoint": str(checkpoint), "index": 1, "same_bits": True}
+    config = write_config(tmp_path, [{"name": "layer", "layer": layer}])
+    hidden = np.random.default_rng(1).standard_normal((30, 64), np.float32)
+
+    def append(session, start, stop, **options):
+        return session.append({"hidden": hidden[start:stop]}, **options)["output"]
+
+    with Server("--config", config, "--state-dir", tmp_path / "state") as server:
+        client = connect(server.address)
+        calm, moved = client.open("layer"), client.open("layer")
+        for session in (calm, moved):
+            append(session, 0, 20)
+        append(calm, 20, 22)
+        expected = append(calm, 25, 30)
+
+        append(moved, 20, 25, draft=True)
+        server.restart(clean=True)
+        moved.rewind(3)
+        copies = [moved.fork(), client.import_snapshot("layer", moved.export())]
+        for session in (moved, *copies):
+            assert_same_bits(append(session, 25, 30), expected)
