@@ -35,8 +35,8 @@ def seconds_of(call: Callable[[], object], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-@torch.inference_mode()
 def time_peer() -> None:
+    torch.set_grad_enabled(False)
     # Mamba-1's extension, which the package imports and Mamba-2 never calls.
     sys.modules["selective_scan_cuda"] = types.ModuleType("selective_scan_cuda")
     from mamba_ssm.models.config_mamba import MambaConfig
@@ -116,7 +116,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         shape = f"""--dtype bf16 --layers {LAYERS} --hidden-size {HIDDEN} --tied
-            --vocabulary-size {VOCABULARY} --key-heads 1 --value-heads 80 --key-dim 128 --value-dim 64"""
+            --vocabulary-size {VOCABULARY} --key-heads 1 --value-heads 80
+            --key-dim 128 --value-dim 64"""
         subprocess.run([programs / "rondo-random-checkpoint", folder, *shape.split()], check=True)
         for same_bits in (False, True):
             print(f"# Rondo, same_bits {same_bits}", flush=True)
