@@ -13,7 +13,7 @@ cmake --install "$build_dir" --prefix "$bundle" --component bundle --strip >/dev
 mkdir "$bundle/lib"
 ldd "$bundle"/bin/* | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 && $1 !~ /cublas/ { print prefix "lib/" $1 }' |
   sort -u | xargs cp --dereference --target-directory "$bundle/lib"
-strip --strip-unneeded "$bundle"/lib/*
+"$STRIP" --strip-unneeded "$bundle"/lib/*
 # shellcheck disable=SC2016 # The loader expands $ORIGIN.
 patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$bundle"/bin/* "$bundle"/lib/*
 

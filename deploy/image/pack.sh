@@ -7,7 +7,7 @@ usage="usage: deploy/image/pack.sh BIN_DIR DESTINATION"
 bin=${1:?$usage}
 destination=${2:?$usage}
 
-install -D --strip --target-directory "$destination/bin" "$bin"/{rondo-server,rondo}
+install -D --strip --strip-program "$STRIP" --target-directory "$destination/bin" "$bin"/{rondo-server,rondo}
 # The libraries already look for each other in their own folder.
 ldd "$destination"/bin/* | awk '$2 == "=>" && !seen[$1]++ { print $1, $3 }' |
   while read -r name path; do
@@ -15,6 +15,6 @@ ldd "$destination"/bin/* | awk '$2 == "=>" && !seen[$1]++ { print $1, $3 }' |
       install -D --mode 644 "$path" "$destination/lib/$name"
     fi
   done
-find "$destination/lib" -type f ! -name 'libcublas*' -exec strip --strip-unneeded {} +
+find "$destination/lib" -type f ! -name 'libcublas*' -exec "$STRIP" --strip-unneeded {} +
 # shellcheck disable=SC2016 # The loader expands $ORIGIN.
 patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$destination"/bin/*
