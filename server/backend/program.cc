@@ -38,6 +38,7 @@ int64_t SlotBytes(const Program& program) { return SlotMapOf(program).size * Siz
 std::vector<StateTensor> StateTensors(const Program& program, int draft_tokens) {
   const SlotMap map = SlotMapOf(program);
   std::vector<StateTensor> tensors;
+  tensors.reserve(map.recurrences.size() + map.windows.size());
   for (const auto& [name, spec, offset] : map.recurrences)
     tensors.push_back({name, StateShape(spec)});
   for (const auto& [name, length, columns, offset] : map.windows) {

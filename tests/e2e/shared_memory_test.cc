@@ -153,8 +153,7 @@ class SharedMemory : public DeviceTest {
   absl::StatusOr<v1::AppendResponse> Send(const v1::AppendRequest& request) const {
     grpc::ClientContext context;
     v1::AppendResponse response;
-    const absl::Status status =
-        client::StatusOf(stub_->Append(&context, request, &response), context);
+    absl::Status status = client::StatusOf(stub_->Append(&context, request, &response), context);
     if (!status.ok()) return status;
     return response;
   }
@@ -297,8 +296,10 @@ TEST_P(SharedMemory, AShrunkRegionFailsOnlyItsMessage) {
 
 // The next test runs this one as its client.
 TEST(DyingClient, DISABLED_RegistersAndIsKilled) {
+  // NOLINTBEGIN(concurrency-mt-unsafe): nothing changes the environment.
   const Memory memory(std::getenv("RONDO_TEST_CUDA") != nullptr ? Device::kCuda : Device::kCpu,
                       *StubOf(std::getenv("RONDO_TEST_SERVER")), "r");
+  // NOLINTEND(concurrency-mt-unsafe)
   PutInputs(memory, kSpec, Tokens(kSpec, 20, 7));
   shm_unlink(memory.request.system_key().c_str());
   raise(SIGKILL);

@@ -30,7 +30,7 @@ ProgramRig::ProgramRig(Device device, Program program, const Options& options)
       options.batch_tokens * token_bytes +
       options.slots * OutputSizeOf(program_, Readout::kLastLogits).per_append;
   const int64_t lane_bytes =
-      RoundUp(batch_bytes, kStagingAlignment) + options.slots * 2 * kStagingAlignment;
+      RoundUp(batch_bytes, kStagingAlignment) + 2 * kStagingAlignment * options.slots;
   backend_ = MakeBackend(device, {.programs = {program_},
                                   .pool_bytes = options.slots * SlotBytes(program_),
                                   .staging_bytes = kLanes * lane_bytes,

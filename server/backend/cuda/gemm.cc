@@ -31,7 +31,8 @@ struct Descriptors {
       status.Update(CheckBlas(result, "describe a product"));
     };
     const auto set = [&](cublasLtMatmulDescAttributes_t attribute, const auto& value) {
-      check(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof(value)));
+      check(cublasLtMatmulDescSetAttribute(&operation, attribute, static_cast<const void*>(&value),
+                                           sizeof(value)));
     };
     check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);

@@ -88,7 +88,7 @@ class Stream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
     const bool outputs_return = !spec.message.has_shared_output();
     context_.AddMetadata(
         kReplyBytesKey,
-        absl::StrCat(spec.message.appends_size() * 16 +
+        absl::StrCat(spec.message.appends_size() * int64_t{16} +
                      (outputs_return ? spec.tokens_per_message * kOutputBytes : 0)));
     grpc::GenericStubCallback(channel_).PrepareBidiStreamingCall(
         &context_, "/rondo.v1.RondoService/AppendStream", {}, this);
