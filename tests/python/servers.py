@@ -2,7 +2,7 @@
 
 import json
 import os
-import re
+import socket
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +17,11 @@ def program(name):
 class Server:
     def __init__(self, *flags, device="cpu"):
         self._flags = ["--device", device, *flags]
-        self.address = "127.0.0.1:0"
+        # While a socket is bound but not listening, the kernel gives its port to nobody else.
+        self._holder = socket.socket()
+        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._holder.bind(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._holder.getsockname()[1]}"
         self.start()
 
     def __enter__(self):
@@ -25,18 +29,17 @@ class Server:
 
     def __exit__(self, *_):
         self.stop(clean=False)
+        self._holder.close()
 
     def start(self):
-        """After the first time, on the same port."""
         command = [program("rondo-server"), *self._flags]
         command += ["--listen", self.address, "--metrics-listen", "127.0.0.1:0"]
         self._process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         log = ""
-        while not (serving := re.search(r"serving gRPC on ([^,]+),", log)):
+        while "serving gRPC on" not in log:
             line = self._process.stderr.readline()
             assert line, f"the server stopped:\n{log}"
             log += line
-        self.address = serving[1]
 
     def stop(self, clean):
         self._process.terminate() if clean else self._process.kill()

@@ -60,6 +60,7 @@ TestServer::~TestServer() {
 }
 
 void TestServer::Start() {
+  flags_.insert({"--listen", port_.address()});
   process_.emplace("rondo-server", ServerArguments(flags_));
   Eventually([this] {
     const std::string text = log();
@@ -86,7 +87,6 @@ Exit TestServer::End(int signal) {
 }
 
 void TestServer::Restart() {
-  flags_["--listen"] = address_;
   Start();
   EXPECT_TRUE(Eventually([this] { return !absl::IsUnavailable(client().ListModels().status()); }))
       << "it did not reconnect";

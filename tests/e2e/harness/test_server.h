@@ -11,6 +11,7 @@
 #include "client/session.h"
 #include "tests/e2e/harness/config_file.h"
 #include "tests/e2e/harness/process.h"
+#include "tests/e2e/harness/reserved_port.h"
 #include "tests/e2e/harness/temporary_folder.h"
 #include "tests/support/test_main.h"
 
@@ -70,6 +71,7 @@ class TestServer {
   Config config_;
   Device device_ = Device::kCpu;
   TemporaryFolder folder_;
+  ReservedPort port_;
   Flags flags_;
   std::optional<Process> process_;
   bool ended_ = false;
