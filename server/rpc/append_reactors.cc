@@ -165,9 +165,12 @@ class AppendStreams::Stream final : public Reactor {
         PopFront();
       } else {
         writing_ = true;
-        // Responses that are ready together leave together.
+        // Responses that are ready together leave together. But the first write also carries the
+        // headers, and would never end if they were held back.
         grpc::WriteOptions options;
-        if (pending_.size() > 1 && pending_[1].ready) options.set_buffer_hint();
+        if (std::exchange(has_written_, true) && pending_.size() > 1 && pending_[1].ready) {
+          options.set_buffer_hint();
+        }
         StartWrite(&pending_.front().exchange->response(), options);
       }
     }
@@ -191,6 +194,7 @@ class AppendStreams::Stream final : public Reactor {
   int64_t held_bytes_ = 0;
   bool reading_ = true;
   bool writing_ = false;
+  bool has_written_ = false;
   bool ending_ = false;
   bool refused_ = false;  // A message was, so those behind it must not run.
   bool abandoned_ = false;

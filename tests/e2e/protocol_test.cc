@@ -1,4 +1,5 @@
 // What other gRPC clients can do and ours never does: reflection, malformed messages, slow reading.
+#include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <future>
@@ -130,6 +131,33 @@ TEST_F(Protocol, UnknownDataTypesAreRefused) {
     ASSERT_TRUE(stub_->Append(&context, request, &response).ok());
     EXPECT_EQ(response.results().at(0).error().reason(), v1::REASON_BAD_TENSOR);
   }
+}
+
+TEST_F(Protocol, AStreamAnswersWhenItsSecondResponseIsReadyBeforeItsFirst) {
+  constexpr int kTokens = 2000;
+  v1::AppendRequest slow;
+  v1::SessionAppend& append = *slow.add_appends();
+  append.set_model("mamba2");
+  append.set_session(client::NewRequestId());
+  append.set_open(true);
+  append.set_request_id("1");
+  v1::Tensor& ids = *append.add_inputs();
+  ids.set_name("token_ids");
+  ids.set_dtype(v1::DATA_TYPE_INT32);
+  ids.add_shape(kTokens);
+  ids.set_data(std::string(kTokens * sizeof(int32_t), '\0'));
+
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
+  const auto stream = stub_->AppendStream(&context);
+  ASSERT_TRUE(stream->Write(slow) && stream->Write({}));
+  v1::AppendResponse response;
+  ASSERT_TRUE(stream->Read(&response));
+  EXPECT_EQ(response.results(0).position(), kTokens);
+  ASSERT_TRUE(stream->Read(&response));
+  EXPECT_EQ(response.results_size(), 0);
+  stream->WritesDone();
+  EXPECT_TRUE(stream->Finish().ok());
 }
 
 TEST_F(Protocol, ImportIsOneHeaderThenData) {
