@@ -37,6 +37,10 @@ endif()
 if(RONDO_CUDA)
   # Machine code for Ampere and Hopper, and PTX from which the driver compiles for later GPUs.
   set(CMAKE_CUDA_ARCHITECTURES 80 90-real CACHE STRING "GPUs that the portable kernels run on")
+  if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+    # On Hopper kernels overlap, and code for an older GPU cannot wait for the kernel ahead.
+    message(FATAL_ERROR "CMAKE_CUDA_ARCHITECTURES must include 90")
+  endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_STANDARD_REQUIRED ON)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
