@@ -70,6 +70,36 @@ void NarrowToHalves(std::span<const float> from, std::byte* to) {
   }
 }
 
+// Floats of any format sort as integers do, once the negative ones have had their magnitudes
+// inverted, and NaNs then lie beyond the infinities. So nothing needs to be widened.
+template <typename Integer>
+Extremes ExtremesAs(DType dtype, std::span<const std::byte> data) {
+  constexpr auto kMagnitude = hwy::LimitsMax<Integer>();
+  const auto flip = [](Integer x) { return static_cast<Integer>(x < 0 ? x ^ kMagnitude : x); };
+  const hn::ScalableTag<Integer> tag;
+  const hn::Repartition<uint8_t, decltype(tag)> bytes;
+
+  auto lows = hn::Set(tag, hwy::LimitsMax<Integer>());
+  auto highs = hn::Set(tag, hwy::LimitsMin<Integer>());
+  size_t at = 0;
+  for (; at + hn::Lanes(bytes) <= data.size(); at += hn::Lanes(bytes)) {
+    const auto x = hn::BitCast(tag, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(&data[at])));
+    const auto keys = hn::Xor(x, hn::And(hn::BroadcastSignBit(x), hn::Set(tag, kMagnitude)));
+    lows = hn::Min(lows, keys);
+    highs = hn::Max(highs, keys);
+  }
+  Integer low = hn::ReduceMin(tag, lows);
+  Integer high = hn::ReduceMax(tag, highs);
+  for (Integer x = 0; at < data.size(); at += sizeof(x)) {
+    std::memcpy(&x, &data[at], sizeof(x));
+    low = std::min(low, flip(x));
+    high = std::max(high, flip(x));
+  }
+  const Integer found[] = {flip(low), flip(high)};
+  const auto* elements = reinterpret_cast<const std::byte*>(found);
+  return {LoadElement(dtype, elements, 0), LoadElement(dtype, elements, 1)};
+}
+
 template <typename L>
 HWY_INLINE Vector UpdateLanes(L lanes, float* row, const float* decay, const float* key,
                               float update) {
@@ -91,15 +121,9 @@ void Narrow(DType dtype, std::span<const float> from, std::byte* to) {
   std::memcpy(to, from.data(), from.size_bytes());
 }
 
-bool AllWithin(std::span<const float> values, float min, float max) {
-  const Floats tag;
-  auto outside = hn::MaskFalse(tag);
-  ForEachVector(values.size(), [&](auto lanes) HWY_ATTR {
-    const Vector x = lanes.Load(values.data());
-    const auto within = hn::And(hn::Ge(x, hn::Set(tag, min)), hn::Le(x, hn::Set(tag, max)));
-    outside = hn::Or(outside, hn::AndNot(within, hn::FirstN(tag, lanes.count)));
-  });
-  return hn::AllFalse(tag, outside);
+Extremes FindExtremes(DType dtype, std::span<const std::byte> data) {
+  return dtype == DType::kFp32 ? ExtremesAs<int32_t>(dtype, data)
+                               : ExtremesAs<int16_t>(dtype, data);
 }
 
 void Replay(HeadState state, const float* decay, const float* key, const float* updates) {
@@ -163,9 +187,9 @@ void Narrow(DType dtype, std::span<const float> from, std::byte* to) {
   HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Narrow)(dtype, from, to);
 }
 
-bool AllWithin(std::span<const float> values, float min, float max) {
-  HWY_EXPORT(AllWithin);
-  return HWY_DYNAMIC_DISPATCH(AllWithin)(values, min, max);
+Extremes FindExtremes(DType dtype, std::span<const std::byte> data) {
+  HWY_EXPORT(FindExtremes);
+  return HWY_DYNAMIC_DISPATCH(FindExtremes)(dtype, data);
 }
 
 void Replay(HeadState state, const float* decay, const float* key, const float* updates) {

@@ -17,8 +17,13 @@ std::string_view InstructionSet();
 void Widen(DType dtype, const std::byte* from, std::span<float> to);
 void Narrow(DType dtype, std::span<const float> from, std::byte* to);
 
-// Whether every value is within [min, max], which NaN is not.
-bool AllWithin(std::span<const float> values, float min, float max);
+struct Extremes {
+  float lowest;
+  float highest;
+};
+
+// Of at least one element, aligned or not. If any is NaN, so is one of the two.
+Extremes FindExtremes(DType dtype, std::span<const std::byte> data);
 
 // The state of one head: `rows` rows of `pitch` floats.
 struct HeadState {

@@ -1,6 +1,7 @@
 #include "kernels/cpu/range_check.h"
 
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -24,6 +25,26 @@ TEST(RangeCheckTest, FindsTheFirstBadValueAnywhereInUnalignedData) {
         StoreElement(dtype, bad, data.data(), index);
         EXPECT_EQ(cpu::FindOutOfRange(dtype, data, 1, 2), index) << NameOf(dtype) << " " << bad;
         StoreElement(dtype, 1, data.data(), index);
+      }
+    }
+  }
+}
+
+TEST(RangeCheckTest, AgreesWithAComparisonForEveryValueOf16Bits) {
+  const std::pair<float, float> ranges[] = {{-3, -0.5}, {-1, 0}, {0, 1}, {-1024, 1024}};
+  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+    for (const auto& [min, max] : ranges) {
+      std::vector<uint16_t> values(67);
+      const std::span data = std::as_writable_bytes(std::span(values));
+      for (int64_t i = 0; i < std::ssize(values); ++i) StoreElement(dtype, max, data.data(), i);
+      for (int bits = 0; bits < 1 << 16; ++bits) {
+        const int64_t index = bits % std::ssize(values);
+        const uint16_t good = std::exchange(values[index], bits);
+        const float value = LoadElement(dtype, data.data(), index);
+        ASSERT_EQ(cpu::FindOutOfRange(dtype, data, min, max),
+                  value >= min && value <= max ? std::nullopt : std::optional(index))
+            << NameOf(dtype) << " " << value << " in " << min << " to " << max;
+        values[index] = good;
       }
     }
   }
