@@ -25,6 +25,6 @@ add_library(
   work.cc)
 target_link_libraries(
   rondo_core
-  PUBLIC rondo_backend absl::any_invocable absl::btree absl::flat_hash_map absl::flat_hash_set
+  PUBLIC rondo_backend absl::any_invocable absl::base absl::btree absl::flat_hash_map absl::flat_hash_set
          absl::inlined_vector absl::node_hash_map absl::strings
   PRIVATE ${XXHASH_LIBRARY})

@@ -2,10 +2,11 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <utility>
+
+#include "absl/base/call_once.h"
 
 namespace rondo {
 
@@ -36,7 +37,7 @@ class Payload {
 
   // Only after the commit, on any thread. Whoever is told of a commit must call it.
   const std::string& ReadOutput() {
-    std::call_once(unstaged_, [this] {
+    absl::call_once(unstaged_, [this] {
       saved_.assign(reinterpret_cast<const char*>(output_.data()), output_.size());
       lease_.reset();
     });
@@ -50,7 +51,7 @@ class Payload {
   const std::byte* const input_;
   const std::span<std::byte> output_;
   bool delivers_ = false;
-  std::once_flag unstaged_;
+  absl::once_flag unstaged_;  // The standard one makes a system call each time.
   std::string saved_;
 };
 

@@ -5,7 +5,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -52,20 +51,22 @@ class ReplyCache {
   int64_t used_bytes() const { return used_bytes_; }
 
  private:
-  using Key = std::tuple<uint64_t, Epoch, std::string_view>;  // Views a reply's own id.
-
   struct Entry {
-    Key key() const { return {trail.first, reply.epoch, reply.request_id}; }
-
+    uint64_t digest;
+    int64_t cost;
     Trail trail;  // Its `latest` is the session's reply before this one.
     Reply reply;
   };
+
+  void DropOldest();
 
   const int64_t capacity_bytes_;
   int64_t used_bytes_ = 0;
   std::deque<Entry> oldest_first_;
   uint64_t oldest_number_ = 1;
-  absl::flat_hash_map<Key, const Reply*> index_;
+  // By digest, since most of the time here goes on cache misses. If two digests were ever equal,
+  // one reply would only be lost early.
+  absl::flat_hash_map<uint64_t, const Entry*> index_;
 };
 
 }  // namespace rondo

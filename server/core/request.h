@@ -94,6 +94,8 @@ struct Append {
 
 // Summed over an append's slices. The last two are those of the whole batches that it was part of.
 struct AppendTimes {
+  bool operator==(const AppendTimes&) const = default;
+
   absl::Duration queue;
   absl::Duration copy;
   absl::Duration kernel;

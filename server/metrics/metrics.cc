@@ -1,6 +1,8 @@
 #include "server/metrics/metrics.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <tuple>
 
 namespace rondo {
 namespace {
@@ -37,6 +39,16 @@ prometheus::Histogram* AddHistogram(Registry& registry, const std::string& name,
 }
 
 void Set(prometheus::Gauge* gauge, int64_t value) { gauge->Set(static_cast<double>(value)); }
+
+// The histogram's buckets must be kSeconds.
+void Observe(prometheus::Histogram* histogram, absl::Duration duration, int64_t count) {
+  const double seconds = absl::ToDoubleSeconds(duration);
+  if (count == 1) return histogram->Observe(seconds);
+  std::vector<double> counts(kSeconds.size() + 1);
+  counts[std::ranges::lower_bound(kSeconds, seconds) - kSeconds.begin()] =
+      static_cast<double>(count);
+  histogram->ObserveMultiple(counts, seconds * static_cast<double>(count));
+}
 
 }  // namespace
 
@@ -186,20 +198,38 @@ void Metrics::RecordBatch(const BatchJob& batch) {
   series.batch_tokens->Observe(static_cast<double>(tokens));
 }
 
-void Metrics::RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total) {
+void Metrics::RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total,
+                           int64_t count) {
   const int model = append.session.model;
-  if (append.draft) models_[model].draft_tokens->Increment(static_cast<double>(append.tokens));
+  const auto tokens = static_cast<double>(count * append.tokens);
+  if (append.draft) models_[model].draft_tokens->Increment(tokens);
   if (append.rewind > 0) {
-    models_[model].rewound_tokens->Increment(static_cast<double>(append.rewind));
+    models_[model].rewound_tokens->Increment(static_cast<double>(count * append.rewind));
     if (append.tokens == 0) return;  // It ran nothing, and would flatter the latency of decode.
   }
 
   const PhaseSeries& series = SeriesOf(model, PhaseOf(append.tokens));
-  series.queue->Observe(absl::ToDoubleSeconds(times.queue));
-  series.copy->Observe(absl::ToDoubleSeconds(times.copy));
-  series.kernel->Observe(absl::ToDoubleSeconds(times.kernel));
-  series.total->Observe(absl::ToDoubleSeconds(total));
-  series.tokens->Increment(static_cast<double>(append.tokens));
+  Observe(series.queue, times.queue, count);
+  Observe(series.copy, times.copy, count);
+  Observe(series.kernel, times.kernel, count);
+  Observe(series.total, total, count);
+  series.tokens->Increment(tokens);
+}
+
+// The appends of a message are mostly alike and share a batch. Recording them together spares the
+// reply threads from fighting over the histograms' locks.
+void Metrics::RecordCommits(const AppendCall& call, absl::Duration total) {
+  const auto facts = [&](size_t index) {
+    const Append& append = call.appends[index];
+    return std::tie(call.outcomes[index].times, append.session.model, append.tokens, append.draft,
+                    append.rewind);
+  };
+  for (size_t first = 0, end = 0; first < call.outcomes.size(); first = end) {
+    while (end < call.outcomes.size() && facts(end) == facts(first)) ++end;
+    if (const auto& times = call.outcomes[first].times) {
+      RecordCommit(call.appends[first], *times, total, static_cast<int64_t>(end - first));
+    }
+  }
 }
 
 void Metrics::RecordGenerated(int model, const GeneratedTokens& generated) {

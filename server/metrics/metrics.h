@@ -48,11 +48,16 @@ class Metrics {
   FleetSeries AddFleet();
 
   void RecordBatch(const BatchJob& batch);
-  void RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total);
+  void RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total,
+                    int64_t count = 1);
+  // Those of an answered call.
+  void RecordCommits(const AppendCall& call, absl::Duration total);
   void RecordGenerated(int model, const GeneratedTokens& generated);
   void RecordStateEvent(const StateEvent& event);
   void RecordReplay() { replays_->Increment(); }
-  void RecordRefusal(Reason reason) { refusals_[static_cast<int>(reason)]->Increment(); }
+  void RecordRefusal(Reason reason, int64_t count = 1) {
+    refusals_[static_cast<int>(reason)]->Increment(static_cast<double>(count));
+  }
 
   // Gauges are read from the engine when they are wanted, so they are exact and cost it nothing in
   // between.

@@ -180,6 +180,27 @@ TEST(Metrics, CountWhatHappened) {
   expect("rondo_tier_used_bytes", {}, used - SlotBytes(server.op("m").spec));
 }
 
+TEST(Metrics, EachAppendOfAMessageCountsOnce) {
+  const TestServer server(SmallConfig());
+  const std::vector<RawSession> sessions = {{server, "m"}, {server, "m"}, {server, "m"},
+                                            {server, "m"}, {server, "m"}, {server, "m"}};
+  const auto decodes = [&](const std::string& series, const std::string& label = "") {
+    return server.Metric("rondo_append_duration_seconds_" + series,
+                         {R"(phase="decode")", R"(stage="total")", label});
+  };
+  const double before = decodes("count");
+  const std::vector<client::SessionAppend> appends = {
+      sessions[0].Append(0, 1), sessions[1].Append(0, 1), sessions[2].Append(9, 1),
+      sessions[3].Append(0, 2), sessions[4].Append(0, 2), sessions[5].Append(0, 100)};
+  server.client().Append(appends);
+
+  EXPECT_EQ(server.Metric("rondo_tokens_total", {R"(phase="decode")"}), 6);
+  EXPECT_EQ(server.Metric("rondo_tokens_total", {R"(phase="prefill")"}), 100);
+  EXPECT_EQ(decodes("count"), before + 4);
+  EXPECT_EQ(decodes("bucket", R"(le="10")"), before + 4);
+  EXPECT_EQ(decodes("bucket", R"(le="1e-05")"), 0);
+}
+
 TEST(Logs, JsonFormatGivesOneObjectALine) {
   TestServer server(SmallConfig(), Device::kCpu, {{"--log-format", "json"}});
   client::Session session(server.client(), server.Model("m"), "a \"quoted\"\nid");
