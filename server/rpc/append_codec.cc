@@ -1,6 +1,7 @@
 #include "server/rpc/append_codec.h"
 
 #include <cstdint>
+#include <string>
 #include <tuple>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "server/rpc/staged_appends.h"
 #include "server/rpc/submessages.h"
 #include "server/rpc/validation.h"
+#include "server/rpc/wire.h"
 
 namespace rondo {
 namespace {
@@ -37,6 +39,57 @@ Counts CountSubmessages(grpc::ByteBuffer& bytes) {
   });
   return counts;
 }
+
+std::optional<Refusal> CheckSizes(const Limits& limits, grpc::ByteBuffer& bytes, Counts& counts) {
+  if (!bytes.Valid()) return Refuse(Reason::kBadRequest, "the call has no message");
+  if (auto refusal = CheckMessageSize(limits, bytes.Length())) return refusal;
+
+  constexpr int64_t kTensorsPerAppend = 16;  // More than any model takes.
+  counts = CountSubmessages(bytes);
+  if (counts.appends > limits.max_appends_per_message ||
+      counts.tensors > limits.max_appends_per_message * kTensorsPerAppend) {
+    return Refuse(Reason::kTooLarge, "the message has ", counts.appends, " appends and ",
+                  counts.tensors, " tensors, more than max_appends_per_message (",
+                  limits.max_appends_per_message, ") allows");
+  }
+  return std::nullopt;
+}
+
+// Refuses each append of a message, which it only counts.
+class ShedExchange final : public Exchange {
+ public:
+  explicit ShedExchange(const Call& call) : environment_(call.environment) {}
+
+  std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) override {
+    const Limits& limits = environment_.config.limits;
+    Counts counts;
+    if (auto refusal = CheckSizes(limits, bytes, counts)) return refusal;
+    v1::AppendResponse one;
+    WriteError(Refuse(Reason::kOverloaded, "the appends in progress are at max_queued_appends (",
+                      limits.max_queued_appends, ")"),
+               *one.add_results()->mutable_error());
+    // Messages laid end to end are read as one, with all of their results.
+    const std::string result = one.SerializeAsString();
+    std::string results;
+    for (int64_t index = 0; index < counts.appends; ++index) results += result;
+    const grpc::Slice slice(results);
+    response_ = grpc::ByteBuffer(&slice, 1);
+    environment_.metrics.RecordRefusal(Reason::kOverloaded, counts.appends);
+    return std::nullopt;
+  }
+
+  void Submit(absl::AnyInvocable<void() &&> on_ready) override {
+    environment_.replies.Post(std::move(on_ready));
+  }
+
+  void Cancel() override {}
+  grpc::ByteBuffer& response() override { return response_; }
+  int64_t payload_bytes() const override { return 0; }
+
+ private:
+  Environment& environment_;
+  grpc::ByteBuffer response_;
+};
 
 class AppendExchange final : public Exchange {
  public:
@@ -75,17 +128,8 @@ class AppendExchange final : public Exchange {
 
 std::optional<Refusal> Decode(const Limits& limits, grpc::ByteBuffer& bytes,
                               v1::AppendRequest& request) {
-  if (!bytes.Valid()) return Refuse(Reason::kBadRequest, "the call has no message");
-  if (auto refusal = CheckMessageSize(limits, bytes.Length())) return refusal;
-
-  constexpr int64_t kTensorsPerAppend = 16;  // More than any model takes.
-  const Counts counts = CountSubmessages(bytes);
-  if (counts.appends > limits.max_appends_per_message ||
-      counts.tensors > limits.max_appends_per_message * kTensorsPerAppend) {
-    return Refuse(Reason::kTooLarge, "the message has ", counts.appends, " appends and ",
-                  counts.tensors, " tensors, more than max_appends_per_message (",
-                  limits.max_appends_per_message, ") allows");
-  }
+  Counts counts;
+  if (auto refusal = CheckSizes(limits, bytes, counts)) return refusal;
   if (!grpc::SerializationTraits<v1::AppendRequest>::Deserialize(&bytes, &request).ok()) {
     return Refuse(Reason::kBadRequest,
                   "the message is not an AppendRequest, or has a string that is not UTF-8");
@@ -103,6 +147,10 @@ grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message) {
 }
 
 std::shared_ptr<Exchange> MakeAppendExchange(const Call& call) {
+  const Environment& environment = call.environment;
+  if (environment.backlog.MustShed(environment.config.limits.max_queued_appends)) {
+    return std::make_shared<ShedExchange>(call);
+  }
   return std::make_shared<AppendExchange>(call);
 }
 

@@ -18,9 +18,9 @@ StagedAppends::StagedAppends(const Call& call)
   deadline = call.Deadline();
 }
 
-StagedAppends::~StagedAppends() { environment_.unsent_bytes -= unsent_bytes_; }
-
 std::optional<Refusal> StagedAppends::Prepare(v1::AppendRequest& request) {
+  unseen_.Set(1);
+  unanswered_appends_.Set(request.appends_size());
   const Config& config = environment_.config;
   if (auto refusal = shared_.Find(config, environment_.regions, identity_, request)) return refusal;
   if (!shared_.stay_on_device()) {
@@ -52,8 +52,7 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
   if (auto refusal = CheckStagedSize(limits, payload_bytes())) return refusal;
 
   // This refuses the whole message, because even a reply from the cache adds to the backlog.
-  unsent_bytes_ = reply_bytes;
-  if (environment_.unsent_bytes.fetch_add(reply_bytes) + reply_bytes > limits.transport_bytes) {
+  if (unsent_bytes_.Set(reply_bytes) > limits.transport_bytes) {
     return Refuse(Reason::kOverloaded,
                   "the replies that clients have yet to read fill transport_bytes (",
                   limits.transport_bytes, ")");
@@ -120,6 +119,7 @@ void StagedAppends::Submit(absl::AnyInvocable<void() &&> on_answered) {
   on_answered_ = std::move(on_answered);
   environment_.engine.Post([self = shared_from_this()](Scheduler& scheduler, absl::Time now) {
     scheduler.Submit(self, now);
+    self->unseen_.Set(0);
   });
 }
 
@@ -130,17 +130,16 @@ void StagedAppends::Cancel() {
 }
 
 void StagedAppends::OnAnswered() {
+  unanswered_appends_.Set(0);
   environment_.replies.Post(
       [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
 }
 
 void StagedAppends::WriteResults(v1::AppendResponse& response) {
   response.mutable_results()->Reserve(static_cast<int>(appends.size()));
-  const absl::Duration total = MonotonicNow() - arrival_;
+  environment_.metrics.RecordCommits(*this, MonotonicNow() - arrival_);
   for (size_t index = 0; index < appends.size(); ++index) {
     WriteResult(index, *response.add_results());
-    if (const auto& times = outcomes[index].times)
-      environment_.metrics.RecordCommit(appends[index], *times, total);
   }
   outcomes.clear();
 }
@@ -156,10 +155,7 @@ void StagedAppends::WriteResult(size_t index, v1::AppendResult& result) {
     if (outcome.replayed) environment_.metrics.RecordReplay();
     return;
   }
-  v1::Error& error = *result.mutable_error();
-  error.set_code(CodeOf(refusal->reason));
-  error.set_reason(ToWire(refusal->reason));
-  error.set_message(refusal->message);
+  WriteError(*refusal, *result.mutable_error());
   environment_.metrics.RecordRefusal(refusal->reason);
   spdlog::debug("refused an append ({}): {}", NameOf(refusal->reason), refusal->message);
 }

@@ -10,6 +10,7 @@
 #include "rondo/v1/rondo.pb.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
+#include "server/rpc/backlog.h"
 #include "server/rpc/call.h"
 #include "server/rpc/shared_tensors.h"
 
@@ -21,7 +22,6 @@ namespace rondo {
 class StagedAppends final : public AppendCall, public std::enable_shared_from_this<StagedAppends> {
  public:
   explicit StagedAppends(const Call& call);
-  ~StagedAppends() override;
 
   // A refusal here is of the message as a whole. One that concerns a single append becomes that
   // append's result. The request is spoilt, and not needed afterwards.
@@ -63,7 +63,9 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   SharedTensors shared_;
   int64_t input_bytes_ = 0;  // As they lie in staging memory, as do output_bytes_.
   int64_t output_bytes_ = 0;
-  int64_t unsent_bytes_ = 0;  // Our part of the environment's.
+  Backlog::Part unseen_{environment_.backlog.unseen_messages};
+  Backlog::Part unanswered_appends_{environment_.backlog.unanswered_appends};
+  Backlog::Part unsent_bytes_{environment_.backlog.unsent_bytes};
   absl::AnyInvocable<void() &&> on_answered_;
 };
 

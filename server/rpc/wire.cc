@@ -137,6 +137,12 @@ v1::DataType InputTypeOf(const Model& model) {
   return model.kind == ModelKind::kLanguageModel ? v1::DATA_TYPE_INT32 : ToWire(model.dtype);
 }
 
+void WriteError(const Refusal& refusal, v1::Error& error) {
+  error.set_code(CodeOf(refusal.reason));
+  error.set_reason(ToWire(refusal.reason));
+  error.set_message(refusal.message);
+}
+
 void WriteOutput(const Model& model, Readout readout, const absl::Cord& data, v1::Tensor& tensor) {
   const v1::TensorInfo row = DescribeOutput(model, readout);
   tensor.set_name(row.name());

@@ -26,6 +26,8 @@ Readout FromWire(v1::Readout readout);
 
 v1::DataType InputTypeOf(const Model& model);
 
+void WriteError(const Refusal& refusal, v1::Error& error);
+
 // `data` is an append's output for any readout but kNone.
 void WriteOutput(const Model& model, Readout readout, const absl::Cord& data, v1::Tensor& tensor);
 
