@@ -21,7 +21,7 @@ class AppendStream::Reactor final
     v1::AppendRequest request = ToWire(appends);
     const std::lock_guard lock(mutex_);
     auto future = unanswered_.emplace_back(appends.size()).promise.get_future();
-    if (stage_ == Stage::kIdle) Start(SoleSession(appends));
+    if (stage_ == Stage::kIdle) Start(FirstSession(appends));
     if (stage_ == Stage::kOpen) {
       unwritten_.push_back(std::move(request));
       if (unwritten_.size() == 1) StartWrite(&unwritten_.front());

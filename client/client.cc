@@ -49,7 +49,7 @@ std::vector<AppendResult> SendMessage(Connection& connection, Deadline deadline,
   }
   v1::AppendResponse response;
   const absl::Status status =
-      connection.CallOnce(deadline, SoleSession(appends), [&](auto& context) {
+      connection.CallOnce(deadline, FirstSession(appends), [&](auto& context) {
         return connection.stub().Append(&context, ToWire(appends), &response);
       });
   if (!status.ok()) return {appends.size(), {.status = status}};

@@ -150,10 +150,8 @@ absl::Status Connection::Retry(absl::FunctionRef<absl::Status(Deadline)> attempt
   return client::Retry(policy_, reached_, attempt);
 }
 
-std::string SoleSession(std::span<const SessionAppend> appends) {
-  const bool mixed = std::ranges::adjacent_find(appends, std::ranges::not_equal_to(),
-                                                &SessionAppend::session) != appends.end();
-  return appends.empty() || mixed ? "" : appends.front().session;
+std::string FirstSession(std::span<const SessionAppend> appends) {
+  return appends.empty() ? "" : appends.front().session;
 }
 
 absl::Status StatusOf(const grpc::Status& status, const grpc::ClientContext& context) {

@@ -49,8 +49,8 @@ class Connection {
   std::atomic<bool> reached_ = false;
 };
 
-// The session that all of the appends are for, or an empty string.
-std::string SoleSession(std::span<const SessionAppend> appends);
+// Empty without appends. Proxies route by it, so a group that stays together stays on one replica.
+std::string FirstSession(std::span<const SessionAppend> appends);
 
 // The status of a finished call, with the reason and the position from its trailing metadata.
 absl::Status StatusOf(const grpc::Status& status, const grpc::ClientContext& context);

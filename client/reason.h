@@ -45,6 +45,7 @@ enum class Reason {
   kQuotaExceeded,
   kUnauthenticated,
   kSessionUnavailable,
+  kUnknownRegion,
 };
 
 absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message,

@@ -40,6 +40,7 @@ std::string_view NameOf(Reason reason) {
       "quota_exceeded",
       "unauthenticated",
       "session_unavailable",
+      "unknown_region",
   };
   static_assert(std::size(kNames) == kNumReasons);
   return kNames[static_cast<int>(reason)];

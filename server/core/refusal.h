@@ -40,9 +40,10 @@ enum class Reason {
   kQuotaExceeded,
   kUnauthenticated,
   kSessionUnavailable,
+  kUnknownRegion,
 };
 
-inline constexpr int kNumReasons = static_cast<int>(Reason::kSessionUnavailable) + 1;
+inline constexpr int kNumReasons = static_cast<int>(Reason::kUnknownRegion) + 1;
 
 // For example "bad_value".
 std::string_view NameOf(Reason reason);

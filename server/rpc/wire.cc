@@ -101,6 +101,7 @@ grpc::StatusCode CodeOf(Reason reason) {
     case Reason::kGenerating:
     case Reason::kRolledBack:
     case Reason::kNoStateDir:
+    case Reason::kUnknownRegion:
       return grpc::StatusCode::FAILED_PRECONDITION;
     case Reason::kEarlierAppendFailed:
       return grpc::StatusCode::ABORTED;

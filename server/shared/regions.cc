@@ -70,7 +70,7 @@ std::optional<Refusal> Regions::Find(std::string_view owner, std::string_view na
       return std::nullopt;
     }
   }
-  return Refuse(Reason::kBadRequest, "no region is registered as ", Quote(name));
+  return Refuse(Reason::kUnknownRegion, "no region is registered as ", Quote(name));
 }
 
 Regions::Named Regions::List(std::string_view owner) const {

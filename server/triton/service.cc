@@ -67,7 +67,7 @@ std::optional<Refusal> Report(const Call& call, Memory memory, std::string_view 
     describe(region->extent(), status);
   }
   if (name.empty() || !response.regions().empty()) return std::nullopt;
-  return Refuse(Reason::kBadRequest, "no region of this kind is registered as ", Quote(name));
+  return Refuse(Reason::kUnknownRegion, "no region of this kind is registered as ", Quote(name));
 }
 
 class Service final : public ServiceBase, public HostedService {

@@ -153,7 +153,7 @@ TEST_F(ClientTest, BadInputsAreNeverSent) {
   EXPECT_THAT(proxy_.TakeSeen(), testing::IsEmpty());
 }
 
-TEST_F(ClientTest, CallsAboutOneSessionNameItForProxies) {
+TEST_F(ClientTest, CallsNameTheirFirstSessionForProxies) {
   Session session = NewSession(1, "a-Z_0.~ é/%\n");
   Session other = NewSession(1, "other");
   ASSERT_THAT(session.Append({}), IsOk());
@@ -161,8 +161,8 @@ TEST_F(ClientTest, CallsAboutOneSessionNameItForProxies) {
   pipeline.Send({{Step{&session}}});
   ASSERT_THAT(pipeline.Receive(), Each(IsOk()));
   EXPECT_THAT(proxy_.TakeSeen(), Each(Field(&Seen::route, "a-Z_0.~%20%C3%A9%2F%25%0A")));
-  ASSERT_THAT(client::AppendAll(Connect(1), {{Step{&session}, Step{&other}}}), Each(IsOk()));
-  EXPECT_THAT(proxy_.TakeSeen(), Each(Field(&Seen::route, "")));
+  ASSERT_THAT(client::AppendAll(Connect(1), {{Step{&other}, Step{&session}}}), Each(IsOk()));
+  EXPECT_THAT(proxy_.TakeSeen(), Each(Field(&Seen::route, "other")));
 }
 
 TEST_F(ClientTest, ExportImportAndCloseSurviveLostReplies) {

@@ -260,7 +260,7 @@ TEST_P(SharedMemory, MistakesAreNamed) {
   EXPECT_THAT(spoilt([](auto& r) { r.mutable_shared_output()->set_offset(-1); }),
               IsRefused(Reason::kBadTensor, "'output'"));
   EXPECT_THAT(spoilt([](auto& r) { r.mutable_shared_inputs(1)->set_region("x"); }),
-              IsRefused(Reason::kBadRequest, "no region is registered as 'x'"));
+              IsRefused(Reason::kUnknownRegion, "no region is registered as 'x'"));
   EXPECT_THAT(spoilt([](auto& r) { r.mutable_shared_inputs(1)->set_name("q"); }),
               IsRefused(Reason::kBadTensor, "repeated"));
   EXPECT_THAT(spoilt([](auto& r) { r.mutable_appends(1)->set_shared_tokens(-1); }),
@@ -327,7 +327,7 @@ TEST_P(SharedMemory, ARegionOutlastsItsClient) {
   v1::UnregisterRegionResponse response;
   unregister.set_name("r");
   ASSERT_TRUE(stub_->UnregisterRegion(&context, unregister, &response).ok());
-  EXPECT_THAT(Send(request), IsRefused(Reason::kBadRequest, "no region"));
+  EXPECT_THAT(Send(request), IsRefused(Reason::kUnknownRegion, "no region"));
 }
 
 TEST(SharedMemoryFlag, IsOffByDefault) {

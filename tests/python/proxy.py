@@ -19,7 +19,10 @@ class Fault(Enum):
 
 
 class Proxy(grpc.GenericRpcHandler):
-    """Applies one fault of a method's script to each call, or to each message of AppendStream."""
+    """Applies one fault of a method's script to each call, or to each message of AppendStream.
+
+    A function in a script runs before its call is forwarded.
+    """
 
     def __init__(self, upstream):
         self.calls = []  # The method and the `rondo-session` of each.
@@ -55,6 +58,8 @@ class Proxy(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(relay)
 
     def _forward(self, path, requests, context, fault):
+        if callable(fault):
+            fault()
         if fault is Fault.LOSE_REQUEST:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the request was lost")
         if fault is Fault.OVERLOAD:

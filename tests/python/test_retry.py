@@ -64,7 +64,7 @@ def test_a_lost_reply_is_replayed_for_every_step(connect, proxy, decoded):
         for result in client.append_all([Step(a, tokens(0, 1)), Step(b, tokens(0, 1))]):
             assert result.replayed
             assert_same_bits(result.outputs["output"], decoded[:1])
-        assert proxy.calls[-1] == ("Append", None)
+        assert proxy.calls[-1] == ("Append", a.id)
 
 
 def test_other_tokens_never_get_the_reply_of_an_append_in_doubt(connect, proxy):

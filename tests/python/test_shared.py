@@ -89,6 +89,19 @@ def test_other_tokens_never_pass_for_those_in_doubt(connect, sharing):
                 )
 
 
+def test_a_retry_that_finds_no_region_leaves_the_doubt(connect, sharing):
+    with closing(Proxy(sharing)) as proxy:
+        client = connect(proxy.address)
+        with client.share("kda", 1, name="doomed") as batch, client.open("kda") as session:
+            fill(batch, tokens(0, 1))
+            remove = connect(sharing).share("kda", 1, name="doomed").close
+            proxy.script("Append", Fault.LOSE_REPLY, remove)
+            error = client.append_shared(batch, [SharedStep(session)])[0].error
+            assert isinstance(error, errors.TransportError)
+            assert proxy.count("Append") == 3  # With the open.
+            assert session.info().position == 1
+
+
 def test_misuse_is_named_and_changes_nothing(connect, sharing, address):
     client = connect(sharing)
     with client.open("kda") as session, client.open("ssd") as other:
@@ -98,7 +111,8 @@ def test_misuse_is_named_and_changes_nothing(connect, sharing, address):
             for step in (SharedStep(other), SharedStep(session, 0)):
                 with pytest.raises(errors.BadRequestError, match="1 to 2 tokens of model 'kda'"):
                     client.append_shared(batch, [step])
-        assert "region" in str(client.append_shared(batch, [SharedStep(session)])[0].error)
+        error = client.append_shared(batch, [SharedStep(session)])[0].error
+        assert isinstance(error, errors.UnknownRegionError)
         assert session.info().position == 0
     with pytest.raises(errors.RondoError, match="--shared-memory"):
         connect(address).share("kda", 1)

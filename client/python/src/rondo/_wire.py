@@ -20,12 +20,12 @@ _REASON_NAMES = {number: name for name, number in pb.Reason.items()}
 
 
 def route(sessions: Iterable[str]) -> Metadata:
-    """Tells proxies which session a call is about, if it is about just one."""
-    distinct = set(sessions)
-    if len(distinct) != 1:
+    """Names a call's first session to proxies, so that a steady group stays on one replica."""
+    first = next(iter(sessions), None)
+    if first is None:
         return ()
     # An overlong id should get the server's clear refusal, not gRPC's for oversized metadata.
-    return (("rondo-session", quote(distinct.pop().encode()[:_MAX_ID_BYTES], safe="")),)
+    return (("rondo-session", quote(first.encode()[:_MAX_ID_BYTES], safe="")),)
 
 
 def error_of(call: grpc.RpcError) -> RondoError:

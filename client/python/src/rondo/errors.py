@@ -232,3 +232,9 @@ class SessionUnavailableError(RondoError):
     """In a fleet, the session is moving, or its replica or the directory is silent."""
 
     reason = "REASON_SESSION_UNAVAILABLE"
+
+
+class UnknownRegionError(RondoError):
+    """The shared memory is not registered: it was closed, or the server has restarted."""
+
+    reason = "REASON_UNKNOWN_REGION"
