@@ -14,6 +14,7 @@ dependencies:
   - libcublas-dev=13.1
   # Libraries
   - cli11=2.7
+  - gperftools=2.18
   - libabseil=20260526
   - libgrpc=1.83
   - libhiredis=1.3

@@ -25,3 +25,10 @@ target_link_libraries(
           CLI11::CLI11
           nlohmann_json::nlohmann_json
           spdlog::spdlog)
+
+# An append's memory is allocated on one thread and freed on another, at which glibc is slow. A
+# sanitizer brings its own allocator.
+if(NOT RONDO_SANITIZER)
+  find_library(TCMALLOC_LIBRARY tcmalloc_minimal REQUIRED)
+  target_link_libraries(rondo-server PRIVATE ${TCMALLOC_LIBRARY})
+endif()
