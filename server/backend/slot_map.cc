@@ -40,9 +40,9 @@ SlotMap SlotMapOf(const Program& program) {
 std::vector<StatePiece> StatePieces(const SlotMap& map, int draft_tokens, const Segment& before) {
   std::vector<StatePiece> pieces;
   int64_t in_state = 0;
-  bool of_draft = false;
+  bool as_stored = false;
   const auto add = [&](int64_t in_slot, int64_t rows, int64_t columns, int64_t pitch) {
-    pieces.push_back({in_slot, in_state, rows, columns, pitch, of_draft});
+    pieces.push_back({in_slot, in_state, rows, columns, pitch, as_stored});
     in_state += rows * columns;
   };
 
@@ -50,7 +50,7 @@ std::vector<StatePiece> StatePieces(const SlotMap& map, int draft_tokens, const 
     const SlotLayout layout = SlotLayoutOf(spec);
     add(offset, layout.rows, layout.columns, layout.pitch);
   }
-  of_draft = true;
+  as_stored = true;
   for (const auto& [name, length, columns, offset] : map.windows) {
     add(offset + int64_t{before.window_start} * columns, length, columns, columns);
   }

@@ -42,7 +42,7 @@ struct StatePiece {
   int64_t rows;
   int64_t columns;
   int64_t pitch;
-  bool of_draft;  // If not, it is a recurrence's checkpoint, which an export must settle first.
+  bool as_stored;  // If not, it is a recurrence's checkpoint, which an export must settle first.
 };
 
 // The pieces of StateTensors(program, draft_tokens), in a slot from which `before` would read the

@@ -139,7 +139,7 @@ class CpuBackend final : public Backend {
   void Export(int model, const StateTransfer& transfer, const Segment& settle) {
     models_[model].runner->Run({settle}, {TokenRun{}});
     for (const StatePiece& piece : StatePieces(models_[model].map, transfer.draft_tokens, settle)) {
-      const float* slot = StateIn(pool(), piece.of_draft ? transfer.slot : export_slot_);
+      const float* slot = StateIn(pool(), piece.as_stored ? transfer.slot : export_slot_);
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
                     slot + piece.in_slot + row * piece.pitch, piece.columns * sizeof(float));

@@ -75,7 +75,7 @@ absl::Status StateMover::ExportGroup(const StateForm& form, std::span<const Stat
   }
   for (size_t i = 0; i < states.size(); ++i) {
     for (const StatePiece& piece : StatePieces(form.map, states[i].draft_tokens, settles[i])) {
-      const float* slot = StateIn(pool_, piece.of_draft ? states[i].slot : settles[i].write_slot);
+      const float* slot = StateIn(pool_, piece.as_stored ? states[i].slot : settles[i].write_slot);
       ABSL_RETURN_IF_ERROR(CopyPiece(piece, states[i].state + piece.in_state * sizeof(float),
                                      piece.columns, slot + piece.in_slot, piece.pitch, stream));
     }
