@@ -136,6 +136,8 @@ grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
                                                               const v1::GenerateRequest& request) {
   const auto reactor = std::make_shared<GenerateReactor>(std::move(call));
   reactor->Start(reactor, request);
+  // gRPC would keep the prompt until the call ends, outside every limit.
+  const_cast<v1::GenerateRequest&>(request) = v1::GenerateRequest();
   return reactor.get();
 }
 

@@ -8,7 +8,7 @@
 namespace rondo {
 
 // The reactor finishes its call only after the engine has ended the generation, even if the call is
-// cancelled, and frees itself when gRPC is done with it.
+// cancelled, and frees itself when gRPC is done with it. The request is left empty.
 grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
                                                               const v1::GenerateRequest& request);
 
