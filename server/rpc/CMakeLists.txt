@@ -13,6 +13,7 @@ add_library(
   shared_tensors.cc
   staged_appends.cc
   task_pool.cc
+  tensors.cc
   transfer_reactors.cc
   validation.cc
   wire.cc)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/cord.h"
+#include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 

@@ -7,6 +7,7 @@
 #include "absl/strings/cord.h"
 #include "kernels/round_up.h"
 #include "server/engine/clock.h"
+#include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 #include "spdlog/spdlog.h"

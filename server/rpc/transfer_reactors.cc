@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 #include "server/store/snapshot.h"

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -22,9 +21,6 @@ std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes);
 std::optional<Refusal> CheckStagedSize(const Limits& limits, int64_t bytes);
 
 Refusal StagingFull(const Limits& limits);
-
-// As a client has it, without a record's padding.
-int64_t DenseBytesPerToken(const Model& model, const InputTensor& input);
 
 std::optional<Refusal> ReadModel(const Config& config, std::string_view name, int& model);
 std::optional<Refusal> ReadReadout(const Model& model, v1::Readout wanted, Readout& readout);
@@ -43,11 +39,6 @@ std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner,
 std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner,
                                   const v1::RewindRequest& request, Append& append);
 
-// Checks the values of an append that ReadAppend accepted, while it copies them into `tokens`
-// input records.
-std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,
-                                  int64_t tokens, std::byte* records);
-
 // Fills in all but the prompt's payload and the deadline, and checks the prompt's ids.
 std::optional<Refusal> ReadGenerate(const Config& config, std::string_view owner,
                                     const v1::GenerateRequest& request, GenerateCall& call);
@@ -65,7 +56,5 @@ std::string PageTokenAfter(const Config& config, const SessionKey& last);
 std::optional<Refusal> ReadImportHeader(const Config& config, std::string_view owner,
                                         const v1::ImportSessionRequest::Header& header,
                                         Import& request);
-
-std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std::byte> state);
 
 }  // namespace rondo

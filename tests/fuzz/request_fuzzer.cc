@@ -11,6 +11,7 @@
 #include "kernels/segment.h"
 #include "server/model/load.h"
 #include "server/rpc/append_codec.h"
+#include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "tests/e2e/harness/temporary_folder.h"
 #include "tests/fuzz/fuzzer.h"

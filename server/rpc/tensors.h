@@ -1,0 +1,34 @@
+// Checks a request's tensors against its model. Each check returns the first problem that it finds.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "rondo/v1/rondo.pb.h"
+#include "server/config/config.h"
+#include "server/core/refusal.h"
+
+namespace rondo {
+
+// As a client has it, without a record's padding.
+int64_t DenseBytesPerToken(const Model& model, const InputTensor& input);
+
+// Checks all but the values. Leaves `tokens` alone if the request has no tensors.
+std::optional<Refusal> CountTokens(const Model& model, const v1::SessionAppend& request,
+                                   int64_t& tokens);
+
+// Checks the values of an append that CountTokens accepted, while it copies them into `tokens`
+// input records.
+std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,
+                                  int64_t tokens, std::byte* records);
+
+// `ids` may be unaligned.
+std::optional<Refusal> CheckTokenIds(const Model& model, std::string_view field,
+                                     std::span<const std::byte> ids);
+
+std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std::byte> state);
+
+}  // namespace rondo
