@@ -24,7 +24,6 @@ absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
     case Reason::kShuttingDown:
     case Reason::kSessionUnavailable:
     case Reason::kUnauthenticated:
-    case Reason::kUnknownRegion:
     case Reason::kCancelled:
     case Reason::kDeadlineExceeded:
       return IsInDoubt(earlier) ? earlier : later;

@@ -9,7 +9,7 @@ from proxy import Fault, Proxy
 from servers import serve, write_config
 from vectors import assert_same_bits, poisoned, tokens
 
-from rondo import SharedStep, errors
+from rondo import Client, SharedStep, errors
 
 
 @pytest.fixture(scope="module")
@@ -89,16 +89,20 @@ def test_other_tokens_never_pass_for_those_in_doubt(connect, sharing):
                 )
 
 
-def test_a_retry_that_finds_no_region_leaves_the_doubt(connect, sharing):
+def test_a_step_whose_region_went_before_its_retry_runs_once(connect, sharing):
+    def remove_region():
+        with Client(sharing) as other:
+            other.share("kda", 1, name="one").close()
+
     with closing(Proxy(sharing)) as proxy:
         client = connect(proxy.address)
-        with client.share("kda", 1, name="doomed") as batch, client.open("kda") as session:
-            fill(batch, tokens(0, 1))
-            remove = connect(sharing).share("kda", 1, name="doomed").close
-            proxy.script("Append", Fault.LOSE_REPLY, remove)
-            error = client.append_shared(batch, [SharedStep(session)])[0].error
-            assert isinstance(error, errors.TransportError)
-            assert proxy.count("Append") == 3  # With the open.
+        with client.open("kda") as session:
+            proxy.script("Append", Fault.LOSE_REPLY, remove_region)
+            for error in (errors.UnknownRegionError, errors.WrongPositionError):
+                with client.share("kda", 1, name="one") as batch:
+                    fill(batch, tokens(0, 1))
+                    (result,) = client.append_shared(batch, [SharedStep(session)])
+                    assert isinstance(result.error, error)
             assert session.info().position == 1
 
 

@@ -16,7 +16,6 @@ _NOT_NOW = (errors.OverloadedError, errors.ShuttingDownError, errors.SessionUnav
 _TURNED_AWAY = (
     *_NOT_NOW,
     errors.UnauthenticatedError,
-    errors.UnknownRegionError,
     errors.CancelledError,
     errors.DeadlineExceededError,
 )
