@@ -160,9 +160,10 @@ absl::Status StatusOf(const grpc::Status& status, const grpc::ClientContext& con
   const bool live = absl::SimpleAtoi(Trailer(context, "rondo-position"), &position);
   const Reason reason = ParseReason(Trailer(context, "rondo-reason"));
   auto code = static_cast<absl::StatusCode>(status.error_code());
-  // Its server is stopping, or has died behind a proxy. Whoever cancels a call here reports a cause
-  // of their own instead.
-  if (code == absl::StatusCode::kCancelled && reason == Reason::kNone) {
+  // Its server is stopping, or has died behind a proxy, which then cancels the call or ends it with
+  // no status. Whoever cancels a call here reports a cause of their own instead.
+  if ((code == absl::StatusCode::kCancelled || code == absl::StatusCode::kUnknown) &&
+      reason == Reason::kNone) {
     code = absl::StatusCode::kUnavailable;
   }
   return Failure(code, reason, status.error_message(),

@@ -24,7 +24,7 @@ constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
 
 TEST_F(ClientTest, RetriesRepeatTheRequestId) {
   Session session = NewSession(5);
-  proxy_.Plan({kLoseRequest, kOverload, kLoseReply, kLoseReply});
+  proxy_.Plan({kLoseRequest, kOverload, Fault::kLoseStatus, kLoseReply});
   const std::string outputs = Output(session.Append(text_.Slice(0, 20)));
   const std::vector<Seen> seen = proxy_.TakeSeen();
   ASSERT_EQ(seen.size(), 5);

@@ -34,6 +34,7 @@ Status Relay(ServerContext& context, Fault fault, Forward forward) {
   ClientContext upstream;
   Status status = forward(&upstream);
   if (fault == Fault::kStall) Eventually([&] { return context.IsCancelled(); });
+  if (fault == Fault::kLoseStatus) return {grpc::UNKNOWN, "stream removed"};
   if (fault != Fault::kNone) return {grpc::UNAVAILABLE, "reply lost"};
   for (const auto& [key, value] : upstream.GetServerTrailingMetadata()) {
     context.AddTrailingMetadata({key.begin(), key.end()}, {value.begin(), value.end()});

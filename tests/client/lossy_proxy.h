@@ -12,6 +12,7 @@ enum class Fault {
   kNone,
   kLoseRequest,  // UNAVAILABLE, and the server sees nothing.
   kLoseReply,    // UNAVAILABLE, after the server has done the work.
+  kLoseStatus,   // UNKNOWN, likewise, as from a proxy whose server went before the trailers.
   kOverload,     // Every append of the message, or the call, is refused with REASON_OVERLOADED.
   kStall,        // The server does the work, and no answer comes until the client gives up.
   kCut,          // Like kLoseReply, but a stream's first response arrives.

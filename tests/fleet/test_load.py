@@ -51,7 +51,9 @@ def one_by_one(client, tracks, _):
 
 
 def in_one_message(client, tracks, _):
-    """It names no session, so the proxy sends each message to the next replica."""
+    """Each message has another session first, so the proxy sends the group all over the fleet."""
+    first = tracks[0].steps % len(tracks)
+    tracks = tracks[first:] + tracks[:first]
     for track, result in zip(tracks, client.append_all(t.step() for t in tracks), strict=True):
         track.take(result)
 

@@ -12,6 +12,7 @@ class Fault(Enum):
     NONE = auto()
     LOSE_REQUEST = auto()
     LOSE_REPLY = auto()
+    LOSE_STATUS = auto()  # As from a proxy whose server went before the trailers.
     HOLD_REPLY = auto()  # Until the client gives up.
     OVERLOAD = auto()
     CUT = auto()  # After the first of a stream of replies.
@@ -69,7 +70,7 @@ class Proxy(grpc.GenericRpcHandler):
         try:
             if fault in (Fault.CUT, Fault.STALL):
                 yield next(replies)
-            elif fault in (Fault.LOSE_REPLY, Fault.HOLD_REPLY):
+            elif fault in (Fault.LOSE_REPLY, Fault.LOSE_STATUS, Fault.HOLD_REPLY):
                 list(replies)
             else:
                 yield from replies
@@ -84,4 +85,6 @@ class Proxy(grpc.GenericRpcHandler):
             self.holding.set()
             if context.add_callback(ended.set):
                 ended.wait()
+        if fault is Fault.LOSE_STATUS:
+            context.abort(grpc.StatusCode.UNKNOWN, "stream removed")
         context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")

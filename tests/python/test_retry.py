@@ -10,7 +10,9 @@ from vectors import assert_same_bits, tokens
 from rondo import RetryPolicy, Step, errors
 
 
-@pytest.mark.parametrize("fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.OVERLOAD])
+@pytest.mark.parametrize(
+    "fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.LOSE_STATUS, Fault.OVERLOAD]
+)
 def test_every_call_takes_effect_once(connect, proxy, decoded, fault):
     client = connect(proxy.address)
     for method in (

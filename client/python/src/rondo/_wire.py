@@ -14,6 +14,7 @@ Outcome: TypeAlias = pb.AppendResult | RondoError
 """What became of one append: the result of its commit, or its failure."""
 
 _MAX_ID_BYTES = 256
+_CUT = (grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
 _OWN_CANCELLATIONS = ("Channel closed!", "Locally cancelled by application!")  # gRPC's words.
 _ERRORS = {error.reason: error for error in RondoError.__subclasses__() if error.reason}
 _REASON_NAMES = {number: name for name, number in pb.Reason.items()}
@@ -33,8 +34,9 @@ def error_of(call: grpc.RpcError) -> RondoError:
     message = call.details() or ""
     trailers = dict(cast(Metadata, call.trailing_metadata() or ()))
     if "rondo-reason" not in trailers:
-        # Others cancel a call when its server is stopping, or has died behind a proxy.
-        was_cut = call.code() == grpc.StatusCode.CANCELLED and message not in _OWN_CANCELLATIONS
+        # Its server is stopping, or has died behind a proxy, which then cancels the call or ends it
+        # with no status.
+        was_cut = call.code() in _CUT and message not in _OWN_CANCELLATIONS
         return TransportError(grpc.StatusCode.UNAVAILABLE if was_cut else call.code(), message)
     error = _ERRORS.get(trailers["rondo-reason"], RondoError)(message)
     if "rondo-epoch" in trailers:
