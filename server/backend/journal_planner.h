@@ -4,7 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
 #include "kernels/segment.h"
 #include "server/backend/backend.h"
 
@@ -57,7 +58,8 @@ class JournalPlanner {
   std::vector<Model> models_;
   int period_;
   int next_head_start_ = 0;
-  absl::btree_map<Slot, Cursor> cursors_;
+  absl::flat_hash_map<Slot, Cursor> cursors_;
+  absl::btree_set<Slot> slots_;  // The keys of that, in order.
 };
 
 }  // namespace rondo
