@@ -3,7 +3,9 @@
 #include <iterator>
 #include <utility>
 
+#include "absl/container/fixed_array.h"
 #include "server/core/checks.h"
+#include "server/core/prefetch.h"
 #include "server/core/record.h"
 
 namespace rondo {
@@ -70,6 +72,26 @@ Admission::Admission(Context& context, SessionTable& sessions, const ReplyCache&
       archive_(archive),
       mover_(mover),
       queues_(queues) {}
+
+// Each loop follows one more pointer than the last.
+void Admission::Foresee(std::span<const Append> appends) const {
+  for (const Append& append : appends) Prefetch(append);
+  for (const Append& append : appends) {
+    sessions_.PrefetchFind(append.session);
+    if (append.payload != nullptr) Prefetch(*append.payload);
+  }
+  absl::FixedArray<const Session*> sessions(appends.size());
+  for (size_t i = 0; i < appends.size(); ++i) {
+    sessions[i] = sessions_.Find(appends[i].session);
+    if (sessions[i] != nullptr) Prefetch(*sessions[i]);
+  }
+  for (size_t i = 0; i < appends.size(); ++i) {
+    if (sessions[i] == nullptr) continue;
+    replies_.PrefetchFind(sessions[i]->replies, appends[i].epoch, appends[i].request_id);
+    const SessionRecord& record = sessions[i]->record;
+    if (!record.recent_commits.empty()) Prefetch(record.recent_commits[record.oldest_commit]);
+  }
+}
 
 std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
   SessionOrRefusal target = FindTarget(append);

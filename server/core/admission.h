@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 
@@ -33,6 +34,9 @@ class Admission {
   std::optional<Refusal> Admit(Import& request);
   std::optional<Refusal> Admit(Close& request);
   std::optional<Refusal> Admit(const Keep& request);
+
+   // Changes nothing, but speeds up their admission, most of which would go on cache misses.
+  void Foresee(std::span<const Append> appends) const;
 
  private:
   using SessionOrRefusal = std::variant<Session*, Refusal>;

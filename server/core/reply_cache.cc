@@ -4,8 +4,8 @@
 #include <iterator>
 #include <utility>
 
-#include "absl/base/prefetch.h"
 #include "absl/hash/hash.h"
+#include "server/core/prefetch.h"
 
 namespace rondo {
 namespace {
@@ -33,11 +33,9 @@ void ReplyCache::DropOldest() {
   // The oldest have long left the processor's caches, but it is known which will be next.
   constexpr size_t kAhead = 8;
   if (oldest_first_.size() > 2 * kAhead) {
-    const Entry& later = oldest_first_[2 * kAhead];
-    absl::PrefetchToLocalCache(&later.digest);
-    absl::PrefetchToLocalCache(&later.reply.payload);
+    Prefetch(oldest_first_[2 * kAhead]);
     const Entry& soon = oldest_first_[kAhead];
-    absl::PrefetchToLocalCache(soon.reply.payload.get());
+    Prefetch(*soon.reply.payload);
     index_.prefetch(soon.digest);
   }
   used_bytes_ -= oldest_first_.front().cost;
@@ -54,6 +52,10 @@ const ReplyCache::Reply* ReplyCache::Find(const Trail& trail, Epoch epoch,
   const bool same = entry.trail.first == trail.first && entry.reply.epoch == epoch &&
                     entry.reply.request_id == request_id;
   return same ? &entry.reply : nullptr;
+}
+
+void ReplyCache::PrefetchFind(const Trail& trail, Epoch epoch, std::string_view request_id) const {
+  index_.prefetch(ReplyDigest(trail, epoch, request_id));
 }
 
 std::vector<ReplyCache::Reply> ReplyCache::Latest(const Trail& trail, int64_t max_replies,

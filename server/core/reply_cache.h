@@ -44,6 +44,7 @@ class ReplyCache {
 
   // Null, or valid until the next Add.
   const Reply* Find(const Trail& trail, Epoch epoch, std::string_view request_id) const;
+  void PrefetchFind(const Trail& trail, Epoch epoch, std::string_view request_id) const;
 
   // As many of a session's latest as both limits allow, the oldest first.
   std::vector<Reply> Latest(const Trail& trail, int64_t max_replies, int64_t max_bytes) const;

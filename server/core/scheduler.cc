@@ -179,11 +179,16 @@ Scheduler::Scheduler(Options options, absl::Time now) {
 Scheduler::~Scheduler() = default;
 
 void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) {
+  constexpr size_t kForesight = 32;  // What so many appends touch fits in the nearest cache.
   const size_t count = call->appends.size();
   call->outcomes.resize(count);
   // The extra one keeps the call ours until the loop is over.
   call->unanswered_ = count + 1;
   for (size_t index = 0; index < count; ++index) {
+    if (index % kForesight == 0) {
+      parts_->admission.Foresee(
+          std::span(call->appends).subspan(index, std::min(kForesight, count - index)));
+    }
     auto admit = [this, call, index](std::optional<Refusal> refusal) {
       Append& append = call->appends[index];
       const Waiter waiter(call, index);

@@ -45,6 +45,7 @@ class SessionTable {
 
   // The live session with this key, or null.
   Session* Find(const SessionKey& key) const;
+  void PrefetchFind(const SessionKey& key) const { live_.prefetch(key); }
   // Whether this request created the live session with this key, or one that is remembered.
   bool WasOpenedBy(const SessionKey& key, const std::string& request_id) const;
 
