@@ -12,6 +12,7 @@
 #include "server/rpc/submessages.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
+#include "spdlog/spdlog.h"
 
 namespace rondo {
 namespace {
@@ -33,6 +34,9 @@ Counts CountSubmessages(grpc::ByteBuffer& bytes) {
     if (field == v1::AppendRequest::kSharedInputsFieldNumber) ++counts.tensors;
     if (field != v1::AppendRequest::kAppendsFieldNumber) return;
     ++counts.appends;
+    // Too short to hold many, and in shared memory they all are.
+    constexpr int kShortAppendBytes = 128;
+    if (stream.BytesUntilLimit() <= kShortAppendBytes) return;
     ForEachSubmessage(stream, [&](int inner) {
       if (inner == v1::SessionAppend::kInputsFieldNumber) ++counts.tensors;
     });
@@ -94,11 +98,11 @@ class ShedExchange final : public Exchange {
 class AppendExchange final : public Exchange {
  public:
   explicit AppendExchange(const Call& call)
-      : limits_(call.environment.config.limits), appends_(std::make_shared<StagedAppends>(call)) {}
+      : environment_(call.environment), appends_(std::make_shared<StagedAppends>(call)) {}
 
   std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) override {
     auto& request = *google::protobuf::Arena::Create<v1::AppendRequest>(&request_arena_);
-    if (auto refusal = Decode(limits_, bytes, request)) return refusal;
+    if (auto refusal = Decode(environment_.config.limits, bytes, request)) return refusal;
     return appends_->Prepare(request);
   }
 
@@ -106,7 +110,10 @@ class AppendExchange final : public Exchange {
     appends_->Submit([this, on_ready = std::move(on_ready)]() mutable {
       google::protobuf::Arena arena;
       auto& response = *google::protobuf::Arena::Create<v1::AppendResponse>(&arena);
-      appends_->WriteResults(response);
+      appends_->WriteResults(response, [this](const Refusal& refusal) {
+        environment_.metrics.RecordRefusal(refusal.reason);
+        spdlog::debug("refused an append ({}): {}", NameOf(refusal.reason), refusal.message);
+      });
       response_ = Encode(response);
       std::move(on_ready)();
     });
@@ -118,7 +125,7 @@ class AppendExchange final : public Exchange {
   int64_t payload_bytes() const override { return appends_->payload_bytes(); }
 
  private:
-  const Limits& limits_;
+  Environment& environment_;
   const std::shared_ptr<StagedAppends> appends_;
   google::protobuf::Arena request_arena_;
   grpc::ByteBuffer response_;

@@ -60,6 +60,9 @@ class AppendStreams::Stream final : public Reactor {
 
  private:
   static constexpr size_t kMaxPendingMessages = 32;
+  // gRPC reads each message on whichever of its threads has slept longest. Up to this size, the
+  // misses in that core's cache cost more than a move to a thread that is awake.
+  static constexpr int64_t kSmallMessageBytes = 64 << 10;
 
   struct Pending {
     std::shared_ptr<Exchange> exchange;
@@ -89,9 +92,15 @@ class AppendStreams::Stream final : public Reactor {
     if (pipelined) Advance();
     lock.unlock();
 
+    TaskPool& pool = call_.environment.replies;
+    if (arriving.bytes > kSmallMessageBytes || !pool.watching()) return Prepare(arriving, request);
+    pool.Post([this, &arriving, request]() mutable { Prepare(arriving, request); });
+  }
+
+  void Prepare(Arriving& arriving, grpc::ByteBuffer& request) {
     arriving.refusal = arriving.exchange->Prepare(request);
 
-    lock.lock();
+    const std::lock_guard lock(mutex_);
     arriving.prepared = true;
     for (; !arriving_.empty() && arriving_.front().prepared; arriving_.pop_front()) {
       Submit(arriving_.front());

@@ -16,7 +16,7 @@ struct Environment {
   Metrics& metrics;
   Regions regions{config.shared_memory, engine.backend().device_memory()};
   Backlog backlog;
-  TaskPool replies;    // Builds and sends them.
+  TaskPool replies;    // Builds and sends them. In between, it may stage a small message.
   TaskPool snapshots;  // Checks whole states, which no reply should have to wait for.
 };
 

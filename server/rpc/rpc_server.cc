@@ -66,7 +66,7 @@ RpcServer::RpcServer(const Config& config, const Capacity& capacity, const Acces
                    .replies = TaskPool("rondo-reply",
                                        std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U),
                                        // A CPU back end has better uses for the core.
-                                       std::chrono::milliseconds(config.platform.gpu ? 1 : 0)),
+                                       std::chrono::milliseconds(config.platform.gpu ? 2 : 0)),
                    .snapshots = TaskPool("rondo-snapshot", 2)} {
   Host(MakeNativeService(environment_, access, capacity));
   grpc::EnableDefaultHealthCheckService(true);

@@ -10,7 +10,6 @@
 #include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
-#include "spdlog/spdlog.h"
 
 namespace rondo {
 
@@ -136,29 +135,27 @@ void StagedAppends::OnAnswered() {
       [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
 }
 
-void StagedAppends::WriteResults(v1::AppendResponse& response) {
+void StagedAppends::WriteResults(v1::AppendResponse& response, absl::FunctionRef<void(const Refusal&)> on_refusal) {
   response.mutable_results()->Reserve(static_cast<int>(appends.size()));
   environment_.metrics.RecordCommits(*this, MonotonicNow() - arrival_);
   for (size_t index = 0; index < appends.size(); ++index) {
-    WriteResult(index, *response.add_results());
+    if (auto refusal = WriteResult(index, *response.add_results())) on_refusal(*refusal);
   }
   outcomes.clear();
 }
 
-void StagedAppends::WriteResult(size_t index, v1::AppendResult& result) {
+std::optional<Refusal> StagedAppends::WriteResult(size_t index, v1::AppendResult& result) {
   const AppendOutcome& outcome = outcomes[index];
   result.set_position(Number(outcome.answer.position));
   result.set_epoch(Number(outcome.answer.epoch));
-  const std::optional<Refusal> refusal =
-      outcome.answer.refusal ? outcome.answer.refusal : Deliver(index, result);
-  if (!refusal) {
-    result.set_replayed(outcome.replayed);
-    if (outcome.replayed) environment_.metrics.RecordReplay();
-    return;
+  std::optional<Refusal> refusal = outcome.answer.refusal ? outcome.answer.refusal : Deliver(index, result);
+  if (refusal) {
+    WriteError(*refusal, *result.mutable_error());
+  } else if (outcome.replayed) {
+    result.set_replayed(true);
+    environment_.metrics.RecordReplay();
   }
-  WriteError(*refusal, *result.mutable_error());
-  environment_.metrics.RecordRefusal(refusal->reason);
-  spdlog::debug("refused an append ({}): {}", NameOf(refusal->reason), refusal->message);
+  return refusal;
 }
 
 std::optional<Refusal> StagedAppends::Deliver(size_t index, v1::AppendResult& result) {

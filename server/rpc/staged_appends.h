@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "rondo/v1/rondo.pb.h"
 #include "server/core/refusal.h"
@@ -34,8 +35,9 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   // Any time after Submit, on any thread. There is still an answer.
   void Cancel();
 
-  // An output that has gone to shared memory is left out.
-  void WriteResults(v1::AppendResponse& response);
+  // An output that has gone to shared memory is left out. It counts commits and replays, but each
+  // protocol counts its own refusals.
+  void WriteResults(v1::AppendResponse& response, absl::FunctionRef<void(const Refusal&)> on_refusal);
 
   // The size of the inputs and outputs, after Prepare.
   int64_t payload_bytes() const { return input_bytes_ + output_bytes_; }
@@ -46,7 +48,7 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   std::optional<Refusal> StageOnDevice();
 
   void OnAnswered() override;
-  void WriteResult(size_t index, v1::AppendResult& result);
+  std::optional<Refusal> WriteResult(size_t index, v1::AppendResult& result);
   std::optional<Refusal> Deliver(size_t index, v1::AppendResult& result);
 
   const Model& ModelOf(const Append& append) const {

@@ -19,13 +19,15 @@ class TaskPool {
   using Task = absl::AnyInvocable<void() &&>;
 
   // An idle thread, one at a time, watches for a task for `vigil` before it sleeps. That takes a
-  // core,
-  // and spares the task the wait for a thread to wake.
+  // core, and spares the task the wait for a thread to wake.
   TaskPool(const char* thread_name, unsigned threads, std::chrono::microseconds vigil = {});
   ~TaskPool();  // Runs the remaining tasks first.
 
   // From any thread. Tasks run in no particular order.
   void Post(Task task);
+
+  // Whether a task would start at once. Only a hint, since another may take the thread first.
+  bool watching() const { return watching_; }
 
  private:
   Task Next();  // Null once it is time to stop.

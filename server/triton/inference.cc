@@ -166,14 +166,9 @@ class Inference final : public Exchange {
     answer_ = staged_->outcomes.front().answer;
     if (answer_.refusal) return Finish();
     v1::AppendResponse native;
-    staged_->WriteResults(native);
-    const v1::AppendResult& result = native.results(0);
-    if (result.has_error()) {
-      // Of a commit, that can only mean that its output is not to be had.
-      answer_.refusal = Refuse(Reason::kReplyLost, result.error().message());
-    } else {
-      WriteCommit(translation_, result, response_);
-    }
+    // The output of a commit may no longer be had.
+    staged_->WriteResults(native, [this](const Refusal& refusal) { answer_.refusal = refusal; });
+    if (!answer_.refusal) WriteCommit(translation_, native.results(0), response_);
     translation_.end ? End() : Finish();
   }
 

@@ -1,5 +1,5 @@
 rondo_test(
   rpc_test
-  SOURCES access_test.cc config_test.cc wire_test.cc
+  SOURCES access_test.cc config_test.cc task_pool_test.cc wire_test.cc
   LIBRARIES rondo_rpc rondo_proto rondo_random_checkpoint rondo_safetensors
   LABELS asan)
