@@ -190,6 +190,22 @@ TEST_P(SharedMemory, GivesTheBitsOfTheWireAtAnyAlignment) {
   }
 }
 
+// On a GPU the kernel writes to the region itself, unless a refusal leaves a gap in the rows.
+TEST_P(SharedMemory, ADecodeWritesOnlyTheRowsOfItsCommits) {
+  const Tokens tokens(kSpec, 6, 1);
+  const int64_t row = OutputBytesPerToken(kSpec);
+  const auto rows = [&](int first, int count) { return OverTheWire("tuned", tokens.Slice(first, count)); };
+  const std::string untouched(2 * row, 'x');
+  for (const bool gap : {false, true}) {
+    memory_->Put(0, std::vector(8 * row, std::byte{'x'}));
+    v1::AppendRequest request = Opening("tuned", tokens, {1, 2, 3});
+    request.mutable_appends(1)->set_open(!gap);
+    EXPECT_EQ(Send(request).value().results(1).has_error(), gap);
+    EXPECT_TRUE(memory_->Get(0, 8 * row) ==
+                rows(0, 1) + (gap ? untouched : rows(1, 2)) + rows(3, 3) + untouched);
+  }
+}
+
 TEST_P(SharedMemory, InputsAndOutputCanBeSharedApart) {
   const Tokens tokens(kSpec, 3, 1);
   const std::string expected = OverTheWire("tuned", tokens);

@@ -1,5 +1,7 @@
 #include "server/backend/cuda/operator_runner.h"
 
+#include <algorithm>
+#include <cstdint>
 #include <span>
 #include <utility>
 
@@ -7,6 +9,8 @@
 
 namespace rondo::cuda {
 namespace {
+
+constexpr uintptr_t kBatchAlignment = 128;  // See Batch.
 
 // Decode's copies are many and small, so a kernel makes them. Prefill's are left to the copy
 // engines, which take no multiprocessor from other lanes.
@@ -31,6 +35,19 @@ absl::Status OperatorRunner::Allocate(const BackendOptions& options) {
   return segments_.Allocate(runs * BatchPlan::kSegmentsPerRun, "a lane");
 }
 
+bool OperatorRunner::CanStayPut(const OperatorView& op, std::span<const TokenRun> runs) const {
+  const auto address = [](const std::byte* data) { return reinterpret_cast<uintptr_t>(data); };
+  const auto gap_between = [&](const TokenRun& run, const TokenRun& next) {
+    return next.input != run.input + run.num_tokens * op.record.input_bytes ||
+           next.output != run.output + run.num_tokens * op.record.output_bytes;
+  };
+  const TokenRun& first = runs.front();
+  return address(first.input) - address(device_staging_.data()) < device_staging_.size() &&
+         address(first.input) % kBatchAlignment == 0 &&
+         address(first.output) % kBatchAlignment == 0 &&
+         std::ranges::adjacent_find(runs, gap_between) == runs.end();
+}
+
 Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchPlan plan) {
   const auto compute = [&op, &plan](const BatchPlan::Memory& memory) -> Work::Step {
     return [&op, memory, plan = std::move(plan)](cudaStream_t stream) {
@@ -51,6 +68,15 @@ Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchP
   segments_.Clear();
   segments_.Add(plan.segments());
   uploads[runs] = segments_.Upload();
+
+  if (first.phase == Phase::kDecode && CanStayPut(op, job.runs)) {
+    return {.priority = Priority::kHigh,
+            .upload = Copy(Phase::kDecode, uploads.last(1)),
+            .compute = compute({.segments = segments_.device(),
+                                .pool = pool_,
+                                .input = first.input,
+                                .output = first.output})};
+  }
 
   std::byte* next = tokens_.get();
   for (size_t i = 0; i < runs; ++i) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "absl/status/status.h"
 #include "kernels/operator_view.h"
@@ -15,8 +16,10 @@ namespace rondo::cuda {
 // The buffers in which one lane runs the batches of any operator.
 class OperatorRunner {
  public:
-  // `workspace` is the lane's own.
-  OperatorRunner(float* pool, Slot workspace) : pool_(pool), workspace_(workspace) {}
+  // `workspace` is the lane's own. A run whose input is in `device_staging` has its output on the
+  // device too.
+  OperatorRunner(float* pool, Slot workspace, std::span<const std::byte> device_staging)
+      : pool_(pool), workspace_(workspace), device_staging_(device_staging) {}
 
   absl::Status Allocate(const BackendOptions& options);
 
@@ -24,8 +27,12 @@ class OperatorRunner {
   Work Advance(const OperatorView& op, const BatchJob& job, BatchPlan plan);
 
  private:
+  // Whether a kernel can take a batch's tokens where they lie.
+  bool CanStayPut(const OperatorView& op, std::span<const TokenRun> runs) const;
+
   float* pool_;
   Slot workspace_;
+  std::span<const std::byte> device_staging_;
   PinnedArray<Transfer> transfers_;
   Mirror<Segment> segments_;
   DeviceArray<std::byte> tokens_;  // Inputs, then outputs.
