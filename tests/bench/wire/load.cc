@@ -110,7 +110,7 @@ class Stream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
   // False if no group is free.
   bool Send() {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty() || stopping_) return false;
+    if (idle_.empty() || std::ssize(flying_) == spec_.most_flying || stopping_) return false;
     Group& group = *flying_.emplace_back(idle_.front());
     idle_.pop_front();
     group.sent_at = absl::Now();

@@ -9,6 +9,7 @@
 #include <optional>
 #include <regex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "CLI/CLI.hpp"
@@ -27,7 +28,9 @@ namespace {
 
 const OperatorSpec kSpec = test::TunedSpec(Family::kKda, DType::kBf16, 32, 32);
 
-test::TestServer StartServer(std::map<std::string, double> limits = {}) {
+const test::Flags kSharedMemory = {{"--shared-memory", test::kSwitch}};
+
+test::TestServer StartServer(test::Flags flags = {}, std::map<std::string, double> limits = {}) {
   // The server's defaults, in place of the small ones of tests.
   limits.insert({{"state_pool_bytes", 16e9},
                  {"staging_bytes", 1 << 29},
@@ -37,7 +40,7 @@ test::TestServer StartServer(std::map<std::string, double> limits = {}) {
                  {"prefill_slice_tokens", 4096},
                  {"host_tier_bytes", 0}});
   return test::TestServer({.models = {{"kda", test::RandomOperator(kSpec, 1)}}, .limits = limits},
-                          test::Device::kCuda, {{"--shared-memory", test::kSwitch}});
+                          test::Device::kCuda, std::move(flags));
 }
 
 // One tensor of `count` tokens, which repeat every 16.
@@ -127,7 +130,10 @@ class Bench {
         "mib\n");
   }
 
-  void Lone() { BesideEcho("1 session", OnTheWire(server_, 1, 1)); }
+  // Several times, since the host's round trip drifts by more than the difference.
+  void Lone() {
+    for (int round = 0; round < 5; ++round) BesideEcho("1 session", OnTheWire(server_, 1, 1));
+  }
 
   void Saturated() {
     for (const int sessions : {1, 8, 32}) {
@@ -136,10 +142,11 @@ class Bench {
     }
   }
 
-  void Shared() {
-    const LoadSpec spec = OnTheGpu(server_, 256);
+  void Shared() const {
+    const test::TestServer server = StartServer(kSharedMemory);
+    const LoadSpec spec = OnTheGpu(server, 256);
     for (const int flying : {2, 4}) {
-      BesideEcho(absl::StrFormat("shared, %d in flight", flying), Spread(spec, flying, 2));
+      BesideEcho(absl::StrFormat("shared, %d in flight", flying), Spread(spec, flying, 2), server);
     }
   }
 
@@ -161,10 +168,15 @@ class Bench {
 
   // In shared memory, since one host cannot put on the wire twice what it can take off it.
   void Overload() const {
-    const test::TestServer server = StartServer({{"max_queued_appends", 1024}});
-    const LoadSpec spec = OnTheGpu(server, 128);
-    const Tally peak = Measure("peak", Spread(spec, 8, 8), server);
-    Load load(Spread(spec, 40, 40, 2 * static_cast<double>(peak.committed) / peak.seconds / 128));
+    constexpr int kGroups = 20;
+    const test::TestServer server = StartServer(kSharedMemory, {{"max_queued_appends", 1024}});
+    const LoadSpec spec = OnTheGpu(server, 256);
+    // The same number of sessions as below, but only as many in flight as the queue holds.
+    LoadSpec full = Spread(spec, kGroups, 4);
+    full.most_flying = 1;
+    const Tally peak = Measure("peak", full, server, overload_span_ / 8);
+    const double messages = static_cast<double>(peak.committed) / peak.seconds / 256;
+    Load load(Spread(spec, kGroups, kGroups, 2 * messages));
     for (int part = 0; part < 4; ++part) {
       absl::SleepFor(overload_span_ / 4);
       Report("overload", false, load.Take(), server.pid());
@@ -182,23 +194,30 @@ class Bench {
     std::fflush(stdout);
   }
 
-  Tally Measure(std::string_view name, const LoadSpec& spec, const test::TestServer& server) const {
+  Tally Measure(std::string_view name, const LoadSpec& spec, const test::TestServer& server,
+                absl::Duration span) const {
     Load load(spec);
-    absl::SleepFor(span_ / 4);
+    absl::SleepFor(span / 4);
     load.Take();
-    absl::SleepFor(span_);
+    absl::SleepFor(span);
     Tally tally = load.Take();
     Report(name, spec.echo, tally, spec.echo ? echo_.id() : server.pid());
     return tally;
   }
 
-  void Measure(std::string_view name, const LoadSpec& spec) const { Measure(name, spec, server_); }
+  void Measure(std::string_view name, const LoadSpec& spec) const {
+    Measure(name, spec, server_, span_);
+  }
 
-  void BesideEcho(std::string_view name, LoadSpec spec) const {
-    Measure(name, spec);
+  void BesideEcho(std::string_view name, LoadSpec spec, const test::TestServer& server) const {
+    Measure(name, spec, server, span_);
     spec.address = echo_address_;
     spec.echo = true;
     Measure(name, spec);
+  }
+
+  void BesideEcho(std::string_view name, LoadSpec spec) const {
+    BesideEcho(name, std::move(spec), server_);
   }
 
   const absl::Duration span_;
