@@ -94,7 +94,8 @@ JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const
 JournalPlanner::Cursor& JournalPlanner::Renew(int model, Slot slot) {
   // Slots of other sizes may once have started within this one. Dropping them bounds the map.
   const Slot end{static_cast<int64_t>(slot) + models_[model].slot_bytes};
-  for (auto old = slots_.lower_bound(slot); old != slots_.end() && *old < end; old = slots_.erase(old)) {
+  for (auto old = slots_.lower_bound(slot); old != slots_.end() && *old < end;
+       old = slots_.erase(old)) {
     cursors_.erase(*old);
   }
   slots_.insert(slot);

@@ -35,7 +35,7 @@ class Admission {
   std::optional<Refusal> Admit(Close& request);
   std::optional<Refusal> Admit(const Keep& request);
 
-   // Changes nothing, but speeds up their admission, most of which would go on cache misses.
+  // Changes nothing, but speeds up their admission, most of which would go on cache misses.
   void Foresee(std::span<const Append> appends) const;
 
  private:

@@ -6,6 +6,7 @@ add_library(
   append_codec.cc
   append_reactors.cc
   generate_reactor.cc
+  handoff.cc
   native_service.cc
   rewind_reactor.cc
   rpc_server.cc

@@ -5,6 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "server/rpc/handoff.h"
+
 namespace rondo {
 namespace {
 
@@ -41,7 +43,7 @@ grpc::ServerUnaryReactor* StartAppend(const Call& call, const grpc::ByteBuffer& 
   return new UnaryAppend(call, request, response, make);
 }
 
-// Events come from gRPC's threads and from the reply pool. Each one updates the state and calls
+// Events come from gRPC's threads and from ours. Each one updates the state and calls
 // Advance, under the mutex; gRPC never runs a reaction from inside the call that starts it.
 class AppendStreams::Stream final : public Reactor {
  public:
@@ -60,9 +62,6 @@ class AppendStreams::Stream final : public Reactor {
 
  private:
   static constexpr size_t kMaxPendingMessages = 32;
-  // gRPC reads each message on whichever of its threads has slept longest. Up to this size, the
-  // misses in that core's cache cost more than a move to a thread that is awake.
-  static constexpr int64_t kSmallMessageBytes = 64 << 10;
 
   struct Pending {
     std::shared_ptr<Exchange> exchange;
@@ -73,6 +72,7 @@ class AppendStreams::Stream final : public Reactor {
   struct Arriving {
     std::shared_ptr<Exchange> exchange;
     int64_t bytes = 0;
+    grpc::ByteBuffer request;
     bool prepared = false;
     std::optional<Refusal> refusal;
   };
@@ -80,25 +80,22 @@ class AppendStreams::Stream final : public Reactor {
   // Staging takes about as long as reading, so for a client that pipelines the two overlap.
   void OnReadDone(bool ok) override {
     if (!ok) return End(std::nullopt);
-    grpc::ByteBuffer request;
-    request.Swap(&request_);
     std::unique_lock lock(mutex_);
     reading_ = false;
-    if (ending_) return;
+    if (ending_) return request_.Clear();
     const bool pipelined = !arriving_.empty() || !pending_.empty();
     Arriving& arriving =
-        arriving_.emplace_back(make_(call_), static_cast<int64_t>(request.Length()));
+        arriving_.emplace_back(make_(call_), static_cast<int64_t>(request_.Length()));
+    arriving.request.Swap(&request_);
     held_bytes_ += arriving.bytes;
     if (pipelined) Advance();
     lock.unlock();
 
-    TaskPool& pool = call_.environment.replies;
-    if (arriving.bytes > kSmallMessageBytes || !pool.watching()) return Prepare(arriving, request);
-    pool.Post([this, &arriving, request]() mutable { Prepare(arriving, request); });
+    HandOffStaging(call_.environment, arriving.bytes, [this, &arriving] { Prepare(arriving); });
   }
 
-  void Prepare(Arriving& arriving, grpc::ByteBuffer& request) {
-    arriving.refusal = arriving.exchange->Prepare(request);
+  void Prepare(Arriving& arriving) {
+    arriving.refusal = arriving.exchange->Prepare(arriving.request);
 
     const std::lock_guard lock(mutex_);
     arriving.prepared = true;

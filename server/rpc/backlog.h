@@ -31,6 +31,7 @@ struct Backlog {
     return unseen_messages > 0 && unanswered_appends >= max_queued_appends;
   }
 
+  std::atomic<int64_t> messages = 0;            // Until their responses have been written.
   std::atomic<int64_t> unseen_messages = 0;     // Until the engine takes them.
   std::atomic<int64_t> unanswered_appends = 0;  // Until it has answered their whole message.
   std::atomic<int64_t> unsent_bytes = 0;        // Of outputs, until they have been written.

@@ -19,8 +19,8 @@ class Exchange {
   // Consumes the request. A refusal here is of the message as a whole, and ends the call.
   virtual std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) = 0;
 
-  // `on_ready` is called exactly once, on a thread of the reply pool, when the response is
-  // complete.
+  // `on_ready` is called exactly once, when the response is complete, and never from within this
+  // call. It must not block.
   virtual void Submit(absl::AnyInvocable<void() &&> on_ready) = 0;
 
   // Any time after Submit, on any thread. There is still a response.

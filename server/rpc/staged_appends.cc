@@ -7,6 +7,7 @@
 #include "absl/strings/cord.h"
 #include "kernels/round_up.h"
 #include "server/engine/clock.h"
+#include "server/rpc/handoff.h"
 #include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
@@ -16,6 +17,7 @@ namespace rondo {
 StagedAppends::StagedAppends(const Call& call)
     : environment_(call.environment), identity_(call.identity), arrival_(MonotonicNow()) {
   deadline = call.Deadline();
+  message_.Set(1);
 }
 
 std::optional<Refusal> StagedAppends::Prepare(v1::AppendRequest& request) {
@@ -131,11 +133,12 @@ void StagedAppends::Cancel() {
 
 void StagedAppends::OnAnswered() {
   unanswered_appends_.Set(0);
-  environment_.replies.Post(
-      [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
+  HandOffReply(environment_, payload_bytes(),
+               [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
 }
 
-void StagedAppends::WriteResults(v1::AppendResponse& response, absl::FunctionRef<void(const Refusal&)> on_refusal) {
+void StagedAppends::WriteResults(v1::AppendResponse& response,
+                                 absl::FunctionRef<void(const Refusal&)> on_refusal) {
   response.mutable_results()->Reserve(static_cast<int>(appends.size()));
   environment_.metrics.RecordCommits(*this, MonotonicNow() - arrival_);
   for (size_t index = 0; index < appends.size(); ++index) {
@@ -148,7 +151,8 @@ std::optional<Refusal> StagedAppends::WriteResult(size_t index, v1::AppendResult
   const AppendOutcome& outcome = outcomes[index];
   result.set_position(Number(outcome.answer.position));
   result.set_epoch(Number(outcome.answer.epoch));
-  std::optional<Refusal> refusal = outcome.answer.refusal ? outcome.answer.refusal : Deliver(index, result);
+  std::optional<Refusal> refusal =
+      outcome.answer.refusal ? outcome.answer.refusal : Deliver(index, result);
   if (refusal) {
     WriteError(*refusal, *result.mutable_error());
   } else if (outcome.replayed) {

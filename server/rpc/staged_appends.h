@@ -17,9 +17,9 @@
 
 namespace rondo {
 
-// The appends of one message. Three threads have them in turn: the reactor's checks and stages
-// them, the engine's runs them, and one of the reply pool's writes their results. It must be owned
-// by a shared_ptr, and need not be submitted.
+// The appends of one message. Up to three threads have them in turn: one checks and stages them,
+// the engine's runs them, and one writes their results (see handoff.h). It must be owned by a
+// shared_ptr, and need not be submitted.
 class StagedAppends final : public AppendCall, public std::enable_shared_from_this<StagedAppends> {
  public:
   explicit StagedAppends(const Call& call);
@@ -28,8 +28,8 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   // append's result. The request is spoilt, and not needed afterwards.
   std::optional<Refusal> Prepare(v1::AppendRequest& request);
 
-  // Hands the appends to the engine together. `on_answered` is called exactly once, on a thread of
-  // the reply pool, and must call WriteResults.
+  // Hands the appends to the engine together. `on_answered` is called exactly once, never from
+  // within this call. It must not block, and must call WriteResults.
   void Submit(absl::AnyInvocable<void() &&> on_answered);
 
   // Any time after Submit, on any thread. There is still an answer.
@@ -37,7 +37,8 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
 
   // An output that has gone to shared memory is left out. It counts commits and replays, but each
   // protocol counts its own refusals.
-  void WriteResults(v1::AppendResponse& response, absl::FunctionRef<void(const Refusal&)> on_refusal);
+  void WriteResults(v1::AppendResponse& response,
+                    absl::FunctionRef<void(const Refusal&)> on_refusal);
 
   // The size of the inputs and outputs, after Prepare.
   int64_t payload_bytes() const { return input_bytes_ + output_bytes_; }
@@ -65,6 +66,7 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   SharedTensors shared_;
   int64_t input_bytes_ = 0;  // As they lie in staging memory, as do output_bytes_.
   int64_t output_bytes_ = 0;
+  Backlog::Part message_{environment_.backlog.messages};
   Backlog::Part unseen_{environment_.backlog.unseen_messages};
   Backlog::Part unanswered_appends_{environment_.backlog.unanswered_appends};
   Backlog::Part unsent_bytes_{environment_.backlog.unsent_bytes};

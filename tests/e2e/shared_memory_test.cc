@@ -194,7 +194,9 @@ TEST_P(SharedMemory, GivesTheBitsOfTheWireAtAnyAlignment) {
 TEST_P(SharedMemory, ADecodeWritesOnlyTheRowsOfItsCommits) {
   const Tokens tokens(kSpec, 6, 1);
   const int64_t row = OutputBytesPerToken(kSpec);
-  const auto rows = [&](int first, int count) { return OverTheWire("tuned", tokens.Slice(first, count)); };
+  const auto rows = [&](int first, int count) {
+    return OverTheWire("tuned", tokens.Slice(first, count));
+  };
   const std::string untouched(2 * row, 'x');
   for (const bool gap : {false, true}) {
     memory_->Put(0, std::vector(8 * row, std::byte{'x'}));

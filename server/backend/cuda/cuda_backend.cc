@@ -166,8 +166,9 @@ class CudaBackend final : public Backend {
     const int64_t scratch_bytes =
         static_cast<int64_t>(ScratchOf(options, index + 1)) - static_cast<int64_t>(scratch);
     const auto device_staging = device_memory_ ? device_memory_->staging() : std::span<std::byte>();
-    Tools& tools = tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch, device_staging),
-                                       cuda::StateMover(gpu_, pool_.get(), scratch, scratch_bytes));
+    Tools& tools =
+        tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch, device_staging),
+                            cuda::StateMover(gpu_, pool_.get(), scratch, scratch_bytes));
     if (HasOperators(options)) {
       ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
     }
