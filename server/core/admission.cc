@@ -113,7 +113,7 @@ std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
       queued->waiters.emplace_back(waiter).MarkRetry();
       return std::nullopt;
     }
-    if (const auto* saved = replies_.Find(session->replies, epoch, append.request_id)) {
+    if (const auto saved = replies_.Find(session->replies, epoch, append.request_id)) {
       if (auto refusal = CheckSameAppend(append, *saved)) return refusal;
       waiter.Tell({.answer = saved->answer, .payload = saved->payload, .replayed = true});
       return std::nullopt;

@@ -10,6 +10,11 @@
 namespace rondo {
 namespace {
 
+// Many small allocations that lived this long would scatter all others across the heap.
+constexpr size_t kBlockEntries = 256;
+
+size_t PlaceInBlock(uint64_t number) { return (number - 1) % kBlockEntries; }
+
 uint64_t ReplyDigest(const ReplyCache::Trail& trail, Epoch epoch, std::string_view request_id) {
   return absl::HashOf(trail.first, epoch, request_id);
 }
@@ -22,36 +27,55 @@ void ReplyCache::Add(Trail& trail, Reply reply) {
   if (cost > capacity_bytes_) return;
   while (used_bytes_ + cost > capacity_bytes_) DropOldest();
   used_bytes_ += cost;
-  const uint64_t number = oldest_number_ + oldest_first_.size();
+  const uint64_t number = next_number_++;
   if (trail.first == 0) trail.first = number;
+  if (blocks_.empty() || blocks_.back().size() == kBlockEntries) {
+    blocks_.emplace_back().reserve(kBlockEntries);
+  }
   const uint64_t digest = ReplyDigest(trail, reply.epoch, reply.request_id);
-  index_[digest] = &oldest_first_.emplace_back(digest, cost, trail, std::move(reply));
+  std::byte* delivered_to = nullptr;
+  if (reply.payload->delivers()) delivered_to = std::exchange(reply.payload, {})->staged_output();
+  index_[digest] =
+      &blocks_.back().emplace_back(digest, cost, trail, delivered_to, std::move(reply));
   trail.latest = number;
 }
 
 void ReplyCache::DropOldest() {
   // The oldest have long left the processor's caches, but it is known which will be next.
-  constexpr size_t kAhead = 8;
-  if (oldest_first_.size() > 2 * kAhead) {
-    Prefetch(oldest_first_[2 * kAhead]);
-    const Entry& soon = oldest_first_[kAhead];
-    Prefetch(*soon.reply.payload);
+  constexpr uint64_t kAhead = 8;
+  if (oldest_number_ + 2 * kAhead < next_number_) {
+    Prefetch(EntryOf(oldest_number_ + 2 * kAhead));
+    const Entry& soon = EntryOf(oldest_number_ + kAhead);
+    if (soon.reply.payload != nullptr) Prefetch(*soon.reply.payload);
     index_.prefetch(soon.digest);
   }
-  used_bytes_ -= oldest_first_.front().cost;
-  index_.erase(oldest_first_.front().digest);
-  oldest_first_.pop_front();
-  ++oldest_number_;
+  const size_t place = PlaceInBlock(oldest_number_++);
+  Entry& oldest = blocks_.front()[place];
+  used_bytes_ -= oldest.cost;
+  index_.erase(oldest.digest);
+  oldest.reply.payload.reset();
+  if (place + 1 == kBlockEntries) blocks_.pop_front();
 }
 
-const ReplyCache::Reply* ReplyCache::Find(const Trail& trail, Epoch epoch,
-                                          std::string_view request_id) const {
+const ReplyCache::Entry& ReplyCache::EntryOf(uint64_t number) const {
+  const size_t place = PlaceInBlock(oldest_number_) + (number - oldest_number_);
+  return blocks_[place / kBlockEntries][place % kBlockEntries];
+}
+
+ReplyCache::Reply ReplyCache::Entry::Whole() const {
+  Reply whole = reply;
+  if (whole.payload == nullptr) whole.payload = Payload::Delivering(nullptr, nullptr, delivered_to);
+  return whole;
+}
+
+std::optional<ReplyCache::Reply> ReplyCache::Find(const Trail& trail, Epoch epoch,
+                                                  std::string_view request_id) const {
   const auto found = index_.find(ReplyDigest(trail, epoch, request_id));
-  if (found == index_.end()) return nullptr;
+  if (found == index_.end()) return std::nullopt;
   const Entry& entry = *found->second;
   const bool same = entry.trail.first == trail.first && entry.reply.epoch == epoch &&
                     entry.reply.request_id == request_id;
-  return same ? &entry.reply : nullptr;
+  return same ? std::optional(entry.Whole()) : std::nullopt;
 }
 
 void ReplyCache::PrefetchFind(const Trail& trail, Epoch epoch, std::string_view request_id) const {
@@ -63,10 +87,10 @@ std::vector<ReplyCache::Reply> ReplyCache::Latest(const Trail& trail, int64_t ma
   std::vector<Reply> replies;
   uint64_t number = trail.latest;
   while (number >= oldest_number_ && std::ssize(replies) < max_replies) {
-    const Entry& entry = oldest_first_[number - oldest_number_];
+    const Entry& entry = EntryOf(number);
     max_bytes -= entry.cost;
     if (max_bytes < 0) break;
-    replies.push_back(entry.reply);
+    replies.push_back(entry.Whole());
     number = entry.trail.latest;
   }
   std::ranges::reverse(replies);

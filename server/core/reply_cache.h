@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -42,8 +44,7 @@ class ReplyCache {
   // Requires that Find finds nothing for it. A reply larger than the whole cache is dropped.
   void Add(Trail& trail, Reply reply);
 
-  // Null, or valid until the next Add.
-  const Reply* Find(const Trail& trail, Epoch epoch, std::string_view request_id) const;
+  std::optional<Reply> Find(const Trail& trail, Epoch epoch, std::string_view request_id) const;
   void PrefetchFind(const Trail& trail, Epoch epoch, std::string_view request_id) const;
 
   // As many of a session's latest as both limits allow, the oldest first.
@@ -53,18 +54,23 @@ class ReplyCache {
 
  private:
   struct Entry {
+    Reply Whole() const;
+
     uint64_t digest;
     int64_t cost;
-    Trail trail;  // Its `latest` is the session's reply before this one.
+    Trail trail;              // Its `latest` is the session's reply before this one.
+    std::byte* delivered_to;  // Stands for a payload that delivers, which is not kept.
     Reply reply;
   };
 
   void DropOldest();
+  const Entry& EntryOf(uint64_t number) const;
 
   const int64_t capacity_bytes_;
   int64_t used_bytes_ = 0;
-  std::deque<Entry> oldest_first_;
+  std::deque<std::vector<Entry>> blocks_;  // The oldest first.
   uint64_t oldest_number_ = 1;
+  uint64_t next_number_ = 1;
   // By digest, since most of the time here goes on cache misses. If two digests were ever equal,
   // one reply would only be lost early.
   absl::flat_hash_map<uint64_t, const Entry*> index_;
