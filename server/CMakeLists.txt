@@ -31,4 +31,5 @@ target_link_libraries(
 if(NOT RONDO_SANITIZER)
   find_library(TCMALLOC_LIBRARY tcmalloc_minimal REQUIRED)
   target_link_libraries(rondo-server PRIVATE ${TCMALLOC_LIBRARY})
+  target_compile_definitions(rondo-server PRIVATE RONDO_WITH_TCMALLOC)
 endif()

@@ -40,6 +40,10 @@
 #include "server/triton/service.h"
 #include "spdlog/spdlog.h"
 
+#ifdef RONDO_WITH_TCMALLOC
+#include "gperftools/malloc_extension.h"
+#endif
+
 namespace rondo {
 namespace {
 
@@ -256,6 +260,10 @@ absl::Status Serve(const Flags& flags) {
 }  // namespace rondo
 
 int main(int argc, char** argv) {
+#ifdef RONDO_WITH_TCMALLOC
+  // Giving a large message's pages back to the system would stall other threads for milliseconds.
+  MallocExtension::instance()->SetMemoryReleaseRate(0);
+#endif
   const std::variant<rondo::Flags, int> parsed = rondo::ParseFlags(argc, argv);
   const auto* flags = std::get_if<rondo::Flags>(&parsed);
   if (flags == nullptr) return std::get<int>(parsed);
