@@ -35,8 +35,8 @@ def seconds_of(call: Callable[[], object], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+@torch.inference_mode()  # type: ignore[untyped-decorator]
 def time_peer() -> None:
-    torch.set_grad_enabled(False)
     # Mamba-1's extension, which the package imports and Mamba-2 never calls.
     sys.modules["selective_scan_cuda"] = types.ModuleType("selective_scan_cuda")
     from mamba_ssm.models.config_mamba import MambaConfig
