@@ -176,11 +176,13 @@ class Bench {
     full.most_flying = 1;
     const Tally peak = Measure("peak", full, server, overload_span_ / 8);
     const double messages = static_cast<double>(peak.committed) / peak.seconds / 256;
-    Load load(Spread(spec, kGroups, kGroups, 2 * messages));
+    std::optional<Load> load(Spread(spec, kGroups, kGroups, 2 * messages));
     for (int part = 0; part < 4; ++part) {
       absl::SleepFor(overload_span_ / 4);
-      Report("overload", false, load.Take(), server.pid());
+      Report("overload", false, load->Take(), server.pid());
     }
+    load.reset();
+    Measure("peak", full, server, overload_span_ / 8);
   }
 
  private:
