@@ -1,5 +1,5 @@
 add_library(rondo_backend STATIC journal_planner.cc program.cc slot_map.cc)
-target_link_libraries(rondo_backend PUBLIC rondo_kernels absl::btree absl::statusor absl::time)
+target_link_libraries(rondo_backend PUBLIC rondo_kernels absl::btree absl::flat_hash_map absl::statusor absl::time)
 
 add_subdirectory(cpu)
 if(RONDO_CUDA)

@@ -26,5 +26,5 @@ add_library(
 target_link_libraries(
   rondo_core
   PUBLIC rondo_backend absl::any_invocable absl::base absl::btree absl::flat_hash_map absl::flat_hash_set
-         absl::inlined_vector absl::node_hash_map absl::strings
+         absl::fixed_array absl::inlined_vector absl::node_hash_map absl::strings
   PRIVATE ${XXHASH_LIBRARY})
