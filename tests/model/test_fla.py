@@ -75,11 +75,14 @@ def test_reads_the_fused_mlp_of_older_checkpoints(tmp_path):
 
 
 @pytest.fixture(scope="module", params=FLA_MODELS)
-def from_fla(request, tmp_path_factory):
+def from_fla(request, tmp_path_factory, no_gpu):
     """A checkpoint of FLA's own class, some ids, and FLA's hidden states and logits for them."""
     if not torch.cuda.is_available():
-        pytest.skip("FLA's kernels need a GPU")
-    models = pytest.importorskip("fla.models")
+        no_gpu("FLA's kernels need a GPU")
+    try:
+        from fla import models
+    except ImportError as error:
+        no_gpu(f"FLA cannot be imported: {error}")
     config = getattr(models, request.param + "Config")(
         hidden_size=128, num_hidden_layers=2, vocab_size=97, **FLA_MODELS[request.param]
     )

@@ -49,9 +49,9 @@ def test_token_ids_may_be_a_tensor(connect, lm_address):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
-def test_tensors_reach_the_kernel_through_shared_memory(connect, tmp_path, device):
+def test_tensors_reach_the_kernel_through_shared_memory(connect, tmp_path, device, no_gpu):
     if device != "cpu" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU, and a PyTorch that can use it")
+        no_gpu("needs a GPU, and a PyTorch that can use it")
     config = write_config(tmp_path, [vectors.model("kda")])
     inputs = {name: tensor.detach() for name, tensor in load("kda", "input").items()}
     with serve("--config", config, "--shared-memory", device=device) as address:

@@ -5,7 +5,6 @@ import ctypes
 from contextlib import closing
 
 import numpy as np
-import pytest
 import vectors
 from sequences import Sequence, Unary, refused, tensors
 from servers import Server, write_config
@@ -19,13 +18,13 @@ OUTPUT = 1 << 20
 class Memory:
     """An allocation on the first GPU, which lasts as long as the process."""
 
-    def __init__(self):
+    def __init__(self, no_gpu):
         try:
             self.driver = ctypes.CDLL("libcuda.so.1")
         except OSError:
-            pytest.skip("there is no CUDA driver")
+            no_gpu("there is no CUDA driver")
         if self.driver.cuInit(0) != 0:
-            pytest.skip("there is no GPU")
+            no_gpu("there is no GPU")
         context, self.base = ctypes.c_void_p(), ctypes.c_uint64()
         self.handle = ctypes.create_string_buffer(64)
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
@@ -52,8 +51,8 @@ class Memory:
         return np.frombuffer(data.raw, like.dtype).reshape(like.shape)
 
 
-def test_a_cuda_region_gives_the_same_bits_as_the_wire(tmp_path):
-    memory = Memory()
+def test_a_cuda_region_gives_the_same_bits_as_the_wire(tmp_path, no_gpu):
+    memory = Memory(no_gpu)
     config = write_config(tmp_path, [vectors.model("kda")], state_pool_bytes=256 << 20)
     with (
         Server("--config", config, "--shared-memory", device="cuda:0") as server,
