@@ -19,6 +19,7 @@ TaskPool::TaskPool(const char* thread_name, unsigned threads, std::chrono::micro
 TaskPool::~TaskPool() {
   const std::lock_guard lock(mutex_);
   stopping_ = true;
+  watching_ = false;
   changed_.notify_all();
 }
 
@@ -32,7 +33,7 @@ void TaskPool::Post(Task task) {
 
 TaskPool::Task TaskPool::Next() {
   std::unique_lock lock(mutex_);
-  if (tasks_.empty() && !has_watcher_ && vigil_.count() > 0) {
+  if (tasks_.empty() && !stopping_ && !has_watcher_ && vigil_.count() > 0) {
     watching_ = has_watcher_ = true;
     lock.unlock();
     const auto end = std::chrono::steady_clock::now() + vigil_;

@@ -1,5 +1,6 @@
 rondo_test(
   rpc_test
-  SOURCES access_test.cc config_test.cc task_pool_test.cc wire_test.cc
-  LIBRARIES rondo_rpc rondo_proto rondo_random_checkpoint rondo_safetensors
+  SOURCES access_test.cc config_test.cc stream_test.cc task_pool_test.cc wire_test.cc
+  LIBRARIES rondo_rpc rondo_proto rondo_hash_backend rondo_random_checkpoint rondo_safetensors
+            spdlog::spdlog
   LABELS asan)
