@@ -8,6 +8,7 @@ add_library(
   generate_reactor.cc
   handoff.cc
   native_service.cc
+  packing.cc
   rewind_reactor.cc
   rpc_server.cc
   session_calls.cc

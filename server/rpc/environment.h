@@ -17,6 +17,7 @@ struct Environment {
   Regions regions{config.shared_memory, engine.backend().device_memory()};
   Backlog backlog;
   TaskPool replies;    // Builds and sends them. In between, it may stage a small message.
+  TaskPool packers;    // Helps to stage a large message.
   TaskPool snapshots;  // Checks whole states, which no reply should have to wait for.
 };
 

@@ -60,14 +60,16 @@ absl::StatusOr<int> Listen(grpc::ServerBuilder& builder, const std::string& addr
 RpcServer::RpcServer(const Config& config, const Capacity& capacity, const Access& access,
                      Engine& engine, Metrics& metrics)
     : access_(access),
-      environment_{.config = config,
-                   .engine = engine,
-                   .metrics = metrics,
-                   .replies = TaskPool("rondo-reply",
-                                       std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U),
-                                       // A CPU back end has better uses for the core.
-                                       std::chrono::milliseconds(config.platform.gpu ? 2 : 0)),
-                   .snapshots = TaskPool("rondo-snapshot", 2)} {
+      environment_{
+          .config = config,
+          .engine = engine,
+          .metrics = metrics,
+          .replies =
+              TaskPool("rondo-reply", std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U),
+                       // A CPU back end has better uses for the core.
+                       std::chrono::milliseconds(config.platform.gpu ? 2 : 0)),
+          .packers = TaskPool("rondo-pack", std::min(std::thread::hardware_concurrency() / 4, 4U)),
+          .snapshots = TaskPool("rondo-snapshot", 2)} {
   Host(MakeNativeService(environment_, access, capacity));
   grpc::EnableDefaultHealthCheckService(true);
 }

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/cord.h"
 #include "kernels/round_up.h"
 #include "server/engine/clock.h"
 #include "server/rpc/handoff.h"
-#include "server/rpc/tensors.h"
+#include "server/rpc/packing.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 
@@ -61,6 +62,8 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
   }
 
   const Lease lease = environment_.engine.append_staging().Allocate(payload_bytes());
+  std::vector<HostPacking> packings;
+  packings.reserve(appends.size());
   int64_t input_offset = 0;
   int64_t output_offset = input_bytes_;
   for (int index = 0; index < request.appends_size(); ++index) {
@@ -76,8 +79,12 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
     input_offset += RoundUp(append.tokens * model.input_bytes, kStagingAlignment);
     output_offset += RoundUp(std::ssize(output), kStagingAlignment);
 
-    append.refusal = PackInputs(model, request.appends(index), append.tokens, input);
-    if (!append.refusal) append.payload = std::make_shared<Payload>(lease, input, output);
+    append.payload = std::make_shared<Payload>(lease, input, output);
+    packings.push_back({model, request.appends(index), append.tokens, input, append.refusal});
+  }
+  PackInputs(packings, environment_.packers);
+  for (Append& append : appends) {
+    if (append.refusal) append.payload = nullptr;
   }
   return std::nullopt;
 }

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <memory>
 #include <utility>
 
 namespace rondo {
@@ -29,6 +31,21 @@ void TaskPool::Post(Task task) {
   tasks_.push_back(std::move(task));
   // Waking a thread is slow, so after the first the pool's own threads wake each other.
   if (tasks_.size() == 1 && !watching_.exchange(false)) changed_.notify_one();
+}
+
+void TaskPool::Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t)> job) {
+  struct Progress {
+    std::atomic<size_t> taken = 0;
+    std::atomic<size_t> done = 0;
+  };
+  // A helper that starts after this has returned finds every index taken, and never touches `job`.
+  const auto progress = std::make_shared<Progress>();
+  const auto work = [progress, count, job] {
+    for (size_t index = 0; (index = progress->taken++) < count; ++progress->done) job(index);
+  };
+  for (size_t posted = 0; posted < std::min(helpers, threads_.size()); ++posted) Post(work);
+  work();
+  while (progress->done < count) std::this_thread::yield();  // Shorter than a sleep and a wake.
 }
 
 TaskPool::Task TaskPool::Next() {

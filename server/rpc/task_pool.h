@@ -9,11 +9,12 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 
 namespace rondo {
 
 // Threads for the work that would hold up the engine's thread, or one of gRPC's.
-// Its queue needs no limit of its own: it holds at most one task for each message in progress.
+// Its queue needs no limit of its own: it holds at most a few tasks for each message in progress.
 class TaskPool {
  public:
   using Task = absl::AnyInvocable<void() &&>;
@@ -25,6 +26,10 @@ class TaskPool {
 
   // From any thread. Tasks run in no particular order.
   void Post(Task task);
+
+  // Calls `job` once with each index below `count`, on this thread and on up to `helpers` of the
+  // pool's. It waits only for calls that have begun, so a busy pool does not hold it up.
+  void Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t)> job);
 
   // Whether a task would start at once. Only a hint, since another may take the thread first.
   bool watching() const { return watching_; }

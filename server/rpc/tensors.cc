@@ -1,12 +1,10 @@
 #include "server/rpc/tensors.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <limits>
 #include <string>
 
-#include "absl/strings/cord.h"
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/range_check.h"
 #include "server/rpc/wire.h"
@@ -27,11 +25,6 @@ std::string DescribeWireShape(const WireShape& shape) {
   constexpr int kMaxRank = 8;
   if (shape.size() > kMaxRank) return absl::StrCat("of rank ", shape.size());
   return DescribeShape({shape.begin(), shape.end()});
-}
-
-const v1::Tensor* FindTensor(const v1::SessionAppend& request, std::string_view name) {
-  const auto found = std::ranges::find(request.inputs(), name, &v1::Tensor::name);
-  return found == request.inputs().end() ? nullptr : &*found;
 }
 
 std::optional<Refusal> CheckTensorNames(const Model& model, const v1::SessionAppend& request) {
@@ -80,24 +73,12 @@ std::optional<Refusal> CheckTensor(const Model& model, const InputTensor& input,
   return std::nullopt;
 }
 
-void CopyNext(absl::Cord::CharIterator& from, std::span<std::byte> to) {
-  while (!to.empty()) {
-    const std::string_view piece = absl::Cord::ChunkRemaining(from).substr(0, to.size());
-    std::memcpy(to.data(), piece.data(), piece.size());
-    absl::Cord::Advance(&from, piece.size());
-    to = to.subspan(piece.size());
-  }
-}
-
-Refusal BadValue(const InputTensor& input, int64_t token, int64_t element, float value) {
-  const std::string rule = !std::isfinite(value) ? "finite"
-                           : value > input.max   ? absl::StrCat("at most ", input.max)
-                                                 : absl::StrCat("at least ", input.min);
-  return Refuse(Reason::kBadValue, "tensor '", input.name, "' has ", value, " at token ", token,
-                ", element ", element, ", but its values must be ", rule);
-}
-
 }  // namespace
+
+const v1::Tensor* FindTensor(const v1::SessionAppend& request, std::string_view name) {
+  const auto found = std::ranges::find(request.inputs(), name, &v1::Tensor::name);
+  return found == request.inputs().end() ? nullptr : &*found;
+}
 
 int64_t DenseBytesPerToken(const Model& model, const InputTensor& input) {
   if (model.kind == ModelKind::kLanguageModel) return model.input_bytes;
@@ -118,30 +99,6 @@ std::optional<Refusal> CountTokens(const Model& model, const v1::SessionAppend& 
     }
   }
   tokens = first.shape(0);
-  return std::nullopt;
-}
-
-std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,
-                                  int64_t tokens, std::byte* records) {
-  if (tokens == 0) return std::nullopt;
-  if (model.kind == ModelKind::kLanguageModel) {
-    absl::Cord::CharIterator next = request.inputs(0).data().char_begin();
-    const std::span ids(records, tokens * model.input_bytes);
-    CopyNext(next, ids);
-    return CheckTokenIds(model, "tensor 'token_ids'", ids);
-  }
-  for (const InputTensor& input : model.inputs) {
-    absl::Cord::CharIterator next = FindTensor(request, input.name)->data().char_begin();
-    const int64_t token_bytes = DenseBytesPerToken(model, input);
-    // A token at a time, so that the check finds in the cache what the copy has just written.
-    for (int64_t token = 0; token < tokens; ++token) {
-      const std::span values(records + token * model.input_bytes + input.offset, token_bytes);
-      CopyNext(next, values);
-      if (const auto element = cpu::FindOutOfRange(model.dtype, values, input.min, input.max)) {
-        return BadValue(input, token, *element, LoadElement(model.dtype, values.data(), *element));
-      }
-    }
-  }
   return std::nullopt;
 }
 

@@ -13,17 +13,15 @@
 
 namespace rondo {
 
+// Null if it has none of that name.
+const v1::Tensor* FindTensor(const v1::SessionAppend& request, std::string_view name);
+
 // As a client has it, without a record's padding.
 int64_t DenseBytesPerToken(const Model& model, const InputTensor& input);
 
 // Checks all but the values. Leaves `tokens` alone if the request has no tensors.
 std::optional<Refusal> CountTokens(const Model& model, const v1::SessionAppend& request,
                                    int64_t& tokens);
-
-// Checks the values of an append that CountTokens accepted, while it copies them into `tokens`
-// input records.
-std::optional<Refusal> PackInputs(const Model& model, const v1::SessionAppend& request,
-                                  int64_t tokens, std::byte* records);
 
 // `ids` may be unaligned.
 std::optional<Refusal> CheckTokenIds(const Model& model, std::string_view field,

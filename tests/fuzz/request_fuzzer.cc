@@ -11,6 +11,7 @@
 #include "kernels/segment.h"
 #include "server/model/load.h"
 #include "server/rpc/append_codec.h"
+#include "server/rpc/packing.h"
 #include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
 #include "tests/e2e/harness/temporary_folder.h"
@@ -73,7 +74,9 @@ bool TryAppend(const v1::SessionAppend& request) {
   // A byte that is left unwritten makes a NaN, or a negative id.
   const Model& model = config.models[append.session.model];
   std::vector<std::byte> records(append.tokens * model.input_bytes, std::byte{0xff});
-  if (!Passes(PackInputs(model, request, append.tokens, records.data()))) return false;
+  TaskPool no_helpers("unused", 0);
+  PackInputs({{{model, request, append.tokens, records.data(), append.refusal}}}, no_helpers);
+  if (!Passes(append.refusal)) return false;
   for (int64_t token = 0; token < append.tokens; ++token) {
     CheckRecord(model, &records[token * model.input_bytes]);
   }

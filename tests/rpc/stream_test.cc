@@ -172,6 +172,7 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
                            .engine = engine_,
                            .metrics = metrics_,
                            .replies = TaskPool("watcher", 1, std::chrono::hours(1)),
+                           .packers = TaskPool("unused", 0),
                            .snapshots = TaskPool("unused", 0)};
   std::unique_ptr<grpc::Server> server_;
   grpc::CompletionQueue queue_;

@@ -4,7 +4,9 @@
 #include <chrono>
 #include <future>
 #include <thread>
+#include <vector>
 
+#include "gmock/gmock.h"
 #include "gtest/gtest.h"
 
 namespace rondo::test {
@@ -44,6 +46,47 @@ TEST(TaskPool, ATaskThatBlocksTheWatcherHoldsUpNoOther) {
     pool.Post([&] { second_ran.set_value(); });
   }
   EXPECT_EQ(waited, std::future_status::ready);
+}
+
+TEST(TaskPool, SharedJobsRunOnceEachAndHaveEndedOnReturn) {
+  TaskPool pool("test", 3);
+  const auto share = [&] {
+    for (size_t count = 0; count < 200; ++count) {
+      std::vector<int> runs(count);
+      pool.Share(count, count % 5, [&](size_t index) {
+        std::this_thread::yield();
+        ++runs[index];
+      });
+      EXPECT_THAT(runs, ::testing::Each(1));
+    }
+  };
+  const std::jthread other(share);
+  share();
+}
+
+TEST(TaskPool, SharedJobsRunSideBySide) {
+  TaskPool pool("test", 2);
+  std::atomic<int> begun = 0;
+  const auto limit = std::chrono::steady_clock::now() + 30'000ms;
+  pool.Share(3, 2, [&](size_t) {
+    ++begun;
+    while (begun < 3 && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
+    EXPECT_EQ(begun, 3);
+  });
+}
+
+TEST(TaskPool, SharedJobsDoNotWaitForABusyPool) {
+  std::promise<void> shared;
+  std::future_status waited = std::future_status::timeout;
+  int runs = 0;
+  {
+    TaskPool pool("test", 1);
+    pool.Post([&] { waited = shared.get_future().wait_for(30'000ms); });
+    pool.Share(4, 1, [&](size_t) { ++runs; });
+    shared.set_value();
+  }
+  EXPECT_EQ(waited, std::future_status::ready);
+  EXPECT_EQ(runs, 4);
 }
 
 }  // namespace

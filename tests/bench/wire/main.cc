@@ -130,15 +130,17 @@ class Bench {
         "mib\n");
   }
 
-  // Several times, since the host's round trip drifts by more than the difference.
+  // This and the next run several times, since the host's speed drifts by more than the difference.
   void Lone() {
-    for (int round = 0; round < 5; ++round) BesideEcho("1 session", OnTheWire(server_, 1, 1));
+    for (int round = 0; round < 15; ++round) BesideEcho("1 session", OnTheWire(server_, 1, 1));
   }
 
   void Saturated() {
-    for (const int sessions : {1, 8, 32}) {
-      BesideEcho(absl::StrFormat("256 sessions, %d a message", sessions),
-                 Spread(OnTheWire(server_, sessions, 1), 256 / sessions, 8));
+    for (int round = 0; round < 7; ++round) {
+      for (const int sessions : {1, 8, 32}) {
+        BesideEcho(absl::StrFormat("256 sessions, %d a message", sessions),
+                   Spread(OnTheWire(server_, sessions, 1), 256 / sessions, 8));
+      }
     }
   }
 
