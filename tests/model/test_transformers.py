@@ -1,5 +1,7 @@
 """Checkpoints that transformers saves give the results that it gives, in fp32."""
 
+import sys
+
 import pytest
 import torch
 import transformers
@@ -129,6 +131,13 @@ class GroupedNorm(torch.nn.Module):
         x = (x * torch.nn.functional.silu(gate)).unflatten(-1, (self.groups, -1))
         x = torch.nn.functional.rms_norm(x, x.shape[-1:], eps=self.epsilon)
         return x.flatten(-2) * self.weight
+
+
+@pytest.fixture(autouse=True)
+def hide_gpu_kernels(monkeypatch):
+    """If it can import these, transformers calls them even for tensors on the CPU."""
+    for package in "fla", "mamba_ssm", "causal_conv1d":
+        monkeypatch.setitem(sys.modules, package, None)
 
 
 def build(class_name, settings):
