@@ -1,5 +1,10 @@
 find_package(OpenSSL REQUIRED)
 
+# Apart, so that TSan can test it without gRPC.
+add_library(rondo_task_pool STATIC task_pool.cc)
+target_link_libraries(rondo_task_pool PUBLIC absl::any_invocable absl::function_ref
+                                             Threads::Threads)
+
 add_library(
   rondo_rpc STATIC
   access.cc
@@ -14,13 +19,12 @@ add_library(
   session_calls.cc
   shared_tensors.cc
   staged_appends.cc
-  task_pool.cc
   tensors.cc
   transfer_reactors.cc
   validation.cc
   wire.cc)
 target_link_libraries(
   rondo_rpc
-  PUBLIC rondo_config rondo_engine rondo_metrics rondo_shared
+  PUBLIC rondo_config rondo_engine rondo_metrics rondo_shared rondo_task_pool
   PRIVATE rondo_kernels_cpu rondo_proto rondo_server_proto rondo_store OpenSSL::Crypto
           gRPC::grpc++_reflection spdlog::spdlog)
