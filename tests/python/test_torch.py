@@ -1,11 +1,10 @@
 import pytest
+import torch
 import vectors
 from servers import serve, write_config
 
 from rondo import SharedStep, Step, errors
 from safetensors import safe_open
-
-torch = pytest.importorskip("torch")
 
 
 def load(name, part):
