@@ -103,7 +103,7 @@ struct SessionGenerate {
   int64_t skip_tokens = 0;
 };
 
-enum class Finish { kUnfinished, kStopToken, kLength };
+enum class Finish { kUnfinished, kStopToken, kLength, kContextFull };
 
 // Consecutive tokens of one generation, all of which the session's state holds.
 struct Drawn {

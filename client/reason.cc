@@ -11,7 +11,7 @@
 namespace rondo::client {
 namespace {
 
-static_assert(static_cast<int>(Reason::kUnknownRegion) == v1::Reason_MAX);
+static_assert(static_cast<int>(Reason::kContextFull) == v1::Reason_MAX);
 
 constexpr std::string_view kReasonKey = "rondo-reason";
 constexpr std::string_view kPositionKey = "rondo-position";

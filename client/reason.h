@@ -46,6 +46,7 @@ enum class Reason {
   kUnauthenticated,
   kSessionUnavailable,
   kUnknownRegion,
+  kContextFull,
 };
 
 absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message,

@@ -15,7 +15,7 @@ namespace {
 // The library's enums have the wire's values.
 static_assert(static_cast<int>(Readout::kHidden) == v1::Readout_MAX);
 static_assert(static_cast<int>(Tier::kDisk) == v1::Tier_MAX);
-static_assert(static_cast<int>(Finish::kLength) == v1::FinishReason_MAX);
+static_assert(static_cast<int>(Finish::kContextFull) == v1::FinishReason_MAX);
 
 // The fields by which a request says what it expects to find.
 template <typename Request>

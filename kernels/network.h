@@ -16,6 +16,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/attention.h"
 #include "kernels/dtype.h"
 #include "kernels/operator.h"
 
@@ -56,18 +57,21 @@ struct Project {
   std::vector<float> bias;  // Or empty.
 };
 
-// residual += addend, if there is one. Then out = weight * residual / sqrt(mean(residual²) +
-// epsilon).
+// residual += addend_scale * addend, if there is one. Then out = weight * residual /
+// sqrt(mean(residual²) + epsilon), or just the residual if `weight` is empty.
 struct Normalize {
   std::optional<Columns> addend;
   Columns out;
   std::vector<float> weight;
   float epsilon = 0;
+  float addend_scale = 1;
 };
+
+enum class Activation { kSilu, kSigmoid, kRelu, kIdentity };
 
 inline constexpr int kMaxTaps = 8;
 
-// out = silu(bias + a causal convolution of each column over time). A session keeps the inputs of
+// out = f(bias + a causal convolution of each column over time). A session keeps the inputs of
 // its last taps - 1 tokens. `in` and `out` do not overlap.
 struct Convolve {
   std::string name;  // Of its state.
@@ -76,6 +80,7 @@ struct Convolve {
   int taps = 0;               // From 2 to kMaxTaps.
   std::vector<float> weight;  // [taps, columns]. The last tap meets the newest token.
   std::vector<float> bias;    // [columns].
+  Activation activation = Activation::kSilu;  // Or kIdentity.
 };
 
 // An operator of any family but `diagonal`, with the network's dtype and `drafts`. All those of a
@@ -91,11 +96,22 @@ struct Recur {
   Columns out;
 };
 
-enum class Activation { kSilu, kSigmoid };
+// Attention over the session's pages, to which it first adds its tokens' keys and values. Its
+// inputs are given by their first columns, and each has its heads end to end. It may overwrite
+// them.
+struct Attend {
+  std::string name;  // Of its keys and values.
+  Attention attention;
+  int query = 0;
+  int key = 0;
+  int value = 0;
+  std::optional<int> gate;
+  Columns out;  // Apart from the inputs.
+};
 
 // Where a Modulate takes the RMS norm of each group of columns.
 enum class GateNorm {
-  kNone,        // out = in * f(gate), which with silu is SwiGLU.
+  kNone,        // out = in * f(gate), which with silu is SwiGLU. With relu and gate = in, relu².
   kAfterGate,   // out = weight * norm(in * f(gate)).
   kBeforeGate,  // out = weight * norm(in) * f(gate).
 };
@@ -119,13 +135,22 @@ struct LogSigmoid {
   float least = std::numeric_limits<float>::lowest();
 };
 
-using Stage = std::variant<Project, Normalize, Convolve, Recur, Modulate, LogSigmoid>;
+// x *= factors, in place.
+struct Scale {
+  Columns columns;
+  std::vector<float> factors;  // [columns].
+};
+
+using Stage =
+    std::variant<Project, Normalize, Convolve, Recur, Attend, Modulate, LogSigmoid, Scale>;
 
 // What makes a network a language model. Both are [tokens of the vocabulary, hidden size], and they
 // compare equal if they are tied.
 struct Vocabulary {
   Matrix embedding;
   Matrix head;
+  float embedding_scale = 1;  // Both multiply in fp32.
+  float logit_scale = 1;
 };
 
 // A layer finds a token's input in the columns `input`. A language model starts the token's
@@ -136,6 +161,9 @@ struct Network {
   bool drafts = true;
   // Keeps every result independent of the batch, at some cost in the speed of matrix products.
   bool same_bits = false;
+
+  // With attention, no session gets longer than this.
+  int64_t max_context_tokens = 0;
 
   int width = 0;  // Of a row. Columns that no stage has written may hold anything.
   Columns input;

@@ -1,4 +1,4 @@
-add_library(rondo_backend STATIC journal_planner.cc program.cc slot_map.cc)
+add_library(rondo_backend STATIC journal_planner.cc program.cc state_layout.cc)
 target_link_libraries(rondo_backend PUBLIC rondo_kernels absl::btree absl::flat_hash_map absl::statusor absl::time)
 
 add_subdirectory(cpu)

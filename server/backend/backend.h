@@ -12,11 +12,13 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "kernels/page.h"
 #include "kernels/readout.h"
 #include "kernels/segment.h"
 #include "kernels/slot.h"
 #include "server/backend/device_memory.h"
 #include "server/backend/program.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
 
@@ -59,6 +61,18 @@ struct TokenRun {
   // A language model draws the run's one token itself, from what its state predicts, and then
   // consumes it. There is no input, the readout is kNone, and the output is a SampledToken.
   std::optional<Sampling> sampling;
+
+  // For a program with attention: how many tokens precede the run, after its rewind, and at least
+  // PagesFor(position + num_tokens) pages. The run writes only its own tokens' rows. The list stays
+  // valid until the job ends.
+  int64_t position = 0;
+  std::span<const Page> pages;
+};
+
+// Of a whole page, within the device.
+struct PageCopy {
+  Page from;
+  Page to;
 };
 
 // Advances several sessions of one model. A run's results never depend on the others, except in the
@@ -68,10 +82,12 @@ struct TokenRun {
 // in flight: a second would only read all the weights again.
 struct BatchJob {
   int model = 0;
-  std::vector<TokenRun> runs;  // Not empty.
+  std::vector<TokenRun> runs;    // Not empty.
+  std::vector<PageCopy> copies;  // Made before any run starts.
 };
 
-// A slot, and StateBytes(program, draft_tokens) of host memory. Staging memory is the quickest.
+// A slot, and StateLayout::CanonicalBytes(draft_tokens) of host memory. Staging memory is the
+// quickest.
 struct StateTransfer {
   Slot slot = kNoSlot;
   std::byte* state = nullptr;
@@ -81,16 +97,24 @@ struct StateTransfer {
   int32_t draft_tokens = 0;
 };
 
-// Copies states out in canonical form, and leaves the slots as they are.
+// A page, and host memory of its size. It is copied as it is, stale rows included.
+struct PageTransfer {
+  Page page;
+  std::byte* host;
+};
+
+// Copies states out in canonical form, and leaves the slots and pages as they are.
 struct ExportJob {
   int model = 0;
-  std::vector<StateTransfer> states;  // From 1 to max_batch_runs.
+  std::vector<StateTransfer> states;  // At most max_batch_runs.
+  std::vector<PageTransfer> pages;    // Any number. Either list may be empty.
 };
 
 // The reverse. The slots' earlier contents never matter.
 struct ImportJob {
   int model = 0;
   std::vector<StateTransfer> states;
+  std::vector<PageTransfer> pages;
 };
 
 // Copies a state within the device. The copy has no draft, and `from` stays as it is.
@@ -98,7 +122,8 @@ struct ForkJob {
   int model = 0;
   Slot from = kNoSlot;
   Slot to = kNoSlot;
-  int32_t rewind = 0;  // As in a TokenRun.
+  int32_t rewind = 0;            // As in a TokenRun.
+  std::vector<PageCopy> copies;  // Of the pages that the two cannot share.
 };
 
 using Job = std::variant<BatchJob, ExportJob, ImportJob, ForkJob>;
@@ -109,7 +134,8 @@ struct JobTimes {
 };
 
 // Owns the state pool, the staging memory and the lanes. A lane runs one job at a time; different
-// lanes overlap, in no particular order, so jobs in flight must not share a slot.
+// lanes overlap, in no particular order, so jobs in flight must not share a slot, nor a page that
+// one of them writes.
 //
 // One thread at a time calls Start and Poll. The const members are safe on any thread. The
 // destructor waits for jobs in flight.

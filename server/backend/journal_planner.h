@@ -28,7 +28,7 @@ class JournalPlanner {
   std::vector<Segment> PlanRuns(int model, std::span<const TokenRun> runs, int first_token = 0);
 
   // A segment of no tokens that leaves the state, less its draft tokens, as a checkpoint in a
-  // scratch slot. It is also the `before` of the export's StatePieces.
+  // scratch slot. It is also the `before` of the export's StateLayout::Copies.
   Segment PlanExport(const StateTransfer& transfer, Slot scratch) const;
 
   // Notes that the slot now holds a checkpoint, and the draft from the start of its journal.

@@ -1,11 +1,9 @@
-// What a back end runs for a model, and the sizes that follow from it.
+// What a back end runs for a model, and the sizes of its inputs and outputs.
 #pragma once
 
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <variant>
-#include <vector>
 
 #include "kernels/network.h"
 #include "kernels/operator.h"
@@ -33,20 +31,5 @@ struct OutputSize {
 };
 
 OutputSize OutputSizeOf(const Program& program, Readout readout);
-
-int64_t SlotBytes(const Program& program);
-
-// An fp32 part of a session's canonical state, which is independent of device and slot layout.
-struct StateTensor {
-  std::string name;
-  Shape shape;
-};
-
-// The parts, in the order in which they lie end to end in memory. An operator has one, `state`.
-//
-// With `draft_tokens`, those parts hold the state before that many tokens which can still be taken
-// back. After them come the parts NAME.draft_*, with what each of these tokens adds.
-std::vector<StateTensor> StateTensors(const Program& program, int draft_tokens = 0);
-int64_t StateBytes(const Program& program, int draft_tokens = 0);
 
 }  // namespace rondo

@@ -15,12 +15,14 @@ namespace rondo {
 struct Census {
   struct TierUse {
     int64_t sessions = 0;
-    int64_t bytes = 0;
+    int64_t bytes = 0;  // Of slots and pages.
+    int64_t pages = 0;  // A page that sessions share counts once.
   };
 
   std::vector<int64_t> sessions;         // Live, by model.
   std::array<TierUse, kNumTiers> tiers;  // By Tier.
   int64_t spare_bytes = 0;               // Of the pool: the spare and the transit slots.
+  int64_t shared_pages = 0;              // On the device, those that several sessions hold.
   int64_t queued_appends = 0;            // Those that are running included.
   int64_t generations = 0;               // Those that are paused included.
   int64_t reply_cache_bytes = 0;

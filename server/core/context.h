@@ -6,9 +6,9 @@
 #include "absl/time/time.h"
 #include "server/core/census.h"
 #include "server/core/limits.h"
-#include "server/core/line.h"
 #include "server/core/refusal.h"
-#include "server/core/session.h"
+#include "server/core/sessions/line.h"
+#include "server/core/sessions/session.h"
 
 namespace rondo {
 

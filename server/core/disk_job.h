@@ -26,6 +26,9 @@ struct FolderContents {
   struct Found {
     SessionFile file;
     bool current = false;  // Otherwise the session may have been further on, and a crash lost that.
+    // How many of its sealed pages a later write can leave as they are. None if they are stored in
+    // another dtype than the model now has.
+    int64_t reusable_pages = 0;
   };
 
   std::vector<Found> sessions;
@@ -37,13 +40,21 @@ struct FolderContents {
 // Jobs run in any order, but no two in flight are about the same key. One that succeeds is durable.
 // One that fails, or that a crash interrupts, leaves the file either as it was or as asked. A read
 // fails with DataLoss if the file is missing or damaged; after any other error it may yet succeed.
+//
+// A state with many pages takes several jobs, in the order of its pages. A read has the `state` in
+// the first. A write has it in the last, and changes what the file says only then. Its first job
+// starts past the sealed pages that are already on the disk.
 struct DiskJob {
   enum class Kind { kWrite, kRead, kRemove };
 
   Kind kind;
   SessionFile file;  // A read has no record, and a removal has only the key.
-  // Starts with the state, and belongs to the job until it ends. Null for a removal.
-  std::byte* state = nullptr;
+
+  // This memory belongs to the job until it ends.
+  std::byte* state = nullptr;    // The slot's canonical form.
+  std::vector<std::byte*> tail;  // Goes with the `state`: the pages that are not sealed.
+  int64_t first_page = 0;
+  std::vector<std::byte*> sealed;  // Consecutive pages, from that one on.
 };
 
 }  // namespace rondo

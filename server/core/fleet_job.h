@@ -9,13 +9,13 @@
 
 #include "server/core/disk_job.h"
 #include "server/core/refusal.h"
-#include "server/core/reply_cache.h"
 #include "server/core/request.h"
+#include "server/core/sessions/reply_cache.h"
 
 namespace rondo {
 
 // A key's earlier sessions, wherever they were. In a fleet it takes the place of Tombstones.
-struct Past {
+struct History {
   static constexpr size_t kMaxEndings = 8;
 
   struct Ending {
@@ -28,8 +28,8 @@ struct Past {
 };
 
 // What a replica is told of a key that has become its own.
-struct Standing {
-  Past past;
+struct DirectoryEntry {
+  History history;
   bool lost = false;
   // What the key's identity has in the whole fleet, apart from this key.
   int64_t other_sessions = 0;
@@ -37,7 +37,7 @@ struct Standing {
 };
 
 struct Claimed {
-  Standing standing;
+  DirectoryEntry entry;
   std::optional<FolderContents::Found> session;  // Its file is now in this replica's folder.
   std::vector<ReplyCache::Reply> replies;        // The session's latest, the oldest first.
 };
@@ -57,7 +57,7 @@ struct FleetJob {
 
   Kind kind;
   SessionKey key;
-  Past past;                               // For the last three.
+  History history;                         // For the last three.
   std::vector<ReplyCache::Reply> replies;  // For a release.
 };
 

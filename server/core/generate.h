@@ -20,7 +20,7 @@ struct GenerateSettings {
   std::vector<int32_t> stop_ids;
 };
 
-enum class FinishReason { kUnfinished, kStop, kLength };
+enum class FinishReason { kUnfinished, kStop, kLength, kContextFull };
 
 // What a session remembers of its latest generation.
 struct Generation {
@@ -71,7 +71,7 @@ class GenerateCall {
 
  private:
   friend class Scheduler;
-  friend class Stream;
+  friend class Generator;
 
   int64_t unsent_ = 0;
   bool cancelled_ = false;

@@ -7,13 +7,15 @@
 namespace rondo {
 
 ModelPlan ModelPlan::Of(const Program& program) {
-  const int64_t largest_state = StateBytes(program, HasDrafts(program) ? kMaxDecodeTokens : 0);
-  return {.slot_bytes = SlotBytes(program),
+  const StateLayout layout(program);
+  const int64_t largest_state = layout.CanonicalBytes(HasDrafts(program) ? kMaxDecodeTokens : 0);
+  return {.slot_bytes = layout.slot_bytes(),
           .input_bytes = InputBytesPerToken(program),
           .output_bytes = OutputSizeOf(program, Readout::kOutput).per_token,
           .logits_bytes = OutputSizeOf(program, Readout::kLastLogits).per_append,
-          .state_bytes = StateBytes(program),
+          .state_bytes = layout.CanonicalBytes(),
           .parked_bytes = RoundUp(largest_state, kStagingAlignment),
+          .page_bytes = layout.page_bytes(),
           .network = NetworkOf(program) != nullptr};
 }
 

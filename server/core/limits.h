@@ -1,14 +1,17 @@
 // The server's bounds, under the names that the config gives them. docs/config.md explains each.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <map>
 #include <string>
 
 #include "absl/time/time.h"
+#include "kernels/page.h"
 #include "kernels/readout.h"
 #include "server/backend/program.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
 
@@ -76,7 +79,10 @@ struct ModelPlan {
   int64_t logits_bytes = 0;  // 0 unless it is a language model.
   int64_t state_bytes = 0;   // In canonical form.
   int64_t parked_bytes = 0;  // What a session takes of a lower tier: it has room for any draft.
+  int64_t page_bytes = 0;    // 0 unless it has attention.
   bool network = false;
+
+  int64_t max_context_tokens = std::numeric_limits<int64_t>::max();
 
   int64_t slice_tokens = 0;  // A slice fits in a batch, and so does any decode append.
   int64_t spare_slots = 0;   // How many prefills can be under way.
@@ -87,6 +93,13 @@ struct ModelPlan {
   // Appends of this length and more run whole, and are refused if no batch can hold them.
   int64_t shortest_unsliced = std::numeric_limits<int64_t>::max();
 };
+
+// Exports, imports, saves and loads move a state's pages in parts of about this size.
+inline constexpr int64_t kTransferPartBytes = 16 * kMiB;
+
+constexpr int64_t PagesPerPart(int64_t page_bytes) {
+  return page_bytes == 0 ? 0 : std::max<int64_t>(kTransferPartBytes / page_bytes, kMaxTailPages);
+}
 
 // A fork may need one for the parent and one for the child.
 inline constexpr int64_t kMinTransitSlots = 2;

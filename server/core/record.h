@@ -26,12 +26,6 @@ struct SessionRecord {
   std::optional<Generation> generation;
 };
 
-// The bytes of a record in a session's file. docs/state.md gives the layout.
-std::string EncodeRecord(const SessionRecord& record);
-
-// Takes any bytes. Nothing if they are not a record, or are one of a newer version.
-std::optional<SessionRecord> DecodeRecord(std::string_view bytes);
-
 // A record has digests of its session's latest commits. They only choose between refusals, "your
 // reply is lost" or "wrong position or epoch", so neither forgetting nor a collision can run an
 // append twice.

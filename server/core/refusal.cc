@@ -41,6 +41,7 @@ std::string_view NameOf(Reason reason) {
       "unauthenticated",
       "session_unavailable",
       "unknown_region",
+      "context_full",
   };
   static_assert(std::size(kNames) == kNumReasons);
   return kNames[static_cast<int>(reason)];

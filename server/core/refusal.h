@@ -41,9 +41,10 @@ enum class Reason {
   kUnauthenticated,
   kSessionUnavailable,
   kUnknownRegion,
+  kContextFull,
 };
 
-inline constexpr int kNumReasons = static_cast<int>(Reason::kUnknownRegion) + 1;
+inline constexpr int kNumReasons = static_cast<int>(Reason::kContextFull) + 1;
 
 // For example "bad_value".
 std::string_view NameOf(Reason reason);

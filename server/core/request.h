@@ -131,19 +131,48 @@ class AppendCall {
   bool cancelled_ = false;
 };
 
-struct Export {
-  SessionKey session;
-  Lease state;  // Receives the canonical state.
-  OnAnswer on_answered;
+// Consecutive pages of a state, end to end in staging memory.
+struct PageRange {
+  int64_t first = 0;
+  int64_t count = 0;
+  Lease bytes;
 };
 
-// Answered once the state is on the device.
+// A state leaves in parts, each a request of its own, so that no buffer holds it whole.
+//
+// The first part has a `state`. It gets the slot's canonical form there, and the tail pages at the
+// start of `pages.bytes`, which has room for kMaxTailPages. Its answer's position and
+// rewindable_tokens say how many pages are sealed: see kernels/page.h. Later parts ask for ranges
+// of those. Sealed pages never change, so the session carries on meanwhile.
+struct Export {
+  SessionKey session;
+  Lease state;
+  OnAnswer on_answered;
+  PageRange pages;
+  Epoch epoch{};  // For a later part, that of the first one's answer.
+};
+
+// A state arrives in parts too: all of its pages in order, and with the last part a `state`. Each
+// is answered once it is on the device, and only then may the next be sent. The first part creates
+// the session, which takes no other work before the last, and is as if it had never been if any
+// part fails.
+//
+// A retry starts again from the first page, as another upload, and takes over from the original. If
+// that has finished, each part succeeds and changes nothing.
 struct Import {
   SessionKey session;
   std::string request_id;
   Position position{};
   Lease state;
   OnAnswer on_answered;
+  PageRange pages;
+  uint64_t upload = 0;  // The same for the parts of one call, and different for any other call.
+};
+
+// No more parts of this upload will come. Harmless if it has ended or has been taken over.
+struct AbortImport {
+  SessionKey session;
+  uint64_t upload = 0;
 };
 
 // Answered once the copy is made. A success tells of the child, and a refusal of the parent.
@@ -188,7 +217,7 @@ struct Listing {
   size_t limit = 0;
 };
 
-struct Page {
+struct SessionList {
   std::vector<std::pair<SessionKey, Answer>> sessions;
   bool more = false;
 };

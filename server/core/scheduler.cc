@@ -5,18 +5,18 @@
 #include <utility>
 
 #include "kernels/round_up.h"
-#include "server/core/admission.h"
-#include "server/core/archive.h"
-#include "server/core/batcher.h"
+#include "server/core/batching/batcher.h"
+#include "server/core/batching/dispatcher.h"
 #include "server/core/context.h"
-#include "server/core/custody.h"
-#include "server/core/dispatcher.h"
-#include "server/core/mover.h"
-#include "server/core/placement.h"
-#include "server/core/queues.h"
-#include "server/core/reply_cache.h"
-#include "server/core/session_table.h"
-#include "server/core/tiering.h"
+#include "server/core/directory/ownership.h"
+#include "server/core/directory/session_table.h"
+#include "server/core/sessions/admission.h"
+#include "server/core/sessions/queues.h"
+#include "server/core/sessions/reply_cache.h"
+#include "server/core/state/archive.h"
+#include "server/core/state/mover.h"
+#include "server/core/state/placement.h"
+#include "server/core/state/tiering.h"
 
 namespace rondo {
 namespace {
@@ -50,7 +50,7 @@ struct Scheduler::Parts {
         tiering(context, placement, mover, archive),
         queues(context, sessions, replies, batcher, archive, mover, tiering),
         admission(context, sessions, replies, placement, archive, mover, queues),
-        custody(context, sessions, replies, placement, archive, mover, queues),
+        ownership(context, sessions, replies, placement, archive, mover, queues),
         dispatcher(context, batcher, mover, queues,
                    options.memory.subspan(SamplesOffset(options.limits),
                                           Dispatcher::SampleBytes(options.limits))) {}
@@ -61,7 +61,7 @@ struct Scheduler::Parts {
     event();
     do {
       queues.Settle();
-    } while (custody.Advance());
+    } while (ownership.Advance());
   }
 
   Answer AnswerFor(const SessionKey& key, std::optional<Refusal> refusal) const {
@@ -89,7 +89,7 @@ struct Scheduler::Parts {
 
   void Submit(auto request, absl::Time now) {
     const SessionKey key = request.session;
-    Handle(now, [&] { custody.Await(key, Admitting(std::move(request), key)); });
+    Handle(now, [&] { ownership.Await(key, Admitting(std::move(request), key)); });
   }
 
   // An append whose key may be no key at all has nothing to wait for.
@@ -98,7 +98,7 @@ struct Scheduler::Parts {
     const bool is_bad = append.refusal && (append.refusal->reason == Reason::kBadRequest ||
                                            append.session.model == SessionKey::kNoModel);
     if (is_bad) return AsEvent(std::move(event))(std::nullopt);
-    custody.Await(append.session, AsEvent(std::move(event)));
+    ownership.Await(append.session, AsEvent(std::move(event)));
   }
 
   void FailDevice(const absl::Status& status);
@@ -114,7 +114,7 @@ struct Scheduler::Parts {
   Tiering tiering;
   Queues queues;
   Admission admission;
-  Custody custody;
+  Ownership ownership;
   Dispatcher dispatcher;
 };
 
@@ -179,15 +179,15 @@ Scheduler::Scheduler(Options options, absl::Time now) {
 Scheduler::~Scheduler() = default;
 
 void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) {
-  constexpr size_t kForesight = 32;  // What so many appends touch fits in the nearest cache.
+  constexpr size_t kPrefetchGroup = 32;  // What so many appends touch fits in the nearest cache.
   const size_t count = call->appends.size();
   call->outcomes.resize(count);
   // The extra one keeps the call ours until the loop is over.
   call->unanswered_ = count + 1;
   for (size_t index = 0; index < count; ++index) {
-    if (index % kForesight == 0) {
-      parts_->admission.Foresee(
-          std::span(call->appends).subspan(index, std::min(kForesight, count - index)));
+    if (index % kPrefetchGroup == 0) {
+      parts_->admission.PrefetchFor(
+          std::span(call->appends).subspan(index, std::min(kPrefetchGroup, count - index)));
     }
     auto admit = [this, call, index](std::optional<Refusal> refusal) {
       Append& append = call->appends[index];
@@ -245,7 +245,7 @@ void Scheduler::Submit(Fork request, absl::Time now) {
   const SessionKey parent = request.parent;
   const SessionKey child{.model = parent.model, .id = request.child_id, .owner = parent.owner};
   parts_->Handle(now, [&] {
-    parts_->custody.AwaitBoth(child, parent, parts_->Admitting(std::move(request), parent));
+    parts_->ownership.AwaitBoth(child, parent, parts_->Admitting(std::move(request), parent));
   });
 }
 
@@ -253,21 +253,23 @@ void Scheduler::Submit(Save request, absl::Time now) { parts_->Submit(std::move(
 
 void Scheduler::Submit(Import request, absl::Time now) { parts_->Submit(std::move(request), now); }
 
+void Scheduler::Submit(const AbortImport& /*request*/, absl::Time /*now*/) {}
+
 void Scheduler::Submit(Close request, absl::Time now) {
   // A successor waits for the leaving by itself.
   if (!request.successor) {
     request.on_answered =
-        parts_->custody.AfterLeaving(request.session, std::move(request.on_answered));
+        parts_->ownership.AfterLeaving(request.session, std::move(request.on_answered));
   }
   parts_->Submit(std::move(request), now);
 }
 
-void Scheduler::Summon(const SessionKey& key, Visit visit, absl::Time now) {
+void Scheduler::WhenOwned(const SessionKey& key, Visit visit, absl::Time now) {
   parts_->Handle(now, [&] {
-    parts_->custody.Await(key,
-                          [this, visit = std::move(visit)](std::optional<Refusal> why) mutable {
-                            std::move(visit)(std::move(why), parts_->context.now);
-                          });
+    parts_->ownership.Await(key,
+                            [this, visit = std::move(visit)](std::optional<Refusal> why) mutable {
+                              std::move(visit)(std::move(why), parts_->context.now);
+                            });
   });
 }
 
@@ -289,7 +291,7 @@ std::optional<Generation> Scheduler::LatestGeneration(const SessionKey& key) con
   return session != nullptr ? session->record.generation : std::nullopt;
 }
 
-Page Scheduler::List(const Listing& listing) const { return parts_->sessions.List(listing); }
+SessionList Scheduler::List(const Listing& listing) const { return parts_->sessions.List(listing); }
 
 std::vector<int64_t> Scheduler::SessionsOf(const std::string& owner) const {
   return parts_->sessions.SessionsOf(owner);
@@ -330,19 +332,19 @@ void Scheduler::FinishDiskJob(const SessionKey& key, const absl::Status& status,
   });
 }
 
-std::vector<FleetJob> Scheduler::TakeFleetJobs() { return parts_->custody.TakeJobs(); }
+std::vector<FleetJob> Scheduler::TakeFleetJobs() { return parts_->ownership.TakeJobs(); }
 
 void Scheduler::FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed,
                             absl::Time now) {
-  parts_->Handle(now, [&] { parts_->custody.FinishClaim(key, std::move(claimed)); });
+  parts_->Handle(now, [&] { parts_->ownership.FinishClaim(key, std::move(claimed)); });
 }
 
 void Scheduler::FinishLeaving(const SessionKey& key, const absl::Status& status, absl::Time now) {
-  parts_->Handle(now, [&] { parts_->custody.FinishLeaving(key, status); });
+  parts_->Handle(now, [&] { parts_->ownership.FinishLeaving(key, status); });
 }
 
 void Scheduler::Release(const SessionKey& key, absl::Time now) {
-  parts_->Handle(now, [&] { parts_->custody.Release(key); });
+  parts_->Handle(now, [&] { parts_->ownership.Release(key); });
 }
 
 void Scheduler::Tick(absl::Time now) {
@@ -352,14 +354,14 @@ void Scheduler::Tick(absl::Time now) {
       parts_->queues.End(*parts_->sessions.longest_idle(), Reason::kSessionExpired);
     }
     parts_->archive.WantDueSaves();
-    parts_->custody.RetryDue();
+    parts_->ownership.RetryDue();
   });
 }
 
 absl::Time Scheduler::NextTick() const {
   if (parts_->context.stopping || parts_->context.failure) return absl::InfiniteFuture();
-  return std::min(
-      {parts_->sessions.NextExpiry(), parts_->archive.NextDueSave(), parts_->custody.NextRetry()});
+  return std::min({parts_->sessions.NextExpiry(), parts_->archive.NextDueSave(),
+                   parts_->ownership.NextRetry()});
 }
 
 void Scheduler::StopAdmitting(absl::Time now) {
@@ -373,12 +375,12 @@ void Scheduler::SaveAll(absl::Time now) {
 }
 
 void Scheduler::ReleaseAll(absl::Time now) {
-  parts_->Handle(now, [&] { parts_->custody.ReleaseAll(); });
+  parts_->Handle(now, [&] { parts_->ownership.ReleaseAll(); });
 }
 
 bool Scheduler::idle() const {
   return parts_->sessions.busy().empty() && parts_->tiering.idle() && parts_->mover.idle() &&
-         parts_->archive.idle() && parts_->custody.idle();
+         parts_->archive.idle() && parts_->ownership.idle();
 }
 
 int64_t Scheduler::files_out_of_date() const {

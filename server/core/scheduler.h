@@ -63,17 +63,18 @@ class Scheduler {
   void Submit(Fork request, absl::Time now);
   void Submit(Save request, absl::Time now);
   void Submit(Import request, absl::Time now);
+  void Submit(const AbortImport& request, absl::Time now);
   void Submit(Close request, absl::Time now);
 
-  // The next three answer at once, so in a fleet they know only the sessions that are here. Summon
-  // brings one, as any other request would, and then calls `visit`, which may call them.
+  // The next three answer at once, so in a fleet they know only the sessions that are here.
+  // WhenOwned brings one, as any other request would, and then calls `visit`, which may call them.
   using Visit = absl::AnyInvocable<void(std::optional<Refusal> refusal, absl::Time now) &&>;
-  void Summon(const SessionKey& key, Visit visit, absl::Time now);
+  void WhenOwned(const SessionKey& key, Visit visit, absl::Time now);
   Answer Submit(const Keep& request, absl::Time now);
   Answer Describe(const SessionKey& key) const;
   std::optional<Generation> LatestGeneration(const SessionKey& key) const;
 
-  Page List(const Listing& listing) const;
+  SessionList List(const Listing& listing) const;
   std::vector<int64_t> SessionsOf(const std::string& owner) const;  // Live, by model.
   Census TakeCensus() const;
 

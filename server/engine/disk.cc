@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "server/core/record.h"
+#include "server/engine/record_codec.h"
 
 namespace rondo {
 namespace {

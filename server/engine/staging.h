@@ -6,7 +6,7 @@
 #include <span>
 
 #include "server/core/payload.h"
-#include "server/core/range_allocator.h"
+#include "server/core/state/range_allocator.h"
 
 namespace rondo {
 

@@ -27,27 +27,28 @@ std::shared_ptr<Payload> PayloadWith(std::string output) {
 
 }  // namespace
 
-std::string EncodePast(const Past& past) {
-  if (past.endings.empty()) return "";
+std::string EncodeHistory(const History& history) {
+  if (history.endings.empty()) return "";
   v1::PastSessions message;
-  for (const auto& [opening_request, why] : past.endings) {
+  for (const auto& [opening_request, why] : history.endings) {
     v1::PastSessions::Ending& ending = *message.add_endings();
     ending.set_opening_request(opening_request);
     ending.set_expired(why == Reason::kSessionExpired);
   }
-  message.set_last_epoch(Number(past.last_epoch));
+  message.set_last_epoch(Number(history.last_epoch));
   return message.SerializeAsString();
 }
 
-Past DecodePast(std::string_view bytes) {
+History DecodeHistory(std::string_view bytes) {
   v1::PastSessions message;
   if (!message.ParseFromString(bytes)) return {};
-  Past past{.last_epoch = Epoch{message.last_epoch()}};
+  History history{.last_epoch = Epoch{message.last_epoch()}};
   for (const v1::PastSessions::Ending& ending : message.endings()) {
-    past.endings.push_back({ending.opening_request(),
-                            ending.expired() ? Reason::kSessionExpired : Reason::kSessionClosed});
+    history.endings.push_back({ending.opening_request(), ending.expired()
+                                                             ? Reason::kSessionExpired
+                                                             : Reason::kSessionClosed});
   }
-  return past;
+  return history;
 }
 
 std::string EncodeReplies(std::span<const ReplyCache::Reply> replies) {

@@ -7,16 +7,16 @@
 #include <vector>
 
 #include "server/core/fleet_job.h"
-#include "server/core/reply_cache.h"
+#include "server/core/sessions/reply_cache.h"
 
 namespace rondo {
 
 // Empty if no session has ended.
-std::string EncodePast(const Past& past);
+std::string EncodeHistory(const History& history);
 std::string EncodeReplies(std::span<const ReplyCache::Reply> replies);
 
 // These take any bytes, and give nothing for those that they cannot read.
-Past DecodePast(std::string_view bytes);
+History DecodeHistory(std::string_view bytes);
 std::vector<ReplyCache::Reply> DecodeReplies(std::string_view bytes);
 
 }  // namespace rondo

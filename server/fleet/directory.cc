@@ -117,7 +117,7 @@ return {}
 )lua";
 
 void Add(const Directory::Entry& entry, std::vector<std::string>& arguments) {
-  arguments.insert(arguments.end(), {entry.file, entry.ticket, entry.past, entry.identity,
+  arguments.insert(arguments.end(), {entry.file, entry.ticket, entry.history, entry.identity,
                                      absl::StrCat(entry.state_bytes)});
 }
 
@@ -185,12 +185,12 @@ absl::StatusOr<std::optional<Directory::Won>> Directory::Swap(const std::string&
       !absl::SimpleAtoi(values[3], &won.other_state_bytes)) {
     return Garbled();
   }
-  won.past = values[1];
+  won.history = values[1];
   return won;
 }
 
 absl::Status Directory::Vacate(const Entry& entry) {
-  return Run(kVacate, {entry.file, entry.ticket, entry.past}).status();
+  return Run(kVacate, {entry.file, entry.ticket, entry.history}).status();
 }
 
 absl::Status Directory::Dismiss(const std::string& replica) {

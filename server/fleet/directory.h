@@ -28,8 +28,8 @@ class Directory {
   // A replica's claim to a name. No two have the same ticket.
   struct Entry {
     std::string file;
-    std::string ticket;  // Empty in Publish for a name that has only a past.
-    std::string past;    // See codec.h.
+    std::string ticket;   // Empty in Publish for a name that has only a history.
+    std::string history;  // See codec.h.
     std::string identity;
     int64_t state_bytes = 0;
   };
@@ -47,7 +47,7 @@ class Directory {
   };
 
   struct Won {
-    std::string past;
+    std::string history;
     int64_t other_sessions = 0;  // Of the entry's identity, as is the next.
     int64_t other_state_bytes = 0;
   };
@@ -66,7 +66,7 @@ class Directory {
   absl::StatusOr<Owner> Find(const std::string& file);
   // Makes this replica the owner, unless the ticket is no longer `expected`.
   absl::StatusOr<std::optional<Won>> Swap(const std::string& expected, const Entry& entry);
-  // Ends this claim, if it stands, and keeps its past for an hour.
+  // Ends this claim, if it stands, and keeps its history for an hour.
   absl::Status Vacate(const Entry& entry);
 
   // Ends the claims and the membership of a replica that is gone.

@@ -130,9 +130,9 @@ absl::Status Fleet::Displace(const Directory::Owner& owner, const std::string& f
 
 absl::StatusOr<Claimed> Fleet::Take(const std::string& file, const Directory::Won& won) {
   const Volume& volume = replica_.volume;
-  Claimed claimed{.standing = {.past = DecodePast(won.past),
-                               .other_sessions = won.other_sessions,
-                               .other_state_bytes = won.other_state_bytes}};
+  Claimed claimed{.entry = {.history = DecodeHistory(won.history),
+                            .other_sessions = won.other_sessions,
+                            .other_state_bytes = won.other_state_bytes}};
   ABSL_ASSIGN_OR_RETURN(const std::optional<Shelf> shelf, volume.Take(file));
   if (!shelf) {
     metrics_.new_claims->Increment();
@@ -147,7 +147,7 @@ absl::StatusOr<Claimed> Fleet::Take(const std::string& file, const Directory::Wo
   if (absl::IsDataLoss(saved.status())) {
     if (shelf != Shelf::kLost) spdlog::error("{} is lost: {}", file, saved.status().message());
     metrics_.lost_claims->Increment();
-    claimed.standing.lost = true;
+    claimed.entry.lost = true;
     return claimed;
   }
   ABSL_RETURN_IF_ERROR(saved.status());
@@ -180,7 +180,7 @@ absl::Status Fleet::Leave(const FleetJob& job) {
     if (!job.replies.empty()) volume.PutReplies(file, EncodeReplies(job.replies));
     metrics_.releases->Increment();
   } else {
-    if (job.kind != Kind::kUndoClaim) holding->entry.past = EncodePast(job.past);
+    if (job.kind != Kind::kUndoClaim) holding->entry.history = EncodeHistory(job.history);
     holding->vacating = true;
     holdings_.Update(*holding);
     ABSL_RETURN_IF_ERROR(directory_.Vacate(holding->entry));

@@ -6,8 +6,8 @@
 namespace rondo {
 namespace {
 
-Directory::Entry PastOf(const Directory::Entry& entry) {
-  return {.file = entry.file, .past = entry.past};
+Directory::Entry HistoryOf(const Directory::Entry& entry) {
+  return {.file = entry.file, .history = entry.history};
 }
 
 }  // namespace
@@ -21,7 +21,7 @@ absl::StatusOr<std::optional<Directory::Won>> Holdings::Swap(Directory& director
   Update(holding);
   absl::StatusOr<std::optional<Directory::Won>> won = directory.Swap(expected, entry);
   if (won.ok() && won->has_value()) {
-    holding.entry.past = (*won)->past;
+    holding.entry.history = (*won)->history;
     Update(holding);
   } else {
     Remove(entry.file);
@@ -43,8 +43,9 @@ void Holdings::Update(const Holding& holding) {
 void Holdings::Remove(const std::string& file) {
   const std::lock_guard lock(mutex_);
   const Holding holding = std::move(holdings_.extract(file).mapped());
-  if (holding.vacating && !holding.entry.past.empty()) pasts_.push_front(PastOf(holding.entry));
-  if (pasts_.size() > max_pasts_) pasts_.pop_back();
+  if (holding.vacating && !holding.entry.history.empty())
+    histories_.push_front(HistoryOf(holding.entry));
+  if (histories_.size() > max_histories_) histories_.pop_back();
   removed_.notify_all();
 }
 
@@ -66,11 +67,11 @@ std::vector<Directory::Entry> Holdings::Snapshot() {
   const std::lock_guard no_doubt(swaps_);
   const std::lock_guard lock(mutex_);
   std::vector<Directory::Entry> entries;
-  entries.reserve(holdings_.size() + pasts_.size());
+  entries.reserve(holdings_.size() + histories_.size());
   for (const auto& [file, holding] : holdings_) {
-    entries.push_back(holding.vacating ? PastOf(holding.entry) : holding.entry);
+    entries.push_back(holding.vacating ? HistoryOf(holding.entry) : holding.entry);
   }
-  entries.insert(entries.end(), pasts_.begin(), pasts_.end());
+  entries.insert(entries.end(), histories_.begin(), histories_.end());
   return entries;
 }
 

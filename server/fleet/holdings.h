@@ -29,7 +29,7 @@ class Holdings {
     bool vacating = false;  // The directory may already have given it to another.
   };
 
-  explicit Holdings(size_t max_pasts) : max_pasts_(max_pasts) {}
+  explicit Holdings(size_t max_histories) : max_histories_(max_histories) {}
 
   // Directory::Swap. The claim stays only if that is known to have won.
   absl::StatusOr<std::optional<Directory::Won>> Swap(Directory& directory,
@@ -45,16 +45,16 @@ class Holdings {
   bool AwaitEnd(const std::string& file, const std::string& ticket,
                 const std::function<void(const SessionKey&)>& urge) const;
 
-  // Every claim that was won before the call, and then the latest pasts.
+  // Every claim that was won before the call, and then the latest histories.
   std::vector<Directory::Entry> Snapshot();
 
  private:
-  const size_t max_pasts_;
+  const size_t max_histories_;
   std::shared_mutex swaps_;  // Shared by those whose outcome is not yet known.
   mutable std::mutex mutex_;
   mutable std::condition_variable removed_;
   absl::flat_hash_map<std::string, Holding> holdings_;
-  std::deque<Directory::Entry> pasts_;  // The latest first.
+  std::deque<Directory::Entry> histories_;  // The latest first.
 };
 
 }  // namespace rondo

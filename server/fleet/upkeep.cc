@@ -122,7 +122,7 @@ absl::Status Upkeep::ClearShelves() const {
       absl::StatusOr<SessionFile> file = replica_.engine.disk()->Inspect(path);
       if (!file.ok()) continue;
       replica_.engine.Post([key = std::move(file->key)](Scheduler& scheduler, absl::Time now) {
-        scheduler.Summon(key, [](const std::optional<Refusal>&, absl::Time) {}, now);
+        scheduler.WhenOwned(key, [](const std::optional<Refusal>&, absl::Time) {}, now);
       });
     }
   }

@@ -9,6 +9,7 @@
 #include "kernels/network.h"
 #include "kernels/operator.h"
 #include "server/backend/program.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
 

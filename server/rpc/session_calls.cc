@@ -54,14 +54,14 @@ Reactor* Submit(const Call& call, const std::optional<Refusal>& refusal, Request
 
 // For one that it answers at once, when the session is here. `ask` takes the reactor, as above.
 template <typename Ask>
-Reactor* Summon(const Call& call, const std::optional<Refusal>& refusal, const SessionKey& key,
-                const Ask& ask) {
+Reactor* WhenOwned(const Call& call, const std::optional<Refusal>& refusal, const SessionKey& key,
+                   const Ask& ask) {
   return AskEngine(call, refusal, [=](Reactor* reactor, Scheduler& scheduler, absl::Time now) {
     auto visit = [=, &scheduler](const std::optional<Refusal>& away, absl::Time then) {
       if (!away) return ask(reactor, scheduler, then);
       Reply(call, reactor, {.refusal = away}, [](const Answer&) {});
     };
-    scheduler.Summon(key, std::move(visit), now);
+    scheduler.WhenOwned(key, std::move(visit), now);
   });
 }
 
@@ -93,7 +93,7 @@ Reactor* StartGet(const Call& call, const v1::GetSessionRequest& request,
             if (latest) *response.mutable_generation() = DescribeGeneration(*latest);
           });
   };
-  return Summon(call, refusal, key, ask);
+  return WhenOwned(call, refusal, key, ask);
 }
 
 Reactor* StartList(const Call& call, const v1::ListSessionsRequest& request,
@@ -138,7 +138,7 @@ Reactor* StartKeep(const Call& call, const v1::KeepSessionRequest& request,
   const auto ask = [call, keep, &response](Reactor* reactor, Scheduler& scheduler, absl::Time now) {
     Reply(call, reactor, scheduler.Submit(keep, now), Describe(call, keep.session, response));
   };
-  return Summon(call, refusal, keep.session, ask);
+  return WhenOwned(call, refusal, keep.session, ask);
 }
 
 Reactor* StartClose(const Call& call, const v1::CloseSessionRequest& request) {

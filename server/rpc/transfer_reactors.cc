@@ -16,7 +16,7 @@ namespace rondo {
 namespace {
 
 SnapshotLayout LayoutOf(const Model& model) {
-  return {.fingerprint = model.fingerprint, .tensors = StateTensors(model.program)};
+  return {.fingerprint = model.fingerprint, .tensors = StateLayout(model.program).Tensors()};
 }
 
 Refusal RefusalOfSnapshot(const absl::Status& status) {

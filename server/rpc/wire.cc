@@ -52,7 +52,7 @@ v1::ModelInfo DescribeModel(const Model& model, const Limits& limits) {
     info.set_max_generate_tokens(limits.max_generate_tokens);
   }
   *info.add_outputs() = DescribeOutput(model, Readout::kOutput);
-  for (const auto& [name, shape] : StateTensors(model.program)) {
+  for (const auto& [name, shape] : StateLayout(model.program).Tensors()) {
     *info.add_state() = DescribeTensor(name, v1::DATA_TYPE_FP32, shape);
   }
   return info;
@@ -73,7 +73,8 @@ v1::Reason ToWire(Reason reason) {
 
 v1::FinishReason ToWire(FinishReason finish) {
   constexpr v1::FinishReason kReasons[] = {v1::FINISH_REASON_UNSPECIFIED, v1::FINISH_REASON_STOP,
-                                           v1::FINISH_REASON_LENGTH};
+                                           v1::FINISH_REASON_LENGTH,
+                                           v1::FINISH_REASON_CONTEXT_FULL};
   return kReasons[static_cast<int>(finish)];
 }
 
@@ -103,6 +104,8 @@ grpc::StatusCode CodeOf(Reason reason) {
     case Reason::kNoStateDir:
     case Reason::kUnknownRegion:
       return grpc::StatusCode::FAILED_PRECONDITION;
+    case Reason::kContextFull:
+      return grpc::StatusCode::OUT_OF_RANGE;
     case Reason::kEarlierAppendFailed:
       return grpc::StatusCode::ABORTED;
     case Reason::kPoolFull:

@@ -17,7 +17,7 @@ namespace rondo {
 
 struct StoredModel {
   SnapshotLayout Layout(int draft_tokens) const {
-    return {fingerprint, StateTensors(program, draft_tokens)};
+    return {fingerprint, StateLayout(program).Tensors(draft_tokens)};
   }
 
   std::string name;

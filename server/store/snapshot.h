@@ -21,6 +21,7 @@
 #include "absl/status/statusor.h"
 #include "safetensors/header.h"
 #include "server/backend/program.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
 

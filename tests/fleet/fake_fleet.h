@@ -92,7 +92,7 @@ class FakeFleet {
   struct Entry {
     Replica* owner = nullptr;
     uint64_t ticket = 0;
-    Past past;
+    History history;
   };
 
   struct Shelved {
@@ -130,11 +130,11 @@ class FakeFleet {
       return false;
     }
 
-    Claimed claimed{.standing = {.past = entry.past}};
+    Claimed claimed{.entry = {.history = entry.history}};
     Shelved shelved;
     if (auto node = shelf_.extract(FakeDisk::NameOf(key))) {
       shelved = std::move(node.mapped());
-      claimed.standing.lost = shelved.file.state.empty();
+      claimed.entry.lost = shelved.file.state.empty();
     }
     if (!shelved.file.state.empty()) {
       claimed.session = {.file = shelved.file.header, .current = shelved.file.current};
@@ -164,7 +164,7 @@ class FakeFleet {
       return false;
     }
     const bool has_past = job.kind == FleetJob::Kind::kVacate || job.kind == FleetJob::Kind::kLose;
-    if (has_past) directory_[job.key.id].past = job.past;
+    if (has_past) directory_[job.key.id].history = job.history;
     replica.tickets.erase(job.key.id);
     rig.scheduler().FinishLeaving(job.key, absl::OkStatus(), rig.now);
     return true;

@@ -311,15 +311,15 @@ class Simulation {
       const auto visit = [=, &rig](const std::optional<Refusal>& refusal, absl::Time) {
         *result = refusal ? Answer{.refusal = refusal} : rig.scheduler().Describe(key);
       };
-      rig.scheduler().Summon(key, visit, rig.now);
+      rig.scheduler().WhenOwned(key, visit, rig.now);
       return [result] { return *result; };
     };
     client.conclude = [this, &client, was_hurt](const Answer& answer) {
-      const auto standing = [](const Answer& of) {
+      const auto entry = [](const Answer& of) {
         return std::tuple(of.epoch, of.position, of.rewindable_tokens);
       };
       if (!was_hurt && !client.hurt) {
-        EXPECT_EQ(standing(answer), standing(client.session));
+        EXPECT_EQ(entry(answer), entry(client.session));
         EXPECT_NE(ReasonOf(answer), Reason::kSessionLost);
       }
       if (client.saved) {

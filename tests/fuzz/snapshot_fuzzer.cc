@@ -9,7 +9,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
-#include "server/core/record.h"
+#include "server/engine/record_codec.h"
 #include "server/store/session_file.h"
 #include "server/store/snapshot.h"
 #include "tests/fuzz/fuzzer.h"

@@ -48,7 +48,7 @@ Edit Store(const std::string& name, int64_t index, float value) {
 
 std::vector<std::string> StatesOf(const Model& model) {
   std::vector<std::string> states;
-  for (const StateTensor& tensor : StateTensors(model.program)) {
+  for (const StateTensor& tensor : StateLayout(model.program).Tensors()) {
     states.push_back(absl::StrCat(tensor.name, " ", DescribeShape(tensor.shape)));
   }
   return states;

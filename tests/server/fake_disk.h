@@ -79,7 +79,7 @@ class FakeDisk {
     const size_t words = header.draft_tokens + 1;
     if (job.kind == DiskJob::Kind::kWrite) {
       File& file = files[NameOf(header.key)] = {.header = header, .state = Words(words)};
-      file.header.record = DecodeRecord(EncodeRecord(header.record)).value();
+      file.header.record = header.record;
       std::memcpy(file.state.data(), job.state, words * kWordBytes);
       return absl::OkStatus();
     }

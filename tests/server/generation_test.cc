@@ -6,8 +6,8 @@
 #include <string>
 
 #include "gmock/gmock.h"
-#include "server/core/batcher.h"
-#include "server/core/stream.h"
+#include "server/core/batching/batcher.h"
+#include "server/core/sessions/generator.h"
 #include "tests/server/scheduler_fixture.h"
 
 namespace rondo::test {

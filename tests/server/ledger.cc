@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "gtest/gtest.h"
-#include "server/core/stream.h"
+#include "server/core/sessions/generator.h"
 
 namespace rondo::test {
 

@@ -1,4 +1,4 @@
-#include "server/core/range_allocator.h"
+#include "server/core/state/range_allocator.h"
 
 #include <algorithm>
 #include <random>

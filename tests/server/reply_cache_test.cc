@@ -1,4 +1,4 @@
-#include "server/core/reply_cache.h"
+#include "server/core/sessions/reply_cache.h"
 
 #include <algorithm>
 #include <array>
@@ -16,21 +16,21 @@ constexpr int64_t kEmptyReplyBytes = 512;
 TEST(ReplyCache, KeepsExactlyTheLatestThatFit) {
   for (const int capacity : {1, 255, 256, 700}) {
     ReplyCache cache(capacity * kEmptyReplyBytes);
-    ReplyCache::Trail trail;
+    ReplyCache::Chain chain;
     std::vector<std::weak_ptr<Payload>> payloads;
     for (int i = 0; i < 1500; ++i) {
       const auto payload = std::make_shared<Payload>(nullptr, nullptr, std::span<std::byte>());
       payloads.push_back(payload);
-      cache.Add(trail, {.request_id = std::to_string(i), .payload = payload});
+      cache.Add(chain, {.request_id = std::to_string(i), .payload = payload});
 
       const int oldest = std::max(0, i + 1 - capacity);
-      ASSERT_EQ(cache.Find(trail, {}, std::to_string(oldest)).value().payload,
+      ASSERT_EQ(cache.Find(chain, {}, std::to_string(oldest)).value().payload,
                 payloads[oldest].lock());
       if (oldest == 0) continue;
-      ASSERT_FALSE(cache.Find(trail, {}, std::to_string(oldest - 1)));
+      ASSERT_FALSE(cache.Find(chain, {}, std::to_string(oldest - 1)));
       ASSERT_TRUE(payloads[oldest - 1].expired());
     }
-    const auto latest = cache.Latest(trail, 2000, 2000 * kEmptyReplyBytes);
+    const auto latest = cache.Latest(chain, 2000, 2000 * kEmptyReplyBytes);
     ASSERT_EQ(latest.size(), capacity);
     for (int i = 0; i < capacity; ++i) {
       EXPECT_EQ(latest[i].request_id, std::to_string(1500 - capacity + i));
@@ -41,13 +41,13 @@ TEST(ReplyCache, KeepsExactlyTheLatestThatFit) {
 TEST(ReplyCache, RemembersOnlyWhereADeliveredOutputWent) {
   std::array<std::byte, 1> region{};
   ReplyCache cache(kEmptyReplyBytes);
-  ReplyCache::Trail trail;
+  ReplyCache::Chain chain;
   const auto payload = Payload::Delivering(nullptr, nullptr, region.data());
-  cache.Add(trail, {.request_id = "a", .payload = payload});
+  cache.Add(chain, {.request_id = "a", .payload = payload});
   EXPECT_EQ(payload.use_count(), 1);
 
   for (const ReplyCache::Reply& reply :
-       {cache.Find(trail, {}, "a").value(), cache.Latest(trail, 1, kEmptyReplyBytes).at(0)}) {
+       {cache.Find(chain, {}, "a").value(), cache.Latest(chain, 1, kEmptyReplyBytes).at(0)}) {
     EXPECT_TRUE(reply.payload->delivers());
     EXPECT_EQ(reply.payload->staged_output(), region.data());
   }

@@ -348,7 +348,7 @@ void Simulation::WindDown() {
   if (device_broken_) return StopCleanly();
 
   for (const char* owner : {"", kGuest}) {
-    const Page page = rig_.scheduler().List({.owner = owner, .limit = 100});
+    const SessionList page = rig_.scheduler().List({.owner = owner, .limit = 100});
     for (const auto& [key, answer] : page.sessions) Close(key, Epoch{});
   }
   RunUntilIdle();

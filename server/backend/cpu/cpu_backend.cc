@@ -18,7 +18,7 @@
 #include "server/backend/cpu/runner.h"
 #include "server/backend/cpu/workers.h"
 #include "server/backend/journal_planner.h"
-#include "server/backend/slot_map.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
 namespace {
@@ -49,7 +49,7 @@ class CpuBackend final : public Backend {
         outcomes_(options.lanes) {
     for (const Program& program : options.programs) {
       const int model = static_cast<int>(models_.size());
-      models_.push_back({SlotMapOf(program),
+      models_.push_back({StateLayout(program),
                          MakeRunner(program, this->pool(), workers_,
                                     [&](int64_t bytes) { options.on_loaded(model, bytes); })});
     }
@@ -91,7 +91,7 @@ class CpuBackend final : public Backend {
   using Action = std::function<void()>;
 
   struct LoadedModel {
-    SlotMap map;
+    StateLayout layout;
     std::unique_ptr<Runner> runner;
   };
 
@@ -132,14 +132,15 @@ class CpuBackend final : public Backend {
   Action Plan(ForkJob job) {
     planner_.NoteFork(job);
     return [this, job] {
-      std::copy_n(StateIn(pool(), job.from), models_[job.model].map.size, StateIn(pool(), job.to));
+      std::copy_n(StateIn(pool(), job.from), models_[job.model].layout.slot_bytes() / sizeof(float),
+                  StateIn(pool(), job.to));
     };
   }
 
   void Export(int model, const StateTransfer& transfer, const Segment& settle) {
     models_[model].runner->Run({settle}, {TokenRun{}});
-    for (const StatePiece& piece : StatePieces(models_[model].map, transfer.draft_tokens, settle)) {
-      const float* slot = StateIn(pool(), piece.as_stored ? transfer.slot : export_slot_);
+    for (const StateCopy& piece : models_[model].layout.Copies(transfer.draft_tokens, settle)) {
+      const float* slot = StateIn(pool(), piece.is_checkpoint ? export_slot_ : transfer.slot);
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
                     slot + piece.in_slot + row * piece.pitch, piece.columns * sizeof(float));
@@ -149,9 +150,8 @@ class CpuBackend final : public Backend {
 
   void Import(int model, const StateTransfer& transfer) {
     float* slot = StateIn(pool(), transfer.slot);
-    std::fill_n(slot, models_[model].map.size, 0);
-    for (const StatePiece& piece :
-         StatePieces(models_[model].map, transfer.draft_tokens, Segment{})) {
+    std::fill_n(slot, models_[model].layout.slot_bytes() / sizeof(float), 0);
+    for (const StateCopy& piece : models_[model].layout.Copies(transfer.draft_tokens, Segment{})) {
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(slot + piece.in_slot + row * piece.pitch,
                     transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),

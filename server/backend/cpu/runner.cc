@@ -14,7 +14,7 @@
 #include "kernels/cpu/stages.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/operator_view.h"
-#include "server/backend/slot_map.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
 namespace {
@@ -60,9 +60,10 @@ class NetworkRunner final : public Runner {
         hidden_size_(network_->output.count),
         pool_(pool),
         workers_(workers) {
-    const SlotMap map = SlotMapOf(network_);
-    for (const SlotMap::Recurrence& part : map.recurrences) offsets_[part.name] = part.offset;
-    for (const SlotMap::Window& part : map.windows) offsets_[part.name] = part.offset;
+    const StateLayout layout = StateLayout(network_);
+    for (const StateLayout::Recurrence& part : layout.recurrences())
+      offsets_[part.name] = part.offset;
+    for (const StateLayout::Window& part : layout.windows()) offsets_[part.name] = part.offset;
 
     int64_t unreported = WeightBytes(*network_);
     for (const Stage& stage : network_->stages) {
@@ -74,7 +75,8 @@ class NetworkRunner final : public Runner {
     }
     if (network_->vocabulary) {
       weights_[&network_->vocabulary->head] = Load(network_->vocabulary->head);
-      last_hidden_ = {.offset = map.windows.back().offset, .length = 1, .columns = hidden_size_};
+      last_hidden_ = {
+          .offset = layout.windows().back().offset, .length = 1, .columns = hidden_size_};
       on_loaded(unreported);
     }
   }
@@ -245,6 +247,9 @@ class NetworkRunner final : public Runner {
                        scratch);
     });
   }
+
+  void Apply(const Attend& /*stage*/) { std::abort(); }
+  void Apply(const Scale& /*stage*/) { std::abort(); }
 
   // Modulate and LogSigmoid.
   void Apply(const auto& stage) {

@@ -180,8 +180,7 @@ class CudaBackend final : public Backend {
 
   absl::Status AddModel(const BackendOptions& options, const Program& program) {
     const int index = static_cast<int>(models_.size());
-    Model& model = models_.emplace_back();
-    model.form.map = SlotMapOf(program);
+    Model& model = models_.emplace_back(cuda::StateForm{StateLayout(program)});
     if (const auto* op = std::get_if<Operator>(&program)) {
       ABSL_ASSIGN_OR_RETURN(model.form.recurrences.emplace_back(), parameters_.Add(*op));
       return absl::OkStatus();

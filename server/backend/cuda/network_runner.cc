@@ -66,7 +66,7 @@ absl::Status NetworkRunner::Load(StateForm& form, const Weights::Progress& progr
       ABSL_ASSIGN_OR_RETURN(head, weights_.Add(vocabulary->head, network.dtype, progress));
     }
     ABSL_RETURN_IF_ERROR(head_.emplace(network, head).Allocate());
-    last_output_offset_ = form.map.windows.back().offset;
+    last_output_offset_ = form.layout.windows().back().offset;
   }
 
   constexpr std::string_view kPurpose = "a network's batch";

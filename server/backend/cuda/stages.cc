@@ -14,7 +14,7 @@ int FirstOf(const std::optional<Columns>& columns) { return columns ? columns->f
 
 // The groups are launched apart, since a grid is as deep as its longest segment.
 template <typename Launch>
-BoundStage ForWindows(Columns in, const SlotMap::Window& window, Launch launch) {
+BoundStage ForWindows(Columns in, const StateLayout::Window& window, Launch launch) {
   return [=, length = window.length, offset = window.offset](const Pass& pass) -> absl::Status {
     for (const auto& [segments, count, longest] : {pass.decode, pass.prefill}) {
       if (count == 0) continue;
@@ -82,7 +82,7 @@ class Binder {
   absl::StatusOr<BoundStage> operator()(const Convolve& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
     ABSL_ASSIGN_OR_RETURN(const float* bias, weights_.Add(stage.bias));
-    return ForWindows(stage.in, form_.map.windows[windows_++],
+    return ForWindows(stage.in, form_.layout.windows()[windows_++],
                       [=, out = stage.out.first](const Windows& windows, Queue queue) {
                         return LaunchConvolve({windows, out, weight, bias}, queue);
                       });
@@ -90,7 +90,7 @@ class Binder {
 
   absl::StatusOr<BoundStage> operator()(const Recur& stage) {
     ABSL_ASSIGN_OR_RETURN(OperatorView op, weights_.Add(stage.op));
-    const int64_t offset = form_.map.recurrences[form_.recurrences.size()].offset;
+    const int64_t offset = form_.layout.recurrences()[form_.recurrences.size()].offset;
     form_.recurrences.push_back(op);
     // A token's row serves as both its record and its output.
     const int64_t size = SizeOf(network_.dtype);
@@ -129,6 +129,10 @@ class Binder {
     };
   }
 
+  absl::StatusOr<BoundStage> operator()(const auto& /*stage*/) const {
+    return absl::UnimplementedError("the CUDA back end cannot run this stage");
+  }
+
  private:
   const Network& network_;
   StateForm& form_;
@@ -148,7 +152,7 @@ absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, State
     ABSL_ASSIGN_OR_RETURN(stages.emplace_back(), std::visit(binder, stage));
   }
   if (network.vocabulary)
-    stages.push_back(ForWindows(network.output, form.map.windows.back(), LaunchSlide));
+    stages.push_back(ForWindows(network.output, form.layout.windows().back(), LaunchSlide));
   return stages;
 }
 

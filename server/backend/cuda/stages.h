@@ -44,7 +44,7 @@ inline int64_t RowStride(const Network& network) { return RoundUp(network.width,
 using BoundStage = std::function<absl::Status(const Pass&)>;
 
 // The network's stages, and then for a language model one that keeps each session's last output.
-// Also fills in form.recurrences from form.map. The stages point into `weights`.
+// Also fills in form.recurrences from form.layout. The stages point into `weights`.
 absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, StateForm& form,
                                                    Weights& weights,
                                                    const Weights::Progress& progress);

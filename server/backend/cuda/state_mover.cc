@@ -9,7 +9,7 @@ namespace rondo::cuda {
 namespace {
 
 // Pitches count floats.
-absl::Status CopyPiece(const StatePiece& piece, void* to, int64_t to_pitch, const void* from,
+absl::Status CopyPiece(const StateCopy& piece, void* to, int64_t to_pitch, const void* from,
                        int64_t from_pitch, cudaStream_t stream) {
   const size_t row_bytes = piece.columns * sizeof(float);
   return Check(
@@ -22,7 +22,8 @@ absl::Status CopyPiece(const StatePiece& piece, void* to, int64_t to_pitch, cons
 
 bool IsLengthy(const StateForm& form, std::span<const StateTransfer> states) {
   constexpr size_t kQuickCalls = 32;  // They take about as long as starting a thread.
-  return states.size() * (form.map.recurrences.size() + form.map.windows.size()) > kQuickCalls;
+  return states.size() * (form.layout.recurrences().size() + form.layout.windows().size()) >
+         kQuickCalls;
 }
 
 }  // namespace
@@ -70,12 +71,13 @@ absl::Status StateMover::ExportGroup(const StateForm& form, std::span<const Stat
                          .op = form.recurrences[i],
                          .segments = on_device,
                          .num_segments = static_cast<int>(states.size()),
-                         .pool = pool_ + form.map.recurrences[i].offset};
+                         .pool = pool_ + form.layout.recurrences()[i].offset};
     ABSL_RETURN_IF_ERROR(Check(LaunchRecurrent(batch, stream), "settle a state"));
   }
   for (size_t i = 0; i < states.size(); ++i) {
-    for (const StatePiece& piece : StatePieces(form.map, states[i].draft_tokens, settles[i])) {
-      const float* slot = StateIn(pool_, piece.as_stored ? states[i].slot : settles[i].write_slot);
+    for (const StateCopy& piece : form.layout.Copies(states[i].draft_tokens, settles[i])) {
+      const float* slot =
+          StateIn(pool_, piece.is_checkpoint ? settles[i].write_slot : states[i].slot);
       ABSL_RETURN_IF_ERROR(CopyPiece(piece, states[i].state + piece.in_state * sizeof(float),
                                      piece.columns, slot + piece.in_slot, piece.pitch, stream));
     }
@@ -103,7 +105,7 @@ absl::Status StateMover::ImportOne(const StateForm& form, const StateTransfer& t
     ABSL_RETURN_IF_ERROR(
         Check(cudaMemsetAsync(slot, 0, form.slot_bytes(), stream), "clear a slot"));
   }
-  for (const StatePiece& piece : StatePieces(form.map, transfer.draft_tokens, Segment{})) {
+  for (const StateCopy& piece : form.layout.Copies(transfer.draft_tokens, Segment{})) {
     ABSL_RETURN_IF_ERROR(CopyPiece(piece, slot + piece.in_slot, piece.pitch,
                                    transfer.state + piece.in_state * sizeof(float), piece.columns,
                                    stream));

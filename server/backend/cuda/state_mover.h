@@ -10,15 +10,15 @@
 #include "server/backend/cuda/lane.h"
 #include "server/backend/cuda/mirror.h"
 #include "server/backend/journal_planner.h"
-#include "server/backend/slot_map.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo::cuda {
 
 // What it takes to move a model's states.
 struct StateForm {
-  int64_t slot_bytes() const { return map.size * SizeOf(DType::kFp32); }
+  int64_t slot_bytes() const { return layout.slot_bytes(); }
 
-  SlotMap map;
+  StateLayout layout;
   std::vector<OperatorView> recurrences;  // One for each of the map's.
 };
 

@@ -1,0 +1,128 @@
+#include "server/backend/state_layout.h"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "kernels/page.h"
+#include "kernels/round_up.h"
+#include "kernels/slot.h"
+
+namespace rondo {
+
+StateLayout::StateLayout(const Program& program) {
+  if (const Network* network = NetworkOf(program)) {
+    page_dtype_ = network->dtype;
+    for (const Stage& stage : network->stages) {
+      if (const auto* recur = std::get_if<Recur>(&stage)) {
+        AddRecurrence(recur->name, recur->op.spec);
+      } else if (const auto* convolve = std::get_if<Convolve>(&stage)) {
+        AddWindow(convolve->name, convolve->taps - 1, convolve->in.count, network->drafts);
+      } else if (const auto* attend = std::get_if<Attend>(&stage)) {
+        AddKvCache(attend->name, attend->attention.spec);
+      }
+    }
+    if (network->vocabulary) AddWindow("last_hidden", 1, network->output.count, network->drafts);
+  } else {
+    AddRecurrence("state", std::get<Operator>(program).spec);
+  }
+  std::ranges::stable_sort(parts_, {}, &Part::kind);
+}
+
+int64_t StateLayout::TakeFloats(int64_t floats) {
+  constexpr int64_t kAlignment = kSlotAlignment / sizeof(float);
+  return std::exchange(slot_floats_, RoundUp(slot_floats_ + floats, kAlignment));
+}
+
+void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spec) {
+  const SlotLayout slot = SlotLayoutOf(spec);
+  const int64_t offset = TakeFloats(slot.end);
+  recurrences_.push_back({name, spec, offset});
+  parts_.push_back({.kind = Part::Kind::kCheckpoint,
+                    .name = name,
+                    .shape = StateShape(spec),
+                    .offset = offset,
+                    .pitch = slot.pitch});
+
+  // Each array of the journal is [heads, ring, step].
+  const auto add_entries = [&](const char* suffix, Shape shape, int64_t array, int64_t step) {
+    parts_.push_back({.kind = Part::Kind::kJournalEntry,
+                      .name = name + suffix,
+                      .shape = std::move(shape),
+                      .offset = offset + array,
+                      .pitch = slot.ring * step,
+                      .step = step,
+                      .ring = slot.ring});
+  };
+  if (spec.family == Family::kDiagonal) {
+    return add_entries(".draft_states", {spec.width}, slot.updates, spec.width);
+  }
+  const bool by_channel = HasChannelDecay(spec.family);
+  add_entries(".draft_keys", {spec.key_heads, spec.key_dim}, slot.keys, slot.pitch);
+  add_entries(".draft_decays", {spec.value_heads, by_channel ? spec.key_dim : 1}, slot.decays,
+              by_channel ? slot.pitch : 1);
+  add_entries(".draft_updates", {spec.value_heads, spec.value_dim}, slot.updates, spec.value_dim);
+}
+
+void StateLayout::AddWindow(const std::string& name, int length, int columns, bool drafts) {
+  const int64_t offset = TakeFloats(int64_t{length + (drafts ? kMaxDecodeTokens : 0)} * columns);
+  windows_.push_back({name, length, columns, offset});
+  parts_.push_back({.kind = Part::Kind::kWindow,
+                    .name = name,
+                    .shape = {length, columns},
+                    .offset = offset,
+                    .pitch = columns,
+                    .step = columns});
+  parts_.push_back({.kind = Part::Kind::kDraftRow,
+                    .name = name + ".draft_rows",
+                    .shape = {columns},
+                    .offset = offset + int64_t{length} * columns,
+                    .pitch = columns,
+                    .step = columns});
+}
+
+void StateLayout::AddKvCache(const std::string& name, const AttentionSpec& spec) {
+  static_assert(2 * kPageTokens * kAttentionDimMultiple % kSlotAlignment == 0, "needs no padding");
+  kv_caches_.push_back({name, spec, page_bytes_});
+  page_bytes_ += int64_t{2} * spec.key_heads * kPageTokens * spec.head_dim * SizeOf(page_dtype_);
+}
+
+std::vector<StateTensor> StateLayout::Tensors(int draft_tokens) const {
+  std::vector<StateTensor> tensors;
+  for (const Part& part : parts_) {
+    if (part.per_draft_token() && draft_tokens == 0) break;
+    Shape& shape = tensors.emplace_back(part.name, part.shape).shape;
+    if (part.per_draft_token()) shape.insert(shape.begin(), draft_tokens);
+  }
+  return tensors;
+}
+
+int64_t StateLayout::CanonicalBytes(int draft_tokens) const {
+  int64_t floats = 0;
+  for (const Part& part : parts_) {
+    floats += NumElements(part.shape) * (part.per_draft_token() ? draft_tokens : 1);
+  }
+  return floats * SizeOf(DType::kFp32);
+}
+
+std::vector<StateCopy> StateLayout::Copies(int draft_tokens, const Segment& before) const {
+  std::vector<StateCopy> copies;
+  int64_t in_state = 0;
+  for (const Part& part : parts_) {
+    const int64_t floats = NumElements(part.shape);
+    for (int token = 0; token < (part.per_draft_token() ? draft_tokens : 1); ++token) {
+      const int index = part.kind == Part::Kind::kJournalEntry
+                            ? (before.journal_start + before.journal_length + token) % part.ring
+                            : before.window_start + token;
+      copies.push_back({.in_slot = part.offset + index * part.step,
+                        .in_state = std::exchange(in_state, in_state + floats),
+                        .rows = floats / part.shape.back(),
+                        .columns = part.shape.back(),
+                        .pitch = part.pitch,
+                        .is_checkpoint = part.kind == Part::Kind::kCheckpoint});
+    }
+  }
+  return copies;
+}
+
+}  // namespace rondo

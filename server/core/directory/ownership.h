@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/core/context.h"
+#include "server/core/directory/session_table.h"
+#include "server/core/fleet_job.h"
+#include "server/core/sessions/queues.h"
+#include "server/core/sessions/reply_cache.h"
+#include "server/core/state/archive.h"
+#include "server/core/state/mover.h"
+#include "server/core/state/placement.h"
+
+namespace rondo {
+
+// Lets a request through only while its key is this replica's, and is the source of all fleet jobs.
+// Outside a fleet it is always open.
+//
+//   claiming -> open -> saving -> leaving     A peer wants the session.
+//   claiming -> open -> leaving               The session has ended, or never began.
+//
+// Requests wait in order at any stage but `open`. Those that wait for a claim are all admitted
+// before a release can begin, so two replicas that want one session both make progress.
+class Ownership {
+ public:
+  // Called once: without a refusal, at a moment when the key is open. It may start other events.
+  using Visit = absl::AnyInvocable<void(std::optional<Refusal>) &&>;
+
+  static constexpr absl::Duration kRetryPause = absl::Milliseconds(250);
+
+  Ownership(Context& context, SessionTable& sessions, ReplyCache& replies, Placement& placement,
+            Archive& archive, Mover& mover, Queues& queues);
+
+  template <typename Visitor>
+  void Await(const SessionKey& key, Visitor visit) {
+    if (!context_.in_fleet || IsOpen(key)) return std::move(visit)(std::nullopt);
+    Park(key, std::move(visit));
+  }
+  void AwaitBoth(const SessionKey& child, const SessionKey& parent, Visit visit);
+
+  // Holds back the answer to a close until the directory has heard of it, or has failed to. Its
+  // client may then count on the tombstone, and on the room in its quota.
+  OnAnswer AfterLeaving(const SessionKey& key, OnAnswer on_closed);
+
+  // Sets about giving up a live session, behind the work that it has accepted. Nothing comes of it
+  // if the key is not open or the save fails, so whoever wants it must ask again.
+  void Release(const SessionKey& key);
+  void ReleaseAll();
+
+  std::vector<FleetJob> TakeJobs() { return std::exchange(jobs_, {}); }
+  void FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed);
+  void FinishLeaving(const SessionKey& key, const absl::Status& status);
+
+  absl::Time NextRetry() const;
+  void RetryDue();
+
+  // Takes in one thing that the other parts have done to a key. False if there was none.
+  bool Advance();
+
+  bool idle() const { return jobs_in_flight_ == 0; }
+
+ private:
+  enum class Stage { kClaiming, kOpen, kSaving, kLeaving };
+
+  struct Hold {
+    Stage stage = Stage::kClaiming;
+    std::vector<Visit> parked;
+    std::vector<OnAnswer> closes;
+    FleetJob last_job{.kind = FleetJob::Kind::kVacate};
+    std::optional<Refusal> stuck;  // Why that job failed. Nothing waits for it again.
+  };
+
+  bool IsOpen(const SessionKey& key) const;
+  void Park(const SessionKey& key, Visit visit);
+  std::optional<Refusal> CheckRoom(const Hold* hold) const;
+  std::vector<Visit> Unpark(Hold& hold);
+  void Open(const SessionKey& key, Hold& hold);
+  void FinishSave(const SessionKey& key, bool saved);
+  void LeaveIfUnused(const SessionKey& key);
+  void Leave(const SessionKey& key, Hold& hold);
+  void Start(FleetJob job);
+
+  Context& context_;
+  SessionTable& sessions_;
+  ReplyCache& replies_;
+  Placement& placement_;
+  Archive& archive_;
+  Mover& mover_;
+  Queues& queues_;
+
+  absl::node_hash_map<SessionKey, Hold> holds_;
+  absl::flat_hash_map<SessionKey, int64_t> forks_;  // By child, those that wait for their parents.
+  int64_t parked_ = 0;
+  std::vector<std::pair<SessionKey, bool>> finished_saves_;
+  std::deque<std::pair<absl::Time, SessionKey>> retries_;
+  std::vector<FleetJob> jobs_;
+  int64_t jobs_in_flight_ = 0;
+};
+
+}  // namespace rondo

@@ -1,0 +1,49 @@
+#include "server/core/sessions/session.h"
+
+#include <utility>
+
+namespace rondo {
+
+Draft Draft::After(const QueuedAppend& append) const {
+  if (append.tokens > 0) return {.rewindable = append.draft ? append.tokens : 0};
+  return {.rewindable = rewindable - append.rewind, .dropped = dropped + append.rewind};
+}
+
+QueuedAppend* Session::FindQueued(std::string_view request_id) {
+  for (Work& work : queue) {
+    auto* append = std::get_if<QueuedAppend>(&work);
+    if (append != nullptr && !append->is_prompt() && append->request_id == request_id) {
+      return append;
+    }
+  }
+  return nullptr;
+}
+
+Session::Outlook Session::LookAhead() const {
+  Outlook outlook{.epoch = record.epoch, .position = position, .draft = draft};
+  for (const Work& work : queue) {
+    const auto* append = std::get_if<QueuedAppend>(&work);
+    if (append == nullptr) continue;
+    outlook = {.epoch = append->next_epoch,
+               .position = append->end(),
+               .draft = outlook.draft.After(*append),
+               .queued_tokens = outlook.queued_tokens + append->tokens};
+  }
+  return outlook;
+}
+
+Answer Session::MakeAnswer(std::optional<Refusal> refusal) const {
+  if (!live) return {.refusal = std::move(refusal)};
+  return {.refusal = std::move(refusal),
+          .epoch = record.epoch,
+          .position = position,
+          .queued_tokens = LookAhead().queued_tokens,
+          .rewindable_tokens = draft.rewindable,
+          .tier = tier,
+          .saved_position = saved_position,
+          .kept = record.kept,
+          .generating = generator != nullptr,
+          .rolled_back = rolled_back};
+}
+
+}  // namespace rondo

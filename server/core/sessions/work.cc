@@ -1,0 +1,38 @@
+#include "server/core/sessions/work.h"
+
+namespace rondo {
+
+std::optional<Refusal> CheckWaiters(size_t waiters) {
+  if (waiters < kMaxWaiters) return std::nullopt;
+  return Refuse(Reason::kOverloaded, kMaxWaiters, " calls already wait for this request");
+}
+
+Refusal ShuttingDown() { return Refuse(Reason::kShuttingDown, "the server is shutting down"); }
+
+Refusal Moving(const SessionKey& key) {
+  return Refuse(Reason::kSessionUnavailable, "session ", Quote(key.id),
+                " is moving to another replica");
+}
+
+std::optional<Refusal> WhyGone(bool cancelled, absl::Time deadline, absl::Time now) {
+  if (now >= deadline) {
+    return Refuse(Reason::kDeadlineExceeded, "the deadline passed before the work could commit");
+  }
+  if (cancelled) {
+    return Refuse(Reason::kCancelled, "the call was cancelled before the work could commit");
+  }
+  return std::nullopt;
+}
+
+void Waiter::Tell(AppendOutcome outcome) const {
+  outcome.replayed |= retry_ && !outcome.answer.refusal;
+  call_->outcomes[index_] = std::move(outcome);
+  if (--call_->unanswered_ == 0) call_->OnAnswered();
+}
+
+void Arrival::Tell(const Answer& answer) {
+  state.reset();  // First, so that the client's next import finds the room.
+  for (OnAnswer& waiter : std::exchange(waiters, {})) std::move(waiter)(answer);
+}
+
+}  // namespace rondo
