@@ -1,2 +1,2 @@
-add_library(rondo_kernels_reference STATIC reference.cc)
+add_library(rondo_kernels_reference STATIC attention.cc reference.cc)
 target_link_libraries(rondo_kernels_reference PUBLIC rondo_kernels)

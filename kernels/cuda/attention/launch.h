@@ -1,0 +1,74 @@
+// The Attend stage of kernels/network.h on the GPU. docs/attention.md explains the kernels.
+//
+// Pointers are the device's unless marked otherwise, and the launcher only enqueues work. A row's
+// result depends on its session's tokens, the layer, the GPU and whether the row is decoded or
+// prefilled. It does not depend on the other rows, or on where a prefill is cut.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/attention.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/network/launch.h"
+#include "kernels/page.h"
+
+namespace rondo::cuda {
+
+struct AttentionLayer {
+  AttentionSpec spec;  // Its scale is positive.
+
+  // First columns in a row. The queries are overwritten.
+  int query;
+  int key;
+  int value;
+  int gate;  // Or kNoColumn.
+  int out;
+
+  const float* query_norm;  // Both null for none.
+  const float* key_norm;
+  float epsilon;
+  const float* frequencies;
+  int num_frequencies;
+  float rotary_scale;
+
+  int64_t page_offset;  // Of the layer's keys in a page, in bytes.
+};
+
+// Where a row's token lies in its session. The default is a row of padding, which is left alone.
+struct alignas(16) TokenPlace {
+  const Page* pages = nullptr;  // The session's, from its first to at least this token's.
+  int32_t position = 0;
+};
+
+// Consecutive rows that are consecutive tokens of one session.
+struct PrefillRun {
+  TokenPlace first;
+  int32_t first_row;
+  int32_t num_tokens;
+};
+
+struct AttentionBatch {
+  Gpu gpu;
+  Rows rows;
+  std::byte* pool;
+  const TokenPlace* places;  // One for each row.
+  // The rows before this are decoded, each as a lone step, or are padding. Without prefills a
+  // launch can be captured in a graph, and replayed with other places and page tables.
+  int decode_rows;
+  std::span<const PrefillRun> prefills;  // In host memory, and read only during the call.
+  std::span<std::byte> workspace;        // Aligned to 16 bytes. Layers may share it.
+  int forced_split_keys = 0;  // For benchmarks: replaces the length that decode would choose.
+};
+
+// The workspace for batches of up to `decode_rows` rows. It stops growing at 256 MiB, and larger
+// batches then take several launches.
+int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int decode_rows);
+
+// Adds every row's key and value to its session's pages, and then writes the rows' outputs.
+cudaError_t LaunchAttention(const AttentionLayer& layer, const AttentionBatch& batch, Queue queue);
+
+}  // namespace rondo::cuda
