@@ -8,14 +8,23 @@
 
 namespace rondo::cuda {
 
-// Waits for the results of the kernel ahead, and lets the one behind start. Every thread of a
+// Lets the kernel behind start, once every block has called this or AwaitPredecessor. Kernels that
+// do so at once form a queue of any length, so until it has waited, a kernel may read only what no
+// kernel of the queue writes.
+__device__ __forceinline__ void AdmitSuccessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits for the results of all kernels ahead, and lets the one behind start. Every thread of a
 // kernel that overlaps must call it, or the one behind could take that kernel's end for the end of
 // both.
 __device__ __forceinline__ void AwaitPredecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  AdmitSuccessor();
 }
 
 struct LaunchShape {
@@ -24,19 +33,28 @@ struct LaunchShape {
   size_t shared_bytes = 0;
   cudaStream_t stream;
   bool overlaps = false;  // Only where CanOverlap.
+  unsigned cluster = 0;   // Blocks of a cluster, along x, if the kernel has clusters.
 };
 
 template <typename... Parameters>
 cudaError_t LaunchKernel(void (*kernel)(Parameters...), const LaunchShape& shape,
                          const Parameters&... arguments) {
-  cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                 .val = {.programmaticStreamSerializationAllowed = 1}};
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (shape.overlaps) {
+    attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                           .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (shape.cluster > 0) {
+    attributes[count++] = {.id = cudaLaunchAttributeClusterDimension,
+                           .val = {.clusterDim = {shape.cluster, 1, 1}}};
+  }
   const cudaLaunchConfig_t config = {.gridDim = shape.grid,
                                      .blockDim = shape.block,
                                      .dynamicSmemBytes = shape.shared_bytes,
                                      .stream = shape.stream,
-                                     .attrs = &overlap,
-                                     .numAttrs = shape.overlaps ? 1U : 0U};
+                                     .attrs = attributes,
+                                     .numAttrs = count};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -1,11 +1,10 @@
 #include "kernels/cuda/chunk/launch.h"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 #include <cstdint>
 
 #include "kernels/cuda/chunk/split.h"
+#include "kernels/cuda/tensor_map.h"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda {
@@ -14,28 +13,15 @@ namespace {
 using chunk::kBandRows;
 using chunk::Pass;
 
-// Through the runtime, so that the program loads without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 FindMapEncoder() {
-  void* function = nullptr;
-  const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                             12000, cudaEnableDefault);
-  return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)
-                              : nullptr;
-}
-
 cudaError_t MapRecords(const Batch& batch, CUtensorMap& map) {
-  static const auto encode = FindMapEncoder();
-  if (encode == nullptr) return cudaErrorSymbolNotFound;
-  const auto record_bytes = static_cast<cuuint64_t>(batch.op.record.input_bytes);
-  const cuuint64_t sizes[] = {record_bytes / 2,
-                              static_cast<cuuint64_t>(std::max(batch.num_tokens, 1))};
-  const cuuint32_t box[] = {kBandRows, kChunkTokens};
-  const cuuint32_t steps[] = {1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<std::byte*>(batch.input), sizes,
-             &record_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  static_assert(kBandRows == kBoxColumns);
+  const int64_t record_bytes = batch.op.record.input_bytes;
+  return MapMatrix({.data = batch.input,
+                    .rows = std::max(batch.num_tokens, 1),
+                    .columns = record_bytes / 2,
+                    .row_bytes = record_bytes,
+                    .box_rows = kChunkTokens},
+                   map);
 }
 
 cudaError_t LaunchPass(const chunk::Arguments& arguments, Pass pass, cudaStream_t stream) {

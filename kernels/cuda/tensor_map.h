@@ -1,0 +1,49 @@
+// Describes a matrix in global memory to Hopper's copy engine (TMA).
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace rondo::cuda {
+
+// The width of a box, which is that of the 128-byte swizzle.
+inline constexpr int kBoxColumns = 64;
+
+// A row-major matrix of 16-bit elements. Its address and row_bytes are multiples of 16.
+struct MappedMatrix {
+  const void* data;
+  int64_t rows;
+  int64_t columns;
+  int64_t row_bytes;
+  int box_rows;
+  CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+};
+
+// A copy through the map moves a box of box_rows x kBoxColumns, in the swizzle that wgmma reads.
+// Whatever lies outside the matrix arrives as zeros.
+inline cudaError_t MapMatrix(const MappedMatrix& matrix, CUtensorMap& map) {
+  // Through the runtime, so that the program loads without a driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                               12000, cudaEnableDefault);
+    return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)
+                                : nullptr;
+  }();
+  if (encode == nullptr) return cudaErrorSymbolNotFound;
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.columns),
+                              static_cast<cuuint64_t>(matrix.rows)};
+  const auto row_bytes = static_cast<cuuint64_t>(matrix.row_bytes);
+  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(matrix.box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix.data), sizes,
+             &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             matrix.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace rondo::cuda
