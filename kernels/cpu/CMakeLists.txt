@@ -1,7 +1,7 @@
 find_library(OPENBLAS_LIBRARY openblas REQUIRED)
 
-add_library(rondo_kernels_cpu STATIC product.cc range_check.cc readout.cc recurrent.cc stages.cc
-                                     vectors.cc)
+add_library(rondo_kernels_cpu STATIC attention.cc product.cc range_check.cc readout.cc recurrent.cc
+                                     stages.cc vectors.cc)
 target_link_libraries(rondo_kernels_cpu PUBLIC rondo_kernels PRIVATE hwy::hwy ${OPENBLAS_LIBRARY})
 
 # Replay must round exactly as the step did, so the compiler may not fuse operations of its own.

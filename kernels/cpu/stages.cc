@@ -10,15 +10,10 @@
 namespace rondo::cpu {
 namespace {
 
-float Silu(float x) { return x * Sigmoid(x); }
-
-void RmsNorm(std::span<float> values, size_t group, std::span<const float> weight, float epsilon) {
-  for (size_t first = 0; first < values.size(); first += group) {
-    double squares = 0;
-    for (const double x : values.subspan(first, group)) squares += x * x;
-    const auto scale = static_cast<float>(1 / std::sqrt(squares / group + epsilon));
-    for (size_t i = first; i < first + group; ++i) values[i] = weight[i] * (values[i] * scale);
-  }
+float Activate(Activation activation, float x) {
+  if (activation == Activation::kSilu) return x * Sigmoid(x);
+  if (activation == Activation::kSigmoid) return Sigmoid(x);
+  return activation == Activation::kRelu && x < 0 ? 0 : x;
 }
 
 }  // namespace
@@ -56,13 +51,20 @@ std::vector<float> SlideWindow(const Window& window, const Segment& segment, flo
   return values;
 }
 
+void RmsNorm(std::span<float> values, std::span<const float> weight, float epsilon) {
+  double squares = 0;
+  for (const double x : values) squares += x * x;
+  const auto scale = static_cast<float>(1 / std::sqrt(squares / values.size() + epsilon));
+  for (size_t i = 0; i < values.size(); ++i) values[i] = weight[i] * (values[i] * scale);
+}
+
 void Apply(const Normalize& stage, const Rows& rows, int64_t token, std::span<float> residual) {
   if (stage.addend) {
     const std::vector<float> addend = rows.Read(token, 1, *stage.addend);
-    for (size_t i = 0; i < residual.size(); ++i) residual[i] += addend[i];
+    for (size_t i = 0; i < residual.size(); ++i) residual[i] += stage.addend_scale * addend[i];
   }
   std::vector<float> values(residual.begin(), residual.end());
-  RmsNorm(values, values.size(), stage.weight, stage.epsilon);
+  if (!stage.weight.empty()) RmsNorm(values, stage.weight, stage.epsilon);
   rows.Write(token, stage.out, values);
 }
 
@@ -71,19 +73,22 @@ void Apply(const Convolve& stage, const Rows& rows, int64_t token, std::span<con
   for (size_t tap = 0; tap < inputs.size(); tap += values.size()) {
     for (size_t i = 0; i < values.size(); ++i) values[i] += stage.weight[tap + i] * inputs[tap + i];
   }
-  for (float& x : values) x = Silu(x);
+  for (float& x : values) x = Activate(stage.activation, x);
   rows.Write(token, stage.out, values);
 }
 
 void Apply(const Modulate& stage, const Rows& rows, int64_t token) {
   std::vector<float> values = rows.Read(token, 1, stage.in);
-  const auto normalize = [&] { RmsNorm(values, stage.group, stage.weight, stage.epsilon); };
+  const auto normalize = [&] {
+    for (size_t first = 0; first < values.size(); first += stage.group) {
+      RmsNorm(std::span(values).subspan(first, stage.group),
+              std::span(stage.weight).subspan(first, stage.group), stage.epsilon);
+    }
+  };
   if (stage.norm == GateNorm::kBeforeGate) normalize();
   if (stage.gate) {
     const std::vector<float> gate = rows.Read(token, 1, *stage.gate);
-    for (size_t i = 0; i < values.size(); ++i) {
-      values[i] *= stage.activation == Activation::kSilu ? Silu(gate[i]) : Sigmoid(gate[i]);
-    }
+    for (size_t i = 0; i < values.size(); ++i) values[i] *= Activate(stage.activation, gate[i]);
   }
   if (stage.norm == GateNorm::kAfterGate) normalize();
   rows.Write(token, stage.out, values);
@@ -92,6 +97,12 @@ void Apply(const Modulate& stage, const Rows& rows, int64_t token) {
 void Apply(const LogSigmoid& stage, const Rows& rows, int64_t token) {
   std::vector<float> values = rows.Read(token, 1, stage.columns);
   for (float& x : values) x = std::max(-stage.scale * Softplus(-x), stage.least);
+  rows.Write(token, stage.columns, values);
+}
+
+void Apply(const Scale& stage, const Rows& rows, int64_t token) {
+  std::vector<float> values = rows.Read(token, 1, stage.columns);
+  for (size_t i = 0; i < values.size(); ++i) values[i] *= stage.factors[i];
   rows.Write(token, stage.columns, values);
 }
 

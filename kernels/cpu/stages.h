@@ -42,10 +42,14 @@ std::vector<float> ReadWindow(const Window& window, const Segment& segment, floa
 std::vector<float> SlideWindow(const Window& window, const Segment& segment, float* pool,
                                const Rows& rows, Columns columns);
 
+// values = weight * values / sqrt(mean(values²) + epsilon).
+void RmsNorm(std::span<float> values, std::span<const float> weight, float epsilon);
+
 void Apply(const Normalize& stage, const Rows& rows, int64_t token, std::span<float> residual);
 // `inputs` is [taps, columns], and ends with the token's own.
 void Apply(const Convolve& stage, const Rows& rows, int64_t token, std::span<const float> inputs);
 void Apply(const Modulate& stage, const Rows& rows, int64_t token);
 void Apply(const LogSigmoid& stage, const Rows& rows, int64_t token);
+void Apply(const Scale& stage, const Rows& rows, int64_t token);
 
 }  // namespace rondo::cpu

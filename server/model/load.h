@@ -18,6 +18,9 @@ struct LoadOptions {
   std::optional<DType> dtype;  // By default, that of the checkpoint's projections.
   bool drafts = true;
   bool same_bits = false;
+  // Of a language model with attention: positive, and at most the checkpoint's own limit, which is
+  // the default. A model without attention has no limit, and ignores this.
+  std::optional<int64_t> max_context_tokens;
   // Called on the loading thread as the weights are read for the fingerprint, once all are checked.
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress = [](int64_t, int64_t) {
   };

@@ -1,6 +1,5 @@
 #include "server/model/model.h"
 
-#include <algorithm>
 #include <span>
 #include <utility>
 #include <variant>
@@ -22,9 +21,11 @@ std::string FingerprintOf(const Operator& op) {
   return fingerprint.Digest();
 }
 
-Family FamilyOf(const Network& network) {
-  const auto is_recur = [](const Stage& stage) { return std::holds_alternative<Recur>(stage); };
-  return std::get<Recur>(*std::ranges::find_if(network.stages, is_recur)).op.spec.family;
+std::optional<Family> FamilyOf(const Network& network) {
+  for (const Stage& stage : network.stages) {
+    if (const auto* recur = std::get_if<Recur>(&stage)) return recur->op.spec.family;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -33,6 +34,8 @@ std::string_view NameOf(ModelKind kind) {
   constexpr std::string_view kNames[] = {"operator", "layer", "language_model"};
   return kNames[static_cast<int>(kind)];
 }
+
+std::string_view NameOf(std::optional<Family> family) { return family ? NameOf(*family) : "none"; }
 
 Model::Model(std::string model_name, Operator model_op)
     : name(std::move(model_name)),

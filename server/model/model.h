@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,9 @@ enum class ModelKind { kOperator, kLayer, kLanguageModel };
 // "operator", "layer" or "language_model".
 std::string_view NameOf(ModelKind kind);
 
+// A family's name, or "none".
+std::string_view NameOf(std::optional<Family> family);
+
 // Something that the server serves under a name, with the sizes that every request needs worked
 // out once. A model's index among the server's models is its program's index in the back end.
 struct Model {
@@ -29,8 +33,8 @@ struct Model {
 
   std::string name;
   ModelKind kind;
-  Family family;  // Of its recurrences.
-  DType dtype;    // Of its float inputs and of its `output` or `hidden`.
+  std::optional<Family> family;  // Of its recurrences, if it has any.
+  DType dtype;                   // Of its float inputs and of its `output` or `hidden`.
   Program program;
 
   // An operator's activations, a layer's `hidden`, or a language model's `token_ids`, which alone

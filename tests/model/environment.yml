@@ -5,4 +5,3 @@ channels:
 dependencies:
   - python=3.11
   - pytorch=2.13=cpu_generic*
-  - transformers=5.17

@@ -38,14 +38,15 @@ absl::StatusOr<Mapping> Map(int64_t bytes, std::string_view purpose) {
   return Mapping(static_cast<std::byte*>(data), Unmap(bytes));
 }
 
-// One thread takes the lanes' jobs in turn, and spreads each batch over all cores.
+// One thread takes the lanes' jobs in turn, and spreads each batch over the workers.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const BackendOptions& options, Mapping pool, Mapping staging)
+  CpuBackend(const BackendOptions& options, int threads, Mapping pool, Mapping staging)
       : pool_(std::move(pool)),
         staging_(std::move(staging)),
         export_slot_(ScratchSlot(options, 0)),
         planner_(options),
+        workers_(threads),
         outcomes_(options.lanes) {
     for (const Program& program : options.programs) {
       const int model = static_cast<int>(models_.size());
@@ -107,6 +108,7 @@ class CpuBackend final : public Backend {
       segments.push_back(planner_.PlanRun(job.model, run));
     }
     return [this, job = std::move(job), segments = std::move(segments)] {
+      CopyPages(job.model, job.copies);
       models_[job.model].runner->Run(segments, job.runs);
     };
   }
@@ -119,6 +121,7 @@ class CpuBackend final : public Backend {
     }
     return [this, job = std::move(job), segments = std::move(segments)] {
       for (size_t i = 0; i < segments.size(); ++i) Export(job.model, job.states[i], segments[i]);
+      for (const auto& [page, host] : job.pages) std::ranges::copy(BytesOf(job.model, page), host);
     };
   }
 
@@ -126,15 +129,31 @@ class CpuBackend final : public Backend {
     for (const StateTransfer& transfer : job.states) planner_.PlanImport(job.model, transfer);
     return [this, job = std::move(job)] {
       for (const StateTransfer& transfer : job.states) Import(job.model, transfer);
+      for (const auto& [page, host] : job.pages) {
+        const std::span<std::byte> bytes = BytesOf(job.model, page);
+        std::copy_n(host, bytes.size(), bytes.begin());
+      }
     };
   }
 
   Action Plan(ForkJob job) {
     planner_.NoteFork(job);
-    return [this, job] {
+    return [this, job = std::move(job)] {
       std::copy_n(StateIn(pool(), job.from), models_[job.model].layout.slot_bytes() / sizeof(float),
                   StateIn(pool(), job.to));
+      CopyPages(job.model, job.copies);
     };
+  }
+
+  std::span<std::byte> BytesOf(int model, Page page) const {
+    return {pool_.get() + static_cast<int64_t>(page),
+            static_cast<size_t>(models_[model].layout.page_bytes())};
+  }
+
+  void CopyPages(int model, std::span<const PageCopy> copies) const {
+    for (const auto& [from, to] : copies) {
+      std::ranges::copy(BytesOf(model, from), BytesOf(model, to).begin());
+    }
   }
 
   void Export(int model, const StateTransfer& transfer, const Segment& settle) {
@@ -199,13 +218,14 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options) {
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options,
+                                                        int threads) {
   absl::StatusOr<Mapping> pool =
       Map(static_cast<int64_t>(ScratchSlot(options, 1)), "the state pool");
   if (!pool.ok()) return pool.status();
   absl::StatusOr<Mapping> staging = Map(options.staging_bytes, "staging");
   if (!staging.ok()) return staging.status();
-  return std::make_unique<CpuBackend>(options, *std::move(pool), *std::move(staging));
+  return std::make_unique<CpuBackend>(options, threads, *std::move(pool), *std::move(staging));
 }
 
 }  // namespace rondo

@@ -7,7 +7,9 @@
 
 namespace rondo {
 
-// Runs jobs on the host's cores. The pool is address space until sessions touch it.
-absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options);
+// Runs jobs on `threads` of the host's threads, or with 0 on one for each core that the process may
+// use. Their number changes no result. The pool is address space until sessions touch it.
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options,
+                                                        int threads = 0);
 
 }  // namespace rondo

@@ -8,6 +8,7 @@
 #include <utility>
 #include <variant>
 
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/product.h"
 #include "kernels/cpu/readout.h"
 #include "kernels/cpu/recurrent.h"
@@ -61,9 +62,11 @@ class NetworkRunner final : public Runner {
         pool_(pool),
         workers_(workers) {
     const StateLayout layout = StateLayout(network_);
-    for (const StateLayout::Recurrence& part : layout.recurrences())
+    for (const StateLayout::Recurrence& part : layout.recurrences()) {
       offsets_[part.name] = part.offset;
+    }
     for (const StateLayout::Window& part : layout.windows()) offsets_[part.name] = part.offset;
+    for (const StateLayout::KvCache& part : layout.kv_caches()) offsets_[part.name] = part.offset;
 
     int64_t unreported = WeightBytes(*network_);
     for (const Stage& stage : network_->stages) {
@@ -83,6 +86,7 @@ class NetworkRunner final : public Runner {
 
   void Run(const std::vector<Segment>& segments, const std::vector<TokenRun>& runs) override {
     segments_ = segments;
+    runs_ = runs;
     tokens_ = 0;
     for (Segment& segment : segments_) {
       segment.first_token = tokens_;
@@ -134,7 +138,14 @@ class NetworkRunner final : public Runner {
   }
 
   Floats Logits(std::span<const float> hidden) const {
-    return Multiply(network_->vocabulary->head, hidden);
+    Floats logits = Multiply(network_->vocabulary->head, hidden);
+    for (float& logit : logits) logit *= network_->vocabulary->logit_scale;
+    return logits;
+  }
+
+  void Embed(int32_t id, int64_t token) {
+    ReadRow(network_->vocabulary->embedding, id, ResidualOf(token));
+    for (float& x : ResidualOf(token)) x *= network_->vocabulary->embedding_scale;
   }
 
   static int32_t IdOf(const TokenRun& run, int64_t token) {
@@ -149,14 +160,14 @@ class NetworkRunner final : public Runner {
       const int32_t id = cpu::Sample(logits, *run.sampling);
       const SampledToken sampled = {id, cpu::LogProbability(logits, id)};
       std::memcpy(run.output, &sampled, sizeof(sampled));
-      ReadRow(network_->vocabulary->embedding, id, ResidualOf(segment.first_token));
+      Embed(id, segment.first_token);
       return;
     }
     const int64_t bytes = network_->input.count * SizeOf(dtype_);
     for (int i = 0; i < segment.num_tokens; ++i) {
       const int token = segment.first_token + i;
       if (network_->vocabulary) {
-        ReadRow(network_->vocabulary->embedding, IdOf(run, i), ResidualOf(token));
+        Embed(IdOf(run, i), token);
       } else {
         std::memcpy(rows_.At(token, network_->input.first), run.input + i * bytes, bytes);
       }
@@ -248,10 +259,29 @@ class NetworkRunner final : public Runner {
     });
   }
 
-  void Apply(const Attend& /*stage*/) { std::abort(); }
-  void Apply(const Scale& /*stage*/) { std::abort(); }
+  void Apply(const Attend& stage) {
+    std::vector<cpu::AttentionRun> runs;
+    std::vector<std::pair<size_t, int>> tokens;  // Each with the index of its run.
+    std::vector<std::pair<size_t, int>> parts;
+    for (size_t i = 0; i < segments_.size(); ++i) {
+      runs.push_back({.stage = stage,
+                      .rows = {rows_.At(segments_[i].first_token, 0), dtype_, rows_.width},
+                      .num_tokens = segments_[i].num_tokens,
+                      .position = runs_[i].position,
+                      .pages = runs_[i].pages,
+                      .cache = reinterpret_cast<std::byte*>(pool_) + offsets_.at(stage.name)});
+      for (int token = 0; token < runs[i].num_tokens; ++token) tokens.emplace_back(i, token);
+      for (int part = 0; part < cpu::NumParts(runs[i]); ++part) parts.emplace_back(i, part);
+    }
+    workers_.ForEach(std::ssize(tokens), [&](int64_t task, Floats&) {
+      cpu::StoreToken(runs[tokens[task].first], tokens[task].second);
+    });
+    workers_.ForEach(std::ssize(parts), [&](int64_t task, Floats& scratch) {
+      cpu::AttendPart(runs[parts[task].first], parts[task].second, scratch);
+    });
+  }
 
-  // Modulate and LogSigmoid.
+  // Modulate, LogSigmoid and Scale.
   void Apply(const auto& stage) {
     workers_.ForEach(tokens_, [&](int64_t token, Floats&) { cpu::Apply(stage, rows_, token); });
   }
@@ -262,11 +292,12 @@ class NetworkRunner final : public Runner {
   float* const pool_;
   Workers& workers_;
   std::map<const Matrix*, Floats> weights_;
-  std::map<std::string, int64_t> offsets_;  // Of each named state, in a slot.
+  std::map<std::string, int64_t> offsets_;  // Of each named state, as StateLayout has them.
   cpu::Window last_hidden_ = {};
 
   // The batch in hand.
   std::vector<Segment> segments_;
+  std::span<const TokenRun> runs_;
   int tokens_ = 0;
   std::vector<std::byte> row_bytes_;
   cpu::Rows rows_ = {};

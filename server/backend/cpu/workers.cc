@@ -4,8 +4,9 @@
 
 namespace rondo {
 
-Workers::Workers()
-    : threads_(std::make_unique<hwy::ThreadPool>(hwy::ThreadPool::MaxThreads())),
+Workers::Workers(int threads)
+    : threads_(std::make_unique<hwy::ThreadPool>(threads > 0 ? threads - 1
+                                                             : hwy::ThreadPool::MaxThreads())),
       scratch_(threads_->NumWorkers()) {}
 
 Workers::~Workers() = default;

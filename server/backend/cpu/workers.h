@@ -14,7 +14,8 @@ namespace rondo {
 // The host's cores. One thread at a time may use them.
 class Workers {
  public:
-  Workers();
+  // So many threads, the caller among them. With 0, one for each core that the process may use.
+  explicit Workers(int threads);
   ~Workers();
 
   int count() const { return static_cast<int>(scratch_.size()); }
