@@ -1,11 +1,15 @@
 #include "server/model/checkpoint.h"
 
 #include <algorithm>
+#include <atomic>
+#include <future>
 #include <limits>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/range_check.h"
 #include "kernels/cpu/vectors.h"
@@ -39,6 +43,12 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
   ABSL_ASSIGN_OR_RETURN(Settings config, Settings::Read(folder / "config.json"));
   Checkpoint checkpoint(folder, std::move(config));
   ABSL_RETURN_IF_ERROR(checkpoint.ListTensors());
+  return checkpoint;
+}
+
+Checkpoint Checkpoint::WithoutTensors(Settings config) {
+  Checkpoint checkpoint("", std::move(config));
+  checkpoint.has_tensors_ = false;
   return checkpoint;
 }
 
@@ -76,7 +86,7 @@ absl::Status Checkpoint::status() const {
 
 void Checkpoint::Refuse(std::string_view tensor, std::string_view problem) {
   status_.Update(absl::InvalidArgumentError(
-      absl::StrCat(folder_.native(), ": tensor '", tensor, "' ", problem)));
+      absl::StrCat(folder_.native(), ": tensor '", absl::CHexEscape(tensor), "' ", problem)));
 }
 
 bool Checkpoint::Has(std::string_view tensor) const { return shard_of_.contains(tensor); }
@@ -84,6 +94,11 @@ bool Checkpoint::Has(std::string_view tensor) const { return shard_of_.contains(
 bool Checkpoint::HasAnyUnder(std::string_view prefix) const {
   const auto next = shard_of_.lower_bound(prefix);
   return next != shard_of_.end() && next->first.starts_with(prefix);
+}
+
+Shape Checkpoint::ShapeOf(const std::string& tensor) {
+  const absl::StatusOr<safetensors::Tensor> found = Find(tensor);
+  return found.ok() ? found->shape : Shape();
 }
 
 bool Checkpoint::AreEqual(const std::string& tensor, const std::string& other) {
@@ -109,6 +124,8 @@ absl::StatusOr<safetensors::Tensor> Checkpoint::Find(const std::string& tensor) 
 
 std::optional<safetensors::Tensor> Checkpoint::Read(const std::string& tensor, const Shape& shape) {
   if (!status().ok()) return std::nullopt;
+  shapes_read_[tensor] = shape;
+  if (!has_tensors_) return std::nullopt;
   const absl::StatusOr<safetensors::Tensor> found = Find(tensor);
   if (!found.ok()) {
     status_ = found.status();
@@ -144,19 +161,69 @@ Linear Checkpoint::ReadLinear(const std::string& module, const Shape& shape, boo
           .bias = has_bias ? ReadValues(module + ".bias", {rows}) : std::vector<float>()};
 }
 
+bool Checkpoint::IsIgnored(std::string_view tensor) const {
+  for (size_t dot = 0; dot != std::string_view::npos; tensor = tensor.substr(0, dot)) {
+    if (ignored_.contains(tensor)) return true;
+    dot = tensor.rfind('.');
+  }
+  return false;
+}
+
+void Checkpoint::RefuseUnread(std::string_view prefix) {
+  const auto check = [&](const std::string& name) {
+    if (!status().ok() || !name.starts_with(prefix) || read_.contains(name) || IsIgnored(name))
+      return;
+    Refuse(name, "is no part of the model that config.json describes");
+  };
+  for (const auto& [name, shard] : shard_of_) check(name);
+  // A shard may hold more than the index says.
+  for (const auto& [shard, file] : *shards_) {
+    for (const auto& [name, tensor] : file.tensors()) check(name);
+  }
+}
+
 absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
                               const std::function<void(int64_t, int64_t)>& on_progress) {
-  constexpr float kMax = std::numeric_limits<float>::max();
+  struct Scanned {
+    std::optional<int64_t> not_finite;
+    Fingerprint fingerprint;
+  };
+  std::vector<std::packaged_task<Scanned()>> tasks;
+  std::vector<std::future<Scanned>> results;
   int64_t total = 0;
-  for (const auto& [name, tensor] : read_) total += std::ssize(tensor.data);
+  for (const auto& entry : read_) {
+    total += std::ssize(entry.second.data);
+    tasks.emplace_back([&entry] {
+      constexpr float kMax = std::numeric_limits<float>::max();
+      const auto& [name, tensor] = entry;
+      const DType dtype = *tensor.dtype.AsDType();
+      Scanned scanned = {.not_finite = cpu::FindOutOfRange(dtype, tensor.data, -kMax, kMax)};
+      scanned.fingerprint.AddTensor(name, dtype, tensor.data);
+      return scanned;
+    });
+    results.push_back(tasks.back().get_future());
+  }
+
+  // More threads than this would only wait for memory or for the disk.
+  constexpr unsigned kMaxThreads = 16;
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> threads(
+      std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads));
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&](const std::stop_token& stop) {
+      for (size_t i = next++; i < tasks.size() && !stop.stop_requested(); i = next++) tasks[i]();
+    });
+  }
+
   int64_t done = 0;
+  auto result = results.begin();
   for (const auto& [name, tensor] : read_) {
-    const DType dtype = *tensor.dtype.AsDType();
-    if (const auto index = cpu::FindOutOfRange(dtype, tensor.data, -kMax, kMax)) {
-      Refuse(name, absl::StrCat("is not finite at index ", *index));
+    Scanned scanned = (result++)->get();
+    if (scanned.not_finite) {
+      Refuse(name, absl::StrCat("is not finite at index ", *scanned.not_finite));
       break;
     }
-    fingerprint.AddTensor(name, dtype, tensor.data);
+    fingerprint.Merge(std::move(scanned.fingerprint));
     done += std::ssize(tensor.data);
     on_progress(done, total);
   }

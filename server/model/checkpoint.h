@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,8 @@ namespace rondo {
 class Checkpoint {
  public:
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
+  // One with no tensors, in which every read comes back empty and is no error. See shapes_read().
+  static Checkpoint WithoutTensors(Settings config);
 
   // An error in the config comes first, since it would explain one in the tensors.
   absl::Status status() const;
@@ -35,6 +38,8 @@ class Checkpoint {
 
   bool Has(std::string_view tensor) const;
   bool HasAnyUnder(std::string_view prefix) const;
+  // Empty if the tensor cannot be found.
+  Shape ShapeOf(const std::string& tensor);
   // Whether both are present, with the same contents.
   bool AreEqual(const std::string& tensor, const std::string& other);
 
@@ -43,7 +48,16 @@ class Checkpoint {
   // MODULE.weight, with its later dimensions as columns, and perhaps MODULE.bias.
   Linear ReadLinear(const std::string& module, const Shape& shape, bool has_bias = false);
 
-  // Passes over every tensor read so far: checks that it is finite, and adds it under its name.
+  const std::map<std::string, Shape>& shapes_read() const { return shapes_read_; }
+
+  // Notes that a tensor, or all those of a module, are known to be unused.
+  void Ignore(std::string name) { ignored_.insert(std::move(name)); }
+  // Refuses any tensor under `prefix` that has been neither read nor ignored. Such a tensor is
+  // probably part of the model, which would silently compute something else without it.
+  void RefuseUnread(std::string_view prefix);
+
+  // Passes over every tensor read so far, on all cores: checks that it is finite, and adds it under
+  // its name. Calls `on_progress` on the caller's thread.
   absl::Status Scan(Fingerprint& fingerprint,
                     const std::function<void(int64_t, int64_t)>& on_progress);
 
@@ -56,6 +70,7 @@ class Checkpoint {
   Checkpoint(std::filesystem::path folder, Settings config);
 
   absl::Status ListTensors();
+  bool IsIgnored(std::string_view tensor) const;
   absl::StatusOr<safetensors::Tensor> Find(const std::string& tensor);
   std::optional<safetensors::Tensor> Read(const std::string& tensor, const Shape& shape);
 
@@ -63,7 +78,10 @@ class Checkpoint {
   Settings config_;
   std::map<std::string, std::string, std::less<>> shard_of_;
   std::shared_ptr<Shards> shards_ = std::make_shared<Shards>();
+  bool has_tensors_ = true;
   safetensors::Tensors read_;
+  std::map<std::string, Shape> shapes_read_;
+  std::set<std::string, std::less<>> ignored_;
   absl::Status status_;
 };
 

@@ -22,6 +22,7 @@ class Fingerprint {
   void AddTensor(std::string_view name, DType dtype, std::span<const std::byte> data);
   // All but `dtype` and `drafts`.
   void AddSpec(const OperatorSpec& spec);
+  void Merge(Fingerprint other) { entries_.merge(other.entries_); }
 
   // XXH3-128, in hex, of the lines "NAME=VALUE\n" in the order of their names.
   std::string Digest() const;

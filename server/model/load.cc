@@ -1,177 +1,137 @@
 #include "server/model/load.h"
 
-#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <string_view>
 #include <system_error>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "server/model/architectures.h"
+#include "server/model/architectures/architectures.h"
 #include "server/model/checkpoint.h"
 #include "server/model/fingerprint.h"
 #include "server/model/network_builder.h"
+#include "server/model/rotary.h"
+#include "server/model/stack_fingerprint.h"
 
 namespace rondo {
 namespace {
 
-constexpr int kMaxLayers = 1024;
-constexpr int kMaxVocabulary = 1 << 22;
-
 absl::StatusOr<const Architecture*> ArchitectureOf(const Settings& config) {
   for (const Settings& section : {config, config.Section("text_config")}) {
+    RefuseIf(section.Has("per_layer_config"), section, "per_layer_config");
+    RefuseIf(!section.Flag("is_causal", true), section, "is_causal");
     if (!section.Has("quantization_config")) continue;
     section.Refuse("quantization_config",
                    absl::StrCat("is not supported (method '",
                                 section.Section("quantization_config").Text("quant_method", "?"),
                                 "'): the weights must be bf16, fp16 or fp32"));
   }
-  const std::string type = config.Text("model_type");
+  const Architecture* architecture = FindArchitecture(config);
   ABSL_RETURN_IF_ERROR(config.status());
-
-  std::vector<std::string_view> known;
-  for (const Architecture& architecture : Architectures()) {
-    if (architecture.model_type == type) return &architecture;
-    known.push_back(architecture.model_type);
-  }
-  config.Refuse("model_type", absl::StrCat("is '", type, "', which is not supported. These are: ",
-                                           absl::StrJoin(known, ", ")));
-  return config.status();
+  return architecture;
 }
 
 // What comes before "layers.0." depends on the class that saved the checkpoint.
-std::string RootOf(const Checkpoint& checkpoint) {
-  for (const char* root : {"backbone.", "model.backbone.", "model.language_model.", "model."}) {
+std::string RootOf(const Checkpoint& checkpoint, const Architecture& architecture) {
+  for (const char* root : {"backbone.", "model.backbone.", "model.language_model.", "model.", ""}) {
     if (checkpoint.HasAnyUnder(absl::StrCat(root, "layers."))) return root;
   }
-  return "";
+  return std::string(architecture.root);
+}
+
+const Linear& OutputOf(const Block& block) {
+  return std::visit([](const auto& kind) -> const Linear& { return kind.output; }, block);
 }
 
 // Reads one model out of a checkpoint.
 class Loader {
  public:
-  static absl::StatusOr<Loader> Open(const LoadOptions& options) {
-    ABSL_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(options.checkpoint));
-    ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, ArchitectureOf(checkpoint.config()));
-    return Loader(options, std::move(checkpoint), *architecture);
+  Loader(Checkpoint& checkpoint, const Architecture& architecture)
+      : checkpoint_(checkpoint),
+        architecture_(architecture),
+        config_(checkpoint.config().Section("text_config")),
+        root_{checkpoint, config_, RootOf(checkpoint, architecture),
+              config_.Size("hidden_size", kMaxWidth)} {}
+
+  absl::StatusOr<Model> LoadLayer(std::string name, int index, const LoadOptions& options) {
+    RequireMixer(index);
+    ABSL_RETURN_IF_ERROR(checkpoint_.status());
+    const Mixer mixer = architecture_.read_mixer(MixerOf(index));
+    checkpoint_.RefuseUnread(MixerOf(index).prefix);
+    ABSL_RETURN_IF_ERROR(checkpoint_.status());
+
+    Network network = EmptyNetwork(options, mixer.output);
+    BuildLayer(mixer, network);
+    Fingerprint fingerprint;
+    AddSettingsOf(mixer, fingerprint);
+    return Finish(std::move(name), std::move(network), std::move(fingerprint), options);
   }
 
-  absl::StatusOr<Model> LoadLayer(std::string name, int index) {
-    if (!checkpoint_.Has(Witness(index))) {
-      std::vector<int> recurrent;
-      for (int layer = 0; layer < kMaxLayers; ++layer) {
-        if (checkpoint_.Has(Witness(layer))) recurrent.push_back(layer);
-      }
-      checkpoint_.Refuse(Witness(index), absl::StrCat("is missing, so layer ", index,
-                                                      " has no recurrent mixer. These do: [",
-                                                      absl::StrJoin(recurrent, ", "), "]"));
-    }
-    const Mixer mixer = ReadMixer(index);
+  absl::StatusOr<ResidualStack> ReadStack() {
+    RefuseExpertsIf(architecture_.read_model == nullptr, config_, "model_type");
     ABSL_RETURN_IF_ERROR(checkpoint_.status());
-    NetworkBuilder builder = BuilderFor(mixer);
-    builder.AddMixer("", mixer);
-    return Finish(std::move(name), std::move(builder).FinishLayer(), mixer);
+    ResidualStack stack = architecture_.read_model(root_);
+    checkpoint_.RefuseUnread("");
+    ABSL_RETURN_IF_ERROR(checkpoint_.status());
+    return stack;
   }
 
-  absl::StatusOr<Model> LoadLanguageModel(std::string name) {
-    RefuseHybrids();
-    const bool fla = architecture_.stack == Stack::kFla;
-    const int layers = config_.Size("num_hidden_layers", kMaxLayers);
-    const Mixer first = ReadMixer(0);
-    ABSL_RETURN_IF_ERROR(checkpoint_.status());
-
-    NetworkBuilder builder = BuilderFor(first);
-    // These architectures have one epsilon for all their norms.
-    const auto add_norm = [&](const std::string& norm) {
-      builder.AddNorm(checkpoint_.ReadValues(norm + ".weight", {hidden_size_}),
-                      first.modulate.epsilon);
-    };
-    for (int layer = 0; layer < layers; ++layer) {
-      const Mixer mixer = ReadMixer(layer);
-      const Mlp mlp = fla ? ReadFlaMlp(ModuleOf(layer, "mlp")) : Mlp();
-      ABSL_RETURN_IF_ERROR(checkpoint_.status());
-      add_norm(NameIn(layer, fla ? "attn_norm" : "norm"));
-      builder.AddMixer(absl::StrCat("layers.", layer, "."), mixer);
-      if (!fla) continue;
-      add_norm(NameIn(layer, "mlp_norm"));
-      builder.AddMlp(mlp);
+  absl::StatusOr<Model> LoadLanguageModel(std::string name, const LoadOptions& options) {
+    ABSL_ASSIGN_OR_RETURN(const ResidualStack stack, ReadStack());
+    Network network = EmptyNetwork(options, OutputOf(stack.steps.front().branches.front().block));
+    if (stack.Find<SelfAttention>() != nullptr) {
+      ABSL_ASSIGN_OR_RETURN(network.max_context_tokens, ContextLimit(options));
     }
-    add_norm(root_ + (fla ? "norm" : "norm_f"));
-    Network network = std::move(builder).FinishLanguageModel(ReadVocabulary());
-    ABSL_RETURN_IF_ERROR(checkpoint_.status());
-
+    BuildLanguageModel(stack, network);
     ABSL_ASSIGN_OR_RETURN(std::vector<int32_t> stop_ids,
-                          ReadStopIds(network.vocabulary->head.rows()));
-    ABSL_ASSIGN_OR_RETURN(Model model, Finish(std::move(name), std::move(network), first));
+                          ReadStopIds(options.checkpoint, stack.vocabulary.head.rows()));
+    Fingerprint fingerprint;
+    AddSettingsOf(stack, fingerprint);
+    ABSL_ASSIGN_OR_RETURN(
+        Model model, Finish(std::move(name), std::move(network), std::move(fingerprint), options));
     model.stop_ids = std::move(stop_ids);
     return model;
   }
 
  private:
-  Loader(const LoadOptions& options, Checkpoint checkpoint, const Architecture& architecture)
-      : options_(options),
-        checkpoint_(std::move(checkpoint)),
-        architecture_(architecture),
-        config_(checkpoint_.config().Section("text_config")),
-        root_(RootOf(checkpoint_)),
-        hidden_size_(config_.Size("hidden_size", kMaxWidth)) {}
+  Module MixerOf(int layer) const { return root_.Layer(layer) / architecture_.mixer_name; }
 
-  std::string NameIn(int layer, std::string_view part) const {
-    return absl::StrCat(root_, "layers.", layer, ".", part);
-  }
-
-  std::string Witness(int layer) const {
-    return absl::StrCat(NameIn(layer, architecture_.mixer_name), ".", architecture_.witness);
-  }
-
-  Module ModuleOf(int layer, std::string_view part) {
-    return {checkpoint_, config_, NameIn(layer, part) + ".", hidden_size_};
-  }
-
-  Mixer ReadMixer(int layer) {
-    return architecture_.read_mixer(ModuleOf(layer, architecture_.mixer_name));
-  }
-
-  void RefuseHybrids() const {
-    constexpr std::string_view kOnlyLayers =
-        "so it cannot be a language model. Its recurrent layers can be served one by one";
-    if (architecture_.stack == Stack::kUnsupported) {
-      config_.Refuse("model_type", absl::StrCat("is '", architecture_.model_type,
-                                                "', which has softmax attention, ", kOnlyLayers));
+  void RequireMixer(int index) {
+    if (architecture_.read_mixer == nullptr) {
+      return config_.Refuse("model_type", "has no recurrent layers, and is served only whole");
     }
-    for (const std::string_view key : {"attn", "attnres_block_size"}) {
-      if (config_.Has(key)) config_.Refuse(key, absl::StrCat("adds attention, ", kOnlyLayers));
+    const std::string tensor(architecture_.mixer_tensor);
+    if (MixerOf(index).Has(tensor)) return;
+    std::vector<int> recurrent;
+    for (int layer = 0; layer < kMaxLayers; ++layer) {
+      if (MixerOf(layer).Has(tensor)) recurrent.push_back(layer);
     }
+    checkpoint_.Refuse(
+        MixerOf(index).prefix + tensor,
+        absl::StrCat("is missing, so layer ", index, " has no recurrent mixer. These do: [",
+                     absl::StrJoin(recurrent, ", "), "]"));
   }
 
-  Vocabulary ReadVocabulary() {
-    std::string embedding = root_ + "embeddings";
-    for (const char* alias : {"embedding", "embed_tokens"}) {
-      if (checkpoint_.Has(root_ + alias + ".weight")) embedding = root_ + alias;
-    }
-    // A tied matrix may be saved under either name, or both.
-    std::string head = "lm_head";
-    if (config_.Flag("tie_word_embeddings", false)) {
-      if (!checkpoint_.Has(head + ".weight") ||
-          checkpoint_.AreEqual(head + ".weight", embedding + ".weight")) {
-        head = embedding;
-      } else if (!checkpoint_.Has(embedding + ".weight")) {
-        embedding = head;
-      }
-    }
-    const Shape shape = {config_.Size("vocab_size", kMaxVocabulary), hidden_size_};
-    return {.embedding = checkpoint_.ReadLinear(embedding, shape).weight,
-            .head = checkpoint_.ReadLinear(head, shape).weight};
+  absl::StatusOr<int64_t> ContextLimit(const LoadOptions& options) const {
+    const int64_t limit = ReadContextLimit(config_, architecture_.default_positions);
+    ABSL_RETURN_IF_ERROR(config_.status());
+    const int64_t wanted = options.max_context_tokens.value_or(limit);
+    if (wanted >= 1 && wanted <= limit) return wanted;
+    return absl::InvalidArgumentError(
+        absl::StrCat("max_context_tokens is ", wanted, ", but ", options.checkpoint.native(),
+                     " allows from 1 to ", limit, " tokens (see its max_position_embeddings)"));
   }
 
-  absl::StatusOr<std::vector<int32_t>> ReadStopIds(int64_t vocabulary_size) const {
+  absl::StatusOr<std::vector<int32_t>> ReadStopIds(const std::filesystem::path& folder,
+                                                   int64_t vocabulary_size) const {
     constexpr std::string_view kKey = "eos_token_id";
-    Settings source = config_;
-    const std::filesystem::path path = options_.checkpoint / "generation_config.json";
+    Settings source = config_.Has(kKey) ? config_ : checkpoint_.config();
+    const std::filesystem::path path = folder / "generation_config.json";
     if (std::error_code ignored; std::filesystem::exists(path, ignored)) {
       ABSL_ASSIGN_OR_RETURN(Settings generation, Settings::Read(path));
       if (generation.Has(kKey)) source = std::move(generation);
@@ -185,44 +145,47 @@ class Loader {
     return ids;
   }
 
-  NetworkBuilder BuilderFor(const Mixer& mixer) const {
-    return {{.dtype = options_.dtype.value_or(mixer.output.weight.blocks.front().dtype),
-             .drafts = options_.drafts,
-             .same_bits = options_.same_bits,
-             .files = checkpoint_.files()},
-            hidden_size_};
+  // By default it has the dtype in which `projection` is stored.
+  Network EmptyNetwork(const LoadOptions& options, const Linear& projection) const {
+    return {.dtype = options.dtype.value_or(projection.weight.blocks.front().dtype),
+            .drafts = options.drafts,
+            .same_bits = options.same_bits,
+            .files = checkpoint_.files()};
   }
 
-  // Every mixer has the settings of `mixer`. All else that matters shows in the tensors.
-  absl::StatusOr<Model> Finish(std::string name, Network network, const Mixer& mixer) {
-    Fingerprint fingerprint;
-    fingerprint.AddSpec(mixer.op.spec);
-    fingerprint.AddSetting("norm_epsilon", mixer.modulate.epsilon);
-    fingerprint.AddSetting("norm_group", static_cast<float>(mixer.modulate.group));
-    if (mixer.gate_activation) fingerprint.AddSetting("clamp_min", mixer.gate_activation->least);
-    ABSL_RETURN_IF_ERROR(checkpoint_.Scan(fingerprint, options_.on_progress));
+  absl::StatusOr<Model> Finish(std::string name, Network network, Fingerprint fingerprint,
+                               const LoadOptions& options) {
+    ABSL_RETURN_IF_ERROR(checkpoint_.Scan(fingerprint, options.on_progress));
     return Model(std::move(name), std::make_shared<const Network>(std::move(network)),
                  fingerprint.Digest());
   }
 
-  const LoadOptions& options_;
-  Checkpoint checkpoint_;
+  Checkpoint& checkpoint_;
   const Architecture& architecture_;
-  Settings config_;
-  std::string root_;
-  int hidden_size_;
+  const Settings config_;
+  const Module root_;
 };
 
 }  // namespace
 
 absl::StatusOr<Model> LoadLanguageModel(std::string name, const LoadOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(Loader loader, Loader::Open(options));
-  return loader.LoadLanguageModel(std::move(name));
+  ABSL_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(options.checkpoint));
+  ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, ArchitectureOf(checkpoint.config()));
+  return Loader(checkpoint, *architecture).LoadLanguageModel(std::move(name), options);
 }
 
 absl::StatusOr<Model> LoadLayer(std::string name, int index, const LoadOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(Loader loader, Loader::Open(options));
-  return loader.LoadLayer(std::move(name), index);
+  ABSL_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(options.checkpoint));
+  ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, ArchitectureOf(checkpoint.config()));
+  return Loader(checkpoint, *architecture).LoadLayer(std::move(name), index, options);
+}
+
+absl::StatusOr<std::map<std::string, Shape>> TensorsOfLanguageModel(const std::string& config) {
+  ABSL_ASSIGN_OR_RETURN(Settings settings, Settings::Parse(config, "config.json"));
+  Checkpoint checkpoint = Checkpoint::WithoutTensors(std::move(settings));
+  ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, ArchitectureOf(checkpoint.config()));
+  ABSL_RETURN_IF_ERROR(Loader(checkpoint, *architecture).ReadStack().status());
+  return checkpoint.shapes_read();
 }
 
 }  // namespace rondo

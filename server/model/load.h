@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -32,5 +33,9 @@ absl::StatusOr<Model> LoadLanguageModel(std::string name, const LoadOptions& opt
 
 // The mixer of one layer, counted from 0. Reads no other tensor, and opens no other shard.
 absl::StatusOr<Model> LoadLayer(std::string name, int index, const LoadOptions& options);
+
+// The tensors that LoadLanguageModel would read for the text of a config.json, by their usual
+// names.
+absl::StatusOr<std::map<std::string, Shape>> TensorsOfLanguageModel(const std::string& config);
 
 }  // namespace rondo

@@ -1,15 +1,33 @@
 #include "server/model/module.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 
 namespace rondo {
 
+Module Module::operator/(std::string_view child) const {
+  return {checkpoint, config, absl::StrCat(prefix, child, "."), hidden_size};
+}
+
+Module Module::Layer(int index) const { return *this / absl::StrCat("layers.", index); }
+
 bool Module::Has(const std::string& name) const { return checkpoint.Has(prefix + name); }
+
+void Module::Ignore(const std::string& name) const { checkpoint.Ignore(prefix + name); }
+
+int Module::RowsOf(const std::string& name) const {
+  const Shape shape = checkpoint.ShapeOf(prefix + name);
+  return shape.empty() ? 1 : static_cast<int>(std::clamp<int64_t>(shape.front(), 1, kMaxWidth));
+}
 
 std::vector<float> Module::Values(const std::string& name, int count) const {
   return checkpoint.ReadValues(prefix + name, {count});
+}
+
+Norm Module::ReadNorm(const std::string& name, float epsilon) const {
+  return {Values(name + ".weight", hidden_size), epsilon};
 }
 
 Linear Module::Weights(const std::string& name, int rows, int columns, bool has_bias) const {
@@ -40,8 +58,37 @@ Operator Module::ReadOperator(OperatorSpec spec, const std::string& within) cons
   return op;
 }
 
+Vocabulary Module::ReadVocabulary(const std::string& usual_name, bool tied) const {
+  constexpr int kMaxVocabulary = 1 << 22;
+  std::string embedding = prefix + usual_name;
+  for (const std::string name : {"embeddings", "embedding", "embed_tokens"}) {
+    if (Has(name + ".weight")) embedding = prefix + name;
+  }
+  // A tied matrix may be saved under either name, or both.
+  std::string head = "lm_head";
+  if (tied) {
+    if (!checkpoint.Has(head + ".weight") ||
+        checkpoint.AreEqual(head + ".weight", embedding + ".weight")) {
+      checkpoint.Ignore(head + ".weight");
+      head = embedding;
+    } else if (!checkpoint.Has(embedding + ".weight")) {
+      embedding = head;
+    }
+  }
+  const Shape shape = {config.Size("vocab_size", kMaxVocabulary), hidden_size};
+  return {.embedding = checkpoint.ReadLinear(embedding, shape).weight,
+          .head = checkpoint.ReadLinear(head, shape).weight};
+}
+
 void RefuseIf(bool present, const Settings& config, std::string_view key) {
   if (present) config.Refuse(key, "asks for a variant that is not supported");
+}
+
+void RefuseExpertsIf(bool present, const Settings& config, std::string_view key) {
+  if (!present) return;
+  config.Refuse(key,
+                "asks for a mixture of experts, which cannot be served as a language model. "
+                "Its recurrent layers can be served one by one");
 }
 
 void RequireSilu(const Settings& config, std::string_view key) {
@@ -51,14 +98,21 @@ void RequireSilu(const Settings& config, std::string_view key) {
   }
 }
 
-float Epsilon(const Settings& config, std::string_view key, float fallback) {
-  const float epsilon = config.Number(key, fallback);
-  if (epsilon <= 0) config.Refuse(key, "must be positive");
-  return epsilon;
+bool IsTied(const Module& model, bool fallback) {
+  constexpr std::string_view kKey = "tie_word_embeddings";
+  return model.checkpoint.config().Flag(kKey, model.config.Flag(kKey, fallback));
 }
 
-int Taps(const Settings& config, std::string_view key) {
-  const int taps = config.Size(key, kMaxTaps, 4);
+float Positive(const Settings& config, std::string_view key, std::optional<float> fallback) {
+  if (!fallback && !config.Has(key)) config.Refuse(key, "is missing");
+  const float number = config.Number(key, fallback.value_or(1));
+  if (std::isnormal(number) && number > 0) return number;
+  config.Refuse(key, "must be positive");
+  return 1;
+}
+
+int Taps(const Settings& config, std::string_view key, int fallback) {
+  const int taps = config.Size(key, kMaxTaps, fallback);
   if (taps < 2) config.Refuse(key, "must be at least 2");
   return taps;
 }

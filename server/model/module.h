@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "kernels/operator.h"
+#include "server/model/blocks.h"
 #include "server/model/checkpoint.h"
+#include "server/model/layer_types.h"
 #include "server/model/linear.h"
 #include "server/model/settings.h"
 
@@ -18,10 +20,20 @@ namespace rondo {
 inline constexpr int kMaxWidth = 1 << 20;
 inline constexpr int kMaxHeads = kMaxWidth / kMaxHeadDim;
 
-// One part of a layer, such as its mixer.
+// The tensors under one prefix: a whole model, a layer, or a part of one such as its mixer.
 struct Module {
+  Module operator/(std::string_view child) const;
+  Module Layer(int index) const;
+
   bool Has(const std::string& name) const;
+  // For a tensor that is known to be unused.
+  void Ignore(const std::string& name) const;
+  // For a size that the config does not plainly give. At most kMaxWidth.
+  int RowsOf(const std::string& name) const;
+
   std::vector<float> Values(const std::string& name, int count) const;
+  // Of the hidden state.
+  Norm ReadNorm(const std::string& name, float epsilon) const;
 
   // These three read NAME.weight, and perhaps NAME.bias. A projection is of the hidden state.
   Linear Weights(const std::string& name, int rows, int columns, bool has_bias = false) const;
@@ -31,6 +43,9 @@ struct Module {
   // Adds the usual query scale, and the parameters, whose names start with `within`.
   Operator ReadOperator(OperatorSpec spec, const std::string& within = "") const;
 
+  // The embedding, under its usual name in this architecture or another's, and lm_head.
+  Vocabulary ReadVocabulary(const std::string& usual_name, bool tied) const;
+
   Checkpoint& checkpoint;
   const Settings& config;
   std::string prefix;  // Of the tensors' names.
@@ -38,10 +53,16 @@ struct Module {
 };
 
 void RefuseIf(bool present, const Settings& config, std::string_view key);
+void RefuseExpertsIf(bool present, const Settings& config, std::string_view key);
 void RequireSilu(const Settings& config, std::string_view key);
 
-float Epsilon(const Settings& config, std::string_view key, float fallback);
-int Taps(const Settings& config, std::string_view key);
+// `tie_word_embeddings`. In a multimodal config the outer one decides.
+bool IsTied(const Module& model, bool fallback = false);
+
+// Without a fallback, the key must be present.
+float Positive(const Settings& config, std::string_view key,
+               std::optional<float> fallback = std::nullopt);
+int Taps(const Settings& config, std::string_view key, int fallback = 4);
 
 // A count of heads that each serve an equal share of `heads` others.
 int SharedHeads(const Settings& config, std::string_view key, int heads,

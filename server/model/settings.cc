@@ -4,20 +4,48 @@
 #include <cmath>
 #include <cstdint>
 #include <fstream>
-#include <span>
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "rapidjson/document.h"
 #include "rapidjson/error/en.h"
+#include "rapidjson/reader.h"
 
 namespace rondo {
 namespace {
 
 // The index of a large mixture of experts has tens of megabytes.
 constexpr uintmax_t kMaxFileBytes = 256 << 20;
+
+// No list of settings is longer. Layers and stop ids are the longest.
+constexpr size_t kMaxNumbers = 4096;
+
+constexpr unsigned kParseFlags = rapidjson::kParseNanAndInfFlag | rapidjson::kParseIterativeFlag;
+
+// A document takes many times the memory of its text. So a first pass, which keeps nothing, stops
+// at one that is deeper or larger than any checkpoint's.
+struct JsonBounds : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, JsonBounds> {
+  static constexpr int kMaxDepth = 64;
+  static constexpr int kMaxValues = 1 << 22;
+
+  bool Default() { return ++values <= kMaxValues; }
+  bool StartArray() { return ++depth <= kMaxDepth && Default(); }
+  bool StartObject() { return StartArray(); }
+  bool EndArray(rapidjson::SizeType /*elements*/) { return --depth >= 0; }
+  bool EndObject(rapidjson::SizeType members) { return EndArray(members); }
+
+  int depth = 0;
+  int values = 0;
+};
+
+template <typename... Pieces>
+absl::Status InvalidFile(const std::filesystem::path& path, const Pieces&... cause) {
+  return absl::InvalidArgumentError(absl::StrCat(path.native(), ": ", cause...));
+}
 
 std::string TextOf(const rapidjson::Value& value) {
   return {value.GetString(), value.GetStringLength()};
@@ -51,40 +79,72 @@ absl::StatusOr<Settings> Settings::Read(const std::filesystem::path& path) {
   const auto unreadable = [&](int error) {
     return absl::ErrnoToStatus(error, absl::StrCat("cannot read ", path.native()));
   };
-  const auto invalid = [&](const auto&... cause) {
-    return absl::InvalidArgumentError(absl::StrCat(path.native(), ": ", cause...));
-  };
 
   std::error_code error;
   const uintmax_t size = std::filesystem::file_size(path, error);
   if (error) return unreadable(error.value());
-  if (size > kMaxFileBytes) return invalid("larger than ", kMaxFileBytes, " bytes");
+  if (size > kMaxFileBytes) return InvalidFile(path, "larger than ", kMaxFileBytes, " bytes");
   std::string text(size, '\0');
   if (!std::ifstream(path).read(text.data(), std::ssize(text))) return unreadable(errno);
+  return Parse(text, path);
+}
+
+absl::StatusOr<Settings> Settings::Parse(const std::string& text,
+                                         const std::filesystem::path& path) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const char* json = text.c_str() + (text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+
+  JsonBounds bounds;
+  rapidjson::StringStream stream(json);
+  const rapidjson::ParseResult result = rapidjson::Reader().Parse<kParseFlags>(stream, bounds);
+  if (bounds.depth > JsonBounds::kMaxDepth) {
+    return InvalidFile(path, "nested more than ", JsonBounds::kMaxDepth, " deep");
+  }
+  if (bounds.values > JsonBounds::kMaxValues) {
+    return InvalidFile(path, "more than ", JsonBounds::kMaxValues, " values");
+  }
+  if (result.IsError()) {
+    return InvalidFile(path, "not JSON at byte ", result.Offset(), ": ",
+                       rapidjson::GetParseError_En(result.Code()));
+  }
 
   const auto file = std::make_shared<File>();
   file->path = path;
   rapidjson::Document& document = file->document;
-  document.Parse<rapidjson::kParseNanAndInfFlag | rapidjson::kParseIterativeFlag>(text.c_str());
-  if (document.HasParseError()) {
-    return invalid("not JSON at byte ", document.GetErrorOffset(), ": ",
-                   rapidjson::GetParseError_En(document.GetParseError()));
-  }
-  if (!document.IsObject()) return invalid("not a JSON object");
+  if (!document.Parse<kParseFlags>(json).IsObject()) return InvalidFile(path, "not a JSON object");
   return Settings(file, &document);
 }
 
 const absl::Status& Settings::status() const { return file_->status; }
 
 void Settings::Refuse(std::string_view key, std::string_view problem) const {
-  file_->status.Update(
-      absl::InvalidArgumentError(absl::StrCat(file_->path.native(), ": '", key, "' ", problem)));
+  // Both may quote the file, and the message goes to a terminal.
+  const auto escape = [](std::string_view text) {
+    return absl::StrReplaceAll(absl::CHexEscape(text), {{"\\'", "'"}});
+  };
+  file_->status.Update(InvalidFile(file_->path, "'", escape(key), "' ", escape(problem)));
 }
 
 const rapidjson::Value* Settings::Find(std::string_view key) const {
   const auto found =
       object_->FindMember(rapidjson::Value(rapidjson::StringRef(key.data(), key.size())));
   return found == object_->MemberEnd() || found->value.IsNull() ? nullptr : &found->value;
+}
+
+std::span<const rapidjson::Value> Settings::List(std::string_view key, size_t max_count) const {
+  const rapidjson::Value* value = Find(key);
+  if (value == nullptr) return {};
+  if (!value->IsArray()) return {value, 1};
+  if (value->Size() <= max_count) return {value->Begin(), value->End()};
+  Refuse(key, absl::StrCat("has more than ", max_count, " entries"));
+  return {};
+}
+
+bool Settings::empty() const { return object_->ObjectEmpty(); }
+
+bool Settings::IsNull(std::string_view key) const {
+  return !Has(key) &&
+         object_->HasMember(rapidjson::Value(rapidjson::StringRef(key.data(), key.size())));
 }
 
 bool Settings::Has(std::string_view key) const { return Find(key) != nullptr; }
@@ -128,17 +188,22 @@ bool Settings::Flag(std::string_view key, bool fallback) const {
 }
 
 std::vector<float> Settings::Numbers(std::string_view key) const {
-  const rapidjson::Value* value = Find(key);
-  if (value == nullptr) return {};
-  const std::span<const rapidjson::Value> elements =
-      value->IsArray() ? std::span(value->Begin(), value->End()) : std::span(value, 1);
   std::vector<float> numbers;
-  for (const rapidjson::Value& element : elements) {
+  for (const rapidjson::Value& element : List(key, kMaxNumbers)) {
     const std::optional<float> number = NumberOf(element);
     if (!number) Refuse(key, "must hold only numbers");
     numbers.push_back(number.value_or(0));
   }
   return numbers;
+}
+
+std::vector<std::string> Settings::Texts(std::string_view key, size_t max_count) const {
+  std::vector<std::string> texts;
+  for (const rapidjson::Value& element : List(key, max_count)) {
+    if (!element.IsString()) Refuse(key, "must hold only strings");
+    texts.push_back(element.IsString() ? TextOf(element) : "");
+  }
+  return texts;
 }
 
 std::map<std::string, std::string, std::less<>> Settings::TextsByName(std::string_view key) const {
@@ -163,6 +228,18 @@ Settings Settings::Section(std::string_view key) const {
   if (value != nullptr && value->IsObject()) return {file_, value};
   if (value != nullptr) Refuse(key, "must be an object");
   return *this;
+}
+
+std::vector<Settings> Settings::Sections(std::string_view key, size_t max_count) const {
+  std::vector<Settings> sections;
+  for (const rapidjson::Value& element : List(key, max_count)) {
+    if (element.IsObject()) {
+      sections.push_back({file_, &element});
+    } else {
+      Refuse(key, "must hold only objects");
+    }
+  }
+  return sections;
 }
 
 }  // namespace rondo

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,12 +24,17 @@ namespace rondo {
 class Settings {
  public:
   static absl::StatusOr<Settings> Read(const std::filesystem::path& path);
+  // Errors name the `path`, which is not opened.
+  static absl::StatusOr<Settings> Parse(const std::string& text, const std::filesystem::path& path);
 
   // The first error.
   const absl::Status& status() const;
   void Refuse(std::string_view key, std::string_view problem) const;
 
+  bool empty() const;
   bool Has(std::string_view key) const;
+  // For the few keys whose null means something else than their absence.
+  bool IsNull(std::string_view key) const;
   // For a setting that has been renamed: `key` if that is present, and otherwise `other`.
   std::string_view Either(std::string_view key, std::string_view other) const;
 
@@ -39,10 +45,13 @@ class Settings {
   bool Flag(std::string_view key, bool fallback) const;
   // A lone number is a list of one, and an absent key an empty list.
   std::vector<float> Numbers(std::string_view key) const;
+  std::vector<std::string> Texts(std::string_view key, size_t max_count) const;
   std::map<std::string, std::string, std::less<>> TextsByName(std::string_view key) const;
 
   // The object under `key`, or this one if there is none.
   Settings Section(std::string_view key) const;
+  // The objects under `key`, listed as Numbers are.
+  std::vector<Settings> Sections(std::string_view key, size_t max_count) const;
 
  private:
   struct File;
@@ -50,6 +59,7 @@ class Settings {
   Settings(std::shared_ptr<File> file, const rapidjson::Value* object);
 
   const rapidjson::Value* Find(std::string_view key) const;
+  std::span<const rapidjson::Value> List(std::string_view key, size_t max_count) const;
 
   std::shared_ptr<File> file_;
   const rapidjson::Value* object_;

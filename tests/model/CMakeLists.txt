@@ -1,5 +1,5 @@
 add_library(rondo_random_checkpoint STATIC random_checkpoint.cc)
-target_link_libraries(rondo_random_checkpoint PUBLIC rondo_safetensors PRIVATE absl::str_format)
+target_link_libraries(rondo_random_checkpoint PUBLIC rondo_safetensors PRIVATE rondo_model absl::str_format)
 
 add_executable(rondo-random-checkpoint random_checkpoint_main.cc)
 target_link_libraries(rondo-random-checkpoint PRIVATE rondo_random_checkpoint CLI11::CLI11)

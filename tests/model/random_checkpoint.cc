@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <future>
 #include <random>
 #include <system_error>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "safetensors/safetensors.h"
+#include "kernels/round_up.h"
+#include "server/model/load.h"
 
 namespace rondo::test {
 namespace {
@@ -27,11 +30,121 @@ std::string Json(const Object& object) {
   return absl::StrCat("{", absl::StrJoin(object, ", ", member), "}");
 }
 
-absl::Status WriteJson(const std::filesystem::path& path, const Object& object) {
-  if (std::ofstream(path) << Json(object) << '\n' << std::flush) return absl::OkStatus();
+absl::Status WriteText(const std::filesystem::path& path, const std::string& text) {
+  if (std::ofstream(path) << text << '\n' << std::flush) return absl::OkStatus();
   return absl::UnknownError(absl::StrCat("cannot write ", path.native()));
 }
 
+using Tensor = RandomCheckpoint::Tensor;
+
+int64_t BytesOf(const Tensor& tensor) {
+  return NumElements(tensor.shape) * tensor.dtype.bits() / 8;
+}
+
+// safetensors::Write would need every tensor whole in memory.
+absl::Status WriteShard(const std::filesystem::path& path,
+                        const std::map<std::string, const Tensor*>& tensors) {
+  Object entries = {{"__metadata__", R"({"format": "pt"})"}};
+  int64_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const int64_t begin = std::exchange(offset, offset + BytesOf(*tensor));
+    entries[name] = Json({{"dtype", Quote(std::string(tensor->dtype.name()))},
+                          {"shape", DescribeShape(tensor->shape)},
+                          {"data_offsets", DescribeShape({begin, offset})}});
+  }
+  std::string header = Json(entries);
+  header.resize(RoundUp(header.size(), sizeof(uint64_t)), ' ');
+  const uint64_t length = header.size();
+
+  std::ofstream file(path, std::ios::binary);
+  file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header;
+  for (const auto& [name, tensor] : tensors) {
+    const int64_t period = std::ssize(tensor->data);
+    for (int64_t left = BytesOf(*tensor); left > 0; left -= period) {
+      file.write(reinterpret_cast<const char*>(tensor->data.data()), std::min(left, period));
+    }
+  }
+  if (file.flush()) return absl::OkStatus();
+  return absl::UnknownError(absl::StrCat("cannot write ", path.native()));
+}
+
+Tensor UniformTensor(DType dtype, const Shape& shape, float low, float high, std::mt19937& random) {
+  // Large tensors repeat, for speed. A prime period still makes every row different.
+  constexpr int64_t kPeriod = 262147;
+  const int64_t count = std::min(NumElements(shape), kPeriod);
+  std::vector<std::byte> data(count * SizeOf(dtype));
+  for (int64_t i = 0; i < count; ++i) {
+    const float unit = static_cast<float>(random()) * 0x1p-32F;
+    StoreElement(dtype, std::lerp(low, high, unit), data.data(), i);
+  }
+  return {dtype, shape, std::move(data)};
+}
+
+// The range of a tensor's values, by what its name and shape say that it is.
+std::pair<float, float> RangeOf(const std::string& name, const Shape& shape, bool tied,
+                                bool norms_add_one) {
+  const bool in_layer = absl::StrContains(name, ".layers.");
+  if (name.ends_with("A_log")) return {-2, 1};
+  if (name.ends_with("dt_bias")) return {-3, 0};
+  if (name.ends_with("bias")) return {-0.5, 0.5};
+  if (shape.size() == 3) return {-0.8, 0.8};
+  if (shape.size() == 2) {
+    const float bound = (in_layer ? 1.0F : 2.0F) * std::sqrt(3.0F / shape[1]);
+    return {-bound, bound};
+  }
+  const float offset = norms_add_one && !absl::StrContains(name, "linear_attn") ? 1 : 0;
+  return {(tied && !in_layer ? -1.5F : 0.5F) - offset, 1.5F - offset};
+}
+
+// The config of a model with attention. Each architecture ignores the keys of the others.
+Object HybridConfig(const CheckpointSpec& spec) {
+  Object config = {{"model_type", Quote(spec.model_type)},
+                   {"tie_word_embeddings", spec.tied ? "true" : "false"}};
+  const auto set = [&](std::initializer_list<const char*> keys, double value) {
+    for (const char* key : keys) config[key] = absl::StrFormat("%.17g", value);
+  };
+  const int inner = spec.value_heads * spec.value_dim;
+  set({"hidden_size"}, spec.hidden_size);
+  set({"num_hidden_layers"}, spec.layers);
+  set({"vocab_size"}, spec.vocabulary_size);
+  if (spec.stop_id >= 0) set({"eos_token_id"}, spec.stop_id);
+  set({"intermediate_size", "shared_intermediate_size"}, spec.mlp_size);
+  set({"num_attention_heads"}, spec.attention_heads);
+  set({"num_key_value_heads"}, spec.attention_key_heads);
+  set({"head_dim"}, spec.attention_dim);
+  set({"max_position_embeddings"}, spec.max_context_tokens);
+  set({"linear_num_key_heads", "mamba_n_groups"}, spec.key_heads);
+  set({"linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"}, spec.value_heads);
+  set({"linear_key_head_dim", "mamba_d_state", "ssm_state_size"}, spec.key_dim);
+  set({"linear_value_head_dim", "mamba_head_dim"}, spec.value_dim);
+  set({"linear_conv_kernel_dim", "mamba_d_conv", "conv_L_cache"}, spec.taps);
+  set({"mamba_d_ssm"}, inner);
+  set({"mamba_expand"}, 1.0 * inner / spec.hidden_size);
+  set({"num_local_experts"}, 0);
+  set({"attention_multiplier"}, 1 / std::sqrt(spec.attention_dim));
+  set({"embedding_multiplier", "logits_scaling", "ssm_in_multiplier"}, 1.25);
+  set({"residual_multiplier", "ssm_out_multiplier", "attention_in_multiplier"}, 0.75);
+  set({"lm_head_multiplier", "attention_out_multiplier"}, 0.875);
+  config["mlp_multipliers"] = "[1.25, 0.75]";
+
+  if (spec.model_type == "qwen3" && spec.window > 0) {
+    config["use_sliding_window"] = "true";
+    set({"sliding_window"}, spec.window);
+    set({"max_window_layers"}, 1);
+  }
+  if (spec.model_type == "falcon_h1" || spec.model_type == "llama" || spec.model_type == "qwen3") {
+    return config;
+  }
+  std::vector<std::string> cycle = {spec.model_type == "lfm2" ? "conv" : "linear_attention",
+                                    "full_attention"};
+  if (spec.model_type == "nemotron_h") cycle.emplace_back("mlp");
+  std::vector<std::string> types(spec.layers);
+  for (size_t i = 0; i < types.size(); ++i) types[i] = Quote(cycle[i % cycle.size()]);
+  config["layer_types"] = absl::StrCat("[", absl::StrJoin(types, ", "), "]");
+  return config;
+}
+
+// For the models without attention, whose tensors it names itself.
 class Generator {
  public:
   Generator(const CheckpointSpec& spec, RandomCheckpoint& checkpoint)
@@ -68,19 +181,7 @@ class Generator {
   }
 
   void Uniform(const std::string& name, const Shape& shape, float low, float high) {
-    // Large tensors repeat, for speed. A prime period still makes every row different.
-    constexpr int64_t kPeriod = 262147;
-    const int64_t count = NumElements(shape);
-    std::vector<std::byte> period(std::min(count, kPeriod) * SizeOf(spec_.dtype));
-    for (int64_t i = 0; i < std::min(count, kPeriod); ++i) {
-      const float unit = std::ldexp(static_cast<float>(random_()), -32);
-      StoreElement(spec_.dtype, std::lerp(low, high, unit), period.data(), i);
-    }
-    std::vector<std::byte> data(count * SizeOf(spec_.dtype));
-    for (size_t at = 0; at < data.size(); at += period.size()) {
-      std::copy_n(period.begin(), std::min(period.size(), data.size() - at), &data[at]);
-    }
-    checkpoint_.tensors[name] = {spec_.dtype, shape, std::move(data)};
+    checkpoint_.tensors[name] = UniformTensor(spec_.dtype, shape, low, high, random_);
   }
 
   void Linear(const std::string& name, int rows, int columns, float gain = 1) {
@@ -201,7 +302,34 @@ class Generator {
 }  // namespace
 
 RandomCheckpoint::RandomCheckpoint(const CheckpointSpec& spec) {
-  Generator(spec, *this).Generate();
+  for (const char* type : {"mamba2", "gated_deltanet", "gla", "kimi_linear"}) {
+    if (spec.model_type != type) continue;
+    Generator(spec, *this).Generate();
+    return;
+  }
+  config = HybridConfig(spec);
+  tensors = ForConfig(Json(config), spec.dtype, spec.seed).value().tensors;
+}
+
+absl::StatusOr<RandomCheckpoint> RandomCheckpoint::ForConfig(const std::string& json, DType dtype,
+                                                             uint32_t seed) {
+  ABSL_ASSIGN_OR_RETURN(const auto shapes, TensorsOfLanguageModel(json));
+  const bool tied = !shapes.contains("lm_head.weight");
+  const bool norms_add_one = absl::StrContains(json, "\"qwen3_5");
+  RandomCheckpoint checkpoint;
+  checkpoint.config_text_ = json;
+  std::mt19937 random(seed);
+  for (const auto& [name, shape] : shapes) {
+    const auto [low, high] = RangeOf(name, shape, tied, norms_add_one);
+    checkpoint.tensors[name] = UniformTensor(dtype, shape, low, high, random);
+  }
+  return checkpoint;
+}
+
+int64_t RandomCheckpoint::bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += BytesOf(tensor);
+  return bytes;
 }
 
 absl::Status RandomCheckpoint::Write(const std::filesystem::path& folder, int shards) const {
@@ -209,24 +337,27 @@ absl::Status RandomCheckpoint::Write(const std::filesystem::path& folder, int sh
   std::filesystem::create_directories(folder, error);
   if (error) return absl::ErrnoToStatus(error.value(), folder.native());
 
-  std::map<std::string, safetensors::Tensors> files;
+  std::map<std::string, std::map<std::string, const Tensor*>> files;
   Object index;
   for (const auto& [name, tensor] : tensors) {
     const std::string file =
         shards == 1 ? "model.safetensors"
                     : absl::StrFormat("model-%05d-of-%05d.safetensors",
                                       index.size() * shards / tensors.size() + 1, shards);
-    files[file].emplace(name, safetensors::Tensor{tensor.dtype, tensor.shape, tensor.data});
+    files[file].emplace(name, &tensor);
     index[name] = Quote(file);
   }
+  std::vector<std::future<absl::Status>> writes;
+  writes.reserve(files.size());
   for (const auto& [file, contents] : files) {
-    ABSL_RETURN_IF_ERROR(safetensors::Write(folder / file, contents, {{"format", "pt"}}));
+    writes.push_back(std::async(std::launch::async, WriteShard, folder / file, contents));
   }
+  for (std::future<absl::Status>& write : writes) ABSL_RETURN_IF_ERROR(write.get());
   if (shards > 1) {
     ABSL_RETURN_IF_ERROR(
-        WriteJson(folder / "model.safetensors.index.json", {{"weight_map", Json(index)}}));
+        WriteText(folder / "model.safetensors.index.json", Json({{"weight_map", Json(index)}})));
   }
-  return WriteJson(folder / "config.json", config);
+  return WriteText(folder / "config.json", config_text_.empty() ? Json(config) : config_text_);
 }
 
 }  // namespace rondo::test

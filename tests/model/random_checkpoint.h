@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/operator.h"
 #include "safetensors/element_type.h"
 
@@ -16,6 +17,8 @@ namespace rondo::test {
 
 struct CheckpointSpec {
   // The language models "mamba2", "gated_deltanet" and "gla", or "kimi_linear", for layers only.
+  // Or with attention in the odd layers: "qwen3_5_text", "granitemoehybrid", "olmo_hybrid", "lfm2",
+  // or "nemotron_h", whose every third layer is an MLP. Or in all: "falcon_h1", "llama", "qwen3".
   std::string model_type = "mamba2";
   DType dtype = DType::kFp32;
   int layers = 2;
@@ -30,6 +33,13 @@ struct CheckpointSpec {
   bool tied = false;
   int stop_id = -1;  // None, if negative.
   uint32_t seed = 1;
+
+  // Of attention.
+  int attention_heads = 4;
+  int attention_key_heads = 2;
+  int attention_dim = 32;
+  int window = 0;  // Only "qwen3" has one, in all layers but the first.
+  int max_context_tokens = 4096;
 };
 
 // In memory, where a test can damage it.
@@ -37,17 +47,30 @@ struct RandomCheckpoint {
   struct Tensor {
     safetensors::ElementType dtype = DType::kFp32;
     Shape shape;
-    std::vector<std::byte> data;
+    std::vector<std::byte> data;  // Repeats, in a tensor of more than 262,147 elements.
   };
 
-  // Weights are scaled so that activations stay near 1, and heads forget at many speeds.
+  // Weights are scaled so that activations stay near 1, and heads forget at many speeds. Throws
+  // absl::BadStatusOrAccess for a model with attention whose sizes the server would refuse.
   explicit RandomCheckpoint(const CheckpointSpec& spec);
 
-  // Creates the folder. Several shards divide the tensors in the order of their names.
+  // For the text of any config.json that the server takes as a language model.
+  static absl::StatusOr<RandomCheckpoint> ForConfig(const std::string& json, DType dtype,
+                                                    uint32_t seed);
+
+  int64_t bytes() const;
+
+  // Creates the folder. Several shards divide the tensors in the order of their names, and are
+  // written at the same time.
   absl::Status Write(const std::filesystem::path& folder, int shards = 1) const;
 
   std::map<std::string, std::string> config;  // The values are JSON.
   std::map<std::string, Tensor> tensors;
+
+ private:
+  RandomCheckpoint() = default;
+
+  std::string config_text_;  // If there is any, it is written in place of `config`.
 };
 
 }  // namespace rondo::test

@@ -1,11 +1,33 @@
 // rondo-random-checkpoint: writes a checkpoint of any shape, for scripts and benchmarks.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
+#include <iterator>
 #include <map>
 #include <string>
 
+#include "absl/status/status_macros.h"
 #include "tests/model/random_checkpoint.h"
+
+namespace {
+
+using rondo::test::RandomCheckpoint;
+
+absl::Status WriteForConfig(const std::filesystem::path& config,
+                            const std::filesystem::path& folder,
+                            const rondo::test::CheckpointSpec& spec) {
+  std::ifstream file(config);
+  const std::string json(std::istreambuf_iterator<char>(file), {});
+  ABSL_ASSIGN_OR_RETURN(const RandomCheckpoint checkpoint,
+                        RandomCheckpoint::ForConfig(json, spec.dtype, spec.seed));
+  // A thread writes each shard.
+  constexpr int64_t kShardBytes = 128 << 20;
+  return checkpoint.Write(folder, std::clamp<int64_t>(checkpoint.bytes() / kShardBytes, 1, 16));
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   using rondo::DType;
@@ -13,6 +35,7 @@ int main(int argc, char** argv) {
       {"bf16", DType::kBf16}, {"fp16", DType::kFp16}, {"fp32", DType::kFp32}};
   rondo::test::CheckpointSpec spec;
   std::filesystem::path folder;
+  std::filesystem::path config;
   std::string dtype = "fp32";
 
   CLI::App app("Writes a checkpoint with seeded random weights.");
@@ -21,8 +44,12 @@ int main(int argc, char** argv) {
     app.add_option(flag, size, help)->check(CLI::PositiveNumber);
   };
   app.add_option("folder", folder)->required();
+  app.add_option("--config", config, "A config.json, in place of all flags but --dtype and --seed")
+      ->check(CLI::ExistingFile);
   app.add_option("--model-type", spec.model_type)
-      ->check(CLI::IsMember({"mamba2", "gated_deltanet", "gla", "kimi_linear"}));
+      ->check(CLI::IsMember({"mamba2", "gated_deltanet", "gla", "kimi_linear", "qwen3_5_text",
+                             "granitemoehybrid", "nemotron_h", "falcon_h1", "lfm2", "olmo_hybrid",
+                             "llama", "qwen3"}));
   app.add_option("--dtype", dtype)->check(CLI::IsMember(dtypes));
   add_size("--layers", spec.layers);
   add_size("--hidden-size", spec.hidden_size);
@@ -32,6 +59,11 @@ int main(int argc, char** argv) {
   add_size("--key-dim", spec.key_dim, "Mamba-2's state size");
   add_size("--value-dim", spec.value_dim);
   add_size("--mlp-size", spec.mlp_size);
+  add_size("--attention-heads", spec.attention_heads);
+  add_size("--attention-key-heads", spec.attention_key_heads);
+  add_size("--attention-dim", spec.attention_dim);
+  add_size("--window", spec.window, "Of qwen3");
+  add_size("--max-context-tokens", spec.max_context_tokens);
   app.add_option("--taps", spec.taps)->check(CLI::NonNegativeNumber);
   app.add_flag("--tied", spec.tied);
   app.add_option("--stop-id", spec.stop_id);
@@ -39,7 +71,13 @@ int main(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
 
   spec.dtype = dtypes.at(dtype);
-  const absl::Status status = rondo::test::RandomCheckpoint(spec).Write(folder);
+  absl::Status status;
+  try {
+    status = config.empty() ? RandomCheckpoint(spec).Write(folder)
+                            : WriteForConfig(config, folder, spec);
+  } catch (const absl::BadStatusOrAccess& error) {
+    status = error.status();
+  }
   if (!status.ok()) std::cerr << status.message() << "\n";
   return status.ok() ? 0 : 1;
 }

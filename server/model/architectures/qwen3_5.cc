@@ -1,0 +1,126 @@
+// Qwen3.5, whose types Qwen3.6 and Qwen3.8 reuse, and the mixer of Qwen3-Next. Each layer is
+//
+//   h += (linear_attn or self_attn)(input_layernorm(h))
+//   h += mlp(post_attention_layernorm(h))
+//
+// linear_attn is a Gated DeltaNet. Every norm outside it multiplies by 1 + weight.
+#include <string>
+#include <vector>
+
+#include "server/model/architectures/architectures.h"
+#include "server/model/block_readers.h"
+#include "server/model/rotary.h"
+
+namespace rondo {
+namespace {
+
+// All but the input projections.
+Mixer ReadQwenMixer(const Module& module) {
+  const Settings& config = module.config;
+  RequireSilu(config, "hidden_act");
+  RequireSilu(config, "output_gate_type");
+  const int heads = config.Size("linear_num_value_heads", kMaxHeads);
+  const OperatorSpec spec = {.family = Family::kGdn,
+                             .key_heads = SharedHeads(config, "linear_num_key_heads", heads),
+                             .value_heads = heads,
+                             .key_dim = config.Size("linear_key_head_dim", kMaxHeadDim),
+                             .value_dim = config.Size("linear_value_head_dim", kMaxHeadDim),
+                             .gate = Gate::kSoftplus};
+  Mixer mixer = {.op = module.ReadOperator(spec)};
+  DealQkv(module.Filters("conv1d", 2 * KeyWidth(spec) + ValueWidth(spec),
+                         Taps(config, "linear_conv_kernel_dim")),
+          &Feature::filters, mixer);
+  mixer.modulate = HeadNorm(spec, module.Values("norm.weight", spec.value_dim),
+                            Positive(config, "rms_norm_eps", 1e-6F));
+  mixer.output = module.Weights("out_proj", module.hidden_size, ValueWidth(spec));
+  return mixer;
+}
+
+// Its projections are interleaved: all the rows for one key head, then those for the next.
+Mixer ReadQwen3NextMixer(const Module& module) {
+  Mixer mixer = ReadQwenMixer(module);
+  const OperatorSpec& spec = mixer.op.spec;
+  const int heads = spec.value_heads / spec.key_heads;
+  const int values = heads * spec.value_dim;
+  const int stride = 2 * spec.key_dim + 2 * values;
+  const Linear qkvz = module.Projection("in_proj_qkvz", spec.key_heads * stride);
+  const Linear ba = module.Projection("in_proj_ba", 2 * spec.value_heads);
+  for (int head = 0; head < spec.key_heads; ++head) {
+    Deal(qkvz.Rows(head * stride, stride), &Feature::projection,
+         {{&mixer.query, spec.key_dim},
+          {&mixer.key, spec.key_dim},
+          {&mixer.value, values},
+          {&mixer.output_gate, values}});
+    Deal(ba.Rows(head * 2 * heads, 2 * heads), &Feature::projection,
+         {{&mixer.beta, heads}, {&mixer.gate, heads}});
+  }
+  return mixer;
+}
+
+Mixer ReadQwen35Mixer(const Module& module) {
+  Mixer mixer = ReadQwenMixer(module);
+  const OperatorSpec& spec = mixer.op.spec;
+  DealQkv(module.Projection("in_proj_qkv", 2 * KeyWidth(spec) + ValueWidth(spec)),
+          &Feature::projection, mixer);
+  mixer.gate.projection = module.Projection("in_proj_a", spec.value_heads);
+  mixer.beta.projection = module.Projection("in_proj_b", spec.value_heads);
+  mixer.output_gate.projection = module.Projection("in_proj_z", ValueWidth(spec));
+  return mixer;
+}
+
+Norm ReadQwenNorm(const Module& module, const std::string& name, int size) {
+  Norm norm = {module.Values(name + ".weight", size),
+               Positive(module.config, "rms_norm_eps", 1e-6F)};
+  for (float& weight : norm.weight) weight += 1;
+  return norm;
+}
+
+SelfAttention ReadQwen35Attention(const Module& module) {
+  const Settings& config = module.config;
+  RefuseIf(!config.Flag("attn_output_gate", true), config, "attn_output_gate");
+  const AttentionSpec spec = ReadAttentionSpec(module, 256);
+  SelfAttention block = ReadSelfAttention(
+      module, spec, {.has_input_bias = config.Flag("attention_bias", false), .has_gate = true});
+  const Norm query_norm = ReadQwenNorm(module, "q_norm", spec.head_dim);
+  block.attention = {.spec = spec,
+                     .query_norm = query_norm.weight,
+                     .key_norm = ReadQwenNorm(module, "k_norm", spec.head_dim).weight,
+                     .epsilon = query_norm.epsilon,
+                     .rotary = ReadRotary(config, spec.head_dim, {.partial_factor = 0.25F})};
+  return block;
+}
+
+ResidualStack ReadQwen35(const Module& model) {
+  using enum LayerType;
+  const Settings& config = model.config;
+  const std::vector<LayerType> types = LayerTypes(config, {kRecurrent, kAttention}, [&](int i) {
+    const int interval = config.Size("full_attention_interval", kMaxLayers, 4);
+    return (i + 1) % interval == 0 ? kAttention : kRecurrent;
+  });
+
+  ResidualStack stack;
+  for (int i = 0; i < std::ssize(types); ++i) {
+    const Module layer = model.Layer(i);
+    stack.Add(i, ReadQwenNorm(layer, "input_layernorm", model.hidden_size),
+              {types[i] == kRecurrent ? Block(ReadQwen35Mixer(layer / "linear_attn"))
+                                      : Block(ReadQwen35Attention(layer / "self_attn"))});
+    stack.Add(i, ReadQwenNorm(layer, "post_attention_layernorm", model.hidden_size),
+              {ReadSwiGlu(layer / "mlp")});
+  }
+  stack.final_norm = ReadQwenNorm(model, "norm", model.hidden_size);
+  stack.vocabulary = model.ReadVocabulary("embed_tokens", IsTied(model));
+  model.checkpoint.Ignore("model.visual");
+  model.checkpoint.Ignore("mtp");  // A head that drafts tokens.
+  return stack;
+}
+
+}  // namespace
+
+const Architecture kQwen35 = {.read_model = ReadQwen35,
+                              .default_positions = 32768,
+                              .read_mixer = ReadQwen35Mixer,
+                              .mixer_name = "linear_attn"};
+const Architecture kQwen35Moe = {.read_mixer = ReadQwen35Mixer, .mixer_name = "linear_attn"};
+const Architecture kQwen3Next = {.read_mixer = ReadQwen3NextMixer, .mixer_name = "linear_attn"};
+
+}  // namespace rondo

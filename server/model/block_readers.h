@@ -1,0 +1,89 @@
+// Reads the blocks that several architectures share, under their usual names. As in module.h,
+// errors go to the checkpoint's status.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "server/model/blocks.h"
+#include "server/model/module.h"
+
+namespace rondo {
+
+// Deals consecutive rows out to the features' `part`, after any that they have.
+void Deal(const Linear& rows, Linear Feature::* part,
+          std::initializer_list<std::pair<Feature*, int>> shares);
+
+// Recurrent mixers
+
+int KeyWidth(const OperatorSpec& spec);
+int ValueWidth(const OperatorSpec& spec);
+
+// Of rows that hold all queries, then all keys, then all values.
+void DealQkv(const Linear& rows, Linear Feature::* part, Mixer& mixer);
+
+// LETTER_proj, and with any taps, LETTER_conv1d.
+Feature ReadFeature(const Module& module, const std::string& letter, int width, int taps);
+
+// The features q, k and v. Their filters may also be joined, as conv1d.
+void ReadQkv(const Module& module, int taps, Mixer& mixer);
+
+// A norm of each head, with a weight that all heads share, and then the gate.
+Modulate HeadNorm(const OperatorSpec& spec, const std::vector<float>& weight, float epsilon);
+
+struct Mamba2Settings {
+  int heads;
+  int head_dim;
+  int state_size;
+  std::string_view groups_key;
+  int default_groups;
+  int taps;
+  bool has_input_bias;
+  bool has_output_bias;
+  bool has_conv_bias;
+  float epsilon;
+  std::string_view step_limit_key = "time_step_limit";
+  GateNorm norm = GateNorm::kAfterGate;  // Of each group.
+};
+
+Mixer ReadMamba2Mixer(const Module& module, const Mamba2Settings& settings);
+
+// With the tensors of FLA's GatedDeltaNet.
+Mixer ReadDeltaNetMixer(const Module& module, const OperatorSpec& spec, int taps, bool has_gate,
+                        float epsilon);
+
+// Attention
+
+// Refuses a size of head that no kernel takes, in the name of the `key` that gave it.
+AttentionSpec MakeAttentionSpec(const Settings& config, std::string_view key, int query_heads,
+                                int key_heads, int head_dim);
+
+// From the usual keys. Without `default_dim`, the heads by default divide the hidden size.
+AttentionSpec ReadAttentionSpec(const Module& module, std::optional<int> default_dim = std::nullopt,
+                                std::string_view dim_key = "head_dim");
+
+struct AttentionTensors {
+  bool has_input_bias = false;
+  bool has_output_bias = has_input_bias;
+  bool has_gate = false;  // In q_proj, where each head's query is followed by its gate.
+  std::string output = "o_proj";
+};
+
+// The projections alone: norms and rotation are the caller's to add.
+SelfAttention ReadSelfAttention(const Module& module, const AttentionSpec& spec,
+                                const AttentionTensors& tensors = {});
+
+// MLPs
+
+// gate_proj, up_proj and down_proj, of `intermediate_size`.
+Mlp ReadSwiGlu(const Module& module, bool has_bias = false);
+
+// With the gate's rows and then up's in one tensor.
+Mlp ReadFusedSwiGlu(const Module& module, int width, const std::string& gate_and_up,
+                    const std::string& down);
+
+}  // namespace rondo
