@@ -65,7 +65,10 @@ class Generation:
 
 
 class Session(SessionBase):
-    """One recurrent state on the server, for one thread at a time. `with` closes it."""
+    """One state on the server. Threads may fork it together, but only one may move it at a time.
+
+    `with` closes it, unless it came from `Client.resume`.
+    """
 
     def __init__(self, inner: AsyncSession) -> None:
         super().__init__(inner._ledger)
@@ -75,7 +78,7 @@ class Session(SessionBase):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        run(self._inner.__aexit__())
 
     def append(
         self,
@@ -89,7 +92,7 @@ class Session(SessionBase):
     ) -> dict[str, ArrayT]:
         """Appends any number of tokens, and returns their outputs as arrays of the same kind.
 
-        Each piece is cut into messages at multiples of the model's `max_append_tokens`, and each
+        Each piece is cut into messages of at most the model's `max_append_tokens`, and each
         message commits whole or not at all.
 
         Args:
@@ -151,6 +154,7 @@ class Session(SessionBase):
         top_p: float = 1,
         seed: int | None = None,
         stop_token_ids: TokenIds = (),
+        ignore_eos: bool = False,
         show_progress: bool = False,
         should_stop: Callable[[], bool] | None = None,
     ) -> Generation:
@@ -163,7 +167,8 @@ class Session(SessionBase):
             top_k: Draws among this many of the likeliest tokens. 0 keeps all.
             top_p: Then among the fewest that hold this share of the probability.
             seed: The same state, settings and seed draw the same tokens. By default it is random.
-            stop_token_ids: Any of these is the last. `model.stop_token_ids` end a text.
+            stop_token_ids: Any of these is the last, as is any of `model.stop_token_ids`.
+            ignore_eos: Draws on past `model.stop_token_ids`, the checkpoint's ends of a text.
             show_progress: Draws a bar for a prompt that takes several messages.
             should_stop: Asked as in `append` during the prompt, and then before each wait for
                 tokens. True closes the generation, which still yields all that were drawn.
@@ -178,6 +183,7 @@ class Session(SessionBase):
                     top_p=top_p,
                     seed=seed,
                     stop_token_ids=stop_token_ids,
+                    ignore_eos=ignore_eos,
                     show_progress=show_progress,
                     should_stop=should_stop,
                 )
@@ -324,8 +330,12 @@ class Client:
         return Session(run(self._inner.open(model, id)))
 
     def resume(self, model: str | ModelInfo, id: str) -> Session:
-        """Goes on from a live session's committed position."""
+        """Goes on from a live session's committed position. A `with` block leaves it open."""
         return Session(run(self._inner.resume(model, id)))
+
+    def close_session(self, model: str | ModelInfo, id: str) -> None:
+        """Ends whichever session has this id, even one that is lost and so cannot be resumed."""
+        run(self._inner.close_session(model, id))
 
     def import_state(
         self, model: str | ModelInfo, state: Mapping[str, Array] | Array, *, id: str | None = None

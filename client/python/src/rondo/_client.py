@@ -74,7 +74,7 @@ class AsyncClient:
     ) -> AsyncSession:
         """See `Client.open`."""
         ledger = Ledger(await self._find(model), new_id() if id is None else id)
-        session = AsyncSession(self._connection, ledger)
+        session = AsyncSession(self._connection, ledger, created=True)
         await session.rewind(0)  # The first append opens a session, and this one does nothing else.
         return session
 
@@ -82,14 +82,23 @@ class AsyncClient:
         """See `Client.resume`."""
         model = await self._find(model)
         at = await self._connection.get_session(model.name, id)
-        return AsyncSession(self._connection, Ledger(model, id, at.epoch, at.position))
+        ledger = Ledger(model, id, at.epoch, at.position)
+        return AsyncSession(self._connection, ledger, created=False)
+
+    async def close_session(self, model: str | ModelInfo, id: str) -> None:
+        """See `Client.close_session`."""
+        name = model if isinstance(model, str) else model.name
+        await self._connection.close_session(name, id, epoch=0)
 
     async def import_state(
         self, model: str | ModelInfo, state: Mapping[str, Array] | Array, *, id: str | None = None
     ) -> AsyncSession:
         """See `Client.import_state`."""
         model = await self._find(model)
-        return await self.import_snapshot(model, pack_state(model, state), id=id)
+        named = state if isinstance(state, Mapping) else {"state": state}
+        session = await self.import_snapshot(model, pack_state(model, named), id=id)
+        session._ledger.history.feed(named.values())
+        return session
 
     async def import_snapshot(
         self,
@@ -111,7 +120,8 @@ class AsyncClient:
             max_message_bytes=server.max_message_bytes,
             show_progress=show_progress,
         )
-        return AsyncSession(self._connection, Ledger(model, id, at.epoch, at.position))
+        ledger = Ledger(model, id, at.epoch, at.position)
+        return AsyncSession(self._connection, ledger, created=True)
 
     async def append_all(self, steps: Iterable[Step[ArrayT]]) -> list[Result[ArrayT]]:
         """See `Client.append_all`."""

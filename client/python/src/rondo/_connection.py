@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import grpc
 from google.protobuf.message import Message as WireMessage
@@ -12,7 +12,7 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 from rondo._credentials import Credentials, authorization, open_channel
 from rondo._info import ServerInfo, SessionInfo, server_info, session_info
 from rondo._message import Message
-from rondo._retry import RetryPolicy, doubt_stands, is_transient, is_worth_resending, schedule
+from rondo._retry import Attempts, RetryPolicy, doubt_stands, is_transient, is_worth_resending
 from rondo._waiter import Waiter
 from rondo._wire import Metadata, Outcome, error_of, outcomes_of, route
 from rondo.errors import RondoError, TransportError
@@ -36,6 +36,11 @@ _CHANNEL_OPTIONS = (
     # The default pauses before reconnecting would outlast all our attempts.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # A connection that goes silent during a call is dropped within the sum of these two.
+    ("grpc.keepalive_time_ms", 3000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),  # Newer versions of gRPC wait this long for any ping.
+    ("grpc.http2.max_pings_without_data", 0),  # A long prefill sends nothing else.
 )
 
 
@@ -47,6 +52,8 @@ class Call(Protocol[T_co]):
     def __next__(self) -> T_co: ...
 
     def cancel(self) -> bool: ...
+
+    def add_done_callback(self, fn: Callable[[Any], None], /) -> None: ...
 
 
 class ResponseStream(Generic[T]):
@@ -80,6 +87,10 @@ class Connection:
 
     def metadata(self, sessions: Iterable[str] = ()) -> Metadata:
         return self._authorization + route(sessions)
+
+    def allowance(self, effort: float) -> float | None:
+        """The time for work that needs more than one timeout, or else None."""
+        return effort * self.policy.timeout if effort > 1 else None
 
     async def wait_until_ready(self, patience: float) -> None:
         deadline = time.monotonic() + patience
@@ -140,7 +151,8 @@ class Connection:
     async def append(self, message: Message, earlier: Sequence[Outcome] = ()) -> list[Outcome]:
         """Sends one message, or given its `earlier` outcomes, the part that is worth resending."""
         outcomes = dict(enumerate(earlier))
-        for pause, timeout in schedule(self.policy, lambda: self._reached):
+        attempts = Attempts(self.policy, lambda: self._reached, self.allowance(message.effort))
+        for pause, timeout in attempts:
             if pause:
                 await self.waiter.sleep(pause)
             due = [
@@ -152,6 +164,7 @@ class Connection:
             deadline = time.monotonic() + timeout
             for request in message.requests(due):
                 later += await self._append_once(request, deadline - time.monotonic())
+            attempts.note(later)
             for i, outcome in zip(due, later, strict=True):
                 if not doubt_stands(outcomes.get(i), outcome):
                     outcomes[i] = outcome
@@ -160,17 +173,26 @@ class Connection:
         return list(outcomes.values())
 
     def stream(
-        self, name: str, request: WireMessage, response: type[MessageT], id: str, timeout: float
+        self,
+        name: str,
+        request: WireMessage,
+        response: type[MessageT],
+        id: str,
+        timeout: float | None,
     ) -> Call[MessageT]:
         """Starts one attempt at a call that streams its responses."""
         serialize = type(request).SerializeToString
         method = self.channel.unary_stream(SERVICE + name, serialize, response.FromString)
-        return method(request, timeout, self.metadata([id]))
+        # The stubs leave out that the call is also a future.
+        return cast(Call[MessageT], method(request, timeout, self.metadata([id])))
 
-    async def retry(self, attempt: Callable[[float], Awaitable[T]]) -> T:
-        """Gives each attempt its timeout."""
+    async def retry(
+        self, attempt: Callable[[float], Awaitable[T]], allowance: float | None = None
+    ) -> T:
+        """Gives each attempt its timeout. See `Attempts` for the allowance."""
         error = RondoError("no attempt was made")
-        for pause, timeout in schedule(self.policy, lambda: self._reached):
+        attempts = Attempts(self.policy, lambda: self._reached, allowance)
+        for pause, timeout in attempts:
             if pause:
                 await self.waiter.sleep(pause)
             try:
@@ -180,6 +202,7 @@ class Connection:
             except TransportError as failure:
                 later = failure
             self._reached |= not isinstance(later, TransportError)
+            attempts.note([later])
             if not doubt_stands(error, later):
                 error = later
             if not is_transient(error):

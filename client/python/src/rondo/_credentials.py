@@ -51,7 +51,7 @@ def open_channel(
 def authorization(credentials: Credentials) -> Metadata:
     token = credentials.token
     if credentials.token_file is not None:
-        token = Path(credentials.token_file).read_text("latin-1")
+        token = Path(credentials.token_file).read_text("utf-8-sig", errors="replace")
     if token is None:
         return ()
     if not re.fullmatch(r"\s*[!-~]+\s*", token):

@@ -9,16 +9,21 @@ from typing import Literal, TypeAlias
 import grpc
 
 from rondo._connection import Connection, ResponseStream
+from rondo._exclusive import BOOKKEEPING, Exclusive
 from rondo._info import ModelInfo
 from rondo._ledger import Ledger
 from rondo._retry import leaves_doubt
-from rondo._tokens import TokenIds, check_token_ids
+from rondo._tokens import TokenIds, check_token_ids, effort
 from rondo.errors import BadRequestError, RondoError, TooLargeError, TransportError
 from rondo.v1 import rondo_pb2 as pb
 
-Finish: TypeAlias = Literal["stop", "length"]
+Finish: TypeAlias = Literal["stop", "length", "context_full"]
 
-_FINISHES: dict[int, Finish] = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_FINISHES: dict[int, Finish] = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_CONTEXT_FULL: "context_full",
+}
 _POLL_SECONDS = 0.005
 
 
@@ -31,9 +36,12 @@ def settings(
     top_p: float,
     seed: int,
     stop_token_ids: TokenIds,
+    ignore_eos: bool,
 ) -> pb.GenerateRequest:
     """Checks what the server would refuse only with the last message of a long prompt."""
     stops = check_token_ids(model, stop_token_ids).tolist()
+    if not ignore_eos:
+        stops += [id for id in model.stop_token_ids if id not in stops]
     if not 1 <= max_tokens <= model.max_generate_tokens:
         raise (BadRequestError if max_tokens < 1 else TooLargeError)(
             f"max_tokens is {max_tokens}, not from 1 to {model.max_generate_tokens}"
@@ -73,6 +81,9 @@ class AsyncGeneration:
         self._check_position = check_position
         self._stream: ResponseStream[pb.GenerateResponse] | None = None
         self._yielded = 0
+        self._exclusive = Exclusive(
+            "another task or thread is reading this generation: stop it with should_stop"
+        )
 
     async def __aenter__(self) -> "AsyncGeneration":
         return self
@@ -84,18 +95,23 @@ class AsyncGeneration:
         return self
 
     async def __anext__(self) -> int:
-        while self._yielded == len(self.token_ids):
-            if not self._open:
-                raise StopAsyncIteration
-            if self._should_stop and self._should_stop():
-                await self.close()
-            else:
-                await self._receive()
-        self._yielded += 1
-        return self.token_ids[self._yielded - 1]
+        with self._exclusive:
+            while self._yielded == len(self.token_ids):
+                if not self._open:
+                    raise StopAsyncIteration
+                if self._should_stop and self._should_stop():
+                    await self._close()
+                else:
+                    await self._receive()
+            self._yielded += 1
+            return self.token_ids[self._yielded - 1]
 
     async def close(self) -> None:
         """See `Generation.close`."""
+        with self._exclusive:
+            await self._close()
+
+    async def _close(self) -> None:
         if not self._open:
             return
         self._hang_up()
@@ -122,18 +138,19 @@ class AsyncGeneration:
         return self._ledger.generation is self
 
     async def _start(self) -> None:
-        self._ledger.claim(self)
-        self._ledger.generation = self
+        """The caller must hold the session."""
         try:
-            await self._receive()
+            with self._exclusive:
+                self._ledger.generation = self
+                await self._receive(effort(self._ledger.model, len(self._request.prompt)))
         except BaseException:
             self._end()
             raise
 
-    async def _receive(self) -> None:
+    async def _receive(self, effort: float = 0) -> None:
         """The policy's limits start afresh with each response."""
         try:
-            response = await self._connection.retry(self._read)
+            response = await self._connection.retry(self._read, self._connection.allowance(effort))
             count = len(self.token_ids) + len(response.token_ids)
             if response.position != self._request.position + len(self._request.prompt) + count:
                 raise RondoError("the server skipped or repeated tokens of a generation")
@@ -150,14 +167,14 @@ class AsyncGeneration:
 
     async def _read(self, timeout: float) -> pb.GenerateResponse:
         resumed = self._stream is None
-        if self._stream is None:
+        if (stream := self._stream) is None:
             self._request.skip_tokens = len(self.token_ids)
             call = self._connection.stream(
                 "Generate", self._request, pb.GenerateResponse, self._ledger.id, timeout
             )
-            self._stream = ResponseStream(call, self._connection.waiter)
+            stream = self._stream = ResponseStream(call, self._connection.waiter)
         try:
-            response = await self._stream.read()
+            response = await stream.read()
         except BaseException as failure:
             self._hang_up()
             # No deadline suits every generation, so one that has made progress gets a new one.
@@ -182,10 +199,13 @@ class AsyncGeneration:
         raise TransportError(grpc.StatusCode.DEADLINE_EXCEEDED, "the generation did not stop")
 
     def _hang_up(self) -> None:
-        if self._stream:
-            self._stream.close()
-            self._stream = None
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.close()
 
     def _end(self) -> None:
+        """Closing the session calls this too, perhaps while another thread reads."""
         self._hang_up()
-        self._ledger.generation = None
+        with BOOKKEEPING:
+            if self._open:
+                self._ledger.generation = None

@@ -36,10 +36,14 @@ class ModelInfo:
     name: str
     kind: str
     family: str
+    """Of its recurrence, or "attention" if it has none."""
+    device: str
+    """The server's."""
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     """For a language model, one for each readout."""
     state: tuple[TensorInfo, ...]
+    """The tensors whose size is fixed. A snapshot of a model with attention also has `pages`."""
     max_append_tokens: int
     max_draft_tokens: int
     """0 if drafts are off."""
@@ -56,6 +60,12 @@ class ModelInfo:
     stop_token_ids: tuple[int, ...]
     """Those that end a text."""
     max_generate_tokens: int
+    max_context_tokens: int
+    """The most that a session can have, or 0 if there is no limit."""
+    state_bytes_per_token: int
+    """What each token adds to a state. This and the next are 0 for a model without attention."""
+    token_capacity: int
+    """On the device, over all sessions."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +119,7 @@ class GenerationInfo:
 
 def server_info(wire: pb.ListModelsResponse) -> ServerInfo:
     return ServerInfo(
-        models=tuple(map(_model_info, wire.models)),
+        models=tuple(_model_info(model, wire.device) for model in wire.models),
         version=wire.version,
         device=wire.device,
         max_message_bytes=wire.max_message_bytes,
@@ -139,11 +149,12 @@ def generation_info(wire: pb.Generation) -> GenerationInfo:
     return GenerationInfo(wire.start_position, list(wire.token_ids), list(wire.log_probabilities))
 
 
-def _model_info(wire: pb.ModelInfo) -> ModelInfo:
+def _model_info(wire: pb.ModelInfo, device: str) -> ModelInfo:
     return ModelInfo(
         name=wire.name,
         kind=wire.kind,
         family=wire.family,
+        device=device,
         inputs=tuple(map(_tensor_info, wire.inputs)),
         outputs=tuple(map(_tensor_info, wire.outputs)),
         state=tuple(map(_tensor_info, wire.state)),
@@ -156,6 +167,9 @@ def _model_info(wire: pb.ModelInfo) -> ModelInfo:
         vocabulary_size=wire.vocabulary_size,
         stop_token_ids=tuple(wire.stop_token_ids),
         max_generate_tokens=wire.max_generate_tokens,
+        max_context_tokens=wire.max_context_tokens,
+        state_bytes_per_token=wire.state_bytes_per_token,
+        token_capacity=wire.token_capacity,
     )
 
 

@@ -1,8 +1,12 @@
 """The rules that give each append its epoch, position and request id. They do no I/O."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from rondo._autograd import StateHistory
+from rondo._exclusive import BOOKKEEPING
 from rondo._info import ModelInfo
 from rondo._wire import Outcome
 from rondo.errors import ReplyLostError
@@ -26,6 +30,9 @@ class Ledger:
     The position moves only when the server confirms that this ledger's own append committed. The
     same tokens in the same place get the same request id, so repeating an append that ended in
     doubt applies it once either way. Other tokens are refused if it did commit.
+
+    Only the sender that holds the session may move it. `check_free`, `prepare` and `settle` are
+    called under `BOOKKEEPING`.
     """
 
     def __init__(self, model: ModelInfo, id: str, epoch: int = 0, position: int = 0) -> None:
@@ -33,11 +40,13 @@ class Ledger:
         self.id = id
         self.epoch = epoch
         self.generation: object = None  # One that is open. Nothing else may move the session.
+        self.history = StateHistory()
         self._request_prefix = new_id()
         self._confirmed = _Cursor(position)
         self._next = self._confirmed  # Past the unsettled appends.
         self._unsettled = 0
-        self._sender: object = None
+        self._sender: object = None  # Of the unsettled appends.
+        self._caller: object = None  # Holds the session between its messages too.
 
     @property
     def position(self) -> int:
@@ -47,13 +56,23 @@ class Ledger:
     def awaits_epoch(self) -> bool:
         return self._next.awaits_epoch
 
-    def claim(self, sender: object) -> None:
-        """Two senders could settle out of order, so only one may have appends in flight."""
+    def check_free(self, sender: object = None) -> None:
+        """Two senders could mix their tokens, or settle out of order."""
         if self.generation is not None:
             raise RuntimeError(f"session {self.id!r} is generating: read on, or stop_generating()")
-        if self._unsettled and sender is not self._sender:
+        if self._caller not in (None, sender) or (self._unsettled and self._sender is not sender):
             raise RuntimeError(f"session {self.id!r} has appends in flight in another call")
-        self._sender = sender
+
+    @contextmanager
+    def held(self) -> Iterator[object]:
+        """Yields a sender that has the session to itself, for a call of many messages."""
+        with BOOKKEEPING:
+            self.check_free()
+            sender = self._caller = object()
+        try:
+            yield sender
+        finally:
+            self._caller = None
 
     def request_id(self, *content: object) -> str:
         """The same content in the same place gets the same id, and nothing else does."""
@@ -64,7 +83,7 @@ class Ledger:
         """For a generation, which the server has said is this far."""
         self._confirmed = self._next = _Cursor(position, self._confirmed.appends + 1)
 
-    def prepare(self, append: pb.SessionAppend) -> pb.SessionAppend:
+    def prepare(self, append: pb.SessionAppend, sender: object) -> pb.SessionAppend:
         """Gives its place to an append that has only its content. It must be settled, in order."""
         at = self._next
         append.model, append.session, append.open = self.model.name, self.id, self.epoch == 0
@@ -78,6 +97,7 @@ class Ledger:
         awaits_epoch = at.awaits_epoch or _starts_epoch(append)
         self._next = _Cursor(_position_after(append), at.appends + 1, awaits_epoch)
         self._unsettled += 1
+        self._sender = sender
         return append
 
     def settle(self, append: pb.SessionAppend, outcome: Outcome) -> None:
@@ -122,5 +142,8 @@ def _starts_epoch(append: pb.SessionAppend) -> bool:
 
 
 def _position_after(append: pb.SessionAppend) -> int:
-    tokens = append.inputs[0].shape[0] if append.inputs else append.shared_tokens
-    return max(append.position - append.rewind, 0) + tokens
+    return max(append.position - append.rewind, 0) + count_tokens(append)
+
+
+def count_tokens(append: pb.SessionAppend) -> int:
+    return append.inputs[0].shape[0] if append.inputs else append.shared_tokens

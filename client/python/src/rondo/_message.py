@@ -10,9 +10,11 @@ from typing import Any, Generic, TypeAlias
 import grpc
 
 from rondo._arrays import ArrayT
-from rondo._ledger import Ledger, SessionBase
+from rondo._autograd import refusing_backward
+from rondo._exclusive import BOOKKEEPING
+from rondo._ledger import Ledger, SessionBase, count_tokens
 from rondo._shared import Region
-from rondo._tokens import READOUTS, Readout, Tokens
+from rondo._tokens import READOUTS, Readout, Tokens, effort
 from rondo._wire import Outcome
 from rondo.errors import BadRequestError, RondoError, TransportError
 from rondo.v1 import rondo_pb2 as pb
@@ -90,17 +92,16 @@ class Piece:
 def piece_of(ledger: Ledger, tokens: Tokens, span: slice, *, draft: bool, rewind: int) -> Piece:
     piece = Piece(ledger, tokens.decode, draft=draft, rewind=rewind)
     piece.append.inputs.extend(tokens.encode(span))
-    # Only the logits after the last token are wanted.
-    if tokens.readout != "logits" or span.stop == tokens.count:
-        piece.append.readout = READOUTS[tokens.readout]
+    piece.append.readout = READOUTS[tokens.readout_of(span)]
     return piece
 
 
 def pieces_of(steps: Iterable[Step[Any]]) -> list[Piece]:
     pieces = []
     for step in steps:
-        tokens = Tokens(step.session.model, step.inputs, step.readout)
-        ledger, whole = step.session._ledger, slice(0, tokens.count)
+        ledger = step.session._ledger
+        tokens = Tokens(ledger.model, step.inputs, step.readout, ledger.history)
+        whole = slice(0, tokens.count)
         pieces.append(piece_of(ledger, tokens, whole, draft=step.draft, rewind=step.rewind))
     return pieces
 
@@ -113,9 +114,10 @@ def shared_pieces_of(region: Region, steps: Iterable[SharedStep]) -> list[Piece]
                 f"not {step.tokens} of {step.session.model.name!r}"
             )
         rows = slice(first, first + step.tokens)
+        sources = step.session._ledger.history.feed(region.inputs.values())
         piece = Piece(
             step.session._ledger,
-            lambda _: {"output": region.output[rows]},
+            lambda _: {"output": refusing_backward(region.output[rows], sources)},
             draft=step.draft,
             rewind=step.rewind,
         )
@@ -132,13 +134,17 @@ class Message:
     def __init__(
         self, pieces: Sequence[Piece], sender: object, region: Region | None = None
     ) -> None:
-        for piece in pieces:
-            piece.ledger.claim(sender)
-        if region:
-            region.claim(pieces[-1].rows.stop if pieces else 0)
         self._pieces = pieces
         self._region = region
-        self.appends = [piece.ledger.prepare(piece.append) for piece in pieces]
+        self.effort = sum(effort(p.ledger.model, count_tokens(p.append)) for p in pieces)
+        if region:
+            region.synchronize()
+        with BOOKKEEPING:
+            for piece in pieces:
+                piece.ledger.check_free(sender)
+            if region:
+                region.claim(pieces[-1].rows.stop if pieces else 0)
+            self.appends = [piece.ledger.prepare(piece.append, sender) for piece in pieces]
 
     def requests(self, indices: Iterable[int]) -> Iterator[pb.AppendRequest]:
         """One for those appends, unless there are gaps between their shared rows."""
@@ -155,13 +161,16 @@ class Message:
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Result[Any]]:
         settled = list(zip(self._pieces, outcomes, strict=True))
-        for piece, outcome in settled:
-            piece.ledger.settle(piece.append, outcome)
-        if self._region:
-            self._region.release()
+        with BOOKKEEPING:
             for piece, outcome in settled:
-                if not isinstance(outcome, RondoError):
-                    self._region.collect(piece.rows, outcome)
+                piece.ledger.settle(piece.append, outcome)
+        if self._region:
+            try:
+                for piece, outcome in settled:
+                    if not isinstance(outcome, RondoError):
+                        self._region.collect(piece.rows, outcome)
+            finally:
+                self._region.release()
         return [Result(piece.decode, outcome) for piece, outcome in settled]
 
     def abandon(self) -> list[Result[Any]]:

@@ -1,6 +1,5 @@
 """Appends on a stream, without waiting for one result before sending the next."""
 
-import time
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from rondo._connection import Connection
+from rondo._exclusive import Exclusive
 from rondo._message import Message, Piece, Result, SharedStep, Step, pieces_of, shared_pieces_of
 from rondo._retry import is_transient
 from rondo._shared import Region, SharedBatchBase
@@ -21,7 +21,6 @@ class _Sent(NamedTuple):
     message: Message
     stream: AppendStream
     reply: Reply
-    deadline: float
 
 
 class AsyncPipeline:
@@ -32,7 +31,7 @@ class AsyncPipeline:
         self._stream: AppendStream | None = None
         self._in_flight: deque[_Sent] = deque()
         self._settled: deque[list[Result[Any]]] = deque()
-        self._waiting = False
+        self._exclusive = Exclusive("another task or thread is using this pipeline")
 
     async def __aenter__(self) -> "AsyncPipeline":
         return self
@@ -47,28 +46,29 @@ class AsyncPipeline:
 
     async def send(self, steps: Iterable[Step[Any]]) -> None:
         """See `Pipeline.send`."""
-        await self._send(pieces_of(steps), None)
+        with self._exclusive:
+            await self._send(pieces_of(steps), None)
 
     async def send_shared(self, batch: SharedBatchBase, steps: Iterable[SharedStep]) -> None:
         """See `Pipeline.send_shared`."""
-        await self._send(shared_pieces_of(batch._region, steps), batch._region)
+        with self._exclusive:
+            await self._send(shared_pieces_of(batch._region, steps), batch._region)
 
     async def receive(self) -> list[Result[Any]]:
         """See `Pipeline.receive`."""
-        self._check_not_waiting()
-        if not self.pending:
-            raise RuntimeError("there is nothing to receive: no message is pending")
-        if not self._settled:
-            await self._advance()
-        return self._settled.popleft()
+        with self._exclusive:
+            if not self.pending:
+                raise RuntimeError("there is nothing to receive: no message is pending")
+            if not self._settled:
+                await self._advance()
+            return self._settled.popleft()
 
     async def close(self) -> None:
         """See `Pipeline.close`."""
-        self._check_not_waiting()
-        self._abandon()
+        with self._exclusive:
+            self._abandon()
 
     async def _send(self, pieces: list[Piece], region: Region | None) -> None:
-        self._check_not_waiting()
         while self._in_flight and any(piece.ledger.awaits_epoch for piece in pieces):
             await self._advance()
         if self._stream and self._stream.ended and not self._in_flight:
@@ -78,23 +78,15 @@ class AsyncPipeline:
             self._stream = AppendStream(self._connection.channel, metadata)
         message = Message(pieces, self, region)
         reply = self._stream.send(next(message.requests(range(len(pieces))), pb.AppendRequest()))
-        deadline = time.monotonic() + self._connection.policy.timeout
-        self._in_flight.append(_Sent(message, self._stream, reply, deadline))
-
-    def _check_not_waiting(self) -> None:
-        if self._waiting:
-            raise RuntimeError("another task or thread is using this pipeline")
+        self._in_flight.append(_Sent(message, self._stream, reply))
 
     async def _advance(self) -> None:
         """Settles at least the oldest message in flight."""
-        self._waiting = True
         try:
             await self._settle_until_firm()
         except BaseException:
             self._abandon()
             raise
-        finally:
-            self._waiting = False
 
     async def _settle_until_firm(self) -> None:
         # After a failure, the positions of the messages in flight may be void. All of them are
@@ -116,7 +108,9 @@ class AsyncPipeline:
 
     async def _outcomes(self, sent: _Sent) -> list[Outcome]:
         if not sent.reply.done():
-            await self._connection.waiter.wait(sent.reply, sent.deadline - time.monotonic())
+            # Counted from now, since the message has been waiting behind the earlier ones.
+            timeout = self._connection.policy.timeout * max(sent.message.effort, 1)
+            await self._connection.waiter.wait(sent.reply, timeout)
         reply: pb.AppendResponse | RondoError
         if sent.reply.done():
             reply = sent.reply.result()

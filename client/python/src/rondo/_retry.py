@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import grpc
@@ -27,7 +27,11 @@ class RetryPolicy:
     """How lost connections, restarts and overload are retried. Times are in seconds."""
 
     timeout: float = 60.0
-    """For one call, with all its attempts and pauses. A restart that takes less is ridden out."""
+    """For one call, with all its attempts and pauses. A restart that takes less is ridden out.
+
+    It starts afresh while a generation or a snapshot flows, and while the server says that it is
+    stopping. A network on a CPU gets this long for every 128 tokens of a message.
+    """
     first_contact: float = 2.0
     """A client that has never had an answer makes no new attempt after this long."""
     max_attempts: int | None = None
@@ -42,19 +46,42 @@ class RetryPolicy:
             raise ValueError(f"times must not be negative: {self}")
 
 
-def schedule(policy: RetryPolicy, reached: Callable[[], bool]) -> Iterator[tuple[float, float]]:
-    """Yields the pause before each attempt at one call, and the timeout of that attempt."""
-    start = time.monotonic()
-    yield 0, policy.timeout
-    longest = policy.first_pause
-    for _ in itertools.count() if policy.max_attempts is None else range(policy.max_attempts - 1):
-        pause = longest * _jitter.uniform(0.5, 1)
-        elapsed = time.monotonic() + pause - start
-        timeout = policy.timeout - elapsed
-        if timeout <= 0 or (elapsed >= policy.first_contact and not reached()):
-            return
-        yield pause, timeout
-        longest = min(2 * longest, policy.longest_pause)
+class Attempts:
+    """Yields the pause before each attempt at one call, and the timeout of that attempt.
+
+    Args:
+        reached: Whether the server has ever answered.
+        allowance: For slow work, the timeout of every attempt. The policy's then counts from the
+            first failure, so that a break late in the work is still retried.
+    """
+
+    def __init__(
+        self, policy: RetryPolicy, reached: Callable[[], bool], allowance: float | None
+    ) -> None:
+        self._policy = policy
+        self._reached = reached
+        self._allowance = allowance
+        self._start = time.monotonic()
+
+    def __iter__(self) -> Iterator[tuple[float, float]]:
+        policy = self._policy
+        yield 0, self._allowance or policy.timeout
+        if self._allowance:
+            self._start = time.monotonic()
+        longest = policy.first_pause
+        for _ in range(policy.max_attempts - 1) if policy.max_attempts else itertools.count():
+            pause = longest * _jitter.uniform(0.5, 1)
+            elapsed = time.monotonic() + pause - self._start
+            timeout = policy.timeout - elapsed
+            if timeout <= 0 or (elapsed >= policy.first_contact and not self._reached()):
+                return
+            yield pause, self._allowance or timeout
+            longest = min(2 * longest, policy.longest_pause)
+
+    def note(self, outcomes: Iterable[Outcome]) -> None:
+        """A server that is stopping may need minutes to save its sessions, and then comes back."""
+        if any(isinstance(outcome, errors.ShuttingDownError) for outcome in outcomes):
+            self._start = time.monotonic()
 
 
 def is_transient(outcome: Outcome) -> bool:

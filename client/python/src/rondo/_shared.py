@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondo._arrays import from_numpy
+from rondo._autograd import recorded, refusing_backward
 from rondo._info import ModelInfo, TensorInfo
 from rondo._ledger import new_id
 from rondo.errors import BadRequestError, TooLargeError
@@ -52,14 +53,17 @@ class Region:
         """The request must be made within the block."""
         return self._allocate_on_gpu() if self._on_gpu else self._allocate_on_host()
 
+    def synchronize(self) -> None:
+        """The server must find the inputs complete, and the output unread."""
+        if self._on_gpu:
+            self._torch.cuda.current_stream(self._device).synchronize()
+
     def claim(self, tokens: int) -> None:
-        """Until `release`. The server must find the inputs complete, and the output unread."""
+        """Until `release`. Called under `BOOKKEEPING`."""
         if self._in_flight:
             raise RuntimeError("each message in flight needs a shared batch of its own")
         if tokens > self.max_tokens:
             raise TooLargeError(f"{tokens} tokens do not fit a batch of {self.max_tokens}")
-        if self._on_gpu:
-            self._torch.cuda.current_stream(self._device).synchronize()
         self._in_flight = True
 
     def release(self) -> None:
@@ -139,7 +143,7 @@ class SharedBatchBase:
     @property
     def output(self) -> Any:  # noqa: ANN401
         """Has a step's output in the same rows as its inputs, until the next message."""
-        return self._region.output
+        return refusing_backward(self._region.output, recorded(self._region.inputs.values()))
 
 
 def _row_bytes(info: TensorInfo) -> int:

@@ -2,14 +2,17 @@
 
 import io
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
 from typing import Any, BinaryIO
 
+import grpc
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -17,13 +20,20 @@ from numpy.typing import NDArray
 from rondo._arrays import Array, to_numpy
 from rondo._connection import SERVICE, Connection
 from rondo._credentials import FilePath
-from rondo._info import ModelInfo, SessionInfo, session_info
+from rondo._files import replacing
+from rondo._info import DTYPES, ModelInfo, SessionInfo, session_info
 from rondo._ledger import new_id
 from rondo._progress import progress_bar
-from rondo.errors import BadTensorError
+from rondo._waiter import Waiter, ending_of
+from rondo.errors import BadTensorError, TransportError
 from rondo.v1 import rondo_pb2 as pb
 
 _MAX_PART_BYTES = 1 << 20
+_FILE_DTYPES = {
+    "BF16": DTYPES[pb.DATA_TYPE_BF16],
+    "F16": DTYPES[pb.DATA_TYPE_FP16],
+    "F32": DTYPES[pb.DATA_TYPE_FP32],
+}
 
 
 @dataclass(frozen=True)
@@ -33,14 +43,41 @@ class Snapshot:
     """The bytes of a safetensors file."""
 
     @cached_property
-    def state(self) -> dict[str, NDArray[np.float32]]:
-        """A copy of its tensors, by name."""
-        return safetensors.numpy.load(self.data)
+    def state(self) -> dict[str, NDArray[Any]]:
+        """A copy of its tensors, by name. All are fp32 but `pages`, which has the model's dtype."""
+        # The library's own loader of bytes has no bf16.
+        views = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
+        return {
+            name: np.frombuffer(view["data"], _FILE_DTYPES[view["dtype"]]).reshape(view["shape"])
+            for name, view in views
+            if not name.startswith("rondo.")
+        }
 
 
-def pack_state(model: ModelInfo, state: Mapping[str, Array] | Array) -> Snapshot:
-    """A lone array stands for the tensor `state`."""
-    named = state if isinstance(state, Mapping) else {"state": state}
+class _Watchdog:
+    """Stands in for the deadline of a transfer, which may rightly take any time."""
+
+    def __init__(self, waiter: Waiter, timeout: float) -> None:
+        self._waiter = waiter
+        self._timeout = timeout
+        self.feed()
+
+    def feed(self) -> None:
+        """Notes progress. Any thread may call it."""
+        self._deadline = time.monotonic() + self._timeout
+
+    async def watch(self, ending: Future[Any]) -> None:
+        """Returns once the transfer has ended, or raises if it stalls first."""
+        while not ending.done():
+            if (left := self._deadline - time.monotonic()) <= 0:
+                raise TransportError(
+                    grpc.StatusCode.DEADLINE_EXCEEDED,
+                    f"the snapshot's transfer made no progress for {self._timeout:g} s",
+                )
+            await self._waiter.wait(ending, left)
+
+
+def pack_state(model: ModelInfo, named: Mapping[str, Array]) -> Snapshot:
     names = [info.name for info in model.state]
     if named.keys() != set(names):
         raise BadTensorError(f"the state of model {model.name!r} is {names}, not {list(named)}")
@@ -66,7 +103,7 @@ async def export(connection: Connection, model: str, id: str) -> Snapshot:
 
 
 async def export_to(connection: Connection, model: str, id: str, path: FilePath) -> int:
-    return await _download(connection, model, id, lambda: _replacing(Path(path).resolve()))
+    return await _download(connection, model, id, lambda: replacing(Path(path).resolve()))
 
 
 async def upload(
@@ -87,31 +124,43 @@ async def upload(
     )
     # gRPC draws the parts on threads of its own, and that of a failed attempt may outlast it.
     lock = Lock()
+    read_errors: list[OSError] = []  # gRPC would report one as a broken call.
 
-    def parts() -> Iterator[pb.ImportSessionRequest]:
+    def parts(watchdog: _Watchdog) -> Iterator[pb.ImportSessionRequest]:
         yield pb.ImportSessionRequest(header=header)
         for start in range(0, size, part_bytes):
             with lock:
                 if file.closed:
                     return
-                file.seek(start)
-                data = file.read(part_bytes)
+                try:
+                    file.seek(start)
+                    data = file.read(part_bytes)
+                except OSError as error:
+                    read_errors.append(error)
+                    return  # The server refuses a file that is cut short.
                 advance(start + len(data))
             yield pb.ImportSessionRequest(data=data)
+            watchdog.feed()
+
+    async def attempt(timeout: float) -> SessionInfo:
+        watchdog = _Watchdog(connection.waiter, timeout)
+        call = method.future(parts(watchdog), None, connection.metadata([id]))
+        try:
+            await watchdog.watch(ending_of(call))
+            if read_errors:
+                raise read_errors[0]
+            return session_info(call.result().session)
+        finally:
+            call.cancel()
 
     with io.BytesIO(source.data) if isinstance(source, Snapshot) else open(source, "rb") as file:
         size = file.seek(0, os.SEEK_END)
         with progress_bar(show_progress, size, "B") as advance:
             try:
-                response: pb.ImportSessionResponse = await connection.retry(
-                    lambda timeout: connection.waiter.call(
-                        method, parts(), timeout, connection.metadata([id])
-                    )
-                )
+                return await connection.retry(attempt, connection.policy.timeout)
             finally:
                 with lock:
                     file.close()
-    return session_info(response.session)
 
 
 async def _download(
@@ -123,37 +172,26 @@ async def _download(
     """Each attempt writes a new file. Returns the snapshot's position."""
     request = pb.ExportSessionRequest(model=model, session=id)
 
-    def write(parts: Iterator[pb.ExportSessionResponse]) -> int:
+    def write(parts: Iterator[pb.ExportSessionResponse], watchdog: _Watchdog) -> int:
         position = 0
         with new_file() as file:
             for part in parts:
                 position = part.position
                 file.write(part.data)
+                watchdog.feed()
         return position
 
     async def attempt(timeout: float) -> int:
-        call = connection.stream("ExportSession", request, pb.ExportSessionResponse, id, timeout)
+        watchdog = _Watchdog(connection.waiter, timeout)
+        call = connection.stream("ExportSession", request, pb.ExportSessionResponse, id, None)
+        thread = ThreadPoolExecutor(1, "rondo-export")
         try:
-            return await connection.waiter.block(lambda: write(call))
+            written = thread.submit(write, call, watchdog)
+            # Only the call is watched: syncing a large file can be slow, and shows no progress.
+            await watchdog.watch(ending_of(call, written))
+            return await connection.waiter.block(written.result)
         finally:
             call.cancel()
+            await connection.waiter.block(thread.shutdown)  # It removes a partial file.
 
-    return await connection.retry(attempt)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` once it is whole and synced."""
-    if path.exists() and not path.is_file():
-        raise OSError(f"cannot write a snapshot to {path}: it is not a regular file")
-    temporary = path.with_name(f".rondo-{new_id()}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                temporary.chmod(path.stat().st_mode)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return await connection.retry(attempt, connection.policy.timeout)

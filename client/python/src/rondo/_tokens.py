@@ -1,6 +1,6 @@
 """A model's inputs: checked, cut into messages, and matched with their outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any, Literal, TypeAlias
 
@@ -8,11 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondo._arrays import Array, device_of, from_numpy, to_numpy
+from rondo._autograd import StateHistory, refusing_backward
 from rondo._info import DTYPES, ModelInfo
-from rondo.errors import BadRequestError, BadTensorError, BadValueError
+from rondo.errors import BadRequestError, BadTensorError, BadValueError, ContextFullError
 from rondo.v1 import rondo_pb2 as pb
 
 _WIRE_DTYPES = {dtype: wire for wire, dtype in DTYPES.items()}
+# A CPU can need minutes for a message's worth of a prompt. Shorter messages show progress, can be
+# stopped, and keep what is done.
+_CPU_MESSAGE_TOKENS = 512
+_CPU_TOKENS_PER_TIMEOUT = 128
+_CHUNK_TOKENS = 64  # Of the prefill kernels.
 
 TokenIds: TypeAlias = Sequence[int] | Array
 Readout: TypeAlias = Literal["logits", "log_probabilities", "hidden"]
@@ -42,6 +48,38 @@ def check_token_ids(model: ModelInfo, token_ids: object) -> NDArray[np.int32]:
     return ids.astype("<i4")
 
 
+def check_context(model: ModelInfo, position: int, tokens: int) -> None:
+    """Refuses an input as a whole, where the server would take its first messages."""
+    if 0 < model.max_context_tokens < position + tokens:
+        raise ContextFullError(
+            f"{tokens} tokens at position {position} would pass the max_context_tokens "
+            f"({model.max_context_tokens}) of model {model.name!r}"
+        )
+
+
+def effort(model: ModelInfo, tokens: int) -> float:
+    """How many timeouts the server may need for these tokens. 0 if they are quick."""
+    is_slow = model.kind != "operator" and _is_on_cpu(model)
+    return tokens / _CPU_TOKENS_PER_TIMEOUT if is_slow else 0
+
+
+def cut_messages(model: ModelInfo, start: int, end: int) -> Iterator[slice]:
+    """Cuts tokens into messages. What is left after any of them would be cut in the same places."""
+    longest = usual = model.max_append_tokens
+    if model.kind == "language_model" and _is_on_cpu(model):
+        usual = min(longest, _CPU_MESSAGE_TOKENS)
+        # A few tokens on their own would take the decode kernel, and so get other bits.
+        longest = min(longest, usual + _CHUNK_TOKENS - 1)
+    while end - start > longest:
+        yield slice(start, start + usual)
+        start += usual
+    yield slice(start, end)
+
+
+def _is_on_cpu(model: ModelInfo) -> bool:
+    return model.device.startswith("cpu")
+
+
 class Tokens:
     """Inputs with the model's names, dtypes and shapes. Their values are the server's to check.
 
@@ -49,7 +87,11 @@ class Tokens:
     """
 
     def __init__(
-        self, model: ModelInfo, inputs: Mapping[str, Any], readout: Readout | None
+        self,
+        model: ModelInfo,
+        inputs: Mapping[str, Any],
+        readout: Readout | None,
+        history: StateHistory,
     ) -> None:
         if not isinstance(inputs, Mapping):
             raise BadTensorError(f"inputs map names to tensors; got a {type(inputs).__name__}")
@@ -77,20 +119,29 @@ class Tokens:
                 raise BadTensorError(
                     f"input {info.name!r} is {array.dtype} {array.shape}, not {info.dtype} {shape}"
                 )
+        self._sources = history.feed(inputs.values())
 
     def cut(self, split: Sequence[int]) -> list[slice]:
         """The tokens of each message. There is at least one, and only `split` moves the cuts."""
         if any(length < 1 for length in split):
             raise BadRequestError(f"the lengths of a split must be positive; got {list(split)}")
-        longest = self._model.max_append_tokens
         lengths = chain(split, repeat(split[-1] if split else self.count))
         messages: list[slice] = []
         start = 0
         while start < self.count:
             end = min(start + next(lengths), self.count)
-            messages += (slice(at, min(at + longest, end)) for at in range(start, end, longest))
+            messages += cut_messages(self._model, start, end)
             start = end
         return messages or [slice(0, 0)]
+
+    def readout_of(self, span: slice) -> Readout | None:
+        """Only the logits after the last token are wanted."""
+        return None if self.readout == "logits" and span.stop < self.count else self.readout
+
+    def has_outputs(self, span: slice) -> bool:
+        if self._model.kind == "language_model" and not self.readout_of(span):
+            return False
+        return bool(span.start < span.stop)
 
     def encode(self, span: slice) -> list[pb.Tensor]:
         """Copies the tokens in `span`, in the model's order of inputs."""
@@ -107,5 +158,5 @@ class Tokens:
         for info in self._outputs:
             data = bytearray().join(part.data for part in parts if part.name == info.name)
             array = np.frombuffer(data, info.dtype).reshape(-1, *info.shape)
-            outputs[info.name] = from_numpy(array, self._device)
+            outputs[info.name] = refusing_backward(from_numpy(array, self._device), self._sources)
         return outputs

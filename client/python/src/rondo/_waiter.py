@@ -8,7 +8,8 @@ import asyncio
 import concurrent.futures
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, InvalidStateError
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from rondo._wire import Metadata
@@ -22,6 +23,12 @@ class Method(Protocol[T]):
     def __call__(self, request: object, timeout: float, metadata: Metadata, /) -> T: ...
 
     def future(self, request: object, timeout: float, metadata: Metadata, /) -> Future[T]: ...
+
+
+class Work(Protocol):
+    """A future, or a gRPC call."""
+
+    def add_done_callback(self, fn: Callable[[Any], None], /) -> None: ...
 
 
 class Waiter(Protocol):
@@ -61,12 +68,9 @@ class AsyncioWaiter:
     async def call(
         self, method: Method[T], request: object, timeout: float, metadata: Metadata
     ) -> T:
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()  # So that only gRPC ends it.
         call = method.future(request, timeout, metadata)
-        call.add_done_callback(lambda _: done.set_result(None))
         try:
-            await asyncio.wrap_future(done)
+            await asyncio.wrap_future(ending_of(call))
             return call.result()
         finally:
             call.cancel()
@@ -80,6 +84,20 @@ class AsyncioWaiter:
             await asyncio.wait([done], timeout=timeout)
         finally:
             done.cancel()
+
+
+def ending_of(*works: Work) -> Future[None]:
+    """A future that is done as soon as any of these is, and that nothing else can end."""
+    ending: Future[None] = Future()
+    ending.set_running_or_notify_cancel()
+
+    def end(_: object) -> None:
+        with suppress(InvalidStateError):
+            ending.set_result(None)
+
+    for work in works:
+        work.add_done_callback(end)
+    return ending
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -12,13 +12,14 @@ import grpc
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a failed `Session.append` got."""
+    """How far a failed append, or the prompt of a failed generation, got."""
 
     position: int
     """The last position that the server confirmed."""
     tokens: int
-    """How many tokens of the input `outputs` covers."""
+    """How many tokens of the input are known to have committed. The rest starts here."""
     outputs: dict[str, Any]
+    """Of those tokens. After a `ReplyLostError`, the rows of their last message are missing."""
 
 
 class RondoError(Exception):
@@ -31,7 +32,7 @@ class RondoError(Exception):
     epoch: int | None = None
     """Likewise its epoch."""
     progress: Progress | None = None
-    """Set by `Session.append` and `append_tokens`."""
+    """Set by `Session.append`, `append_tokens` and `generate`."""
 
 
 class TransportError(RondoError):
@@ -124,7 +125,7 @@ class EarlierAppendFailedError(RondoError):
 
 
 class PoolFullError(RondoError):
-    """The server has no room for another session."""
+    """The server has no room for another session, or for this one to grow."""
 
     reason = "REASON_POOL_FULL"
 
@@ -217,7 +218,7 @@ class NoStateDirError(RondoError):
 
 
 class QuotaExceededError(RondoError):
-    """The caller's quota has no room for another session."""
+    """The caller's quota has no room for another session, or for more tokens."""
 
     reason = "REASON_QUOTA_EXCEEDED"
 
@@ -238,3 +239,9 @@ class UnknownRegionError(RondoError):
     """The shared memory is not registered: it was closed, or the server has restarted."""
 
     reason = "REASON_UNKNOWN_REGION"
+
+
+class ContextFullError(RondoError):
+    """The session would get longer than its model's `max_context_tokens`."""
+
+    reason = "REASON_CONTEXT_FULL"
