@@ -71,6 +71,12 @@ def lm_address(checkpoint, tmp_path_factory):
         yield address
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path, monkeypatch):
+    """Keeps what `rondo-chat` remembers out of the user's home."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state-home"))
+
+
 @pytest.fixture(params=["plain", "asyncio"])
 def connect(request):
     with closing(asyncio.new_event_loop()) as loop, ExitStack() as clients:

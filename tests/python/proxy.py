@@ -1,11 +1,16 @@
-"""A gRPC proxy that loses messages on request."""
+"""Proxies that lose messages on request."""
 
-from collections import deque
+import socket
+import time
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from enum import Enum, auto
-from threading import Event
+from threading import Event, Thread
 
 import grpc
+
+SLOW_SECONDS = 0.2
 
 
 class Fault(Enum):
@@ -15,6 +20,8 @@ class Fault(Enum):
     LOSE_STATUS = auto()  # As from a proxy whose server went before the trailers.
     HOLD_REPLY = auto()  # Until the client gives up.
     OVERLOAD = auto()
+    SHUTTING_DOWN = auto()
+    SLOW = auto()  # Each message of a stream, either way, takes `SLOW_SECONDS`.
     CUT = auto()  # After the first of a stream of replies.
     STALL = auto()  # Likewise, until the client gives up.
 
@@ -27,10 +34,14 @@ class Proxy(grpc.GenericRpcHandler):
 
     def __init__(self, upstream):
         self.calls = []  # The method and the `rondo-session` of each.
+        self.requests = defaultdict(list)  # By method, as bytes.
         self.holding = Event()
         self._scripts = {}
         self._upstream = grpc.insecure_channel(upstream, [("grpc.enable_http_proxy", 0)])
-        self._server = grpc.server(ThreadPoolExecutor(8), [self])
+        # Without probes its receive window stays small, so that a slow reader slows the client.
+        self._server = grpc.server(
+            ThreadPoolExecutor(8), [self], options=[("grpc.http2.bdp_probe", 0)]
+        )
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
@@ -51,8 +62,12 @@ class Proxy(grpc.GenericRpcHandler):
         self.calls.append((method, metadata.get("rondo-session")))
 
         def relay(requests, context):
+            script = self._scripts.get(method)
+            if script and script[0] is Fault.SLOW:
+                requests = _slowly(requests)
             exchanges = ([r] for r in requests) if method == "AppendStream" else [list(requests)]
             for exchange in exchanges:
+                self.requests[method] += exchange
                 script = self._scripts.get(method)
                 yield from self._forward(path, exchange, context, script and script.popleft())
 
@@ -66,6 +81,9 @@ class Proxy(grpc.GenericRpcHandler):
         if fault is Fault.OVERLOAD:
             context.set_trailing_metadata([("rondo-reason", "REASON_OVERLOADED")])
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue is full")
+        if fault is Fault.SHUTTING_DOWN:
+            context.set_trailing_metadata([("rondo-reason", "REASON_SHUTTING_DOWN")])
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
         replies = self._upstream.stream_stream(path)(iter(requests))
         try:
             if fault in (Fault.CUT, Fault.STALL):
@@ -73,7 +91,7 @@ class Proxy(grpc.GenericRpcHandler):
             elif fault in (Fault.LOSE_REPLY, Fault.LOSE_STATUS, Fault.HOLD_REPLY):
                 list(replies)
             else:
-                yield from replies
+                yield from _slowly(replies) if fault is Fault.SLOW else replies
                 return
         except grpc.RpcError as refusal:
             context.set_trailing_metadata(refusal.trailing_metadata())
@@ -88,3 +106,43 @@ class Proxy(grpc.GenericRpcHandler):
         if fault is Fault.LOSE_STATUS:
             context.abort(grpc.StatusCode.UNKNOWN, "stream removed")
         context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
+
+
+def _slowly(messages):
+    for message in messages:
+        time.sleep(SLOW_SECONDS)
+        yield message
+
+
+class Cable:
+    """Relays TCP. After `silence`, the connections made so far swallow all, with no reset."""
+
+    def __init__(self, upstream):
+        host, port = upstream.split(":")
+        self._upstream = (host, int(port))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sockets, self._silent = [], []
+        Thread(target=self._accept, daemon=True).start()
+
+    def silence(self):
+        self._silent = list(self._sockets)
+
+    def close(self):
+        for end in (self._listener, *self._sockets):
+            with end, suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                ends = self._listener.accept()[0], socket.create_connection(self._upstream)
+                self._sockets += ends
+                for pair in (ends, ends[::-1]):
+                    Thread(target=self._relay, args=pair, daemon=True).start()
+
+    def _relay(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                if source not in self._silent:
+                    sink.sendall(data)

@@ -1,9 +1,10 @@
-"""Runs rondo-server on loopback."""
+"""Runs rondo-server on loopback, and rondo-chat."""
 
 import json
 import os
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -70,3 +71,13 @@ def serve_vectors(folder, names, **limits):
 
 def language_model(checkpoint):
     return {"name": "lm", "language_model": {"checkpoint": str(checkpoint), "same_bits": True}}
+
+
+def chat_command(*arguments):
+    chat = Path(sys.executable).with_name("rondo-chat")
+    return [chat, "--seed", "7", "--server-program", program("rondo-server"), *arguments]
+
+
+def chat(*arguments, text=""):
+    done = subprocess.run(chat_command(*arguments), input=text.encode(), capture_output=True)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()

@@ -69,6 +69,12 @@ def test_a_certificate_is_an_identity(connect, with_certificates, keys):
     assert client.info().identity == "alice"
 
 
+def test_a_token_file_may_come_from_windows(connect, with_tokens, keys, tmp_path):
+    (tmp_path / "token").write_text(TOKENS["bob"] + "\r\n", "utf-8-sig")
+    credentials = Credentials(ca_file=keys / "ca.pem", token_file=tmp_path / "token")
+    assert connect(with_tokens, credentials).info().identity == "bob"
+
+
 def test_wrong_credentials_are_named(connect, with_tokens, keys):
     for token in (None, "not-anyones-0123456789"):
         with pytest.raises(errors.UnauthenticatedError):

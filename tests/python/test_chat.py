@@ -1,4 +1,4 @@
-"""`rondo-chat`, with a tokenizer that has one token for each byte, and a Hub on loopback."""
+"""`rondo-chat` with a random model: its downloads from a Hub on loopback, and its sessions."""
 
 import hashlib
 import json
@@ -7,17 +7,15 @@ import pty
 import shutil
 import signal
 import subprocess
-import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from threading import Thread
 
 import pytest
-from servers import program
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from checkpoints import byte_level
+from safetensors.numpy import load_file, save_file
+from servers import Server, chat, chat_command
 
 from rondo import Client
-from rondo._chat.conversation import decode
 
 DRAW = {"temperature": 0.8, "top_p": 0.95, "seed": 7}
 COMMIT = "c" * 40
@@ -25,11 +23,7 @@ COMMIT = "c" * 40
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    return byte_level()
 
 
 @pytest.fixture(scope="module")
@@ -83,16 +77,6 @@ def hub(folder, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def command(*arguments):
-    chat = Path(sys.executable).with_name("rondo-chat")
-    return [chat, "--seed", "7", "--server-program", program("rondo-server"), *arguments]
-
-
-def chat(*arguments, text=""):
-    done = subprocess.run(command(*arguments), input=text.encode(), capture_output=True)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
-
-
 def replies(address, tokenizer, *turns):
     with Client(address) as client, client.open() as session:
         drawn = [
@@ -101,10 +85,9 @@ def replies(address, tokenizer, *turns):
     return [tokenizer.decode(ids) + "\n" for ids in drawn]
 
 
-def test_characters_are_printed_whole(tokenizer):
-    ids = tokenizer.encode("a é 日本 🎻").ids
-    assert list(filter(None, decode(tokenizer, ids[1:], ids))) == list("a é 日本 🎻")
-    assert "".join(decode(tokenizer, [], ids[:-1])) == "a é 日本 \ufffd"
+def unbroken(text):
+    """A named session's reply may end within a character, which a later run then shows."""
+    return text.replace("\n", "").rstrip("\ufffd")
 
 
 def test_a_name_is_downloaded_and_served(hub, lm_address, tokenizer):
@@ -129,14 +112,15 @@ def test_only_the_shards_of_the_index_are_downloaded(hub, monkeypatch):
 
 
 def test_a_session_goes_on_in_a_later_run(hub, folder, lm_address, tokenizer, tmp_path):
-    expected = replies(lm_address, tokenizer, "one", "\ntwo")
+    expected = "".join(replies(lm_address, tokenizer, "one", "\ntwo"))
     for source in (
         ["me/tiny", "--server", lm_address],
         [folder, "--state-dir", tmp_path / "state"],
     ):
         flags = [*source, "--session", "talk", "--max-tokens", "30"]
-        assert [chat(*flags, "--prompt", turn)[1] for turn in ("one", "two")] == expected
-    assert hub.fetched == {"tokenizer.json"}
+        shown = "".join(chat(*flags, "--prompt", turn)[1] for turn in ("one", "two"))
+        assert unbroken(shown) == unbroken(expected)
+    assert hub.fetched == {"config.json", "tokenizer.json"}
 
 
 def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tokenizer):
@@ -145,7 +129,7 @@ def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tok
     flags = [folder, "--server", lm_address, "--session", "cut", "--max-tokens", str(longest)]
     keyboard, terminal = pty.openpty()
     pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with client, subprocess.Popen(command(*flags), bufsize=0, **pipes) as process:
+    with client, subprocess.Popen(chat_command(*flags), bufsize=0, **pipes) as process:
         os.write(keyboard, b"go\n")
         out = process.stdout.read(2) + process.stdout.read(1)  # The prompt, and some of the reply.
         process.send_signal(signal.SIGINT)
@@ -157,7 +141,53 @@ def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tok
     os.close(terminal)
     assert process.returncode == 0, err
     assert session.position == 2 + len(drawn) < longest
-    assert (out + rest).decode() == f"> {tokenizer.decode(drawn)}\n> \n"
+    assert unbroken((out + rest).decode().removesuffix("> \n")) == unbroken(
+        f"> {tokenizer.decode(drawn)}"
+    )
+
+
+def test_waits_for_a_server_that_is_loading(folder):
+    with Server("--checkpoint", folder) as server:
+        server.stop(clean=True)
+        command = chat_command(folder, "--server", server.address, "--prompt", "a")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            assert b"waiting up to 60 s" in process.stderr.readline()
+            server.start()
+            out, err = process.communicate()
+    assert (process.returncode, len(out) > 1) == (0, True), err
+
+
+def test_a_named_session_survives_a_crash_and_is_kept(folder, tmp_path):
+    with Server("--checkpoint", folder, "--state-dir", tmp_path / "state") as server:
+        flags = [folder, "--server", server.address, "--session", "s", "--max-tokens", "3"]
+        assert chat(*flags, "--prompt", "a")[0] == 0
+        server.restart(clean=False)
+        with Client(server.address) as client:
+            [session] = client.sessions()
+        assert (session.position, session.kept) == (4, True)
+        assert "from position 4, its last save" in chat(*flags, "--reopen", "--prompt", "a")[2]
+
+
+@pytest.mark.parametrize("loss", ["does not know it", "other weights", "damaged"])
+def test_a_lost_session_starts_again_only_when_told_to(folder, tmp_path, loss):
+    folder, state = shutil.copytree(folder, tmp_path / "lm"), tmp_path / "state"
+    flags = [folder, "--state-dir", state, "--session", "s", "--prompt", "a"]
+    assert chat(*flags)[0] == 0
+    if loss == "does not know it":
+        shutil.rmtree(state)
+    elif loss == "other weights":
+        weights = load_file(folder / "model.safetensors")
+        save_file(
+            {name: 2 * array for name, array in weights.items()}, folder / "model.safetensors"
+        )
+    else:
+        [file] = state.glob("*.safetensors")
+        file.write_bytes(file.read_bytes()[:-1])
+    code, out, err = chat(*flags)
+    complaint = err.splitlines()[-1]
+    assert (code, out, loss in complaint, "--reopen" in complaint) == (1, "", True, True), err
+    code, _, err = chat(*flags, "--reopen")
+    assert (code, "opened new session" in err) == (0, True), err
 
 
 @pytest.mark.parametrize(
@@ -169,6 +199,9 @@ def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tok
         (["./absent"], None, "not a folder"),
         (["me/tiny", "--server-program", "absent"], None, "absent was not found"),
         (["me/tiny", "--session", "s"], None, "needs --state-dir"),
+        (["me/tiny", "--reopen"], None, "needs --session"),
+        (["me/tiny", "--system", "a"], None, "needs a checkpoint with a chat template"),
+        (["me/tiny", "--prompt", "caf\udce9"], None, "not valid UTF-8"),
         (["me/tiny", "--prompt", "a", "--top-p", "2"], None, "top_p"),
     ],
 )

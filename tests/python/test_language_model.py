@@ -1,9 +1,12 @@
 import asyncio
+import time
 from contextlib import closing
 
 import numpy as np
 import pytest
+from checkpoints import write_scripted
 from proxy import Fault, Proxy
+from servers import language_model, serve, write_config
 
 from rondo import AsyncClient, Client, Step, errors
 
@@ -64,6 +67,42 @@ def test_a_long_prompt_is_cut_as_an_append_is(client):
         a.append_tokens(text)
         assert list(a.generate(**DRAW)) == list(b.generate(text, **DRAW))
         assert a.export() == b.export()
+
+
+def test_a_long_prompt_on_a_cpu_keeps_its_progress_and_its_bits(connect, checkpoint, tmp_path):
+    text = np.arange(3 * 512 + 5) % 256
+    with serve("--config", write_config(tmp_path, [language_model(checkpoint)])) as address:
+        client = connect(address)
+        session, whole = client.open(), client.open()
+        with pytest.raises(errors.CancelledError) as failure:
+            session.generate(text, **DRAW, should_stop=lambda: session.position > 0)
+        assert failure.value.progress.tokens == session.info().position == 512
+        session.append_tokens(text[512:])
+        assert client.append_all([Step(whole, {"token_ids": text})])[0].position == len(text)
+        assert session.export() == whole.export()
+
+
+def test_a_cpu_gets_more_time_for_more_tokens(connect, proxy):
+    client = connect(proxy.address, timeout=0.5)
+    with client.open() as session:
+        step = Step(session, {"token_ids": [1] * 1280})
+        proxy.script("Append", *[lambda: time.sleep(0.6)] * 2)
+        assert client.append_all([step])[0].position == 1280
+        with pytest.raises(errors.TransportError, match="DEADLINE_EXCEEDED"):
+            session.append_tokens([1])
+
+
+def test_stops_at_the_end_of_a_text_unless_told_not_to(connect, tmp_path):
+    def draw(**settings):
+        with connect(address).open() as session:
+            generation = session.generate([1], max_tokens=5, **settings)
+            return list(generation), generation.finish, session.info().position
+
+    folder = write_scripted(tmp_path, 16, range(16), eos_token_id=3)
+    with serve("--checkpoint", folder) as address:
+        assert draw() == draw(stop_token_ids=[5]) == ([2, 3], "stop", 3)
+        assert draw(ignore_eos=True) == ([2, 3, 4, 5, 6], "length", 6)
+        assert draw(ignore_eos=True, stop_token_ids=[5]) == ([2, 3, 4, 5], "stop", 5)
 
 
 def test_the_settings_choose_the_tokens(client, drawn):

@@ -1,13 +1,15 @@
 import socket
+import time
 from contextlib import closing
 
 import grpc
 import pytest
-from proxy import Fault, Proxy
-from servers import serve_vectors
+import vectors
+from proxy import SLOW_SECONDS, Cable, Fault, Proxy
+from servers import serve, serve_vectors, write_config
 from vectors import assert_same_bits, tokens
 
-from rondo import RetryPolicy, Step, errors
+from rondo import Client, RetryPolicy, Step, errors
 
 
 @pytest.mark.parametrize(
@@ -96,9 +98,55 @@ def test_goes_on_past_a_reply_that_is_no_longer_saved(connect, tmp_path, decoded
         with connect(proxy.address).open("kda") as session:
             with pytest.raises(errors.ReplyLostError) as failure:
                 session.append(tokens(0, 4), draft=True)
-            assert (failure.value.progress.position, failure.value.progress.tokens) == (4, 0)
+            assert (failure.value.progress.position, failure.value.progress.tokens) == (4, 4)
             session.rewind(2)
             assert_same_bits(session.append(tokens(2, 3))["output"], decoded[2:3])
+
+
+def test_a_silent_connection_is_replaced(address, decoded):
+    with closing(Cable(address)) as cable, Client(cable.address, RetryPolicy(timeout=30)) as client:
+        session = client.open("kda")
+        cable.silence()
+        assert_same_bits(session.append(tokens(0, 1))["output"], decoded[:1])
+
+
+def test_waits_for_as_long_as_the_server_says_that_it_is_stopping(connect, proxy):
+    client = connect(proxy.address, timeout=0.5, first_pause=0.1, longest_pause=0.1)
+    for method in ("ListModels", "Append"):
+        proxy.script(method, *[Fault.SHUTTING_DOWN] * 11)
+    client.open("kda").close()
+    assert (proxy.count("ListModels"), proxy.count("Append")) == (12, 12)
+
+
+def test_a_snapshot_times_out_only_when_it_stalls(connect, proxy, tmp_path):
+    path, timeout = tmp_path / "snapshot", 4 * SLOW_SECONDS
+    with connect(proxy.address, timeout=timeout).open("kda") as session:
+        proxy.script("ExportSession", Fault.STALL, Fault.NONE, Fault.SLOW)
+        with pytest.raises(errors.TransportError, match="no progress"):
+            session.export_to(path)
+        assert not list(tmp_path.iterdir())
+        snapshot, start = session.export(), time.monotonic()
+        session.export_to(path)
+    assert time.monotonic() - start > timeout
+    assert path.read_bytes() == snapshot.data
+    proxy.script("ImportSession", Fault.HOLD_REPLY)
+    with pytest.raises(errors.TransportError, match="no progress"):
+        connect(proxy.address, timeout=timeout).import_snapshot("kda", path)
+
+
+def test_an_import_may_take_longer_than_the_timeout(connect, tmp_path):
+    model = vectors.model("simple-gla") | {"name": "big"}
+    model["operator"] |= {"key_heads": 40, "value_heads": 40, "key_dim": 256, "value_dim": 256}
+    with (
+        serve("--config", write_config(tmp_path, [model])) as address,
+        closing(Proxy(address)) as proxy,
+    ):
+        snapshot = connect(address).open().export()
+        proxy.script("ImportSession", Fault.SLOW)
+        timeout, start = 6 * SLOW_SECONDS, time.monotonic()
+        connect(proxy.address, timeout=timeout).import_snapshot("big", snapshot, id="copy")
+        assert time.monotonic() - start > timeout
+        assert connect(address).resume("big", "copy").export() == snapshot
 
 
 def test_names_the_session_for_proxies(connect, proxy):

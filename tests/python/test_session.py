@@ -66,6 +66,20 @@ def test_resuming_leaves_the_old_object_behind(client, decoded):
         with pytest.raises(errors.WrongPositionError) as failure:
             old.append(tokens(3, 4))
     assert (failure.value.position, old.position) == (4, 3)
+    new.close()
+
+
+def test_a_block_ends_only_a_session_that_it_created(client):
+    with client.open("kda") as session:
+        with pytest.raises(KeyError), client.resume("kda", session.id) as resumed:
+            resumed.append(tokens(0, 2))
+            raise KeyError
+        with client.resume("kda", session.id) as resumed:
+            assert resumed.position == 2
+        assert session.info().position == 2
+        client.close_session("kda", session.id)
+        with pytest.raises(errors.SessionClosedError):
+            session.info()
 
 
 def test_an_imported_copy_goes_on_like_its_original(client):

@@ -1,11 +1,12 @@
 """Forks, snapshot files, and servers that restart."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 import vectors
-from proxy import Fault
+from proxy import Fault, Proxy
 from servers import Server, language_model, write_config
 from vectors import assert_same_bits, tokens
 
@@ -89,6 +90,30 @@ def test_calls_ride_out_a_restart(connect, durable, decoded):
         threads.submit(durable.start)
         assert_same_bits(session.append(tokens(2, 3))["output"], decoded[2:3])
     assert list(generation) == expected
+
+
+def lose_second_reply_across_a_restart(proxy, durable):
+    proxy.script("Append", Fault.NONE, Fault.LOSE_REPLY, lambda: durable.restart(clean=True))
+
+
+def test_the_rest_after_a_lost_reply_is_applied_once(connect, durable, decoded):
+    with closing(Proxy(durable.address)) as proxy:
+        session = connect(proxy.address).open("kda")
+        lose_second_reply_across_a_restart(proxy, durable)
+        with pytest.raises(errors.ReplyLostError) as failure:
+            session.append(tokens(0, 3), split=[1])
+        progress = failure.value.progress
+        assert_same_bits(progress.outputs["output"], decoded[:1])
+        assert_same_bits(session.append(tokens(progress.tokens, 3))["output"], decoded[2:3])
+        assert session.info().position == 3
+
+
+def test_a_lost_reply_that_held_nothing_is_no_failure(connect, durable):
+    with closing(Proxy(durable.address)) as proxy:
+        session, calm = connect(proxy.address).open("lm"), connect(durable.address).open("lm")
+        lose_second_reply_across_a_restart(proxy, durable)
+        logits = [s.append_tokens([1, 2, 3], split=[1], readout="logits") for s in (session, calm)]
+        assert_same_bits(logits[0]["logits"], logits[1]["logits"])
 
 
 def test_a_crash_is_never_papered_over(connect, durable, decoded):

@@ -37,6 +37,38 @@ def test_results_and_partial_outputs_are_tensors(client, decoded):
     assert torch.equal(failure.value.progress.outputs["output"], expected[1:2])
 
 
+@pytest.mark.parametrize("way", ["append", "step", "shared", "state", "earlier"])
+def test_backward_raises_rather_than_skip_the_server(connect, tmp_path, way):
+    inputs = {name: tensor.detach()[:2] for name, tensor in load("kda", "input").items()}
+    weight = torch.ones((), requires_grad=True)
+    scaled = inputs | {"v": inputs["v"] * weight}
+    config = write_config(tmp_path, [vectors.model("kda")])
+    with serve("--config", config, "--shared-memory") as address:
+        client = connect(address)
+        session = client.open("kda")
+        assert not session.append(inputs)["output"].requires_grad
+        if way == "append":
+            output = session.append(scaled)["output"]
+        elif way == "step":
+            output = client.append_all([Step(session, scaled)])[0].outputs["output"]
+        elif way == "shared":
+            batch = client.share("kda", 2, device="cpu")
+            for name, tensor in batch.inputs.items():
+                tensor.copy_(scaled[name])
+            client.append_shared(batch, [SharedStep(session, 2)])
+            output = batch.output
+        elif way == "state":
+            state = load("kda", "initial")["state"]
+            output = client.import_state("kda", state).append(inputs)["output"]
+        else:
+            session.append(scaled)
+            output = session.fork().append(inputs)["output"]
+        with torch.no_grad():
+            assert not session.append(scaled)["output"].requires_grad
+    with pytest.raises(RuntimeError, match="Rondo computes no gradients"):
+        (output.sum() + weight).backward()
+
+
 def test_token_ids_may_be_a_tensor(connect, lm_address):
     client = connect(lm_address)
     with client.open() as plain, client.open() as session:

@@ -6,12 +6,13 @@ import signal
 import sys
 from importlib.util import find_spec
 
+from rondo._chat.terminal import escape
 from rondo.errors import RondoError
 
 
 def main() -> int:
     arguments = _parser().parse_args()
-    if not all(map(find_spec, ("huggingface_hub", "tokenizers"))):
+    if not all(map(find_spec, ("huggingface_hub", "jinja2", "tokenizers"))):
         sys.exit("rondo-chat: install the extra that it needs: pip install 'rondo-client[chat]'")
     from rondo._chat.run import run
 
@@ -26,22 +27,23 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
         return 128 + signal.SIGPIPE
     except (RondoError, OSError, ValueError) as error:
-        sys.exit(f"rondo-chat: {error}")
+        sys.exit(escape(f"rondo-chat: {error}"))
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rondo-chat",
-        description="Streams a model's continuation of each line, and keeps it all in a session.",
+        description="Streams a model's reply to each line, and keeps it all in a session.",
     )
     parser.add_argument("checkpoint", help="a folder, or a name on the Hugging Face Hub")
     parser.add_argument("--revision", help="a branch, tag or commit of that name")
     parser.add_argument("--download", action="store_true", help="only print the folder")
     parser.add_argument("--prompt", help="take this one turn, and exit")
-    parser.add_argument(
-        "--session", metavar="ID", help="go on with this session, and leave it open"
-    )
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt of a new conversation")
+    parser.add_argument("--raw", action="store_true", help="continue the text, with no template")
+    parser.add_argument("--session", metavar="ID", help="go on with this session, and keep it")
+    parser.add_argument("--reopen", action="store_true", help="if it is gone, start it from zeros")
 
     drawing = parser.add_argument_group("drawing")
     drawing.add_argument("--max-tokens", type=int, default=256, help="in a turn (%(default)s)")
@@ -55,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--state-dir", metavar="DIR", help="where a --session outlives it")
 
     running = parser.add_argument_group("a running server")
-    running.add_argument("--server", metavar="HOST:PORT", help="only the tokenizer is downloaded")
+    running.add_argument("--server", metavar="HOST:PORT", help="no weights are downloaded")
     running.add_argument("--model", metavar="NAME", help="needed if it has several")
     running.add_argument("--tls", action="store_true", help="use TLS, trusting the default roots")
     running.add_argument("--tls-ca", metavar="FILE", help="use TLS, trusting this PEM file")

@@ -3,51 +3,66 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from pathlib import Path
 
-from rondo import Client, Credentials, ModelInfo, Session, errors
-from rondo._chat.checkpoint import fetch, load_tokenizer
-from rondo._chat.conversation import Drawing, take_turn
+from rondo import Client, Credentials, RetryPolicy, Session, errors
+from rondo._chat import terminal
+from rondo._chat.checkpoint import check_tokenizer, fetch, load_template, load_tokenizer
+from rondo._chat.conversation import Conversation, Drawing
+from rondo._chat.named_session import NamedSession
 from rondo._chat.server import serve
 
 
 def run(flags: Namespace) -> None:
+    _check(flags)
+    terminal.set_up_streams()
+    folder = fetch(flags.checkpoint, flags.revision, weights=flags.download or not flags.server)
+    if flags.download:
+        terminal.show_path(folder)
+        return
+    tokenizer = load_tokenizer(folder)
+    template = None if flags.raw else load_template(folder)
+    if flags.system is not None and not template:
+        raise ValueError("--system needs a checkpoint with a chat template, and no --raw")
+    drawing = Drawing(flags.max_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed)
+
+    with ExitStack() as stack:
+        client = _connect(flags, folder, stack)
+        model = client.info().model(flags.model)
+        check_tokenizer(folder, tokenizer, model)
+        named = None
+        if flags.session:
+            place = [flags.server or str(Path(flags.state_dir).resolve()), flags.model or ""]
+            named = NamedSession(client, model, flags.session, place, reopen=flags.reopen)
+        session = named.session if named else stack.enter_context(client.open(model))
+        tail = named.tail if named else []
+        conversation = Conversation(session, tail, tokenizer, template, flags.system, drawing)
+        # A later run can still finish a named session's last character.
+        stack.callback(conversation.end_line if named else conversation.end_reply)
+
+        interactive = flags.prompt is None and sys.stdin.isatty()
+        for text in terminal.lines() if flags.prompt is None else [flags.prompt]:
+            if text or conversation.can_go_on or (flags.prompt == "" and not session.position):
+                _take_turn(conversation, session, named, text, interactive)
+            elif session.position:
+                terminal.tell("the last reply is complete")
+
+
+def _check(flags: Namespace) -> None:
     if flags.server and flags.state_dir:
         raise ValueError("--state-dir is for a server that rondo-chat starts, not for --server")
     if flags.session and not (flags.server or flags.state_dir or flags.download):
         raise ValueError("--session needs --state-dir or --server, or it would end with the chat")
-    folder = fetch(flags.checkpoint, flags.revision, weights=flags.download or not flags.server)
-    if flags.download:
-        print(folder)
-        return
-    tokenizer = load_tokenizer(folder)
-    drawing = Drawing(flags.max_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed)
-
-    with ExitStack() as stack:
-        if flags.server:
-            client = Client(flags.server, credentials=_credentials(flags))
-        else:
-            client = Client(
-                stack.enter_context(serve(flags.server_program, folder, flags.state_dir))
-            )
-        stack.enter_context(client)
-        model = client.info().model(flags.model)
-        if flags.session:
-            session = _resume_or_open(client, model, flags.session)
-        else:
-            session = stack.enter_context(client.open(model))
-
-        for text in _lines() if flags.prompt is None else [flags.prompt]:
-            if not text and session.position == 0 and flags.prompt is None:
-                continue
-            whole = take_turn(session, tokenizer, text, drawing)
-            if not whole and not (flags.prompt is None and sys.stdin.isatty()):
-                raise KeyboardInterrupt
+    if flags.reopen and not flags.session:
+        raise ValueError("--reopen needs --session")
 
 
-def _credentials(flags: Namespace) -> Credentials:
-    return Credentials(
+def _connect(flags: Namespace, folder: Path, stack: ExitStack) -> Client:
+    if not flags.server:
+        address = stack.enter_context(serve(flags.server_program, folder, flags.state_dir))
+        return stack.enter_context(Client(address))
+    credentials = Credentials(
         tls=flags.tls,
         ca_file=flags.tls_ca,
         certificate_file=flags.tls_cert,
@@ -55,28 +70,45 @@ def _credentials(flags: Namespace) -> Credentials:
         token=os.environ.get("RONDO_TOKEN") or None,
         token_file=flags.token_file,
     )
-
-
-def _resume_or_open(client: Client, model: ModelInfo, id: str) -> Session:
-    """An expired or lost session is an error, since the user may be counting on its state."""
+    client = stack.enter_context(Client(flags.server, credentials=credentials))
     try:
-        session = client.resume(model, id)
-    except (errors.UnknownSessionError, errors.SessionClosedError):
-        print(f"opened new session {id!r}", file=sys.stderr)
-        return client.open(model, id)
-    crash = ", its last save before the server crashed" if session.info().rolled_back else ""
-    print(f"session {id!r} goes on from position {session.position}{crash}", file=sys.stderr)
-    return session
+        client.wait_until_ready(0)
+    except errors.TransportError as error:  # It listens only once its weights are loaded.
+        patience = RetryPolicy().timeout
+        terminal.tell(f"waiting up to {patience:g} s for the server at {flags.server}: {error}")
+        client.wait_until_ready(patience)
+    return client
 
 
-def _lines() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        yield from (line.removesuffix("\n") for line in sys.stdin)
-        return
-    with suppress(ImportError):
-        import readline  # noqa: F401 (gives `input` line editing)
-    print("Ctrl-C stops a reply. An empty line goes on with it. Ctrl-D ends.", file=sys.stderr)
-    with suppress(EOFError):
-        while True:
-            yield input("> ")
-    print()
+def _take_turn(
+    conversation: Conversation,
+    session: Session,
+    named: NamedSession | None,
+    text: str,
+    interactive: bool,
+) -> None:
+    """Raises if the chat should end. At a terminal, the user can go on after most things."""
+    limit = session.model.max_context_tokens
+    finish = None
+    with terminal.interrupt_caught() as interrupted:
+        try:
+            finish = conversation.take_turn(text, interrupted)
+        except errors.CancelledError:
+            terminal.tell(f"the prompt was stopped at position {session.position}")
+        except errors.ContextFullError:
+            used = f"the conversation has {session.position} of its {limit} tokens"
+            complaint = f"the context is too full for this turn: {used}"
+            if not (interactive and text and session.position < limit):
+                raise ValueError(complaint) from None
+            terminal.tell(f"{complaint}. Write less, or start a new conversation")
+        if named:
+            named.save(conversation.tail)
+    if finish == "context_full":
+        conversation.end_reply()
+        raise ValueError(
+            f"the context is full: the model takes {limit} tokens. Start a new conversation"
+        )
+    if interactive:
+        conversation.end_line()
+    elif interrupted():
+        raise KeyboardInterrupt

@@ -3,12 +3,13 @@
 import re
 import shutil
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
+
+from rondo._chat.terminal import tell
 
 
 @contextmanager
@@ -34,12 +35,12 @@ def serve(program: str, checkpoint: Path, state_dir: str | None) -> Iterator[str
             server.terminate()
             if server.wait() != 0 and reader.ident:
                 reader.join()
-                sys.stderr.writelines(last_lines)
+                tell("".join(last_lines).rstrip("\n"))
 
 
 def _await_address(log: Iterable[str]) -> str:
     for line in log:
-        sys.stderr.write(line)
+        tell(line.rstrip("\n"))
         if serving := re.search(r"serving gRPC on ([^,]+),", line):
             return serving[1]
     raise ChildProcessError("the server stopped before it was ready")
