@@ -1,10 +1,23 @@
-# wgmma exists on Hopper alone, so the chunk scan is built apart, for that chip.
-add_library(rondo_kernels_hopper OBJECT chunk/chain.cu chunk/gdn.cu chunk/gla.cu chunk/kda.cu chunk/ssd.cu)
+# wgmma exists on Hopper alone, so the kernels that use it are built apart, for that chip.
+add_library(
+  rondo_kernels_hopper OBJECT
+  attention/hopper_bf16.cu
+  attention/hopper_fp16.cu
+  chunk/chain.cu
+  chunk/gdn.cu
+  chunk/gla.cu
+  chunk/kda.cu
+  chunk/ssd.cu)
 set_target_properties(rondo_kernels_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(rondo_kernels_hopper PRIVATE nvidia::cutlass::cutlass)
 
 add_library(
   rondo_kernels_cuda STATIC
+  attention/append.cu
+  attention/decode.cu
+  attention/fp32.cu
+  attention/launch.cc
+  attention/prefill.cu
   chunk/launch.cc
   chunk/split.cc
   diagonal.cu

@@ -6,11 +6,40 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <span>
 
 namespace rondo::cuda {
 
 // The width of a box, which is that of the 128-byte swizzle.
 inline constexpr int kBoxColumns = 64;
+
+// A tensor of 16-bit elements. The innermost dimension comes first, and has no stride.
+struct MappedTensor {
+  const void* data;
+  std::span<const cuuint64_t> sizes;
+  std::span<const cuuint64_t> byte_strides;
+  std::span<const cuuint32_t> box;
+  CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+};
+
+inline cudaError_t MapTensor(const MappedTensor& tensor, CUtensorMap& map) {
+  // Through the runtime, so that the program loads without a driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                               12000, cudaEnableDefault);
+    return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)
+                                : nullptr;
+  }();
+  if (encode == nullptr) return cudaErrorSymbolNotFound;
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, tensor.sizes.size(),
+             const_cast<void*>(tensor.data), tensor.sizes.data(), tensor.byte_strides.data(),
+             tensor.box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             tensor.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
 
 // A row-major matrix of 16-bit elements. Its address and row_bytes are multiples of 16.
 struct MappedMatrix {
@@ -25,25 +54,11 @@ struct MappedMatrix {
 // A copy through the map moves a box of box_rows x kBoxColumns, in the swizzle that wgmma reads.
 // Whatever lies outside the matrix arrives as zeros.
 inline cudaError_t MapMatrix(const MappedMatrix& matrix, CUtensorMap& map) {
-  // Through the runtime, so that the program loads without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                               12000, cudaEnableDefault);
-    return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)
-                                : nullptr;
-  }();
-  if (encode == nullptr) return cudaErrorSymbolNotFound;
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.columns),
                               static_cast<cuuint64_t>(matrix.rows)};
   const auto row_bytes = static_cast<cuuint64_t>(matrix.row_bytes);
   const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(matrix.box_rows)};
-  const cuuint32_t steps[] = {1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix.data), sizes,
-             &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             matrix.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  return MapTensor({matrix.data, sizes, {&row_bytes, 1}, box, matrix.promotion}, map);
 }
 
 }  // namespace rondo::cuda

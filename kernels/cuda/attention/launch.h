@@ -61,7 +61,7 @@ struct AttentionBatch {
   int decode_rows;
   std::span<const PrefillRun> prefills;  // In host memory, and read only during the call.
   std::span<std::byte> workspace;        // Aligned to 16 bytes. Layers may share it.
-  int forced_split_keys = 0;  // For benchmarks: replaces the length that decode would choose.
+  int forced_splits = 0;  // For benchmarks: decode cuts a context into at most this many.
 };
 
 // The workspace for batches of up to `decode_rows` rows. It stops growing at 256 MiB, and larger

@@ -1,0 +1,113 @@
+// The first launch of attention: norms and rotations, and each token's entry in its page.
+//
+// Work. A thread has a strip of 8 channels of one query, key or value head of one row. A head takes
+// a power of two of lanes, so it lies within a warp.
+//
+// Precision. All is fp32, rounded once as it is written.
+#include <bit>
+#include <numbers>
+
+#include "kernels/cuda/attention/arguments.h"
+#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/strip.cuh"
+
+namespace rondo::cuda::attention {
+namespace {
+
+constexpr int kAppendThreads = 256;
+constexpr int kStrip = kColumnAlignment;
+
+// An angle can be a million radians. fp64 removes the whole turns with no error that fp32 can show.
+__device__ float2 CosineAndSine(float angle) {
+  const double turns = angle * (std::numbers::inv_pi / 2);
+  float2 result;
+  sincospif(static_cast<float>(2 * (turns - rint(turns))), &result.y, &result.x);
+  return result;
+}
+
+template <typename Element>
+__global__ void __launch_bounds__(kAppendThreads)
+    Append(const __grid_constant__ Arguments arguments, int head_lanes) {
+  using Io = Format<Element, kStrip>;
+  __shared__ float2 turns[kMaxAttentionDim / 2];
+  __shared__ float exchange[kStrip][kAppendThreads];  // For channels to find their partners.
+
+  const AttentionLayer& layer = arguments.layer;
+  const auto& [query_heads, key_heads, dim, scale, window] = layer.spec;
+  const int row = blockIdx.x;
+  const TokenPlace place = arguments.places[row];
+  if (place.pages == nullptr) return AwaitPredecessor();
+
+  const int thread = blockIdx.y * kAppendThreads + threadIdx.x;
+  const int head = thread / head_lanes;  // Queries, then keys, then values.
+  const int lane = thread % head_lanes;
+  const int channel = lane * kStrip;
+  const bool active = channel < dim && head < query_heads + 2 * key_heads;
+  const bool is_query = head < query_heads;
+  const bool is_value = head >= query_heads + key_heads;
+  const int index = is_query ? head : (head - query_heads) % key_heads;
+  const int column = is_query ? layer.query : is_value ? layer.value : layer.key;
+  Element* from = arguments.Head<Element>(row, column, index);
+  Element* to = is_query
+                    ? from
+                    : arguments.Cached<Element>(place.pages, is_value ? Half::kValues : Half::kKeys,
+                                                index, place.position);
+
+  const float* norm = is_query ? layer.query_norm : layer.key_norm;
+  const bool normalises = active && !is_value && norm != nullptr;
+  Strip<kStrip> weights = {};
+  if (normalises) weights = MakeStrip<kStrip>([&](int i) { return norm[channel + i]; });
+  const int pairs = layer.num_frequencies;
+  if (threadIdx.x < pairs) {
+    const float2 turn = CosineAndSine(place.position * layer.frequencies[threadIdx.x]);
+    turns[threadIdx.x] = {turn.x * layer.rotary_scale, turn.y * layer.rotary_scale};
+  }
+  AwaitPredecessor();
+
+  Strip<kStrip> x = {};
+  if (active) x = Io::Load(from + channel);
+  float squares = 0;
+  for (const float value : x.values) squares += value * value;
+  for (int distance = 1; distance < head_lanes; distance *= 2) {
+    squares += __shfl_xor_sync(~0U, squares, distance);
+  }
+  if (normalises) {
+    const float inverse_rms = rsqrtf(squares / dim + layer.epsilon);
+    x = MakeStrip<kStrip>([&](int i) { return x[i] * inverse_rms * weights[i]; });
+  }
+
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) exchange[i][threadIdx.x] = x[i];
+  __syncthreads();
+  if (!active) return;
+  if (!is_value && channel < 2 * pairs) {
+    x = MakeStrip<kStrip>([&](int i) {
+      const int own = channel + i;
+      if (own >= 2 * pairs) return x[i];
+      const int other = own < pairs ? own + pairs : own - pairs;
+      const float partner = exchange[other % kStrip][threadIdx.x - lane + other / kStrip];
+      const float2 turn = turns[min(own, other)];
+      return x[i] * turn.x + (own < pairs ? -partner : partner) * turn.y;
+    });
+  }
+  Io::Store(x, to + channel);
+}
+
+}  // namespace
+
+cudaError_t LaunchAppend(const Arguments& arguments, Queue queue) {
+  const AttentionSpec& spec = arguments.layer.spec;
+  const int head_lanes = static_cast<int>(std::bit_ceil<unsigned>(spec.head_dim / kStrip));
+  const int threads = (spec.query_heads + 2 * spec.key_heads) * head_lanes;
+  const DType dtype = arguments.rows.dtype;
+  return LaunchKernel(dtype == DType::kFp32   ? Append<float>
+                      : dtype == DType::kBf16 ? Append<__nv_bfloat16>
+                                              : Append<__half>,
+                      {.grid = dim3(arguments.rows.count, CeilDiv(threads, kAppendThreads)),
+                       .block = kAppendThreads,
+                       .stream = queue.stream,
+                       .overlaps = queue.overlaps},
+                      arguments, head_lanes);
+}
+
+}  // namespace rondo::cuda::attention

@@ -1,0 +1,95 @@
+// What LaunchAttention hands to each kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/attention/splits.h"
+
+namespace rondo::cuda::attention {
+
+enum class Half { kKeys, kValues };
+
+struct Arguments {
+  // A head's channels in a row, among the heads that start at `column`.
+  template <typename Element>
+  constexpr Element* Head(int row, int column, int head) const {
+    return reinterpret_cast<Element*>(rows.data) + row * rows.stride + column +
+           head * layer.spec.head_dim;
+  }
+
+  // Where a position's key or value lies, in bytes from the start of the pool.
+  template <typename Element>
+  constexpr int64_t PoolOffset(const Page* pages, Half half, int key_head, int position) const {
+    const int head = (half == Half::kValues ? layer.spec.key_heads : 0) + key_head;
+    const int element = (head * kPageTokens + position % kPageTokens) * layer.spec.head_dim;
+    return static_cast<int64_t>(pages[position / kPageTokens]) + layer.page_offset +
+           element * int64_t{sizeof(Element)};
+  }
+
+  template <typename Element>
+  constexpr Element* Cached(const Page* pages, Half half, int key_head, int position) const {
+    return reinterpret_cast<Element*>(pool + PoolOffset<Element>(pages, half, key_head, position));
+  }
+
+  AttentionLayer layer;
+  Rows rows;
+  std::byte* pool;
+  const TokenPlace* places;
+};
+
+// Normalises and rotates queries and keys, and writes keys and values into their pages.
+cudaError_t LaunchAppend(const Arguments& arguments, Queue queue);
+
+// Attends for every row of an fp32 batch.
+cudaError_t LaunchFp32(const Arguments& arguments, Queue queue);
+
+// A part is what one split gives for one query head: head_dim sums of weighted values, the greatest
+// score, the sum of the weights, and padding.
+constexpr int PartFloats(int head_dim) { return head_dim + 8; }
+
+struct DecodeArguments : Arguments {
+  constexpr float* PartAt(int row, int head, int split) const {
+    const int part = (row * layer.spec.query_heads + head) * rule.most_splits + split;
+    return parts + int64_t{part} * PartFloats(layer.spec.head_dim);
+  }
+
+  SplitRule rule;
+  float* parts;
+};
+
+// Decodes every row of a 16-bit batch.
+cudaError_t LaunchDecode(const DecodeArguments& arguments, const Gpu& gpu, Queue queue);
+
+// A run's queries for one key head are a matrix with a row for each token and head of the group, by
+// token first. A block takes a tile of `tile_rows` of them.
+struct PrefillArguments : Arguments {
+  static constexpr int kMaxRuns = 64;
+
+  int tile_rows;
+  int tiles;  // Of all runs, for one key head.
+  std::array<int, kMaxRuns> tile_ends;
+  std::array<PrefillRun, kMaxRuns> runs;
+};
+
+inline constexpr int kPortableTileRows = 64;
+cudaError_t LaunchPortablePrefill(const PrefillArguments& arguments, Queue queue);
+
+// A Hopper tile is a multiple of kWarpgroupRows, up to this many of them.
+inline constexpr int kWarpgroupRows = 64;
+constexpr int HopperWarpgroups(int head_dim) { return head_dim == 64 ? 3 : 2; }
+
+// For heads of 64, 128 or 256 channels.
+template <DType Type>
+cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue);
+
+// Describes the pool to the copy engine, for copies of `box_rows` keys or values. hopper.cuh says
+// how they are addressed.
+inline constexpr int kSwizzleBytes = 128;
+cudaError_t MapPool(const Arguments& arguments, int box_rows, CUtensorMap& map);
+
+}  // namespace rondo::cuda::attention

@@ -1,0 +1,288 @@
+// Prefill attention in 16 bits on Hopper, for heads of 64, 128 and 256 channels.
+//
+// Work. A block has a tile of queries, 64 rows for each consumer warpgroup. It walks the keys in
+// order, in tiles that start at multiples of their size. Two warps of a producer warpgroup keep
+// rings of keys and of values filled by TMA. A consumer issues the scores of tile j together with
+// the values of tile j - 1, and takes the softmax of the first while the second runs. Consumers
+// take turns to issue, so that one's softmax also runs under the others' products.
+//
+// Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "cutlass/arch/barrier.h"
+#include "cutlass/arch/reg_reconfig.h"
+#include "kernels/cuda/attention/query_tile.cuh"
+#include "kernels/cuda/attention/wgmma.cuh"
+
+namespace rondo::cuda::attention {
+
+inline constexpr int kWarpgroupThreads = 128;
+
+struct Tuning {
+  int keys;           // In a tile.
+  int stages;         // In each ring.
+  int held_channels;  // Of the queries, kept in registers.
+  int consumers;
+  int mode;
+};
+
+constexpr Tuning TuningFor(int dim) {
+  if (dim == 64) return {.keys = 128, .stages = 4, .held_channels = 0, .consumers = 3, .mode = 1};
+  if (dim == 128)
+    return {.keys = 128, .stages = 3, .held_channels = 128, .consumers = 2, .mode = 1};
+  return {.keys = 64, .stages = 2, .held_channels = 64, .consumers = 2, .mode = 1};
+}
+
+template <typename ElementType, int Dim, Tuning Tuned = TuningFor(Dim)>
+struct Traits {
+  using Element = ElementType;
+  static constexpr int kDim = Dim;
+  static constexpr int kKeys = Tuned.keys;
+  static constexpr int kStages = Tuned.stages;
+  static constexpr int kHeldChannels = Tuned.held_channels;
+  static constexpr int kConsumers = Tuned.consumers;
+  static constexpr int kMode = Tuned.mode;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+  static constexpr int kBoxRows = std::gcd(kKeys, kPageTokens);  // So no copy spans two pages.
+
+  using Queries = SwizzledTile<Element, kWarpgroupRows, Dim>;
+  using Tile = SwizzledTile<Element, kKeys, Dim>;
+};
+
+// The barriers of a ring of buffers. A step counts the tiles that have passed through it.
+template <int Stages>
+class Ring {
+ public:
+  static __device__ unsigned Stage(unsigned step) { return step % Stages; }
+
+  __device__ void Initialize(int consumer_warps) {
+    for (int stage = 0; stage < Stages; ++stage) {
+      filled_[stage].init(1);
+      emptied_[stage].init(consumer_warps);
+    }
+  }
+
+  // For the producer: waits for a step's buffer, and returns the barrier that its copies complete.
+  __device__ uint64_t* Acquire(unsigned step, int bytes) {
+    emptied_[Stage(step)].wait(Parity(step) ^ 1);
+    __syncwarp();
+    if (Lane() == 0) filled_[Stage(step)].arrive_and_expect_tx(bytes);
+    __syncwarp();
+    return reinterpret_cast<uint64_t*>(&filled_[Stage(step)]);
+  }
+
+  // For consumers.
+  __device__ void Await(unsigned step) { filled_[Stage(step)].wait(Parity(step)); }
+  __device__ void Release(unsigned step) {
+    if (Lane() == 0) emptied_[Stage(step)].arrive();
+  }
+
+ private:
+  static __device__ unsigned Parity(unsigned step) { return step / Stages % 2; }
+
+  cutlass::arch::ClusterTransactionBarrier filled_[Stages];
+  cutlass::arch::ClusterBarrier emptied_[Stages];
+};
+
+template <typename T>
+struct HopperShared {
+  T::Queries queries[T::kConsumers];
+  T::Tile keys[T::kStages];
+  T::Tile values[T::kStages];
+  Ring<T::kStages> key_ring;
+  Ring<T::kStages> value_ring;
+};
+
+// Lets the consumers through in a circle. Named barrier 1 + c is where consumer c waits.
+class Turns {
+ public:
+  __device__ Turns(int consumer, int consumers)
+      : own_(1 + consumer), next_(1 + (consumer + 1) % consumers) {}
+
+  // The last consumer gives the first its first turn, and in return passes once less at the end.
+  __device__ bool IsLast() const { return next_ == 1; }
+
+  __device__ void Take() const {
+    if (own_ == next_) return;
+    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+  __device__ void Pass() const {
+    if (own_ == next_) return;
+    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+ private:
+  int own_;
+  int next_;
+};
+
+// A warp's loop over the keys or the values. Each lane copies one box of each tile.
+//
+// Rows past the tile's last key may be NaN, and the copy engine replaces them. The map (MapPool) is
+// [2^31 places, kBoxRows rows, channels], where a place is any multiple of 128 bytes, and it shows
+// the kBoxRows rows that end there. To copy n rows, a box names the place where they end and starts
+// at row kBoxRows - n. Its other rows then lie outside the map, and become zeros.
+template <typename T>
+__device__ __forceinline__ void Produce(const Arguments& arguments, const CUtensorMap& pool,
+                                        const QueryTile& tile, Half half, typename T::Tile* buffers,
+                                        Ring<T::kStages>& ring) {
+  using Element = T::Element;
+  constexpr int kPanels = T::Tile::kPanels;
+  static_assert(T::kKeys / T::kBoxRows * kPanels <= 32);
+  const int panel = Lane() % kPanels;
+  const int row = Lane() / kPanels * T::kBoxRows;
+
+  unsigned step = 0;
+  for (int key = tile.key_begin / T::kKeys * T::kKeys; key < tile.key_end;
+       key += T::kKeys, ++step) {
+    const int count = max(0, min(tile.key_end - key - row, T::kBoxRows));
+    const int64_t start = arguments.PoolOffset<Element>(tile.run.first.pages, half, tile.key_head,
+                                                        count == 0 ? key : key + row);
+    const int place = (start + count * T::kDim * sizeof(Element)) / kSwizzleBytes;
+    uint64_t* filled = ring.Acquire(step, sizeof(typename T::Tile));
+    if (row < T::kKeys) {
+      cute::SM90_TMA_LOAD_3D::copy(&pool, filled,
+                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   buffers[ring.Stage(step)].panels[panel][row],
+                                   panel * kPanelChannels, T::kBoxRows - count, place);
+    }
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void Consume(const Arguments& arguments, const QueryTile& tile,
+                                        int consumer, int consumers, HopperShared<T>& shared) {
+  using Element = T::Element;
+  const AttentionSpec& spec = arguments.layer.spec;
+  auto& [all_queries, keys, values, key_ring, value_ring] = shared;
+  typename T::Queries& queries = all_queries[consumer];
+  struct {
+    __device__ Element* At(int row, int channel) { return queries.At(first_row + row, channel); }
+    T::Queries& queries;
+    int first_row;
+  } buffer = {queries, static_cast<int>(threadIdx.x % kWarpgroupThreads / 32 * kMmaRows)};
+  const int first_row = consumer * kWarpgroupRows + buffer.first_row;
+  const WarpRows<Element, T::kDim> rows(arguments, tile, first_row);
+  const int positions[2] = {tile.Position(first_row + LaneRow(0)),
+                            tile.Position(first_row + LaneRow(1))};
+  const auto sync_warpgroup = [&] {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + T::kConsumers + consumer), "n"(kWarpgroupThreads)
+                 : "memory");
+  };
+
+  rows.Copy(arguments.layer.query, buffer);
+  WaitCopies<0>();
+  cutlass::arch::fence_view_async_shared();
+  sync_warpgroup();
+  Operand<T::kHeldChannels> held;
+#pragma unroll
+  for (int channel = 0; channel < T::kHeldChannels; channel += 16) {
+    LoadMatrices(&held.pairs[channel / 4], buffer.At(Lane() % 16, channel + Lane() / 16 * 8));
+  }
+
+  Softmax softmax(spec.scale);
+  Accumulator<T::kDim> out;
+  Accumulator<T::kKeys> scores;
+  const int first_key = tile.key_begin / T::kKeys * T::kKeys;
+  const unsigned steps = CeilDiv(tile.key_end - first_key, T::kKeys);
+  const auto weigh = [&](unsigned step) {
+    key_ring.Release(step);
+    const int key = first_key + step * T::kKeys;
+    if (tile.NeedsMask(key, T::kKeys)) Mask(scores, key, positions, spec.window);
+    softmax.Weigh(scores);
+    wgmma::Pin(scores);
+  };
+
+  const Turns turns(consumer, consumers);
+  if (T::kMode && turns.IsLast()) turns.Pass();
+  key_ring.Await(0);
+  IssueScores(scores, held, queries, keys[0]);
+  WaitProducts<0>(scores);
+  weigh(0);
+  Operand<T::kKeys> weights = Round<Element>(scores);
+  if (steps > 1) key_ring.Await(1);
+
+  for (unsigned step = 1; step < steps; ++step) {
+    if (T::kMode == 3) key_ring.Await(step);
+    if (T::kMode) turns.Take();
+    IssueScores(scores, held, queries, keys[key_ring.Stage(step)]);
+    if (T::kMode == 2) turns.Pass();
+    value_ring.Await(step - 1);
+    IssueValues(out, weights, values[value_ring.Stage(step - 1)]);
+    if (T::kMode % 2 == 1) turns.Pass();
+    WaitProducts<1>(scores);
+    weigh(step);
+    // This is a loop, which also keeps ptxas from moving the next wait ahead of the softmax.
+    if (T::kMode != 3 && step + 1 < steps) key_ring.Await(step + 1);
+    WaitProducts<0>(out);
+    value_ring.Release(step - 1);
+    weights = Round<Element>(scores);
+    softmax.Rescale(out);
+  }
+
+  value_ring.Await(steps - 1);
+  if (T::kMode) turns.Take();
+  IssueValues(out, weights, values[value_ring.Stage(steps - 1)]);
+  if (T::kMode && !turns.IsLast()) turns.Pass();
+  sync_warpgroup();
+  rows.CopyGates(buffer);
+  WaitProducts<0>(out);
+  rows.Finish(out, softmax, buffer);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(T::kThreads, 1)
+    HopperPrefill(const __grid_constant__ CUtensorMap pool,
+                  const __grid_constant__ PrefillArguments arguments) {
+  extern __shared__ __align__(1024) std::byte hopper_memory[];
+  auto& shared = *reinterpret_cast<HopperShared<T>*>(hopper_memory);
+  const QueryTile tile(arguments);
+  const int consumers = CeilDiv(tile.rows, kWarpgroupRows);
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&pool));
+    shared.key_ring.Initialize(consumers * kWarpgroupThreads / 32);
+    shared.value_ring.Initialize(consumers * kWarpgroupThreads / 32);
+    cutlass::arch::fence_view_async_shared();
+  }
+  __syncthreads();
+  AwaitPredecessor();
+
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  const int consumer = warp / 4 - 1;
+  if (consumer < 0) {
+    cutlass::arch::warpgroup_reg_dealloc<T::kProducerRegisters>();
+    if (warp == 0) Produce<T>(arguments, pool, tile, Half::kKeys, shared.keys, shared.key_ring);
+    if (warp == 1)
+      Produce<T>(arguments, pool, tile, Half::kValues, shared.values, shared.value_ring);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<T::kConsumerRegisters>();
+    if (consumer < consumers) Consume<T>(arguments, tile, consumer, consumers, shared);
+  }
+}
+
+template <typename T>
+cudaError_t LaunchTuned(const PrefillArguments& arguments, Queue queue) {
+  static_assert(sizeof(HopperShared<T>) <= 227 * 1024);
+  CUtensorMap pool;
+  const cudaError_t error = MapPool(arguments, T::kBoxRows, pool);
+  if (error != cudaSuccess) return error;
+  return LaunchWithShared<HopperShared<T>>(HopperPrefill<T>,
+                                           arguments.tiles * arguments.layer.spec.key_heads,
+                                           T::kThreads, queue, pool, arguments);
+}
+
+template <DType Type>
+cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue) {
+  using Element = std::conditional_t<Type == DType::kFp16, __half, __nv_bfloat16>;
+  return WithDim(arguments,
+                 [&]<int Dim> { return LaunchTuned<Traits<Element, Dim>>(arguments, queue); });
+}
+
+}  // namespace rondo::cuda::attention

@@ -1,0 +1,59 @@
+// How decode cuts a token's context into splits, which blocks attend to apart. The cuts follow from
+// the token's position, the layer and the GPU alone, so no batch changes a bit.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/attention.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda::attention {
+
+inline constexpr int kMmaRows = 16;
+inline constexpr int kDecodeBlocksPerSm = 2;
+
+// The 16-bit kernels are built for three sizes of head. Others are padded with zeros.
+constexpr int PaddedDim(int head_dim) { return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256; }
+
+// A decode block takes 32 KiB of keys and 32 KiB of values in a step.
+constexpr int StepKeys(int padded_dim) { return 16384 / padded_dim; }
+
+constexpr int GroupSize(const AttentionSpec& spec) { return spec.query_heads / spec.key_heads; }
+
+// A head tile is up to kMmaRows query heads that share a key head.
+constexpr int HeadTiles(const AttentionSpec& spec) {
+  return spec.key_heads * CeilDiv(GroupSize(spec), kMmaRows);
+}
+
+constexpr int FirstVisibleKey(const AttentionSpec& spec, int position) {
+  return spec.window == 0 ? 0 : std::max(0, position + 1 - spec.window);
+}
+
+// Split i starts at key begin + i * keys, and the last ends with the token's own key.
+struct Splits {
+  int begin;
+  int keys;
+  int count;
+};
+
+struct SplitRule {
+  // A split has at least `least_steps`, so that a full batch of short contexts writes and merges
+  // few parts. Beyond that there are just enough splits for one session to use the whole GPU.
+  static constexpr SplitRule For(const AttentionSpec& spec, const Gpu& gpu) {
+    return {.least_steps = 2, .most_splits = std::max(1, gpu.multiprocessors / HeadTiles(spec))};
+  }
+
+  constexpr Splits At(const AttentionSpec& spec, int position) const {
+    const int step = StepKeys(PaddedDim(spec.head_dim));
+    const int begin = FirstVisibleKey(spec, position) / step * step;
+    const int steps = CeilDiv(position + 1 - begin, step);
+    const int split_steps = std::max(least_steps, CeilDiv(steps, most_splits));
+    return {.begin = begin, .keys = split_steps * step, .count = CeilDiv(steps, split_steps)};
+  }
+
+  int least_steps;
+  int most_splits;
+};
+
+}  // namespace rondo::cuda::attention
