@@ -6,6 +6,8 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/page.h"
+#include "kernels/round_up.h"
 #include "kernels/segment.h"
 #include "kernels/slot.h"
 
@@ -23,18 +25,17 @@ int64_t SlotsIn(const Config& config, int64_t divisor, int64_t slot_bytes) {
   return config.limits.state_pool_bytes / divisor / std::ssize(config.models) / slot_bytes;
 }
 
-int64_t SpareSlots(const Config& config, int64_t slot_bytes) {
+int64_t PrefillSlots(const Config& config, int64_t slot_bytes) {
   if (config.limits.prefill_slots > 0) return config.limits.prefill_slots;
   // Enough to fill a batch with short prefills.
   return std::clamp<int64_t>(SlotsIn(config, 16, slot_bytes), 1, 64);
 }
 
-int64_t TransitSlots(const Config& config, int64_t slot_bytes) {
+int64_t RestoreSlots(const Config& config, int64_t slot_bytes) {
   if (config.limits.host_tier_bytes == 0 && !config.platform.state_dir) return 0;
-  // Enough to keep copies flowing in both directions.
   // Enough to keep the bus busy both ways.
   const int64_t wanted = std::clamp<int64_t>(384 * kMiB / slot_bytes, 4, 128);
-  return std::clamp<int64_t>(SlotsIn(config, 4, slot_bytes), kMinTransitSlots, wanted);
+  return std::clamp<int64_t>(SlotsIn(config, 4, slot_bytes), kMinRestoreSlots, wanted);
 }
 
 // The output that an append may ask for on top of any for each token.
@@ -42,17 +43,26 @@ int64_t LogitsBytes(const Model& model) {
   return OutputSizeOf(model.program, Readout::kLastLogits).per_append;
 }
 
-// Whole chunks, as many as the config asks for and a batch can hold.
-int64_t SliceTokens(const Config& config, const Model& model) {
-  const Limits& limits = config.limits;
-  const bool network = model.kind != ModelKind::kOperator;
-  // A GPU runs an operator's slice so quickly that a short one would mostly measure its launch.
-  const int64_t preferred = config.platform.gpu && !network ? 4096 : 1024;
+// Whole chunks, as many as the config asks for, or else `preferred`, and as a batch can hold.
+int64_t SliceTokens(const Limits& limits, const Model& model, int64_t preferred) {
   int64_t tokens = limits.prefill_slice_tokens > 0 ? limits.prefill_slice_tokens : preferred;
   tokens = std::min(tokens, (limits.max_batch_bytes - LogitsBytes(model)) /
                                 (model.input_bytes + model.output_bytes));
-  if (network) tokens = std::min(tokens, limits.max_batch_tokens - kMaxDecodeTokens);
+  if (model.kind != ModelKind::kOperator) tokens = std::min(tokens, limits.max_batch_tokens);
   return tokens / kChunkTokens * kChunkTokens;
+}
+
+void PlanSlices(const Config& config, const Model& model, ModelPlan& plan) {
+  const Limits& limits = config.limits;
+  // A GPU runs an operator's slice so quickly that a short one would mostly measure its launch.
+  plan.slice_tokens =
+      SliceTokens(limits, model, config.platform.gpu && !plan.network ? 4096 : 1024);
+  if (!plan.network) return;
+  if (config.platform.gpu)
+    plan.lone_slice_tokens = SliceTokens(limits, model, limits.max_batch_tokens);
+  // A decode must fit beside it.
+  plan.slice_tokens = std::min(plan.slice_tokens, (limits.max_batch_tokens - kMaxDecodeTokens) /
+                                                      kChunkTokens * kChunkTokens);
 }
 
 absl::StatusOr<ModelPlan> PlanModel(const Config& config, const Model& model) {
@@ -62,14 +72,18 @@ absl::StatusOr<ModelPlan> PlanModel(const Config& config, const Model& model) {
     return TooSmall("max_batch_bytes", limits.max_batch_bytes, model, chunk_bytes,
                     "one chunk of a prefill");
   }
-  const int64_t state_bytes = StateBytes(model.program);
-  if (limits.transfer_bytes < state_bytes) {
-    return TooSmall("transfer_bytes", limits.transfer_bytes, model, state_bytes, "one state");
-  }
   ModelPlan plan = ModelPlan::Of(model.program);
-  plan.slice_tokens = SliceTokens(config, model);
-  plan.spare_slots = SpareSlots(config, plan.slot_bytes);
-  plan.transit_slots = TransitSlots(config, plan.slot_bytes);
+  // The least that an export needs: the slot and the tail, and then one page at a time.
+  const int64_t transfer_bytes =
+      plan.page_bytes == 0
+          ? plan.state_bytes
+          : RoundUp(plan.state_bytes, kStagingAlignment) + (kMaxTailPages + 1) * plan.page_bytes;
+  if (limits.transfer_bytes < transfer_bytes) {
+    return TooSmall("transfer_bytes", limits.transfer_bytes, model, transfer_bytes, "one state");
+  }
+  PlanSlices(config, model, plan);
+  plan.prefill_slots = PrefillSlots(config, plan.slot_bytes);
+  plan.restore_slots = RestoreSlots(config, plan.slot_bytes);
   return plan;
 }
 
@@ -105,10 +119,16 @@ int64_t StagedBytes(const Model& model, int64_t tokens) {
 }
 
 int64_t DefaultCpuPoolBytes(const Config& config) {
-  constexpr int64_t kSlotsEach = 1 + kMinTransitSlots + 2;  // A spare, and two sessions.
-  int64_t bytes = 0;
-  for (const Model& model : config.models) bytes += kSlotsEach * SlotBytes(model.program);
-  return std::max(bytes, kGiB);
+  constexpr int64_t kSlotsEach = 1 + kMinRestoreSlots + 2;  // A prefill's, and two sessions.
+  int64_t slot_bytes = 0;
+  int64_t page_bytes = 0;
+  for (const Model& model : config.models) {
+    const ModelPlan plan = ModelPlan::Of(model.program);
+    slot_bytes += kSlotsEach * plan.slot_bytes;
+    if (plan.page_bytes == 0) continue;
+    page_bytes += std::min(plan.BytesToRestore(PagesFor(plan.max_context_tokens)), 4 * kGiB);
+  }
+  return std::max(slot_bytes, kGiB) + page_bytes;
 }
 
 absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
@@ -122,17 +142,24 @@ absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
     if (!tokens.ok()) return tokens.status();
     capacity.plans.push_back(*plan);
     capacity.append_tokens.push_back(*tokens);
-    spare_bytes += (plan->spare_slots + plan->transit_slots) * plan->slot_bytes;
+    spare_bytes += plan->spare_slots() * plan->slot_bytes;
   }
 
   for (size_t index = 0; index < config.models.size(); ++index) {
-    const int64_t slot_bytes = capacity.plans[index].slot_bytes;
-    const int64_t sessions = (limits.state_pool_bytes - spare_bytes) / slot_bytes;
-    if (sessions <= 0) {
-      return TooSmall("state_pool_bytes", limits.state_pool_bytes, config.models[index],
-                      spare_bytes + slot_bytes, "one session and every model's spare slots");
+    ModelPlan& plan = capacity.plans[index];
+    const int64_t least = spare_bytes + plan.slot_bytes + plan.BytesToRestore(1);
+    if (limits.state_pool_bytes < least) {
+      return TooSmall("state_pool_bytes", limits.state_pool_bytes, config.models[index], least,
+                      "one session and every model's spare slots");
     }
-    capacity.sessions.push_back(std::min(sessions, limits.max_sessions));
+    const int64_t bytes = limits.state_pool_bytes - spare_bytes;
+    capacity.sessions.push_back(
+        std::min(bytes / (plan.slot_bytes + plan.page_bytes), limits.max_sessions));
+    int64_t& tokens = capacity.tokens.emplace_back();
+    if (plan.page_bytes == 0) continue;
+    tokens = (bytes - plan.slot_bytes) / plan.page_bytes * kPageTokens;
+    plan.max_context_tokens =
+        std::min(plan.max_context_tokens, tokens - int64_t{kMaxTailPages} * kPageTokens);
   }
   return capacity;
 }

@@ -13,8 +13,10 @@ namespace rondo {
 
 struct Capacity {
   std::vector<ModelPlan> plans;
-  // How many sessions of a model fit on the device if no other model has any.
+  // What fits on the device if no other model has any sessions: how many short ones, and how many
+  // tokens in a few long ones. The second is 0 for a model without attention.
   std::vector<int64_t> sessions;
+  std::vector<int64_t> tokens;
   // The longest append to a model that fits one message.
   std::vector<int64_t> append_tokens;
 };
@@ -22,11 +24,12 @@ struct Capacity {
 // Enough for the inputs and outputs of an append of `tokens`, whatever its readout.
 int64_t StagedBytes(const Model& model, int64_t tokens);
 
-// Room for a few sessions of every model, however large their states.
+// Room for a few sessions of every model, however large their slots, and for up to 4 GiB of
+// the pages of its longest.
 int64_t DefaultCpuPoolBytes(const Config& config);
 
 // Fails, naming the key, if a limit leaves some model unable to work. Requires that
-// state_pool_bytes is known.
+// state_pool_bytes is known. Lowers each max_context_tokens to what fits.
 absl::StatusOr<Capacity> PlanCapacity(const Config& config);
 
 // Adds what only the back end knows: which prefills may not be sliced.

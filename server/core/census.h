@@ -21,7 +21,7 @@ struct Census {
 
   std::vector<int64_t> sessions;         // Live, by model.
   std::array<TierUse, kNumTiers> tiers;  // By Tier.
-  int64_t spare_bytes = 0;               // Of the pool: the spare and the transit slots.
+  int64_t spare_bytes = 0;               // Of the pool: the spare slots.
   int64_t shared_pages = 0;              // On the device, those that several sessions hold.
   int64_t queued_appends = 0;            // Those that are running included.
   int64_t generations = 0;               // Those that are paused included.

@@ -21,6 +21,14 @@ struct SessionFile {
   SessionRecord record;
 };
 
+// How a session ended.
+struct Tombstone {
+  SessionKey key;
+  std::string opening_request;  // The id of the request that created it. Empty if that is unknown.
+  Reason why;                   // Closed, expired or lost.
+  Epoch last_epoch{};
+};
+
 // What a folder held when the server started.
 struct FolderContents {
   struct Found {
@@ -32,6 +40,7 @@ struct FolderContents {
   };
 
   std::vector<Found> sessions;
+  std::vector<Tombstone> tombstones;  // The oldest first.
   std::vector<std::string> unusable;  // The names of files whose sessions are lost.
   // The name of a session's file, whether or not it exists.
   std::function<std::string(const SessionKey&)> file_name;
@@ -43,7 +52,8 @@ struct FolderContents {
 //
 // A state with many pages takes several jobs, in the order of its pages. A read has the `state` in
 // the first. A write has it in the last, and changes what the file says only then. Its first job
-// starts past the sealed pages that are already on the disk.
+// starts past the sealed pages that are already on the disk. It fails with NotFound if those have
+// gone.
 struct DiskJob {
   enum class Kind { kWrite, kRead, kRemove };
 

@@ -14,7 +14,7 @@
 
 namespace rondo {
 
-// A key's earlier sessions, wherever they were. In a fleet it takes the place of Tombstones.
+// A key's earlier sessions, wherever they were.
 struct History {
   static constexpr size_t kMaxEndings = 8;
 

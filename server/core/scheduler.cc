@@ -4,33 +4,18 @@
 #include <iterator>
 #include <utility>
 
-#include "kernels/round_up.h"
-#include "server/core/batching/batcher.h"
-#include "server/core/batching/dispatcher.h"
-#include "server/core/context.h"
-#include "server/core/directory/ownership.h"
+#include "server/core/directory/directory.h"
 #include "server/core/directory/session_table.h"
-#include "server/core/sessions/admission.h"
-#include "server/core/sessions/queues.h"
+#include "server/core/scheduling/admission.h"
+#include "server/core/scheduling/batcher.h"
+#include "server/core/scheduling/dispatcher.h"
+#include "server/core/scheduling/ownership.h"
+#include "server/core/scheduling/queues.h"
+#include "server/core/sessions/context.h"
 #include "server/core/sessions/reply_cache.h"
-#include "server/core/state/archive.h"
-#include "server/core/state/mover.h"
-#include "server/core/state/placement.h"
-#include "server/core/state/tiering.h"
+#include "server/core/state/state_store.h"
 
 namespace rondo {
-namespace {
-
-// The scheduler's memory has the host tier, the sampled tokens, and then the disk's buffers.
-int64_t SamplesOffset(const Limits& limits) {
-  return RoundUp(limits.host_tier_bytes, kStagingAlignment);
-}
-
-int64_t BuffersOffset(const Limits& limits) {
-  return SamplesOffset(limits) + Dispatcher::SampleBytes(limits);
-}
-
-}  // namespace
 
 // Each part uses only those before it.
 struct Scheduler::Parts {
@@ -40,20 +25,18 @@ struct Scheduler::Parts {
                 .on_state_event = std::move(options.on_state_event),
                 .in_fleet = options.in_fleet,
                 .now = now},
-        sessions(context, std::move(options.quotas), options.first_epoch, options.folder),
+        directory(options.limits.max_tombstones, options.folder),
+        sessions(context, directory, std::move(options.quotas), options.first_epoch,
+                 options.folder),
         replies(options.limits.reply_cache_bytes),
-        placement(context.models, options.limits, options.folder.has_value()),
-        batcher(context, placement),
-        archive(context, options.memory.subspan(BuffersOffset(options.limits))),
-        mover(context, placement, batcher, archive,
-              options.memory.first(options.limits.host_tier_bytes)),
-        tiering(context, placement, mover, archive),
-        queues(context, sessions, replies, batcher, archive, mover, tiering),
-        admission(context, sessions, replies, placement, archive, mover, queues),
-        ownership(context, sessions, replies, placement, archive, mover, queues),
-        dispatcher(context, batcher, mover, queues,
-                   options.memory.subspan(SamplesOffset(options.limits),
-                                          Dispatcher::SampleBytes(options.limits))) {}
+        store(context, options.memory.subspan(Dispatcher::SampleBytes(options.limits)),
+              options.folder.has_value()),
+        batcher(context, store.mover()),
+        queues(context, sessions, replies, batcher, store),
+        admission(context, directory, sessions, replies, store, queues),
+        ownership(context, directory, sessions, replies, store, queues),
+        dispatcher(context, batcher, store.mover(), queues,
+                   options.memory.first(Dispatcher::SampleBytes(options.limits))) {}
 
   // Every event that changes anything goes through here.
   void Handle(absl::Time now, auto event) {
@@ -102,16 +85,13 @@ struct Scheduler::Parts {
   }
 
   void FailDevice(const absl::Status& status);
-  void FinishDiskJob(Session& session, const absl::Status& status);
 
   Context context;
+  Directory directory;
   SessionTable sessions;
   ReplyCache replies;
-  Placement placement;
+  StateStore store;
   Batcher batcher;
-  Archive archive;
-  Mover mover;
-  Tiering tiering;
   Queues queues;
   Admission admission;
   Ownership ownership;
@@ -121,57 +101,22 @@ struct Scheduler::Parts {
 void Scheduler::Parts::FailDevice(const absl::Status& status) {
   context.failure = Refuse(Reason::kDeviceFailed, "the device failed: ", status.message());
   sessions.busy().ForEach([&](Session& session) { queues.DropAll(session, *context.failure); });
-  queues.TouchGenerations();
-  for (int model = 0; model < std::ssize(context.models); ++model) {
-    for (Session* session : tiering.TakeWaiting(model)) context.Touch(*session);
-  }
-}
-
-// Work that needs a failed job is refused, rather than left to wait for a disk that may never mend.
-void Scheduler::Parts::FinishDiskJob(Session& session, const absl::Status& status) {
-  const bool was_read = session.errand == Errand::kRestore;
-  const bool was_making_room = session.errand == Errand::kEvict && session.tier == Tier::kDevice;
-  mover.FinishDiskJob(session, status);
-  if (status.ok() || !session.live) return;
-  if (was_read && absl::IsDataLoss(status)) return queues.End(session, Reason::kSessionLost);
-
-  archive.PutOffSave(session);
-  if (was_read) {
-    return queues.DropAll(session, Refuse(Reason::kDiskFailed, "cannot read session ",
-                                          Quote(session.key.id), " for now: ", status.message()));
-  }
-  queues.DropSave(session, Refuse(Reason::kDiskFailed, "cannot save session ",
-                                  Quote(session.key.id), ": ", status.message()));
-  if (!was_making_room) return;
-  // The cause may name the file of another identity's session.
-  const Refusal no_room = Refuse(Reason::kDiskFailed,
-                                 "the device has no room for now, since no session can move to "
-                                 "the disk: ",
-                                 absl::StatusCodeToString(status.code()));
-  for (Session* waiting : tiering.TakeWaiting(session.key.model)) {
-    archive.PutOffSave(*waiting);
-    queues.DropAll(*waiting, no_room);
-  }
+  queues.TouchAllWaiting();
+  store.OnDeviceFailed();
 }
 
 int64_t Scheduler::MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
                                bool has_folder) {
-  int64_t largest = 0;
-  for (const ModelPlan& model : models) largest = std::max(largest, model.parked_bytes);
-  return BuffersOffset(limits) + (has_folder ? limits.disk_lanes * largest : 0);
+  return Dispatcher::SampleBytes(limits) + StateStore::MemoryBytes(models, limits, has_folder);
 }
 
-Scheduler::Scheduler(Options options, absl::Time now) {
-  options.memory =
-      options.memory.first(MemoryBytes(options.models, options.limits, options.folder.has_value()));
-  parts_ = std::make_unique<Parts>(options, now);
+Scheduler::Scheduler(Options options, absl::Time now)
+    : parts_(std::make_unique<Parts>(options, now)) {
   if (!options.folder) return;
   parts_->Handle(now, [&] {
     for (FolderContents::Found& found : options.folder->sessions) {
-      Session& session = parts_->sessions.Load(std::move(found));
-      parts_->mover.Admit(session, parts_->placement.PlaceOnDisk(session.key.model));
-      Archive::Adopt(session);
-      parts_->context.Touch(session);
+      const int64_t reusable_pages = found.reusable_pages;
+      parts_->store.AddSaved(parts_->sessions.Load(std::move(found)), reusable_pages);
     }
   });
 }
@@ -253,7 +198,9 @@ void Scheduler::Submit(Save request, absl::Time now) { parts_->Submit(std::move(
 
 void Scheduler::Submit(Import request, absl::Time now) { parts_->Submit(std::move(request), now); }
 
-void Scheduler::Submit(const AbortImport& /*request*/, absl::Time /*now*/) {}
+void Scheduler::Submit(const AbortImport& request, absl::Time now) {
+  parts_->Handle(now, [&] { parts_->admission.Admit(request); });
+}
 
 void Scheduler::Submit(Close request, absl::Time now) {
   // A successor waits for the leaving by itself.
@@ -298,13 +245,11 @@ std::vector<int64_t> Scheduler::SessionsOf(const std::string& owner) const {
 }
 
 Census Scheduler::TakeCensus() const {
-  Census census{.spare_bytes = parts_->placement.spare_bytes(),
-                .queued_appends = parts_->queues.queued_appends(),
+  Census census{.queued_appends = parts_->queues.queued_appends(),
                 .generations = parts_->queues.generations(),
-                .reply_cache_bytes = parts_->replies.used_bytes(),
-                .unsaved_sessions = parts_->archive.unsaved_sessions()};
+                .reply_cache_bytes = parts_->replies.used_bytes()};
   parts_->sessions.Count(census);
-  parts_->mover.Count(census);
+  parts_->store.Count(census);
   return census;
 }
 
@@ -323,13 +268,12 @@ void Scheduler::Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::T
 
 bool Scheduler::lane_busy(int lane) const { return parts_->dispatcher.lane_busy(lane); }
 
-std::vector<DiskJob> Scheduler::TakeDiskJobs() { return parts_->archive.TakeJobs(); }
+std::vector<DiskJob> Scheduler::TakeDiskJobs() { return parts_->store.TakeDiskJobs(); }
+
+std::vector<Tombstone> Scheduler::TakeTombstones() { return parts_->directory.TakeNew(); }
 
 void Scheduler::FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now) {
-  parts_->Handle(now, [&] {
-    Session* session = parts_->archive.FinishJob(key, status);
-    if (session != nullptr) parts_->FinishDiskJob(*session, status);
-  });
+  parts_->Handle(now, [&] { parts_->store.FinishDiskJob(key, status); });
 }
 
 std::vector<FleetJob> Scheduler::TakeFleetJobs() { return parts_->ownership.TakeJobs(); }
@@ -353,25 +297,25 @@ void Scheduler::Tick(absl::Time now) {
     while (parts_->sessions.NextExpiry() <= now) {
       parts_->queues.End(*parts_->sessions.longest_idle(), Reason::kSessionExpired);
     }
-    parts_->archive.WantDueSaves();
+    parts_->store.files().WantDueSaves();
     parts_->ownership.RetryDue();
   });
 }
 
 absl::Time Scheduler::NextTick() const {
   if (parts_->context.stopping || parts_->context.failure) return absl::InfiniteFuture();
-  return std::min({parts_->sessions.NextExpiry(), parts_->archive.NextDueSave(),
+  return std::min({parts_->sessions.NextExpiry(), parts_->store.files().NextDueSave(),
                    parts_->ownership.NextRetry()});
 }
 
 void Scheduler::StopAdmitting(absl::Time now) {
   parts_->context.stopping = true;
-  parts_->Handle(now, [&] { parts_->queues.TouchGenerations(); });
+  parts_->Handle(now, [&] { parts_->queues.TouchAllWaiting(); });
 }
 
 void Scheduler::SaveAll(absl::Time now) {
   parts_->context.frozen = true;
-  parts_->Handle(now, [&] { parts_->archive.WantAllSaves(); });
+  parts_->Handle(now, [&] { parts_->store.files().WantAllSaves(); });
 }
 
 void Scheduler::ReleaseAll(absl::Time now) {
@@ -379,12 +323,11 @@ void Scheduler::ReleaseAll(absl::Time now) {
 }
 
 bool Scheduler::idle() const {
-  return parts_->sessions.busy().empty() && parts_->tiering.idle() && parts_->mover.idle() &&
-         parts_->archive.idle() && parts_->ownership.idle();
+  return parts_->sessions.busy().empty() && parts_->store.idle() && parts_->ownership.idle();
 }
 
 int64_t Scheduler::files_out_of_date() const {
-  return parts_->archive.unsaved_sessions() + parts_->archive.doomed_files();
+  return parts_->store.files().unsaved_sessions() + parts_->store.files().files_to_remove();
 }
 
 }  // namespace rondo

@@ -88,7 +88,11 @@ class Scheduler {
   std::vector<DiskJob> TakeDiskJobs();
   void FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now);
 
-  // The same for a fleet's jobs: FinishClaim ends a claim, and FinishLeaving any other.
+  // Of the sessions that have ended since the last call, for a lone server's state folder.
+  std::vector<Tombstone> TakeTombstones();
+
+  // The jobs for a fleet, like those for the disk. FinishClaim ends a claim, and FinishLeaving any
+  // other.
   std::vector<FleetJob> TakeFleetJobs();
   void FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed, absl::Time now);
   void FinishLeaving(const SessionKey& key, const absl::Status& status, absl::Time now);

@@ -123,6 +123,7 @@ void Engine::Run() {
     scheduler_.Tick(now);
     StartJobs(now);
     StartDiskJobs();
+    scheduler_.TakeTombstones();
     for (FleetJob& job : scheduler_.TakeFleetJobs()) options_.start_fleet_job(std::move(job));
 
     if (on_idle_ && scheduler_.idle()) {

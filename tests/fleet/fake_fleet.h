@@ -75,7 +75,7 @@ class FakeFleet {
   std::set<std::string> Crash(Replica& replica) {
     for (auto& [name, file] : std::exchange(replica.rig.disk.files, {})) {
       file.current = false;
-      shelf_[name] = {.file = std::move(file)};
+      shelf_[name] = {.file = std::move(file), .sealed = replica.rig.disk.sealed[name]};
     }
     std::set<std::string> held;
     for (const auto& [id, ticket] : std::exchange(replica.tickets, {})) held.insert(id);
@@ -97,6 +97,7 @@ class FakeFleet {
 
   struct Shelved {
     FakeDisk::File file;  // Its state is empty if it has never been saved.
+    std::vector<Words> sealed;
     std::vector<ReplyCache::Reply> replies;
   };
 
@@ -137,11 +138,12 @@ class FakeFleet {
       claimed.entry.lost = shelved.file.state.empty();
     }
     if (!shelved.file.state.empty()) {
-      claimed.session = {.file = shelved.file.header, .current = shelved.file.current};
+      claimed.session = shelved.file.Describe();
       claimed.replies = std::move(shelved.replies);
       ++handovers;
     }
     rig.disk.files[FakeDisk::NameOf(key)] = std::move(shelved.file);
+    rig.disk.sealed[FakeDisk::NameOf(key)] = std::move(shelved.sealed);
     rig.scheduler().FinishClaim(key, std::move(claimed), rig.now);
     return true;
   }
@@ -159,12 +161,14 @@ class FakeFleet {
         EXPECT_TRUE(node.mapped().state.empty()) << "it drops a saved session";
       } else if (node) {
         node.mapped().current = true;
-        shelf_[node.key()] = {std::move(node.mapped()), job.replies};
+        shelf_[node.key()] = {std::move(node.mapped()),
+                              std::exchange(rig.disk.sealed[node.key()], {}), job.replies};
       }
       return false;
     }
-    const bool has_past = job.kind == FleetJob::Kind::kVacate || job.kind == FleetJob::Kind::kLose;
-    if (has_past) directory_[job.key.id].history = job.history;
+    const bool has_history =
+        job.kind == FleetJob::Kind::kVacate || job.kind == FleetJob::Kind::kLose;
+    if (has_history) directory_[job.key.id].history = job.history;
     replica.tickets.erase(job.key.id);
     rig.scheduler().FinishLeaving(job.key, absl::OkStatus(), rig.now);
     return true;

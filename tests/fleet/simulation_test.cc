@@ -33,10 +33,12 @@ constexpr int kClients = 5;
 Scheduler::Options SmallReplica(uint32_t seed) {
   constexpr int64_t kSlot = 256;
   ModelPlan model = HashModel(kSlot, 16, 1);
-  model.transit_slots = kMinTransitSlots;
+  const bool has_pages = seed % 4 >= 2;
+  if (has_pages) model = WithPages(model, /*max_context_tokens=*/1 << 20);
+  model.restore_slots = kMinRestoreSlots;
   return {
       .models = {model},
-      .limits = {.state_pool_bytes = (4 + seed % 3) * kSlot,
+      .limits = {.state_pool_bytes = (4 + seed % 3) * kSlot + (has_pages ? 64 * kPageBytes : 0),
                  .idle_timeout = absl::InfiniteDuration(),
                  .host_tier_bytes = seed % 2 == 0 ? 0 : 2 * kSlot,
                  .disk_lanes = 1 + seed % 2,
@@ -245,7 +247,7 @@ class Simulation {
                   .rewind = static_cast<int64_t>(Below(session.rewindable_tokens + 1))};
     if (append.open) client.seed = requests_;
     const uint64_t start = Number(append.position) - append.rewind;
-    const Words tokens = TokensAt(client.seed, start, 1 + Below(append.draft ? 4 : 24));
+    const Words tokens = TokensAt(client.seed, start, 1 + Below(append.draft ? 4 : 40));
     uint64_t state = 0;
     AdvanceHash(state, TokensAt(client.seed, 0, start));
     const Words outputs = AdvanceHash(state, tokens);
@@ -315,11 +317,11 @@ class Simulation {
       return [result] { return *result; };
     };
     client.conclude = [this, &client, was_hurt](const Answer& answer) {
-      const auto entry = [](const Answer& of) {
+      const auto place = [](const Answer& of) {
         return std::tuple(of.epoch, of.position, of.rewindable_tokens);
       };
       if (!was_hurt && !client.hurt) {
-        EXPECT_EQ(entry(answer), entry(client.session));
+        EXPECT_EQ(place(answer), place(client.session));
         EXPECT_NE(ReasonOf(answer), Reason::kSessionLost);
       }
       if (client.saved) {

@@ -190,11 +190,11 @@ Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes,
                      const std::optional<std::filesystem::path>& path = std::nullopt) {
   ModelPlan plan = ModelPlan::Of(op);
   plan.slice_tokens = slice_tokens;
-  plan.spare_slots = 3;
-  plan.transit_slots = kMinTransitSlots;
-  const int64_t slots = plan.spare_slots + plan.transit_slots + (path ? 1 : kClients);
+  plan.prefill_slots = 3;
+  plan.restore_slots = kMinRestoreSlots;
+  const int64_t slots = plan.prefill_slots + plan.restore_slots + (path ? 1 : kClients);
   const Limits limits{.state_pool_bytes = slots * plan.slot_bytes,
-                      .host_tier_bytes = path ? plan.parked_bytes : 0,
+                      .host_tier_bytes = path ? plan.offloaded_bytes : 0,
                       .save_interval = absl::Milliseconds(1),
                       .staging_bytes = 4 * kMiB,
                       .transfer_bytes = kMiB,

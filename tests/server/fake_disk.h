@@ -1,8 +1,10 @@
 // A state folder in memory, for a HashBackend's states. The test says when and how each job ends.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <iterator>
 #include <map>
 #include <string>
 #include <utility>
@@ -21,8 +23,14 @@ class FakeDisk {
   enum class Fate { kSucceed, kFail, kFailAfterTakingEffect };
 
   struct File {
+    FolderContents::Found Describe() const {
+      return {.file = header, .current = current, .reusable_pages = sealed_pages};
+    }
+
     SessionFile header;
+    int64_t sealed_pages = 0;
     Words state;
+    std::vector<Words> tail;
     bool current = true;
     bool damaged = false;
     bool damage_shows_at_start = false;
@@ -54,39 +62,75 @@ class FakeDisk {
   // What the next run finds.
   FolderContents Reopen(bool after_clean_stop) {
     jobs.clear();
-    FolderContents contents{.file_name = NameOf};
+    // Sealed pages that no file refers to are swept away.
+    std::erase_if(sealed, [this](const auto& pages) { return !files.contains(pages.first); });
+    FolderContents contents{.tombstones = tombstones, .file_name = NameOf};
     for (auto& [name, file] : files) {
       file.current &= after_clean_stop;
       if (file.damage_shows_at_start) {
         contents.unusable.push_back(name);
       } else {
-        contents.sessions.push_back({.file = file.header, .current = file.current});
+        contents.sessions.push_back(file.Describe());
       }
     }
     return contents;
   }
 
   std::map<std::string, File> files;
+  std::map<std::string, std::vector<Words>> sealed;  // Each file's, and perhaps some beyond.
+  std::vector<Tombstone> tombstones;
   std::vector<DiskJob> jobs;
+  int64_t pages_written = 0;
 
  private:
+  static Words LoadPage(const std::byte* page) {
+    Words words(kPageTokens);
+    std::memcpy(words.data(), page, kPageBytes);
+    return words;
+  }
+
   absl::Status Run(const DiskJob& job) {
-    const SessionFile& header = job.file;
-    if (job.kind == DiskJob::Kind::kRemove) {
-      files.erase(NameOf(header.key));
-      return absl::OkStatus();
-    }
-    const size_t words = header.draft_tokens + 1;
+    if (job.kind == DiskJob::Kind::kRead) return Read(job);
     if (job.kind == DiskJob::Kind::kWrite) {
-      File& file = files[NameOf(header.key)] = {.header = header, .state = Words(words)};
-      file.header.record = header.record;
-      std::memcpy(file.state.data(), job.state, words * kWordBytes);
-      return absl::OkStatus();
+      Write(job);
+    } else {
+      files.erase(NameOf(job.file.key));
+      sealed.erase(NameOf(job.file.key));
     }
-    File& file = files.at(NameOf(header.key));
-    EXPECT_EQ(file.header.position, header.position);
-    EXPECT_EQ(file.header.draft_tokens, header.draft_tokens);
-    std::memcpy(job.state, file.state.data(), file.state.size() * kWordBytes);
+    return absl::OkStatus();
+  }
+
+  void Write(const DiskJob& job) {
+    std::vector<Words>& pages = sealed[NameOf(job.file.key)];
+    ASSERT_LE(job.first_page, std::ssize(pages)) << "it leaves a gap";
+    const int64_t end = job.first_page + std::ssize(job.sealed);
+    if (end > std::ssize(pages)) pages.resize(end);
+    std::ranges::transform(job.sealed, pages.begin() + job.first_page, LoadPage);
+    pages_written += std::ssize(job.sealed) + std::ssize(job.tail);
+    if (job.state == nullptr) return;
+
+    File& file = files[NameOf(job.file.key)] = {
+        .header = job.file, .sealed_pages = end, .state = Words(job.file.draft_tokens + 1)};
+    std::memcpy(file.state.data(), job.state, file.state.size() * kWordBytes);
+    std::ranges::transform(job.tail, std::back_inserter(file.tail), LoadPage);
+  }
+
+  absl::Status Read(const DiskJob& job) {
+    File& file = files.at(NameOf(job.file.key));
+    EXPECT_EQ(file.header.position, job.file.position);
+    EXPECT_EQ(file.header.draft_tokens, job.file.draft_tokens);
+    EXPECT_LE(job.first_page + std::ssize(job.sealed), file.sealed_pages);
+    for (size_t index = 0; index < job.sealed.size(); ++index) {
+      const Words& page = sealed.at(NameOf(job.file.key)).at(job.first_page + index);
+      std::memcpy(job.sealed[index], page.data(), kPageBytes);
+    }
+    if (job.state != nullptr) {
+      std::memcpy(job.state, file.state.data(), file.state.size() * kWordBytes);
+      EXPECT_EQ(job.tail.size(), file.tail.size());
+      for (size_t index = 0; index < job.tail.size(); ++index) {
+        std::memcpy(job.tail[index], file.tail.at(index).data(), kPageBytes);
+      }
+    }
     file.damage_shows_at_start = file.damaged;
     return file.damaged ? absl::DataLossError("bad checksum") : absl::OkStatus();
   }

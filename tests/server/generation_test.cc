@@ -6,7 +6,7 @@
 #include <string>
 
 #include "gmock/gmock.h"
-#include "server/core/batching/batcher.h"
+#include "server/core/scheduling/batcher.h"
 #include "server/core/sessions/generator.h"
 #include "tests/server/scheduler_fixture.h"
 

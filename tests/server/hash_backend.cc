@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <iterator>
+#include <numeric>
 #include <utility>
 #include <variant>
 
@@ -71,21 +72,39 @@ SampledToken DrawToken(uint64_t state, float uniform) {
           .log_probability = -static_cast<float>(state >> 44)};
 }
 
-ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots) {
+ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t prefill_slots) {
   return {.slot_bytes = slot_bytes,
           .input_bytes = kWordBytes,
           .output_bytes = kWordBytes,
           .state_bytes = kWordBytes,
-          .parked_bytes = slot_bytes / 2,
+          .offloaded_bytes = slot_bytes / 2,
           .slice_tokens = slice_tokens,
-          .spare_slots = spare_slots};
+          .prefill_slots = prefill_slots};
 }
 
-ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots) {
-  ModelPlan model = HashModel(slot_bytes, slice_tokens, spare_slots);
+ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t prefill_slots) {
+  ModelPlan model = HashModel(slot_bytes, slice_tokens, prefill_slots);
   model.logits_bytes = kWordBytes;
   model.network = true;
   return model;
+}
+
+ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens) {
+  model.page_bytes = kPageBytes;
+  model.pages_per_part = 1;
+  model.max_context_tokens = max_context_tokens;
+  return model;
+}
+
+Words RowsFor(uint64_t state, int64_t tokens) {
+  uint64_t seed = state;
+  Words rows = AdvanceHash(seed, Words(tokens));
+  if (tokens > 0) rows.back() += state - SumOf(rows);
+  return rows;
+}
+
+uint64_t SumOf(std::span<const uint64_t> rows) {
+  return std::accumulate(rows.begin(), rows.end(), uint64_t{0});
 }
 
 std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens, Readout readout) {
@@ -121,7 +140,9 @@ void HashBackend::Start(int lane, Job job) {
   EXPECT_FALSE(lanes_.at(lane)) << "lane " << lane << " is busy";
   if (const auto* batch = std::get_if<BatchJob>(&job)) CheckBatch(*batch);
   std::vector<Slot> slots = SlotsOf(job);
-  lanes_[lane] = {.job = std::move(job), .slots = std::move(slots)};
+  PageUse pages = PagesOf(job);
+  lanes_[lane] = {.job = std::move(job), .slots = std::move(slots), .pages = std::move(pages)};
+  CheckPagesInFlight();
 
   std::vector<Slot> in_flight;
   for (const std::optional<Lane>& each : lanes_) {
@@ -129,6 +150,42 @@ void HashBackend::Start(int lane, Job job) {
   }
   std::ranges::sort(in_flight);
   EXPECT_EQ(std::ranges::adjacent_find(in_flight), in_flight.end()) << "a slot is in use twice";
+}
+
+HashBackend::PageUse HashBackend::PagesOf(const Job& job) {
+  PageUse use;
+  const auto add_copies = [&](const std::vector<PageCopy>& copies) {
+    for (const PageCopy& copy : copies) use.read.push_back(copy.from);
+  };
+  if (const auto* out = std::get_if<ExportJob>(&job)) {
+    for (const PageTransfer& transfer : out->pages) use.read.push_back(transfer.page);
+  } else if (const auto* in = std::get_if<ImportJob>(&job)) {
+    for (const PageTransfer& transfer : in->pages) use.written.push_back(transfer.page);
+  } else if (const auto* fork = std::get_if<ForkJob>(&job)) {
+    add_copies(fork->copies);
+    for (const PageCopy& copy : fork->copies) use.written.push_back(copy.to);
+  } else {
+    add_copies(std::get<BatchJob>(job).copies);
+    for (const TokenRun& run : std::get<BatchJob>(job).runs) {
+      for (int64_t page = 0; page < std::ssize(run.pages); ++page) {
+        (page < run.position / kPageTokens ? use.read : use.written).push_back(run.pages[page]);
+      }
+    }
+  }
+  return use;
+}
+
+void HashBackend::CheckPagesInFlight() const {
+  std::map<Page, int> uses;
+  for (const std::optional<Lane>& lane : lanes_) {
+    if (!lane) continue;
+    for (const Page page : lane->pages.read) ++uses[page];
+    for (const Page page : lane->pages.written) ++uses[page];
+  }
+  for (const std::optional<Lane>& lane : lanes_) {
+    if (!lane) continue;
+    for (const Page page : lane->pages.written) EXPECT_EQ(uses[page], 1) << "it is shared";
+  }
 }
 
 std::optional<absl::StatusOr<JobTimes>> HashBackend::Poll(int lane) {
@@ -161,6 +218,7 @@ void HashBackend::CheckBatch(const BatchJob& job) const {
 }
 
 void HashBackend::Run(const BatchJob& job) {
+  Copy(job.copies);
   for (const TokenRun& run : job.runs) {
     const uint64_t before = Load(job.model, run.read_slot, run.rewind);
     uint64_t state = before;
@@ -174,6 +232,7 @@ void HashBackend::Run(const BatchJob& job) {
     }
     Words states = AdvanceHash(state, tokens);
     std::ranges::copy(ReadoutOf(states, run.readout), reinterpret_cast<char*>(run.output));
+    if (models_[job.model].page_bytes > 0) UpdateRows(run, before, states);
     Store(job.model, run.write_slot, state);
     if (run.draft) {
       states.insert(states.begin(), before);
@@ -181,6 +240,15 @@ void HashBackend::Run(const BatchJob& job) {
       drafts_[run.write_slot] = std::move(states);
     }
   }
+}
+
+void HashBackend::UpdateRows(const TokenRun& run, uint64_t before, const Words& states) {
+  ASSERT_GE(std::ssize(run.pages), PagesFor(run.position + run.num_tokens));
+  uint64_t sum = 0;
+  for (int64_t position = 0; position < run.position; ++position) sum += RowOf(run, position);
+  EXPECT_EQ(sum, before) << "the pages do not go with the slot";
+  int64_t position = run.position;
+  for (const uint64_t state : states) RowOf(run, position++) = state - std::exchange(before, state);
 }
 
 // In host memory a state is the hash before each token of its draft, and then the hash after all.
@@ -192,6 +260,7 @@ void HashBackend::Run(const ExportJob& job) {
     }
     StoreWords(words, state);
   }
+  for (const auto& [page, host] : job.pages) std::memcpy(host, WordsOf(page).data(), kPageBytes);
 }
 
 void HashBackend::Run(const ImportJob& job) {
@@ -201,10 +270,25 @@ void HashBackend::Run(const ImportJob& job) {
     words.pop_back();
     drafts_[slot] = std::move(words);
   }
+  for (const auto& [page, host] : job.pages) std::memcpy(WordsOf(page).data(), host, kPageBytes);
 }
 
 void HashBackend::Run(const ForkJob& job) {
   Store(job.model, job.to, Load(job.model, job.from, job.rewind));
+  Copy(job.copies);
+}
+
+void HashBackend::Copy(std::span<const PageCopy> copies) {
+  for (const auto& [from, to] : copies) std::ranges::copy(WordsOf(from), WordsOf(to).begin());
+}
+
+std::span<uint64_t> HashBackend::WordsOf(Page page) {
+  const int64_t first = static_cast<int64_t>(page) / kWordBytes;
+  return {&pool_.at(first), &pool_.at(first + kPageTokens - 1) + 1};
+}
+
+uint64_t& HashBackend::RowOf(const TokenRun& run, int64_t position) {
+  return WordsOf(run.pages[position / kPageTokens])[position % kPageTokens];
 }
 
 std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {

@@ -35,8 +35,18 @@ inline constexpr int kVocabulary = 16;
 SampledToken DrawToken(uint64_t state, float uniform);
 
 // Models for this back end.
-ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots);
-ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t spare_slots);
+ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t prefill_slots);
+ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t prefill_slots);
+
+// With pages, the hash is not in the slot alone: a page has a word for each token, which is what
+// that token added to the hash. A run checks that its rows add up to its slot, and so notices any
+// row that is stale or another session's.
+inline constexpr int64_t kPageBytes = kPageTokens * kWordBytes;
+ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens);
+
+// Rows for a state that is to be imported, and the hash that any rows add up to.
+Words RowsFor(uint64_t state, int64_t tokens);
+uint64_t SumOf(std::span<const uint64_t> rows);
 
 // Room for the tokens and their outputs, or null if `staging` is full.
 std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens,
@@ -64,17 +74,30 @@ class HashBackend final : public Backend {
   std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override;
 
  private:
+  struct PageUse {
+    std::vector<Page> read;
+    std::vector<Page> written;
+  };
+
   struct Lane {
     Job job;
     std::vector<Slot> slots;
+    PageUse pages;
     int polls = 0;
   };
 
+  static PageUse PagesOf(const Job& job);
+  void CheckPagesInFlight() const;
   void CheckBatch(const BatchJob& job) const;
   void Run(const BatchJob& job);
   void Run(const ExportJob& job);
   void Run(const ImportJob& job);
   void Run(const ForkJob& job);
+
+  std::span<uint64_t> WordsOf(Page page);
+  uint64_t& RowOf(const TokenRun& run, int64_t position);
+  void Copy(std::span<const PageCopy> copies);
+  void UpdateRows(const TokenRun& run, uint64_t before, const Words& states);
 
   // A state fills its slot, so that slots which overlap spoil each other.
   std::span<uint64_t> WordsOf(int op, Slot slot);

@@ -12,8 +12,9 @@ FinishReason Request::finish() const {
   if (!drawn.empty() && std::ranges::count(settings->stop_ids, drawn.back().id) > 0) {
     return FinishReason::kStop;
   }
-  return std::ssize(drawn) == settings->max_tokens ? FinishReason::kLength
-                                                   : FinishReason::kUnfinished;
+  if (std::ssize(drawn) == settings->max_tokens) return FinishReason::kLength;
+  return end() + std::ssize(drawn) == max_context ? FinishReason::kContextFull
+                                                  : FinishReason::kUnfinished;
 }
 
 Position Life::NextPosition() const { return queue.empty() ? position : queue.back()->end(); }
@@ -108,11 +109,20 @@ void Ledger::Commit(Life& life, Request& request, Epoch next_epoch) {
   ++tally_[header.draft ? "draft" : kind];
   if (life.rewound) ++tally_[absl::StrCat(header.rewind > 0 ? "rewind" : kind, " after a rewind")];
 
+  const auto crosses_page = [&](int64_t tokens) {
+    return request.max_context != Position{} &&
+           Number(life.position) / kPageTokens != Number(life.position + tokens) / kPageTokens;
+  };
+  if (header.draft && crosses_page(std::ssize(request.tokens)))
+    ++tally_["draft across a page's end"];
+
   ASSERT_TRUE(!life.queue.empty() && life.queue.front() == &request) << "committed out of order";
   life.queue.pop_front();
   EXPECT_EQ(life.position, header.position);
   if (header.rewind > 0) {
     ++tally_[absl::StrCat("rewind with ", kind)];
+    if (!decode && crosses_page(-header.rewind))
+      ++tally_["prefill after a rewind across a page's end"];
     ASSERT_LE(header.rewind, std::ssize(life.undo));
     life.state = life.undo[life.undo.size() - header.rewind];
     life.undo.resize(life.undo.size() - header.rewind);
@@ -151,7 +161,7 @@ SampledToken Ledger::Step(Life& life, Request& request) {
   AdvanceHash(life.state, {static_cast<uint64_t>(token.id)});
   life.position = life.position + 1;
   life.undo.clear();
-  life.rewound = false;
+  life.rewound = life.rolled_back = false;
   ++life.drawn;
   life.history.push_back(life);
   return request.drawn.emplace_back(token);
@@ -168,16 +178,22 @@ std::vector<Life*> Ledger::Restart(FakeDisk& disk, bool after_clean_stop) {
           << "session " << key.id << " has no file";
       ++tally_["never saved"];
     }
-    // With the tombstones gone, a request that opened a session which is gone can open another.
-    for (const auto& gone : lives) {
-      if (gone->opened_by == nullptr || (survives && gone == life)) continue;
-      gone->opened_by->commit.reset();
-      gone->opened_by->drawn.clear();
-    }
-    lives.clear();
+    // A session that had not ended leaves no tombstone, so its opening request can open another.
+    std::erase_if(lives, [&](const std::shared_ptr<Life>& each) {
+      if (each->ended && !each->opening_request.empty()) each->tombstone = each->ended;
+      if (survives && each == life) return true;
+      if (each->tombstone) each->ended = each->tombstone;
+      if (each->tombstone || each->ended == Reason::kSessionClosed) return false;
+      if (each->opened_by != nullptr) {
+        each->opened_by->commit.reset();
+        each->opened_by->drawn.clear();
+      }
+      return true;
+    });
     if (file == nullptr) continue;
     EXPECT_TRUE(life != nullptr && !life->close_acknowledged) << "a file outlived its close";
     if (!survives || life == nullptr) {
+      if (!lives.empty() && lives.back()->ended == Reason::kSessionLost) continue;
       lives.push_back(std::make_shared<Life>());
       lives.back()->ended = Reason::kSessionLost;
       ++tally_["lost at the start"];
@@ -211,7 +227,7 @@ void Ledger::Restore(Life& life, const FakeDisk::File& file, bool after_clean_st
   life.history = {life};
   life.must_survive = true;
   life.kept = record.kept;
-  life.rolled_back = !file.current;
+  life.rolled_back = !file.current || life.resumed == std::pair(life.epoch, life.position);
   if (!file.current) life.crashed_epochs = life.epochs;
   life.queue.clear();
   life.generating = nullptr;

@@ -10,6 +10,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -40,6 +41,7 @@ struct Request {
   Append header;
   Words tokens;
   std::optional<GenerateSettings> settings;  // With these, the rest is a generation's prompt.
+  Position max_context{};                    // Of its model, or 0 for no limit.
   std::optional<Commit> commit;
   std::vector<SampledToken> drawn;
   int waiters = 0;  // Calls that the scheduler has accepted for it and not yet answered.
@@ -73,6 +75,11 @@ struct Life : Moment {
   Request* opened_by = nullptr;  // Unless that was an import or a fork.
   bool kept = false;
   bool rolled_back = false;
+  std::optional<std::pair<Epoch, Position>> resumed;  // Where it last came back from a crash.
+
+  // While it is being imported, and the last part is yet to come.
+  std::optional<uint64_t> upload;
+  bool upload_aborted = false;
 
   std::vector<Moment> history;  // From the last acknowledged save on, if there has been one.
   bool must_survive = false;
@@ -83,6 +90,7 @@ struct Life : Moment {
   absl::Time last_active;
 
   std::optional<Reason> ended;
+  std::optional<Reason> tombstone;  // What the state folder says of its end, even if it came back.
   bool close_acknowledged = false;
 };
 

@@ -62,6 +62,8 @@ void Oracle::JudgeDrop(Life& life, Reason reason, bool caller_is_gone) {
     EXPECT_TRUE(lost_work_.contains(&life));
   } else if (reason == Reason::kDiskFailed) {
     EXPECT_TRUE(disk_just_failed_);
+  } else if (reason == Reason::kPoolFull) {
+    EXPECT_TRUE(rig_.HasPages(life.key)) << "a state of a fixed size always has room";
   } else if (reason != Reason::kDeviceFailed || !failed_) {
     EXPECT_EQ(reason, life.ended);
   }
@@ -71,12 +73,14 @@ void Oracle::JudgeDrop(Life& life, Reason reason, bool caller_is_gone) {
 void Oracle::Exported(const SessionKey& key, const std::shared_ptr<Recorded>& result) {
   if (result->answer) {
     const std::optional<Reason> reason = ReasonOf(*result->answer);
+    EXPECT_NE(reason, Reason::kPoolFull) << "a session can always come back";
     EXPECT_TRUE(reason && (IsLackOfRoom(reason, key) || reason == WhyNotFound(key)));
     return;
   }
   ASSERT_EQ(WhyNotFound(key), std::nullopt);
   const std::shared_ptr<Life> life = ledger_.FindLive(key);
   Await(life, result, [this, life, result](const Answer& answer) {
+    EXPECT_NE(ReasonOf(answer), Reason::kPoolFull) << "a session can always come back";
     if (answer.refusal) return JudgeDrop(*life, answer.refusal->reason);
     ++tally_[life->rewound ? "export after a rewind" : "export"];
     EXPECT_EQ(answer.position, life->position);
@@ -101,22 +105,46 @@ bool Oracle::JudgeRepeat(const SessionKey& key, const std::string& request_id,
   return true;
 }
 
-void Oracle::Imported(const Import& request, uint64_t state,
-                      const std::shared_ptr<Recorded>& result) {
-  if (JudgeRepeat(request.session, request.request_id, result)) return;
+void Oracle::Imported(const Import& part, uint64_t state, const std::shared_ptr<Recorded>& result) {
+  const std::optional<Reason> reason = result->answer ? ReasonOf(*result->answer) : std::nullopt;
+  std::shared_ptr<Life> life = ledger_.FindLive(part.session);
+  const bool continues =
+      !failed_ && life != nullptr && life->upload && life->opening_request == part.request_id;
+  if (!failed_ && part.pages.first > 0 &&
+      (life == nullptr || (continues && life->upload != part.upload))) {
+    ++tally_["part of an import that has ended"];
+    EXPECT_EQ(reason, Reason::kCancelled);
+    return;
+  }
+  if (continues) {
+    if (IsLackOfRoom(reason, part.session)) return;
+    ++tally_[life->upload == part.upload ? "later part of an import" : "import taken over"];
+  } else {
+    if (JudgeRepeat(part.session, part.request_id, result)) return;
+    life = Begin(part.session, part.request_id);
+    life->position = part.position;
+    life->state = state;
+  }
   ASSERT_FALSE(result->answer);
-  const std::shared_ptr<Life> life = Begin(request.session, request.request_id);
-  life->position = request.position;
-  life->state = state;
-  Await(life, result, [this, life](const Answer& answer) {
+
+  const bool is_last =
+      part.pages.first + part.pages.count == rig_.ModelOf(part.session).PagesAt(part.position);
+  life->upload = is_last ? std::nullopt : std::optional(part.upload);
+  Await(life, result, [this, life, is_last](const Answer& answer) {
     if (answer.refusal) {
-      JudgeDrop(*life, answer.refusal->reason);
+      JudgeDrop(*life, answer.refusal->reason, life->upload_aborted);
       return ledger_.Unopen(*life);
     }
+    EXPECT_EQ(answer.position, life->position);
+    if (!is_last) return;
     ++tally_["import"];
     life->history.push_back(*life);
-    EXPECT_EQ(answer.position, life->position);
   });
+}
+
+void Oracle::Aborted(const AbortImport& request) {
+  const std::shared_ptr<Life> life = ledger_.FindLive(request.session);
+  if (life != nullptr && life->upload == request.upload) life->upload_aborted = true;
 }
 
 void Oracle::Forked(const Fork& request, const std::shared_ptr<Recorded>& result) {
@@ -200,6 +228,7 @@ void Oracle::Restarted(bool after_clean_stop) {
   failed_ = stopping_ = false;
   for (Life* life : ledger_.Restart(rig_.disk, after_clean_stop)) {
     ledger_.EnterEpoch(*life, rig_.scheduler().Describe(life->key).epoch);
+    life->resumed = {life->epoch, life->position};
   }
   for (const SessionKey& key : ledger_.keys()) {
     if (const std::shared_ptr<Life> life = ledger_.FindLive(key)) life->last_active = rig_.now;
@@ -228,7 +257,7 @@ void Oracle::JudgeSession(const SessionKey& key) {
 }
 
 void Oracle::Check() {
-  // These two end a session without anyone asking.
+  // These end a session without an answer to say so.
   for (const SessionKey& key : ledger_.keys()) {
     const std::shared_ptr<Life> life = ledger_.FindLive(key);
     if (life == nullptr) continue;
@@ -240,10 +269,14 @@ void Oracle::Check() {
       EXPECT_GE(rig_.now - life->last_active, rig_.limits.idle_timeout);
       life->ended = reason;
       ++tally_["expiry"];
-    } else if (reason == Reason::kSessionLost) {
+    } else if (reason == Reason::kSessionLost && has_state) {
       EXPECT_TRUE(rig_.disk.Find(key)->damaged);
       life->ended = reason;
       ++tally_["lost"];
+    } else if (reason && !failed_ && life->upload && (life->upload_aborted || stopping_)) {
+      ++tally_[life->upload_aborted ? "aborted import" : "import cut off by a stop"];
+      lost_work_.insert(life.get());
+      ledger_.Unopen(*life);
     }
   }
 

@@ -30,7 +30,8 @@ class Oracle {
   void Submitted(const std::shared_ptr<RecordedCall>& call, const std::vector<Request*>& requests);
   void Submitted(const std::shared_ptr<RecordedGeneration>& call, Request& request);
   void Exported(const SessionKey& key, const std::shared_ptr<Recorded>& result);
-  void Imported(const Import& request, uint64_t state, const std::shared_ptr<Recorded>& result);
+  void Imported(const Import& part, uint64_t state, const std::shared_ptr<Recorded>& result);
+  void Aborted(const AbortImport& request);
   void Forked(const Fork& request, const std::shared_ptr<Recorded>& result);
   void Saved(const SessionKey& key, Epoch epoch, const std::shared_ptr<Recorded>& result);
   void Closed(const SessionKey& key, Epoch epoch, const std::shared_ptr<Recorded>& result);

@@ -55,7 +55,13 @@ std::optional<Reason> Oracle::WhyNotAppend(const Request& request) const {
   if ((request.waiters > 0 || request.commit) && life->epochs.contains(header.epoch)) {
     return std::nullopt;
   }
-  return life->WhyNotNext(header.epoch, header.position, header.rewind);
+  if (const auto why = life->WhyNotNext(header.epoch, header.position, header.rewind)) return why;
+  const Position end = request.end() + (request.settings ? 1 : 0);
+  const bool grows = request.settings || !request.tokens.empty();
+  if (grows && request.max_context != Position{} && end > request.max_context) {
+    return Reason::kContextFull;
+  }
+  return std::nullopt;
 }
 
 std::shared_ptr<Life> Oracle::Accept(Request& request) {
@@ -224,7 +230,9 @@ void Oracle::Follow(const std::shared_ptr<Life>& life,
       JudgeLeaving(*life, request, *reason, call->GoneAt(rig_.now));
       return true;
     }
-    ++tally_[call->finish == FinishReason::kStop ? "stop token" : "length limit"];
+    ++tally_[call->finish == FinishReason::kStop     ? "stop token"
+             : call->finish == FinishReason::kLength ? "length limit"
+                                                     : "context limit"];
     ExpectFinished(request, *call);
     if (--request.waiters == 0) life->generating = nullptr;
     return true;

@@ -70,7 +70,8 @@ struct RecordedGeneration final : GenerateCall {
 // Of any other request.
 struct Recorded {
   std::optional<Answer> answer;
-  uint64_t state = 0;  // Of an export.
+  uint64_t state = 0;  // Of an export, as are the rows of the pages that it has had.
+  Words rows;
 };
 
 // A scheduler, a HashBackend and perhaps a FakeDisk, with the test in the engine's place: it owns
@@ -92,6 +93,9 @@ class Rig {
 
   // Only the disk's files remain.
   void Restart(bool after_clean_stop, Epoch first_epoch) {
+    if (scheduler_ && !options_.in_fleet) {
+      std::ranges::move(scheduler_->TakeTombstones(), std::back_inserter(disk.tombstones));
+    }
     scheduler_.reset();
     backend.Reset();
     std::ranges::fill(options_.memory, std::byte{0xee});
@@ -147,22 +151,44 @@ class Rig {
     return result;
   }
 
-  std::shared_ptr<Recorded> SubmitExport(const SessionKey& key) {
+  // The first part of an export, unless `part` names a later one.
+  std::shared_ptr<Recorded> SubmitExport(const SessionKey& key, Export part = {}) {
     auto result = std::make_shared<Recorded>();
-    const Lease state = transfers.Allocate(kWordBytes);
-    const auto record = [result, state](Answer answer) {
-      std::memcpy(&result->state, state.get(), kWordBytes);
+    part.session = key;
+    if (part.pages.count == 0) part.state = transfers.Allocate(kWordBytes);
+    const int64_t pages = part.state ? kMaxTailPages : part.pages.count;
+    if (HasPages(key)) part.pages.bytes = transfers.Allocate(pages * kPageBytes);
+    part.on_answered = [=, state = part.state, rows = part.pages.bytes](Answer answer) {
+      if (state) std::memcpy(&result->state, state.get(), kWordBytes);
+      if (rows) {
+        result->rows.resize(pages * kPageTokens);
+        std::memcpy(result->rows.data(), rows.get(), pages * kPageBytes);
+      }
       result->answer = std::move(answer);
     };
-    scheduler_->Submit(Export{.session = key, .state = state, .on_answered = record}, now);
+    scheduler_->Submit(std::move(part), now);
     return result;
   }
 
-  std::shared_ptr<Recorded> SubmitImport(Import request, uint64_t state) {
-    request.state = transfers.Allocate(kWordBytes);
-    std::memcpy(request.state.get(), &state, kWordBytes);
-    return Ask(std::move(request));
+  // The part of an import that has the pages which it names. It is the last if no more follow.
+  std::shared_ptr<Recorded> SubmitImport(Import part, uint64_t state) {
+    PageRange& pages = part.pages;
+    const int64_t all = options_.models[part.session.model].PagesAt(part.position);
+    if (pages.count > 0) {
+      Words rows = RowsFor(state, static_cast<int64_t>(part.position));
+      rows.resize(all * kPageTokens);
+      pages.bytes = transfers.Allocate(pages.count * kPageBytes);
+      std::memcpy(pages.bytes.get(), &rows[pages.first * kPageTokens], pages.count * kPageBytes);
+    }
+    if (pages.first + pages.count == all) {
+      part.state = transfers.Allocate(kWordBytes);
+      std::memcpy(part.state.get(), &state, kWordBytes);
+    }
+    return Ask(std::move(part));
   }
+
+  const ModelPlan& ModelOf(const SessionKey& key) const { return options_.models[key.model]; }
+  bool HasPages(const SessionKey& key) const { return ModelOf(key).page_bytes > 0; }
 
   std::optional<Job> Start(int lane) {
     std::optional<Job> job = scheduler_->Start(lane, now);

@@ -1,6 +1,7 @@
 // For tests that drive a scheduler one step at a time.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -35,7 +36,8 @@ class SchedulerTest : public testing::Test {
       std::vector models(2, HashModel(kSlotBytes, kSlice, spares_));
       models[1].shortest_unsliced = kUnsliced;
       models.resize(model_count_, HashLanguageModel(2 * kSlotBytes, kSlice, spares_));
-      for (ModelPlan& model : models) model.transit_slots = transit_slots_;
+      adjust_(models);
+      for (ModelPlan& model : models) model.restore_slots = restore_slots_;
       rig_.emplace(Scheduler::Options{.models = models, .limits = limits_, .quotas = quotas_},
                    has_disk_);
     }
@@ -113,6 +115,18 @@ class SchedulerTest : public testing::Test {
     EXPECT_TRUE(rig().scheduler().idle());
   }
 
+  auto Fork(const std::string& parent, const std::string& child) {
+    const Append next = Next(parent);
+    return rig().Ask(rondo::Fork{next.session, next.epoch, next.position, next.request_id, child});
+  }
+
+  void StopAndRestart() {
+    rig().scheduler().StopAdmitting(rig().now);
+    rig().scheduler().SaveAll(rig().now);
+    RunUntilIdle();
+    rig().Restart(/*after_clean_stop=*/true, Epoch{1});
+  }
+
   static std::optional<Reason> Result(const Call& call) {
     EXPECT_TRUE(call->answered);
     return ReasonOf(call->outcomes[0].answer);
@@ -126,10 +140,11 @@ class SchedulerTest : public testing::Test {
                  .idle_timeout = absl::Seconds(10),
                  .staging_bytes = 1 << 16,
                  .transfer_bytes = 1024};
+  std::function<void(std::vector<ModelPlan>&)> adjust_ = [](auto&) {};
   Quotas quotas_;
   int model_count_ = 2;
   int spares_ = 4;
-  int transit_slots_ = 0;
+  int restore_slots_ = 0;
   bool has_disk_ = false;
   std::string owner_;  // Of the sessions that the helpers name.
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "gmock/gmock.h"
-#include "server/core/batching/batcher.h"
+#include "server/core/scheduling/batcher.h"
 #include "tests/server/scheduler_fixture.h"
 
 namespace rondo::test {

@@ -13,7 +13,8 @@ namespace {
 constexpr int kModels = 2;
 constexpr int kLanguageModel = 1;
 constexpr int kIdsPerModel = 5;
-constexpr int64_t kSmallSlot = 256;
+constexpr int64_t kSmallSlot = kPageBytes;
+constexpr int64_t kMaxContext = 3 * kPageTokens + 9;
 constexpr char kGuest[] = "guest";
 
 bool HasDisk(uint32_t seed) { return seed % 4 >= 2; }
@@ -28,7 +29,7 @@ Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
                  .disk_lanes = 1 + seed / 4 % 3,
                  .save_interval = seed % 5 < 2 ? absl::Milliseconds(30) : absl::InfiniteDuration(),
                  .staging_bytes = 6144,
-                 .transfer_bytes = 16384,
+                 .transfer_bytes = 131072,
                  .reply_cache_bytes = 4096,
                  .max_queued_appends = 16,
                  .max_queued_appends_per_session = 5,
@@ -46,12 +47,18 @@ Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
                              kTiers[static_cast<int>(event.from)], " to ",
                              kTiers[static_cast<int>(event.to)])];
       }};
+  const bool has_pages = seed / 8 % 3 > 0;
+  if (has_pages) {
+    options.models[kLanguageModel] = WithPages(options.models[kLanguageModel], kMaxContext);
+    options.limits.host_tier_bytes *= 3;
+    options.limits.disk_tier_bytes *= 3;
+  }
   if (seed % 4 == 0) return options;
-  // From no room but the transit slots to room for a few sessions.
-  options.limits.state_pool_bytes = (4 + seed / 4 % 6) * kSmallSlot;
+  // From no room but the spare slots to room for a few sessions.
+  options.limits.state_pool_bytes = (4 + seed / 4 % 6 + (has_pages ? 6 : 0)) * kSmallSlot;
   for (ModelPlan& model : options.models) {
-    model.transit_slots = seed % 11 == 0 ? 8 : kMinTransitSlots;
-    options.limits.state_pool_bytes += model.transit_slots * model.slot_bytes;
+    model.restore_slots = seed % 11 == 0 ? 8 : kMinRestoreSlots;
+    options.limits.state_pool_bytes += model.restore_slots * model.slot_bytes;
   }
   return options;
 }
@@ -75,6 +82,9 @@ void Simulation::Run(int steps) {
     oracle_.Check();
     const Census census = rig_.scheduler().TakeCensus();
     EXPECT_LE(census.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
+    if (census.shared_pages > 0) ++tally_["shared pages"];
+    if (census.tiers[static_cast<int>(Tier::kHost)].pages > 0) ++tally_["pages on the host"];
+    if (census.tiers[static_cast<int>(Tier::kDisk)].pages > 0) ++tally_["pages on the disk"];
   }
   if (!testing::Test::HasFailure()) WindDown();
 }
@@ -99,7 +109,8 @@ absl::Duration Simulation::AnyTimeout() {
 
 void Simulation::Step() {
   const int roll = Below(1000);
-  if (roll < 620) return TurnAnyJob();
+  if (roll < 570) return TurnAnyJob();
+  if (roll < 620) return ContinueAnyTransfer();
   if (roll < 750) return SendAppends();
   if (roll < 785) return SendGeneration();
   if (roll < 815) return SendCreation();
@@ -169,6 +180,7 @@ Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request
   header.session = key;
   header.request_id = absl::StrCat("request ", ++names_);
   if (key.model == kLanguageModel) header.readout = static_cast<Readout>(Below(4));
+  if (rig_.HasPages(key)) request.max_context = Position{kMaxContext};
   const Life* life = oracle_.Find(key);
   header.open = Chance(life != nullptr ? 3 : 70);
   if (!header.open && life != nullptr) {
@@ -177,6 +189,11 @@ Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request
     for (const Request* other : earlier) {
       if (other->header.session == key) header.position = other->end();
     }
+    // Ends just short of a page's end or of the limit, so that drafts and steps cross it.
+    const int64_t to_edge = std::min(kPageTokens - Number(header.position) % kPageTokens,
+                                     kMaxContext - Number(header.position));
+    if (rig_.HasPages(key) && to_edge > 4 && Chance(25))
+      request.tokens.resize(to_edge - Below(4), random_());
     const int64_t rewindable = life->NextRewindable();
     if (rewindable > 0 && Chance(70)) header.rewind = 1 + Below(rewindable);
     if (header.rewind > 0 && Chance(50)) request.tokens.clear();
@@ -228,6 +245,7 @@ void Simulation::SendCreation() {
                                                           .request_id = absl::StrCat(++names_),
                                                           .position = Position{} + Below(1000),
                                                           .state = random_()});
+    if (rig_.HasPages(creation.session)) creation.position = Position{1} + Below(kMaxContext);
     const Life* parent = oracle_.Find(creation.session);
     const std::string child_id = absl::StrCat(Below(kIdsPerModel));
     if (parent != nullptr && child_id != creation.session.id) {
@@ -239,16 +257,80 @@ void Simulation::SendCreation() {
   }
   const Creation& creation = retry ? Recent(creations_) : creations_.back();
   if (creation.child_id.empty()) {
-    const auto make = [&] {
-      return Import{creation.session, creation.request_id, creation.position};
-    };
-    return oracle_.Imported(make(), creation.state, rig_.SubmitImport(make(), creation.state));
+    return SendPart(uploads_.emplace_back(Upload{.creation = creation, .id = random_()}));
   }
   const auto make = [&] {
     return Fork{creation.session, creation.epoch, creation.position, creation.request_id,
                 creation.child_id};
   };
   oracle_.Forked(make(), rig_.Ask(make()));
+}
+
+void Simulation::SendPart(Upload& upload) {
+  const Creation& creation = upload.creation;
+  const auto make = [&] {
+    return Import{
+        .session = creation.session,
+        .request_id = creation.request_id,
+        .position = creation.position,
+        .pages = {.first = upload.next_page, .count = rig_.HasPages(creation.session) ? 1 : 0},
+        .upload = upload.id};
+  };
+  upload.part = rig_.SubmitImport(make(), creation.state);
+  oracle_.Imported(make(), creation.state, upload.part);
+  ++upload.next_page;
+}
+
+bool Simulation::Continue(Upload& upload) {
+  const Creation& creation = upload.creation;
+  const std::optional<Answer>& answer = upload.part->answer;
+  if (Chance(6) ||
+      (answer && (answer->refusal ||
+                  upload.next_page >= rig_.ModelOf(creation.session).PagesAt(creation.position)))) {
+    Abort(upload);
+    return true;
+  }
+  if (answer) SendPart(upload);
+  return false;
+}
+
+void Simulation::Abort(const Upload& upload) {
+  const AbortImport request{.session = upload.creation.session, .upload = upload.id};
+  rig_.scheduler().Submit(request, rig_.now);
+  oracle_.Aborted(request);
+  oracle_.Check();
+}
+
+// Whatever the session has done meanwhile, the parts must make up the state of the first.
+bool Simulation::Continue(Download& download) {
+  if (!download.part->answer) return false;
+  if (download.part->answer->refusal) return true;
+  Words& rows = download.sealed_rows;
+  if (download.part != download.first_part) {
+    std::ranges::copy(download.part->rows, std::back_inserter(rows));
+  }
+  const Answer& first = *download.first_part->answer;
+  const int64_t page = std::ssize(rows) / kPageTokens;
+  if (page <
+      rig_.ModelOf(download.session).SealedPagesAt(first.position, first.rewindable_tokens)) {
+    download.part = rig_.SubmitExport(download.session, {.pages = {page, 1}, .epoch = first.epoch});
+    return false;
+  }
+  if (page > 0) ++tally_["export in parts"];
+  std::ranges::copy(download.first_part->rows, std::back_inserter(rows));
+  EXPECT_EQ(SumOf(std::span(rows).first(Number(first.position))), download.first_part->state);
+  return true;
+}
+
+void Simulation::ContinueAnyTransfer() {
+  const auto continue_one = [this](auto& transfers) {
+    if (transfers.empty()) return;
+    const auto transfer = transfers.begin() + Below(transfers.size());
+    if (Continue(*transfer)) transfers.erase(transfer);
+    oracle_.Check();
+  };
+  continue_one(uploads_);
+  continue_one(downloads_);
 }
 
 void Simulation::Close(const SessionKey& key, Epoch epoch) {
@@ -268,7 +350,9 @@ void Simulation::SendOther() {
   if (roll < 65 && has_disk_) {
     return oracle_.Saved(key, target.epoch, rig_.Ask(Save{key, target.epoch}));
   }
-  oracle_.Exported(key, rig_.SubmitExport(key));
+  const std::shared_ptr<Recorded> part = rig_.SubmitExport(key);
+  oracle_.Exported(key, part);
+  if (rig_.HasPages(key)) downloads_.push_back({.session = key, .first_part = part, .part = part});
 }
 
 void Simulation::Cancel() {
@@ -313,6 +397,8 @@ void Simulation::Restart(bool after_clean_stop) {
   device_broken_ = false;
   calls_.clear();
   streams_.clear();
+  uploads_.clear();
+  downloads_.clear();
   for (Request& request : requests_) request.waiters = 0;
 
   // Two kinds of old epoch are refused for either of two reasons, which the oracle does not model:
@@ -332,6 +418,7 @@ void Simulation::Restart(bool after_clean_stop) {
 }
 
 void Simulation::WindDown() {
+  for (const Upload& upload : std::exchange(uploads_, {})) Abort(upload);
   for (int round = 0; round < 10; ++round) {
     for (const auto& call : streams_) {
       rig_.Acknowledge(*call);
@@ -359,15 +446,17 @@ void Simulation::WindDown() {
 void Simulation::ExpectAllRoomIsFree() {
   const Census census = rig_.scheduler().TakeCensus();
   EXPECT_THAT(census.sessions, testing::Each(0));
-  EXPECT_THAT(census.tiers, testing::Each(testing::FieldsAre(0, 0)));
-  EXPECT_EQ(census.queued_appends + census.generations + census.unsaved_sessions, 0);
+  EXPECT_THAT(census.tiers, testing::Each(testing::FieldsAre(0, 0, 0)));
+  EXPECT_EQ(
+      census.shared_pages + census.queued_appends + census.generations + census.unsaved_sessions,
+      0);
   EXPECT_LE(census.reply_cache_bytes, rig_.limits.reply_cache_bytes);
 
   const Limits& limits = rig_.limits;
-  const int64_t parked_bytes = options_.models[0].parked_bytes;
+  const int64_t offloaded_bytes = options_.models[0].offloaded_bytes;
   const int64_t room = (limits.state_pool_bytes - census.spare_bytes) / kSmallSlot +
-                       limits.host_tier_bytes / parked_bytes +
-                       (has_disk_ ? limits.disk_tier_bytes / parked_bytes : 0);
+                       limits.host_tier_bytes / offloaded_bytes +
+                       (has_disk_ ? limits.disk_tier_bytes / offloaded_bytes : 0);
   for (int index = 0; index <= room; ++index) {
     const auto result = rig_.SubmitImport({{0, absl::StrCat("last ", index)}, "import"}, 0);
     ASSERT_EQ(result->answer.has_value(), index == room) << index << " of " << room;

@@ -15,7 +15,8 @@ namespace rondo::test {
 
 // Seeded, unruly clients against a small scheduler, with jobs ending in any order, a disk that
 // fails and a server that crashes. The Oracle judges every answer. Sizes are tiny, so that every
-// limit is met often. The seed also chooses the tiers, the lanes and the faults.
+// limit is met often. The seed also chooses the tiers, the lanes, the faults, and whether the
+// language model has pages.
 class Simulation {
  public:
   Simulation(uint32_t seed, Tally& tally);
@@ -31,6 +32,22 @@ class Simulation {
     Position position{};
     std::string child_id;  // Empty for an import.
     uint64_t state = 0;
+  };
+
+  // An import whose parts are being sent, a page at a time.
+  struct Upload {
+    Creation creation;
+    uint64_t id = 0;
+    int64_t next_page = 0;
+    std::shared_ptr<Recorded> part;
+  };
+
+  // An export of a state with pages.
+  struct Download {
+    SessionKey session;
+    std::shared_ptr<Recorded> first_part;
+    std::shared_ptr<Recorded> part;
+    Words sealed_rows;
   };
 
   int Below(size_t bound) { return static_cast<int>(random_() % bound); }
@@ -53,6 +70,12 @@ class Simulation {
   void SendAppends();
   void SendGeneration();
   void SendCreation();
+  void SendPart(Upload& upload);
+  // Each returns whether the transfer is over.
+  bool Continue(Upload& upload);
+  bool Continue(Download& download);
+  void Abort(const Upload& upload);
+  void ContinueAnyTransfer();
   void Close(const SessionKey& key, Epoch epoch);
   void SendOther();
   void Cancel();
@@ -82,6 +105,8 @@ class Simulation {
 
   std::vector<std::shared_ptr<RecordedCall>> calls_;
   std::vector<std::shared_ptr<RecordedGeneration>> streams_;
+  std::vector<Upload> uploads_;
+  std::vector<Download> downloads_;
   bool break_next_job_ = false;
   bool device_broken_ = false;
   int disk_failures_to_come_ = 0;

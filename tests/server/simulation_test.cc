@@ -83,7 +83,6 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "generating, then cancelled",
                             "generating, then deadline_exceeded",
                             "generating, then session_closed",
-
                             "generating, then shutting_down",
                             "quota_exceeded",
                             "move device to host",
@@ -112,7 +111,22 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "lost",
                             "lost at the start",
                             "session_lost",
-                            "close of a lost session"}) {
+                            "close of a lost session",
+                            "context_full",
+                            "context limit",
+                            "queued, then pool_full",
+                            "generating, then pool_full",
+                            "shared pages",
+                            "pages on the host",
+                            "pages on the disk",
+                            "export in parts",
+                            "later part of an import",
+                            "import taken over",
+                            "aborted import",
+                            "import cut off by a stop",
+                            "part of an import that has ended",
+                            "draft across a page's end",
+                            "prefill after a rewind across a page's end"}) {
     EXPECT_GE(tally[event], 10) << event;
   }
 }

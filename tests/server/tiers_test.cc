@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "gmock/gmock.h"
-#include "server/core/record.h"
-#include "server/core/state/tiering.h"
+#include "server/core/state/state_store.h"
 #include "tests/server/scheduler_fixture.h"
 
 namespace rondo::test {
@@ -15,19 +14,19 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr int64_t kParkedBytes = kSlotBytes / 2;
+constexpr int64_t kOffloadedBytes = kSlotBytes / 2;
 
 class TiersTest : public SchedulerTest {
  protected:
   // Room for so many sessions of model 0.
-  void SetRoom(int device, int host, int disk, int transit_slots = kMinTransitSlots) {
+  void SetRoom(int device, int host, int disk, int restore_slots = kMinRestoreSlots) {
     spares_ = 1;
-    transit_slots_ = transit_slots;
+    restore_slots_ = restore_slots;
     has_disk_ = disk > 0;
     const int slots_for_one_of_each = model_count_ == 3 ? 4 : 2;
-    limits_.state_pool_bytes = (device + (1 + transit_slots) * slots_for_one_of_each) * kSlotBytes;
-    limits_.host_tier_bytes = host * kParkedBytes;
-    limits_.disk_tier_bytes = disk * kParkedBytes;
+    limits_.state_pool_bytes = (device + (1 + restore_slots) * slots_for_one_of_each) * kSlotBytes;
+    limits_.host_tier_bytes = host * kOffloadedBytes;
+    limits_.disk_tier_bytes = disk * kOffloadedBytes;
   }
 
   // Appends a token to each of the sessions from "0" on, in turn.
@@ -45,18 +44,6 @@ class TiersTest : public SchedulerTest {
     for (int id = 0; id < sessions; ++id) tiers[id] = Describe(absl::StrCat(id), model).tier;
     return tiers;
   }
-
-  auto Fork(const std::string& parent, const std::string& child) {
-    const Append next = Next(parent);
-    return rig().Ask(rondo::Fork{next.session, next.epoch, next.position, next.request_id, child});
-  }
-
-  void StopAndRestart() {
-    rig().scheduler().StopAdmitting(rig().now);
-    rig().scheduler().SaveAll(rig().now);
-    RunUntilIdle();
-    rig().Restart(/*after_clean_stop=*/true, Epoch{1});
-  }
 };
 
 TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
@@ -68,10 +55,10 @@ TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
     EXPECT_THAT(Message(refused), HasSubstr("disk_tier_bytes"));
     RunUntilIdle();
     Visit(9);
-    EXPECT_THAT(
-        rig().scheduler().TakeCensus().tiers,
-        ElementsAre(testing::FieldsAre(2, 2 * kSlotBytes), testing::FieldsAre(3, 3 * kParkedBytes),
-                    testing::FieldsAre(4, 4 * kParkedBytes)));
+    EXPECT_THAT(rig().scheduler().TakeCensus().tiers,
+                ElementsAre(testing::FieldsAre(2, 2 * kSlotBytes, 0),
+                            testing::FieldsAre(3, 3 * kOffloadedBytes, 0),
+                            testing::FieldsAre(4, 4 * kOffloadedBytes, 0)));
     StopAndRestart();
   }
   Close("0");
@@ -88,7 +75,7 @@ TEST_F(TiersTest, TheLongestIdleSinkFirst) {
 }
 
 TEST_F(TiersTest, RestoresAreBatchedOverlapEvictionsAndLeaveALaneToDecode) {
-  SetRoom(16, 100, 0, /*transit_slots=*/16);
+  SetRoom(16, 100, 0, /*restore_slots=*/16);
   Visit(24);
   for (int id = 0; id < 8; ++id) Send(absl::StrCat(id), 1);
   EXPECT_EQ(Start(0), "import 0: 4") << "with no wait for room";
@@ -101,17 +88,16 @@ TEST_F(TiersTest, RestoresAreBatchedOverlapEvictionsAndLeaveALaneToDecode) {
 }
 
 TEST_F(TiersTest, SessionsThatNeverRestTakeTurnsOnTheDevice) {
-  SetRoom(0, 3, 0);
+  SetRoom(0, 4, 0);
   for (int step = 0; step < 10; ++step) {
-    for (const char* id : {"a", "b"}) Send(id, 1);
+    for (const char* id : {"a", "b", "c"}) Send(id, 1);
   }
-  const Call waiting = Send("c", 1);
-  EXPECT_EQ(RunOne(), "decode 0: 1 1");
-  rig().now += Tiering::kTurn;
+  const Call waiting = Send("d", 1);
+  EXPECT_EQ(RunOne(), "decode 0: 1 1 1");
+  rig().now += StateStore::kTurn;
   for (int job = 0; job < 5; ++job) RunOne();
   EXPECT_EQ(Result(waiting), std::nullopt);
-  EXPECT_GT(Describe("a").queued_tokens, 0);
-  EXPECT_GT(Describe("b").queued_tokens, 0);
+  for (const char* id : {"a", "b", "c"}) EXPECT_GT(Describe(id).queued_tokens, 0);
 }
 
 TEST_F(TiersTest, ThePoolGoesToTheModelThatIsInUse) {
@@ -173,11 +159,11 @@ TEST_F(TiersTest, ASaveOnTheIntervalHoldsItsSessionOnlyForTheCopy) {
 TEST_F(TiersTest, AFullDiskRefusesThoseWhoNeedRoomUntilItMends) {
   SetRoom(0, 0, 10);
   std::vector<Call> calls;
-  for (const char* id : {"0", "1", "2"}) calls.push_back(Send(id, 1));
+  for (const char* id : {"0", "1", "2", "3"}) calls.push_back(Send(id, 1));
   RunUntilIdle(FakeDisk::Fate::kFail);
-  EXPECT_EQ(Result(calls[1]), std::nullopt);
-  EXPECT_EQ(Result(calls[2]), Reason::kDiskFailed);
-  Visit(3);
+  EXPECT_EQ(Result(calls[2]), std::nullopt);
+  EXPECT_EQ(Result(calls[3]), Reason::kDiskFailed);
+  Visit(4);
   EXPECT_EQ(Describe("1").position, Position{2});
 }
 

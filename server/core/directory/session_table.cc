@@ -2,45 +2,44 @@
 
 #include <algorithm>
 #include <iterator>
-#include <ranges>
 #include <utility>
 
 namespace rondo {
 namespace {
 
+constexpr uint64_t kLeastEpochGap = uint64_t{1} << 36;
+
 // The gap is random because a run that crashed may have used epochs which no file records.
 uint64_t FarBeyond(Epoch epoch, uint64_t random) {
-  constexpr uint64_t kLeastGap = uint64_t{1} << 36;
-  return Number(epoch) + kLeastGap + random % kLeastGap;
+  return Number(epoch) + kLeastEpochGap + random % kLeastEpochGap;
 }
 
-// A session's epochs only grow, so a run starts beyond all that it finds.
+// A key's epochs only grow, so a run starts beyond all that it finds.
 uint64_t FirstEpoch(Epoch random, const std::optional<FolderContents>& folder) {
-  if (!folder || folder->sessions.empty()) return static_cast<uint64_t>(random);
   Epoch latest{};
-  for (const auto& found : folder->sessions) latest = std::max(latest, found.file.record.epoch);
-  return FarBeyond(latest, Number(random));
+  if (folder) {
+    for (const auto& found : folder->sessions) latest = std::max(latest, found.file.record.epoch);
+    for (const Tombstone& ended : folder->tombstones) latest = std::max(latest, ended.last_epoch);
+  }
+  return latest == Epoch{} ? Number(random) : FarBeyond(latest, Number(random));
 }
 
 }  // namespace
 
-SessionTable::SessionTable(Context& context, Quotas quotas, Epoch first_epoch,
+SessionTable::SessionTable(Context& context, Directory& directory, Quotas quotas, Epoch first_epoch,
                            const std::optional<FolderContents>& folder)
     : context_(context),
+      directory_(directory),
       quotas_(std::move(quotas)),
       next_epoch_(FirstEpoch(first_epoch, folder)),
-      live_by_model_(context.models.size()),
-      tombstones_(context.limits.max_tombstones) {
-  if (!folder) return;
-  lost_.insert(folder->unusable.begin(), folder->unusable.end());
-  file_name_ = folder->file_name;
-}
+      live_by_model_(context.models.size()) {}
 
 std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
                                               const std::string& request_id) const {
-  if (IsLost(key)) return Explain(key, Reason::kSessionLost);
-  if (const auto why = FindEnding(key, &request_id)) return Explain(key, *why);
-  if (auto refusal = CheckQuota(key)) return refusal;
+  if (directory_.FindLatest(key) == Reason::kSessionLost) return WhyGone(key);
+  if (const auto why = directory_.FindOpenedBy(key, request_id)) return Explain(key, *why);
+  const Usage session{.sessions = 1, .state_bytes = context_.models[key.model].state_bytes};
+  if (auto refusal = CheckQuota(key, /*own=*/{}, session)) return refusal;
   if (std::ssize(live_) >= context_.limits.max_sessions) {
     return Refuse(Reason::kPoolFull, "the server has max_sessions (", context_.limits.max_sessions,
                   ") sessions");
@@ -48,27 +47,37 @@ std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
   return std::nullopt;
 }
 
-std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key) const {
+std::optional<Refusal> SessionTable::ChargePages(Session& session, int64_t pages) {
+  const int64_t bytes = (pages - session.charged_pages) * context_.ModelOf(session).page_bytes;
+  if (bytes == 0) return std::nullopt;
+  if (pages > context_.PagesOf(session)) {
+    const Usage own{.sessions = 1, .state_bytes = BytesOf(session)};
+    if (auto refusal = CheckQuota(session.key, own, {.state_bytes = bytes})) return refusal;
+  }
+  owners_.at(session.key.owner).usage.state_bytes += bytes;
+  session.charged_pages = pages;
+  return std::nullopt;
+}
+
+std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key, Usage own,
+                                                Usage extra) const {
   const auto quota = quotas_.find(key.owner);
   if (quota == quotas_.end()) return std::nullopt;
-  int64_t sessions = 0;
-  int64_t state_bytes = 0;
-  if (context_.in_fleet) {
-    sessions = entries_.at(key).other_sessions;
-    state_bytes = entries_.at(key).other_state_bytes;
-  } else if (const auto usage = usage_.find(key.owner); usage != usage_.end()) {
-    sessions = usage->second.sessions;
-    state_bytes = usage->second.state_bytes;
-  }
-  if (sessions >= quota->second.max_sessions) {
+  const auto owner = owners_.find(key.owner);
+  const Usage here = owner != owners_.end() ? owner->second.usage : Usage{};
+  // The fleet's count includes this server's sessions, but only as they were at the claim.
+  const Usage fleet = directory_.FleetUsage(key);
+
+  const auto [max_sessions, max_bytes] = quota->second;
+  if (extra.sessions > 0 && std::max(here.sessions, fleet.sessions) >= max_sessions) {
     return Refuse(Reason::kQuotaExceeded, "identity ", Quote(key.owner), " has its max_sessions (",
-                  quota->second.max_sessions, ") sessions");
+                  max_sessions, ") sessions");
   }
-  const int64_t bytes = context_.models[key.model].state_bytes;
-  if (state_bytes + bytes > quota->second.max_state_bytes) {
-    return Refuse(Reason::kQuotaExceeded, "another session of ", bytes,
-                  " bytes would take identity ", Quote(key.owner), " past its max_state_bytes (",
-                  quota->second.max_state_bytes, ")");
+  const int64_t bytes = std::max(here.state_bytes, fleet.state_bytes + own.state_bytes);
+  if (extra.state_bytes > 0 && bytes + extra.state_bytes > max_bytes) {
+    return Refuse(Reason::kQuotaExceeded, "another ", extra.state_bytes,
+                  " bytes of state would take identity ", Quote(key.owner),
+                  " past its max_state_bytes (", max_bytes, ")");
   }
   return std::nullopt;
 }
@@ -77,35 +86,30 @@ Epoch SessionTable::NewEpoch(Epoch after) {
   return Epoch{std::max(next_epoch_++, Number(after) + 1)};
 }
 
-void SessionTable::Enter(const SessionKey& key, DirectoryEntry entry) {
-  entries_[key] = std::move(entry);
-}
-
-DirectoryEntry SessionTable::Exit(const SessionKey& key) {
-  return std::move(entries_.extract(key).mapped());
-}
-
 Session& SessionTable::Create(const SessionKey& key, const std::string& request_id) {
-  const Epoch epoch = NewEpoch(context_.in_fleet ? entries_.at(key).history.last_epoch : Epoch{});
+  const Epoch epoch = NewEpoch(directory_.LastEpoch(key));
   return Add(key, {.opening_request = request_id, .first_epoch = epoch, .epoch = epoch});
 }
 
 Session& SessionTable::Load(FolderContents::Found found) {
+  directory_.Revive(found.file.key, found.file.record.opening_request);
   Session& session = Add(found.file.key, std::move(found.file.record));
   session.position = found.file.position;
-  session.draft = {.rewindable = found.file.draft_tokens};
+  session.rewindable_tokens = found.file.draft_tokens;
   session.has_state = true;
-  session.rolled_back = !found.current;
-  if (session.rolled_back) {
+  ChargePages(session, context_.PagesOf(session));
+
+  SessionRecord& record = session.record;
+  if (!found.current) {
     // A replica has not started beyond the sessions that come to it later.
-    const Epoch after{context_.in_fleet ? FarBeyond(session.record.epoch, next_epoch_) : 0};
-    session.record.epoch = session.record.resumed_epoch = NewEpoch(after);
-    session.record.resumed_position = session.position;
-  } else if (context_.in_fleet) {
-    // A move must not hide a crash from a client that names no epoch.
-    session.rolled_back = session.record.epoch == session.record.resumed_epoch &&
-                          session.position == session.record.resumed_position;
+    const bool is_beyond = next_epoch_ >= Number(record.epoch) + kLeastEpochGap;
+    record.epoch = record.resumed_epoch =
+        NewEpoch(Epoch{is_beyond ? 0 : FarBeyond(record.epoch, next_epoch_)});
+    record.resumed_position = session.position;
   }
+  // Neither a clean restart nor a move may hide a crash from a client that names no epoch.
+  session.rolled_back =
+      record.epoch == record.resumed_epoch && session.position == record.resumed_position;
   return session;
 }
 
@@ -117,19 +121,25 @@ Session& SessionTable::Add(const SessionKey& key, SessionRecord record) {
   session.record = std::move(record);
   live_.emplace(key, &session);
   in_order_.emplace(Order(session.key.owner, key.model, session.key.id), &session);
-  Charge(key, 1);
+  Charge(session, 1);
   MarkBusy(session);
   return session;
 }
 
-void SessionTable::Charge(const SessionKey& key, int64_t sessions) {
-  live_by_model_[key.model] += sessions;
-  Usage& usage = usage_[key.owner];
-  usage.by_model.resize(context_.models.size());
-  usage.by_model[key.model] += sessions;
-  usage.state_bytes += sessions * context_.models[key.model].state_bytes;
-  usage.sessions += sessions;
-  if (usage.sessions == 0) usage_.erase(key.owner);
+int64_t SessionTable::BytesOf(const Session& session) const {
+  const ModelPlan& model = context_.ModelOf(session);
+  return model.state_bytes + session.charged_pages * model.page_bytes;
+}
+
+void SessionTable::Charge(const Session& session, int64_t sign) {
+  const SessionKey& key = session.key;
+  live_by_model_[key.model] += sign;
+  Owner& owner = owners_[key.owner];
+  owner.sessions_by_model.resize(context_.models.size());
+  owner.sessions_by_model[key.model] += sign;
+  owner.usage.state_bytes += sign * BytesOf(session);
+  owner.usage.sessions += sign;
+  if (owner.usage.sessions == 0) owners_.erase(key.owner);
 }
 
 Session* SessionTable::Find(const SessionKey& key) const {
@@ -140,48 +150,11 @@ Session* SessionTable::Find(const SessionKey& key) const {
 bool SessionTable::WasOpenedBy(const SessionKey& key, const std::string& request_id) const {
   const Session* session = Find(key);
   return (session != nullptr && session->record.opening_request == request_id) ||
-         FindEnding(key, &request_id);
-}
-
-bool SessionTable::IsLost(const SessionKey& key) const {
-  if (const auto found = entries_.find(key); found != entries_.end()) return found->second.lost;
-  return !lost_.empty() && lost_.contains(file_name_(key));
-}
-
-void SessionTable::SetLost(const SessionKey& key, bool lost) {
-  if (context_.in_fleet) {
-    entries_.at(key).lost = lost;
-  } else if (lost) {
-    lost_.insert(file_name_(key));
-  } else {
-    lost_.erase(file_name_(key));
-  }
-}
-
-void SessionTable::AddEnding(const SessionKey& key, const std::string& opening_request,
-                             Reason why) {
-  if (!context_.in_fleet) return tombstones_.Add(key, opening_request, why);
-  std::vector<History::Ending>& endings = entries_.at(key).history.endings;
-  if (endings.size() >= History::kMaxEndings) endings.erase(endings.begin());
-  endings.push_back({opening_request, why});
-}
-
-std::optional<Reason> SessionTable::FindEnding(const SessionKey& key,
-                                               const std::string* opening_request) const {
-  const auto found = entries_.find(key);
-  if (found == entries_.end()) {
-    return opening_request != nullptr ? tombstones_.FindOpenedBy(key, *opening_request)
-                                      : tombstones_.FindLatest(key);
-  }
-  for (const History::Ending& ending : std::views::reverse(found->second.history.endings)) {
-    if (opening_request == nullptr || ending.opening_request == *opening_request) return ending.why;
-  }
-  return std::nullopt;
+         directory_.FindOpenedBy(key, request_id);
 }
 
 Refusal SessionTable::WhyGone(const SessionKey& key) const {
-  if (IsLost(key)) return Explain(key, Reason::kSessionLost);
-  return Explain(key, FindEnding(key, nullptr).value_or(Reason::kUnknownSession));
+  return Explain(key, directory_.FindLatest(key).value_or(Reason::kUnknownSession));
 }
 
 Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
@@ -195,7 +168,7 @@ Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
     case Reason::kSessionLost:
       return Refuse(why, session, " is lost: ",
                     context_.in_fleet ? "its replica died before it was saved, or " : "",
-                    "its file ", file_name_(key),
+                    "its file ", directory_.FileOf(key),
                     " is damaged or missing; close the session to use its id again");
     default:
       return Refuse(why, session, " is unknown to this server");
@@ -221,9 +194,9 @@ SessionList SessionTable::List(const Listing& listing) const {
 }
 
 std::vector<int64_t> SessionTable::SessionsOf(const std::string& owner) const {
-  const auto usage = usage_.find(owner);
-  if (usage == usage_.end()) return std::vector<int64_t>(context_.models.size());
-  return usage->second.by_model;
+  const auto found = owners_.find(owner);
+  if (found == owners_.end()) return std::vector<int64_t>(context_.models.size());
+  return found->second.sessions_by_model;
 }
 
 void SessionTable::MarkIdle(Session& session) {
@@ -242,30 +215,19 @@ void SessionTable::End(Session& session, std::optional<Reason> why) {
   session.live = false;
   live_.erase(key);
   in_order_.erase(Order(key.owner, key.model, key.id));
-  Charge(key, -1);
+  Charge(session, -1);
   MarkBusy(session);
 
   if (why == Reason::kSessionExpired) ++expired_;
-  if (why == Reason::kSessionLost) {
-    SetLost(key, true);
-    why = Reason::kSessionClosed;  // Which it will have been, by the time that anyone hears this.
-  }
-  if (why) AddEnding(key, session.record.opening_request, *why);
-  // A rewind that is running will still commit.
-  if (context_.in_fleet) entries_.at(key).history.last_epoch = session.LookAhead().epoch;
-}
-
-bool SessionTable::CloseIfLost(const SessionKey& key) {
-  if (!IsLost(key)) return false;
-  SetLost(key, false);
-  if (FindEnding(key, nullptr) != Reason::kSessionClosed)
-    AddEnding(key, "", Reason::kSessionClosed);
-  return true;
+  const Epoch last_epoch =
+      session.LookAhead().epoch;  // A rewind that is running will still commit.
+  if (!why) return directory_.NoteEpoch(key, last_epoch);
+  directory_.Add({key, session.record.opening_request, *why, last_epoch});
 }
 
 void SessionTable::Count(Census& census) const {
   census.sessions = live_by_model_;
-  census.lost_sessions = std::ssize(lost_);
+  census.lost_sessions = directory_.lost_sessions();
   census.expired_sessions = expired_;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,22 +10,20 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "absl/time/time.h"
-#include "server/core/context.h"
-#include "server/core/directory/tombstones.h"
+#include "server/core/directory/directory.h"
 #include "server/core/disk_job.h"
-#include "server/core/fleet_job.h"
 #include "server/core/limits.h"
+#include "server/core/sessions/context.h"
 #include "server/core/sessions/session.h"
 
 namespace rondo {
 
-// Owns the sessions, gives out their epochs, counts them against quotas, and knows what became of
-// those that are gone. A session is busy or idle, and only an idle one can expire.
+// Owns the sessions, gives out their epochs, counts them against quotas, and tells the directory
+// when they end. A session is busy or idle, and only an idle one can expire.
 class SessionTable {
  public:
-  SessionTable(Context& context, Quotas quotas, Epoch first_epoch,
+  SessionTable(Context& context, Directory& directory, Quotas quotas, Epoch first_epoch,
                const std::optional<FolderContents>& folder);
 
   // Why this request may not create a session, room apart. Requires that Find finds none.
@@ -39,9 +36,9 @@ class SessionTable {
   // Later than `after`, which another replica may have drawn, and than the table's own count.
   Epoch NewEpoch(Epoch after);
 
-  // In a fleet, a key is used only between these two, and for at most one session.
-  void Enter(const SessionKey& key, DirectoryEntry entry);
-  DirectoryEntry Exit(const SessionKey& key);
+  // Counts so many pages of a live session against its owner's quota, unless they are more than it
+  // had and would exceed that.
+  std::optional<Refusal> ChargePages(Session& session, int64_t pages);
 
   // The live session with this key, or null.
   Session* Find(const SessionKey& key) const;
@@ -72,31 +69,25 @@ class SessionTable {
   void End(Session& session, std::optional<Reason> why);
   void Destroy(Session& session) { all_.erase(&session); }
 
-  // A lost session holds on to its key until it is closed. Returns whether there was one.
-  bool CloseIfLost(const SessionKey& key);
-
   void Count(Census& census) const;
 
  private:
   using Order = std::tuple<std::string_view, int, std::string_view>;  // Owner, model and id.
 
-  struct Usage {
-    int64_t sessions = 0;
-    int64_t state_bytes = 0;
-    std::vector<int64_t> by_model;
+  struct Owner {
+    Usage usage;
+    std::vector<int64_t> sessions_by_model;
   };
 
   Session& Add(const SessionKey& key, SessionRecord record);
-  void Charge(const SessionKey& key, int64_t sessions);
-  std::optional<Refusal> CheckQuota(const SessionKey& key) const;
-  bool IsLost(const SessionKey& key) const;
-  void SetLost(const SessionKey& key, bool lost);
-  void AddEnding(const SessionKey& key, const std::string& opening_request, Reason why);
-  // Of the latest session with this key, or of the one that this request created.
-  std::optional<Reason> FindEnding(const SessionKey& key, const std::string* opening_request) const;
+  int64_t BytesOf(const Session& session) const;
+  void Charge(const Session& session, int64_t sign);
+  // Whether the key's owner may have `extra` on top of `own`, which this key has already.
+  std::optional<Refusal> CheckQuota(const SessionKey& key, Usage own, Usage extra) const;
   Refusal Explain(const SessionKey& key, Reason why) const;
 
   Context& context_;
+  Directory& directory_;
   const Quotas quotas_;
   uint64_t next_epoch_;
 
@@ -106,15 +97,9 @@ class SessionTable {
   Line busy_;
   Line idle_;  // The longest idle first. A kept session that is idle is in neither line.
 
-  absl::flat_hash_map<std::string, Usage> usage_;  // Of each owner that has a session.
+  absl::flat_hash_map<std::string, Owner> owners_;  // Each that has a session.
   std::vector<int64_t> live_by_model_;
-
-  Tombstones tombstones_;
   int64_t expired_ = 0;
-  // By the names of their files, since a damaged file may not tell whose it is.
-  absl::flat_hash_set<std::string> lost_;
-  std::function<std::string(const SessionKey&)> file_name_;
-  absl::flat_hash_map<SessionKey, DirectoryEntry> entries_;  // A fleet's tombstones and losses.
 };
 
 }  // namespace rondo

@@ -1,6 +1,8 @@
 // Lines in which sessions wait. Joining and leaving take constant time and allocate nothing.
 #pragma once
 
+#include <cstdint>
+
 namespace rondo {
 
 struct Session;
@@ -17,25 +19,28 @@ class Link {
   bool linked() const { return line_ != nullptr; }
   bool in(const Line& line) const { return line_ == &line; }
 
-  void Leave() {
-    before_->after_ = after_;
-    after_->before_ = before_;
-    before_ = after_ = this;
-    line_ = nullptr;
-  }
+  void Leave();
 
  private:
   friend class Line;
 
   Session* const session_;
-  const Line* line_ = nullptr;
+  Line* line_ = nullptr;
   Link* before_ = this;
   Link* after_ = this;
 };
 
 class Line {
  public:
+  Line() = default;
+  Line(const Line&) = delete;
+  Line& operator=(const Line&) = delete;
+  ~Line() {
+    while (!empty()) PopFront();
+  }
+
   bool empty() const { return front() == nullptr; }
+  int64_t size() const { return size_; }
   Session* front() const { return ends_.after_->session_; }  // Null if it is empty.
 
   // At the back. A link that is already in this line keeps its place; it leaves any other.
@@ -43,6 +48,7 @@ class Line {
     if (link.in(*this)) return;
     link.Leave();
     link.line_ = this;
+    ++size_;
     link.before_ = ends_.before_;
     link.after_ = &ends_;
     link.before_->after_ = ends_.before_ = &link;
@@ -70,7 +76,19 @@ class Line {
   }
 
  private:
+  friend class Link;
+
   Link ends_{nullptr};  // Closes the ring.
+  int64_t size_ = 0;
 };
+
+inline void Link::Leave() {
+  if (line_ == nullptr) return;
+  before_->after_ = after_;
+  after_->before_ = before_;
+  before_ = after_ = this;
+  --line_->size_;
+  line_ = nullptr;
+}
 
 }  // namespace rondo

@@ -4,11 +4,6 @@
 
 namespace rondo {
 
-Draft Draft::After(const QueuedAppend& append) const {
-  if (append.tokens > 0) return {.rewindable = append.draft ? append.tokens : 0};
-  return {.rewindable = rewindable - append.rewind, .dropped = dropped + append.rewind};
-}
-
 QueuedAppend* Session::FindQueued(std::string_view request_id) {
   for (Work& work : queue) {
     auto* append = std::get_if<QueuedAppend>(&work);
@@ -20,13 +15,14 @@ QueuedAppend* Session::FindQueued(std::string_view request_id) {
 }
 
 Session::Outlook Session::LookAhead() const {
-  Outlook outlook{.epoch = record.epoch, .position = position, .draft = draft};
+  Outlook outlook{
+      .epoch = record.epoch, .position = position, .rewindable_tokens = rewindable_tokens};
   for (const Work& work : queue) {
     const auto* append = std::get_if<QueuedAppend>(&work);
     if (append == nullptr) continue;
     outlook = {.epoch = append->next_epoch,
                .position = append->end(),
-               .draft = outlook.draft.After(*append),
+               .rewindable_tokens = append->RewindableAfter(outlook.rewindable_tokens),
                .queued_tokens = outlook.queued_tokens + append->tokens};
   }
   return outlook;
@@ -38,9 +34,9 @@ Answer Session::MakeAnswer(std::optional<Refusal> refusal) const {
           .epoch = record.epoch,
           .position = position,
           .queued_tokens = LookAhead().queued_tokens,
-          .rewindable_tokens = draft.rewindable,
-          .tier = tier,
-          .saved_position = saved_position,
+          .rewindable_tokens = rewindable_tokens,
+          .tier = state.tier(),
+          .saved_position = state.saved_position(),
           .kept = record.kept,
           .generating = generator != nullptr,
           .rolled_back = rolled_back};

@@ -30,8 +30,18 @@ void Waiter::Tell(AppendOutcome outcome) const {
   if (--call_->unanswered_ == 0) call_->OnAnswered();
 }
 
+void Arrival::Receive(Import& part) {
+  upload = part.upload;
+  state = std::move(part.state);
+  next_page = part.pages.first + part.pages.count;
+  pages = std::move(part.pages);
+  waiters.push_back(std::move(part.on_answered));
+}
+
 void Arrival::Tell(const Answer& answer) {
-  state.reset();  // First, so that the client's next import finds the room.
+  // First, so that the client's next import finds the staging memory free.
+  state.reset();
+  pages = {};
   for (OnAnswer& waiter : std::exchange(waiters, {})) std::move(waiter)(answer);
 }
 

@@ -54,6 +54,17 @@ class Waiter {
 struct QueuedAppend {
   Phase phase() const { return PhaseOf(tokens); }
   Position end() const { return position + (tokens - rewind); }
+  // How many tokens can be taken back after it, given how many can before.
+  int64_t RewindableAfter(int64_t before) const {
+    if (tokens == 0) return before - rewind;
+    return draft ? tokens : 0;
+  }
+
+  // Of the slice that is running. Only the last has the last logits.
+  Readout running_readout() const {
+    const bool has_last_token = tokens > 0 && tokens_done + tokens_running == tokens;
+    return readout == Readout::kLastLogits && !has_last_token ? Readout::kNone : readout;
+  }
 
   // A generation's prompt has no waiters of its own: the calls of the session's Generator wait for
   // it.
@@ -71,6 +82,7 @@ struct QueuedAppend {
   absl::InlinedVector<Waiter, 1> waiters;  // The request that brought it, and then its retries.
 
   int64_t tokens_done = 0;
+  int64_t tokens_running = 0;  // In the batch that has it.
   absl::Time waiting_since;
   AppendTimes times;
 };
@@ -80,10 +92,21 @@ struct Step {};
 
 // The first work of a session whose state comes from an import or from a parent.
 struct Arrival {
+  // Whether it is an import that has more parts to come, and whether it has none in hand.
+  bool lacks_last_part() const { return parent == nullptr && state == nullptr; }
+  bool awaits_part() const { return lacks_last_part() && pages.count == 0; }
+
+  // Takes an import's next part, and whoever waits for it.
+  void Receive(Import& part);
+  // Answers those that wait for the part in hand, or for the fork.
   void Tell(const Answer& answer);
 
-  Lease state;
   Session* parent = nullptr;  // Has the QueuedFork that is the other half of this work.
+  uint64_t upload = 0;        // This and the next two are as in the latest Import.
+  Lease state;
+  PageRange pages;
+  int64_t next_page = 0;
+  bool aborted = false;
   std::vector<OnAnswer> waiters;
 };
 

@@ -1,185 +1,347 @@
 #include "server/core/state/mover.h"
 
+#include <algorithm>
+#include <iterator>
+
 namespace rondo {
 namespace {
 
-// Where an eviction ends.
-Tier Destination(const Session& session) {
-  return session.tier == Tier::kHost ? Tier::kDisk : session.berth.home->tier;
-}
-
-bool LeavesHost(const Session& session) {
-  return session.errand == Errand::kEvict && session.tier == Tier::kHost;
+SessionFile Outline(const Session& session) {
+  return {.key = session.key,
+          .position = session.position,
+          .draft_tokens = static_cast<int32_t>(session.rewindable_tokens)};
 }
 
 }  // namespace
 
-Mover::Mover(Context& context, Placement& placement, Batcher& batcher, Archive& archive,
-             std::span<std::byte> host_tier)
+int64_t Mover::BufferBytes(std::span<const ModelPlan> models) {
+  int64_t bytes = 0;
+  for (const ModelPlan& model : models) {
+    bytes = std::max(bytes, model.OffloadedBytes(kMaxTailPages + model.pages_per_part));
+  }
+  return bytes;
+}
+
+Mover::Mover(Context& context, Placement& placement, SessionFiles& files,
+             std::span<std::byte> host_tier, std::span<std::byte> buffers)
     : context_(context),
       placement_(placement),
-      batcher_(batcher),
-      archive_(archive),
-      host_tier_(host_tier) {}
+      files_(files),
+      host_tier_(host_tier),
+      models_(context.models.size()) {
+  for (size_t offset = 0; offset < buffers.size(); offset += BufferBytes(context.models)) {
+    lanes_.push_back({.buffer = &buffers[offset]});
+  }
+}
 
-void Mover::Admit(Session& session, Berth berth) {
-  session.berth = berth;
-  session.tier = berth.home ? berth.home->tier : Tier::kDevice;
-  session.move_since = context_.now;
+void Mover::Add(Session& session, Tier tier) {
+  session.state.move_.tier = tier;
+  session.state.move_.since = context_.now;
   Charge(session, 1);
 }
 
-void Mover::Release(Session& session) {
-  archive_.ReleaseLane(session);
-  placement_.Release(session.key.model, session.berth);
+bool Mover::Remove(Session& session) {
+  if (session.state.phase() == Phase::kSaveReady) Settle(session);
+  if (session.state.phase() != Phase::kSettled) return false;
   Charge(session, -1);
+  return true;
 }
 
-void Mover::Restore(Session& session) {
-  if (!session.has_state) {
-    placement_.FinishRestore(session.key.model, session.berth);
-    MoveTo(session, Tier::kDevice);
-    return context_.Touch(session);
+void Mover::Restore(Session& session, absl::Time since) {
+  State::Move& move = session.state.move_;
+  if (!session.has_state) return Arrive(session);
+  SetPhase(session, Phase::kRestoring);
+  move.since = since;
+  (move.tier == Tier::kDisk ? awaited_ : copies_in(session.key.model)).Join(move.turn);
+}
+
+void Mover::Evict(Session& session, Tier destination) {
+  State::Move& move = session.state.move_;
+  SetPhase(session, Phase::kEvicting);
+  move.destination = destination;
+  move.since = context_.now;
+  if (destination == Tier::kHost) return copies_out(session.key.model).Join(move.turn);
+  if (session.state.saved()) return FinishEviction(session);
+  awaited_.Join(move.turn);
+}
+
+void Mover::AttendToSave(Session& session) {
+  State& state = session.state;
+  if (state.phase() == Phase::kSaveReady) return StartSave(session);
+  if (state.phase() != Phase::kSettled) return;
+  // After a failure of the device, only the host tier's states can still be written.
+  if (state.saved() || (context_.failure && state.tier() != Tier::kHost)) {
+    if (state.file_.save_wanted) files_.PutOffSave(session);
+    state.move_.turn.Leave();
+  } else if (state.file_.save_wanted && state.tier() != Tier::kDisk) {
+    (session.front<Save>() != nullptr ? awaited_ : background_).Join(state.move_.turn);
   }
-  Begin(session, Errand::kRestore);
-  if (session.tier == Tier::kDisk) return archive_.RequestLane(session, /*awaited=*/true);
-  batcher_.AddErrand(session, Batch::Kind::kImport);
-}
-
-void Mover::Evict(Session& session) {
-  Begin(session, Errand::kEvict);
-  session.move_since = context_.now;
-  if (Destination(session) == Tier::kHost) return batcher_.AddErrand(session, Batch::Kind::kExport);
-  if (session.saved()) return FinishEviction(session);
-  archive_.RequestLane(session, /*awaited=*/true);
-}
-
-void Mover::Save(Session& session) {
-  Begin(session, Errand::kSave);
-  Snapshot(session);
 }
 
 void Mover::UseDiskLanes() {
-  while (Session* session = archive_.GrantLane()) {
-    if (!session->live) {
-      Abandon(*session, absl::OkStatus());
-    } else if (session->errand == Errand::kRestore) {
-      archive_.Read(*session);
-    } else if (session->errand == Errand::kEvict) {
-      Snapshot(*session);
-    } else if (!session->running) {
-      Save(*session);
+  while (!awaited_.empty() || !background_.empty()) {
+    const auto lane = std::ranges::find(lanes_, nullptr, &DiskLane::session);
+    if (lane == lanes_.end()) return;
+    const bool background = awaited_.empty() || (background_next_ && !background_.empty());
+    background_next_ = !background;
+    Session& session = *(background ? background_ : awaited_).PopFront();
+    lane->session = &session;
+    session.state.move_.disk_lane = static_cast<int>(lane - lanes_.begin());
+
+    if (!session.live) {
+      Abandon(session, absl::OkStatus());
+    } else if (session.state.phase() == Phase::kRestoring) {
+      StartReading(session);
+    } else if (session.state.phase() == Phase::kEvicting) {
+      StartWriting(session);
+    } else if (session.running) {
+      SetPhase(session, Phase::kSaveReady);
+    } else {
+      StartSave(session);
     }
   }
 }
 
-void Mover::Snapshot(Session& session) {
-  archive_.Capture(session);
-  if (session.tier == Tier::kHost) return Write(session, HostCopy(session));
-  batcher_.AddErrand(session, Batch::Kind::kExport);
+void Mover::NoteCommit(Session& session, int64_t tokens, int64_t rewind) {
+  int32_t& dropped = session.state.move_.dropped_tokens;
+  dropped = tokens > 0 ? 0 : dropped + static_cast<int32_t>(rewind);
 }
 
-void Mover::Write(Session& session, std::byte* state) {
-  if (!session.live) return Abandon(session, absl::OkStatus());
-  archive_.Write(session, state);
-  // The buffer has all that the write needs, so the session's work can go on.
-  if (session.errand == Errand::kSave && session.tier == Tier::kDevice) End(session);
+void Mover::StartSave(Session& session) {
+  SetPhase(session, Phase::kSaveCopying);
+  StartWriting(session);
 }
 
-StateTransfer Mover::TransferOf(const Session& session) const {
-  return {.slot = session.berth.slot,
-          .state = session.disk_lane ? archive_.buffer(session) : HostCopy(session),
-          .rewind = static_cast<int32_t>(session.draft.dropped),
-          .draft_tokens = static_cast<int32_t>(session.draft.rewindable)};
+void Mover::StartReading(Session& session) {
+  LaneOf(session).file = Outline(session);
+  ReadOrWritePart(session);
 }
 
-void Mover::FinishTransfer(Session& session) {
-  if (session.errand != Errand::kRestore) {
-    return session.disk_lane ? Write(session, archive_.buffer(session)) : FinishEviction(session);
+void Mover::StartWriting(Session& session) {
+  DiskLane& lane = LaneOf(session);
+  lane.file = Outline(session);
+  lane.file.record = session.record;
+  lane.version = SessionFiles::BeginSave(session);
+  lane.since = context_.now;
+  lane.next_page = session.state.file_.saved_pages;
+  if (session.state.tier() == Tier::kHost) return ReadOrWritePart(session);
+  copies_out(session.key.model).Join(session.state.move_.turn);
+}
+
+void Mover::ReadOrWritePart(Session& session) {
+  DiskLane& lane = LaneOf(session);
+  const Part part = PartOf(lane);
+  const bool reads = session.state.phase() == Phase::kRestoring;
+  DiskJob job{.kind = reads ? DiskJob::Kind::kRead : DiskJob::Kind::kWrite,
+              .file = lane.file,
+              .first_page = part.first};
+  for (int64_t page = part.first; page < part.end; ++page) {
+    job.sealed.push_back(PageMemory(session, page));
   }
-  archive_.ReleaseLane(session);
-  placement_.FinishRestore(session.key.model, session.berth);
-  End(session);
-  Report(session, Tier::kDevice, absl::OkStatus());
-  MoveTo(session, Tier::kDevice);
+  if (reads ? lane.first_part : part.end == part.sealed) {
+    job.state = SlotMemory(session);
+    for (int64_t page = part.sealed; page < part.all; ++page) {
+      job.tail.push_back(PageMemory(session, page));
+    }
+  }
+  lane.in_flight = true;
+  jobs_.push_back(std::move(job));
+}
+
+void Mover::AddCopies(const Session& session, std::vector<StateTransfer>& states,
+                      std::vector<PageTransfer>& pages) const {
+  const State& state = session.state;
+  const auto add_pages = [&](int64_t first, int64_t end) {
+    for (int64_t page = first; page < end; ++page) {
+      pages.push_back({.page = state.allocation_.pages[page], .host = PageMemory(session, page)});
+    }
+  };
+  int64_t first_with_slot = 0;
+  if (state.move_.disk_lane) {
+    const DiskLane& lane = lanes_[*state.move_.disk_lane];
+    const Part part = PartOf(lane);
+    add_pages(part.first, part.end);
+    if (!lane.first_part) return;
+    first_with_slot = part.sealed;
+  }
+  add_pages(first_with_slot, context_.PagesOf(session));
+  states.push_back({.slot = state.allocation_.slot,
+                    .state = SlotMemory(session),
+                    .rewind = state.dropped_tokens(),
+                    .draft_tokens = static_cast<int32_t>(session.rewindable_tokens)});
+}
+
+void Mover::FinishCopies(Session& session) {
+  const Phase phase = session.state.phase();
+  if (!session.live) return Abandon(session, absl::OkStatus());
+  if (!session.state.move_.disk_lane) {
+    return phase == Phase::kRestoring ? FinishRestore(session) : FinishEviction(session);
+  }
+  DiskLane& lane = LaneOf(session);
+  lane.first_part = false;
+  if (phase == Phase::kRestoring) {
+    const Part part = PartOf(lane);
+    if (part.end == part.sealed) return FinishRestore(session);
+    lane.next_page = part.end;
+  } else if (phase == Phase::kSaveCopying) {
+    SetPhase(session, Phase::kSaveWriting);
+  }
+  ReadOrWritePart(session);
+}
+
+Session* Mover::FindDiskJob(const SessionKey& key) const {
+  const auto lane = std::ranges::find_if(
+      lanes_, [&](const DiskLane& each) { return each.in_flight && each.session->key == key; });
+  return lane == lanes_.end() ? nullptr : lane->session;
 }
 
 void Mover::FinishDiskJob(Session& session, const absl::Status& status) {
-  if (!status.ok()) return Abandon(session, status);
-  if (session.errand == Errand::kRestore) return batcher_.AddErrand(session, Batch::Kind::kImport);
-  archive_.ReleaseLane(session);
-  if (session.errand == Errand::kEvict) return FinishEviction(session);
-  End(session);
+  DiskLane& lane = LaneOf(session);
+  lane.in_flight = false;
+  const bool was_read = session.state.phase() == Phase::kRestoring;
+  if (!was_read) disk_failing_ = !status.ok();
+  if (!status.ok() || !session.live) return Abandon(session, status);
+
+  Link& turn = session.state.move_.turn;
+  if (was_read) return copies_in(session.key.model).Join(turn);
+  if (const Part part = PartOf(lane); part.end < part.sealed) {
+    lane.next_page = part.end;
+    return copies_out(session.key.model).Join(turn);
+  }
+  FinishWriting(session, status);
+  session.state.phase() == Phase::kEvicting ? FinishEviction(session) : Settle(session);
+}
+
+void Mover::FinishWriting(Session& session, const absl::Status& status) {
+  const DiskLane& lane = LaneOf(session);
+  Report(session, StateEvent::Kind::kSave, Tier::kDisk, lane.since, status);
+  files_.EndSave(session, lane.file, lane.version, status);
+}
+
+void Mover::FinishRestore(Session& session) {
+  Report(session, StateEvent::Kind::kMove, Tier::kDevice, session.state.move_.since,
+         absl::OkStatus());
+  Settle(session);
+  Arrive(session);
+}
+
+void Mover::Arrive(Session& session) {
+  SetTier(session, Tier::kDevice);
+  placement_.TrimReservation(session.state.allocation_);
 }
 
 void Mover::FinishEviction(Session& session) {
-  const Tier destination = Destination(session);
-  End(session);
-  if (session.tier == Tier::kDevice) {
-    placement_.FinishEviction(session.key.model, session.berth);
-    session.draft.dropped = 0;
-  } else if (!session.queue.empty() || !placement_.Demote(session.key.model, session.berth)) {
+  State& state = session.state;
+  const Tier destination = state.move_.destination;
+  Settle(session);
+  if (state.tier() == Tier::kDevice) {
+    placement_.Offload(state.allocation_, destination, context_.PagesOf(session));
+    state.move_.dropped_tokens = 0;
+  } else if (!session.queue.empty() || !placement_.MoveToDisk(state.allocation_)) {
     return;  // It is needed again, or new sessions have taken the room. That leaves a mere save.
   }
-  Report(session, destination, absl::OkStatus());
-  MoveTo(session, destination);
+  Report(session, StateEvent::Kind::kMove, destination, state.move_.since, absl::OkStatus());
+  SetTier(session, destination);
 }
 
 void Mover::Abandon(Session& session, const absl::Status& why) {
-  if (session.errand == Errand::kRestore) {
-    if (!why.ok()) Report(session, Tier::kDevice, why);
-    placement_.CancelRestore(session.key.model, session.berth);
-  } else if (session.errand == Errand::kEvict) {
-    if (!why.ok()) Report(session, Destination(session), why);
-    if (session.tier == Tier::kDevice) placement_.CancelEviction(session.key.model, session.berth);
+  State& state = session.state;
+  const bool restoring = state.phase() == Phase::kRestoring;
+  if (!why.ok() && !restoring && state.move_.disk_lane) FinishWriting(session, why);
+  if (!why.ok() && (restoring || state.phase() == Phase::kEvicting)) {
+    Report(session, StateEvent::Kind::kMove, restoring ? Tier::kDevice : state.move_.destination,
+           state.move_.since, why);
   }
-  archive_.ReleaseLane(session);
-  End(session);
+  if (restoring) placement_.Offload(state.allocation_, state.tier(), context_.PagesOf(session));
+  Settle(session);
 }
 
-void Mover::Begin(Session& session, Errand errand) {
-  session.errand = errand;
-  session.turn.Leave();
-  session.errand_turn.Leave();
-  if (errand != Errand::kSave) session.resting.Leave();
-  ++errands_;
-  if (LeavesHost(session)) leaving_host_bytes_ += context_.ModelOf(session).parked_bytes;
+void Mover::Settle(Session& session) {
+  if (const auto lane = std::exchange(session.state.move_.disk_lane, std::nullopt)) {
+    lanes_[*lane] = {.buffer = lanes_[*lane].buffer};
+  }
+  SetPhase(session, Phase::kSettled);
 }
 
-void Mover::End(Session& session) {
-  context_.Touch(session);
-  if (!session.on_errand()) return;
-  if (LeavesHost(session)) leaving_host_bytes_ -= context_.ModelOf(session).parked_bytes;
-  --errands_;
-  session.errand = Errand::kNone;
-}
-
-void Mover::MoveTo(Session& session, Tier tier) {
-  Charge(session, -1);
-  session.tier = tier;
-  session.move_since = context_.now;
-  Charge(session, 1);
-}
-
-void Mover::Report(const Session& session, Tier to, const absl::Status& status) const {
-  context_.on_state_event({.kind = StateEvent::Kind::kMove,
-                           .session = session.key,
-                           .from = session.tier,
-                           .to = to,
-                           .bytes = context_.ModelOf(session).state_bytes,
-                           .duration = context_.now - session.move_since,
-                           .status = status});
-}
-
-void Mover::Charge(const Session& session, int64_t sessions) {
+void Mover::SetPhase(Session& session, Phase phase) {
+  State::Move& move = session.state.move_;
+  const auto change_in = [&](Phase counted) {
+    return (phase == counted) - (move.phase == counted);
+  };
+  moves_ -= change_in(Phase::kSettled);
   const ModelPlan& model = context_.ModelOf(session);
-  Census::TierUse& use = use_[static_cast<int>(session.tier)];
-  use.sessions += sessions;
-  use.bytes += sessions * (session.tier == Tier::kDevice ? model.slot_bytes : model.parked_bytes);
+  const int64_t pages = context_.PagesOf(session);
+  if (move.tier == Tier::kHost) {
+    leaving_host_bytes_ += change_in(Phase::kEvicting) * model.OffloadedBytes(pages);
+  } else {
+    models_[session.key.model].leaving_device_bytes +=
+        change_in(Phase::kEvicting) * (model.slot_bytes + pages * model.page_bytes);
+  }
+  move.phase = phase;
+  move.turn.Leave();
+  context_.Touch(session);
 }
 
-std::byte* Mover::HostCopy(const Session& session) const {
-  return &host_tier_[session.berth.home->offset];
+// A state in the host tier is written from there, so its one part has every page that is left.
+Mover::Part Mover::PartOf(const DiskLane& lane) const {
+  const ModelPlan& model = context_.ModelOf(*lane.session);
+  const int64_t sealed = model.SealedPagesAt(lane.file.position, lane.file.draft_tokens);
+  const bool buffered = lane.session->state.tier() != Tier::kHost;
+  return {.first = lane.next_page,
+          .end = buffered ? std::min(sealed, lane.next_page + model.pages_per_part) : sealed,
+          .sealed = sealed,
+          .all = model.PagesAt(lane.file.position)};
+}
+
+std::byte* Mover::SlotMemory(const Session& session) const {
+  const State& state = session.state;
+  if (state.move_.disk_lane && state.tier() != Tier::kHost) {
+    return lanes_[*state.move_.disk_lane].buffer;
+  }
+  return &host_tier_[*state.allocation_.reservation->host_slot];
+}
+
+std::byte* Mover::PageMemory(const Session& session, int64_t index) const {
+  const State& state = session.state;
+  if (!state.move_.disk_lane || state.tier() == Tier::kHost) {
+    return &host_tier_[state.allocation_.reservation->host_pages[index]];
+  }
+  const DiskLane& lane = lanes_[*state.move_.disk_lane];
+  const Part part = PartOf(lane);
+  const int64_t place =
+      index >= part.sealed ? index - part.sealed : kMaxTailPages + index - part.first;
+  return lane.buffer + context_.ModelOf(session).OffloadedBytes(place);
+}
+
+void Mover::SetTier(Session& session, Tier tier) {
+  Charge(session, -1);
+  Add(session, tier);
+}
+
+void Mover::Charge(const Session& session, int64_t sign) {
+  const ModelPlan& model = context_.ModelOf(session);
+  const bool on_device = session.state.tier() == Tier::kDevice;
+  const int64_t pages = on_device ? 0 : context_.PagesOf(session);
+  Census::TierUse& use = use_[static_cast<int>(session.state.tier())];
+  use.sessions += sign;
+  use.pages += sign * pages;
+  use.bytes += sign * (on_device ? model.slot_bytes : model.OffloadedBytes(pages));
+}
+
+void Mover::Report(const Session& session, StateEvent::Kind kind, Tier to, absl::Time since,
+                   const absl::Status& status) const {
+  const ModelPlan& model = context_.ModelOf(session);
+  int64_t pages = context_.PagesOf(session);
+  if (kind == StateEvent::Kind::kSave) {
+    pages = PartOf(lanes_[*session.state.move_.disk_lane]).all - session.state.file_.saved_pages;
+  }
+  context_.on_state_event({.kind = kind,
+                           .session = session.key,
+                           .from = session.state.tier(),
+                           .to = to,
+                           .bytes = model.state_bytes + pages * model.page_bytes,
+                           .duration = context_.now - since,
+                           .status = status});
 }
 
 }  // namespace rondo

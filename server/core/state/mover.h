@@ -3,79 +3,147 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/backend/backend.h"
-#include "server/core/batching/batcher.h"
-#include "server/core/context.h"
-#include "server/core/sessions/session.h"
-#include "server/core/state/archive.h"
+#include "server/core/disk_job.h"
+#include "server/core/sessions/context.h"
 #include "server/core/state/placement.h"
+#include "server/core/state/session_files.h"
 
 namespace rondo {
 
-// Runs errands: the steps that take a state up a tier, down a tier or into its file. A state's old
-// place is given up only once the new one has it, so an errand that fails loses nothing.
+// Takes a state through the phases of a move or a save: see State::Phase. A state's old place is
+// given up only once the new one has it, so a move that fails loses nothing.
 //
-//   restore  [read, into a disk lane's buffer]  import
-//   evict    [export, if it is on the device]   [write, if it is bound for the disk and unsaved]
-//   save     [export, if it is on the device]   write, for which only a host's state is held
-//
-// Tiering decides which sessions move.
+// Between the device and the host tier a state takes one copy, and from there to the disk one
+// write. Between the device and the disk it goes through the buffer of one of the disk's lanes, a
+// part at a time: a read and then a copy, or a copy and then a write. A session that has a disk
+// lane never waits for anything that needs another, so they cannot deadlock.
 class Mover {
  public:
-  Mover(Context& context, Placement& placement, Batcher& batcher, Archive& archive,
-        std::span<std::byte> host_tier);
+  // The staging memory that one disk lane needs.
+  static int64_t BufferBytes(std::span<const ModelPlan> models);
 
-  // Gives a new session its berth, and takes it back from one that has ended and is in no job.
-  void Admit(Session& session, Berth berth);
-  void Release(Session& session);
+  // `buffers` is divided among the disk's lanes. It is empty if there is no disk.
+  Mover(Context& context, Placement& placement, SessionFiles& files, std::span<std::byte> host_tier,
+        std::span<std::byte> buffers);
 
-  // For a session whose berth has just been lent a slot. One with no state yet just takes it.
-  void Restore(Session& session);
-  // For a session on the device whose berth has just been given a home, or one in the host tier.
-  void Evict(Session& session);
-  // For a session that is not running, is not on the disk, and has a disk lane.
-  void Save(Session& session);
+  // For a session that has just been given its allocation.
+  void Add(Session& session, Tier tier);
+  // For one that has ended. Returns false, and touches it later, if a job still has it.
+  bool Remove(Session& session);
 
-  // Gives free disk lanes to those that wait for them.
+  // For a session below the device that has been given room there, after waiting since `since`.
+  void Restore(Session& session, absl::Time since);
+  // For a settled session that has no work in hand. Unless it is in the host tier, its reservation
+  // is in the destination.
+  void Evict(Session& session, Tier destination);
+  // Call whenever a live session that is neither running nor blocked has changed. Starts the save
+  // that it wants, if it can.
+  void AttendToSave(Session& session);
+  // Gives free disk lanes to those that wait. Saves that someone awaits, restores and evictions
+  // take turns with the saves that nobody does.
   void UseDiskLanes();
 
-  // An errand's part in an import or export job, and the end of that.
-  StateTransfer TransferOf(const Session& session) const;
-  void FinishTransfer(Session& session);
-  // The end of its read or write.
-  void FinishDiskJob(Session& session, const absl::Status& status);
+  // A commit has added tokens, or has only taken `rewind` back.
+  static void NoteCommit(Session& session, int64_t tokens, int64_t rewind);
+
+  // The sessions of a model that wait for a copy to the device, and for one from it.
+  Line& copies_in(int model) { return models_[model].copies_in; }
+  Line& copies_out(int model) { return models_[model].copies_out; }
+  // A session's share of an ImportJob or an ExportJob, and the end of that.
+  void AddCopies(const Session& session, std::vector<StateTransfer>& states,
+                 std::vector<PageTransfer>& pages) const;
+  void FinishCopies(Session& session);
   // Leaves the state where it was.
   void Abandon(Session& session, const absl::Status& why);
 
-  bool idle() const { return errands_ == 0; }
+  std::vector<DiskJob> TakeDiskJobs() { return std::exchange(jobs_, {}); }
+  // The session whose read or write is in flight, or null.
+  Session* FindDiskJob(const SessionKey& key) const;
+  void FinishDiskJob(Session& session, const absl::Status& status);
+
+  // The last write failed. Writes that nobody waits for are then put off.
+  bool disk_failing() const { return disk_failing_; }
+  bool idle() const { return moves_ == 0 && awaited_.empty() && background_.empty(); }
+  // What the evictions under way will free.
+  int64_t leaving_device_bytes(int model) const { return models_[model].leaving_device_bytes; }
   int64_t leaving_host_bytes() const { return leaving_host_bytes_; }
+  // Sets all but the device's pages.
   void Count(Census& census) const { census.tiers = use_; }
 
  private:
-  void Begin(Session& session, Errand errand);
-  void End(Session& session);
-  void Snapshot(Session& session);
-  void Write(Session& session, std::byte* state);
+  using Phase = State::Phase;
+
+  struct Model {
+    Line copies_in;
+    Line copies_out;
+    int64_t leaving_device_bytes = 0;
+  };
+
+  // Its buffer holds a slot's canonical form, kMaxTailPages, and then a part's sealed pages.
+  struct DiskLane {
+    std::byte* buffer;
+    Session* session = nullptr;
+    bool in_flight = false;  // A disk job is.
+
+    // The state as it was when the reading or writing began.
+    SessionFile file;
+    uint64_t version = 0;
+    absl::Time since;
+    bool first_part = true;
+    int64_t next_page = 0;
+  };
+
+  // The pages of the part in hand.
+  struct Part {
+    int64_t first;
+    int64_t end;
+    int64_t sealed;  // In the whole state, as is the next.
+    int64_t all;
+  };
+
+  void SetPhase(Session& session, Phase phase);
+  void StartSave(Session& session);
+  void StartReading(Session& session);
+  void StartWriting(Session& session);
+  void ReadOrWritePart(Session& session);
+  void FinishWriting(Session& session, const absl::Status& status);
+  void FinishRestore(Session& session);
+  void Arrive(Session& session);
   void FinishEviction(Session& session);
-  void MoveTo(Session& session, Tier tier);
-  void Report(const Session& session, Tier to, const absl::Status& status) const;
-  void Charge(const Session& session, int64_t sessions);
-  std::byte* HostCopy(const Session& session) const;
+  void Settle(Session& session);
+
+  DiskLane& LaneOf(const Session& session) { return lanes_[*session.state.move_.disk_lane]; }
+  Part PartOf(const DiskLane& lane) const;
+  std::byte* SlotMemory(const Session& session) const;
+  std::byte* PageMemory(const Session& session, int64_t index) const;
+
+  void SetTier(Session& session, Tier tier);
+  void Charge(const Session& session, int64_t sign);
+  void Report(const Session& session, StateEvent::Kind kind, Tier to, absl::Time since,
+              const absl::Status& status) const;
 
   Context& context_;
   Placement& placement_;
-  Batcher& batcher_;
-  Archive& archive_;
+  SessionFiles& files_;
   const std::span<std::byte> host_tier_;
+  std::vector<Model> models_;
   std::array<Census::TierUse, kNumTiers> use_;
-  int64_t errands_ = 0;
+  int64_t moves_ = 0;
   int64_t leaving_host_bytes_ = 0;
+
+  std::vector<DiskLane> lanes_;
+  Line awaited_;
+  Line background_;
+  bool background_next_ = false;
+  bool disk_failing_ = false;
+  std::vector<DiskJob> jobs_;
 };
 
 }  // namespace rondo

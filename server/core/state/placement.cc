@@ -1,166 +1,248 @@
 #include "server/core/state/placement.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
 namespace rondo {
-namespace {
-
-template <typename T>
-T PopBack(std::vector<T>& items) {
-  const T item = items.back();
-  items.pop_back();
-  return item;
-}
-
-}  // namespace
 
 Placement::Placement(std::span<const ModelPlan> models, const Limits& limits, bool has_disk)
     : models_(models),
-      pool_capacity_(limits.state_pool_bytes),
-      host_capacity_(limits.host_tier_bytes),
-      disk_capacity_(has_disk ? limits.disk_tier_bytes : 0),
-      pool_(pool_capacity_),
-      host_(host_capacity_) {
-  for (int model = 0; model < std::ssize(models); ++model) {
-    transit_.push_back({.slots = SetAside(model, models[model].transit_slots)});
-  }
-}
+      pool_(models, limits.state_pool_bytes),
+      below_(models, limits, has_disk),
+      scratch_slots_(models.size()) {}
 
-std::vector<Slot> Placement::ReserveSpares(int model) {
-  return SetAside(model, models_[model].spare_slots);
-}
-
-std::vector<Slot> Placement::SetAside(int model, int64_t count) {
-  std::vector<Slot> slots(count);
-  for (Slot& slot : slots) slot = Slot{pool_.Allocate(models_[model].slot_bytes).value()};
-  spare_bytes_ += count * models_[model].slot_bytes;
-  return slots;
-}
-
-std::optional<Berth> Placement::Place(int model) {
+std::optional<Allocation> Placement::Reserve(int model) {
   if (OwesRoomToDisk(models_[model])) return std::nullopt;
-  if (const auto offset = pool_.Allocate(models_[model].slot_bytes)) {
-    return Berth{.slot = Slot{*offset}};
-  }
-  if (const auto home = NewHome(model, /*may_use_disk=*/true)) return Berth{.home = home};
+  Allocation allocation{.model = model};
+  if (TryPin(allocation) || ReserveBelow(allocation, /*may_use_disk=*/true)) return allocation;
   return std::nullopt;
 }
 
 // A restart finds every session on the disk, perhaps far beyond its budget. The room that the
 // excess had in the other tiers is still theirs, or each restart would let in more sessions.
 bool Placement::OwesRoomToDisk(const ModelPlan& model) const {
-  if (free_disk_bytes() >= 0) return false;
+  if (below_.free_disk_bytes() >= 0) return false;
   const int64_t places =
-      (pool_capacity_ - pool_.used()) / model.slot_bytes + free_host_bytes() / model.parked_bytes;
-  return (places - 1) * model.parked_bytes < -free_disk_bytes();
+      pool_.unpinned_bytes() / model.slot_bytes + below_.free_host_bytes() / model.offloaded_bytes;
+  return (places - 1) * model.offloaded_bytes < -below_.free_disk_bytes();
 }
 
-Berth Placement::PlaceOnDisk(int model) {
-  disk_used_ += models_[model].parked_bytes;
-  return {.home = Home{.tier = Tier::kDisk}};
+Allocation Placement::ReserveOnDisk(int model, int64_t pages) {
+  return {.model = model, .reservation = below_.ReserveOnDisk(model, pages)};
 }
 
-void Placement::Release(int model, Berth& berth) {
-  if (berth.has_slot()) ReleaseSlot(model, berth);
-  if (berth.home) FreeHome(model, *std::exchange(berth.home, std::nullopt));
+void Placement::Free(Allocation& allocation) {
+  LeaveDevice(allocation);
+  below_.Free(allocation.reservation);
 }
 
-void Placement::Lend(int model, Berth& berth) {
-  berth.slot = PopBack(transit_[model].slots);
-  berth.in_transit = true;
+bool Placement::Has(const Allocation& allocation, const Need& need) {
+  return allocation.slot != kNoSlot && std::ssize(allocation.pages) >= need.pages &&
+         (!need.scratch || allocation.scratch != kNoSlot);
 }
 
-void Placement::FinishRestore(int model, Berth& berth) { Vacate(model, berth); }
-
-void Placement::CancelRestore(int model, Berth& berth) { ReleaseSlot(model, berth); }
-
-bool Placement::Refill(int model) {
-  while (transit_[model].short_of_slots()) {
-    const std::optional<int64_t> offset = pool_.Allocate(models_[model].slot_bytes);
-    if (!offset) return true;
-    Repay(model, Slot{*offset});
+std::optional<Placement::Shortage> Placement::Acquire(Allocation& allocation, const Need& need) {
+  if (Has(allocation, need)) return std::nullopt;
+  const bool had_slot = allocation.slot != kNoSlot;
+  const int64_t had_pages = std::ssize(allocation.pages);
+  std::optional<Shortage> shortage = TakeBlocks(allocation, need);
+  if (!shortage && !Secure(allocation)) {
+    shortage = {.of_slots = false, .bytes = models_[allocation.model].page_bytes};
   }
-  return false;
-}
-
-bool Placement::AssignVacatedHome(int model, Berth& berth, bool may_use_disk) {
-  Transit& transit = transit_[model];
-  if (!transit.short_of_slots()) return false;
-  if (!transit.host_homes.empty()) {
-    berth.home = {.tier = Tier::kHost, .offset = PopBack(transit.host_homes)};
-  } else if (const auto better = NewHome(model, /*may_use_disk=*/false)) {
-    berth.home = better;
-    --transit.disk_homes;
-    FreeHome(model, {.tier = Tier::kDisk});
-  } else if (may_use_disk) {
-    berth.home = {.tier = Tier::kDisk};
-    --transit.disk_homes;
-  } else {
-    return false;
+  if (shortage) {
+    DropWork(allocation, had_pages);
+    if (!had_slot) DropSlot(allocation);
   }
-  berth.in_transit = true;
-  return true;
+  return shortage;
 }
 
-bool Placement::AssignNewHome(int model, Berth& berth, bool may_use_disk) {
-  // A model that is short of transit slots needs its sessions for those.
-  if (!transit_[model].short_of_slots()) berth.home = NewHome(model, may_use_disk);
-  return berth.home.has_value();
-}
+std::optional<Placement::Shortage> Placement::AcquireForFork(Allocation& parent, const Need& need,
+                                                             Allocation& child,
+                                                             int64_t shared_pages) {
+  const bool parent_had_slot = parent.slot != kNoSlot;
+  if (auto shortage = Acquire(parent, need)) return shortage;
+  child.pages.assign(parent.pages.begin(), parent.pages.begin() + shared_pages);
+  for (const Page page : child.pages) pool_.SharePage(child.model, page, child.pinned);
 
-void Placement::FinishEviction(int model, Berth& berth) { ReleaseSlot(model, berth); }
-
-void Placement::CancelEviction(int model, Berth& berth) {
-  if (berth.in_transit) return Vacate(model, berth);
-  FreeHome(model, *std::exchange(berth.home, std::nullopt));
-}
-
-bool Placement::Demote(int model, Berth& berth) {
-  if (free_disk_bytes() < models_[model].parked_bytes) return false;
-  FreeHome(model, *berth.home);
-  berth = PlaceOnDisk(model);
-  return true;
-}
-
-std::optional<Home> Placement::NewHome(int model, bool may_use_disk) {
-  const ModelPlan& plan = models_[model];
-  if (plan.transit_slots == 0) return std::nullopt;
-  if (const auto offset = host_.Allocate(plan.parked_bytes)) {
-    return Home{.tier = Tier::kHost, .offset = *offset};
+  const std::optional<Shortage> shortage = Acquire(child, need);
+  if (shortage) {
+    DropWork(child, 0);
+    if (!parent_had_slot) LeaveDevice(parent);
   }
-  if (may_use_disk && free_disk_bytes() >= plan.parked_bytes) return PlaceOnDisk(model).home;
+  return shortage;
+}
+
+std::optional<Placement::Shortage> Placement::TakeBlocks(Allocation& allocation, const Need& need) {
+  const int model = allocation.model;
+  const auto fill = [&](Slot& slot) {
+    if (slot == kNoSlot) slot = pool_.TakeSlot(model).value_or(kNoSlot);
+    return slot != kNoSlot;
+  };
+  if (!fill(allocation.slot) || (need.scratch && !fill(allocation.scratch))) {
+    return Shortage{.of_slots = true, .bytes = models_[model].slot_bytes};
+  }
+  if (need.scratch) ++scratch_slots_[model];
+
+  std::vector<Page>& pages = allocation.pages;
+  const int64_t page_bytes = models_[model].page_bytes;
+  const int64_t new_pages = need.pages - std::ssize(pages) + need.end_copied - need.first_copied;
+  const int64_t excess = new_pages * page_bytes - pool_.free_bytes();
+  const Shortage shortage{.of_slots = false, .bytes = std::max(excess, page_bytes)};
+  if (excess > 0) return shortage;
+
+  while (std::ssize(pages) < need.pages) {
+    const std::optional<Page> page = pool_.TakePage(model, allocation.pinned);
+    if (!page) return shortage;
+    pages.push_back(*page);
+  }
+  if (need.first_copied < need.end_copied) allocation.pages_with_copies = pages;
+  for (int64_t index = need.first_copied; index < need.end_copied; ++index) {
+    const std::optional<Page> copy = pool_.TakePage(model, allocation.pinned);
+    if (!copy) return shortage;
+    allocation.copies.push_back({.from = pages[index], .to = *copy});
+    allocation.pages_with_copies[index] = *copy;
+  }
   return std::nullopt;
 }
 
-void Placement::FreeHome(int model, Home home) {
-  if (home.tier == Tier::kHost) return host_.Free(home.offset, models_[model].parked_bytes);
-  disk_used_ -= models_[model].parked_bytes;
+// Restores the class's two rules, after a session has taken more pages.
+bool Placement::Secure(Allocation& allocation) {
+  if (allocation.pages.empty()) return true;
+  if (!allocation.pinned)
+    return ReserveBelow(allocation, /*may_use_disk=*/true) || TryPin(allocation);
+  return pool_.unpinned_bytes() >= below_.BytesToRestoreLargest() ||
+         Unpin(allocation, /*may_use_disk=*/true);
 }
 
-void Placement::Vacate(int model, Berth& berth) {
-  const Home home = *std::exchange(berth.home, std::nullopt);
-  berth.in_transit = false;
-  if (home.tier == Tier::kHost) return transit_[model].host_homes.push_back(home.offset);
-  ++transit_[model].disk_homes;
+void Placement::SwapInPrefill(Allocation& allocation) {
+  std::swap(allocation.slot, allocation.scratch);
+  if (allocation.copies.empty()) return;
+  std::swap(allocation.pages, allocation.pages_with_copies);
+  for (PageCopy& copy : allocation.copies) std::swap(copy.from, copy.to);
 }
 
-void Placement::ReleaseSlot(int model, Berth& berth) {
-  const Slot slot = std::exchange(berth.slot, kNoSlot);
-  if (std::exchange(berth.in_transit, false)) return transit_[model].slots.push_back(slot);
-  if (transit_[model].short_of_slots()) return Repay(model, slot);
-  pool_.Free(static_cast<int64_t>(slot), models_[model].slot_bytes);
+void Placement::Trim(Allocation& allocation, Tier tier, int64_t pages) {
+  DropWork(allocation, pages);
+  if (tier == Tier::kDevice) return TrimReservation(allocation);
+  below_.Shrink(*allocation.reservation, pages, tier);
 }
 
-// A home on the disk goes first, since an eviction to the host is quicker.
-void Placement::Repay(int model, Slot slot) {
-  Transit& transit = transit_[model];
-  transit.slots.push_back(slot);
-  if (transit.disk_homes == 0) {
-    return FreeHome(model, {.tier = Tier::kHost, .offset = PopBack(transit.host_homes)});
+void Placement::TrimReservation(Allocation& allocation) {
+  if (allocation.pinned) return below_.Free(allocation.reservation);
+  below_.Shrink(*allocation.reservation, std::ssize(allocation.pages), Tier::kDevice);
+}
+
+void Placement::Offload(Allocation& allocation, Tier tier, int64_t pages) {
+  LeaveDevice(allocation);
+  below_.Shrink(*allocation.reservation, pages, tier);
+}
+
+void Placement::DropWork(Allocation& allocation, int64_t pages_to_keep) {
+  const int model = allocation.model;
+  if (allocation.scratch != kNoSlot) {
+    pool_.FreeSlot(model, std::exchange(allocation.scratch, kNoSlot));
+    --scratch_slots_[model];
   }
-  --transit.disk_homes;
-  FreeHome(model, {.tier = Tier::kDisk});
+  for (const PageCopy& copy : allocation.copies) pool_.DropPage(model, copy.to, allocation.pinned);
+  allocation.copies.clear();
+  allocation.pages_with_copies.clear();
+  for (; std::ssize(allocation.pages) > pages_to_keep; allocation.pages.pop_back()) {
+    pool_.DropPage(model, allocation.pages.back(), allocation.pinned);
+  }
+}
+
+void Placement::DropSlot(Allocation& allocation) {
+  if (allocation.slot == kNoSlot) return;
+  pool_.FreeSlot(allocation.model, std::exchange(allocation.slot, kNoSlot));
+}
+
+void Placement::LeaveDevice(Allocation& allocation) {
+  DropWork(allocation, 0);
+  allocation.pages.shrink_to_fit();
+  DropSlot(allocation);
+  if (std::exchange(allocation.pinned, false)) pool_.UnpinSlot(allocation.model);
+}
+
+bool Placement::Pin(Allocation& allocation) {
+  if (!TryPin(allocation)) return false;
+  below_.Free(allocation.reservation);
+  return true;
+}
+
+// Counts shared pages as if no other holder were pinned, so that a refusal takes constant time.
+bool Placement::TryPin(Allocation& allocation) {
+  const ModelPlan& model = models_[allocation.model];
+  const int64_t pages = std::ssize(allocation.pages) + std::ssize(allocation.copies);
+  if (!pool_.CanPinSlot(allocation.model) ||
+      pool_.unpinned_bytes() - model.slot_bytes - pages * model.page_bytes <
+          below_.BytesToRestoreLargest(/*except=*/allocation.reservation)) {
+    return false;
+  }
+  SetPagesPinned(allocation, true);
+  pool_.PinSlot(allocation.model);
+  return true;
+}
+
+bool Placement::Unpin(Allocation& allocation, bool may_use_disk) {
+  if (!MayBeEvictable(allocation)) return false;
+  SetPagesPinned(allocation, false);
+  if (!ReserveBelow(allocation, may_use_disk)) {
+    SetPagesPinned(allocation, true);
+    return false;
+  }
+  pool_.UnpinSlot(allocation.model);
+  return true;
+}
+
+// Makes or extends the reservation, unless the session could not then come back.
+bool Placement::ReserveBelow(Allocation& allocation, bool may_use_disk) {
+  const int64_t pages = std::ssize(allocation.pages);
+  if (allocation.reservation && allocation.reservation->pages >= pages) return true;
+  return models_[allocation.model].BytesToRestore(pages) <=
+             std::max(pool_.unpinned_bytes(), below_.BytesToRestoreLargest()) &&
+         below_.Reserve(allocation.reservation, allocation.model, pages, may_use_disk);
+}
+
+void Placement::SetPagesPinned(Allocation& allocation, bool pinned) {
+  allocation.pinned = pinned;
+  for (const Page page : allocation.pages) pool_.SetPinned(allocation.model, page, pinned);
+  for (const PageCopy& copy : allocation.copies) pool_.SetPinned(allocation.model, copy.to, pinned);
+}
+
+std::optional<Tier> Placement::PrepareEviction(Allocation& allocation, Allocation* successor,
+                                               bool may_use_disk) {
+  if (allocation.pinned) {
+    const bool may_exchange =
+        successor != nullptr && (may_use_disk || successor->reservation->host_slot);
+    if (!(may_exchange && Exchange(allocation, *successor)) && !Unpin(allocation, may_use_disk)) {
+      return std::nullopt;
+    }
+  }
+  if (below_.MoveToHost(*allocation.reservation)) return Tier::kHost;
+  return may_use_disk ? std::optional(Tier::kDisk) : std::nullopt;
+}
+
+// This is what lets the longest idle session go when every tier is full.
+bool Placement::Exchange(Allocation& pinned, Allocation& successor) {
+  const int64_t pages = std::ssize(pinned.pages);
+  if (pages > successor.reservation->pages) return false;
+  SetPagesPinned(pinned, false);
+  SetPagesPinned(successor, true);
+  if (pool_.unpinned_bytes() < below_.BytesToRestoreLargest()) {
+    SetPagesPinned(successor, false);
+    SetPagesPinned(pinned, true);
+    return false;
+  }
+  pinned.reservation = std::exchange(successor.reservation, std::nullopt);
+  below_.Shrink(*pinned.reservation, pages, Tier::kDevice);
+  return true;
+}
+
+bool Placement::MayBeEvictable(const Allocation& allocation) const {
+  return !allocation.pinned ||
+         models_[allocation.model].OffloadedBytes(std::ssize(allocation.pages)) <=
+             std::max(below_.free_host_bytes(), below_.free_disk_bytes());
 }
 
 }  // namespace rondo

@@ -1,4 +1,4 @@
-// Who has which room in the three tiers.
+// Which room each session has, on the device and below it.
 #pragma once
 
 #include <cstdint>
@@ -6,99 +6,99 @@
 #include <span>
 #include <vector>
 
-#include "kernels/slot.h"
+#include "server/core/census.h"
 #include "server/core/limits.h"
 #include "server/core/request.h"
-#include "server/core/state/range_allocator.h"
+#include "server/core/sessions/allocation.h"
+#include "server/core/state/device_pool.h"
+#include "server/core/state/offload_space.h"
 
 namespace rondo {
 
-// A model's parked_bytes in a tier below the device.
-struct Home {
-  Tier tier;
-  int64_t offset = 0;  // In the host tier.
-};
-
-// A session's room: a slot or a home, and during a move both.
-struct Berth {
-  bool has_slot() const { return slot != kNoSlot; }
-
-  Slot slot = kNoSlot;
-  std::optional<Home> home;
-  bool in_transit = false;  // The slot is one of its model's transit slots.
-};
-
-// A session comes to the device by way of one of its model's transit slots, so it never waits for
-// room to be made. Once there it keeps the slot and vacates its home. The model is then short of a
-// transit slot, and holds on to the home until it has one again: from free room in the pool, from
-// a session that ends, or from one that it evicts to that very home.
+// A session is either pinned to the device, or has a reservation below it that can hold all of its
+// state. So a session that can be evicted needs no allocation to go, and no full or fragmented tier
+// can stop it.
 //
-// So a move needs no room that anyone else could take, whatever the sizes of the models, and
-// however full or fragmented the tiers are.
+// Pinned sessions leave the spare slots alone, and leave as many bytes as the pages of the largest
+// reservation would take. So evicting the others makes room for any session to come back.
 class Placement {
  public:
-  // `models` must outlive it. The pool must hold every model's spare and transit slots.
-  Placement(std::span<const ModelPlan> models, const Limits& limits, bool has_disk);
-
-  // Sets a model's spare slots aside for good. Call it before any session has room.
-  std::vector<Slot> ReserveSpares(int model);
-
-  // For a new session, in the highest tier that has room.
-  std::optional<Berth> Place(int model);
-  // For a session that is found on the disk, even beyond the budget.
-  Berth PlaceOnDisk(int model);
-  void Release(int model, Berth& berth);
-
-  // The way up. Lend requires a free transit slot.
-  int64_t free_transit_slots(int model) const { return std::ssize(transit_[model].slots); }
-  void Lend(int model, Berth& berth);
-  void FinishRestore(int model, Berth& berth);
-  void CancelRestore(int model, Berth& berth);
-
-  // Makes up for missing transit slots from the pool. Returns whether any are still missing.
-  bool Refill(int model);
-
-  // The way down: two ways to give a home to a berth that has only a slot. The first is to make
-  // up for a missing transit slot, and the second to free room in the pool.
-  bool AssignVacatedHome(int model, Berth& berth, bool may_use_disk);
-  bool AssignNewHome(int model, Berth& berth, bool may_use_disk);
-  void FinishEviction(int model, Berth& berth);
-  void CancelEviction(int model, Berth& berth);
-
-  // Trades a home in the host tier for one on the disk, if there is room.
-  bool Demote(int model, Berth& berth);
-
-  int64_t spare_bytes() const { return spare_bytes_; }
-  int64_t free_host_bytes() const { return host_capacity_ - host_.used(); }
-  int64_t free_disk_bytes() const { return disk_capacity_ - disk_used_; }  // May be negative.
-
- private:
-  // There is a vacated home for each transit slot that is missing.
-  struct Transit {
-    bool short_of_slots() const { return !host_homes.empty() || disk_homes > 0; }
-
-    std::vector<Slot> slots;
-    std::vector<int64_t> host_homes;
-    int64_t disk_homes = 0;
+  // What a piece of work needs on the device, beyond a slot.
+  struct Need {
+    int64_t pages = 0;
+    bool scratch = false;
+    int64_t first_copied = 0;  // The pages from here up to `end_copied` are to be copied.
+    int64_t end_copied = 0;
   };
 
-  std::vector<Slot> SetAside(int model, int64_t count);
+  // Why Acquire has failed: for lack of a slot, or of about so many bytes for pages.
+  struct Shortage {
+    bool of_slots;
+    int64_t bytes;
+  };
+
+  // `models` must outlive it.
+  Placement(std::span<const ModelPlan> models, const Limits& limits, bool has_disk);
+
+  // For a new session, which is pinned if it can be. Nothing if no tier has room.
+  std::optional<Allocation> Reserve(int model);
+  // For a session that is found on the disk, even beyond the budget.
+  Allocation ReserveOnDisk(int model, int64_t pages);
+  void Free(Allocation& allocation);
+
+  // Each takes all that is lacking on the device, or nothing. A child shares the first
+  // `shared_pages` of its parent's.
+  static bool Has(const Allocation& allocation, const Need& need);
+  std::optional<Shortage> Acquire(Allocation& allocation, const Need& need);
+  std::optional<Shortage> AcquireForFork(Allocation& parent, const Need& need, Allocation& child,
+                                         int64_t shared_pages);
+
+  // Puts a prefill's scratch slot and copies in place of the originals, which Trim then frees.
+  static void SwapInPrefill(Allocation& allocation);
+  // Frees whatever a state of `pages` pages does not need while it is in this tier. One below the
+  // device keeps its slot and those pages there until Offload.
+  void Trim(Allocation& allocation, Tier tier, int64_t pages);
+  // The same for the reservation alone, of a state on the device whose work may be under way.
+  void TrimReservation(Allocation& allocation);
+  // For a state that has left the device, or has failed to reach it.
+  void Offload(Allocation& allocation, Tier tier, int64_t pages);
+
+  // For a session on the device: trades its reservation for a pin, if the pool allows.
+  bool Pin(Allocation& allocation);
+  bool CanPinSlot(int model) const { return pool_.CanPinSlot(model); }
+
+  // Unpins a session on the device, and returns the tier that is to take it. `successor`, if not
+  // null, is an unpinned one there of the same model, which it may pin in exchange.
+  std::optional<Tier> PrepareEviction(Allocation& allocation, Allocation* successor,
+                                      bool may_use_disk);
+  // A cheap guess at whether that would succeed.
+  bool MayBeEvictable(const Allocation& allocation) const;
+  // For a session in the host tier.
+  bool MoveToDisk(Allocation& allocation) { return below_.MoveToDisk(*allocation.reservation); }
+
+  int64_t scratch_slots(int model) const { return scratch_slots_[model]; }  // In use.
+  const OffloadSpace& below() const { return below_; }
+  void Count(Census& census) const { pool_.Count(census); }
+
+ private:
   bool OwesRoomToDisk(const ModelPlan& model) const;
-  std::optional<Home> NewHome(int model, bool may_use_disk);
-  void FreeHome(int model, Home home);
-  void Vacate(int model, Berth& berth);
-  void ReleaseSlot(int model, Berth& berth);
-  void Repay(int model, Slot slot);
+
+  std::optional<Shortage> TakeBlocks(Allocation& allocation, const Need& need);
+  void DropWork(Allocation& allocation, int64_t pages_to_keep);
+  void DropSlot(Allocation& allocation);
+  void LeaveDevice(Allocation& allocation);
+
+  bool Secure(Allocation& allocation);
+  bool TryPin(Allocation& allocation);
+  bool Unpin(Allocation& allocation, bool may_use_disk);
+  bool ReserveBelow(Allocation& allocation, bool may_use_disk);
+  bool Exchange(Allocation& pinned, Allocation& successor);
+  void SetPagesPinned(Allocation& allocation, bool pinned);
 
   const std::span<const ModelPlan> models_;
-  const int64_t pool_capacity_;
-  const int64_t host_capacity_;
-  const int64_t disk_capacity_;
-  RangeAllocator pool_;
-  RangeAllocator host_;
-  int64_t disk_used_ = 0;
-  int64_t spare_bytes_ = 0;
-  std::vector<Transit> transit_;
+  DevicePool pool_;
+  OffloadSpace below_;
+  std::vector<int64_t> scratch_slots_;  // By model.
 };
 
 }  // namespace rondo

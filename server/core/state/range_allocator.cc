@@ -1,5 +1,6 @@
 #include "server/core/state/range_allocator.h"
 
+#include <algorithm>
 #include <iterator>
 
 namespace rondo {
@@ -14,6 +15,21 @@ std::optional<int64_t> RangeAllocator::Allocate(int64_t size) {
   AddGap(offset + size, gap_size - size);
   used_ += size;
   return offset;
+}
+
+std::optional<int64_t> RangeAllocator::AllocateLast(int64_t size) {
+  if (!CanAllocate(size)) return std::nullopt;
+  const auto [offset, gap_size] =
+      *std::find_if(gap_size_at_.rbegin(), gap_size_at_.rend(),
+                    [size](const auto& gap) { return gap.second >= size; });
+  RemoveGap(offset, gap_size);
+  AddGap(offset, gap_size - size);
+  used_ += size;
+  return offset + gap_size - size;
+}
+
+bool RangeAllocator::CanAllocate(int64_t size) const {
+  return !gaps_by_size_.empty() && gaps_by_size_.rbegin()->first >= size;
 }
 
 void RangeAllocator::Free(int64_t offset, int64_t size) {

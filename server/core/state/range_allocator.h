@@ -18,8 +18,11 @@ class RangeAllocator {
 
   // The offset of a new range, unless no free range is long enough. Requires size > 0.
   std::optional<int64_t> Allocate(int64_t size);
+  // The same, but from the end of the last gap that is long enough.
+  std::optional<int64_t> AllocateLast(int64_t size);
+  bool CanAllocate(int64_t size) const;
 
-  // Requires a range that Allocate returned, whole.
+  // Requires a range that either returned, whole.
   void Free(int64_t offset, int64_t size);
 
   int64_t used() const { return used_; }

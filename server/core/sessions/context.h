@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,13 @@ namespace rondo {
 // What all the parts of a scheduler share. It outlives them.
 struct Context {
   const ModelPlan& ModelOf(const Session& session) const { return models[session.key.model]; }
+  // Those of its committed tokens.
+  int64_t PagesOf(const Session& session) const {
+    return session.has_state ? ModelOf(session).PagesAt(session.position) : 0;
+  }
+  int64_t SealedPagesOf(const Session& session) const {
+    return ModelOf(session).SealedPagesAt(session.position, session.rewindable_tokens);
+  }
 
   // Whoever changes a session calls this. Before the event is over, Queues::Settle then works out
   // what comes next for it. Nothing else destroys a session, so until then pointers stay valid.

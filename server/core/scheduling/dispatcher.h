@@ -8,9 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "server/backend/backend.h"
-#include "server/core/batching/batcher.h"
-#include "server/core/context.h"
-#include "server/core/sessions/queues.h"
+#include "server/core/scheduling/batcher.h"
+#include "server/core/scheduling/queues.h"
+#include "server/core/sessions/context.h"
 #include "server/core/state/mover.h"
 
 namespace rondo {
@@ -32,11 +32,15 @@ class Dispatcher {
   bool lane_busy(int lane) const { return lanes_[lane].has_value(); }
 
  private:
-  // Lets a session go if it should not run after all.
-  bool Excuse(Session& session);
+  // Each returns true if it has called off what the session was lined up for.
+  bool CancelMove(Session& session);
+  bool CancelWork(Session& session);
+
   Job MakeJob(int lane);
-  TokenRun MakeRun(Session& session, std::byte* sample) const;
-  StateTransfer MakeTransfer(Session& session) const;
+  ForkJob MakeFork(Session& parent) const;
+  void AddRun(Session& session, std::byte* sample, BatchJob& job) const;
+  void AddTransfer(Session& session, std::vector<StateTransfer>& states,
+                   std::vector<PageTransfer>& pages) const;
   void FinishWork(Session& session, const JobTimes& times, const std::byte* sample);
   void FinishRun(Session& session, QueuedAppend& append, const JobTimes& times);
   std::byte* SampleOf(int lane, size_t run) const;

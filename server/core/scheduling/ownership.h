@@ -12,14 +12,13 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/core/context.h"
+#include "server/core/directory/directory.h"
 #include "server/core/directory/session_table.h"
 #include "server/core/fleet_job.h"
-#include "server/core/sessions/queues.h"
+#include "server/core/scheduling/queues.h"
+#include "server/core/sessions/context.h"
 #include "server/core/sessions/reply_cache.h"
-#include "server/core/state/archive.h"
-#include "server/core/state/mover.h"
-#include "server/core/state/placement.h"
+#include "server/core/state/state_store.h"
 
 namespace rondo {
 
@@ -29,7 +28,7 @@ namespace rondo {
 //   claiming -> open -> saving -> leaving     A peer wants the session.
 //   claiming -> open -> leaving               The session has ended, or never began.
 //
-// Requests wait in order at any stage but `open`. Those that wait for a claim are all admitted
+// Requests wait in order at any step but `open`. Those that wait for a claim are all admitted
 // before a release can begin, so two replicas that want one session both make progress.
 class Ownership {
  public:
@@ -38,8 +37,8 @@ class Ownership {
 
   static constexpr absl::Duration kRetryPause = absl::Milliseconds(250);
 
-  Ownership(Context& context, SessionTable& sessions, ReplyCache& replies, Placement& placement,
-            Archive& archive, Mover& mover, Queues& queues);
+  Ownership(Context& context, Directory& directory, SessionTable& sessions, ReplyCache& replies,
+            StateStore& store, Queues& queues);
 
   template <typename Visitor>
   void Await(const SessionKey& key, Visitor visit) {
@@ -70,10 +69,10 @@ class Ownership {
   bool idle() const { return jobs_in_flight_ == 0; }
 
  private:
-  enum class Stage { kClaiming, kOpen, kSaving, kLeaving };
+  enum class Step { kClaiming, kOpen, kSaving, kLeaving };
 
-  struct Hold {
-    Stage stage = Stage::kClaiming;
+  struct Claim {
+    Step step = Step::kClaiming;
     std::vector<Visit> parked;
     std::vector<OnAnswer> closes;
     FleetJob last_job{.kind = FleetJob::Kind::kVacate};
@@ -82,23 +81,22 @@ class Ownership {
 
   bool IsOpen(const SessionKey& key) const;
   void Park(const SessionKey& key, Visit visit);
-  std::optional<Refusal> CheckRoom(const Hold* hold) const;
-  std::vector<Visit> Unpark(Hold& hold);
-  void Open(const SessionKey& key, Hold& hold);
+  std::optional<Refusal> CheckRoom(const Claim* claim) const;
+  std::vector<Visit> Unpark(Claim& claim);
+  void Open(const SessionKey& key, Claim& claim);
   void FinishSave(const SessionKey& key, bool saved);
   void LeaveIfUnused(const SessionKey& key);
-  void Leave(const SessionKey& key, Hold& hold);
+  void Leave(const SessionKey& key, Claim& claim);
   void Start(FleetJob job);
 
   Context& context_;
+  Directory& directory_;
   SessionTable& sessions_;
   ReplyCache& replies_;
-  Placement& placement_;
-  Archive& archive_;
-  Mover& mover_;
+  StateStore& store_;
   Queues& queues_;
 
-  absl::node_hash_map<SessionKey, Hold> holds_;
+  absl::node_hash_map<SessionKey, Claim> claims_;
   absl::flat_hash_map<SessionKey, int64_t> forks_;  // By child, those that wait for their parents.
   int64_t parked_ = 0;
   std::vector<std::pair<SessionKey, bool>> finished_saves_;

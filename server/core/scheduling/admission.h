@@ -4,27 +4,28 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <variant>
 
-#include "server/core/context.h"
+#include "server/core/directory/directory.h"
 #include "server/core/directory/session_table.h"
 #include "server/core/generate.h"
 #include "server/core/request.h"
-#include "server/core/sessions/queues.h"
+#include "server/core/scheduling/queues.h"
+#include "server/core/sessions/context.h"
 #include "server/core/sessions/reply_cache.h"
-#include "server/core/state/archive.h"
-#include "server/core/state/mover.h"
-#include "server/core/state/placement.h"
+#include "server/core/state/state_store.h"
 
 namespace rondo {
 
 // The scheduler's way in: whether a request is new, a retry or a mistake, and whether it fits.
 //
 // Each Admit either takes charge of whoever waits for the request, or returns a refusal for them.
+// admit_tokens.cc has appends and generations, and admit_sessions.cc the rest.
 class Admission {
  public:
-  Admission(Context& context, SessionTable& sessions, const ReplyCache& replies,
-            Placement& placement, Archive& archive, Mover& mover, Queues& queues);
+  Admission(Context& context, Directory& directory, SessionTable& sessions,
+            const ReplyCache& replies, StateStore& store, Queues& queues);
 
   std::optional<Refusal> Admit(Append& append, const Waiter& waiter);
   std::optional<Refusal> Admit(const std::shared_ptr<GenerateCall>& call);
@@ -32,6 +33,7 @@ class Admission {
   std::optional<Refusal> Admit(Fork& request);
   std::optional<Refusal> Admit(Save& request);
   std::optional<Refusal> Admit(Import& request);
+  void Admit(const AbortImport& request);
   std::optional<Refusal> Admit(Close& request);
   std::optional<Refusal> Admit(const Keep& request);
 
@@ -40,6 +42,11 @@ class Admission {
 
  private:
   using SessionOrRefusal = std::variant<Session*, Refusal>;
+
+  static std::optional<Refusal> RefusalIn(SessionOrRefusal& result) {
+    auto* refusal = std::get_if<Refusal>(&result);
+    return refusal != nullptr ? std::optional(std::move(*refusal)) : std::nullopt;
+  }
 
   SessionOrRefusal Find(const SessionKey& key) const;
   SessionOrRefusal Create(const SessionKey& key, const std::string& request_id);
@@ -53,16 +60,18 @@ class Admission {
   // For a generation that the session remembers.
   std::optional<Refusal> Resume(Session& session, const std::shared_ptr<GenerateCall>& call);
 
+  // For a part of the import that has created the session.
+  std::optional<Refusal> Continue(Session& session, Arrival& arrival, Import& part);
+
   // `session` is null if the work would create it.
   std::optional<Refusal> CheckRoom(const Session* session) const;
   std::optional<Refusal> CheckRoom(const Session* session, const Append& append) const;
 
   Context& context_;
+  Directory& directory_;
   SessionTable& sessions_;
   const ReplyCache& replies_;
-  Placement& placement_;
-  Archive& archive_;
-  Mover& mover_;
+  StateStore& store_;
   Queues& queues_;
 };
 

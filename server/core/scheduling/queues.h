@@ -6,14 +6,12 @@
 #include <optional>
 
 #include "kernels/readout.h"
-#include "server/core/batching/batcher.h"
-#include "server/core/context.h"
 #include "server/core/directory/session_table.h"
+#include "server/core/scheduling/batcher.h"
+#include "server/core/sessions/context.h"
 #include "server/core/sessions/reply_cache.h"
 #include "server/core/sessions/session.h"
-#include "server/core/state/archive.h"
-#include "server/core/state/mover.h"
-#include "server/core/state/tiering.h"
+#include "server/core/state/state_store.h"
 
 namespace rondo {
 
@@ -22,7 +20,7 @@ namespace rondo {
 class Queues {
  public:
   Queues(Context& context, SessionTable& sessions, ReplyCache& replies, Batcher& batcher,
-         Archive& archive, Mover& mover, Tiering& tiering);
+         StateStore& store);
 
   void Push(Session& session, Work work);
   void StartGenerator(Session& session, std::unique_ptr<Generator> generator);
@@ -30,7 +28,7 @@ class Queues {
   // Each is for the front work, when it is of that kind and has no more to do.
   void CommitAppend(Session& session);
   void CommitStep(Session& session, SampledToken token);
-  void CommitArrival(Session& session);
+  void FinishImportPart(Session& session);
   void CommitFork(Session& parent);
   void FinishExport(Session& session);
 
@@ -40,16 +38,15 @@ class Queues {
   void DropAbandoned(Session& session);
   // Fails all of a session's work that is not running, and its generation unless that is.
   void DropAll(Session& session, const Refusal& refusal);
-  // Fails the front work if it is a save.
-  void DropSave(Session& session, const Refusal& refusal);
 
   // Ends a live session, and fails its work with what SessionTable::WhyGone then says.
   void End(Session& session, Reason why);
   // Ends a session that has no work, here only: its file stays, for another replica.
   void HandOver(Session& session);
 
-  // Call when the scheduler starts to stop, or the device fails: paused generations must hear.
-  void TouchGenerations();
+  // Call when the scheduler starts to stop, or the device fails: paused generations and imports
+  // that wait for their clients must hear.
+  void TouchAllWaiting();
 
   // Ends every event. Each touched session is lined up, left idle or destroyed, and whatever moves
   // have become possible begin.
@@ -69,7 +66,11 @@ class Queues {
   void EndGenerator(Session& session, std::optional<Refusal> refusal);
 
   void Retire(Session& session, std::optional<Reason> why, bool keep_file);
-  void MarkChanged(Session& session);
+  void CommitArrival(Session& session);
+  void Commit(Session& session, int64_t tokens, int64_t rewind);
+  void Fail(const StateStore::Failure& failure);
+  std::optional<Refusal> WhyInterrupted(const Session& session) const;
+  void DropWithDependents(Session& session, WorkIterator work, const Refusal& refusal);
   std::optional<Refusal> WhyAbandoned(const Session& session, const Work& work) const;
   WorkIterator Drop(Session& session, WorkIterator work, const Refusal& refusal);
   WorkIterator Remove(Session& session, WorkIterator work);
@@ -78,9 +79,7 @@ class Queues {
   SessionTable& sessions_;
   ReplyCache& replies_;
   Batcher& batcher_;
-  Archive& archive_;
-  Mover& mover_;
-  Tiering& tiering_;
+  StateStore& store_;
   Line generating_;
   int64_t generations_ = 0;
   int64_t queued_appends_ = 0;

@@ -1,4 +1,4 @@
-#include "server/core/sessions/checks.h"
+#include "server/core/scheduling/checks.h"
 
 #include <limits>
 
@@ -60,13 +60,23 @@ std::optional<Refusal> CheckIsNext(const Session& session, Epoch epoch, Position
                 Number(position));
 }
 
-std::optional<Refusal> CheckRewind(const Append& append, const Draft& draft) {
-  if (append.rewind <= draft.rewindable) return std::nullopt;
+std::optional<Refusal> CheckRewind(const Append& append, int64_t rewindable_tokens) {
+  if (append.rewind <= rewindable_tokens) return std::nullopt;
   return Refuse(Reason::kBeyondDraft, "cannot rewind session ", Quote(append.session.id), " by ",
                 append.rewind, ": ",
-                draft.rewindable == 0
+                rewindable_tokens == 0
                     ? "it has no draft tokens to take back"
-                    : absl::StrCat("its draft has only ", draft.rewindable, " left"));
+                    : absl::StrCat("its draft has only ", rewindable_tokens, " left"));
+}
+
+std::optional<Refusal> CheckContext(const ModelPlan& model, Position start, int64_t tokens) {
+  const uint64_t limit = model.max_context_tokens;
+  if (model.page_bytes == 0 ||
+      (Number(start) <= limit && Number(tokens) <= limit - Number(start))) {
+    return std::nullopt;
+  }
+  return Refuse(Reason::kContextFull, "the session would have ", Number(start + tokens),
+                " tokens, but this model's max_context_tokens is ", limit);
 }
 
 std::optional<Refusal> CheckNoOverflow(Position start, int64_t tokens) {

@@ -1,4 +1,4 @@
-#include "server/core/directory/ownership.h"
+#include "server/core/scheduling/ownership.h"
 
 #include <iterator>
 #include <string_view>
@@ -16,38 +16,37 @@ Refusal Unavailable(const SessionKey& key, std::string_view cause) {
 
 }  // namespace
 
-Ownership::Ownership(Context& context, SessionTable& sessions, ReplyCache& replies,
-                     Placement& placement, Archive& archive, Mover& mover, Queues& queues)
+Ownership::Ownership(Context& context, Directory& directory, SessionTable& sessions,
+                     ReplyCache& replies, StateStore& store, Queues& queues)
     : context_(context),
+      directory_(directory),
       sessions_(sessions),
       replies_(replies),
-      placement_(placement),
-      archive_(archive),
-      mover_(mover),
+      store_(store),
       queues_(queues) {}
 
 bool Ownership::IsOpen(const SessionKey& key) const {
-  const auto found = holds_.find(key);
-  return found != holds_.end() && found->second.stage == Stage::kOpen;
+  const auto found = claims_.find(key);
+  return found != claims_.end() && found->second.step == Step::kOpen;
 }
 
 void Ownership::Park(const SessionKey& key, Visit visit) {
-  const auto found = holds_.find(key);
-  const bool is_new = found == holds_.end();
+  const auto found = claims_.find(key);
+  const bool is_new = found == claims_.end();
   if (auto refusal = CheckRoom(is_new ? nullptr : &found->second)) {
     return std::move(visit)(std::move(refusal));
   }
   if (is_new) Start({.kind = FleetJob::Kind::kClaim, .key = key});
-  holds_[key].parked.push_back(std::move(visit));
+  claims_[key].parked.push_back(std::move(visit));
   ++parked_;
 }
 
-std::optional<Refusal> Ownership::CheckRoom(const Hold* hold) const {
+std::optional<Refusal> Ownership::CheckRoom(const Claim* claim) const {
   const Limits& limits = context_.limits;
   if (context_.failure) return context_.failure;
   if (context_.stopping) return ShuttingDown();
-  if (hold != nullptr && hold->stuck) return hold->stuck;
-  if (hold != nullptr && std::ssize(hold->parked) >= limits.max_queued_appends_per_session) {
+  if (claim != nullptr && claim->stuck) return claim->stuck;
+  if (claim != nullptr && std::ssize(claim->parked) >= limits.max_queued_appends_per_session) {
     return Refuse(Reason::kOverloaded, "max_queued_appends_per_session (",
                   limits.max_queued_appends_per_session, ") requests wait for the session to move");
   }
@@ -56,9 +55,9 @@ std::optional<Refusal> Ownership::CheckRoom(const Hold* hold) const {
                 ") requests wait for sessions to move");
 }
 
-std::vector<Ownership::Visit> Ownership::Unpark(Hold& hold) {
-  parked_ -= std::ssize(hold.parked);
-  return std::exchange(hold.parked, {});
+std::vector<Ownership::Visit> Ownership::Unpark(Claim& claim) {
+  parked_ -= std::ssize(claim.parked);
+  return std::exchange(claim.parked, {});
 }
 
 // The child's key is kept open meanwhile, unless it turns out to have a session, and that goes.
@@ -79,52 +78,52 @@ void Ownership::AwaitBoth(const SessionKey& child, const SessionKey& parent, Vis
 
 void Ownership::FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed) {
   --jobs_in_flight_;
-  Hold& hold = holds_.at(key);
+  Claim& claim = claims_.at(key);
   if (!claimed.ok()) {
-    hold.stage = Stage::kLeaving;
-    hold.last_job = {.kind = FleetJob::Kind::kUndoClaim, .key = key};
-    Start(hold.last_job);
-    for (Visit& visit : Unpark(hold))
+    claim.step = Step::kLeaving;
+    claim.last_job = {.kind = FleetJob::Kind::kUndoClaim, .key = key};
+    Start(claim.last_job);
+    for (Visit& visit : Unpark(claim))
       std::move(visit)(Unavailable(key, claimed.status().message()));
     return;
   }
 
-  sessions_.Enter(key, std::move(claimed->entry));
+  directory_.Import(key, claimed->entry);
   if (claimed->session) {
+    const int64_t reusable_pages = claimed->session->reusable_pages;
     Session& session = sessions_.Load(*std::move(claimed->session));
-    mover_.Admit(session, placement_.PlaceOnDisk(key.model));
-    Archive::Adopt(session);
+    store_.AddSaved(session, reusable_pages);
     for (ReplyCache::Reply& reply : claimed->replies)
       replies_.Add(session.replies, std::move(reply));
-    context_.Touch(session);
   }
-  Open(key, hold);
+  Open(key, claim);
 }
 
-void Ownership::Open(const SessionKey& key, Hold& hold) {
-  hold.stage = Stage::kOpen;
-  for (Visit& visit : Unpark(hold)) Await(key, std::move(visit));
+void Ownership::Open(const SessionKey& key, Claim& claim) {
+  claim.step = Step::kOpen;
+  for (Visit& visit : Unpark(claim)) Await(key, std::move(visit));
   LeaveIfUnused(key);
 }
 
 OnAnswer Ownership::AfterLeaving(const SessionKey& key, OnAnswer on_closed) {
   if (!context_.in_fleet) return on_closed;
   return [this, key, on_closed = std::move(on_closed)](Answer answer) mutable {
-    // Only the close that has just removed a file is sure to be followed by a leaving.
-    if (answer.refusal || !archive_.IsDoomed(key)) return std::move(on_closed)(std::move(answer));
-    holds_.at(key).closes.push_back(std::move(on_closed));
+    // Only the close that has just removed the file waits, since the key is given up next.
+    if (answer.refusal || !store_.files().IsBeingRemoved(key))
+      return std::move(on_closed)(std::move(answer));
+    claims_.at(key).closes.push_back(std::move(on_closed));
   };
 }
 
 void Ownership::Release(const SessionKey& key) {
   if (!IsOpen(key) || context_.failure) return;
   Session* session = sessions_.Find(key);
-  if (session == nullptr) return archive_.RetryRemoval(key);
+  if (session == nullptr) return store_.files().RetryRemoval(key);
 
-  holds_.at(key).stage = Stage::kSaving;
+  claims_.at(key).step = Step::kSaving;
   session->leaving = true;
   // It came back from a crash, and its file may not yet say in which epoch.
-  if (session->rolled_back && session->version == 0) archive_.MarkChanged(*session);
+  if (session->rolled_back) store_.files().MarkChanged(*session);
   queues_.Push(*session, Save{.session = key, .on_answered = [this, key](const Answer& answer) {
                                 finished_saves_.emplace_back(key, !answer.refusal);
                               }});
@@ -144,19 +143,19 @@ bool Ownership::Advance() {
   if (context_.vacated.empty()) return false;
   const SessionKey key = std::move(context_.vacated.back());
   context_.vacated.pop_back();
-  Hold& hold = holds_.at(key);
-  if (hold.stage != Stage::kLeaving && !archive_.IsDoomed(key)) Leave(key, hold);
+  Claim& claim = claims_.at(key);
+  if (claim.step != Step::kLeaving && !store_.files().IsBeingRemoved(key)) Leave(key, claim);
   return true;
 }
 
 void Ownership::FinishSave(const SessionKey& key, bool saved) {
-  Hold& hold = holds_.at(key);
+  Claim& claim = claims_.at(key);
   Session* session = sessions_.Find(key);
   if (session == nullptr || !saved) {
     if (session != nullptr) session->leaving = false;
-    return Open(key, hold);
+    return Open(key, claim);
   }
-  hold.last_job = {
+  claim.last_job = {
       .kind = FleetJob::Kind::kRelease,
       .replies = replies_.Latest(session->replies, context_.limits.max_queued_appends_per_session,
                                  kMaxMovedReplyBytes)};
@@ -164,32 +163,32 @@ void Ownership::FinishSave(const SessionKey& key, bool saved) {
 }
 
 void Ownership::LeaveIfUnused(const SessionKey& key) {
-  if (!IsOpen(key) || sessions_.Find(key) != nullptr || archive_.IsDoomed(key)) return;
-  if (!forks_.contains(key)) Leave(key, holds_.at(key));
+  if (!IsOpen(key) || sessions_.Find(key) != nullptr || store_.files().IsBeingRemoved(key)) return;
+  if (!forks_.contains(key)) Leave(key, claims_.at(key));
 }
 
-void Ownership::Leave(const SessionKey& key, Hold& hold) {
-  DirectoryEntry entry = sessions_.Exit(key);
-  hold.stage = Stage::kLeaving;
-  hold.last_job.key = key;
-  hold.last_job.history = std::move(entry.history);
-  if (entry.lost) hold.last_job.kind = FleetJob::Kind::kLose;
-  Start(hold.last_job);
+void Ownership::Leave(const SessionKey& key, Claim& claim) {
+  DirectoryEntry entry = directory_.Export(key);
+  claim.step = Step::kLeaving;
+  claim.last_job.key = key;
+  claim.last_job.history = std::move(entry.history);
+  if (entry.lost) claim.last_job.kind = FleetJob::Kind::kLose;
+  Start(claim.last_job);
 }
 
 void Ownership::FinishLeaving(const SessionKey& key, const absl::Status& status) {
   --jobs_in_flight_;
-  Hold& hold = holds_.at(key);
-  for (OnAnswer& on_closed : std::exchange(hold.closes, {})) std::move(on_closed)({});
-  std::vector<Visit> parked = Unpark(hold);
+  Claim& claim = claims_.at(key);
+  for (OnAnswer& on_closed : std::exchange(claim.closes, {})) std::move(on_closed)({});
+  std::vector<Visit> parked = Unpark(claim);
   std::optional<Refusal> refusal;
   if (!status.ok()) {
-    refusal = hold.stuck = Unavailable(key, status.message());
+    refusal = claim.stuck = Unavailable(key, status.message());
     retries_.emplace_back(context_.now + kRetryPause, key);
   } else {
     // To claim it back at once would be to beat the peer that asked for it, every time.
-    if (hold.last_job.kind == FleetJob::Kind::kRelease) refusal = Moving(key);
-    holds_.erase(key);
+    if (claim.last_job.kind == FleetJob::Kind::kRelease) refusal = Moving(key);
+    claims_.erase(key);
   }
   for (Visit& visit : parked) refusal ? std::move(visit)(refusal) : Park(key, std::move(visit));
 }
@@ -200,7 +199,7 @@ absl::Time Ownership::NextRetry() const {
 
 void Ownership::RetryDue() {
   for (; NextRetry() <= context_.now; retries_.pop_front()) {
-    Start(holds_.at(retries_.front().second).last_job);
+    Start(claims_.at(retries_.front().second).last_job);
   }
 }
 

@@ -1,11 +1,12 @@
-#include "server/core/sessions/admission.h"
+// The admission of appends and generations.
 
 #include <iterator>
 #include <utility>
 
 #include "absl/container/fixed_array.h"
 #include "server/core/record.h"
-#include "server/core/sessions/checks.h"
+#include "server/core/scheduling/admission.h"
+#include "server/core/scheduling/checks.h"
 #include "server/core/sessions/prefetch.h"
 
 namespace rondo {
@@ -41,37 +42,7 @@ std::optional<Refusal> CheckSkip(const GenerateCall& call, int64_t generated) {
                 generated, " tokens of this generation");
 }
 
-// For an import or a fork that finds its session live.
-std::optional<Refusal> JoinArrival(Session& session, const std::string& request_id,
-                                   OnAnswer& on_answered) {
-  if (session.record.opening_request != request_id) return AlreadyExists(session.key);
-  auto* arrival = session.front<Arrival>();
-  if (arrival == nullptr) {
-    std::move(on_answered)(session.MakeAnswer());
-    return std::nullopt;
-  }
-  if (auto refusal = CheckWaiters(arrival->waiters.size())) return refusal;
-  arrival->waiters.push_back(std::move(on_answered));
-  return std::nullopt;
-}
-
-template <typename... Others>
-std::optional<Refusal> RefusalIn(std::variant<Others...>& result) {
-  auto* refusal = std::get_if<Refusal>(&result);
-  return refusal != nullptr ? std::optional(std::move(*refusal)) : std::nullopt;
-}
-
 }  // namespace
-
-Admission::Admission(Context& context, SessionTable& sessions, const ReplyCache& replies,
-                     Placement& placement, Archive& archive, Mover& mover, Queues& queues)
-    : context_(context),
-      sessions_(sessions),
-      replies_(replies),
-      placement_(placement),
-      archive_(archive),
-      mover_(mover),
-      queues_(queues) {}
 
 // Each loop follows one more pointer than the last.
 void Admission::PrefetchFor(std::span<const Append> appends) const {
@@ -156,6 +127,8 @@ std::optional<Refusal> Admission::Admit(const std::shared_ptr<GenerateCall>& cal
   if (auto refusal = CheckNoOverflow(prompt.position, prompt.tokens + call->settings.max_tokens)) {
     return refusal;
   }
+  const ModelPlan& model = context_.models[prompt.session.model];
+  if (auto refusal = CheckContext(model, prompt.position, prompt.tokens + 1)) return refusal;
   SessionOrRefusal queued = Enqueue(session, prompt, /*waiter=*/nullptr);
   if (auto refusal = RefusalIn(queued)) return refusal;
   auto generator = std::make_unique<Generator>(*call, /*started=*/false, context_.now);
@@ -188,140 +161,6 @@ std::optional<Refusal> Admission::Resume(Session& session,
   return std::nullopt;
 }
 
-std::optional<Refusal> Admission::Admit(Export& request) {
-  SessionOrRefusal found = Find(request.session);
-  if (auto refusal = RefusalIn(found)) return refusal;
-  Session& session = *std::get<Session*>(found);
-  if (auto refusal = CheckRoom(&session)) return refusal;
-  queues_.Push(session, std::move(request));
-  return std::nullopt;
-}
-
-std::optional<Refusal> Admission::Admit(Fork& request) {
-  if (context_.failure) return context_.failure;
-  if (request.child_id == request.parent.id) {
-    return Refuse(Reason::kBadRequest, "session ", Quote(request.child_id),
-                  " cannot be its own child");
-  }
-  SessionKey key = request.parent;
-  key.id = request.child_id;
-  if (Session* child = sessions_.Find(key)) {
-    return JoinArrival(*child, request.request_id, request.on_answered);
-  }
-  // Before the parent is looked at, since a late retry should hear what became of its child.
-  if (auto refusal = sessions_.CheckNew(key, request.request_id)) return refusal;
-
-  SessionOrRefusal found = Find(request.parent);
-  if (auto refusal = RefusalIn(found)) return refusal;
-  Session& parent = *std::get<Session*>(found);
-  if (auto refusal = CheckIsNext(parent, request.epoch, request.position)) return refusal;
-  if (auto refusal = CheckRoom(&parent)) return refusal;
-  SessionOrRefusal created = Create(key, request.request_id);
-  if (auto refusal = RefusalIn(created)) return refusal;
-
-  Session& child = *std::get<Session*>(created);
-  child.position = request.position;
-  Arrival arrival{.parent = &parent};
-  arrival.waiters.push_back(std::move(request.on_answered));
-  queues_.Push(child, std::move(arrival));
-  queues_.Push(parent, QueuedFork{&child});
-  return std::nullopt;
-}
-
-std::optional<Refusal> Admission::Admit(Save& request) {
-  if (!archive_.has_disk()) {
-    return Refuse(Reason::kNoStateDir, "the server was started without --state-dir");
-  }
-  SessionOrRefusal found = Find(request.session);
-  if (auto refusal = RefusalIn(found)) return refusal;
-  Session& session = *std::get<Session*>(found);
-  if (request.epoch != Epoch{}) {
-    if (auto refusal = CheckEpoch(session, request.epoch)) return refusal;
-  }
-  if (auto refusal = CheckRoom(&session)) return refusal;
-  queues_.Push(session, std::move(request));
-  return std::nullopt;
-}
-
-std::optional<Refusal> Admission::Admit(Import& request) {
-  if (context_.failure) return context_.failure;
-  if (Session* session = sessions_.Find(request.session)) {
-    return JoinArrival(*session, request.request_id, request.on_answered);
-  }
-  if (auto refusal = CheckRoom(nullptr)) return refusal;
-  SessionOrRefusal created = Create(request.session, request.request_id);
-  if (auto refusal = RefusalIn(created)) return refusal;
-
-  Session& session = *std::get<Session*>(created);
-  session.position = request.position;
-  Arrival arrival{.state = std::move(request.state)};
-  arrival.waiters.push_back(std::move(request.on_answered));
-  queues_.Push(session, std::move(arrival));
-  return std::nullopt;
-}
-
-std::optional<Refusal> Admission::Admit(Close& request) {
-  if (context_.failure) return context_.failure;
-  if (context_.frozen) return ShuttingDown();
-  const SessionKey& key = request.session;
-  if (const std::optional<Append>& successor = request.successor) {
-    if (successor->refusal) return successor->refusal;
-    if (sessions_.WasOpenedBy(key, successor->request_id)) {
-      std::move(request.on_answered)({});
-      return std::nullopt;
-    }
-    if (auto refusal = CheckRoom(nullptr, *successor)) return refusal;
-  }
-  if (Session* session = sessions_.Find(key)) {
-    if (auto refusal = CheckEverIn(*session, request.epoch)) return refusal;
-    queues_.End(*session, Reason::kSessionClosed);
-  } else if (sessions_.CloseIfLost(key)) {
-    archive_.Remove(key);
-  } else if (Refusal why = sessions_.WhyGone(key); why.reason != Reason::kSessionClosed) {
-    if (!request.successor) return why;
-  }
-  archive_.AwaitRemoval(key, std::move(request.on_answered));
-  return std::nullopt;
-}
-
-std::optional<Refusal> Admission::Admit(const Keep& request) {
-  SessionOrRefusal found = Find(request.session);
-  if (auto refusal = RefusalIn(found)) return refusal;
-  Session& session = *std::get<Session*>(found);
-  if (auto refusal = CheckEverIn(session, request.epoch)) return refusal;
-  if (session.record.kept == request.keep) return std::nullopt;
-  if (auto refusal = CheckRoom(nullptr)) return refusal;
-  session.record.kept = request.keep;
-  archive_.MarkChanged(session);
-  context_.Touch(session);
-  return std::nullopt;
-}
-
-Admission::SessionOrRefusal Admission::Find(const SessionKey& key) const {
-  if (context_.failure) return *context_.failure;
-  if (Session* session = sessions_.Find(key)) return session;
-  return sessions_.WhyGone(key);
-}
-
-Admission::SessionOrRefusal Admission::Create(const SessionKey& key,
-                                              const std::string& request_id) {
-  if (auto refusal = sessions_.CheckNew(key, request_id)) return *std::move(refusal);
-  if (auto refusal = archive_.CheckNoOldFile(key)) return *std::move(refusal);
-  const std::optional<Berth> berth = placement_.Place(key.model);
-  if (!berth) {
-    const Limits& limits = context_.limits;
-    return Refuse(Reason::kPoolFull, "no tier has room for another session of ",
-                  context_.models[key.model].slot_bytes, " bytes: state_pool_bytes is ",
-                  limits.state_pool_bytes, ", host_tier_bytes is ", limits.host_tier_bytes,
-                  archive_.has_disk()
-                      ? absl::StrCat(", and disk_tier_bytes is ", limits.disk_tier_bytes)
-                      : ", and there is no --state-dir");
-  }
-  Session& session = sessions_.Create(key, request_id);
-  mover_.Admit(session, *berth);
-  return &session;
-}
-
 Admission::SessionOrRefusal Admission::FindTarget(const Append& append) const {
   if (context_.failure) return *context_.failure;
   // A lack of memory only matters if the append turns out to be new.
@@ -343,7 +182,7 @@ Admission::SessionOrRefusal Admission::FindTarget(const Append& append) const {
 std::optional<Refusal> Admission::CheckIsNew(const Session& session, const Append& append) const {
   // An opening append that gets this far is a retry, and its original has committed.
   std::optional<Refusal> not_next = CheckIsNext(session, append.epoch, append.position);
-  if (!not_next) not_next = CheckRewind(append, session.LookAhead().draft);
+  if (!not_next) not_next = CheckRewind(append, session.LookAhead().rewindable_tokens);
   if (append.open || (not_next && RemembersCommit(session.record, append.epoch, append.request_id,
                                                   append.position))) {
     return Refuse(Reason::kReplyLost, "request ", Quote(append.request_id),
@@ -358,7 +197,7 @@ std::optional<Refusal> Admission::CheckIsNew(const Session& session, const Appen
 Admission::SessionOrRefusal Admission::Enqueue(Session* session, Append& append,
                                                const Waiter* waiter) {
   std::optional<Refusal> refusal =
-      session != nullptr ? CheckIsNew(*session, append) : CheckRewind(append, Draft());
+      session != nullptr ? CheckIsNew(*session, append) : CheckRewind(append, 0);
   if (!refusal) refusal = CheckRoom(session, append);
   if (refusal) return *std::move(refusal);
   if (session == nullptr) {
@@ -385,14 +224,6 @@ Admission::SessionOrRefusal Admission::Enqueue(Session* session, Append& append,
   return session;
 }
 
-std::optional<Refusal> Admission::CheckRoom(const Session* session) const {
-  if (context_.stopping) return ShuttingDown();
-  const int64_t limit = context_.limits.max_queued_appends_per_session;
-  if (session == nullptr || std::ssize(session->queue) < limit) return std::nullopt;
-  return Refuse(Reason::kOverloaded, "the session's queue is at max_queued_appends_per_session (",
-                limit, ")");
-}
-
 std::optional<Refusal> Admission::CheckRoom(const Session* session, const Append& append) const {
   const Limits& limits = context_.limits;
   const ModelPlan& model = context_.models[append.session.model];
@@ -401,6 +232,10 @@ std::optional<Refusal> Admission::CheckRoom(const Session* session, const Append
     return Refuse(Reason::kTooLarge, "this model runs an append of ", append.tokens,
                   " tokens as one batch, which would exceed max_batch_bytes (",
                   limits.max_batch_bytes, ")");
+  }
+  if (append.tokens > 0) {
+    const Position start = append.position + -append.rewind;
+    if (auto refusal = CheckContext(model, start, append.tokens)) return refusal;
   }
   if (auto refusal = CheckRoom(session)) return refusal;
   if (queues_.queued_appends() >= limits.max_queued_appends) {

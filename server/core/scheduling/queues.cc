@@ -1,9 +1,11 @@
-#include "server/core/sessions/queues.h"
+#include "server/core/scheduling/queues.h"
 
 #include <algorithm>
 #include <iterator>
 #include <utility>
 #include <variant>
+
+#include "server/core/scheduling/checks.h"
 
 namespace rondo {
 namespace {
@@ -22,6 +24,33 @@ Refusal EarlierFailed(const Refusal& cause) {
                 "an earlier request to this session failed: ", cause.message);
 }
 
+Refusal WasClosed(const SessionKey& key) {
+  return Refuse(Reason::kSessionClosed, "session ", Quote(key.id), " was closed");
+}
+
+// How many tokens the state has once the front work has run.
+int64_t LengthDuringWork(Session& session) {
+  const auto* append = session.front<QueuedAppend>();
+  return static_cast<int64_t>(
+      append != nullptr ? append->end() : session.position + (session.front<Step>() ? 1 : 0));
+}
+
+// A save is the store's own business, and a child's first work is done by its parent's job.
+std::optional<Demand> DemandOf(Session& session) {
+  const auto* arrival = session.front<Arrival>();
+  if (session.queue.empty() || session.front<Save>() || (arrival && arrival->parent != nullptr)) {
+    return std::nullopt;
+  }
+  Demand demand{.tokens = LengthDuringWork(session)};
+  if (const auto* append = session.front<QueuedAppend>()) {
+    demand.prefill = append->phase() == Phase::kPrefill;
+    demand.rewind = append->rewind;
+  } else if (const auto* fork = session.front<QueuedFork>()) {
+    demand.child = fork->child;
+  }
+  return demand;
+}
+
 // Lets the callers go that have left an append which others still wait for.
 void DismissGoneWaiters(Session& session, QueuedAppend& append, absl::Time now) {
   if (append.is_prompt()) return session.generator->DismissGone(session.MakeAnswer(), now);
@@ -35,14 +64,8 @@ void DismissGoneWaiters(Session& session, QueuedAppend& append, absl::Time now) 
 }  // namespace
 
 Queues::Queues(Context& context, SessionTable& sessions, ReplyCache& replies, Batcher& batcher,
-               Archive& archive, Mover& mover, Tiering& tiering)
-    : context_(context),
-      sessions_(sessions),
-      replies_(replies),
-      batcher_(batcher),
-      archive_(archive),
-      mover_(mover),
-      tiering_(tiering) {}
+               StateStore& store)
+    : context_(context), sessions_(sessions), replies_(replies), batcher_(batcher), store_(store) {}
 
 void Queues::Push(Session& session, Work work) {
   if (std::holds_alternative<QueuedAppend>(work)) ++queued_appends_;
@@ -61,19 +84,18 @@ void Queues::StartGenerator(Session& session, std::unique_ptr<Generator> generat
 void Queues::CommitAppend(Session& session) {
   QueuedAppend& append = *session.front<QueuedAppend>();
   SessionRecord& record = session.record;
-  if (append.phase() == Phase::kPrefill) std::swap(session.berth.slot, session.spare);
   const Epoch named_epoch = std::exchange(record.epoch, append.next_epoch);
   session.position = append.end();
-  session.draft = session.draft.After(append);
+  session.rewindable_tokens = append.RewindableAfter(session.rewindable_tokens);
   RememberCommit(record, named_epoch, append.request_id, append.position);
-  MarkChanged(session);
+  Commit(session, append.tokens, append.rewind);
 
   if (append.is_prompt()) {
     record.generation = session.generator->Start(record.epoch, session.position, append.times);
   } else {
     const Answer answer{.epoch = record.epoch,
                         .position = session.position,
-                        .rewindable_tokens = session.draft.rewindable};
+                        .rewindable_tokens = session.rewindable_tokens};
     std::optional<AppendTimes> times = append.times;
     for (const Waiter& waiter : append.waiters) {
       waiter.Tell({.answer = answer,
@@ -97,14 +119,22 @@ void Queues::CommitAppend(Session& session) {
 
 void Queues::CommitStep(Session& session, SampledToken token) {
   session.position = session.position + 1;
-  session.draft = {};
+  session.rewindable_tokens = 0;
   session.generator->Add(token, *session.record.generation, context_.now);
-  MarkChanged(session);
+  Commit(session, /*tokens=*/1, /*rewind=*/0);
   Remove(session, session.queue.begin());
 }
 
+void Queues::FinishImportPart(Session& session) {
+  Arrival& arrival = *session.front<Arrival>();
+  if (!arrival.lacks_last_part()) return CommitArrival(session);
+  if (!session.live) return DropAll(session, WasClosed(session.key));
+  arrival.Tell(session.MakeAnswer());
+  context_.Touch(session);
+}
+
 void Queues::CommitArrival(Session& session) {
-  MarkChanged(session);
+  Commit(session, /*tokens=*/0, /*rewind=*/0);
   session.front<Arrival>()->Tell(
       session.live ? session.MakeAnswer()
                    : Answer{.epoch = session.record.epoch, .position = session.position});
@@ -112,22 +142,21 @@ void Queues::CommitArrival(Session& session) {
 }
 
 void Queues::CommitFork(Session& parent) {
-  Session& child = *parent.front<QueuedFork>()->child;
-  if (child.berth.in_transit) mover_.Restore(child);
-  CommitArrival(child);
+  CommitArrival(*parent.front<QueuedFork>()->child);
   Remove(parent, parent.queue.begin());
 }
 
 void Queues::FinishExport(Session& session) {
-  std::move(session.front<Export>()->on_answered)(
-      {.epoch = session.record.epoch, .position = session.position});
+  std::move(session.front<Export>()->on_answered)({.epoch = session.record.epoch,
+                                                   .position = session.position,
+                                                   .rewindable_tokens = session.rewindable_tokens});
   Remove(session, session.queue.begin());
 }
 
-void Queues::MarkChanged(Session& session) {
+void Queues::Commit(Session& session, int64_t tokens, int64_t rewind) {
   session.has_state = true;
   session.rolled_back = false;
-  archive_.MarkChanged(session);
+  store_.Commit(session, tokens, rewind);
 }
 
 std::optional<Refusal> Queues::WhyAbandoned(const Session& session, const Work& work) const {
@@ -156,10 +185,12 @@ void Queues::DropAbandoned(Session& session) {
     auto* append = std::get_if<QueuedAppend>(&*work);
     if (append != nullptr) DismissGoneWaiters(session, *append, context_.now);
   }
-  if (!why) return;
+  if (why) DropWithDependents(session, work, *why);
+}
 
-  const Refusal earlier = EarlierFailed(*why);
-  work = Drop(session, work, *why);
+void Queues::DropWithDependents(Session& session, WorkIterator work, const Refusal& refusal) {
+  const Refusal earlier = EarlierFailed(refusal);
+  work = Drop(session, work, refusal);
   while (work != session.queue.end()) {
     // These two name no position, so they can go ahead as long as there is a state.
     const bool survives = session.live && (std::holds_alternative<Export>(*work) ||
@@ -177,8 +208,17 @@ void Queues::DropAll(Session& session, const Refusal& refusal) {
   if (session.generator != nullptr && !generator_is_running) EndGenerator(session, refusal);
 }
 
-void Queues::DropSave(Session& session, const Refusal& refusal) {
-  if (session.front<Save>()) Drop(session, session.queue.begin(), refusal);
+void Queues::Fail(const StateStore::Failure& failure) {
+  using Scope = StateStore::Failure::Scope;
+  const auto& [session, scope, refusal] = failure;
+  if (!session->live) return;
+  if (scope == Scope::kSession) return End(*session, Reason::kSessionLost);
+  if (scope == Scope::kAllWork) return DropAll(*session, refusal);
+  if (scope == Scope::kSave) {
+    if (session->front<Save>()) Drop(*session, session->queue.begin(), refusal);
+  } else if (!session->queue.empty()) {
+    DropWithDependents(*session, session->queue.begin(), refusal);
+  }
 }
 
 Queues::WorkIterator Queues::Drop(Session& session, WorkIterator work, const Refusal& refusal) {
@@ -214,7 +254,10 @@ Queues::WorkIterator Queues::Drop(Session& session, WorkIterator work, const Ref
 
 Queues::WorkIterator Queues::Remove(Session& session, WorkIterator work) {
   context_.Touch(session);
-  if (work == session.queue.begin()) batcher_.Release(session);
+  if (work == session.queue.begin()) {
+    Batcher::Remove(session);
+    store_.Release(session);
+  }
   if (std::holds_alternative<QueuedAppend>(*work)) --queued_appends_;
   return session.queue.erase(work);
 }
@@ -231,18 +274,20 @@ void Queues::HandOver(Session& session) {
 
 void Queues::Retire(Session& session, std::optional<Reason> why, bool keep_file) {
   sessions_.End(session, why);
-  archive_.OnEnded(session, keep_file);
-  session.resting.Leave();
+  store_.OnEnded(session, keep_file);
 }
 
-void Queues::TouchGenerations() {
-  generating_.ForEach([this](Session& session) { context_.Touch(session); });
+void Queues::TouchAllWaiting() {
+  const auto touch = [this](Session& session) { context_.Touch(session); };
+  generating_.ForEach(touch);
+  sessions_.busy().ForEach(touch);
 }
 
 void Queues::Settle() {
   do {
+    for (const StateStore::Failure& failure : store_.TakeFailures()) Fail(failure);
     while (Session* session = context_.unsettled.front()) Settle(*session);
-    tiering_.Advance();
+    store_.Advance();
   } while (!context_.unsettled.empty());
 }
 
@@ -255,20 +300,35 @@ void Queues::Settle(Session& session) {
 
   if (session.live) {
     if (session.queue.empty()) sessions_.MarkIdle(session);
-    if (tiering_.Prepare(session)) batcher_.Add(session);
-    return;
+    const auto* arrival = session.front<Arrival>();
+    const bool can_run = store_.Acquire(session, DemandOf(session), !session.turn.linked()) &&
+                         (arrival == nullptr || !arrival->awaits_part());
+    return can_run ? batcher_.Add(session) : Batcher::Remove(session);
   }
-  session.turn.Leave();
-  if (session.on_errand() || (session.disk_lane && archive_.captured(session))) return;
-  mover_.Release(session);
-  archive_.OnDestroyed(session);
-  sessions_.Destroy(session);
+  if (store_.Free(session)) sessions_.Destroy(session);
 }
 
 bool Queues::AdvanceWithoutJob(Session& session) {
+  if (session.live && context_.ModelOf(session).page_bytes > 0) {
+    const int64_t pages = std::max(context_.PagesOf(session), PagesFor(LengthDuringWork(session)));
+    if (const std::optional<Refusal> refusal = sessions_.ChargePages(session, pages)) {
+      DropWithDependents(session, session.queue.begin(), *refusal);
+      return true;
+    }
+  }
+
+  if (const auto* arrival = session.front<Arrival>()) {
+    std::optional<Refusal> why = arrival->awaits_part() ? WhyInterrupted(session) : std::nullopt;
+    if (arrival->aborted) why = Refuse(Reason::kCancelled, "the import's call ended early");
+    if (why) DropWithDependents(session, session.queue.begin(), *why);
+    return why.has_value();
+  }
+
   if (auto* save = session.front<Save>()) {
-    session.save_wanted = !session.saved();
-    if (session.save_wanted) return false;
+    if (!session.state.saved()) {
+      SessionFiles::WantSave(session);
+      return false;
+    }
     std::move(save->on_answered)(session.MakeAnswer());
     Remove(session, session.queue.begin());
     return true;
@@ -279,7 +339,7 @@ bool Queues::AdvanceWithoutJob(Session& session) {
   // same, so that a state below it always matches its session's position.
   const auto* append = session.front<QueuedAppend>();
   if (append == nullptr || append->tokens > 0 || !session.has_state ||
-      session.tier != Tier::kDevice || session.on_errand()) {
+      session.state.tier() != Tier::kDevice || session.state.blocked()) {
     return false;
   }
   if (FrontIsAbandoned(session)) {
@@ -290,20 +350,28 @@ bool Queues::AdvanceWithoutJob(Session& session) {
   return true;
 }
 
+// For work that would otherwise go on for as long as its client likes.
+std::optional<Refusal> Queues::WhyInterrupted(const Session& session) const {
+  if (!session.live) return WasClosed(session.key);
+  if (context_.stopping) return ShuttingDown();
+  if (session.leaving) return Moving(session.key);
+  return std::nullopt;
+}
+
 void Queues::TendGenerator(Session& session) {
   Generator* generator = session.generator.get();
   if (generator == nullptr || !generator->started()) return;
-  if (session.record.generation->finish != FinishReason::kUnfinished) {
-    return EndGenerator(session, std::nullopt);
+  FinishReason& finish = session.record.generation->finish;
+  if (finish == FinishReason::kUnfinished &&
+      CheckContext(context_.ModelOf(session), session.position, 1)) {
+    finish = FinishReason::kContextFull;
+    store_.files().MarkChanged(session);
   }
+  if (finish != FinishReason::kUnfinished) return EndGenerator(session, std::nullopt);
 
   std::optional<Refusal> why = context_.failure;
   if (!why) why = generator->WhyAbandoned(context_.now);
-  if (!why && !session.live) {
-    why = Refuse(Reason::kSessionClosed, "session ", Quote(session.key.id), " was closed");
-  }
-  if (!why && context_.stopping) why = ShuttingDown();
-  if (!why && session.leaving) why = Moving(session.key);
+  if (!why) why = WhyInterrupted(session);
   if (why) {
     if (session.front<Step>()) Remove(session, session.queue.begin());
     return EndGenerator(session, std::move(why));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "server/core/limits.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
 #include "server/core/sessions/session.h"
@@ -26,8 +27,10 @@ std::optional<Refusal> CheckEverIn(const Session& session, Epoch epoch);
 // That work at this place continues from where the session's queue will leave it.
 std::optional<Refusal> CheckIsNext(const Session& session, Epoch epoch, Position position);
 
-std::optional<Refusal> CheckRewind(const Append& append, const Draft& draft);
+std::optional<Refusal> CheckRewind(const Append& append, int64_t rewindable_tokens);
 
+// That a session of this model may have `tokens` tokens from `start` on.
+std::optional<Refusal> CheckContext(const ModelPlan& model, Position start, int64_t tokens);
 std::optional<Refusal> CheckNoOverflow(Position start, int64_t tokens);
 
 }  // namespace rondo

@@ -7,18 +7,19 @@
 #include <span>
 #include <vector>
 
-#include "kernels/readout.h"
-#include "kernels/slot.h"
-#include "server/core/context.h"
+#include "server/core/sessions/context.h"
 #include "server/core/sessions/line.h"
 #include "server/core/sessions/session.h"
-#include "server/core/state/placement.h"
+#include "server/core/state/mover.h"
 
 namespace rondo {
 
-// Sessions of one model whose errands or front work run as one job.
+// Sessions of one model that run as one job.
 struct Batch {
-  enum class Kind { kTokens, kImport, kExport, kFork };
+  // The first four are the sessions' front work. The last two are copies for the store's moves.
+  enum class Kind { kTokens, kImport, kExport, kFork, kMoveIn, kMoveOut };
+
+  bool is_move() const { return kind == Kind::kMoveIn || kind == Kind::kMoveOut; }
 
   Kind kind;
   int model;
@@ -27,15 +28,14 @@ struct Batch {
 };
 
 // Sessions wait in lines, first come first served. Each model has one for decodes and generation
-// steps, and one for each kind of bulk work: prefills, imports, exports and forks.
+// steps, and one for each kind of bulk work: prefills, imports, exports, forks and moves.
 //
 //   - Decode goes first, but passes waiting bulk work at most kMaxOvertakes times in a row.
 //   - Bulk work leaves one lane to decode, if there are several.
 //   - The decode lines take turns, and so do the bulk lines.
-//   - A prefill runs one slice and rejoins its line at the back. It enters the line only once it
-//     holds a spare slot.
+//   - A prefill runs one slice and rejoins its line at the back.
 //   - A network has one batch of tokens in flight, which draws on both of its lines. While any
-//     decode waits, the prefills in it come to at most one slice.
+//     decode waits, the prefills in it take about as long as one slice with no context would.
 //
 // Nothing waits for a batch to fill. Taking a batch costs time in proportion to its size and to the
 // number of models.
@@ -43,50 +43,39 @@ class Batcher {
  public:
   static constexpr int kMaxOvertakes = 4;
 
-  // What the front work, an append or a step, runs next. It never depends on the batch.
-  struct Run {
-    int64_t tokens;
-    Readout readout;
-  };
+  Batcher(const Context& context, Mover& mover);
 
-  Batcher(const Context& context, Placement& placement);
-
-  // Lines a session up for the job that its front work needs. Requires that it has its slots.
+  // Lines a session up for the job that its front work needs. Requires that it has its room.
   void Add(Session& session);
-  // Lines it up for the import or export that its errand needs.
-  void AddErrand(Session& session, Batch::Kind kind);
+  static void Remove(Session& session) { session.turn.Leave(); }
 
-  // Call when the front work leaves the queue, done or not: gives up its place and its spare slot.
-  void Release(Session& session);
-
-  // The next batch for a free lane, given what all the lanes are running.
+  // The next batch for a free lane, given what all the lanes are running. It sets the
+  // tokens_running of each append in it.
   std::optional<Batch> Take(std::span<const std::optional<Batch>> lanes);
 
-  Run NextRun(Session& session) const;
-
  private:
-  static constexpr int kKinds = 4;
+  static constexpr int kKinds = 6;
 
   struct Lines {
-    Line& bulk_of(Batch::Kind kind) { return bulk[static_cast<int>(kind)]; }
-
     Line decode;
-    std::array<Line, kKinds> bulk;  // By Batch::Kind.
-    Line for_spare;
-    std::vector<Slot> spares;
+    std::array<Line, 4> work;  // By Batch::Kind.
   };
 
   // What a batch of tokens can still take.
   struct Room {
     int64_t bytes;
     int64_t tokens;
+    // While decodes wait for it, the time that is left for prefill, in tokens with no context.
+    std::optional<double> prefill_time;
   };
 
+  Line& BulkLine(int model, Batch::Kind kind);
   Batch TakeTokens(int model, bool prefill_first);
-  void Fill(Batch& batch, Line& line, Room& room, int64_t max_tokens) const;
+  void Fill(Batch& batch, Line& line, Room& room) const;
   Batch TakeTransfers(int model, Batch::Kind kind);
 
   const Context& context_;
+  Mover& mover_;
   std::vector<Lines> lines_;  // By model.
   int decode_turn_ = 0;       // A model.
   int bulk_turn_ = 0;         // A model times kKinds, plus a kind.

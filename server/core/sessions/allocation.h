@@ -1,0 +1,43 @@
+// The room that a session's state has. server/core/state hands it out.
+#pragma once
+
+#include <cstdint>
+#include <iterator>
+#include <optional>
+#include <vector>
+
+#include "kernels/page.h"
+#include "kernels/slot.h"
+#include "server/backend/backend.h"
+
+namespace rondo {
+
+// Room below the device for one state of up to `pages` pages: in the host tier or on the disk.
+// While a state that is in one grows into the other, it has both.
+struct Reservation {
+  bool fits_on_host() const { return host_slot && std::ssize(host_pages) >= pages; }
+
+  int model = 0;
+  int64_t pages = 0;
+  std::optional<int64_t> host_slot;  // Offsets in the host tier.
+  std::vector<int64_t> host_pages;
+  int64_t disk_bytes = 0;
+};
+
+struct Allocation {
+  int model = 0;
+
+  Slot slot = kNoSlot;
+  std::vector<Page> pages;  // Those of its committed tokens, and then those for its work in hand.
+  Slot scratch = kNoSlot;   // Where a prefill builds the next state.
+  // A prefill that starts with a rewind writes to copies of the pages that hold the rewound tokens,
+  // so that they survive an abort. It runs on `pages_with_copies`.
+  std::vector<PageCopy> copies;
+  std::vector<Page> pages_with_copies;
+
+  // At least one of these holds.
+  bool pinned = false;
+  std::optional<Reservation> reservation;
+};
+
+}  // namespace rondo

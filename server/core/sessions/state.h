@@ -1,0 +1,99 @@
+// Where a session's state is, and what is being done with it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/time/time.h"
+#include "server/core/request.h"
+#include "server/core/sessions/allocation.h"
+#include "server/core/sessions/line.h"
+
+namespace rondo {
+
+// What the work at the front of a session's queue needs on the device.
+struct Demand {
+  int64_t tokens = 0;  // The state's length while the work runs.
+  bool prefill = false;
+  int64_t rewind = 0;
+  Session* child = nullptr;  // Of a fork.
+};
+
+// Anyone may read this. Only StateStore changes it, through its parts.
+class State {
+ public:
+  //   settled → restoring → settled                  To the device.
+  //   settled → evicting → settled                   From the device, or from the host to the disk.
+  //   settled → [save ready →] save copying → [save writing →] settled
+  enum class Phase {
+    kSettled,
+    kRestoring,
+    kEvicting,
+    kSaveReady,    // It has a disk lane, and waits for the end of the job that it is in.
+    kSaveCopying,  // Its slot and its tail pages are on their way out.
+    kSaveWriting,  // Only sealed pages are still needed, so its work goes on.
+  };
+
+  explicit State(Session* session)
+      : lru_(session), waiting_(session), unpinned_(session), move_(session), file_(session) {}
+
+  Tier tier() const { return move_.tier; }
+  Phase phase() const { return move_.phase; }
+  // None of the session's work may run or commit.
+  bool blocked() const {
+    return phase() == Phase::kRestoring || phase() == Phase::kEvicting ||
+           phase() == Phase::kSaveCopying;
+  }
+
+  const Allocation& allocation() const { return allocation_; }
+  // Draft tokens that have been taken back, yet are still in the slot. Whatever reads it must leave
+  // them out.
+  int32_t dropped_tokens() const { return move_.dropped_tokens; }
+
+  bool saved() const { return file_.version == file_.saved_version; }
+  std::optional<Position> saved_position() const { return file_.saved_position; }
+
+ private:
+  friend class StateStore;
+  friend class Mover;
+  friend class SessionFiles;
+
+  // Mover's part.
+  struct Move {
+    explicit Move(Session* session) : turn(session) {}
+
+    Tier tier = Tier::kDevice;
+    Phase phase = Phase::kSettled;
+    Tier destination = Tier::kDevice;  // Of an eviction.
+    int32_t dropped_tokens = 0;
+    std::optional<int> disk_lane;
+    Link turn;         // Where it waits for a lane of the disk or of the device.
+    absl::Time since;  // When the latest move began or, once that is over, when it ended.
+  };
+
+  // SessionFiles's part.
+  struct File {
+    explicit File(Session* session) : unsaved(session) {}
+
+    uint64_t version = 0;  // Counts the session's changes.
+    uint64_t saved_version = 0;
+    std::optional<Position> saved_position;
+    int64_t saved_pages = 0;  // Sealed pages that the next save need not write.
+    bool may_exist = false;
+    bool save_wanted = false;
+    Link unsaved;
+    absl::Time unsaved_since;
+  };
+
+  Allocation allocation_;  // Placement's part.
+  Demand demand_;          // While it waits.
+  Link lru_;               // Among the busy, or among the idle of its tier.
+  absl::Time idle_since_;
+  Link waiting_;  // For room on the device.
+  absl::Time waiting_since_;
+  Link unpinned_;  // Among those on the device that have a reservation.
+  Move move_;
+  File file_;
+};
+
+}  // namespace rondo

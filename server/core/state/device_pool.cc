@@ -1,0 +1,107 @@
+#include "server/core/state/device_pool.h"
+
+#include <iterator>
+
+namespace rondo {
+
+DevicePool::DevicePool(std::span<const ModelPlan> models, int64_t capacity)
+    : models_(models), capacity_(capacity), ranges_(capacity), slots_(models.size()) {
+  for (int model = 0; model < std::ssize(models); ++model) {
+    for (int64_t count = 0; count < models[model].spare_slots(); ++count) AddFreeSlot(model);
+    spare_bytes_ += models[model].spare_slots() * models[model].slot_bytes;
+  }
+}
+
+std::optional<Slot> DevicePool::TakeSlot(int model) {
+  std::vector<Slot>& free = slots_[model].free;
+  if (free.empty() && !AddFreeSlot(model)) return std::nullopt;
+  const Slot slot = free.back();
+  free.pop_back();
+  return slot;
+}
+
+void DevicePool::FreeSlot(int model, Slot slot) {
+  slots_[model].free.push_back(slot);
+  ReturnSurplusSlots(model);
+}
+
+bool DevicePool::CanPinSlot(int model) const {
+  return slots_[model].held > SlotsToKeep(model) || ranges_.CanAllocate(models_[model].slot_bytes);
+}
+
+void DevicePool::PinSlot(int model) {
+  ++slots_[model].pinned;
+  pinned_bytes_ += models_[model].slot_bytes;
+  if (slots_[model].held < SlotsToKeep(model)) AddFreeSlot(model);
+}
+
+void DevicePool::UnpinSlot(int model) {
+  --slots_[model].pinned;
+  pinned_bytes_ -= models_[model].slot_bytes;
+  ReturnSurplusSlots(model);
+}
+
+int64_t DevicePool::SlotsToKeep(int model) const {
+  return slots_[model].pinned + models_[model].spare_slots();
+}
+
+bool DevicePool::AddFreeSlot(int model) {
+  const std::optional<int64_t> offset = ranges_.Allocate(models_[model].slot_bytes);
+  if (!offset) return false;
+  slots_[model].free.push_back(Slot{*offset});
+  ++slots_[model].held;
+  return true;
+}
+
+void DevicePool::ReturnSurplusSlots(int model) {
+  Slots& slots = slots_[model];
+  for (; slots.held > SlotsToKeep(model) && !slots.free.empty(); --slots.held) {
+    ranges_.Free(static_cast<int64_t>(slots.free.back()), models_[model].slot_bytes);
+    slots.free.pop_back();
+  }
+}
+
+std::optional<Page> DevicePool::TakePage(int model, bool pinned) {
+  // Pages gather at one end, so that they do not break up the gaps that slots leave at the other.
+  const std::optional<int64_t> offset = ranges_.AllocateLast(models_[model].page_bytes);
+  if (!offset) return std::nullopt;
+  page_bytes_ += models_[model].page_bytes;
+  SharePage(model, Page{*offset}, pinned);
+  return Page{*offset};
+}
+
+void DevicePool::SharePage(int model, Page page, bool pinned) {
+  Holders& holders = pages_[page];
+  if (++holders.all == 2) ++shared_pages_;
+  if (pinned) CountPin(model, holders, 1);
+}
+
+void DevicePool::DropPage(int model, Page page, bool pinned) {
+  Holders& holders = pages_.at(page);
+  if (pinned) CountPin(model, holders, -1);
+  if (--holders.all == 1) --shared_pages_;
+  if (holders.all > 0) return;
+  pages_.erase(page);
+  page_bytes_ -= models_[model].page_bytes;
+  ranges_.Free(static_cast<int64_t>(page), models_[model].page_bytes);
+}
+
+void DevicePool::SetPinned(int model, Page page, bool pinned) {
+  CountPin(model, pages_.at(page), pinned ? 1 : -1);
+}
+
+void DevicePool::CountPin(int model, Holders& holders, int change) {
+  const bool was_pinned = holders.pinned > 0;
+  holders.pinned += change;
+  if (was_pinned != (holders.pinned > 0)) pinned_bytes_ += change * models_[model].page_bytes;
+}
+
+void DevicePool::Count(Census& census) const {
+  Census::TierUse& use = census.tiers[static_cast<int>(Tier::kDevice)];
+  use.bytes += page_bytes_;
+  use.pages += std::ssize(pages_);
+  census.shared_pages = shared_pages_;
+  census.spare_bytes = spare_bytes_;
+}
+
+}  // namespace rondo

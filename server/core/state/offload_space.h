@@ -1,0 +1,58 @@
+// The room below the device: the host tier's memory, and the disk tier's budget.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "absl/container/btree_set.h"
+#include "server/core/limits.h"
+#include "server/core/request.h"
+#include "server/core/sessions/allocation.h"
+#include "server/core/state/range_allocator.h"
+
+namespace rondo {
+
+class OffloadSpace {
+ public:
+  // `models` must outlive it.
+  OffloadSpace(std::span<const ModelPlan> models, const Limits& limits, bool has_disk);
+
+  // Makes a reservation or extends it, in the host tier if possible. A failure changes nothing.
+  bool Reserve(std::optional<Reservation>& reservation, int model, int64_t pages,
+               bool may_use_disk);
+  // Even beyond the budget.
+  Reservation ReserveOnDisk(int model, int64_t pages);
+
+  // Leaves it room for `pages` in one tier: that of the state, unless the state is on the device.
+  void Shrink(Reservation& reservation, int64_t pages, Tier state);
+  void Free(std::optional<Reservation>& reservation);
+
+  // Each leaves it in that tier alone, or changes nothing.
+  bool MoveToHost(Reservation& reservation);
+  bool MoveToDisk(Reservation& reservation);
+
+  // The most that ModelPlan::BytesToRestore gives for any reservation.
+  int64_t BytesToRestoreLargest(const std::optional<Reservation>& except = std::nullopt) const;
+
+  int64_t free_host_bytes() const { return host_capacity_ - host_.used(); }
+  int64_t free_disk_bytes() const { return disk_capacity_ - disk_used_; }  // May be negative.
+
+ private:
+  bool GrowOnHost(Reservation& reservation, int64_t pages);
+  bool GrowOnDisk(Reservation& reservation, int64_t pages);
+  void FreeHostPages(Reservation& reservation, int64_t pages_to_keep);
+  void FreeHost(Reservation& reservation);
+  void SetDiskBytes(Reservation& reservation, int64_t bytes);
+  void Track(const Reservation& reservation);
+  void Untrack(const Reservation& reservation);
+
+  const std::span<const ModelPlan> models_;
+  const int64_t host_capacity_;
+  const int64_t disk_capacity_;
+  RangeAllocator host_;
+  int64_t disk_used_ = 0;
+  absl::btree_multiset<int64_t> bytes_to_restore_;  // Of each reservation of a model with pages.
+};
+
+}  // namespace rondo

@@ -1,0 +1,156 @@
+#include "server/core/state/session_files.h"
+
+#include <algorithm>
+
+#include "kernels/page.h"
+
+namespace rondo {
+
+void SessionFiles::Adopt(Session& session, int64_t reusable_pages) {
+  State::File& file = session.state.file_;
+  file.may_exist = true;
+  file.saved_position = session.position;
+  file.saved_pages = reusable_pages;
+}
+
+void SessionFiles::MarkChanged(Session& session) {
+  if (!has_disk_ || !session.live || !session.has_state) return;
+  if (session.state.saved()) ++unsaved_sessions_;
+  ++session.state.file_.version;
+  StartInterval(session);
+}
+
+void SessionFiles::StartInterval(Session& session) {
+  State::File& file = session.state.file_;
+  if (!session.live || session.state.saved() || file.unsaved.linked()) return;
+  file.unsaved_since = context_.now;
+  unsaved_.Join(file.unsaved);
+}
+
+void SessionFiles::WantSave(Session& session) { session.state.file_.save_wanted = true; }
+
+void SessionFiles::WantOldestSave() {
+  Session& session = *unsaved_.PopFront();
+  WantSave(session);
+  context_.Touch(session);
+}
+
+void SessionFiles::WantDueSaves() {
+  while (NextDueSave() <= context_.now) WantOldestSave();
+}
+
+void SessionFiles::WantAllSaves() {
+  while (!unsaved_.empty()) WantOldestSave();
+  std::vector<SessionKey> left_behind;
+  for (const auto& [key, removal] : removals_) {
+    if (removal.step == Removal::Step::kFailed) left_behind.push_back(key);
+  }
+  std::ranges::sort(left_behind);  // The map's order differs from run to run.
+  for (const SessionKey& key : left_behind) Remove(key);
+}
+
+absl::Time SessionFiles::NextDueSave() const {
+  if (unsaved_.empty()) return absl::InfiniteFuture();
+  return unsaved_.front()->state.file_.unsaved_since + context_.limits.save_interval;
+}
+
+void SessionFiles::PutOffSave(Session& session) {
+  session.state.file_.save_wanted = false;
+  StartInterval(session);
+}
+
+uint64_t SessionFiles::BeginSave(Session& session) {
+  State::File& file = session.state.file_;
+  file.save_wanted = false;
+  file.may_exist = true;
+  file.unsaved.Leave();
+  return file.version;
+}
+
+void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_t version,
+                           const absl::Status& status) {
+  if (!session.live) return;
+  State::File& file = session.state.file_;
+  if (status.ok()) {
+    file.saved_position = written.position;
+    file.saved_pages =
+        context_.ModelOf(session).SealedPagesAt(written.position, written.draft_tokens);
+    if (!session.state.saved() && version == file.version) --unsaved_sessions_;
+    file.saved_version = version;
+  } else if (absl::IsNotFound(status)) {
+    file.saved_pages = 0;
+  }
+  StartInterval(session);
+}
+
+void SessionFiles::OnEnded(Session& session, bool keep_file) {
+  State::File& file = session.state.file_;
+  if (!session.state.saved()) --unsaved_sessions_;
+  file.unsaved.Leave();
+  file.save_wanted = false;
+  // In a fleet, a session that was never saved has an empty file.
+  file.may_exist = !keep_file && (file.may_exist || context_.in_fleet);
+  if (file.may_exist) removals_.try_emplace(session.key);
+}
+
+void SessionFiles::OnDestroyed(const Session& session) {
+  if (session.state.file_.may_exist) return Remove(session.key);
+  if (context_.in_fleet) context_.vacated.push_back(session.key);
+}
+
+void SessionFiles::Remove(const SessionKey& key) {
+  Removal& removal = removals_[key];
+  removal.step = Removal::Step::kInFlight;
+  removal.since = context_.now;
+  ++removals_in_flight_;
+  jobs_.push_back({.kind = DiskJob::Kind::kRemove, .file = {.key = key}});
+}
+
+void SessionFiles::RetryRemoval(const SessionKey& key) {
+  const auto found = removals_.find(key);
+  if (found != removals_.end() && found->second.step == Removal::Step::kFailed) Remove(key);
+}
+
+std::optional<Refusal> SessionFiles::CheckNoOldFile(const SessionKey& key) {
+  const auto found = removals_.find(key);
+  if (found == removals_.end()) return std::nullopt;
+  if (found->second.step != Removal::Step::kFailed) {
+    return Refuse(Reason::kOverloaded, "the file of an earlier session ", Quote(key.id),
+                  " is still being removed");
+  }
+  Remove(key);
+  return Refuse(Reason::kDiskFailed, "the file of an earlier session ", Quote(key.id),
+                " could not be removed");
+}
+
+void SessionFiles::AwaitRemoval(const SessionKey& key, OnAnswer on_answered) {
+  const auto found = removals_.find(key);
+  if (found == removals_.end()) return std::move(on_answered)({});
+  Removal& removal = found->second;
+  if (auto refusal = CheckWaiters(removal.waiters.size())) {
+    return std::move(on_answered)({.refusal = std::move(refusal)});
+  }
+  removal.waiters.push_back(std::move(on_answered));
+  if (removal.step == Removal::Step::kFailed) Remove(key);
+}
+
+void SessionFiles::FinishRemoval(const SessionKey& key, const absl::Status& status) {
+  --removals_in_flight_;
+  Removal& removal = removals_.at(key);
+  context_.on_state_event({.kind = StateEvent::Kind::kRemove,
+                           .session = key,
+                           .duration = context_.now - removal.since,
+                           .status = status});
+  Answer answer;
+  if (!status.ok()) {
+    answer.refusal = Refuse(Reason::kDiskFailed, "session ", Quote(key.id),
+                            " has ended, but its file remains: ", status.message());
+  }
+  for (OnAnswer& waiter : std::exchange(removal.waiters, {})) std::move(waiter)(answer);
+  removal.step = Removal::Step::kFailed;
+  if (!status.ok()) return;
+  removals_.erase(key);
+  if (context_.in_fleet) context_.vacated.push_back(key);
+}
+
+}  // namespace rondo

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/core/disk_job.h"
+#include "server/core/sessions/context.h"
+#include "server/core/sessions/line.h"
+
+namespace rondo {
+
+// Knows whether each session's file is up to date, when its next save is due, and which files are
+// still to be removed. Mover does the reading and writing.
+class SessionFiles {
+ public:
+  SessionFiles(Context& context, bool has_disk) : context_(context), has_disk_(has_disk) {}
+
+  bool has_disk() const { return has_disk_; }
+
+  // Call for a session that was found in the folder, and after any change to a state or record.
+  static void Adopt(Session& session, int64_t reusable_pages);
+  void MarkChanged(Session& session);
+
+  // Each asks for saves: of one session, of those unsaved for save_interval, and of all.
+  static void WantSave(Session& session);
+  void WantDueSaves();
+  void WantAllSaves();
+  absl::Time NextDueSave() const;
+  // Withdraws the wish. If the session is unsaved, another interval begins.
+  void PutOffSave(Session& session);
+
+  // The course of a save. BeginSave returns the version that it will write.
+  static uint64_t BeginSave(Session& session);
+  void EndSave(Session& session, const SessionFile& file, uint64_t version,
+               const absl::Status& status);
+
+  // A session's file goes in two steps: its removal is pending from when the session ends, and
+  // starts once no job has the session. Until it is over the key cannot be used again, or a crash
+  // would bring the old session back in the place of the new.
+  void OnEnded(Session& session, bool keep_file);
+  void OnDestroyed(const Session& session);
+  void Remove(const SessionKey& key);
+  void RetryRemoval(const SessionKey& key);  // If one has failed.
+  bool IsBeingRemoved(const SessionKey& key) const { return removals_.contains(key); }
+  std::optional<Refusal> CheckNoOldFile(const SessionKey& key);
+  // Answers when the key has no file to be removed, or the removal fails.
+  void AwaitRemoval(const SessionKey& key, OnAnswer on_answered);
+
+  std::vector<DiskJob> TakeRemovals() { return std::exchange(jobs_, {}); }
+  void FinishRemoval(const SessionKey& key, const absl::Status& status);
+
+  bool idle() const { return removals_in_flight_ == 0; }
+  int64_t unsaved_sessions() const { return unsaved_sessions_; }
+  int64_t files_to_remove() const { return std::ssize(removals_); }
+
+ private:
+  struct Removal {
+    enum class Step { kPending, kInFlight, kFailed };
+
+    Step step = Step::kPending;
+    absl::Time since;
+    std::vector<OnAnswer> waiters;
+  };
+
+  void WantOldestSave();
+  void StartInterval(Session& session);
+
+  Context& context_;
+  const bool has_disk_;
+  Line unsaved_;  // Those whose saves are yet to be wanted, the longest unsaved first.
+  int64_t unsaved_sessions_ = 0;
+
+  absl::flat_hash_map<SessionKey, Removal> removals_;
+  int64_t removals_in_flight_ = 0;
+  std::vector<DiskJob> jobs_;
+};
+
+}  // namespace rondo
