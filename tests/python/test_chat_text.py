@@ -124,20 +124,20 @@ def test_control_characters_never_reach_a_terminal(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("size", "eos", "config", "code", "cause"),
     [
-        ({"vocab_size": 300}, "a vocabulary of 300 tokens"),
-        ({"model": 200}, "it has 257 tokens, and the model has 200"),
-        ({"eos_token_id": 0}, "the plain text ['!']"),
+        (257, 256, {"vocab_size": 300}, 1, "a vocabulary of 300 tokens"),
+        (200, 199, {}, 1, "it has 257 tokens, and the model has 200"),
+        (257, 0, {"eos_token_id": 256}, 1, "the plain text ['!']"),
+        (257, 0, {"eos_token_id": 0}, 0, "warning: either its config is wrong"),
     ],
 )
-def test_another_models_tokenizer_is_refused(tmp_path, change, cause):
-    served = {"eos_token_id": change.get("eos_token_id", 256)}
-    model = write_scripted(tmp_path / "model", change.get("model", 257), [], **served)
+def test_another_models_tokenizer_is_noticed(tmp_path, size, eos, config, code, cause):
+    model = write_scripted(tmp_path / "model", size, [], eos_token_id=eos)
     tokenizer = byte_level()
     tokenizer.add_special_tokens([END])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "config.json").write_text(json.dumps(change))
+    (tmp_path / "config.json").write_text(json.dumps(config))
     with serve("--checkpoint", model) as address:
-        code, out, err = chat(tmp_path, "--server", address, "--prompt", "a")
-    assert (code, out, cause in err) == (1, "", True), err
+        status, _, err = chat(tmp_path, "--server", address, "--prompt", "a")
+    assert (status, cause in err) == (code, True), err

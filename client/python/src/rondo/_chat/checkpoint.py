@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from rondo import ModelInfo
 from rondo._chat.template import ChatTemplate
+from rondo._chat.terminal import tell
 from rondo._chat.text import special_ids
 
 _INDEX = "model.safetensors.index.json"
@@ -85,14 +86,19 @@ def check_tokenizer(folder: Path, tokenizer: Tokenizer, model: ModelInfo) -> Non
     """Refuses another model's tokenizer, as far as sizes and end-of-text tokens show it."""
     if model.kind != "language_model":
         raise ValueError(f"model {model.name!r} is not a language model")
-    if mismatch := _size_mismatch(folder, tokenizer, model) or _stop_mismatch(tokenizer, model):
-        raise ValueError(f"the tokenizer in {folder} does not fit model {model.name!r}: {mismatch}")
+    misfit = f"the tokenizer in {folder} does not fit model {model.name!r}"
+    if mismatch := _size_mismatch(folder, tokenizer, model):
+        raise ValueError(f"{misfit}: {mismatch}")
+    if mismatch := _stop_mismatch(tokenizer, model):
+        if _stated_stop_ids(folder).isdisjoint(model.stop_token_ids):
+            raise ValueError(f"{misfit}: {mismatch}")
+        # The folder may be the model's own, with a config that kept its class's default.
+        tell(f"warning: either its config is wrong, or {misfit}: {mismatch}")
 
 
 def _size_mismatch(folder: Path, tokenizer: Tokenizer, model: ModelInfo) -> str | None:
     size = model.vocabulary_size
-    config = _read_json(folder / "config.json")
-    stated = (config.get("text_config") or config).get("vocab_size", size)
+    stated = _read_config(folder).get("vocab_size", size)
     if stated != size:
         return f"its config.json has a vocabulary of {stated} tokens, and the model has {size}"
     # A model's vocabulary is often padded, and may lack tokens that were added after training.
@@ -115,6 +121,20 @@ def _stop_mismatch(tokenizer: Tokenizer, model: ModelInfo) -> str | None:
     if any(text.isspace() for text in texts):  # Some models end a text with an empty line.
         return None
     return f"the model's eos_token_id is {stops}, which to the tokenizer is the plain text {texts}"
+
+
+def _stated_stop_ids(folder: Path) -> set[int]:
+    configs = (_read_config(folder), _read_json(folder / "generation_config.json"))
+    stated = (config.get("eos_token_id") for config in configs)
+    return {
+        id for ids in stated for id in (ids if isinstance(ids, list) else [ids]) if id is not None
+    }
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """Of a multimodal model, that of its text part."""
+    config = _read_json(folder / "config.json")
+    return config | (config.get("text_config") or {})
 
 
 def _read_json(path: Path) -> dict[str, Any]:
