@@ -7,7 +7,8 @@ add_library(
   chunk/gdn.cu
   chunk/gla.cu
   chunk/kda.cu
-  chunk/ssd.cu)
+  chunk/ssd.cu
+  network/thin_product.cu)
 set_target_properties(rondo_kernels_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(rondo_kernels_hopper PRIVATE nvidia::cutlass::cutlass)
 
@@ -22,6 +23,7 @@ add_library(
   chunk/split.cc
   diagonal.cu
   network/convolve.cu
+  network/elementwise.cu
   network/predict.cu
   network/rowwise.cu
   pack.cu

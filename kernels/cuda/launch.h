@@ -44,7 +44,7 @@ struct Batch {
   // finding them among its arguments.
   int num_copied = 0;
   std::array<Segment, 4> copied_segments;
-  // Lets LaunchRecurrent start before the kernel ahead of it ends, which must then leave the
+  // Lets LaunchRecurrent start before the kernels ahead of it end, which must then leave the
   // segments and their slots alone.
   bool overlaps = false;
 

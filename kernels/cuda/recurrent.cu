@@ -110,6 +110,7 @@ class Band {
         first_row_(blockIdx.x * T::kBandRows) {}
 
   __device__ void Advance() {
+    if (T::kShort && batch_.overlaps) AdmitSuccessor();
     if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
     if (batch_.overlaps) AwaitPredecessor();
     // Loads return in order. The tokens go first, since they have arithmetic ahead of them.

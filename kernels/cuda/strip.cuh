@@ -78,4 +78,14 @@ cudaError_t WithFormat(DType dtype, int columns, Launch launch) {
 
 __device__ __forceinline__ float QuickSigmoid(float x) { return Sigmoid2(x * kLog2E); }
 
+template <int Width>
+__device__ __forceinline__ Strip<Width> Activate(Activation activation, const Strip<Width>& x) {
+  if (activation == Activation::kIdentity) return x;
+  // NaN stays NaN.
+  if (activation == Activation::kRelu)
+    return MakeStrip<Width>([&](int i) { return x[i] < 0 ? 0 : x[i]; });
+  const bool silu = activation == Activation::kSilu;
+  return MakeStrip<Width>([&](int i) { return QuickSigmoid(x[i]) * (silu ? x[i] : 1); });
+}
+
 }  // namespace rondo::cuda

@@ -1,4 +1,4 @@
-// The causal convolution, with its bias, its silu and its window in one kernel.
+// The causal convolution, with its bias, its activation and its window in one kernel.
 //
 // Work. A thread takes one strip of columns through a tile of one segment's tokens. Only the thread
 // of the first tile touches the window, so a window can slide in place.
@@ -69,6 +69,7 @@ class Timeline {
 
 template <typename F>
 __global__ void __launch_bounds__(kThreads) SlideWindows(const __grid_constant__ Windows windows) {
+  AdmitSuccessor();
   const Timeline<F> timeline(windows);
   AwaitPredecessor();
   if (timeline.exists()) timeline.Slide();
@@ -79,6 +80,7 @@ template <typename F, int Taps>
 __global__ void __launch_bounds__(kThreads)
     ConvolveTiles(const __grid_constant__ ConvolveArguments arguments) {
   using Values = F::Values;
+  AdmitSuccessor();
   const Windows& windows = arguments.windows;
   const Timeline<F> timeline(windows);
   const int tokens = timeline.segment().num_tokens;
@@ -104,6 +106,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   if (first == 0) AwaitPredecessor();
 
+  const bool silu = arguments.activation == Activation::kSilu;
   for (int group = first; group < end; group += kLoadsAhead) {
     typename F::Bits inputs[kLoadsAhead];
 #pragma unroll
@@ -114,14 +117,15 @@ __global__ void __launch_bounds__(kThreads)
     for (int t = 0; t < kLoadsAhead; ++t) {
       if (group + t >= end) break;
       const Values input = F::Widen(inputs[t]);
-      F::Store(MakeStrip<F::kWidth>([&](int i) {
-                 float sum = bias[i];
+      const Values sums = MakeStrip<F::kWidth>([&](int i) {
+        float sum = bias[i];
 #pragma unroll
-                 for (int tap = 0; tap < Taps; ++tap) {
-                   sum = __fmaf_rn(weights[tap][i], tap < Taps - 1 ? past[tap][i] : input[i], sum);
-                 }
-                 return sum * QuickSigmoid(sum);
-               }),
+        for (int tap = 0; tap < Taps; ++tap) {
+          sum = __fmaf_rn(weights[tap][i], tap < Taps - 1 ? past[tap][i] : input[i], sum);
+        }
+        return sum;
+      });
+      F::Store(silu ? Activate(Activation::kSilu, sums) : sums,
                timeline.Place(group + t, arguments.out));
 #pragma unroll
       for (int tap = 0; tap < Taps - 1; ++tap) {

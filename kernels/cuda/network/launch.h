@@ -1,5 +1,5 @@
-// The stages of kernels/network.h that are neither products nor recurrences, and both ends of a
-// language model. Pointers are the device's, and a launcher only enqueues work.
+// The stages of kernels/network.h that are not products, recurrences or attention, and both ends of
+// a language model. Pointers are the device's, and a launcher only enqueues work.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -28,16 +28,17 @@ struct Rows {
 // Where to enqueue a kernel.
 struct Queue {
   cudaStream_t stream;
-  bool overlaps = false;  // See overlap.cuh. The kernel ahead must change nothing but activations.
+  bool overlaps = false;  // See overlap.cuh. The kernels ahead must change nothing but activations.
 };
 
-// residual = table[ids], where the rows of both are dense.
+// residual = scale * table[ids], where the rows of both are dense.
 struct EmbedArguments {
   DType dtype;
   const std::byte* table;
   int columns;
   const int32_t* ids;
   int tokens;
+  float scale;
   float* residual;
 };
 cudaError_t LaunchEmbed(const EmbedArguments& arguments, cudaStream_t stream);
@@ -48,8 +49,9 @@ struct NormalizeArguments {
   Rows rows;
   float* residual;
   int addend;  // Its first column, or kNoColumn.
+  float addend_scale;
   Columns out;
-  const float* weight;
+  const float* weight;  // Null to copy the residual as it is.
   float epsilon;
 };
 cudaError_t LaunchNormalize(const NormalizeArguments& arguments, Queue queue);
@@ -61,11 +63,15 @@ struct ModulateArguments {
   int out;
   Activation activation;
   GateNorm norm;
-  int group;  // Divides the columns, even without a norm.
+  int group;
   const float* weight;
   float epsilon;
 };
-cudaError_t LaunchModulate(const ModulateArguments& arguments, Queue queue);
+// The first is for a stage with a norm, and the second for one without.
+cudaError_t LaunchGatedNorm(const ModulateArguments& arguments, Queue queue);
+cudaError_t LaunchGate(const ModulateArguments& arguments, Queue queue);
+
+cudaError_t LaunchScale(const Rows& rows, Columns columns, const float* factors, Queue queue);
 
 cudaError_t LaunchLogSigmoid(const Rows& rows, const LogSigmoid& stage, Queue queue);
 
@@ -89,6 +95,7 @@ struct ConvolveArguments {
   int out;
   const float* weight;
   const float* bias;
+  Activation activation;
 };
 cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Queue queue);
 
@@ -111,6 +118,16 @@ struct alignas(16) Prediction {
 cudaError_t LaunchGather(const Prediction* predictions, const Rows& from, Columns columns,
                          const Rows& hidden, cudaStream_t stream);
 
+// All that a greedy choice and a log-probability need to know of some logits.
+struct alignas(16) LogitSummary {
+  static constexpr int kLogits = 8192;  // A row is first summarised in parts of this size.
+
+  float least;
+  float largest;
+  int32_t best;  // The lowest id that has the largest logit.
+  float mass;    // The sum of exp(logit - largest).
+};
+
 // Turns a row of logits into the output of each prediction.
 struct PredictArguments {
   const Prediction* predictions;
@@ -118,7 +135,8 @@ struct PredictArguments {
   const float* logits;
   int64_t stride;  // A multiple of 4.
   int vocabulary;
+  LogitSummary* summaries;  // Room for those of every row's parts.
 };
-cudaError_t LaunchPredict(const PredictArguments& arguments, cudaStream_t stream);
+cudaError_t LaunchPredict(const PredictArguments& arguments, Queue queue);
 
 }  // namespace rondo::cuda

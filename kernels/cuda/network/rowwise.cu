@@ -1,4 +1,4 @@
-// The stages that take each token's row by itself.
+// The embedding, and the stages that take the norm of each token's columns.
 //
 // Work. A team of threads takes one group of columns of one token. A thread holds two strips while
 // the team sums squares; in a group too wide for that, it loads the others twice.
@@ -10,7 +10,6 @@
 #include "kernels/cuda/network/launch.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
-#include "kernels/gates.h"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda {
@@ -25,7 +24,7 @@ LaunchShape TeamsOf(int tokens, int groups, int strips, Queue queue) {
   const int wanted = CeilDiv(strips, kHeld);
   const int team = wanted <= 32 ? static_cast<int>(std::bit_ceil<unsigned>(wanted))
                                 : std::min(RoundUp(wanted, 32), kMaxTeam);
-  const int teams = team <= 32 ? kSmallTeamsBlock / team : 1;
+  const int teams = team <= 32 ? std::min(kSmallTeamsBlock, RoundUp(groups * team, 32)) / team : 1;
   return {.grid = dim3(tokens, CeilDiv(groups, teams)),
           .block = dim3(team, teams),
           .stream = queue.stream,
@@ -47,7 +46,7 @@ __device__ float SumOverTeam(float x) {
 
 // Finds weight * x / rms(x) for the thread's strips in a group of `size` columns, which every
 // thread of the block must do. fetch(column) loads what x_of(loaded) needs, and the results go to
-// write(column, result, loaded).
+// write(column, result, loaded). With no weight, the results are x itself.
 template <typename F, typename Fetch, typename XOf, typename Write>
 __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, float epsilon,
                                                Fetch fetch, XOf x_of, Write write) {
@@ -64,8 +63,15 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
     for (int column = first + kHeld * step; column < size; column += step) visit(column);
   };
 
+  // Weights come from memory, which the products around this kernel keep busy. So they are loaded
+  // while it waits.
+  AdmitSuccessor();
+  const auto weights_at = [&](int column) {
+    return weight != nullptr ? F::Fp32::Load(weight + column)
+                             : MakeStrip<F::kWidth>([](int) { return 1.0F; });
+  };
   for_held([&](int /*i*/, int column) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column));
+    if (weight != nullptr) asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column));
   });
   AwaitPredecessor();
   decltype(fetch(0)) held[kHeld];
@@ -77,11 +83,12 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
   };
   for_held([&](int i, int /*column*/) { measure(held[i]); });
   for_others([&](int column) { measure(fetch(column)); });
-  const float scale = rsqrtf(SumOverTeam(squares) / static_cast<float>(size) + epsilon);
+  const float mean = SumOverTeam(squares) / static_cast<float>(size);
+  const float scale = weight != nullptr ? rsqrtf(mean + epsilon) : 1;
 
   const auto finish = [&](int column, const auto& loaded) {
     const auto x = x_of(loaded);
-    const auto weights = F::Fp32::Load(weight + column);
+    const auto weights = weights_at(column);
     write(column, MakeStrip<F::kWidth>([&](int i) { return x[i] * scale * weights[i]; }), loaded);
   };
   for_held([&](int i, int column) { finish(column, held[i]); });
@@ -90,10 +97,13 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
 
 template <typename F>
 __global__ void __launch_bounds__(kMaxTeam) EmbedRows(const EmbedArguments arguments) {
-  const auto& [dtype, table, columns, ids, tokens, residual] = arguments;
+  const auto& [dtype, table, columns, ids, tokens, scale, residual] = arguments;
   const auto* row = reinterpret_cast<const F::Element*>(table) + int64_t{ids[blockIdx.x]} * columns;
   for (int column = threadIdx.x * F::kWidth; column < columns; column += blockDim.x * F::kWidth) {
-    F::Fp32::Store(F::Load(row + column), residual + int64_t{blockIdx.x} * columns + column);
+    auto values = F::Load(row + column);
+#pragma unroll
+    for (float& value : values.values) value *= scale;
+    F::Fp32::Store(values, residual + int64_t{blockIdx.x} * columns + column);
   }
 }
 
@@ -112,10 +122,11 @@ __global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArgumen
     }
     return loaded;
   };
-  const auto sum_of = [](const Loaded& loaded) {
+  const auto sum_of = [&](const Loaded& loaded) {
     const auto before = F::Fp32::Widen(loaded.residual);
     const auto addend = F::Widen(loaded.addend);
-    return MakeStrip<F::kWidth>([&](int i) { return before[i] + addend[i]; });
+    return MakeStrip<F::kWidth>(
+        [&](int i) { return __fmaf_rn(arguments.addend_scale, addend[i], before[i]); });
   };
   const auto write = [&](int column, const F::Values& normalized, const Loaded& loaded) {
     F::Store(normalized, rows.At(blockIdx.x, arguments.out.first + column));
@@ -126,7 +137,7 @@ __global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArgumen
 }
 
 template <typename F>
-__global__ void __launch_bounds__(kMaxTeam) ModulateRows(const ModulateArguments arguments) {
+__global__ void __launch_bounds__(kMaxTeam) GatedNormRows(const ModulateArguments arguments) {
   const Rows& rows = arguments.rows;
   const int start = (blockIdx.y * blockDim.y + threadIdx.y) * arguments.group;
   const int size = start < arguments.in.count ? arguments.group : 0;
@@ -144,10 +155,8 @@ __global__ void __launch_bounds__(kMaxTeam) ModulateRows(const ModulateArguments
   };
   const auto gate_if = [&](bool now, const F::Values& x, const Loaded& loaded) {
     if (!now || !has_gate) return x;
-    const auto gate = F::Widen(loaded.gate);
-    const bool silu = arguments.activation == Activation::kSilu;
-    return MakeStrip<F::kWidth>(
-        [&](int i) { return x[i] * (QuickSigmoid(gate[i]) * (silu ? gate[i] : 1)); });
+    const auto gate = Activate(arguments.activation, F::Widen(loaded.gate));
+    return MakeStrip<F::kWidth>([&](int i) { return x[i] * gate[i]; });
   };
   const auto x_of = [&](const Loaded& loaded) {
     return gate_if(gate_first, F::Widen(loaded.in), loaded);
@@ -155,31 +164,7 @@ __global__ void __launch_bounds__(kMaxTeam) ModulateRows(const ModulateArguments
   const auto write = [&](int column, const F::Values& x, const Loaded& loaded) {
     F::Store(gate_if(!gate_first, x, loaded), rows.At(blockIdx.x, arguments.out + start + column));
   };
-
-  if (arguments.norm != GateNorm::kNone) {
-    return NormalizeGroup<F>(size, arguments.weight + start, arguments.epsilon, fetch, x_of, write);
-  }
-  AwaitPredecessor();
-#pragma unroll kHeld
-  for (int column = threadIdx.x * F::kWidth; column < size; column += blockDim.x * F::kWidth) {
-    const Loaded loaded = fetch(column);
-    write(column, x_of(loaded), loaded);
-  }
-}
-
-template <typename F>
-__global__ void __launch_bounds__(kMaxTeam)
-    LogSigmoidRows(const Rows rows, const LogSigmoid stage) {
-  AwaitPredecessor();
-  if (threadIdx.y > 0) return;
-  const int step = blockDim.x * F::kWidth;
-  for (int column = threadIdx.x * F::kWidth; column < stage.columns.count; column += step) {
-    std::byte* place = rows.At(blockIdx.x, stage.columns.first + column);
-    const auto x = F::Load(place);
-    F::Store(MakeStrip<F::kWidth>(
-                 [&](int i) { return fmaxf(-stage.scale * Softplus(-x[i]), stage.least); }),
-             place);
-  }
+  NormalizeGroup<F>(size, arguments.weight + start, arguments.epsilon, fetch, x_of, write);
 }
 
 }  // namespace
@@ -200,20 +185,12 @@ cudaError_t LaunchNormalize(const NormalizeArguments& arguments, Queue queue) {
   });
 }
 
-cudaError_t LaunchModulate(const ModulateArguments& arguments, Queue queue) {
+cudaError_t LaunchGatedNorm(const ModulateArguments& arguments, Queue queue) {
   const int groups = arguments.in.count / arguments.group;
   return WithFormat(arguments.rows.dtype, arguments.group, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(ModulateRows<F>,
+    return LaunchKernel(GatedNormRows<F>,
                         TeamsOf(arguments.rows.count, groups, arguments.group / F::kWidth, queue),
                         arguments);
-  });
-}
-
-cudaError_t LaunchLogSigmoid(const Rows& rows, const LogSigmoid& stage, Queue queue) {
-  return WithFormat(rows.dtype, stage.columns.count, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(LogSigmoidRows<F>,
-                        TeamsOf(rows.count, 1, stage.columns.count / F::kWidth, queue), rows,
-                        stage);
   });
 }
 

@@ -9,8 +9,9 @@ add_library(
   lane.cc
   network_runner.cc
   operator_runner.cc
+  page_tables.cc
   stages.cc
-  state_mover.cc
+  state_copier.cc
   weights.cc)
 target_link_libraries(
   rondo_backend_cuda

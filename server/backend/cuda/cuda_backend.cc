@@ -16,7 +16,7 @@
 #include "server/backend/cuda/lane.h"
 #include "server/backend/cuda/network_runner.h"
 #include "server/backend/cuda/operator_runner.h"
-#include "server/backend/cuda/state_mover.h"
+#include "server/backend/cuda/state_copier.h"
 #include "server/backend/cuda/weights.h"
 #include "server/backend/journal_planner.h"
 
@@ -41,9 +41,15 @@ absl::StatusOr<cudaDeviceProp> OpenDevice(int device) {
   return properties;
 }
 
-// A lane's scratch slot is also the workspace of its chunk scans.
+// A lane's scratch slot is also the workspace of its chunk scans, and has room for the slot and the
+// page of a warm-up.
 Slot ScratchOf(const BackendOptions& options, int lane) {
-  return ScratchSlot(options, lane, cuda::kWorkspaceBytes);
+  int64_t bytes = cuda::kWorkspaceBytes;
+  for (const Program& program : options.programs) {
+    const StateLayout layout(program);
+    bytes = std::max(bytes, layout.slot_bytes() + layout.page_bytes());
+  }
+  return ScratchSlot(options, lane, bytes);
 }
 
 bool HasOperators(const BackendOptions& options) {
@@ -90,7 +96,9 @@ class CudaBackend final : public Backend {
       if (models_[model].network) {
         ABSL_RETURN_IF_ERROR(models_[model].network->CaptureUsualGraphs());
       }
-      const TokenRun empty = {.read_slot = kNoSlot, .write_slot = tools_[0].scratch};
+      const Page page{static_cast<int64_t>(tools_[0].scratch) + models_[model].bound.slot_bytes()};
+      const TokenRun empty = {
+          .read_slot = kNoSlot, .write_slot = tools_[0].scratch, .pages = {&page, 1}};
       std::vector runs(2, empty);
       runs[1].phase = Phase::kPrefill;
       if (const Network* network = NetworkOf(options.programs[model]);
@@ -122,6 +130,7 @@ class CudaBackend final : public Backend {
   }
 
   std::string DescribeKernel(int model, Phase phase) const override {
+    if (models_[model].bound.recurrences.empty()) return "no recurrence";
     if (phase == Phase::kDecode || !HasChunkScan(SpecOf(model), gpu_))
       return "fused token by token";
     return ShortestUnsliced(model) ? "tensor-core chunk scan, split in time"
@@ -149,7 +158,7 @@ class CudaBackend final : public Backend {
 
  private:
   struct Model {
-    cuda::StateForm form;
+    cuda::BoundLayout bound;
     std::unique_ptr<cuda::NetworkRunner> network;  // Null for an operator.
   };
 
@@ -157,7 +166,7 @@ class CudaBackend final : public Backend {
   struct Tools {
     Slot scratch;
     cuda::OperatorRunner operators;
-    cuda::StateMover states;
+    cuda::StateCopier states;
   };
 
   absl::Status AddLane(const BackendOptions& options) {
@@ -168,7 +177,7 @@ class CudaBackend final : public Backend {
     const auto device_staging = device_memory_ ? device_memory_->staging() : std::span<std::byte>();
     Tools& tools =
         tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch, device_staging),
-                            cuda::StateMover(gpu_, pool_.get(), scratch, scratch_bytes));
+                            cuda::StateCopier(gpu_, pool_.get(), scratch, scratch_bytes));
     if (HasOperators(options)) {
       ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
     }
@@ -180,41 +189,43 @@ class CudaBackend final : public Backend {
 
   absl::Status AddModel(const BackendOptions& options, const Program& program) {
     const int index = static_cast<int>(models_.size());
-    Model& model = models_.emplace_back(cuda::StateForm{StateLayout(program)});
+    Model& model = models_.emplace_back(cuda::BoundLayout{StateLayout(program)});
     if (const auto* op = std::get_if<Operator>(&program)) {
-      ABSL_ASSIGN_OR_RETURN(model.form.recurrences.emplace_back(), parameters_.Add(*op));
+      ABSL_ASSIGN_OR_RETURN(model.bound.recurrences.emplace_back(), parameters_.Add(*op));
       return absl::OkStatus();
     }
     model.network = std::make_unique<cuda::NetworkRunner>(
         std::get<std::shared_ptr<const Network>>(program), options, gpu_, pool_.get());
-    return model.network->Load(model.form, [&](int64_t bytes) { options.on_loaded(index, bytes); });
+    return model.network->Load(options, model.bound,
+                               [&](int64_t bytes) { options.on_loaded(index, bytes); });
   }
 
   const OperatorSpec& SpecOf(int model) const {
-    return models_[model].form.recurrences.front().spec;
+    return models_[model].bound.recurrences.front().spec;
   }
 
   cuda::Work Plan(Tools& tools, BatchJob job) {
     const Model& model = models_[job.model];
     if (model.network) return model.network->Advance(std::move(job), planner_, tools.scratch);
-    const OperatorView& op = model.form.recurrences.front();
+    const OperatorView& op = model.bound.recurrences.front();
     return tools.operators.Advance(op, job,
                                    cuda::BatchPlan(op.spec, gpu_, job.runs.front().phase,
                                                    planner_.PlanRuns(job.model, job.runs)));
   }
 
   cuda::Work Plan(Tools& tools, ExportJob job) {
-    const cuda::StateForm& form = models_[job.model].form;
-    return tools.states.Export(form, std::move(job), planner_);
+    const cuda::BoundLayout& bound = models_[job.model].bound;
+    return tools.states.Export(bound, std::move(job), planner_);
   }
 
   cuda::Work Plan(Tools& tools, ImportJob job) {
-    const cuda::StateForm& form = models_[job.model].form;
-    return tools.states.Import(form, std::move(job), planner_);
+    const cuda::BoundLayout& bound = models_[job.model].bound;
+    return tools.states.Import(bound, std::move(job), planner_);
   }
 
   cuda::Work Plan(Tools& tools, ForkJob job) {
-    return tools.states.Fork(models_[job.model].form, job, planner_);
+    const cuda::BoundLayout& bound = models_[job.model].bound;
+    return tools.states.Fork(bound, std::move(job), planner_);
   }
 
   const int device_;

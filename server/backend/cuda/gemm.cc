@@ -25,7 +25,7 @@ cudaDataType TypeOf(DType dtype) {
 // cuBLASLt is column-major, so to it a row is a column, and the weight is already transposed.
 struct Descriptors {
   absl::Status Fill(const Product& product) {
-    const auto& [weight_data, bias, in_rows, in_columns, out_rows, out_columns] = product;
+    const auto& [weight_data, bias, in_rows, in_columns, out_rows, out_columns, scale] = product;
     absl::Status status;
     const auto check = [&](cublasStatus_t result) {
       status.Update(CheckBlas(result, "describe a product"));
@@ -65,17 +65,19 @@ absl::Status Gemm::Allocate() {
   return absl::OkStatus();
 }
 
-absl::Status Gemm::Enqueue(const Product& product, cudaStream_t stream) {
-  constexpr float kOne = 1;
+absl::Status Gemm::Enqueue(const Product& product, Queue queue) {
+  if (!same_bits_ && IsThin(product, gpu_)) {
+    return Check(LaunchThinProduct(product, gpu_, queue), "multiply matrices");
+  }
   constexpr float kZero = 0;
   ABSL_ASSIGN_OR_RETURN(const cublasLtMatmulAlgo_t* algorithm, Choose(product));
   Descriptors of = {};
   ABSL_RETURN_IF_ERROR(of.Fill(product));
   std::byte* out = product.out.At(0, product.out_columns.first);
   return CheckBlas(
-      cublasLtMatmul(library_.get(), &of.operation, &kOne, product.weight, &of.weight,
+      cublasLtMatmul(library_.get(), &of.operation, &product.scale, product.weight, &of.weight,
                      product.in.At(0, product.in_columns.first), &of.in, &kZero, out, &of.out, out,
-                     &of.out, algorithm, workspace_.get(), kWorkspaceBytes, stream),
+                     &of.out, algorithm, workspace_.get(), kWorkspaceBytes, queue.stream),
       "multiply matrices");
 }
 

@@ -1,4 +1,4 @@
-// Matrix products by cuBLASLt.
+// Matrix products: by Rondo's own kernel for few rows, and otherwise by cuBLASLt.
 #pragma once
 
 #include <cublasLt.h>
@@ -10,21 +10,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
-#include "kernels/cuda/network/launch.h"
+#include "kernels/cuda/network/product.h"
 #include "server/backend/cuda/handles.h"
 
 namespace rondo::cuda {
-
-// For each of the rows, out = weight · in + bias, summed in fp32. All pointers are aligned to 16
-// bytes.
-struct Product {
-  const std::byte* weight;  // [out_columns.count, in_columns.count], in the dtype of `in`.
-  const std::byte* bias;    // In the dtype of `out`, or null.
-  Rows in;
-  Columns in_columns;
-  Rows out;
-  Columns out_columns;
-};
 
 // One thread at a time, and its products must not run at the same time: they share a workspace.
 class Gemm {
@@ -33,10 +22,10 @@ class Gemm {
 
   // With `same_bits`, a row's result does not depend on how many rows there are: each shape has one
   // algorithm, which sums every row in one piece.
-  explicit Gemm(bool same_bits) : same_bits_(same_bits) {}
+  Gemm(const Gpu& gpu, bool same_bits) : gpu_(gpu), same_bits_(same_bits) {}
 
   absl::Status Allocate();
-  absl::Status Enqueue(const Product& product, cudaStream_t stream);
+  absl::Status Enqueue(const Product& product, Queue queue);
 
  private:
   // Everything about a product that bears on its algorithm.
@@ -44,6 +33,7 @@ class Gemm {
 
   absl::StatusOr<const cublasLtMatmulAlgo_t*> Choose(Product product);
 
+  const Gpu gpu_;
   const bool same_bits_;
   std::unique_ptr<cublasLtContext, Releaser<cublasLtDestroy>> library_;
   DeviceArray<std::byte> workspace_;

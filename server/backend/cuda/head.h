@@ -24,17 +24,21 @@ class Head {
 
   // `predictions` is on the device, and refers to `rows`.
   absl::Status Enqueue(std::span<const Prediction> predictions, const Rows& rows, Gemm& gemm,
-                       cudaStream_t stream) const;
+                       Queue queue) const;
 
  private:
   static constexpr int kAtOnce = 256;
 
+  int64_t MostSummaries() const;
+
   const std::byte* weight_;
   Columns output_;
   int vocabulary_;
+  float scale_;
   Rows hidden_;
   Rows logits_;
   DeviceArray<std::byte> memory_;
+  DeviceArray<LogitSummary> summaries_;
 };
 
 }  // namespace rondo::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <functional>
 #include <future>
 #include <optional>
@@ -14,6 +15,9 @@ namespace rondo::cuda {
 // A job that has been planned, as three steps to put on a stream. Any of them may be empty.
 struct Work {
   using Step = std::function<absl::Status(cudaStream_t)>;
+
+  // So many calls to CUDA take about as long as starting a thread.
+  static constexpr size_t kQuickCalls = 32;
 
   Priority priority = Priority::kLow;  // Or kHigh.
   // Enqueueing takes too many calls to hold up the caller, so another thread does it.

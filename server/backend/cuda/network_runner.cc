@@ -1,16 +1,17 @@
 #include "server/backend/cuda/network_runner.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstring>
+#include <tuple>
+#include <variant>
 
 #include "absl/status/status_macros.h"
 
 namespace rondo::cuda {
 namespace {
 
-constexpr int kLists = 4;  // The mirrors that go up with each batch.
+constexpr int kLists = 6;  // The mirrors that go up with each batch.
 constexpr int kUsualSessions = 256;
 constexpr Segment kPadding = {
     .read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
@@ -31,6 +32,11 @@ Work::Step CopyByKernel(std::span<const Transfer> transfers) {
       [=](cudaStream_t stream) { return Check(LaunchTransfers(transfers, stream), "copy tokens"); };
 }
 
+bool HasAttention(const Network& network) {
+  return std::ranges::any_of(
+      network.stages, [](const Stage& stage) { return std::holds_alternative<Attend>(stage); });
+}
+
 int64_t ResidualFloats(const Network& network) {
   return network.vocabulary ? network.output.count : 0;
 }
@@ -44,21 +50,27 @@ NetworkRunner::NetworkRunner(std::shared_ptr<const Network> network, const Backe
       max_tokens_(options.max_batch_tokens),
       gpu_(gpu),
       pool_(pool),
-      gemm_(network_->same_bits) {}
+      gemm_(gpu, network_->same_bits) {}
 
 int64_t NetworkRunner::MostBytes(const Network& network, const BackendOptions& options) {
-  constexpr int64_t kPageBytes = 2 << 20;  // What each stage's weights may be rounded up by.
+  constexpr int64_t kGranuleBytes = 2 << 20;  // What each stage's weights may be rounded up by.
   const int64_t token_bytes =
       RowStride(network) * SizeOf(network.dtype) + ResidualFloats(network) * SizeOf(DType::kFp32);
-  return WeightBytes(network) + std::ssize(network.stages) * kPageBytes +
+  return WeightBytes(network) + std::ssize(network.stages) * kGranuleBytes +
          options.max_batch_tokens * token_bytes + Head::BufferBytes(network) +
-         Gemm::kWorkspaceBytes;
+         Gemm::kWorkspaceBytes +
+         (HasAttention(network) ? PageTables::MostBytes(network, options) : 0);
 }
 
-absl::Status NetworkRunner::Load(StateForm& form, const Weights::Progress& progress) {
+absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bound,
+                                 const Weights::Progress& progress) {
   const Network& network = *network_;
-  ABSL_ASSIGN_OR_RETURN(stages_, BindStages(network, form, weights_, progress));
-  recurrence_ = form.recurrences.front().spec;
+  ABSL_ASSIGN_OR_RETURN(stages_, BindStages(network, bound, weights_, progress));
+  if (!bound.recurrences.empty()) recurrence_ = bound.recurrences.front().spec;
+  page_bytes_ = bound.layout.page_bytes();
+  if (page_bytes_ > 0) {
+    ABSL_RETURN_IF_ERROR(page_tables_.emplace().Allocate(network, options, gpu_));
+  }
   if (const auto& vocabulary = network.vocabulary) {
     ABSL_ASSIGN_OR_RETURN(embedding_, weights_.Add(vocabulary->embedding, network.dtype, progress));
     const std::byte* head = embedding_;
@@ -66,7 +78,7 @@ absl::Status NetworkRunner::Load(StateForm& form, const Weights::Progress& progr
       ABSL_ASSIGN_OR_RETURN(head, weights_.Add(vocabulary->head, network.dtype, progress));
     }
     ABSL_RETURN_IF_ERROR(head_.emplace(network, head).Allocate());
-    last_output_offset_ = form.layout.windows().back().offset;
+    last_output_offset_ = bound.layout.windows().back().offset;
   }
 
   constexpr std::string_view kPurpose = "a network's batch";
@@ -101,10 +113,10 @@ NetworkRunner::GraphSize NetworkRunner::SizeFor(int runs, int tokens) const {
 Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspace) {
   const auto prefills = std::ranges::stable_partition(
       job.runs, [](const TokenRun& run) { return run.phase == Phase::kDecode; });
-  const int num_prefills = static_cast<int>(prefills.size());
-  const int num_decodes = static_cast<int>(job.runs.size()) - num_prefills;
+  const int num_decodes = static_cast<int>(job.runs.size() - prefills.size());
   const std::vector<Segment> segments = planner.PlanRuns(job.model, job.runs);
-  tokens_ = segments.back().first_token + segments.back().num_tokens;
+  workspace_ = workspace;
+  PlanSegments(segments, num_decodes);
 
   ids_.Clear();
   predictions_before_.Clear();
@@ -116,38 +128,51 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
     PlanOutputs(job.runs[i], segments[i]);
   }
 
-  segments_.Clear();
-  segments_.Add(segments);
-  workspace_ = workspace;
-  scan_.reset();
-  if (num_prefills == 0) {
-    const auto [padded_runs, padded_tokens] = SizeFor(num_decodes, tokens_);
-    while (segments_.size() < padded_runs) segments_.Add(kPadding);
-
-    decode_.count = padded_runs;
-    tokens_ = padded_tokens;
-  } else {
-    scan_.emplace(recurrence_, gpu_, Phase::kPrefill,
-                  std::vector(segments.begin() + num_decodes, segments.end()));
-    scan_->ForceSpans(1);  // Slices would change the bits of a split in time.
-    segments_.Add(scan_->segments());
-    decode_ = {segments_.device(), num_decodes, kMaxDecodeTokens};
-    prefill_ = {segments_.device() + num_decodes, num_prefills,
-                std::ranges::max(prefills, {}, &TokenRun::num_tokens).num_tokens};
-  }
-  tokens_ = std::max(tokens_, 1);  // A grid cannot be empty.
   while (ids_.size() < tokens_) ids_.Add(0);
-  for (const Transfer& list :
-       std::array<Transfer, kLists>{segments_.Upload(), ids_.Upload(), predictions_before_.Upload(),
-                                    predictions_after_.Upload()}) {
+  for (const Transfer& list : {segments_.Upload(), ids_.Upload(), predictions_before_.Upload(),
+                               predictions_after_.Upload()}) {
     Extend(uploads_, list);
   }
+  if (page_tables_) {
+    for (const Transfer& list : page_tables_->Plan(job.runs, tokens_)) Extend(uploads_, list);
+  }
 
-  return {.priority = scan_ ? Priority::kLow : Priority::kHigh,
-          .lengthy = scan_ || !graphs_.contains({decode_.count, tokens_}),
-          .upload = CopyByKernel(uploads_),
+  return {.priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
+          .lengthy = !prefills.empty() || !graphs_.contains({decode_.count, tokens_}) ||
+                     job.copies.size() > Work::kQuickCalls,
+          .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
+            ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
+            return CopyByKernel(uploads_)(stream);
+          },
           .compute = [this](cudaStream_t stream) { return Compute(stream); },
-          .download = CopyByKernel(downloads_)};
+          .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
+}
+
+void NetworkRunner::PlanSegments(std::span<const Segment> segments, int num_decodes) {
+  const std::span prefills = segments.subspan(num_decodes);
+  tokens_ = segments.back().first_token + segments.back().num_tokens;
+  segments_.Clear();
+  segments_.Add(segments);
+  scan_.reset();
+  prefill_ = {};
+  if (prefills.empty()) {
+    std::tie(decode_.count, tokens_) = SizeFor(num_decodes, tokens_);
+    while (segments_.size() < decode_.count) segments_.Add(kPadding);
+    return;
+  }
+
+  tokens_ = std::max(tokens_, 1);  // A grid cannot be empty.
+  decode_rows_ = prefills.front().first_token;
+  decode_ = {segments_.device(), num_decodes, kMaxDecodeTokens};
+  prefill_ = {segments_.device() + num_decodes, static_cast<int>(prefills.size()),
+              std::ranges::max(prefills, {}, &Segment::num_tokens).num_tokens};
+  if (!recurrence_) return;
+  scan_.emplace(*recurrence_, gpu_, Phase::kPrefill, std::vector(prefills.begin(), prefills.end()));
+  // Slices change the bits of a split in time. And splits run one by one, so only a lone prefill
+  // gains from one.
+  constexpr int kSplit = 1;
+  if (network_->same_bits || prefills.size() > 1 || !kSplit) scan_->ForceSpans(1);
+  segments_.Add(scan_->segments());
 }
 
 void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
@@ -206,14 +231,16 @@ absl::Status NetworkRunner::Compute(cudaStream_t stream) {
   const auto predict = [&](const Mirror<Prediction>& predictions) {
     if (!head_) return absl::OkStatus();
     return head_->Enqueue(std::span(predictions.device(), predictions.size()), rows_, gemm_,
-                          stream);
+                          {stream, CanOverlap(gpu_)});
   };
   ABSL_RETURN_IF_ERROR(predict(predictions_before_));
-  if (scan_) {
+  if (prefill_.count > 0) {
     Pass pass = MakePass(tokens_, stream);
     pass.decode = decode_;
     pass.prefill = prefill_;
-    pass.scan = &*scan_;
+    if (scan_) pass.scan = &*scan_;
+    pass.attention.decode_rows = decode_rows_;
+    if (page_tables_) pass.attention.prefills = page_tables_->prefills();
     ABSL_RETURN_IF_ERROR(EnqueueStages(pass));
   } else {
     ABSL_ASSIGN_OR_RETURN(cudaGraphExec_t graph, GraphOf({decode_.count, tokens_}, stream));
@@ -235,12 +262,20 @@ absl::StatusOr<cudaGraphExec_t> NetworkRunner::GraphOf(GraphSize size, cudaStrea
 }
 
 Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
+  const Rows batch = {rows_.dtype, rows_.data, rows_.stride, rows};
+  AttentionBatch attention = {
+      .gpu = gpu_, .rows = batch, .pool = reinterpret_cast<std::byte*>(pool_), .decode_rows = rows};
+  if (page_tables_) {
+    attention.places = page_tables_->places();
+    attention.workspace = page_tables_->workspace();
+  }
   return {.gpu = gpu_,
-          .rows = {rows_.dtype, rows_.data, rows_.stride, rows},
+          .rows = batch,
           .residual = residual_.get(),
           .pool = pool_,
           .scan = nullptr,
           .workspace = workspace_,
+          .attention = attention,
           .gemm = gemm_,
           .queue = {.stream = stream, .overlaps = CanOverlap(gpu_)}};
 }
@@ -252,6 +287,7 @@ absl::Status NetworkRunner::EnqueueStages(const Pass& pass) {
                                             .columns = network_->output.count,
                                             .ids = ids_.device(),
                                             .tokens = pass.rows.count,
+                                            .scale = network_->vocabulary->embedding_scale,
                                             .residual = pass.residual},
                                            pass.queue.stream),
                                "embed tokens"));

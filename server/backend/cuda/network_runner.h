@@ -16,6 +16,7 @@
 #include "server/backend/cuda/head.h"
 #include "server/backend/cuda/lane.h"
 #include "server/backend/cuda/mirror.h"
+#include "server/backend/cuda/page_tables.h"
 #include "server/backend/cuda/stages.h"
 #include "server/backend/journal_planner.h"
 
@@ -35,8 +36,9 @@ class NetworkRunner {
   // Of the device's memory, weights included.
   static int64_t MostBytes(const Network& network, const BackendOptions& options);
 
-  // Also fills in form.recurrences.
-  absl::Status Load(StateForm& form, const Weights::Progress& progress);
+  // Also fills in bound.recurrences.
+  absl::Status Load(const BackendOptions& options, BoundLayout& bound,
+                    const Weights::Progress& progress);
 
   // Builds the graphs of one token a session, so that no client waits for them.
   absl::Status CaptureUsualGraphs();
@@ -49,6 +51,7 @@ class NetworkRunner {
   using GraphSize = std::pair<int, int>;
 
   GraphSize SizeFor(int runs, int tokens) const;
+  void PlanSegments(std::span<const Segment> segments, int num_decodes);
   void PlanInputs(const TokenRun& run, const Segment& segment);
   void PlanOutputs(const TokenRun& run, const Segment& segment);
   void Predict(const TokenRun& run, const Segment& segment, int token, Prediction::Kind kind,
@@ -67,7 +70,8 @@ class NetworkRunner {
 
   Weights weights_;
   std::vector<BoundStage> stages_;
-  OperatorSpec recurrence_;
+  std::optional<OperatorSpec> recurrence_;
+  int64_t page_bytes_ = 0;
   const std::byte* embedding_ = nullptr;
   std::optional<Head> head_;
   int64_t last_output_offset_ = 0;  // In a slot.
@@ -83,7 +87,9 @@ class NetworkRunner {
   Mirror<Segment> segments_;
   Pass::Group decode_;
   Pass::Group prefill_;
+  int decode_rows_ = 0;
   std::optional<BatchPlan> scan_;
+  std::optional<PageTables> page_tables_;  // Only with attention.
   Slot workspace_ = kNoSlot;
   Mirror<int32_t> ids_;
   Mirror<Prediction> predictions_before_;

@@ -49,25 +49,26 @@ absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Pass
   return Launched(pass.scan->Launch(op, memory, pass.queue.stream));
 }
 
-// Takes the stages in order, and with them the parts of the slot.
+// Takes the stages in order, and with them the parts of the slot and of a page.
 class Binder {
  public:
-  Binder(const Network& network, StateForm& form, Weights& weights,
+  Binder(const Network& network, BoundLayout& state, Weights& weights,
          const Weights::Progress& progress)
-      : network_(network), form_(form), weights_(weights), progress_(progress) {}
+      : network_(network), state_(state), weights_(weights), progress_(progress) {}
 
   absl::StatusOr<BoundStage> operator()(const Project& stage) {
     ABSL_ASSIGN_OR_RETURN(const std::byte* weight,
                           weights_.Add(stage.weight, network_.dtype, progress_));
     ABSL_ASSIGN_OR_RETURN(const std::byte* bias, weights_.Add(stage.bias, network_.dtype));
     return [=, in = stage.in, out = stage.out](const Pass& pass) {
-      return pass.gemm.Enqueue({weight, bias, pass.rows, in, pass.rows, out}, pass.queue.stream);
+      return pass.gemm.Enqueue({weight, bias, pass.rows, in, pass.rows, out}, pass.queue);
     };
   }
 
   absl::StatusOr<BoundStage> operator()(const Normalize& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
     const NormalizeArguments bound = {.addend = FirstOf(stage.addend),
+                                      .addend_scale = stage.addend_scale,
                                       .out = stage.out,
                                       .weight = weight,
                                       .epsilon = stage.epsilon};
@@ -82,16 +83,17 @@ class Binder {
   absl::StatusOr<BoundStage> operator()(const Convolve& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
     ABSL_ASSIGN_OR_RETURN(const float* bias, weights_.Add(stage.bias));
-    return ForWindows(stage.in, form_.layout.windows()[windows_++],
-                      [=, out = stage.out.first](const Windows& windows, Queue queue) {
-                        return LaunchConvolve({windows, out, weight, bias}, queue);
+    return ForWindows(stage.in, state_.layout.windows()[windows_++],
+                      [=, out = stage.out.first, activation = stage.activation](
+                          const Windows& windows, Queue queue) {
+                        return LaunchConvolve({windows, out, weight, bias, activation}, queue);
                       });
   }
 
   absl::StatusOr<BoundStage> operator()(const Recur& stage) {
     ABSL_ASSIGN_OR_RETURN(OperatorView op, weights_.Add(stage.op));
-    const int64_t offset = form_.layout.recurrences()[form_.recurrences.size()].offset;
-    form_.recurrences.push_back(op);
+    const int64_t offset = state_.layout.recurrences()[state_.recurrences.size()].offset;
+    state_.recurrences.push_back(op);
     // A token's row serves as both its record and its output.
     const int64_t size = SizeOf(network_.dtype);
     const int64_t row_bytes = RowStride(network_) * size;
@@ -105,21 +107,42 @@ class Binder {
     return [=, out = stage.out.first](const Pass& pass) { return Advance(op, offset, out, pass); };
   }
 
+  absl::StatusOr<BoundStage> operator()(const Attend& stage) {
+    const Attention& attention = stage.attention;
+    AttentionLayer layer = {
+        .spec = attention.spec,
+        .query = stage.query,
+        .key = stage.key,
+        .value = stage.value,
+        .gate = stage.gate.value_or(kNoColumn),
+        .out = stage.out.first,
+        .epsilon = attention.epsilon,
+        .num_frequencies = static_cast<int>(attention.rotary.frequencies.size()),
+        .rotary_scale = attention.rotary.scale,
+        .page_offset = state_.layout.kv_caches()[kv_caches_++].offset};
+    ABSL_ASSIGN_OR_RETURN(layer.query_norm, weights_.Add(attention.query_norm));
+    ABSL_ASSIGN_OR_RETURN(layer.key_norm, weights_.Add(attention.key_norm));
+    ABSL_ASSIGN_OR_RETURN(layer.frequencies, weights_.Add(attention.rotary.frequencies));
+    return [layer](const Pass& pass) {
+      return Launched(LaunchAttention(layer, pass.attention, pass.queue));
+    };
+  }
+
   absl::StatusOr<BoundStage> operator()(const Modulate& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
-    const ModulateArguments bound = {
-        .in = stage.in,
-        .gate = FirstOf(stage.gate),
-        .out = stage.out.first,
-        .activation = stage.activation,
-        .norm = stage.norm,
-        .group = stage.norm == GateNorm::kNone ? stage.in.count : stage.group,
-        .weight = weight,
-        .epsilon = stage.epsilon};
+    const ModulateArguments bound = {.in = stage.in,
+                                     .gate = FirstOf(stage.gate),
+                                     .out = stage.out.first,
+                                     .activation = stage.activation,
+                                     .norm = stage.norm,
+                                     .group = stage.group,
+                                     .weight = weight,
+                                     .epsilon = stage.epsilon};
     return [bound](const Pass& pass) {
       ModulateArguments arguments = bound;
       arguments.rows = pass.rows;
-      return Launched(LaunchModulate(arguments, pass.queue));
+      return Launched(bound.norm == GateNorm::kNone ? LaunchGate(arguments, pass.queue)
+                                                    : LaunchGatedNorm(arguments, pass.queue));
     };
   }
 
@@ -129,30 +152,34 @@ class Binder {
     };
   }
 
-  absl::StatusOr<BoundStage> operator()(const auto& /*stage*/) const {
-    return absl::UnimplementedError("the CUDA back end cannot run this stage");
+  absl::StatusOr<BoundStage> operator()(const Scale& stage) {
+    ABSL_ASSIGN_OR_RETURN(const float* factors, weights_.Add(stage.factors));
+    return [factors, columns = stage.columns](const Pass& pass) {
+      return Launched(LaunchScale(pass.rows, columns, factors, pass.queue));
+    };
   }
 
  private:
   const Network& network_;
-  StateForm& form_;
+  BoundLayout& state_;
   Weights& weights_;
   const Weights::Progress& progress_;
   size_t windows_ = 0;
+  size_t kv_caches_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, StateForm& form,
+absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, BoundLayout& state,
                                                    Weights& weights,
                                                    const Weights::Progress& progress) {
-  Binder binder(network, form, weights, progress);
+  Binder binder(network, state, weights, progress);
   std::vector<BoundStage> stages;
   for (const Stage& stage : network.stages) {
     ABSL_ASSIGN_OR_RETURN(stages.emplace_back(), std::visit(binder, stage));
   }
   if (network.vocabulary)
-    stages.push_back(ForWindows(network.output, form.layout.windows().back(), LaunchSlide));
+    stages.push_back(ForWindows(network.output, state.layout.windows().back(), LaunchSlide));
   return stages;
 }
 

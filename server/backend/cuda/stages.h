@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/network/launch.h"
 #include "kernels/network.h"
 #include "kernels/round_up.h"
 #include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/gemm.h"
-#include "server/backend/cuda/state_mover.h"
+#include "server/backend/cuda/state_copier.h"
 #include "server/backend/cuda/weights.h"
 
 namespace rondo::cuda {
@@ -31,9 +32,10 @@ struct Pass {
   float* pool;
   Group decode;
   Group prefill;
-  // How the recurrences run the prefill group, if there is one. Its segments follow the group's.
+  // How the recurrences run the prefill group, if there are both. Its segments follow the group's.
   const BatchPlan* scan;
   Slot workspace;
+  AttentionBatch attention;
   Gemm& gemm;
   Queue queue;
 };
@@ -44,8 +46,8 @@ inline int64_t RowStride(const Network& network) { return RoundUp(network.width,
 using BoundStage = std::function<absl::Status(const Pass&)>;
 
 // The network's stages, and then for a language model one that keeps each session's last output.
-// Also fills in form.recurrences from form.layout. The stages point into `weights`.
-absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, StateForm& form,
+// Also fills in state.recurrences from state.layout. The stages point into `weights`.
+absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, BoundLayout& state,
                                                    Weights& weights,
                                                    const Weights::Progress& progress);
 

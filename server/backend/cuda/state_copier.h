@@ -14,33 +14,37 @@
 
 namespace rondo::cuda {
 
-// What it takes to move a model's states.
-struct StateForm {
+// A state's layout, with the device's view of each recurrence, by which an export replays journals.
+struct BoundLayout {
   int64_t slot_bytes() const { return layout.slot_bytes(); }
 
   StateLayout layout;
-  std::vector<OperatorView> recurrences;  // One for each of the map's.
+  std::vector<OperatorView> recurrences;  // One for each of the layout's.
 };
 
-// Exports, imports and forks for one lane. A form must outlive the work.
-class StateMover {
+// Enqueues copies of whole pages within a pool.
+absl::Status CopyPages(float* pool, int64_t page_bytes, std::span<const PageCopy> copies,
+                       cudaStream_t stream);
+
+// Exports, imports and forks for one lane. A layout must outlive the work.
+class StateCopier {
  public:
   // `scratch` is the lane's own, and holds a slot of any model at least.
-  StateMover(const Gpu& gpu, float* pool, Slot scratch, int64_t scratch_bytes)
+  StateCopier(const Gpu& gpu, float* pool, Slot scratch, int64_t scratch_bytes)
       : gpu_(gpu), pool_(pool), scratch_(scratch), scratch_bytes_(scratch_bytes) {}
 
   absl::Status Allocate(const BackendOptions& options);
 
-  Work Export(const StateForm& form, ExportJob job, const JournalPlanner& planner);
-  Work Import(const StateForm& form, ImportJob job, JournalPlanner& planner) const;
-  Work Fork(const StateForm& form, const ForkJob& job, JournalPlanner& planner) const;
+  Work Export(const BoundLayout& bound, ExportJob job, const JournalPlanner& planner);
+  Work Import(const BoundLayout& bound, ImportJob job, JournalPlanner& planner) const;
+  Work Fork(const BoundLayout& bound, ForkJob job, JournalPlanner& planner) const;
 
  private:
   // `settles` are those of the states, and `on_device` is a copy of them.
-  absl::Status ExportGroup(const StateForm& form, std::span<const StateTransfer> states,
+  absl::Status ExportGroup(const BoundLayout& bound, std::span<const StateTransfer> states,
                            std::span<const Segment> settles, const Segment* on_device,
                            cudaStream_t stream) const;
-  absl::Status ImportOne(const StateForm& form, const StateTransfer& transfer,
+  absl::Status ImportOne(const BoundLayout& bound, const StateTransfer& transfer,
                          cudaStream_t stream) const;
 
   Gpu gpu_;

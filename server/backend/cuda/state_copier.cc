@@ -1,0 +1,152 @@
+#include "server/backend/cuda/state_copier.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace rondo::cuda {
+namespace {
+
+// Pitches count floats.
+absl::Status CopyPiece(const StateCopy& piece, void* to, int64_t to_pitch, const void* from,
+                       int64_t from_pitch, cudaStream_t stream) {
+  const size_t row_bytes = piece.columns * sizeof(float);
+  return Check(
+      to_pitch == from_pitch
+          ? cudaMemcpyAsync(to, from, piece.rows * row_bytes, cudaMemcpyDefault, stream)
+          : cudaMemcpy2DAsync(to, to_pitch * sizeof(float), from, from_pitch * sizeof(float),
+                              row_bytes, piece.rows, cudaMemcpyDefault, stream),
+      "copy a state");
+}
+
+std::byte* PageIn(float* pool, Page page) {
+  return reinterpret_cast<std::byte*>(pool) + static_cast<int64_t>(page);
+}
+
+absl::Status CopyPage(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
+  return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy a page");
+}
+
+bool IsLengthy(const StateLayout& layout, size_t states, size_t pages) {
+  return states * (layout.recurrences().size() + layout.windows().size()) + pages >
+         Work::kQuickCalls;
+}
+
+}  // namespace
+
+absl::Status CopyPages(float* pool, int64_t page_bytes, std::span<const PageCopy> copies,
+                       cudaStream_t stream) {
+  for (const auto& [from, to] : copies) {
+    ABSL_RETURN_IF_ERROR(CopyPage(PageIn(pool, to), PageIn(pool, from), page_bytes, stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StateCopier::Allocate(const BackendOptions& options) {
+  return settles_.Allocate(options.max_batch_runs, "a lane");
+}
+
+// As many states as the scratch holds are settled at once, so that their copies follow without
+// gaps.
+Work StateCopier::Export(const BoundLayout& bound, ExportJob job, const JournalPlanner& planner) {
+  const size_t group = scratch_bytes_ / bound.slot_bytes();
+  std::vector<Segment> settles;
+  for (const StateTransfer& transfer : job.states) {
+    const auto place = static_cast<int64_t>(settles.size() % group) * bound.slot_bytes();
+    settles.push_back(planner.PlanExport(transfer, Slot{static_cast<int64_t>(scratch_) + place}));
+  }
+  settles_.Clear();
+  settles_.Add(settles);
+
+  return {.lengthy = IsLengthy(bound.layout, job.states.size(), job.pages.size()),
+          .upload =
+              [upload = settles_.Upload()](cudaStream_t stream) {
+                return Check(cudaMemcpyAsync(upload.to, upload.from, upload.bytes,
+                                             cudaMemcpyDefault, stream),
+                             "copy to the GPU");
+              },
+          .download = [this, &bound, group, states = std::move(job.states),
+                       pages = std::move(job.pages),
+                       settles = std::move(settles)](cudaStream_t stream) -> absl::Status {
+            for (size_t first = 0; first < states.size(); first += group) {
+              const size_t count = std::min(group, states.size() - first);
+              ABSL_RETURN_IF_ERROR(ExportGroup(bound, std::span(states).subspan(first, count),
+                                               std::span(settles).subspan(first, count),
+                                               settles_.device() + first, stream));
+            }
+            for (const auto& [page, host] : pages) {
+              ABSL_RETURN_IF_ERROR(
+                  CopyPage(host, PageIn(pool_, page), bound.layout.page_bytes(), stream));
+            }
+            return absl::OkStatus();
+          }};
+}
+
+absl::Status StateCopier::ExportGroup(const BoundLayout& bound,
+                                      std::span<const StateTransfer> states,
+                                      std::span<const Segment> settles, const Segment* on_device,
+                                      cudaStream_t stream) const {
+  for (size_t i = 0; i < bound.recurrences.size(); ++i) {
+    const Batch batch = {.gpu = gpu_,
+                         .op = bound.recurrences[i],
+                         .segments = on_device,
+                         .num_segments = static_cast<int>(states.size()),
+                         .pool = pool_ + bound.layout.recurrences()[i].offset};
+    ABSL_RETURN_IF_ERROR(Check(LaunchRecurrent(batch, stream), "settle a state"));
+  }
+  for (size_t i = 0; i < states.size(); ++i) {
+    for (const StateCopy& piece : bound.layout.Copies(states[i].draft_tokens, settles[i])) {
+      const float* slot =
+          StateIn(pool_, piece.is_checkpoint ? settles[i].write_slot : states[i].slot);
+      ABSL_RETURN_IF_ERROR(CopyPiece(piece, states[i].state + piece.in_state * sizeof(float),
+                                     piece.columns, slot + piece.in_slot, piece.pitch, stream));
+    }
+  }
+  return absl::OkStatus();
+}
+
+Work StateCopier::Import(const BoundLayout& bound, ImportJob job, JournalPlanner& planner) const {
+  for (const StateTransfer& transfer : job.states) planner.PlanImport(job.model, transfer);
+  return {.lengthy = IsLengthy(bound.layout, job.states.size(), job.pages.size()),
+          .upload = [this, &bound, states = std::move(job.states),
+                     pages = std::move(job.pages)](cudaStream_t stream) -> absl::Status {
+            for (const StateTransfer& transfer : states) {
+              ABSL_RETURN_IF_ERROR(ImportOne(bound, transfer, stream));
+            }
+            for (const auto& [page, host] : pages) {
+              ABSL_RETURN_IF_ERROR(
+                  CopyPage(PageIn(pool_, page), host, bound.layout.page_bytes(), stream));
+            }
+            return absl::OkStatus();
+          }};
+}
+
+absl::Status StateCopier::ImportOne(const BoundLayout& bound, const StateTransfer& transfer,
+                                    cudaStream_t stream) const {
+  float* slot = StateIn(pool_, transfer.slot);
+  const auto is_padded = [](const OperatorView& op) { return op.slot.pitch != op.slot.columns; };
+  if (std::ranges::any_of(bound.recurrences, is_padded)) {
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaMemsetAsync(slot, 0, bound.slot_bytes(), stream), "clear a slot"));
+  }
+  for (const StateCopy& piece : bound.layout.Copies(transfer.draft_tokens, Segment{})) {
+    ABSL_RETURN_IF_ERROR(CopyPiece(piece, slot + piece.in_slot, piece.pitch,
+                                   transfer.state + piece.in_state * sizeof(float), piece.columns,
+                                   stream));
+  }
+  return absl::OkStatus();
+}
+
+Work StateCopier::Fork(const BoundLayout& bound, ForkJob job, JournalPlanner& planner) const {
+  planner.NoteFork(job);
+  return {.compute = [this, &bound, job = std::move(job)](cudaStream_t stream) -> absl::Status {
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaMemcpyAsync(StateIn(pool_, job.to), StateIn(pool_, job.from), bound.slot_bytes(),
+                              cudaMemcpyDeviceToDevice, stream),
+              "copy a state"));
+    return CopyPages(pool_, bound.layout.page_bytes(), job.copies, stream);
+  }};
+}
+
+}  // namespace rondo::cuda
