@@ -1,140 +1,17 @@
 // What the engine relies on when a back end runs a network. tests/model checks the CPU's results
 // against transformers, and here the GPU's are checked against the CPU's.
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <random>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/readout.h"
-#include "server/model/load.h"
-#include "tests/e2e/harness/temporary_folder.h"
-#include "tests/model/random_checkpoint.h"
-#include "tests/support/program_rig.h"
-#include "tests/support/tolerance.h"
+#include "tests/backend/subject.h"
 
 namespace rondo::test {
 namespace {
-
-using Step = ProgramRig::Run;
-using enum Phase;
-constexpr int kZeros = ProgramRig::kZeros;
-
-struct Case {
-  CheckpointSpec spec;
-  bool layer = false;
-};
-
-CheckpointSpec Tuned(CheckpointSpec spec) {
-  spec.key_dim = spec.value_dim = 128;
-  return spec;
-}
-
-// Between them they have every stage, each dtype, the chunk scan, and sizes that suit no vector.
-std::vector<Case> Cases() {
-  return {
-      {{.model_type = "mamba2"}},
-      {{.model_type = "mamba2",
-        .hidden_size = 21,
-        .key_heads = 3,
-        .value_heads = 6,
-        .key_dim = 5,
-        .value_dim = 7,
-        .taps = 6,
-        .tied = true}},
-      {{.model_type = "mamba2",
-        .dtype = DType::kBf16,
-        .hidden_size = 320,
-        .key_heads = 1,
-        .value_heads = 10,
-        .key_dim = 128,
-        .value_dim = 64}},
-      {{.model_type = "gated_deltanet", .taps = 2}},
-      {Tuned({.model_type = "gated_deltanet",
-              .dtype = DType::kFp16,
-              .key_heads = 1,
-              .value_heads = 2})},
-      {{.model_type = "gla", .taps = 0}},
-      {Tuned({.model_type = "kimi_linear", .dtype = DType::kBf16, .value_heads = 2}), true},
-      {{.model_type = "mamba2", .dtype = DType::kFp16}, true},
-  };
-}
-
-class Subject {
- public:
-  explicit Subject(const Case& c, bool same_bits = true) {
-    const TemporaryFolder folder;
-    EXPECT_EQ(RandomCheckpoint(c.spec).Write(folder.path()), absl::OkStatus());
-    const LoadOptions options = {.checkpoint = folder.path(), .same_bits = same_bits};
-    program_ =
-        (c.layer ? LoadLayer("m", 1, options) : LoadLanguageModel("m", options)).value().program;
-  }
-
-  const Program& program() const { return program_; }
-  const Network& network() const { return *NetworkOf(program_); }
-
-  Bytes Tokens(int count, uint32_t seed) const {
-    std::mt19937 random(seed);
-    Bytes bytes(count * InputBytesPerToken(program_));
-    if (const auto& vocabulary = network().vocabulary) {
-      for (int i = 0; i < count; ++i) {
-        const auto id = static_cast<int32_t>(random() % vocabulary->embedding.rows());
-        std::memcpy(&bytes[i * sizeof(id)], &id, sizeof(id));
-      }
-      return bytes;
-    }
-    std::normal_distribution<float> normal;
-    for (int i = 0; i < count * network().input.count; ++i) {
-      StoreElement(network().dtype, normal(random), bytes.data(), i);
-    }
-    return bytes;
-  }
-
-  Bytes Slice(const Bytes& tokens, int64_t first, int64_t count) const {
-    const int64_t size = InputBytesPerToken(program_);
-    return {tokens.begin() + first * size, tokens.begin() + (first + count) * size};
-  }
-
-  // The readouts take turns, where there are several.
-  Readout ReadoutOf(int turn) const {
-    constexpr Readout kAll[] = {Readout::kOutput, Readout::kLogProbabilities, Readout::kLastLogits};
-    return kAll[network().vocabulary ? turn % 3 : 0];
-  }
-
-  // For results that differ only in the order of their sums and in when they were rounded.
-  testing::AssertionResult Close(std::span<const double> got,
-                                 std::span<const double> expected) const {
-    const auto mismatch =
-        FindMismatch(got, expected, 1, network().dtype == DType::kFp32 ? 2e-5 : 3e-2);
-    return mismatch ? testing::AssertionFailure() << *mismatch : testing::AssertionSuccess();
-  }
-  testing::AssertionResult Close(const Bytes& got, const Bytes& expected, Readout readout) const {
-    const DType dtype = readout == Readout::kOutput ? network().dtype : DType::kFp32;
-    return Close(Widen(dtype, got), Widen(dtype, expected));
-  }
-
- private:
-  Program program_;
-};
-
-template <typename Check>
-void ForEachNetwork(bool same_bits, Check check) {
-  for (const Case& c : Cases()) {
-    SCOPED_TRACE(
-        absl::StrCat(c.spec.model_type, " ", NameOf(c.spec.dtype), " ", c.spec.hidden_size));
-    check(Subject(c, same_bits));
-  }
-}
-
-template <typename T>
-std::vector<T> As(const Bytes& bytes) {
-  std::vector<T> values(bytes.size() / sizeof(T));
-  std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
 
 class NetworkTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(NetworkTest);
@@ -192,6 +69,20 @@ TEST_F(CudaNetworkTest, AgreesOnRowsWiderThanABlockHolds) {
                                .key_dim = 4,
                                .value_dim = 257};
   ExpectGpuAgreesWithCpu(Subject({spec}), 3, 2);
+}
+
+// Only then are the recurrences of a network split in time.
+TEST_F(CudaNetworkTest, AgreesOnALongPrefillWithoutSameBits) {
+  const CheckpointSpec spec =
+      Tuned({.model_type = "qwen3_5_text", .dtype = DType::kBf16, .layers = 3});
+  const Subject subject({spec}, false);
+  const ProgramRig::Options options = {.slots = 2, .batch_tokens = 2400, .slot_pages = 20};
+  ProgramRig gpu(Device::kCuda, subject.program(), options);
+  ProgramRig cpu(Device::kCpu, subject.program(), options);
+  const std::vector<Step> runs = {{kZeros, 0, kPrefill, subject.Tokens(2300, 1)},
+                                  {kZeros, 1, kDecode, subject.Tokens(2, 2)}};
+  EXPECT_TRUE(subject.Close(gpu.Advance(runs)[0], cpu.Advance(runs)[0], Readout::kOutput));
+  EXPECT_TRUE(subject.Close(Widen(gpu.Export(0)), Widen(cpu.Export(0))));
 }
 
 TEST_F(CudaNetworkTest, PredictsMoreTokensThanTheHeadTakesAtOnce) {
@@ -276,8 +167,8 @@ TEST_P(NetworkTest, ASessionThatSitsOutDoesNotMove) {
 TEST_P(NetworkTest, NanStaysInItsOwnSession) {
   ForEachNetwork(true, [](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
-    const std::vector poison(StateBytes(subject.program()) / sizeof(float),
-                             std::numeric_limits<float>::quiet_NaN());
+    rig.Advance({{kZeros, 0, kPrefill, subject.Tokens(20, 3)}});
+    const std::vector poison(rig.Export(0).size(), std::numeric_limits<float>::quiet_NaN());
     for (const int count : {3, 70}) {
       rig.Import(0, poison);
       rig.Import(1, poison);
@@ -330,7 +221,7 @@ TEST_P(NetworkTest, DraftsCoverTheWindowsWhereverASessionGoes) {
 }
 
 TEST_P(NetworkTest, SamplesFromTheLogitsAndConsumesTheToken) {
-  const Subject subject({{.vocabulary_size = 5003}});
+  const Subject subject({{.vocabulary_size = 17011}});  // The GPU takes it in three parts.
   ProgramRig rig(GetParam(), subject.program(), {});
   Bytes logits =
       rig.Advance({{kZeros, 0, kPrefill, subject.Tokens(20, 1), Readout::kLastLogits}})[0];

@@ -23,7 +23,11 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend([[maybe_unused]] Device dev
 }  // namespace
 
 ProgramRig::ProgramRig(Device device, Program program, const Options& options)
-    : program_(std::move(program)) {
+    : program_(std::move(program)),
+      layout_(program_),
+      pages_(layout_, options.slots * layout_.slot_bytes(), options.slots * options.slot_pages,
+             options.slots),
+      stale_(options.stale) {
   const int64_t token_bytes =
       InputBytesPerToken(program_) + OutputSizeOf(program_, Readout::kOutput).per_token;
   const int64_t batch_bytes =
@@ -31,19 +35,21 @@ ProgramRig::ProgramRig(Device device, Program program, const Options& options)
       options.slots * OutputSizeOf(program_, Readout::kLastLogits).per_append;
   const int64_t lane_bytes =
       RoundUp(batch_bytes, kStagingAlignment) + 2 * kStagingAlignment * options.slots;
-  backend_ = MakeBackend(device, {.programs = {program_},
-                                  .pool_bytes = options.slots * SlotBytes(program_),
-                                  .staging_bytes = kLanes * lane_bytes,
-                                  .lanes = kLanes,
-                                  .max_batch_runs = options.slots,
-                                  .max_batch_bytes = batch_bytes,
-                                  .max_batch_tokens = options.batch_tokens,
-                                  .write_back_period = options.write_back_period})
+  backend_ = MakeBackend(device,
+                         {.programs = {program_},
+                          .pool_bytes = options.slots * (layout_.slot_bytes() +
+                                                         options.slot_pages * layout_.page_bytes()),
+                          .staging_bytes = kLanes * lane_bytes,
+                          .lanes = kLanes,
+                          .max_batch_runs = options.slots,
+                          .max_batch_bytes = batch_bytes,
+                          .max_batch_tokens = options.batch_tokens,
+                          .write_back_period = options.write_back_period})
                  .value();
 }
 
 Slot ProgramRig::SlotAt(int number) const {
-  return number == kZeros ? kNoSlot : Slot{number * SlotBytes(program_)};
+  return number == kZeros ? kNoSlot : Slot{number * layout_.slot_bytes()};
 }
 
 void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
@@ -57,6 +63,7 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
   };
 
   BatchJob job;
+  RigPages::Chores chores;
   outputs_[lane].clear();
   for (const Run& run : runs) {
     const int64_t tokens = run.sampling ? 1 : std::ssize(run.input) / InputBytesPerToken(program_);
@@ -65,6 +72,7 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
         run.sampling ? sizeof(SampledToken) : OutputSizeOf(program_, run.readout).For(tokens)));
     std::ranges::copy(run.input, input.begin());
     std::ranges::fill(output, std::byte{0xff});  // NaN, so that an unwritten output shows.
+    const int64_t position = pages_.Extend(run.from, run.to, run.rewind, tokens, chores);
     job.runs.push_back({.read_slot = SlotAt(run.from),
                         .write_slot = SlotAt(run.to),
                         .num_tokens = static_cast<int32_t>(tokens),
@@ -74,8 +82,12 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
                         .readout = run.sampling ? Readout::kNone : run.readout,
                         .draft = run.draft,
                         .rewind = run.rewind,
-                        .sampling = run.sampling});
+                        .sampling = run.sampling,
+                        .position = position,
+                        .pages = pages_.pages(run.to)});
   }
+  FillWithStale(lane, chores.taken);
+  job.copies = std::move(chores.copies);
   backend_->Start(lane, std::move(job));
 }
 
@@ -95,24 +107,57 @@ StateTransfer ProgramRig::TransferOf(int slot, std::span<float> state) const {
   return {.slot = SlotAt(slot), .state = std::as_writable_bytes(state).data()};
 }
 
+std::vector<PageTransfer> ProgramRig::PageTransfersOf(int slot, Bytes& pages) const {
+  pages.assign(pages_.pages(slot).size() * layout_.page_bytes(), stale_);
+  std::vector<PageTransfer> transfers;
+  for (const Page page : pages_.pages(slot)) {
+    transfers.push_back({page, &pages[transfers.size() * layout_.page_bytes()]});
+  }
+  return transfers;
+}
+
+void ProgramRig::FillWithStale(int lane, std::span<const Page> pages) {
+  if (pages.empty()) return;
+  Bytes stale(layout_.page_bytes(), stale_);
+  ImportJob job;
+  for (const Page page : pages) job.pages.push_back({page, stale.data()});
+  Do(std::move(job), lane);
+}
+
 void ProgramRig::Import(int slot, std::span<const float> state, int draft_tokens) {
   std::vector<float> copy(state.begin(), state.end());
   StateTransfer transfer = TransferOf(slot, copy);
   transfer.draft_tokens = draft_tokens;
-  Do(ImportJob{.states = {transfer}});
+
+  const std::span tokens = state.subspan(layout_.CanonicalBytes(draft_tokens) / sizeof(float));
+  RigPages::Chores overwritten;
+  pages_.Extend(kZeros, slot, 0, tokens.empty() ? 0 : std::ssize(tokens) / pages_.token_floats(),
+                overwritten);
+  Bytes pages;
+  ImportJob job = {.states = {transfer}, .pages = PageTransfersOf(slot, pages)};
+  pages_.Pack(tokens, pages);
+  Do(std::move(job));
 }
 
 std::vector<float> ProgramRig::Export(int slot, int rewind, int draft_tokens) {
-  std::vector<float> state(StateBytes(program_, draft_tokens) / sizeof(float));
+  const size_t slot_floats = layout_.CanonicalBytes(draft_tokens) / sizeof(float);
+  std::vector<float> state(slot_floats + (pages_.length(slot) - rewind) * pages_.token_floats());
   StateTransfer transfer = TransferOf(slot, state);
   transfer.rewind = rewind;
   transfer.draft_tokens = draft_tokens;
-  Do(ExportJob{.states = {transfer}});
+  Bytes pages;
+  Do(ExportJob{.states = {transfer}, .pages = PageTransfersOf(slot, pages)});
+  pages_.Unpack(pages, std::span(state).subspan(slot_floats));
   return state;
 }
 
 void ProgramRig::Fork(int from, int to, int rewind) {
-  Do(ForkJob{.from = SlotAt(from), .to = SlotAt(to), .rewind = rewind});
+  RigPages::Chores chores;
+  pages_.Extend(from, to, rewind, 0, chores);
+  Do(ForkJob{.from = SlotAt(from),
+             .to = SlotAt(to),
+             .rewind = rewind,
+             .copies = std::move(chores.copies)});
 }
 
 std::vector<std::vector<float>> ProgramRig::ExportFirst(int slots) {
@@ -130,9 +175,9 @@ void ProgramRig::ImportFirst(std::vector<std::vector<float>> states) {
   Do(std::move(job));
 }
 
-void ProgramRig::Do(Job job) {
-  backend_->Start(0, std::move(job));
-  Wait(0);
+void ProgramRig::Do(Job job, int lane) {
+  backend_->Start(lane, std::move(job));
+  Wait(lane);
 }
 
 void ProgramRig::Wait(int lane) {

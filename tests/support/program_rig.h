@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/backend/backend.h"
+#include "tests/support/rig_pages.h"
 #include "tests/support/test_main.h"
 
 namespace rondo::test {
@@ -18,8 +19,9 @@ inline void Extend(Bytes& bytes, const Bytes& more) {
   bytes.insert(bytes.end(), more.begin(), more.end());
 }
 
-// A real back end with one program, driven synchronously. Slots go by number. A failure of the back
-// end throws, which fails the test.
+// A real back end with one program, driven synchronously. Slots go by number, and each has its
+// pages with it. A state is the slot's canonical floats, followed by each token's keys and values.
+// A failure of the back end throws, which fails the test.
 class ProgramRig {
  public:
   static constexpr int kZeros = -1;
@@ -28,6 +30,8 @@ class ProgramRig {
     int slots = 4;
     int batch_tokens = 512;
     int write_back_period = kJournalSteps;
+    int slot_pages = 8;     // On average.
+    std::byte stale{0xff};  // Fills a page before it is handed out: by default with NaN.
   };
 
   struct Run {
@@ -54,7 +58,7 @@ class ProgramRig {
   std::vector<float> Export(int slot, int rewind = 0, int draft_tokens = 0);
   void Fork(int from, int to, int rewind = 0);
 
-  // The first `slots` in one job each way.
+  // The first `slots` in one job each way, without their pages.
   std::vector<std::vector<float>> ExportFirst(int slots);
   void ImportFirst(std::vector<std::vector<float>> states);
 
@@ -66,10 +70,15 @@ class ProgramRig {
 
   Slot SlotAt(int number) const;
   StateTransfer TransferOf(int slot, std::span<float> state) const;
+  std::vector<PageTransfer> PageTransfersOf(int slot, Bytes& pages) const;
+  void FillWithStale(int lane, std::span<const Page> pages);
   void Wait(int lane);
-  void Do(Job job);
+  void Do(Job job, int lane = 0);
 
   Program program_;
+  StateLayout layout_;
+  RigPages pages_;
+  std::byte stale_;
   std::unique_ptr<Backend> backend_;
   std::vector<std::span<std::byte>> outputs_[kLanes];
 };

@@ -1,0 +1,156 @@
+// The small random networks on which back ends are tested.
+#pragma once
+
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "server/model/load.h"
+#include "tests/e2e/harness/temporary_folder.h"
+#include "tests/model/random_checkpoint.h"
+#include "tests/support/program_rig.h"
+#include "tests/support/tolerance.h"
+
+namespace rondo::test {
+
+using Step = ProgramRig::Run;
+using enum Phase;
+inline constexpr int kZeros = ProgramRig::kZeros;
+
+struct Case {
+  CheckpointSpec spec;
+  bool layer = false;
+};
+
+inline CheckpointSpec Tuned(CheckpointSpec spec) {
+  spec.key_dim = spec.value_dim = 128;
+  return spec;
+}
+
+// Between them they have every stage, each dtype, the tuned kernels, sizes that suit no vector, and
+// states with only a slot, only pages, or both.
+inline std::vector<Case> Cases() {
+  return {
+      {{.model_type = "mamba2"}},
+      {{.model_type = "mamba2",
+        .hidden_size = 21,
+        .key_heads = 3,
+        .value_heads = 6,
+        .key_dim = 5,
+        .value_dim = 7,
+        .taps = 6,
+        .tied = true}},
+      {{.model_type = "mamba2",
+        .dtype = DType::kBf16,
+        .hidden_size = 320,
+        .key_heads = 1,
+        .value_heads = 10,
+        .key_dim = 128,
+        .value_dim = 64}},
+      {{.model_type = "gated_deltanet", .taps = 2}},
+      {Tuned({.model_type = "gated_deltanet",
+              .dtype = DType::kFp16,
+              .key_heads = 1,
+              .value_heads = 2})},
+      {{.model_type = "gla", .taps = 0}},
+      {Tuned({.model_type = "kimi_linear", .dtype = DType::kBf16, .value_heads = 2}), true},
+      {{.model_type = "mamba2", .dtype = DType::kFp16}, true},
+      {Tuned({.model_type = "qwen3_5_text",
+              .dtype = DType::kBf16,
+              .key_heads = 1,
+              .value_heads = 2,
+              .attention_heads = 2,
+              .attention_key_heads = 1,
+              .attention_dim = 256})},
+      {{.model_type = "granitemoehybrid"}},
+      {{.model_type = "nemotron_h", .layers = 3}},
+      {{.model_type = "falcon_h1"}},
+      {{.model_type = "lfm2", .taps = 3}},
+      {{.model_type = "olmo_hybrid"}},
+      {{.model_type = "qwen3", .dtype = DType::kFp16, .attention_dim = 64, .window = 40}},
+  };
+}
+
+class Subject {
+ public:
+  explicit Subject(const Case& c, bool same_bits = true) {
+    const TemporaryFolder folder;
+    EXPECT_EQ(RandomCheckpoint(c.spec).Write(folder.path()), absl::OkStatus());
+    const LoadOptions options = {.checkpoint = folder.path(), .same_bits = same_bits};
+    program_ =
+        (c.layer ? LoadLayer("m", 1, options) : LoadLanguageModel("m", options)).value().program;
+  }
+
+  const Program& program() const { return program_; }
+  const Network& network() const { return *NetworkOf(program_); }
+
+  Bytes Tokens(int count, uint32_t seed) const {
+    std::mt19937 random(seed);
+    Bytes bytes(count * InputBytesPerToken(program_));
+    if (const auto& vocabulary = network().vocabulary) {
+      for (int i = 0; i < count; ++i) {
+        const auto id = static_cast<int32_t>(random() % vocabulary->embedding.rows());
+        std::memcpy(&bytes[i * sizeof(id)], &id, sizeof(id));
+      }
+      return bytes;
+    }
+    std::normal_distribution<float> normal;
+    for (int i = 0; i < count * network().input.count; ++i) {
+      StoreElement(network().dtype, normal(random), bytes.data(), i);
+    }
+    return bytes;
+  }
+
+  Bytes Slice(const Bytes& tokens, int64_t first, int64_t count) const {
+    const int64_t size = InputBytesPerToken(program_);
+    return {tokens.begin() + first * size, tokens.begin() + (first + count) * size};
+  }
+
+  // The readouts take turns, where there are several.
+  Readout ReadoutOf(int turn) const {
+    constexpr Readout kAll[] = {Readout::kOutput, Readout::kLogProbabilities, Readout::kLastLogits};
+    return kAll[network().vocabulary ? turn % 3 : 0];
+  }
+
+  // For results that differ only in the order of their sums and in when they were rounded.
+  testing::AssertionResult Close(std::span<const double> got,
+                                 std::span<const double> expected) const {
+    const auto mismatch =
+        FindMismatch(got, expected, 1, network().dtype == DType::kFp32 ? 2e-5 : 3e-2);
+    return mismatch ? testing::AssertionFailure() << *mismatch : testing::AssertionSuccess();
+  }
+  testing::AssertionResult Close(const Bytes& got, const Bytes& expected, Readout readout) const {
+    const DType dtype = readout == Readout::kOutput ? network().dtype : DType::kFp32;
+    return Close(Widen(dtype, got), Widen(dtype, expected));
+  }
+
+ private:
+  Program program_;
+};
+
+template <typename Check>
+void ForEachNetwork(bool same_bits, Check check) {
+  for (const Case& c : Cases()) {
+    SCOPED_TRACE(
+        absl::StrCat(c.spec.model_type, " ", NameOf(c.spec.dtype), " ", c.spec.hidden_size));
+    check(Subject(c, same_bits));
+  }
+}
+
+template <typename Check>
+void ForEachNetworkWithPages(Check check) {
+  ForEachNetwork(true, [&](const Subject& subject) {
+    if (StateLayout(subject.program()).page_bytes() > 0) check(subject);
+  });
+}
+
+template <typename T>
+std::vector<T> As(const Bytes& bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
+}  // namespace rondo::test
