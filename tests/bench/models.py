@@ -1,0 +1,261 @@
+"""Times whole language models with random weights, through gRPC, and prints rows of case, peer, ms.
+
+Each shape gets a server of its own, with default settings. Figures that are not times are printed
+as comments. Needs the Python client, and the GPU to itself. docs/speed.md has the method.
+"""
+
+import argparse
+import itertools
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import rondo
+
+SHAPES = Path(__file__).parent / "shapes"
+STEPS = 128  # That are timed in a decode.
+LONG = 65_536
+LONGEST = 262_144
+MIB = 1 << 20
+
+random = np.random.default_rng(1)
+threads = ThreadPoolExecutor(160)
+
+
+def prompt(tokens: int) -> Any:
+    return random.integers(100, 50_000, tokens, dtype=np.int32)
+
+
+def timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    """Milliseconds, and the result."""
+    start = time.perf_counter()
+    result = call()
+    return 1e3 * (time.perf_counter() - start), result
+
+
+def median(measure: Callable[[], float], runs: int) -> float:
+    measure()
+    return statistics.median(measure() for _ in range(runs))
+
+
+def step_ms(generation: rondo.Generation) -> float:
+    """The time between a generation's tokens, after the first few."""
+    marks = []
+    for level in (8, 8 + STEPS):
+        while len(generation.token_ids) < level:
+            next(generation)
+        marks.append((time.perf_counter(), time.thread_time(), len(generation.token_ids)))
+    seconds, busy, tokens = (after - before for before, after in zip(*marks, strict=True))
+    if busy > 0.7 * seconds:
+        sys.exit("the client hardly waited for the server, so the time would be its own")
+    return 1e3 * seconds / tokens
+
+
+class Bench:
+    """The cases, on one server."""
+
+    def __init__(self, shape: str, client: rondo.Client, metrics: str, pid: int) -> None:
+        self.shape = shape
+        self.client = client
+        self.metrics = metrics
+        self.pid = pid
+
+    def row(self, case: str, ms: float) -> None:
+        print(f"{self.shape} {case}\trondo\t{ms:.3f}", flush=True)
+
+    def note(self, what: str, size: float) -> None:
+        print(f"# {self.shape} {what}: {size / MIB:.1f} MiB", flush=True)
+
+    def metric(self, name: str) -> float:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        scrape = direct.open(f"http://{self.metrics}/metrics").read().decode()
+        [value] = re.findall(rf"^{re.escape(name)} (\S+)", scrape, re.MULTILINE)
+        return float(value)
+
+    def host_bytes(self) -> int:
+        """Of the server's own memory, which leaves out the files that it maps."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
+
+    @contextmanager
+    def sessions(self, count: int, context: int = 0) -> Iterator[list[rondo.Session]]:
+        with ExitStack() as stack:
+            sessions = [stack.enter_context(self.client.open()) for _ in range(count)]
+            if context > 0:
+                prompts = [prompt(context) for _ in sessions]
+                list(threads.map(rondo.Session.append_tokens, sessions, prompts))
+            yield sessions
+
+    @contextmanager
+    def decoding(self, count: int, context: int, tokens: int) -> Iterator[list[rondo.Generation]]:
+        """Sessions that all decode, from the start of the last until the block ends."""
+        with self.sessions(count, context) as sessions, ExitStack() as stack:
+
+            def start(session: rondo.Session) -> rondo.Generation:
+                return session.generate(max_tokens=tokens, ignore_eos=True)
+
+            generations = [*threads.map(start, sessions[:-1]), start(sessions[-1])]
+            stack.callback(lambda: list(threads.map(rondo.Generation.close, generations)))
+            yield generations
+            if sum(info.generating for info in self.client.sessions()) != count:
+                sys.exit("some sessions stopped decoding too soon")
+
+    def decode_ms(self, count: int, context: int) -> float:
+        """Only the last session's stream is read, to spare the client. The server sends them all."""
+        with self.decoding(count, context, 2 * STEPS) as generations:
+            return step_ms(generations[-1])
+
+    def first_token_ms(self, count: int, tokens: int) -> float:
+        def ask(session: rondo.Session, ids: Any) -> rondo.Generation:
+            return session.generate(ids, max_tokens=1)
+
+        prompts = [prompt(tokens) for _ in range(count)]
+        with self.sessions(count) as sessions:
+            ms, generations = timed(lambda: list(threads.map(ask, sessions, prompts)))
+            for generation in generations:
+                generation.close()
+        return ms
+
+    def stall(self) -> None:
+        """The gaps between the tokens of 32 sessions, while a long prompt arrives."""
+
+        def gaps_of(generation: rondo.Generation) -> list[float]:
+            arrivals = []
+            for _ in generation:
+                if arrival.done():
+                    break
+                arrivals.append(time.perf_counter())
+            return [1e3 * (b - a) for a, b in itertools.pairwise(arrivals) if b > sent]
+
+        with self.decoding(32, 1024, 4096) as generations, self.sessions(1) as [late]:
+            ids = prompt(LONG)
+            sent = time.perf_counter() + 0.3  # By then the readers have caught up.
+
+            def arrive() -> float:
+                time.sleep(max(sent - time.perf_counter(), 0))
+                return timed(lambda: late.append_tokens(ids))[0]
+
+            arrival = threads.submit(arrive)
+            gaps = [gap for gaps in threads.map(gaps_of, generations) for gap in gaps]
+        case = f"32x1024 beside 1x{LONG}"
+        self.row(f"median-between-tokens {case}", statistics.median(gaps))
+        self.row(f"p99-between-tokens {case}", statistics.quantiles(gaps, n=100)[-1])
+        self.row(f"prompt {case}", arrival.result())
+
+    def fork(self) -> None:
+        """One token short of a whole page, so that the most is copied."""
+        used = 'rondo_tier_used_bytes{tier="device"}'
+        with self.sessions(1, LONG - 1) as [parent], ExitStack() as stack:
+            before = self.metric(used)
+            times = [timed(lambda: stack.enter_context(parent.fork()))[0] for _ in range(9)]
+            self.row(f"fork 1x{LONG}", statistics.median(times))
+            self.note(f"fork 1x{LONG}, new memory", (self.metric(used) - before) / len(times))
+
+    def longest(self) -> None:
+        """A session that ends at the model's limit, and its twin from a snapshot."""
+        device = "rondo_device_memory_used_bytes"
+        device_before, host_before = self.metric(device), self.host_bytes()
+        host_sizes = []
+
+        def watch(case: str, call: Callable[[], Any]) -> Any:
+            running = threads.submit(timed, call)
+            while not running.done():
+                host_sizes.append(self.host_bytes())
+                time.sleep(0.02)
+            ms, result = running.result()
+            self.row(f"{case} 1x{LONGEST}", ms)
+            return result
+
+        ids = prompt(LONGEST - 2 * STEPS)
+        with self.sessions(1) as [session], tempfile.TemporaryDirectory() as folder:
+            file = Path(folder) / "snapshot.safetensors"
+            watch("prefill", lambda: session.append_tokens(ids))
+            watch("export", lambda: session.export_to(file))
+            with watch("import", lambda: self.client.import_snapshot(session.model, file)) as twin:
+                original = session.generate(max_tokens=2 * STEPS, ignore_eos=True)
+                self.row(f"decode 1x{LONGEST}", step_ms(original))
+                list(original)
+                if list(twin.generate(max_tokens=2 * STEPS, ignore_eos=True)) != original.token_ids:
+                    sys.exit("the imported session drew other tokens")
+            self.note(f"1x{LONGEST}, snapshot", file.stat().st_size)
+        self.note(f"1x{LONGEST}, growth of GPU memory", self.metric(device) - device_before)
+        self.note(f"1x{LONGEST}, peak growth of host memory", max(host_sizes) - host_before)
+
+    def run(self, wanted: str, weight_bytes: int) -> None:
+        def decode(count: int, context: int, runs: int) -> Callable[[], float]:
+            return lambda: min(self.decode_ms(count, context) for _ in range(runs))
+
+        cases: dict[str, Callable[[], float | None]] = {
+            "decode 1x1024": decode(1, 1024, 3),
+            "decode 32x1024": decode(32, 1024, 2),
+            "prefill 4x2048": lambda: median(lambda: self.first_token_ms(4, 2048), 5),
+            "prefill 1x128": lambda: median(lambda: self.first_token_ms(1, 128), 7),
+            f"decode 1x{LONG}": decode(1, LONG, 1),
+            f"prefill 1x{LONG}": lambda: min(self.first_token_ms(1, LONG) for _ in range(2)),
+            "decode 128x1024": decode(128, 1024, 2),
+        }
+        if self.shape == "qwen3.5-9b":
+            cases |= {"stall": self.stall, "fork": self.fork}
+        if self.shape == "qwen3.5-0.8b":
+            cases["longest"] = self.longest
+        for case, measure in cases.items():
+            if re.search(wanted, case) and (ms := measure()) is not None:
+                self.row(case, ms)
+        pool = self.metric('rondo_tier_bytes{tier="device"}')
+        beyond = self.metric("rondo_device_memory_used_bytes") - pool - weight_bytes
+        self.note("GPU memory beyond the weights and the pool", beyond)
+
+
+@contextmanager
+def serve(programs: Path, checkpoint: Path) -> Iterator[tuple[str, str, int]]:
+    """Yields the addresses of gRPC and of the metrics, and the server's process id."""
+    flags = ["--device", "cuda:0", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    command = [str(programs / "rondo-server"), "--checkpoint", str(checkpoint), *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        assert server.stderr is not None
+        try:
+            for line in server.stderr:
+                print(line, end="", file=sys.stderr)
+                if found := re.search(r"serving gRPC on (\S+), metrics on ([\d.:]+)", line):
+                    threads.submit(sys.stderr.writelines, server.stderr)
+                    yield found[1], found[2], server.pid
+                    return
+            sys.exit("the server did not start")
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", type=Path, help="folders with a config.json")
+    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
+    parser.add_argument("--cases", default="", help="a regular expression that picks some")
+    arguments = parser.parse_args()
+
+    print("case\tpeer\tms", flush=True)
+    for shape in arguments.shapes or sorted(SHAPES.iterdir()):
+        with tempfile.TemporaryDirectory() as folder:
+            writer = arguments.programs / "rondo-random-checkpoint"
+            flags = ["--config", shape / "config.json", "--dtype", "bf16"]
+            subprocess.run([writer, folder, *flags], check=True)
+            weight_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+            with (
+                serve(arguments.programs, Path(folder)) as (address, metrics, pid),
+                rondo.Client(address) as client,
+            ):
+                Bench(shape.name, client, metrics, pid).run(arguments.cases, weight_bytes)
+
+
+if __name__ == "__main__":
+    main()
