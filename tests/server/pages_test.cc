@@ -74,6 +74,16 @@ TEST_F(PagesTest, ForksOfALongPromptTakeRoomOnlyForWhatTheyDoNotShare) {
   }
 }
 
+TEST_F(PagesTest, ForksThatFillThePoolGoOnToTheHostAndComeBack) {
+  SetRoom(/*device=*/30, /*host=*/200);
+  Grow("parent", 8 * kPageTokens);
+  for (int child = 0; child < 20; ++child) {
+    Fork("parent", absl::StrCat(child));
+    ASSERT_EQ(Grow(absl::StrCat(child), 1), std::nullopt) << child;
+  }
+  for (int child = 0; child < 20; ++child) EXPECT_EQ(Grow(absl::StrCat(child), 1), std::nullopt);
+}
+
 TEST_F(PagesTest, ARewindFreesThePageThatOnlyItsDraftHad) {
   Grow("a", kPageTokens - 1);
   SendDraft("a", 4);
@@ -136,7 +146,9 @@ TEST_F(PagesTest, GenerationsThatOutgrowTheDeviceTakeTurns) {
     overtaken |= std::min(lengths) > 5 * kPageTokens && std::max(lengths) < 400;
   }
   EXPECT_TRUE(overtaken);
-  for (const auto& generation : generations) EXPECT_EQ(generation->finish, FinishReason::kLength);
+  for (const auto& generation : generations) {
+    EXPECT_EQ(ReasonOf(generation->answer.value()), std::nullopt) << generation->tokens.size();
+  }
 }
 
 TEST_F(PagesTest, ALongSessionEvictsShortOnesThoughItIsTooLongToBeEvictedItself) {

@@ -122,6 +122,7 @@ class SchedulerTest : public testing::Test {
 
   void StopAndRestart() {
     rig().scheduler().StopAdmitting(rig().now);
+    RunUntilIdle();
     rig().scheduler().SaveAll(rig().now);
     RunUntilIdle();
     rig().Restart(/*after_clean_stop=*/true, Epoch{1});

@@ -109,10 +109,10 @@ absl::Duration Simulation::AnyTimeout() {
 
 void Simulation::Step() {
   const int roll = Below(1000);
-  if (roll < 570) return TurnAnyJob();
-  if (roll < 620) return ContinueAnyTransfer();
-  if (roll < 750) return SendAppends();
-  if (roll < 785) return SendGeneration();
+  if (roll < 575) return TurnAnyJob();
+  if (roll < 600) return ContinueAnyTransfer();
+  if (roll < 745) return SendAppends();
+  if (roll < 778) return SendGeneration();
   if (roll < 815) return SendCreation();
   if (roll < 875) return SendOther();
   if (roll < 905) return Cancel();
@@ -192,11 +192,12 @@ Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request
     // Ends just short of a page's end or of the limit, so that drafts and steps cross it.
     const int64_t to_edge = std::min(kPageTokens - Number(header.position) % kPageTokens,
                                      kMaxContext - Number(header.position));
-    if (rig_.HasPages(key) && to_edge > 4 && Chance(25))
+    if (rig_.HasPages(key) && to_edge > 4 && Chance(45))
       request.tokens.resize(to_edge - Below(4), random_());
     const int64_t rewindable = life->NextRewindable();
     if (rewindable > 0 && Chance(70)) header.rewind = 1 + Below(rewindable);
     if (header.rewind > 0 && Chance(50)) request.tokens.clear();
+    if (header.rewind > 0 && Chance(20)) request.tokens.resize(kMaxDecodeTokens + 1, random_());
   }
   if (Chance(3)) ++header.rewind;
   header.draft = !request.tokens.empty() && PhaseOf(std::ssize(request.tokens)) == Phase::kDecode &&
@@ -225,6 +226,10 @@ void Simulation::SendGeneration() {
     key.model = kLanguageModel;
     Request& request = *generations_.emplace_back(&NewRequest(key, {}));
     if (Chance(30)) request.tokens.clear();
+    const int64_t to_limit = kMaxContext - static_cast<int64_t>(request.header.position);
+    if (rig_.HasPages(key) && to_limit > 4 && to_limit < 100 && Chance(50)) {
+      request.tokens.resize(to_limit - Below(4), random_());
+    }
     request.header.draft = false;
     request.header.rewind = 0;
     request.header.readout = Readout::kNone;
@@ -284,7 +289,7 @@ void Simulation::SendPart(Upload& upload) {
 bool Simulation::Continue(Upload& upload) {
   const Creation& creation = upload.creation;
   const std::optional<Answer>& answer = upload.part->answer;
-  if (Chance(6) ||
+  if (Chance(10) ||
       (answer && (answer->refusal ||
                   upload.next_page >= rig_.ModelOf(creation.session).PagesAt(creation.position)))) {
     Abort(upload);
@@ -454,7 +459,10 @@ void Simulation::ExpectAllRoomIsFree() {
 
   const Limits& limits = rig_.limits;
   const int64_t offloaded_bytes = options_.models[0].offloaded_bytes;
-  const int64_t room = (limits.state_pool_bytes - census.spare_bytes) / kSmallSlot +
+  const ModelPlan& other = options_.models[kLanguageModel];
+  const int64_t below = std::max(limits.host_tier_bytes, has_disk_ ? limits.disk_tier_bytes : 0);
+  const int64_t headroom = below >= other.offloaded_bytes ? other.BytesToRestore(0) : 0;
+  const int64_t room = (limits.state_pool_bytes - census.spare_bytes - headroom) / kSmallSlot +
                        limits.host_tier_bytes / offloaded_bytes +
                        (has_disk_ ? limits.disk_tier_bytes / offloaded_bytes : 0);
   for (int index = 0; index <= room; ++index) {

@@ -8,7 +8,9 @@ namespace {
 
 TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
   Tally tally;
-  for (uint32_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  constexpr uint32_t kSeeds = 200;
+  const uint32_t first = GTEST_FLAG_GET(random_seed) * kSeeds;  // 0 unless the flag is given.
+  for (uint32_t seed = first; seed < first + kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     Simulation(seed, tally).Run(/*steps=*/2000);
   }

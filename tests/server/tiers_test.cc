@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "gmock/gmock.h"
+#include "server/core/scheduling/batcher.h"
 #include "server/core/state/state_store.h"
 #include "tests/server/scheduler_fixture.h"
 
@@ -95,7 +96,7 @@ TEST_F(TiersTest, SessionsThatNeverRestTakeTurnsOnTheDevice) {
   const Call waiting = Send("d", 1);
   EXPECT_EQ(RunOne(), "decode 0: 1 1 1");
   rig().now += StateStore::kTurn;
-  for (int job = 0; job < 5; ++job) RunOne();
+  for (int job = 0; job < Batcher::kMaxOvertakes + 3; ++job) RunOne();
   EXPECT_EQ(Result(waiting), std::nullopt);
   for (const char* id : {"a", "b", "c"}) EXPECT_GT(Describe(id).queued_tokens, 0);
 }

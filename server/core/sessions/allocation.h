@@ -35,6 +35,9 @@ struct Allocation {
   std::vector<PageCopy> copies;
   std::vector<Page> pages_with_copies;
 
+  // Of a fork: the shared pages for which the pool keeps headroom.
+  std::optional<int64_t> headroom_pages;
+
   // At least one of these holds.
   bool pinned = false;
   std::optional<Reservation> reservation;

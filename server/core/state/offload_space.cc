@@ -1,5 +1,6 @@
 #include "server/core/state/offload_space.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -17,27 +18,27 @@ bool OffloadSpace::Reserve(std::optional<Reservation>& reservation, int model, i
   Reservation& grown = reservation ? *reservation : fresh;
   if (!GrowOnHost(grown, pages) && !(may_use_disk && GrowOnDisk(grown, pages))) return false;
   if (reservation) {
-    Untrack(*reservation);
+    RemoveHeadroom(reservation->model, reservation->pages);
   } else {
     reservation = std::move(fresh);
   }
   reservation->pages = pages;
-  Track(*reservation);
+  AddHeadroom(model, pages);
   return true;
 }
 
 Reservation OffloadSpace::ReserveOnDisk(int model, int64_t pages) {
   Reservation reservation{.model = model, .pages = pages};
   SetDiskBytes(reservation, models_[model].OffloadedBytes(pages));
-  Track(reservation);
+  AddHeadroom(reservation.model, pages);
   return reservation;
 }
 
 void OffloadSpace::Shrink(Reservation& reservation, int64_t pages, Tier state) {
   if (pages != reservation.pages) {
-    Untrack(reservation);
+    RemoveHeadroom(reservation.model, reservation.pages);
     reservation.pages = pages;
-    Track(reservation);
+    AddHeadroom(reservation.model, pages);
   }
   if (state != Tier::kDisk && reservation.fits_on_host()) {
     FreeHostPages(reservation, pages);
@@ -51,7 +52,7 @@ void OffloadSpace::Free(std::optional<Reservation>& reservation) {
   if (!reservation) return;
   FreeHost(*reservation);
   SetDiskBytes(*reservation, 0);
-  Untrack(*reservation);
+  RemoveHeadroom(reservation->model, reservation->pages);
   reservation.reset();
 }
 
@@ -67,11 +68,11 @@ bool OffloadSpace::MoveToDisk(Reservation& reservation) {
   return true;
 }
 
-int64_t OffloadSpace::BytesToRestoreLargest(const std::optional<Reservation>& except) const {
-  auto largest = bytes_to_restore_.rbegin();
-  if (largest == bytes_to_restore_.rend()) return 0;
+int64_t OffloadSpace::Headroom(const std::optional<Reservation>& except) const {
+  auto largest = headroom_.rbegin();
+  if (largest == headroom_.rend()) return 0;
   if (except && *largest == models_[except->model].BytesToRestore(except->pages)) ++largest;
-  return largest == bytes_to_restore_.rend() ? 0 : *largest;
+  return largest == headroom_.rend() ? 0 : *largest;
 }
 
 bool OffloadSpace::GrowOnHost(Reservation& reservation, int64_t pages) {
@@ -118,14 +119,17 @@ void OffloadSpace::SetDiskBytes(Reservation& reservation, int64_t bytes) {
   disk_used_ += bytes - std::exchange(reservation.disk_bytes, bytes);
 }
 
-void OffloadSpace::Track(const Reservation& reservation) {
-  const int64_t bytes = models_[reservation.model].BytesToRestore(reservation.pages);
-  if (bytes > 0) bytes_to_restore_.insert(bytes);
+void OffloadSpace::AddHeadroom(int model, int64_t pages) {
+  if (const int64_t bytes = models_[model].BytesToRestore(pages)) headroom_.insert(bytes);
 }
 
-void OffloadSpace::Untrack(const Reservation& reservation) {
-  const int64_t bytes = models_[reservation.model].BytesToRestore(reservation.pages);
-  if (bytes > 0) bytes_to_restore_.erase(bytes_to_restore_.find(bytes));
+void OffloadSpace::RemoveHeadroom(int model, int64_t pages) {
+  if (const int64_t bytes = models_[model].BytesToRestore(pages))
+    headroom_.erase(headroom_.find(bytes));
+}
+
+bool OffloadSpace::CouldHold(int model, int64_t pages) const {
+  return models_[model].OffloadedBytes(pages) <= std::max(host_capacity_, disk_capacity_);
 }
 
 }  // namespace rondo

@@ -32,9 +32,14 @@ class OffloadSpace {
   bool MoveToHost(Reservation& reservation);
   bool MoveToDisk(Reservation& reservation);
 
-  // The most that ModelPlan::BytesToRestore gives for any reservation.
-  int64_t BytesToRestoreLargest(const std::optional<Reservation>& except = std::nullopt) const;
+  // What the device must keep unpinned, so that any state can come back: the most that
+  // ModelPlan::BytesToRestore gives for any reservation, or for any count of pages that was added.
+  int64_t Headroom(const std::optional<Reservation>& except = std::nullopt) const;
+  void AddHeadroom(int model, int64_t pages);
+  void RemoveHeadroom(int model, int64_t pages);
 
+  // Whether an empty tier could hold a state of so many pages.
+  bool CouldHold(int model, int64_t pages) const;
   int64_t free_host_bytes() const { return host_capacity_ - host_.used(); }
   int64_t free_disk_bytes() const { return disk_capacity_ - disk_used_; }  // May be negative.
 
@@ -44,15 +49,13 @@ class OffloadSpace {
   void FreeHostPages(Reservation& reservation, int64_t pages_to_keep);
   void FreeHost(Reservation& reservation);
   void SetDiskBytes(Reservation& reservation, int64_t bytes);
-  void Track(const Reservation& reservation);
-  void Untrack(const Reservation& reservation);
 
   const std::span<const ModelPlan> models_;
   const int64_t host_capacity_;
   const int64_t disk_capacity_;
   RangeAllocator host_;
   int64_t disk_used_ = 0;
-  absl::btree_multiset<int64_t> bytes_to_restore_;  // Of each reservation of a model with pages.
+  absl::btree_multiset<int64_t> headroom_;  // In bytes.
 };
 
 }  // namespace rondo

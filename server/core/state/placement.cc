@@ -10,7 +10,11 @@ Placement::Placement(std::span<const ModelPlan> models, const Limits& limits, bo
     : models_(models),
       pool_(models, limits.state_pool_bytes),
       below_(models, limits, has_disk),
-      scratch_slots_(models.size()) {}
+      scratch_slots_(models.size()) {
+  for (int model = 0; model < std::ssize(models); ++model) {
+    if (below_.CouldHold(model, 0)) below_.AddHeadroom(model, 0);
+  }
+}
 
 std::optional<Allocation> Placement::Reserve(int model) {
   if (OwesRoomToDisk(models_[model])) return std::nullopt;
@@ -69,6 +73,10 @@ std::optional<Placement::Shortage> Placement::AcquireForFork(Allocation& parent,
   if (shortage) {
     DropWork(child, 0);
     if (!parent_had_slot) LeaveDevice(parent);
+  } else if (below_.CouldHold(child.model, shared_pages) &&
+             models_[child.model].BytesToRestore(shared_pages) <= pool_.unpinned_bytes()) {
+    below_.AddHeadroom(child.model, shared_pages);
+    child.headroom_pages = shared_pages;
   }
   return shortage;
 }
@@ -111,8 +119,7 @@ bool Placement::Secure(Allocation& allocation) {
   if (allocation.pages.empty()) return true;
   if (!allocation.pinned)
     return ReserveBelow(allocation, /*may_use_disk=*/true) || TryPin(allocation);
-  return pool_.unpinned_bytes() >= below_.BytesToRestoreLargest() ||
-         Unpin(allocation, /*may_use_disk=*/true);
+  return pool_.unpinned_bytes() >= below_.Headroom() || Unpin(allocation, /*may_use_disk=*/true);
 }
 
 void Placement::SwapInPrefill(Allocation& allocation) {
@@ -161,6 +168,9 @@ void Placement::LeaveDevice(Allocation& allocation) {
   DropWork(allocation, 0);
   allocation.pages.shrink_to_fit();
   DropSlot(allocation);
+  if (const auto pages = std::exchange(allocation.headroom_pages, std::nullopt)) {
+    below_.RemoveHeadroom(allocation.model, *pages);
+  }
   if (std::exchange(allocation.pinned, false)) pool_.UnpinSlot(allocation.model);
 }
 
@@ -176,7 +186,7 @@ bool Placement::TryPin(Allocation& allocation) {
   const int64_t pages = std::ssize(allocation.pages) + std::ssize(allocation.copies);
   if (!pool_.CanPinSlot(allocation.model) ||
       pool_.unpinned_bytes() - model.slot_bytes - pages * model.page_bytes <
-          below_.BytesToRestoreLargest(/*except=*/allocation.reservation)) {
+          below_.Headroom(/*except=*/allocation.reservation)) {
     return false;
   }
   SetPagesPinned(allocation, true);
@@ -200,7 +210,7 @@ bool Placement::ReserveBelow(Allocation& allocation, bool may_use_disk) {
   const int64_t pages = std::ssize(allocation.pages);
   if (allocation.reservation && allocation.reservation->pages >= pages) return true;
   return models_[allocation.model].BytesToRestore(pages) <=
-             std::max(pool_.unpinned_bytes(), below_.BytesToRestoreLargest()) &&
+             std::max(pool_.unpinned_bytes(), below_.Headroom()) &&
          below_.Reserve(allocation.reservation, allocation.model, pages, may_use_disk);
 }
 
@@ -229,7 +239,7 @@ bool Placement::Exchange(Allocation& pinned, Allocation& successor) {
   if (pages > successor.reservation->pages) return false;
   SetPagesPinned(pinned, false);
   SetPagesPinned(successor, true);
-  if (pool_.unpinned_bytes() < below_.BytesToRestoreLargest()) {
+  if (pool_.unpinned_bytes() < below_.Headroom()) {
     SetPagesPinned(successor, false);
     SetPagesPinned(pinned, true);
     return false;

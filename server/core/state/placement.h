@@ -21,6 +21,9 @@ namespace rondo {
 //
 // Pinned sessions leave the spare slots alone, and leave as many bytes as the pages of the largest
 // reservation would take. So evicting the others makes room for any session to come back.
+//
+// The first eviction must leave that headroom too. A state comes back with copies of the pages that
+// it shared, and may need copies of its tail, so room for those is kept in advance.
 class Placement {
  public:
   // What a piece of work needs on the device, beyond a slot.
