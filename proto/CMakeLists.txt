@@ -31,6 +31,13 @@ target_include_directories(rondo_server_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINA
 target_compile_options(rondo_server_proto PRIVATE -w)
 protobuf_generate(TARGET rondo_server_proto LANGUAGE cpp)
 
+# In a state folder's files.
+add_library(rondo_record_proto STATIC rondo/v1/record.proto)
+target_link_libraries(rondo_record_proto PUBLIC protobuf::libprotobuf)
+target_include_directories(rondo_record_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(rondo_record_proto PRIVATE -w)
+protobuf_generate(TARGET rondo_record_proto LANGUAGE cpp)
+
 add_library(rondo_inference_proto STATIC inference/inference.proto)
 target_link_libraries(rondo_inference_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
 target_include_directories(rondo_inference_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})

@@ -42,13 +42,26 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
 
   CLI::Option* config =
       path("--config", "FILE", flags.config, "Models and limits; by default, two example models");
-  path("--checkpoint", "DIR", flags.checkpoint, "Serves a Hugging Face folder as a language model")
-      ->excludes(config);
+  CLI::Option* checkpoint = path("--checkpoint", "DIR", flags.checkpoint.folder,
+                                 "Serves a Hugging Face folder as a language model")
+                                ->excludes(config);
+  app.add_option("--name", flags.checkpoint.name,
+                 "Its name; by default the folder's or repository's")
+      ->type_name("NAME")
+      ->check([](const std::string& name) { return name.empty() ? "the name is empty" : ""; })
+      ->needs(checkpoint);
+  app.add_option("--dtype", flags.checkpoint.dtype, "What it runs in; by default the checkpoint's")
+      ->check(CLI::IsMember({"bf16", "fp16", "fp32"}))
+      ->needs(checkpoint);
   CLI::Option* state_dir = path("--state-dir", "DIR", flags.state_dir,
                                 "Where sessions are saved, and outlive the server");
   app.add_option("--device", flags.device, "auto takes cuda:0 if it can, otherwise the CPU")
       ->type_name("auto|cpu|cuda:N")
       ->check(CheckDevice);
+  app.add_option("--threads", flags.threads, "For models on the CPU; by default one for each core")
+      ->type_name("N")
+      ->default_str("")
+      ->check(CLI::Range(1, 1024));
 
   address("--listen", flags.listen, "Address for gRPC; port 0 picks a free one");
   address("--metrics-listen", flags.metrics_listen, "Address for /metrics");
@@ -86,7 +99,7 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
 }  // namespace
 
 std::variant<Flags, int> ParseFlags(int argc, char** argv) {
-  CLI::App app("Serves recurrent layers and language models over gRPC.", "rondo-server");
+  CLI::App app("Serves recurrent and hybrid models over gRPC.", "rondo-server");
   Flags flags;
   DeclareFlags(app, flags);
   try {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <variant>
 
+#include "server/config/config.h"
 #include "server/fleet/fleet.h"
 #include "server/rpc/access.h"
 
@@ -15,9 +16,10 @@ namespace rondo {
 // A path or an address is empty only if its flag is absent.
 struct Flags {
   std::filesystem::path config;
-  std::filesystem::path checkpoint;
+  CheckpointFlags checkpoint;
   std::filesystem::path state_dir;
   std::string device = "auto";
+  int threads = 0;  // 0 if the flag is absent.
 
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";

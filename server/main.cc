@@ -74,7 +74,8 @@ absl::StatusOr<Config> ReadConfig(const Flags& flags, const Platform& platform) 
     log.Report(model, done, total);
   };
   if (!flags.config.empty()) return LoadConfig(flags.config, platform, progress);
-  if (!flags.checkpoint.empty()) return ConfigForCheckpoint(flags.checkpoint, platform, progress);
+  if (!flags.checkpoint.folder.empty())
+    return ConfigForCheckpoint(flags.checkpoint, platform, progress);
   return DefaultConfig(ExampleModels(), platform);
 }
 
@@ -95,9 +96,9 @@ absl::StatusOr<int64_t> DefaultPoolBytes(const Config& config,
   return DefaultCpuPoolBytes(config);
 }
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
-    const Config& config, const Capacity& capacity,
-    [[maybe_unused]] const std::optional<Gpu>& gpu) {
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const Config& config, const Capacity& capacity,
+                                                     [[maybe_unused]] const std::optional<Gpu>& gpu,
+                                                     int cpu_threads) {
   BackendOptions options = MakeBackendOptions(config);
   options.staging_bytes =
       Engine::StagingBytes(capacity.plans, config.limits, config.platform.state_dir);
@@ -110,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
 #ifdef RONDO_WITH_CUDA
   if (gpu) return MakeCudaBackend(gpu->index, options);
 #endif
-  return MakeCpuBackend(options);
+  return MakeCpuBackend(options, cpu_threads);
 }
 
 std::vector<StoredModel> StoredModels(const Config& config) {
@@ -131,18 +132,22 @@ absl::StatusOr<std::unique_ptr<Volume>> OpenVolume(const Flags& flags, const Con
                    " is a fleet's, and a server without --valkey would not find its sessions"));
 }
 
-// Null without a folder.
-absl::StatusOr<std::unique_ptr<Disk>> OpenDisk(const std::filesystem::path& path,
-                                               const Config& config) {
-  if (path.empty()) return nullptr;
-  std::vector<Program> programs;
-  programs.reserve(config.models.size());
-  for (const Model& model : config.models) programs.push_back(model.program);
+// Null without a folder. `fleet` is set later, but before any session can be saved.
+absl::StatusOr<std::unique_ptr<Disk>> OpenDisk(const Flags& flags, const Config& config,
+                                               const Volume* volume, Fleet* const& fleet) {
+  if (flags.state_dir.empty()) return nullptr;
+  const std::filesystem::path path = volume != nullptr ? volume->folder() : flags.state_dir;
   Inventory inventory;
-  ABSL_ASSIGN_OR_RETURN(auto folder, StateFolder::Open(path, StoredModels(config), inventory));
-  auto disk = std::make_unique<Disk>(std::move(folder), std::move(programs), inventory);
+  ABSL_ASSIGN_OR_RETURN(auto folder, StateFolder::Open(path, StoredModels(config), inventory,
+                                                       volume != nullptr ? volume->pages() : ""));
   LogInventory(path, inventory);
-  return disk;
+  Disk::Options options;
+  if (volume != nullptr) {
+    options.on_saved = [&fleet](const SessionKey& key, Position at) { fleet->CountState(key, at); };
+  } else {
+    options.max_tombstones = config.limits.max_tombstones;
+  }
+  return std::make_unique<Disk>(std::move(folder), std::move(inventory), std::move(options));
 }
 
 Quotas QuotasOf(const std::vector<Identity>& identities) {
@@ -215,17 +220,17 @@ absl::Status Serve(const Flags& flags) {
     ABSL_ASSIGN_OR_RETURN(config.limits.state_pool_bytes, DefaultPoolBytes(config, gpu));
   }
   ABSL_ASSIGN_OR_RETURN(Capacity capacity, PlanCapacity(config));
-  ABSL_ASSIGN_OR_RETURN(auto backend, MakeBackend(config, capacity, gpu));
+  ABSL_ASSIGN_OR_RETURN(auto backend, MakeBackend(config, capacity, gpu, flags.threads));
   FitToBackend(config.limits, *backend, capacity);
   LogSetup(config, capacity, *backend);
-  Metrics metrics(config, capacity.sessions, backend->DescribeDevice());
+  Metrics metrics(config, capacity, backend->DescribeDevice());
 
   // Until here a signal ends the process at once. From here on every way out drains the engine, so
   // that a failed start does not look like a crash to the next.
   CatchSignals();
   ABSL_ASSIGN_OR_RETURN(const auto volume, OpenVolume(flags, config));
-  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(volume ? volume->folder() : flags.state_dir, config));
   Fleet* running_fleet = nullptr;  // Set before Join, and so before any job.
+  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(flags, config, volume.get(), running_fleet));
   std::function<void(FleetJob)> start_fleet_job;
   if (volume) start_fleet_job = [&](FleetJob job) { running_fleet->Start(std::move(job)); };
   Engine engine(std::move(backend),

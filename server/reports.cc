@@ -20,6 +20,19 @@ std::string Size(int64_t bytes) {
   return bytes >= kMiB ? in(kMiB, "MiB") : in(1024, "KiB");
 }
 
+std::string DescribeCapacity(const Capacity& capacity, int model) {
+  const ModelPlan& plan = capacity.plans[model];
+  if (plan.page_bytes == 0) {
+    return absl::StrFormat("%d sessions fit, with %s of state each", capacity.sessions[model],
+                           Size(plan.state_bytes));
+  }
+  return absl::StrFormat(
+      "%d sessions fit, or %d tokens, with %s of state each and %s for each token, up to a "
+      "max_context_tokens of %d",
+      capacity.sessions[model], capacity.tokens[model], Size(plan.state_bytes),
+      Size(plan.page_bytes / kPageTokens), plan.max_context_tokens);
+}
+
 }  // namespace
 
 void ProgressLog::Report(std::string_view model, int64_t bytes_done, int64_t bytes_total) {
@@ -38,31 +51,40 @@ void LogSetup(const Config& config, const Capacity& capacity, const Backend& bac
                                          : "no disk: without --state-dir they end with the server");
   for (int index = 0; index < std::ssize(config.models); ++index) {
     const Model& model = config.models[index];
-    spdlog::info(
-        "model {} ({}, {}, {}): {} sessions fit, with {} of state each; decode kernel: {}; "
-        "prefill kernel: {}",
-        model.name, NameOf(model.kind), NameOf(model.family), NameOf(model.dtype),
-        capacity.sessions[index], Size(StateBytes(model.program)),
-        backend.DescribeKernel(index, Phase::kDecode),
-        backend.DescribeKernel(index, Phase::kPrefill));
+    spdlog::info("model {} ({}, {}, {}): {}; decode kernel: {}; prefill kernel: {}", model.name,
+                 NameOf(model.kind), model.family ? NameOf(model.family) : "attention",
+                 NameOf(model.dtype), DescribeCapacity(capacity, index),
+                 backend.DescribeKernel(index, Phase::kDecode),
+                 backend.DescribeKernel(index, Phase::kPrefill));
+    const Network* network = NetworkOf(model.program);
+    if (const ModelPlan& plan = capacity.plans[index];
+        plan.page_bytes > 0 && plan.max_context_tokens < network->max_context_tokens) {
+      spdlog::warn(
+          "model {}: max_context_tokens is {}, since the checkpoint's {} do not fit "
+          "state_pool_bytes",
+          model.name, plan.max_context_tokens, network->max_context_tokens);
+    }
   }
 }
 
 void LogInventory(const std::filesystem::path& folder, const Inventory& inventory) {
   spdlog::info("{} holds {} sessions", folder.string(), inventory.sessions.size());
-  if (const auto behind = std::ranges::count(inventory.sessions, false, &Inventory::Found::current);
+  if (const auto behind =
+          std::ranges::count(inventory.sessions, false, &FolderContents::Found::current);
       behind > 0) {
     spdlog::warn("the last stop was not clean: {} sessions are back at their last save", behind);
   }
-  for (const Inventory::Unreadable& file : inventory.unreadable) {
+  for (const Inventory::Damaged& file : inventory.damaged) {
     spdlog::error("the session in {} is lost: {}", (folder / file.file).string(),
                   file.cause.message());
   }
   std::map<std::string_view, int64_t> foreign;
   for (const Inventory::Foreign& file : inventory.foreign) ++foreign[file.model];
   for (const auto& [model, count] : foreign) {
-    spdlog::warn("leaving {} files alone: their model {} is not served, or has other weights now",
-                 count, Quote(model));
+    spdlog::warn(
+        "leaving {} files alone: their model {} is not served under that name, or has other "
+        "weights now",
+        count, Quote(model));
   }
 }
 

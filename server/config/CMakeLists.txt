@@ -3,4 +3,4 @@ add_library(rondo_config STATIC capacity.cc config.cc identities.cc key_reader.c
 target_link_libraries(
   rondo_config
   PUBLIC rondo_core rondo_model
-  PRIVATE rondo_server_proto)
+  PRIVATE rondo_server_proto utf8_range::utf8_validity)

@@ -158,6 +158,13 @@ absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
     int64_t& tokens = capacity.tokens.emplace_back();
     if (plan.page_bytes == 0) continue;
     tokens = (bytes - plan.slot_bytes) / plan.page_bytes * kPageTokens;
+    const int64_t longest =
+        spare_bytes + plan.slot_bytes + plan.BytesToRestore(PagesFor(plan.max_context_tokens));
+    if (limits.state_pool_bytes < longest &&
+        config.fixed_contexts.contains(config.models[index].name)) {
+      return TooSmall("state_pool_bytes", limits.state_pool_bytes, config.models[index], longest,
+                      "one session of its max_context_tokens");
+    }
     plan.max_context_tokens =
         std::min(plan.max_context_tokens, tokens - int64_t{kMaxTailPages} * kPageTokens);
   }

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "google/protobuf/json/json.h"
 #include "kernels/round_up.h"
 #include "kernels/segment.h"
@@ -62,8 +64,13 @@ struct ModelReader {
     if (kind == ModelKind::kLayer) {
       keys.Require("index");
       keys.ReadInteger("index", 0, kMaxConfigCount, index);
+      keys.Forbid({"max_context_tokens"}, "a layer");
     } else {
       keys.Forbid({"index"}, "a whole language model");
+      if (keys.Has("max_context_tokens")) {
+        keys.ReadInteger("max_context_tokens", 1, kMaxConfigCount,
+                         options.max_context_tokens.emplace());
+      }
     }
     if (!keys.status().ok()) return Invalid(NameOf(kind), ".", keys.status().message());
     return kind == ModelKind::kLayer ? LoadLayer(name, static_cast<int>(index), options)
@@ -82,10 +89,11 @@ void ReadSeconds(KeyReader& keys, std::string_view key, absl::Duration meaning_o
   value = seconds == 0 ? meaning_of_zero : absl::Seconds(seconds);
 }
 
-absl::Status ReadLimits(const v1::LimitsConfig& config, Limits& limits) {
+absl::Status ReadLimits(const v1::LimitsConfig& given, Config& config) {
   constexpr int64_t kMinBytes = 4096;
 
-  KeyReader keys(config);
+  Limits& limits = config.limits;
+  KeyReader keys(given);
   keys.ReadInteger("state_pool_bytes", 1, kMaxConfigBytes, limits.state_pool_bytes);
   keys.ReadInteger("prefill_slots", 1, 1 << 16, limits.prefill_slots);
   keys.ReadInteger("max_sessions", 1, kMaxConfigCount, limits.max_sessions);
@@ -128,6 +136,7 @@ absl::Status ReadLimits(const v1::LimitsConfig& config, Limits& limits) {
   ReadSeconds(keys, "idle_timeout_seconds", absl::InfiniteDuration(), limits.idle_timeout);
   ReadSeconds(keys, "save_interval_seconds", absl::InfiniteDuration(), limits.save_interval);
   ReadSeconds(keys, "shutdown_grace_seconds", absl::ZeroDuration(), limits.shutdown_grace);
+  ReadSeconds(keys, "transfer_stall_seconds", absl::InfiniteDuration(), config.transfer_stall);
   return keys.status();
 }
 
@@ -151,7 +160,10 @@ absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path, const Platf
     models.push_back(*std::move(model));
   }
   Config config = DefaultConfig(std::move(models), platform);
-  const absl::Status status = ReadLimits(file->limits(), config.limits);
+  for (const v1::ModelConfig& entry : file->models()) {
+    if (entry.language_model().has_max_context_tokens()) config.fixed_contexts.insert(entry.name());
+  }
+  const absl::Status status = ReadLimits(file->limits(), config);
   if (!status.ok()) return Invalid("limits.", status.message());
   return config;
 }
@@ -163,8 +175,11 @@ Config DefaultConfig(std::vector<Model> models, const Platform& platform) {
   if (platform.gpu) limits.host_tier_bytes = 2 * kGiB;  // A CPU's pool is host memory already.
   for (const Model& model : models) {
     limits.max_batch_bytes = std::max(limits.max_batch_bytes, StagedBytes(model, kChunkTokens));
-    const int64_t state_bytes = RoundUp(StateBytes(model.program), kStagingAlignment);
-    limits.transfer_bytes = std::max(limits.transfer_bytes, 2 * state_bytes);
+    const StateLayout state(model.program);
+    const int64_t one_export =
+        RoundUp(state.CanonicalBytes(), kStagingAlignment) +
+        (kMaxTailPages + PagesPerPart(state.page_bytes())) * state.page_bytes();
+    limits.transfer_bytes = std::max(limits.transfer_bytes, 2 * one_export);
   }
   return {.models = std::move(models), .limits = limits, .platform = platform};
 }
@@ -176,15 +191,33 @@ absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path, const Platf
   return config;
 }
 
-absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder,
-                                           const Platform& platform,
-                                           const ReadProgress& on_progress) {
+std::string DefaultModelName(const std::filesystem::path& folder) {
   // The added separator makes `x`, `x/` and `x/.` alike.
   std::error_code ignored;  // The loader reports a bad path.
-  const std::filesystem::path full = (absolute(folder, ignored) / "").lexically_normal();
+  const std::filesystem::path full =
+      (absolute(folder, ignored) / "").lexically_normal().parent_path();
+  // The cache has models--ORG--REPO/snapshots/COMMIT.
+  const std::string above = full.parent_path().parent_path().filename();
+  std::string_view repository = above;
+  if (full.parent_path().filename() == "snapshots" &&
+      absl::ConsumePrefix(&repository, "models--")) {
+    return absl::StrReplaceAll(repository, {{"--", "/"}});
+  }
+  return full.filename();
+}
+
+absl::StatusOr<Config> ConfigForCheckpoint(const CheckpointFlags& flags, const Platform& platform,
+                                           const ReadProgress& on_progress) {
   v1::ModelConfig entry;
-  entry.set_name(full.parent_path().filename().string());
-  entry.mutable_language_model()->set_checkpoint(folder.string());
+  entry.set_name(flags.name.empty() ? DefaultModelName(flags.folder) : flags.name);
+  KeyReader keys(entry);
+  keys.ReadName("name");
+  if (!keys.status().ok()) {
+    return Invalid("the model's ", keys.status().message(), ": give one as --name");
+  }
+  v1::CheckpointConfig& checkpoint = *entry.mutable_language_model();
+  checkpoint.set_checkpoint(flags.folder.string());
+  if (!flags.dtype.empty()) checkpoint.set_dtype(flags.dtype);
   absl::StatusOr<Model> model = ModelReader{.on_progress = on_progress}.Read(entry);
   if (!model.ok()) return model.status();
   return DefaultConfig({*std::move(model)}, platform);

@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "server/core/limits.h"
 #include "server/model/model.h"
 
@@ -22,7 +25,10 @@ struct Config {
   std::vector<Model> models;
   Limits limits;
   Platform platform;
+  // The models whose max_context_tokens the file gives. That of any other is lowered to what fits.
+  std::set<std::string> fixed_contexts;
   bool shared_memory = false;  // Clients on this host may pass tensors in memory that they share.
+  absl::Duration transfer_stall = absl::Seconds(30);  // How long a transfer waits for its client.
 };
 
 // Told how much of a model's checkpoint has been read.
@@ -37,9 +43,18 @@ Config DefaultConfig(std::vector<Model> models, const Platform& platform);
 absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path, const Platform& platform,
                                   const ReadProgress& on_progress);
 
-// Serves a checkpoint as a language model that is named after its folder.
-absl::StatusOr<Config> ConfigForCheckpoint(const std::filesystem::path& folder,
-                                           const Platform& platform,
+// What --checkpoint, --name and --dtype say. A string is empty if its flag is absent.
+struct CheckpointFlags {
+  std::filesystem::path folder;
+  std::string name;
+  std::string dtype;
+};
+
+// The folder's own name, or ORG/REPO for a snapshot in the Hub's cache, whose name is a commit's.
+std::string DefaultModelName(const std::filesystem::path& folder);
+
+// Serves a checkpoint as a language model.
+absl::StatusOr<Config> ConfigForCheckpoint(const CheckpointFlags& flags, const Platform& platform,
                                            const ReadProgress& on_progress);
 
 }  // namespace rondo

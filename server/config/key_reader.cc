@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "server/core/refusal.h"
+#include "utf8_validity.h"
 
 namespace rondo {
 
@@ -53,6 +54,8 @@ std::string KeyReader::ReadName(std::string_view key) {
   if (name.empty() || name.size() > kMaxBytes || std::ranges::any_of(name, absl::ascii_iscntrl)) {
     Fail(key, "must be 1 to ", kMaxBytes, " bytes, with no control characters");
   }
+  // No client could parse a list of models that had such a name.
+  if (!utf8_range::IsStructurallyValid(name)) Fail(key, "must be UTF-8");
   return name;
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,33 +14,47 @@
 #include "server/core/disk_job.h"
 #include "server/store/disk_queue.h"
 #include "server/store/state_folder.h"
+#include "server/store/tombstone_log.h"
 
 namespace rondo {
 
-// A state folder in the scheduler's terms.
+// A state folder, with the threads that run the scheduler's jobs in it.
 class Disk {
  public:
-  // Takes what StateFolder::Open gave, and the programs of its models. Sessions whose records
-  // cannot be read are moved to the inventory's `unreadable`, for the caller to report.
-  Disk(std::unique_ptr<StateFolder> folder, std::vector<Program> programs, Inventory& inventory);
+  struct Options {
+    int64_t max_tombstones = 0;  // To keep in the folder. A fleet keeps its own in Valkey.
+    // Called on one of those threads when a save has committed, before the scheduler hears of it.
+    std::function<void(const SessionKey&, Position)> on_saved;
+  };
+
+  // Takes what StateFolder::Open gave.
+  Disk(std::unique_ptr<StateFolder> folder, Inventory inventory, Options options);
 
   // Call it once.
   FolderContents TakeContents() { return std::move(contents_); }
 
-  // Any thread may call these two. Inspect waits for the disk, and fails as StateFolder's does.
-  std::string FileOf(const SessionKey& key) const;
-  absl::StatusOr<SessionFile> Inspect(const std::filesystem::path& file) const;
+  // Any thread may call these two: see StateFolder.
+  std::string FileOf(const SessionKey& key) const { return folder_->FileOf(key); }
+  absl::StatusOr<FolderContents::Found> Inspect(const std::filesystem::path& file) const {
+    return folder_->Inspect(file);
+  }
 
   // Never waits. `done` runs on another thread.
   void Start(const DiskJob& job, DiskQueue::Done done);
+
+  // Never waits.
+  void Append(std::vector<Tombstone> tombstones) {
+    if (tombstones_) tombstones_->Append(std::move(tombstones));
+  }
 
   // Requires that every file is up to date, and that no job is in flight or will be.
   absl::Status MarkCleanStop() const { return folder_->MarkCleanStop(); }
 
  private:
   const std::unique_ptr<StateFolder> folder_;
-  const std::vector<Program> programs_;
+  const Options options_;
   FolderContents contents_;
+  std::optional<TombstoneLog> tombstones_;
   DiskQueue queue_;
 };
 

@@ -123,7 +123,8 @@ void Engine::Run() {
     scheduler_.Tick(now);
     StartJobs(now);
     StartDiskJobs();
-    scheduler_.TakeTombstones();
+    std::vector<Tombstone> tombstones = scheduler_.TakeTombstones();
+    if (disk_ != nullptr) disk_->Append(std::move(tombstones));
     for (FleetJob& job : scheduler_.TakeFleetJobs()) options_.start_fleet_job(std::move(job));
 
     if (on_idle_ && scheduler_.idle()) {

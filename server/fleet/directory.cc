@@ -90,6 +90,15 @@ own(file, ticket, identity, bytes)
 return {'won', old[3], usage[1] or 0, usage[2] or 0}
 )lua";
 
+constexpr std::string_view kResize = R"lua(
+local file, ticket, _, identity, bytes = unpack(ARGV, 4)
+local old = redis.call('HMGET', key(file), 'ticket', 'owner')
+if old[1] ~= ticket or old[2] ~= me then return {} end
+disown(file)
+own(file, ticket, identity, bytes)
+return {}
+)lua";
+
 // It finds no entry if the claim was made in an earlier era, and has not been published.
 constexpr std::string_view kVacate = R"lua(
 local file, ticket, past = unpack(ARGV, 4)
@@ -187,6 +196,12 @@ absl::StatusOr<std::optional<Directory::Won>> Directory::Swap(const std::string&
   }
   won.history = values[1];
   return won;
+}
+
+absl::Status Directory::Resize(const Entry& entry) {
+  Values arguments;
+  Add(entry, arguments);
+  return Run(kResize, std::move(arguments)).status();
 }
 
 absl::Status Directory::Vacate(const Entry& entry) {

@@ -66,6 +66,8 @@ class Directory {
   absl::StatusOr<Owner> Find(const std::string& file);
   // Makes this replica the owner, unless the ticket is no longer `expected`.
   absl::StatusOr<std::optional<Won>> Swap(const std::string& expected, const Entry& entry);
+  // Counts the entry's state_bytes in place of the earlier ones, if the claim stands.
+  absl::Status Resize(const Entry& entry);
   // Ends this claim, if it stands, and keeps its history for an hour.
   absl::Status Vacate(const Entry& entry);
 

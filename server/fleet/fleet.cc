@@ -70,7 +70,8 @@ Fleet::Fleet(const FleetFlags& flags, std::string password, std::string secret,
       replica_{engine, volume, directory_, holdings_, metrics_},
       peers_(volume.replica(), std::move(secret)),
       claims_("rondo-claim", 32),
-      leavings_("rondo-leave", 8) {}
+      leavings_("rondo-leave", 8),
+      counts_("rondo-count", 1) {}
 
 Fleet::~Fleet() {
   replica_.engine.Drain().IgnoreError();
@@ -94,6 +95,19 @@ void Fleet::Start(FleetJob job) {
         [key, claimed = std::move(claimed)](Scheduler& scheduler, absl::Time now) mutable {
           scheduler.FinishClaim(key, std::move(claimed), now);
         });
+  });
+}
+
+void Fleet::CountState(const SessionKey& key, Position position) {
+  const StateLayout state(config_.models[key.model].program);
+  if (state.page_bytes() == 0) return;
+  const int64_t bytes =
+      state.CanonicalBytes() + PagesFor(static_cast<int64_t>(position)) * state.page_bytes();
+  std::string file = replica_.engine.disk()->FileOf(key);
+  if (!holdings_.Resize(file, bytes)) return;
+  counts_.Post([this, file = std::move(file)] {
+    // After a failure, the session's next change of size or next claim puts the count right.
+    if (const auto holding = holdings_.Find(file)) directory_.Resize(holding->entry).IgnoreError();
   });
 }
 
@@ -142,7 +156,7 @@ absl::StatusOr<Claimed> Fleet::Take(const std::string& file, const Directory::Wo
   holding.taken_from = shelf;
   holdings_.Update(holding);
 
-  absl::StatusOr<SessionFile> saved = absl::DataLossError("");
+  absl::StatusOr<FolderContents::Found> saved = absl::DataLossError("");
   if (shelf != Shelf::kLost) saved = replica_.engine.disk()->Inspect(volume.folder() / file);
   if (absl::IsDataLoss(saved.status())) {
     if (shelf != Shelf::kLost) spdlog::error("{} is lost: {}", file, saved.status().message());
@@ -155,7 +169,9 @@ absl::StatusOr<Claimed> Fleet::Take(const std::string& file, const Directory::Wo
   ABSL_RETURN_IF_ERROR(volume.Sync(*shelf));
 
   const bool current = shelf == Shelf::kReleased;
-  claimed.session = {.file = *std::move(saved), .current = current};
+  saved->current = current;
+  CountState(saved->file.key, saved->file.position);
+  claimed.session = *std::move(saved);
   const std::string replies = volume.TakeReplies(file);
   if (current) claimed.replies = DecodeReplies(replies);
   (current ? metrics_.handover_claims : metrics_.adopted_claims)->Increment();

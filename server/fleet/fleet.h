@@ -52,6 +52,9 @@ class Fleet {
   // Never waits. The job's end is posted to the engine.
   void Start(FleetJob job);
 
+  // Tells the directory, soon, what one of this replica's sessions now counts against its quota.
+  void CountState(const SessionKey& key, Position position);
+
  private:
   Fleet(const FleetFlags& flags, std::string password, std::string secret, const Config& config,
         Volume& volume, Engine& engine, Metrics& metrics);
@@ -72,6 +75,7 @@ class Fleet {
   // Two pools, since a claim waits for a peer's release.
   TaskPool claims_;
   TaskPool leavings_;
+  TaskPool counts_;  // One thread, so that no count overtakes a later one.
   std::optional<Upkeep> upkeep_;
 };
 

@@ -40,6 +40,13 @@ void Holdings::Update(const Holding& holding) {
   holdings_[holding.entry.file] = holding;
 }
 
+bool Holdings::Resize(const std::string& file, int64_t state_bytes) {
+  const std::lock_guard lock(mutex_);
+  const auto found = holdings_.find(file);
+  return found != holdings_.end() &&
+         std::exchange(found->second.entry.state_bytes, state_bytes) != state_bytes;
+}
+
 void Holdings::Remove(const std::string& file) {
   const std::lock_guard lock(mutex_);
   const Holding holding = std::move(holdings_.extract(file).mapped());

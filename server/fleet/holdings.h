@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -39,6 +40,8 @@ class Holdings {
 
   std::optional<Holding> Find(const std::string& file) const;
   void Update(const Holding& holding);
+  // Sets a claim's state_bytes, and returns whether that changed it.
+  bool Resize(const std::string& file, int64_t state_bytes);
   void Remove(const std::string& file);
 
   // Calls `urge` now and then, for up to a second. Returns whether the claim is over.

@@ -119,11 +119,12 @@ absl::Status Upkeep::ClearShelves() const {
     ABSL_ASSIGN_OR_RETURN(const auto paths, volume.Sample(shelf, kShelfLife, kFilesARound));
     for (const std::filesystem::path& path : paths) {
       // It may have just been taken, or be of a model that only other replicas serve.
-      absl::StatusOr<SessionFile> file = replica_.engine.disk()->Inspect(path);
-      if (!file.ok()) continue;
-      replica_.engine.Post([key = std::move(file->key)](Scheduler& scheduler, absl::Time now) {
-        scheduler.WhenOwned(key, [](const std::optional<Refusal>&, absl::Time) {}, now);
-      });
+      absl::StatusOr<FolderContents::Found> found = replica_.engine.disk()->Inspect(path);
+      if (!found.ok()) continue;
+      replica_.engine.Post(
+          [key = std::move(found->file.key)](Scheduler& scheduler, absl::Time now) {
+            scheduler.WhenOwned(key, [](const std::optional<Refusal>&, absl::Time) {}, now);
+          });
     }
   }
   ABSL_ASSIGN_OR_RETURN(const auto lost, volume.Sample(Shelf::kLost, kLostShelfLife, kFilesARound));

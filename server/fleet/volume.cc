@@ -22,7 +22,7 @@
 #include "absl/time/clock.h"
 #include "server/fleet/random_id.h"
 #include "server/store/descriptor.h"
-#include "server/store/state_folder.h"
+#include "server/store/file_io.h"
 
 namespace rondo {
 namespace {
@@ -36,38 +36,12 @@ constexpr char kFolders[] = "folders";
 constexpr char kReplies[] = "replies";
 constexpr const char* kShelves[] = {"released", "orphaned", "lost"};
 
-absl::Status Cannot(std::string_view verb, const fs::path& path, int error) {
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", path.native()));
-}
-
-absl::StatusOr<std::vector<std::string>> List(const fs::path& folder, size_t limit = SIZE_MAX) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); entry != fs::end(entry) && names.size() < limit;
-       entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error) return Cannot("list", folder, error.value());
-  return names;
-}
-
-absl::Status SyncFolder(const fs::path& path) {
-  const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  return folder.valid() && fsync(folder.get()) == 0 ? absl::OkStatus()
-                                                    : Cannot("sync", path, errno);
-}
-
 // False if there is no such file.
 absl::StatusOr<bool> Move(const std::string& file, const fs::path& from, const fs::path& to) {
   if (std::rename((from / file).c_str(), (to / file).c_str()) == 0) return true;
   const int error = errno;
   if (error == ENOENT && access(to.c_str(), F_OK) == 0) return false;
   return Cannot("move", from / file, error);
-}
-
-absl::Status Unlink(const fs::path& path) {
-  if (unlink(path.c_str()) == 0 || errno == ENOENT) return absl::OkStatus();
-  return Cannot("remove", path, errno);
 }
 
 }  // namespace
@@ -82,35 +56,47 @@ bool Volume::IsAt(const fs::path& root) {
 absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(const fs::path& root,
                                                      std::vector<StoredModel> models) {
   std::unique_ptr<Volume> volume(new Volume(fs::absolute(root)));
-  for (const char* name : {kReplicas, kFolders, kReplies, kShelves[0], kShelves[1], kShelves[2]}) {
+  for (const char* name : {kReplicas, kFolders, kReplies, kShelves[0], kShelves[1], kShelves[2],
+                           StateFolder::kPagesFolder}) {
     ABSL_RETURN_IF_ERROR(CreateFolder(root / name));
   }
-  ABSL_RETURN_IF_ERROR(volume->ShelveLoneServer(std::move(models)));
+  const fs::path lock = root / StateFolder::kLockFile;
+  std::unique_ptr<StateFolder> lone_server;
+  Inventory inventory;
+  if (access(lock.c_str(), F_OK) == 0) {
+    // If an earlier replica died in the middle of this, some of the pages' sessions are shelved.
+    ABSL_ASSIGN_OR_RETURN(lone_server, StateFolder::Open(root, std::move(models), inventory,
+                                                         IsAt(root) ? volume->pages() : ""));
+  }
+  // Before any file moves, or a lone server could start here and sweep away that file's pages.
+  ABSL_RETURN_IF_ERROR(volume->ReadOrCreateId());
+  if (lone_server) {
+    ABSL_RETURN_IF_ERROR(volume->ShelveLoneServer(*lone_server, inventory));
+    ABSL_RETURN_IF_ERROR(Unlink(lock));
+    ABSL_RETURN_IF_ERROR(SyncFolder(root));
+  }
+  return volume;
+}
 
-  const fs::path link = root / kIdLink;
+absl::Status Volume::ReadOrCreateId() {
+  const fs::path link = root_ / kIdLink;
   if (symlink(RandomId().c_str(), link.c_str()) != 0 && errno != EEXIST) {
     return Cannot("create", link, errno);
   }
   std::error_code error;
-  volume->id_ = fs::read_symlink(link, error);
+  id_ = fs::read_symlink(link, error);
   if (error) return Cannot("read", link, error.value());
-  ABSL_RETURN_IF_ERROR(SyncFolder(root));
-  return volume;
+  return SyncFolder(root_);
 }
 
-absl::Status Volume::ShelveLoneServer(std::vector<StoredModel> models) const {
-  const fs::path lock = root_ / StateFolder::kLockFile;
-  if (access(lock.c_str(), F_OK) != 0) return absl::OkStatus();
-  Inventory inventory;
-  ABSL_ASSIGN_OR_RETURN(const auto folder, StateFolder::Open(root_, std::move(models), inventory));
-  for (const auto& [session, current] : inventory.sessions) {
-    if (!current) continue;
+absl::Status Volume::ShelveLoneServer(const StateFolder& folder, const Inventory& inventory) const {
+  for (const FolderContents::Found& found : inventory.sessions) {
+    if (!found.current) continue;
     ABSL_RETURN_IF_ERROR(
-        Move(folder->FileOf(session.name), root_, PathOf(Shelf::kReleased)).status());
+        Move(folder.FileOf(found.file.key), root_, PathOf(Shelf::kReleased)).status());
   }
   int lost = 0;
-  ABSL_RETURN_IF_ERROR(ShelveOrphans(root_, lost));
-  return Unlink(lock);
+  return ShelveOrphans(root_, lost);
 }
 
 fs::path Volume::FolderOf(const std::string& replica) const { return root_ / kFolders / replica; }
@@ -124,7 +110,7 @@ absl::Status Volume::Register(const std::string& address) const {
 }
 
 absl::StatusOr<std::vector<std::string>> Volume::Replicas() const {
-  return List(root_ / kReplicas);
+  return ListFolder(root_ / kReplicas);
 }
 
 absl::StatusOr<std::optional<std::string>> Volume::AddressOf(const std::string& replica) const {
@@ -167,12 +153,18 @@ absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica, int& lost) {
 }
 
 absl::Status Volume::ShelveOrphans(const fs::path& folder, int& lost) const {
-  const absl::StatusOr<std::vector<std::string>> files = List(folder);
+  const absl::StatusOr<std::vector<std::string>> files = ListFolder(folder);
   if (!files.ok()) return absl::IsNotFound(files.status()) ? absl::OkStatus() : files.status();
   for (const std::string& file : *files) {
+    if (StateFolder::IsRemovedFile(file)) {
+      ABSL_RETURN_IF_ERROR(StateFolder::RemovePages(pages(), file));
+    }
     if (!StateFolder::IsSessionFile(file)) continue;
     std::error_code unknown_size;
     const bool is_empty = fs::file_size(folder / file, unknown_size) == 0;
+    if (is_empty) {
+      ABSL_RETURN_IF_ERROR(StateFolder::RemovePages(pages(), file));  // Of a first save, cut short.
+    }
     ABSL_RETURN_IF_ERROR(
         Move(file, folder, PathOf(is_empty ? Shelf::kLost : Shelf::kOrphaned)).status());
     if (is_empty) ++lost;
@@ -187,8 +179,7 @@ absl::StatusOr<std::optional<Shelf>> Volume::Take(const std::string& file) const
     if (found) return shelf;
   }
   const fs::path path = folder() / file;
-  const Descriptor empty(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR));
-  if (!empty.valid()) return Cannot("create", path, errno);
+  if (!OpenOrCreate(path).valid()) return Cannot("create", path, errno);
   return std::nullopt;
 }
 
@@ -198,6 +189,10 @@ absl::Status Volume::Sync(Shelf taken_from) const {
 }
 
 absl::Status Volume::Put(const std::string& file, std::optional<Shelf> shelf) const {
+  // Nobody owns a file on that shelf, so nobody could safely remove its pages later.
+  if (shelf == Shelf::kLost && access((folder() / file).c_str(), F_OK) == 0) {
+    ABSL_RETURN_IF_ERROR(StateFolder::RemovePages(pages(), file));
+  }
   return shelf ? Move(file, folder(), PathOf(*shelf)).status() : Unlink(folder() / file);
 }
 
@@ -216,7 +211,7 @@ std::string Volume::TakeReplies(const std::string& file) const {
 absl::StatusOr<std::vector<fs::path>> Volume::Sample(Shelf shelf, absl::Duration age,
                                                      size_t limit) const {
   constexpr size_t kMaxListed = 4096;
-  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, List(PathOf(shelf), kMaxListed));
+  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, ListFolder(PathOf(shelf), kMaxListed));
   std::ranges::shuffle(files, absl::BitGen());
   files.resize(std::min(files.size(), limit));
   std::vector<fs::path> paths;

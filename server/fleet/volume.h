@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/store/session_file.h"
+#include "server/store/state_folder.h"
 
 namespace rondo {
 
@@ -25,7 +25,8 @@ enum class Shelf {
 };
 
 // Every session has one file, which is empty until its first save. The file only ever moves by a
-// rename, so whatever crashes, it is in exactly one place: a replica's folder or a shelf.
+// rename, so whatever crashes, it is in exactly one place: a replica's folder or a shelf. Its
+// sealed pages never move. They lie in pages(), and belong to whoever has the file.
 //
 // This is one replica's view. Thread-safe, for different files; nearly all members wait for the
 // disk.
@@ -41,6 +42,7 @@ class Volume {
   const std::string& id() const { return id_; }            // The same for all replicas.
   const std::string& replica() const { return replica_; }  // New for each process.
   std::filesystem::path folder() const { return FolderOf(replica_); }
+  std::filesystem::path pages() const { return root_ / StateFolder::kPagesFolder; }
 
   // Requires that a StateFolder has the folder's lock, and keeps it while any session can change.
   absl::Status Register(const std::string& address) const;
@@ -73,7 +75,8 @@ class Volume {
 
   std::filesystem::path FolderOf(const std::string& replica) const;
   std::filesystem::path PathOf(Shelf shelf) const;
-  absl::Status ShelveLoneServer(std::vector<StoredModel> models) const;
+  absl::Status ReadOrCreateId();
+  absl::Status ShelveLoneServer(const StateFolder& folder, const Inventory& inventory) const;
   absl::Status ShelveOrphans(const std::filesystem::path& folder, int& lost) const;
 
   const std::filesystem::path root_;

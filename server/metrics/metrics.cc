@@ -52,9 +52,10 @@ void Observe(prometheus::Histogram* histogram, absl::Duration duration, int64_t 
 
 }  // namespace
 
-Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity,
-                 const std::string& device) {
-  for (const Model& model : config.models) AddModel(model, session_capacity[models_.size()]);
+Metrics::Metrics(const Config& config, const Capacity& capacity, const std::string& device) {
+  for (size_t index = 0; index < config.models.size(); ++index) {
+    AddModel(config.models[index], capacity.sessions[index], capacity.tokens[index]);
+  }
   AddTiers(config);
 
   for (int reason = 0; reason < kNumReasons; ++reason) {
@@ -73,6 +74,8 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
       AddGauge(registry_, "rondo_device_memory_used_bytes", "GPU memory in use, by any process.");
   pool_spare_bytes_ = AddGauge(registry_, "rondo_state_pool_spare_bytes",
                                "Part of the pool that is set aside for prefills and moves.");
+  shared_pages_ = AddGauge(registry_, "rondo_shared_pages",
+                           "Pages on the device that more than one session holds.");
   reply_cache_used_bytes_ =
       AddGauge(registry_, "rondo_reply_cache_used_bytes", "Outputs kept for retries.");
   Set(AddGauge(registry_, "rondo_staging_bytes", "Size of the staging memory for appends."),
@@ -87,7 +90,7 @@ Metrics::Metrics(const Config& config, std::span<const int64_t> session_capacity
       1);
 }
 
-void Metrics::AddModel(const Model& model, int64_t session_capacity) {
+void Metrics::AddModel(const Model& model, int64_t session_capacity, int64_t token_capacity) {
   const auto add_phase = [&](const std::string& phase) -> PhaseSeries {
     const Labels labels = {{"model", model.name}, {"phase", phase}};
     const auto add_stage = [&](const std::string& stage) {
@@ -109,6 +112,9 @@ void Metrics::AddModel(const Model& model, int64_t session_capacity) {
   Set(AddGauge(registry_, "rondo_session_capacity",
                "Sessions that fit on the device if no other model has any.", labels),
       session_capacity);
+  Set(AddGauge(registry_, "rondo_token_capacity",
+               "Tokens of context that fit on the device if no other model has any.", labels),
+      token_capacity);
   models_.push_back({.phases = {add_phase("decode"), add_phase("prefill")},
                      .sessions = AddGauge(registry_, "rondo_sessions", "Live sessions.", labels),
                      .draft_tokens = AddCounter(registry_, "rondo_draft_tokens_total",
@@ -136,6 +142,7 @@ void Metrics::AddTiers(const Config& config) {
     series.sessions = AddGauge(registry_, "rondo_tier_sessions", "Sessions in a tier.", labels);
     series.used_bytes =
         AddGauge(registry_, "rondo_tier_used_bytes", "Part of a tier that sessions hold.", labels);
+    series.pages = AddGauge(registry_, "rondo_tier_pages", "Pages of 64 tokens in a tier.", labels);
     for (int to = 0; to < kNumTiers; ++to) {
       if (to == tier) continue;
       const Labels route = {{"from", kNames[tier]}, {"to", kNames[to]}};
@@ -262,7 +269,9 @@ std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
   for (int tier = 0; tier < kNumTiers; ++tier) {
     Set(tiers_[tier].sessions, census.tiers[tier].sessions);
     Set(tiers_[tier].used_bytes, census.tiers[tier].bytes);
+    Set(tiers_[tier].pages, census.tiers[tier].pages);
   }
+  Set(shared_pages_, census.shared_pages);
   Set(unsaved_sessions_, census.unsaved_sessions);
   Set(lost_sessions_, census.lost_sessions);
   Set(generations_, census.generations);

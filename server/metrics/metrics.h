@@ -2,7 +2,6 @@
 
 #include <array>
 #include <mutex>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -13,6 +12,7 @@
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
 #include "server/backend/backend.h"
+#include "server/config/capacity.h"
 #include "server/config/config.h"
 #include "server/core/census.h"
 #include "server/core/generate.h"
@@ -26,8 +26,7 @@ namespace rondo {
 // looks nothing up and a request can never add a label. Thread-safe.
 class Metrics {
  public:
-  Metrics(const Config& config, std::span<const int64_t> session_capacity,
-          const std::string& device);
+  Metrics(const Config& config, const Capacity& capacity, const std::string& device);
 
   struct FleetSeries {
     prometheus::Counter* new_claims;
@@ -92,10 +91,11 @@ class Metrics {
   struct TierSeries {
     prometheus::Gauge* sessions;
     prometheus::Gauge* used_bytes;
+    prometheus::Gauge* pages;
     std::array<CopySeries, kNumTiers> moves_to;
   };
 
-  void AddModel(const Model& model, int64_t session_capacity);
+  void AddModel(const Model& model, int64_t session_capacity, int64_t token_capacity);
   void AddTiers(const Config& config);
 
   PhaseSeries& SeriesOf(int model, Phase phase) {
@@ -117,6 +117,7 @@ class Metrics {
   prometheus::Gauge* generations_;
   prometheus::Gauge* device_used_bytes_;
   prometheus::Gauge* pool_spare_bytes_;
+  prometheus::Gauge* shared_pages_;
   prometheus::Gauge* queued_appends_;
   prometheus::Gauge* reply_cache_used_bytes_;
   prometheus::Gauge* staging_used_bytes_;

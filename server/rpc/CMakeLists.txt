@@ -10,8 +10,10 @@ add_library(
   access.cc
   append_codec.cc
   append_reactors.cc
+  export_reactor.cc
   generate_reactor.cc
   handoff.cc
+  import_reactor.cc
   native_service.cc
   packing.cc
   rewind_reactor.cc
@@ -20,7 +22,6 @@ add_library(
   shared_tensors.cc
   staged_appends.cc
   tensors.cc
-  transfer_reactors.cc
   validation.cc
   wire.cc)
 target_link_libraries(

@@ -6,11 +6,12 @@
 
 #include "rondo/v1/rondo.grpc.pb.h"
 #include "server/rpc/append_reactors.h"
+#include "server/rpc/export_reactor.h"
 #include "server/rpc/generate_reactor.h"
+#include "server/rpc/import_reactor.h"
 #include "server/rpc/methods.h"
 #include "server/rpc/rewind_reactor.h"
 #include "server/rpc/session_calls.h"
-#include "server/rpc/transfer_reactors.h"
 #include "server/rpc/wire.h"
 
 namespace rondo {

@@ -129,4 +129,14 @@ std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std:
   return std::nullopt;
 }
 
+std::optional<Refusal> CheckPageValues(const Model& model, int64_t first, int64_t page_bytes,
+                                       std::span<const std::byte> pages) {
+  const auto element = cpu::FindOutOfRange(model.dtype, pages, -kMaxFloat, kMaxFloat);
+  if (!element) return std::nullopt;
+  return Refuse(Reason::kBadValue, "tensor 'pages' has ",
+                LoadElement(model.dtype, pages.data(), *element), " in page ",
+                first + *element * SizeOf(model.dtype) / page_bytes,
+                ", but its values must be finite");
+}
+
 }  // namespace rondo

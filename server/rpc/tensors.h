@@ -29,4 +29,8 @@ std::optional<Refusal> CheckTokenIds(const Model& model, std::string_view field,
 
 std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std::byte> state);
 
+// Consecutive pages of a state, from page `first` on.
+std::optional<Refusal> CheckPageValues(const Model& model, int64_t first, int64_t page_bytes,
+                                       std::span<const std::byte> pages);
+
 }  // namespace rondo

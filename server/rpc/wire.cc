@@ -197,6 +197,11 @@ v1::ListModelsResponse DescribeServer(const Config& config, const Capacity& capa
       info.set_max_draft_tokens(std::min<int64_t>(kMaxDecodeTokens, capacity.append_tokens[index]));
     }
     info.set_session_capacity(capacity.sessions[index]);
+    if (const ModelPlan& plan = capacity.plans[index]; plan.page_bytes > 0) {
+      info.set_max_context_tokens(plan.max_context_tokens);
+      info.set_state_bytes_per_token(plan.page_bytes / kPageTokens);
+      info.set_token_capacity(capacity.tokens[index]);
+    }
   }
   response.set_version(RONDO_VERSION);
   response.set_device(device);

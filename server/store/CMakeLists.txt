@@ -1,8 +1,22 @@
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
-add_library(rondo_store STATIC disk_queue.cc session_file.cc snapshot.cc state_folder.cc)
+add_library(
+  rondo_store STATIC
+  checksum.cc
+  disk_queue.cc
+  file_io.cc
+  page_file.cc
+  page_layout.cc
+  record_codec.cc
+  session_file.cc
+  snapshot.cc
+  snapshot_decoder.cc
+  snapshot_file.cc
+  state_folder.cc
+  tombstone_log.cc)
 target_link_libraries(
   rondo_store
-  PUBLIC rondo_backend rondo_safetensors absl::any_invocable absl::flat_hash_map Threads::Threads
-  PRIVATE absl::random_random absl::status_macros absl::strings OpenSSL::Crypto ${XXHASH_LIBRARY})
+  PUBLIC rondo_core rondo_safetensors Threads::Threads
+  PRIVATE rondo_record_proto absl::random_random absl::status_macros OpenSSL::Crypto
+          ${XXHASH_LIBRARY})

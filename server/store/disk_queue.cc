@@ -2,9 +2,6 @@
 
 #include <utility>
 
-#include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-
 namespace rondo {
 
 DiskQueue::DiskQueue(const StateFolder& folder, int threads) : folder_(folder) {
@@ -17,51 +14,19 @@ DiskQueue::~DiskQueue() {
   changed_.notify_all();
 }
 
-void DiskQueue::Write(SavedSession session, std::shared_ptr<const std::byte> state, Done done) {
-  SessionName name = session.name;
-  Add({.name = std::move(name),
-       .changes_folder = true,
-       .run = [this, session = std::move(session),
-               state = std::move(state)] { return folder_.Write(session, state.get()); },
-       .done = std::move(done)});
-}
-
-void DiskQueue::Remove(SessionName name, Done done) {
-  auto run = [this, name] { return folder_.Remove(name); };
-  Add({std::move(name), /*changes_folder=*/true, std::move(run), std::move(done)});
-}
-
-void DiskQueue::Read(SessionName name, uint64_t position, std::shared_ptr<std::byte> state,
-                     size_t bytes, Done done) {
-  auto run = [this, name, position, state = std::move(state), bytes]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const SavedSession found, folder_.Read(name, {state.get(), bytes}));
-    if (found.position == position) return absl::OkStatus();
-    return absl::DataLossError(absl::StrCat(folder_.FileOf(name), ": the file is at position ",
-                                            found.position, ", but was saved at ", position));
-  };
-  Add({std::move(name), /*changes_folder=*/false, std::move(run), std::move(done)});
-}
-
-void DiskQueue::Add(Operation operation) {
+void DiskQueue::Start(DiskJob job, Done done) {
   const std::lock_guard lock(mutex_);
-  if (const auto [waiting, first] = behind_.try_emplace(operation.name); first) {
-    MakeReady(std::move(operation));
-  } else {
-    waiting->second.push_back(std::move(operation));
-  }
-}
-
-void DiskQueue::MakeReady(Operation operation) {
-  std::deque<Operation>& line = operation.changes_folder ? changes_ : reads_;
-  line.push_back(std::move(operation));
+  std::deque<Entry>& line = job.kind == DiskJob::Kind::kRead ? reads_ : changes_;
+  line.push_back({std::move(job), std::move(done)});
+  ++outstanding_;
   changed_.notify_one();
 }
 
 void DiskQueue::Work() {
   std::unique_lock lock(mutex_);
-  while (!stopping_ || !behind_.empty()) {
+  while (!stopping_ || outstanding_ > 0) {
     if (!unsynced_.empty() && !syncing_) {
-      SyncFolder(lock);
+      SyncChanges(lock);
     } else if (!reads_.empty() || !changes_.empty()) {
       RunNext(lock);
     } else {
@@ -72,45 +37,36 @@ void DiskQueue::Work() {
 }
 
 void DiskQueue::RunNext(std::unique_lock<std::mutex>& lock) {
-  std::deque<Operation>& line = reads_.empty() ? changes_ : reads_;
-  Operation operation = std::move(line.front());
+  std::deque<Entry>& line = reads_.empty() ? changes_ : reads_;
+  auto [job, done] = std::move(line.front());
   line.pop_front();
 
   lock.unlock();
-  absl::Status status = std::exchange(operation.run, nullptr)();
-  const bool needs_sync = status.ok() && operation.changes_folder;
-  if (!needs_sync) std::exchange(operation.done, nullptr)(std::move(status));
+  absl::Status status = folder_.Run(job);
+  const bool changed_folder = job.kind == DiskJob::Kind::kRemove ||
+                              (job.kind == DiskJob::Kind::kWrite && job.state != nullptr);
+  const bool needs_sync = status.ok() && changed_folder;
+  if (!needs_sync) std::exchange(done, nullptr)(std::move(status));
   lock.lock();
 
   if (needs_sync) {
-    unsynced_.push_back(std::move(operation));
+    unsynced_.push_back(std::move(done));
   } else {
-    Retire(operation.name);
+    --outstanding_;
   }
 }
 
-void DiskQueue::SyncFolder(std::unique_lock<std::mutex>& lock) {
-  std::vector<Operation> group = std::exchange(unsynced_, {});
+void DiskQueue::SyncChanges(std::unique_lock<std::mutex>& lock) {
+  std::vector<Done> group = std::exchange(unsynced_, {});
   syncing_ = true;
 
   lock.unlock();
   const absl::Status status = folder_.Sync();
-  for (Operation& operation : group) std::exchange(operation.done, nullptr)(status);
+  for (Done& done : group) std::exchange(done, nullptr)(status);
   lock.lock();
 
   syncing_ = false;
-  for (const Operation& operation : group) Retire(operation.name);
-}
-
-void DiskQueue::Retire(const SessionName& name) {
-  const auto entry = behind_.find(name);
-  std::list<Operation>& waiting = entry->second;
-  if (waiting.empty()) {
-    behind_.erase(entry);
-    return;
-  }
-  MakeReady(std::move(waiting.front()));
-  waiting.pop_front();
+  outstanding_ -= std::ssize(group);
 }
 
 }  // namespace rondo

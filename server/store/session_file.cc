@@ -1,12 +1,15 @@
 #include "server/store/session_file.h"
 
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/page.h"
 #include "kernels/segment.h"
+#include "server/store/record_codec.h"
 
 namespace rondo {
 namespace {
@@ -17,6 +20,7 @@ constexpr char kSessionKey[] = "rondo.session";
 constexpr char kEraKey[] = "rondo.era";
 constexpr char kDraftTokensKey[] = "rondo.draft_tokens";
 constexpr char kRecordKey[] = "rondo.record";
+constexpr char kSealedChecksumKey[] = "rondo.sealed_checksum";
 
 // JSON holds only UTF-8, so names are written with C's escapes.
 std::string Unescape(std::string_view text) {
@@ -24,45 +28,72 @@ std::string Unescape(std::string_view text) {
   return absl::CUnescape(text, &bytes) ? bytes : std::string();
 }
 
-}  // namespace
+absl::Status NotASession() { return absl::DataLossError("the snapshot is not of a saved session"); }
 
-std::string EncodeSessionHeader(const StoredModel& model, const SavedSession& session,
-                                const std::string& era, std::span<const std::byte> state) {
-  return EncodeSnapshotHeader(model.Layout(session.draft_tokens), session.position, state,
-                              {{kModelKey, absl::CEscape(model.name)},
-                               {kOwnerKey, absl::CEscape(session.name.owner)},
-                               {kSessionKey, absl::CEscape(session.name.id)},
-                               {kEraKey, era},
-                               {kDraftTokensKey, absl::StrCat(session.draft_tokens)},
-                               {kRecordKey, absl::Base64Escape(session.record)}});
-}
+}  // namespace
 
 SessionLabel ReadSessionLabel(const safetensors::Metadata& metadata) {
   return {.model = Unescape(ValueOf(metadata, kModelKey)),
           .fingerprint = std::string(ValueOf(metadata, kFingerprintKey)),
           .owner = Unescape(ValueOf(metadata, kOwnerKey)),
-          .id = Unescape(ValueOf(metadata, kSessionKey)),
-          .era = std::string(ValueOf(metadata, kEraKey))};
+          .id = Unescape(ValueOf(metadata, kSessionKey))};
 }
 
-absl::StatusOr<SavedSession> DecodeSessionHeader(const StoredModel& model, int index,
-                                                 const safetensors::Header& header) {
+SnapshotEncoder EncodeSession(const StoredModel& model, const SessionHeader& header,
+                              std::span<const std::byte> state) {
+  const SessionFile& file = header.file;
+  safetensors::Metadata metadata = {{kModelKey, absl::CEscape(model.name)},
+                                    {kOwnerKey, absl::CEscape(file.key.owner)},
+                                    {kSessionKey, absl::CEscape(file.key.id)},
+                                    {kEraKey, header.era},
+                                    {kDraftTokensKey, absl::StrCat(file.draft_tokens)},
+                                    {kRecordKey, absl::Base64Escape(EncodeRecord(file.record))}};
+  if (header.sealed_pages > 0) metadata[kSealedChecksumKey] = HexOf(header.sealed_checksum);
+  return {model.Layout(file.draft_tokens),
+          {.position = Number(file.position), .first_page = header.sealed_pages},
+          state,
+          std::move(metadata)};
+}
+
+absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int index,
+                                                  const safetensors::Header& header) {
   const safetensors::Metadata& metadata = header.metadata;
-  ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata(metadata));
+  ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata(model.Layout(0), metadata));
   SessionLabel label = ReadSessionLabel(metadata);
-  SavedSession session{.name = {index, std::move(label.owner), std::move(label.id)}};
-  if (!absl::SimpleAtoi(ValueOf(metadata, kDraftTokensKey), &session.draft_tokens) ||
-      session.draft_tokens < 0 || session.draft_tokens > kMaxDecodeTokens ||
-      !absl::Base64Unescape(ValueOf(metadata, kRecordKey), &session.record)) {
-    return absl::DataLossError("the snapshot is not of a saved session");
+  SessionFile file{
+      .key = {.model = index, .id = std::move(label.id), .owner = std::move(label.owner)}};
+  std::string record;
+  if (!absl::SimpleAtoi(ValueOf(metadata, kDraftTokensKey), &file.draft_tokens) ||
+      file.draft_tokens < 0 || file.draft_tokens > kMaxDecodeTokens ||
+      !absl::Base64Unescape(ValueOf(metadata, kRecordKey), &record)) {
+    return NotASession();
   }
-  if (session.draft_tokens > 0 && !HasDrafts(model.program)) {
+  ABSL_ASSIGN_OR_RETURN(file.record, DecodeRecord(record));
+  if (file.draft_tokens > 0 && !HasDrafts(model.program)) {
     return absl::FailedPreconditionError(
         "the session has a draft, but its model now has no drafts");
   }
-  ABSL_ASSIGN_OR_RETURN(session.position,
-                        CheckSnapshotHeader(model.Layout(session.draft_tokens), header));
-  return session;
+
+  const SnapshotLayout layout = model.Layout(file.draft_tokens);
+  const absl::StatusOr<SnapshotExtent> extent = CheckSnapshotHeader(layout, header);
+  if (!extent.ok()) return absl::DataLossError(extent.status().message());
+  file.position = Position{extent->position};
+  uint64_t sealed_checksum = 0;
+  if (std::cmp_less(extent->position, file.draft_tokens) ||
+      extent->first_page != SealedPagesOf(layout.pages, file) ||
+      (extent->first_page > 0 &&
+       !absl::SimpleHexAtoi(ValueOf(metadata, kSealedChecksumKey), &sealed_checksum))) {
+    return NotASession();
+  }
+  return SessionHeader{.file = std::move(file),
+                       .era = std::string(ValueOf(metadata, kEraKey)),
+                       .sealed_pages = extent->first_page,
+                       .sealed_checksum = sealed_checksum,
+                       .page_dtype = PageDTypeOf(header)};
+}
+
+int64_t SealedPagesOf(const PageLayout& pages, const SessionFile& file) {
+  return pages.empty() ? 0 : SealedPages(static_cast<int64_t>(file.position), file.draft_tokens);
 }
 
 }  // namespace rondo

@@ -1,23 +1,22 @@
 // A saved session: a snapshot whose metadata also says whose it is and what the scheduler knew of
-// it. The file needs nothing else, so it means the same in any folder.
+// it. It leaves out the sealed pages, which are in a PageFile.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <string>
-#include <utility>
 
 #include "absl/status/statusor.h"
 #include "safetensors/header.h"
 #include "server/backend/program.h"
+#include "server/core/disk_job.h"
 #include "server/store/snapshot.h"
 
 namespace rondo {
 
 struct StoredModel {
   SnapshotLayout Layout(int draft_tokens) const {
-    return {fingerprint, StateLayout(program).Tensors(draft_tokens)};
+    return SnapshotLayout::Of(fingerprint, program, draft_tokens);
   }
 
   std::string name;
@@ -25,46 +24,35 @@ struct StoredModel {
   Program program;
 };
 
-// The strings may hold any bytes.
-struct SessionName {
-  int model = 0;  // An index among the stored models.
-  std::string owner;
-  std::string id;
-
-  bool operator==(const SessionName&) const = default;
-
-  template <typename Hash>
-  friend Hash AbslHashValue(Hash hash, const SessionName& name) {
-    return Hash::combine(std::move(hash), name.model, name.owner, name.id);
-  }
-};
-
-struct SavedSession {
-  bool operator==(const SavedSession&) const = default;
-
-  SessionName name;
-  uint64_t position = 0;
-  int draft_tokens = 0;  // As in a StateTransfer.
-  std::string record;    // The scheduler's: any bytes, up to 64 MiB.
-};
-
-// The bytes that go before `state`. StateFolder explains `era`.
-std::string EncodeSessionHeader(const StoredModel& model, const SavedSession& session,
-                                const std::string& era, std::span<const std::byte> state);
-
 // What a header says of its session, unchecked. Whatever is missing is empty.
 struct SessionLabel {
   std::string model;
   std::string fingerprint;
   std::string owner;
   std::string id;
-  std::string era;
 };
 
 SessionLabel ReadSessionLabel(const safetensors::Metadata& metadata);
 
-// Makes every check that needs no data. `index` is the model's. Errors are as in snapshot.h.
-absl::StatusOr<SavedSession> DecodeSessionHeader(const StoredModel& model, int index,
-                                                 const safetensors::Header& header);
+struct SessionHeader {
+  SessionFile file;
+  std::string era;  // See StateFolder.
+  int64_t sealed_pages = 0;
+  uint64_t sealed_checksum = 0;  // Of the last of them, which vouches for all: see PageFile.
+  DType page_dtype = DType::kFp32;
+};
+
+// `state` has StateBytes(model.program, header.file.draft_tokens). The pages that follow it are in
+// the model's dtype, whatever `header` says.
+SnapshotEncoder EncodeSession(const StoredModel& model, const SessionHeader& header,
+                              std::span<const std::byte> state);
+
+// Makes every check that needs no data. `index` is the model's. DATA_LOSS means damage. After any
+// other error the file may be intact, and of use to another server or config.
+absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int index,
+                                                  const safetensors::Header& header);
+
+// Those of a model with these pages.
+int64_t SealedPagesOf(const PageLayout& pages, const SessionFile& file);
 
 }  // namespace rondo

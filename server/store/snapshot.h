@@ -7,11 +7,11 @@
 //   FAILED_PRECONDITION  another model's
 //   UNIMPLEMENTED        a newer format
 //   INVALID_ARGUMENT     its tensors are not those of the state
+//   OUT_OF_RANGE         a value does not fit the model's dtype
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -22,64 +22,95 @@
 #include "safetensors/header.h"
 #include "server/backend/program.h"
 #include "server/backend/state_layout.h"
+#include "server/store/checksum.h"
+#include "server/store/page_layout.h"
 
 namespace rondo {
 
 inline constexpr char kFingerprintKey[] = "rondo.fingerprint";
+inline constexpr char kDataChecksumKey[] = "rondo.data_checksum";  // Only without pages.
+inline constexpr char kPagesTensor[] = "pages";
+inline constexpr char kChecksumsTensor[] = "rondo.checksums";
 
-// Empty if there is no such key.
-std::string_view ValueOf(const safetensors::Metadata& metadata, std::string_view key);
+// The value of that tensor. It follows the data, which can then be written as it is read.
+struct SnapshotChecksums {
+  bool operator==(const SnapshotChecksums&) const = default;
 
-// What a snapshot of some model holds. Its state is the tensors' fp32 values, end to end.
-struct SnapshotLayout {
-  std::string fingerprint;
-  std::vector<StateTensor> tensors;
+  uint64_t state = 0;
+  uint64_t pages = 0;
 };
 
-// The bytes that make a snapshot when `state` follows them. The checksum also covers those keys of
-// `metadata` that start with "rondo.".
-std::string EncodeSnapshotHeader(const SnapshotLayout& layout, uint64_t position,
-                                 std::span<const std::byte> state,
-                                 safetensors::Metadata metadata = {});
+// What a snapshot of some model holds. Its `state` is the tensors' fp32 values, end to end.
+struct SnapshotLayout {
+  static SnapshotLayout Of(std::string fingerprint, const Program& program, int draft_tokens = 0);
+
+  // Where the tensors lie in the state.
+  safetensors::Header Places() const;
+
+  // Of the tensors in the order of their names, which no other program's arrangement changes.
+  uint64_t StateChecksum(std::span<const std::byte> state) const;
+
+  std::string fingerprint;
+  std::vector<StateTensor> tensors;
+  PageLayout pages;
+};
+
+// Which part of a session's life a snapshot holds.
+struct SnapshotExtent {
+  bool operator==(const SnapshotExtent&) const = default;
+
+  uint64_t position = 0;
+  int64_t first_page = 0;  // The file of a saved session leaves out the pages that are sealed.
+};
+
+// A snapshot is header(), the state, each page from the extent's first on, and Trailer().
+class SnapshotEncoder {
+ public:
+  // The header's checksum also covers those keys of `metadata` that start with "rondo.".
+  SnapshotEncoder(const SnapshotLayout& layout, SnapshotExtent extent,
+                  std::span<const std::byte> state, safetensors::Metadata metadata = {});
+
+  const std::string& header() const { return header_; }
+
+  // Call it before each page is sent. It zeroes the rows past the last token.
+  void AddPage(std::byte* page);
+
+  // Empty for a model without pages.
+  std::string Trailer() const;
+
+ private:
+  const PageLayout pages_;
+  const uint64_t position_;
+  const uint64_t state_checksum_;
+  int64_t next_page_;
+  Checksum pages_checksum_;
+  std::string header_;
+};
 
 // From a prefix of the file that has at least the whole header.
 absl::StatusOr<safetensors::Header> ParseSnapshotHeader(std::span<const std::byte> prefix);
 
-// Makes every check that needs no data, and returns the position. A bare file, which has no
-// metadata of Rondo's, is at position 0.
-absl::StatusOr<uint64_t> CheckSnapshotHeader(const SnapshotLayout& layout,
-                                             const safetensors::Header& header);
+// Makes every check that needs no data. A bare file is at position 0.
+absl::StatusOr<SnapshotExtent> CheckSnapshotHeader(const SnapshotLayout& layout,
+                                                   const safetensors::Header& header);
 
-// The part of that which needs no model: the format's version and the metadata's checksum.
-absl::Status CheckSnapshotMetadata(const safetensors::Metadata& metadata);
+// The first of those: the format's version and the metadata's checksum. `layout` may be of any
+// model.
+absl::Status CheckSnapshotMetadata(const SnapshotLayout& layout,
+                                   const safetensors::Metadata& metadata);
 
-// Takes a file in pieces of any size, and copies each straight to its place in the state. It does
-// not look at the values. One thread at a time; after an error, only destroy it.
-class SnapshotDecoder {
- public:
-  static constexpr int64_t kMaxHeaderBytes = 1 << 20;
+// Whether the file has no metadata of Rondo's, and so no checksums and no pages.
+bool IsBare(const safetensors::Metadata& metadata);
 
-  // `state` has the size of the layout's tensors, and outlives the decoder.
-  SnapshotDecoder(SnapshotLayout layout, std::span<std::byte> state,
-                  int64_t max_header_bytes = kMaxHeaderBytes);
+// Of a header that has passed its checks. The model's own may be another.
+DType PageDTypeOf(const safetensors::Header& header);
 
-  // Refuses a file as soon as its header shows a reason to.
-  absl::Status Feed(std::span<const std::byte> bytes);
+// Empty if there is no such key.
+std::string_view ValueOf(const safetensors::Metadata& metadata, std::string_view key);
 
-  // After the last piece. Returns the position; only then can the state be trusted.
-  absl::StatusOr<uint64_t> Finish() const;
+// 16 digits, as metadata gives a checksum.
+std::string HexOf(uint64_t number);
 
- private:
-  absl::Status FeedHeader(std::span<const std::byte>& bytes);
-
-  const SnapshotLayout layout_;
-  const std::span<std::byte> state_;
-  const int64_t max_header_bytes_;
-
-  std::vector<std::byte> prefix_;  // Until the header is whole.
-  std::optional<safetensors::Header> header_;
-  uint64_t position_ = 0;
-  std::vector<std::span<std::byte>> unfilled_;  // The next to be filled is at the back.
-};
+absl::Status CorruptSnapshot(std::string_view cause);
 
 }  // namespace rondo

@@ -3,16 +3,12 @@
 #include <fcntl.h>
 #include <openssl/sha.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <initializer_list>
-#include <string_view>
-#include <system_error>
 #include <utility>
 
 #include "absl/random/random.h"
@@ -20,6 +16,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/page.h"
+#include "server/store/file_io.h"
 
 namespace rondo {
 namespace {
@@ -28,9 +26,9 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kSessionSuffix = ".safetensors";
 constexpr std::string_view kTemporarySuffix = ".safetensors.tmp";
+constexpr std::string_view kRemovedSuffix = ".removed";
 constexpr std::string_view kCleanStopInfix = ".clean-";
 constexpr size_t kHashDigits = size_t{2} * SHA256_DIGEST_LENGTH;
-constexpr mode_t kOwnerOnly = S_IRUSR | S_IWUSR;
 
 // A cryptographic hash, or a client could choose an id whose file is another owner's.
 std::string HashOf(std::initializer_list<std::string_view> parts) {
@@ -42,15 +40,21 @@ std::string HashOf(std::initializer_list<std::string_view> parts) {
   return absl::BytesToHexString(digest);
 }
 
+std::string_view HashIn(std::string_view file) { return file.substr(0, kHashDigits); }
+
 // What follows the hash in a file's name. Empty if the name is not one of ours.
 std::string_view SuffixOf(std::string_view file) {
-  const bool ours = file.size() > kHashDigits &&
-                    std::ranges::all_of(file.substr(0, kHashDigits), absl::ascii_isxdigit);
+  const bool ours =
+      file.size() > kHashDigits && std::ranges::all_of(HashIn(file), absl::ascii_isxdigit);
   return ours ? file.substr(kHashDigits) : std::string_view();
 }
 
+std::string WithSuffix(std::string_view file, std::string_view suffix) {
+  return absl::StrCat(HashIn(file), suffix);
+}
+
 // With the fingerprint in it, new weights under an old name never overwrite the old ones' sessions.
-std::string SessionFile(const SessionLabel& label) {
+std::string FileNameOf(const SessionLabel& label) {
   return absl::StrCat(HashOf({label.model, label.fingerprint, label.owner, label.id}),
                       kSessionSuffix);
 }
@@ -60,119 +64,29 @@ std::string CleanStopPrefix(const StoredModel& model) {
   return absl::StrCat(HashOf({model.name, model.fingerprint}), kCleanStopInfix);
 }
 
-absl::Status Cannot(std::string_view verb, const fs::path& path, int error) {
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", verb, " ", path.native()));
-}
-
-// Returns 0 or an errno.
-int WriteAll(const Descriptor& file, std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(write(file.get(), bytes.data(), bytes.size()));
-    if (count < 0) return errno;
-    bytes = bytes.subspan(count);
-  }
-  return 0;
-}
-
-// A session's file, open for reading. Errors do not name it.
-class Reader {
- public:
-  static absl::StatusOr<Reader> Open(const Descriptor& folder, const std::string& name) {
-    // Without O_NONBLOCK, a named pipe would wait for a writer.
-    Descriptor file(openat(folder.get(), name.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    if (!file.valid() && errno == ENOENT) return absl::DataLossError("the file is missing");
-    struct stat info{};
-    if (!file.valid() || fstat(file.get(), &info) != 0) return Failure();
-    if (!S_ISREG(info.st_mode)) return absl::DataLossError("not a regular file");
-    return Reader(std::move(file), info.st_size);
-  }
-
-  absl::StatusOr<safetensors::Header> ReadHeader() {
-    std::vector<std::byte> prefix(std::min(size_, safetensors::kLengthBytes));
-    ABSL_RETURN_IF_ERROR(ReadAt(0, prefix));
-    // If the length is bad, the parser will say so.
-    header_bytes_ = safetensors::ParseHeaderSize(prefix).value_or(0);
-    if (header_bytes_ > 0 && header_bytes_ <= size_) {
-      prefix.resize(header_bytes_);
-      ABSL_RETURN_IF_ERROR(ReadAt(0, prefix));
-    }
-    return ParseSnapshotHeader(prefix);
-  }
-
-  // These two come after ReadHeader.
-  absl::Status CheckSize(const safetensors::Header& header) const {
-    const int64_t bytes = size_ - header_bytes_;
-    if (bytes == header.data_bytes) return absl::OkStatus();
-    return absl::DataLossError(
-        absl::StrCat("the snapshot is ", bytes < header.data_bytes ? "truncated" : "corrupt",
-                     ": it has ", bytes, " bytes of data, not ", header.data_bytes));
-  }
-
-  absl::Status ReadState(SnapshotLayout layout, std::span<std::byte> state) const {
-    SnapshotDecoder decoder(std::move(layout), state, header_bytes_);
-    std::array<std::byte, 128 << 10> buffer;  // Stays in the cache.
-    for (int64_t offset = 0; offset < size_; offset += std::ssize(buffer)) {
-      const auto piece = std::span(buffer).first(std::min(std::ssize(buffer), size_ - offset));
-      ABSL_RETURN_IF_ERROR(ReadAt(offset, piece));
-      ABSL_RETURN_IF_ERROR(decoder.Feed(piece));
-    }
-    return decoder.Finish().status();
-  }
-
- private:
-  Reader(Descriptor file, int64_t size) : file_(std::move(file)), size_(size) {}
-
-  static absl::Status Failure() {
-    return absl::UnavailableError(absl::ErrnoToStatus(errno, "cannot read it").message());
-  }
-
-  absl::Status ReadAt(int64_t offset, std::span<std::byte> bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t count =
-          TEMP_FAILURE_RETRY(pread(file_.get(), bytes.data(), bytes.size(), offset));
-      if (count < 0) return Failure();
-      if (count == 0) return absl::DataLossError("the snapshot is truncated");
-      bytes = bytes.subspan(count);
-      offset += count;
-    }
-    return absl::OkStatus();
-  }
-
-  Descriptor file_;
-  int64_t size_;
-  int64_t header_bytes_ = 0;
-};
-
 }  // namespace
 
-absl::Status CreateFolder(const fs::path& path) {
-  if (access(path.c_str(), F_OK) == 0) return absl::OkStatus();
-  const fs::path parent = path.has_parent_path() ? path.parent_path() : ".";
-  if (parent != path) {
-    ABSL_RETURN_IF_ERROR(CreateFolder(parent));
-  }
-  if (mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) return Cannot("create", path, errno);
-  const Descriptor above(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!above.valid() || fsync(above.get()) != 0) return Cannot("sync", parent, errno);
-  return absl::OkStatus();
-}
-
-StateFolder::StateFolder(fs::path path, std::vector<StoredModel> models, Descriptor folder,
-                         Descriptor lock)
+StateFolder::StateFolder(fs::path path, const fs::path& shared_pages,
+                         std::vector<StoredModel> models, Descriptor folder, Descriptor lock)
     : path_(std::move(path)),
+      pages_path_(shared_pages.empty() ? path_ / kPagesFolder : shared_pages),
+      shares_pages_(!shared_pages.empty()),
       models_(std::move(models)),
       folder_(std::move(folder)),
-      lock_(std::move(lock)) {}
+      lock_(std::move(lock)) {
+  for (const StoredModel& model : models_) page_layouts_.push_back(model.Layout(0).pages);
+}
 
 absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const fs::path& path,
                                                                std::vector<StoredModel> models,
-                                                               Inventory& inventory) {
+                                                               Inventory& inventory,
+                                                               const fs::path& shared_pages) {
   ABSL_RETURN_IF_ERROR(CreateFolder(path));
   Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder.valid()) return Cannot("open the state folder", path, errno);
   // A file, since NFS gives an exclusive lock only to a writer. It is never removed: two servers
   // could then each lock a different one.
-  Descriptor lock(openat(folder.get(), kLockFile, O_RDWR | O_CREAT | O_CLOEXEC, kOwnerOnly));
+  Descriptor lock = OpenOrCreate(path / kLockFile);
   if (!lock.valid()) return Cannot("write in the state folder", path, errno);
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK) return Cannot("lock the state folder", path, errno);
@@ -181,24 +95,22 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const fs::path& p
   }
 
   std::unique_ptr<StateFolder> opened(
-      new StateFolder(path, std::move(models), std::move(folder), std::move(lock)));
+      new StateFolder(path, shared_pages, std::move(models), std::move(folder), std::move(lock)));
+  if (!std::ranges::all_of(opened->page_layouts_, &PageLayout::empty)) {
+    ABSL_RETURN_IF_ERROR(CreateFolder(opened->pages_path_));
+  }
   ABSL_ASSIGN_OR_RETURN(inventory, opened->Scan());
   return opened;
 }
 
 absl::StatusOr<Inventory> StateFolder::Scan() {
-  std::vector<std::string> files;
-  std::error_code error;
-  for (fs::directory_iterator entry(path_, error); entry != fs::end(entry);
-       entry.increment(error)) {
-    files.push_back(entry->path().filename());
-  }
-  if (error) return Cannot("list", path_, error.value());
+  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, ListFolder(path_));
+  std::ranges::sort(files);
 
   absl::BitGen random;
   std::vector<std::string> marks;
   for (const StoredModel& model : models_) {
-    eras_.push_back(absl::StrCat(absl::Hex(absl::Uniform<uint64_t>(random), absl::kZeroPad16)));
+    eras_.push_back(HexOf(absl::Uniform<uint64_t>(random)));
     const std::string prefix = CleanStopPrefix(model);
     for (const std::string& file : files) {
       if (!file.starts_with(prefix)) continue;
@@ -209,107 +121,202 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
 
   Inventory inventory;
   for (const std::string& file : files) {
-    if (SuffixOf(file) == kTemporarySuffix) {
-      ABSL_RETURN_IF_ERROR(Unlink(file));
+    if (!IsSessionFile(file)) continue;
+    absl::Status status = Classify(path_ / file, inventory);
+    if (absl::IsDataLoss(status)) {
+      inventory.damaged.push_back({file, std::move(status)});
+    } else if (!status.ok()) {
+      // To go on without the session would invite its client to close it, and so to delete it.
+      return absl::FailedPreconditionError(absl::StrCat(
+          "cannot use the saved session ", (path_ / file).native(), ": ", status.message(),
+          ". Mend that, or move the file and its pages out of the state folder"));
     }
-    if (IsSessionFile(file)) Classify(file, inventory);
   }
+  ABSL_RETURN_IF_ERROR(Sweep(files));
 
   // From here on the sessions can get ahead of their files.
-  for (const std::string& mark : marks) ABSL_RETURN_IF_ERROR(Unlink(mark));
+  for (const std::string& mark : marks) ABSL_RETURN_IF_ERROR(Unlink(path_ / mark));
   ABSL_RETURN_IF_ERROR(Sync());
   return inventory;
 }
 
+// Adds the file to the sessions or to the foreign files.
+absl::Status StateFolder::Classify(const fs::path& path, Inventory& inventory) const {
+  ABSL_ASSIGN_OR_RETURN(const SnapshotFile snapshot, SnapshotFile::Open(path));
+  const SessionLabel label = ReadSessionLabel(snapshot.header().metadata);
+  // The file's name vouches for the label, even when the checksum does not.
+  if (FileNameOf(label) != path.filename()) {
+    ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata({}, snapshot.header().metadata));
+    return absl::DataLossError("the file is not of the session that its name stands for");
+  }
+  const auto model = std::ranges::find(models_, label.model, &StoredModel::name);
+  if (model == models_.end() || model->fingerprint != label.fingerprint) {
+    inventory.foreign.push_back({path.filename(), label.model});
+    return absl::OkStatus();
+  }
+
+  const int index = model - models_.begin();
+  ABSL_ASSIGN_OR_RETURN(SessionHeader header, CheckHeader(snapshot, index));
+  const bool same_dtype = header.page_dtype == page_layouts_[index].dtype;
+  inventory.sessions.push_back({.file = std::move(header.file),
+                                .current = header.era == eras_[index],
+                                .reusable_pages = same_dtype ? header.sealed_pages : 0});
+  return absl::OkStatus();
+}
+
+// `files` are those of the folder, in order.
+absl::Status StateFolder::Sweep(std::span<const std::string> files) const {
+  ABSL_RETURN_IF_ERROR(Sync());  // The last run may have died between a removal and its sync.
+  for (const std::string& file : files) {
+    if (SuffixOf(file) != kTemporarySuffix && !IsRemovedFile(file)) continue;
+    ABSL_RETURN_IF_ERROR(Unlink(path_ / file));
+  }
+  if (shares_pages_) return absl::OkStatus();  // Their sessions are in other folders.
+  const absl::StatusOr<std::vector<std::string>> page_files = ListFolder(pages_path_);
+  if (absl::IsNotFound(page_files.status())) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(page_files.status());
+  for (const std::string& file : *page_files) {
+    if (SuffixOf(file).empty()) continue;
+    if (std::ranges::binary_search(files, WithSuffix(file, kSessionSuffix))) continue;
+    ABSL_RETURN_IF_ERROR(RemovePages(pages_path_, file));
+  }
+  return absl::OkStatus();
+}
+
 bool StateFolder::IsSessionFile(std::string_view file) { return SuffixOf(file) == kSessionSuffix; }
 
-absl::StatusOr<SavedSession> StateFolder::Inspect(const fs::path& path) const {
+bool StateFolder::IsRemovedFile(std::string_view file) { return SuffixOf(file) == kRemovedSuffix; }
+
+absl::Status StateFolder::RemovePages(const fs::path& pages, std::string_view file) {
+  for (const fs::path& path : PageFile::Find(pages, HashIn(file))) {
+    ABSL_RETURN_IF_ERROR(Unlink(path));
+  }
+  return absl::OkStatus();
+}
+
+std::string StateFolder::FileOf(const SessionKey& key) const {
+  const StoredModel& model = models_[key.model];
+  return FileNameOf({model.name, model.fingerprint, key.owner, key.id});
+}
+
+PageFile StateFolder::PagesOf(const SessionFile& file, DType dtype) const {
+  return {pages_path_, HashIn(FileOf(file.key)), page_layouts_[file.key.model].As(dtype),
+          Number(file.record.first_epoch)};
+}
+
+absl::StatusOr<SessionHeader> StateFolder::CheckHeader(const SnapshotFile& snapshot,
+                                                       int model) const {
+  ABSL_ASSIGN_OR_RETURN(SessionHeader header,
+                        DecodeSessionHeader(models_[model], model, snapshot.header()));
+  ABSL_RETURN_IF_ERROR(snapshot.CheckSize());
+  if (header.sealed_pages == 0) return header;
+  const PageFile pages = PagesOf(header.file, header.page_dtype);
+  ABSL_ASSIGN_OR_RETURN(const uint64_t checksum, pages.ChecksumOfFirst(header.sealed_pages));
+  if (checksum == header.sealed_checksum) return header;
+  return absl::DataLossError(
+      absl::StrCat(pages.path().native(), " does not hold the pages that were saved"));
+}
+
+absl::StatusOr<FolderContents::Found> StateFolder::Inspect(const fs::path& path) const {
   Inventory inventory;
-  Classify(path, inventory);
-  if (!inventory.sessions.empty()) return std::move(inventory.sessions.front().session);
-  if (!inventory.unreadable.empty()) return inventory.unreadable.front().cause;
-  return absl::FailedPreconditionError("its model is not served here");
+  ABSL_RETURN_IF_ERROR(Classify(path, inventory));
+  if (inventory.sessions.empty())
+    return absl::FailedPreconditionError("its model is not served here");
+  return std::move(inventory.sessions.front());
 }
 
-void StateFolder::Classify(const fs::path& path, Inventory& inventory) const {
-  const std::string file = path.filename();
-  std::optional<SessionName> name;
-  const absl::Status status = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(Reader reader, Reader::Open(folder_, path));
-    ABSL_ASSIGN_OR_RETURN(const safetensors::Header header, reader.ReadHeader());
-    const SessionLabel label = ReadSessionLabel(header.metadata);
-    // The file's name vouches for the label, even when the checksum does not.
-    if (SessionFile(label) != file) {
-      ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata(header.metadata));
-      return absl::DataLossError("the file is not of the session that its name stands for");
-    }
-    const auto model = std::ranges::find(models_, label.model, &StoredModel::name);
-    if (model == models_.end() || model->fingerprint != label.fingerprint) {
-      inventory.foreign.push_back({file, label.model});
-      return absl::OkStatus();
-    }
-
-    const int index = model - models_.begin();
-    name = {index, label.owner, label.id};
-    ABSL_ASSIGN_OR_RETURN(SavedSession session, DecodeSessionHeader(*model, index, header));
-    ABSL_RETURN_IF_ERROR(reader.CheckSize(header));
-    inventory.sessions.push_back({std::move(session), label.era == eras_[index]});
-    return absl::OkStatus();
-  }();
-  if (!status.ok()) inventory.unreadable.push_back({file, std::move(name), status});
+absl::Status StateFolder::Run(const DiskJob& job) const {
+  if (job.kind == DiskJob::Kind::kRead) return InFile(FileOf(job.file.key), Read(job));
+  ABSL_RETURN_IF_ERROR(CheckStillOwner());
+  return job.kind == DiskJob::Kind::kWrite ? Write(job) : Remove(job.file.key);
 }
 
-std::string StateFolder::FileOf(const SessionName& name) const {
-  const StoredModel& model = models_[name.model];
-  return SessionFile({model.name, model.fingerprint, name.owner, name.id});
+// Peers that take a replica for dead remove its folder. The shared pages are then theirs.
+absl::Status StateFolder::CheckStillOwner() const {
+  if (!shares_pages_ || access((path_ / kLockFile).c_str(), F_OK) == 0) return absl::OkStatus();
+  return absl::UnavailableError(Cannot("find the lock of", path_, errno).message());
 }
 
-absl::Status StateFolder::Write(const SavedSession& session, const std::byte* state) const {
-  const int index = session.name.model;
-  const std::span data(state, StateBytes(models_[index].program, session.draft_tokens));
-  const std::string header = EncodeSessionHeader(models_[index], session, eras_[index], data);
-  const std::string name = FileOf(session.name);
-  if (std::ssize(header) > safetensors::kMaxJsonBytes) return Cannot("write", path_ / name, EFBIG);
+absl::Status StateFolder::Write(const DiskJob& job) const {
+  const PageFile pages = PagesOf(job.file, page_layouts_[job.file.key.model].dtype);
+  ABSL_RETURN_IF_ERROR(pages.Write(job.first_page, job.sealed));
+  if (job.state == nullptr) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(Commit(job, pages));
+  if (page_layouts_[job.file.key.model].empty()) return absl::OkStatus();
 
-  const std::string temporary = absl::StrCat(name.substr(0, kHashDigits), kTemporarySuffix);
-  const int folder = folder_.get();
-  const Descriptor file(
-      openat(folder, temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, kOwnerOnly));
-  int error = file.valid() ? WriteAll(file, std::as_bytes(std::span(header))) : errno;
-  if (error == 0) error = WriteAll(file, data);
-  if (error == 0 && fsync(file.get()) != 0) error = errno;
-  if (error == 0 && renameat(folder, temporary.c_str(), folder, name.c_str()) != 0) error = errno;
+  for (const fs::path& path : PageFile::Find(pages_path_, HashIn(FileOf(job.file.key)))) {
+    if (path == pages.path()) continue;
+    ABSL_RETURN_IF_ERROR(
+        Sync());  // Until then, a loss of power can bring back a file that needs it.
+    ABSL_RETURN_IF_ERROR(Unlink(path));
+  }
+  return absl::OkStatus();
+}
+
+// Replaces the session's file in one step, or fails and leaves it as it was.
+absl::Status StateFolder::Commit(const DiskJob& job, const PageFile& pages) const {
+  const int index = job.file.key.model;
+  const PageLayout& layout = page_layouts_[index];
+  SessionHeader header{
+      .file = job.file, .era = eras_[index], .sealed_pages = SealedPagesOf(layout, job.file)};
+  const absl::StatusOr<uint64_t> checksum = pages.ChecksumOfFirst(header.sealed_pages);
+  if (absl::IsDataLoss(checksum.status())) return absl::NotFoundError(checksum.status().message());
+  ABSL_ASSIGN_OR_RETURN(header.sealed_checksum, checksum);
+  if (!layout.empty() && header.sealed_pages + std::ssize(job.tail) !=
+                             PagesFor(static_cast<int64_t>(job.file.position))) {
+    return absl::InternalError("a save does not have the pages of its position");
+  }
+
+  const std::string name = FileOf(job.file.key);
+  const fs::path temporary = path_ / WithSuffix(name, kTemporarySuffix);
+  const std::span state(job.state, StateBytes(models_[index].program, job.file.draft_tokens));
+  int error = WriteSnapshot(temporary, EncodeSession(models_[index], header, state), state,
+                            job.tail, layout.bytes());
+  if (error == 0 && std::rename(temporary.c_str(), (path_ / name).c_str()) != 0) error = errno;
   if (error == 0) return absl::OkStatus();
   Unlink(temporary).IgnoreError();  // The next start sweeps it.
   return Cannot("write", path_ / name, error);
 }
 
-absl::StatusOr<SavedSession> StateFolder::Read(const SessionName& name,
-                                               std::span<std::byte> state) const {
-  const StoredModel& model = models_[name.model];
-  const std::string file = FileOf(name);
-  absl::StatusOr<SavedSession> result = [&]() -> absl::StatusOr<SavedSession> {
-    ABSL_ASSIGN_OR_RETURN(Reader reader, Reader::Open(folder_, file));
-    ABSL_ASSIGN_OR_RETURN(const safetensors::Header header, reader.ReadHeader());
-    ABSL_ASSIGN_OR_RETURN(SavedSession session, DecodeSessionHeader(model, name.model, header));
-    if (session.name != name || header.data_bytes != std::ssize(state)) {
-      return absl::DataLossError("the file is not the one that was saved");
-    }
-    ABSL_RETURN_IF_ERROR(reader.ReadState(model.Layout(session.draft_tokens), state));
-    return session;
-  }();
-  if (result.ok()) return result;
-  const std::string message = absl::StrCat(file, ": ", result.status().message());
-  return absl::IsUnavailable(result.status()) ? absl::UnavailableError(message)
-                                              : absl::DataLossError(message);
+absl::Status StateFolder::Read(const DiskJob& job) const {
+  const SessionFile& wanted = job.file;
+  const int index = wanted.key.model;
+  ABSL_ASSIGN_OR_RETURN(const SnapshotFile snapshot,
+                        SnapshotFile::Open(path_ / FileOf(wanted.key)));
+  ABSL_ASSIGN_OR_RETURN(const SessionHeader header, CheckHeader(snapshot, index));
+  const SessionFile& found = header.file;
+  const bool has_state = job.state != nullptr;
+  if (has_state && found.position != wanted.position) {
+    return absl::DataLossError(absl::StrCat("the file is at position ", found.position,
+                                            ", but was saved at ", wanted.position));
+  }
+  if (found.key != wanted.key || (has_state && found.draft_tokens != wanted.draft_tokens) ||
+      (!job.sealed.empty() && job.first_page + std::ssize(job.sealed) > header.sealed_pages)) {
+    return absl::DataLossError("the file is not the one that was saved");
+  }
+  if (has_state) {
+    const std::span state(job.state, StateBytes(models_[index].program, found.draft_tokens));
+    ABSL_RETURN_IF_ERROR(snapshot.Read(models_[index].Layout(found.draft_tokens), state,
+                                       header.sealed_pages, job.tail));
+  }
+  return PagesOf(found, header.page_dtype)
+      .Read(job.first_page, page_layouts_[index].dtype, job.sealed);
 }
 
-absl::Status StateFolder::Remove(const SessionName& name) const { return Unlink(FileOf(name)); }
-
-absl::Status StateFolder::Unlink(const std::string& file) const {
-  if (unlinkat(folder_.get(), file.c_str(), 0) == 0 || errno == ENOENT) return absl::OkStatus();
-  const int error = errno;
-  return Cannot("remove", path_ / file, error);
+// The session's file must go before its pages, or a crash in between would leave it damaged. Under
+// its other name it tells whoever clears up after such a crash that the pages are nobody's.
+absl::Status StateFolder::Remove(const SessionKey& key) const {
+  const std::string name = FileOf(key);
+  if (page_layouts_[key.model].empty()) return Unlink(path_ / name);
+  const fs::path removed = path_ / WithSuffix(name, kRemovedSuffix);
+  if (std::rename((path_ / name).c_str(), removed.c_str()) != 0 && errno != ENOENT) {
+    return Cannot("remove", path_ / name, errno);
+  }
+  if (!PageFile::Find(pages_path_, HashIn(name)).empty()) {
+    ABSL_RETURN_IF_ERROR(Sync());
+    ABSL_RETURN_IF_ERROR(RemovePages(pages_path_, name));
+  }
+  return Unlink(removed);
 }
 
 absl::Status StateFolder::Sync() const {
@@ -319,9 +326,7 @@ absl::Status StateFolder::Sync() const {
 absl::Status StateFolder::MarkCleanStop() const {
   ABSL_RETURN_IF_ERROR(Sync());  // No mark may reach the disk before a file that it vouches for.
   for (size_t index = 0; index < models_.size(); ++index) {
-    const std::string name = CleanStopPrefix(models_[index]) + eras_[index];
-    const Descriptor mark(
-        openat(folder_.get(), name.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, kOwnerOnly));
+    const Descriptor mark = OpenOrCreate(path_ / (CleanStopPrefix(models_[index]) + eras_[index]));
     if (!mark.valid()) return Cannot("mark a clean stop in", path_, errno);
   }
   return Sync();

@@ -1,11 +1,9 @@
 // The files of --state-dir. docs/state.md describes them.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,29 +11,19 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/backend/program.h"
+#include "server/core/disk_job.h"
 #include "server/store/descriptor.h"
+#include "server/store/page_file.h"
 #include "server/store/session_file.h"
+#include "server/store/snapshot_file.h"
 
 namespace rondo {
 
-// Creates a folder and those above it, durably, for this user alone.
-absl::Status CreateFolder(const std::filesystem::path& path);
-
 // What a folder held when it was opened.
 struct Inventory {
-  struct Found {
-    SavedSession session;
-    // The session was here when the server last stopped. If not, a crash or a failed save has come
-    // since this file was written, and the session may have been further on.
-    bool current = false;
-  };
-
-  // Damaged, in a newer format, or with a draft for a model that now has none. It stays until its
-  // session is written or removed.
-  struct Unreadable {
-    std::string file;                    // Equal to FileOf its session, even if that is unknown.
-    std::optional<SessionName> session;  // If what is left of the header tells.
+  // It stays until its session is removed.
+  struct Damaged {
+    std::string file;  // Equal to FileOf its session, even if that is unknown.
     absl::Status cause;
   };
 
@@ -45,42 +33,48 @@ struct Inventory {
     std::string model;
   };
 
-  std::vector<Found> sessions;  // Only their headers and sizes have been checked.
-  std::vector<Unreadable> unreadable;
+  std::vector<FolderContents::Found> sessions;  // Only their headers and sizes have been checked.
+  std::vector<Damaged> damaged;
   std::vector<Foreign> foreign;
 };
 
-// Holds the folder's lock until it is destroyed or its process ends. All members but FileOf wait
+// Holds the folder's lock until it is destroyed or its process ends. Most members wait
 // for the disk: see DiskQueue. Any threads may call them, but only one at a time for any one
 // session.
 class StateFolder {
  public:
-  // Creates the folder if need be, locks it, sweeps away unfinished writes and lists the rest in
-  // `inventory`. Fails with FAILED_PRECONDITION, and changes nothing, if the lock is taken.
-  static absl::StatusOr<std::unique_ptr<StateFolder>> Open(const std::filesystem::path& path,
-                                                           std::vector<StoredModel> models,
-                                                           Inventory& inventory);
-
   static constexpr char kLockFile[] = "lock";
+  static constexpr char kPagesFolder[] = "pages";
+
+  // Creates the folder if need be, locks it, sweeps away what unfinished jobs left and lists the
+  // rest in `inventory`. It fails, and changes no session's files, if the lock is taken, if the
+  // folder cannot be written, or if a file that may be intact cannot be used.
+  //
+  // The replicas of a fleet keep all page files in one folder, `shared_pages`, so that a session
+  // moves between them by the rename of a single file.
+  static absl::StatusOr<std::unique_ptr<StateFolder>> Open(
+      const std::filesystem::path& path, std::vector<StoredModel> models, Inventory& inventory,
+      const std::filesystem::path& shared_pages = {});
+
   static bool IsSessionFile(std::string_view file);
+  // What a session's file is called from the commit of its removal until its pages are gone.
+  static bool IsRemovedFile(std::string_view file);
+  // Of the session with either file. Only its owner may call it.
+  static absl::Status RemovePages(const std::filesystem::path& pages, std::string_view file);
+
+  const std::filesystem::path& path() const { return path_; }
+  const std::vector<StoredModel>& models() const { return models_; }
+
+  // The name of a session's file, whether or not it exists.
+  std::string FileOf(const SessionKey& key) const;
 
   // Checks the header and the size of a session's file in any folder. DATA_LOSS means that it is
   // missing or damaged.
-  absl::StatusOr<SavedSession> Inspect(const std::filesystem::path& path) const;
+  absl::StatusOr<FolderContents::Found> Inspect(const std::filesystem::path& path) const;
 
-  // The name of a session's file, whether or not it exists.
-  std::string FileOf(const SessionName& name) const;
-
-  // Replaces the session's file in one step, or fails and leaves it as it was. `state` has
-  // StateBytes(program, session.draft_tokens).
-  absl::Status Write(const SavedSession& session, const std::byte* state) const;
-
-  // Fills `state`, which must be of the saved size. DATA_LOSS means that the file is missing or
-  // damaged; after any other error a later read may succeed.
-  absl::StatusOr<SavedSession> Read(const SessionName& name, std::span<std::byte> state) const;
-
-  // Succeeds if there is no such file.
-  absl::Status Remove(const SessionName& name) const;
+  // As DiskJob says, except that a change to the session's own file is durable only after Sync. A
+  // write that fails with NOT_FOUND can succeed if it starts again from page 0.
+  absl::Status Run(const DiskJob& job) const;
 
   // Makes the writes and removals that have returned so far survive a loss of power.
   absl::Status Sync() const;
@@ -90,15 +84,27 @@ class StateFolder {
   absl::Status MarkCleanStop() const;
 
  private:
-  StateFolder(std::filesystem::path path, std::vector<StoredModel> models, Descriptor folder,
-              Descriptor lock);
+  StateFolder(std::filesystem::path path, const std::filesystem::path& shared_pages,
+              std::vector<StoredModel> models, Descriptor folder, Descriptor lock);
 
   absl::StatusOr<Inventory> Scan();
-  void Classify(const std::filesystem::path& path, Inventory& inventory) const;
-  absl::Status Unlink(const std::string& file) const;
+  absl::Status Classify(const std::filesystem::path& path, Inventory& inventory) const;
+  absl::Status Sweep(std::span<const std::string> files) const;
+
+  absl::Status Write(const DiskJob& job) const;
+  absl::Status Commit(const DiskJob& job, const PageFile& pages) const;
+  absl::Status Read(const DiskJob& job) const;
+  absl::Status Remove(const SessionKey& key) const;
+
+  PageFile PagesOf(const SessionFile& file, DType dtype) const;
+  absl::StatusOr<SessionHeader> CheckHeader(const SnapshotFile& snapshot, int model) const;
+  absl::Status CheckStillOwner() const;
 
   const std::filesystem::path path_;
+  const std::filesystem::path pages_path_;
+  const bool shares_pages_;
   const std::vector<StoredModel> models_;
+  std::vector<PageLayout> page_layouts_;  // By model.
   const Descriptor folder_;
   const Descriptor lock_;
 

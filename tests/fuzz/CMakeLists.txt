@@ -13,5 +13,5 @@ function(rondo_fuzzer name)
 endfunction()
 
 rondo_fuzzer(safetensors rondo_safetensors)
-rondo_fuzzer(snapshot rondo_engine)
+rondo_fuzzer(snapshot rondo_store)
 rondo_fuzzer(request rondo_proto rondo_random_checkpoint rondo_rpc)

@@ -9,93 +9,135 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
-#include "server/engine/record_codec.h"
+#include "kernels/page.h"
+#include "server/store/record_codec.h"
 #include "server/store/session_file.h"
-#include "server/store/snapshot.h"
+#include "server/store/snapshot_decoder.h"
 #include "tests/fuzz/fuzzer.h"
+#include "tests/store/paged_program.h"
 
 namespace rondo::fuzz {
 namespace {
 
 using State = std::vector<std::byte>;
 
-// A draft gives this model's state a second tensor.
-const StoredModel kModel = {"m", "f00d", Operator{{.family = Family::kDiagonal, .width = 6}}};
+// A draft gives a state a second tensor. No real head is so narrow, but it keeps a page short.
 constexpr int kDraftTokens = 2;
-const SnapshotLayout kLayout = kModel.Layout(kDraftTokens);
-const State kState(StateBytes(kModel.program, kDraftTokens), std::byte{'s'});
+const StoredModel kModels[] = {
+    {"m", "f00d", Operator{{.family = Family::kDiagonal, .width = 6}}},
+    {"m", "beef", test::PagedProgram(DType::kBf16, {{.key_heads = 1, .head_dim = 1}})}};
 
-absl::StatusOr<uint64_t> Decode(std::span<const std::byte> file, size_t piece_bytes, State& state) {
-  SnapshotDecoder decoder(kLayout, state);
-  for (size_t at = 0; at < file.size(); at += piece_bytes) {
-    ABSL_RETURN_IF_ERROR(decoder.Feed(file.subspan(at, std::min(piece_bytes, file.size() - at))));
-  }
-  return decoder.Finish();
+State StateOf(const StoredModel& model) {
+  return State(StateBytes(model.program, kDraftTokens), std::byte{'s'});
 }
 
-void CheckDecoder(std::span<const std::byte> file) {
-  State whole = kState;
-  State pieces = kState;
-  const absl::StatusOr<uint64_t> position = Decode(file, file.size(), whole);
-  Require(position == Decode(file, 1 + file.size() % 13, pieces));
-  if (!position.ok()) {
-    Require(position.status().message().size() < 2000);
-    Require(std::ranges::all_of(position.status().message(), absl::ascii_isprint));
+struct Decoded {
+  bool operator==(const Decoded&) const = default;
+
+  uint64_t position = 0;
+  State state;
+  std::vector<State> pages;
+};
+
+absl::StatusOr<Decoded> Decode(const StoredModel& model, std::span<const std::byte> file,
+                               size_t piece_bytes) {
+  const SnapshotLayout layout = model.Layout(kDraftTokens);
+  Decoded decoded{.state = StateOf(model)};
+  SnapshotDecoder decoder(layout, decoded.state);
+  for (size_t at = 0; at < file.size(); at += piece_bytes) {
+    std::span<const std::byte> unread = file.subspan(at, std::min(piece_bytes, file.size() - at));
+    ABSL_RETURN_IF_ERROR(decoder.Feed(unread));
+    while (!unread.empty()) {
+      decoder.GiveRoom(decoded.pages.emplace_back(layout.pages.bytes()).data());
+      ABSL_RETURN_IF_ERROR(decoder.Feed(unread));
+    }
+  }
+  ABSL_RETURN_IF_ERROR(decoder.Finish());
+  decoded.position = *decoder.position();
+  return decoded;
+}
+
+void CheckDecoder(const StoredModel& model, std::span<const std::byte> file) {
+  const absl::StatusOr<Decoded> whole = Decode(model, file, file.size());
+  Require(whole == Decode(model, file, 1 + file.size() % 13));
+  if (!whole.ok()) {
+    Require(whole.status().message().size() < 2000);
+    Require(std::ranges::all_of(whole.status().message(), absl::ascii_isprint));
     return;
   }
   ++accepted;
+  const SnapshotLayout layout = model.Layout(kDraftTokens);
   safetensors::Tensors tensors = safetensors::Parse(file).value().tensors;
   State expected;
-  for (const auto& [name, shape] : kLayout.tensors) {
+  for (const auto& [name, shape] : layout.tensors) {
     expected.insert(expected.end(), tensors[name].data.begin(), tensors[name].data.end());
   }
-  Require(whole == expected && pieces == expected);
+  Require(whole->state == expected);
+  Require(std::ssize(whole->pages) == (layout.pages.empty() ? 0 : PagesFor(whole->position)));
 }
 
-void CheckSessionHeader(std::span<const std::byte> file) {
+void CheckSessionHeader(const StoredModel& model, std::span<const std::byte> file) {
   const absl::StatusOr<safetensors::Header> header = ParseSnapshotHeader(file);
   if (!header.ok()) return;
-  const std::string resealed = EncodeSnapshotHeader(kLayout, 7, kState, header->metadata);
-  const absl::StatusOr<SavedSession> session = DecodeSessionHeader(
-      kModel, 0, ParseSnapshotHeader(std::as_bytes(std::span(resealed))).value());
-  Require(!session.ok() || session->draft_tokens == kDraftTokens);
+  const SnapshotEncoder resealed(model.Layout(kDraftTokens), {7}, StateOf(model), header->metadata);
+  const absl::StatusOr<SessionHeader> session = DecodeSessionHeader(
+      model, 0, ParseSnapshotHeader(std::as_bytes(std::span(resealed.header()))).value());
+  Require(!session.ok() || session->file.draft_tokens == kDraftTokens);
 }
 
 void CheckRecord(std::string_view bytes) {
-  const std::optional<SessionRecord> record = DecodeRecord(bytes);
-  if (!record) return;
+  const absl::StatusOr<SessionRecord> record = DecodeRecord(bytes);
+  if (!record.ok()) return;
   ++accepted;
-  Require(EncodeRecord(*record) == bytes);
+  const std::string written = EncodeRecord(*record);
+  Require(EncodeRecord(DecodeRecord(written).value()) == written);
+}
+
+// Of a state at position 7.
+std::string WholeFile(const StoredModel& model, SnapshotEncoder encoder) {
+  std::string page(model.Layout(0).pages.bytes(), 'p');
+  encoder.AddPage(reinterpret_cast<std::byte*>(page.data()));
+  return encoder.header() + std::string(StateOf(model).size(), 's') + page + encoder.Trailer();
 }
 
 }  // namespace
 
 std::vector<std::string> Seeds() {
-  const std::string data(kState.size(), 's');
-  const std::string snapshot = EncodeSnapshotHeader(kLayout, 7, kState);
-  const std::string record =
-      EncodeRecord({.opening_request = "open",
-                    .first_epoch = Epoch{5},
-                    .epoch = Epoch{6},
-                    .recent_commits = {1, 2},
-                    .generation = Generation{.request_id = "generate", .tokens = {{3, -1}}}});
-  const SavedSession session = {{0, "owner", "\n\xff"}, 7, kDraftTokens, record};
+  const SessionFile session = {
+      .key = {.model = 0, .id = "\n\xff", .owner = "owner"},
+      .position = Position{7},
+      .draft_tokens = kDraftTokens,
+      .record = {.opening_request = "open",
+                 .first_epoch = Epoch{5},
+                 .epoch = Epoch{6},
+                 .recent_commits = {1, 2},
+                 .generation = Generation{.request_id = "generate", .tokens = {{3, -1}}}}};
+  std::string version_one(42, '\0');
+  version_one[0] = version_one[5] = version_one[13] = 1;  // The version and the two epochs.
+  std::vector<std::string> seeds = {EncodeRecord(session.record), version_one};
 
-  safetensors::Header bare = ParseSnapshotHeader(std::as_bytes(std::span(snapshot))).value();
-  bare.metadata.clear();
-  for (auto& [name, entry] : bare.entries) {
-    entry.offset = bare.data_bytes - entry.offset - entry.bytes;
+  for (const StoredModel& model : kModels) {
+    const SnapshotLayout layout = model.Layout(kDraftTokens);
+    const State state = StateOf(model);
+    seeds.push_back(WholeFile(model, {layout, {7}, state}));
+    seeds.push_back(WholeFile(model, EncodeSession(model, {session, "era"}, state)));
+    safetensors::Header bare = layout.Places();
+    for (auto& [name, entry] : bare.entries) {
+      entry.offset = bare.data_bytes - entry.offset - entry.bytes;
+    }
+    seeds.push_back(FormatHeader(bare) + std::string(state.size(), 's'));
   }
-  return {snapshot + data, EncodeSessionHeader(kModel, session, "era", kState) + data,
-          FormatHeader(bare) + data, record};
+  return seeds;
 }
 
 }  // namespace rondo::fuzz
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::span<const std::byte> file = std::as_bytes(std::span(data, size));
-  rondo::fuzz::CheckDecoder(file);
-  rondo::fuzz::CheckSessionHeader(file);
+  for (const rondo::StoredModel& model : rondo::fuzz::kModels) {
+    rondo::fuzz::CheckDecoder(model, file);
+    rondo::fuzz::CheckSessionHeader(model, file);
+  }
   rondo::fuzz::CheckRecord({reinterpret_cast<const char*>(data), size});
   return 0;
 }

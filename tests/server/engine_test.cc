@@ -211,7 +211,7 @@ Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes,
   if (path) {
     Inventory inventory;
     auto folder = StateFolder::Open(*path, {{"model", "fingerprint", op}}, inventory);
-    disk = std::make_unique<Disk>(std::move(folder).value(), std::vector<Program>{op}, inventory);
+    disk = std::make_unique<Disk>(std::move(folder).value(), std::move(inventory), Disk::Options{});
   }
   return {std::move(backend).value(), {.models = {plan}, .limits = limits}, std::move(disk)};
 }

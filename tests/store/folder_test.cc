@@ -1,36 +1,23 @@
-#include <sys/resource.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <csignal>
-#include <filesystem>
-#include <functional>
-#include <future>
 #include <map>
-#include <memory>
-#include <optional>
-#include <random>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "absl/strings/str_replace.h"
-#include "gmock/gmock.h"
 #include "server/store/disk_queue.h"
-#include "server/store/state_folder.h"
-#include "tests/e2e/harness/temporary_folder.h"
+#include "server/store/record_codec.h"
+#include "tests/store/folder_fixture.h"
 
-namespace rondo {
+namespace rondo::test {
 namespace {
 
 namespace fs = std::filesystem;
-using test::ReadFile;
-using test::WriteFile;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Pair;
 using testing::SizeIs;
-
-using State = std::vector<std::byte>;
 
 // Its state is larger than the pieces in which a file is read.
 StoredModel MakeModel(std::string name, std::string fingerprint = "f00d", bool drafts = true) {
@@ -38,77 +25,84 @@ StoredModel MakeModel(std::string name, std::string fingerprint = "f00d", bool d
   return {std::move(name), std::move(fingerprint), Operator{spec}};
 }
 
-SavedSession MakeSession(std::string id, uint64_t position = 1, int draft_tokens = 0) {
-  return {{0, "owner", std::move(id)}, position, draft_tokens, std::string("\0\xff\"\n", 4)};
-}
-
-State StateOf(const SavedSession& session) {
-  State state(StateBytes(MakeModel("m").program, session.draft_tokens));
+Bytes StateOf(const SessionFile& session) {
+  Bytes state(StateBytes(MakeModel("m").program, session.draft_tokens));
   for (size_t i = 0; i < state.size(); i += 101) {
-    state[i] = static_cast<std::byte>(i + session.position);
+    state[i] = static_cast<std::byte>(i + Number(session.position));
   }
   return state;
 }
 
-class Folder : public testing::Test {
+class Folder : public FolderFixture {
  protected:
   void SetUp() override { Reopen(); }
 
   void Reopen(std::vector<StoredModel> models = {MakeModel("m")}) {
-    folder_.reset();
-    folder_ = StateFolder::Open(path_, std::move(models), inventory_).value();
+    ASSERT_EQ(TryOpen(std::move(models)), absl::OkStatus());
+  }
+
+  absl::Status Write(const SessionFile& session) const {
+    return folder_->Run({DiskJob::Kind::kWrite, session, StateOf(session).data()});
   }
 
   // Returns the file.
-  fs::path Save(const SavedSession& session) {
-    EXPECT_EQ(folder_->Write(session, StateOf(session).data()), absl::OkStatus());
-    return path_ / folder_->FileOf(session.name);
+  fs::path Save(const SessionFile& session) const {
+    EXPECT_EQ(Write(session), absl::OkStatus());
+    return path_ / folder_->FileOf(session.key);
   }
 
-  absl::Status ReadBack(const SavedSession& session) const {
-    State state(StateOf(session).size());
-    const absl::StatusOr<SavedSession> found = folder_->Read(session.name, state);
-    EXPECT_TRUE(!found.ok() || (*found == session && state == StateOf(session)));
-    return found.status();
+  absl::Status ReadBack(const SessionFile& session) const {
+    Bytes state(StateOf(session).size());
+    absl::Status status = folder_->Run({DiskJob::Kind::kRead, session, state.data()});
+    EXPECT_TRUE(!status.ok() || state == StateOf(session));
+    return status;
   }
 
   // Whether each session that was found is current.
   std::map<std::string, bool> Found() const {
     std::map<std::string, bool> found;
-    for (const auto& [session, current] : inventory_.sessions) found[session.name.id] = current;
+    for (const auto& each : inventory_.sessions) found[each.file.key.id] = each.current;
     return found;
   }
 
-  int64_t CountFiles() const {
-    return std::distance(fs::recursive_directory_iterator(root_.path()), {});
+  // Opens the folder as a user whom its permissions bind, as they do not bind root.
+  absl::Status TryOpenUnprivileged() {
+    constexpr uid_t kNobody = 65534;
+    const bool is_root = geteuid() == 0;
+    if (is_root) {
+      EXPECT_EQ(chown(root_.path().c_str(), kNobody, -1), 0);
+      for (const auto& entry : fs::recursive_directory_iterator(root_.path())) {
+        EXPECT_EQ(chown(entry.path().c_str(), kNobody, -1), 0);
+      }
+      EXPECT_EQ(seteuid(kNobody), 0);
+    }
+    absl::Status status = TryOpen({MakeModel("m")});
+    EXPECT_TRUE(!is_root || seteuid(0) == 0);
+    return status;
   }
-
-  const test::TemporaryFolder root_;
-  const fs::path path_ = root_ / "not/yet/there/";
-  Inventory inventory_;
-  std::unique_ptr<StateFolder> folder_;
 };
 
 TEST_F(Folder, AnyNameIsSavedApartAndInside) {
-  std::vector<SavedSession> sessions = {MakeSession("draft", 5, 3)};
+  std::vector<SessionFile> sessions = {MakeSession("draft", 5, 3)};
   for (const std::string& id : {std::string("../../x"), std::string("a\0b", 3), std::string("a"),
                                 std::string("\xff\\n\"é"), std::string(5000, '/')}) {
     sessions.push_back(MakeSession(id, sessions.size()));
   }
-  sessions.push_back({{0, "owne", "ra"}});
+  sessions.emplace_back(MakeSession("ra")).key.owner = "owne";
   const int64_t before = CountFiles();
-  for (const SavedSession& session : sessions) Save(session);
+  for (const SessionFile& session : sessions) Save(session);
   EXPECT_EQ(CountFiles(), before + sessions.size());
 
   Reopen();
-  std::vector<SavedSession> found;
-  found.reserve(sessions.size());
-  for (const auto& [session, current] : inventory_.sessions) found.push_back(session);
-  EXPECT_THAT(found, testing::UnorderedElementsAreArray(sessions));
-  for (const SavedSession& session : sessions) {
+  std::map<SessionKey, SessionFile> found;
+  for (const auto& each : inventory_.sessions) found[each.file.key] = each.file;
+  for (const SessionFile& session : sessions) {
+    EXPECT_EQ(found.at(session.key).position, session.position);
+    EXPECT_EQ(found.at(session.key).draft_tokens, session.draft_tokens);
+    EXPECT_EQ(EncodeRecord(found.at(session.key).record), EncodeRecord(session.record));
     EXPECT_EQ(ReadBack(session), absl::OkStatus());
-    EXPECT_EQ(folder_->Remove(session.name), absl::OkStatus());
-    EXPECT_EQ(folder_->Remove(session.name), absl::OkStatus());
+    EXPECT_EQ(Remove(session), absl::OkStatus());
+    EXPECT_EQ(Remove(session), absl::OkStatus());
     EXPECT_TRUE(absl::IsDataLoss(ReadBack(session)));
   }
   EXPECT_EQ(CountFiles(), before);
@@ -126,7 +120,7 @@ TEST_F(Folder, OnlyItsHolderSweepsIt) {
   EXPECT_FALSE(fs::exists(unfinished));
   EXPECT_TRUE(fs::exists(path_ / "notes.tmp"));
   EXPECT_THAT(inventory_.sessions, SizeIs(1));
-  EXPECT_THAT(inventory_.unreadable, IsEmpty());
+  EXPECT_THAT(inventory_.damaged, IsEmpty());
 }
 
 TEST_F(Folder, AFileIsCurrentOnlyIfEveryStopSinceWasClean) {
@@ -153,22 +147,22 @@ TEST_F(Folder, AFileIsCurrentOnlyIfEveryStopSinceWasClean) {
 }
 
 TEST_F(Folder, LeavesOtherModelsFilesAlone) {
-  const SavedSession session = MakeSession("a");
+  const SessionFile session = MakeSession("a");
   const fs::path file = Save(session);
   for (const StoredModel& model : {MakeModel("renamed"), MakeModel("m", "beef")}) {
     Reopen({model});
     EXPECT_THAT(inventory_.sessions, IsEmpty());
     EXPECT_THAT(inventory_.foreign, ElementsAre(testing::FieldsAre(file.filename(), "m")));
     Save(MakeSession("a", 9));
-    EXPECT_EQ(folder_->Remove(session.name), absl::OkStatus());
+    EXPECT_EQ(Remove(session), absl::OkStatus());
   }
   Reopen();
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
 TEST_F(Folder, ReportsDamageAndLosesNoOtherSession) {
-  const SavedSession healthy = MakeSession("healthy");
-  const SavedSession victim = MakeSession("victim", 77);
+  const SessionFile healthy = MakeSession("healthy");
+  const SessionFile victim = MakeSession("victim", 77);
   const std::string other = ReadFile(Save(healthy));
   const fs::path file = Save(victim);
   const std::string good = ReadFile(file);
@@ -178,28 +172,25 @@ TEST_F(Folder, ReportsDamageAndLosesNoOtherSession) {
   const struct {
     std::string bytes;
     std::string cause;
-    bool named;
   } cases[] = {
-      {"", "too short", false},
-      {good.substr(0, 100), "truncated", false},
-      {good.substr(0, good.size() - 1), "truncated", true},
-      {good + "x", "corrupt", true},
-      {std::string(good.size(), '\0'), "JSON", false},
-      {edited(R"("77")", R"("78")"), "checksum", true},
-      {edited("victim", "victor"), "checksum", false},
-      {edited("f00d", "f00e"), "checksum", false},
-      {edited(R"(format":"1")", R"(format":"2")"), "newer format", true},
-      {other, "not of the session", false},
+      {"", "too short"},
+      {good.substr(0, 100), "truncated"},
+      {good.substr(0, good.size() - 1), "truncated"},
+      {good + "x", "corrupt"},
+      {std::string(good.size(), '\0'), "JSON"},
+      {edited(R"("77")", R"("78")"), "checksum"},
+      {edited("victim", "victor"), "checksum"},
+      {edited("f00d", "f00e"), "checksum"},
+      {other, "not of the session"},
   };
-  for (const auto& [bytes, cause, named] : cases) {
+  for (const auto& [bytes, cause] : cases) {
     SCOPED_TRACE(cause);
     WriteFile(file, bytes);
     Reopen();
     EXPECT_THAT(Found(), ElementsAre(testing::Key("healthy")));
-    ASSERT_THAT(inventory_.unreadable, SizeIs(1));
-    EXPECT_EQ(inventory_.unreadable[0].file, folder_->FileOf(victim.name));
-    EXPECT_EQ(inventory_.unreadable[0].session, named ? std::optional(victim.name) : std::nullopt);
-    EXPECT_THAT(inventory_.unreadable[0].cause.message(), HasSubstr(cause));
+    ASSERT_THAT(inventory_.damaged, SizeIs(1));
+    EXPECT_EQ(inventory_.damaged[0].file, folder_->FileOf(victim.key));
+    EXPECT_THAT(inventory_.damaged[0].cause.message(), HasSubstr(cause));
     EXPECT_TRUE(absl::IsDataLoss(ReadBack(victim)));
     EXPECT_TRUE(ReadFile(file) == bytes);
   }
@@ -212,36 +203,43 @@ TEST_F(Folder, ReportsDamageAndLosesNoOtherSession) {
   EXPECT_EQ(ReadBack(healthy), absl::OkStatus());
 }
 
-TEST_F(Folder, ADraftWaitsForAModelThatHasDrafts) {
-  const SavedSession session = MakeSession("a", 5, 2);
-  Save(session);
-  Reopen({MakeModel("m", "f00d", /*drafts=*/false)});
-  ASSERT_THAT(inventory_.unreadable, SizeIs(1));
-  EXPECT_THAT(inventory_.unreadable[0].cause.message(), HasSubstr("no drafts"));
+TEST_F(Folder, AnIntactFileThatCannotBeUsedStopsTheStartAndChangesNothing) {
+  const SessionFile session = MakeSession("a", 5, 2);
+  const fs::path file = Save(session);
+  const std::string good = ReadFile(file);
+  const auto names = [&](const char* cause) {
+    return testing::AllOf(HasSubstr(file.filename()), HasSubstr(cause));
+  };
+  WriteFile(file, absl::StrReplaceAll(good, {{R"(format":"1")", R"(format":"3")"}}));
+  EXPECT_TRUE(absl::IsUnimplemented(ReadBack(session)));
+  ASSERT_EQ(folder_->MarkCleanStop(), absl::OkStatus());
+  EXPECT_THAT(TryOpen({MakeModel("m")}).message(), names("newer format"));
+  WriteFile(file, good);
+  EXPECT_THAT(TryOpen({MakeModel("m", "f00d", /*drafts=*/false)}).message(), names("no drafts"));
+  fs::permissions(file, fs::perms::none);
+  EXPECT_THAT(TryOpenUnprivileged().message(), names("Permission denied"));
+  fs::permissions(file, fs::perms::owner_all);
+
   Reopen();
+  EXPECT_THAT(Found(), ElementsAre(Pair("a", true)));
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-// Runs `action` with one of the process's limits lowered.
-absl::Status Under(int resource, rlim_t limit, const std::function<absl::Status()>& action) {
-  rlimit before{};
-  EXPECT_EQ(getrlimit(resource, &before), 0);
-  const rlimit lowered{limit, before.rlim_max};
-  EXPECT_EQ(setrlimit(resource, &lowered), 0);
-  absl::Status status = action();
-  EXPECT_EQ(setrlimit(resource, &before), 0);
-  return status;
+TEST_F(Folder, AReadOnlyFolderDoesNotOpenEvenIfItsLockDoes) {
+  fs::permissions(path_, fs::perms::owner_write, fs::perm_options::remove);
+  EXPECT_THAT(TryOpenUnprivileged().message(), HasSubstr("cannot write in"));
+  fs::permissions(path_, fs::perms::owner_all);
+  EXPECT_EQ(TryOpenUnprivileged(), absl::OkStatus());
 }
 
 TEST_F(Folder, AWriteThatRunsOutOfRoomLeavesTheLastSave) {
-  const SavedSession first = MakeSession("a", 1);
-  const SavedSession second = MakeSession("a", 2);
+  const SessionFile first = MakeSession("a", 1);
+  const SessionFile second = MakeSession("a", 2);
   Save(first);
   const int64_t files = CountFiles();
   std::signal(SIGXFSZ, SIG_IGN);
   for (const rlim_t room : {0, 100, 100'000}) {
-    const absl::Status status =
-        Under(RLIMIT_FSIZE, room, [&] { return folder_->Write(second, StateOf(second).data()); });
+    const absl::Status status = Under(RLIMIT_FSIZE, room, [&] { return Write(second); });
     EXPECT_THAT(status.message(), HasSubstr("File too large"));
     EXPECT_EQ(ReadBack(first), absl::OkStatus());
     EXPECT_EQ(CountFiles(), files);
@@ -249,7 +247,7 @@ TEST_F(Folder, AWriteThatRunsOutOfRoomLeavesTheLastSave) {
 }
 
 TEST_F(Folder, AReadThatMayYetSucceedIsNotALoss) {
-  const SavedSession session = MakeSession("a");
+  const SessionFile session = MakeSession("a");
   const fs::path file = Save(session);
   fs::rename(file, path_ / "aside");
   fs::create_symlink(file.filename(), file);  // A loop, which cannot be opened.
@@ -258,58 +256,40 @@ TEST_F(Folder, AReadThatMayYetSucceedIsNotALoss) {
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-TEST_F(Folder, TheQueueKeepsEachSessionsOrder) {
-  constexpr int kSessions = 6;
-  constexpr int kOperations = 300;
-  std::vector<std::vector<int>> asked(kSessions);
-  std::vector<std::vector<int>> reported(kSessions);
-  std::vector<std::optional<SavedSession>> saved(kSessions);
-  {
-    DiskQueue queue(*folder_);
-    std::mt19937 random(1);
-    for (int step = 0; step < kOperations; ++step) {
-      const int index = random() % kSessions;
-      const SavedSession next = MakeSession(std::to_string(index), step);
-      const auto state = std::make_shared<State>(StateOf(next));
-      const std::shared_ptr<std::byte> lease(state, state->data());
-      const auto report = [&reported, index, step](const absl::Status& status) {
-        reported[index].push_back(step);
-        return status.ok();
-      };
-      const auto succeeds = [report](const absl::Status& status) { EXPECT_TRUE(report(status)); };
-      asked[index].push_back(step);
-      if (const int choice = random() % 5; choice < 2) {
-        queue.Write(next, lease, succeeds);
-        saved[index] = next;
-      } else if (choice == 2) {
-        queue.Remove(next.name, succeeds);
-        saved[index].reset();
-      } else {
-        queue.Read(next.name, saved[index].value_or(next).position, lease, state->size(),
-                   [report, state, last = saved[index]](const absl::Status& status) {
-                     EXPECT_EQ(report(status), last.has_value()) << status;
-                     EXPECT_TRUE(!last || *state == StateOf(*last));
-                   });
-      }
-    }
-  }
-  EXPECT_EQ(reported, asked);
+TEST_F(Folder, AReadNoticesAStaleFile) {
+  Save(MakeSession("a", 1));
+  EXPECT_THAT(ReadBack(MakeSession("a", 2)).message(),
+              HasSubstr("at position 1, but was saved at 2"));
 }
 
-TEST_F(Folder, TheQueueFreesTheStateFirstAndNoticesAStaleFile) {
-  const SavedSession session = MakeSession("a", 1);
-  Save(session);
-  State state = StateOf(session);
-  bool freed = false;
-  std::promise<absl::Status> outcome;
-  DiskQueue queue(*folder_);
-  queue.Read(session.name, 2, {state.data(), [&](std::byte*) { freed = true; }}, state.size(),
-             [&](absl::Status status) {
-               EXPECT_TRUE(freed);
-               outcome.set_value(std::move(status));
-             });
-  EXPECT_THAT(outcome.get_future().get().message(), HasSubstr("at position 1, but was saved at 2"));
+// Each session writes, reads and removes its file, over and over. Each job starts the next.
+TEST_F(Folder, TheQueueFinishesEveryJobBeforeItIsDestroyed) {
+  constexpr int kSessions = 12;
+  constexpr int kJobsEach = 24;
+  std::vector<Bytes> states(kSessions);
+  std::atomic<int> finished = 0;
+  std::function<void(int, int)> start;
+  {
+    DiskQueue queue(*folder_);
+    start = [&](int index, int step) {
+      const auto kind = static_cast<DiskJob::Kind>(step % 3);
+      const SessionFile session = MakeSession(std::to_string(index), index + step / 3);
+      states[index] = StateOf(session);
+      if (kind == DiskJob::Kind::kRead) states[index].front() ^= std::byte{1};
+      queue.Start({kind, session, states[index].data()},
+                  [&, index, step, session](const absl::Status& status) {
+                    EXPECT_EQ(status, absl::OkStatus());
+                    EXPECT_TRUE(states[index] == StateOf(session));
+                    ++finished;
+                    if (step + 1 < kJobsEach) start(index, step + 1);
+                  });
+    };
+    for (int index = 0; index < kSessions; ++index) start(index, 0);
+  }
+  EXPECT_EQ(finished, kSessions * kJobsEach);
+  Reopen();
+  EXPECT_THAT(inventory_.sessions, IsEmpty());
 }
 
 }  // namespace
-}  // namespace rondo
+}  // namespace rondo::test

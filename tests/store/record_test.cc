@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "server/engine/record_codec.h"
+#include "server/store/record_codec.h"
 
 namespace rondo::test {
 namespace {
@@ -16,22 +16,48 @@ TEST(RecordTest, GoesOnForgettingTheOldestCommitAfterItIsReadBack) {
   }
 }
 
-TEST(RecordTest, ReadsWhatItWroteAndNothingCutShortOrNewer) {
+TEST(RecordTest, ReadsWhatItWroteAndTellsANewerVersionFromDamage) {
   SessionRecord record{.opening_request = "open", .first_epoch = Epoch{3}, .epoch = Epoch{4}};
   RememberCommit(record, Epoch{3}, "append", Position{7});
-  const size_t without_generation = EncodeRecord(record).size();
-  record.generation = {.request_id = "generate", .tokens = {{.id = 5, .log_probability = -1}}};
+  record.generation = {.request_id = "generate",
+                       .tokens = {{.id = 5, .log_probability = -1}},
+                       .finish = FinishReason::kContextFull};
   std::string bytes = EncodeRecord(record);
 
   const SessionRecord read = DecodeRecord(bytes).value();
   EXPECT_EQ(EncodeRecord(read), bytes);
+  EXPECT_EQ(read.generation.value().finish, FinishReason::kContextFull);
   EXPECT_TRUE(RemembersCommit(read, Epoch{3}, "append", Position{7}));
   EXPECT_FALSE(RemembersCommit(read, Epoch{4}, "append", Position{7}));
-  for (size_t size = 0; size < bytes.size(); ++size) {
-    EXPECT_EQ(DecodeRecord(bytes.substr(0, size)).has_value(), size == without_generation) << size;
-  }
+  EXPECT_TRUE(absl::IsDataLoss(DecodeRecord("").status()));
+  EXPECT_TRUE(absl::IsDataLoss(DecodeRecord(bytes.substr(0, bytes.size() - 1)).status()));
   ++bytes[0];
-  EXPECT_FALSE(DecodeRecord(bytes));
+  EXPECT_TRUE(absl::IsUnimplemented(DecodeRecord(bytes).status()));
+}
+
+// Spelled out by the table in docs/state.md.
+TEST(RecordTest, ReadsEveryFieldOfVersionOne) {
+  std::string bytes;
+  const auto put = [&](auto... fields) {
+    (bytes.append(reinterpret_cast<const char*>(&fields), sizeof(fields)), ...);
+  };
+  put(uint8_t{1}, 1, 'o', 3L, 5L, true, 4L, 9L, 2, 11L, 12L);
+  put(1, 'g', 77L, 5L, 10L, 1, 42, -1.5F, uint8_t{2});
+  const SessionRecord expected{.opening_request = "o",
+                               .first_epoch = Epoch{3},
+                               .epoch = Epoch{5},
+                               .kept = true,
+                               .resumed_epoch = Epoch{4},
+                               .resumed_position = Position{9},
+                               .recent_commits = {11, 12},
+                               .generation = Generation{.request_id = "g",
+                                                        .request_digest = 77,
+                                                        .epoch = Epoch{5},
+                                                        .start = Position{10},
+                                                        .tokens = {{42, -1.5}},
+                                                        .finish = FinishReason::kLength}};
+  EXPECT_EQ(EncodeRecord(DecodeRecord(bytes).value()), EncodeRecord(expected));
+  EXPECT_TRUE(absl::IsDataLoss(DecodeRecord(bytes.substr(0, bytes.size() - 1)).status()));
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_replace.h"
 #include "gmock/gmock.h"
+#include "server/store/snapshot_decoder.h"
 #include "tests/e2e/harness/temporary_folder.h"
 #include "tests/support/test_main.h"
 
@@ -31,7 +32,7 @@ std::string Text(std::span<const std::byte> bytes) {
 }
 
 std::string Encode(const SnapshotLayout& layout = kLayout) {
-  return EncodeSnapshotHeader(layout, 77, kBytes) + Text(kBytes);
+  return SnapshotEncoder(layout, {77}, kBytes).header() + Text(kBytes);
 }
 
 std::string Bare(const Tensors& tensors) {
@@ -52,11 +53,13 @@ absl::StatusOr<Decoded> Decode(std::string_view file, size_t piece_bytes = SIZE_
   SnapshotDecoder decoder(kLayout, std::as_writable_bytes(std::span(decoded.state)));
   while (!file.empty()) {
     const std::string_view piece = file.substr(0, piece_bytes);
-    ABSL_RETURN_IF_ERROR(decoder.Feed(std::as_bytes(std::span(piece))));
-    ABSL_RETURN_IF_ERROR(decoder.Feed({}));
+    std::span<const std::byte> unread = std::as_bytes(std::span(piece));
+    ABSL_RETURN_IF_ERROR(decoder.Feed(unread));
+    ABSL_RETURN_IF_ERROR(decoder.Feed(unread));  // With nothing left.
     file.remove_prefix(piece.size());
   }
-  ABSL_ASSIGN_OR_RETURN(decoded.position, decoder.Finish());
+  ABSL_RETURN_IF_ERROR(decoder.Finish());
+  decoded.position = decoder.position().value();
   return decoded;
 }
 

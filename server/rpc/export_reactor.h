@@ -1,0 +1,14 @@
+#pragma once
+
+#include "grpcpp/support/server_callback.h"
+#include "rondo/v1/rondo.pb.h"
+#include "server/rpc/call.h"
+
+namespace rondo {
+
+// The reactor has one step in progress at a time, so it needs no lock. It deletes itself at the
+// end.
+grpc::ServerWriteReactor<v1::ExportSessionResponse>* StartExport(
+    Call call, const v1::ExportSessionRequest& request);
+
+}  // namespace rondo

@@ -1,0 +1,56 @@
+#include "server/store/tombstone_log.h"
+
+#include "tests/store/folder_fixture.h"
+
+namespace rondo::test {
+namespace {
+
+using testing::ElementsAre;
+
+class Tombstones : public testing::Test {
+ protected:
+  static constexpr int64_t kLimit = 4;
+
+  // One run of a server with that model, in which these sessions end. Returns the ids that it
+  // found.
+  std::vector<std::string> RunWith(const std::vector<std::string>& closed,
+                                   const std::string& model = "m") {
+    found_.clear();
+    TombstoneLog log(folder_.path(), {{model, "f00d"}}, kLimit, found_);
+    for (const std::string& id : closed) log.Append({{{0, id}, "open", Reason::kSessionClosed}});
+    std::vector<std::string> ids;
+    ids.reserve(found_.size());
+    for (const Tombstone& tombstone : found_) ids.push_back(tombstone.key.id);
+    return ids;
+  }
+
+  const TemporaryFolder folder_;
+  std::vector<Tombstone> found_;
+};
+
+TEST_F(Tombstones, ComeBackWholeWhateverTheModelsOrder) {
+  const SessionKey key{.model = 1, .id = std::string("a\0\xff", 3), .owner = "owner"};
+  TombstoneLog(folder_.path(), {{"other", "beef"}, {"m", "f00d"}}, kLimit, found_)
+      .Append({{key, "open", Reason::kSessionExpired, Epoch{9}}});
+  RunWith({});
+  EXPECT_THAT(found_, ElementsAre(testing::FieldsAre(SessionKey{0, key.id, key.owner}, "open",
+                                                     Reason::kSessionExpired, Epoch{9})));
+}
+
+TEST_F(Tombstones, ATornEntryLosesOnlyItself) {
+  RunWith({"a", "b"});
+  const std::string file = folder_ / "tombstones";
+  std::filesystem::resize_file(file, std::filesystem::file_size(file) - 3);
+  EXPECT_THAT(RunWith({"c"}), ElementsAre("a"));
+  EXPECT_THAT(RunWith({}), ElementsAre("a", "c"));
+}
+
+TEST_F(Tombstones, TheLogKeepsTheLatestAndThoseOfAbsentModels) {
+  RunWith({"of another model"}, "other");
+  for (int run = 0; run < 20; ++run) RunWith({std::to_string(run)});
+  EXPECT_THAT(RunWith({}), ElementsAre("16", "17", "18", "19"));
+  EXPECT_THAT(RunWith({}, "other"), ElementsAre("of another model"));
+}
+
+}  // namespace
+}  // namespace rondo::test
