@@ -96,4 +96,12 @@ absl::Status CheckTokenIds(const ModelInfo& model, std::span<const int32_t> toke
                               " is outside the vocabulary of 0 to ", model.vocabulary_size - 1));
 }
 
+absl::Status CheckContext(const ModelInfo& model, int64_t tokens) {
+  if (model.max_context_tokens == 0 || tokens <= model.max_context_tokens) return absl::OkStatus();
+  return Failure(
+      absl::StatusCode::kOutOfRange, Reason::kContextFull,
+      absl::StrCat("the session would have ", tokens, " tokens, but max_context_tokens is ",
+                   model.max_context_tokens, " for model '", model.name, "'"));
+}
+
 }  // namespace rondo::client

@@ -33,7 +33,7 @@ struct ModelInfo {
   std::string family;
   std::vector<TensorInfo> inputs;   // None for a language model, which takes token ids.
   std::vector<TensorInfo> outputs;  // For a language model, one for each Readout but kNone.
-  std::vector<TensorInfo> state;
+  std::vector<TensorInfo> state;    // Without the keys and values of attention.
   int64_t max_append_tokens = 0;
   int64_t max_draft_tokens = 0;  // 0 if drafts are off.
   int64_t session_capacity = 0;  // On the device.
@@ -45,6 +45,11 @@ struct ModelInfo {
   int64_t vocabulary_size = 0;
   std::vector<int32_t> stop_token_ids;  // Those that end a text.
   int64_t max_generate_tokens = 0;
+
+  // Only of a model with attention, whose sessions grow.
+  int64_t max_context_tokens = 0;  // 0 if there is no limit.
+  int64_t state_bytes_per_token = 0;
+  int64_t token_capacity = 0;  // On the device.
 };
 
 struct ServerInfo {
@@ -69,5 +74,8 @@ absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inp
 
 // Checks that the model is a language model, and that all of the ids are in its vocabulary.
 absl::Status CheckTokenIds(const ModelInfo& model, std::span<const int32_t> token_ids);
+
+// Checks that a session of the model can have this many tokens.
+absl::Status CheckContext(const ModelInfo& model, int64_t tokens);
 
 }  // namespace rondo::client

@@ -129,6 +129,9 @@ Progress Session::AppendPieces(int64_t tokens, const AppendOptions& options,
                                   model_.max_draft_tokens, "), but these ", tokens,
                                   " tokens would be cut into ", messages.size()));
     }
+    if (messages.size() > 1) {  // The server would refuse only after the first had committed.
+      ABSL_RETURN_IF_ERROR(CheckContext(model_, position() - options.rewind + tokens));
+    }
     for (const int64_t count : messages) {
       if (options.should_stop && options.should_stop()) {
         return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");

@@ -37,6 +37,7 @@ absl::Status Check(const ModelInfo& model, int64_t position, std::span<const int
                   "max_tokens is ", options.max_tokens, ", not from 1 to max_generate_tokens (",
                   model.max_generate_tokens, ")");
   }
+  ABSL_RETURN_IF_ERROR(CheckContext(model, position + std::ssize(prompt) + 1));
   const Sampling& sampling = options.sampling;
   if (!std::isfinite(sampling.temperature) || sampling.temperature < 0) {
     return refuse(Reason::kBadRequest, "temperature must be finite and not negative");

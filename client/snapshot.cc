@@ -14,6 +14,7 @@ absl::StatusOr<std::vector<TensorView>> StateOf(const Snapshot& snapshot) {
                         safetensors::Parse(std::as_bytes(std::span(snapshot.bytes))));
   std::vector<TensorView> state;
   for (const auto& [name, tensor] : contents.tensors) {
+    if (name.starts_with("rondo.")) continue;  // Of the file, not of the state.
     const std::optional<DType> dtype = tensor.dtype.AsDType();
     if (!dtype) {
       return absl::InvalidArgumentError(

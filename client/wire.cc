@@ -89,7 +89,10 @@ absl::StatusOr<ModelInfo> FromWire(const v1::ModelInfo& wire) {
                   .same_bits = wire.same_bits(),
                   .vocabulary_size = static_cast<int64_t>(wire.vocabulary_size()),
                   .stop_token_ids = {wire.stop_token_ids().begin(), wire.stop_token_ids().end()},
-                  .max_generate_tokens = static_cast<int64_t>(wire.max_generate_tokens())};
+                  .max_generate_tokens = static_cast<int64_t>(wire.max_generate_tokens()),
+                  .max_context_tokens = static_cast<int64_t>(wire.max_context_tokens()),
+                  .state_bytes_per_token = static_cast<int64_t>(wire.state_bytes_per_token()),
+                  .token_capacity = static_cast<int64_t>(wire.token_capacity())};
   for (const v1::TensorInfo& input : wire.inputs()) {
     if (model.is_language_model()) break;
     ABSL_ASSIGN_OR_RETURN(model.inputs.emplace_back(), FromWire(input));

@@ -149,6 +149,10 @@ absl::Status Stream(client::Session& session, std::span<const int32_t> prompt,
   ABSL_RETURN_IF_ERROR(generated.status);
   if (!std::cout) return absl::AbortedError("cannot write to standard output");
   if (generated.finish == client::Finish::kUnfinished) return absl::CancelledError("interrupted");
+  if (generated.finish == client::Finish::kContextFull) {
+    std::cerr << "rondo: stopped at the model's max_context_tokens ("
+              << session.model().max_context_tokens << ")\n";
+  }
   return absl::OkStatus();
 }
 

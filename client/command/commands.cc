@@ -25,10 +25,14 @@ void PrintTensor(std::string_view role, const client::TensorInfo& tensor) {
 
 void PrintModel(const client::ModelInfo& model) {
   absl::PrintF("model %s: %s %s, %d of at most %d sessions, up to %d tokens a message, %s\n",
-               model.name, model.family, model.kind, model.live_sessions, model.session_capacity,
-               model.max_append_tokens,
+               model.name, model.family == "none" ? "attention-only" : model.family, model.kind,
+               model.live_sessions, model.session_capacity, model.max_append_tokens,
                model.max_draft_tokens > 0 ? absl::StrCat("drafts of up to ", model.max_draft_tokens)
                                           : "no drafts");
+  if (model.max_context_tokens > 0) {
+    absl::PrintF("  context of up to %d tokens, at %d bytes each; %d fit on the device\n",
+                 model.max_context_tokens, model.state_bytes_per_token, model.token_capacity);
+  }
   if (model.is_language_model()) {
     absl::PrintF("  input   token_ids from 0 to %d\n", model.vocabulary_size - 1);
   }
