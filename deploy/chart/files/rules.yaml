@@ -51,7 +51,7 @@ groups:
       - alert: RondoRefusingSessions
         expr: increase(rondo_refusals_total{job="rondo", reason="pool_full"}[5m]) > 0
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.instance }} has no room for new sessions."}
+        annotations: {summary: "{{ $labels.instance }} has no room for new sessions, or for longer ones."}
       - alert: RondoStateFailing
         expr: increase(rondo_state_failures_total{job="rondo"}[10m]) > 0
         labels: {severity: critical}
