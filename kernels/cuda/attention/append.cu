@@ -27,7 +27,7 @@ __device__ float2 CosineAndSine(float angle) {
 
 template <typename Element>
 __global__ void __launch_bounds__(kAppendThreads)
-    Append(const __grid_constant__ Arguments arguments, int head_lanes) {
+    Append(const __grid_constant__ Arguments arguments, int decode_rows, int head_lanes) {
   using Io = Format<Element, kStrip>;
   __shared__ float2 turns[kMaxAttentionDim / 2];
   __shared__ float exchange[kStrip][kAppendThreads];  // For channels to find their partners.
@@ -37,6 +37,8 @@ __global__ void __launch_bounds__(kAppendThreads)
   const int row = blockIdx.x;
   const TokenPlace place = arguments.places[row];
   if (place.pages == nullptr) return AwaitPredecessor();
+  const bool ends_prefill = row >= decode_rows && (row + 1 == arguments.rows.count ||
+                                                   arguments.places[row + 1].pages != place.pages);
 
   const int thread = blockIdx.y * kAppendThreads + threadIdx.x;
   const int head = thread / head_lanes;  // Queries, then keys, then values.
@@ -91,11 +93,15 @@ __global__ void __launch_bounds__(kAppendThreads)
     });
   }
   Io::Store(x, to + channel);
+  if (!is_value || !ends_prefill) return;
+  for (int i = 1; place.position % kPageTokens + i < kPageTokens; ++i) {
+    Io::Store({}, to + i * dim + channel);
+  }
 }
 
 }  // namespace
 
-cudaError_t LaunchAppend(const Arguments& arguments, Queue queue) {
+cudaError_t LaunchAppend(const Arguments& arguments, int decode_rows, Queue queue) {
   const AttentionSpec& spec = arguments.layer.spec;
   const int head_lanes = static_cast<int>(std::bit_ceil<unsigned>(spec.head_dim / kStrip));
   const int threads = (spec.query_heads + 2 * spec.key_heads) * head_lanes;
@@ -107,7 +113,7 @@ cudaError_t LaunchAppend(const Arguments& arguments, Queue queue) {
                        .block = kAppendThreads,
                        .stream = queue.stream,
                        .overlaps = queue.overlaps},
-                      arguments, head_lanes);
+                      arguments, decode_rows, head_lanes);
 }
 
 }  // namespace rondo::cuda::attention

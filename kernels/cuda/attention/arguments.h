@@ -42,8 +42,9 @@ struct Arguments {
   const TokenPlace* places;
 };
 
-// Normalises and rotates queries and keys, and writes keys and values into their pages.
-cudaError_t LaunchAppend(const Arguments& arguments, Queue queue);
+// Normalises and rotates queries and keys, and writes keys and values into their pages. After a
+// prefill's last token it fills the rest of the page's values with zeros.
+cudaError_t LaunchAppend(const Arguments& arguments, int decode_rows, Queue queue);
 
 // Attends for every row of an fp32 batch.
 cudaError_t LaunchFp32(const Arguments& arguments, Queue queue);
@@ -87,8 +88,8 @@ constexpr int HopperWarpgroups(int head_dim) { return head_dim == 64 ? 3 : 2; }
 template <DType Type>
 cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue);
 
-// Describes the pool to the copy engine, for copies of `box_rows` keys or values. hopper.cuh says
-// how they are addressed.
+// Describes the pool to the copy engine as [2^31 places, box_rows rows, channels]. Pages lie
+// anywhere, so there is a place every kSwizzleBytes, and their rows overlap.
 inline constexpr int kSwizzleBytes = 128;
 cudaError_t MapPool(const Arguments& arguments, int box_rows, CUtensorMap& map);
 

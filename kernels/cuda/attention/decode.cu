@@ -199,43 +199,53 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
   if (!waited) AwaitPredecessor();
 }
 
-// A block has one query head of one row: threadIdx.x picks four channels, and threadIdx.y every
-// blockDim.y-th split.
+// Parts merge in order within bundles, whose loads are all in flight at once, and then the bundles
+// merge in order. So it changes no bit how many threads share the bundles.
+constexpr int kBundleSplits = 9;
+constexpr int kMergeThreads = 64;
 constexpr int kMostMergeWays = 8;
-constexpr int kPartsInFlight = 9;
 
+__device__ __forceinline__ Part MergeBundle(const DecodeArguments& arguments, int row, int head,
+                                            int channel, int first, int end) {
+  Part parts[kBundleSplits];
+#pragma unroll
+  for (int i = 0; i < kBundleSplits; ++i) {
+    if (first + i >= end) continue;
+    parts[i] =
+        Part::Load(arguments.PartAt(row, head, first + i), arguments.layer.spec.head_dim, channel);
+  }
+#pragma unroll
+  for (int i = 1; i < kBundleSplits; ++i) parts[0].Merge(parts[i]);
+  return parts[0];
+}
+
+// threadIdx.x picks four channels of a row's output, and threadIdx.y every blockDim.y-th bundle.
 template <typename Element>
-__global__ void __launch_bounds__(kMaxAttentionDim / Part::kChannels * kMostMergeWays)
+__global__ void __launch_bounds__(kMergeThreads* kMostMergeWays)
     MergeSplits(const __grid_constant__ DecodeArguments arguments) {
-  __shared__ __align__(16) float ways[kMostMergeWays][PartFloats(kMaxAttentionDim)];
+  extern __shared__ Part bundles[][kMergeThreads];
   const AttentionSpec& spec = arguments.layer.spec;
   const int row = blockIdx.x;
-  const int head = blockIdx.y;
-  const int channel = threadIdx.x * Part::kChannels;
+  const int column = (blockIdx.y * kMergeThreads + threadIdx.x) * Part::kChannels;
+  const int head = min(column / spec.head_dim, spec.query_heads - 1);
+  const int channel = column % spec.head_dim;
   const TokenPlace place = arguments.places[row];
   const int splits = arguments.rule.At(spec, place.position).count;
   AwaitPredecessor();
   if (place.pages == nullptr) return;
 
+  const Output<Element> output(arguments, row, head, channel);
   Part total;
-  for (int first = threadIdx.y; first < splits; first += kPartsInFlight * blockDim.y) {
-    Part parts[kPartsInFlight];
-#pragma unroll
-    for (int i = 0; i < kPartsInFlight; ++i) {
-      const int split = first + i * blockDim.y;
-      if (split < splits) {
-        parts[i] = Part::Load(arguments.PartAt(row, head, split), spec.head_dim, channel);
-      }
+  for (int first = 0; first < splits; first += kBundleSplits * blockDim.y) {
+    bundles[threadIdx.y][threadIdx.x] =
+        MergeBundle(arguments, row, head, channel, first + threadIdx.y * kBundleSplits, splits);
+    __syncthreads();
+    if (threadIdx.y == 0) {
+      for (int way = 0; way < blockDim.y; ++way) total.Merge(bundles[way][threadIdx.x]);
     }
-#pragma unroll
-    for (const Part& part : parts) total.Merge(part);
+    __syncthreads();
   }
-  total.Store(ways[threadIdx.y], spec.head_dim, channel);
-  __syncthreads();
-  if (threadIdx.y != 0) return;
-  for (int way = 1; way < blockDim.y; ++way)
-    total.Merge(Part::Load(ways[way], spec.head_dim, channel));
-  total.Finish<Element>(arguments, row, head, channel);
+  if (threadIdx.y == 0 && column < spec.query_heads * spec.head_dim) output.Write(total);
 }
 
 template <typename Element>
@@ -249,10 +259,17 @@ cudaError_t LaunchDecodeOf(const DecodeArguments& arguments, const Gpu& gpu, Que
                                                         kDecodeThreads, queue, arguments);
   });
   if (error != cudaSuccess) return error;
-  const int ways = std::min(CeilDiv(most_splits, kPartsInFlight), kMostMergeWays);
+
+  // Threads share an output's bundles only if there are too few outputs to fill the GPU.
+  const dim3 grid(arguments.rows.count,
+                  CeilDiv(spec.query_heads * spec.head_dim, kMergeThreads * Part::kChannels));
+  const int spare_ways = kMostMergeWays * gpu.multiprocessors / (grid.x * grid.y);
+  const int ways =
+      std::clamp(std::min(spare_ways, CeilDiv(most_splits, kBundleSplits)), 1, kMostMergeWays);
   return LaunchKernel(MergeSplits<Element>,
-                      {.grid = dim3(arguments.rows.count, spec.query_heads),
-                       .block = dim3(spec.head_dim / Part::kChannels, ways),
+                      {.grid = grid,
+                       .block = dim3(kMergeThreads, ways),
+                       .shared_bytes = ways * kMergeThreads * sizeof(Part),
                        .stream = queue.stream,
                        .overlaps = queue.overlaps},
                       arguments);

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(32 * kFp32Warps)
   if (channel >= spec.head_dim) return;
   Part total;
   for (const float* part : parts) total.Merge(Part::Load(part, Strips * kWarpChannels, channel));
-  total.Finish<float>(arguments, row, head, channel);
+  Output<float>(arguments, row, head, channel).Write(total);
 }
 
 }  // namespace

@@ -125,10 +125,9 @@ class Turns {
 
 // A warp's loop over the keys or the values. Each lane copies one box of each tile.
 //
-// Rows past the tile's last key may be NaN, and the copy engine replaces them. The map (MapPool) is
-// [2^31 places, kBoxRows rows, channels], where a place is any multiple of 128 bytes, and it shows
-// the kBoxRows rows that end there. To copy n rows, a box names the place where they end and starts
-// at row kBoxRows - n. Its other rows then lie outside the map, and become zeros.
+// A product cannot leave out a row of values, so each must be finite even where its weight is zero.
+// LaunchAppend has cleared the rest of the run's last page. A box that lies wholly past the last
+// key may have no page, and repeats the tile's first.
 template <typename T>
 __device__ __forceinline__ void Produce(const Arguments& arguments, const CUtensorMap& pool,
                                         const QueryTile& tile, Half half, typename T::Tile* buffers,
@@ -142,16 +141,14 @@ __device__ __forceinline__ void Produce(const Arguments& arguments, const CUtens
   unsigned step = 0;
   for (int key = tile.key_begin / T::kKeys * T::kKeys; key < tile.key_end;
        key += T::kKeys, ++step) {
-    const int count = max(0, min(tile.key_end - key - row, T::kBoxRows));
-    const int64_t start = arguments.PoolOffset<Element>(tile.run.first.pages, half, tile.key_head,
-                                                        count == 0 ? key : key + row);
-    const int place = (start + count * T::kDim * sizeof(Element)) / kSwizzleBytes;
+    const int place = arguments.PoolOffset<Element>(tile.run.first.pages, half, tile.key_head,
+                                                    key + row < tile.key_end ? key + row : key) /
+                      kSwizzleBytes;
     uint64_t* filled = ring.Acquire(step, sizeof(typename T::Tile));
     if (row < T::kKeys) {
-      cute::SM90_TMA_LOAD_3D::copy(&pool, filled,
-                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   buffers[ring.Stage(step)].panels[panel][row],
-                                   panel * kPanelChannels, T::kBoxRows - count, place);
+      cute::SM90_TMA_LOAD_3D::copy(
+          &pool, filled, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+          buffers[ring.Stage(step)].panels[panel][row], panel * kPanelChannels, 0, place);
     }
   }
 }
@@ -219,8 +216,8 @@ __device__ __forceinline__ void Consume(const Arguments& arguments, const QueryT
     if (T::kMode % 2 == 1) turns.Pass();
     WaitProducts<1>(scores);
     weigh(step);
-    // This is a loop, which also keeps ptxas from moving the next wait ahead of the softmax.
-    if (T::kMode != 3 && step + 1 < steps) key_ring.Await(step + 1);
+    // ptxas would wait for the values before the exponentials, but cannot move that across this.
+    if (T::kMode != 3) key_ring.Await(min(step + 1, steps - 1) + softmax.LateZero());
     WaitProducts<0>(out);
     value_ring.Release(step - 1);
     weights = Round<Element>(scores);

@@ -99,7 +99,7 @@ cudaError_t MapPool(const Arguments& arguments, int box_rows, CUtensorMap& map) 
   const cuuint64_t sizes[] = {dim, static_cast<cuuint64_t>(box_rows), cuuint64_t{1} << 31};
   const cuuint64_t strides[] = {row_bytes, kSwizzleBytes};
   const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_rows), 1};
-  return MapTensor({arguments.pool - box_rows * row_bytes, sizes, strides, box}, map);
+  return MapTensor({arguments.pool, sizes, strides, box}, map);
 }
 
 }  // namespace attention
@@ -112,7 +112,7 @@ int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int d
 
 cudaError_t LaunchAttention(const AttentionLayer& layer, const AttentionBatch& batch, Queue queue) {
   const attention::Arguments arguments = {layer, batch.rows, batch.pool, batch.places};
-  cudaError_t error = attention::LaunchAppend(arguments, queue);
+  cudaError_t error = attention::LaunchAppend(arguments, batch.decode_rows, queue);
   if (error != cudaSuccess) return error;
   if (batch.rows.dtype == DType::kFp32) return attention::LaunchFp32(arguments, queue);
   if (batch.decode_rows > 0) error = attention::Decode(arguments, batch, queue);

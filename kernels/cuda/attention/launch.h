@@ -44,7 +44,7 @@ struct alignas(16) TokenPlace {
   int32_t position = 0;
 };
 
-// Consecutive rows that are consecutive tokens of one session.
+// Consecutive rows that are consecutive tokens of one session, which has no others in the batch.
 struct PrefillRun {
   TokenPlace first;
   int32_t first_row;
@@ -68,7 +68,8 @@ struct AttentionBatch {
 // batches then take several launches.
 int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int decode_rows);
 
-// Adds every row's key and value to its session's pages, and then writes the rows' outputs.
+// Adds every row's key and value to its session's pages, and then writes the rows' outputs. It may
+// overwrite the rest of a session's last page.
 cudaError_t LaunchAttention(const AttentionLayer& layer, const AttentionBatch& batch, Queue queue);
 
 }  // namespace rondo::cuda

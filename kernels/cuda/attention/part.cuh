@@ -37,25 +37,43 @@ struct Part {
              mix(sum, other.sum)};
   }
 
-  // Once the part covers every key: normalises and gates it, and writes the output.
-  template <typename Element>
-  __device__ void Finish(const Arguments& arguments, int row, int head, int channel) const {
-    const AttentionLayer& layer = arguments.layer;
-    float values[kChannels] = {out.x, out.y, out.z, out.w};
-    if (layer.gate != kNoColumn) {
-      const Element* gates = arguments.Head<Element>(row, layer.gate, head) + channel;
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) values[i] *= QuickSigmoid(static_cast<float>(gates[i]));
-    }
-    Element* to = arguments.Head<Element>(row, layer.out, head) + channel;
-    const float inverse_sum = 1 / sum;
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) to[i] = Element(values[i] * inverse_sum);
-  }
-
   float4 out = {};
   float max = kNoScore;
   float sum = 0;
+};
+
+// Four channels of a head's output. It loads their gates at once, so that they are there in time.
+template <typename Element>
+class Output {
+ public:
+  __device__ Output(const Arguments& arguments, int row, int head, int channel)
+      : to_(arguments.Head<Element>(row, arguments.layer.out, head) + channel),
+        gated_(arguments.layer.gate != kNoColumn) {
+    if (gated_)
+      gates_ = *reinterpret_cast<Channels*>(to_ - arguments.layer.out + arguments.layer.gate);
+  }
+
+  // Normalises and gates a part that covers every key.
+  __device__ void Write(const Part& part) const {
+    const float sums[] = {part.out.x, part.out.y, part.out.z, part.out.w};
+    const float inverse_sum = 1 / part.sum;
+    Channels channels;
+#pragma unroll
+    for (int i = 0; i < Part::kChannels; ++i) {
+      const float gate = gated_ ? QuickSigmoid(static_cast<float>(gates_.elements[i])) : 1;
+      channels.elements[i] = Element(sums[i] * inverse_sum * gate);
+    }
+    *reinterpret_cast<Channels*>(to_) = channels;
+  }
+
+ private:
+  struct alignas(Part::kChannels * sizeof(Element)) Channels {
+    Element elements[Part::kChannels];
+  };
+
+  Element* to_;
+  bool gated_;
+  Channels gates_ = {};
 };
 
 }  // namespace rondo::cuda::attention

@@ -115,6 +115,9 @@ class Softmax {
     for (int i = 0; i < out.kValues; ++i) out.values[i] *= decay_[HalfOf(i)];
   }
 
+  // Zero, which a compiler cannot know until the last weight has been computed.
+  __device__ unsigned LateZero() const { return sum_[0] + sum_[1] < 0; }
+
   __device__ float Max(int half) const { return max_[half]; }
 
   // Of a whole row. All lanes must call it.

@@ -41,7 +41,8 @@ struct SplitRule {
   // A split has at least `least_steps`, so that a full batch of short contexts writes and merges
   // few parts. Beyond that there are just enough splits for one session to use the whole GPU.
   static constexpr SplitRule For(const AttentionSpec& spec, const Gpu& gpu) {
-    return {.least_steps = 2, .most_splits = std::max(1, gpu.multiprocessors / HeadTiles(spec))};
+    return {.least_steps = 2,
+            .most_splits = std::max(1, gpu.multiprocessors / 2 / HeadTiles(spec))};
   }
 
   constexpr Splits At(const AttentionSpec& spec, int position) const {
