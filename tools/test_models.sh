@@ -17,8 +17,9 @@ ensure_environment "$PWD" tests/model/environment.yml "$prefix" "300 MB to downl
 python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" client/python
 # As constraints, which may not have extras, the pins leave the requirements of transformers alone.
 sed 's/\[.*\]//' tests/python/requirements.txt >"$scratch/pins"
-install --constraint "$scratch/pins" pytest "$scratch"/*.whl
+install --constraint "$scratch/pins" --requirement tests/model/requirements.txt pytest "$scratch"/*.whl
 install --force-reinstall --no-deps "$scratch"/*.whl # Replaces an older build.
 
-HF_HUB_OFFLINE=1 RONDO_SERVER=$bin/rondo-server "$prefix/bin/python" -m pytest --quiet -rs \
+# One test downloads a checkpoint of 270 MB, into the usual cache of huggingface_hub.
+RONDO_SERVER=$bin/rondo-server "$prefix/bin/python" -m pytest --quiet -rs \
   -p no:cacheprovider tests/model tests/python/test_torch.py "${@:2}"

@@ -1,8 +1,10 @@
 #include "server/model/block_readers.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/round_up.h"
 
 namespace rondo {
 
@@ -24,19 +26,27 @@ void DealQkv(const Linear& rows, Linear Feature::* part, Mixer& mixer) {
        {{&mixer.query, keys}, {&mixer.key, keys}, {&mixer.value, ValueWidth(mixer.op.spec)}});
 }
 
-Feature ReadFeature(const Module& module, const std::string& letter, int width, int taps) {
-  return {.projection = module.Projection(letter + "_proj", width),
-          .filters = taps > 0 ? module.Filters(letter + "_conv1d", width, taps) : Linear()};
-}
-
 void ReadQkv(const Module& module, int taps, Mixer& mixer) {
   const int keys = KeyWidth(mixer.op.spec);
   const int values = ValueWidth(mixer.op.spec);
-  const bool joined = module.Has("conv1d.weight");
-  mixer.query = ReadFeature(module, "q", keys, joined ? 0 : taps);
-  mixer.key = ReadFeature(module, "k", keys, joined ? 0 : taps);
-  mixer.value = ReadFeature(module, "v", values, joined ? 0 : taps);
-  if (joined) DealQkv(module.Filters("conv1d", 2 * keys + values, taps), &Feature::filters, mixer);
+  mixer.query.projection = module.Projection("q_proj", keys);
+  mixer.key.projection = module.Projection("k_proj", keys);
+  mixer.value.projection = module.Projection("v_proj", values);
+
+  const int channels = 2 * keys + values;
+  Linear filters;
+  if (module.Has("conv1d.weight")) {
+    filters = module.Filters("conv1d", channels, taps);
+  } else {
+    // transformers joins the three as it loads them, and saves them as thirds, whatever their
+    // sizes.
+    const int third = CeilDiv(channels, 3);
+    const int first = module.RowsOf("q_conv1d.weight") == third ? third : keys;
+    filters = module.Filters("q_conv1d", first, taps);
+    filters.Append(module.Filters("k_conv1d", first, taps));
+    filters.Append(module.Filters("v_conv1d", std::max(channels - 2 * first, 1), taps));
+  }
+  DealQkv(filters, &Feature::filters, mixer);
 }
 
 Modulate HeadNorm(const OperatorSpec& spec, const std::vector<float>& weight, float epsilon) {

@@ -26,10 +26,7 @@ int ValueWidth(const OperatorSpec& spec);
 // Of rows that hold all queries, then all keys, then all values.
 void DealQkv(const Linear& rows, Linear Feature::* part, Mixer& mixer);
 
-// LETTER_proj, and with any taps, LETTER_conv1d.
-Feature ReadFeature(const Module& module, const std::string& letter, int width, int taps);
-
-// The features q, k and v. Their filters may also be joined, as conv1d.
+// q_proj, k_proj and v_proj. Their filters are q_conv1d and so on, or joined as conv1d.
 void ReadQkv(const Module& module, int taps, Mixer& mixer);
 
 // A norm of each head, with a weight that all heads share, and then the gate.

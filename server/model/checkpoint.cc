@@ -154,11 +154,12 @@ std::vector<float> Checkpoint::ReadValues(const std::string& tensor, const Shape
 
 Linear Checkpoint::ReadLinear(const std::string& module, const Shape& shape, bool has_bias) {
   const std::optional<safetensors::Tensor> found = Read(module + ".weight", shape);
-  if (!found) return {};
   const int64_t rows = shape.front();
+  std::vector<float> bias = has_bias ? ReadValues(module + ".bias", {rows}) : std::vector<float>();
+  if (!found || !status().ok()) return {};
   return {.weight = {.columns = NumElements(shape) / rows,
                      .blocks = {{rows, *found->dtype.AsDType(), found->data.data()}}},
-          .bias = has_bias ? ReadValues(module + ".bias", {rows}) : std::vector<float>()};
+          .bias = std::move(bias)};
 }
 
 bool Checkpoint::IsIgnored(std::string_view tensor) const {

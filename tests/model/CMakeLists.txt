@@ -7,4 +7,8 @@ install(TARGETS rondo-random-checkpoint DESTINATION bin COMPONENT bundle EXCLUDE
 # The bundle builds this target's programs.
 add_dependencies(gpu_tests rondo-random-checkpoint)
 
-rondo_test(model_test SOURCES load_test.cc LIBRARIES rondo_model rondo_random_checkpoint LABELS asan)
+rondo_test(
+  model_test
+  SOURCES cpu_attention_test.cc load_test.cc
+  LIBRARIES rondo_model rondo_random_checkpoint rondo_kernels_cpu rondo_test_support
+  LABELS asan)

@@ -26,9 +26,14 @@ def randomize(model):
         elif name.endswith("dt_bias"):
             parameter.uniform_(-8, 1)
         elif name.endswith("bias"):
-            parameter.normal_(0, 0.5)
+            parameter.normal_(0, 0.1)
+        elif parameter.ndim == 1 and "layers." not in name:
+            # With only positive weights here, a tied head would keep predicting the last token.
+            parameter.uniform_(-1.5, 1.5)
         elif parameter.ndim == 1:
             parameter.uniform_(0.5, 1.5)
+        elif "embed" in name:
+            parameter.normal_(0, 0.5)  # Or the branches drown the token out.
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)
     return model.eval()
@@ -58,11 +63,15 @@ def serve(folder, kind, device="auto", **options):
             server.kill()
 
 
+def errors_by_token(actual, expected):
+    actual, expected = (x.cpu().double().reshape(len(x), -1) for x in (actual, expected))
+    return (actual - expected).norm(dim=1) / expected.norm(dim=1)
+
+
 def assert_close(what, actual, expected, tolerance=1e-4):
     """Bounds the relative error of every token, so that a few wrong ones cannot hide."""
     assert actual.shape == expected.shape, what
-    actual, expected = (x.cpu().double().reshape(len(x), -1) for x in (actual, expected))
-    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    errors = errors_by_token(actual, expected)
     report = f"{what}: relative error {errors.max():.1e} at token {errors.argmax()}"
     print(report)
     assert errors.max() <= tolerance, report
@@ -89,8 +98,8 @@ def check_readouts(client, ids, hidden, logits, split, tolerance=1e-4):
 def check_greedy(client, prompt, logits_of, count=24):
     """Generates in two turns. `logits_of` is the reference, from ids to the logits of each."""
     with client.open("model") as session:
-        ids = list(session.generate(prompt, max_tokens=count // 2, temperature=0))
-        ids += session.generate([], max_tokens=count // 2, temperature=0)
+        ids = list(session.generate(prompt, max_tokens=count // 2, temperature=0, ignore_eos=True))
+        ids += session.generate([], max_tokens=count // 2, temperature=0, ignore_eos=True)
     assert len(set(ids)) > count // 4, "the model is too dull to show anything"
     logits = logits_of(torch.cat([prompt, torch.tensor(ids[:-1])]))
     assert ids == logits[len(prompt) - 1 :].argmax(-1).tolist()

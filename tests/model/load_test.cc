@@ -40,6 +40,12 @@ Edit Drop(const std::string& name) {
   };
 }
 
+Edit AddTensor(const std::string& name) {
+  return [=](RandomCheckpoint& checkpoint) {
+    checkpoint.tensors[name] = {.shape = {1}, .data = std::vector<std::byte>(sizeof(float))};
+  };
+}
+
 Edit Store(const std::string& name, int64_t index, float value) {
   return [=](RandomCheckpoint& checkpoint) {
     StoreElement(DType::kFp32, value, checkpoint.tensors.at(name).data.data(), index);
@@ -103,6 +109,68 @@ TEST_F(LoadTest, DescribesALayerWithNoPaddingInItsState) {
               ElementsAre("state [3, 5, 5]", "conv_q [2, 15]", "conv_k [2, 15]", "conv_v [2, 15]"));
 }
 
+TEST_F(LoadTest, DescribesAHybrid) {
+  Write({.model_type = "qwen3_5_text", .dtype = DType::kBf16, .layers = 4});
+  const Model model = Load();
+  EXPECT_EQ(model.family, Family::kGdn);
+  EXPECT_THAT(StatesOf(model), ElementsAre("layers.0.state [4, 32, 16]",
+                                           "layers.2.state [4, 32, 16]", "layers.0.conv [3, 192]",
+                                           "layers.2.conv [3, 192]", "last_hidden [1, 64]"));
+  // Two layers, each with keys and values of two heads of 32.
+  EXPECT_EQ(StateLayout(model.program).page_bytes(), 2 * 2 * 2 * 32 * kPageTokens * 2);
+  // Six for a mixer, four for attention, four for an MLP, and the last norm.
+  EXPECT_EQ(NetworkOf(model.program)->stages.size(), 2 * 6 + 2 * 4 + 4 * 4 + 1);
+}
+
+TEST_F(LoadTest, AModelMayHaveNoRecurrence) {
+  Write({.model_type = "llama"});
+  const Model model = Load();
+  EXPECT_EQ(NameOf(model.family), "none");
+  EXPECT_THAT(StatesOf(model), ElementsAre("last_hidden [1, 64]"));
+  EXPECT_THAT(LoadLayer("layer", 0, options_).status().message(), HasSubstr("no recurrent layers"));
+}
+
+TEST_F(LoadTest, TheContextIsAtMostTheCheckpoints) {
+  const auto limit = [&] { return NetworkOf(Load().program)->max_context_tokens; };
+  Write({.model_type = "qwen3", .max_context_tokens = 300},
+        Set("rope_scaling",
+            R"({"type": "yarn", "factor": 4, "original_max_position_embeddings": 250})"));
+  EXPECT_EQ(limit(), 1000);
+  Write({.model_type = "qwen3", .max_context_tokens = 300});
+  EXPECT_EQ(limit(), 300);
+  const std::string fingerprint = Load().fingerprint;
+
+  options_.max_context_tokens = 100;
+  EXPECT_EQ(limit(), 100);
+  EXPECT_EQ(Load().fingerprint, fingerprint);
+  options_.max_context_tokens = 301;
+  EXPECT_THAT(Error(), AllOf(HasSubstr("max_context_tokens is 301"), HasSubstr("1 to 300 tokens")));
+  Write({});
+  EXPECT_EQ(limit(), 0);
+}
+
+TEST_F(LoadTest, SkipsOnlyTensorsThatAreKnownToBeUnused) {
+  const std::pair<std::string, std::string> unused[] = {
+      {"qwen3_5_text", "mtp.layers.0.mlp.up_proj.weight"},
+      {"qwen3_5_text", "model.visual.pos_embed.weight"},
+      {"nemotron_h", "mtp.layers.0.norm.weight"},
+      {"llama", "model.layers.1.self_attn.rotary_emb.inv_freq"},
+      {"gated_deltanet", "model.layers.0.attn.D"},
+  };
+  for (const auto& [model_type, name] : unused) {
+    Write({.model_type = model_type});
+    const std::string fingerprint = Load().fingerprint;
+    Write({.model_type = model_type}, AddTensor(name), 2);
+    EXPECT_EQ(Load().fingerprint, fingerprint) << name;
+    Write({}, AddTensor(name), 2);
+    EXPECT_THAT(Error(), HasSubstr(absl::StrCat("'", name, "' is no part of the model")));
+  }
+
+  Write({}, AddTensor("backbone.layers.1.mixer.in_proj.weight_scale"));
+  EXPECT_EQ(LoadLayer("layer", 0, options_).status(), absl::OkStatus());
+  EXPECT_THAT(LoadLayer("layer", 1, options_).status().message(), HasSubstr("weight_scale' is no"));
+}
+
 TEST_F(LoadTest, RowsDoNotWidenWithDepth) {
   Write({.model_type = "gla", .layers = 1});
   const int width = NetworkOf(Load().program)->width;
@@ -133,7 +201,7 @@ TEST_F(LoadTest, NamesWhatIsWrong) {
       {Set("vocab_size", "100"), "implies [100, 64]"},
       {Drop("model_type"), "config.json: 'model_type' is missing"},
       {Drop("hidden_size"), "'hidden_size' is missing"},
-      {Set("model_type", R"("llama")"), "is 'llama', which is not supported. These are: mamba2,"},
+      {Set("model_type", R"("jamba")"), "is 'jamba', which is not supported. These are: falcon"},
       {Set("quantization_config", R"({"quant_method": "gptq"})"), "not supported (method 'gptq')"},
       {Set("hidden_act", R"("gelu")"), "'hidden_act' is 'gelu'"},
       {Set("hidden_size", "64,"), "config.json: not JSON at byte"},
@@ -147,8 +215,39 @@ TEST_F(LoadTest, NamesWhatIsWrong) {
       {Set("layer_norm_epsilon", "0"), "'layer_norm_epsilon' must be positive"},
       {Set("time_step_limit", "[1, 0.5]"), "'time_step_limit' must be [least, most]"},
       {Set("eos_token_id", R"(["end"])"), "'eos_token_id' must hold only numbers"},
-      {nullptr, "has softmax attention", "kimi_linear"},
-      {Set("attn", R"({"layers": [1]})"), "'attn' adds attention", "gla"},
+      {Set("num_hidden_layers", "1"), "'backbone.layers.1.mixer.A_log' is no part of the model"},
+      {Set("use_conv_bias", "false"), "conv1d.bias' is no part of the model"},
+      {AddTensor("mtp\\u001b"), "'mtp\\x1b' is no part of the model"},
+      {Set("hidden_act", R"("\u001b[2J")"), "'hidden_act' is '\\x1b[2J'"},
+      {Set("D_has_hdim", "true"), "'D_has_hdim' asks for a variant"},
+      {Set("dt_limit", "[1]"), "'dt_limit' must be [least, most]"},
+      {nullptr, "'model_type' asks for a mixture of experts", "kimi_linear"},
+      {Drop("num_local_experts"), "'num_local_experts' asks for a mixture", "granitemoehybrid"},
+      {Set("layer_types", R"(["mamba", "moe"])"), "'layer_types' asks for a mixture", "nemotron_h"},
+      {Set("layer_types", "[]"), "'layer_types' lists no layers", "nemotron_h"},
+      {Set("layer_types", R"(["conv"])"), "an entry for each of the 2 layers", "lfm2"},
+      {Set("layer_types", R"(["conv", "mamba"])"), "'layer_types' has 'mamba'", "lfm2"},
+      {Set("layer_types", R"(["attention", "sliding_attention"])"), "no window is in", "qwen3"},
+      {Set("head_dim", "40"), "'head_dim' gives attention heads of size 40", "llama"},
+      {Drop("head_dim"), "'num_attention_heads' gives attention heads of size 16", "llama"},
+      {Set("num_key_value_heads", "3"), "'num_key_value_heads' must divide", "llama"},
+      {Set("is_causal", "false"), "'is_causal' asks for a variant", "llama"},
+      {Set("per_layer_config", R"({"0": {}})"), "'per_layer_config' asks for a variant", "llama"},
+      {Set("rope_scaling", R"({"type": "dynamic"})"), "'type' is 'dynamic'", "llama"},
+      {Set("rope_scaling", R"({"rope_type": "yarn"})"), "'factor' is missing", "llama"},
+      {Set("rope_parameters", R"({"rope_type": "yarn", "factor": 2, "mscale": 1})"),
+       "'mscale' asks for a variant", "llama"},
+      {Set("rope_parameters", R"({"full_attention": {}})"), "each type of layer", "qwen3"},
+      {Set("rope_theta", "0"), "'rope_theta' must be greater than 1", "llama"},
+      {Set("partial_rotary_factor", "0.5"), "'partial_rotary_factor' asks for a variant", "llama"},
+      {Set("partial_rotary_factor", "0.1"), "must give an even number", "qwen3_5_text"},
+      {Set("output_gate_type", R"("sigmoid")"), "'output_gate_type' is 'sigmoid'", "qwen3_5_text"},
+      {Set("attention_multiplier", "0"), "must be positive", "granitemoehybrid"},
+      {Set("position_embedding_type", R"("alibi")"), "asks for a variant", "granitemoehybrid"},
+      {Set("ssm_multipliers", "[1, 2]"), "must hold 5 finite numbers", "falcon_h1"},
+      {Set("attn", R"({"layers": [1], "num_heads": 2})"), "implies [64, 64]", "gated_deltanet"},
+      {Set("attn", "[1]"), "'attn' must hold only objects", "gla"},
+      {Set("attnres_block_size", "2"), "'attnres_block_size' asks for a variant", "gla"},
       {Set("feature_map", R"("relu")"), "'feature_map' asks for a variant", "gla"},
       {Set("expand_v", "64"), "'expand_v' gives heads of size 1024", "gated_deltanet"},
       {Set("use_short_conv", "false"), "'use_short_conv' asks for a variant", "gated_deltanet"},
@@ -173,6 +272,15 @@ TEST_F(LoadTest, NamesWhatIsWrongWithTheFiles) {
   EXPECT_THAT(Error(), HasSubstr("only as a pickle"));
   WriteFile(folder_ / "model.safetensors.index.json", R"({"weight_map": {"w": "../other"}})");
   EXPECT_THAT(Error(), HasSubstr("'w' is in '../other', which is not a file of the folder"));
+}
+
+TEST_F(LoadTest, RefusesAConfigThatWouldFillTheMemory) {
+  Write({}, Set("nested", std::string(1 << 20, '[') + std::string(1 << 20, ']')));
+  EXPECT_THAT(Error(), HasSubstr("config.json: nested more than 64 deep"));
+  std::string zeros(2 << 22, '0');
+  for (size_t i = 1; i < zeros.size(); i += 2) zeros[i] = ',';
+  Write({}, Set("long", absl::StrCat("[", zeros, "0]")));
+  EXPECT_THAT(Error(), HasSubstr("config.json: more than 4194304 values"));
 }
 
 TEST_F(LoadTest, ALayerOpensOnlyItsOwnShards) {
@@ -259,12 +367,45 @@ TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
       {"mamba2", Store(kHead, 0, 1)},
       {"mamba2", Set("layer_norm_epsilon", "1e-6")},
       {"mamba2", Set("time_step_limit", "[0, 5]")},
-      {"mamba2", Set("use_conv_bias", "false")},
-      {"mamba2", Set("num_hidden_layers", "1")},
+      {"mamba2", Set("dt_limit", "[0.001, 0.1]")},
+      {"mamba2", [](auto& c) { Set("rmsnorm", "true")(c), Set("norm_before_gate", "true")(c); }},
       {"gated_deltanet", nullptr},
       {"gated_deltanet", Set("allow_neg_eigval", "true")},
       {"gla", nullptr},
       {"gla", Set("clamp_min", "-0.1")},
+      {"gated_deltanet", Set("output_gate_activation", R"("sigmoid")")},
+      {"llama", nullptr},
+      {"llama", Set("rms_norm_eps", "1e-5")},
+      {"llama", Set("rope_theta", "5e5")},
+      {"llama",
+       [](auto& c) {
+         c.config["num_attention_heads"] = "2";
+         c.config["num_key_value_heads"] = "1";
+         c.config["head_dim"] = "64";
+       }},
+      {"llama", Set("rope_scaling", R"({"type": "yarn", "factor": 1, "attention_factor": 2})")},
+      {"qwen3", nullptr},
+      {"qwen3",
+       [](auto& c) {
+         c.config["use_sliding_window"] = "true";
+         c.config["max_window_layers"] = "1";
+       }},
+      {"olmo_hybrid", nullptr},
+      {"olmo_hybrid", Set("rope_theta", "null")},
+      {"olmo_hybrid", Set("rms_norm_eps", "1e-5")},
+      {"granitemoehybrid", nullptr},
+      {"granitemoehybrid", Set("position_embedding_type", R"("rope")")},
+      {"granitemoehybrid", Set("attention_multiplier", "3")},
+      {"granitemoehybrid", Set("embedding_multiplier", "3")},
+      {"granitemoehybrid", Set("residual_multiplier", "3")},
+      {"granitemoehybrid", Set("logits_scaling", "3")},
+      {"falcon_h1", nullptr},
+      {"falcon_h1", Set("ssm_in_multiplier", "3")},
+      {"falcon_h1", Set("ssm_out_multiplier", "3")},
+      {"falcon_h1", Set("ssm_multipliers", "[1, 1, 1, 1, 3]")},
+      {"falcon_h1", Set("attention_in_multiplier", "3")},
+      {"falcon_h1", Set("attention_out_multiplier", "3")},
+      {"falcon_h1", Set("mlp_multipliers", "[3, 0.75]")},
   };
   std::set<std::string> seen;
   for (const auto& [model_type, edit] : variants) {
@@ -275,10 +416,37 @@ TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
 
 // Stored snapshots hold fingerprints, so a change to these would orphan them.
 TEST_F(LoadTest, FingerprintsNeverChange) {
-  Write({.model_type = "gla", .layers = 1}, [](RandomCheckpoint& checkpoint) {
-    for (auto& [name, tensor] : checkpoint.tensors) std::ranges::fill(tensor.data, std::byte{1});
-  });
-  EXPECT_EQ(Load().fingerprint, "ea63ff4372d02f7e19fa142146a48de8");
+  struct Case {
+    CheckpointSpec spec;
+    bool whole;
+    std::string fingerprint;
+  };
+  const Case cases[] = {
+      // As version 0.1 gave them.
+      {{.model_type = "gla", .layers = 1}, true, "ea63ff4372d02f7e19fa142146a48de8"},
+      {{.model_type = "mamba2"}, true, "e2c2c4ba75a1e97d9edaae497f7d3746"},
+      {{.dtype = DType::kBf16, .tied = true}, true, "6ed61c28ef30015a7f2559476fb0c9a6"},
+      {{.model_type = "gated_deltanet"}, true, "ce41ddc8e10289cb3626ddadcb1ba471"},
+      {{.model_type = "mamba2"}, false, "5d4a7fface28651fa7e81a1239168ece"},
+      {{.model_type = "gla"}, false, "8ae42fbf76557c4768e198ff65364443"},
+      {{.model_type = "kimi_linear"}, false, "bec213e31e4439a3e0b0b24852eeef82"},
+      {{.model_type = "qwen3_5_text"}, false, "299eb0d093142ac654632f53eaf7a359"},
+      {{.model_type = "nemotron_h"}, false, "5d4a7fface28651fa7e81a1239168ece"},
+      {{.model_type = "granitemoehybrid", .key_heads = 1},
+       false,
+       "cbd4ca2d54ff17832e76efdaafab7696"},
+      // With attention.
+      {{.model_type = "qwen3_5_text"}, true, "8d62ae000ddb0b1df538d91ac2d40344"},
+      {{.model_type = "falcon_h1"}, true, "7696813bfd42dbf93b68ae0be371748c"},
+      {{.model_type = "olmo_hybrid"}, true, "c20a932a14c0b66c2ae6791515ffa167"},
+      {{.model_type = "qwen3", .window = 9}, true, "e07ca23e85c4ba03fa2ede391d051fd5"},
+  };
+  for (const auto& [spec, whole, fingerprint] : cases) {
+    Write(spec, [](RandomCheckpoint& checkpoint) {
+      for (auto& [name, tensor] : checkpoint.tensors) std::ranges::fill(tensor.data, std::byte{1});
+    });
+    EXPECT_EQ((whole ? Load() : Layer(0)).fingerprint, fingerprint) << spec.model_type;
+  }
   const Operator op = {.spec = {.family = Family::kSsd,
                                 .key_heads = 1,
                                 .value_heads = 1,

@@ -21,48 +21,68 @@ from harness import (
 )
 from safetensors.torch import load_file, save_file
 
-ODD_SIZES = "--hidden-size 30 --key-heads 1 --value-heads 3 --key-dim 5 --value-dim 7 --mlp-size 21"
+COMMON = {
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "vocab_size": 97,
+    "tie_word_embeddings": False,
+}
+MLP = {"intermediate_size": 44}
+DELTA_NET = COMMON | MLP | {"model_type": "gated_deltanet", "use_short_conv": True}
+DELTA_NET |= {"num_heads": 2, "num_v_heads": 4, "head_dim": 32}
+GLA = COMMON | MLP | {"model_type": "gla", "use_short_conv": False, "num_heads": 4}
+MAMBA2 = COMMON | {"model_type": "mamba2", "num_heads": 8, "head_dim": 32, "state_size": 16}
+MAMBA2 |= {"n_groups": 2, "norm_eps": 0.01, "dt_limit": [0.001, 0.1], "chunk_size": 32}
+ODD = {"hidden_size": 30, "intermediate_size": 21, "num_heads": 3, "use_short_conv": True}
 
-# The flags of rondo-random-checkpoint, and settings to add.
-VARIANTS = {
-    "delta-net": ("--model-type gated_deltanet", {}),
-    "delta-net-odd": (
-        f"--model-type gated_deltanet --tied --taps 2 {ODD_SIZES}",
-        {"allow_neg_eigval": True, "use_gate": False, "norm_eps": 0.01},
-    ),
-    "gla": ("--model-type gla --tied --taps 0 --key-heads 4", {}),
-    "gla-shared-heads": ("--model-type gla", {"clamp_min": -0.08, "norm_eps": 0.01}),
-    "gla-odd": (f"--model-type gla {ODD_SIZES}", {"use_output_gate": False}),
+# These are also run by FLA itself.
+CONFIGS = {
+    "delta-net-hybrid": DELTA_NET
+    | {"allow_neg_eigval": True, "output_gate_activation": "sigmoid"}
+    | {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2, "qkv_bias": True}},
+    "gla-hybrid": GLA
+    | {"num_hidden_layers": 3, "num_kv_heads": 2, "use_short_conv": True, "clamp_min": -0.08}
+    | {
+        "attn": [
+            {"layers": [0], "num_heads": 2, "window_size": 20, "rope_theta": 100.0},
+            {"layers": [2], "num_heads": 4, "num_kv_heads": 1, "rotary_dim": 16, "o_bias": True},
+        ]
+    },
+    "mamba2-norm-first": MAMBA2 | {"rmsnorm": True, "norm_before_gate": True},
+}
+VARIANTS = CONFIGS | {
+    "delta-net": DELTA_NET,
+    "delta-net-odd": DELTA_NET
+    | ODD
+    | {"num_heads": 1, "num_v_heads": 3, "head_dim": 5, "expand_v": 1.4, "conv_size": 2}
+    | {"use_gate": False, "norm_eps": 0.01, "tie_word_embeddings": True},
+    "gla": GLA | {"tie_word_embeddings": True},
+    "gla-odd": GLA | ODD | {"num_kv_heads": 1, "expand_v": 0.7, "use_output_gate": False},
+    "mamba2-gate-first": MAMBA2 | {"rmsnorm": True, "norm_before_gate": False},
+    "mamba2-no-norm": MAMBA2 | {"rmsnorm": False, "norm_before_gate": False},
 }
 
-# FLA's configs, and settings that differ from their defaults.
-FLA_MODELS = {
-    "GatedDeltaNet": {"num_heads": 2, "num_v_heads": 4, "head_dim": 32, "allow_neg_eigval": True},
-    "GLA": {"num_heads": 4, "num_kv_heads": 2, "use_short_conv": True, "clamp_min": -0.08},
-}
 
-
-def write_checkpoint(folder, flags, settings):
+def write_checkpoint(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
     command = Path(os.environ["RONDO_SERVER"]).with_name("rondo-random-checkpoint")
-    subprocess.run([command, folder, *flags.split()], check=True)
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    subprocess.run([command, folder, "--config", folder / "config.json"], check=True)
     return Reference(folder)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_matches_the_reference(name, tmp_path):
-    reference = write_checkpoint(tmp_path, *VARIANTS[name])
-    ids = random_ids(100, reference.config["vocab_size"])
+    reference = write_checkpoint(tmp_path, VARIANTS[name])
+    ids = random_ids(150, reference.config["vocab_size"])
     hidden, logits = reference.hidden(ids), reference.logits(ids)
     with serve(tmp_path, "language_model") as client:
         for split in WHOLE, DECODED, MIXED:
             check_readouts(client, ids, hidden, logits, split)
-        check_greedy(client, ids[:20], reference.logits)
+        check_greedy(client, ids[:55], reference.logits)
 
 
 def test_reads_the_fused_mlp_of_older_checkpoints(tmp_path):
-    reference = write_checkpoint(tmp_path, *VARIANTS["gla"])
+    reference = write_checkpoint(tmp_path, VARIANTS["gla"])
     tensors = load_file(tmp_path / "model.safetensors")
     for up in [name for name in tensors if "up_proj" in name]:
         gate = up.replace("up_proj", "gate_proj")
@@ -74,19 +94,35 @@ def test_reads_the_fused_mlp_of_older_checkpoints(tmp_path):
         check_readouts(client, ids, reference.hidden(ids), reference.logits(ids), WHOLE)
 
 
-@pytest.fixture(scope="module", params=FLA_MODELS)
+def plain_attention(q, k, v, causal, window_size):
+    """In place of flash_attn_func, which is hard to install and has no fp32. FLA's own layer still
+    does the projections and the rotation, and says what the window is."""
+    assert causal
+    distance = torch.arange(q.shape[1], device=q.device)
+    distance = distance[:, None] - distance
+    seen = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    output = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+    return output.transpose(1, 2)
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
 def from_fla(request, tmp_path_factory, no_gpu):
     """A checkpoint of FLA's own class, some ids, and FLA's hidden states and logits for them."""
     if not torch.cuda.is_available():
         no_gpu("FLA's kernels need a GPU")
     try:
         from fla import models
+        from fla.layers import attn
     except ImportError as error:
         no_gpu(f"FLA cannot be imported: {error}")
-    config = getattr(models, request.param + "Config")(
-        hidden_size=128, num_hidden_layers=2, vocab_size=97, **FLA_MODELS[request.param]
-    )
-    model = randomize(getattr(models, request.param + "ForCausalLM")(config))
+    attn.flash_attn_func = plain_attention
+    settings = dict(CONFIGS[request.param])
+    name = {"gated_deltanet": "GatedDeltaNet", "gla": "GLA", "mamba2": "Mamba2"}[
+        settings.pop("model_type")
+    ]
+    config = getattr(models, name + "Config")(**settings)
+    model = randomize(getattr(models, name + "ForCausalLM")(config))
     folder = tmp_path_factory.mktemp(request.param)
     config.save_pretrained(folder)
     save_file(model.state_dict(), folder / "model.safetensors")
@@ -95,7 +131,7 @@ def from_fla(request, tmp_path_factory, no_gpu):
     ids = random_ids(64, config.vocab_size)
     model.cuda()
     with torch.no_grad():
-        hidden = model.model(ids[None].cuda(), use_cache=False).last_hidden_state[0]
+        hidden = model.base_model(ids[None].cuda(), use_cache=False).last_hidden_state[0]
         return folder, ids, hidden.cpu(), model.lm_head(hidden).cpu()
 
 

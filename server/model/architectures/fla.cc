@@ -46,6 +46,12 @@ Mixer ReadFlaDeltaNetMixer(const Module& module) {
   return mixer;
 }
 
+// LETTER_proj, and with any taps, LETTER_conv1d.
+Feature ReadFeature(const Module& module, const std::string& letter, int width, int taps) {
+  return {.projection = module.Projection(letter + "_proj", width),
+          .filters = taps > 0 ? module.Filters(letter + "_conv1d", width, taps) : Linear()};
+}
+
 Linear RepeatHeads(const Linear& rows, int dim, int times) {
   if (times == 1) return rows;
   Linear repeated;

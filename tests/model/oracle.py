@@ -1,0 +1,44 @@
+"""Builds models of transformers with random parameters, and compares the server with them."""
+
+import json
+
+import transformers
+from harness import DECODED, MIXED, WHOLE, check_greedy, check_readouts, randomize, serve
+
+
+def build(folder, config):
+    """The model that transformers makes of this very config.json."""
+    (folder / "config.json").write_text(json.dumps(config))
+    multimodal = "text_config" in config
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    return auto.from_config(transformers.AutoConfig.from_pretrained(folder))
+
+
+def save(model, folder, **options):
+    """Keeps the folder's config.json, which transformers would rewrite in its newest spelling."""
+    config = (folder / "config.json").read_text()
+    model.save_pretrained(folder, **options)
+    (folder / "config.json").write_text(config)
+
+
+def write_random(folder, config, **options):
+    model = randomize(build(folder, config))
+    save(model, folder, **options)
+    return model
+
+
+def check_language_model(folder, model, ids):
+    # Each in one call, since the one-token step of transformers ignores time_step_limit.
+    def logits_of(ids):
+        return model(ids[None], use_cache=False).logits[0]
+
+    hidden = model.base_model(ids[None], use_cache=False).last_hidden_state[0]
+    logits = logits_of(ids)
+    with serve(folder, "language_model") as client:
+        for split in WHOLE, DECODED, MIXED:
+            check_readouts(client, ids, hidden, logits, split)
+        check_greedy(client, ids[:55], logits_of)  # It crosses the end of a page.
