@@ -103,8 +103,9 @@ TEST_F(ProductTest, MatchesFloat64AndWritesNothingElse) {
                                                        {70, 14'008, kFp16, kFp16, true},
                                                        {1500, 584, kBf16, kBf16, false},
                                                        {2563, 200, kFp16, kFp32, false},
-                                                       {40'001, 456, kBf16, kFp32, false}}) {
-    for (const int rows : {1, 8, 9, 32, 33, 64, 65}) {
+                                                       {8200, 136, kBf16, kBf16, true},
+                                                       {26'001, 456, kBf16, kFp32, false}}) {
+    for (const int rows : {1, 8, 9, 32, 33}) {
       SCOPED_TRACE(absl::StrCat(c.outputs, " x ", c.inputs, ", ", rows, " rows"));
       CheckProduct(gemm, c, rows);
     }

@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 import rondo
 
@@ -29,15 +30,18 @@ LONG = 65_536
 LONGEST = 262_144
 MIB = 1 << 20
 
+T = TypeVar("T")
+Ids = NDArray[np.int32]
+
 random = np.random.default_rng(1)
 threads = ThreadPoolExecutor(160)
 
 
-def prompt(tokens: int) -> Any:
+def prompt(tokens: int) -> Ids:
     return random.integers(100, 50_000, tokens, dtype=np.int32)
 
 
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
+def timed(call: Callable[[], T]) -> tuple[float, T]:
     """Milliseconds, and the result."""
     start = time.perf_counter()
     result = call()
@@ -112,12 +116,12 @@ class Bench:
                 sys.exit("some sessions stopped decoding too soon")
 
     def decode_ms(self, count: int, context: int) -> float:
-        """Only the last session's stream is read, to spare the client. The server sends them all."""
+        """Only the last session's stream is read, to spare the client. All are sent."""
         with self.decoding(count, context, 2 * STEPS) as generations:
             return step_ms(generations[-1])
 
     def first_token_ms(self, count: int, tokens: int) -> float:
-        def ask(session: rondo.Session, ids: Any) -> rondo.Generation:
+        def ask(session: rondo.Session, ids: Ids) -> rondo.Generation:
             return session.generate(ids, max_tokens=1)
 
         prompts = [prompt(tokens) for _ in range(count)]
@@ -168,7 +172,7 @@ class Bench:
         device_before, host_before = self.metric(device), self.host_bytes()
         host_sizes = []
 
-        def watch(case: str, call: Callable[[], Any]) -> Any:
+        def watch(case: str, call: Callable[[], T]) -> T:
             running = threads.submit(timed, call)
             while not running.done():
                 host_sizes.append(self.host_bytes())

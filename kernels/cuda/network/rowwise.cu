@@ -63,8 +63,6 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
     for (int column = first + kHeld * step; column < size; column += step) visit(column);
   };
 
-  // Weights come from memory, which the products around this kernel keep busy. So they are loaded
-  // while it waits.
   AdmitSuccessor();
   const auto weights_at = [&](int column) {
     return weight != nullptr ? F::Fp32::Load(weight + column)

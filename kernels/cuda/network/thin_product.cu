@@ -10,6 +10,7 @@
 // Precision. fp32 sums, in an order that depends on the weight's shape and the GPU alone.
 #include <algorithm>
 #include <bit>
+#include <type_traits>
 #include <utility>
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -24,6 +25,11 @@
 namespace rondo::cuda {
 namespace {
 
+// The two widths of wgmma in use. With more rows, each block's own copy of the inputs costs as much
+// as the early start gains.
+constexpr int kFewRows = 8;
+constexpr int kMaxRows = 32;
+
 constexpr int kTileOutputs = 64;
 constexpr int kMultiplyingWarps = 4;
 constexpr int kThreads = (kMultiplyingWarps + 1) * 32;
@@ -31,20 +37,14 @@ constexpr int kMaxStages = 24;
 constexpr int kMaxSpans = 8;  // The largest portable cluster.
 
 // Of a multiprocessor's shared memory. The rest is for the small kernels that wait beside this one.
-constexpr int kSharedKib = 200;
+constexpr int kSharedBytes = 200 * 1024;
 constexpr int kMaxResidentBlocks = 4;
-constexpr int kWantedBlocks = 132;
-constexpr int kBurst = 1;
-constexpr int kPrefetchKib = 0;
-constexpr int kEvictFirst = 1;
 
 struct Arguments {
   CUtensorMap weight;
   CUtensorMap in;
   Product product;
   int stages;
-  int burst, prefetch;
-  uint64_t hint;
 };
 
 // kBoxColumns inputs of a tile's weights and of the batch's rows.
@@ -77,18 +77,14 @@ struct Turn {
 
 template <bool Fp16, int Rows>
 constexpr auto ChooseInstruction() {
-  using namespace cute::SM90::GMMA;
-  constexpr Major kK = Major::K;
-  if constexpr (Rows == 8) {
-    return std::conditional_t<Fp16, MMA_64x8x16_F32F16F16_SS<kK, kK>,
-                              MMA_64x8x16_F32BF16BF16_SS<kK, kK>>{};
-  } else if constexpr (Rows == 32) {
-    return std::conditional_t<Fp16, MMA_64x32x16_F32F16F16_SS<kK, kK>,
-                              MMA_64x32x16_F32BF16BF16_SS<kK, kK>>{};
+  namespace gmma = cute::SM90::GMMA;
+  constexpr gmma::Major kK = gmma::Major::K;
+  if constexpr (Rows == kFewRows) {
+    return std::conditional_t<Fp16, gmma::MMA_64x8x16_F32F16F16_SS<kK, kK>,
+                              gmma::MMA_64x8x16_F32BF16BF16_SS<kK, kK>>{};
   } else {
-    static_assert(Rows == 64);
-    return std::conditional_t<Fp16, MMA_64x64x16_F32F16F16_SS<kK, kK>,
-                              MMA_64x64x16_F32BF16BF16_SS<kK, kK>>{};
+    return std::conditional_t<Fp16, gmma::MMA_64x32x16_F32F16F16_SS<kK, kK>,
+                              gmma::MMA_64x32x16_F32BF16BF16_SS<kK, kK>>{};
   }
 }
 
@@ -117,19 +113,10 @@ class Span {
     const int stages = arguments_.stages;
     const int early = min(stages, boxes_);
     for (int box = 0; box < early; ++box) LoadWeights(box, box);
-    for (int box = early; box < min(boxes_, early + arguments_.prefetch); ++box) {
-      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments_.weight, ColumnOf(box),
-                                             blockIdx.y * kTileOutputs);
-    }
     AwaitPredecessor();
     for (int box = 0; box < early; ++box) LoadInputs(box, box);
     Turn turn;
     for (int box = early; box < boxes_; ++box, turn.Advance(stages)) {
-      if (box % arguments_.burst == 0) {
-        Turn last = turn;
-        for (int i = 1; i < arguments_.burst; ++i) last.Advance(stages);
-        shared_.consumed[last.stage].wait(last.phase);
-      }
       shared_.consumed[turn.stage].wait(turn.phase);
       LoadWeights(box, turn.stage);
       LoadInputs(box, turn.stage);
@@ -206,7 +193,8 @@ class Span {
   // Weights are read once, so they should not push states and activations out of the L2 cache.
   __device__ void LoadWeights(int box, int stage) const {
     shared_.loaded[stage].arrive_and_expect_tx(sizeof(ProductStage<Rows>));
-    cute::SM90_TMA_LOAD_2D::copy(&arguments_.weight, LoadedBarrier(stage), arguments_.hint,
+    cute::SM90_TMA_LOAD_2D::copy(&arguments_.weight, LoadedBarrier(stage),
+                                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST),
                                  ring_[stage].weight, ColumnOf(box), blockIdx.y * kTileOutputs);
   }
 
@@ -267,27 +255,32 @@ __global__ void __launch_bounds__(kThreads, kMaxResidentBlocks)
   span.Finish();
 }
 
+// As many as give each multiprocessor up to three blocks.
+int ChooseSpans(int tiles, int boxes, const Gpu& gpu) {
+  const int most = std::clamp(3 * gpu.multiprocessors / tiles, 1, std::min(kMaxSpans, boxes));
+  return static_cast<int>(std::bit_floor<unsigned>(most));
+}
+
+// As many as leave room for all blocks at once, if a multiprocessor can hold its share of them.
+template <int Rows>
+int ChooseStages(int tiles, int spans, int boxes, const Gpu& gpu) {
+  // Large clusters cannot use every multiprocessor.
+  const int usable = spans <= 2 ? gpu.multiprocessors : gpu.multiprocessors * 7 / 8;
+  const int resident = std::min(CeilDiv(tiles * spans, usable), kMaxResidentBlocks);
+  const int fit = (kSharedBytes / resident - sizeof(Shared<Rows>)) / sizeof(ProductStage<Rows>);
+  // A stage is released only once the next has arrived, so a ring needs two.
+  return std::clamp(std::min(fit, CeilDiv(boxes, spans)), 2, kMaxStages);
+}
+
 template <bool Fp16, int Rows>
 cudaError_t Launch(const Product& product, const Gpu& gpu, Queue queue) {
   const int inputs = product.in_columns.count;
   const int tiles = CeilDiv(product.out_columns.count, kTileOutputs);
   const int boxes = CeilDiv(inputs, kBoxColumns);
-  const int spans = static_cast<int>(
-      std::bit_floor<unsigned>(std::clamp(kWantedBlocks / tiles, 1, std::min(kMaxSpans, boxes))));
-
-  // All blocks should be resident at once. Large clusters cannot use every multiprocessor.
-  const int usable = spans <= 2 ? gpu.multiprocessors : gpu.multiprocessors * 7 / 8;
-  const int resident = std::min(CeilDiv(tiles * spans, usable), kMaxResidentBlocks);
-  const int room = kSharedKib * 1024 / resident - static_cast<int>(sizeof(Shared<Rows>));
-  // A stage is released only once the next has arrived, so a ring needs two.
-  const int stages = std::clamp(
-      std::min<int>(room / sizeof(ProductStage<Rows>), CeilDiv(boxes, spans)), 2, kMaxStages);
+  const int spans = ChooseSpans(tiles, boxes, gpu);
+  const int stages = ChooseStages<Rows>(tiles, spans, boxes, gpu);
 
   Arguments arguments = {.product = product, .stages = stages};
-  arguments.burst = std::min(kBurst, stages / 2);
-  arguments.prefetch = kPrefetchKib / 8 / resident;
-  arguments.hint = static_cast<uint64_t>(kEvictFirst ? cute::TMA::CacheHintSm90::EVICT_FIRST
-                                                     : cute::TMA::CacheHintSm90::EVICT_NORMAL);
   cudaError_t error = MapMatrix({.data = product.weight,
                                  .rows = product.out_columns.count,
                                  .columns = inputs,
@@ -304,7 +297,7 @@ cudaError_t Launch(const Product& product, const Gpu& gpu, Queue queue) {
                     arguments.in);
   if (error != cudaSuccess) return error;
   error = cudaFuncSetAttribute(ThinProduct<Fp16, Rows>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               227 * 1024);
+                               kSharedBytes);
   if (error != cudaSuccess) return error;
   return LaunchKernel(ThinProduct<Fp16, Rows>,
                       {.grid = dim3(spans, tiles),
@@ -318,15 +311,13 @@ cudaError_t Launch(const Product& product, const Gpu& gpu, Queue queue) {
 
 template <bool Fp16>
 cudaError_t LaunchForRows(const Product& product, const Gpu& gpu, Queue queue) {
-  if (product.in.count <= 8) return Launch<Fp16, 8>(product, gpu, queue);
-  if (product.in.count <= 32) return Launch<Fp16, 32>(product, gpu, queue);
-  return Launch<Fp16, 64>(product, gpu, queue);
+  return product.in.count <= kFewRows ? Launch<Fp16, kFewRows>(product, gpu, queue)
+                                      : Launch<Fp16, kMaxRows>(product, gpu, queue);
 }
 
 }  // namespace
 
 bool IsThin(const Product& product, const Gpu& gpu) {
-  constexpr int kMaxRows = 64;
   constexpr int kMaxTiles = 65535;  // A grid's limit.
   return gpu.compute_capability == 90 && product.in.dtype != DType::kFp32 &&
          product.in.count <= kMaxRows && product.in_columns.count % kColumnAlignment == 0 &&

@@ -170,8 +170,7 @@ void NetworkRunner::PlanSegments(std::span<const Segment> segments, int num_deco
   scan_.emplace(*recurrence_, gpu_, Phase::kPrefill, std::vector(prefills.begin(), prefills.end()));
   // Slices change the bits of a split in time. And splits run one by one, so only a lone prefill
   // gains from one.
-  constexpr int kSplit = 1;
-  if (network_->same_bits || prefills.size() > 1 || !kSplit) scan_->ForceSpans(1);
+  if (network_->same_bits || prefills.size() > 1) scan_->ForceSpans(1);
   segments_.Add(scan_->segments());
 }
 
