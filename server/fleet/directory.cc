@@ -125,7 +125,7 @@ if cursor == '0' then redis.call('HDEL', 'rondo:era', 'cursor') end
 return {}
 )lua";
 
-void Add(const Directory::Entry& entry, std::vector<std::string>& arguments) {
+void Add(const FleetDirectory::Entry& entry, std::vector<std::string>& arguments) {
   arguments.insert(arguments.end(), {entry.file, entry.ticket, entry.history, entry.identity,
                                      absl::StrCat(entry.state_bytes)});
 }
@@ -134,11 +134,11 @@ absl::Status Garbled() { return absl::UnavailableError("Valkey's answer makes no
 
 }  // namespace
 
-Directory::Directory(Valkey& valkey, std::string volume, std::string replica,
-                     prometheus::Counter& errors)
+FleetDirectory::FleetDirectory(Valkey& valkey, std::string volume, std::string replica,
+                               prometheus::Counter& errors)
     : valkey_(valkey), volume_(std::move(volume)), replica_(std::move(replica)), errors_(errors) {}
 
-absl::StatusOr<Directory::Era> Directory::Greet() {
+absl::StatusOr<FleetDirectory::Era> FleetDirectory::Greet() {
   ABSL_ASSIGN_OR_RETURN(const Values values, Send(kGreet, {replica_, volume_, RandomId()}));
   if (values.size() != 4) return Garbled();
   return Era{.id = values[0],
@@ -147,7 +147,7 @@ absl::StatusOr<Directory::Era> Directory::Greet() {
              .some_member = values[3]};
 }
 
-absl::Status Directory::Publish(const Era& era, std::span<const Entry> entries) {
+absl::Status FleetDirectory::Publish(const Era& era, std::span<const Entry> entries) {
   constexpr size_t kBatch = 256;  // Valkey does nothing else while a script runs.
   for (size_t first = 0; first < entries.size(); first += kBatch) {
     Values arguments;
@@ -159,28 +159,28 @@ absl::Status Directory::Publish(const Era& era, std::span<const Entry> entries) 
   return RunIn(era.id, "return {redis.call('SADD', prefix .. 'members', me)}", {}).status();
 }
 
-void Directory::Resume(const Era& era) {
+void FleetDirectory::Resume(const Era& era) {
   const std::lock_guard lock(mutex_);
   era_ = era.id;
 }
 
-absl::StatusOr<std::vector<std::string>> Directory::Members() {
+absl::StatusOr<std::vector<std::string>> FleetDirectory::Members() {
   return Run("return redis.call('SMEMBERS', prefix .. 'members')", {});
 }
 
-absl::Status Directory::MarkComplete() {
+absl::Status FleetDirectory::MarkComplete() {
   return Run("return {redis.call('HSET', 'rondo:era', 'complete', 1)}", {}).status();
 }
 
-absl::StatusOr<Directory::Owner> Directory::Find(const std::string& file) {
+absl::StatusOr<FleetDirectory::Owner> FleetDirectory::Find(const std::string& file) {
   ABSL_ASSIGN_OR_RETURN(const Values values,
                         Run("return redis.call('HMGET', key(ARGV[4]), 'owner', 'ticket')", {file}));
   if (values.size() != 2) return Garbled();
   return Owner{.replica = values[0], .ticket = values[1]};
 }
 
-absl::StatusOr<std::optional<Directory::Won>> Directory::Swap(const std::string& expected,
-                                                              const Entry& entry) {
+absl::StatusOr<std::optional<FleetDirectory::Won>> FleetDirectory::Swap(const std::string& expected,
+                                                                        const Entry& entry) {
   Values arguments = {expected};
   Add(entry, arguments);
   ABSL_ASSIGN_OR_RETURN(const Values values, Run(kSwap, std::move(arguments)));
@@ -198,40 +198,42 @@ absl::StatusOr<std::optional<Directory::Won>> Directory::Swap(const std::string&
   return won;
 }
 
-absl::Status Directory::Resize(const Entry& entry) {
+absl::Status FleetDirectory::Resize(const Entry& entry) {
   Values arguments;
   Add(entry, arguments);
   return Run(kResize, std::move(arguments)).status();
 }
 
-absl::Status Directory::Vacate(const Entry& entry) {
+absl::Status FleetDirectory::Vacate(const Entry& entry) {
   return Run(kVacate, {entry.file, entry.ticket, entry.history}).status();
 }
 
-absl::Status Directory::Dismiss(const std::string& replica) {
+absl::Status FleetDirectory::Dismiss(const std::string& replica) {
   while (true) {
     ABSL_ASSIGN_OR_RETURN(const Values more, Run(kDismiss, {replica}));
     if (more.empty()) return absl::OkStatus();
   }
 }
 
-absl::Status Directory::Purge() { return Run(kPurge, {}).status(); }
+absl::Status FleetDirectory::Purge() { return Run(kPurge, {}).status(); }
 
-absl::StatusOr<Directory::Values> Directory::Run(std::string_view script, Values arguments) {
+absl::StatusOr<FleetDirectory::Values> FleetDirectory::Run(std::string_view script,
+                                                           Values arguments) {
   std::unique_lock lock(mutex_);
   ABSL_ASSIGN_OR_RETURN(const std::string era, era_);
   lock.unlock();
   return RunIn(era, script, std::move(arguments));
 }
 
-absl::StatusOr<Directory::Values> Directory::RunIn(const std::string& era, std::string_view script,
-                                                   Values arguments) {
+absl::StatusOr<FleetDirectory::Values> FleetDirectory::RunIn(const std::string& era,
+                                                             std::string_view script,
+                                                             Values arguments) {
   arguments.insert(arguments.begin(), {replica_, era});
   return Send(absl::StrCat(kPrelude, script), arguments);
 }
 
-absl::StatusOr<Directory::Values> Directory::Send(std::string_view script,
-                                                  const Values& arguments) {
+absl::StatusOr<FleetDirectory::Values> FleetDirectory::Send(std::string_view script,
+                                                            const Values& arguments) {
   absl::StatusOr<Values> values = valkey_.Run(script, arguments);
   if (!values.ok()) {
     errors_.Increment();

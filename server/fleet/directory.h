@@ -23,7 +23,7 @@ namespace rondo {
 // once all have, the era is complete. Only then does a name without an owner have none in truth.
 //
 // After any error, all but Greet and Publish fail at once until Resume.
-class Directory {
+class FleetDirectory {
  public:
   // A replica's claim to a name. No two have the same ticket.
   struct Entry {
@@ -52,7 +52,8 @@ class Directory {
     int64_t other_state_bytes = 0;
   };
 
-  Directory(Valkey& valkey, std::string volume, std::string replica, prometheus::Counter& errors);
+  FleetDirectory(Valkey& valkey, std::string volume, std::string replica,
+                 prometheus::Counter& errors);
 
   // Fails if the present era is that of a fleet with another volume.
   absl::StatusOr<Era> Greet();

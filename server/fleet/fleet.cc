@@ -116,19 +116,19 @@ void Fleet::CountState(const SessionKey& key, Position position) {
 absl::StatusOr<Claimed> Fleet::Claim(const SessionKey& key) {
   const std::string file = replica_.engine.disk()->FileOf(key);
   for (int attempt = 0; attempt < 8; ++attempt) {
-    ABSL_ASSIGN_OR_RETURN(const Directory::Owner owner, directory_.Find(file));
+    ABSL_ASSIGN_OR_RETURN(const FleetDirectory::Owner owner, directory_.Find(file));
     ABSL_RETURN_IF_ERROR(Displace(owner, file));
-    const Directory::Entry entry{.file = file,
-                                 .ticket = RandomId(),
-                                 .identity = key.owner,
-                                 .state_bytes = StateBytes(config_.models[key.model].program)};
+    const FleetDirectory::Entry entry{.file = file,
+                                      .ticket = RandomId(),
+                                      .identity = key.owner,
+                                      .state_bytes = StateBytes(config_.models[key.model].program)};
     ABSL_ASSIGN_OR_RETURN(const auto won, holdings_.Swap(directory_, owner.ticket, key, entry));
     if (won) return replica_.OfVolume(Take(file, *won));
   }
   return absl::UnavailableError("other replicas keep taking it");
 }
 
-absl::Status Fleet::Displace(const Directory::Owner& owner, const std::string& file) {
+absl::Status Fleet::Displace(const FleetDirectory::Owner& owner, const std::string& file) {
   // The scheduler claims only what it does not hold.
   if (owner.replica.empty() || owner.replica == replica_.volume.replica()) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> address,
@@ -142,7 +142,7 @@ absl::Status Fleet::Displace(const Directory::Owner& owner, const std::string& f
   return asked;
 }
 
-absl::StatusOr<Claimed> Fleet::Take(const std::string& file, const Directory::Won& won) {
+absl::StatusOr<Claimed> Fleet::Take(const std::string& file, const FleetDirectory::Won& won) {
   const Volume& volume = replica_.volume;
   Claimed claimed{.entry = {.history = DecodeHistory(won.history),
                             .other_sessions = won.other_sessions,

@@ -61,14 +61,14 @@ class Fleet {
 
   absl::StatusOr<Claimed> Claim(const SessionKey& key);
   // Succeeds once the owner has given the file up, or can never touch it again.
-  absl::Status Displace(const Directory::Owner& owner, const std::string& file);
-  absl::StatusOr<Claimed> Take(const std::string& file, const Directory::Won& won);
+  absl::Status Displace(const FleetDirectory::Owner& owner, const std::string& file);
+  absl::StatusOr<Claimed> Take(const std::string& file, const FleetDirectory::Won& won);
   absl::Status Leave(const FleetJob& job);
 
   const Config& config_;
   const Metrics::FleetSeries metrics_;
   Valkey valkey_;
-  Directory directory_;
+  FleetDirectory directory_;
   Holdings holdings_;
   const Replica replica_;
   Peers peers_;

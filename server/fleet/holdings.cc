@@ -6,20 +6,19 @@
 namespace rondo {
 namespace {
 
-Directory::Entry HistoryOf(const Directory::Entry& entry) {
+FleetDirectory::Entry HistoryOf(const FleetDirectory::Entry& entry) {
   return {.file = entry.file, .history = entry.history};
 }
 
 }  // namespace
 
-absl::StatusOr<std::optional<Directory::Won>> Holdings::Swap(Directory& directory,
-                                                             const std::string& expected,
-                                                             const SessionKey& key,
-                                                             const Directory::Entry& entry) {
+absl::StatusOr<std::optional<FleetDirectory::Won>> Holdings::Swap(
+    FleetDirectory& directory, const std::string& expected, const SessionKey& key,
+    const FleetDirectory::Entry& entry) {
   const std::shared_lock in_doubt(swaps_);
   Holding holding{.key = key, .entry = entry};
   Update(holding);
-  absl::StatusOr<std::optional<Directory::Won>> won = directory.Swap(expected, entry);
+  absl::StatusOr<std::optional<FleetDirectory::Won>> won = directory.Swap(expected, entry);
   if (won.ok() && won->has_value()) {
     holding.entry.history = (*won)->history;
     Update(holding);
@@ -70,10 +69,10 @@ bool Holdings::AwaitEnd(const std::string& file, const std::string& ticket,
   return is_over();
 }
 
-std::vector<Directory::Entry> Holdings::Snapshot() {
+std::vector<FleetDirectory::Entry> Holdings::Snapshot() {
   const std::lock_guard no_doubt(swaps_);
   const std::lock_guard lock(mutex_);
-  std::vector<Directory::Entry> entries;
+  std::vector<FleetDirectory::Entry> entries;
   entries.reserve(holdings_.size() + histories_.size());
   for (const auto& [file, holding] : holdings_) {
     entries.push_back(holding.vacating ? HistoryOf(holding.entry) : holding.entry);

@@ -25,18 +25,18 @@ class Holdings {
  public:
   struct Holding {
     SessionKey key;
-    Directory::Entry entry;
+    FleetDirectory::Entry entry;
     std::optional<Shelf> taken_from;
     bool vacating = false;  // The directory may already have given it to another.
   };
 
   explicit Holdings(size_t max_histories) : max_histories_(max_histories) {}
 
-  // Directory::Swap. The claim stays only if that is known to have won.
-  absl::StatusOr<std::optional<Directory::Won>> Swap(Directory& directory,
-                                                     const std::string& expected,
-                                                     const SessionKey& key,
-                                                     const Directory::Entry& entry);
+  // FleetDirectory::Swap. The claim stays only if that is known to have won.
+  absl::StatusOr<std::optional<FleetDirectory::Won>> Swap(FleetDirectory& directory,
+                                                          const std::string& expected,
+                                                          const SessionKey& key,
+                                                          const FleetDirectory::Entry& entry);
 
   std::optional<Holding> Find(const std::string& file) const;
   void Update(const Holding& holding);
@@ -49,7 +49,7 @@ class Holdings {
                 const std::function<void(const SessionKey&)>& urge) const;
 
   // Every claim that was won before the call, and then the latest histories.
-  std::vector<Directory::Entry> Snapshot();
+  std::vector<FleetDirectory::Entry> Snapshot();
 
  private:
   const size_t max_histories_;
@@ -57,7 +57,7 @@ class Holdings {
   mutable std::mutex mutex_;
   mutable std::condition_variable removed_;
   absl::flat_hash_map<std::string, Holding> holdings_;
-  std::deque<Directory::Entry> histories_;  // The latest first.
+  std::deque<FleetDirectory::Entry> histories_;  // The latest first.
 };
 
 }  // namespace rondo

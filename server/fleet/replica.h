@@ -25,7 +25,7 @@ struct Replica {
 
   Engine& engine;
   Volume& volume;
-  Directory& directory;
+  FleetDirectory& directory;
   Holdings& holdings;
   const Metrics::FleetSeries& metrics;
 };

@@ -51,7 +51,7 @@ void Upkeep::Run(const std::stop_token& stop) {
   absl::Status reported = absl::UnknownError("");
   while (!stop.stop_requested()) {
     ExitIfBuried();
-    Directory::Era era;
+    FleetDirectory::Era era;
     absl::Status status = Join(era);
     replica_.metrics.directory_ready->Set(status.ok() ? 1 : 0);
     if (status.ok()) status = Tidy(era);
@@ -72,8 +72,8 @@ void Upkeep::ExitIfBuried() const {
   std::_Exit(EXIT_FAILURE);
 }
 
-absl::Status Upkeep::Join(Directory::Era& era) {
-  Directory& directory = replica_.directory;
+absl::Status Upkeep::Join(FleetDirectory::Era& era) {
+  FleetDirectory& directory = replica_.directory;
   ABSL_ASSIGN_OR_RETURN(era, directory.Greet());
   if (!era.joined) {
     ABSL_RETURN_IF_ERROR(directory.Publish(era, replica_.holdings.Snapshot()));
@@ -101,7 +101,7 @@ absl::Status Upkeep::Complete() const {
 }
 
 // Each replica looks at one other in a round, so the fleet's size does not add to its work.
-absl::Status Upkeep::Tidy(const Directory::Era& era) const {
+absl::Status Upkeep::Tidy(const FleetDirectory::Era& era) const {
   if (!era.some_member.empty() && era.some_member != replica_.volume.replica()) {
     ABSL_ASSIGN_OR_RETURN(const bool gone, replica_.BuryIfDead(era.some_member));
     if (gone) {

@@ -24,9 +24,9 @@ class Upkeep {
  private:
   void Run(const std::stop_token& stop);
   void ExitIfBuried() const;
-  absl::Status Join(Directory::Era& era);
+  absl::Status Join(FleetDirectory::Era& era);
   absl::Status Complete() const;
-  absl::Status Tidy(const Directory::Era& era) const;
+  absl::Status Tidy(const FleetDirectory::Era& era) const;
   absl::Status ClearShelves() const;
 
   const Replica& replica_;
