@@ -62,7 +62,8 @@ class Ledger {
     const Doubt doubt = std::exchange(doubt_, Doubt::kNone);
     const absl::StatusOr<client::SessionInfo> info = follower_.Get(client);
     if (!info.ok()) {
-      ASSERT_THAT(info, IsRefused(Reason::kUnknownSession));
+      ASSERT_THAT(info, testing::AnyOf(IsRefused(Reason::kUnknownSession),
+                                       IsRefused(Reason::kSessionClosed)));
       ASSERT_TRUE(!saved_position_ || doubt == Doubt::kClose) << "a saved session is gone";
       ++(follower_.moves == 0 ? outcomes.stayed_closed : outcomes.vanished);
       return BeginNextLife();
@@ -135,14 +136,22 @@ class Crashes : public StateTest {
 RONDO_ON_EACH_DEVICE(Crashes);
 
 TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
-  Start(MakeConfig({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}}));
+  Config config = MakeConfig({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}});
+  config.checkpoints[kHybrid] = SmallCheckpoint(kHybrid);
+  Start(config);
   std::vector<const Script*> operators(7);
   std::vector<const Script*> language_models(3);
+  std::vector<const Script*> hybrids(3);
   for (const Script*& script : operators) script = NewScript(kOperator, 18);
   for (const Script*& script : language_models) script = NewScript(kLanguageModel, 18);
+  for (const Script*& script : hybrids) script = NewScript(kHybrid, 18);
   std::vector<Ledger> ledgers;
   while (ledgers.size() < kClients * kSessionsPerClient) {
-    ledgers.emplace_back(ledgers.size() % 5 == 0 ? language_models : operators, ledgers.size());
+    const size_t kind = ledgers.size() % kSessionsPerClient;
+    ledgers.emplace_back(kind == 0   ? language_models
+                         : kind <= 2 ? hybrids
+                                     : operators,
+                         ledgers.size());
   }
 
   std::mt19937 random(1);
@@ -158,6 +167,14 @@ TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
   EXPECT_GT(outcomes.intact, 0);
   EXPECT_GT(outcomes.fell_back, 0);
   EXPECT_GT(outcomes.stayed_closed, 0);
+
+  // No crash has leaked a page, in memory or on the disk.
+  const std::vector<client::SessionInfo> sessions = client().ListSessions().value();
+  for (const client::SessionInfo& session : sessions) {
+    EXPECT_THAT(client().CloseSession(session.model, session.id, 0), IsOk());
+  }
+  EXPECT_TRUE(Eventually([&] { return server_->Metric("rondo_tier_pages") == 0; }));
+  EXPECT_TRUE(std::filesystem::is_empty(state_dir_ / "pages"));
 }
 
 }  // namespace

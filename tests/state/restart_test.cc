@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_replace.h"
 #include "client/snapshot.h"
 #include "tests/state/state_test.h"
 #include "tests/support/tolerance.h"
@@ -75,14 +76,17 @@ TEST_P(Restart, AStopKeepsEverySessionAndNoRetryRunsTwice) {
     last_appends.push_back(follower.Next());
     ASSERT_THAT(follower.Advance(client()), IsOk());
   }
-  const Follower closed = Open(scripts[0], 1);
+  Follower closed{scripts[0]};
+  const client::SessionAppend opening = closed.Next();
+  ASSERT_THAT(closed.Advance(client()), IsOk());
   ASSERT_THAT(closed.Save(client()), IsOk());
   ASSERT_THAT(closed.Close(client()), IsOk());
   ASSERT_THAT(client().KeepSession(kOperator, followers[0].id, 0, true), IsOk());
 
   StopAndStart();
   StopAndStart();  // This time it has touched none of them.
-  EXPECT_THAT(closed.Get(client()), IsRefused(Reason::kUnknownSession));
+  EXPECT_THAT(closed.Get(client()), IsRefused(Reason::kSessionClosed));
+  EXPECT_THAT(Send(opening), IsRefused(Reason::kSessionClosed));  // A late duplicate.
   EXPECT_TRUE(followers[0].Get(client()).value().kept);
   for (size_t index = 0; index < followers.size(); ++index) {
     const client::AppendResult retried = Send(last_appends[index]);
@@ -151,7 +155,7 @@ TEST_P(Restart, AnExpiredSessionDoesNotComeBack) {
   ASSERT_TRUE(Eventually([&] { return SessionFiles().size() == 1; }));
   EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kSessionExpired));
   StopAndStart();
-  EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kUnknownSession));
+  EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kSessionExpired));
   EXPECT_THAT(kept.Finish(client()), IsOk());
 }
 
@@ -222,6 +226,22 @@ TEST_P(Restart, ADamagedFileLosesOnlyItsOwnSession) {
   EXPECT_THAT(healthy.Finish(client()), IsOk());
 }
 
+TEST_P(Restart, ANewerFileStopsTheStartAndCostsNothing) {
+  Start(MakeConfig());
+  Follower follower = Open(NewScript(kOperator), 2);
+  const fs::path file = SaveToNewFile(follower);
+  server_->Stop();
+  const std::string good = ReadFile(file);
+  WriteFile(file, absl::StrReplaceAll(good, {{R"(format":"1")", R"(format":"9")"}}));
+  const Flags flags = {{"--config", WriteConfig(MakeConfig(), root_.path())},
+                       {"--state-dir", state_dir_}};
+  EXPECT_THAT(Process("rondo-server", ServerArguments(flags)).Wait(),
+              FailsWith(file.filename().string(), "newer format"));
+  WriteFile(file, good);
+  server_->Restart();
+  EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
 TEST_P(Restart, OtherWeightsLeaveTheSessionsForLater) {
   Start(MakeConfig());
   Follower follower = Open(NewScript(kOperator), 3);
@@ -266,6 +286,12 @@ TEST_P(Restart, FilesOfVersionOneStayReadable) {
                     .position = 4,
                     .request_id = "last"}),
               IsRefused(Reason::kReplyLost));
+
+  // Its draft can be rewound, and it outlives being saved again in today's format.
+  EXPECT_THAT(client::Session::Resume(client(), server_->Model("gla"), "ada").value().Rewind(1),
+              IsOk());
+  StopAndStart();
+  EXPECT_EQ(client().GetSession("gla", "ada").value().rewindable_tokens, 2);
 }
 
 TEST_P(Restart, AnIdIsNeverAPath) {

@@ -21,15 +21,12 @@ absl::Status Mismatch(std::string_view what, const Follower& follower) {
 
 }  // namespace
 
-std::vector<Move> MixedMoves(int count) {
-  constexpr Move kCycle[] = {{.tokens = 11},
-                             {.tokens = 1},
-                             {.tokens = 5, .draft = true},
-                             {.tokens = 8, .draft = true, .rewind = 2},
-                             {.tokens = 4, .rewind = 3},
-                             {.tokens = 2}};
+std::vector<Move> MixedMoves(int count, int64_t prefill_tokens) {
+  const Move cycle[] = {{.tokens = prefill_tokens},   {.tokens = 1},
+                        {.tokens = 5, .draft = true}, {.tokens = 8, .draft = true, .rewind = 2},
+                        {.tokens = 4, .rewind = 3},   {.tokens = 2}};
   std::vector<Move> moves(count);
-  for (int index = 0; index < count; ++index) moves[index] = kCycle[index % std::size(kCycle)];
+  for (int index = 0; index < count; ++index) moves[index] = cycle[index % std::size(cycle)];
   return moves;
 }
 

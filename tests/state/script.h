@@ -24,8 +24,8 @@ struct Move {
 };
 
 // Prefills, decodes and drafts, over and over. After 3 and after 4 moves a draft is open, which the
-// next move rewinds.
-std::vector<Move> MixedMoves(int count);
+// next move rewinds. With a prefill of 61 tokens, those two drafts first cross the end of a page.
+std::vector<Move> MixedMoves(int count, int64_t prefill_tokens = 11);
 
 class Script {
  public:

@@ -12,7 +12,7 @@
 
 #include "gmock/gmock.h"
 #include "kernels/segment.h"
-#include "server/backend/program.h"
+#include "server/backend/state_layout.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/e2e/harness/shared_server.h"
 #include "tests/e2e/harness/temporary_folder.h"
@@ -28,6 +28,7 @@ class StateTest : public DeviceTest {
 
   static constexpr char kOperator[] = "kda";
   static constexpr char kLanguageModel[] = "mamba2";
+  static constexpr char kHybrid[] = "qwen3_5_text";  // Only in the configs that add it.
   static constexpr const char* kModels[] = {kOperator, kLanguageModel};
 
   static Operator MakeOperator(uint32_t seed = 1) {
@@ -54,7 +55,9 @@ class StateTest : public DeviceTest {
 
   // Each has tokens of its own.
   const Script* NewScript(const std::string& model, int moves = 6) {
-    return &scripts_.emplace_back(*server_, model, scripts_.size(), MixedMoves(moves));
+    const bool has_pages = server_->Model(model).max_context_tokens > 0;
+    return &scripts_.emplace_back(*server_, model, scripts_.size(),
+                                  has_pages ? MixedMoves(moves, 61) : MixedMoves(moves));
   }
 
   // A new session that has made some moves of a script.

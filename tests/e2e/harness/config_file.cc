@@ -59,6 +59,8 @@ std::filesystem::path WriteConfig(const Config& config, const std::filesystem::p
   for (const auto& [name, model] : config.checkpoints) {
     json fields = {{"checkpoint", model.folder}, {"same_bits", model.same_bits}};
     if (model.index) fields["index"] = *model.index;
+    if (model.dtype) fields["dtype"] = NameOf(*model.dtype);
+    if (model.max_context_tokens) fields["max_context_tokens"] = *model.max_context_tokens;
     models.push_back({{"name", name}, {model.index ? "layer" : "language_model", fields}});
   }
   for (const std::filesystem::path& include : config.includes) {

@@ -1,6 +1,7 @@
 // Writes the config of a test server.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -16,6 +17,8 @@ struct CheckpointModel {
   std::filesystem::path folder;
   std::optional<int> index;
   bool same_bits = true;
+  std::optional<DType> dtype;
+  std::optional<int64_t> max_context_tokens;
 };
 
 struct Config {
