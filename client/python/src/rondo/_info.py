@@ -36,7 +36,7 @@ class ModelInfo:
     name: str
     kind: str
     family: str
-    """Of its recurrence, or "attention" if it has none."""
+    """Of its recurrence, or "none" if it has only attention."""
     device: str
     """The server's."""
     inputs: tuple[TensorInfo, ...]

@@ -108,7 +108,7 @@ class AsyncSession(SessionBase):
             start = self.position
             try:
                 if last.start:
-                    check_context(self.model, start, len(ids))
+                    check_context(self.model, start, len(ids) + 1)  # With the first one drawn.
                     ahead = {"token_ids": ids[: last.start]}
                     await self._append(
                         sender, ahead, None, (), False, 0, show_progress, should_stop
