@@ -9,6 +9,6 @@ add_dependencies(gpu_tests rondo-random-checkpoint)
 
 rondo_test(
   model_test
-  SOURCES cpu_attention_test.cc load_test.cc
+  SOURCES cpu_attention_test.cc fingerprint_test.cc load_test.cc
   LIBRARIES rondo_model rondo_random_checkpoint rondo_kernels_cpu rondo_test_support
   LABELS asan)

@@ -1,6 +1,14 @@
 import sys
 
+import harness
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def servers_use_a_required_gpu(pytestconfig, monkeypatch):
+    """Left to choose, a server that cannot use the GPU would pass on the CPU."""
+    if pytestconfig.getoption("require_gpu"):
+        monkeypatch.setattr(harness, "DEVICE", "cuda:0")
 
 
 @pytest.fixture

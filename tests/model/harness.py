@@ -11,6 +11,8 @@ import torch
 
 import rondo
 
+DEVICE = "auto"
+
 # The lengths of the appends, the last repeating: whole, decode alone, and both phases mixed.
 WHOLE = ()
 DECODED = (1,)
@@ -44,13 +46,13 @@ def random_ids(count, vocabulary_size):
 
 
 @contextmanager
-def serve(folder, kind, device="auto", **options):
+def serve(folder, kind, device=None, **options):
     """Yields a client of a new server, which has the checkpoint in `folder` as "model"."""
     config, log = folder / "server.json", folder / "server.log"
     model = {"name": "model", kind: {"checkpoint": ".", **options}}
     limits = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}  # Not the whole of a GPU.
     config.write_text(json.dumps({"models": [model], "limits": limits}))
-    command = [os.environ["RONDO_SERVER"], "--config", config, "--device", device]
+    command = [os.environ["RONDO_SERVER"], "--config", config, "--device", device or DEVICE]
     command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
     with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as server:
         try:

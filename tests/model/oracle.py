@@ -4,18 +4,18 @@ import json
 
 import transformers
 from harness import DECODED, MIXED, WHOLE, check_greedy, check_readouts, randomize, serve
+from transformers.models.auto import modeling_auto
 
 
 def build(folder, config):
     """The model that transformers makes of this very config.json."""
     (folder / "config.json").write_text(json.dumps(config))
-    multimodal = "text_config" in config
-    auto = (
-        transformers.AutoModelForImageTextToText
-        if multimodal
-        else transformers.AutoModelForCausalLM
-    )
-    return auto.from_config(transformers.AutoConfig.from_pretrained(folder))
+    # By the name of the class, since importing FLA takes "mamba2" over in the Auto classes.
+    names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if "text_config" in config:
+        names = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    model_class = getattr(transformers, names[config["model_type"]])
+    return model_class(model_class.config_class.from_pretrained(folder))
 
 
 def save(model, folder, **options):

@@ -48,7 +48,9 @@ CONFIGS = {
             {"layers": [2], "num_heads": 4, "num_kv_heads": 1, "rotary_dim": 16, "o_bias": True},
         ]
     },
-    "mamba2-norm-first": MAMBA2 | {"rmsnorm": True, "norm_before_gate": True},
+    # One group, since without mamba_ssm FLA deals groups to heads in another order in a prompt than
+    # in its own decoding.
+    "mamba2-norm-first": MAMBA2 | {"n_groups": 1, "rmsnorm": True, "norm_before_gate": True},
 }
 VARIANTS = CONFIGS | {
     "delta-net": DELTA_NET,
