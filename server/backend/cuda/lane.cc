@@ -20,7 +20,8 @@ absl::StatusOr<Lane> Lane::Make(int device) {
 
 void Lane::Start(Work work) {
   if (work.lengthy) {
-    enqueueing_ = std::async(std::launch::async, &Lane::Enqueue, this, std::move(work));
+    enqueueing_ =
+        worker_->Start(Worker::Task([this, work = std::move(work)] { return Enqueue(work); }));
   } else {
     enqueued_ = Enqueue(work);
   }

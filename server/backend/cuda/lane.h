@@ -4,11 +4,13 @@
 #include <cstddef>
 #include <functional>
 #include <future>
+#include <memory>
 #include <optional>
 
 #include "absl/status/statusor.h"
 #include "server/backend/backend.h"
 #include "server/backend/cuda/handles.h"
+#include "server/backend/cuda/worker.h"
 
 namespace rondo::cuda {
 
@@ -16,7 +18,7 @@ namespace rondo::cuda {
 struct Work {
   using Step = std::function<absl::Status(cudaStream_t)>;
 
-  // So many calls to CUDA take about as long as starting a thread.
+  // So many calls to CUDA take longer than handing them to another thread.
   static constexpr size_t kQuickCalls = 32;
 
   Priority priority = Priority::kLow;  // Or kHigh.
@@ -49,7 +51,9 @@ class Lane {
   int marked_ = 0;
   int compute_end_ = 0;  // Its mark.
   absl::Status enqueued_;
-  std::future<absl::Status> enqueueing_;  // Last, since its destructor waits for the thread.
+  std::future<absl::Status> enqueueing_;
+  // Last, since its destructor waits for a task that uses the rest.
+  std::unique_ptr<Worker> worker_ = std::make_unique<Worker>();
 };
 
 }  // namespace rondo::cuda
