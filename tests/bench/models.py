@@ -6,6 +6,8 @@ as comments. Needs the Python client, and the GPU to itself. docs/speed.md has t
 
 import argparse
 import itertools
+import json
+import random
 import re
 import statistics
 import subprocess
@@ -19,10 +21,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+import grpc
 
 import rondo
+from rondo.v1 import rondo_pb2
 
 SHAPES = Path(__file__).parent / "shapes"
 STEPS = 128  # That are timed in a decode.
@@ -31,14 +33,12 @@ LONGEST = 262_144
 MIB = 1 << 20
 
 T = TypeVar("T")
-Ids = NDArray[np.int32]
 
-random = np.random.default_rng(1)
 threads = ThreadPoolExecutor(160)
 
 
-def prompt(tokens: int) -> Ids:
-    return random.integers(100, 50_000, tokens, dtype=np.int32)
+def prompt(tokens: int) -> list[int]:
+    return random.choices(range(100, 50_000), k=tokens)
 
 
 def timed(call: Callable[[], T]) -> tuple[float, T]:
@@ -55,7 +55,7 @@ def median(measure: Callable[[], float], runs: int) -> float:
 
 def step_ms(generation: rondo.Generation) -> float:
     """The time between a generation's tokens, after the first few."""
-    marks = []
+    marks: list[tuple[float, float, float]] = []
     for level in (8, 8 + STEPS):
         while len(generation.token_ids) < level:
             next(generation)
@@ -63,20 +63,24 @@ def step_ms(generation: rondo.Generation) -> float:
     seconds, busy, tokens = (after - before for before, after in zip(*marks, strict=True))
     if busy > 0.7 * seconds:
         sys.exit("the client hardly waited for the server, so the time would be its own")
-    return 1e3 * seconds / tokens
+    return float(1e3 * seconds / tokens)
 
 
 class Bench:
     """The cases, on one server."""
 
-    def __init__(self, shape: str, client: rondo.Client, metrics: str, pid: int) -> None:
+    def __init__(self, shape: str, peer: str, address: str, metrics: str, pid: int) -> None:
         self.shape = shape
-        self.client = client
+        self.peer = peer
+        self.client = rondo.Client(address)
+        self.channel = grpc.insecure_channel(
+            address, [("SingleThreadedUnaryStream", 1), ("grpc.enable_http_proxy", 0)]
+        )
         self.metrics = metrics
         self.pid = pid
 
     def row(self, case: str, ms: float) -> None:
-        print(f"{self.shape} {case}\trondo\t{ms:.3f}", flush=True)
+        print(f"{self.shape} {case}\t{self.peer}\t{ms:.3f}", flush=True)
 
     def note(self, what: str, size: float) -> None:
         print(f"# {self.shape} {what}: {size / MIB:.1f} MiB", flush=True)
@@ -121,14 +125,28 @@ class Bench:
             return step_ms(generations[-1])
 
     def first_token_ms(self, count: int, tokens: int) -> float:
-        def ask(session: rondo.Session, ids: Ids) -> rondo.Generation:
-            return session.generate(ids, max_tokens=1)
-
-        prompts = [prompt(tokens) for _ in range(count)]
+        """The requests are serialised beforehand, and sent without the client's checks."""
+        generate = self.channel.unary_stream("/rondo.v1.RondoService/Generate")
         with self.sessions(count) as sessions:
-            ms, generations = timed(lambda: list(threads.map(ask, sessions, prompts)))
-            for generation in generations:
-                generation.close()
+            requests = [
+                rondo_pb2.GenerateRequest(
+                    model=session.model.name,
+                    session=session.id,
+                    epoch=session.epoch,
+                    request_id="first",
+                    prompt=prompt(tokens),
+                    max_tokens=1,
+                ).SerializeToString()
+                for session in sessions
+            ]
+            start = time.perf_counter()
+            calls = [generate(request) for request in requests]
+            responses = [next(call) for call in calls]
+            ms = 1e3 * (time.perf_counter() - start)
+            for call in calls:
+                list(call)
+        if not all(rondo_pb2.GenerateResponse.FromString(each).token_ids for each in responses):
+            sys.exit("a first response had no token")
         return ms
 
     def stall(self) -> None:
@@ -222,10 +240,15 @@ class Bench:
 
 
 @contextmanager
-def serve(programs: Path, checkpoint: Path) -> Iterator[tuple[str, str, int]]:
+def serve(programs: Path, checkpoint: Path, same_bits: bool) -> Iterator[tuple[str, str, int]]:
     """Yields the addresses of gRPC and of the metrics, and the server's process id."""
+    settings: dict[str, object] = {"checkpoint": "."}
+    if same_bits:
+        settings["same_bits"] = True
+    config = checkpoint / "rondo.json"
+    config.write_text(json.dumps({"models": [{"name": "m", "language_model": settings}]}))
     flags = ["--device", "cuda:0", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    command = [str(programs / "rondo-server"), "--checkpoint", str(checkpoint), *flags]
+    command = [str(programs / "rondo-server"), "--config", str(config), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None
         try:
@@ -245,6 +268,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", type=Path, help="folders with a config.json")
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--cases", default="", help="a regular expression that picks some")
+    parser.add_argument("--same-bits", action="store_true")
     arguments = parser.parse_args()
 
     print("case\tpeer\tms", flush=True)
@@ -254,11 +278,9 @@ def main() -> None:
             flags = ["--config", shape / "config.json", "--dtype", "bf16"]
             subprocess.run([writer, folder, *flags], check=True)
             weight_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-            with (
-                serve(arguments.programs, Path(folder)) as (address, metrics, pid),
-                rondo.Client(address) as client,
-            ):
-                Bench(shape.name, client, metrics, pid).run(arguments.cases, weight_bytes)
+            with serve(arguments.programs, Path(folder), arguments.same_bits) as server:
+                peer = "rondo, same_bits" if arguments.same_bits else "rondo"
+                Bench(shape.name, peer, *server).run(arguments.cases, weight_bytes)
 
 
 if __name__ == "__main__":
