@@ -18,6 +18,7 @@ add_library(
   attention/decode.cu
   attention/fp32.cu
   attention/launch.cc
+  attention/merge.cu
   attention/prefill.cu
   chunk/launch.cc
   chunk/split.cc

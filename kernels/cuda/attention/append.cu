@@ -27,7 +27,7 @@ __device__ float2 CosineAndSine(float angle) {
 
 template <typename Element>
 __global__ void __launch_bounds__(kAppendThreads)
-    Append(const __grid_constant__ Arguments arguments, int decode_rows, int head_lanes) {
+    Append(const __grid_constant__ Arguments arguments, int decode_rows, int log_head_lanes) {
   using Io = Format<Element, kStrip>;
   __shared__ float2 turns[kMaxAttentionDim / 2];
   __shared__ float exchange[kStrip][kAppendThreads];  // For channels to find their partners.
@@ -35,19 +35,21 @@ __global__ void __launch_bounds__(kAppendThreads)
   const AttentionLayer& layer = arguments.layer;
   const auto& [query_heads, key_heads, dim, scale, window] = layer.spec;
   const int row = blockIdx.x;
+  AdmitSuccessor();
   const TokenPlace place = arguments.places[row];
   if (place.pages == nullptr) return AwaitPredecessor();
   const bool ends_prefill = row >= decode_rows && (row + 1 == arguments.rows.count ||
                                                    arguments.places[row + 1].pages != place.pages);
 
   const int thread = blockIdx.y * kAppendThreads + threadIdx.x;
-  const int head = thread / head_lanes;  // Queries, then keys, then values.
-  const int lane = thread % head_lanes;
+  const int head_lanes = 1 << log_head_lanes;
+  const int head = thread >> log_head_lanes;  // Queries, then keys, then values.
+  const int lane = thread & (head_lanes - 1);
   const int channel = lane * kStrip;
   const bool active = channel < dim && head < query_heads + 2 * key_heads;
   const bool is_query = head < query_heads;
   const bool is_value = head >= query_heads + key_heads;
-  const int index = is_query ? head : (head - query_heads) % key_heads;
+  const int index = is_query ? head : head - query_heads - (is_value ? key_heads : 0);
   const int column = is_query ? layer.query : is_value ? layer.value : layer.key;
   Element* from = arguments.Head<Element>(row, column, index);
   Element* to = is_query
@@ -70,11 +72,12 @@ __global__ void __launch_bounds__(kAppendThreads)
   if (active) x = Io::Load(from + channel);
   float squares = 0;
   for (const float value : x.values) squares += value * value;
-  for (int distance = 1; distance < head_lanes; distance *= 2) {
-    squares += __shfl_xor_sync(~0U, squares, distance);
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    if (distance < head_lanes) squares += __shfl_xor_sync(~0U, squares, distance);
   }
   if (normalises) {
-    const float inverse_rms = rsqrtf(squares / dim + layer.epsilon);
+    const float inverse_rms = rsqrtf(__fdividef(squares, dim) + layer.epsilon);
     x = MakeStrip<kStrip>([&](int i) { return x[i] * inverse_rms * weights[i]; });
   }
 
@@ -84,16 +87,17 @@ __global__ void __launch_bounds__(kAppendThreads)
   if (!active) return;
   if (!is_value && channel < 2 * pairs) {
     x = MakeStrip<kStrip>([&](int i) {
-      const int own = channel + i;
-      if (own >= 2 * pairs) return x[i];
-      const int other = own < pairs ? own + pairs : own - pairs;
+      const int own = min(channel + i, 2 * pairs - 1);
+      const unsigned other = own < pairs ? own + pairs : own - pairs;
       const float partner = exchange[other % kStrip][threadIdx.x - lane + other / kStrip];
-      const float2 turn = turns[min(own, other)];
-      return x[i] * turn.x + (own < pairs ? -partner : partner) * turn.y;
+      const float2 turn = turns[own < pairs ? own : other];
+      const float turned = x[i] * turn.x + (own < pairs ? -partner : partner) * turn.y;
+      return own == channel + i ? turned : x[i];
     });
   }
   Io::Store(x, to + channel);
   if (!is_value || !ends_prefill) return;
+#pragma unroll 1
   for (int i = 1; place.position % kPageTokens + i < kPageTokens; ++i) {
     Io::Store({}, to + i * dim + channel);
   }
@@ -103,8 +107,8 @@ __global__ void __launch_bounds__(kAppendThreads)
 
 cudaError_t LaunchAppend(const Arguments& arguments, int decode_rows, Queue queue) {
   const AttentionSpec& spec = arguments.layer.spec;
-  const int head_lanes = static_cast<int>(std::bit_ceil<unsigned>(spec.head_dim / kStrip));
-  const int threads = (spec.query_heads + 2 * spec.key_heads) * head_lanes;
+  const int log_head_lanes = std::bit_width<unsigned>(spec.head_dim / kStrip - 1);
+  const int threads = (spec.query_heads + 2 * spec.key_heads) << log_head_lanes;
   const DType dtype = arguments.rows.dtype;
   return LaunchKernel(dtype == DType::kFp32   ? Append<float>
                       : dtype == DType::kBf16 ? Append<__nv_bfloat16>
@@ -113,7 +117,7 @@ cudaError_t LaunchAppend(const Arguments& arguments, int decode_rows, Queue queu
                        .block = kAppendThreads,
                        .stream = queue.stream,
                        .overlaps = queue.overlaps},
-                      arguments, decode_rows, head_lanes);
+                      arguments, decode_rows, log_head_lanes);
 }
 
 }  // namespace rondo::cuda::attention

@@ -25,9 +25,11 @@ struct Arguments {
   // Where a position's key or value lies, in bytes from the start of the pool.
   template <typename Element>
   constexpr int64_t PoolOffset(const Page* pages, Half half, int key_head, int position) const {
+    const unsigned token = position;
     const int head = (half == Half::kValues ? layer.spec.key_heads : 0) + key_head;
-    const int element = (head * kPageTokens + position % kPageTokens) * layer.spec.head_dim;
-    return static_cast<int64_t>(pages[position / kPageTokens]) + layer.page_offset +
+    const int element =
+        (head * kPageTokens + static_cast<int>(token % kPageTokens)) * layer.spec.head_dim;
+    return static_cast<int64_t>(pages[token / kPageTokens]) + layer.page_offset +
            element * int64_t{sizeof(Element)};
   }
 
@@ -53,18 +55,31 @@ cudaError_t LaunchFp32(const Arguments& arguments, Queue queue);
 // score, the sum of the weights, and padding.
 constexpr int PartFloats(int head_dim) { return head_dim + 8; }
 
+// It takes more shared memory than some GPUs have.
+constexpr bool CanBundle(const Gpu& gpu) { return gpu.compute_capability == 90; }
+
 struct DecodeArguments : Arguments {
+  static constexpr int kMaxRows = 512;
+
   constexpr float* PartAt(int row, int head, int split) const {
     const int part = (row * layer.spec.query_heads + head) * rule.most_splits + split;
     return parts + int64_t{part} * PartFloats(layer.spec.head_dim);
   }
 
+  // Whether one block takes a whole bundle of a row's splits, and leaves a merged part in the place
+  // of the first. Long splits gain little from that, and would leave too few items to go around.
+  constexpr bool Bundles(const Splits& splits) const {
+    return may_bundle && splits.keys <= 2 * StepKeys(PaddedDim(layer.spec.head_dim));
+  }
+
   SplitRule rule;
   float* parts;
+  bool may_bundle = false;
 };
 
-// Decodes every row of a 16-bit batch.
+// The two launches that decode every row of a 16-bit batch: to parts, and from parts to outputs.
 cudaError_t LaunchDecode(const DecodeArguments& arguments, const Gpu& gpu, Queue queue);
+cudaError_t LaunchMerge(const DecodeArguments& arguments, const Gpu& gpu, Queue queue);
 
 // A run's queries for one key head are a matrix with a row for each token and head of the group, by
 // token first. A block takes a tile of `tile_rows` of them.
@@ -88,9 +103,9 @@ constexpr int HopperWarpgroups(int head_dim) { return head_dim == 64 ? 3 : 2; }
 template <DType Type>
 cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue);
 
-// Describes the pool to the copy engine as [2^31 places, box_rows rows, channels]. Pages lie
+// Describes the pool to the copy engine as [2^31 places, kPageTokens rows, channels]. Pages lie
 // anywhere, so there is a place every kSwizzleBytes, and their rows overlap.
 inline constexpr int kSwizzleBytes = 128;
-cudaError_t MapPool(const Arguments& arguments, int box_rows, CUtensorMap& map);
+cudaError_t MapPool(const Arguments& arguments, CUtensorMap& map);
 
 }  // namespace rondo::cuda::attention

@@ -1,9 +1,9 @@
 // Decode attention in 16 bits, for every GPU from sm_80 up.
 //
-// Work. An item is one split (splits.h) of one head tile of one row. A fixed grid deals the batch's
-// items out in turn. The tile's query heads are the rows of one mma, so their keys are read once.
-// Each warp streams a quarter of every step's keys through buffers of its own, and the warps meet
-// only at the end of an item, to merge their parts. A second launch merges the parts of the splits.
+// Work. An item is one split (splits.h) of one head tile of one row, or in a large batch a bundle
+// of them. A fixed grid deals the batch's items out in turn. The tile's query heads are the rows of
+// one mma, so their keys are read once. Each warp streams a quarter of every step's keys through
+// buffers of its own, and the warps meet only at the end of a split, to merge their parts.
 //
 // Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32,
 // in an order that follows from the splits.
@@ -16,23 +16,8 @@ namespace {
 
 constexpr int kDecodeWarps = 4;
 constexpr int kDecodeThreads = 32 * kDecodeWarps;
-
-template <typename Element, int Dim>
-struct DecodeShared {
-  static constexpr int kWarpKeys = StepKeys(Dim) / kDecodeWarps;
-  static_assert(kPageTokens % kWarpKeys == 0);
-
-  struct Buffers {
-    PaddedTile<Element, kWarpKeys, Dim> keys;
-    PaddedTile<Element, kWarpKeys, Dim> values;
-  };
-
-  PaddedTile<Element, kMmaRows, Dim> queries;
-  union {
-    Buffers buffers;
-    float parts[kMmaRows][PartFloats(Dim)];
-  } warps[kDecodeWarps];
-};
+constexpr int kListedItems = 32;  // A block works out this many of its items at a time.
+constexpr int kRoundHeads = 4;    // The warps merge this many heads at a time.
 
 struct Item {
   TokenPlace place;
@@ -40,17 +25,67 @@ struct Item {
   int key_head;
   int first_head;
   int heads;
-  int split;
+  int first_split;
   int begin;  // Keys.
   int end;
+  int split_keys;
 };
 
-// `index` counts the row's items.
-__device__ Item MakeItem(const DecodeArguments& arguments, int row, int index) {
+// One split of an item, or with no item, none.
+struct Split {
+  __device__ int End() const { return min(begin + item->split_keys, item->end); }
+
+  const Item* item = nullptr;
+  int begin = 0;
+};
+
+template <typename Element, int Dim>
+struct DecodeShared {
+  static constexpr int kWarpKeys = StepKeys(Dim) / kDecodeWarps;
+  static_assert(kPageTokens % kWarpKeys == 0);
+
+  PaddedTile<Element, kMmaRows, Dim> queries;
+  PaddedTile<Element, kWarpKeys, Dim> keys[kDecodeWarps];
+  PaddedTile<Element, kWarpKeys, Dim> values[kDecodeWarps];
+  float parts[kDecodeWarps][kRoundHeads][PartFloats(Dim)];
+  Item items[kListedItems];
+  int item_ends[DecodeArguments::kMaxRows];
+  // What a bundle's splits have given so far. It is allocated only where CanBundle.
+  float bundle[kMmaRows][PartFloats(Dim)];
+};
+
+// For one warp: item_ends[r] becomes the number of items in rows 0 to r.
+__device__ void CountItems(const DecodeArguments& arguments, int* item_ends) {
+  const AttentionSpec& spec = arguments.layer.spec;
+  int total = 0;
+  for (int first = 0; first < arguments.rows.count; first += 32) {
+    const int row = first + Lane();
+    const TokenPlace place = row < arguments.rows.count ? arguments.places[row] : TokenPlace{};
+    const Splits splits = arguments.rule.At(spec, place.position);
+    const int items =
+        arguments.Bundles(splits) ? CeilDiv(splits.count, kBundleSplits) : splits.count;
+    int end = place.pages == nullptr ? 0 : items * HeadTiles(spec);
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(~0U, end, distance);
+      if (Lane() >= distance) end += earlier;
+    }
+    item_ends[row] = total + end;
+    total += __shfl_sync(~0U, end, 31);
+  }
+}
+
+__device__ Item FindItem(const DecodeArguments& arguments, const int* item_ends, int index) {
+  int row = 0;
+  for (int stride = DecodeArguments::kMaxRows / 2; stride > 0; stride /= 2) {
+    if (row + stride < arguments.rows.count && item_ends[row + stride - 1] <= index) row += stride;
+  }
+  if (row > 0) index -= item_ends[row - 1];
+
   const AttentionSpec& spec = arguments.layer.spec;
   const TokenPlace place = arguments.places[row];
   const Splits splits = arguments.rule.At(spec, place.position);
-  const int split = index / HeadTiles(spec);
+  const int count = arguments.Bundles(splits) ? kBundleSplits : 1;
+  const int split = index / HeadTiles(spec) * count;
   const int tile = index % HeadTiles(spec);
   const int key_head = tile % spec.key_heads;
   const int in_group = tile / spec.key_heads * kMmaRows;
@@ -60,219 +95,224 @@ __device__ Item MakeItem(const DecodeArguments& arguments, int row, int index) {
           .key_head = key_head,
           .first_head = key_head * GroupSize(spec) + in_group,
           .heads = min(kMmaRows, GroupSize(spec) - in_group),
-          .split = split,
+          .first_split = split,
           .begin = begin,
-          .end = min(begin + splits.keys, place.position + 1)};
+          .end = begin + min(count * splits.keys, place.position + 1 - begin),
+          .split_keys = splits.keys};
 }
 
-// Calls visit(item) for each item of this block. Every warp counts the items of 32 rows at a time.
-template <typename Visit>
-__device__ __forceinline__ void ForEachItem(const DecodeArguments& arguments, Visit visit) {
-  const AttentionSpec& spec = arguments.layer.spec;
-  int next = blockIdx.x;  // Counted from the first item of these rows.
-  for (int first_row = 0; first_row < arguments.rows.count; first_row += 32) {
-    TokenPlace place;
-    if (first_row + Lane() < arguments.rows.count) place = arguments.places[first_row + Lane()];
-    const int items = place.pages == nullptr
-                          ? 0
-                          : arguments.rule.At(spec, place.position).count * HeadTiles(spec);
-    int end = items;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0U, end, distance);
-      if (Lane() >= distance) end += earlier;
-    }
-    const int total = __shfl_sync(~0U, end, 31);
-    for (; next < total; next += gridDim.x) {
-      const int lane = __popc(__ballot_sync(~0U, end <= next));
-      visit(MakeItem(arguments, first_row + lane, next - __shfl_sync(~0U, end - items, lane)));
-    }
-    next -= total;
-  }
-}
-
-// Asks the L2 cache for an item's first steps. Unlike a copy, this may run ahead of the kernel that
-// writes the newest keys.
+// A block's work on its items. A warp refills each buffer as soon as it is done with it, from the
+// next split if need be, so that memory is never idle.
 template <typename Element, int Dim>
-__device__ void Prefetch(const Arguments& arguments, const Item& item) {
-  constexpr int kSteps = 2;
-  constexpr int kLineChannels = 128 / sizeof(Element);
-  constexpr int kKeyLines = Dim / kLineChannels;
-  const int channel = threadIdx.x % kKeyLines * kLineChannels;
-  if (channel >= arguments.layer.spec.head_dim) return;
+class Decoder {
+ public:
+  using Shared = DecodeShared<Element, Dim>;
+
+  __device__ Decoder(const DecodeArguments& arguments, Shared& shared)
+      : arguments_(arguments), spec_(arguments.layer.spec), shared_(shared) {}
+
+  // Asks the L2 cache for an item's first steps. Unlike a copy, this may run ahead of the kernel
+  // that writes the newest keys.
+  __device__ void Prefetch(const Item& item) const {
+    constexpr int kSteps = 2;
+    constexpr int kLineChannels = 128 / sizeof(Element);
+    constexpr int kKeyLines = Dim / kLineChannels;
+    const int channel = threadIdx.x % kKeyLines * kLineChannels;
+    const int first = item.begin + threadIdx.x / kKeyLines;
+    if (channel >= spec_.head_dim) return;
 #pragma unroll
-  for (int offset = 0; offset < kSteps * StepKeys(Dim); offset += kDecodeThreads / kKeyLines) {
-    const int key =
-        min(item.begin + offset + static_cast<int>(threadIdx.x) / kKeyLines, item.end - 1);
-    for (const Half half : {Half::kKeys, Half::kValues}) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(
-          arguments.Cached<Element>(item.place.pages, half, item.key_head, key) + channel));
+    for (int offset = 0; offset < kSteps * StepKeys(Dim); offset += kDecodeThreads / kKeyLines) {
+      const Chunk chunk = ChunkAt(item, first + offset);
+      if (chunk.count <= 0) continue;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(chunk.keys + channel));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(ValuesOf(chunk) + channel));
     }
   }
-}
 
-template <typename Element, int Dim>
-__device__ __forceinline__ void AttendItem(const DecodeArguments& arguments, const Item& item,
-                                           DecodeShared<Element, Dim>& shared) {
-  constexpr int kWarpKeys = DecodeShared<Element, Dim>::kWarpKeys;
-  const AttentionSpec& spec = arguments.layer.spec;
-  const int dim = spec.head_dim;
-  const int warp = threadIdx.x / 32;
-  auto& [keys, values] = shared.warps[warp].buffers;
+  __device__ __forceinline__ void Run(int items) const {
+    const Item* const last = &shared_.items[items - 1];
+    Split split = {shared_.items, shared_.items[0].begin};
+    CopyQueries(*split.item);
+    CopyBoth(FirstChunk(split));
+    for (int index = 0; split.item != nullptr; ++index) {
+      Split next = {split.item, split.End()};
+      if (next.begin == split.item->end) {
+        next = split.item == last ? Split{} : Split{split.item + 1, split.item[1].begin};
+      }
+      Attend(split, next, index % 2);
+      split = next;
+    }
+  }
 
-  // Each commits even past the end, so that the waits below can count.
-  const auto locate = [&](int key) {
-    return arguments.Cached<Element>(item.place.pages, Half::kKeys, item.key_head,
-                                     min(key, item.end - 1));
+ private:
+  // The keys of an item from some key on. A warp takes up to kWarpKeys of them.
+  struct Chunk {
+    const Element* keys = nullptr;
+    int count = 0;
   };
-  const auto copy = [&](auto& tile, const Element* from, int key) {
-    if (key < item.end) tile.template Copy<32>(from, item.end - key, dim);
+
+  static __device__ int Warp() { return threadIdx.x / 32; }
+  static __device__ int FirstKey(const Split& split) {
+    return split.begin + Warp() * Shared::kWarpKeys;
+  }
+
+  __device__ Chunk ChunkAt(const Item& item, int key) const {
+    return {arguments_.Cached<Element>(item.place.pages, Half::kKeys, item.key_head,
+                                       min(key, item.end - 1)),
+            item.end - key};
+  }
+
+  __device__ Chunk FirstChunk(const Split& split) const {
+    return split.item == nullptr ? Chunk{} : ChunkAt(*split.item, FirstKey(split));
+  }
+
+  __device__ const Element* ValuesOf(const Chunk& chunk) const {
+    return chunk.keys + spec_.key_heads * kPageTokens * spec_.head_dim;
+  }
+
+  // It commits even an empty chunk, so that the waits can count.
+  __device__ __forceinline__ void Copy(Half half, const Chunk& chunk) const {
+    auto& tile = (half == Half::kKeys ? shared_.keys : shared_.values)[Warp()];
+    const Element* from = half == Half::kKeys ? chunk.keys : ValuesOf(chunk);
+    if (chunk.count > 0) tile.template Copy<32, Reads::kOnce>(from, chunk.count, spec_.head_dim);
     CommitCopies();
-  };
-  const int values_offset = spec.key_heads * kPageTokens * dim;
-
-  int key = item.begin + warp * kWarpKeys;
-  const Element* first = locate(key);
-  shared.queries.template Copy<kDecodeThreads>(
-      arguments.Head<Element>(item.row, arguments.layer.query, item.first_head), item.heads, dim);
-  copy(keys, first, key);
-  copy(values, first + values_offset, key);
-  WaitCopies<1>();
-  __syncthreads();
-
-  Softmax softmax(spec.scale);
-  Accumulator<Dim> out;
-  for (; key < item.end; key += StepKeys(Dim)) {
-    const int next_key = key + StepKeys(Dim);
-    const Element* next = locate(next_key);
-    WaitCopies<1>();
-    __syncwarp();
-    Accumulator<kWarpKeys> scores = Score(shared.queries, keys);
-    __syncwarp();
-    copy(keys, next, next_key);
-
-    Mask(scores, key, {item.place.position, item.place.position}, spec.window);
-    softmax.Weigh(scores);
-    softmax.Rescale(out);
-    WaitCopies<1>();
-    __syncwarp();
-    AddValues(out, Round<Element>(scores), values);
-    __syncwarp();
-    copy(values, next + values_offset, next_key);
   }
 
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float2 totals = {softmax.Max(half), softmax.Sum(half)};
-    if (LaneRow(half) >= item.heads) continue;
-    float* part = shared.warps[warp].parts[LaneRow(half)];
-#pragma unroll
-    for (int i = 2 * half; i < out.kValues; i += 4) {
-      *reinterpret_cast<float2*>(part + ColumnOf(i)) = {out.values[i], out.values[i + 1]};
+  __device__ __forceinline__ void CopyBoth(const Chunk& chunk) const {
+    Copy(Half::kKeys, chunk);
+    Copy(Half::kValues, chunk);
+  }
+
+  __device__ __forceinline__ void CopyQueries(const Item& item) const {
+    shared_.queries.template Copy<kDecodeThreads>(
+        arguments_.Head<Element>(item.row, arguments_.layer.query, item.first_head), item.heads,
+        spec_.head_dim);
+    CommitCopies();
+  }
+
+  // The split's queries and first chunks are on their way. So will be those of `next`, if any.
+  __device__ __forceinline__ void Attend(const Split& split, const Split& next, int parity) const {
+    const Item& item = *split.item;
+    const int end = split.End();
+    WaitCopies<0>();
+    __syncthreads();
+    Softmax softmax(spec_.scale);
+    Accumulator<Dim> out;
+    if (FirstKey(split) >= end) CopyBoth(FirstChunk(next));
+    for (int key = FirstKey(split); key < end; key += StepKeys(Dim)) {
+      const int next_key = key + StepKeys(Dim);
+      const Chunk ahead = next_key < end ? ChunkAt(item, next_key) : FirstChunk(next);
+      WaitCopies<1>();
+      __syncwarp();
+      auto scores = Score(shared_.queries, shared_.keys[Warp()]);
+      __syncwarp();
+      Copy(Half::kKeys, ahead);
+
+      Mask(scores, key, {item.place.position, item.place.position}, spec_.window);
+      softmax.Weigh(scores);
+      softmax.Rescale(out);
+      WaitCopies<1>();
+      __syncwarp();
+      AddValues(out, Round<Element>(scores), shared_.values[Warp()]);
+      __syncwarp();
+      Copy(Half::kValues, ahead);
     }
-    if (Lane() % 4 == 0) *reinterpret_cast<float2*>(part + Dim) = totals;
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float2 totals = {softmax.Max(half), softmax.Sum(half)};
+      for (int first = 8 * half; first < min(8 * half + 8, item.heads); first += kRoundHeads) {
+        if (first > 0) __syncthreads();
+        if (LaneRow(half) / kRoundHeads == first / kRoundHeads) {
+          float* part = shared_.parts[Warp()][LaneRow(half) % kRoundHeads];
+#pragma unroll
+          for (int i = 2 * half; i < out.kValues; i += 4) {
+            *reinterpret_cast<float2*>(part + ColumnOf(i)) = {out.values[i], out.values[i + 1]};
+          }
+          if (Lane() % 4 == 0) *reinterpret_cast<float2*>(part + Dim) = totals;
+        }
+        __syncthreads();
+        if (first == 0 && next.item != nullptr && next.item != &item) CopyQueries(*next.item);
+        MergeWarps(split, first, parity);
+      }
+    }
   }
-  __syncthreads();
-  constexpr int kHeadThreads = Dim / Part::kChannels;
-  const int channel = threadIdx.x % kHeadThreads * Part::kChannels;
-  for (int head = threadIdx.x / kHeadThreads; head < item.heads && channel < dim;
-       head += kDecodeThreads / kHeadThreads) {
-    Part total;
-    for (const auto& each : shared.warps) total.Merge(Part::Load(each.parts[head], Dim, channel));
-    total.Store(arguments.PartAt(item.row, item.first_head + head, item.split), dim, channel);
+
+  // Finishes the split for a round of heads. `parity` alternates from split to split: a bundle's
+  // totals take turns between two places, since one thread writes what several have yet to read.
+  __device__ __forceinline__ void MergeWarps(const Split& split, int first, int parity) const {
+    const Item& item = *split.item;
+    constexpr int kHeadThreads = Dim / Part::kChannels;
+    const int channel = threadIdx.x % kHeadThreads * Part::kChannels;
+    const int heads = channel < spec_.head_dim ? min(kRoundHeads, item.heads - first) : 0;
+#pragma unroll 1
+    for (int head = threadIdx.x / kHeadThreads; head < heads;
+         head += kDecodeThreads / kHeadThreads) {
+      Part total = Part::Load(shared_.parts[0][head], Dim, channel);
+#pragma unroll
+      for (int warp = 1; warp < kDecodeWarps; ++warp) {
+        total.Merge(Part::Load(shared_.parts[warp][head], Dim, channel));
+      }
+      float* bundle = shared_.bundle[first + head];
+      if (split.begin != item.begin) {
+        const Part own = total;
+        total = Part::Load(bundle, Dim + 2 * (1 - parity), channel);
+        total.Merge(own);
+      }
+      if (split.End() != item.end) {
+        total.Store(bundle, Dim + 2 * parity, channel);
+      } else {
+        total.Store(arguments_.PartAt(item.row, item.first_head + first + head, item.first_split),
+                    spec_.head_dim, channel);
+      }
+    }
   }
-  __syncthreads();
-}
+
+  const DecodeArguments& arguments_;
+  const AttentionSpec& spec_;
+  Shared& shared_;
+};
 
 template <typename Element, int Dim>
 __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
     AttendSplits(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ __align__(16) std::byte decode_memory[];
-  bool waited = false;
-  ForEachItem(arguments, [&](const Item& item) {
-    if (!waited) {
-      Prefetch<Element, Dim>(arguments, item);
+  auto& shared = *reinterpret_cast<DecodeShared<Element, Dim>*>(decode_memory);
+  const Decoder<Element, Dim> decoder(arguments, shared);
+  AdmitSuccessor();
+  if (threadIdx.x < 32) CountItems(arguments, shared.item_ends);
+  __syncthreads();
+  const int total = shared.item_ends[arguments.rows.count - 1];
+  if (blockIdx.x >= total) return AwaitPredecessor();
+
+  for (int first = blockIdx.x; first < total; first += kListedItems * gridDim.x) {
+    const int items = min(kListedItems, CeilDiv<int>(total - first, gridDim.x));
+    if (threadIdx.x < items) {
+      shared.items[threadIdx.x] =
+          FindItem(arguments, shared.item_ends, first + threadIdx.x * gridDim.x);
+    }
+    __syncthreads();
+    if (first == blockIdx.x) {
+      decoder.Prefetch(shared.items[0]);
       AwaitPredecessor();
-      waited = true;
     }
-    AttendItem(arguments, item, *reinterpret_cast<DecodeShared<Element, Dim>*>(decode_memory));
-  });
-  if (!waited) AwaitPredecessor();
-}
-
-// Parts merge in order within bundles, whose loads are all in flight at once, and then the bundles
-// merge in order. So it changes no bit how many threads share the bundles.
-constexpr int kBundleSplits = 9;
-constexpr int kMergeThreads = 64;
-constexpr int kMostMergeWays = 8;
-
-__device__ __forceinline__ Part MergeBundle(const DecodeArguments& arguments, int row, int head,
-                                            int channel, int first, int end) {
-  Part parts[kBundleSplits];
-#pragma unroll
-  for (int i = 0; i < kBundleSplits; ++i) {
-    if (first + i >= end) continue;
-    parts[i] =
-        Part::Load(arguments.PartAt(row, head, first + i), arguments.layer.spec.head_dim, channel);
-  }
-#pragma unroll
-  for (int i = 1; i < kBundleSplits; ++i) parts[0].Merge(parts[i]);
-  return parts[0];
-}
-
-// threadIdx.x picks four channels of a row's output, and threadIdx.y every blockDim.y-th bundle.
-template <typename Element>
-__global__ void __launch_bounds__(kMergeThreads* kMostMergeWays)
-    MergeSplits(const __grid_constant__ DecodeArguments arguments) {
-  extern __shared__ Part bundles[][kMergeThreads];
-  const AttentionSpec& spec = arguments.layer.spec;
-  const int row = blockIdx.x;
-  const int column = (blockIdx.y * kMergeThreads + threadIdx.x) * Part::kChannels;
-  const int head = min(column / spec.head_dim, spec.query_heads - 1);
-  const int channel = column % spec.head_dim;
-  const TokenPlace place = arguments.places[row];
-  const int splits = arguments.rule.At(spec, place.position).count;
-  AwaitPredecessor();
-  if (place.pages == nullptr) return;
-
-  const Output<Element> output(arguments, row, head, channel);
-  Part total;
-  for (int first = 0; first < splits; first += kBundleSplits * blockDim.y) {
-    bundles[threadIdx.y][threadIdx.x] =
-        MergeBundle(arguments, row, head, channel, first + threadIdx.y * kBundleSplits, splits);
-    __syncthreads();
-    if (threadIdx.y == 0) {
-      for (int way = 0; way < blockDim.y; ++way) total.Merge(bundles[way][threadIdx.x]);
-    }
+    decoder.Run(items);
     __syncthreads();
   }
-  if (threadIdx.y == 0 && column < spec.query_heads * spec.head_dim) output.Write(total);
 }
 
 template <typename Element>
 cudaError_t LaunchDecodeOf(const DecodeArguments& arguments, const Gpu& gpu, Queue queue) {
-  const AttentionSpec& spec = arguments.layer.spec;
-  const int most_splits = arguments.rule.most_splits;
-  const int blocks = std::min(arguments.rows.count * HeadTiles(spec) * most_splits,
-                              kDecodeBlocksPerSm * gpu.multiprocessors);
-  const cudaError_t error = WithDim(arguments, [&]<int Dim> {
-    return LaunchWithShared<DecodeShared<Element, Dim>>(AttendSplits<Element, Dim>, blocks,
-                                                        kDecodeThreads, queue, arguments);
+  const int most_items =
+      arguments.rows.count * HeadTiles(arguments.layer.spec) * arguments.rule.most_splits;
+  const int blocks = std::min(most_items, kDecodeBlocksPerSm * gpu.multiprocessors);
+  return WithDim(arguments, [&]<int Dim> {
+    using Shared = DecodeShared<Element, Dim>;
+    constexpr size_t kWithoutBundles = sizeof(Shared) - sizeof(Shared::bundle);
+    static_assert(kWithoutBundles <= kPortableSharedBytes);
+    return LaunchWithShared(AttendSplits<Element, Dim>, blocks, kDecodeThreads,
+                            CanBundle(gpu) ? sizeof(Shared) : kWithoutBundles, queue, arguments);
   });
-  if (error != cudaSuccess) return error;
-
-  // Threads share an output's bundles only if there are too few outputs to fill the GPU.
-  const dim3 grid(arguments.rows.count,
-                  CeilDiv(spec.query_heads * spec.head_dim, kMergeThreads * Part::kChannels));
-  const int spare_ways = kMostMergeWays * gpu.multiprocessors / (grid.x * grid.y);
-  const int ways =
-      std::clamp(std::min(spare_ways, CeilDiv(most_splits, kBundleSplits)), 1, kMostMergeWays);
-  return LaunchKernel(MergeSplits<Element>,
-                      {.grid = grid,
-                       .block = dim3(kMergeThreads, ways),
-                       .shared_bytes = ways * kMergeThreads * sizeof(Part),
-                       .stream = queue.stream,
-                       .overlaps = queue.overlaps},
-                      arguments);
 }
 
 }  // namespace

@@ -9,8 +9,9 @@
 // Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32.
 #pragma once
 
-#include <algorithm>
-#include <numeric>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
 
 #include "cute/arch/copy_sm90_tma.hpp"
 #include "cutlass/arch/barrier.h"
@@ -22,34 +23,19 @@ namespace rondo::cuda::attention {
 
 inline constexpr int kWarpgroupThreads = 128;
 
-struct Tuning {
-  int keys;           // In a tile.
-  int stages;         // In each ring.
-  int held_channels;  // Of the queries, kept in registers.
-  int consumers;
-  int mode;
-};
-
-constexpr Tuning TuningFor(int dim) {
-  if (dim == 64) return {.keys = 128, .stages = 4, .held_channels = 0, .consumers = 3, .mode = 1};
-  if (dim == 128)
-    return {.keys = 128, .stages = 3, .held_channels = 128, .consumers = 2, .mode = 1};
-  return {.keys = 64, .stages = 2, .held_channels = 64, .consumers = 2, .mode = 1};
-}
-
-template <typename ElementType, int Dim, Tuning Tuned = TuningFor(Dim)>
+template <typename ElementType, int Dim>
 struct Traits {
   using Element = ElementType;
   static constexpr int kDim = Dim;
-  static constexpr int kKeys = Tuned.keys;
-  static constexpr int kStages = Tuned.stages;
-  static constexpr int kHeldChannels = Tuned.held_channels;
-  static constexpr int kConsumers = Tuned.consumers;
-  static constexpr int kMode = Tuned.mode;
+  static constexpr int kKeys = Dim == 256 ? 64 : 128;                  // In a tile.
+  static constexpr int kStages = Dim == 256 ? 2 : Dim == 128 ? 3 : 4;  // In each ring.
+  static constexpr int kConsumers = HopperWarpgroups(Dim);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
-  static constexpr int kBoxRows = std::gcd(kKeys, kPageTokens);  // So no copy spans two pages.
+  // The channels of the queries that a consumer has registers to spare for.
+  static constexpr int kHeldChannels = Dim == 256 ? 64 : Dim == 128 ? 128 : 0;
+  static_assert(kKeys % kPageTokens == 0);
 
   using Queries = SwizzledTile<Element, kWarpgroupRows, Dim>;
   using Tile = SwizzledTile<Element, kKeys, Dim>;
@@ -123,7 +109,8 @@ class Turns {
   int next_;
 };
 
-// A warp's loop over the keys or the values. Each lane copies one box of each tile.
+// A warp's loop over the keys or the values. Each lane copies one box of each tile: a panel of
+// one page.
 //
 // A product cannot leave out a row of values, so each must be finite even where its weight is zero.
 // LaunchAppend has cleared the rest of the run's last page. A box that lies wholly past the last
@@ -134,9 +121,9 @@ __device__ __forceinline__ void Produce(const Arguments& arguments, const CUtens
                                         Ring<T::kStages>& ring) {
   using Element = T::Element;
   constexpr int kPanels = T::Tile::kPanels;
-  static_assert(T::kKeys / T::kBoxRows * kPanels <= 32);
+  static_assert(T::kKeys / kPageTokens * kPanels <= 32);
   const int panel = Lane() % kPanels;
-  const int row = Lane() / kPanels * T::kBoxRows;
+  const int row = Lane() / kPanels * kPageTokens;
 
   unsigned step = 0;
   for (int key = tile.key_begin / T::kKeys * T::kKeys; key < tile.key_end;
@@ -198,7 +185,9 @@ __device__ __forceinline__ void Consume(const Arguments& arguments, const QueryT
   };
 
   const Turns turns(consumer, consumers);
-  if (T::kMode && turns.IsLast()) turns.Pass();
+  // Measured: three consumers are 4% faster this way, and two are up to 23% slower.
+  const bool passes_early = T::kConsumers == 3 && consumers == 3;
+  if (turns.IsLast()) turns.Pass();
   key_ring.Await(0);
   IssueScores(scores, held, queries, keys[0]);
   WaitProducts<0>(scores);
@@ -207,17 +196,16 @@ __device__ __forceinline__ void Consume(const Arguments& arguments, const QueryT
   if (steps > 1) key_ring.Await(1);
 
   for (unsigned step = 1; step < steps; ++step) {
-    if (T::kMode == 3) key_ring.Await(step);
-    if (T::kMode) turns.Take();
+    turns.Take();
     IssueScores(scores, held, queries, keys[key_ring.Stage(step)]);
-    if (T::kMode == 2) turns.Pass();
+    if (passes_early) turns.Pass();
     value_ring.Await(step - 1);
     IssueValues(out, weights, values[value_ring.Stage(step - 1)]);
-    if (T::kMode % 2 == 1) turns.Pass();
+    if (!passes_early) turns.Pass();
     WaitProducts<1>(scores);
     weigh(step);
     // ptxas would wait for the values before the exponentials, but cannot move that across this.
-    if (T::kMode != 3) key_ring.Await(min(step + 1, steps - 1) + softmax.LateZero());
+    key_ring.Await(min(step + 1, steps - 1) + softmax.LateZero());
     WaitProducts<0>(out);
     value_ring.Release(step - 1);
     weights = Round<Element>(scores);
@@ -225,9 +213,9 @@ __device__ __forceinline__ void Consume(const Arguments& arguments, const QueryT
   }
 
   value_ring.Await(steps - 1);
-  if (T::kMode) turns.Take();
+  turns.Take();
   IssueValues(out, weights, values[value_ring.Stage(steps - 1)]);
-  if (T::kMode && !turns.IsLast()) turns.Pass();
+  if (!turns.IsLast()) turns.Pass();
   sync_warpgroup();
   rows.CopyGates(buffer);
   WaitProducts<0>(out);
@@ -268,11 +256,10 @@ template <typename T>
 cudaError_t LaunchTuned(const PrefillArguments& arguments, Queue queue) {
   static_assert(sizeof(HopperShared<T>) <= 227 * 1024);
   CUtensorMap pool;
-  const cudaError_t error = MapPool(arguments, T::kBoxRows, pool);
+  const cudaError_t error = MapPool(arguments, pool);
   if (error != cudaSuccess) return error;
-  return LaunchWithShared<HopperShared<T>>(HopperPrefill<T>,
-                                           arguments.tiles * arguments.layer.spec.key_heads,
-                                           T::kThreads, queue, pool, arguments);
+  return LaunchWithShared(HopperPrefill<T>, arguments.tiles * arguments.layer.spec.key_heads,
+                          T::kThreads, sizeof(HopperShared<T>), queue, pool, arguments);
 }
 
 template <DType Type>

@@ -24,8 +24,9 @@ cudaError_t Decode(const Arguments& all, const AttentionBatch& batch, Queue queu
   const AttentionSpec& spec = all.layer.spec;
   const SplitRule rule = batch.forced_splits == 0
                              ? SplitRule::For(spec, batch.gpu)
-                             : SplitRule{.least_steps = 1, .most_splits = batch.forced_splits};
-  const int room = std::ssize(batch.workspace) / WorkspaceBytesPerRow(spec, rule);
+                             : SplitRule{batch.forced_splits, batch.forced_splits};
+  const int room = std::min<int64_t>(std::ssize(batch.workspace) / WorkspaceBytesPerRow(spec, rule),
+                                     DecodeArguments::kMaxRows);
   if (room == 0) return cudaErrorInvalidValue;
 
   DecodeArguments arguments = {all, rule, reinterpret_cast<float*>(batch.workspace.data())};
@@ -34,7 +35,11 @@ cudaError_t Decode(const Arguments& all, const AttentionBatch& batch, Queue queu
     arguments.rows.data = all.rows.At(row, 0);
     arguments.rows.count = std::min(room, batch.decode_rows - row);
     arguments.places = all.places + row;
+    // With fewer rows, bundles would be too few to keep the memory busy.
+    arguments.may_bundle = CanBundle(batch.gpu) &&
+                           3 * arguments.rows.count * HeadTiles(spec) > batch.gpu.multiprocessors;
     error = LaunchDecode(arguments, batch.gpu, queue);
+    if (error == cudaSuccess) error = LaunchMerge(arguments, batch.gpu, queue);
   }
   return error;
 }
@@ -55,12 +60,12 @@ cudaError_t PrefillOnHopper(std::span<const PrefillRun> runs, const Gpu& gpu,
                             PrefillArguments& arguments, Queue queue) {
   const AttentionSpec& spec = arguments.layer.spec;
   const auto time = [&](int warpgroups) {
-    constexpr double kOverhead = 0.5;  // Of a block, in units of one warpgroup's work.
     CutIntoTiles(runs, warpgroups * kWarpgroupRows, arguments);
-    return CeilDiv(arguments.tiles * spec.key_heads, gpu.multiprocessors) *
-           (warpgroups + kOverhead);
+    // Measured: a block's first warpgroup takes twice the time that each further one adds.
+    return CeilDiv(arguments.tiles * spec.key_heads, gpu.multiprocessors) * (1 + warpgroups);
   };
-  const auto choices = std::views::iota(1, HopperWarpgroups(spec.head_dim) + 1);
+  const auto choices =
+      std::views::iota(1, HopperWarpgroups(spec.head_dim) + 1) | std::views::reverse;
   CutIntoTiles(runs, std::ranges::min(choices, {}, time) * kWarpgroupRows, arguments);
   return arguments.rows.dtype == DType::kBf16 ? LaunchHopperPrefill<DType::kBf16>(arguments, queue)
                                               : LaunchHopperPrefill<DType::kFp16>(arguments, queue);
@@ -93,12 +98,12 @@ cudaError_t Prefill(const Arguments& all, const AttentionBatch& batch, Queue que
 
 }  // namespace
 
-cudaError_t MapPool(const Arguments& arguments, int box_rows, CUtensorMap& map) {
+cudaError_t MapPool(const Arguments& arguments, CUtensorMap& map) {
   const cuuint64_t dim = arguments.layer.spec.head_dim;
   const cuuint64_t row_bytes = dim * SizeOf(arguments.rows.dtype);
-  const cuuint64_t sizes[] = {dim, static_cast<cuuint64_t>(box_rows), cuuint64_t{1} << 31};
+  const cuuint64_t sizes[] = {dim, kPageTokens, cuuint64_t{1} << 31};
   const cuuint64_t strides[] = {row_bytes, kSwizzleBytes};
-  const cuuint32_t box[] = {kBoxColumns, static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t box[] = {kBoxColumns, kPageTokens, 1};
   return MapTensor({arguments.pool, sizes, strides, box}, map);
 }
 
@@ -107,7 +112,8 @@ cudaError_t MapPool(const Arguments& arguments, int box_rows, CUtensorMap& map) 
 int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int decode_rows) {
   const int64_t row_bytes =
       attention::WorkspaceBytesPerRow(spec, attention::SplitRule::For(spec, gpu));
-  return std::min(row_bytes * decode_rows, attention::kMostWorkspaceBytes);
+  return std::min(row_bytes * std::min(decode_rows, attention::DecodeArguments::kMaxRows),
+                  attention::kMostWorkspaceBytes);
 }
 
 cudaError_t LaunchAttention(const AttentionLayer& layer, const AttentionBatch& batch, Queue queue) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <type_traits>
 
 #include "kernels/cuda/attention/arguments.h"
 #include "kernels/cuda/strip.cuh"
@@ -16,14 +17,14 @@ inline constexpr float kNoScore = -FLT_MAX;
 struct Part {
   static constexpr int kChannels = 4;
 
-  static __device__ Part Load(const float* part, int dim, int channel) {
-    const float2 totals = *reinterpret_cast<const float2*>(part + dim);
+  static __device__ Part Load(const float* part, int totals_at, int channel) {
+    const float2 totals = *reinterpret_cast<const float2*>(part + totals_at);
     return {*reinterpret_cast<const float4*>(part + channel), totals.x, totals.y};
   }
 
-  __device__ void Store(float* part, int dim, int channel) const {
+  __device__ void Store(float* part, int totals_at, int channel) const {
     *reinterpret_cast<float4*>(part + channel) = out;
-    if (channel == 0) *reinterpret_cast<float2*>(part + dim) = {max, sum};
+    if (channel == 0) *reinterpret_cast<float2*>(part + totals_at) = {max, sum};
   }
 
   __device__ void Merge(const Part& other) {
@@ -49,31 +50,31 @@ class Output {
   __device__ Output(const Arguments& arguments, int row, int head, int channel)
       : to_(arguments.Head<Element>(row, arguments.layer.out, head) + channel),
         gated_(arguments.layer.gate != kNoColumn) {
-    if (gated_)
-      gates_ = *reinterpret_cast<Channels*>(to_ - arguments.layer.out + arguments.layer.gate);
+    if (gated_) gates_ = *reinterpret_cast<Word*>(to_ - arguments.layer.out + arguments.layer.gate);
   }
 
   // Normalises and gates a part that covers every key.
   __device__ void Write(const Part& part) const {
     const float sums[] = {part.out.x, part.out.y, part.out.z, part.out.w};
     const float inverse_sum = 1 / part.sum;
-    Channels channels;
+    Word loaded = gates_;
+    asm volatile("" : "+r"(loaded.x), "+r"(loaded.y));  // Or unpacking would stall on the load.
+    const auto* gates = reinterpret_cast<const Element*>(&loaded);
+    Word word;
 #pragma unroll
     for (int i = 0; i < Part::kChannels; ++i) {
-      const float gate = gated_ ? QuickSigmoid(static_cast<float>(gates_.elements[i])) : 1;
-      channels.elements[i] = Element(sums[i] * inverse_sum * gate);
+      const float gate = gated_ ? QuickSigmoid(static_cast<float>(gates[i])) : 1;
+      reinterpret_cast<Element*>(&word)[i] = Element(sums[i] * inverse_sum * gate);
     }
-    *reinterpret_cast<Channels*>(to_) = channels;
+    *reinterpret_cast<Word*>(to_) = word;
   }
 
  private:
-  struct alignas(Part::kChannels * sizeof(Element)) Channels {
-    Element elements[Part::kChannels];
-  };
+  using Word = std::conditional_t<sizeof(Element) == 2, uint2, uint4>;
 
   Element* to_;
   bool gated_;
-  Channels gates_ = {};
+  Word gates_ = {};
 };
 
 }  // namespace rondo::cuda::attention

@@ -15,7 +15,7 @@ constexpr int kPrefillThreads = 32 * kPrefillWarps;
 
 template <typename Element, int Dim>
 struct PrefillShared {
-  static constexpr int kKeys = Dim == 256 ? 32 : 64;  // So that it fits in sm_86's 99 KiB.
+  static constexpr int kKeys = Dim == 256 ? 32 : 64;
 
   PaddedTile<Element, kMmaRows, Dim> queries[kPrefillWarps];
   PaddedTile<Element, kKeys, Dim> keys;
@@ -69,9 +69,10 @@ __global__ void __launch_bounds__(kPrefillThreads, 2)
 template <typename Element>
 cudaError_t LaunchPortableOf(const PrefillArguments& arguments, Queue queue) {
   return WithDim(arguments, [&]<int Dim> {
-    return LaunchWithShared<PrefillShared<Element, Dim>>(
-        PortablePrefill<Element, Dim>, arguments.tiles * arguments.layer.spec.key_heads,
-        kPrefillThreads, queue, arguments);
+    static_assert(sizeof(PrefillShared<Element, Dim>) <= kPortableSharedBytes);
+    return LaunchWithShared(PortablePrefill<Element, Dim>,
+                            arguments.tiles * arguments.layer.spec.key_heads, kPrefillThreads,
+                            sizeof(PrefillShared<Element, Dim>), queue, arguments);
   });
 }
 

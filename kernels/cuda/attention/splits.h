@@ -30,6 +30,10 @@ constexpr int FirstVisibleKey(const AttentionSpec& spec, int position) {
   return spec.window == 0 ? 0 : std::max(0, position + 1 - spec.window);
 }
 
+// The parts of a context's splits merge in order within bundles of this many, and then the bundles
+// merge in order.
+inline constexpr int kBundleSplits = 9;
+
 // Split i starts at key begin + i * keys, and the last ends with the token's own key.
 struct Splits {
   int begin;
@@ -37,23 +41,27 @@ struct Splits {
   int count;
 };
 
+// Half of the multiprocessors nearly exhaust the memory's bandwidth. So a short context is cut as
+// finely as that takes, and no further, since each split adds to the merge. Once splits have
+// kCheapSteps their merge hardly counts, and they multiply until every multiprocessor has one.
 struct SplitRule {
-  // A split has at least `least_steps`, so that a full batch of short contexts writes and merges
-  // few parts. Beyond that there are just enough splits for one session to use the whole GPU.
+  static constexpr int kCheapSteps = 4;
+
   static constexpr SplitRule For(const AttentionSpec& spec, const Gpu& gpu) {
-    return {.least_steps = 2,
-            .most_splits = std::max(1, gpu.multiprocessors / 2 / HeadTiles(spec))};
+    const int most = std::max(1, gpu.multiprocessors / HeadTiles(spec));
+    return {.enough_splits = CeilDiv(most, 2), .most_splits = most};
   }
 
   constexpr Splits At(const AttentionSpec& spec, int position) const {
     const int step = StepKeys(PaddedDim(spec.head_dim));
     const int begin = FirstVisibleKey(spec, position) / step * step;
     const int steps = CeilDiv(position + 1 - begin, step);
-    const int split_steps = std::max(least_steps, CeilDiv(steps, most_splits));
+    const int split_steps = std::max(std::min(CeilDiv(steps, enough_splits), int{kCheapSteps}),
+                                     CeilDiv(steps, most_splits));
     return {.begin = begin, .keys = split_steps * step, .count = CeilDiv(steps, split_steps)};
   }
 
-  int least_steps;
+  int enough_splits;
   int most_splits;
 };
 

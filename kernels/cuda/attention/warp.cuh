@@ -9,17 +9,32 @@
 
 namespace rondo::cuda::attention {
 
+inline constexpr int kPortableSharedBytes = 99 * 1024;  // What a block may have on sm_86.
 inline constexpr int kPieceChannels = 8;  // 16 bytes, the unit of cp.async and ldmatrix.
 
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Data that is read once should be the first to leave the L2 cache.
+enum class Reads { kOnce, kOften };
+
 // Starts to copy a piece, or if it is not wanted, to write zeros without reading it.
+template <Reads How = Reads::kOften>
 __device__ __forceinline__ void CopyPiece(void* to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
-               "r"(wanted ? 16 : 0)
-               : "memory");
+  const int bytes = wanted ? 16 : 0;
+  if constexpr (How == Reads::kOnce) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(bytes), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 
 __device__ __forceinline__ void CommitCopies() {
@@ -70,7 +85,7 @@ struct alignas(16) PaddedTile {
   __device__ Element* At(int row, int channel) { return &elements[row][channel]; }
 
   // Starts to copy `count` dense rows of `dim` channels. The rest of the tile becomes zeros.
-  template <int Threads>
+  template <int Threads, Reads How = Reads::kOften>
   __device__ __forceinline__ void Copy(const Element* from, int count, int dim) {
     constexpr int kPieces = Dim / kPieceChannels;
     const int first_row = threadIdx.x % Threads / kPieces;
@@ -79,7 +94,7 @@ struct alignas(16) PaddedTile {
     from += first_row * dim + channel;
 #pragma unroll
     for (int row = 0; row < Rows; row += Threads / kPieces) {
-      CopyPiece(At(first_row + row, channel), from, row < wanted);
+      CopyPiece<How>(At(first_row + row, channel), from, row < wanted);
       from += Threads / kPieces * dim;
     }
   }
@@ -131,17 +146,17 @@ cudaError_t WithDim(const Arguments& arguments, Launch launch) {
   return dim == 128 ? launch.template operator()<128>() : launch.template operator()<256>();
 }
 
-// Launches a kernel whose shared memory is a `Shared`.
-template <typename Shared, typename... Parameters>
-cudaError_t LaunchWithShared(void (*kernel)(Parameters...), int blocks, int threads, Queue queue,
-                             const Parameters&... arguments) {
+// LaunchKernel, with more shared memory than a kernel may have unasked.
+template <typename... Parameters>
+cudaError_t LaunchWithShared(void (*kernel)(Parameters...), int blocks, int threads,
+                             size_t shared_bytes, Queue queue, const Parameters&... arguments) {
   const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   if (error != cudaSuccess) return error;
   return LaunchKernel(kernel,
                       {.grid = dim3(blocks),
                        .block = dim3(threads),
-                       .shared_bytes = sizeof(Shared),
+                       .shared_bytes = shared_bytes,
                        .stream = queue.stream,
                        .overlaps = queue.overlaps},
                       arguments...);
