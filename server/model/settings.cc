@@ -32,11 +32,13 @@ struct JsonBounds : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, JsonBounds> 
   static constexpr int kMaxDepth = 64;
   static constexpr int kMaxValues = 1 << 22;
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): RapidJSON dispatches statically.
   bool Default() { return ++values <= kMaxValues; }
   bool StartArray() { return ++depth <= kMaxDepth && Default(); }
   bool StartObject() { return StartArray(); }
   bool EndArray(rapidjson::SizeType /*elements*/) { return --depth >= 0; }
   bool EndObject(rapidjson::SizeType members) { return EndArray(members); }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
   int depth = 0;
   int values = 0;
