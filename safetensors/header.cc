@@ -98,6 +98,30 @@ absl::StatusOr<int64_t> MeasureData(const Header& header) {
   return end;
 }
 
+// A document takes many times the memory of its text. So this first pass, which keeps nothing,
+// stops at one that is deeper or has more values than any real header.
+absl::Status CheckJsonBounds(std::string_view text) {
+  constexpr int kMaxDepth = 16;
+  constexpr int kMaxValues = 1 << 22;
+  int depth = 0;
+  int values = 0;
+  bool in_string = false;
+  for (size_t index = 0; index < text.size(); ++index) {
+    const char letter = text[index];
+    if (letter == '\\') ++index;
+    if (letter == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (letter == ']' || letter == '}') --depth;
+    if ((letter == '[' || letter == '{') && ++depth > kMaxDepth) {
+      return Invalid("the safetensors header is nested more than ", kMaxDepth, " deep");
+    }
+    if (letter == ',' && ++values > kMaxValues) {
+      return Invalid("the safetensors header has more than ", kMaxValues, " values");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ClaimsTooMuch(uint64_t length) {
   return Invalid("truncated or not a safetensors file: it claims a header of ", length, " bytes");
 }
@@ -117,6 +141,7 @@ absl::StatusOr<Header> ParseHeader(std::span<const std::byte> prefix) {
   if (size > std::ssize(prefix)) return ClaimsTooMuch(size - kLengthBytes);
   const std::string_view text(reinterpret_cast<const char*>(prefix.data()) + kLengthBytes,
                               size - kLengthBytes);
+  ABSL_RETURN_IF_ERROR(CheckJsonBounds(text));
   const json object = json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false);
   if (!object.is_object()) return Invalid("the safetensors header is not a JSON object");
 
