@@ -294,5 +294,33 @@ TEST_P(Language, ACheckpointNeedsNoConfigAndItsTokensAreTimed) {
   EXPECT_EQ(alone.Metric("rondo_device_memory_used_bytes") > 0, GetParam() == Device::kCuda);
 }
 
+TEST(CheckpointFlags, NameTheModelAndChooseItsDtypeAndThreads) {
+  const TemporaryFolder cache;
+  const std::filesystem::path snapshot = cache / "models--org--tiny-llama/snapshots/0123abcd";
+  std::filesystem::create_directories(snapshot.parent_path());
+  std::filesystem::create_directory_symlink(SmallCheckpoint("llama").folder, snapshot);
+  const client::ModelInfo plain =
+      TestServer(Flags{{"--checkpoint", snapshot}}).Model("org/tiny-llama");
+  EXPECT_EQ(plain.max_context_tokens, 4096);
+
+  const TestServer named(
+      {{"--checkpoint", snapshot}, {"--name", "chat"}, {"--dtype", "bf16"}, {"--threads", "3"}});
+  EXPECT_EQ(named.Model("chat").state_bytes_per_token, plain.state_bytes_per_token / 2);
+  EXPECT_THAT(named.client().ListModels().value().device, HasSubstr("3 threads"));
+
+  const auto start = [](const Flags& flags) {
+    return Process("rondo-server", ServerArguments(flags)).Wait();
+  };
+  EXPECT_THAT(start({{"--name", "chat"}}), FailsWith("--name", "--checkpoint"));
+  EXPECT_THAT(start({{"--threads", "0"}}), FailsWith("--threads", "1024"));
+  EXPECT_THAT(start({{"--checkpoint", snapshot}, {"--name", "caf\xe9"}}),
+              FailsWith("--name", "UTF-8"));
+  CheckpointModel longest = SmallCheckpoint("llama");
+  longest.max_context_tokens = 4096;
+  const Config small = {.checkpoints = {{"m", longest}}, .limits = {{"state_pool_bytes", 1 << 20}}};
+  EXPECT_THAT(start({{"--config", WriteConfig(small, cache.path())}}),
+              FailsWith("state_pool_bytes", "max_context_tokens"));
+}
+
 }  // namespace
 }  // namespace rondo::test

@@ -23,6 +23,13 @@ namespace {
 using client::Reason;
 using client::Tier;
 
+std::unique_ptr<v1::RondoService::Stub> StubOf(const TestServer& server) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  return v1::RondoService::NewStub(
+      grpc::CreateCustomChannel(server.address(), grpc::InsecureChannelCredentials(), arguments));
+}
+
 class Pages : public StateTest {
  protected:
   static constexpr char kAttentionOnly[] = "llama";
@@ -75,11 +82,8 @@ class Pages : public StateTest {
   // An import that a test feeds by hand, and may leave unfinished.
   class Upload {
    public:
-    Upload(const TestServer& server, const std::string& request_id, std::string_view bytes) {
-      grpc::ChannelArguments arguments;
-      arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-      stub_ = v1::RondoService::NewStub(grpc::CreateCustomChannel(
-          server.address(), grpc::InsecureChannelCredentials(), arguments));
+    Upload(const TestServer& server, const std::string& request_id, std::string_view bytes)
+        : stub_(StubOf(server)) {
       writer_ = stub_->ImportSession(&context_, &response_);
       v1::ImportSessionRequest message;
       message.mutable_header()->set_model(kHybrid);
@@ -279,6 +283,28 @@ TEST_P(Pages, AnImportThatFailsOrStallsLeavesNothing) {
               testing::HasSubstr("transfer_stall_seconds"));
   EXPECT_TRUE(nothing_is_left());
   EXPECT_EQ(client().ImportSession(kHybrid, "copy", {.bytes = good}).value().position, 700);
+}
+
+TEST(Exports, OneThatNobodyReadsGivesItsMemoryBack) {
+  // Its state is far more than the connection takes in unread.
+  const OperatorSpec spec = MakeSpec(Family::kSimpleGla, DType::kBf16, 32, 32, 512, 512);
+  const TestServer server({.models = {{"large", RandomOperator(spec, 1)}},
+                           .limits = {{"state_pool_bytes", 128 << 20},
+                                      {"prefill_slots", 1},
+                                      {"transfer_stall_seconds", 0.5}}});
+  client::Session session = server.NewSession("large");
+  ASSERT_THAT(session.Append({}), IsOk());
+  v1::ExportSessionRequest request;
+  request.set_model("large");
+  request.set_session(session.id());
+  const auto stub = StubOf(server);
+  grpc::ClientContext context;
+  const auto reader = stub->ExportSession(&context, request);
+  v1::ExportSessionResponse part;
+  ASSERT_TRUE(reader->Read(&part));
+  EXPECT_TRUE(Eventually([&] { return server.Metric("rondo_transfer_used_bytes") == 0; }));
+  while (reader->Read(&part)) continue;
+  EXPECT_EQ(reader->Finish().error_code(), grpc::CANCELLED);
 }
 
 TEST_P(Pages, ARetryOfAnImportTakesOverOrFindsItDone) {
