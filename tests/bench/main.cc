@@ -2,9 +2,7 @@
 // method.
 #include <algorithm>
 #include <cstdio>
-#include <functional>
 #include <memory>
-#include <numeric>
 #include <set>
 #include <string>
 #include <vector>
@@ -14,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "tests/bench/cases.h"
 #include "tests/bench/negate.h"
+#include "tests/bench/timer.h"
 #include "tests/support/gpu_workload.h"
 
 namespace rondo::bench {
@@ -31,31 +30,6 @@ struct Flags {
   double copy_rate = 0;
   bool skip_check = false;
 };
-
-// The median time of the work that `enqueue` puts on a stream, replayed as a graph.
-absl::StatusOr<double> Microseconds(const std::function<absl::Status(cudaStream_t)>& enqueue) {
-  constexpr int kWarmUps = 3;
-  constexpr int kReplays = 12;
-  ABSL_ASSIGN_OR_RETURN(const cuda::Stream stream, cuda::MakeStream(cuda::Priority::kLow));
-  ABSL_ASSIGN_OR_RETURN(const cuda::Event start, cuda::MakeEvent());
-  ABSL_ASSIGN_OR_RETURN(const cuda::Event end, cuda::MakeEvent());
-
-  ABSL_ASSIGN_OR_RETURN(const cuda::Graph replay, cuda::Capture(stream.get(), enqueue));
-
-  std::vector<double> times;
-  for (int i = 0; i < kWarmUps + kReplays; ++i) {
-    ABSL_RETURN_IF_ERROR(Check(cudaEventRecord(start.get(), stream.get()), "record an event"));
-    ABSL_RETURN_IF_ERROR(Check(cudaGraphLaunch(replay.get(), stream.get()), "launch a graph"));
-    ABSL_RETURN_IF_ERROR(Check(cudaEventRecord(end.get(), stream.get()), "record an event"));
-    ABSL_RETURN_IF_ERROR(Check(cudaEventSynchronize(end.get()), "run a graph"));
-    float milliseconds = 0;
-    ABSL_RETURN_IF_ERROR(
-        Check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "time a graph"));
-    if (i >= kWarmUps) times.push_back(milliseconds * 1e3);
-  }
-  std::ranges::sort(times);
-  return std::midpoint(times[kReplays / 2 - 1], times[kReplays / 2]);
-}
 
 // Bytes read and written in a microsecond.
 absl::StatusOr<double> MeasureCopyRate() {
