@@ -36,8 +36,8 @@ cudaError_t Decode(const Arguments& all, const AttentionBatch& batch, Queue queu
     arguments.rows.count = std::min(room, batch.decode_rows - row);
     arguments.places = all.places + row;
     // With fewer rows, bundles would be too few to keep the memory busy.
-    arguments.may_bundle = CanBundle(batch.gpu) &&
-                           3 * arguments.rows.count * HeadTiles(spec) > batch.gpu.multiprocessors;
+    arguments.may_bundle = CanBundle(batch.gpu) && 4 * arguments.rows.count * HeadTiles(spec) >
+                                                       3 * batch.gpu.multiprocessors;
     error = LaunchDecode(arguments, batch.gpu, queue);
     if (error == cudaSuccess) error = LaunchMerge(arguments, batch.gpu, queue);
   }

@@ -41,15 +41,15 @@ struct Splits {
   int count;
 };
 
-// Half of the multiprocessors nearly exhaust the memory's bandwidth. So a short context is cut as
-// finely as that takes, and no further, since each split adds to the merge. Once splits have
-// kCheapSteps their merge hardly counts, and they multiply until every multiprocessor has one.
+// Three quarters of the multiprocessors all but exhaust the memory's bandwidth. So a short context
+// is cut as finely as that takes, and no further, since each split adds to the merge. Once splits
+// have kCheapSteps their merge hardly counts, and they multiply until every multiprocessor has one.
 struct SplitRule {
   static constexpr int kCheapSteps = 4;
 
   static constexpr SplitRule For(const AttentionSpec& spec, const Gpu& gpu) {
     const int most = std::max(1, gpu.multiprocessors / HeadTiles(spec));
-    return {.enough_splits = CeilDiv(most, 2), .most_splits = most};
+    return {.enough_splits = CeilDiv(3 * most, 4), .most_splits = most};
   }
 
   constexpr Splits At(const AttentionSpec& spec, int position) const {
