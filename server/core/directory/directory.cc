@@ -29,9 +29,12 @@ DirectoryEntry Directory::Export(const SessionKey& key) {
   std::vector<History::Ending>& endings = exported.history.endings;
   for (const auto& tombstones = entries_.at(key).tombstones; !tombstones.empty();) {
     const Tombstone& latest = *tombstones.back();
-    // The mark above hides a lost session's ending until that has come true.
-    const Reason why = latest.why == Reason::kSessionLost ? Reason::kSessionClosed : latest.why;
-    if (endings.size() < History::kMaxEndings) endings.push_back({latest.opening_request, why});
+    // A lost session is closed by the time that its mark no longer hides this ending. The mark that
+    // Import has made is no ending at all.
+    const bool lost = latest.why == Reason::kSessionLost;
+    if (endings.size() < History::kMaxEndings && !(lost && latest.opening_request.empty())) {
+      endings.push_back({latest.opening_request, lost ? Reason::kSessionClosed : latest.why});
+    }
     Erase(tombstones.back());
   }
   std::ranges::reverse(endings);
