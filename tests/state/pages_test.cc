@@ -282,6 +282,12 @@ TEST_P(Pages, AnImportThatFailsOrStallsLeavesNothing) {
   EXPECT_THAT(Upload(*server_, "stalled", most).AwaitEnd().error_message(),
               testing::HasSubstr("transfer_stall_seconds"));
   EXPECT_TRUE(nothing_is_left());
+
+  Upload interrupted(*server_, "interrupted", most);
+  EXPECT_TRUE(Eventually([&] { return PagesIn("device") > 0; }));
+  server_->Stop();
+  server_->Restart();
+  EXPECT_TRUE(nothing_is_left());
   EXPECT_EQ(client().ImportSession(kHybrid, "copy", {.bytes = good}).value().position, 700);
 }
 
@@ -440,6 +446,24 @@ TEST_P(Pages, GrowthBeyondEveryTierIsRefusedAndChangesNothing) {
   EXPECT_TRUE(Exported(second) == before);
   ASSERT_THAT(first.Close(), IsOk());
   EXPECT_THAT(second.AppendTokens(Ids(kContext - 100)), IsOk());
+}
+
+TEST_P(Pages, ASessionThatNoLongerFitsIsRefusedAndKept) {
+  Start(PagedConfig());
+  const client::Session session = Prefill(kAttentionOnly, 1000);
+  const std::string before = Exported(session);
+  Config smaller = PagedConfig({{"state_pool_bytes", 1 << 20}});
+  for (auto& [name, model] : smaller.checkpoints) model.max_context_tokens.reset();
+  Start(smaller);
+  client::Session resumed =
+      client::Session::Resume(client(), session.model(), session.id()).value();
+  EXPECT_THAT(resumed.AppendTokens(Ids(1)), IsRefused(Reason::kContextFull));
+  EXPECT_THAT(resumed.Export(), testing::AnyOf(IsOk(), IsRefused(Reason::kPoolFull),
+                                               IsRefused(Reason::kContextFull)));
+  EXPECT_THAT(resumed.Fork("child"),
+              testing::AnyOf(IsRefused(Reason::kPoolFull), IsRefused(Reason::kContextFull)));
+  Start(PagedConfig());
+  EXPECT_TRUE(client().ExportSession(kAttentionOnly, session.id()).value().bytes == before);
 }
 
 TEST_P(Pages, AQuotaCountsPages) {

@@ -124,7 +124,10 @@ TEST_P(Restart, ACrashFallsBackToTheLastSave) {
   Follower unsaved = Open(saved[0].script, 2);
 
   Crash();
-  StopAndStart();  // A clean stop must not make the server forget the crash.
+  // Neither a change that is saved nor a clean stop may make the server forget the crash.
+  ASSERT_THAT(client().KeepSession(kOperator, saved[0].id, 0, true), IsOk());
+  StopAndStart();
+  EXPECT_TRUE(saved[0].Get(client()).value().rolled_back);
   EXPECT_THAT(unsaved.Advance(client()), IsRefused(Reason::kUnknownSession));
   for (Follower& follower : saved) {
     EXPECT_THAT(follower.Save(client()), IsRefused(Reason::kRolledBack));
