@@ -70,7 +70,7 @@ class ConfigTest : public testing::Test {
   // Of the checkpoint in the folder `c`.
   absl::StatusOr<Config> LoadNetwork(std::string_view kind, std::string_view keys,
                                      std::string_view limits = "") {
-    EXPECT_TRUE(RandomCheckpoint({}).Write(folder_ / "c").ok());
+    EXPECT_TRUE(RandomCheckpoint(CheckpointSpec{}).Write(folder_ / "c").ok());
     return LoadText(absl::StrCat(R"({"models": [{"name": "m", ")", kind, R"(": {"checkpoint": "c")",
                                  keys, R"(}}], "limits": {)", limits, "}}"));
   }
@@ -263,6 +263,10 @@ TEST_F(ConfigTest, NamesWhatIsWrongWithANetwork) {
               HasSubstr("language_model.index does not apply"));
   EXPECT_THAT(ErrorOf(LoadNetwork("language_model", R"(, "dtype": "fp8")")),
               HasSubstr("dtype is 'fp8'"));
+  EXPECT_THAT(ErrorOf(LoadNetwork("language_model", R"(, "max_context_tokens": 0)")),
+              HasSubstr("max_context_tokens must be"));
+  EXPECT_THAT(ErrorOf(LoadNetwork("layer", R"(, "index": 0, "max_context_tokens": 64)")),
+              HasSubstr("max_context_tokens does not apply"));
   EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "m", "layer": {"index": 0}}]})")),
               HasSubstr("layer.checkpoint is missing"));
 }
