@@ -29,7 +29,7 @@ struct AttentionShape {
 double AttentionTolerance(DType dtype);
 
 // A pool of shuffled pages, in which each session has its own. A token's inputs are random, and
-// follow from its session and position. All other memory starts as NaN.
+// follow from its session and position. The pool, the workspace and the outputs start as NaN.
 class AttentionRig {
  public:
   struct Options {

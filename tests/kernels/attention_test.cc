@@ -131,8 +131,8 @@ TEST_P(CudaAttentionTest, SlicesAndStaleRowsChangeNoBit) {
 TEST_P(CudaAttentionTest, ADraftHasTheBitsOfLoneSteps) {
   MakeRig({.context = 1100, .rows = 1020});
   Attend({Prefill(0, 0, 1020)});  // The draft crosses the end of a page, a step and a split.
-  std::vector<AttentionRun> steps;
-  for (int i = 0; i < kMaxDecodeTokens; ++i) steps.push_back(Decode(0, 1020 + i));
+  std::vector<AttentionRun> steps(kMaxDecodeTokens);
+  for (int i = 0; i < kMaxDecodeTokens; ++i) steps[i] = Decode(0, 1020 + i);
   const Outputs lone = AttendApart(steps);
   EXPECT_TRUE(Attend({Decode(0, 1020, kMaxDecodeTokens)}) == lone);
 }
@@ -181,8 +181,8 @@ TEST_P(CudaAttentionTest, ManyDecodesMatchLoneSteps) {
   ASSERT_EQ(rig_->Load({{Prefill(0, 0, kPosition + kRows)}}), absl::OkStatus());
   ASSERT_EQ(rig_->Launch(1, nullptr), absl::OkStatus());
   // The pages already hold what these rows write, so the rows can stand for as many sessions.
-  std::vector<AttentionRun> steps;
-  for (int i = 0; i < kRows; ++i) steps.push_back(Decode(0, kPosition + i));
+  std::vector<AttentionRun> steps(kRows);
+  for (int i = 0; i < kRows; ++i) steps[i] = Decode(0, kPosition + i);
   const Outputs together = Attend(steps);
   for (const int row : {0, 255, 256, 511, 512, kRows - 1}) {
     EXPECT_TRUE(Attend({steps[row]}) == RowsOf(together, row, 1)) << row;

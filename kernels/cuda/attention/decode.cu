@@ -283,7 +283,8 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
   if (threadIdx.x < 32) CountItems(arguments, shared.item_ends);
   __syncthreads();
   const int total = shared.item_ends[arguments.rows.count - 1];
-  if (blockIdx.x >= total) return AwaitPredecessor();
+  // One block that waits is enough to keep the kernels in order, so idle ones make room at once.
+  if (total == 0) AwaitPredecessor();
 
   for (int first = blockIdx.x; first < total; first += kListedItems * gridDim.x) {
     const int items = min(kListedItems, CeilDiv<int>(total - first, gridDim.x));

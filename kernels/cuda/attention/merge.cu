@@ -44,6 +44,7 @@ __global__ void __launch_bounds__(kMergeThreads* kMostMergeWays)
   const int way = threadIdx.y;
   // Branching on the count keeps its divisions ahead of the wait.
   if (count == 0) return AwaitPredecessor();
+  if (way >= ways) return;
   AwaitPredecessor();
 
   const Output<Element> output(arguments, row, head, channel);
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kMergeThreads* kMostMergeWays)
 #pragma unroll 1
   for (int first = 0; first < count; first += ways) {
     const int split = (first + way) * kBundleSplits;
-    if (way < ways && split < splits.count) {
+    if (split < splits.count) {
       bundles[way][threadIdx.x] = MergeBundle(arguments.PartAt(row, head, split),
                                               merged ? 1 : min(splits.count - split, kBundleSplits),
                                               spec.head_dim, channel);

@@ -13,7 +13,7 @@ namespace rondo::cuda::attention {
 // finite, so that no difference of infinities makes a NaN.
 inline constexpr float kNoScore = -FLT_MAX;
 
-// Four channels of a part. PartFloats describes a whole one in memory.
+// Four channels of a part. In memory (PartFloats) its maximum and sum lie at `totals_at`.
 struct Part {
   static constexpr int kChannels = 4;
 

@@ -50,6 +50,7 @@ __device__ __forceinline__ void WaitCopies() {
 // Four 8 x 8 matrices. Each eight lanes give the addresses of one's rows.
 template <bool Transpose = false>
 __device__ __forceinline__ void LoadMatrices(uint32_t* pairs, const void* row) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): it does not read the instructions.
   if constexpr (Transpose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
@@ -66,6 +67,7 @@ __device__ __forceinline__ void LoadMatrices(uint32_t* pairs, const void* row) {
 // sum (16 x 8) += a (16 x 16) * b (16 x 8).
 template <typename Element>
 __device__ __forceinline__ void Mma(float* sum, const uint32_t* a, const uint32_t* b) {
+  // NOLINTNEXTLINE(bugprone-branch-clone): it does not read the instructions.
   if constexpr (std::is_same_v<Element, __half>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
