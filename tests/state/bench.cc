@@ -19,7 +19,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "kernels/segment.h"
-#include "server/backend/program.h"
+#include "server/backend/state_layout.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/state/script.h"
 #include "tests/support/specs.h"
