@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -87,13 +88,8 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows) {
             std::ssize(got));
 }
 
-class ProductTest : public testing::Test {
- protected:
-  void SetUp() override { NeedGpu(); }
-};
-
 // The inputs are summed in 1 to 8 spans, rings of stages wrap round, and tiles are left part full.
-TEST_F(ProductTest, MatchesFloat64AndWritesNothingElse) {
+void CheckProducts(std::initializer_list<int> row_counts) {
   using enum DType;
   cudaDeviceProp properties;
   ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
@@ -105,12 +101,21 @@ TEST_F(ProductTest, MatchesFloat64AndWritesNothingElse) {
                                                        {2563, 200, kFp16, kFp32, false},
                                                        {8200, 136, kBf16, kBf16, true},
                                                        {26'001, 456, kBf16, kFp32, false}}) {
-    for (const int rows : {1, 8, 9, 32, 33}) {
+    for (const int rows : row_counts) {
       SCOPED_TRACE(absl::StrCat(c.outputs, " x ", c.inputs, ", ", rows, " rows"));
       CheckProduct(gemm, c, rows);
     }
   }
 }
+
+class ProductTest : public testing::Test {
+ protected:
+  void SetUp() override { NeedGpu(); }
+};
+
+TEST_F(ProductTest, FewRowsMatchFloat64AndWriteNothingElse) { CheckProducts({1, 8, 9, 32}); }
+
+TEST_F(ProductTest, MoreRowsMatchFloat64AndWriteNothingElse) { CheckProducts({33}); }
 
 }  // namespace
 }  // namespace rondo::test

@@ -150,27 +150,49 @@ class Logits {
     return low;
   }
 
-  // A thread takes a run of ids. Should rounding leave no sum above the mark, the best token
-  // serves.
+  // Cuts the ids into a run for each thread, and keeps the run in which the running sum passes the
+  // mark, until one id is left. Should rounding leave no such run, the best token serves.
   __device__ int Draw(float least, float uniform, Weight weight) const {
     using Scan = cub::BlockScan<float, kThreads>;
     __shared__ Scan::TempStorage storage;
-    const int run = CeilDiv(size_, kThreads) | 1;  // Odd, to spread a warp over the cache's banks.
-    const int first = threadIdx.x * run;
-    const int end = min(first + run, size_);
-    const auto kept = [&](int id) { return At(id) >= least ? weight(At(id)) : 0; };
-
-    float sum = 0;
-    for (int id = first; id < end; ++id) sum += kept(id);
-    float total = 0;
-    Scan(storage).ExclusiveSum(sum, sum, total);
-    int drawn = size_;
-    for (int id = first; id < end; ++id) {
-      sum += kept(id);
-      if (kept(id) > 0 && sum > uniform * total) drawn = min(drawn, id);
+    __shared__ float sums_before[kThreads];
+    int first = 0;
+    float mark = 0;
+    for (int count = size_; count > 1;) {
+      const int length = CeilDiv(count, kThreads);
+      const float sum = SumRuns(first, first + count, length, least, weight);
+      float before = 0;
+      float total = 0;
+      Scan(storage).ExclusiveSum(sum, before, total);
+      sums_before[threadIdx.x] = before;
+      if (count == size_) mark = uniform * total;
+      const int run = OverBlock<int>(sum > 0 && before + sum > mark ? threadIdx.x : kThreads,
+                                     [](int a, int b) { return min(a, b); });
+      if (run == kThreads) return summary_.best;
+      mark -= sums_before[run];
+      first += run * length;
+      count = min(length, count - run * length);
+      __syncthreads();
     }
-    drawn = OverBlock(drawn, [](int a, int b) { return min(a, b); });
-    return drawn < size_ ? drawn : summary_.best;
+    return first;
+  }
+
+  // Gives thread i the kept weight of the i-th run of `length` ids. A warp reads each run together.
+  __device__ float SumRuns(int first, int end, int length, float least, Weight weight) const {
+    const int lane = threadIdx.x % 32;
+    float mine = 0;
+    for (int run = 0; run < 32; ++run) {
+      const int start = first + (threadIdx.x - lane + run) * length;
+      float sum = 0;
+#pragma unroll 8
+      for (int id = start + lane; id < min(start + length, end); id += 32) {
+        const float logit = At(id);
+        sum += logit >= least ? weight(logit) : 0;
+      }
+      for (int lanes = 1; lanes < 32; lanes *= 2) sum += __shfl_xor_sync(~0U, sum, lanes);
+      if (run == lane) mine = sum;
+    }
+    return mine;
   }
 
   const float* row_;
