@@ -6,7 +6,9 @@
 // a second time.
 #pragma once
 
+#include <map>
 #include <optional>
+#include <string>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -50,6 +52,10 @@ struct Mixer {
   Modulate modulate;
 
   Linear output;
+
+  // Stored states carry the fingerprints of version 0.1, which misread a few settings. So these
+  // settings enter the fingerprint as that version read them, or with no value not at all.
+  std::map<std::string, std::optional<float>> fingerprint_overrides;
 };
 
 // output · attention(query, key, value, gate). The features have no expansion and no filters.

@@ -19,6 +19,7 @@ namespace rondo {
 class Fingerprint {
  public:
   void AddSetting(std::string_view name, float value);
+  void RemoveSetting(const std::string& name) { entries_.erase(name); }
   void AddTensor(std::string_view name, DType dtype, std::span<const std::byte> data);
   // All but `dtype` and `drafts`.
   void AddSpec(const OperatorSpec& spec);

@@ -74,6 +74,9 @@ void AddSettingsOf(const Mixer& mixer, Fingerprint& fingerprint) {
   adder.Add("value_scale", mixer.value.scale, 1);
   adder.Add("gate_scale", mixer.gate.scale, 1);
   adder.Add("output_gate_scale", mixer.output_gate.scale, 1);
+  for (const auto& [name, value] : mixer.fingerprint_overrides) {
+    value ? fingerprint.AddSetting(name, *value) : fingerprint.RemoveSetting(name);
+  }
 }
 
 void AddSettingsOf(const ResidualStack& stack, Fingerprint& fingerprint) {

@@ -27,13 +27,10 @@ TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
       {"mamba2", Store(kHead, 0, 1)},
       {"mamba2", Set("layer_norm_epsilon", "1e-6")},
       {"mamba2", Set("time_step_limit", "[0, 5]")},
-      {"mamba2", Set("dt_limit", "[0.001, 0.1]")},
-      {"mamba2", [](auto& c) { Set("rmsnorm", "true")(c), Set("norm_before_gate", "true")(c); }},
       {"gated_deltanet", nullptr},
       {"gated_deltanet", Set("allow_neg_eigval", "true")},
       {"gla", nullptr},
       {"gla", Set("clamp_min", "-0.1")},
-      {"gated_deltanet", Set("output_gate_activation", R"("sigmoid")")},
       {"llama", nullptr},
       {"llama", Set("rms_norm_eps", "1e-5")},
       {"llama", Set("rope_theta", "5e5")},
@@ -74,6 +71,21 @@ TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
   }
 }
 
+TEST_F(LoadTest, SettingsThatTheFirstReleaseIgnoredLeaveItsFingerprintsAsTheyWere) {
+  const std::pair<std::string, Edit> variants[] = {
+      {"mamba2", Set("dt_limit", "[0.001, 0.1]")},
+      {"mamba2", Set("norm_eps", "1e-3")},
+      {"mamba2", [](auto& c) { Set("rmsnorm", "true")(c), Set("norm_before_gate", "true")(c); }},
+      {"gated_deltanet", Set("output_gate_activation", R"("sigmoid")")},
+  };
+  for (const auto& [model_type, edit] : variants) {
+    Write({.model_type = model_type});
+    const std::string fingerprint = Load().fingerprint;
+    Write({.model_type = model_type}, edit);
+    EXPECT_EQ(Load().fingerprint, fingerprint) << model_type;
+  }
+}
+
 // Stored snapshots hold fingerprints, so a change to these would orphan them.
 TEST_F(LoadTest, FingerprintsNeverChange) {
   struct Case {
@@ -95,6 +107,9 @@ TEST_F(LoadTest, FingerprintsNeverChange) {
       {{.model_type = "granitemoehybrid", .key_heads = 1},
        false,
        "cbd4ca2d54ff17832e76efdaafab7696"},
+      {{.model_type = "granitemoehybrid", .key_heads = 2},
+       false,
+       "1dab1eb163b5ee232a0d90389e2bbdc3"},
       // With attention.
       {{.model_type = "qwen3_5_text"}, true, "8d62ae000ddb0b1df538d91ac2d40344"},
       {{.model_type = "falcon_h1"}, true, "7696813bfd42dbf93b68ae0be371748c"},

@@ -39,6 +39,7 @@ Mixer ReadFlaDeltaNetMixer(const Module& module) {
       ReadDeltaNetMixer(module, spec, Taps(config, "conv_size"), has_gate, FlaEpsilon(config));
   if (config.Text("output_gate_activation", "") == "sigmoid") {
     if (has_gate) mixer.modulate.activation = Activation::kSigmoid;
+    mixer.fingerprint_overrides = {{"sigmoid_gate", std::nullopt}};
   } else {
     RequireSilu(config, "output_gate_activation");
   }

@@ -23,16 +23,18 @@ Mixer ReadGraniteMixer(const Module& module) {
   // `mamba_d_head` says the same, or "auto".
   const int head_dim = ExpandedDim(config, "mamba_expand", 2, 1.0 * module.hidden_size / heads);
   const bool has_bias = config.Flag("mamba_proj_bias", false);
-  return ReadMamba2Mixer(module, {.heads = heads,
-                                  .head_dim = head_dim,
-                                  .state_size = config.Size("mamba_d_state", kMaxHeadDim),
-                                  .groups_key = "mamba_n_groups",
-                                  .default_groups = 1,
-                                  .taps = Taps(config, "mamba_d_conv"),
-                                  .has_input_bias = has_bias,
-                                  .has_output_bias = has_bias,
-                                  .has_conv_bias = config.Flag("mamba_conv_bias", true),
-                                  .epsilon = GraniteEpsilon(config)});
+  Mixer mixer = ReadMamba2Mixer(module, {.heads = heads,
+                                         .head_dim = head_dim,
+                                         .state_size = config.Size("mamba_d_state", kMaxHeadDim),
+                                         .groups_key = "mamba_n_groups",
+                                         .default_groups = 1,
+                                         .taps = Taps(config, "mamba_d_conv"),
+                                         .has_input_bias = has_bias,
+                                         .has_output_bias = has_bias,
+                                         .has_conv_bias = config.Flag("mamba_conv_bias", true),
+                                         .epsilon = GraniteEpsilon(config)});
+  mixer.fingerprint_overrides = {{"norm_group", heads * head_dim}};
+  return mixer;
 }
 
 SelfAttention ReadGraniteAttention(const Module& module) {

@@ -2,6 +2,7 @@
 //
 //   h += mixer(norm(h))
 #include <utility>
+#include <vector>
 
 #include "server/model/architectures/architectures.h"
 #include "server/model/block_readers.h"
@@ -26,18 +27,25 @@ Mixer ReadPlainMamba2Mixer(const Module& module) {
   if (!config.Flag("rmsnorm", true)) norm = GateNorm::kNone;
 
   const bool has_bias = config.Flag("use_bias", false);
-  return ReadMamba2Mixer(module, {.heads = config.Size("num_heads", kMaxHeads, 128),
-                                  .head_dim = config.Size("head_dim", kMaxHeadDim, 64),
-                                  .state_size = config.Size("state_size", kMaxHeadDim, 128),
-                                  .groups_key = "n_groups",
-                                  .default_groups = fla ? 1 : 8,
-                                  .taps = Taps(config, "conv_kernel"),
-                                  .has_input_bias = has_bias,
-                                  .has_output_bias = has_bias,
-                                  .has_conv_bias = config.Flag("use_conv_bias", true),
-                                  .epsilon = Mamba2Epsilon(config),
-                                  .step_limit_key = config.Either("dt_limit", "time_step_limit"),
-                                  .norm = norm});
+  Mixer mixer =
+      ReadMamba2Mixer(module, {.heads = config.Size("num_heads", kMaxHeads, 128),
+                               .head_dim = config.Size("head_dim", kMaxHeadDim, 64),
+                               .state_size = config.Size("state_size", kMaxHeadDim, 128),
+                               .groups_key = "n_groups",
+                               .default_groups = fla ? 1 : 8,
+                               .taps = Taps(config, "conv_kernel"),
+                               .has_input_bias = has_bias,
+                               .has_output_bias = has_bias,
+                               .has_conv_bias = config.Flag("use_conv_bias", true),
+                               .epsilon = Mamba2Epsilon(config),
+                               .step_limit_key = config.Either("dt_limit", "time_step_limit"),
+                               .norm = norm});
+  const std::vector<float> limit = config.Numbers("time_step_limit");
+  mixer.fingerprint_overrides = {{"dt_min", limit.size() == 2 ? limit[0] : OperatorSpec().dt_min},
+                                 {"dt_max", limit.size() == 2 ? limit[1] : OperatorSpec().dt_max},
+                                 {"norm_epsilon", Positive(config, "layer_norm_epsilon", 1e-5F)},
+                                 {"norm_before_gate", std::nullopt}};
+  return mixer;
 }
 
 ResidualStack ReadMamba2(const Module& model) {
