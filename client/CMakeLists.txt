@@ -4,6 +4,7 @@ add_library(
   client.cc
   client_streams.cc
   connection.cc
+  ledger.cc
   messages.cc
   model.cc
   pipeline.cc
@@ -14,12 +15,13 @@ add_library(
   shared_memory.cc
   snapshot.cc
   tensor.cc
+  watchdog.cc
   wire.cc)
 target_link_libraries(
   rondo_client
   PUBLIC rondo_kernels absl::function_ref absl::status absl::statusor
-  PRIVATE rondo_proto rondo_safetensors absl::hash absl::random_random absl::status_macros
-          absl::str_format absl::strings)
+  PRIVATE rondo_proto rondo_safetensors absl::cleanup absl::hash absl::random_random
+          absl::status_macros absl::str_format absl::strings)
 
 add_subdirectory(command)
 include(${PROJECT_SOURCE_DIR}/cmake/package.cmake)

@@ -10,6 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "client/connection.h"
+#include "client/reason.h"
 #include "client/wire.h"
 #include "google/protobuf/wrappers.pb.h"
 #include "grpcpp/generic/generic_stub.h"
@@ -110,15 +111,22 @@ absl::StatusOr<ServerInfo> Client::ListModels() const {
 std::vector<AppendResult> Client::Append(std::span<const SessionAppend> appends) const {
   std::vector<AppendResult> results;
   const auto attempt = [&](Deadline deadline) {
-    const auto send = [&](auto some) { return AppendOnce(*connection_, deadline, some); };
+    absl::Status stopping;  // Retry must hear of it, even where the results keep an earlier doubt.
+    const auto send = [&](auto some) {
+      std::vector<AppendResult> answers = AppendOnce(*connection_, deadline, some);
+      for (const AppendResult& answer : answers) {
+        if (ReasonOf(answer.status) == Reason::kShuttingDown) stopping = answer.status;
+      }
+      return answers;
+    };
     if (results.empty()) {
       results = send(appends);
     } else {
       Resend(appends, results, send);
     }
-    return FindTransient(results);
+    return stopping.ok() ? FindTransient(results) : stopping;
   };
-  connection_->Retry(attempt).IgnoreError();  // The results hold it.
+  connection_->Retry(attempt, TotalEffort(appends)).IgnoreError();  // The results hold it.
   return results;
 }
 

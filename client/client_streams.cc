@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -10,42 +11,51 @@
 #include "client/client.h"
 #include "client/connection.h"
 #include "client/reason.h"
+#include "client/watchdog.h"
 #include "client/wire.h"
 #include "safetensors/safetensors.h"
 
 namespace rondo::client {
 namespace {
 
+// A snapshot may take any time while it flows, so each attempt has the timeout to itself.
+constexpr double kTransferEffort = 1;
+
 // One attempt at a call that streams its responses. A failure of `take` cancels the call, and
-// becomes its status.
+// becomes its status. With no deadline, it ends only if the responses stall.
 template <typename Request, typename Response>
-absl::Status Read(Connection& connection, Deadline deadline,
+absl::Status Read(Connection& connection, std::optional<Deadline> deadline,
                   std::unique_ptr<grpc::ClientReader<Response>> (v1::RondoService::Stub::*method)(
                       grpc::ClientContext*, const Request&),
                   const Request& request, const auto& take) {
   absl::Status taken;
-  const absl::Status ended = connection.CallOnce(deadline, request.session(), [&](auto& context) {
+  const auto attempt = [&](grpc::ClientContext& context) {
     const auto reader = (connection.stub().*method)(&context, request);
+    std::optional<Watchdog> watchdog;
+    if (!deadline) watchdog.emplace(context, connection.policy().timeout);
     for (Response response; taken.ok() && reader->Read(&response);) {
       connection.MarkReached();
       taken = take(response);
+      if (watchdog) watchdog->Feed();
     }
     if (!taken.ok()) context.TryCancel();
-    return reader->Finish();
-  });
+    return watchdog ? watchdog->Explain(reader->Finish()) : reader->Finish();
+  };
+  const absl::Status ended =
+      connection.CallOnce(deadline.value_or(Deadline::max()), request.session(), attempt);
   return taken.ok() ? ended : taken;
 }
 
 // One attempt at an export. Returns the snapshot's position.
-absl::StatusOr<int64_t> Download(Connection& connection, Deadline deadline,
-                                 const v1::ExportSessionRequest& request,
+absl::StatusOr<int64_t> Download(Connection& connection, const v1::ExportSessionRequest& request,
                                  absl::FunctionRef<absl::Status(std::string_view)> write) {
   int64_t position = 0;
-  ABSL_RETURN_IF_ERROR(Read(connection, deadline, &v1::RondoService::Stub::ExportSession, request,
-                            [&](const v1::ExportSessionResponse& part) {
-                              position = static_cast<int64_t>(part.position());
-                              return write(part.data());
-                            }));
+  const auto take = [&](const v1::ExportSessionResponse& part) {
+    position = static_cast<int64_t>(part.position());
+    return write(part.data());
+  };
+  ABSL_RETURN_IF_ERROR(
+      Read(connection, std::nullopt, &v1::RondoService::Stub::ExportSession, request, take));
   return position;
 }
 
@@ -62,7 +72,8 @@ absl::StatusOr<SessionInfo> Upload(const Client& client, Connection& connection,
 
   v1::ImportSessionResponse response;
   absl::Status read;
-  const absl::Status sent = connection.Call(id, [&](grpc::ClientContext& context) {
+  const auto upload = [&](grpc::ClientContext& context) {
+    Watchdog watchdog(context, connection.policy().timeout);
     const auto writer = connection.stub().ImportSession(&context, &response);
     size_t offset = 0;
     for (v1::ImportSessionRequest part = first; writer->Write(part); offset += part.data().size()) {
@@ -71,11 +82,14 @@ absl::StatusOr<SessionInfo> Upload(const Client& client, Connection& connection,
       if (!data.ok()) context.TryCancel();
       if (!data.ok() || data->empty()) break;
       part.set_data(*std::move(data));
+      watchdog.Feed();
     }
     writer->WritesDone();
-    const grpc::Status ended = writer->Finish();
+    const grpc::Status ended = watchdog.Explain(writer->Finish());
     return read.ok() ? ended : grpc::Status(grpc::StatusCode::ABORTED, "not to be retried");
-  });
+  };
+  const absl::Status sent = connection.Retry(
+      [&](Deadline) { return connection.CallOnce(Deadline::max(), id, upload); }, kTransferEffort);
   ABSL_RETURN_IF_ERROR(read);
   ABSL_RETURN_IF_ERROR(sent);
   return FromWire(response.session());
@@ -102,14 +116,15 @@ absl::Status Client::Generate(const SessionGenerate& generate,
   // deadline passes, as it does after a break.
   while (!finished) {
     const uint64_t before = request.skip_tokens();
-    ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) {
+    const auto attempt = [&](Deadline deadline) {
       absl::Status status =
           Read(*connection_, deadline, &v1::RondoService::Stub::Generate, request, take);
       if (status.ok() && !finished) status = absl::UnavailableError("the server ended the stream");
       const bool resumable =
           (IsTransient(status) || absl::IsDeadlineExceeded(status)) && policy().max_attempts > 1;
       return finished || (resumable && request.skip_tokens() > before) ? absl::OkStatus() : status;
-    }));
+    };
+    ABSL_RETURN_IF_ERROR(connection_->Retry(attempt, before == 0 ? generate.effort : 0));
   }
   return absl::OkStatus();
 }
@@ -122,11 +137,12 @@ absl::StatusOr<Snapshot> Client::ExportSession(const std::string& model,
     snapshot.bytes += part;
     return absl::OkStatus();
   };
-  ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) -> absl::Status {
+  const auto attempt = [&](Deadline) -> absl::Status {
     snapshot.bytes.clear();
-    ABSL_ASSIGN_OR_RETURN(snapshot.position, Download(*connection_, deadline, request, write));
+    ABSL_ASSIGN_OR_RETURN(snapshot.position, Download(*connection_, request, write));
     return absl::OkStatus();
-  }));
+  };
+  ABSL_RETURN_IF_ERROR(connection_->Retry(attempt, kTransferEffort));
   return snapshot;
 }
 
@@ -134,14 +150,15 @@ absl::StatusOr<int64_t> Client::ExportToFile(const std::string& model, const std
                                              const std::filesystem::path& path) const {
   const auto request = About<v1::ExportSessionRequest>(model, id);
   int64_t position = 0;
-  ABSL_RETURN_IF_ERROR(connection_->Retry([&](Deadline deadline) -> absl::Status {
+  const auto attempt = [&](Deadline) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(safetensors::Writer writer, safetensors::Writer::Create(path));
     const auto write = [&](std::string_view part) {
       return writer.Append(std::as_bytes(std::span(part)));
     };
-    ABSL_ASSIGN_OR_RETURN(position, Download(*connection_, deadline, request, write));
+    ABSL_ASSIGN_OR_RETURN(position, Download(*connection_, request, write));
     return std::move(writer).Commit();
-  }));
+  };
+  ABSL_RETURN_IF_ERROR(connection_->Retry(attempt, kTransferEffort));
   return position;
 }
 

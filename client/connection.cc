@@ -34,6 +34,11 @@ grpc::ChannelArguments Arguments() {
   // The default pauses before reconnecting would outlast all our attempts.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  // A connection that goes silent during a call is dropped within the sum of these two.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 3000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", 5000);        // gRPC waits this long for any ping.
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);  // A long prefill sends nothing else.
   return arguments;
 }
 
@@ -146,8 +151,9 @@ absl::Status Connection::Call(std::string_view session, Attempt attempt) {
   return Retry([&](Deadline deadline) { return CallOnce(deadline, session, attempt); });
 }
 
-absl::Status Connection::Retry(absl::FunctionRef<absl::Status(Deadline)> attempt) const {
-  return client::Retry(policy_, reached_, attempt);
+absl::Status Connection::Retry(absl::FunctionRef<absl::Status(Deadline)> attempt,
+                               double effort) const {
+  return client::Retry(policy_, reached_, effort, attempt);
 }
 
 std::string FirstSession(std::span<const SessionAppend> appends) {

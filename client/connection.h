@@ -36,7 +36,7 @@ class Connection {
 
   // These two repeat the attempt as the policy says.
   absl::Status Call(std::string_view session, Attempt attempt);
-  absl::Status Retry(absl::FunctionRef<absl::Status(Deadline)> attempt) const;
+  absl::Status Retry(absl::FunctionRef<absl::Status(Deadline)> attempt, double effort = 0) const;
 
   // The server has answered, so from now on its absence may be a restart.
   void MarkReached() { reached_.store(true, std::memory_order_relaxed); }

@@ -41,6 +41,8 @@ struct SharedRows {
 };
 
 struct SessionAppend {
+  int64_t tokens() const { return CountTokens(inputs) + std::ssize(token_ids) + shared.count; }
+
   std::string model;
   std::string session;
   bool open = false;
@@ -53,6 +55,7 @@ struct SessionAppend {
   int64_t rewind = 0;
   Readout readout = Readout::kNone;
   SharedRows shared;
+  double effort = 0;  // See EffortOf. The appends of a message add theirs up.
 };
 
 struct SessionRewind {
@@ -81,12 +84,12 @@ struct AppendResult {
   bool replayed = false;
 };
 
-// The same state and settings always draw the same tokens.
+// The same state, settings and seed always draw the same tokens.
 struct Sampling {
   float temperature = 0;  // 0 takes the likeliest token.
   uint32_t top_k = 0;     // 0 keeps all.
   float top_p = 1;
-  uint64_t seed = 0;
+  std::optional<uint64_t> seed;  // With none, each request draws anew, and its retries alike.
 };
 
 struct SessionGenerate {
@@ -101,6 +104,7 @@ struct SessionGenerate {
   Sampling sampling;
   std::vector<int32_t> stop_token_ids;
   int64_t skip_tokens = 0;
+  double effort = 0;  // Of the prompt: see EffortOf.
 };
 
 enum class Finish { kUnfinished, kStopToken, kLength, kContextFull };

@@ -62,6 +62,25 @@ std::span<const TensorInfo> OutputsOf(const ModelInfo& model, Readout readout) {
   return {&model.outputs[number - 1], 1};
 }
 
+int64_t FirstMessageTokens(const ModelInfo& model, int64_t tokens) {
+  // A CPU can need minutes for max_append_tokens of a prompt. Shorter messages show progress, can
+  // be stopped, and keep what is done.
+  constexpr int64_t kCpuMessageTokens = 512;
+  // A few tokens on their own would take the decode kernel, and so get other bits.
+  constexpr int64_t kShortestRest = 64;
+  const int64_t longest = std::max<int64_t>(model.max_append_tokens, 1);
+  const bool is_slow = model.on_cpu && model.is_language_model();
+  if (is_slow && (tokens > longest || tokens >= kCpuMessageTokens + kShortestRest)) {
+    return std::min(longest, kCpuMessageTokens);
+  }
+  return std::min(longest, tokens);
+}
+
+double EffortOf(const ModelInfo& model, int64_t tokens) {
+  constexpr double kCpuTokensPerTimeout = 128;
+  return model.on_cpu && model.kind != "operator" ? tokens / kCpuTokensPerTimeout : 0;
+}
+
 absl::Status CheckInputs(const ModelInfo& model, std::span<const TensorView> inputs) {
   if (inputs.empty()) return absl::OkStatus();
   if (model.is_language_model()) {

@@ -40,6 +40,7 @@ struct ModelInfo {
   int64_t live_sessions = 0;     // The caller's, in all tiers.
   std::string fingerprint;       // A snapshot fits only a model with the same.
   bool same_bits = false;        // Results do not depend on the server's load.
+  bool on_cpu = false;
 
   // Only of a language model.
   int64_t vocabulary_size = 0;
@@ -67,6 +68,13 @@ absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view n
 
 // The outputs of an append that asks for this readout.
 std::span<const TensorInfo> OutputsOf(const ModelInfo& model, Readout readout);
+
+// How many of these tokens go in the first message. What is left is cut in the same places as if it
+// had been sent with them.
+int64_t FirstMessageTokens(const ModelInfo& model, int64_t tokens);
+
+// How many of a RetryPolicy's timeouts the server may need for these tokens. 0 if they are quick.
+double EffortOf(const ModelInfo& model, int64_t tokens);
 
 // Checks names, dtypes, shapes and sizes, and leaves values to the server. No tensors at all mean
 // no tokens.

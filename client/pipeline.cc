@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/ledger.h"
+#include "client/reason.h"
 #include "client/retry.h"
 
 namespace rondo::client {
@@ -15,22 +17,41 @@ Pipeline::~Pipeline() {
 }
 
 void Pipeline::Send(std::span<const Step> steps, const SharedBatch* shared) {
-  const auto awaits_epoch = [](const Step& step) { return step.session->next_.epoch_unknown; };
+  const std::lock_guard lock(mutex_);
+  const auto awaits_epoch = [](const Step& step) { return step.session->ledger_->awaits_epoch(); };
   while (!in_flight_.empty() && std::ranges::any_of(steps, awaits_epoch)) Advance();
   if (!stream_ || (in_flight_.empty() && stream_->ended())) stream_.emplace(client_);
 
   Message& message = in_flight_.emplace_back();
+  absl::StatusOr<std::vector<SessionAppend>> appends = Session::PrepareAll(steps, shared, this);
+  if (!appends.ok()) {
+    std::promise<std::vector<AppendResult>> refusal;
+    refusal.set_value({steps.size(), {.status = appends.status()}});
+    message.results = refusal.get_future();
+    return;
+  }
   for (const Step& step : steps) message.sessions.push_back(step.session);
-  message.appends = Session::PrepareAll(steps, shared);
-  message.deadline = std::chrono::steady_clock::now() + client_.policy().timeout;
+  message.appends = *std::move(appends);
+  message.deadline =
+      std::chrono::steady_clock::now() + TimeFor(client_.policy(), TotalEffort(message.appends));
   message.results = stream_->Send(message.appends);
 }
 
 std::vector<AppendResult> Pipeline::Receive() {
+  const std::lock_guard lock(mutex_);
+  if (settled_.empty() && in_flight_.empty()) {
+    return {{.status = Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
+                               "the pipeline has no message pending")}};
+  }
   if (settled_.empty()) Advance();
   std::vector<AppendResult> results = std::move(settled_.front());
   settled_.pop_front();
   return results;
+}
+
+size_t Pipeline::pending() const {
+  const std::lock_guard lock(mutex_);
+  return in_flight_.size() + settled_.size();
 }
 
 std::vector<AppendResult> Pipeline::AwaitOldest() {
@@ -43,7 +64,7 @@ std::vector<AppendResult> Pipeline::AwaitOldest() {
 
 void Pipeline::SettleOldest(std::vector<AppendResult> results) {
   const Message& message = in_flight_.front();
-  for (size_t i = 0; i < results.size(); ++i) {
+  for (size_t i = 0; i < message.sessions.size(); ++i) {
     message.sessions[i]->Settle(message.appends[i], results[i]);
   }
   in_flight_.pop_front();

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <deque>
 #include <future>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -20,8 +21,9 @@ namespace rondo::client {
 // those sent behind it for the same session fail too, and the next Send goes on from the session's
 // position. A message that is refused as a whole fails all that were sent behind it.
 //
-// For one thread at a time. Until Receive has returned a message's results, its sessions and input
-// data must stay in place, and the sessions must not be appended to in any other way.
+// Calls from several threads take turns. Until Receive has returned a message's results, its
+// sessions and input data must stay in place. While it is in flight, other calls that would move
+// those sessions are refused.
 class Pipeline {
  public:
   explicit Pipeline(Client client);
@@ -33,15 +35,15 @@ class Pipeline {
   // sessions, whose result gives the epoch. `shared` is as in AppendAll, and counts as input data.
   void Send(std::span<const Step> steps, const SharedBatch* shared = nullptr);
 
-  // Waits for the results of the oldest message. Requires pending() > 0.
+  // Waits for the results of the oldest message. With none pending, gives one refusal.
   std::vector<AppendResult> Receive();
 
   // Messages sent and not yet received.
-  size_t pending() const { return in_flight_.size() + settled_.size(); }
+  size_t pending() const;
 
  private:
   struct Message {
-    std::vector<Session*> sessions;
+    std::vector<Session*> sessions;  // None if the message was refused unsent.
     std::vector<SessionAppend> appends;
     std::chrono::steady_clock::time_point deadline;
     std::future<std::vector<AppendResult>> results;
@@ -53,7 +55,8 @@ class Pipeline {
   // Settles at least the oldest message in flight.
   void Advance();
 
-  Client client_;
+  const Client client_;
+  mutable std::mutex mutex_;  // Guards the rest.
   std::optional<AppendStream> stream_;
   std::deque<Message> in_flight_;
   std::deque<std::vector<AppendResult>> settled_;

@@ -19,20 +19,24 @@ bool IsOutOfTurn(const absl::Status& status) {
 // An attempt that got no answer may have committed. A server that turns the next one away without
 // looking at its request id has not said otherwise, so the doubt must stand.
 absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
-  switch (ReasonOf(later)) {
+  return IsInDoubt(earlier) && !IsInDoubt(later) && !IsVerdict(later) ? earlier : later;
+}
+
+}  // namespace
+
+bool IsVerdict(const absl::Status& status) {
+  switch (ReasonOf(status)) {
     case Reason::kOverloaded:
     case Reason::kShuttingDown:
     case Reason::kSessionUnavailable:
     case Reason::kUnauthenticated:
     case Reason::kCancelled:
     case Reason::kDeadlineExceeded:
-      return IsInDoubt(earlier) ? earlier : later;
+      return false;
     default:
-      return later;
+      return !IsInDoubt(status);
   }
 }
-
-}  // namespace
 
 bool IsTransient(const absl::Status& status) {
   const Reason reason = ReasonOf(status);
@@ -41,21 +45,37 @@ bool IsTransient(const absl::Status& status) {
          (reason == Reason::kNone && absl::IsUnavailable(status));
 }
 
-absl::Status Retry(const RetryPolicy& policy, const std::atomic<bool>& reached,
+std::chrono::milliseconds TimeFor(const RetryPolicy& policy, double effort) {
+  return std::chrono::ceil<std::chrono::milliseconds>(policy.timeout * std::max(effort, 1.0));
+}
+
+absl::Status Retry(const RetryPolicy& policy, const std::atomic<bool>& reached, double effort,
                    absl::FunctionRef<absl::Status(Deadline)> attempt) {
-  const Deadline start = Deadline::clock::now();
-  const Deadline deadline = start + policy.timeout;
+  using Clock = Deadline::clock;
+  const bool is_slow = effort >= 1;
+  Deadline start = Clock::now();
   std::chrono::milliseconds longest = policy.first_pause;
-  absl::Status status = attempt(deadline);
-  for (int attempts = 1; attempts < policy.max_attempts && IsTransient(status); ++attempts) {
+  absl::Status status;
+  for (int attempts = 1;; ++attempts) {
+    const absl::Status latest = attempt((is_slow ? Clock::now() : start) + TimeFor(policy, effort));
+    status = Conclude(status, latest);
+    if (attempts >= policy.max_attempts || !IsTransient(status)) return status;
+    // A server that is stopping may need minutes to save its sessions, and then comes back.
+    if (ReasonOf(latest) == Reason::kShuttingDown || (is_slow && attempts == 1)) {
+      start = Clock::now();
+    }
     const auto pause = longest * absl::Uniform(absl::InsecureBitGen(), 0.5, 1.0);
-    const auto elapsed = Deadline::clock::now() + pause - start;
-    if (elapsed >= policy.timeout || (!reached && elapsed >= policy.first_contact)) break;
+    const auto elapsed = Clock::now() + pause - start;
+    if (elapsed >= policy.timeout || (!reached && elapsed >= policy.first_contact)) return status;
     std::this_thread::sleep_for(pause);
     longest = std::min(2 * longest, policy.longest_pause);
-    status = Conclude(status, attempt(deadline));
   }
-  return status;
+}
+
+double TotalEffort(std::span<const SessionAppend> appends) {
+  double effort = 0;
+  for (const SessionAppend& append : appends) effort += append.effort;
+  return effort;
 }
 
 absl::Status FindTransient(std::span<const AppendResult> results) {

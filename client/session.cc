@@ -1,20 +1,28 @@
 #include "client/session.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <string_view>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "client/ledger.h"
 #include "client/reason.h"
 
 namespace rondo::client {
 namespace {
 
 size_t Fingerprint(const Step& step) {
+  // Shared values are never read here. So each such step is a new request, and cannot be mistaken
+  // for other tokens that ended in doubt.
+  static std::atomic<size_t> shared_steps = 0;
+  if (step.shared_tokens != 0) return ++shared_steps;
+
   size_t sum = 0;  // The order of the tensors does not matter.
   for (const TensorView& input : step.inputs) {
     const std::string_view data(reinterpret_cast<const char*>(input.data.data()),
@@ -25,17 +33,11 @@ size_t Fingerprint(const Step& step) {
                       step.readout);
 }
 
-bool StartsEpoch(const SessionAppend& append) { return append.open || append.rewind > 0; }
-
-int64_t PositionAfter(const SessionAppend& append) {
-  return append.position - std::max<int64_t>(append.rewind, 0) + CountTokens(append.inputs) +
-         std::ssize(append.token_ids) + append.shared.count;
-}
-
 // The token counts of the messages that carry an input. There is at least one.
-absl::StatusOr<std::vector<int64_t>> PlanMessages(int64_t tokens, std::span<const int64_t> split,
-                                                  int64_t longest) {
-  if (longest < 1 || std::ranges::any_of(split, [](int64_t length) { return length < 1; })) {
+absl::StatusOr<std::vector<int64_t>> PlanMessages(const ModelInfo& model, int64_t tokens,
+                                                  std::span<const int64_t> split) {
+  if (model.max_append_tokens < 1 ||
+      std::ranges::any_of(split, [](int64_t length) { return length < 1; })) {
     return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
                    "the lengths of a split, and the model's max_append_tokens, must be positive");
   }
@@ -44,7 +46,7 @@ absl::StatusOr<std::vector<int64_t>> PlanMessages(int64_t tokens, std::span<cons
     int64_t piece = split.empty() ? tokens : std::min(tokens, split.front());
     if (split.size() > 1) split = split.subspan(1);
     tokens -= piece;
-    for (; piece > 0; piece -= longest) messages.push_back(std::min(piece, longest));
+    while (piece > 0) piece -= messages.emplace_back(FirstMessageTokens(model, piece));
   }
   if (messages.empty()) messages.push_back(0);
   return messages;
@@ -59,8 +61,7 @@ std::vector<Tensor> EmptyOutputs(const ModelInfo& model, Readout readout) {
   return outputs;
 }
 
-void Extend(Progress& progress, int64_t tokens, std::vector<Tensor> more) {
-  progress.tokens += tokens;
+void Extend(Progress& progress, std::vector<Tensor> more) {
   for (Tensor& output : progress.outputs) {
     const auto part = std::ranges::find(more, output.name, &Tensor::name);
     if (part == more.end() || part->shape.empty()) continue;
@@ -73,9 +74,12 @@ void Extend(Progress& progress, int64_t tokens, std::vector<Tensor> more) {
 
 std::vector<AppendResult> AppendAll(const Client& client, std::span<const Step> steps,
                                     const SharedBatch* shared) {
-  const std::vector<SessionAppend> appends = Session::PrepareAll(steps, shared);
-  std::vector<AppendResult> results = client.Append(appends);
-  for (size_t i = 0; i < steps.size(); ++i) steps[i].session->Settle(appends[i], results[i]);
+  const char sender = 0;
+  const absl::StatusOr<std::vector<SessionAppend>> appends =
+      Session::PrepareAll(steps, shared, &sender);
+  if (!appends.ok()) return {steps.size(), {.status = appends.status()}};
+  std::vector<AppendResult> results = client.Append(*appends);
+  for (size_t i = 0; i < steps.size(); ++i) steps[i].session->Settle((*appends)[i], results[i]);
   return results;
 }
 
@@ -83,9 +87,14 @@ Session::Session(Client client, ModelInfo model, std::string id, const SessionIn
     : client_(std::move(client)),
       model_(std::move(model)),
       id_(std::move(id)),
-      epoch_(at.epoch),
-      confirmed_{.position = at.position},
-      next_(confirmed_) {}
+      ledger_(std::make_unique<Ledger>(model_.name, id_, at)) {}
+
+Session::Session(Session&& other) noexcept = default;
+Session& Session::operator=(Session&& other) noexcept = default;
+Session::~Session() = default;
+
+uint64_t Session::epoch() const { return ledger_->epoch(); }
+int64_t Session::position() const { return ledger_->position(); }
 
 absl::StatusOr<Session> Session::Resume(Client client, ModelInfo model, std::string id) {
   ABSL_ASSIGN_OR_RETURN(const SessionInfo at, client.GetSession(model.name, id));
@@ -99,109 +108,118 @@ absl::StatusOr<Session> Session::Import(Client client, ModelInfo model, std::str
 }
 
 Progress Session::Append(std::span<const TensorView> inputs, const AppendOptions& options) {
-  if (absl::Status status = CheckInputs(model_, inputs); !status.ok()) {
-    return {std::move(status), EmptyOutputs(model_, options.readout)};
-  }
-  return AppendPieces(CountTokens(inputs), options, [&](Step& step, int64_t first, int64_t count) {
-    step.inputs = SliceTokens(inputs, first, count);
-  });
-}
-
-Progress Session::AppendTokens(std::span<const int32_t> token_ids, const AppendOptions& options) {
-  if (absl::Status status = CheckTokenIds(model_, token_ids); !status.ok()) {
-    return {std::move(status), EmptyOutputs(model_, options.readout)};
-  }
-  return AppendPieces(std::ssize(token_ids), options,
-                      [&](Step& step, int64_t first, int64_t count) {
-                        step.token_ids = token_ids.subspan(first, count);
-                      });
-}
-
-Progress Session::AppendPieces(int64_t tokens, const AppendOptions& options,
-                               absl::FunctionRef<void(Step&, int64_t, int64_t)> slice) {
   Progress progress{.outputs = EmptyOutputs(model_, options.readout)};
-  progress.status = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> messages,
-                          PlanMessages(tokens, options.split, model_.max_append_tokens));
-    if (options.draft && messages.size() > 1) {
-      return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
-                     absl::StrCat("a draft is one message of at most max_draft_tokens (",
-                                  model_.max_draft_tokens, "), but these ", tokens,
-                                  " tokens would be cut into ", messages.size()));
-    }
-    if (messages.size() > 1) {  // The server would refuse only after the first had committed.
-      ABSL_RETURN_IF_ERROR(CheckContext(model_, position() - options.rewind + tokens));
-    }
-    for (const int64_t count : messages) {
-      if (options.should_stop && options.should_stop()) {
-        return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");
-      }
-      const bool last = progress.tokens + count == tokens;
-      Step step{.session = this,
-                .draft = options.draft,
-                .rewind = progress.tokens == 0 ? options.rewind : 0,
-                .readout =
-                    options.readout != Readout::kLogits || last ? options.readout : Readout::kNone};
-      slice(step, progress.tokens, count);
-      AppendResult result = std::move(AppendAll(client_, {&step, 1}).front());
-      ABSL_RETURN_IF_ERROR(result.status);
-      Extend(progress, count, std::move(result.outputs));
-    }
-    return absl::OkStatus();
-  }();
+  const auto slice = [&](Step& step, int64_t first, int64_t count) {
+    step.inputs = SliceTokens(inputs, first, count);
+  };
+  progress.status = Exclusively([&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(CheckInputs(model_, inputs));
+    return AppendPieces(CountTokens(inputs), options, slice, progress);
+  });
   return progress;
 }
 
-// An append rather than the Rewind call, because its result gives the new epoch even if the first
-// reply was lost and is no longer saved. With no outputs, nothing else was lost.
-absl::Status Session::Rewind(int64_t tokens) {
-  const absl::Status status = Append({}, {.rewind = tokens}).status;
-  return ReasonOf(status) == Reason::kReplyLost ? absl::OkStatus() : status;
+Progress Session::AppendTokens(std::span<const int32_t> token_ids, const AppendOptions& options) {
+  Progress progress{.outputs = EmptyOutputs(model_, options.readout)};
+  progress.status = Exclusively([&] { return AppendIds(token_ids, options, progress); });
+  return progress;
 }
+
+absl::Status Session::AppendIds(std::span<const int32_t> token_ids, const AppendOptions& options,
+                                Progress& progress) {
+  ABSL_RETURN_IF_ERROR(CheckTokenIds(model_, token_ids));
+  const auto slice = [&](Step& step, int64_t first, int64_t count) {
+    step.token_ids = token_ids.subspan(first, count);
+  };
+  return AppendPieces(std::ssize(token_ids), options, slice, progress);
+}
+
+absl::Status Session::AppendPieces(int64_t tokens, const AppendOptions& options, Slicer slice,
+                                   Progress& progress) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> messages,
+                        PlanMessages(model_, tokens, options.split));
+  if (options.draft && messages.size() > 1) {
+    return Failure(absl::StatusCode::kInvalidArgument, Reason::kBadRequest,
+                   absl::StrCat("a draft is one message of at most max_draft_tokens (",
+                                model_.max_draft_tokens, "), but these ", tokens,
+                                " tokens would be cut into ", messages.size()));
+  }
+  if (messages.size() > 1) {  // The server would refuse only after the first had committed.
+    ABSL_RETURN_IF_ERROR(CheckContext(model_, position() - options.rewind + tokens));
+  }
+  for (const int64_t count : messages) {
+    if (options.should_stop && options.should_stop()) {
+      return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");
+    }
+    const bool last = progress.tokens + count == tokens;
+    Step step{
+        .session = this,
+        .draft = options.draft,
+        .rewind = progress.tokens == 0 ? options.rewind : 0,
+        .readout = options.readout != Readout::kLogits || last ? options.readout : Readout::kNone};
+    slice(step, progress.tokens, count);
+    AppendResult result = Commit(step);
+    const bool reply_lost = ReasonOf(result.status) == Reason::kReplyLost;
+    if (!result.status.ok() && !reply_lost) return result.status;
+    progress.tokens += count;
+    // Without outputs, nothing was lost with the reply.
+    if (reply_lost && count > 0 && !OutputsOf(model_, step.readout).empty()) return result.status;
+    Extend(progress, std::move(result.outputs));
+    if (options.on_progress) options.on_progress(progress.tokens);
+  }
+  return absl::OkStatus();
+}
+
+// An append rather than the Rewind call, because its result gives the new epoch even if the first
+// reply was lost and is no longer saved.
+absl::Status Session::Rewind(int64_t tokens) { return Append({}, {.rewind = tokens}).status; }
 
 absl::StatusOr<Session> Session::Fork(std::string child_id) {
   ABSL_RETURN_IF_ERROR(CheckOpen());
-  const absl::StatusOr<SessionInfo> child =
-      client_.ForkSession({.model = model_.name,
-                           .session = id_,
-                           .epoch = epoch_,
-                           .position = next_.position,
-                           .request_id = NextRequestId(absl::HashOf(forks_, child_id)),
-                           .child = child_id});
-  if (!IsInDoubt(child.status())) ++forks_;
+  ABSL_ASSIGN_OR_RETURN(SessionFork fork, ledger_->PrepareFork(child_id));
+  const absl::StatusOr<SessionInfo> child = client_.ForkSession(fork);
+  if (!IsVerdict(child.status())) ledger_->LeaveInDoubt(std::move(fork));
   ABSL_RETURN_IF_ERROR(child.status());
   return Session(client_, model_, std::move(child_id), *child);
 }
 
 absl::Status Session::Save() const {
   ABSL_RETURN_IF_ERROR(CheckOpen());
-  return client_.SaveSession(model_.name, id_, epoch_).status();
+  return client_.SaveSession(model_.name, id_, epoch()).status();
 }
 
 absl::Status Session::Keep(bool keep) const {
   ABSL_RETURN_IF_ERROR(CheckOpen());
-  return client_.KeepSession(model_.name, id_, epoch_, keep).status();
+  return client_.KeepSession(model_.name, id_, epoch(), keep).status();
 }
 
 absl::StatusOr<Snapshot> Session::Export() const { return client_.ExportSession(model_.name, id_); }
 
 absl::Status Session::Close() const {
-  return epoch_ == 0 ? absl::OkStatus() : client_.CloseSession(model_.name, id_, epoch_);
+  return epoch() == 0 ? absl::OkStatus() : client_.CloseSession(model_.name, id_, epoch());
 }
 
-std::string Session::NextRequestId(size_t content) const {
-  return absl::StrCat(request_prefix_, "-", absl::Hex(next_.position), "-",
-                      absl::Hex(absl::HashOf(next_.appends, content)));
+absl::Status Session::Exclusively(absl::FunctionRef<absl::Status()> work) {
+  ABSL_RETURN_IF_ERROR(ledger_->Hold(&work));
+  const absl::Cleanup release = [this] { ledger_->Release(); };
+  return work();
 }
 
 absl::Status Session::CheckOpen() const {
-  if (epoch_ != 0) return absl::OkStatus();
+  if (epoch() != 0) return absl::OkStatus();
   return Failure(absl::StatusCode::kNotFound, Reason::kUnknownSession,
                  absl::StrCat("session '", id_, "' is not open yet: its first append opens it"));
 }
 
-std::vector<SessionAppend> Session::PrepareAll(std::span<const Step> steps,
-                                               const SharedBatch* shared) {
+absl::StatusOr<std::vector<SessionAppend>> Session::PrepareAll(std::span<const Step> steps,
+                                                               const SharedBatch* shared,
+                                                               const void* sender) {
+  for (size_t i = 0; i < steps.size(); ++i) {
+    if (absl::Status status = steps[i].session->ledger_->Hold(sender); !status.ok()) {
+      for (const Step& held : steps.first(i)) held.session->ledger_->Release();
+      return status;
+    }
+  }
   std::vector<SessionAppend> appends;
   appends.reserve(steps.size());
   SharedRows rows{.batch = shared};
@@ -213,36 +231,27 @@ std::vector<SessionAppend> Session::PrepareAll(std::span<const Step> steps,
 }
 
 SessionAppend Session::Prepare(const Step& step, const SharedRows& rows) {
-  // Shared values are never read here. So each such step is a new request, and cannot be mistaken
-  // for other tokens that ended in doubt.
-  const size_t content = rows.count == 0 ? Fingerprint(step) : ++shared_steps_;
-  SessionAppend append{
-      .model = model_.name,
-      .session = id_,
-      .open = epoch_ == 0,
-      // With the old epoch, a step behind a rewind might run although the rewind was refused.
-      .epoch = next_.epoch_unknown ? 0 : epoch_,
-      .position = next_.position,
-      .request_id = NextRequestId(content),
-      .inputs = step.inputs,
-      .token_ids = step.token_ids,
-      .draft = step.draft,
-      .rewind = step.rewind,
-      .readout = step.readout,
-      .shared = rows};
-  next_ = {.position = PositionAfter(append),
-           .appends = next_.appends + 1,
-           .epoch_unknown = next_.epoch_unknown || StartsEpoch(append)};
-  ++unsettled_;
+  SessionAppend append{.inputs = step.inputs,
+                       .token_ids = step.token_ids,
+                       .draft = step.draft,
+                       .rewind = step.rewind,
+                       .readout = step.readout,
+                       .shared = rows};
+  append.effort = EffortOf(model_, append.tokens());
+  ledger_->Prepare(append, Fingerprint(step));
   return append;
 }
 
 void Session::Settle(const SessionAppend& append, const AppendResult& result) {
-  if (result.status.ok() || ReasonOf(result.status) == Reason::kReplyLost) {
-    if (StartsEpoch(append)) epoch_ = result.epoch;
-    confirmed_ = {.position = PositionAfter(append), .appends = confirmed_.appends + 1};
-  }
-  if (--unsettled_ == 0) next_ = confirmed_;
+  ledger_->Settle(append, result);
+  ledger_->Release();
+}
+
+AppendResult Session::Commit(const Step& step) {
+  const SessionAppend append = Prepare(step, {});
+  AppendResult result = std::move(client_.Append({&append, 1}).front());
+  ledger_->Settle(append, result);
+  return result;
 }
 
 }  // namespace rondo::client

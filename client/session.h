@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,6 +20,7 @@
 
 namespace rondo::client {
 
+class Ledger;
 class Session;
 
 // Tokens for one session, few enough for one message.
@@ -33,7 +35,8 @@ struct Step {
 };
 
 // Appends to many sessions of one server in one message. Each step has its own result. A step that
-// opens or rewinds must be its session's last in the message: any after it are refused.
+// opens or rewinds must be its session's last in the message: any after it are refused. If another
+// call is using any of the sessions, every step is refused.
 //
 // A shared step's output is in its rows of the batch, unless the server could not write there and
 // its result has it. Repeating such a step after doubt gives kWrongPosition if it had committed.
@@ -50,22 +53,28 @@ struct AppendOptions {
   int64_t rewind = 0;
   // What a language model gives back. Logits come only with the last message.
   Readout readout = Readout::kNone;
+  // Told after each message how many tokens of the input have committed.
+  std::function<void(int64_t)> on_progress;
 };
 
 struct Progress {
   absl::Status status;
-  std::vector<Tensor> outputs;  // After a failure, those of the tokens before it.
-  int64_t tokens = 0;           // How many tokens the outputs cover.
+  // Those of the tokens that committed. With Reason::kReplyLost they lack the last message's rows.
+  std::vector<Tensor> outputs;
+  int64_t tokens = 0;  // How many have committed. The rest of the input always starts here.
 };
 
 struct GenerateOptions {
   int64_t max_tokens = 0;
   Sampling sampling;
-  std::vector<int32_t> stop_token_ids;  // ModelInfo has those that end a text.
+  std::vector<int32_t> stop_token_ids;  // Besides the model's own, which end a text.
+  bool ignore_eos = false;              // Draws on past the model's own.
   // Gets each token once, in order, as soon as the state holds it.
   std::function<void(std::span<const int32_t>)> on_tokens;
   // Asked before each message of the prompt, and whenever tokens arrive.
   std::function<bool()> should_stop;
+  // As in an append, for each message of the prompt but the last.
+  std::function<void(int64_t)> on_progress;
 };
 
 struct Generated {
@@ -82,7 +91,9 @@ struct Generated {
 // If a crash of the server took the session back to its last save, requests fail with
 // Reason::kRolledBack, whose PositionOf says how far. Only Resume accepts that loss.
 //
-// For one thread at a time. Destroying a Session leaves it open on the server.
+// Threads may share a Session, and may fork it together. A call that would move or fork it while
+// another call or a pipeline is moving it fails with Reason::kBadRequest, and changes nothing.
+// Destroying a Session leaves it open on the server.
 class Session {
  public:
   // With the default `at`, a new session, which its first append opens. Otherwise one that is
@@ -96,16 +107,17 @@ class Session {
                                         const Snapshot& snapshot);
 
   // A copy would repeat request ids.
-  Session(Session&&) = default;
-  Session& operator=(Session&&) = default;
+  Session(Session&& other) noexcept;
+  Session& operator=(Session&& other) noexcept;
+  ~Session();
 
   const ModelInfo& model() const { return model_; }
   const std::string& id() const { return id_; }
-  uint64_t epoch() const { return epoch_; }  // 0 until the session is open.
-  int64_t position() const { return confirmed_.position; }
+  uint64_t epoch() const;  // 0 until the session is open.
+  int64_t position() const;
 
-  // Takes any number of tokens, none included. Each piece is cut into messages at multiples of the
-  // model's max_append_tokens, and each message commits whole or not at all.
+  // Takes any number of tokens, none included. Each piece is cut into messages as
+  // FirstMessageTokens says, and each message commits whole or not at all.
   Progress Append(std::span<const TensorView> inputs, const AppendOptions& options = {});
 
   // Append for a language model.
@@ -142,43 +154,36 @@ class Session {
   friend std::vector<AppendResult> AppendAll(const Client&, std::span<const Step>,
                                              const SharedBatch*);
 
-  struct Cursor {
-    int64_t position = 0;
-    int64_t appends = 0;         // Tells apart appends at one position.
-    bool epoch_unknown = false;  // An append that opens or rewinds has yet to give it.
-  };
+  // Sets a step's inputs to `count` of the tokens, from `first` on.
+  using Slicer = absl::FunctionRef<void(Step&, int64_t first, int64_t count)>;
 
-  // `slice` sets a step's inputs to `count` of the tokens, from `first` on.
-  Progress AppendPieces(int64_t tokens, const AppendOptions& options,
-                        absl::FunctionRef<void(Step&, int64_t first, int64_t count)> slice);
+  // Holds the session for the length of `work`, unless another call does.
+  absl::Status Exclusively(absl::FunctionRef<absl::Status()> work);
 
+  // These require the session to be held.
+  absl::Status AppendPieces(int64_t tokens, const AppendOptions& options, Slicer slice,
+                            Progress& progress);
+  absl::Status AppendIds(std::span<const int32_t> token_ids, const AppendOptions& options,
+                         Progress& progress);
+  AppendResult Commit(const Step& step);
+  SessionAppend Prepare(const Step& step, const SharedRows& rows);
   absl::Status Draw(std::span<const int32_t> prompt, const GenerateOptions& options,
                     absl::FunctionRef<void(const Drawn&)> take);
   absl::Status FetchUnseen(absl::FunctionRef<void(const Drawn&)> take);
-  void Confirm(int64_t position);
-
-  // The same content in the same place gets the same id, and nothing else does.
-  std::string NextRequestId(size_t content) const;
 
   // Fails unless this object has opened the session, since the id may be someone else's.
   absl::Status CheckOpen() const;
 
-  // Every prepared append must be settled, in order.
-  static std::vector<SessionAppend> PrepareAll(std::span<const Step> steps,
-                                               const SharedBatch* shared);
-  SessionAppend Prepare(const Step& step, const SharedRows& rows);
+  // `sender` holds each step's session until its append is settled. All must be, in order.
+  static absl::StatusOr<std::vector<SessionAppend>> PrepareAll(std::span<const Step> steps,
+                                                               const SharedBatch* shared,
+                                                               const void* sender);
   void Settle(const SessionAppend& append, const AppendResult& result);
 
   Client client_;
   ModelInfo model_;
   std::string id_;
-  std::string request_prefix_ = NewRequestId();
-  uint64_t epoch_;
-  Cursor confirmed_;
-  Cursor next_;  // Past the unsettled appends.
-  int64_t unsettled_ = 0;
-  size_t shared_steps_ = 0;
-  int64_t forks_ = 0;  // That got a verdict. Tells a new fork from one repeated in doubt.
+  std::unique_ptr<Ledger> ledger_;
 };
 
 }  // namespace rondo::client

@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "client/ledger.h"
 #include "client/reason.h"
 #include "client/session.h"
 
@@ -46,15 +47,30 @@ absl::Status Check(const ModelInfo& model, int64_t position, std::span<const int
   return refuse(Reason::kBadRequest, "top_p must be above 0 and at most 1");
 }
 
-// The server notices the end of a call a little after the client does. A generation is the
-// caller's if its request id has the prefix.
+std::vector<int32_t> StopTokens(const ModelInfo& model, const GenerateOptions& options) {
+  std::vector<int32_t> ids = options.stop_token_ids;
+  if (options.ignore_eos) return ids;
+  for (const int32_t id : model.stop_token_ids) {
+    if (std::ranges::find(ids, id) == ids.end()) ids.push_back(id);
+  }
+  return ids;
+}
+
+// The tokens of a prompt that go before its last message.
+int64_t TokensAhead(const ModelInfo& model, int64_t tokens) {
+  int64_t left = tokens;
+  while (FirstMessageTokens(model, left) < left) left -= FirstMessageTokens(model, left);
+  return tokens - left;
+}
+
+// The server notices the end of a call a little after the client does.
 absl::StatusOr<LatestGeneration> AwaitHalt(const Client& client, const std::string& model,
-                                           const std::string& id, const std::string& prefix) {
+                                           const std::string& id, const Ledger& ledger) {
   constexpr std::chrono::milliseconds kPollPeriod{5};
   const Deadline deadline = Deadline::clock::now() + client.policy().timeout;
   while (Deadline::clock::now() < deadline) {
     ABSL_ASSIGN_OR_RETURN(LatestGeneration latest, client.GetGeneration(model, id));
-    if (!latest.session.generating || !latest.request_id.starts_with(prefix)) return latest;
+    if (!latest.session.generating || !ledger.IsOwnRequest(latest.request_id)) return latest;
     std::this_thread::sleep_for(kPollPeriod);
   }
   return absl::DeadlineExceededError("the generation did not stop in time");
@@ -68,45 +84,49 @@ Generated Session::Generate(std::span<const int32_t> prompt, const GenerateOptio
     Extend(generated, drawn);
     if (options.on_tokens && !drawn.token_ids.empty()) options.on_tokens(drawn.token_ids);
   };
-  generated.status = [&]() -> absl::Status {
+  generated.status = Exclusively([&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(Check(model_, position(), prompt, options));
     // The prompt is cut as an append's would be, and its last piece goes with the generation. That
     // never opens the session, or a retry after a crash could start it again from zeros.
-    const int64_t longest = std::max<int64_t>(model_.max_append_tokens, 1);
-    const int64_t ahead = prompt.empty() ? 0 : (std::ssize(prompt) - 1) / longest * longest;
-    if (ahead > 0 || epoch_ == 0) {
-      ABSL_RETURN_IF_ERROR(
-          AppendTokens(prompt.first(ahead), {.should_stop = options.should_stop}).status);
+    const int64_t ahead = TokensAhead(model_, std::ssize(prompt));
+    if (ahead > 0 || epoch() == 0) {
+      Progress progress;
+      ABSL_RETURN_IF_ERROR(AppendIds(
+          prompt.first(ahead),
+          {.should_stop = options.should_stop, .on_progress = options.on_progress}, progress));
     }
     return Draw(prompt.subspan(ahead), options, take);
-  }();
+  });
   return generated;
 }
 
 Generated Session::Recover() {
   Generated generated;
-  generated.status = FetchUnseen([&](const Drawn& drawn) { Extend(generated, drawn); });
+  generated.status = Exclusively(
+      [&] { return FetchUnseen([&](const Drawn& drawn) { Extend(generated, drawn); }); });
   return generated;
 }
 
 absl::Status Session::Draw(std::span<const int32_t> prompt, const GenerateOptions& options,
                            absl::FunctionRef<void(const Drawn&)> take) {
   const auto& [temperature, top_k, top_p, seed] = options.sampling;
+  const std::vector<int32_t> stops = StopTokens(model_, options);
+  const size_t content = absl::HashOf(absl::MakeConstSpan(prompt), options.max_tokens, stops,
+                                      temperature, top_k, top_p, seed);
   const SessionGenerate generate{.model = model_.name,
                                  .session = id_,
-                                 .epoch = epoch_,
+                                 .epoch = epoch(),
                                  .position = position(),
-                                 .request_id = NextRequestId(absl::HashOf(
-                                     absl::MakeConstSpan(prompt), options.max_tokens,
-                                     options.stop_token_ids, temperature, top_k, top_p, seed)),
+                                 .request_id = ledger_->NextRequestId(content),
                                  .prompt = prompt,
                                  .max_tokens = options.max_tokens,
                                  .sampling = options.sampling,
-                                 .stop_token_ids = options.stop_token_ids};
+                                 .stop_token_ids = stops,
+                                 .effort = EffortOf(model_, std::ssize(prompt))};
 
   bool stopped = false;
   const absl::Status status = client_.Generate(generate, [&](const Drawn& drawn) {
-    Confirm(drawn.position);
+    ledger_->Confirm(drawn.position);
     take(drawn);
     stopped = options.should_stop && options.should_stop();
     return !stopped;
@@ -115,28 +135,24 @@ absl::Status Session::Draw(std::span<const int32_t> prompt, const GenerateOption
 }
 
 absl::Status Session::FetchUnseen(absl::FunctionRef<void(const Drawn&)> take) {
-  if (epoch_ == 0) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(LatestGeneration latest,
-                        AwaitHalt(client_, model_.name, id_, request_prefix_));
+  if (epoch() == 0) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(LatestGeneration latest, AwaitHalt(client_, model_.name, id_, *ledger_));
   Drawn& drawn = latest.drawn;
-  if (drawn.epoch == epoch_ && latest.request_id.starts_with(request_prefix_) &&
+  if (drawn.epoch == epoch() && ledger_->IsOwnRequest(latest.request_id) &&
       drawn.position > position()) {
     const auto keep_unseen = [unseen = drawn.position - position()](auto& values) {
       values.erase(values.begin(), values.end() - std::min(unseen, std::ssize(values)));
     };
     keep_unseen(drawn.token_ids);
     keep_unseen(drawn.log_probabilities);
-    Confirm(drawn.position);
+    ledger_->Confirm(drawn.position);
     take(drawn);
   }
-  if (latest.session.epoch == epoch_ && latest.session.position == position()) {
+  if (latest.session.epoch == epoch() && latest.session.position == position()) {
     return absl::OkStatus();
   }
-  return Append({}).status;  // The refusal says whether it was rolled back, or moved by another.
-}
-
-void Session::Confirm(int64_t position) {
-  confirmed_ = next_ = {.position = position, .appends = confirmed_.appends + 1};
+  // The refusal says whether it was rolled back, or moved by another.
+  return Commit({.session = this}).status;
 }
 
 }  // namespace rondo::client

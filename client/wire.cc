@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <random>
 #include <string_view>
 #include <utility>
 
@@ -123,6 +124,14 @@ void AddInput(v1::SessionAppend& wire, const std::string& name, v1::DataType dty
   tensor.set_data(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
 }
 
+// A request id is new for each request and the same in its retries, as a seed left open must be.
+uint64_t SeedOf(const SessionGenerate& generate) {
+  if (generate.sampling.seed) return *generate.sampling.seed;
+  const std::string name = absl::StrCat(generate.session, "/", generate.request_id);
+  std::seed_seq sequence(name.begin(), name.end());
+  return std::mt19937_64(sequence)();
+}
+
 void NameRows(const SharedRows& rows, v1::AppendRequest& request) {
   const auto name = [&](const SharedTensor& tensor, v1::SharedTensor& wire) {
     wire.set_name(tensor.name);
@@ -208,7 +217,7 @@ v1::GenerateRequest ToWire(const SessionGenerate& generate) {
   sampling.set_temperature(generate.sampling.temperature);
   sampling.set_top_k(generate.sampling.top_k);
   sampling.set_top_p(generate.sampling.top_p);
-  sampling.set_seed(generate.sampling.seed);
+  sampling.set_seed(SeedOf(generate));
   return request;
 }
 
@@ -272,6 +281,7 @@ absl::StatusOr<ServerInfo> FromWire(const v1::ListModelsResponse& response) {
       .durable = response.durable()};
   for (const v1::ModelInfo& model : response.models()) {
     ABSL_ASSIGN_OR_RETURN(server.models.emplace_back(), FromWire(model));
+    server.models.back().on_cpu = server.device.starts_with("cpu");
   }
   return server;
 }

@@ -4,6 +4,7 @@ set -euo pipefail
 
 bin=${1:?usage: tools/demo.sh BIN_DIR}
 scratch=$(mktemp -d)
+export XDG_STATE_HOME=$scratch
 "$bin/rondo-server" --listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0 2>"$scratch/server.log" &
 server_pid=$!
 trap 'kill "$server_pid" 2>/dev/null || true; rm -rf "$scratch"' EXIT

@@ -14,5 +14,9 @@ prefix=$PWD/.toolchain/deploy
 ensure_environment "$PWD" tests/deploy/environment.yml "$prefix" "200 MB to download, 1 GB on disk"
 ensure_debian_programs "$PWD/.toolchain/debian" haproxy prometheus
 
+XDG_STATE_HOME=$(mktemp -d) # Where the command notes its sessions.
+export XDG_STATE_HOME
+trap 'rm -rf "$XDG_STATE_HOME"' EXIT
+
 PATH=$bin:$prefix/bin:$PWD/.toolchain/debian/bin:$PATH \
   "$prefix/bin/python" -m pytest --quiet -p no:cacheprovider tests/deploy "${@:2}"

@@ -1,17 +1,17 @@
 // The commands that feed tokens to a session.
-#include <algorithm>
 #include <cstring>
+#include <functional>
 #include <iostream>
-#include <iterator>
 #include <span>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/command/bookmark.h"
 #include "client/command/commands.h"
 #include "client/command/interrupt.h"
+#include "client/command/terminal.h"
 #include "client/reason.h"
 #include "safetensors/safetensors.h"
 
@@ -109,13 +109,21 @@ absl::Status WriteOutputs(safetensors::Writer writer, std::span<const client::Te
   return std::move(writer).Commit(tensors);
 }
 
+// The tokens that have outputs. Logits count as one.
+int64_t OutputRows(const client::Progress& progress) {
+  return progress.outputs.empty() ? 0 : progress.outputs.front().shape.front();
+}
+
 absl::Status ExplainFailure(const client::Progress& progress, int64_t total, int64_t position,
                             const std::filesystem::path& output) {
   absl::Status status = progress.status;
   if (progress.tokens > 0) {
-    status = Annotate(
-        status, "reached position ", position, " with the first ", progress.tokens, " of ", total,
-        " tokens", output.empty() ? "" : absl::StrCat(", whose outputs are in ", output.native()));
+    status = Annotate(status, "reached position ", position, " with the first ", progress.tokens,
+                      " of ", total, " tokens");
+  }
+  if (OutputRows(progress) > 0) {
+    status = Annotate(status, "the outputs of the first ", OutputRows(progress), " are in ",
+                      output.native());
   }
   if (client::IsInDoubt(progress.status)) {
     status = Annotate(status, "the last message may have committed, so go on with --position ",
@@ -124,34 +132,43 @@ absl::Status ExplainFailure(const client::Progress& progress, int64_t total, int
   return status;
 }
 
-void AnnounceIfOpened(const client::Session& session, uint64_t epoch_before) {
-  if (epoch_before == 0 && session.epoch() != 0) {
-    std::cerr << "rondo: opened new session '" << session.id() << "'\n";
-  }
+// A function that tells of the session and notes it, once, if it has been opened since this call.
+// It is called as early as can be, since the command may be killed.
+std::function<void()> OpeningNotice(const Remote& remote, const Target& target,
+                                    const client::Session& session) {
+  return [&, due = session.epoch() == 0]() mutable {
+    if (session.epoch() == 0 || !std::exchange(due, false)) return;
+    Bookmark(remote, target, session.id()).Write();
+    Tell("opened new session '%s'", session.id());
+  };
 }
 
-// Prints the tokens as they come.
+// Prints the tokens as they come. `on_commit` follows each message of the prompt but the last.
 absl::Status Stream(client::Session& session, std::span<const int32_t> prompt,
-                    const GenerateArguments& arguments) {
+                    const GenerateArguments& arguments, const std::function<void()>& on_commit) {
   client::GenerateOptions options{.max_tokens = arguments.max_tokens,
                                   .sampling = arguments.sampling,
                                   .stop_token_ids = arguments.stop_token_ids,
+                                  .ignore_eos = !arguments.stop_at_end,
                                   .should_stop = [] { return Interrupted() || !std::cout; }};
-  if (arguments.stop_at_end) {
-    std::ranges::copy(session.model().stop_token_ids, std::back_inserter(options.stop_token_ids));
-  }
+  ProgressLine line(std::ssize(prompt));
+  options.on_progress = [&](int64_t done) {
+    on_commit();
+    line.Show(done);
+  };
   bool printed = false;
   options.on_tokens = [&](std::span<const int32_t> ids) {
+    line.Erase();
     std::cout << (std::exchange(printed, true) ? "," : "") << absl::StrJoin(ids, ",") << std::flush;
   };
   const client::Generated generated = session.Generate(prompt, options);
+  line.Erase();
   if (printed) std::cout << "\n" << std::flush;
   ABSL_RETURN_IF_ERROR(generated.status);
   if (!std::cout) return absl::AbortedError("cannot write to standard output");
   if (generated.finish == client::Finish::kUnfinished) return absl::CancelledError("interrupted");
   if (generated.finish == client::Finish::kContextFull) {
-    std::cerr << "rondo: stopped at the model's max_context_tokens ("
-              << session.model().max_context_tokens << ")\n";
+    Tell("stopped at the model's max_context_tokens (%d)", session.model().max_context_tokens);
   }
   return absl::OkStatus();
 }
@@ -175,17 +192,24 @@ absl::Status Append(const Target& target, const Input& input, const AppendArgume
   CatchInterrupts();
 
   ABSL_ASSIGN_OR_RETURN(client::Session session, ResumeOrOpen(remote, target));
-  const uint64_t epoch = session.epoch();
+  const std::function<void()> notice_opening = OpeningNotice(remote, target, session);
+  ProgressLine line(tokens.count());
+  const auto on_progress = [&](int64_t done) {
+    notice_opening();
+    line.Show(done);
+  };
   const client::AppendOptions options{.split = arguments.split,
                                       .should_stop = Interrupted,
                                       .draft = arguments.draft,
-                                      .readout = readout};
+                                      .readout = readout,
+                                      .on_progress = on_progress};
   const client::Progress progress = remote.model.is_language_model()
                                         ? session.AppendTokens(tokens.ids, options)
                                         : session.Append(tokens.tensors, options);
-  AnnounceIfOpened(session, epoch);
+  line.Erase();
+  notice_opening();  // A lost reply reports no progress.
 
-  if (writer && (progress.status.ok() || progress.tokens > 0)) {
+  if (writer && (progress.status.ok() || OutputRows(progress) > 0)) {
     if (absl::Status saved = WriteOutputs(*std::move(writer), progress.outputs); !saved.ok()) {
       return Annotate(saved, "the session is now at position ", session.position());
     }
@@ -193,8 +217,8 @@ absl::Status Append(const Target& target, const Input& input, const AppendArgume
   if (!progress.status.ok()) {
     return ExplainFailure(progress, tokens.count(), session.position(), arguments.output);
   }
-  absl::PrintF("appended %d token%s to '%s': position %d\n", tokens.count(),
-               tokens.count() == 1 ? "" : "s", target.session, session.position());
+  PrintLine("appended %d token%s to '%s': position %d", tokens.count(),
+            tokens.count() == 1 ? "" : "s", target.session, session.position());
   return absl::OkStatus();
 }
 
@@ -207,16 +231,15 @@ absl::Status Generate(const Target& target, const Input& input,
 
   if (target.session.empty()) {
     client::Session session(remote.client, remote.model, "generate-" + client::NewRequestId());
-    absl::Status status = Stream(session, prompt.ids, arguments);
+    absl::Status status = Stream(session, prompt.ids, arguments, [] {});
     if (!client::IsTransient(status)) status.Update(session.Close());
     return status;
   }
 
   ABSL_ASSIGN_OR_RETURN(client::Session session, ResumeOrOpen(remote, target));
-  const uint64_t epoch = session.epoch();
   const int64_t start = session.position();
-  absl::Status status = Stream(session, prompt.ids, arguments);
-  AnnounceIfOpened(session, epoch);
+  absl::Status status =
+      Stream(session, prompt.ids, arguments, OpeningNotice(remote, target, session));
   if (status.ok() || client::ReasonOf(status) == client::Reason::kRolledBack) return status;
   const bool may_be_ahead = client::IsTransient(status) || absl::IsDeadlineExceeded(status);
   if (session.position() != start)
@@ -234,8 +257,8 @@ absl::Status Recall(const Target& target) {
   }
   const client::Drawn& drawn = latest.drawn;
   std::cout << absl::StrJoin(drawn.token_ids, ",") << "\n";
-  std::cerr << "rondo: drawn from position " << drawn.position - std::ssize(drawn.token_ids)
-            << " to " << drawn.position << (latest.session.generating ? " so far" : "") << "\n";
+  Tell("drawn from position %d to %d%s", drawn.position - std::ssize(drawn.token_ids),
+       drawn.position, latest.session.generating ? " so far" : "");
   return absl::OkStatus();
 }
 

@@ -20,6 +20,7 @@
 #include "client/command/interrupt.h"
 #include "client/command/random_inputs.h"
 #include "client/command/tally.h"
+#include "client/command/terminal.h"
 #include "client/pipeline.h"
 #include "client/reason.h"
 #include "client/session.h"
@@ -219,7 +220,7 @@ absl::Status Bench(const Target& target, const BenchArguments& arguments) {
       ABSL_RETURN_IF_ERROR(AddCallers(phase, model, connections, callers));
     }
     ABSL_ASSIGN_OR_RETURN(const Seconds elapsed, RunCallers(callers, Seconds(arguments.seconds)));
-    std::cout << model.name << " on " << remote.server.device << "\n";
+    PrintLine("%s on %s", model.name, remote.server.device);
     Report(phases, callers, elapsed);
     return absl::OkStatus();
   }();

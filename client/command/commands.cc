@@ -11,7 +11,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/command/bookmark.h"
 #include "client/command/random_inputs.h"
+#include "client/command/terminal.h"
 #include "client/reason.h"
 #include "safetensors/safetensors.h"
 
@@ -19,22 +21,22 @@ namespace rondo::command {
 namespace {
 
 void PrintTensor(std::string_view role, const client::TensorInfo& tensor) {
-  absl::PrintF("  %-6s  %-6s  %s\n", role, tensor.name,
-               client::DescribeType(tensor.dtype, tensor.shape));
+  PrintLine("  %-6s  %-6s  %s", role, tensor.name,
+            client::DescribeType(tensor.dtype, tensor.shape));
 }
 
 void PrintModel(const client::ModelInfo& model) {
-  absl::PrintF("model %s: %s %s, %d of at most %d sessions, up to %d tokens a message, %s\n",
-               model.name, model.family == "none" ? "attention-only" : model.family, model.kind,
-               model.live_sessions, model.session_capacity, model.max_append_tokens,
-               model.max_draft_tokens > 0 ? absl::StrCat("drafts of up to ", model.max_draft_tokens)
-                                          : "no drafts");
+  PrintLine("model %s: %s %s, %d of at most %d sessions, up to %d tokens a message, %s", model.name,
+            model.family == "none" ? "attention-only" : model.family, model.kind,
+            model.live_sessions, model.session_capacity, model.max_append_tokens,
+            model.max_draft_tokens > 0 ? absl::StrCat("drafts of up to ", model.max_draft_tokens)
+                                       : "no drafts");
   if (model.max_context_tokens > 0) {
-    absl::PrintF("  context of up to %d tokens, at %d bytes each; %d fit on the device\n",
-                 model.max_context_tokens, model.state_bytes_per_token, model.token_capacity);
+    PrintLine("  context of up to %d tokens, at %d bytes each; %d fit on the device",
+              model.max_context_tokens, model.state_bytes_per_token, model.token_capacity);
   }
   if (model.is_language_model()) {
-    absl::PrintF("  input   token_ids from 0 to %d\n", model.vocabulary_size - 1);
+    PrintLine("  input   token_ids from 0 to %d", model.vocabulary_size - 1);
   }
   for (const client::TensorInfo& input : model.inputs) PrintTensor("input", input);
   for (const client::TensorInfo& output : model.outputs) PrintTensor("output", output);
@@ -62,7 +64,7 @@ void PrintSummary(const std::string& name, const safetensors::Tensor& tensor) {
   constexpr int64_t kValuesShown = 4;
   const std::optional<DType> dtype = tensor.dtype.AsDType();
   if (!dtype) {
-    absl::PrintF("%s: %s [%s]\n", name, tensor.dtype.name(), absl::StrJoin(tensor.shape, ", "));
+    PrintLine("%s: %s [%s]", name, tensor.dtype.name(), absl::StrJoin(tensor.shape, ", "));
     return;
   }
   const int64_t count = std::ssize(tensor.data) / SizeOf(*dtype);
@@ -73,8 +75,8 @@ void PrintSummary(const std::string& name, const safetensors::Tensor& tensor) {
     squares += value * value;
     if (i >= count - kValuesShown) absl::StrAppendFormat(&last, " %.4g", value);
   }
-  absl::PrintF("%s: %s, norm %.5g, ends with%s\n", name, client::DescribeType(*dtype, tensor.shape),
-               std::sqrt(squares), last);
+  PrintLine("%s: %s, norm %.5g, ends with%s", name, client::DescribeType(*dtype, tensor.shape),
+            std::sqrt(squares), last);
 }
 
 }  // namespace
@@ -90,31 +92,32 @@ absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait, bo
   }
 
   if (target.session.empty()) {
-    absl::PrintF("rondo %s at %s is ready on %s\n", server.version, target.server, server.device);
-    if (!server.identity.empty()) absl::PrintF("you are '%s'\n", server.identity);
+    PrintLine("rondo %s at %s is ready on %s", server.version, target.server, server.device);
+    if (!server.identity.empty()) PrintLine("you are '%s'", server.identity);
     std::ranges::for_each(server.models, PrintModel);
     return absl::OkStatus();
   }
   const std::string& model = server.models.front().name;
   ABSL_ASSIGN_OR_RETURN(const client::SessionInfo session,
                         client.GetSession(model, target.session));
-  absl::PrintF(
-      "session '%s' of model %s: position %d, epoch %d, %d tokens queued, %d rewindable%s\n",
-      target.session, model, session.position, session.epoch, session.queued_tokens,
-      session.rewindable_tokens, DescribeStanding(session));
+  PrintLine("session '%s' of model %s: position %d, epoch %d, %d tokens queued, %d rewindable%s",
+            target.session, model, session.position, session.epoch, session.queued_tokens,
+            session.rewindable_tokens, DescribeStanding(session));
   return absl::OkStatus();
 }
 
 absl::Status ListSessions(const Target& target) {
   ABSL_ASSIGN_OR_RETURN(const client::Client client, MakeClient(target));
+  ABSL_RETURN_IF_ERROR(AwaitServer(client, target).status());
   ABSL_ASSIGN_OR_RETURN(std::vector<client::SessionInfo> sessions,
                         client.ListSessions(target.model));
   std::ranges::sort(sessions, {}, [](const auto& one) { return std::tie(one.model, one.id); });
   absl::PrintF("model\tsession\tposition\ttier\tsaved\tkept\n");
   for (const client::SessionInfo& session : sessions) {
     // Escaped, so that an id cannot pass for another column or line.
-    absl::PrintF("%s\t%s\t%d\t%s\t%s\t%s\n", absl::Utf8SafeCEscape(session.model),
-                 absl::Utf8SafeCEscape(session.id), session.position, NameOf(session.tier),
+    absl::PrintF("%s\t%s\t%d\t%s\t%s\t%s\n", Printable(absl::Utf8SafeCEscape(session.model)),
+                 Printable(absl::Utf8SafeCEscape(session.id)), session.position,
+                 NameOf(session.tier),
                  session.saved_position ? absl::StrCat(*session.saved_position) : "-",
                  session.kept ? "yes" : "no");
   }
@@ -129,8 +132,8 @@ absl::Status Rewind(const Target& target, int64_t tokens) {
     return Annotate(status, "the rewind may have committed, so repeat it with --position ",
                     session.position(), ", which is refused if it did");
   }
-  absl::PrintF("rewound '%s' by %d token%s: position %d\n", target.session, tokens,
-               tokens == 1 ? "" : "s", session.position());
+  PrintLine("rewound '%s' by %d token%s: position %d", target.session, tokens,
+            tokens == 1 ? "" : "s", session.position());
   return absl::OkStatus();
 }
 
@@ -138,7 +141,8 @@ absl::Status Fork(const Target& target, const std::string& child) {
   ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
   ABSL_ASSIGN_OR_RETURN(client::Session session, Resume(remote, target));
   ABSL_ASSIGN_OR_RETURN(const client::Session forked, session.Fork(child));
-  absl::PrintF("forked '%s' to '%s' at position %d\n", target.session, child, forked.position());
+  Bookmark(remote, target, child).Write();
+  PrintLine("forked '%s' to '%s' at position %d", target.session, child, forked.position());
   return absl::OkStatus();
 }
 
@@ -148,8 +152,8 @@ absl::Status Save(const Target& target) {
   ABSL_ASSIGN_OR_RETURN(
       const client::SessionInfo saved,
       remote.client.SaveSession(remote.model.name, session.id(), session.epoch()));
-  absl::PrintF("saved '%s' at position %d\n", target.session,
-               saved.saved_position.value_or(saved.position));
+  PrintLine("saved '%s' at position %d", target.session,
+            saved.saved_position.value_or(saved.position));
   return absl::OkStatus();
 }
 
@@ -157,7 +161,7 @@ absl::Status Keep(const Target& target, bool keep) {
   ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
   ABSL_ASSIGN_OR_RETURN(const client::Session session, Resume(remote, target));
   ABSL_RETURN_IF_ERROR(session.Keep(keep));
-  absl::PrintF("'%s' %s\n", target.session, keep ? "will not expire" : "can expire");
+  PrintLine("'%s' %s", target.session, keep ? "will not expire" : "can expire");
   return absl::OkStatus();
 }
 
@@ -165,7 +169,7 @@ absl::Status Export(const Target& target, const std::filesystem::path& output) {
   ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
   ABSL_ASSIGN_OR_RETURN(const int64_t position,
                         remote.client.ExportToFile(remote.model.name, target.session, output));
-  absl::PrintF("exported '%s' at position %d\n", target.session, position);
+  PrintLine("exported '%s' at position %d", target.session, position);
   return absl::OkStatus();
 }
 
@@ -173,7 +177,8 @@ absl::Status Import(const Target& target, const std::filesystem::path& input) {
   ABSL_ASSIGN_OR_RETURN(const Remote remote, Connect(target));
   ABSL_ASSIGN_OR_RETURN(const client::SessionInfo session,
                         remote.client.ImportFromFile(remote.model.name, target.session, input));
-  absl::PrintF("imported '%s' at position %d\n", target.session, session.position);
+  Bookmark(remote, target, target.session).Write();
+  PrintLine("imported '%s' at position %d", target.session, session.position);
   return absl::OkStatus();
 }
 
@@ -184,9 +189,11 @@ absl::Status Close(const Target& target) {
       remote.client.GetSession(remote.model.name, target.session);
   const bool gone = absl::IsNotFound(session.status()) || absl::IsDataLoss(session.status());
   if (!session.ok() && !gone) return session.status();
-  ABSL_RETURN_IF_ERROR(remote.client.CloseSession(remote.model.name, target.session,
-                                                  session.ok() ? session->epoch : 0));
-  absl::PrintF("closed '%s'\n", target.session);
+  const absl::Status closed = remote.client.CloseSession(remote.model.name, target.session,
+                                                         session.ok() ? session->epoch : 0);
+  if (closed.ok() || absl::IsNotFound(closed)) Bookmark(remote, target, target.session).Remove();
+  ABSL_RETURN_IF_ERROR(closed);
+  PrintLine("closed '%s'", target.session);
   return absl::OkStatus();
 }
 
@@ -211,7 +218,7 @@ absl::Status WriteSample(const Target& target, int64_t tokens, uint32_t seed,
 
 absl::Status Inspect(const std::filesystem::path& input) {
   ABSL_ASSIGN_OR_RETURN(const safetensors::File file, safetensors::File::Open(input));
-  for (const auto& [key, value] : file.metadata()) absl::PrintF("%s: %s\n", key, value);
+  for (const auto& [key, value] : file.metadata()) PrintLine("%s: %s", key, value);
   for (const auto& [name, tensor] : file.tensors()) PrintSummary(name, tensor);
   return absl::OkStatus();
 }

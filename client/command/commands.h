@@ -52,7 +52,7 @@ struct GenerateArguments {
   int64_t max_tokens = 64;
   client::Sampling sampling;
   std::vector<int32_t> stop_token_ids;
-  bool stop_at_end = false;  // Also stop at the model's own stop tokens.
+  bool stop_at_end = true;  // Also stop at the model's own stop tokens.
 };
 
 absl::Status Append(const Target& target, const Input& input, const AppendArguments& arguments);

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <chrono>
 #include <deque>
-#include <iostream>
 #include <span>
 #include <stop_token>
 #include <string>
@@ -22,6 +21,7 @@
 #include "client/command/interrupt.h"
 #include "client/command/random_inputs.h"
 #include "client/command/tally.h"
+#include "client/command/terminal.h"
 #include "client/session.h"
 
 namespace rondo::command {
@@ -48,6 +48,7 @@ class Generator {
                    const std::stop_token& stop) {
     const client::GenerateOptions options{.max_tokens = session_.model().max_generate_tokens,
                                           .sampling = sampling,
+                                          .ignore_eos = true,
                                           .on_tokens =
                                               [&](std::span<const int32_t> ids) {
                                                 arrivals_.insert(arrivals_.end(), ids.size(),
@@ -112,7 +113,7 @@ class Trial {
     threads.reserve(generators_.size());
     for (Generator& generator : generators_) {
       client::Sampling sampling = arguments_.sampling;
-      sampling.seed += threads.size();
+      sampling.seed = threads.size();
       threads.emplace_back([&, sampling] {
         absl::Status status = generator.Run(short_prompt_, sampling, stop_.get_token());
         if (!status.ok() && stop_.request_stop()) failure = std::move(status);
@@ -229,7 +230,7 @@ absl::Status BenchGeneration(const Remote& remote, std::span<const client::Clien
   absl::Status status = run.Open(connections);
   if (status.ok()) status = run.Measure(connections.front());
   if (status.ok()) {
-    std::cout << remote.model.name << " on " << remote.server.device << "\n" << std::flush;
+    PrintLine("%s on %s", remote.model.name, remote.server.device);
     run.Report();
   }
   status.Update(run.Close());

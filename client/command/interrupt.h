@@ -4,7 +4,8 @@
 namespace rondo::command {
 
 // From now on, a first SIGINT or SIGTERM only makes Interrupted true. A second ends the process.
-// A closed pipe only makes writes fail.
+// SIGHUP does the same as the first, unless it is ignored, as under nohup. A closed pipe only makes
+// writes fail.
 void CatchInterrupts();
 
 // For any thread.

@@ -4,10 +4,8 @@
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
-#include <iostream>
 #include <limits>
 #include <map>
-#include <random>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "client/command/bench.h"
 #include "client/command/commands.h"
+#include "client/command/terminal.h"
 #include "utf8_validity.h"
 
 namespace rondo::command {
@@ -59,14 +58,19 @@ CLI::Validator Within(Number min, Number max) {
   return {check, ""};
 }
 
+std::string CheckUtf8(const std::string& text) {
+  return utf8_range::IsStructurallyValid(text) ? "" : "must be UTF-8";
+}
+
 std::string CheckSessionId(const std::string& id) {
-  return !id.empty() && utf8_range::IsStructurallyValid(id) ? "" : "must be UTF-8, and not empty";
+  return id.empty() ? "must not be empty" : CheckUtf8(id);
 }
 
 void AddTargetFlags(CLI::App& app, Flags& flags) {
   app.add_option("--server", flags.target.server, "The server's gRPC address")
       ->type_name("HOST:PORT");
-  app.add_option("--model", flags.target.model, "Needed if the server has several");
+  app.add_option("--model", flags.target.model, "Needed if the server has several")
+      ->check(CheckUtf8);
   app.add_option("--session", flags.target.session, "The session's id")->check(CheckSessionId);
   app.add_option("--timeout", flags.timeout_seconds, "Seconds for each call, with its retries")
       ->check(Within(1e-3, kDaySeconds));
@@ -106,7 +110,7 @@ void AddInputFlags(CLI::App& app, Flags& flags) {
       app.add_option("--input", flags.input.file, "A safetensors file of the model's inputs");
   AddIdsFlag(app, "--token-ids", flags.input.token_ids, "A language model's input")->excludes(file);
   AddPositionFlag(app, flags.target);
-  app.add_flag("--reopen", flags.target.reopen, "Start an expired session again from zeros");
+  app.add_flag("--reopen", flags.target.reopen, "If the session is gone, start it from zeros");
 }
 
 void AddAppendFlags(CLI::App& app, Flags& flags) {
@@ -142,10 +146,10 @@ void AddGenerateFlags(CLI::App& app, Flags& flags) {
   app.add_option("--max-tokens", generate.max_tokens, "Stop after this many")
       ->check(Within<int64_t>(1, kMaxCount));
   AddSamplingFlags(app, generate.sampling);
-  generate.sampling.seed = std::random_device()();
   app.add_option("--seed", generate.sampling.seed, "Selects the draws")->default_str("random");
   AddIdsFlag(app, "--stop-ids", generate.stop_token_ids, "Stop after any of these");
-  app.add_flag("--stop-at-end", generate.stop_at_end, "Stop after the model's end-of-text token");
+  app.add_flag("--stop-at-end,!--ignore-eos", generate.stop_at_end,
+               "Stop after the model's end-of-text token, as by default, or draw on");
 }
 
 void AddRewindFlags(CLI::App& app, Flags& flags) {
@@ -222,7 +226,7 @@ int Main(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
   app.require_subcommand(1);
   app.failure_message([](const CLI::App*, const CLI::Error& error) {
-    return absl::StrCat("rondo: INVALID_ARGUMENT: ", error.what(), " (see --help)\n");
+    return absl::StrCat("rondo: INVALID_ARGUMENT: ", Printable(error.what()), " (see --help)\n");
   });
 
   const auto add_command = [&](const char* name, const char* help, bool needs_session) {
@@ -274,7 +278,7 @@ int Main(int argc, char** argv) {
   }
   const absl::Status status = Run(app.get_subcommands().front()->get_name(), flags);
   if (status.ok()) return 0;
-  std::cerr << "rondo: " << status.code() << ": " << status.message() << "\n";
+  Tell("%s: %s", absl::StatusCodeToString(status.code()), status.message());
   return 1;
 }
 

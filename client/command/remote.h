@@ -20,7 +20,7 @@ struct Target {
   std::string model;  // May be empty if the server has only one.
   std::string session;
   std::optional<int64_t> position;  // Where the session must be.
-  bool reopen = false;              // Whether an expired session may start again from zeros.
+  bool reopen = false;              // Whether a session that is gone may start again from zeros.
 };
 
 struct Remote {
@@ -30,6 +30,9 @@ struct Remote {
 };
 
 absl::StatusOr<client::Client> MakeClient(const Target& target);
+
+// These two wait for a server that is not listening yet, as while it loads weights.
+absl::StatusOr<client::ServerInfo> AwaitServer(const client::Client& client, const Target& target);
 absl::StatusOr<Remote> Connect(const Target& target);
 
 // The target's session, which must be live.

@@ -1,7 +1,7 @@
 rondo_test(
   client_test
   SOURCES client_test.cc generation_test.cc language_command_test.cc lossy_proxy.cc
-          shared_memory_test.cc
+          shared_memory_test.cc sharing_test.cc
   LIBRARIES rondo_e2e_harness rondo_proto
   LABELS asan
   NEEDS rondo-server rondo)

@@ -2,6 +2,7 @@
 #include "tests/client/client_test.h"
 
 #include <chrono>
+#include <csignal>
 #include <random>
 #include <set>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "client/pipeline.h"
 #include "client/session.h"
+#include "safetensors/safetensors.h"
 
 namespace rondo::test {
 namespace {
@@ -212,6 +214,38 @@ TEST_F(ClientTest, OnlyAServerThatHasAnsweredIsWaitedFor) {
   EXPECT_EQ(proxy_.TakeSeen().size(), 4);
 }
 
+TEST_F(ClientTest, AServerThatIsStoppingIsWaitedForPastTheTimeout) {
+  const client::Client client(proxy_.address(), {.timeout = milliseconds(1000),
+                                                 .first_pause = milliseconds(100),
+                                                 .longest_pause = milliseconds(100)});
+  std::vector<Fault> faults(25, kStopping);
+  faults.front() = kLoseReply;
+  proxy_.Plan(faults);
+  Session session(client, model_, "s");
+  const std::string outputs = Output(session.Append(text_.Slice(0, 5)));
+  ExpectAppliedOnce(session, outputs, 5, {});
+}
+
+TEST_F(ClientTest, KeepalivesFindASilentConnection) {
+  ASSERT_EQ(kill(server_.pid(), SIGSTOP), 0);
+  EXPECT_THAT(server_.client().GetSession("m", "s"), IsInDoubt(kUnavailable));
+  ASSERT_EQ(kill(server_.pid(), SIGCONT), 0);
+  EXPECT_TRUE(Eventually([&] { return server_.client().ListModels().ok(); }));
+}
+
+TEST_F(ClientTest, ASnapshotTimesOutOnlyIfItStalls) {
+  Session session = NewSession(1);
+  ASSERT_THAT(session.Append(text_.Slice(0, 10)), IsOk());
+  const client::Snapshot snapshot = session.Export().value();
+  proxy_.Plan({kSlow, kStall, kStall});
+  EXPECT_TRUE(Connect(1, milliseconds(1000)).ExportSession("m", "s").value().bytes ==
+              snapshot.bytes);
+  const client::Client hasty = Connect(1, milliseconds(500));
+  const auto timed_out = IsInDoubt(absl::StatusCode::kDeadlineExceeded);
+  EXPECT_THAT(hasty.ExportSession("m", "s"), timed_out);
+  EXPECT_THAT(hasty.ImportSession("m", "copy", snapshot), timed_out);
+}
+
 TEST_F(ClientTest, SessionThatFailedToOpenLeavesItsNamesakeAlone) {
   Session owner = NewSession(1);
   ASSERT_THAT(owner.Append({}), IsOk());
@@ -285,9 +319,7 @@ TEST_F(ClientTest, CommandTellsHowToGoOnAfterDoubt) {
   std::vector<Fault> faults(100, kLoseReply);
   faults.front() = kNone;
   proxy_.Plan(faults);
-  Process append("rondo", {"append", "--server", proxy_.address(), "--session", "s", "--split", "4",
-                           "--input", folder / "in", "--output", folder / "out", "--timeout", "2"});
-  EXPECT_THAT(append.Wait(), FailsWith("may have committed", "--position 4"));
+  EXPECT_THAT(AppendByCommand(folder), FailsWith("may have committed", "--position 4"));
 }
 
 class ClientWithoutSavedReplies : public ClientTest {
@@ -300,9 +332,19 @@ TEST_F(ClientWithoutSavedReplies, LostOutputStillMovesThePosition) {
   proxy_.Plan({kLoseReply});
   const Progress progress = session.Append(text_.Slice(0, 100));
   EXPECT_THAT(progress, IsRefused(Reason::kReplyLost));
-  EXPECT_EQ(progress.tokens, 0);
+  EXPECT_EQ(progress.tokens, 100);
+  EXPECT_EQ(progress.outputs.at(0).shape.at(0), 0);
   EXPECT_EQ(session.position(), 100);
   EXPECT_THAT(session.Append(text_.Slice(100, 1)), IsOk());
+}
+
+TEST_F(ClientWithoutSavedReplies, CommandCountsTheTokensOfALostReply) {
+  const TemporaryFolder folder;
+  ASSERT_THAT(server_.Command({"sample", "--tokens", "12", "--output", folder / "in"}), Succeeds());
+  proxy_.Plan({kNone, kLoseReply});
+  EXPECT_THAT(AppendByCommand(folder),
+              FailsWith("position 8 with the first 8 of 12 tokens", "outputs of the first 4 are"));
+  EXPECT_EQ(safetensors::File::Open(folder / "out").value().Find("output").value().shape[0], 4);
 }
 
 TEST_F(ClientWithoutSavedReplies, ALostReplyToARewindStillGivesTheEpoch) {

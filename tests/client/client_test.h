@@ -45,6 +45,15 @@ class ClientTest : public testing::Test {
                 calm.Export().value().bytes);
   }
 
+  // Sends the folder's file `in` through the proxy, four tokens at a time, and writes `out`.
+  Exit AppendByCommand(const TemporaryFolder& folder) const {
+    return Process("rondo",
+                   {"append", "--server", proxy_.address(), "--session", "s", "--split", "4",
+                    "--input", folder / "in", "--output", folder / "out", "--timeout", "2"},
+                   {"XDG_STATE_HOME=" + folder / "home"})
+        .Wait();
+  }
+
   static std::string Output(const auto& result) {
     EXPECT_THAT(result, IsOk());
     return result.outputs.at(0).data;

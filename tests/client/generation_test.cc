@@ -1,4 +1,5 @@
 // Sessions of a language model through a proxy that breaks streams, and through restarts.
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <csignal>
@@ -29,7 +30,7 @@ using Ids = std::vector<int32_t>;
 constexpr std::array<int32_t, 3> kPrompt = {3, 1, 4};
 
 GenerateOptions Draw(int64_t tokens) {
-  return {.max_tokens = tokens, .sampling = {.temperature = 1, .seed = 7}};
+  return {.max_tokens = tokens, .sampling = {.temperature = 1, .seed = 7}, .ignore_eos = true};
 }
 
 class Generation : public testing::Test {
@@ -143,6 +144,30 @@ TEST_F(Generation, LongPromptsAreCutAlikeAndGiveOneRowOfLogits) {
   EXPECT_EQ(refused.epoch(), 0);
 }
 
+TEST_F(Generation, StopsAtTheEndOfTheTextUnlessToldNotTo) {
+  GenerateOptions options = Draw(1000);
+  options.sampling.temperature = 10;
+  Ids expected = Direct().Generate(kPrompt, options).token_ids;
+  ASSERT_EQ(expected.size(), 1000);
+  expected.resize(std::ranges::find(expected, kStopId) - expected.begin() + 1);
+  const Generated generated =
+      Direct().Generate(kPrompt, {.max_tokens = 1000, .sampling = options.sampling});
+  EXPECT_EQ(generated.finish, Finish::kStopToken);
+  EXPECT_EQ(generated.token_ids, expected);
+}
+
+TEST_F(Generation, WithNoSeedEachIsRandomAndItsRepeatIsAlike) {
+  const GenerateOptions options{
+      .max_tokens = 30, .sampling = {.temperature = 10}, .ignore_eos = true};
+  Session session = NewSession(1);
+  proxy_.Plan({kNone, kLoseReply});
+  EXPECT_THAT(session.Generate(kPrompt, options).status, IsInDoubt(absl::StatusCode::kUnavailable));
+  const Ids drawn = server_.client().GetGeneration("m", session.id()).value().drawn.token_ids;
+  EXPECT_EQ(session.Generate(kPrompt, options).token_ids, drawn);
+  EXPECT_EQ(session.position(), 33);
+  EXPECT_NE(Direct().Generate(kPrompt, options).token_ids, drawn);
+}
+
 TEST_F(Generation, RidesOutARestart) {
   Session session = Direct();
   GenerateOptions options = Draw(1000);
@@ -183,6 +208,38 @@ TEST_F(Generation, ACrashIsReportedWithThePositionItFellBackTo) {
       FailsWith("FAILED_PRECONDITION", "fell back to its last save, at position 7"));
   Session resumed = Session::Resume(server_.client(), model_, session.id()).value();
   ExpectHolds(resumed, saved);
+}
+
+class LongPrompt : public testing::Test {
+ protected:
+  Session NewSession(milliseconds timeout) const {
+    return {client::Client(proxy_.address(), {.timeout = timeout}), server_.Model("m"), "s"};
+  }
+
+  TestServer server_{
+      Config{.checkpoints = {{"m", SmallCheckpoint()}}, .limits = {{"reply_cache_bytes", 0}}}};
+  LossyProxy proxy_{server_.address()};
+  const Ids text_ = Ids(1030, 5);
+};
+
+TEST_F(LongPrompt, OnACpuGoesInShortMessagesThatMayOutlastTheTimeout) {
+  std::vector<int64_t> reports;
+  proxy_.Plan({kSlow});
+  const client::Progress progress =
+      NewSession(milliseconds(1500)).AppendTokens(text_, {.on_progress = [&](int64_t done) {
+                                                    reports.push_back(done);
+                                                  }});
+  EXPECT_THAT(progress, IsOk());
+  EXPECT_THAT(reports, ElementsAre(512, 1030));
+}
+
+TEST_F(LongPrompt, GoesOnPastALostReplyThatHadNoOutputs) {
+  Session session = NewSession(std::chrono::minutes(1));
+  proxy_.Plan({kLoseReply});
+  const client::Progress progress = session.AppendTokens(text_, {.readout = Readout::kLogits});
+  EXPECT_THAT(progress, IsOk());
+  EXPECT_EQ(progress.outputs.at(0).shape.at(0), 1);
+  EXPECT_EQ(session.position(), 1030);
 }
 
 }  // namespace

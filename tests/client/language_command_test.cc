@@ -1,5 +1,7 @@
 // The `rondo` command against a real server of a language model and of one of its layers.
+#include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <span>
 #include <string>
 #include <utility>
@@ -51,11 +53,14 @@ TEST_F(LanguageCommand, GeneratePrintsWhatTheLibraryDraws) {
       Drawn({.max_tokens = 9}));
   Arguments sampled = {"generate", "--token-ids",   "3,1,4", "--max-tokens", "3000", "--top-k",
                        "99",       "--temperature", "2",     "--top-p",      "0.99", "--seed",
-                       "5",        "--stop-at-end"};
-  client::GenerateOptions options{
-      .max_tokens = 3000, .sampling = {2, 99, 0.99, 5}, .stop_token_ids = {kStopId}};
+                       "5"};
+  client::GenerateOptions options{.max_tokens = 3000, .sampling = {2, 99, 0.99, 5}};
   EXPECT_THAT(Drawn(options), testing::EndsWith(absl::StrCat(",", kStopId, "\n")));
   EXPECT_EQ(Run(sampled).out, Drawn(options));
+  sampled.emplace_back("--stop-at-end");
+  EXPECT_EQ(Run(sampled).out, Drawn(options));
+  sampled.back() = "--ignore-eos";
+  EXPECT_EQ(std::ranges::count(Run(sampled).out, ','), 2999);
   sampled.back() = "--stop-ids=7,8";
   options.stop_token_ids = {7, 8};
   EXPECT_EQ(Run(sampled).out, Drawn(options));
@@ -74,9 +79,69 @@ TEST_F(LanguageCommand, ASessionGoesOnFromTurnToTurn) {
   EXPECT_THAT(Run({"sessions"}), Prints("m\ts\t12\tdevice\t7\tno"));
 }
 
+TEST_F(LanguageCommand, ASessionThatIsGoneStartsAgainOnlyWhenTold) {
+  const Arguments generate = {"generate", "--session", "s", "--token-ids", "1"};
+  const Arguments reopen = {"generate", "--session", "s", "--token-ids", "1", "--reopen"};
+  const auto restart_after = [&](const auto& mishap) {
+    server_.Stop();
+    mishap();
+    server_.Restart();
+  };
+  ASSERT_THAT(Run(generate), Succeeds());
+  restart_after([&] { std::filesystem::remove_all(folder_ / "state"); });
+  EXPECT_THAT(Run(generate), FailsWith("used before", "--reopen"));
+  EXPECT_THAT(Run({"append", "--session", "s", "--token-ids", "1"}),
+              FailsWith("used before", "--reopen"));
+  ASSERT_THAT(Run({"sample", "--output", input_}, "layer"), Succeeds());
+  EXPECT_THAT(Run({"append", "--session", "s", "--input", input_, "--output", output_}, "layer"),
+              Prints("position 1"));
+  EXPECT_THAT(Run(reopen).err, testing::HasSubstr("opened new session"));
+
+  restart_after([&] {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder_ / "state")) {
+      if (!entry.is_regular_file() || entry.file_size() < 4096) continue;
+      std::string bytes = ReadFile(entry.path());
+      bytes.back() ^= 1;
+      WriteFile(entry.path(), bytes);
+    }
+  });
+  EXPECT_THAT(Run(generate), FailsWith("DATA_LOSS", ""));
+  EXPECT_THAT(Run(generate), FailsWith("DATA_LOSS", "--reopen"));
+  EXPECT_THAT(Run(reopen), Succeeds());
+
+  ASSERT_THAT(Run({"close", "--session", "s"}), Succeeds());
+  restart_after([&] { std::filesystem::remove_all(folder_ / "state"); });
+  EXPECT_THAT(Run(generate), Succeeds());
+}
+
+TEST(CommandAndCheckpoint, WaitsForTheServerAndNoticesOtherWeights) {
+  const ReservedPort port;
+  const TemporaryFolder home;
+  const auto generate = [&] {
+    return Process("rondo",
+                   {"generate", "--server", port.address(), "--session", "s", "--token-ids", "1"},
+                   {"XDG_STATE_HOME=" + home.path().native()});
+  };
+  const auto serve = [&](const std::string& model_type) {
+    return TestServer(Flags{{"--checkpoint", SmallCheckpoint(model_type).folder},
+                            {"--listen", port.address()},
+                            {"--state-dir", home / model_type}});
+  };
+  {
+    Process early = generate();
+    ASSERT_TRUE(Eventually([&] { return early.err().ends_with('\n'); }));
+    EXPECT_THAT(early.err(), testing::HasSubstr("waiting for a server"));
+    const TestServer server = serve("mamba2");
+    EXPECT_THAT(early.Wait(), Succeeds());
+  }
+  const TestServer server = serve("gated_deltanet");
+  EXPECT_THAT(generate().Wait(), FailsWith("other weights", "--reopen"));
+}
+
 TEST_F(LanguageCommand, InterruptPrintsExactlyWhatTheSessionHolds) {
-  Process generate = server_.StartCommand(
-      {"generate", "--model", "m", "--session", "s", "--token-ids", "1", "--max-tokens", "32768"});
+  Process generate =
+      server_.StartCommand({"generate", "--model", "m", "--session", "s", "--token-ids", "1",
+                            "--max-tokens", "32768", "--ignore-eos"});
   ASSERT_TRUE(Eventually([&] {
     const auto session = server_.client().GetSession("m", "s");
     return session.ok() && session->position > 1;

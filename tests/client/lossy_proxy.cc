@@ -1,7 +1,9 @@
 #include "tests/client/lossy_proxy.h"
 
+#include <chrono>
 #include <deque>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -19,6 +21,9 @@ using grpc::ServerContext;
 using grpc::Status;
 using Forward = absl::FunctionRef<Status(ClientContext*)>;
 
+constexpr int kSlowSteps = 16;
+constexpr std::chrono::milliseconds kSlowStep{100};
+
 std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -31,11 +36,15 @@ Status Relay(ServerContext& context, Fault fault, Forward forward) {
     context.AddTrailingMetadata("rondo-reason", "REASON_OVERLOADED");
     return {grpc::RESOURCE_EXHAUSTED, "overloaded"};
   }
+  if (fault == Fault::kStopping) {
+    context.AddTrailingMetadata("rondo-reason", "REASON_SHUTTING_DOWN");
+    return {grpc::UNAVAILABLE, "stopping"};
+  }
   ClientContext upstream;
   Status status = forward(&upstream);
   if (fault == Fault::kStall) Eventually([&] { return context.IsCancelled(); });
   if (fault == Fault::kLoseStatus) return {grpc::UNKNOWN, "stream removed"};
-  if (fault != Fault::kNone) return {grpc::UNAVAILABLE, "reply lost"};
+  if (fault != Fault::kNone && fault != Fault::kSlow) return {grpc::UNAVAILABLE, "reply lost"};
   for (const auto& [key, value] : upstream.GetServerTrailingMetadata()) {
     context.AddTrailingMetadata({key.begin(), key.end()}, {value.begin(), value.end()});
   }
@@ -60,6 +69,20 @@ Status RelayResponses(Fault fault, ClientContext& upstream, grpc::ClientReader<R
   return reader.Finish();
 }
 
+Status Trickle(grpc::ClientReader<v1::ExportSessionResponse>& reader,
+               grpc::ServerWriter<v1::ExportSessionResponse>& writer) {
+  for (v1::ExportSessionResponse part; reader.Read(&part);) {
+    const std::string data(part.data());
+    const size_t size = data.size() / kSlowSteps + 1;
+    for (size_t start = 0; start < data.size(); start += size) {
+      std::this_thread::sleep_for(kSlowStep);
+      part.set_data(data.substr(start, size));
+      writer.Write(part);
+    }
+  }
+  return reader.Finish();
+}
+
 }  // namespace
 
 class LossyProxy::Service final : public v1::RondoService::Service {
@@ -68,6 +91,7 @@ class LossyProxy::Service final : public v1::RondoService::Service {
     int port = 0;
     listener_ = grpc::ServerBuilder()
                     .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+                    .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0)
                     .RegisterService(this)
                     .BuildAndStart();
     address_ = "127.0.0.1:" + std::to_string(port);
@@ -77,6 +101,7 @@ class LossyProxy::Service final : public v1::RondoService::Service {
                 v1::AppendResponse* response) override {
     Record(*context, *request);
     const Fault fault = NextFault();
+    if (fault == Fault::kSlow) std::this_thread::sleep_for(kSlowSteps * kSlowStep);
     if (fault != Fault::kOverload) {
       return Relay(*context, fault, [&](auto* up) { return stub_.Append(up, *request, response); });
     }
@@ -113,7 +138,9 @@ class LossyProxy::Service final : public v1::RondoService::Service {
                        grpc::ServerWriter<v1::ExportSessionResponse>* writer) override {
     const Fault fault = NextFault();
     return Relay(*context, fault, [&](auto* up) {
-      return RelayResponses(fault, *up, *stub_.ExportSession(up, *request), *writer);
+      const auto reader = stub_.ExportSession(up, *request);
+      return fault == Fault::kSlow ? Trickle(*reader, *writer)
+                                   : RelayResponses(fault, *up, *reader, *writer);
     });
   }
 

@@ -16,6 +16,8 @@ enum class Fault {
   kOverload,     // Every append of the message, or the call, is refused with REASON_OVERLOADED.
   kStall,        // The server does the work, and no answer comes until the client gives up.
   kCut,          // Like kLoseReply, but a stream's first response arrives.
+  kStopping,     // The call is refused with REASON_SHUTTING_DOWN.
+  kSlow,         // An append's reply takes 1.6 s. So does an export, in a steady trickle.
 };
 
 // An append that reached the proxy.

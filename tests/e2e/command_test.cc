@@ -105,15 +105,38 @@ TEST_F(Command, FailurePartWayKeepsTheOutputsSoFar) {
   EXPECT_EQ(OutputTokens(), 16);
 }
 
-TEST_F(Command, InterruptKeepsTheOutputsSoFar) {
+TEST_F(Command, InterruptOrHangUpKeepsTheOutputsSoFar) {
   WriteInput(Random(20'000));
-  Process append = server_.StartCommand(
-      {"append", "--session", "s", "--input", input_, "--output", output_, "--split", "1"});
-  ASSERT_TRUE(Eventually([&] { return Position() > 0; }));
-  append.Signal(SIGINT);
-  EXPECT_THAT(append.Wait(),
-              testing::AnyOf(FailsWith("CANCELLED", "reached position"), Succeeds()));
-  EXPECT_EQ(OutputTokens(), Position());
+  const auto inherited = std::signal(SIGHUP, SIG_DFL);  // The tests may be running under nohup.
+  for (const int signal : {SIGINT, SIGHUP}) {
+    Process append = server_.StartCommand(
+        {"append", "--session", "s", "--input", input_, "--output", output_, "--split", "1"});
+    ASSERT_TRUE(Eventually([&] { return Position() > 0; }));
+    append.Signal(signal);
+    EXPECT_THAT(append.Wait(),
+                testing::AnyOf(FailsWith("CANCELLED", "reached position"), Succeeds()));
+    EXPECT_EQ(OutputTokens(), Position());
+    ASSERT_THAT(Run({"close"}), Succeeds());
+  }
+  std::signal(SIGHUP, inherited);
+}
+
+TEST_F(Command, UsersTextNeverDrivesTheTerminal) {
+  const std::string name = "é\x1b[2J\u009b\n";
+  const std::string shown = R"(é\033[2J\302\233\n)";
+  ASSERT_THAT(safetensors::Write(state_, {{name, {DType::kFp32, {0}, {}}}}, {{name, name}}),
+              IsOk());
+  EXPECT_THAT(Process("rondo", {"inspect", "--input", state_}).Wait(),
+              Prints(shown + ": " + shown + "\n" + shown + ": fp32"));
+  const Exit opened =
+      server_.Command({"append", "--session", name, "--input", input_, "--output", output_});
+  EXPECT_THAT(opened, Prints(shown));
+  EXPECT_THAT(opened.err, HasSubstr(shown));
+  EXPECT_THAT(server_.Command({"sessions"}), Prints("m\t" + shown + "\t20"));
+  EXPECT_THAT(server_.Command({"status", "--session", name}), Prints(shown));
+  EXPECT_THAT(Run({"import", "--input", folder_ / (name + "\xe9")}),
+              FailsWith("NOT_FOUND", shown + R"(\351)"));
+  EXPECT_THAT(Run({"close", name}), FailsWith("INVALID_ARGUMENT", shown));
 }
 
 TEST_F(Command, BadFilesAndFlagsChangeNothing) {

@@ -150,7 +150,7 @@ TEST_P(Language, GreedyTurnsMatchAClientThatRunsTheLoop) {
     client::Session manual = server().NewSession(model);
     std::vector<double> logits;
     for (const Ids& prompt : {prompt_, Ids{}, Text(3)}) {
-      const Generated generated = served.Generate(prompt, {.max_tokens = 12});
+      const Generated generated = served.Generate(prompt, {.max_tokens = 12, .ignore_eos = true});
       ASSERT_THAT(generated.status, IsOk());
       EXPECT_EQ(generated.finish, Finish::kLength);
       if (!prompt.empty()) {
@@ -169,7 +169,9 @@ TEST_P(Language, GreedyTurnsMatchAClientThatRunsTheLoop) {
 
 TEST_P(Language, EverySamplingSettingReachesTheSampler) {
   const auto draw = [&](const client::Sampling& sampling) {
-    return NewSession().Generate(prompt_, {.max_tokens = 30, .sampling = sampling}).token_ids;
+    return NewSession()
+        .Generate(prompt_, {.max_tokens = 30, .sampling = sampling, .ignore_eos = true})
+        .token_ids;
   };
   const Ids greedy = draw({});
   const Ids random = draw(kRandom);
@@ -182,8 +184,10 @@ TEST_P(Language, EverySamplingSettingReachesTheSampler) {
   EXPECT_EQ(draw({.temperature = 1e-44}), greedy);
 
   client::Session session = NewSession();
-  const Generated stopped = session.Generate(
-      prompt_, {.max_tokens = 30, .sampling = kRandom, .stop_token_ids = {random.at(9)}});
+  const Generated stopped = session.Generate(prompt_, {.max_tokens = 30,
+                                                       .sampling = kRandom,
+                                                       .stop_token_ids = {random.at(9)},
+                                                       .ignore_eos = true});
   EXPECT_EQ(stopped.finish, Finish::kStopToken);
   EXPECT_THAT(stopped.token_ids,
               ElementsAreArray(random.begin(), std::ranges::find(random, random[9]) + 1));
@@ -284,7 +288,7 @@ TEST_P(Language, ACheckpointNeedsNoConfigAndItsTokensAreTimed) {
                           {"--device", GetParam() == Device::kCpu ? "cpu" : "cuda:0"}});
   EXPECT_THAT(alone.log(), HasSubstr("model mamba2: reading weights"));
   const Generated generated =
-      alone.NewSession(kLanguageModel).Generate(prompt_, {.max_tokens = 10});
+      alone.NewSession(kLanguageModel).Generate(prompt_, {.max_tokens = 10, .ignore_eos = true});
   EXPECT_EQ(generated.token_ids.size(), 10);
   EXPECT_EQ(alone.Metric("rondo_time_to_first_token_seconds_count"), 1);
   EXPECT_EQ(alone.Metric("rondo_time_between_tokens_seconds_count"), 9);

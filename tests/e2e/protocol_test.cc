@@ -212,7 +212,9 @@ TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
   int64_t paused_at = 0;
   const auto paused = [&] {
     paused_at = position();
-    EXPECT_THAT(server.NewSession("mamba2").Generate(std::vector{1}, {.max_tokens = 100}).status,
+    EXPECT_THAT(server.NewSession("mamba2")
+                    .Generate(std::vector{1}, {.max_tokens = 100, .ignore_eos = true})
+                    .status,
                 IsOk());
     return position() == paused_at;
   };

@@ -35,7 +35,8 @@ class Sessions : public DeviceTest {
 RONDO_ON_EACH_DEVICE(Sessions);
 
 TEST_P(Sessions, ImportsAndForksGoOnBitForBitAndSpareTheirSource) {
-  const client::GenerateOptions options{.max_tokens = 20, .sampling = {.temperature = 1}};
+  const client::GenerateOptions options{
+      .max_tokens = 20, .sampling = {.temperature = 1, .seed = 0}, .ignore_eos = true};
   for (const char* model : {"mamba2", "gated_deltanet"}) {
     Session parent = server().NewSession(model);
     ASSERT_THAT(parent.Generate(std::vector{5, 6, 7}, options).status, IsOk());

@@ -158,7 +158,8 @@ TEST_P(Pages, TheContextLimitEndsAGenerationAndRefusesTheRest) {
                 IsRefused(Reason::kContextFull));
     EXPECT_TRUE(Exported(session) == before);
 
-    const client::Generated generated = session.Generate(Ids(2), {.max_tokens = 500});
+    const client::Generated generated =
+        session.Generate(Ids(2), {.max_tokens = 500, .ignore_eos = true});
     EXPECT_THAT(generated.status, IsOk());
     EXPECT_EQ(generated.finish, client::Finish::kContextFull);
     EXPECT_EQ(generated.token_ids.size(), 68);
@@ -168,7 +169,8 @@ TEST_P(Pages, TheContextLimitEndsAGenerationAndRefusesTheRest) {
     EXPECT_EQ(client().GetGeneration(model, session.id()).value().drawn.finish, generated.finish);
   }
   const client::Session session = Prefill(kHybrid, kContext - 3);
-  const Exit exit = server_->Command({"generate", "--model", kHybrid, "--session", session.id()});
+  const Exit exit =
+      server_->Command({"generate", "--model", kHybrid, "--session", session.id(), "--ignore-eos"});
   EXPECT_THAT(exit, Succeeds());
   EXPECT_THAT(exit.err, testing::HasSubstr("max_context_tokens (1024)"));
 }
@@ -442,10 +444,13 @@ TEST_P(Pages, GrowthBeyondEveryTierIsRefusedAndChangesNothing) {
   client::Session first = Prefill(kAttentionOnly, kContext);
   client::Session second = Prefill(kAttentionOnly, 100);
   const std::string before = Exported(second);
-  EXPECT_THAT(second.AppendTokens(Ids(kContext - 100)), IsRefused(Reason::kPoolFull, "_bytes"));
+  const auto rest = Ids(kContext - 100);
+  const std::vector<client::Step> in_one_message = {{.session = &second, .token_ids = rest}};
+  EXPECT_THAT(client::AppendAll(client(), in_one_message).at(0),
+              IsRefused(Reason::kPoolFull, "_bytes"));
   EXPECT_TRUE(Exported(second) == before);
   ASSERT_THAT(first.Close(), IsOk());
-  EXPECT_THAT(second.AppendTokens(Ids(kContext - 100)), IsOk());
+  EXPECT_THAT(second.AppendTokens(rest), IsOk());
 }
 
 TEST_P(Pages, ASessionThatNoLongerFitsIsRefusedAndKept) {
@@ -483,7 +488,7 @@ TEST_P(Pages, AQuotaCountsPages) {
   EXPECT_THAT(ada.ImportSession(model.name, "b", snapshot), over_quota);
   EXPECT_TRUE(Exported(session) == snapshot.bytes);
 
-  const client::Generated generated = session.Generate({}, {.max_tokens = 500});
+  const client::Generated generated = session.Generate({}, {.max_tokens = 500, .ignore_eos = true});
   EXPECT_THAT(generated.status, over_quota);
   EXPECT_EQ(generated.token_ids.size(), 2 * kPageTokens);
   ASSERT_THAT(session.Close(), IsOk());

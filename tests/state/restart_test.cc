@@ -100,7 +100,8 @@ TEST_P(Restart, AGenerationGoesOnAfterAStop) {
   Start(MakeConfig());
   const std::vector<int32_t> prompt = {1, 2, 3};
   const auto options = [](int64_t max_tokens) {
-    return client::GenerateOptions{.max_tokens = max_tokens, .sampling = {.temperature = 1}};
+    return client::GenerateOptions{
+        .max_tokens = max_tokens, .sampling = {.temperature = 1, .seed = 0}, .ignore_eos = true};
   };
   const std::vector<int32_t> unbroken =
       server_->NewSession(kLanguageModel).Generate(prompt, options(12)).token_ids;

@@ -1,3 +1,4 @@
+import os
 import subprocess
 from contextlib import closing
 
@@ -51,12 +52,13 @@ def sequence(caller):
 
 
 @pytest.fixture(scope="session")
-def rondo(address):
+def rondo(address, tmp_path_factory):
     """Runs the `rondo` command, which speaks the native protocol."""
+    environment = os.environ | {"XDG_STATE_HOME": str(tmp_path_factory.mktemp("state-home"))}
 
     def run(command, model, session, *flags):
         names = ["--server", address, "--model", model, "--session", str(session)]
-        subprocess.run([program("rondo"), command, *names, *flags], check=True)
+        subprocess.run([program("rondo"), command, *names, *flags], check=True, env=environment)
 
     return run
 

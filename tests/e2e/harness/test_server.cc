@@ -102,7 +102,7 @@ client::Session TestServer::NewSession(std::string_view model) const {
 
 Process TestServer::StartCommand(std::vector<std::string> arguments) const {
   arguments.insert(arguments.end(), {"--server", address_});
-  return {"rondo", std::move(arguments)};
+  return {"rondo", std::move(arguments), {"XDG_STATE_HOME=" + folder_ / "state-home"}};
 }
 
 Exit TestServer::Command(std::vector<std::string> arguments) const {

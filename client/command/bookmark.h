@@ -1,0 +1,33 @@
+// What this machine remembers of the sessions that the command has used. To a server, a new id and
+// one that it has forgotten are both unknown. A bookmark tells them apart.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "client/command/remote.h"
+
+namespace rondo::command {
+
+// A file under $XDG_STATE_HOME/rondo-command, in a folder for the server's address, the identity
+// and the id. It is named after the model, and holds the model's fingerprint.
+class Bookmark {
+ public:
+  // `remote` must outlive this object.
+  Bookmark(const Remote& remote, const Target& target, std::string id);
+
+  // Notes that the session exists. A failure is only told.
+  void Write() const;
+  void Remove() const;
+
+  // For an id that the server does not know: why that is a loss, unless the id is new.
+  std::optional<std::string> ExplainUnknown() const;
+
+ private:
+  const Remote& remote_;
+  const std::string id_;
+  const std::filesystem::path folder_;  // Empty if the user has no home.
+};
+
+}  // namespace rondo::command
