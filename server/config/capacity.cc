@@ -54,9 +54,17 @@ int64_t SliceTokens(const Limits& limits, const Model& model, int64_t preferred)
 
 void PlanSlices(const Config& config, const Model& model, ModelPlan& plan) {
   const Limits& limits = config.limits;
+  int64_t preferred = 1024;
   // A GPU runs an operator's slice so quickly that a short one would mostly measure its launch.
-  plan.slice_tokens =
-      SliceTokens(limits, model, config.platform.gpu && !plan.network ? 4096 : 1024);
+  if (config.platform.gpu && !plan.network) preferred = 4096;
+  if (!config.platform.gpu && plan.network) {
+    // A few cores do about this many multiplications in a quarter of a second. A measured time
+    // would make the slices, and so the rounding, differ from run to run.
+    constexpr int64_t kCpuSliceProducts = int64_t{8} << 30;
+    const int64_t weights = WeightBytes(*NetworkOf(model.program)) / SizeOf(model.dtype);
+    preferred = std::clamp<int64_t>(kCpuSliceProducts / weights, kChunkTokens, preferred);
+  }
+  plan.slice_tokens = SliceTokens(limits, model, preferred);
   if (!plan.network) return;
   if (config.platform.gpu)
     plan.lone_slice_tokens = SliceTokens(limits, model, limits.max_batch_tokens);

@@ -27,7 +27,8 @@ struct Census {
   int64_t generations = 0;               // Those that are paused included.
   int64_t reply_cache_bytes = 0;
   int64_t unsaved_sessions = 0;  // Changed since their last save. 0 without a disk.
-  int64_t lost_sessions = 0;     // Whose files are unusable, and which nobody has closed yet.
+  absl::Duration oldest_unsaved_change;
+  int64_t lost_sessions = 0;     // To a crash or with their files, and which nobody has closed yet.
   int64_t expired_sessions = 0;  // Since the start.
 };
 
@@ -37,6 +38,8 @@ struct StateEvent {
     kMove,    // Between tiers. A move to the device is a restore.
     kSave,    // Any write of its file, as part of a move or not.
     kRemove,  // Of its file.
+    kExpire,  // These two end the session.
+    kLose,
   };
 
   Kind kind;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "absl/time/time.h"
@@ -19,19 +20,29 @@ namespace rondo {
 inline constexpr int64_t kMiB = int64_t{1} << 20;
 inline constexpr int64_t kGiB = int64_t{1} << 30;
 
+// A session that has been idle for this long, and that its client has neither kept nor saved,
+// expires if a new session would otherwise be refused.
+inline constexpr absl::Duration kStaleAfter = absl::Hours(1);
+// A changed session is saved once it has gone this long without another change.
+inline constexpr absl::Duration kSaveWhenQuiet = absl::Seconds(3);
+
 struct Limits {
   // Sessions.
   int64_t state_pool_bytes = 0;  // 0 until the device is known, unless the config gives it.
   int64_t prefill_slots = 0;     // 0 leaves it to PlanCapacity.
   int64_t max_sessions = 1 << 20;
   int64_t max_tombstones = 1 << 16;
-  absl::Duration idle_timeout = absl::Hours(1);
+  // With a timeout, any session that is not kept expires once it has been idle so long, if ever.
+  // Without one, see kStaleAfter.
+  std::optional<absl::Duration> idle_timeout;
 
   // The tiers below the device. Each budget counts the sessions that live there.
   int64_t host_tier_bytes = 0;
   int64_t disk_tier_bytes = 64 * kGiB;
   int64_t disk_lanes = 4;  // Reads and writes at once. Each has pinned memory for any state.
-  absl::Duration save_interval = absl::InfiniteDuration();
+  // The longest that a change waits for its save to begin. Unless that is for ever, see also
+  // kSaveWhenQuiet.
+  absl::Duration save_interval = absl::Minutes(1);
 
   // Host memory.
   int64_t staging_bytes = 512 * kMiB;

@@ -18,6 +18,7 @@ struct SessionRecord {
   Epoch first_epoch{};          // Later than every epoch of the earlier sessions with its key.
   Epoch epoch{};
   bool kept = false;
+  bool saved_by_client = false;  // Its client has asked for a save.
   // Where it last came back from a crash. The epoch is 0 if it never has.
   Epoch resumed_epoch{};
   Position resumed_position{};

@@ -292,6 +292,7 @@ void Scheduler::Release(const SessionKey& key, absl::Time now) {
 }
 
 void Scheduler::Tick(absl::Time now) {
+  parts_->context.now = now;
   if (NextTick() > now) return;
   parts_->Handle(now, [&] {
     while (parts_->sessions.NextExpiry() <= now) {

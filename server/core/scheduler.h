@@ -76,7 +76,7 @@ class Scheduler {
 
   SessionList List(const Listing& listing) const;
   std::vector<int64_t> SessionsOf(const std::string& owner) const;  // Live, by model.
-  Census TakeCensus() const;
+  Census TakeCensus() const;                                        // As of the latest event.
 
   // What a free lane should run, if anything. The lane is then busy until Finish.
   std::optional<Job> Start(int lane, absl::Time now);
@@ -105,8 +105,9 @@ class Scheduler {
   absl::Time NextTick() const;
 
   // A clean stop is these two in turn, each followed by a wait until idle. The first refuses new
-  // work and ends generations; what is queued still runs, and retries are still answered. After
-  // the second no session changes, and the wait ends with each saved or its failure known.
+  // work and ends generations and long prefills; the rest still runs, and retries are still
+  // answered. After the second no session changes, and the wait ends with each saved or its failure
+  // known.
   void StopAdmitting(absl::Time now);
   void SaveAll(absl::Time now);
   void ReleaseAll(absl::Time now);  // In a fleet, a third step of the same kind.

@@ -68,7 +68,8 @@ Engine::~Engine() {
 Census Engine::TakeCensus() {
   std::promise<Census> promise;
   std::future<Census> census = promise.get_future();
-  Post([promise = std::move(promise)](Scheduler& scheduler, absl::Time) mutable {
+  Post([promise = std::move(promise)](Scheduler& scheduler, absl::Time now) mutable {
+    scheduler.Tick(now);
     promise.set_value(scheduler.TakeCensus());
   });
   return census.get();

@@ -76,7 +76,7 @@ TEST_F(GenerationTest, AClientThatNeverReadsCannotKeepItsSessionForGood) {
   limits_.max_unsent_tokens = 1;
   const auto call = Generate(Prompt("a"), 1, 2);
   RunAll();
-  rig().scheduler().Tick(rig().now += limits_.idle_timeout);
+  rig().scheduler().Tick(rig().now += *limits_.idle_timeout);
   EXPECT_EQ(ReasonOf(call->answer.value()), Reason::kSessionExpired);
 }
 

@@ -178,9 +178,10 @@ std::vector<Life*> Ledger::Restart(FakeDisk& disk, bool after_clean_stop) {
           << "session " << key.id << " has no file";
       ++tally_["never saved"];
     }
-    // A session that had not ended leaves no tombstone, so its opening request can open another.
+    // A session that never had a state leaves no tombstone, so its request can open another.
     std::erase_if(lives, [&](const std::shared_ptr<Life>& each) {
       if (each->ended && !each->opening_request.empty()) each->tombstone = each->ended;
+      if (!each->tombstone && !each->history.empty()) each->tombstone = Reason::kSessionLost;
       if (survives && each == life) return true;
       if (each->tombstone) each->ended = each->tombstone;
       if (each->tombstone || each->ended == Reason::kSessionClosed) return false;
@@ -193,10 +194,10 @@ std::vector<Life*> Ledger::Restart(FakeDisk& disk, bool after_clean_stop) {
     if (file == nullptr) continue;
     EXPECT_TRUE(life != nullptr && !life->close_acknowledged) << "a file outlived its close";
     if (!survives || life == nullptr) {
+      ++tally_["lost at the start"];
       if (!lives.empty() && lives.back()->ended == Reason::kSessionLost) continue;
       lives.push_back(std::make_shared<Life>());
       lives.back()->ended = Reason::kSessionLost;
-      ++tally_["lost at the start"];
       continue;
     }
     lives.push_back(life);

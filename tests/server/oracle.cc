@@ -62,6 +62,8 @@ void Oracle::JudgeDrop(Life& life, Reason reason, bool caller_is_gone) {
     EXPECT_TRUE(lost_work_.contains(&life));
   } else if (reason == Reason::kDiskFailed) {
     EXPECT_TRUE(disk_just_failed_);
+  } else if (reason == Reason::kShuttingDown) {
+    EXPECT_TRUE(stopping_);
   } else if (reason == Reason::kPoolFull) {
     EXPECT_TRUE(rig_.HasPages(life.key)) << "a state of a fixed size always has room";
   } else if (reason != Reason::kDeviceFailed || !failed_) {
@@ -266,7 +268,7 @@ void Oracle::Check() {
     if (reason == Reason::kSessionExpired && has_state) {
       const int paused = life->generating != nullptr ? life->generating->waiters : 0;
       EXPECT_TRUE(!life->kept && life->queue.empty() && life->calls == paused) << "not idle";
-      EXPECT_GE(rig_.now - life->last_active, rig_.limits.idle_timeout);
+      EXPECT_GE(rig_.now - life->last_active, rig_.limits.idle_timeout.value());
       life->ended = reason;
       ++tally_["expiry"];
     } else if (reason == Reason::kSessionLost && has_state) {

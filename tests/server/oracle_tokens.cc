@@ -154,7 +154,7 @@ void Oracle::JudgeAnswer(Life& life, Request& request, const RecordedCall& call,
 }
 
 void Oracle::JudgeLeaving(Life& life, Request& request, Reason reason, bool caller_is_gone) {
-  if (reason != Reason::kShuttingDown || !stopping_) JudgeDrop(life, reason, caller_is_gone);
+  JudgeDrop(life, reason, caller_is_gone);
   if (--request.waiters > 0) {
     ++tally_["a caller leaves, another stays"];
     return;

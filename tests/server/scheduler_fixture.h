@@ -139,6 +139,7 @@ class SchedulerTest : public testing::Test {
 
   Limits limits_{.state_pool_bytes = 64 * kSlotBytes,
                  .idle_timeout = absl::Seconds(10),
+                 .save_interval = absl::InfiniteDuration(),
                  .staging_bytes = 1 << 16,
                  .transfer_bytes = 1024};
   std::function<void(std::vector<ModelPlan>&)> adjust_ = [](auto&) {};

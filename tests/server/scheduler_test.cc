@@ -245,13 +245,13 @@ TEST_F(SchedulerTest, APositionCannotWrapAround) {
 
 TEST_F(SchedulerTest, StoppingFinishesAcceptedWorkAndAnswersRetries) {
   const Append append = Next("a");
-  const Call accepted = Send(append, 100);
+  const Call accepted = Send(append, kSlice);
   rig().scheduler().StopAdmitting(rig().now);
   EXPECT_EQ(Result(Send("a", 1)), Reason::kShuttingDown);
   EXPECT_EQ(Result(Send("b", 1)), Reason::kShuttingDown);
   RunAll();
   EXPECT_EQ(Result(accepted), std::nullopt);
-  EXPECT_EQ(Result(Send(append, 100)), std::nullopt);
+  EXPECT_EQ(Result(Send(append, kSlice)), std::nullopt);
 }
 
 TEST_F(SchedulerTest, RewindsAndEmptyAppendsNeedNoJobAndLeaveTheDraftOpen) {

@@ -41,7 +41,7 @@ Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
       .quotas = {{kGuest, {.max_sessions = 1}}},
       .on_state_event = [&tally](const StateEvent& event) {
         constexpr const char* kTiers[] = {"device", "host", "disk"};
-        if (event.kind == StateEvent::Kind::kRemove) return;
+        if (event.kind != StateEvent::Kind::kMove && event.kind != StateEvent::Kind::kSave) return;
         ++tally[absl::StrCat(event.status.ok() ? "" : "failed ",
                              event.kind == StateEvent::Kind::kMove ? "move " : "save ",
                              kTiers[static_cast<int>(event.from)], " to ",

@@ -59,6 +59,7 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "queued, then earlier_append_failed",
                             "queued, then session_closed",
                             "queued, then device_failed",
+                            "queued, then shutting_down",
                             "commit despite cancel",
                             "commit despite close",
                             "close",

@@ -157,6 +157,35 @@ TEST_F(TiersTest, ASaveOnTheIntervalHoldsItsSessionOnlyForTheCopy) {
   EXPECT_EQ(rig().scheduler().TakeCensus().unsaved_sessions, 1);
 }
 
+TEST_F(TiersTest, ByDefaultASessionIsSavedSoonAfterItGoesQuietAndEachMinuteWhileItIsBusy) {
+  limits_.save_interval = Limits().save_interval;
+  limits_.idle_timeout.reset();
+  SetRoom(2, 0, 1);
+  Send("quiet", 1);
+  std::vector<int> busy_saves;
+  for (int second = 1; second <= 130; ++second) {
+    const std::optional<Position> saved = Describe("busy").saved_position;
+    Send("busy", 1);
+    RunUntilIdle();
+    rig().scheduler().Tick(rig().now += absl::Seconds(1));
+    RunUntilIdle();
+    if (Describe("busy").saved_position != saved) busy_saves.push_back(second);
+    EXPECT_EQ(Describe("quiet").saved_position.has_value(), second >= 3) << second;
+  }
+  EXPECT_THAT(busy_saves, ElementsAre(60, 120));
+  EXPECT_EQ(rig().scheduler().TakeCensus().oldest_unsaved_change, absl::Seconds(10));
+}
+
+TEST_F(TiersTest, AStopWaitsForNoMoreThanASliceOfAPrefill) {
+  const Call lengthy = Send("lengthy", 3 * kSlice);
+  const Call nearly_done = Send("nearly done", 2 * kSlice);
+  RunOne();
+  rig().scheduler().StopAdmitting(rig().now);
+  RunUntilIdle();
+  EXPECT_EQ(Result(lengthy), Reason::kShuttingDown);
+  EXPECT_EQ(Result(nearly_done), std::nullopt);
+}
+
 TEST_F(TiersTest, AFullDiskRefusesThoseWhoNeedRoomUntilItMends) {
   SetRoom(0, 0, 10);
   std::vector<Call> calls;
@@ -188,7 +217,7 @@ TEST_F(TiersTest, AKeptSessionStartsToAgeWhenItIsLetGo) {
   EXPECT_EQ(rig().scheduler().NextTick(), absl::InfiniteFuture());
   rig().now += absl::Hours(1);
   rig().scheduler().Submit(Keep{.session = {0, "0"}, .keep = false}, rig().now);
-  EXPECT_EQ(rig().scheduler().NextTick(), rig().now + limits_.idle_timeout);
+  EXPECT_EQ(rig().scheduler().NextTick(), rig().now + *limits_.idle_timeout);
 }
 
 TEST_F(TiersTest, AQuotaOfBytesCountsEveryModelAndOnlyItsOwner) {

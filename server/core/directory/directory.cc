@@ -11,6 +11,7 @@ Directory::Directory(int64_t max_tombstones, const std::optional<FolderContents>
   file_name_ = folder->file_name;
   damaged_files_.insert(folder->unusable.begin(), folder->unusable.end());
   for (const Tombstone& tombstone : folder->tombstones) Insert(tombstone);
+  if (damaged_files_.empty()) return;
   for (const Tombstone& tombstone : lost_) damaged_files_.erase(FileOf(tombstone.key));
 }
 
@@ -45,6 +46,10 @@ DirectoryEntry Directory::Export(const SessionKey& key) {
 void Directory::Add(Tombstone tombstone) {
   new_.push_back(tombstone);
   Insert(std::move(tombstone));
+}
+
+void Directory::NoteOpened(const SessionKey& key, const SessionRecord& record) {
+  new_.push_back({key, record.opening_request, Reason::kSessionLost, record.epoch});
 }
 
 bool Directory::CloseIfLost(const SessionKey& key) {

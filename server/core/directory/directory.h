@@ -35,13 +35,16 @@ class Directory {
   DirectoryEntry Export(const SessionKey& key);
 
   void Add(Tombstone tombstone);
+  // For a session that has its first state. The state folder gets the tombstone that is to stand if
+  // a later run finds neither the session's file nor another tombstone.
+  void NoteOpened(const SessionKey& key, const SessionRecord& record);
   // Returns whether the key had a lost session.
   bool CloseIfLost(const SessionKey& key);
   // For a session that is in the state folder, whatever its tombstones say.
   void Revive(const SessionKey& key, const std::string& opening_request);
   // For a session that leaves no tombstone, since it is as if it had never been.
   void NoteEpoch(const SessionKey& key, Epoch epoch);
-  // Those that Add and CloseIfLost have made since the last call.
+  // Those for the state folder, since the last call.
   std::vector<Tombstone> TakeNew() { return std::exchange(new_, {}); }
 
   // Why the latest session with this key ended.

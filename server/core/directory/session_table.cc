@@ -38,6 +38,10 @@ std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
                                               const std::string& request_id) const {
   if (directory_.FindLatest(key) == Reason::kSessionLost) return WhyGone(key);
   if (const auto why = directory_.FindOpenedBy(key, request_id)) return Explain(key, *why);
+  return std::nullopt;
+}
+
+std::optional<Refusal> SessionTable::CheckLimits(const SessionKey& key) const {
   const Usage session{.sessions = 1, .state_bytes = context_.models[key.model].state_bytes};
   if (auto refusal = CheckQuota(key, /*own=*/{}, session)) return refusal;
   if (std::ssize(live_) >= context_.limits.max_sessions) {
@@ -163,12 +167,16 @@ Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
     case Reason::kSessionClosed:
       return Refuse(why, session, " was closed");
     case Reason::kSessionExpired:
-      return Refuse(why, session, " expired: it was idle for idle_timeout_seconds (",
-                    absl::ToDoubleSeconds(context_.limits.idle_timeout), ")");
+      if (const auto timeout = context_.limits.idle_timeout) {
+        return Refuse(why, session, " expired: it was idle for idle_timeout_seconds (",
+                      absl::ToDoubleSeconds(*timeout), ")");
+      }
+      return Refuse(why, session,
+                    " expired: it had been idle for over an hour, neither kept nor "
+                    "saved, when a new session needed its room");
     case Reason::kSessionLost:
-      return Refuse(why, session, " is lost: ",
-                    context_.in_fleet ? "its replica died before it was saved, or " : "",
-                    "its file ", directory_.FileOf(key),
+      return Refuse(why, session, " is lost: its server died before it was saved, or its file ",
+                    directory_.FileOf(key),
                     " is damaged or missing; close the session to use its id again");
     default:
       return Refuse(why, session, " is unknown to this server");
@@ -199,15 +207,37 @@ std::vector<int64_t> SessionTable::SessionsOf(const std::string& owner) const {
   return found->second.sessions_by_model;
 }
 
+void SessionTable::MarkBusy(Session& session) {
+  busy_.Join(session.expiry);
+  session.owners_expiry.Leave();
+}
+
 void SessionTable::MarkIdle(Session& session) {
-  if (session.record.kept) return session.expiry.Leave();
-  if (!session.expiry.in(idle_)) session.idle_since = context_.now;
+  if (session.record.kept || (session.record.saved_by_client && !context_.limits.idle_timeout)) {
+    session.expiry.Leave();
+    return session.owners_expiry.Leave();
+  }
+  if (session.expiry.in(idle_)) return;
+  session.idle_since = context_.now;
   idle_.Join(session.expiry);
+  const std::string& owner = session.key.owner;
+  if (quotas_.contains(owner)) owners_.at(owner).idle.Join(session.owners_expiry);
 }
 
 absl::Time SessionTable::NextExpiry() const {
-  if (idle_.empty()) return absl::InfiniteFuture();
-  return idle_.front()->idle_since + context_.limits.idle_timeout;
+  if (idle_.empty() || !context_.limits.idle_timeout) return absl::InfiniteFuture();
+  return idle_.front()->idle_since + *context_.limits.idle_timeout;
+}
+
+Session* SessionTable::FindStale(const std::string* owner, const Session* except) const {
+  if (context_.limits.idle_timeout || (owner != nullptr && !owners_.contains(*owner)))
+    return nullptr;
+  Session* session =
+      (owner != nullptr ? owners_.at(*owner).idle : idle_).Find([&](const Session& each) {
+        return &each != except;
+      });
+  return session != nullptr && context_.now - session->idle_since >= kStaleAfter ? session
+                                                                                 : nullptr;
 }
 
 void SessionTable::End(Session& session, std::optional<Reason> why) {
@@ -219,6 +249,11 @@ void SessionTable::End(Session& session, std::optional<Reason> why) {
   MarkBusy(session);
 
   if (why == Reason::kSessionExpired) ++expired_;
+  if (why == Reason::kSessionExpired || why == Reason::kSessionLost) {
+    using enum StateEvent::Kind;
+    context_.on_state_event(
+        {.kind = why == Reason::kSessionLost ? kLose : kExpire, .session = key});
+  }
   const Epoch last_epoch =
       session.LookAhead().epoch;  // A rewind that is running will still commit.
   if (!why) return directory_.NoteEpoch(key, last_epoch);

@@ -10,6 +10,7 @@
 
 #include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/time/time.h"
 #include "server/core/directory/directory.h"
 #include "server/core/disk_job.h"
@@ -26,8 +27,10 @@ class SessionTable {
   SessionTable(Context& context, Directory& directory, Quotas quotas, Epoch first_epoch,
                const std::optional<FolderContents>& folder);
 
-  // Why this request may not create a session, room apart. Requires that Find finds none.
+  // Why this request may not create a session: for what its key has had, and for the limits on
+  // sessions. Both require that Find finds none.
   std::optional<Refusal> CheckNew(const SessionKey& key, const std::string& request_id) const;
+  std::optional<Refusal> CheckLimits(const SessionKey& key) const;
 
   // Both give a busy session.
   Session& Create(const SessionKey& key, const std::string& request_id);
@@ -56,13 +59,17 @@ class SessionTable {
   SessionList List(const Listing& listing) const;
   std::vector<int64_t> SessionsOf(const std::string& owner) const;
 
-  void MarkBusy(Session& session) { busy_.Join(session.expiry); }
+  void MarkOpened(const Session& session) { directory_.NoteOpened(session.key, session.record); }
+  void MarkBusy(Session& session);
   void MarkIdle(Session& session);
   const Line& busy() const { return busy_; }
 
   // The session that is next to expire, or null, and when it is.
   Session* longest_idle() const { return idle_.front(); }
   absl::Time NextExpiry() const;
+  // The longest idle session that may expire for a new one's sake, or null: see kStaleAfter. It is
+  // this owner's, unless that is null.
+  Session* FindStale(const std::string* owner, const Session* except) const;
 
   // Frees a live session's key, and makes it busy until it is destroyed. Without a reason it is as
   // if the session had never been.
@@ -77,6 +84,7 @@ class SessionTable {
   struct Owner {
     Usage usage;
     std::vector<int64_t> sessions_by_model;
+    Line idle;  // Its part of `idle_`, if it has a quota.
   };
 
   Session& Add(const SessionKey& key, SessionRecord record);
@@ -95,9 +103,9 @@ class SessionTable {
   absl::flat_hash_map<SessionKey, Session*> live_;
   absl::btree_map<Order, const Session*> in_order_;  // Views the live sessions' keys.
   Line busy_;
-  Line idle_;  // The longest idle first. A kept session that is idle is in neither line.
+  Line idle_;  // The longest idle first. One that cannot expire is in neither line.
 
-  absl::flat_hash_map<std::string, Owner> owners_;  // Each that has a session.
+  absl::node_hash_map<std::string, Owner> owners_;  // Each that has a session.
   std::vector<int64_t> live_by_model_;
   int64_t expired_ = 0;
 };

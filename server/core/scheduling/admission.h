@@ -49,7 +49,9 @@ class Admission {
   }
 
   SessionOrRefusal Find(const SessionKey& key) const;
-  SessionOrRefusal Create(const SessionKey& key, const std::string& request_id);
+  // Expires stale sessions if that makes room, but never the `parent`.
+  SessionOrRefusal Create(const SessionKey& key, const std::string& request_id,
+                          const Session* parent = nullptr);
 
   // The session that an append or a prompt is for. Null if it is one that would open a session.
   SessionOrRefusal FindTarget(const Append& append) const;

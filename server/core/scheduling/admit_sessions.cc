@@ -81,7 +81,7 @@ std::optional<Refusal> Admission::Admit(Fork& request) {
   Session& parent = *std::get<Session*>(found);
   if (auto refusal = CheckIsNext(parent, request.epoch, request.position)) return refusal;
   if (auto refusal = CheckRoom(&parent)) return refusal;
-  SessionOrRefusal created = Create(key, request.request_id);
+  SessionOrRefusal created = Create(key, request.request_id, &parent);
   if (auto refusal = RefusalIn(created)) return refusal;
 
   Session& child = *std::get<Session*>(created);
@@ -104,6 +104,7 @@ std::optional<Refusal> Admission::Admit(Save& request) {
     if (auto refusal = CheckEpoch(session, request.epoch)) return refusal;
   }
   if (auto refusal = CheckRoom(&session)) return refusal;
+  if (!std::exchange(session.record.saved_by_client, true)) store_.files().MarkChanged(session);
   queues_.Push(session, std::move(request));
   return std::nullopt;
 }
@@ -200,18 +201,27 @@ Admission::SessionOrRefusal Admission::Find(const SessionKey& key) const {
   return sessions_.WhyGone(key);
 }
 
-Admission::SessionOrRefusal Admission::Create(const SessionKey& key,
-                                              const std::string& request_id) {
+Admission::SessionOrRefusal Admission::Create(const SessionKey& key, const std::string& request_id,
+                                              const Session* parent) {
   if (auto refusal = sessions_.CheckNew(key, request_id)) return *std::move(refusal);
   if (auto refusal = store_.files().CheckNoOldFile(key)) return *std::move(refusal);
-  std::optional<Allocation> allocation = store_.Reserve(key.model);
-  if (!allocation) {
-    return store_.NoRoom(
-        absl::StrCat("another session of ", context_.models[key.model].slot_bytes, " bytes"));
+  while (true) {
+    std::optional<Refusal> full = sessions_.CheckLimits(key);
+    if (!full) {
+      if (std::optional<Allocation> allocation = store_.Reserve(key.model)) {
+        Session& session = sessions_.Create(key, request_id);
+        store_.Add(session, *std::move(allocation));
+        return &session;
+      }
+      full = store_.NoRoom(
+          absl::StrCat("another session of ", context_.models[key.model].slot_bytes, " bytes"));
+    }
+    const bool is_quota = full->reason == Reason::kQuotaExceeded;
+    Session* stale = sessions_.FindStale(is_quota ? &key.owner : nullptr, parent);
+    if (stale == nullptr) return *std::move(full);
+    queues_.End(*stale, Reason::kSessionExpired);
+    queues_.Settle();
   }
-  Session& session = sessions_.Create(key, request_id);
-  store_.Add(session, *std::move(allocation));
-  return &session;
 }
 
 std::optional<Refusal> Admission::CheckRoom(const Session* session) const {

@@ -154,7 +154,7 @@ void Queues::FinishExport(Session& session) {
 }
 
 void Queues::Commit(Session& session, int64_t tokens, int64_t rewind) {
-  session.has_state = true;
+  if (!std::exchange(session.has_state, true) && session.live) sessions_.MarkOpened(session);
   session.rolled_back = false;
   store_.Commit(session, tokens, rewind);
 }
@@ -334,10 +334,16 @@ bool Queues::AdvanceWithoutJob(Session& session) {
     return true;
   }
 
+  const auto* append = session.front<QueuedAppend>();
+  if (context_.stopping && append != nullptr && append->phase() == Phase::kPrefill &&
+      append->tokens - append->tokens_done > context_.ModelOf(session).slice_tokens) {
+    DropAll(session, ShuttingDown());  // A stop does not wait for more than a slice.
+    return true;
+  }
+
   // A job would spend the draft, which a second rewind may still need. Only the append that opens a
   // session must run even if it is empty, to clear the slot. The others wait for the device all the
   // same, so that a state below it always matches its session's position.
-  const auto* append = session.front<QueuedAppend>();
   if (append == nullptr || append->tokens > 0 || !session.has_state ||
       session.state.tier() != Tier::kDevice || session.state.blocked()) {
     return false;

@@ -52,6 +52,7 @@ struct Session {
   // Kept by SessionTable.
   bool live = true;  // False once ended. It lingers, with its room, while any job has it.
   Link expiry{this};
+  Link owners_expiry{this};
   absl::Time idle_since;
   int64_t charged_pages = 0;  // Against its owner's quota.
 

@@ -71,9 +71,15 @@ class State {
     absl::Time since;  // When the latest move began or, once that is over, when it ended.
   };
 
+  struct TimedLink : Link {
+    using Link::Link;
+
+    absl::Time since;
+  };
+
   // SessionFiles's part.
   struct File {
-    explicit File(Session* session) : unsaved(session) {}
+    explicit File(Session* session) : at_risk(session), interval(session), quiet(session) {}
 
     uint64_t version = 0;  // Counts the session's changes.
     uint64_t saved_version = 0;
@@ -81,8 +87,9 @@ class State {
     int64_t saved_pages = 0;  // Sealed pages that the next save need not write.
     bool may_exist = false;
     bool save_wanted = false;
-    Link unsaved;
-    absl::Time unsaved_since;
+    TimedLink at_risk;   // Since its oldest unsaved change.
+    TimedLink interval;  // Since save_interval began to run for it.
+    TimedLink quiet;     // Since its latest change.
   };
 
   Allocation allocation_;  // Placement's part.

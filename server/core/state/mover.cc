@@ -215,7 +215,7 @@ void Mover::FinishDiskJob(Session& session, const absl::Status& status) {
 void Mover::FinishWriting(Session& session, const absl::Status& status) {
   const DiskLane& lane = LaneOf(session);
   Report(session, StateEvent::Kind::kSave, Tier::kDisk, lane.since, status);
-  files_.EndSave(session, lane.file, lane.version, status);
+  files_.EndSave(session, lane.file, lane.version, lane.since, status);
 }
 
 void Mover::FinishRestore(Session& session) {

@@ -15,32 +15,44 @@ void SessionFiles::Adopt(Session& session, int64_t reusable_pages) {
 
 void SessionFiles::MarkChanged(Session& session) {
   if (!has_disk_ || !session.live || !session.has_state) return;
-  if (session.state.saved()) ++unsaved_sessions_;
-  ++session.state.file_.version;
+  State::File& file = session.state.file_;
+  if (session.state.saved()) {
+    file.at_risk.since = context_.now;
+    at_risk_.Join(file.at_risk);
+  }
+  ++file.version;
   StartInterval(session);
+  file.quiet.Leave();
+  file.quiet.since = context_.now;
+  quiet_.Join(file.quiet);
 }
 
 void SessionFiles::StartInterval(Session& session) {
   State::File& file = session.state.file_;
-  if (!session.live || session.state.saved() || file.unsaved.linked()) return;
-  file.unsaved_since = context_.now;
-  unsaved_.Join(file.unsaved);
+  if (!session.live || session.state.saved() || file.interval.linked()) return;
+  file.interval.since = context_.now;
+  in_interval_.Join(file.interval);
 }
 
-void SessionFiles::WantSave(Session& session) { session.state.file_.save_wanted = true; }
+void SessionFiles::WantSave(Session& session) {
+  State::File& file = session.state.file_;
+  file.save_wanted = true;
+  file.interval.Leave();
+  file.quiet.Leave();
+}
 
-void SessionFiles::WantOldestSave() {
-  Session& session = *unsaved_.PopFront();
-  WantSave(session);
-  context_.Touch(session);
+void SessionFiles::WantSaveOfFirst(Line& line) {
+  context_.Touch(*line.front());
+  WantSave(*line.front());
 }
 
 void SessionFiles::WantDueSaves() {
-  while (NextDueSave() <= context_.now) WantOldestSave();
+  while (NextInterval() <= context_.now) WantSaveOfFirst(in_interval_);
+  while (NextQuiet() <= context_.now) WantSaveOfFirst(quiet_);
 }
 
 void SessionFiles::WantAllSaves() {
-  while (!unsaved_.empty()) WantOldestSave();
+  while (!in_interval_.empty()) WantSaveOfFirst(in_interval_);
   std::vector<SessionKey> left_behind;
   for (const auto& [key, removal] : removals_) {
     if (removal.step == Removal::Step::kFailed) left_behind.push_back(key);
@@ -49,9 +61,23 @@ void SessionFiles::WantAllSaves() {
   for (const SessionKey& key : left_behind) Remove(key);
 }
 
-absl::Time SessionFiles::NextDueSave() const {
-  if (unsaved_.empty()) return absl::InfiniteFuture();
-  return unsaved_.front()->state.file_.unsaved_since + context_.limits.save_interval;
+absl::Time SessionFiles::NextDueSave() const { return std::min(NextInterval(), NextQuiet()); }
+
+absl::Time SessionFiles::NextInterval() const {
+  if (in_interval_.empty()) return absl::InfiniteFuture();
+  return in_interval_.front()->state.file_.interval.since + context_.limits.save_interval;
+}
+
+absl::Time SessionFiles::NextQuiet() const {
+  if (quiet_.empty() || context_.limits.save_interval == absl::InfiniteDuration()) {
+    return absl::InfiniteFuture();
+  }
+  return quiet_.front()->state.file_.quiet.since + kSaveWhenQuiet;
+}
+
+absl::Duration SessionFiles::oldest_unsaved_change() const {
+  if (at_risk_.empty()) return absl::ZeroDuration();
+  return context_.now - at_risk_.front()->state.file_.at_risk.since;
 }
 
 void SessionFiles::PutOffSave(Session& session) {
@@ -63,20 +89,23 @@ uint64_t SessionFiles::BeginSave(Session& session) {
   State::File& file = session.state.file_;
   file.save_wanted = false;
   file.may_exist = true;
-  file.unsaved.Leave();
+  file.interval.Leave();
+  file.quiet.Leave();
   return file.version;
 }
 
 void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_t version,
-                           const absl::Status& status) {
+                           absl::Time began, const absl::Status& status) {
   if (!session.live) return;
   State::File& file = session.state.file_;
   if (status.ok()) {
     file.saved_position = written.position;
     file.saved_pages =
         context_.ModelOf(session).SealedPagesAt(written.position, written.draft_tokens);
-    if (!session.state.saved() && version == file.version) --unsaved_sessions_;
     file.saved_version = version;
+    file.at_risk.Leave();
+    file.at_risk.since = began;
+    if (!session.state.saved()) at_risk_.Join(file.at_risk);
   } else if (absl::IsNotFound(status)) {
     file.saved_pages = 0;
   }
@@ -85,8 +114,7 @@ void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_
 
 void SessionFiles::OnEnded(Session& session, bool keep_file) {
   State::File& file = session.state.file_;
-  if (!session.state.saved()) --unsaved_sessions_;
-  file.unsaved.Leave();
+  for (Link* link : {&file.at_risk, &file.interval, &file.quiet}) link->Leave();
   file.save_wanted = false;
   // In a fleet, a session that was never saved has an empty file.
   file.may_exist = !keep_file && (file.may_exist || context_.in_fleet);

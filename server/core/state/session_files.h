@@ -26,7 +26,7 @@ class SessionFiles {
   static void Adopt(Session& session, int64_t reusable_pages);
   void MarkChanged(Session& session);
 
-  // Each asks for saves: of one session, of those unsaved for save_interval, and of all.
+  // Each asks for saves: of one session, of those whose time has come, and of all.
   static void WantSave(Session& session);
   void WantDueSaves();
   void WantAllSaves();
@@ -36,7 +36,7 @@ class SessionFiles {
 
   // The course of a save. BeginSave returns the version that it will write.
   static uint64_t BeginSave(Session& session);
-  void EndSave(Session& session, const SessionFile& file, uint64_t version,
+  void EndSave(Session& session, const SessionFile& written, uint64_t version, absl::Time began,
                const absl::Status& status);
 
   // A session's file goes in two steps: its removal is pending from when the session ends, and
@@ -55,7 +55,8 @@ class SessionFiles {
   void FinishRemoval(const SessionKey& key, const absl::Status& status);
 
   bool idle() const { return removals_in_flight_ == 0; }
-  int64_t unsaved_sessions() const { return unsaved_sessions_; }
+  int64_t unsaved_sessions() const { return at_risk_.size(); }
+  absl::Duration oldest_unsaved_change() const;
   int64_t files_to_remove() const { return std::ssize(removals_); }
 
  private:
@@ -67,13 +68,18 @@ class SessionFiles {
     std::vector<OnAnswer> waiters;
   };
 
-  void WantOldestSave();
+  absl::Time NextInterval() const;
+  absl::Time NextQuiet() const;
+  void WantSaveOfFirst(Line& line);
   void StartInterval(Session& session);
 
   Context& context_;
   const bool has_disk_;
-  Line unsaved_;  // Those whose saves are yet to be wanted, the longest unsaved first.
-  int64_t unsaved_sessions_ = 0;
+  // Unsaved sessions, in the orders of State::File's links. Only the first has those whose saves
+  // have been wanted.
+  Line at_risk_;
+  Line in_interval_;
+  Line quiet_;
 
   absl::flat_hash_map<SessionKey, Removal> removals_;
   int64_t removals_in_flight_ = 0;

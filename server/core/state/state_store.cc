@@ -287,6 +287,7 @@ void StateStore::Count(Census& census) const {
   mover_.Count(census);
   placement_.Count(census);
   census.unsaved_sessions = files_.unsaved_sessions();
+  census.oldest_unsaved_change = files_.oldest_unsaved_change();
 }
 
 }  // namespace rondo
