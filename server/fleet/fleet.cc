@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -46,6 +47,13 @@ absl::StatusOr<std::unique_ptr<Fleet>> Fleet::Make(const FleetFlags& flags, cons
   std::unique_ptr<Fleet> fleet(
       new Fleet(flags, std::move(password), std::move(secret), config, volume, engine, metrics));
 
+  // Finds out whether this host sees the others' locks, before any session depends on that.
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> others, volume.Replicas());
+  for (const std::string& other : others) {
+    const absl::Status status = fleet->replica_.BuryIfDead(other).status();
+    if (absl::IsFailedPrecondition(status)) return status;
+  }
+
   const auto on_release = [&holdings = fleet->holdings_, &engine](const std::string& file,
                                                                   const std::string& ticket) {
     return holdings.AwaitEnd(file, ticket, [&](const SessionKey& key) {
@@ -67,8 +75,8 @@ Fleet::Fleet(const FleetFlags& flags, std::string password, std::string secret,
       valkey_(flags.valkey, std::move(password)),
       directory_(valkey_, volume.id(), volume.replica(), *metrics_.directory_errors),
       holdings_(config.limits.max_tombstones),
-      replica_{engine, volume, directory_, holdings_, metrics_},
       peers_(volume.replica(), std::move(secret)),
+      replica_{engine, volume, directory_, holdings_, peers_, metrics_},
       claims_("rondo-claim", 32),
       leavings_("rondo-leave", 8),
       counts_("rondo-count", 1) {}

@@ -70,8 +70,8 @@ class Fleet {
   Valkey valkey_;
   FleetDirectory directory_;
   Holdings holdings_;
-  const Replica replica_;
   Peers peers_;
+  const Replica replica_;
   // Two pools, since a claim waits for a peer's release.
   TaskPool claims_;
   TaskPool leavings_;

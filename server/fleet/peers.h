@@ -15,7 +15,7 @@ class Server;
 
 namespace rondo {
 
-// Both ends of PeerService, in proto/rondo/v1/fleet.proto. Release is thread-safe.
+// Both ends of PeerService, in proto/rondo/v1/fleet.proto. Its calls are thread-safe.
 class Peers {
  public:
   // Runs on one of gRPC's threads, and may wait for a second. Returns whether the claim has ended.
@@ -32,6 +32,11 @@ class Peers {
   // until it answers again, so that it cannot tie up every thread that claims.
   absl::Status Release(const std::string& replica, const std::string& address,
                        const std::string& file, const std::string& ticket);
+
+  // Whether that very replica is running. It is asked to release a claim that nobody has.
+  bool Answers(const std::string& replica, const std::string& address) {
+    return Release(replica, address, /*file=*/"", /*ticket=*/"").ok();
+  }
 
  private:
   class Service;

@@ -6,6 +6,7 @@
 #include "server/engine/engine.h"
 #include "server/fleet/directory.h"
 #include "server/fleet/holdings.h"
+#include "server/fleet/peers.h"
 #include "server/fleet/volume.h"
 #include "server/metrics/metrics.h"
 
@@ -27,6 +28,7 @@ struct Replica {
   Volume& volume;
   FleetDirectory& directory;
   Holdings& holdings;
+  Peers& peers;
   const Metrics::FleetSeries& metrics;
 };
 

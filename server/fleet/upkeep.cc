@@ -32,7 +32,8 @@ constexpr size_t kFilesARound = 64;
 
 absl::StatusOr<bool> Replica::BuryIfDead(const std::string& other) const {
   int lost = 0;
-  absl::StatusOr<bool> gone = OfVolume(volume.BuryIfDead(other, lost));
+  const auto answers = [&](const std::string& address) { return peers.Answers(other, address); };
+  absl::StatusOr<bool> gone = OfVolume(volume.BuryIfDead(other, answers, lost));
   if (lost > 0) {
     metrics.lost_sessions->Increment(lost);
     spdlog::error("replica {} has died, and lost {} sessions that were never saved", other, lost);

@@ -127,7 +127,9 @@ absl::StatusOr<std::optional<std::string>> Volume::AddressOf(const std::string& 
 }
 
 // Whoever dies in the middle of this leaves a state from which the next can start again.
-absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica, int& lost) {
+absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica,
+                                        absl::FunctionRef<bool(const std::string&)> answers,
+                                        int& lost) {
   const std::lock_guard one_at_a_time(burial_);
   ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> address, AddressOf(replica));
   if (!address) return true;
@@ -138,6 +140,11 @@ absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica, int& lost) {
     if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
       if (errno == EWOULDBLOCK) return false;
       return Cannot("lock", lock_file, errno);
+    }
+    if (answers(*address)) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "replica ", replica, " answers, yet its lock is free: the state folder ", root_.native(),
+          " must have flock across hosts, so on NFS neither nolock nor local_lock"));
     }
     ABSL_RETURN_IF_ERROR(ShelveOrphans(folder, lost));
   } else if (errno != ENOENT) {

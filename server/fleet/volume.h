@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -51,8 +52,10 @@ class Volume {
   absl::StatusOr<std::optional<std::string>> AddressOf(const std::string& replica) const;
 
   // If a replica's lock is free, shelves its files and removes its folder. Returns whether it is
-  // gone, and adds to `lost` the sessions that had never been saved.
-  absl::StatusOr<bool> BuryIfDead(const std::string& replica, int& lost);
+  // gone, and adds to `lost` the sessions that had never been saved. If it `answers` at its address
+  // all the same, the volume's locks cannot be trusted, and the error is FAILED_PRECONDITION.
+  absl::StatusOr<bool> BuryIfDead(const std::string& replica,
+                                  absl::FunctionRef<bool(const std::string&)> answers, int& lost);
 
   // Only a file's owner in the directory may call these four. Take moves the file into the folder
   // and says where from, or if there is none, creates it. Call Sync before the session changes.

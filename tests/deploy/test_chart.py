@@ -71,6 +71,13 @@ def test_one_replica_has_one_gpu_and_neither_proxy_nor_valkey():
     assert "--device=cuda:0" in container["args"]
 
 
+def test_a_frozen_server_is_killed_within_two_minutes():
+    pod = render({})["StatefulSet/rondo"]["spec"]["template"]["spec"]
+    probe = pod["containers"][0]["livenessProbe"]
+    grace = (pod | probe)["terminationGracePeriodSeconds"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] + grace <= 120
+
+
 @pytest.mark.parametrize(("release", "front"), [("plain", "rondo"), ("scaled", "rondo-proxy")])
 def test_selectors_find_the_right_pods_and_ports(release, front):
     objects = render(RELEASES[release])

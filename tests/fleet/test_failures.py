@@ -122,6 +122,22 @@ def test_a_replica_whose_folder_has_been_cleared_away_exits(fleet):
     assert "lost its folder's lock" in replica.log
 
 
+def test_a_replica_that_answers_is_not_buried_though_its_lock_looks_free(fleet):
+    first = fleet.add()
+    opened(fleet.client(first), "unsaved")
+    [lock] = fleet.state.glob("folders/*/lock")
+    second = fleet.add()
+    # This is how it looks from another host, if flock is local to each.
+    (fleet.state / "unlocked").touch()
+    (fleet.state / "unlocked").rename(lock)
+
+    second.await_log("answers, yet its lock is free")
+    newcomer = fleet.launch()
+    assert newcomer.wait() == 1
+    assert f"{fleet.state} must have flock across hosts" in newcomer.log
+    assert fleet.client(second).resume("op", "unsaved").position == 1
+
+
 def test_a_fleet_takes_over_the_folder_of_a_lone_server(fleet):
     alone = fleet.launch_alone().ready()
     session = opened(fleet.client(alone), "s")

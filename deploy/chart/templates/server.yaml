@@ -92,12 +92,14 @@ spec:
             grpc: {port: 50053}
             periodSeconds: 5
             timeoutSeconds: 5
-          # Patient, since killing a server that is merely slow loses state.
+          # Patient, since killing a server that is merely slow loses state. The kill comes after two
+          # minutes in all: with the pod's grace period, a frozen server would hold its lock for 17.
           livenessProbe:
             grpc: {port: 50053}
             periodSeconds: 20
             timeoutSeconds: 10
-            failureThreshold: 6
+            failureThreshold: 5
+            terminationGracePeriodSeconds: 20
           resources: {{ toJson $resources }}
           volumeMounts:
             - {name: state, mountPath: /var/lib/rondo}
