@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <utility>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/numbers.h"
@@ -12,6 +13,15 @@
 namespace rondo {
 namespace {
 
+// Nothing, unless the address is HOST:PORT.
+std::optional<uint32_t> PortOf(const std::string& address) {
+  const std::string_view host = HostOf(address);
+  uint32_t port = 0;
+  const bool valid = !host.empty() && host != address &&
+                     absl::SimpleAtoi(address.substr(host.size() + 1), &port) && port <= 65535;
+  return valid ? std::optional(port) : std::nullopt;
+}
+
 // CLI11's validators return the complaint, or nothing.
 std::string CheckDevice(const std::string& device) {
   if (device == "auto" || device == "cpu" || ParseGpuIndex(device)) return "";
@@ -19,15 +29,28 @@ std::string CheckDevice(const std::string& device) {
 }
 
 std::string CheckAddress(const std::string& address) {
-  const std::string_view host = HostOf(address);
-  uint32_t port = 0;
-  const bool valid = !host.empty() && host != address &&
-                     absl::SimpleAtoi(address.substr(host.size() + 1), &port) && port <= 65535;
-  return valid ? "" : absl::StrCat(Quote(address), " is not HOST:PORT");
+  return PortOf(address) ? "" : absl::StrCat(Quote(address), " is not HOST:PORT");
 }
 
 // An unset variable in a script must not quietly turn off authentication or saving.
 std::string CheckPath(const std::string& path) { return path.empty() ? "the path is empty" : ""; }
+
+// Empty for port 0, where no client could find its sessions again.
+std::filesystem::path DefaultStateDir(const std::string& listen) {
+  const uint32_t port = PortOf(listen).value_or(0);
+  if (port == 0) return {};
+  const std::string folder = absl::StrCat("rondo/", port);
+  for (const auto& [variable, below] :
+       {std::pair{"XDG_STATE_HOME", ""}, {"HOME", ".local/state"}}) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing sets the environment.
+    const char* home = std::getenv(variable);
+    // The XDG specification has a relative path ignored.
+    if (home != nullptr && *home == '/') return std::filesystem::path(home) / below / folder;
+  }
+  throw CLI::ValidationError(
+      "neither XDG_STATE_HOME nor HOME names a folder for sessions: give --state-dir or "
+      "--no-state-dir");
+}
 
 void DeclareFlags(CLI::App& app, Flags& flags) {
   const auto path = [&](const char* name, const char* type, std::filesystem::path& value,
@@ -54,7 +77,9 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}))
       ->needs(checkpoint);
   CLI::Option* state_dir = path("--state-dir", "DIR", flags.state_dir,
-                                "Where sessions are saved, and outlive the server");
+                                "Where sessions are saved; by default ~/.local/state/rondo/PORT");
+  app.add_flag("--no-state-dir", "Saves nothing: sessions end with the server")
+      ->excludes(state_dir);
   app.add_option("--device", flags.device, "auto takes cuda:0 if it can, otherwise the CPU")
       ->type_name("auto|cpu|cuda:N")
       ->check(CheckDevice);
@@ -104,6 +129,9 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   DeclareFlags(app, flags);
   try {
     app.parse(argc, argv);
+    if (flags.state_dir.empty() && app.count("--no-state-dir") == 0) {
+      flags.state_dir = DefaultStateDir(flags.listen);
+    }
   } catch (const CLI::ParseError& error) {
     constexpr int kBadUsage = 2;
     return app.exit(error) == 0 ? EXIT_SUCCESS : kBadUsage;

@@ -13,11 +13,11 @@
 
 namespace rondo {
 
-// A path or an address is empty only if its flag is absent.
+// A path or an address is empty only if it has no value.
 struct Flags {
   std::filesystem::path config;
   CheckpointFlags checkpoint;
-  std::filesystem::path state_dir;
+  std::filesystem::path state_dir;  // The default one, unless a flag gives or refuses it.
   std::string device = "auto";
   int threads = 0;  // 0 if the flag is absent.
 

@@ -165,10 +165,15 @@ sem_t stop_requests;
 
 void RequestStop(int /*signal*/ = 0) { sem_post(&stop_requests); }
 
+void OnStopSignals(void (*handler)(int)) {
+  std::signal(SIGINT, handler);
+  std::signal(SIGTERM, handler);
+  if (std::signal(SIGHUP, handler) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // As under nohup.
+}
+
 void CatchSignals() {
   sem_init(&stop_requests, /*pshared=*/0, /*value=*/0);
-  std::signal(SIGINT, RequestStop);
-  std::signal(SIGTERM, RequestStop);
+  OnStopSignals(RequestStop);
   // Neither a lost reader of the log nor a limit on the size of files may lose the sessions.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -206,6 +211,9 @@ absl::Status ServeUntilStopped(const Flags& flags, RpcServer& rpc_server, const 
 }
 
 absl::Status Serve(const Flags& flags) {
+  // Without a handler, the first process of a container would never get the signal.
+  OnStopSignals([](int /*signal*/) { std::_Exit(EXIT_SUCCESS); });
+
   std::vector<Identity> identities;
   if (!flags.identities.empty()) {
     ABSL_ASSIGN_OR_RETURN(identities, LoadIdentities(flags.identities));
@@ -240,13 +248,17 @@ absl::Status Serve(const Flags& flags) {
                  .first_epoch = RandomEpoch(),
                  .on_batch = [&metrics](const BatchJob& batch) { metrics.RecordBatch(batch); },
                  .on_state_event =
-                     [&metrics, log = FailureLog(config)](const StateEvent& event) mutable {
+                     [&metrics, log = StateLog(config)](const StateEvent& event) mutable {
                        metrics.RecordStateEvent(event);
                        log.Report(event);
                      },
                  .on_failure = [] { RequestStop(); },
                  .start_fleet_job = start_fleet_job},
                 std::move(disk));
+  if (const int64_t lost = engine.TakeCensus().lost_sessions; lost > 0) {
+    spdlog::warn("{} sessions are lost, to a crash or with their files, and have not been closed",
+                 lost);
+  }
   std::unique_ptr<Fleet> fleet;
   if (volume) {
     ABSL_ASSIGN_OR_RETURN(fleet, Fleet::Make(flags.fleet, config, *volume, engine, metrics));

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "server/core/refusal.h"
 #include "spdlog/spdlog.h"
@@ -47,8 +48,9 @@ void LogSetup(const Config& config, const Capacity& capacity, const Backend& bac
   spdlog::info("rondo-server {} on device {}, with a state pool of {}", RONDO_VERSION,
                backend.DescribeDevice(), Size(limits.state_pool_bytes));
   spdlog::info("idle sessions may move to {} of host memory and {}", Size(limits.host_tier_bytes),
-               config.platform.state_dir ? Size(limits.disk_tier_bytes) + " of disk"
-                                         : "no disk: without --state-dir they end with the server");
+               config.platform.state_dir
+                   ? Size(limits.disk_tier_bytes) + " of disk"
+                   : "no disk: without a state folder they end with the server");
   for (int index = 0; index < std::ssize(config.models); ++index) {
     const Model& model = config.models[index];
     spdlog::info("model {} ({}, {}, {}): {}; decode kernel: {}; prefill kernel: {}", model.name,
@@ -81,25 +83,28 @@ void LogInventory(const std::filesystem::path& folder, const Inventory& inventor
   std::map<std::string_view, int64_t> foreign;
   for (const Inventory::Foreign& file : inventory.foreign) ++foreign[file.model];
   for (const auto& [model, count] : foreign) {
-    spdlog::warn(
-        "leaving {} files alone: their model {} is not served under that name, or has other "
-        "weights now",
-        count, Quote(model));
+    spdlog::warn("leaving {} files alone: their model {} is not served, or has other weights now",
+                 count, Quote(model));
   }
 }
 
-void FailureLog::Report(const StateEvent& event) {
+void StateLog::Report(const StateEvent& event) {
+  const auto session = [&, &key = event.session] {
+    return absl::StrCat("session ", Quote(key.id), " of model ", config_.models[key.model].name,
+                        key.owner.empty() ? "" : " and identity " + Quote(key.owner));
+  };
+  if (event.kind == StateEvent::Kind::kExpire) return spdlog::info("{} has expired", session());
+  if (event.kind == StateEvent::Kind::kLose) return spdlog::error("{} is lost", session());
   if (event.status.ok()) return;
-  const bool lost = absl::IsDataLoss(event.status);
+
   const absl::Time now = MonotonicNow();
-  if (!lost && now - last_line_ < absl::Seconds(1)) return;
+  // Damage is always logged, as the cause of the loss that follows.
+  if (!absl::IsDataLoss(event.status) && now - last_line_ < absl::Seconds(1)) return;
   last_line_ = now;
   constexpr const char* kFailures[] = {"could not be moved", "could not be saved",
                                        "keeps a file that could not be removed"};
-  const SessionKey& key = event.session;
-  spdlog::error("session {} of model {}{} {}: {}", Quote(key.id), config_.models[key.model].name,
-                key.owner.empty() ? "" : " and identity " + Quote(key.owner),
-                lost ? "is lost" : kFailures[static_cast<int>(event.kind)], event.status.message());
+  spdlog::error("{} {}: {}", session(), kFailures[static_cast<int>(event.kind)],
+                event.status.message());
 }
 
 }  // namespace rondo

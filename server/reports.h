@@ -1,4 +1,4 @@
-// What the log says of the server's start, and of trouble with its state folder.
+// What the log says of the server's start, and of what befalls its sessions.
 #pragma once
 
 #include <cstdint>
@@ -30,11 +30,11 @@ class ProgressLog {
 void LogSetup(const Config& config, const Capacity& capacity, const Backend& backend);
 void LogInventory(const std::filesystem::path& folder, const Inventory& inventory);
 
-// Logs every session that is lost. Of other failures, which a full disk makes by the thousand, it
-// logs one a second. One thread at a time.
-class FailureLog {
+// Logs every session that expires or is lost. Of other failures, which a full disk makes by the
+// thousand, it logs one a second. One thread at a time.
+class StateLog {
  public:
-  explicit FailureLog(const Config& config) : config_(config) {}
+  explicit StateLog(const Config& config) : config_(config) {}
 
   void Report(const StateEvent& event);
 

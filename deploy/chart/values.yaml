@@ -13,7 +13,7 @@ config: {}
 #     - name: chat
 #       language_model: {checkpoint: /checkpoints/mamba2-2.7b}
 #   limits:
-#     save_interval_seconds: 60
+#     save_interval_seconds: 10
 logLevel: info
 
 checkpoints:

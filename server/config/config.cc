@@ -20,6 +20,7 @@
 #include "server/config/small_file.h"
 #include "server/core/refusal.h"
 #include "server/model/load.h"
+#include "utf8_validity.h"
 
 namespace rondo {
 namespace {
@@ -133,7 +134,10 @@ absl::Status ReadLimits(const v1::LimitsConfig& given, Config& config) {
               limits.prefill_slice_tokens);
   }
 
-  ReadSeconds(keys, "idle_timeout_seconds", absl::InfiniteDuration(), limits.idle_timeout);
+  if (keys.Has("idle_timeout_seconds")) {
+    ReadSeconds(keys, "idle_timeout_seconds", absl::InfiniteDuration(),
+                limits.idle_timeout.emplace());
+  }
   ReadSeconds(keys, "save_interval_seconds", absl::InfiniteDuration(), limits.save_interval);
   ReadSeconds(keys, "shutdown_grace_seconds", absl::ZeroDuration(), limits.shutdown_grace);
   ReadSeconds(keys, "transfer_stall_seconds", absl::InfiniteDuration(), config.transfer_stall);
@@ -166,6 +170,17 @@ absl::StatusOr<Config> ReadConfig(const std::filesystem::path& path, const Platf
   const absl::Status status = ReadLimits(file->limits(), config);
   if (!status.ok()) return Invalid("limits.", status.message());
   return config;
+}
+
+// A path is any bytes, but a name must be UTF-8. Bytes that are not are read as Latin-1.
+std::string AsUtf8(const std::string& bytes) {
+  if (utf8_range::IsStructurallyValid(bytes)) return bytes;
+  std::string text;
+  for (const unsigned char byte : bytes) {
+    if (byte >= 0x80) text += static_cast<char>(0xC0 | byte >> 6);
+    text += static_cast<char>(byte < 0x80 ? byte : 0x80 | (byte & 0x3F));
+  }
+  return text;
 }
 
 }  // namespace
@@ -201,9 +216,9 @@ std::string DefaultModelName(const std::filesystem::path& folder) {
   std::string_view repository = above;
   if (full.parent_path().filename() == "snapshots" &&
       absl::ConsumePrefix(&repository, "models--")) {
-    return absl::StrReplaceAll(repository, {{"--", "/"}});
+    return AsUtf8(absl::StrReplaceAll(repository, {{"--", "/"}}));
   }
-  return full.filename();
+  return AsUtf8(full.filename());
 }
 
 absl::StatusOr<Config> ConfigForCheckpoint(const CheckpointFlags& flags, const Platform& platform,

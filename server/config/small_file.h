@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "server/core/limits.h"
 
 namespace rondo {
@@ -17,7 +18,8 @@ inline absl::StatusOr<std::string> ReadSmallFile(const std::filesystem::path& pa
   std::string text(kMiB, '\0');
   std::ifstream file(path, std::ios::binary);
   text.resize(file.read(text.data(), kMiB).gcount());
-  if (file.eof()) return text;
+  // Editors on Windows start a file with a byte-order mark.
+  if (file.eof()) return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
   if (file.good()) return absl::InvalidArgumentError("is larger than the 1 MiB that it may have");
   return absl::InvalidArgumentError(
       absl::StrCat("cannot be read: ", std::generic_category().message(errno)));

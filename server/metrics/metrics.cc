@@ -1,8 +1,15 @@
 #include "server/metrics/metrics.h"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <system_error>
 #include <tuple>
+#include <utility>
 
 namespace rondo {
 namespace {
@@ -85,6 +92,12 @@ Metrics::Metrics(const Config& config, const Capacity& capacity, const std::stri
   transfer_used_bytes_ =
       AddGauge(registry_, "rondo_transfer_used_bytes", "Memory that exports and imports hold.");
 
+  // These three have the names that Prometheus's own client libraries give them.
+  resident_bytes_ =
+      AddGauge(registry_, "process_resident_memory_bytes", "The server's resident memory.");
+  open_descriptors_ = AddGauge(registry_, "process_open_fds", "Its open files and connections.");
+  max_descriptors_ = AddGauge(registry_, "process_max_fds", "The limit on those.");
+
   Set(AddGauge(registry_, "rondo_build_info", "Always 1.",
                {{"version", RONDO_VERSION}, {"device", device}}),
       1);
@@ -128,6 +141,13 @@ void Metrics::AddModel(const Model& model, int64_t session_capacity, int64_t tok
   models_.back().between_tokens =
       AddHistogram(registry_, "rondo_time_between_tokens_seconds",
                    "Time that each later token of a generation takes.", labels, kSeconds);
+  for (const auto& [finish, name] : {std::pair{FinishReason::kStop, "stop"},
+                                     {FinishReason::kLength, "length"},
+                                     {FinishReason::kContextFull, "context_full"}}) {
+    models_.back().finishes[finish] = AddCounter(registry_, "rondo_finished_generations_total",
+                                                 "Calls of Generate that ran to their end.",
+                                                 {{"model", model.name}, {"reason", name}});
+  }
 }
 
 void Metrics::AddTiers(const Config& config) {
@@ -162,7 +182,10 @@ void Metrics::AddTiers(const Config& config) {
   }
   unsaved_sessions_ =
       AddGauge(registry_, "rondo_unsaved_sessions", "Sessions that a crash would set back.");
-  lost_sessions_ = AddGauge(registry_, "rondo_lost_sessions", "Sessions whose files are unusable.");
+  oldest_unsaved_change_ = AddGauge(registry_, "rondo_oldest_unsaved_change_seconds",
+                                    "Age of the oldest change that a crash would undo.");
+  lost_sessions_ = AddGauge(registry_, "rondo_lost_sessions",
+                            "Sessions lost to a crash or with their files, until closed.");
 }
 
 Metrics::FleetSeries Metrics::AddFleet() {
@@ -247,15 +270,37 @@ void Metrics::RecordGenerated(int model, const GeneratedTokens& generated) {
   SeriesOf(model, Phase::kDecode).tokens->Increment();
 }
 
+void Metrics::RecordFinish(int model, FinishReason finish) {
+  const auto& finishes = models_[model].finishes;
+  if (const auto found = finishes.find(finish); found != finishes.end()) found->second->Increment();
+}
+
 void Metrics::RecordStateEvent(const StateEvent& event) {
   if (!event.status.ok()) return state_failures_[static_cast<int>(event.kind)]->Increment();
-  if (event.kind == StateEvent::Kind::kRemove) return;
+  if (event.kind != StateEvent::Kind::kMove && event.kind != StateEvent::Kind::kSave) return;
   const CopySeries& series =
       event.kind == StateEvent::Kind::kSave
           ? saves_
           : tiers_[static_cast<int>(event.from)].moves_to[static_cast<int>(event.to)];
   series.duration->Observe(absl::ToDoubleSeconds(event.duration));
   series.bytes->Increment(static_cast<double>(event.bytes));
+}
+
+void Metrics::MeasureProcess() {
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  if (std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages) {
+    Set(resident_bytes_, resident_pages * sysconf(_SC_PAGESIZE));
+  }
+  std::error_code error;
+  int64_t descriptors = 0;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error); entry != end(entry);
+       entry.increment(error)) {
+    ++descriptors;
+  }
+  if (!error) Set(open_descriptors_, descriptors);
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0)
+    max_descriptors_->Set(static_cast<double>(limit.rlim_cur));
 }
 
 std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
@@ -273,6 +318,7 @@ std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
   }
   Set(shared_pages_, census.shared_pages);
   Set(unsaved_sessions_, census.unsaved_sessions);
+  oldest_unsaved_change_->Set(absl::ToDoubleSeconds(census.oldest_unsaved_change));
   Set(lost_sessions_, census.lost_sessions);
   Set(generations_, census.generations);
   Set(device_used_bytes_, engine.backend().DeviceBytesInUse().value_or(0));
@@ -281,6 +327,7 @@ std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
   Set(reply_cache_used_bytes_, census.reply_cache_bytes);
   Set(staging_used_bytes_, engine.append_staging().used_bytes());
   Set(transfer_used_bytes_, engine.transfer_staging().used_bytes());
+  MeasureProcess();
   return registry_.Collect();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -52,6 +53,7 @@ class Metrics {
   // Those of an answered call.
   void RecordCommits(const AppendCall& call, absl::Duration total);
   void RecordGenerated(int model, const GeneratedTokens& generated);
+  void RecordFinish(int model, FinishReason finish);
   void RecordStateEvent(const StateEvent& event);
   void RecordReplay() { replays_->Increment(); }
   void RecordRefusal(Reason reason, int64_t count = 1) {
@@ -78,8 +80,9 @@ class Metrics {
     prometheus::Gauge* sessions;
     prometheus::Counter* draft_tokens;
     prometheus::Counter* rewound_tokens;
-    prometheus::Histogram* first_token = nullptr;  // Only of a language model, as is the next.
+    prometheus::Histogram* first_token = nullptr;  // Only of a language model, as are the next.
     prometheus::Histogram* between_tokens = nullptr;
+    std::map<FinishReason, prometheus::Counter*> finishes;
   };
 
   // Of one kind of move, or of saves.
@@ -97,6 +100,7 @@ class Metrics {
 
   void AddModel(const Model& model, int64_t session_capacity, int64_t token_capacity);
   void AddTiers(const Config& config);
+  void MeasureProcess();
 
   PhaseSeries& SeriesOf(int model, Phase phase) {
     return models_[model].phases[static_cast<int>(phase)];
@@ -108,11 +112,12 @@ class Metrics {
   prometheus::Counter* replays_;
   std::array<TierSeries, kNumTiers> tiers_;
   CopySeries saves_;
-  std::vector<prometheus::Counter*> state_failures_;  // By StateEvent::Kind.
+  std::vector<prometheus::Counter*> state_failures_;  // By each StateEvent::Kind that can fail.
 
   std::mutex collect_mutex_;  // One scrape at a time sets these.
   prometheus::Counter* expired_sessions_;
   prometheus::Gauge* unsaved_sessions_;
+  prometheus::Gauge* oldest_unsaved_change_;
   prometheus::Gauge* lost_sessions_;
   prometheus::Gauge* generations_;
   prometheus::Gauge* device_used_bytes_;
@@ -122,6 +127,9 @@ class Metrics {
   prometheus::Gauge* reply_cache_used_bytes_;
   prometheus::Gauge* staging_used_bytes_;
   prometheus::Gauge* transfer_used_bytes_;
+  prometheus::Gauge* resident_bytes_;
+  prometheus::Gauge* open_descriptors_;
+  prometheus::Gauge* max_descriptors_;
 };
 
 }  // namespace rondo

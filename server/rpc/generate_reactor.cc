@@ -60,6 +60,7 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
   }
 
   void OnEnded(Answer answer, FinishReason finish) override {
+    if (!answer.refusal) environment_.metrics.RecordFinish(prompt.session.model, finish);
     const std::lock_guard lock(mutex_);
     end_ = std::move(answer);
     if (end_->refusal) return WakeSender();

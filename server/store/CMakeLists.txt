@@ -6,6 +6,7 @@ add_library(
   checksum.cc
   disk_queue.cc
   file_io.cc
+  model_names.cc
   page_file.cc
   page_layout.cc
   record_codec.cc

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <system_error>
 #include <utility>
 
@@ -102,6 +103,25 @@ absl::Status FileReader::ReadAt(int64_t offset, std::span<std::byte> bytes) cons
     offset += count;
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadWholeFile(const fs::path& path) {
+  ABSL_ASSIGN_OR_RETURN(const FileReader file, FileReader::Open(path));
+  std::string bytes(file.size(), '\0');
+  ABSL_RETURN_IF_ERROR(file.ReadAt(0, std::as_writable_bytes(std::span(bytes))));
+  return bytes;
+}
+
+absl::Status ReplaceFile(const fs::path& path, std::string_view bytes) {
+  const std::string temporary = path.native() + ".tmp";
+  const Descriptor file = OpenOrCreate(temporary, O_TRUNC);
+  int error = file.valid() ? WriteAt(file, 0, std::as_bytes(std::span(bytes))) : errno;
+  if (error == 0 && (fsync(file.get()) != 0 || std::rename(temporary.c_str(), path.c_str()) != 0)) {
+    error = errno;
+  }
+  if (error == 0) return absl::OkStatus();
+  Unlink(temporary).IgnoreError();
+  return Cannot("write", path, error);
 }
 
 absl::Status InFile(std::string_view file, const absl::Status& status) {

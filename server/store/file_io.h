@@ -37,6 +37,9 @@ Descriptor OpenOrCreate(const std::filesystem::path& path, int flags = 0);
 // Returns 0 or an errno.
 int WriteAt(const Descriptor& file, int64_t offset, std::span<const std::byte> bytes);
 
+// Replaces a small file in one step, or fails and leaves it as it was. The folder is not synced.
+absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view bytes);
+
 // A file that should exist. Errors do not name it. They are DATA_LOSS if it is missing or too
 // short, and otherwise UNAVAILABLE: a file that cannot be read now may well be intact.
 class FileReader {
@@ -52,6 +55,9 @@ class FileReader {
   Descriptor file_;
   int64_t size_;
 };
+
+// Fails as FileReader does.
+absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path);
 
 // The same status, with the file's name before its message.
 absl::Status InFile(std::string_view file, const absl::Status& status);

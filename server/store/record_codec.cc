@@ -56,6 +56,8 @@ std::optional<SessionRecord> DecodeVersion1(std::string_view bytes) {
     return std::nullopt;
   }
   record.kept = kept != 0;
+  record.saved_by_client =
+      true;  // Version 1 does not say, and this way nothing expires by mistake.
   if (read.rest.empty()) return record;
 
   Generation& generation = record.generation.emplace();
@@ -77,6 +79,7 @@ std::optional<SessionRecord> DecodeVersion2(std::string_view bytes) {
       .first_epoch = Epoch{saved.first_epoch()},
       .epoch = Epoch{saved.epoch()},
       .kept = saved.kept(),
+      .saved_by_client = saved.saved_by_client(),
       .resumed_epoch = Epoch{saved.resumed_epoch()},
       .resumed_position = Position{saved.resumed_position()},
       .recent_commits = {saved.recent_commits().begin(), saved.recent_commits().end()}};
@@ -113,6 +116,7 @@ std::string EncodeRecord(const SessionRecord& record) {
   saved.set_first_epoch(Number(record.first_epoch));
   saved.set_epoch(Number(record.epoch));
   saved.set_kept(record.kept);
+  saved.set_saved_by_client(record.saved_by_client);
   saved.set_resumed_epoch(Number(record.resumed_epoch));
   saved.set_resumed_position(Number(record.resumed_position));
   const std::vector<uint64_t>& ring = record.recent_commits;

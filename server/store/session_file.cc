@@ -71,7 +71,7 @@ absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int 
   ABSL_ASSIGN_OR_RETURN(file.record, DecodeRecord(record));
   if (file.draft_tokens > 0 && !HasDrafts(model.program)) {
     return absl::FailedPreconditionError(
-        "the session has a draft, but its model now has no drafts");
+        "the session has a draft, but its model now has no drafts; turn them on to get it back");
   }
 
   const SnapshotLayout layout = model.Layout(file.draft_tokens);

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <initializer_list>
+#include <iterator>
 #include <utility>
 
 #include "absl/random/random.h"
@@ -18,6 +19,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/page.h"
 #include "server/store/file_io.h"
+#include "server/store/model_names.h"
 
 namespace rondo {
 namespace {
@@ -106,6 +108,10 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const fs::path& p
 absl::StatusOr<Inventory> StateFolder::Scan() {
   ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, ListFolder(path_));
   std::ranges::sort(files);
+  // Replicas must agree on the names of files, so a fleet stores its models under their own names.
+  if (!shares_pages_) {
+    ABSL_RETURN_IF_ERROR(ResolveNames(files));
+  }
 
   absl::BitGen random;
   std::vector<std::string> marks;
@@ -123,7 +129,8 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
   for (const std::string& file : files) {
     if (!IsSessionFile(file)) continue;
     absl::Status status = Classify(path_ / file, inventory);
-    if (absl::IsDataLoss(status)) {
+    // The second is a draft that the config has turned off, which must not keep the others waiting.
+    if (absl::IsDataLoss(status) || absl::IsFailedPrecondition(status)) {
       inventory.damaged.push_back({file, std::move(status)});
     } else if (!status.ok()) {
       // To go on without the session would invite its client to close it, and so to delete it.
@@ -138,6 +145,16 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
   for (const std::string& mark : marks) ABSL_RETURN_IF_ERROR(Unlink(path_ / mark));
   ABSL_RETURN_IF_ERROR(Sync());
   return inventory;
+}
+
+absl::Status StateFolder::ResolveNames(std::span<const std::string> files) {
+  std::vector<std::string> session_files;
+  std::ranges::copy_if(files, std::back_inserter(session_files), IsSessionFile);
+  ABSL_ASSIGN_OR_RETURN(ModelNames names, ModelNames::Read(path_, session_files));
+  names.Resolve(models_);
+  // A full disk must not stop a start. The next, with the same models, will come to the same names.
+  names.Write().IgnoreError();
+  return absl::OkStatus();
 }
 
 // Adds the file to the sessions or to the foreign files.

@@ -21,13 +21,13 @@ namespace rondo {
 
 // What a folder held when it was opened.
 struct Inventory {
-  // It stays until its session is removed.
+  // Or with a draft, of a model that now has none. It stays until its session is removed.
   struct Damaged {
     std::string file;  // Equal to FileOf its session, even if that is unknown.
     absl::Status cause;
   };
 
-  // Of a model that is not served under that name and fingerprint. Nothing ever touches it.
+  // Of a model that is not served. Nothing ever touches it.
   struct Foreign {
     std::string file;
     std::string model;
@@ -48,7 +48,7 @@ class StateFolder {
 
   // Creates the folder if need be, locks it, sweeps away what unfinished jobs left and lists the
   // rest in `inventory`. It fails, and changes no session's files, if the lock is taken, if the
-  // folder cannot be written, or if a file that may be intact cannot be used.
+  // folder cannot be written, or if a file cannot be read or is of a newer format.
   //
   // The replicas of a fleet keep all page files in one folder, `shared_pages`, so that a session
   // moves between them by the rename of a single file.
@@ -63,6 +63,7 @@ class StateFolder {
   static absl::Status RemovePages(const std::filesystem::path& pages, std::string_view file);
 
   const std::filesystem::path& path() const { return path_; }
+  // With the names that they are stored under: see ModelNames.
   const std::vector<StoredModel>& models() const { return models_; }
 
   // The name of a session's file, whether or not it exists.
@@ -88,6 +89,7 @@ class StateFolder {
               std::vector<StoredModel> models, Descriptor folder, Descriptor lock);
 
   absl::StatusOr<Inventory> Scan();
+  absl::Status ResolveNames(std::span<const std::string> files);
   absl::Status Classify(const std::filesystem::path& path, Inventory& inventory) const;
   absl::Status Sweep(std::span<const std::string> files) const;
 
@@ -103,7 +105,7 @@ class StateFolder {
   const std::filesystem::path path_;
   const std::filesystem::path pages_path_;
   const bool shares_pages_;
-  const std::vector<StoredModel> models_;
+  std::vector<StoredModel> models_;
   std::vector<PageLayout> page_layouts_;  // By model.
   const Descriptor folder_;
   const Descriptor lock_;

@@ -1,16 +1,17 @@
 #include "server/store/tombstone_log.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
-#include <cstdio>
 #include <cstring>
+#include <future>
 #include <iterator>
 #include <optional>
 #include <ranges>
+#include <set>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -22,6 +23,9 @@
 
 namespace rondo {
 namespace {
+
+// Only a disk that has stalled lets this many entries pile up.
+constexpr int64_t kMaxUnwritten = 1 << 18;
 
 // Goes before each entry.
 struct EntryFrame {
@@ -49,9 +53,7 @@ std::string EncodeTombstone(const StoredModel& model, const Tombstone& tombstone
 
 // Nothing if it is of none of these models.
 std::optional<Tombstone> DecodeTombstone(std::span<const StoredModel> models,
-                                         std::string_view entry) {
-  v1::SavedTombstone saved;
-  if (!saved.ParseFromString(entry)) return std::nullopt;
+                                         const v1::SavedTombstone& saved) {
   const auto model = std::ranges::find(models, saved.model(), &StoredModel::name);
   if (model == models.end() || model->fingerprint != saved.fingerprint()) return std::nullopt;
   return Tombstone{.key = {.model = static_cast<int>(model - models.begin()),
@@ -73,9 +75,12 @@ TombstoneLog::TombstoneLog(const std::filesystem::path& folder, std::vector<Stor
   const absl::StatusOr<Entries> entries = Load();
   if (!entries.ok()) return;
   for (const std::string& entry : *entries) {
-    if (auto tombstone = DecodeTombstone(models_, entry)) found.push_back(*std::move(tombstone));
+    v1::SavedTombstone saved;
+    if (!saved.ParseFromString(entry)) continue;
+    if (auto tombstone = DecodeTombstone(models_, saved)) found.push_back(*std::move(tombstone));
   }
-  entries_until_compaction_ = 2 * limit_ - std::ssize(found);
+  // A rewrite leaves up to 2 * limit_, and is due after as many more.
+  entries_until_compaction_ = std::min(2 * limit_, 4 * limit_ - std::ssize(found));
   thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
 }
 
@@ -83,9 +88,8 @@ void TombstoneLog::Append(std::vector<Tombstone> tombstones) {
   if (tombstones.empty() || !thread_.joinable()) return;
   const std::lock_guard lock(mutex_);
   std::ranges::move(tombstones, std::back_inserter(unwritten_));
-  // The disk has stalled. The server has forgotten all but the latest anyway.
-  if (std::ssize(unwritten_) > 2 * limit_) {
-    unwritten_.erase(unwritten_.begin(), unwritten_.end() - limit_);
+  if (std::ssize(unwritten_) > kMaxUnwritten) {
+    unwritten_.erase(unwritten_.begin(), unwritten_.end() - kMaxUnwritten / 2);
   }
   changed_.notify_one();
 }
@@ -93,6 +97,8 @@ void TombstoneLog::Append(std::vector<Tombstone> tombstones) {
 void TombstoneLog::Run(const std::stop_token& stop) {
   using Clock = std::chrono::steady_clock;
   std::optional<Clock::time_point> sync_due;
+  // A close is answered without waiting for its entry, so no sync may hold up that entry's write.
+  std::future<void> syncing;
   for (bool stopping = false; !stopping;) {
     std::unique_lock lock(mutex_);
     changed_.wait_until(lock, stop, sync_due.value_or(Clock::now() + std::chrono::hours(1)),
@@ -106,11 +112,20 @@ void TombstoneLog::Run(const std::stop_token& stop) {
     }
     if (entries_until_compaction_ <= 0) Compact().IgnoreError();
     if (sync_due && (stopping || Clock::now() >= *sync_due)) {
-      fdatasync(OpenOrCreate(path_).get());
-      SyncFolder(path_.parent_path()).IgnoreError();
-      sync_due.reset();
+      sync_due = Clock::now() + std::chrono::milliseconds(100);  // If the last is still running.
+      if (stopping || !syncing.valid() ||
+          syncing.wait_for(Clock::duration::zero()) == std::future_status::ready) {
+        syncing = std::async(std::launch::async, [this] { Sync(); });
+        sync_due.reset();
+      }
     }
   }
+  if (syncing.valid()) syncing.wait();
+}
+
+void TombstoneLog::Sync() const {
+  fdatasync(OpenOrCreate(path_).get());
+  SyncFolder(path_.parent_path()).IgnoreError();
 }
 
 absl::Status TombstoneLog::Write(const std::vector<Tombstone>& tombstones) {
@@ -118,51 +133,48 @@ absl::Status TombstoneLog::Write(const std::vector<Tombstone>& tombstones) {
   for (const Tombstone& tombstone : tombstones) {
     AppendFramed(EncodeTombstone(models_[tombstone.key.model], tombstone), bytes);
   }
-  // Cuts off whatever a crash or a failed write has left after the last intact entry.
   const Descriptor file = OpenOrCreate(path_);
-  if (!file.valid() || ftruncate(file.get(), bytes_) != 0) return Cannot("write", path_, errno);
-  if (const int error = WriteAt(file, bytes_, std::as_bytes(std::span(bytes)))) {
-    return Cannot("write", path_, error);
+  if (!file.valid() || (torn_ && ftruncate(file.get(), bytes_) != 0)) {
+    return Cannot("write", path_, errno);
   }
+  const int error = WriteAt(file, bytes_, std::as_bytes(std::span(bytes)));
+  torn_ = error != 0;
+  if (torn_) return Cannot("write", path_, error);
   bytes_ += std::ssize(bytes);
   entries_until_compaction_ -= std::ssize(tombstones);
   return absl::OkStatus();
 }
 
-// Keeps the latest `limit_` entries of the served models, and as many of the others.
+// Keeps only each session's last entry. The served models' lost entries, their other ones and those
+// of other models each have a limit of their own, so that none crowds out another kind.
 absl::Status TombstoneLog::Compact() {
-  entries_until_compaction_ = limit_;
+  entries_until_compaction_ = 2 * limit_;
   ABSL_ASSIGN_OR_RETURN(const Entries entries, Load());
   std::vector<std::string_view> latest_first;
-  int64_t served = 0;
+  std::set<std::array<std::string, 5>> sessions;
+  int64_t lost = 0;
+  int64_t ended = 0;
   int64_t others = 0;
   for (const std::string& entry : std::views::reverse(entries)) {
-    if (++(DecodeTombstone(models_, entry) ? served : others) <= limit_)
-      latest_first.push_back(entry);
+    v1::SavedTombstone saved;
+    if (!saved.ParseFromString(entry)) continue;
+    const std::array<std::string, 5> session = {saved.session(), saved.owner(),
+                                                saved.opening_request(), saved.model(),
+                                                saved.fingerprint()};
+    if (!sessions.insert(session).second) continue;
+    int64_t& count = !DecodeTombstone(models_, saved) ? others : saved.lost() ? lost : ended;
+    if (++count <= limit_) latest_first.push_back(entry);
   }
   std::string bytes;
   for (const std::string_view entry : std::views::reverse(latest_first)) AppendFramed(entry, bytes);
-
-  const std::string temporary = path_.native() + ".tmp";
-  const Descriptor file = OpenOrCreate(temporary, O_TRUNC);
-  int error = file.valid() ? WriteAt(file, 0, std::as_bytes(std::span(bytes))) : errno;
-  if (error == 0 &&
-      (fsync(file.get()) != 0 || std::rename(temporary.c_str(), path_.c_str()) != 0)) {
-    error = errno;
-  }
-  if (error != 0) {
-    Unlink(temporary).IgnoreError();
-    return Cannot("write", path_, error);
-  }
+  ABSL_RETURN_IF_ERROR(ReplaceFile(path_, bytes));
   bytes_ = std::ssize(bytes);
   return absl::OkStatus();
 }
 
 // Reads up to the first entry that is torn or damaged, and sets `bytes_` to that place.
 absl::StatusOr<TombstoneLog::Entries> TombstoneLog::Load() {
-  ABSL_ASSIGN_OR_RETURN(const FileReader file, FileReader::Open(path_));
-  std::string bytes(file.size(), '\0');
-  ABSL_RETURN_IF_ERROR(file.ReadAt(0, std::as_writable_bytes(std::span(bytes))));
+  ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadWholeFile(path_));
   Entries entries;
   std::string_view rest = bytes;
   for (EntryFrame frame{}; rest.size() >= sizeof(frame);) {
@@ -176,6 +188,7 @@ absl::StatusOr<TombstoneLog::Entries> TombstoneLog::Load() {
     rest.remove_prefix(sizeof(frame) + entry.size());
   }
   bytes_ = std::ssize(bytes) - std::ssize(rest);
+  torn_ = !rest.empty();
   return entries;
 }
 

@@ -16,12 +16,15 @@
 
 namespace rondo {
 
-// A lone server's record of how its latest sessions ended: an append-only file of checksummed
-// entries, which is rewritten with the latest `limit` whenever it has doubled. A thread of its own
-// writes each entry at once, and syncs it within a second.
+// A lone server's record of its latest sessions: an append-only file of checksummed entries. A
+// session has one entry from when it opens, which says that it is lost, and a second once it ends,
+// which overrides the first. Every 2 * `limit` entries, the file is rewritten with the latest
+// `limit` sessions that were closed or expired, and as many of the others. A thread of its own
+// writes each entry at once, and has it synced within a second.
 //
-// A lost entry only turns "closed" or "expired" into "unknown". So nothing here fails or makes a
-// client wait: a write that fails is dropped, and a read stops at the first damaged entry.
+// A missing entry only turns "closed" or "expired" into "lost", or "lost" into "unknown". So
+// nothing here fails or makes a client wait: a write that fails is dropped, and a read stops at the
+// first damaged entry.
 class TombstoneLog {
  public:
   // The caller holds the folder's lock. Gives `found` the entries of these models, the oldest
@@ -41,6 +44,7 @@ class TombstoneLog {
 
   void Run(const std::stop_token& stop);
   absl::Status Write(const std::vector<Tombstone>& tombstones);
+  void Sync() const;
   absl::Status Compact();
   absl::StatusOr<Entries> Load();
 
@@ -50,6 +54,7 @@ class TombstoneLog {
 
   // The thread's own.
   int64_t bytes_ = 0;  // Of the file's intact entries.
+  bool torn_ = false;  // A crash or a failed write may have left something after those.
   int64_t entries_until_compaction_ = 0;
 
   std::mutex mutex_;

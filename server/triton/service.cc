@@ -144,7 +144,8 @@ class Service final : public ServiceBase, public HostedService {
       const v1::ModelInfo* model = nullptr;
       std::optional<Refusal> refusal = catalog_.Find(request->name(), request->version(), model);
       if (!refusal)
-        *response->mutable_config() = ConfigOf(*model, environment_.config.limits.idle_timeout);
+        *response->mutable_config() =
+            ConfigOf(*model, environment_.config.limits.idle_timeout.value_or(kStaleAfter));
       return refusal;
     });
   }

@@ -122,18 +122,33 @@ tests:
           - {labels: '{alertname="RondoStateFailing", instance="a"}', value: 1}
       - {eval_time: 13m, expr: *firing}
 
-  - name: A damaged file, until its session is closed
+  - name: Saves fall behind, and catch up
     interval: 1m
     input_series:
       - {series: 'up{job="rondo"}', values: 1x200}
-      - {series: 'rondo_lost_sessions{job="rondo", instance="a"}', values: 0 1 1 0}
+      - {series: 'rondo_oldest_unsaved_change_seconds{job="rondo", instance="a"}', values: 0+60x12 0}
     promql_expr_test:
-      - {eval_time: 0m, expr: *firing}
-      - eval_time: 1m
+      - {eval_time: 10m, expr: *firing}
+      - eval_time: 11m
         expr: *firing
         exp_samples:
-          - {labels: '{alertname="RondoSessionsDamaged", instance="a"}', value: 1}
-      - {eval_time: 3m, expr: *firing}
+          - {labels: '{alertname="RondoSavesLagging", instance="a"}', value: 1}
+      - {eval_time: 13m, expr: *firing}
+
+  - name: Sessions are lost, while serving and before a first scrape, and nobody closes them
+    interval: 1m
+    input_series:
+      - {series: 'up{job="rondo"}', values: 1x200}
+      - {series: 'rondo_lost_sessions{job="rondo", instance="a"}', values: 1x29 3x60}
+      - {series: 'rondo_lost_sessions{job="rondo", instance="b"}', values: _x30 3x60}
+    promql_expr_test:
+      - {eval_time: 29m, expr: *firing}
+      - eval_time: 30m
+        expr: *firing
+        exp_samples:
+          - {labels: '{alertname="RondoSessionsLost", instance="a"}', value: 1}
+          - {labels: '{alertname="RondoSessionsLost", instance="b"}', value: 1}
+      - {eval_time: 46m, expr: *firing}
 
   - name: Rollbacks on an old server, and before a new one's first scrape
     interval: 1m

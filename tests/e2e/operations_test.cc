@@ -1,10 +1,16 @@
 // What an operator of the server sees: start-up, metrics, logs and shutdown.
+#include <sys/stat.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "client/append_stream.h"
 #include "kernels/slot.h"
@@ -84,6 +90,46 @@ TEST(Startup, AFailedStartDoesNotLookLikeACrash) {
   }
   server.Restart();
   EXPECT_THAT(session.Send(session.Append(0, 1)), IsOk());
+}
+
+TEST(Startup, AStopWhileTheModelsLoadIsObeyed) {
+  const TemporaryFolder folder;
+  const std::string config = folder / "pipe";
+  ASSERT_EQ(mkfifo(config.c_str(), S_IRWXU), 0);
+  Process server("rondo-server", ServerArguments({{"--config", config}}));
+  const std::ofstream writer(
+      config);  // Returns once the server is reading, which it does for good.
+  server.Signal(SIGTERM);
+  EXPECT_THAT(server.Wait(), Succeeds());  // By a handler, without which PID 1 would go on.
+}
+
+TEST(Startup, SessionsAreDurableByDefaultAndOutliveAHangUp) {
+  const TemporaryFolder home;
+  const ReservedPort port;
+  const std::string config = WriteConfig(SmallConfig(), home.path());
+  // Returns whether the server had the session, and leaves it open.
+  const auto run = [&](const std::string& state_home) {
+    Process server("rondo-server",
+                   {"--config", config, "--device", "cpu", "--listen", port.address(),
+                    "--metrics-listen", "127.0.0.1:0"},
+                   {"HOME=" + home.path().string(), "XDG_STATE_HOME=" + state_home});
+    EXPECT_TRUE(Eventually([&] { return absl::StrContains(server.err(), "serving gRPC"); }));
+    const client::Client client(port.address());
+    const bool found = client.GetSession("m", "s").ok();
+    if (!found) {
+      EXPECT_THAT(client::Session(client, client.ListModels().value().models.at(0), "s").Append({}),
+                  IsOk());
+    }
+    server.Signal(SIGHUP);
+    EXPECT_THAT(server.Wait(), Succeeds());
+    return found;
+  };
+  const std::string folder = "rondo/" + port.address().substr(port.address().find(':') + 1);
+  EXPECT_FALSE(run(""));
+  EXPECT_TRUE(std::filesystem::exists(home.path() / ".local/state" / folder));
+  EXPECT_FALSE(run(home / "elsewhere"));
+  EXPECT_TRUE(std::filesystem::exists(home.path() / "elsewhere" / folder));
+  EXPECT_TRUE(run("not/absolute"));
 }
 
 TEST(Startup, BadCheckpointIsNamed) {
@@ -167,6 +213,9 @@ TEST(Metrics, CountWhatHappened) {
   expect("rondo_queued_appends", {}, 0);
   expect("rondo_tier_bytes", {}, 64 << 20);
   expect("rondo_build_info", {}, 1);
+  EXPECT_GT(server.Metric("process_resident_memory_bytes"), 1 << 20);
+  EXPECT_THAT(server.Metric("process_open_fds"),
+              AllOf(testing::Gt(3), testing::Lt(server.Metric("process_max_fds"))));
   for (const std::string stage : {"queue", "copy", "kernel", "total"}) {
     expect("rondo_append_duration_seconds_count", {R"(phase="prefill")", "stage=\"" + stage}, 1);
   }

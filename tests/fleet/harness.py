@@ -138,6 +138,7 @@ class Fleet:
 
     def configure(self, models, **limits):
         limits = {"state_pool_bytes": 8 << 20, "staging_bytes": 128 << 20} | limits
+        limits.setdefault("save_interval_seconds", 0)  # The tests decide what a kill finds saved.
         (self.folder / "config.json").write_text(json.dumps({"models": models, "limits": limits}))
 
     def start_valkey(self):

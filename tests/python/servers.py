@@ -18,6 +18,8 @@ def program(name):
 class Server:
     def __init__(self, *flags, device="cpu"):
         self._flags = ["--device", device, *flags]
+        if "--state-dir" not in flags:  # Or it would use the home folder.
+            self._flags.append("--no-state-dir")
         # While a socket is bound but not listening, the kernel gives its port to nobody else.
         self._holder = socket.socket()
         self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

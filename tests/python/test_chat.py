@@ -116,6 +116,7 @@ def test_a_session_goes_on_in_a_later_run(hub, folder, lm_address, tokenizer, tm
     for source in (
         ["me/tiny", "--server", lm_address],
         [folder, "--state-dir", tmp_path / "state"],
+        [folder],
     ):
         flags = [*source, "--session", "talk", "--max-tokens", "30"]
         shown = "".join(chat(*flags, "--prompt", turn)[1] for turn in ("one", "two"))
@@ -198,7 +199,6 @@ def test_a_lost_session_starts_again_only_when_told_to(folder, tmp_path, loss):
         (["me/other"], None, "404"),
         (["./absent"], None, "not a folder"),
         (["me/tiny", "--server-program", "absent"], None, "absent was not found"),
-        (["me/tiny", "--session", "s"], None, "needs --state-dir"),
         (["me/tiny", "--reopen"], None, "needs --session"),
         (["me/tiny", "--system", "a"], None, "needs a checkpoint with a chat template"),
         (["me/tiny", "--prompt", "caf\udce9"], None, "not valid UTF-8"),

@@ -17,7 +17,8 @@ DRAW = {"max_tokens": 1000, "temperature": 1, "seed": 7}
 
 @pytest.fixture
 def durable(tmp_path, checkpoint):
-    config = write_config(tmp_path, [vectors.model("kda"), language_model(checkpoint)])
+    models = [vectors.model("kda"), language_model(checkpoint)]
+    config = write_config(tmp_path, models, save_interval_seconds=0)
     with Server("--config", config, "--state-dir", tmp_path / "state") as server:
         yield server
 
@@ -129,7 +130,7 @@ def test_a_crash_is_never_papered_over(connect, durable, decoded):
         with pytest.raises(errors.RolledBackError) as failure:
             call()
         assert failure.value.position == 2
-    with pytest.raises(errors.UnknownSessionError):
+    with pytest.raises(errors.SessionLostError):
         unsaved.append(tokens(0, 1))
     resumed = client.resume("kda", session.id)
     assert resumed.info().rolled_back

@@ -129,6 +129,24 @@ TEST_F(ConfigTest, DraftsAreOnUnlessTurnedOffToSaveMemory) {
   EXPECT_LT(SlotBytes(off), SlotBytes(on));
 }
 
+TEST_F(ConfigTest, SkipsAByteOrderMark) {
+  EXPECT_EQ(LoadText(absl::StrCat("\xEF\xBB\xBF", R"({"models": [{"name": "m", "operator": {)",
+                                  kGla, "}}]}"))
+                .status(),
+            absl::OkStatus());
+}
+
+TEST_F(ConfigTest, AFolderNamedInLatin1NamesItsModelInUtf8) {
+  EXPECT_EQ(DefaultModelName("/models/caf\xE9"), "café");
+  EXPECT_EQ(DefaultModelName("/models/café"), "café");
+}
+
+TEST_F(ConfigTest, ByDefaultSessionsAreSavedAndHaveNoTimeout) {
+  const Limits limits = Load(kGla).value().limits;
+  EXPECT_EQ(limits.save_interval, absl::Minutes(1));
+  EXPECT_EQ(limits.idle_timeout, std::nullopt);
+}
+
 TEST_F(ConfigTest, AnIdleTimeoutOfZeroMeansNever) {
   EXPECT_EQ(Load(kGla, R"("idle_timeout_seconds": 0)").value().limits.idle_timeout,
             absl::InfiniteDuration());

@@ -1,4 +1,4 @@
-// Kills a server under load, again and again, and checks each session against what was
+// Kills or stops a server under load, again and again, and checks each session against what was
 // acknowledged.
 #include <atomic>
 #include <chrono>
@@ -24,7 +24,8 @@ using client::Reason;
 struct Outcomes {
   int intact = 0;
   int fell_back = 0;
-  int vanished = 0;  // Never saved.
+  int lost = 0;     // Never saved.
+  int unknown = 0;  // Killed as it opened.
   int stayed_closed = 0;
 };
 
@@ -58,14 +59,26 @@ class Ledger {
   }
 
   // Checks what a restarted server has of the session, and goes on from there.
-  void Recover(const client::Client& client, Outcomes& outcomes) {
+  void Recover(const client::Client& client, bool crashed, Outcomes& outcomes) {
     const Doubt doubt = std::exchange(doubt_, Doubt::kNone);
     const absl::StatusOr<client::SessionInfo> info = follower_.Get(client);
     if (!info.ok()) {
-      ASSERT_THAT(info, testing::AnyOf(IsRefused(Reason::kUnknownSession),
-                                       IsRefused(Reason::kSessionClosed)));
+      ASSERT_THAT(
+          info, testing::AnyOf(IsRefused(Reason::kUnknownSession),
+                               IsRefused(Reason::kSessionClosed), IsRefused(Reason::kSessionLost)));
       ASSERT_TRUE(!saved_position_ || doubt == Doubt::kClose) << "a saved session is gone";
-      ++(follower_.moves == 0 ? outcomes.stayed_closed : outcomes.vanished);
+      const Reason why = client::ReasonOf(info.status());
+      const bool was_open = follower_.moves > 0 && doubt != Doubt::kClose;
+      ASSERT_TRUE(crashed || (!was_open && why != Reason::kSessionLost)) << "a stop lost a session";
+      if (why == Reason::kSessionLost) {
+        Follower successor{follower_.script, follower_.id};
+        ASSERT_THAT(successor.Advance(client), IsRefused(why))
+            << "a lost session started again from zeros";
+        ASSERT_THAT(client.CloseSession(follower_.script->model(), follower_.id, 0), IsOk());
+      }
+      ++(why == Reason::kSessionLost ? outcomes.lost
+         : was_open                  ? outcomes.unknown
+                                     : outcomes.stayed_closed);
       return BeginNextLife();
     }
 
@@ -73,9 +86,10 @@ class Ledger {
     ASSERT_TRUE(moves) << "part of an append was saved, up to " << info->position;
     ASSERT_GE(info->position, saved_position_.value_or(0)) << "a save was lost";
     ASSERT_LE(*moves, follower_.moves + (doubt == Doubt::kAppend)) << "it was never that far";
-    ASSERT_TRUE(epochs_.insert(info->epoch).second) << "an epoch came twice";
+    ASSERT_TRUE(epochs_.insert(info->epoch).second || !crashed) << "an epoch came twice";
+    ASSERT_TRUE(*moves >= follower_.moves || crashed) << "a stop lost tokens";
     ++(*moves < follower_.moves ? outcomes.fell_back : outcomes.intact);
-    if (follower_.moves > 0 && !follower_.finished()) {
+    if (crashed && follower_.moves > 0 && !follower_.finished()) {
       // Even a request that fits the position is refused, so a client always hears of the crash.
       const client::AppendResult told = client.Append({{follower_.Next()}}).front();
       ASSERT_THAT(told, IsRefused(Reason::kRolledBack));
@@ -110,8 +124,8 @@ class Crashes : public StateTest {
   static constexpr size_t kClients = 4;
   static constexpr size_t kSessionsPerClient = 5;
 
-  // Lets the clients make some calls, and kills the server while they make more.
-  void KillUnderLoad(std::span<Ledger> ledgers, std::mt19937& random) {
+  // Lets the clients make some calls, and signals the server while they make more.
+  void EndUnderLoad(int signal, std::span<Ledger> ledgers, std::mt19937& random) {
     std::atomic<int> calls_left = random() % 150;
     std::atomic<bool> killed = false;
     std::vector<std::jthread> clients;
@@ -123,20 +137,28 @@ class Crashes : public StateTest {
         for (; status.ok(); --calls_left)
           status = own[choices() % own.size()].Act(client(), choices);
         EXPECT_TRUE(killed) << status;
-        EXPECT_THAT(status, IsInDoubt(absl::StatusCode::kUnavailable));
+        if (signal == SIGKILL) {
+          EXPECT_THAT(status, IsInDoubt(absl::StatusCode::kUnavailable));
+        } else {
+          EXPECT_TRUE(absl::IsUnavailable(status) || absl::IsCancelled(status)) << status;
+        }
         calls_left = 0;
       });
     }
     while (calls_left > 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 2000));
     killed = true;
-    EXPECT_EQ(server_->End(SIGKILL).code, 128 + SIGKILL);
+    EXPECT_EQ(server_->End(signal).code, signal == SIGKILL ? 128 + SIGKILL : 0);
   }
+
+  // Ends the server that many times, each with one of the signals.
+  void Endure(const Limits& limits, int endings, const std::vector<int>& signals, uint32_t seed);
 };
 RONDO_ON_EACH_DEVICE(Crashes);
 
-TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
-  Config config = MakeConfig({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}});
+void Crashes::Endure(const Limits& limits, int endings, const std::vector<int>& signals,
+                     uint32_t seed) {
+  Config config = MakeConfig(limits);
   config.checkpoints[kHybrid] = SmallCheckpoint(kHybrid);
   Start(config);
   std::vector<const Script*> operators(7);
@@ -154,16 +176,18 @@ TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
                          ledgers.size());
   }
 
-  std::mt19937 random(1);
+  std::mt19937 random(seed);
   Outcomes outcomes;
-  for (int kill = 0; kill < 50 && !HasFailure(); ++kill) {
-    SCOPED_TRACE(kill);
-    KillUnderLoad(ledgers, random);
+  for (int ending = 0; ending < endings && !HasFailure(); ++ending) {
+    SCOPED_TRACE(ending);
+    const int signal = signals[random() % signals.size()];
+    EndUnderLoad(signal, ledgers, random);
     server_->Restart();
-    for (Ledger& ledger : ledgers) ledger.Recover(client(), outcomes);
+    for (Ledger& ledger : ledgers) ledger.Recover(client(), signal == SIGKILL, outcomes);
   }
   std::cout << outcomes.intact << " intact, " << outcomes.fell_back << " fell back, "
-            << outcomes.vanished << " unsaved, " << outcomes.stayed_closed << " stayed closed\n";
+            << outcomes.lost << " told as lost, " << outcomes.unknown << " unknown, "
+            << outcomes.stayed_closed << " stayed closed\n";
   EXPECT_GT(outcomes.intact, 0);
   EXPECT_GT(outcomes.fell_back, 0);
   EXPECT_GT(outcomes.stayed_closed, 0);
@@ -175,6 +199,16 @@ TEST_P(Crashes, FiftyKillsUnderLoadBreakNoPromise) {
   }
   EXPECT_TRUE(Eventually([&] { return server_->Metric("rondo_tier_pages") == 0; }));
   EXPECT_TRUE(std::filesystem::is_empty(state_dir_ / "pages"));
+}
+
+TEST_P(Crashes, KillsAmidConstantSavesBreakNoPromise) {
+  Endure({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}}, 35, {SIGKILL}, 1);
+}
+
+// Each run under --gtest_repeat has the next seed.
+TEST_P(Crashes, KillsStopsAndHangUpsBreakNoPromiseByDefault) {
+  static uint32_t seed = 0;
+  Endure({}, 20, {SIGKILL, SIGKILL, SIGTERM, SIGHUP}, ++seed);
 }
 
 }  // namespace

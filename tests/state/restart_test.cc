@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "client/snapshot.h"
 #include "tests/state/state_test.h"
@@ -108,6 +109,9 @@ TEST_P(Restart, AGenerationGoesOnAfterAStop) {
   client::Session session = server_->NewSession(kLanguageModel);
   std::vector<int32_t> tokens = session.Generate(prompt, options(5)).token_ids;
 
+  EXPECT_EQ(server_->Metric("rondo_finished_generations_total", {R"(reason="length")"}), 2);
+  EXPECT_EQ(server_->Metric("rondo_finished_generations_total"), 2);
+
   StopAndStart();
   EXPECT_EQ(client().GetGeneration(kLanguageModel, session.id()).value().drawn.token_ids, tokens);
   std::ranges::copy(session.Generate({}, options(7)).token_ids, std::back_inserter(tokens));
@@ -115,7 +119,7 @@ TEST_P(Restart, AGenerationGoesOnAfterAStop) {
 }
 
 TEST_P(Restart, ACrashFallsBackToTheLastSave) {
-  Start(MakeConfig());
+  Start(MakeConfig({{"save_interval_seconds", 0}}));
   std::vector<Follower> saved;
   for (const std::string model : kModels) {
     Follower& follower = saved.emplace_back(Open(NewScript(model), 3));
@@ -123,18 +127,31 @@ TEST_P(Restart, ACrashFallsBackToTheLastSave) {
     ASSERT_THAT(follower.Advance(client(), 2), IsOk());
   }
   Follower unsaved = Open(saved[0].script, 2);
+  ASSERT_TRUE(Eventually(
+      [&] { return absl::StrContains(ReadFile(state_dir_ / "tombstones"), unsaved.id); }));
 
   Crash();
   // Neither a change that is saved nor a clean stop may make the server forget the crash.
   ASSERT_THAT(client().KeepSession(kOperator, saved[0].id, 0, true), IsOk());
   StopAndStart();
   EXPECT_TRUE(saved[0].Get(client()).value().rolled_back);
-  EXPECT_THAT(unsaved.Advance(client()), IsRefused(Reason::kUnknownSession));
+  EXPECT_THAT(unsaved.Advance(client()), IsRefused(Reason::kSessionLost));
+  EXPECT_THAT(server_->log(), HasSubstr("1 sessions are lost"));
   for (Follower& follower : saved) {
     EXPECT_THAT(follower.Save(client()), IsRefused(Reason::kRolledBack));
     ExpectRollBack(follower, 3);
     EXPECT_THAT(follower.Finish(client()), IsOk());
   }
+}
+
+TEST_P(Restart, ByDefaultAnIdleSessionIsWholeAfterACrash) {
+  Start(MakeConfig());
+  Follower follower = Open(NewScript(kOperator), 3);
+  ASSERT_TRUE(Eventually([&] { return server_->Metric("rondo_unsaved_sessions") == 0; }));
+  EXPECT_EQ(server_->Metric("rondo_oldest_unsaved_change_seconds"), 0);
+  Crash();
+  ExpectRollBack(follower, 3);
+  EXPECT_THAT(follower.Finish(client()), IsOk());
 }
 
 TEST_P(Restart, TheIntervalSavesWithoutBeingAsked) {
@@ -158,6 +175,7 @@ TEST_P(Restart, AnExpiredSessionDoesNotComeBack) {
   Start(MakeConfig({{"idle_timeout_seconds", 0.05}}));
   ASSERT_TRUE(Eventually([&] { return SessionFiles().size() == 1; }));
   EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kSessionExpired));
+  EXPECT_THAT(server_->log(), HasSubstr(idle.id + "' of model kda has expired"));
   StopAndStart();
   EXPECT_THAT(idle.Get(client()), IsRefused(Reason::kSessionExpired));
   EXPECT_THAT(kept.Finish(client()), IsOk());
@@ -170,6 +188,7 @@ TEST_P(Restart, AFullDiskLosesNoLiveSession) {
   LimitFileSize(kTooLittleRoom);
   EXPECT_THAT(followers[0].Save(client()), IsRefused(Reason::kDiskFailed, "File too large"));
   EXPECT_THAT(server_->log(), HasSubstr("File too large"));
+  EXPECT_GT(server_->Metric("rondo_oldest_unsaved_change_seconds"), 0);
 
   // Once the pool is full, no session can make way for a new one.
   absl::Status status;
@@ -189,7 +208,7 @@ TEST_P(Restart, AFullDiskLosesNoLiveSession) {
 }
 
 TEST_P(Restart, AStopOnAFullDiskIsReportedAndKeepsTheLastSave) {
-  Start(MakeConfig());
+  Start(MakeConfig({{"save_interval_seconds", 0}}));
   Follower follower = Open(NewScript(kOperator), 2);
   ASSERT_THAT(follower.Save(client()), IsOk());
   ASSERT_THAT(follower.Advance(client(), 2), IsOk());
@@ -205,7 +224,7 @@ TEST_P(Restart, AStopOnAFullDiskIsReportedAndKeepsTheLastSave) {
 }
 
 TEST_P(Restart, ADamagedFileLosesOnlyItsOwnSession) {
-  Start(MakeConfig());
+  Start(MakeConfig({{"save_interval_seconds", 0}}));
   const Script* script = NewScript(kOperator);
   Follower healthy = Open(script, 2);
   std::vector<Follower> victims = {Open(script, 2), Open(script, 2), Open(script, 2)};
@@ -256,6 +275,20 @@ TEST_P(Restart, OtherWeightsLeaveTheSessionsForLater) {
   Open(NewScript(kOperator), 1, follower.id);
   Start(MakeConfig());
   EXPECT_THAT(follower.Finish(client()), IsOk());
+}
+
+TEST_P(Restart, TheSameWeightsFindTheirSessionsUnderAnotherName) {
+  Start(MakeConfig());
+  const Follower follower = Open(NewScript(kOperator), 3);
+  const Follower closed = Open(follower.script, 1);
+  ASSERT_THAT(closed.Close(client()), IsOk());
+  const client::Snapshot before = client().ExportSession(kOperator, follower.id).value();
+  Config renamed = MakeConfig();
+  renamed.models = {{"renamed", MakeOperator()}};
+  Start(renamed);
+  EXPECT_EQ(client().GetSession("renamed", follower.id).value().epoch, follower.epoch);
+  EXPECT_TRUE(client().ExportSession("renamed", follower.id).value().bytes == before.bytes);
+  EXPECT_THAT(client().GetSession("renamed", closed.id), IsRefused(Reason::kSessionClosed));
 }
 
 // A server wrote these files, which must never change, and every later one must read them. The

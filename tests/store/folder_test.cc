@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <map>
 
@@ -137,10 +138,10 @@ TEST_F(Folder, AFileIsCurrentOnlyIfEveryStopSinceWasClean) {
   stop_cleanly();
 
   // A run that does not serve the model says nothing about it, however it ends.
-  Reopen({MakeModel("other")});
+  Reopen({MakeModel("other", "beef")});
   Reopen();
   EXPECT_THAT(Found(), ElementsAre(Pair("a", false), Pair("b", true)));
-  Reopen({MakeModel("other")});
+  Reopen({MakeModel("other", "beef")});
   stop_cleanly();
   Reopen();
   EXPECT_THAT(Found(), ElementsAre(Pair("a", false), Pair("b", false)));
@@ -149,15 +150,52 @@ TEST_F(Folder, AFileIsCurrentOnlyIfEveryStopSinceWasClean) {
 TEST_F(Folder, LeavesOtherModelsFilesAlone) {
   const SessionFile session = MakeSession("a");
   const fs::path file = Save(session);
-  for (const StoredModel& model : {MakeModel("renamed"), MakeModel("m", "beef")}) {
-    Reopen({model});
-    EXPECT_THAT(inventory_.sessions, IsEmpty());
-    EXPECT_THAT(inventory_.foreign, ElementsAre(testing::FieldsAre(file.filename(), "m")));
-    Save(MakeSession("a", 9));
-    EXPECT_EQ(Remove(session), absl::OkStatus());
-  }
+  Reopen({MakeModel("m", "beef")});
+  EXPECT_THAT(inventory_.sessions, IsEmpty());
+  EXPECT_THAT(inventory_.foreign, ElementsAre(testing::FieldsAre(file.filename(), "m")));
+  Save(MakeSession("a", 9));
+  EXPECT_EQ(Remove(session), absl::OkStatus());
   Reopen();
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
+}
+
+TEST_F(Folder, SessionsFollowTheirWeightsThroughRenames) {
+  const SessionFile session = MakeSession("a");
+  Save(session);
+  ASSERT_EQ(folder_->MarkCleanStop(), absl::OkStatus());
+  fs::remove(path_ / "models");  // A folder of format 1 has none.
+  Reopen({MakeModel("second")});
+  EXPECT_THAT(Found(), ElementsAre(Pair("a", true)));
+  Reopen({MakeModel("third")});
+  EXPECT_EQ(ReadBack(session), absl::OkStatus());
+
+  // Another model with the same weights has sessions of its own, even under the first one's old
+  // name.
+  Reopen({MakeModel("third"), MakeModel("m")});
+  SessionFile twin = MakeSession("a", 9);
+  twin.key.model = 1;
+  Save(twin);
+  Reopen({MakeModel("third"), MakeModel("twin")});
+  EXPECT_EQ(ReadBack(session), absl::OkStatus());
+  EXPECT_EQ(ReadBack(twin), absl::OkStatus());
+
+  Reopen({MakeModel("either")});
+  EXPECT_THAT(inventory_.sessions, IsEmpty());
+  EXPECT_THAT(inventory_.foreign, SizeIs(2));
+}
+
+// As when each of the Hub's commits gave the same weights another name.
+TEST_F(Folder, OfTheNamesInAFolderOfFormatOneTheLatestIsRenamed) {
+  Reopen({MakeModel("m"), MakeModel("earlier")});
+  SessionFile earlier = MakeSession("earlier");
+  earlier.key.model = 1;
+  fs::last_write_time(Save(earlier), fs::file_time_type::clock::now() - std::chrono::hours(1));
+  Save(MakeSession("later"));
+  fs::remove(path_ / "models");
+  for (const char* name : {"org/repo", "renamed"}) {
+    Reopen({MakeModel(name)});
+    EXPECT_THAT(Found(), ElementsAre(Pair("later", false)));
+  }
 }
 
 TEST_F(Folder, ReportsDamageAndLosesNoOtherSession) {
@@ -215,13 +253,22 @@ TEST_F(Folder, AnIntactFileThatCannotBeUsedStopsTheStartAndChangesNothing) {
   ASSERT_EQ(folder_->MarkCleanStop(), absl::OkStatus());
   EXPECT_THAT(TryOpen({MakeModel("m")}).message(), names("newer format"));
   WriteFile(file, good);
-  EXPECT_THAT(TryOpen({MakeModel("m", "f00d", /*drafts=*/false)}).message(), names("no drafts"));
   fs::permissions(file, fs::perms::none);
   EXPECT_THAT(TryOpenUnprivileged().message(), names("Permission denied"));
   fs::permissions(file, fs::perms::owner_all);
 
   Reopen();
   EXPECT_THAT(Found(), ElementsAre(Pair("a", true)));
+  EXPECT_EQ(ReadBack(session), absl::OkStatus());
+}
+
+TEST_F(Folder, ADraftIsSetAsideWhileItsModelHasNoDrafts) {
+  const SessionFile session = MakeSession("a", 5, 2);
+  Save(session);
+  Reopen({MakeModel("m", "f00d", /*drafts=*/false)});
+  ASSERT_THAT(inventory_.damaged, SizeIs(1));
+  EXPECT_THAT(inventory_.damaged[0].cause.message(), HasSubstr("no drafts"));
+  Reopen();
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 

@@ -22,10 +22,12 @@ TEST(RecordTest, ReadsWhatItWroteAndTellsANewerVersionFromDamage) {
   record.generation = {.request_id = "generate",
                        .tokens = {{.id = 5, .log_probability = -1}},
                        .finish = FinishReason::kContextFull};
+  record.saved_by_client = true;
   std::string bytes = EncodeRecord(record);
 
   const SessionRecord read = DecodeRecord(bytes).value();
   EXPECT_EQ(EncodeRecord(read), bytes);
+  EXPECT_TRUE(read.saved_by_client);
   EXPECT_EQ(read.generation.value().finish, FinishReason::kContextFull);
   EXPECT_TRUE(RemembersCommit(read, Epoch{3}, "append", Position{7}));
   EXPECT_FALSE(RemembersCommit(read, Epoch{4}, "append", Position{7}));
@@ -47,6 +49,7 @@ TEST(RecordTest, ReadsEveryFieldOfVersionOne) {
                                .first_epoch = Epoch{3},
                                .epoch = Epoch{5},
                                .kept = true,
+                               .saved_by_client = true,
                                .resumed_epoch = Epoch{4},
                                .resumed_position = Position{9},
                                .recent_commits = {11, 12},

@@ -48,8 +48,22 @@ TEST_F(Tombstones, ATornEntryLosesOnlyItself) {
 TEST_F(Tombstones, TheLogKeepsTheLatestAndThoseOfAbsentModels) {
   RunWith({"of another model"}, "other");
   for (int run = 0; run < 20; ++run) RunWith({std::to_string(run)});
-  EXPECT_THAT(RunWith({}), ElementsAre("16", "17", "18", "19"));
+  EXPECT_LE(std::ssize(RunWith({})), 4 * kLimit);
+  RunWith({"a", "b", "c", "d", "e", "f", "g", "h"});
+  EXPECT_THAT(RunWith({}), ElementsAre("e", "f", "g", "h"));
   EXPECT_THAT(RunWith({}, "other"), ElementsAre("of another model"));
+}
+
+TEST_F(Tombstones, ShortLivedSessionsDoNotCrowdOutOneThatIsStillOpen) {
+  std::vector<Tombstone> entries = {{{0, "open"}, "open", Reason::kSessionLost}};
+  for (int index = 0; index < 20; ++index) {
+    for (const Reason why : {Reason::kSessionLost, Reason::kSessionClosed}) {
+      entries.push_back({{0, std::to_string(index)}, "open", why});
+    }
+  }
+  TombstoneLog(folder_.path(), {{"m", "f00d"}}, kLimit, found_).Append(entries);
+  EXPECT_THAT(RunWith({}), ElementsAre("open", "16", "17", "18", "19"));
+  EXPECT_EQ(found_.back().why, Reason::kSessionClosed);
 }
 
 }  // namespace

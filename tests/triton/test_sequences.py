@@ -143,7 +143,7 @@ def test_our_parameters_give_exactly_once(sequence, decoded):
 
 
 def test_a_sequence_outlasts_a_restart_and_hears_of_a_crash(connect, tmp_path, decoded):
-    config = write_config(tmp_path, [vectors.model("kda")])
+    config = write_config(tmp_path, [vectors.model("kda")], save_interval_seconds=0)
     with Server("--config", config, "--state-dir", tmp_path / "state") as server:
         with connect(server.address) as caller:
             Sequence(caller, "kda", 1).append(tokens(0, 1), start=True)

@@ -56,10 +56,19 @@ groups:
         expr: increase(rondo_state_failures_total{job="rondo"}[10m]) > 0
         labels: {severity: critical}
         annotations: {summary: "A {{ $labels.operation }} failed on {{ $labels.instance }}."}
-      - alert: RondoSessionsDamaged
-        expr: rondo_lost_sessions{job="rondo"} > 0
+      - alert: RondoSavesLagging
+        expr: rondo_oldest_unsaved_change_seconds{job="rondo"} > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "A crash of {{ $labels.instance }} would undo over 5 minutes of work."}
+      # Only a rise counts, since a lost session whose client never returns is never closed.
+      - alert: RondoSessionsLost
+        expr: |
+          rondo_lost_sessions{job="rondo"} > 0
+          unless rondo_lost_sessions{job="rondo"}
+            <= last_over_time(rondo_lost_sessions{job="rondo"}[1h] offset 15m)
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.instance }} has {{ $value }} lost sessions."}
+        annotations: {summary: "{{ $labels.instance }} has {{ $value }} lost sessions, some of them new."}
       # This and the next count right after a start, perhaps before the first scrape, where
       # `increase` alone would see nothing.
       - alert: RondoSessionsRolledBack

@@ -177,7 +177,8 @@ Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
     case Reason::kSessionLost:
       return Refuse(why, session, " is lost: its server died before it was saved, or its file ",
                     directory_.FileOf(key),
-                    " is damaged or missing; close the session to use its id again");
+                    " is damaged, missing or, as the log says, unusable; close the session to use "
+                    "its id again");
     default:
       return Refuse(why, session, " is unknown to this server");
   }

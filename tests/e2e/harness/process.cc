@@ -47,6 +47,7 @@ Process::Process(const std::string& program, std::vector<std::string> arguments,
   if (id_ < 0) throw std::system_error(errno, std::generic_category(), "fork");
   if (id_ == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    std::signal(SIGHUP, SIG_DFL);  // The tests themselves may run under nohup.
     dup2(creat(out.c_str(), S_IRUSR | S_IWUSR), STDOUT_FILENO);
     dup2(creat(err.c_str(), S_IRUSR | S_IWUSR), STDERR_FILENO);
     execve(argv.front(), argv.data(), envp.data());

@@ -38,6 +38,7 @@ std::string AddressAfter(std::string_view log, std::string_view words) {
 std::vector<std::string> ServerArguments(Flags flags) {
   flags.insert(
       {{"--device", "cpu"}, {"--listen", "127.0.0.1:0"}, {"--metrics-listen", "127.0.0.1:0"}});
+  if (!flags.contains("--state-dir")) flags.insert({"--no-state-dir", kSwitch});
   std::vector<std::string> arguments;
   for (const auto& [flag, value] : flags) {
     arguments.push_back(flag);

@@ -54,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
 
     own = parser.add_argument_group("without --server, it starts a server of its own")
     own.add_argument("--server-program", default="rondo-server", metavar="PATH")
-    own.add_argument("--state-dir", metavar="DIR", help="where a --session outlives it")
+    own.add_argument(
+        "--state-dir", metavar="DIR", help="where it saves; by default under ~/.local/state"
+    )
 
     running = parser.add_argument_group("a running server")
     running.add_argument("--server", metavar="HOST:PORT", help="no weights are downloaded")

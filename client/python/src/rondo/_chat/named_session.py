@@ -66,9 +66,18 @@ class NamedSession:
             return _Bookmark(fingerprint="", position=0, tail=[])
 
 
+def default_state_dir(id: str) -> Path:
+    """One for each session, since two chats' servers cannot share a folder."""
+    return _path_for([id])
+
+
 def _bookmark_path(key: Sequence[str]) -> Path:
+    return _path_for(key).with_suffix(".json")
+
+
+def _path_for(key: Sequence[str]) -> Path:
     home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    return home / "rondo-chat" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+    return home / "rondo-chat" / hashlib.sha256(json.dumps(key).encode()).hexdigest()
 
 
 def _resume_or_open(
@@ -103,7 +112,7 @@ def _explain_unknown(model: ModelInfo, id: str, bookmark: _Bookmark) -> str:
         return f"session {id!r} belongs to other weights than those of model {model.name!r}"
     return (
         f"session {id!r} has been used before, but the server does not know it: the server may "
-        "have restarted without its state, or the model may have another name now"
+        "have restarted without its state"
     )
 
 

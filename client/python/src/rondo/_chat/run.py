@@ -10,7 +10,7 @@ from rondo import Client, Credentials, RetryPolicy, Session, errors
 from rondo._chat import terminal
 from rondo._chat.checkpoint import check_tokenizer, fetch, load_template, load_tokenizer
 from rondo._chat.conversation import Conversation, Drawing
-from rondo._chat.named_session import NamedSession
+from rondo._chat.named_session import NamedSession, default_state_dir
 from rondo._chat.server import serve
 
 
@@ -26,6 +26,9 @@ def run(flags: Namespace) -> None:
     if flags.system is not None and not template:
         raise ValueError("--system needs a checkpoint with a chat template, and no --raw")
     drawing = Drawing(flags.max_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed)
+
+    if flags.session and not (flags.server or flags.state_dir):
+        flags.state_dir = str(default_state_dir(flags.session))
 
     with ExitStack() as stack:
         client = _connect(flags, folder, stack)
@@ -52,8 +55,6 @@ def run(flags: Namespace) -> None:
 def _check(flags: Namespace) -> None:
     if flags.server and flags.state_dir:
         raise ValueError("--state-dir is for a server that rondo-chat starts, not for --server")
-    if flags.session and not (flags.server or flags.state_dir or flags.download):
-        raise ValueError("--session needs --state-dir or --server, or it would end with the chat")
     if flags.reopen and not flags.session:
         raise ValueError("--reopen needs --session")
 
