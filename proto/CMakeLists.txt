@@ -49,3 +49,9 @@ protobuf_generate(
   PROTOS inference/inference.proto
   GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
   PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+
+add_library(rondo_reflection_proto STATIC grpc/reflection/v1/reflection.proto)
+target_link_libraries(rondo_reflection_proto PUBLIC protobuf::libprotobuf)
+target_include_directories(rondo_reflection_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_options(rondo_reflection_proto PRIVATE -w)
+protobuf_generate(TARGET rondo_reflection_proto LANGUAGE cpp)

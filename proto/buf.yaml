@@ -10,6 +10,7 @@ lint:
   ignore:
     # gRPC chose these names.
     - grpc/health
+    - grpc/reflection
     # The Open Inference Protocol chose these.
     - inference
 breaking:

@@ -98,6 +98,8 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   path("--tls-client-ca", "FILE", flags.tls.client_ca, "Requires client certificates from this CA")
       ->needs(certificate);
   path("--identities", "FILE", flags.identities, "Who may call, with their tokens and quotas");
+  app.add_flag("--allow-unauthenticated", flags.allow_unauthenticated,
+               "Lets --listen go beyond loopback with no authentication");
   app.add_flag("--shared-memory", flags.shared_memory,
                "Lets clients on this host pass tensors in shared memory");
 

@@ -26,6 +26,7 @@ struct Flags {
   std::string health_listen;
   TlsFiles tls;
   std::filesystem::path identities;
+  bool allow_unauthenticated = false;
   FleetFlags fleet;
   bool shared_memory = false;
 

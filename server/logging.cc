@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 #include "nlohmann/json.hpp"
 #include "spdlog/formatter.h"
+#include "spdlog/mdc.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
 
@@ -39,10 +40,14 @@ class LineFormatter final : public spdlog::formatter {
     const std::string_view level = spdlog::level::to_string_view(record.level).data();
     const std::string_view message(record.payload.data(), record.payload.size());
     if (format_ == LogFormat::kJson) {
-      const nlohmann::ordered_json line = {{"time", time}, {"level", level}, {"message", message}};
+      nlohmann::ordered_json line = {{"time", time}, {"level", level}, {"message", message}};
+      for (const auto& [name, value] : spdlog::mdc::get_context()) line[name] = value;
       out.append(line.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
     } else {
       out.append(absl::StrCat(time, " ", level, " ", EscapeControls(message)));
+      for (const auto& [name, value] : spdlog::mdc::get_context()) {
+        out.append(absl::StrCat(" ", name, "=\"", absl::CHexEscape(value), "\""));
+      }
     }
     out.push_back('\n');
   }

@@ -219,6 +219,9 @@ absl::Status Serve(const Flags& flags) {
     ABSL_ASSIGN_OR_RETURN(identities, LoadIdentities(flags.identities));
   }
   ABSL_ASSIGN_OR_RETURN(const Access access, Access::Make(flags.tls, identities));
+  if (!flags.allow_unauthenticated) {
+    ABSL_RETURN_IF_ERROR(access.CheckExposure(flags.listen));
+  }
 
   ABSL_ASSIGN_OR_RETURN(const std::optional<Gpu> gpu, ChooseGpu(flags.device));
   const Platform platform{.gpu = gpu.has_value(), .state_dir = !flags.state_dir.empty()};

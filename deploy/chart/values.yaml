@@ -39,6 +39,9 @@ identities:
   # A secret with identities.json: tokens and quotas.
   secretName: ""
 
+# Needed with neither identities nor client certificates: any pod can then use every session.
+allowUnauthenticated: false
+
 # How long a server may take to load its checkpoints.
 startupSeconds: 900
 # How long it may take to save or hand over its sessions. One that is killed meanwhile has crashed.

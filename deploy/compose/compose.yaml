@@ -9,6 +9,7 @@ services:
     image: rondo:cpu
     pull_policy: build
     build: {context: ../.., target: cpu}
+    command: [--allow-unauthenticated]
     ports: ["127.0.0.1:50051:50051"]
     volumes: ["state:/var/lib/rondo"]
     read_only: true

@@ -3,7 +3,7 @@ services:
   rondo:
     image: rondo:gpu
     build: {target: gpu}
-    command: [--device, "cuda:0"]
+    command: [--allow-unauthenticated, --device, "cuda:0"]
     deploy:
       resources:
         reservations:

@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "google/protobuf/json/json.h"
 #include "rondo/v1/config.pb.h"
 #include "server/config/key_reader.h"
@@ -42,13 +43,26 @@ absl::StatusOr<Identity> ReadIdentity(const v1::IdentityConfig& config, Taken& t
   return identity;
 }
 
+// "line N: ", from the parser's "near LINE:COLUMN". The rest of its message quotes the text, which
+// may be a token.
+std::string LineOf(const absl::Status& parse_error) {
+  constexpr std::string_view kNear = "near ";
+  std::string message(parse_error.message());
+  absl::RemoveExtraAsciiWhitespace(&message);  // Protobuf pads its messages at random.
+  const size_t found = message.find(kNear);
+  if (found == std::string::npos) return "";
+  message.erase(0, found + kNear.size());
+  return absl::StrCat("line ", message.substr(0, message.find_first_not_of("0123456789")), ": ");
+}
+
 absl::StatusOr<std::vector<Identity>> ReadIdentities(const std::filesystem::path& path) {
   const absl::StatusOr<std::string> json = ReadSmallFile(path);
   if (!json.ok()) return json.status();
   v1::Identities file;
-  // The parser's own message quotes the text, which may be a token.
-  if (!google::protobuf::json::JsonStringToMessage(*json, &file).ok()) {
-    return Invalid(R"(is not JSON of the form {"identities": [{"name": "...", "tokens": ["..."], )",
+  const absl::Status parsed = google::protobuf::json::JsonStringToMessage(*json, &file);
+  if (!parsed.ok()) {
+    return Invalid(LineOf(parsed),
+                   R"(is not JSON of the form {"identities": [{"name": "...", "tokens": ["..."], )",
                    R"("max_sessions": N, "max_state_bytes": N}]})");
   }
   if (file.identities().empty()) return Invalid("identities must list at least one identity");

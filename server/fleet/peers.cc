@@ -18,6 +18,7 @@
 #include "grpcpp/server_builder.h"
 #include "rondo/v1/fleet.grpc.pb.h"
 #include "server/engine/clock.h"
+#include "server/store/descriptor_limits.h"
 
 namespace rondo {
 namespace {
@@ -87,6 +88,8 @@ absl::StatusOr<int> Peers::Listen(const std::string& address, OnRelease on_relea
   builder.SetMaxReceiveMessageSize(4096);
   builder.SetResourceQuota(grpc::ResourceQuota("peers").SetMaxThreads(256));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 64);
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
+                             DescriptorLimits::OfProcess().peer_connections);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   int port = 0;
   builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);

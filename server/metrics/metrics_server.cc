@@ -27,7 +27,10 @@ absl::StatusOr<MetricsServer> MetricsServer::Start(const std::string& address, M
                                                    Engine& engine) {
   MetricsServer server;
   try {
-    server.exposer_ = std::make_unique<prometheus::Exposer>(address);
+    // A connection holds a thread until it has sent its request or has timed out. By default there
+    // are two threads, and the timeout is 30 s.
+    server.exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
+        "listening_ports", address, "num_threads", "32", "request_timeout_ms", "2000"});
   } catch (const std::exception&) {
     return absl::UnavailableError(
         absl::StrCat("cannot listen for metrics on ", address,

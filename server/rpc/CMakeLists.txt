@@ -16,6 +16,9 @@ add_library(
   import_reactor.cc
   native_service.cc
   packing.cc
+  parse.cc
+  reflection_service.cc
+  refusal_report.cc
   rewind_reactor.cc
   rpc_server.cc
   session_calls.cc
@@ -23,9 +26,10 @@ add_library(
   staged_appends.cc
   tensors.cc
   validation.cc
-  wire.cc)
+  wire.cc
+  write_watchdog.cc)
 target_link_libraries(
   rondo_rpc
-  PUBLIC rondo_config rondo_engine rondo_metrics rondo_shared rondo_task_pool
-  PRIVATE rondo_kernels_cpu rondo_proto rondo_server_proto rondo_store OpenSSL::Crypto
-          gRPC::grpc++_reflection spdlog::spdlog)
+  PUBLIC rondo_config rondo_engine rondo_metrics rondo_shared rondo_task_pool absl::synchronization
+  PRIVATE rondo_kernels_cpu rondo_proto rondo_reflection_proto rondo_server_proto rondo_store
+          OpenSSL::Crypto spdlog::spdlog)

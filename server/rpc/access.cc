@@ -161,6 +161,14 @@ std::optional<Refusal> Access::IdentifyCertificate(const grpc::ServerContextBase
   return std::nullopt;
 }
 
+absl::Status Access::CheckExposure(std::string_view address) const {
+  if (IsLoopback(address) || verifies_clients_ || !names_.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "will not listen on ", address,
+      " with no authentication, since whoever can reach it could read and change every session: "
+      "add --identities or --tls-client-ca, or accept that with --allow-unauthenticated"));
+}
+
 std::optional<std::string> Access::WarningFor(std::string_view address) const {
   if (IsLoopback(address) || verifies_clients_) return std::nullopt;
   if (names_.empty()) {

@@ -47,6 +47,9 @@ class Access {
   // if the server does not authenticate.
   std::optional<Refusal> Identify(const grpc::ServerContextBase& call, std::string& identity) const;
 
+  // An error if HOST:PORT is beyond loopback and callers need no identity.
+  absl::Status CheckExposure(std::string_view address) const;
+
   // What is unsafe about serving on HOST:PORT in this way, if anything.
   std::optional<std::string> WarningFor(std::string_view address) const;
 

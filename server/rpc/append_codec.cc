@@ -8,11 +8,10 @@
 #include "google/protobuf/arena.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "server/rpc/parse.h"
 #include "server/rpc/staged_appends.h"
 #include "server/rpc/submessages.h"
-#include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
-#include "spdlog/spdlog.h"
 
 namespace rondo {
 namespace {
@@ -45,8 +44,7 @@ Counts CountSubmessages(grpc::ByteBuffer& bytes) {
 }
 
 std::optional<Refusal> CheckSizes(const Limits& limits, grpc::ByteBuffer& bytes, Counts& counts) {
-  if (!bytes.Valid()) return Refuse(Reason::kBadRequest, "the call has no message");
-  if (auto refusal = CheckMessageSize(limits, bytes.Length())) return refusal;
+  if (auto refusal = CheckMessageSize(MessageLimits::Large(limits), bytes)) return refusal;
 
   constexpr int64_t kTensorsPerAppend = 16;  // More than any model takes.
   counts = CountSubmessages(bytes);
@@ -62,23 +60,25 @@ std::optional<Refusal> CheckSizes(const Limits& limits, grpc::ByteBuffer& bytes,
 // Refuses each append of a message, which it only counts.
 class ShedExchange final : public Exchange {
  public:
-  explicit ShedExchange(const Call& call) : environment_(call.environment) {}
+  explicit ShedExchange(const Call& call)
+      : environment_(call.environment), identity_(call.identity) {}
 
   std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) override {
     const Limits& limits = environment_.config.limits;
     Counts counts;
-    if (auto refusal = CheckSizes(limits, bytes, counts)) return refusal;
+    if (auto too_large = CheckSizes(limits, bytes, counts)) return too_large;
     v1::AppendResponse one;
-    WriteError(Refuse(Reason::kOverloaded, "the appends in progress are at max_queued_appends (",
-                      limits.max_queued_appends, ")"),
-               *one.add_results()->mutable_error());
+    const Refusal refusal =
+        Refuse(Reason::kOverloaded, "the appends in progress are at max_queued_appends (",
+               limits.max_queued_appends, ")");
+    WriteError(refusal, *one.add_results()->mutable_error());
     // Messages laid end to end are read as one, with all of their results.
     const std::string result = one.SerializeAsString();
     std::string results;
     for (int64_t index = 0; index < counts.appends; ++index) results += result;
     const grpc::Slice slice(results);
     response_ = grpc::ByteBuffer(&slice, 1);
-    environment_.metrics.RecordRefusal(Reason::kOverloaded, counts.appends);
+    ReportRefusal(environment_.metrics, identity_, {}, refusal, counts.appends);
     return std::nullopt;
   }
 
@@ -92,6 +92,7 @@ class ShedExchange final : public Exchange {
 
  private:
   Environment& environment_;
+  const std::string identity_;
   grpc::ByteBuffer response_;
 };
 
@@ -110,9 +111,8 @@ class AppendExchange final : public Exchange {
     appends_->Submit([this, on_ready = std::move(on_ready)]() mutable {
       google::protobuf::Arena arena;
       auto& response = *google::protobuf::Arena::Create<v1::AppendResponse>(&arena);
-      appends_->WriteResults(response, [this](const Refusal& refusal) {
-        environment_.metrics.RecordRefusal(refusal.reason);
-        spdlog::debug("refused an append ({}): {}", NameOf(refusal.reason), refusal.message);
+      appends_->WriteResults(response, [this](size_t index, const Refusal& refusal) {
+        appends_->Report(index, refusal);
       });
       response_ = Encode(response);
       std::move(on_ready)();
@@ -137,11 +137,10 @@ std::optional<Refusal> Decode(const Limits& limits, grpc::ByteBuffer& bytes,
                               v1::AppendRequest& request) {
   Counts counts;
   if (auto refusal = CheckSizes(limits, bytes, counts)) return refusal;
-  if (!grpc::SerializationTraits<v1::AppendRequest>::Deserialize(&bytes, &request).ok()) {
-    return Refuse(Reason::kBadRequest,
-                  "the message is not an AppendRequest, or has a string that is not UTF-8");
-  }
-  return std::nullopt;
+  constexpr int64_t kFieldsPerAppend = 256;  // Enough for as many tensors as it may have.
+  MessageLimits allowed = MessageLimits::Large(limits);
+  allowed.fields += limits.max_appends_per_message * kFieldsPerAppend;
+  return ParseRequest(allowed, bytes, request);
 }
 
 grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message) {

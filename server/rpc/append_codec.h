@@ -1,5 +1,4 @@
-// Append's messages to and from bytes. gRPC could do this, but it would parse a message before any
-// limit has been checked, and would report one that it cannot parse as the end of the stream.
+// Append's messages to and from bytes.
 #pragma once
 
 #include <memory>

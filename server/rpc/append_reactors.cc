@@ -14,15 +14,17 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
  public:
   UnaryAppend(const Call& call, grpc::ByteBuffer request, grpc::ByteBuffer& response,
               const MakeExchange& make)
-      : exchange_(make(call)) {
+      : call_(call), exchange_(make(call)) {
     if (const std::optional<Refusal> refusal = exchange_->Prepare(request)) {
       exchange_.reset();
       Finish(call.Conclude({.refusal = refusal}));
       return;
     }
-    exchange_->Submit([this, call, &response] {
+    exchange_->Submit([this, &response] {
       response.Swap(&exchange_->response());
-      Finish(call.Conclude(exchange_->verdict()));
+      call_.subject = exchange_->subject();
+      watch_.WriteStarted();
+      Finish(call_.Conclude(exchange_->verdict()));
     });
   }
 
@@ -33,6 +35,8 @@ class UnaryAppend final : public grpc::ServerUnaryReactor {
 
   void OnDone() override { delete this; }
 
+  Call call_;
+  WriteWatchdog::Watch watch_{call_};
   std::shared_ptr<Exchange> exchange_;
 };
 
@@ -125,6 +129,7 @@ class AppendStreams::Stream final : public Reactor {
   void OnWriteDone(bool ok) override {
     const std::lock_guard lock(mutex_);
     writing_ = false;
+    watch_.WriteEnded();
     PopFront();
     if (!ok) Abandon();
     Advance();
@@ -177,6 +182,7 @@ class AppendStreams::Stream final : public Reactor {
         if (std::exchange(has_written_, true) && pending_.size() > 1 && pending_[1].ready) {
           options.set_buffer_hint();
         }
+        watch_.WriteStarted();
         StartWrite(&pending_.front().exchange->response(), options);
       }
     }
@@ -191,6 +197,7 @@ class AppendStreams::Stream final : public Reactor {
 
   AppendStreams& streams_;
   const Call call_;
+  WriteWatchdog::Watch watch_{call_};
   const MakeExchange make_;
   grpc::ByteBuffer request_;  // Belongs to the one read in progress.
 

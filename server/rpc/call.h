@@ -11,8 +11,8 @@
 #include "server/core/request.h"
 #include "server/engine/clock.h"
 #include "server/rpc/environment.h"
+#include "server/rpc/refusal_report.h"
 #include "server/rpc/wire.h"
-#include "spdlog/spdlog.h"
 
 namespace rondo {
 
@@ -24,9 +24,19 @@ struct Call {
     return MonotonicNow() + absl::FromChrono(context.deadline() - std::chrono::system_clock::now());
   }
 
-  // The status that the call is about to finish with. A refusal is also counted, and named in the
-  // trailing metadata, with the position and the epoch if the answer has them.
+  void Report(const Refusal& refusal) const {
+    ReportRefusal(environment.metrics, identity, subject, refusal);
+  }
+
+  // The status that the call is about to finish with. A refusal is also reported.
   grpc::Status Conclude(const Answer& answer) const {
+    if (answer.refusal) Report(*answer.refusal);
+    return StatusFor(answer);
+  }
+
+  // Names a refusal in the trailing metadata, with the position and the epoch if the answer has
+  // them.
+  grpc::Status StatusFor(const Answer& answer) const {
     if (!answer.refusal) return grpc::Status::OK;
     const auto& [reason, message] = *answer.refusal;
     context.AddTrailingMetadata("rondo-reason", v1::Reason_Name(ToWire(reason)));
@@ -34,14 +44,13 @@ struct Call {
       context.AddTrailingMetadata("rondo-position", absl::StrCat(answer.position));
       context.AddTrailingMetadata("rondo-epoch", absl::StrCat(answer.epoch));
     }
-    environment.metrics.RecordRefusal(reason);
-    spdlog::debug("refused a call ({}): {}", NameOf(reason), message);
     return {CodeOf(reason), message};
   }
 
   Environment& environment;
   grpc::CallbackServerContext& context;
   std::string identity;
+  Subject subject;
 };
 
 }  // namespace rondo

@@ -7,6 +7,7 @@
 #include "grpcpp/support/byte_buffer.h"
 #include "server/core/refusal.h"
 #include "server/core/request.h"
+#include "server/rpc/refusal_report.h"
 
 namespace rondo {
 
@@ -30,6 +31,7 @@ class Exchange {
 
   // What a unary call concludes with, once it is ready.
   virtual Answer verdict() const { return {}; }
+  virtual Subject subject() const { return {}; }
 
   // The size of the inputs and outputs, after Prepare.
   virtual int64_t payload_bytes() const = 0;

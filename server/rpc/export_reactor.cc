@@ -37,8 +37,9 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
     }
     const Model& model = config.models[key_.model];
     layout_ = SnapshotLayout::Of(model.fingerprint, model.program);
-    if (auto refusal = state_.Allocate(environment_, StateBytes(model.program))) return refusal;
-    return tail_.Allocate(environment_, kMaxTailPages * layout_.pages.bytes());
+    if (auto refusal = state_.Allocate(environment_, claim_, StateBytes(model.program)))
+      return refusal;
+    return tail_.Allocate(environment_, claim_, kMaxTailPages * layout_.pages.bytes());
   }
 
   // Goes on with `next` on a thread that has time to hash what came.
@@ -65,7 +66,7 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
       part_pages_ = std::min(
           sealed_pages_,
           PagesPerTransferPart(environment_.config.limits, std::ssize(state_.bytes), page_bytes));
-      if (auto refusal = part_.Allocate(environment_, part_pages_ * page_bytes)) {
+      if (auto refusal = part_.Allocate(environment_, claim_, part_pages_ * page_bytes)) {
         return End({.refusal = std::move(refusal)});
       }
     }
@@ -132,6 +133,7 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
 
   void End(const Answer& answer) {
     state_ = tail_ = part_ = {};  // Before the client hears, so that its next transfer finds room.
+    claim_.Release();
     Finish(call_.Conclude(answer));
   }
 
@@ -142,6 +144,7 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
   StallTimer timer_{environment_.config.transfer_stall, [this] { OnStall(); }};
   SessionKey key_;
   SnapshotLayout layout_;
+  SharedBuffer::Claim claim_{environment_.transfers, call_.identity};
   TransferBuffer state_;
   TransferBuffer tail_;
   TransferBuffer part_;

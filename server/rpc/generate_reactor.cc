@@ -25,16 +25,27 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
   explicit GenerateReactor(Call call) : call_(std::move(call)) { deadline = call_.Deadline(); }
 
   // The reactor holds itself until OnDone.
-  void Start(std::shared_ptr<GenerateReactor> self, const v1::GenerateRequest& request) {
+  void Start(std::shared_ptr<GenerateReactor> self, const v1::ListModelsResponse& catalog,
+             const v1::GenerateRequest& request) {
     self_ = std::move(self);
     prompt.refusal = ReadGenerate(environment_.config, call_.identity, request, *this);
+    if (!prompt.refusal) prompt.refusal = CheckPromptLength(catalog.models(prompt.session.model));
     if (!prompt.refusal) StagePrompt(std::as_bytes(std::span(request.prompt())));
     environment_.engine.Post(
         [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Submit(self, now); });
   }
 
  private:
+  std::optional<Refusal> CheckPromptLength(const v1::ModelInfo& model) const {
+    if (std::cmp_less_equal(prompt.tokens, model.max_append_tokens())) return std::nullopt;
+    return Refuse(Reason::kTooLarge, "the prompt has ", prompt.tokens,
+                  " tokens, more than max_append_tokens (", model.max_append_tokens(),
+                  "): append the earlier ones first");
+  }
+
   void StagePrompt(std::span<const std::byte> ids) {
+    prompt.refusal = staging_claim_.Grow(std::ssize(ids));
+    if (prompt.refusal) return;
     const Lease lease = environment_.engine.append_staging().Allocate(std::ssize(ids));
     if (lease == nullptr) {
       prompt.refusal = StagingFull(environment_.config.limits);
@@ -45,6 +56,7 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
   }
 
   void OnPromptCommitted(const AppendTimes& times) override {
+    staging_claim_.Release();
     if (prompt.tokens == 0) return;
     environment_.metrics.RecordCommit(prompt, times, MonotonicNow() - arrival_);
   }
@@ -62,6 +74,7 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
   void OnEnded(Answer answer, FinishReason finish) override {
     if (!answer.refusal) environment_.metrics.RecordFinish(prompt.session.model, finish);
     const std::lock_guard lock(mutex_);
+    staging_claim_.Release();
     end_ = std::move(answer);
     if (end_->refusal) return WakeSender();
     gathered_.set_finish_reason(ToWire(finish));
@@ -86,16 +99,20 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
       response_.Clear();
       response_.Swap(&gathered_);
       lock.unlock();
+      watch_->WriteStarted();
       StartWrite(&response_);
     } else if (end_) {
       lock.unlock();
-      Finish(call_.Conclude(*end_));
+      // Cancelling is how a user stops a reply, so that is no refusal.
+      const bool stopped = end_->refusal && end_->refusal->reason == Reason::kCancelled;
+      Finish(stopped ? call_.StatusFor(*end_) : call_.Conclude(*end_));
     } else {
       sending_ = false;
     }
   }
 
   void OnWriteDone(bool ok) override {
+    watch_->WriteEnded();
     broken_ = !ok;  // OnCancel then ends the generation.
     // In bulk, since each report is a task for the engine. Half the limit cannot stall it.
     unreported_ += response_.token_ids_size();
@@ -112,12 +129,17 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
         [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Cancel(*self, now); });
   }
 
-  void OnDone() override { self_.reset(); }
+  void OnDone() override {
+    watch_.reset();
+    self_.reset();
+  }
 
   const Call call_;
   Environment& environment_ = call_.environment;
   const absl::Time arrival_ = MonotonicNow();
   std::shared_ptr<GenerateReactor> self_;
+  std::optional<WriteWatchdog::Watch> watch_{std::in_place, call_};
+  SharedBuffer::Claim staging_claim_{environment_.staging, call_.identity};
 
   std::mutex mutex_;
   v1::GenerateResponse gathered_;
@@ -133,12 +155,21 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
 
 }  // namespace
 
+MessageLimits GenerateLimits(const v1::ListModelsResponse& catalog) {
+  constexpr int64_t kMaxBytesPerToken = 5;
+  int64_t tokens = 0;
+  for (const v1::ModelInfo& model : catalog.models()) {
+    if (model.vocabulary_size() > 0) tokens = std::max<int64_t>(tokens, model.max_append_tokens());
+  }
+  return {.bytes = MessageLimits().bytes + tokens * kMaxBytesPerToken,
+          .name = "a prompt of max_append_tokens can take"};
+}
+
 grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
+                                                              const v1::ListModelsResponse& catalog,
                                                               const v1::GenerateRequest& request) {
   const auto reactor = std::make_shared<GenerateReactor>(std::move(call));
-  reactor->Start(reactor, request);
-  // gRPC would keep the prompt until the call ends, outside every limit.
-  const_cast<v1::GenerateRequest&>(request) = v1::GenerateRequest();
+  reactor->Start(reactor, catalog, request);
   return reactor.get();
 }
 

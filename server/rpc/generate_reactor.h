@@ -4,12 +4,17 @@
 #include "grpcpp/support/server_callback.h"
 #include "rondo/v1/rondo.pb.h"
 #include "server/rpc/call.h"
+#include "server/rpc/parse.h"
 
 namespace rondo {
 
+// A prompt may have its model's max_append_tokens, which both functions find in `catalog`.
+MessageLimits GenerateLimits(const v1::ListModelsResponse& catalog);
+
 // The reactor finishes its call only after the engine has ended the generation, even if the call is
-// cancelled, and frees itself when gRPC is done with it. The request is left empty.
+// cancelled, and frees itself when gRPC is done with it.
 grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
+                                                              const v1::ListModelsResponse& catalog,
                                                               const v1::GenerateRequest& request);
 
 }  // namespace rondo

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "server/rpc/parse.h"
 #include "server/rpc/stall_timer.h"
 #include "server/rpc/tensors.h"
 #include "server/rpc/transfer_buffer.h"
@@ -32,7 +33,7 @@ uint64_t NewUploadId() {
 
 // Decodes the file as it arrives. Whenever its buffer of pages is full it stops reading, and hands
 // them to the scheduler. The last part, with the state, goes only once the whole file has passed.
-class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequest> {
+class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
  public:
   ImportReactor(Call call, v1::ImportSessionResponse& response)
       : call_(std::move(call)), response_(response) {
@@ -43,13 +44,14 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequ
   const Model& model() const { return environment_.config.models[header_.session.model]; }
 
   void ReadNext() {
-    timer_.Time([this] { StartRead(&message_); });
+    timer_.Time([this] { StartRead(&bytes_); });
   }
 
   void OnReadDone(bool ok) override {
     if (!timer_.Stop()) return;
     if (!ok) return environment_.snapshots.Post([this] { SubmitLastPart(); });
-    if (auto refusal = CheckMessageSize(environment_.config.limits, message_.ByteSizeLong())) {
+    if (auto refusal =
+            ParseRequest(MessageLimits::Large(environment_.config.limits), bytes_, message_)) {
       return Fail(*std::move(refusal));
     }
     if (decoder_ ? !message_.has_data() : !message_.has_header()) return Fail(OutOfOrder());
@@ -63,10 +65,12 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequ
 
   std::optional<Refusal> TakeHeader() {
     const Config& config = environment_.config;
+    call_.subject = Subject::Of(message_.header());
     if (auto refusal = ReadImportHeader(config, call_.identity, message_.header(), header_)) {
       return refusal;
     }
-    if (auto refusal = state_.Allocate(environment_, StateBytes(model().program))) return refusal;
+    if (auto refusal = state_.Allocate(environment_, claim_, StateBytes(model().program)))
+      return refusal;
     SnapshotLayout layout = SnapshotLayout::Of(model().fingerprint, model().program);
     page_bytes_ = layout.pages.bytes();
     decoder_.emplace(std::move(layout), state_.bytes);
@@ -91,7 +95,7 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequ
     const int64_t pages = std::min(
         PagesFor(static_cast<int64_t>(*decoder_->position())),
         PagesPerTransferPart(environment_.config.limits, std::ssize(state_.bytes), page_bytes_));
-    return part_.Allocate(environment_, pages * page_bytes_);
+    return part_.Allocate(environment_, claim_, pages * page_bytes_);
   }
 
   void SubmitLastPart() {
@@ -156,22 +160,25 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequ
           });
     }
     state_ = part_ = {};
+    claim_.Release();
     Finish(call_.Conclude(answer));
   }
 
   void OnDone() override { delete this; }
 
-  const Call call_;
+  Call call_;
   Environment& environment_ = call_.environment;
   v1::ImportSessionResponse& response_;
   const uint64_t upload_ = NewUploadId();
   StallTimer timer_{environment_.config.transfer_stall, [this] { OnStall(); }};
 
+  grpc::ByteBuffer bytes_;
   v1::ImportSessionRequest message_;
   std::span<const std::byte> unread_;       // Of its data.
   Import header_;                           // Only the session and the request's id.
   std::optional<SnapshotDecoder> decoder_;  // Once the header has come.
 
+  SharedBuffer::Claim claim_{environment_.transfers, call_.identity};
   TransferBuffer state_;
   TransferBuffer part_;
   int64_t page_bytes_ = 0;
@@ -181,8 +188,8 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportSessionRequ
 
 }  // namespace
 
-grpc::ServerReadReactor<v1::ImportSessionRequest>* StartImport(
-    Call call, v1::ImportSessionResponse& response) {
+grpc::ServerReadReactor<grpc::ByteBuffer>* StartImport(Call call,
+                                                       v1::ImportSessionResponse& response) {
   return new ImportReactor(std::move(call), response);
 }
 

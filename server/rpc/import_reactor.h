@@ -8,7 +8,7 @@ namespace rondo {
 
 // The reactor has one step in progress at a time, so it needs no lock. It deletes itself at the
 // end.
-grpc::ServerReadReactor<v1::ImportSessionRequest>* StartImport(Call call,
-                                                               v1::ImportSessionResponse& response);
+grpc::ServerReadReactor<grpc::ByteBuffer>* StartImport(Call call,
+                                                       v1::ImportSessionResponse& response);
 
 }  // namespace rondo

@@ -64,9 +64,9 @@ class RewindCall final : public grpc::ServerUnaryReactor, public AppendCall {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartRewind(Call call, const v1::RewindRequest& request,
+grpc::ServerUnaryReactor* StartRewind(const Call& call, const v1::RewindRequest& request,
                                       v1::RewindResponse& response) {
-  const auto rewind = std::make_shared<RewindCall>(std::move(call), response);
+  const auto rewind = std::make_shared<RewindCall>(call, response);
   rewind->Start(rewind, request);
   return rewind.get();
 }

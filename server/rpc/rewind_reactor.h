@@ -9,7 +9,7 @@ namespace rondo {
 
 // The reactor finishes its call only after the engine has answered, even if the call is cancelled,
 // and frees itself when gRPC is done with it.
-grpc::ServerUnaryReactor* StartRewind(Call call, const v1::RewindRequest& request,
+grpc::ServerUnaryReactor* StartRewind(const Call& call, const v1::RewindRequest& request,
                                       v1::RewindResponse& response);
 
 }  // namespace rondo

@@ -3,11 +3,8 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "grpc/health/v1/health.pb.h"
-#include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
@@ -15,17 +12,11 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "server/rpc/native_service.h"
+#include "server/rpc/reflection_service.h"
+#include "server/store/descriptor_limits.h"
 
 namespace rondo {
 namespace {
-
-// Reflection, once it is linked, adds itself to every server.
-class WithoutPlugins final : public grpc::ServerBuilderOption {
-  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
-  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
-    plugins->clear();
-  }
-};
 
 void SetTransportLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   // gRPC's own refusal cannot name our limit or carry a reason, so it is only the backstop.
@@ -33,6 +24,8 @@ void SetTransportLimits(const Limits& limits, grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(static_cast<int>(limits.max_message_bytes + kOversizeAllowance));
   builder.SetResourceQuota(grpc::ResourceQuota("rondo").Resize(limits.transport_bytes));
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 4096);
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
+                             DescriptorLimits::OfProcess().client_connections);
   // A peer that has vanished must not keep its calls' memory for gRPC's default of two hours.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   // Clients ping to find a connection that has gone silent. By default gRPC would hang up on them.
@@ -46,6 +39,8 @@ absl::StatusOr<int> Listen(grpc::ServerBuilder& builder, const std::string& addr
                            std::unique_ptr<grpc::Server>& server) {
   // Otherwise a second server could bind the same port and take half of the sessions' calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // A connection that never speaks would otherwise hold its place for two minutes.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
   int port = 0;
   builder.AddListeningPort(address, credentials, &port);
   server = builder.BuildAndStart();
@@ -74,6 +69,9 @@ RpcServer::RpcServer(const Config& config, const Capacity& capacity, const Acces
           .packers = TaskPool("rondo-pack", std::min(std::thread::hardware_concurrency() / 4, 4U)),
           .snapshots = TaskPool("rondo-snapshot", 2)} {
   Host(MakeNativeService(environment_, access, capacity));
+  for (const char* version : {"v1", "v1alpha"}) {
+    Host(MakeReflectionService(version, environment_, access));
+  }
   grpc::EnableDefaultHealthCheckService(true);
 }
 
@@ -82,8 +80,6 @@ RpcServer::~RpcServer() {
 }
 
 absl::StatusOr<int> RpcServer::Start(const std::string& address) {
-  google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   SetTransportLimits(environment_.config.limits, builder);
   for (const auto& hosted : services_) builder.RegisterService(&hosted->service());
@@ -92,7 +88,8 @@ absl::StatusOr<int> RpcServer::Start(const std::string& address) {
 
 absl::StatusOr<int> RpcServer::StartHealth(const std::string& address) {
   grpc::ServerBuilder builder;
-  builder.SetOption(std::make_unique<WithoutPlugins>());
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS,
+                             DescriptorLimits::OfProcess().health_connections);
   builder.SetMaxReceiveMessageSize(4096);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 64);
   // gRPC builds no server without a service. This one answers every call with UNIMPLEMENTED.

@@ -83,9 +83,9 @@ Reactor* StartGet(const Call& call, const v1::GetSessionRequest& request,
                   v1::GetSessionResponse& response) {
   SessionKey key;
   const std::optional<Refusal> refusal = ReadKey(call, request, key);
-  const auto ask = [call, key, &request, &response](Reactor* reactor, Scheduler& scheduler,
-                                                    absl::Time) {
-    auto latest = request.with_generation() ? scheduler.LatestGeneration(key) : std::nullopt;
+  const auto ask = [call, key, with_generation = request.with_generation(), &response](
+                       Reactor* reactor, Scheduler& scheduler, absl::Time) {
+    auto latest = with_generation ? scheduler.LatestGeneration(key) : std::nullopt;
     Reply(call, reactor, scheduler.Describe(key),
           [describe = Describe(call, key, response), latest = std::move(latest),
            &response](const Answer& answer) {
@@ -141,7 +141,8 @@ Reactor* StartKeep(const Call& call, const v1::KeepSessionRequest& request,
   return WhenOwned(call, refusal, keep.session, ask);
 }
 
-Reactor* StartClose(const Call& call, const v1::CloseSessionRequest& request) {
+Reactor* StartClose(const Call& call, const v1::CloseSessionRequest& request,
+                    v1::CloseSessionResponse& /*response*/) {
   Close close{.epoch = Epoch{request.epoch()}};
   const std::optional<Refusal> refusal = ReadKey(call, request, close.session);
   return Submit(call, refusal, std::move(close), [](const Answer&) {});

@@ -1,5 +1,5 @@
 // The unary calls that ask the scheduler one thing and move no tensors. None can be cancelled. A
-// request and its response must last until the call's reactor is done, as gRPC's do.
+// response must last until the call's reactor is done, as gRPC's does.
 #pragma once
 
 #include "grpcpp/support/server_callback.h"
@@ -18,7 +18,8 @@ grpc::ServerUnaryReactor* StartSave(const Call& call, const v1::SaveSessionReque
                                     v1::SaveSessionResponse& response);
 grpc::ServerUnaryReactor* StartKeep(const Call& call, const v1::KeepSessionRequest& request,
                                     v1::KeepSessionResponse& response);
-grpc::ServerUnaryReactor* StartClose(const Call& call, const v1::CloseSessionRequest& request);
+grpc::ServerUnaryReactor* StartClose(const Call& call, const v1::CloseSessionRequest& request,
+                                     v1::CloseSessionResponse& response);
 
 // `catalog` is the part of the response that never changes.
 grpc::ServerUnaryReactor* StartListModels(const Call& call, const v1::ListModelsResponse& catalog,

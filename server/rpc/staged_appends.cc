@@ -60,6 +60,8 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
                   "the replies that clients have yet to read fill transport_bytes (",
                   limits.transport_bytes, ")");
   }
+  if (auto refusal = reply_claim_.Grow(reply_bytes)) return refusal;
+  if (!ClaimShares()) return std::nullopt;
 
   const Lease lease = environment_.engine.append_staging().Allocate(payload_bytes());
   std::vector<HostPacking> packings;
@@ -94,6 +96,7 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
 std::optional<Refusal> StagedAppends::StageOnDevice() {
   const Model& model = shared_.model();
   input_bytes_ = shared_.tokens() * model.input_bytes;
+  if (!ClaimShares()) return std::nullopt;
   const Lease records = environment_.regions.device_staging().Allocate(input_bytes_);
   std::vector<const InputTensor*> at_fault;
   if (records != nullptr) {
@@ -124,6 +127,16 @@ std::optional<Refusal> StagedAppends::StageOnDevice() {
   return std::nullopt;
 }
 
+bool StagedAppends::ClaimShares() {
+  std::optional<Refusal> refusal = queue_claim_.Grow(std::ssize(appends));
+  if (!refusal) refusal = staging_claim_.Grow(payload_bytes());
+  if (!refusal) return true;
+  for (Append& append : appends) {
+    if (!append.refusal) append.refusal = refusal;
+  }
+  return false;
+}
+
 void StagedAppends::Submit(absl::AnyInvocable<void() &&> on_answered) {
   on_answered_ = std::move(on_answered);
   environment_.engine.Post([self = shared_from_this()](Scheduler& scheduler, absl::Time now) {
@@ -140,18 +153,28 @@ void StagedAppends::Cancel() {
 
 void StagedAppends::OnAnswered() {
   unanswered_appends_.Set(0);
+  queue_claim_.Release();
+  staging_claim_.Release();
   HandOffReply(environment_, payload_bytes(),
                [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
 }
 
 void StagedAppends::WriteResults(v1::AppendResponse& response,
-                                 absl::FunctionRef<void(const Refusal&)> on_refusal) {
+                                 absl::FunctionRef<void(size_t, const Refusal&)> on_refusal) {
   response.mutable_results()->Reserve(static_cast<int>(appends.size()));
   environment_.metrics.RecordCommits(*this, MonotonicNow() - arrival_);
   for (size_t index = 0; index < appends.size(); ++index) {
-    if (auto refusal = WriteResult(index, *response.add_results())) on_refusal(*refusal);
+    if (auto refusal = WriteResult(index, *response.add_results())) on_refusal(index, *refusal);
   }
   outcomes.clear();
+}
+
+void StagedAppends::Report(size_t index, const Refusal& refusal) const {
+  const Append& append = appends[index];
+  const bool has_model = append.session.model != SessionKey::kNoModel;
+  ReportRefusal(environment_.metrics, identity_,
+                {.model = has_model ? ModelOf(append).name : "", .session = append.session.id},
+                refusal);
 }
 
 std::optional<Refusal> StagedAppends::WriteResult(size_t index, v1::AppendResult& result) {

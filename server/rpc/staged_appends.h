@@ -38,7 +38,10 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   // An output that has gone to shared memory is left out. It counts commits and replays, but each
   // protocol counts its own refusals.
   void WriteResults(v1::AppendResponse& response,
-                    absl::FunctionRef<void(const Refusal&)> on_refusal);
+                    absl::FunctionRef<void(size_t index, const Refusal&)> on_refusal);
+
+  // Counts and logs the refusal of one append.
+  void Report(size_t index, const Refusal& refusal) const;
 
   // The size of the inputs and outputs, after Prepare.
   int64_t payload_bytes() const { return input_bytes_ + output_bytes_; }
@@ -47,6 +50,9 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   // Both give each acceptable append a payload, or else a refusal.
   std::optional<Refusal> StageOnHost(const v1::AppendRequest& request);
   std::optional<Refusal> StageOnDevice();
+
+  // Refuses each append if the identity has its share of the queue or of staging memory already.
+  bool ClaimShares();
 
   void OnAnswered() override;
   std::optional<Refusal> WriteResult(size_t index, v1::AppendResult& result);
@@ -70,6 +76,9 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   Backlog::Part unseen_{environment_.backlog.unseen_messages};
   Backlog::Part unanswered_appends_{environment_.backlog.unanswered_appends};
   Backlog::Part unsent_bytes_{environment_.backlog.unsent_bytes};
+  SharedBuffer::Claim queue_claim_{environment_.queue, identity_};
+  SharedBuffer::Claim staging_claim_{environment_.staging, identity_};
+  SharedBuffer::Claim reply_claim_{environment_.unread_replies, identity_};
   absl::AnyInvocable<void() &&> on_answered_;
 };
 

@@ -17,8 +17,10 @@ namespace rondo {
 
 // A lease of transfer staging.
 struct TransferBuffer {
-  std::optional<Refusal> Allocate(Environment& environment, int64_t size) {
+  std::optional<Refusal> Allocate(Environment& environment, SharedBuffer::Claim& claim,
+                                  int64_t size) {
     if (size == 0) return std::nullopt;
+    if (auto refusal = claim.Grow(size)) return refusal;
     lease = environment.engine.transfer_staging().Allocate(size);
     if (lease == nullptr) {
       return Refuse(Reason::kOverloaded,

@@ -115,12 +115,6 @@ std::optional<Refusal> ReadSettings(const Limits& limits, const Model& model,
 
 }  // namespace
 
-std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes) {
-  if (std::cmp_less_equal(bytes, limits.max_message_bytes)) return std::nullopt;
-  return Refuse(Reason::kTooLarge, "the message has ", bytes,
-                " bytes, more than max_message_bytes (", limits.max_message_bytes, ")");
-}
-
 std::optional<Refusal> CheckStagedSize(const Limits& limits, int64_t bytes) {
   if (bytes <= limits.staging_bytes) return std::nullopt;
   return Refuse(Reason::kTooLarge, "the message's inputs and outputs take ", bytes,
@@ -205,10 +199,6 @@ std::optional<Refusal> ReadGenerate(const Config& config, std::string_view owner
   const auto ids = std::as_bytes(std::span(request.prompt()));
   if (ids.empty() && request.position() == 0) {
     return Refuse(Reason::kBadRequest, "a generation at position 0 needs a prompt");
-  }
-  if (std::ssize(ids) > std::min(config.limits.max_message_bytes, config.limits.staging_bytes)) {
-    return Refuse(Reason::kTooLarge, "the prompt takes ", ids.size(),
-                  " bytes, more than max_message_bytes or staging_bytes");
   }
   prompt.tokens = request.prompt_size();
   prompt.readout = Readout::kNone;

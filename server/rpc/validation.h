@@ -16,8 +16,6 @@
 
 namespace rondo {
 
-std::optional<Refusal> CheckMessageSize(const Limits& limits, size_t bytes);
-
 std::optional<Refusal> CheckStagedSize(const Limits& limits, int64_t bytes);
 
 Refusal StagingFull(const Limits& limits);

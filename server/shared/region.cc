@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -17,17 +18,31 @@ namespace {
 // By its descriptor and not by a mapping, where the client could raise SIGBUS by shrinking it.
 class SystemRegion final : public Region {
  public:
-  SystemRegion(Extent extent, Descriptor file)
-      : Region(std::move(extent)), file_(std::move(file)) {}
+  SystemRegion(Extent extent, const struct stat& status, Descriptor file)
+      : Region(std::move(extent), absl::StrCat("system ", status.st_dev, " ", status.st_ino)),
+        file_(std::make_shared<Descriptor>(std::move(file))) {}
+
+  void ShareWith(const Region& twin) override {
+    file_ = static_cast<const SystemRegion&>(twin).file_;
+  }
+
+  // Linux grants a write lease only on a file that nobody else has open or mapped. An open during
+  // the lease signals its holder, by default with SIGIO, which is fatal. SIGURG is ignored.
+  bool IsAbandoned() const override {
+    const int file = file_->get();
+    if (fcntl(file, F_SETSIG, SIGURG) != 0 || fcntl(file, F_SETLEASE, F_WRLCK) != 0) return false;
+    fcntl(file, F_SETLEASE, F_UNLCK);
+    return true;
+  }
 
   std::byte* on_device() const override { return nullptr; }
 
   absl::Status Read(int64_t offset, std::span<std::byte> to) const override {
-    return Whole(pread(file_.get(), to.data(), to.size(), extent().offset + offset), to.size());
+    return Whole(pread(file_->get(), to.data(), to.size(), extent().offset + offset), to.size());
   }
 
   absl::Status Write(int64_t offset, std::span<const std::byte> from) const override {
-    return Whole(pwrite(file_.get(), from.data(), from.size(), extent().offset + offset),
+    return Whole(pwrite(file_->get(), from.data(), from.size(), extent().offset + offset),
                  from.size());
   }
 
@@ -39,13 +54,16 @@ class SystemRegion final : public Region {
     return absl::OkStatus();
   }
 
-  const Descriptor file_;
+  std::shared_ptr<const Descriptor> file_;
 };
 
 class CudaRegion final : public Region {
  public:
-  CudaRegion(Extent extent, DeviceMemory& memory, std::shared_ptr<std::byte> mapping)
-      : Region(std::move(extent)), memory_(memory), mapping_(std::move(mapping)) {}
+  CudaRegion(Extent extent, std::string_view ipc_handle, DeviceMemory& memory,
+             std::shared_ptr<std::byte> mapping)
+      : Region(std::move(extent), absl::StrCat("cuda ", ipc_handle)),
+        memory_(memory),
+        mapping_(std::move(mapping)) {}
 
   std::byte* on_device() const override { return mapping_.get(); }
 
@@ -78,7 +96,7 @@ absl::StatusOr<std::shared_ptr<Region>> Region::OpenSystem(Extent extent) {
     return absl::InvalidArgumentError(
         absl::StrCat("the shared memory object has only ", status.st_size, " bytes"));
   }
-  return std::make_shared<SystemRegion>(std::move(extent), std::move(file));
+  return std::make_shared<SystemRegion>(std::move(extent), status, std::move(file));
 }
 
 absl::StatusOr<std::shared_ptr<Region>> Region::OpenCuda(DeviceMemory& memory,
@@ -86,7 +104,7 @@ absl::StatusOr<std::shared_ptr<Region>> Region::OpenCuda(DeviceMemory& memory,
                                                          Extent extent) {
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<std::byte> mapping,
                         memory.Map(ipc_handle, extent.offset, extent.bytes));
-  return std::make_shared<CudaRegion>(std::move(extent), memory, std::move(mapping));
+  return std::make_shared<CudaRegion>(std::move(extent), ipc_handle, memory, std::move(mapping));
 }
 
 }  // namespace rondo

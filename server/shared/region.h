@@ -37,6 +37,17 @@ class Region {
 
   const Extent& extent() const { return extent_; }
 
+  // The same for any two regions of one shared memory object, or of one CUDA allocation.
+  const std::string& memory_id() const { return memory_id_; }
+
+  // Before other threads have this region. `twin` has the same memory_id, and from now on the two
+  // hold the memory open as one.
+  virtual void ShareWith(const Region& /*twin*/) {}
+
+  // Whether it is certain that no other process has the memory open or mapped. One thread at a
+  // time.
+  virtual bool IsAbandoned() const { return false; }
+
   // Null for system memory.
   virtual std::byte* on_device() const = 0;
 
@@ -45,10 +56,12 @@ class Region {
   virtual absl::Status Write(int64_t offset, std::span<const std::byte> from) const = 0;
 
  protected:
-  explicit Region(Extent extent) : extent_(std::move(extent)) {}
+  Region(Extent extent, std::string memory_id)
+      : extent_(std::move(extent)), memory_id_(std::move(memory_id)) {}
 
  private:
   const Extent extent_;
+  const std::string memory_id_;
 };
 
 }  // namespace rondo

@@ -1,6 +1,9 @@
 #include "server/shared/regions.h"
 
 #include <utility>
+#include <vector>
+
+#include "server/store/descriptor_limits.h"
 
 namespace rondo {
 namespace {
@@ -43,6 +46,19 @@ std::optional<Refusal> Regions::Register(std::string_view owner, const Request& 
 
   std::shared_ptr<const Region> replaced;  // Closing it may be slow, so it outlasts the lock.
   const std::lock_guard lock(mutex_);
+  int others = 0;
+  for (const auto& [holder, regions] : by_owner_) {
+    for (const auto& [name, region] : regions) {
+      if (holder != owner || name != request.name) ++others;
+      if (region->memory_id() != (*opened)->memory_id()) continue;
+      if (holder != owner) return bad("another identity has registered this memory");
+      (*opened)->ShareWith(*region);
+    }
+  }
+  if (const int limit = DescriptorLimits::OfProcess().regions; others >= limit) {
+    return Refuse(Reason::kOverloaded, "the server's limit on open files allows only ", limit,
+                  " regions");
+  }
   Named& named = by_owner_[std::string(owner)];
   if (named.size() == kMaxOfIdentity && !named.contains(request.name)) {
     return Refuse(Reason::kTooLarge, "a caller may have at most ", kMaxOfIdentity,
@@ -50,6 +66,17 @@ std::optional<Refusal> Regions::Register(std::string_view owner, const Request& 
   }
   replaced = std::exchange(named[std::string(request.name)], *opened);
   return std::nullopt;
+}
+
+void Regions::ReleaseAbandoned() {
+  std::vector<Named::node_type> removed;  // They outlast the lock.
+  const std::lock_guard lock(mutex_);
+  for (auto& [owner, named] : by_owner_) {
+    for (auto next = named.begin(); next != named.end();) {
+      const auto entry = next++;
+      if (entry->second->IsAbandoned()) removed.push_back(named.extract(entry));
+    }
+  }
 }
 
 void Regions::Unregister(std::string_view owner, std::string_view name) {

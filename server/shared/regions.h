@@ -37,8 +37,12 @@ class Regions {
   // `device` is null on a CPU, and must outlive everything that comes from here.
   Regions(bool enabled, DeviceMemory* device);
 
-  // Replaces a region of the same name.
+  // Replaces a region of the same name. Memory that one identity has registered is refused to
+  // others.
   std::optional<Refusal> Register(std::string_view owner, const Request& request);
+
+  // Unregisters the regions whose clients have gone, as far as Region::IsAbandoned can tell.
+  void ReleaseAbandoned();
 
   // An unknown name is no error.
   void Unregister(std::string_view owner, std::string_view name);

@@ -7,48 +7,18 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "google/protobuf/io/coded_stream.h"
-#include "grpcpp/impl/proto_utils.h"
+#include "server/core/sequence.h"
 #include "server/rpc/append_codec.h"
+#include "server/rpc/parse.h"
 #include "server/rpc/staged_appends.h"
-#include "server/rpc/submessages.h"
-#include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 #include "server/triton/translation.h"
 #include "server/triton/turns.h"
-#include "spdlog/spdlog.h"
 
 namespace rondo::triton {
 namespace {
 
 using Request = inference::ModelInferRequest;
-
-// As for an AppendRequest, a limit on the message's size is not by itself a limit on memory.
-int64_t CountFields(grpc::ByteBuffer& bytes) {
-  grpc::ProtoBufferReader reader(&bytes);
-  google::protobuf::io::CodedInputStream stream(&reader);
-  int64_t count = 0;
-  ForEachSubmessage(stream, [&](int field) {
-    ++count;
-    if (field == Request::kInputsFieldNumber || field == Request::kOutputsFieldNumber) {
-      ForEachSubmessage(stream, [&](int /*inner*/) { ++count; });
-    }
-  });
-  return count;
-}
-
-std::optional<Refusal> Parse(const Limits& limits, grpc::ByteBuffer& bytes, Request& request) {
-  constexpr int64_t kMaxFields = 1024;
-  if (!bytes.Valid()) return Refuse(Reason::kBadRequest, "the call has no message");
-  if (auto refusal = CheckMessageSize(limits, bytes.Length())) return refusal;
-  if (CountFields(bytes) > kMaxFields) {
-    return Refuse(Reason::kTooLarge, "the message's parameters and tensors have more than ",
-                  kMaxFields, " fields");
-  }
-  if (grpc::SerializationTraits<Request>::Deserialize(&bytes, &request).ok()) return std::nullopt;
-  return Refuse(Reason::kBadRequest,
-                "the message is not a ModelInferRequest, or has a string that is not UTF-8");
-}
 
 // Stock clients show nothing of an error but its text, so the text says it all.
 void SpellOut(Answer& answer) {
@@ -69,9 +39,12 @@ bool IsGone(Reason reason) {
 // before, so one thread at a time has the members, apart from Cancel.
 class Inference final : public Exchange {
  public:
-  Inference(const Call& call, const Catalog& catalog, Form form, std::shared_ptr<Turns> turns)
+  Inference(const Call& call, const Catalog& catalog, RefusedStarts& refused_starts, Form form,
+            std::shared_ptr<Turns> turns)
       : environment_(call.environment),
+        identity_(call.identity),
         catalog_(catalog),
+        refused_starts_(refused_starts),
         form_(form),
         turns_(std::move(turns)),
         staged_(std::make_shared<StagedAppends>(call)) {}
@@ -79,6 +52,8 @@ class Inference final : public Exchange {
   // A refusal is kept for the response, since it must not end a stream.
   std::optional<Refusal> Prepare(grpc::ByteBuffer& bytes) override {
     answer_.refusal = Stage(bytes);
+    if (!translation_.request.appends().empty())
+      subject_ = Subject::Of(translation_.request.appends(0));
     translation_.request.Clear();
     return std::nullopt;
   }
@@ -97,6 +72,7 @@ class Inference final : public Exchange {
 
   grpc::ByteBuffer& response() override { return bytes_; }
   Answer verdict() const override { return answer_; }
+  Subject subject() const override { return subject_; }
   int64_t payload_bytes() const override { return staged_->payload_bytes(); }
 
  private:
@@ -104,7 +80,11 @@ class Inference final : public Exchange {
 
   std::optional<Refusal> Stage(grpc::ByteBuffer& bytes) {
     Request request;
-    if (auto refusal = Parse(environment_.config.limits, bytes, request)) return refusal;
+    if (auto refusal =
+            ParseRequest(MessageLimits::Large(environment_.config.limits), bytes, request)) {
+      return refusal;
+    }
+    subject_.model = Subject::Clip(request.model_name());
     constexpr size_t kMaxIdBytes = 1024;
     if (request.id().size() > kMaxIdBytes) {
       return Refuse(Reason::kTooLarge, "the request's id has more than ", kMaxIdBytes, " bytes");
@@ -119,6 +99,7 @@ class Inference final : public Exchange {
     if (auto refusal = Translate(*model, request, translation_)) return refusal;
     if (auto refusal = staged_->Prepare(translation_.request)) return refusal;
     append().anywhere = translation_.anywhere;
+    if (append().open) append().request_id.insert(0, kSequencePrefix);
     return std::nullopt;
   }
 
@@ -137,13 +118,25 @@ class Inference final : public Exchange {
   }
 
   void Replace() {
+    if (!append().open && append().anywhere && refused_starts_.Contains(append().session)) {
+      answer_.refusal =
+          Refuse(Reason::kSessionExists, "the start of sequence ", Quote(append().session.id),
+                 " was refused, since a native session had that id");
+      return environment_.replies.Post([this] { Finish(); });
+    }
     if (!append().open || turns_->cancelled()) return Run();
     Append successor = append();
     successor.payload.reset();
     SubmitClose({.session = append().session, .successor = std::move(successor)},
                 [this](Answer answer) {
                   answer_ = std::move(answer);
-                  answer_.refusal ? Finish() : Run();
+                  if (!answer_.refusal) {
+                    refused_starts_.Set(append().session, false);
+                    return Run();
+                  }
+                  if (answer_.refusal->reason == Reason::kSessionExists)
+                    refused_starts_.Set(append().session, true);
+                  Finish();
                 });
   }
 
@@ -167,7 +160,8 @@ class Inference final : public Exchange {
     if (answer_.refusal) return Finish();
     v1::AppendResponse native;
     // The output of a commit may no longer be had.
-    staged_->WriteResults(native, [this](const Refusal& refusal) { answer_.refusal = refusal; });
+    staged_->WriteResults(native,
+                          [this](size_t, const Refusal& refusal) { answer_.refusal = refusal; });
     if (!answer_.refusal) WriteCommit(translation_, native.results(0), response_);
     translation_.end ? End() : Finish();
   }
@@ -207,19 +201,21 @@ class Inference final : public Exchange {
     wrapped.mutable_infer_response()->Swap(&response_);
     if (answer_.refusal) {
       wrapped.set_error_message(answer_.refusal->message);
-      environment_.metrics.RecordRefusal(answer_.refusal->reason);
-      spdlog::debug("refused an inference: {}", answer_.refusal->message);
+      ReportRefusal(environment_.metrics, identity_, subject_, *answer_.refusal);
     }
     return wrapped;
   }
 
   Environment& environment_;
+  const std::string identity_;
   const Catalog& catalog_;
+  RefusedStarts& refused_starts_;
   const Form form_;
   const std::shared_ptr<Turns> turns_;
   const std::shared_ptr<StagedAppends> staged_;
   Translation translation_;
   absl::AnyInvocable<void() &&> on_ready_;
+  Subject subject_;
   Answer answer_;
   inference::ModelInferResponse response_;
   grpc::ByteBuffer bytes_;
@@ -230,9 +226,9 @@ class Inference final : public Exchange {
 
 }  // namespace
 
-MakeExchange InferencesOfOneCall(const Catalog& catalog, Form form) {
-  return [&catalog, form, turns = std::make_shared<Turns>()](const Call& call) {
-    return std::make_shared<Inference>(call, catalog, form, turns);
+MakeExchange InferencesOfOneCall(const Catalog& catalog, RefusedStarts& refused_starts, Form form) {
+  return [&catalog, &refused_starts, form, turns = std::make_shared<Turns>()](const Call& call) {
+    return std::make_shared<Inference>(call, catalog, refused_starts, form, turns);
   };
 }
 

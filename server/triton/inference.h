@@ -3,12 +3,13 @@
 
 #include "server/rpc/append_reactors.h"
 #include "server/triton/catalog.h"
+#include "server/triton/refused_starts.h"
 
 namespace rondo::triton {
 
 enum class Form { kUnary, kStream };
 
-// The catalog must outlive the call.
-MakeExchange InferencesOfOneCall(const Catalog& catalog, Form form);
+// The first two must outlive the call.
+MakeExchange InferencesOfOneCall(const Catalog& catalog, RefusedStarts& refused_starts, Form form);
 
 }  // namespace rondo::triton

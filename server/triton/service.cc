@@ -4,9 +4,9 @@
 #include <optional>
 #include <string_view>
 
-#include "inference/inference.grpc.pb.h"
+#include "inference/inference.pb.h"
 #include "server/rpc/append_reactors.h"
-#include "server/rpc/methods.h"
+#include "server/rpc/guarded_service.h"
 #include "server/rpc/wire.h"
 #include "server/shared/regions.h"
 #include "server/triton/catalog.h"
@@ -14,29 +14,6 @@
 
 namespace rondo::triton {
 namespace {
-
-using Context = grpc::CallbackServerContext;
-using Reactor = grpc::ServerUnaryReactor;
-using Triton = inference::GRPCInferenceService;
-
-using ServiceBase =
-    ServiceWith<Triton::Service, Triton::WithCallbackMethod_ServerLive,
-                Triton::WithCallbackMethod_ServerReady, Triton::WithCallbackMethod_ServerMetadata,
-                Triton::WithCallbackMethod_ModelReady, Triton::WithCallbackMethod_ModelMetadata,
-                Triton::WithCallbackMethod_ModelConfig, Triton::WithRawCallbackMethod_ModelInfer,
-                Triton::WithRawCallbackMethod_ModelStreamInfer,
-                Triton::WithCallbackMethod_SystemSharedMemoryRegister,
-                Triton::WithCallbackMethod_SystemSharedMemoryUnregister,
-                Triton::WithCallbackMethod_SystemSharedMemoryStatus,
-                Triton::WithCallbackMethod_CudaSharedMemoryRegister,
-                Triton::WithCallbackMethod_CudaSharedMemoryUnregister,
-                Triton::WithCallbackMethod_CudaSharedMemoryStatus>::Type;
-
-Reactor* Finished(Context& context, const grpc::Status& status) {
-  Reactor* reactor = context.DefaultReactor();
-  reactor->Finish(status);
-  return reactor;
-}
 
 enum class Memory { kSystem, kCuda };
 
@@ -70,160 +47,145 @@ std::optional<Refusal> Report(const Call& call, Memory memory, std::string_view 
   return Refuse(Reason::kUnknownRegion, "no region of this kind is registered as ", Quote(name));
 }
 
-class Service final : public ServiceBase, public HostedService {
+class InferenceService final : public GuardedService {
  public:
-  Service(Environment& environment, const Access& access, const Capacity& capacity)
-      : environment_(environment),
-        access_(access),
+  InferenceService(Environment& environment, const Access& access, const Capacity& capacity)
+      : GuardedService("inference.GRPCInferenceService", environment, access),
         catalog_{.config = environment.config,
-                 .server = DescribeServer(environment.config, capacity, /*device=*/"")} {}
+                 .server = DescribeServer(environment.config, capacity, /*device=*/"")} {
+    AddProbes();
+    AddMetadata();
+    AddInference();
+    AddSystemMemory();
+    AddCudaMemory();
+  }
 
-  grpc::Service& service() override { return *this; }
   void TurnUnready() override { ready_ = false; }
   void EndStreams() override { streams_.EndAll(); }
 
  private:
-  // For a method that needs no engine. `answer` takes the Call, and may refuse it.
-  Reactor* AtOnce(Context& context, auto answer) {
-    return Admit(environment_, access_, context, [&](const Call& call) {
-      return Finished(context, call.Conclude({.refusal = answer(call)}));
-    });
+  // Like gRPC's health service, they ask for no identity.
+  void AddProbes() {
+    AddUnary(
+        "ServerLive",
+        [](const Call& call, const inference::ServerLiveRequest&,
+           inference::ServerLiveResponse& response) {
+          response.set_live(true);
+          return FinishNow(call);
+        },
+        Callers::kAnyone);
+    AddUnary(
+        "ServerReady",
+        [this](const Call& call, const inference::ServerReadyRequest&,
+               inference::ServerReadyResponse& response) {
+          response.set_ready(ready_);
+          return FinishNow(call);
+        },
+        Callers::kAnyone);
   }
 
-  // The first two are for probes. Like gRPC's health service, they ask for no identity.
-  Reactor* ServerLive(Context* context, const inference::ServerLiveRequest* /*request*/,
-                      inference::ServerLiveResponse* response) override {
-    response->set_live(true);
-    return Finished(*context, grpc::Status::OK);
-  }
-
-  Reactor* ServerReady(Context* context, const inference::ServerReadyRequest* /*request*/,
-                       inference::ServerReadyResponse* response) override {
-    response->set_ready(ready_);
-    return Finished(*context, grpc::Status::OK);
-  }
-
-  Reactor* ServerMetadata(Context* context, const inference::ServerMetadataRequest* /*request*/,
-                          inference::ServerMetadataResponse* response) override {
-    return AtOnce(*context, [&](const Call&) {
-      response->set_name("rondo");
-      response->set_version(catalog_.server.version());
+  void AddMetadata() {
+    AddUnary("ServerMetadata", [this](const Call& call, const inference::ServerMetadataRequest&,
+                                      inference::ServerMetadataResponse& response) {
+      response.set_name("rondo");
+      response.set_version(catalog_.server.version());
       for (const char* name : {"model_configuration", "parameters", "sequence"}) {
-        response->add_extensions(name);
+        response.add_extensions(name);
       }
-      const Config& config = environment_.config;
-      if (config.shared_memory) response->add_extensions("system_shared_memory");
+      const Config& config = catalog_.config;
+      if (config.shared_memory) response.add_extensions("system_shared_memory");
       if (config.shared_memory && config.platform.gpu)
-        response->add_extensions("cuda_shared_memory");
-      return std::nullopt;
+        response.add_extensions("cuda_shared_memory");
+      return FinishNow(call);
     });
-  }
-
-  Reactor* ModelReady(Context* context, const inference::ModelReadyRequest* request,
-                      inference::ModelReadyResponse* response) override {
-    return AtOnce(*context, [&](const Call&) {
+    AddUnary("ModelReady", [this](const Call& call, const inference::ModelReadyRequest& request,
+                                  inference::ModelReadyResponse& response) {
       const v1::ModelInfo* model = nullptr;
-      response->set_ready(ready_ && !catalog_.Find(request->name(), request->version(), model));
-      return std::nullopt;
+      response.set_ready(ready_ && !catalog_.Find(request.name(), request.version(), model));
+      return FinishNow(call);
     });
-  }
-
-  Reactor* ModelMetadata(Context* context, const inference::ModelMetadataRequest* request,
-                         inference::ModelMetadataResponse* response) override {
-    return AtOnce(*context, [&](const Call&) {
+    AddUnary("ModelMetadata",
+             [this](const Call& call, const inference::ModelMetadataRequest& request,
+                    inference::ModelMetadataResponse& response) {
+               const v1::ModelInfo* model = nullptr;
+               const auto refusal = catalog_.Find(request.name(), request.version(), model);
+               if (!refusal) response = MetadataOf(*model);
+               return FinishNow(call, refusal);
+             });
+    AddUnary("ModelConfig", [this](const Call& call, const inference::ModelConfigRequest& request,
+                                   inference::ModelConfigResponse& response) {
       const v1::ModelInfo* model = nullptr;
-      std::optional<Refusal> refusal = catalog_.Find(request->name(), request->version(), model);
-      if (!refusal) *response = MetadataOf(*model);
-      return refusal;
+      const auto refusal = catalog_.Find(request.name(), request.version(), model);
+      if (!refusal) {
+        *response.mutable_config() =
+            ConfigOf(*model, catalog_.config.limits.idle_timeout.value_or(kStaleAfter));
+      }
+      return FinishNow(call, refusal);
     });
   }
 
-  Reactor* ModelConfig(Context* context, const inference::ModelConfigRequest* request,
-                       inference::ModelConfigResponse* response) override {
-    return AtOnce(*context, [&](const Call&) {
-      const v1::ModelInfo* model = nullptr;
-      std::optional<Refusal> refusal = catalog_.Find(request->name(), request->version(), model);
-      if (!refusal)
-        *response->mutable_config() =
-            ConfigOf(*model, environment_.config.limits.idle_timeout.value_or(kStaleAfter));
-      return refusal;
+  void AddInference() {
+    AddUnary("ModelInfer", [this](const Call& call, const Bytes& request, Bytes& response) {
+      return StartAppend(call, request, response,
+                         InferencesOfOneCall(catalog_, refused_starts_, Form::kUnary));
+    });
+    AddBidiStream("ModelStreamInfer", [this](const Call& call) {
+      return streams_.Start(call, InferencesOfOneCall(catalog_, refused_starts_, Form::kStream));
     });
   }
 
-  Reactor* ModelInfer(Context* context, const grpc::ByteBuffer* request,
-                      grpc::ByteBuffer* response) override {
-    return Admit(environment_, access_, *context, [&](const Call& call) {
-      return StartAppend(call, *request, *response, InferencesOfOneCall(catalog_, Form::kUnary));
+  void AddSystemMemory() {
+    AddUnary("SystemSharedMemoryRegister",
+             [](const Call& call, const inference::SystemSharedMemoryRegisterRequest& request,
+                inference::SystemSharedMemoryRegisterResponse&) {
+               return FinishNow(call, call.environment.regions.Register(
+                                          call.identity, {.name = request.name(),
+                                                          .key = request.key(),
+                                                          .offset = request.offset(),
+                                                          .bytes = request.byte_size()}));
+             });
+    AddUnary("SystemSharedMemoryUnregister",
+             [](const Call& call, const inference::SystemSharedMemoryUnregisterRequest& request,
+                inference::SystemSharedMemoryUnregisterResponse&) {
+               return FinishNow(call, Unregister(call, Memory::kSystem, request.name()));
+             });
+    AddUnary("SystemSharedMemoryStatus",
+             [](const Call& call, const inference::SystemSharedMemoryStatusRequest& request,
+                inference::SystemSharedMemoryStatusResponse& response) {
+               const auto describe = [](const Region::Extent& extent, auto& status) {
+                 status.set_key(extent.key);
+                 status.set_offset(extent.offset);
+               };
+               return FinishNow(call,
+                                Report(call, Memory::kSystem, request.name(), response, describe));
+             });
+  }
+
+  // A request's device_id is the client's own number for the GPU, which tells us nothing.
+  void AddCudaMemory() {
+    AddUnary("CudaSharedMemoryRegister",
+             [](const Call& call, const inference::CudaSharedMemoryRegisterRequest& request,
+                inference::CudaSharedMemoryRegisterResponse&) {
+               return FinishNow(call, call.environment.regions.Register(
+                                          call.identity, {.name = request.name(),
+                                                          .ipc_handle = request.raw_handle(),
+                                                          .bytes = request.byte_size()}));
+             });
+    AddUnary("CudaSharedMemoryUnregister",
+             [](const Call& call, const inference::CudaSharedMemoryUnregisterRequest& request,
+                inference::CudaSharedMemoryUnregisterResponse&) {
+               return FinishNow(call, Unregister(call, Memory::kCuda, request.name()));
+             });
+    AddUnary("CudaSharedMemoryStatus", [](const Call& call,
+                                          const inference::CudaSharedMemoryStatusRequest& request,
+                                          inference::CudaSharedMemoryStatusResponse& response) {
+      return FinishNow(
+          call, Report(call, Memory::kCuda, request.name(), response, [](const auto&, auto&) {}));
     });
   }
 
-  AppendStreams::Reactor* ModelStreamInfer(Context* context) override {
-    return Admit(environment_, access_, *context, [&](const Call& call) {
-      return streams_.Start(call, InferencesOfOneCall(catalog_, Form::kStream));
-    });
-  }
-
-  Reactor* SystemSharedMemoryRegister(
-      Context* context, const inference::SystemSharedMemoryRegisterRequest* request,
-      inference::SystemSharedMemoryRegisterResponse* /*response*/) override {
-    return AtOnce(*context, [&](const Call& call) {
-      return environment_.regions.Register(call.identity, {.name = request->name(),
-                                                           .key = request->key(),
-                                                           .offset = request->offset(),
-                                                           .bytes = request->byte_size()});
-    });
-  }
-
-  Reactor* SystemSharedMemoryUnregister(
-      Context* context, const inference::SystemSharedMemoryUnregisterRequest* request,
-      inference::SystemSharedMemoryUnregisterResponse* /*response*/) override {
-    return AtOnce(*context, [&](const Call& call) {
-      return Unregister(call, Memory::kSystem, request->name());
-    });
-  }
-
-  Reactor* SystemSharedMemoryStatus(
-      Context* context, const inference::SystemSharedMemoryStatusRequest* request,
-      inference::SystemSharedMemoryStatusResponse* response) override {
-    return AtOnce(*context, [&](const Call& call) {
-      return Report(call, Memory::kSystem, request->name(), *response,
-                    [](const Region::Extent& extent, auto& status) {
-                      status.set_key(extent.key);
-                      status.set_offset(extent.offset);
-                    });
-    });
-  }
-
-  // The request's device_id is the client's own number for the GPU, which tells us nothing.
-  Reactor* CudaSharedMemoryRegister(
-      Context* context, const inference::CudaSharedMemoryRegisterRequest* request,
-      inference::CudaSharedMemoryRegisterResponse* /*response*/) override {
-    return AtOnce(*context, [&](const Call& call) {
-      return environment_.regions.Register(call.identity, {.name = request->name(),
-                                                           .ipc_handle = request->raw_handle(),
-                                                           .bytes = request->byte_size()});
-    });
-  }
-
-  Reactor* CudaSharedMemoryUnregister(
-      Context* context, const inference::CudaSharedMemoryUnregisterRequest* request,
-      inference::CudaSharedMemoryUnregisterResponse* /*response*/) override {
-    return AtOnce(*context, [&](const Call& call) {
-      return Unregister(call, Memory::kCuda, request->name());
-    });
-  }
-
-  Reactor* CudaSharedMemoryStatus(Context* context,
-                                  const inference::CudaSharedMemoryStatusRequest* request,
-                                  inference::CudaSharedMemoryStatusResponse* response) override {
-    return AtOnce(*context, [&](const Call& call) {
-      return Report(call, Memory::kCuda, request->name(), *response, [](const auto&, auto&) {});
-    });
-  }
-
-  Environment& environment_;
-  const Access& access_;
   const Catalog catalog_;
+  RefusedStarts refused_starts_;
   std::atomic<bool> ready_ = true;
   AppendStreams streams_;
 };
@@ -232,7 +194,7 @@ class Service final : public ServiceBase, public HostedService {
 
 std::unique_ptr<HostedService> MakeService(Environment& environment, const Access& access,
                                            const Capacity& capacity) {
-  return std::make_unique<Service>(environment, access, capacity);
+  return std::make_unique<InferenceService>(environment, access, capacity);
 }
 
 }  // namespace rondo::triton

@@ -17,7 +17,7 @@ FLEET_SECRET = {"peer-secret": "secret-of-the-replicas\n", "valkey-password": "p
 
 
 def as_input(values):
-    return json.dumps({"image": "rondo:test", **values})
+    return json.dumps({"image": "rondo:test", "allowUnauthenticated": True, **values})
 
 
 def template(values):

@@ -42,6 +42,7 @@ RELEASES = {
         ({"terminationGracePeriodSeconds": 5}, "/terminationGracePeriodSeconds"),
         ({"autoscaling": {"stateOccupancy": 70}}, "/autoscaling/stateOccupancy"),
         ({"fleet": {"enabled": "false"}}, "/fleet/enabled"),
+        ({"allowUnauthenticated": False}, "nothing authenticates"),
         ({"replicas": 2}, "needs fleet.enabled"),
         ({"autoscaling": {"enabled": True}}, "needs fleet.enabled"),
         ({"fleet": {"enabled": True}}, "needs fleet.secretName"),
@@ -68,7 +69,7 @@ def test_one_replica_has_one_gpu_and_neither_proxy_nor_valkey():
     }
     (container,) = objects["StatefulSet/rondo"]["spec"]["template"]["spec"]["containers"]
     assert container["resources"]["limits"] == {"memory": "32Gi", "nvidia.com/gpu": 1}
-    assert "--device=cuda:0" in container["args"]
+    assert {"--device=cuda:0", "--allow-unauthenticated"} <= set(container["args"])
 
 
 def test_a_frozen_server_is_killed_within_two_minutes():

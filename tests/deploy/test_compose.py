@@ -18,6 +18,7 @@ def test_it_builds_a_target_and_publishes_only_on_loopback(names, target):
     found = services(*names)
     assert found.keys() == {"rondo", "prometheus", "grafana"}
     assert {port["host_ip"] for one in found.values() for port in one["ports"]} == {"127.0.0.1"}
+    assert "--allow-unauthenticated" in found["rondo"]["command"]
     build = found["rondo"]["build"]
     assert build["target"] == target
     assert f" AS {target}\n" in Path(build["context"], build["dockerfile"]).read_text()

@@ -323,7 +323,7 @@ TEST(DyingClient, DISABLED_RegistersAndIsKilled) {
   raise(SIGKILL);
 }
 
-TEST_P(SharedMemory, ARegionOutlastsItsClient) {
+TEST_P(SharedMemory, ADeadClientsRegionIsReleasedOrStaysUsable) {
   v1::AppendRequest request = Opening("tuned", Tokens(kSpec, 20, 1), {20});
   std::vector<std::string> environment = {"RONDO_TEST_SERVER=" + server_->address(),
                                           "GTEST_TOTAL_SHARDS=1", "GTEST_SHARD_INDEX=0"};
@@ -334,6 +334,12 @@ TEST_P(SharedMemory, ARegionOutlastsItsClient) {
                 .code,
             128 + SIGKILL);
 
+  if (GetParam() == Device::kCpu) {
+    EXPECT_TRUE(Eventually([&] { return !Send(request).ok(); }));
+    EXPECT_THAT(Send(request), IsRefused(Reason::kUnknownRegion, "no region"));
+    return;
+  }
+  // CUDA does not tell the server that the memory's owner has gone.
   EXPECT_EQ(Send(request).value().results(0).position(), 20);
   request.clear_shared_output();
   request.mutable_appends(0)->set_session("another");

@@ -63,6 +63,19 @@ def test_a_sequence_is_a_native_session(sequence, native, decoded):
     assert_same_bits(sequence.append(tokens(2, 3)).as_numpy("output"), decoded[2:3])
 
 
+def test_a_start_leaves_a_native_session_alone(sequence, native, rondo, decoded):
+    native("kda", sequence.id, tokens(0, 1))
+    for step in ({"start": True}, {}, {"end": True}):  # perf_analyzer carries on after a refusal.
+        with refused("REASON_SESSION_EXISTS"):
+            sequence.append(tokens(40, 41), **step)
+    result = native("kda", sequence.id, tokens(1, 2), "--position", "1")
+    assert_same_bits(result["output"], decoded[1:2])
+
+    rondo("close", "kda", sequence.id)
+    sequence.append(tokens(0, 1), start=True)
+    assert sequence.position() == 1
+
+
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_start_replaces_a_live_sequence(sequence, rondo, decoded, saved):
     old = sequence.append(tokens(40, 50), start=True)

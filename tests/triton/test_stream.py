@@ -112,7 +112,7 @@ def test_a_malformed_message_does_not_end_the_stream(channel):
     surplus = service_pb2.ModelInferRequest(id="surplus", raw_input_contents=[b"1234"])
     surplus.MergeFrom(good)
     replies = list(call(iter([b"\xff", surplus.SerializeToString(), good.SerializeToString()])))
-    assert "not a ModelInferRequest" in replies[0].error_message
+    assert "not a valid ModelInferRequest" in replies[0].error_message
     assert "raw_input_contents has 1 entries" in replies[1].error_message
     assert replies[1].infer_response.id == "surplus"
     assert not replies[2].error_message and replies[2].infer_response.outputs

@@ -3,6 +3,9 @@
 {{- if and .tls.clientCaSecretName (not .tls.secretName) }}
   {{- fail "tls.clientCaSecretName needs tls.secretName" }}
 {{- end }}
+{{- if not (or .identities.secretName .tls.clientCaSecretName .allowUnauthenticated) }}
+  {{- fail "nothing authenticates callers: set identities.secretName or tls.clientCaSecretName, or accept that with allowUnauthenticated" }}
+{{- end }}
 {{- if .fleet.enabled }}
   {{- if not .fleet.secretName }}
     {{- fail "fleet.enabled needs fleet.secretName, a secret with peer-secret and valkey-password" }}

@@ -67,6 +67,9 @@ spec:
             {{- if $values.identities.secretName }}
             - --identities=/etc/rondo/identities/identities.json
             {{- end }}
+            {{- if $values.allowUnauthenticated }}
+            - --allow-unauthenticated
+            {{- end }}
             {{- if $values.fleet.enabled }}
             - --valkey={{ $name }}-valkey:6379
             - --valkey-password-file=/etc/rondo/fleet/valkey-password

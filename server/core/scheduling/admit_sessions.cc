@@ -5,6 +5,7 @@
 
 #include "server/core/scheduling/admission.h"
 #include "server/core/scheduling/checks.h"
+#include "server/core/sequence.h"
 
 namespace rondo {
 namespace {
@@ -167,6 +168,13 @@ std::optional<Refusal> Admission::Admit(Close& request) {
     if (sessions_.WasOpenedBy(key, successor->request_id)) {
       std::move(request.on_answered)({});
       return std::nullopt;
+    }
+    if (const Session* session = sessions_.Find(key);
+        session != nullptr && OpensSequence(successor->request_id) &&
+        !OpensSequence(session->record.opening_request)) {
+      return Refuse(
+          Reason::kSessionExists, "session ", Quote(key.id),
+          " is not a sequence, so a start does not replace it: close it, or use another id");
     }
     if (auto refusal = CheckRoom(nullptr, *successor)) return refusal;
   }
