@@ -17,6 +17,13 @@
 namespace rondo {
 namespace {
 
+int64_t MaxPromptTokens(const Limits& limits, const v1::ModelInfo& model) {
+  constexpr int64_t kLongestPrompt = 1 << 20;
+  const int64_t fitting =
+      std::min(limits.max_message_bytes, limits.staging_bytes) / sizeof(int32_t);
+  return std::max<int64_t>(std::min(kLongestPrompt, fitting), model.max_append_tokens());
+}
+
 // The engine's thread only adds tokens to `gathered_`. One sender at a time, a thread of the reply
 // pool or of gRPC, writes all that it finds there as one response.
 class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateResponse>,
@@ -37,9 +44,10 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
 
  private:
   std::optional<Refusal> CheckPromptLength(const v1::ModelInfo& model) const {
-    if (std::cmp_less_equal(prompt.tokens, model.max_append_tokens())) return std::nullopt;
+    const int64_t most = MaxPromptTokens(environment_.config.limits, model);
+    if (prompt.tokens <= most) return std::nullopt;
     return Refuse(Reason::kTooLarge, "the prompt has ", prompt.tokens,
-                  " tokens, more than max_append_tokens (", model.max_append_tokens(),
+                  " tokens, more than a prompt's limit (", most,
                   "): append the earlier ones first");
   }
 
@@ -155,14 +163,14 @@ class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateRespon
 
 }  // namespace
 
-MessageLimits GenerateLimits(const v1::ListModelsResponse& catalog) {
+MessageLimits GenerateLimits(const Limits& limits, const v1::ListModelsResponse& catalog) {
   constexpr int64_t kMaxBytesPerToken = 5;
   int64_t tokens = 0;
   for (const v1::ModelInfo& model : catalog.models()) {
-    if (model.vocabulary_size() > 0) tokens = std::max<int64_t>(tokens, model.max_append_tokens());
+    if (model.vocabulary_size() > 0) tokens = std::max(tokens, MaxPromptTokens(limits, model));
   }
   return {.bytes = MessageLimits().bytes + tokens * kMaxBytesPerToken,
-          .name = "a prompt of max_append_tokens can take"};
+          .name = "a prompt's limit allows"};
 }
 
 grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,

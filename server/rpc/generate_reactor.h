@@ -8,8 +8,8 @@
 
 namespace rondo {
 
-// A prompt may have its model's max_append_tokens, which both functions find in `catalog`.
-MessageLimits GenerateLimits(const v1::ListModelsResponse& catalog);
+// Enough for the longest prompt of any model in `catalog`.
+MessageLimits GenerateLimits(const Limits& limits, const v1::ListModelsResponse& catalog);
 
 // The reactor finishes its call only after the engine has ended the generation, even if the call is
 // cancelled, and frees itself when gRPC is done with it.

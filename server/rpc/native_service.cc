@@ -45,7 +45,7 @@ class NativeService final : public GuardedService {
         [this](const Call& call, const v1::GenerateRequest& request) {
           return StartGenerate(call, catalog_, request);
         },
-        GenerateLimits(catalog_));
+        GenerateLimits(environment.config.limits, catalog_));
     AddUnary("GetSession", StartGet);
     AddUnary("ListSessions", StartList);
     AddUnary("ForkSession", StartFork);

@@ -193,12 +193,20 @@ TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
 
 TEST_F(Guards, APromptHasALimit) {
   Start({{"max_message_bytes", 1 << 20}});
-  const int64_t longest = SessionOf(kAnn, "lm").model().max_append_tokens;
-  for (const int64_t tokens : {longest + 1, int64_t{2'000'000}}) {
+  constexpr int64_t kLongest = (1 << 20) / sizeof(int32_t);
+  for (const int64_t tokens : {kLongest + 1, int64_t{2'000'000}}) {
     EXPECT_THAT(
         Send(As(kAnn), "rondo.v1.RondoService/Generate", LongReply(tokens).SerializeAsString()),
-        IsRefused(Reason::kTooLarge, "max_append_tokens"));
+        IsRefused(Reason::kTooLarge, "a prompt's limit"));
   }
+  // A prompt has no outputs, so it may be longer than an append.
+  v1::GenerateRequest request = LongReply(SessionOf(kAnn, "lm").model().max_append_tokens + 1);
+  request.set_max_tokens(1);
+  v1::GenerateResponse response;
+  const auto reply = stub_->Generate(As(kAnn), request);
+  while (reply->Read(&response)) {
+  }
+  EXPECT_TRUE(reply->Finish().ok());
 }
 
 TEST_F(Guards, UnreadRepliesAreCancelled) {
