@@ -149,31 +149,53 @@ class Bench:
             sys.exit("a first response had no token")
         return ms
 
-    def stall(self) -> None:
-        """The gaps between the tokens of 32 sessions, while a long prompt arrives."""
+    def gaps_beside(self, work: Callable[[], object]) -> tuple[list[float], float]:
+        """The gaps between the tokens of 32 sessions while `work` runs, and its own time."""
 
         def gaps_of(generation: rondo.Generation) -> list[float]:
             arrivals = []
             for _ in generation:
-                if arrival.done():
+                if working.done():
                     break
                 arrivals.append(time.perf_counter())
-            return [1e3 * (b - a) for a, b in itertools.pairwise(arrivals) if b > sent]
+            return [1e3 * (b - a) for a, b in itertools.pairwise(arrivals) if b > start]
 
-        with self.decoding(32, 1024, 4096) as generations, self.sessions(1) as [late]:
-            ids = prompt(LONG)
-            sent = time.perf_counter() + 0.3  # By then the readers have caught up.
+        def work_later() -> float:
+            time.sleep(max(start - time.perf_counter(), 0))
+            return timed(work)[0]
 
-            def arrive() -> float:
-                time.sleep(max(sent - time.perf_counter(), 0))
-                return timed(lambda: late.append_tokens(ids))[0]
-
-            arrival = threads.submit(arrive)
+        with self.decoding(32, 1024, 4096) as generations:
+            start = time.perf_counter() + 0.3  # By then the readers have caught up.
+            working = threads.submit(work_later)
             gaps = [gap for gaps in threads.map(gaps_of, generations) for gap in gaps]
-        case = f"32x1024 beside 1x{LONG}"
+        return gaps, working.result()
+
+    def report_gaps(self, case: str, gaps: list[float]) -> None:
         self.row(f"median-between-tokens {case}", statistics.median(gaps))
         self.row(f"p99-between-tokens {case}", statistics.quantiles(gaps, n=100)[-1])
-        self.row(f"prompt {case}", arrival.result())
+
+    def stall(self) -> None:
+        """Decodes beside a long prompt."""
+        case = f"32x1024 beside 1x{LONG}"
+        with self.sessions(1) as [late]:
+            ids = prompt(LONG)
+            gaps, ms = self.gaps_beside(lambda: late.append_tokens(ids))
+        self.report_gaps(case, gaps)
+        self.row(f"prompt {case}", ms)
+
+    def saving(self) -> None:
+        """Decodes alone, and beside saves that keep the disk's four lanes busy."""
+        self.report_gaps("32x1024", self.gaps_beside(lambda: time.sleep(3))[0])
+
+        def change_and_save(session: rondo.Session) -> None:
+            end = time.perf_counter() + 3
+            while time.perf_counter() < end:
+                session.append_tokens([1])
+                session.save()
+
+        with self.sessions(4, 1024) as sessions:
+            gaps, _ = self.gaps_beside(lambda: list(threads.map(change_and_save, sessions)))
+        self.report_gaps("32x1024 beside saves", gaps)
 
     def fork(self) -> None:
         """One token short of a whole page, so that the most is copied."""
@@ -228,7 +250,7 @@ class Bench:
             "decode 128x1024": decode(128, 1024, 2),
         }
         if self.shape == "qwen3.5-9b":
-            cases |= {"stall": self.stall, "fork": self.fork}
+            cases |= {"stall": self.stall, "saving": self.saving, "fork": self.fork}
         if self.shape == "qwen3.5-0.8b":
             cases["longest"] = self.longest
         for case, measure in cases.items():
@@ -248,6 +270,7 @@ def serve(programs: Path, checkpoint: Path, same_bits: bool) -> Iterator[tuple[s
     config = checkpoint / "rondo.json"
     config.write_text(json.dumps({"models": [{"name": "m", "language_model": settings}]}))
     flags = ["--device", "cuda:0", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
+    flags += ["--state-dir", str(checkpoint / "sessions")]  # Port 0 has none by default.
     command = [str(programs / "rondo-server"), "--config", str(config), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None

@@ -131,7 +131,7 @@ TEST_F(EngineTest, ThreadsThatCancelAndRetryGetEveryStepOnce) {
 TEST_F(EngineTest, DrainWaitsForAcceptedWorkAndThenRefuses) {
   StartEngine();
   Client client(*engine_, "a");
-  const auto accepted = client.Send(Words(5000, 7));
+  const auto accepted = client.Send(Words(kMaxDecodeTokens, 7));
   EXPECT_TRUE(engine_->Drain().ok());
   EXPECT_NE(accepted->outcomes.front().payload, nullptr);
   client.Await(accepted);
