@@ -82,7 +82,8 @@ void StateLayout::AddWindow(const std::string& name, int length, int columns, bo
 }
 
 void StateLayout::AddKvCache(const std::string& name, const AttentionSpec& spec) {
-  static_assert(2 * kPageTokens * kAttentionDimMultiple % kSlotAlignment == 0, "needs no padding");
+  static_assert(int64_t{2} * kPageTokens * kAttentionDimMultiple % kSlotAlignment == 0,
+                "needs no padding");
   kv_caches_.push_back({name, spec, page_bytes_});
   page_bytes_ += int64_t{2} * spec.key_heads * kPageTokens * spec.head_dim * SizeOf(page_dtype_);
 }
