@@ -50,7 +50,7 @@ absl::StatusOr<std::unique_ptr<Fleet>> Fleet::Make(const FleetFlags& flags, cons
   // Finds out whether this host sees the others' locks, before any session depends on that.
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> others, volume.Replicas());
   for (const std::string& other : others) {
-    const absl::Status status = fleet->replica_.BuryIfDead(other).status();
+    absl::Status status = fleet->replica_.BuryIfDead(other).status();
     if (absl::IsFailedPrecondition(status)) return status;
   }
 

@@ -152,6 +152,7 @@ TEST_F(Guards, EveryMethodChecksTheCallerAndTheSizeBeforeItParses) {
   Start();
   std::vector<std::string> methods;
   const auto& native = *v1::AppendRequest::descriptor()->file()->service(0);
+  methods.reserve(native.method_count());
   for (int index = 0; index < native.method_count(); ++index) {
     methods.push_back(absl::StrCat(native.full_name(), "/", native.method(index)->name()));
   }

@@ -17,5 +17,6 @@ rondo_test(
 rondo_test(
   simulation_test
   SOURCES ledger.cc oracle.cc oracle_tokens.cc simulation.cc simulation_test.cc
+          simulation_transfers.cc
   LIBRARIES rondo_hash_backend
   LABELS asan)

@@ -48,7 +48,7 @@ class PagesTest : public SchedulerTest {
     return rig().scheduler().TakeCensus().tiers[static_cast<int>(Tier::kDevice)].pages;
   }
 
-  ModelPlan model_ = WithPages(HashLanguageModel(kPageBytes, kSlice, 1), 16 * kPageTokens);
+  ModelPlan model_ = WithPages(HashLanguageModel(kPageBytes, kSlice, 1), int64_t{16} * kPageTokens);
 };
 
 TEST_F(PagesTest, AForkSharesTheSealedPagesUntilTheLastHolderHasGone) {
@@ -143,7 +143,7 @@ TEST_F(PagesTest, GenerationsThatOutgrowTheDeviceTakeTurns) {
     rig().now += StateStore::kTurn / 20;
     const auto lengths = {generations[0]->tokens.size(), generations[1]->tokens.size(),
                           generations[2]->tokens.size()};
-    overtaken |= std::min(lengths) > 5 * kPageTokens && std::max(lengths) < 400;
+    overtaken |= std::min(lengths) > size_t{5} * kPageTokens && std::max(lengths) < 400;
   }
   EXPECT_TRUE(overtaken);
   for (const auto& generation : generations) {
@@ -191,8 +191,8 @@ TEST_F(PagesTest, AQuotaOfBytesCountsPages) {
 }
 
 TEST_F(PagesTest, ASliceIsLongWhenAloneAndShortensWithItsContextBesideDecodes) {
-  model_.slice_tokens = 4 * kSlice;
-  model_.lone_slice_tokens = 8 * kSlice;
+  model_.slice_tokens = int64_t{4} * kSlice;
+  model_.lone_slice_tokens = int64_t{8} * kSlice;
   model_.attention_parity_tokens = 4 * kSlice;
   Grow("decoding", 1);
   Send("long", 15 * kSlice);

@@ -246,7 +246,7 @@ TEST_P(Pages, WhatAFreedPageHeldReachesNoResultAndNoSnapshot) {
     const client::Snapshot huge = {.bytes = encoder.header() + state + encoder.Trailer()};
 
     client::Session poisoned = client::Session::Import(client(), info, "poisoned", huge).value();
-    Scores(poisoned, Ids(3 * kPageTokens));
+    Scores(poisoned, Ids(int64_t{3} * kPageTokens));
     if (model == kAttentionOnly) {
       EXPECT_THAT(client().ImportSession(model, "nan", poisoned.Export().value()),
                   IsRefused(Reason::kBadValue, "'pages'"));
@@ -480,7 +480,7 @@ TEST_P(Pages, AQuotaCountsPages) {
       client::Client::Create(server_->address(), {.token = "0123456789abcdef"}).value();
   const client::ModelInfo model = FindModel(ada.ListModels().value(), kAttentionOnly).value();
   client::Session session(ada, model, "a");
-  ASSERT_THAT(session.AppendTokens(Ids(3 * kPageTokens)), IsOk());
+  ASSERT_THAT(session.AppendTokens(Ids(int64_t{3} * kPageTokens)), IsOk());
   const client::Snapshot snapshot = session.Export().value();
   const auto over_quota = IsRefused(Reason::kQuotaExceeded, "max_state_bytes");
   EXPECT_THAT(session.AppendTokens(Ids(2 * kPageTokens + 1)), over_quota);

@@ -46,8 +46,9 @@ class FolderFixture : public testing::Test {
   absl::Status TryOpen(std::vector<StoredModel> models, const std::filesystem::path& pages = {}) {
     folder_.reset();
     auto opened = StateFolder::Open(path_, std::move(models), inventory_, pages);
-    if (opened.ok()) folder_ = *std::move(opened);
-    return opened.status();
+    if (!opened.ok()) return opened.status();
+    folder_ = *std::move(opened);
+    return absl::OkStatus();
   }
 
   absl::Status Remove(const SessionFile& session) const {

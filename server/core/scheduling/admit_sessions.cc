@@ -96,7 +96,7 @@ std::optional<Refusal> Admission::Admit(Fork& request) {
 
 std::optional<Refusal> Admission::Admit(Save& request) {
   if (!store_.files().has_disk()) {
-    return Refuse(Reason::kNoStateDir, "the server was started without --state-dir");
+    return Refuse(Reason::kNoStateDir, "the server has no state folder: see --state-dir");
   }
   SessionOrRefusal found = Find(request.session);
   if (auto refusal = RefusalIn(found)) return refusal;

@@ -36,7 +36,7 @@ Refusal StateStore::NoRoom(std::string_view purpose) const {
                 limits.state_pool_bytes, ", host_tier_bytes is ", limits.host_tier_bytes,
                 files_.has_disk()
                     ? absl::StrCat(", and disk_tier_bytes is ", limits.disk_tier_bytes)
-                    : ", and there is no --state-dir");
+                    : ", and there is no state folder");
 }
 
 void StateStore::Add(Session& session, Allocation allocation) {

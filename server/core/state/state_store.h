@@ -113,7 +113,7 @@ class StateStore {
   int64_t FreePrefillSlots(int model) const;
   std::optional<Shortage> TryAcquire(Session& session);
   void UpdateLines(Session& session, bool idle);
-  void ServeWaiting(int model);
+  void ServeWaiting(int index);
   void RefuseWaiting(Session& session, Failure::Scope scope, Refusal refusal);
 
   bool EvictFor(const Session& session, const Shortage& shortage);
