@@ -31,7 +31,9 @@ inline Edit Drop(const std::string& name) {
 
 inline Edit AddTensor(const std::string& name) {
   return [=](RandomCheckpoint& checkpoint) {
-    checkpoint.tensors[name] = {.shape = {1}, .data = std::vector<std::byte>(sizeof(float))};
+    RandomCheckpoint::Tensor& tensor = checkpoint.tensors[name] = {};
+    tensor.shape.push_back(1);
+    tensor.data.resize(sizeof(float));
   };
 }
 
