@@ -1,6 +1,8 @@
 // The client library against a real server, through a proxy that loses messages.
 #include "tests/client/client_test.h"
 
+#include <sys/wait.h>
+
 #include <chrono>
 #include <csignal>
 #include <random>
@@ -228,6 +230,8 @@ TEST_F(ClientTest, AServerThatIsStoppingIsWaitedForPastTheTimeout) {
 
 TEST_F(ClientTest, KeepalivesFindASilentConnection) {
   ASSERT_EQ(kill(server_.pid(), SIGSTOP), 0);
+  // Its threads go on answering until the signal has reached them all.
+  ASSERT_EQ(waitpid(server_.pid(), nullptr, WUNTRACED), server_.pid());
   EXPECT_THAT(server_.client().GetSession("m", "s"), IsInDoubt(kUnavailable));
   ASSERT_EQ(kill(server_.pid(), SIGCONT), 0);
   EXPECT_TRUE(Eventually([&] { return server_.client().ListModels().ok(); }));
