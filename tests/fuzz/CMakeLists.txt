@@ -15,8 +15,3 @@ endfunction()
 rondo_fuzzer(safetensors rondo_safetensors)
 rondo_fuzzer(snapshot rondo_store)
 rondo_fuzzer(request rondo_proto rondo_random_checkpoint rondo_rpc)
-
-if(RONDO_SANITIZER)
-  # With the sanitizers' checks in the way, GCC misjudges the copy of a list of one element.
-  target_compile_options(snapshot_fuzz_test PRIVATE -Wno-array-bounds)
-endif()

@@ -111,7 +111,8 @@ std::vector<std::string> Seeds() {
                  .first_epoch = Epoch{5},
                  .epoch = Epoch{6},
                  .recent_commits = {1, 2},
-                 .generation = Generation{.request_id = "generate", .tokens = {{3, -1}}}}};
+                 .generation = Generation{.request_id = "generate",
+                                          .tokens = std::vector(2, SampledToken{3, -1})}}};
   std::string version_one(42, '\0');
   version_one[0] = version_one[5] = version_one[13] = 1;  // The version and the two epochs.
   std::vector<std::string> seeds = {EncodeRecord(session.record), version_one};
