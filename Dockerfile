@@ -1,7 +1,8 @@
 # docker build --tag rondo:gpu .
 # docker build --tag rondo:cpu --target cpu .
+# docker build --tag rondo:gateway --target gateway .
 #
-# Both bases need glibc 2.34 or later, and the first needs apt.
+# Both bases need glibc 2.34 or later. The first needs apt, and for the gateway so does the second.
 ARG BUILD_BASE=debian:12-slim
 ARG RUNTIME_BASE=debian:12-slim
 
@@ -24,6 +25,21 @@ FROM source AS build-gpu
 RUN --mount=type=cache,target=/src/.toolchain,sharing=locked \
     RONDO_CMAKE_ARGS=-DRONDO_TESTS=OFF ./dev build rondo-server rondo && \
     ./dev exec deploy/image/pack.sh build/bin /opt/rondo
+
+# `rondo-serve --server`, before servers of the other targets. It alone has Python.
+FROM ${RUNTIME_BASE} AS gateway
+COPY client/python /src/client/python
+COPY proto /src/proto
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-venv && \
+    python3 -m venv /opt/rondo && \
+    /opt/rondo/bin/pip install --no-cache-dir '/src/client/python[serve]' && \
+    rm -r /src /var/lib/apt/lists/*
+USER 10001:10001
+ENV PATH=/opt/rondo/bin:/usr/local/bin:/usr/bin:/bin HOME=/tmp
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=10m \
+    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readiness')"]
+ENTRYPOINT ["rondo-serve", "--host", "0.0.0.0"]
 
 FROM ${RUNTIME_BASE} AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /tmp --shell /usr/sbin/nologin rondo && \

@@ -1,6 +1,14 @@
 """What every Python suite shares."""
 
+import os
+import sys
+
 import pytest
+
+# The suites start Python hundreds of times, and pip has left their packages uncompiled. Without
+# cached bytecode, which some hosts turn off, each start would compile them again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 def pytest_addoption(parser):

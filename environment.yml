@@ -8,6 +8,7 @@ dependencies:
   - ninja=1.13
   - gxx=14
   - patchelf=0.19
+  - zstd=1.5
   - cuda-version=13.0
   - cuda-nvcc=13.0
   - cutlass=4.3
@@ -20,8 +21,6 @@ dependencies:
   - libhiredis=1.3
   - libhwy=1.4
   - libprotobuf=7.35
-  - nlohmann_json=3.12
-  - openblas=0.3
   - prometheus-cpp=1.3
   - rapidjson=1.1
   - spdlog=1.17

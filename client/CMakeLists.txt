@@ -4,19 +4,20 @@ add_library(
   client.cc
   client_streams.cc
   connection.cc
-  ledger.cc
   messages.cc
   model.cc
   pipeline.cc
   reason.cc
   retry.cc
+  sequencer.cc
   session.cc
   session_generate.cc
   shared_memory.cc
   snapshot.cc
   tensor.cc
   watchdog.cc
-  wire.cc)
+  wire.cc
+  wire_generate.cc)
 target_link_libraries(
   rondo_client
   PUBLIC rondo_kernels absl::function_ref absl::status absl::statusor

@@ -21,12 +21,12 @@ class AppendStream::Reactor final
     v1::AppendRequest request = ToWire(appends);
     const std::lock_guard lock(mutex_);
     auto future = unanswered_.emplace_back(appends.size()).promise.get_future();
-    if (stage_ == Stage::kIdle) Start(FirstSession(appends));
-    if (stage_ == Stage::kOpen) {
+    if (phase_ == Phase::kIdle) Start(FirstSession(appends));
+    if (phase_ == Phase::kOpen) {
       unwritten_.push_back(std::move(request));
       if (unwritten_.size() == 1) StartWrite(&unwritten_.front());
     }
-    if (stage_ == Stage::kDone) FailUnanswered();
+    if (phase_ == Phase::kDone) FailUnanswered();
     return future;
   }
 
@@ -34,23 +34,23 @@ class AppendStream::Reactor final
     {
       const std::lock_guard lock(mutex_);
       failure_.Update(std::move(cause));
-      if (stage_ == Stage::kIdle) stage_ = Stage::kDone;
+      if (phase_ == Phase::kIdle) phase_ = Phase::kDone;
     }
     context_.TryCancel();
   }
 
   bool ended() const {
     const std::lock_guard lock(mutex_);
-    return stage_ >= Stage::kEnding || !failure_.ok();
+    return phase_ >= Phase::kEnding || !failure_.ok();
   }
 
   void AwaitDone() {
     std::unique_lock lock(mutex_);
-    done_.wait(lock, [this] { return stage_ == Stage::kDone; });
+    done_.wait(lock, [this] { return phase_ == Phase::kDone; });
   }
 
  private:
-  enum class Stage { kIdle, kOpen, kEnding, kDone };
+  enum class Phase { kIdle, kOpen, kEnding, kDone };
 
   struct Unanswered {
     explicit Unanswered(size_t count) : appends(count) {}
@@ -65,7 +65,7 @@ class AppendStream::Reactor final
     AddHold();  // Keeps the call alive for as long as Send may start a write.
     StartRead(&response_);
     StartCall();
-    stage_ = Stage::kOpen;
+    phase_ = Phase::kOpen;
   }
 
   void OnWriteDone(bool ok) override {
@@ -86,7 +86,7 @@ class AppendStream::Reactor final
       StartRead(&response_);
       return;
     }
-    stage_ = Stage::kEnding;
+    phase_ = Phase::kEnding;
     lock.unlock();
     if (ok) Cancel(absl::InternalError("the server answered a message that was never sent"));
     RemoveHold();
@@ -97,7 +97,7 @@ class AppendStream::Reactor final
     failure_.Update(status.ok() ? absl::UnavailableError("the server ended the stream")
                                 : StatusOf(status, context_));
     FailUnanswered();
-    stage_ = Stage::kDone;
+    phase_ = Phase::kDone;
     done_.notify_all();
   }
 
@@ -114,7 +114,7 @@ class AppendStream::Reactor final
 
   mutable std::mutex mutex_;  // Guards the rest.
   std::condition_variable done_;
-  Stage stage_ = Stage::kIdle;
+  Phase phase_ = Phase::kIdle;
   absl::Status failure_;
   std::deque<v1::AppendRequest> unwritten_;  // The first is being written.
   std::deque<Unanswered> unanswered_;

@@ -111,7 +111,7 @@ absl::StatusOr<ServerInfo> Client::ListModels() const {
 std::vector<AppendResult> Client::Append(std::span<const SessionAppend> appends) const {
   std::vector<AppendResult> results;
   const auto attempt = [&](Deadline deadline) {
-    absl::Status stopping;  // Retry must hear of it, even where the results keep an earlier doubt.
+    absl::Status stopping;  // Retry must see this even if the results keep an earlier status.
     const auto send = [&](auto some) {
       std::vector<AppendResult> answers = AppendOnce(*connection_, deadline, some);
       for (const AppendResult& answer : answers) {

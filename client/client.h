@@ -51,6 +51,7 @@ class Client {
   // Gives each token to `on_drawn` once, in order, however often the stream must be resumed. The
   // policy's limits start afresh whenever tokens arrive. Returning false cancels the call, with
   // Reason::kCancelled. After any failure the state may hold more tokens: see GetGeneration.
+  // Without a session, a broken stream starts again, and fails unless it draws the same tokens.
   absl::Status Generate(const SessionGenerate& generate,
                         absl::FunctionRef<bool(const Drawn&)> on_drawn) const;
 

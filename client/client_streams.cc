@@ -5,7 +5,9 @@
 #include <optional>
 #include <string_view>
 #include <utility>
+#include <variant>
 
+#include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/client.h"
@@ -22,17 +24,18 @@ namespace {
 constexpr double kTransferEffort = 1;
 
 // One attempt at a call that streams its responses. A failure of `take` cancels the call, and
-// becomes its status. With no deadline, it ends only if the responses stall.
+// becomes its status. Given a duration for its limit, it ends only if the responses stall so long.
 template <typename Request, typename Response>
-absl::Status Read(Connection& connection, std::optional<Deadline> deadline,
+absl::Status Read(Connection& connection, std::variant<Deadline, std::chrono::milliseconds> limit,
                   std::unique_ptr<grpc::ClientReader<Response>> (v1::RondoService::Stub::*method)(
                       grpc::ClientContext*, const Request&),
                   const Request& request, const auto& take) {
+  const Deadline* const deadline = std::get_if<Deadline>(&limit);
   absl::Status taken;
   const auto attempt = [&](grpc::ClientContext& context) {
     const auto reader = (connection.stub().*method)(&context, request);
     std::optional<Watchdog> watchdog;
-    if (!deadline) watchdog.emplace(context, connection.policy().timeout);
+    if (deadline == nullptr) watchdog.emplace(context, std::get<std::chrono::milliseconds>(limit));
     for (Response response; taken.ok() && reader->Read(&response);) {
       connection.MarkReached();
       taken = take(response);
@@ -41,8 +44,8 @@ absl::Status Read(Connection& connection, std::optional<Deadline> deadline,
     if (!taken.ok()) context.TryCancel();
     return watchdog ? watchdog->Explain(reader->Finish()) : reader->Finish();
   };
-  const absl::Status ended =
-      connection.CallOnce(deadline.value_or(Deadline::max()), request.session(), attempt);
+  const absl::Status ended = connection.CallOnce(deadline != nullptr ? *deadline : Deadline::max(),
+                                                 request.session(), attempt);
   return taken.ok() ? ended : taken;
 }
 
@@ -54,8 +57,8 @@ absl::StatusOr<int64_t> Download(Connection& connection, const v1::ExportSession
     position = static_cast<int64_t>(part.position());
     return write(part.data());
   };
-  ABSL_RETURN_IF_ERROR(
-      Read(connection, std::nullopt, &v1::RondoService::Stub::ExportSession, request, take));
+  ABSL_RETURN_IF_ERROR(Read(connection, connection.policy().timeout,
+                            &v1::RondoService::Stub::ExportSession, request, take));
   return position;
 }
 
@@ -95,10 +98,52 @@ absl::StatusOr<SessionInfo> Upload(const Client& client, Connection& connection,
   return FromWire(response.session());
 }
 
+// Nothing on the server remembers such a generation, so each attempt draws it from the start.
+absl::Status GenerateAlone(Connection& connection, const SessionGenerate& generate,
+                           absl::FunctionRef<bool(const Drawn&)> on_drawn) {
+  v1::GenerateRequest request = ToWire(generate);
+  if (!generate.sampling.seed) {
+    request.mutable_sampling()->set_seed(absl::Uniform<uint64_t>(absl::BitGen()));
+  }
+  std::vector<int32_t> given;
+  size_t received = 0;  // In this attempt.
+  bool finished = false;
+  const auto take = [&](const v1::GenerateResponse& response) {
+    Drawn drawn = FromWire(response);
+    const std::span old = std::span(given).subspan(received);
+    const size_t repeated = std::min(old.size(), drawn.token_ids.size());
+    received += drawn.token_ids.size();
+    finished = drawn.finish != Finish::kUnfinished;
+    if (!std::ranges::equal(old.first(repeated), std::span(drawn.token_ids).first(repeated)) ||
+        (finished && received < given.size())) {
+      finished = false;
+      return absl::AbortedError("the stream broke, and the server then drew other tokens");
+    }
+    if (!given.empty()) {
+      drawn.prompt_log_probabilities.clear();
+      drawn.prompt_top_tokens.clear();
+    }
+    KeepLast(drawn, std::ssize(drawn.token_ids) - static_cast<int64_t>(repeated));
+    given.insert(given.end(), drawn.token_ids.begin(), drawn.token_ids.end());
+    if (on_drawn(drawn) || finished) return absl::OkStatus();
+    return Failure(absl::StatusCode::kCancelled, Reason::kCancelled, "stopped on request");
+  };
+  const double effort = std::max(generate.effort, kTransferEffort);
+  const auto attempt = [&](Deadline) {
+    received = 0;
+    const absl::Status status = Read(connection, TimeFor(connection.policy(), effort),
+                                     &v1::RondoService::Stub::Generate, request, take);
+    if (finished) return absl::OkStatus();
+    return status.ok() ? absl::UnavailableError("the server ended the stream") : status;
+  };
+  return connection.Retry(attempt, effort);
+}
+
 }  // namespace
 
 absl::Status Client::Generate(const SessionGenerate& generate,
                               absl::FunctionRef<bool(const Drawn&)> on_drawn) const {
+  if (generate.session.empty()) return GenerateAlone(*connection_, generate, on_drawn);
   v1::GenerateRequest request = ToWire(generate);
   bool finished = false;
   const auto take = [&](const v1::GenerateResponse& response) {

@@ -14,6 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "client/client.h"
 #include "client/reason.h"
 #include "grpcpp/create_channel.h"
@@ -50,7 +51,9 @@ absl::StatusOr<std::string> ReadCredential(const fs::path& path) {
     return absl::InvalidArgumentError(absl::StrCat(path.native(), " is not under 4 MiB"));
   }
   if (!file.eof()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path.native()));
-  return text.substr(0, file.gcount());
+  text.resize(file.gcount());
+  // Editors on Windows start a file with a byte-order mark.
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
 // gRPC would report the wrong kind of file only as a channel that could not be made.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/controls.h"
 #include "client/tensor.h"
 
 namespace rondo::client {
@@ -82,16 +83,10 @@ struct AppendResult {
   int64_t position = 0;
   std::vector<Tensor> outputs;
   bool replayed = false;
+  int64_t cached_tokens = 0;  // Those that the prefix cache spared.
 };
 
-// The same state, settings and seed always draw the same tokens.
-struct Sampling {
-  float temperature = 0;  // 0 takes the likeliest token.
-  uint32_t top_k = 0;     // 0 keeps all.
-  float top_p = 1;
-  std::optional<uint64_t> seed;  // With none, each request draws anew, and its retries alike.
-};
-
+// With an empty `session` it starts from nothing, and leaves nothing behind.
 struct SessionGenerate {
   std::string model;
   std::string session;
@@ -103,11 +98,22 @@ struct SessionGenerate {
   int64_t max_tokens = 0;
   Sampling sampling;
   std::vector<int32_t> stop_token_ids;
+  bool ignore_eos = false;
+  Controls controls;
   int64_t skip_tokens = 0;
   double effort = 0;  // Of the prompt: see EffortOf.
 };
 
+// With kStopToken, the last token is a stop token or completes a stop string.
 enum class Finish { kUnfinished, kStopToken, kLength, kContextFull };
+
+// The likeliest tokens at one place, by the model itself: the likeliest first.
+struct TopTokens {
+  bool operator==(const TopTokens&) const = default;
+
+  std::vector<int32_t> token_ids;
+  std::vector<float> log_probabilities;
+};
 
 // Consecutive tokens of one generation, all of which the session's state holds.
 struct Drawn {
@@ -116,7 +122,17 @@ struct Drawn {
   Finish finish = Finish::kUnfinished;
   uint64_t epoch = 0;
   int64_t position = 0;  // Just past them.
+
+  std::vector<TopTokens> top_tokens;  // One for each token, if they were asked for.
+  std::string stop_string;            // The one that ended the generation, if one did.
+  int64_t cached_tokens = 0;          // Of the prompt: those that the prefix cache spared.
+  // With the first tokens, if they were asked for: one for each token of the prompt.
+  std::vector<float> prompt_log_probabilities;
+  std::vector<TopTokens> prompt_top_tokens;
 };
+
+// Drops all but the last so many tokens.
+void KeepLast(Drawn& drawn, int64_t tokens);
 
 struct LatestGeneration {
   SessionInfo session;

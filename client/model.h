@@ -46,6 +46,10 @@ struct ModelInfo {
   int64_t vocabulary_size = 0;
   std::vector<int32_t> stop_token_ids;  // Those that end a text.
   int64_t max_generate_tokens = 0;
+  Sampling default_sampling;   // From the checkpoint's generation_config.json.
+  bool has_tokenizer = false;  // As stop strings and grammars need.
+  bool prefix_cache = false;
+  bool speculation = false;
 
   // Only of a model with attention, whose sessions grow.
   int64_t max_context_tokens = 0;  // 0 if there is no limit.

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/ledger.h"
 #include "client/reason.h"
 #include "client/retry.h"
+#include "client/sequencer.h"
 
 namespace rondo::client {
 
@@ -18,7 +18,9 @@ Pipeline::~Pipeline() {
 
 void Pipeline::Send(std::span<const Step> steps, const SharedBatch* shared) {
   const std::lock_guard lock(mutex_);
-  const auto awaits_epoch = [](const Step& step) { return step.session->ledger_->awaits_epoch(); };
+  const auto awaits_epoch = [](const Step& step) {
+    return step.session->sequencer_->awaits_epoch();
+  };
   while (!in_flight_.empty() && std::ranges::any_of(steps, awaits_epoch)) Advance();
   if (!stream_ || (in_flight_.empty() && stream_->ended())) stream_.emplace(client_);
 
@@ -72,8 +74,9 @@ void Pipeline::SettleOldest(std::vector<AppendResult> results) {
 }
 
 void Pipeline::Advance() {
-  // After a failure, the positions of the messages in flight may be void. All of them are settled
-  // now, by unary calls where they need repeating, so that the next Send starts from firm ground.
+  // After a failure, the messages in flight may name wrong positions. All of them are settled now,
+  // by unary calls where they need repeating, so that the next Send starts from confirmed
+  // positions.
   bool failed = false;
   bool resending = false;
   bool gave_up = client_.policy().max_attempts <= 1;

@@ -11,8 +11,6 @@
 namespace rondo::client {
 namespace {
 
-static_assert(static_cast<int>(Reason::kContextFull) == v1::Reason_MAX);
-
 constexpr std::string_view kReasonKey = "rondo-reason";
 constexpr std::string_view kPositionKey = "rondo-position";
 

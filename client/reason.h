@@ -1,5 +1,6 @@
-// Why a call failed. A status with a reason is a verdict: except with kReplyLost, the call changed
-// nothing. A failure without one, such as a lost connection or a timeout, leaves that in doubt.
+// Why a call failed. A status with a reason is a verdict: the call changed nothing, except with
+// kReplyLost and a decode's kNotFinite. A failure without one, such as a lost connection or a
+// timeout, leaves that in doubt.
 #pragma once
 
 #include <cstdint>
@@ -8,46 +9,14 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "proto/reasons.h"
 
 namespace rondo::client {
 
 // The values of rondo.v1.Reason, which proto/rondo/v1/rondo.proto explains.
-enum class Reason {
-  kNone,
-  kBadRequest,
-  kBadTensor,
-  kBadValue,
-  kTooLarge,
-  kUnknownModel,
-  kUnknownSession,
-  kSessionClosed,
-  kSessionExpired,
-  kSessionExists,
-  kReplyLost,
-  kWrongPosition,
-  kWrongEpoch,
-  kEarlierAppendFailed,
-  kPoolFull,
-  kOverloaded,
-  kCancelled,
-  kDeadlineExceeded,
-  kShuttingDown,
-  kDeviceFailed,
-  kBeyondDraft,
-  kGenerating,
-  kBadSnapshot,
-  kForeignSnapshot,
-  kNewerSnapshot,
-  kRolledBack,
-  kSessionLost,
-  kDiskFailed,
-  kNoStateDir,
-  kQuotaExceeded,
-  kUnauthenticated,
-  kSessionUnavailable,
-  kUnknownRegion,
-  kContextFull,
-};
+#define RONDO_ENUMERATOR(enumerator, ...) enumerator,
+enum class Reason { kNone, RONDO_REASONS(RONDO_ENUMERATOR) };
+#undef RONDO_ENUMERATOR
 
 absl::Status Failure(absl::StatusCode code, Reason reason, std::string_view message,
                      std::optional<int64_t> position = std::nullopt);

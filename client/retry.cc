@@ -2,48 +2,48 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <iterator>
 #include <thread>
 #include <utility>
 
 #include "absl/random/random.h"
 #include "client/reason.h"
+#include "rondo/v1/rondo.pb.h"
 
 namespace rondo::client {
 namespace {
+
+// The last column of proto/reasons.h.
+enum class Finality { kFinal, kUndecided, kTransient };
+
+Finality FinalityOf(const absl::Status& status) {
+#define RONDO_FINALITY(enumerator, name, code, finality) Finality::finality,
+  constexpr Finality kByReason[] = {RONDO_REASONS(RONDO_FINALITY)};
+#undef RONDO_FINALITY
+  static_assert(std::size(kByReason) == v1::Reason_MAX);
+
+  if (status.ok()) return Finality::kFinal;
+  const Reason reason = ReasonOf(status);
+  if (reason != Reason::kNone) return kByReason[static_cast<int>(reason) - 1];
+  return absl::IsUnavailable(status) ? Finality::kTransient : Finality::kUndecided;
+}
 
 bool IsOutOfTurn(const absl::Status& status) {
   const Reason reason = ReasonOf(status);
   return reason == Reason::kWrongPosition || reason == Reason::kEarlierAppendFailed;
 }
 
-// An attempt that got no answer may have committed. A server that turns the next one away without
-// looking at its request id has not said otherwise, so the doubt must stand.
+// An attempt that got no answer may have committed. If the server refuses the next one without
+// looking at its request id, the outcome is still unknown, so the earlier status is kept.
 absl::Status Conclude(const absl::Status& earlier, const absl::Status& later) {
   return IsInDoubt(earlier) && !IsInDoubt(later) && !IsVerdict(later) ? earlier : later;
 }
 
 }  // namespace
 
-bool IsVerdict(const absl::Status& status) {
-  switch (ReasonOf(status)) {
-    case Reason::kOverloaded:
-    case Reason::kShuttingDown:
-    case Reason::kSessionUnavailable:
-    case Reason::kUnauthenticated:
-    case Reason::kCancelled:
-    case Reason::kDeadlineExceeded:
-      return false;
-    default:
-      return !IsInDoubt(status);
-  }
-}
+bool IsVerdict(const absl::Status& status) { return FinalityOf(status) == Finality::kFinal; }
 
-bool IsTransient(const absl::Status& status) {
-  const Reason reason = ReasonOf(status);
-  return reason == Reason::kOverloaded || reason == Reason::kShuttingDown ||
-         reason == Reason::kSessionUnavailable ||
-         (reason == Reason::kNone && absl::IsUnavailable(status));
-}
+bool IsTransient(const absl::Status& status) { return FinalityOf(status) == Finality::kTransient; }
 
 std::chrono::milliseconds TimeFor(const RetryPolicy& policy, double effort) {
   return std::chrono::ceil<std::chrono::milliseconds>(policy.timeout * std::max(effort, 1.0));

@@ -11,8 +11,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
-#include "client/ledger.h"
 #include "client/reason.h"
+#include "client/sequencer.h"
 
 namespace rondo::client {
 namespace {
@@ -87,14 +87,14 @@ Session::Session(Client client, ModelInfo model, std::string id, const SessionIn
     : client_(std::move(client)),
       model_(std::move(model)),
       id_(std::move(id)),
-      ledger_(std::make_unique<Ledger>(model_.name, id_, at)) {}
+      sequencer_(std::make_unique<Sequencer>(model_.name, id_, at)) {}
 
 Session::Session(Session&& other) noexcept = default;
 Session& Session::operator=(Session&& other) noexcept = default;
 Session::~Session() = default;
 
-uint64_t Session::epoch() const { return ledger_->epoch(); }
-int64_t Session::position() const { return ledger_->position(); }
+uint64_t Session::epoch() const { return sequencer_->epoch(); }
+int64_t Session::position() const { return sequencer_->position(); }
 
 absl::StatusOr<Session> Session::Resume(Client client, ModelInfo model, std::string id) {
   ABSL_ASSIGN_OR_RETURN(const SessionInfo at, client.GetSession(model.name, id));
@@ -158,10 +158,12 @@ absl::Status Session::AppendPieces(int64_t tokens, const AppendOptions& options,
         .rewind = progress.tokens == 0 ? options.rewind : 0,
         .readout = options.readout != Readout::kLogits || last ? options.readout : Readout::kNone};
     slice(step, progress.tokens, count);
+    const std::pair before(epoch(), position());
     AppendResult result = Commit(step);
+    if (std::pair(epoch(), position()) != before) progress.tokens += count;
     const bool reply_lost = ReasonOf(result.status) == Reason::kReplyLost;
     if (!result.status.ok() && !reply_lost) return result.status;
-    progress.tokens += count;
+    progress.cached_tokens += result.cached_tokens;
     // Without outputs, nothing was lost with the reply.
     if (reply_lost && count > 0 && !OutputsOf(model_, step.readout).empty()) return result.status;
     Extend(progress, std::move(result.outputs));
@@ -176,9 +178,9 @@ absl::Status Session::Rewind(int64_t tokens) { return Append({}, {.rewind = toke
 
 absl::StatusOr<Session> Session::Fork(std::string child_id) {
   ABSL_RETURN_IF_ERROR(CheckOpen());
-  ABSL_ASSIGN_OR_RETURN(SessionFork fork, ledger_->PrepareFork(child_id));
+  ABSL_ASSIGN_OR_RETURN(SessionFork fork, sequencer_->PrepareFork(child_id));
   const absl::StatusOr<SessionInfo> child = client_.ForkSession(fork);
-  if (!IsVerdict(child.status())) ledger_->LeaveInDoubt(std::move(fork));
+  if (!IsVerdict(child.status())) sequencer_->LeaveInDoubt(std::move(fork));
   ABSL_RETURN_IF_ERROR(child.status());
   return Session(client_, model_, std::move(child_id), *child);
 }
@@ -200,8 +202,8 @@ absl::Status Session::Close() const {
 }
 
 absl::Status Session::Exclusively(absl::FunctionRef<absl::Status()> work) {
-  ABSL_RETURN_IF_ERROR(ledger_->Hold(&work));
-  const absl::Cleanup release = [this] { ledger_->Release(); };
+  ABSL_RETURN_IF_ERROR(sequencer_->Hold(&work));
+  const absl::Cleanup release = [this] { sequencer_->Release(); };
   return work();
 }
 
@@ -215,8 +217,8 @@ absl::StatusOr<std::vector<SessionAppend>> Session::PrepareAll(std::span<const S
                                                                const SharedBatch* shared,
                                                                const void* sender) {
   for (size_t i = 0; i < steps.size(); ++i) {
-    if (absl::Status status = steps[i].session->ledger_->Hold(sender); !status.ok()) {
-      for (const Step& held : steps.first(i)) held.session->ledger_->Release();
+    if (absl::Status status = steps[i].session->sequencer_->Hold(sender); !status.ok()) {
+      for (const Step& held : steps.first(i)) held.session->sequencer_->Release();
       return status;
     }
   }
@@ -238,19 +240,19 @@ SessionAppend Session::Prepare(const Step& step, const SharedRows& rows) {
                        .readout = step.readout,
                        .shared = rows};
   append.effort = EffortOf(model_, append.tokens());
-  ledger_->Prepare(append, Fingerprint(step));
+  sequencer_->Prepare(append, Fingerprint(step));
   return append;
 }
 
 void Session::Settle(const SessionAppend& append, const AppendResult& result) {
-  ledger_->Settle(append, result);
-  ledger_->Release();
+  sequencer_->Settle(append, result);
+  sequencer_->Release();
 }
 
 AppendResult Session::Commit(const Step& step) {
   const SessionAppend append = Prepare(step, {});
   AppendResult result = std::move(client_.Append({&append, 1}).front());
-  ledger_->Settle(append, result);
+  sequencer_->Settle(append, result);
   return result;
 }
 

@@ -20,7 +20,7 @@
 
 namespace rondo::client {
 
-class Ledger;
+class Sequencer;
 class Session;
 
 // Tokens for one session, few enough for one message.
@@ -61,7 +61,8 @@ struct Progress {
   absl::Status status;
   // Those of the tokens that committed. With Reason::kReplyLost they lack the last message's rows.
   std::vector<Tensor> outputs;
-  int64_t tokens = 0;  // How many have committed. The rest of the input always starts here.
+  int64_t tokens = 0;         // How many have committed. The rest of the input always starts here.
+  int64_t cached_tokens = 0;  // How many of those the prefix cache spared.
 };
 
 struct GenerateOptions {
@@ -69,6 +70,7 @@ struct GenerateOptions {
   Sampling sampling;
   std::vector<int32_t> stop_token_ids;  // Besides the model's own, which end a text.
   bool ignore_eos = false;              // Draws on past the model's own.
+  Controls controls;
   // Gets each token once, in order, as soon as the state holds it.
   std::function<void(std::span<const int32_t>)> on_tokens;
   // Asked before each message of the prompt, and whenever tokens arrive.
@@ -77,12 +79,15 @@ struct GenerateOptions {
   std::function<void(int64_t)> on_progress;
 };
 
-struct Generated {
+// After a failure, it has the tokens before it.
+struct Generated : Drawn {
   absl::Status status;
-  std::vector<int32_t> token_ids;  // After a failure, those before it.
-  std::vector<float> log_probabilities;
-  Finish finish = Finish::kUnfinished;
 };
+
+// Generates without a session: from nothing, and leaving nothing behind. A `max_tokens` of 0 means
+// the model's limit. If the stream breaks, the tokens are drawn again, and none is given twice.
+Generated Generate(const Client& client, const ModelInfo& model, std::span<const int32_t> prompt,
+                   const GenerateOptions& options);
 
 // The position moves only when the server confirms that this object's own append committed. After
 // a failure that leaves an append in doubt, sending the same tokens again repeats its request id,
@@ -183,7 +188,7 @@ class Session {
   Client client_;
   ModelInfo model_;
   std::string id_;
-  std::unique_ptr<Ledger> ledger_;
+  std::unique_ptr<Sequencer> sequencer_;
 };
 
 }  // namespace rondo::client

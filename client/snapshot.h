@@ -1,4 +1,4 @@
-// A session's state as the bytes of a safetensors file, which docs/state.md describes. The server
+// A session's state as the bytes of a safetensors file, which docs/formats.md describes. The server
 // makes and checks snapshots; a client only moves them.
 #pragma once
 

@@ -21,7 +21,7 @@ Watchdog::Watchdog(grpc::ClientContext& context, std::chrono::milliseconds timeo
 
 grpc::Status Watchdog::Explain(const grpc::Status& status) const {
   if (!fired_ || status.error_code() != grpc::StatusCode::CANCELLED) return status;
-  return {grpc::StatusCode::DEADLINE_EXCEEDED, "the snapshot's transfer stalled"};
+  return {grpc::StatusCode::DEADLINE_EXCEEDED, "the stream stalled for longer than the timeout"};
 }
 
 }  // namespace rondo::client

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <random>
 #include <string_view>
 #include <utility>
 
@@ -17,16 +16,6 @@ namespace {
 static_assert(static_cast<int>(Readout::kHidden) == v1::Readout_MAX);
 static_assert(static_cast<int>(Tier::kDisk) == v1::Tier_MAX);
 static_assert(static_cast<int>(Finish::kContextFull) == v1::FinishReason_MAX);
-
-// The fields by which a request says what it expects to find.
-template <typename Request>
-Request Expecting(const auto& message) {
-  auto request = About<Request>(message.model, message.session);
-  request.set_epoch(message.epoch);
-  request.set_position(message.position);
-  request.set_request_id(message.request_id);
-  return request;
-}
 
 v1::DataType ToWire(DType dtype) {
   if (dtype == DType::kBf16) return v1::DATA_TYPE_BF16;
@@ -55,7 +44,8 @@ absl::StatusOr<std::vector<Tensor>> TakeOutputs(v1::AppendResult& wire) {
 AppendResult TakeResult(v1::AppendResult& wire) {
   AppendResult result{.epoch = wire.epoch(),
                       .position = static_cast<int64_t>(wire.position()),
-                      .replayed = wire.replayed()};
+                      .replayed = wire.replayed(),
+                      .cached_tokens = static_cast<int64_t>(wire.cached_tokens())};
   if (wire.has_error()) {
     const v1::Error& error = wire.error();
     const auto code = static_cast<absl::StatusCode>(error.code());
@@ -91,6 +81,10 @@ absl::StatusOr<ModelInfo> FromWire(const v1::ModelInfo& wire) {
                   .vocabulary_size = static_cast<int64_t>(wire.vocabulary_size()),
                   .stop_token_ids = {wire.stop_token_ids().begin(), wire.stop_token_ids().end()},
                   .max_generate_tokens = static_cast<int64_t>(wire.max_generate_tokens()),
+                  .default_sampling = client::FromWire(wire.default_sampling()),
+                  .has_tokenizer = wire.has_tokenizer(),
+                  .prefix_cache = wire.prefix_cache(),
+                  .speculation = wire.speculation(),
                   .max_context_tokens = static_cast<int64_t>(wire.max_context_tokens()),
                   .state_bytes_per_token = static_cast<int64_t>(wire.state_bytes_per_token()),
                   .token_capacity = static_cast<int64_t>(wire.token_capacity())};
@@ -107,14 +101,6 @@ absl::StatusOr<ModelInfo> FromWire(const v1::ModelInfo& wire) {
   return model;
 }
 
-Drawn DrawnIn(const auto& wire, uint64_t epoch, uint64_t position) {
-  return {.token_ids = {wire.token_ids().begin(), wire.token_ids().end()},
-          .log_probabilities = {wire.log_probabilities().begin(), wire.log_probabilities().end()},
-          .finish = static_cast<Finish>(wire.finish_reason()),
-          .epoch = epoch,
-          .position = static_cast<int64_t>(position)};
-}
-
 void AddInput(v1::SessionAppend& wire, const std::string& name, v1::DataType dtype,
               std::span<const int64_t> shape, std::span<const std::byte> data) {
   v1::Tensor& tensor = *wire.add_inputs();
@@ -122,14 +108,6 @@ void AddInput(v1::SessionAppend& wire, const std::string& name, v1::DataType dty
   tensor.set_dtype(dtype);
   tensor.mutable_shape()->Add(shape.begin(), shape.end());
   tensor.set_data(std::string_view(reinterpret_cast<const char*>(data.data()), data.size()));
-}
-
-// A request id is new for each request and the same in its retries, as a seed left open must be.
-uint64_t SeedOf(const SessionGenerate& generate) {
-  if (generate.sampling.seed) return *generate.sampling.seed;
-  const std::string name = absl::StrCat(generate.session, "/", generate.request_id);
-  std::seed_seq sequence(name.begin(), name.end());
-  return std::mt19937_64(sequence)();
 }
 
 void NameRows(const SharedRows& rows, v1::AppendRequest& request) {
@@ -205,22 +183,6 @@ v1::ForkSessionRequest ToWire(const SessionFork& fork) {
   return request;
 }
 
-v1::GenerateRequest ToWire(const SessionGenerate& generate) {
-  auto request = Expecting<v1::GenerateRequest>(generate);
-  request.set_open(generate.open);
-  request.mutable_prompt()->Add(generate.prompt.begin(), generate.prompt.end());
-  request.set_max_tokens(generate.max_tokens);
-  request.mutable_stop_token_ids()->Add(generate.stop_token_ids.begin(),
-                                        generate.stop_token_ids.end());
-  request.set_skip_tokens(generate.skip_tokens);
-  v1::Sampling& sampling = *request.mutable_sampling();
-  sampling.set_temperature(generate.sampling.temperature);
-  sampling.set_top_k(generate.sampling.top_k);
-  sampling.set_top_p(generate.sampling.top_p);
-  sampling.set_seed(SeedOf(generate));
-  return request;
-}
-
 v1::RegisterRegionRequest ToWire(const Region& region) {
   v1::RegisterRegionRequest request;
   request.set_name(region.name);
@@ -257,18 +219,6 @@ SessionInfo FromWire(const v1::Session& session) {
           .kept = session.kept(),
           .generating = session.generating(),
           .rolled_back = session.rolled_back()};
-}
-
-Drawn FromWire(const v1::GenerateResponse& response) {
-  return DrawnIn(response, response.epoch(), response.position());
-}
-
-LatestGeneration FromWire(const v1::GetSessionResponse& response) {
-  const v1::Generation& wire = response.generation();
-  return {.session = FromWire(response.session()),
-          .request_id = wire.request_id(),
-          .drawn = DrawnIn(wire, response.session().epoch(),
-                           wire.start_position() + wire.token_ids_size())};
 }
 
 absl::StatusOr<ServerInfo> FromWire(const v1::ListModelsResponse& response) {

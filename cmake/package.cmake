@@ -9,17 +9,17 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/proto/rondo DESTINATION ${CMAKE_INSTALL_
 
 # In the tree a header is "client/session.h", a name that a user's program may well have too. So it
 # is installed as "rondo/client/session.h", and its own includes follow.
-set(headers append_stream client credentials messages model pipeline reason retry session
+set(headers append_stream client controls credentials messages model pipeline reason retry session
             shared_memory snapshot tensor)
 list(TRANSFORM headers PREPEND client/)
-foreach(header IN LISTS headers ITEMS kernels/dtype)
+foreach(header IN LISTS headers ITEMS kernels/dtype proto/reasons)
   set(source ${PROJECT_SOURCE_DIR}/${header}.h)
   set(copy ${PROJECT_BINARY_DIR}/include/rondo/${header}.h)
   cmake_path(GET copy PARENT_PATH folder)
   file(MAKE_DIRECTORY ${folder})
   add_custom_command(
     OUTPUT ${copy}
-    COMMAND sed -E "s,^#include \"(client|kernels)/,#include \"rondo/\\1/," ${source} > ${copy}
+    COMMAND sed -E "s,^#include \"(client|kernels|proto)/,#include \"rondo/\\1/," ${source} > ${copy}
     DEPENDS ${source}
     VERBATIM)
   list(APPEND copies ${copy})

@@ -1,4 +1,4 @@
-add_library(rondo_kernels STATIC dtype.cc network.cc operator.cc operator_view.cc slot.cc)
+add_library(rondo_kernels STATIC dtype.cc matrix.cc network.cc operator.cc operator_view.cc slot.cc)
 target_link_libraries(rondo_kernels PRIVATE hwy::hwy)
 
 add_subdirectory(reference)

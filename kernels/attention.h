@@ -16,14 +16,27 @@ inline constexpr int kMinAttentionDim = 32;
 inline constexpr int kMaxAttentionDim = 256;
 inline constexpr int kAttentionDimMultiple = 16;
 
+inline constexpr int kMaxLatentDim = 512;
+inline constexpr int kMaxLatentKeyDim = 576;
+inline constexpr int kLatentDimMultiple = 8;
+
 struct AttentionSpec {
   bool operator==(const AttentionSpec&) const = default;
+
+  constexpr int value_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
+  // The blocks of [tokens, head_dim] that a page has for the layer.
+  constexpr int cached_heads() const { return latent_dim > 0 ? key_heads : 2 * key_heads; }
 
   int query_heads = 0;  // A multiple of key_heads.
   int key_heads = 0;
   int head_dim = 0;  // Within the bounds above, and a multiple of kAttentionDimMultiple.
   float scale = 1;
   int window = 0;  // A token sees itself and window - 1 before it. With 0 it sees them all.
+
+  // If positive, this is latent attention: a value is the first so many channels of its key, and
+  // pages hold only keys. It has one key head, and no norm, rotation, window or gate. Its two sizes
+  // are multiples of kLatentDimMultiple, up to the bounds above.
+  int latent_dim = 0;
 };
 
 // Rotary position embedding. With R = 2 * frequencies.size(), channels j and j + R / 2 of each head

@@ -38,20 +38,26 @@ struct GateParameters {
 // `index` is the gate's place in dt_bias.
 RONDO_HOST_DEVICE GateParameters LoadGateParameters(const OperatorView& op, int head,
                                                     int64_t index) {
-  if (op.spec.family != Family::kSsd && op.spec.gate == Gate::kLog) return {};
+  if (!IsStateSpace(op.spec.family) && op.spec.gate == Gate::kLog) return {};
   return {.rate = op.rate[head], .bias = op.dt_bias[index]};
 }
 
-// The log-decay of every family but `ssd`.
+// The log-decay of every family but `rwkv7` and the state-space ones.
 RONDO_HOST_DEVICE float LogDecay(const OperatorSpec& spec, GateParameters gate, float g) {
   if (spec.gate == Gate::kLog) return g;
   if (spec.gate == Gate::kSoftplus) return -gate.rate * Softplus(g + gate.bias);
   return spec.lower_bound * Sigmoid(gate.rate * (g + gate.bias));
 }
 
-// The weight of a step's update in every family but `ssd`.
+// The weight of a step's update, unless the step size is.
 RONDO_HOST_DEVICE float Beta(const OperatorSpec& spec, float beta) {
-  return HasDeltaRule(spec.family) ? spec.beta_scale * Sigmoid(beta) : 1;
+  if (!HasBeta(spec.family)) return 1;
+  return spec.beta_as_given ? beta : spec.beta_scale * Sigmoid(beta);
+}
+
+// Of a state-space family.
+RONDO_HOST_DEVICE float ClampedStep(const OperatorSpec& spec, float biased_dt) {
+  return fminf(fmaxf(Softplus(biased_dt), spec.dt_min), spec.dt_max);
 }
 
 struct HeadGates {
@@ -62,8 +68,8 @@ struct HeadGates {
 // Both coefficients of a family with one decay a head.
 RONDO_HOST_DEVICE HeadGates GatesOfHead(const OperatorSpec& spec, GateParameters gate, float g,
                                         float beta) {
-  if (spec.family != Family::kSsd) return {LogDecay(spec, gate, g), Beta(spec, beta)};
-  const float step = fminf(fmaxf(Softplus(g + gate.bias), spec.dt_min), spec.dt_max);
+  if (!IsStateSpace(spec.family)) return {LogDecay(spec, gate, g), Beta(spec, beta)};
+  const float step = ClampedStep(spec, g + gate.bias);
   return {-gate.rate * step, step};
 }
 

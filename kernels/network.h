@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -17,37 +18,15 @@
 #include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/columns.h"
 #include "kernels/dtype.h"
+#include "kernels/matrix.h"
 #include "kernels/operator.h"
+#include "kernels/operator_view.h"
+#include "kernels/routing.h"
+#include "kernels/transform.h"
 
 namespace rondo {
-
-// Every Columns starts at a multiple of this, and the width of a row is one too, which makes any
-// vector load and any tensor-core product legal.
-inline constexpr int kColumnAlignment = 8;
-
-struct Columns {
-  int first = 0;
-  int count = 0;
-};
-
-// A [rows, columns] matrix, stacked from blocks of whole rows that still lie in a checkpoint's
-// files. A back end converts them to the network's dtype as it loads them.
-struct Matrix {
-  struct Block {
-    int64_t rows = 0;
-    DType dtype = DType::kFp32;
-    const std::byte* data = nullptr;  // Row-major, and perhaps unaligned. Null for rows of zeros.
-
-    bool operator==(const Block&) const = default;
-  };
-
-  int64_t rows() const;
-  bool operator==(const Matrix&) const = default;
-
-  int64_t columns = 0;
-  std::vector<Block> blocks;
-};
 
 // out = weight · in + bias.
 struct Project {
@@ -83,8 +62,8 @@ struct Convolve {
   Activation activation = Activation::kSilu;  // Or kIdentity.
 };
 
-// An operator of any family but `diagonal`, with the network's dtype and `drafts`. All those of a
-// network have one spec. Its inputs are given by their first columns.
+// An operator, with the network's dtype and `drafts`. All those of a network have one spec, but for
+// the width of a `diagonal`. Its inputs are given by their first columns.
 struct Recur {
   std::string name;  // Of its state.
   Operator op;
@@ -93,8 +72,16 @@ struct Recur {
   int value = 0;
   int gate = 0;
   int beta = 0;
+  int rate = 0;
+  int angle = 0;
   Columns out;
+  // `out` holds fp32 values, each in the room of two columns. A state grows without bound, so
+  // before its norm the output may be beyond the range of fp16.
+  bool fp32_out = false;
 };
+
+// A token's row, of `stride` elements, serves as both its record and its output.
+RecordLayout RecordLayoutOf(const Recur& stage, int64_t stride);
 
 // Attention over the session's pages, to which it first adds its tokens' keys and values. Its
 // inputs are given by their first columns, and each has its heads end to end. It may overwrite
@@ -126,6 +113,7 @@ struct Modulate {
   int group = 0;              // Divides the columns. This and what follows go with a norm.
   std::vector<float> weight;  // [columns].
   float epsilon = 0;
+  bool fp32_in = false;  // `in` is the output of a Recur with `fp32_out`, and apart from `out`.
 };
 
 // x = max(scale * log(sigmoid(x)), least), in place.
@@ -141,8 +129,41 @@ struct Scale {
   std::vector<float> factors;  // [columns].
 };
 
-using Stage =
-    std::variant<Project, Normalize, Convolve, Recur, Attend, Modulate, LogSigmoid, Scale>;
+// Head h of out = weights[h] · head h of in. The weights have one shape, the heads lie end to end,
+// and `in` and `out` do not overlap.
+struct ProjectHeads {
+  Columns in;
+  Columns out;
+  std::vector<Matrix> weights;
+  std::shared_ptr<const void> storage;  // Of weights that were derived from the checkpoint's.
+};
+
+// down · (silu(gate) * up), or with no gate, down · relu(up)². What `down` multiplies is first
+// rounded to the network's dtype.
+struct Expert {
+  bool gated() const { return up.rows() != down.columns; }
+
+  Matrix up;  // The gate's rows come first, if there is one.
+  Matrix down;
+};
+
+// out = the weighted sum of expert(in) over the experts that `routing` chooses from the logits
+// router · router_in. `out` is as wide as `in`, and apart from both inputs.
+struct Experts {
+  Columns router_in;
+  Columns in;
+  Columns out;
+  Routing routing;
+  Matrix router;                // [routing.logits(), router_in.count].
+  std::vector<float> bias;      // [routing.experts], or empty. It goes with Scoring::kSigmoid.
+  std::vector<Expert> experts;  // [routing.all_experts()], of one shape.
+};
+
+using Stage = std::variant<Project, Normalize, Convolve, Recur, Attend, Modulate, LogSigmoid, Scale,
+                           ProjectHeads, Experts, Transform>;
+
+// All the matrices that a stage multiplies by.
+std::vector<const Matrix*> MatricesOf(const Stage& stage);
 
 // What makes a network a language model. Both are [tokens of the vocabulary, hidden size], and they
 // compare equal if they are tied.
@@ -153,6 +174,8 @@ struct Vocabulary {
   float logit_scale = 1;
 };
 
+struct MtpHead;  // See kernels/mtp.h.
+
 // A layer finds a token's input in the columns `input`. A language model starts the token's
 // residual from its embedding instead, and a session also keeps the `output` of its last token,
 // from which the head predicts the next one.
@@ -160,7 +183,7 @@ struct Network {
   DType dtype = DType::kBf16;
   bool drafts = true;
   // Keeps every result independent of the batch, at some cost in the speed of matrix products.
-  bool same_bits = false;
+  bool same_bits = true;
 
   // With attention, no session gets longer than this.
   int64_t max_context_tokens = 0;
@@ -170,15 +193,17 @@ struct Network {
   Columns output;
   std::vector<Stage> stages;
   std::optional<Vocabulary> vocabulary;
+  std::shared_ptr<const MtpHead> mtp;  // Guesses a language model's next tokens, if it is there.
 
   std::shared_ptr<const void> files;  // Keeps the blocks of every Matrix valid.
+  // Takes what has been read of the files out of the resident set. The blocks stay valid.
+  std::function<void()> release_files = [] {};
 };
 
-// Writes `count` dense rows of a matrix, from `first` on, in `dtype`.
-void ReadRows(const Matrix& matrix, int64_t first, int64_t count, DType dtype,
-              std::span<std::byte> out);
+// Those of its stages and its vocabulary, without an embedding that is tied to the head.
+std::vector<const Matrix*> MatricesOf(const Network& network);
 
-// The bytes of a network's matrices in its dtype, with tied ones counted once.
+// Of all those.
 int64_t WeightBytes(const Network& network);
 
 }  // namespace rondo

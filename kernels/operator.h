@@ -4,25 +4,32 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "kernels/dtype.h"
+#include "kernels/family.h"
 
 namespace rondo {
 
-enum class Family { kKda, kGdn, kGla, kSimpleGla, kSsd, kDiagonal };
+// The function through which an input sets the decay.
+enum class Gate { kLog, kSoftplus, kBounded, kSigmoid, kHeavyTail };
 
-// How `kda` and `gdn` turn their input `g` into a log-decay. `gla` and `simple_gla` are always
-// kLog.
-enum class Gate { kLog, kSoftplus, kBounded };
+std::string_view NameOf(Gate gate);
+
+// Empty for a family that has no choice, whose spec says kLog.
+std::vector<Gate> GatesOf(Family family);
 
 // The largest key_dim and value_dim.
 inline constexpr int kMaxHeadDim = 512;
+// Rows that decay apart need no heads. So `mamba1` has a limit on value_heads * value_dim instead.
+inline constexpr int kMaxScanRows = 1 << 17;
+inline constexpr int kMaxMimoRank = 4;
 
-// Every function that takes a spec requires a valid one: positive sizes, head dimensions of at
-// most kMaxHeadDim, value_heads a multiple of key_heads, and options left at their defaults where
-// the family has no use for them.
+// Every function that takes a spec requires a valid one: positive sizes within those limits,
+// value_heads a multiple of key_heads, and options left at their defaults where the family has no
+// use for them.
 struct OperatorSpec {
   Family family = Family::kKda;
   DType dtype = DType::kBf16;
@@ -35,31 +42,29 @@ struct OperatorSpec {
   int value_dim = 0;
   float q_scale = 1;  // Applied as given: see DefaultQueryScale.
 
-  // `kda` and `gdn`.
+  // The families with a beta.
   Gate gate = Gate::kLog;
-  float lower_bound = 0;  // Negative with Gate::kBounded.
-  float beta_scale = 1;   // 2 allows negative eigenvalues.
+  float lower_bound = 0;       // Negative with Gate::kBounded.
+  float beta_scale = 1;        // 2 allows negative eigenvalues.
+  bool beta_as_given = false;  // Otherwise the input is a logit.
 
-  // `ssd`: the limits of the step size.
+  // The state-space families: the limits of the step size.
   float dt_min = 0;
   float dt_max = std::numeric_limits<float>::infinity();
 
   // `diagonal`.
   int width = 0;
+
+  // `mamba3`.
+  int angles = 0;     // How many pairs of a key's channels turn. At most key_dim / 2.
+  int mimo_rank = 0;  // 0 in the single-input form. Otherwise key_dim is even.
+  float min_rate = 0;
+
+  // How many queries a value head has for a token, and so how many outputs.
+  constexpr int readouts() const { return mimo_rank > 0 ? mimo_rank : 1; }
 };
 
-constexpr bool HasDeltaRule(Family family) {
-  return family == Family::kKda || family == Family::kGdn;
-}
-
-constexpr bool HasChannelDecay(Family family) {
-  return family == Family::kKda || family == Family::kGla;
-}
-
-// "kda", "gdn", "gla", "simple_gla", "ssd" or "diagonal".
-std::string_view NameOf(Family family);
-
-// 1 for `ssd` and `diagonal`, otherwise key_dim to the power -1/2.
+// key_dim to the power -1/2, or 1 for a family whose models do not scale their queries.
 float DefaultQueryScale(Family family, int key_dim);
 
 using Shape = std::vector<int64_t>;
@@ -67,7 +72,8 @@ using Shape = std::vector<int64_t>;
 int64_t NumElements(const Shape& shape);
 
 // The part that an input plays in the recurrence, whatever its family calls it.
-enum class Role { kQuery, kKey, kValue, kGate, kBeta };
+enum class Role { kQuery, kKey, kValue, kGate, kBeta, kRate, kAngle };
+inline constexpr int kNumRoles = static_cast<int>(Role::kAngle) + 1;
 
 struct InputTensor {
   std::string_view name;
@@ -90,6 +96,18 @@ int64_t OutputBytesPerToken(const OperatorSpec& spec);
 
 // The canonical fp32 state: [value_heads, value_dim, key_dim], or [width].
 Shape StateShape(const OperatorSpec& spec);
+
+// What else a state has, if a step also needs the token before: see kernels/low_rank.h.
+struct CarryShapes {
+  Shape keys;
+  Shape values;
+  Shape angles;
+};
+
+std::optional<CarryShapes> CarryShapesOf(const OperatorSpec& spec);
+
+// Of the state and then its carry, which lie end to end in canonical form.
+int64_t StateFloats(const OperatorSpec& spec);
 int64_t StateBytes(const OperatorSpec& spec);
 
 // Learned values. One that the operator does not have is empty.
@@ -97,6 +115,11 @@ struct OperatorParameters {
   std::vector<float> a_log;
   std::vector<float> dt_bias;
   std::vector<float> d;
+  std::vector<float> k_k;
+  std::vector<float> k_a;
+  std::vector<float> b_bias;
+  std::vector<float> c_bias;
+  std::vector<float> mimo_x;
 };
 
 struct ParameterTensor {

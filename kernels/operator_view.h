@@ -16,12 +16,16 @@ struct RecordLayout {
   int64_t value;
   int64_t gate;
   int64_t beta;
+  int64_t rate;
+  int64_t angle;
   int64_t input_bytes;
   int64_t output_bytes;
+  bool fp32_output = false;  // Otherwise the output has the dtype of the inputs.
 };
 
 RecordLayout RecordLayoutOf(const OperatorSpec& spec);
 
+// A parameter that the operator lacks is null.
 struct OperatorView {
   OperatorSpec spec;
   RecordLayout record;
@@ -29,6 +33,11 @@ struct OperatorView {
   const float* rate;  // exp(A_log).
   const float* dt_bias;
   const float* d;
+  const float* k_k;
+  const float* k_a;
+  const float* b_bias;
+  const float* c_bias;
+  const float* mimo_x;
 };
 
 // An operator's parameters in the form that kernels use, in one array for one upload.

@@ -5,7 +5,7 @@
 // has its own offset in the page, and there lie
 //
 //   keys    [key_heads, kPageTokens, head_dim]    already normalised and rotated
-//   values  [key_heads, kPageTokens, head_dim]
+//   values  [key_heads, kPageTokens, head_dim]    absent in latent attention
 //
 // Rows past a session's last token may hold anything, NaN included. Kernels must leave them out by
 // selection, and not by a product with zero.

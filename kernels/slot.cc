@@ -5,8 +5,7 @@
 namespace rondo {
 
 SlotLayout SlotLayoutOf(const OperatorSpec& spec) {
-  constexpr int kFloatsPerVector = 4;
-  const bool diagonal = spec.family == Family::kDiagonal;
+  const bool diagonal = HasVectorState(spec.family);
 
   SlotLayout layout{};
   layout.rows = diagonal ? 1 : int64_t{spec.value_heads} * spec.value_dim;
@@ -19,11 +18,27 @@ SlotLayout SlotLayoutOf(const OperatorSpec& spec) {
     layout.end = layout.updates + int64_t{layout.ring} * spec.width;
     return layout;
   }
-  const int64_t ring = layout.ring = spec.drafts ? 2 * kJournalSteps : kJournalSteps;
-  const int decay_pitch = HasChannelDecay(spec.family) ? layout.pitch : 1;
-  layout.decays = layout.keys + ring * spec.key_heads * layout.pitch;
-  layout.updates = layout.decays + ring * spec.value_heads * decay_pitch;
-  layout.end = layout.updates + ring * layout.rows;
+  const int steps = IsLinearAttention(spec.family) ? kJournalSteps : 0;
+  const int64_t ring = layout.ring = spec.drafts ? 2 * kJournalSteps : steps;
+  layout.decay_columns = layout.decay_pitch = HasElementDecay(spec.family) ? spec.value_dim : 1;
+  if (HasChannelDecay(spec.family)) {
+    layout.decay_columns = layout.columns;
+    layout.decay_pitch = layout.pitch;
+  }
+  const bool carries = IsTrapezoidal(spec.family);
+  if (carries) layout.decay_columns = layout.decay_pitch = spec.angles + kNumTrapezoidWeights;
+  layout.rank = ErasesAndAdds(spec.family) ? 2 : spec.readouts();
+  layout.entry_keys =
+      HasLowRankUpdate(spec.family) ? spec.value_heads * layout.rank : spec.key_heads;
+
+  const int64_t key_floats = int64_t{layout.entry_keys} * layout.pitch;
+  const int64_t update_floats = layout.rank * layout.rows;
+  layout.last_keys = layout.keys + ring * key_floats;
+  layout.decays = layout.last_keys + (carries ? key_floats : 0);
+  layout.updates = layout.decays + ring * spec.value_heads * layout.decay_pitch;
+  layout.last_values = layout.updates + ring * update_floats;
+  layout.angles = layout.last_values + (carries ? update_floats : 0);
+  layout.end = layout.angles + int64_t{spec.value_heads} * spec.angles;
   return layout;
 }
 

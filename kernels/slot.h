@@ -3,7 +3,8 @@
 // A slot holds a checkpoint of the state and a journal of the steps taken since. The true state is
 // the checkpoint with the journal replayed on it. A step's entry has its key k, decay and update u
 // in fp32, and replaying it repeats the step's own arithmetic, s = fma(k, u, s * decay), so the
-// moment at which a checkpoint is rewritten changes no bit.
+// moment at which a checkpoint is rewritten changes no bit. An entry of a higher rank has several
+// keys, and an update for each.
 #pragma once
 
 #include <cstdint>
@@ -22,16 +23,23 @@ inline constexpr Slot kNoSlot{-1};
 // Slots start at multiples of this, and their sizes are multiples of it.
 inline constexpr int64_t kSlotAlignment = 256;
 
+inline constexpr int kFloatsPerVector = 4;  // What a kernel loads at once.
+
 // The most entries that a journal holds between jobs.
 inline constexpr int kJournalSteps = 8;
 
 // Offsets and sizes count floats. The parts of a slot are
 //
-//   checkpoint  [rows, pitch]                    at 0
-//   keys        [key_heads, ring, pitch]
-//   decays      [value_heads, ring, pitch or 1]
-//   updates     [value_heads, ring, value_dim]
+//   checkpoint   [rows, pitch]                          at 0
+//   keys         [entry_keys, ring, pitch]
+//   last_keys    [entry_keys, pitch]
+//   decays       [value_heads, ring, decay_pitch]
+//   updates      [value_heads, rank, ring, value_dim]
+//   last_values  [value_heads, rank, value_dim]
+//   angles       [value_heads, angles]
 //
+// Only `mamba3` has last_keys, last_values and angles, which are the carry of its checkpoint.
+// Where each element has a decay of its own, an entry holds the rows' step sizes in their place.
 // `diagonal` has one row, and its entries are whole states: updates is [ring, width].
 struct SlotLayout {
   int64_t rows;
@@ -40,11 +48,21 @@ struct SlotLayout {
   // Entries in the circular journal: a power of two, or 0. A draft adds its entries while other
   // threads may still be replaying the old ones, so drafts double it.
   int ring;
+  int rank;
+  int entry_keys;  // One for each key head, or with a low-rank update, `rank` for each value head.
+  int decay_columns;  // Of one head's entry.
+  int decay_pitch;
   int64_t keys;
+  int64_t last_keys;
   int64_t decays;
   int64_t updates;
+  int64_t last_values;
+  int64_t angles;
   int64_t end;
 };
+
+// The decay of a `mamba3` entry is its angles, and then these.
+enum TrapezoidWeight : int { kStateWeight, kLastTokenWeight, kTokenWeight, kNumTrapezoidWeights };
 
 SlotLayout SlotLayoutOf(const OperatorSpec& spec);
 

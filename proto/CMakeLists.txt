@@ -1,57 +1,28 @@
-add_library(rondo_proto STATIC rondo/v1/rondo.proto)
-target_link_libraries(rondo_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
-target_include_directories(rondo_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
-target_compile_options(rondo_proto PRIVATE -w)
+# rondo_proto_library(NAME PROTOS ... [STUBS]) builds the messages, and with STUBS the services too.
+function(rondo_proto_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg STUBS "" PROTOS)
+  add_library(${name} STATIC ${arg_PROTOS})
+  target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
+  target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
+  target_compile_options(${name} PRIVATE -w)
+  protobuf_generate(TARGET ${name} LANGUAGE cpp)
+  if(arg_STUBS)
+    target_link_libraries(${name} PUBLIC gRPC::grpc++)
+    protobuf_generate(
+      TARGET ${name}
+      LANGUAGE grpc
+      PROTOS ${arg_PROTOS}
+      GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
+      PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+  endif()
+endfunction()
 
-protobuf_generate(TARGET rondo_proto LANGUAGE cpp)
-protobuf_generate(
-  TARGET rondo_proto
-  LANGUAGE grpc
-  PROTOS rondo/v1/rondo.proto
-  GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
-  PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
+rondo_proto_library(rondo_proto PROTOS rondo/v1/rondo.proto STUBS)
+rondo_proto_library(rondo_fleet_proto PROTOS rondo/v1/fleet.proto STUBS)
+rondo_proto_library(rondo_record_proto PROTOS rondo/v1/record.proto)
 
-# Between replicas.
-add_library(rondo_fleet_proto STATIC rondo/v1/fleet.proto)
-target_link_libraries(rondo_fleet_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
-target_include_directories(rondo_fleet_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_compile_options(rondo_fleet_proto PRIVATE -w)
-protobuf_generate(TARGET rondo_fleet_proto LANGUAGE cpp)
-protobuf_generate(
-  TARGET rondo_fleet_proto
-  LANGUAGE grpc
-  PROTOS rondo/v1/fleet.proto
-  GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
-  PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
-
-# Messages without stubs, for the server alone.
-add_library(rondo_server_proto STATIC grpc/health/v1/health.proto rondo/v1/config.proto)
-target_link_libraries(rondo_server_proto PUBLIC protobuf::libprotobuf)
-target_include_directories(rondo_server_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_compile_options(rondo_server_proto PRIVATE -w)
-protobuf_generate(TARGET rondo_server_proto LANGUAGE cpp)
-
-# In a state folder's files.
-add_library(rondo_record_proto STATIC rondo/v1/record.proto)
-target_link_libraries(rondo_record_proto PUBLIC protobuf::libprotobuf)
-target_include_directories(rondo_record_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_compile_options(rondo_record_proto PRIVATE -w)
-protobuf_generate(TARGET rondo_record_proto LANGUAGE cpp)
-
-add_library(rondo_inference_proto STATIC inference/inference.proto)
-target_link_libraries(rondo_inference_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
-target_include_directories(rondo_inference_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_compile_options(rondo_inference_proto PRIVATE -w)
-protobuf_generate(TARGET rondo_inference_proto LANGUAGE cpp)
-protobuf_generate(
-  TARGET rondo_inference_proto
-  LANGUAGE grpc
-  PROTOS inference/inference.proto
-  GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
-  PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
-
-add_library(rondo_reflection_proto STATIC grpc/reflection/v1/reflection.proto)
-target_link_libraries(rondo_reflection_proto PUBLIC protobuf::libprotobuf)
-target_include_directories(rondo_reflection_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_compile_options(rondo_reflection_proto PRIVATE -w)
-protobuf_generate(TARGET rondo_reflection_proto LANGUAGE cpp)
+# The server's main port needs no stubs: see server/rpc/guarded_service.h.
+rondo_proto_library(rondo_server_proto PROTOS grpc/health/v1/health.proto rondo/v1/config.proto)
+rondo_proto_library(rondo_inference_proto PROTOS inference/inference.proto)
+rondo_proto_library(rondo_reflection_proto PROTOS grpc/reflection/v1/reflection.proto)
+rondo_proto_library(rondo_vllm_proto PROTOS vllm/engine.proto)

@@ -13,6 +13,8 @@ lint:
     - grpc/reflection
     # The Open Inference Protocol chose these.
     - inference
+    # The SMG gateway chose these.
+    - vllm
 breaking:
   use:
     - FILE

@@ -3,4 +3,4 @@ target_link_libraries(
   rondo_safetensors
   PUBLIC rondo_kernels absl::status absl::statusor
   PRIVATE absl::cleanup absl::status_macros absl::strings
-          $<BUILD_LOCAL_INTERFACE:nlohmann_json::nlohmann_json>)
+          $<BUILD_LOCAL_INTERFACE:RapidJSON>)

@@ -13,6 +13,7 @@ class ElementType {
   // NOLINTNEXTLINE(google-explicit-constructor): every DType is one.
   ElementType(DType dtype = DType::kFp32);
 
+  static ElementType Fp8() { return {"F8_E4M3", 8}; }
   static ElementType Int32() { return {"I32", 32}; }
   static ElementType Int64() { return {"I64", 64}; }
   static std::optional<ElementType> Named(std::string_view name);

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -15,11 +14,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/round_up.h"
+#include "rapidjson/document.h"
+#include "rapidjson/stringbuffer.h"
+#include "rapidjson/writer.h"
 
 namespace rondo::safetensors {
 namespace {
 
-using nlohmann::json;
+using Json = rapidjson::Value;
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -40,24 +42,31 @@ absl::Status CheckSize(const Entry& entry) {
                  absl::StrJoin(entry.shape, ", "), "]");
 }
 
-std::optional<std::vector<int64_t>> ParseSizes(const json& entry, std::string_view key) {
-  const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) return std::nullopt;
+std::string TextOf(const Json& text) { return {text.GetString(), text.GetStringLength()}; }
+
+// Null if `object` is not one, or lacks the key.
+const Json* Find(const Json& object, const char* key) {
+  if (!object.IsObject()) return nullptr;
+  const auto member = object.FindMember(key);
+  return member == object.MemberEnd() ? nullptr : &member->value;
+}
+
+std::optional<std::vector<int64_t>> ParseSizes(const Json& entry, const char* key) {
+  const Json* list = Find(entry, key);
+  if (list == nullptr || !list->IsArray()) return std::nullopt;
   std::vector<int64_t> sizes;
-  for (const json& size : *list) {
-    if (!size.is_number_unsigned() || !std::in_range<int64_t>(size.get<uint64_t>())) {
-      return std::nullopt;
-    }
-    sizes.push_back(size.get<int64_t>());
+  for (const Json& size : list->GetArray()) {
+    if (!size.IsInt64() || size.GetInt64() < 0) return std::nullopt;
+    sizes.push_back(size.GetInt64());
   }
   return sizes;
 }
 
-absl::StatusOr<Entry> ParseEntry(const json& object) {
-  const auto name = object.find("dtype");
-  if (name == object.end() || !name->is_string()) return Invalid("it has no dtype");
-  const std::optional<ElementType> dtype = ElementType::Named(name->get_ref<const std::string&>());
-  if (!dtype) return Invalid("the format has no dtype ", name->get_ref<const std::string&>());
+absl::StatusOr<Entry> ParseEntry(const Json& object) {
+  const Json* name = Find(object, "dtype");
+  if (name == nullptr || !name->IsString()) return Invalid("it has no dtype");
+  const std::optional<ElementType> dtype = ElementType::Named(TextOf(*name));
+  if (!dtype) return Invalid("the format has no dtype ", TextOf(*name));
 
   auto shape = ParseSizes(object, "shape");
   if (!shape) return Invalid("shape is not a list of sizes");
@@ -75,13 +84,15 @@ absl::StatusOr<Entry> ParseEntry(const json& object) {
   return entry;
 }
 
-absl::StatusOr<Metadata> ParseMetadata(const json& entry) {
-  if (entry.is_null()) return Metadata();
-  if (!entry.is_object() ||
-      !std::all_of(entry.begin(), entry.end(), std::mem_fn(&json::is_string))) {
+absl::StatusOr<Metadata> ParseMetadata(const Json& entry) {
+  Metadata metadata;
+  if (entry.IsNull()) return metadata;
+  const auto is_text = [](const Json::Member& member) { return member.value.IsString(); };
+  if (!entry.IsObject() || !std::all_of(entry.MemberBegin(), entry.MemberEnd(), is_text)) {
     return Invalid(kMetadataKey, " is not a map of strings");
   }
-  return entry.get<Metadata>();
+  for (const auto& [key, value] : entry.GetObject()) metadata[TextOf(key)] = TextOf(value);
+  return metadata;
 }
 
 // The format requires every byte of data to belong to exactly one tensor.
@@ -122,6 +133,42 @@ absl::Status CheckJsonBounds(std::string_view text) {
   return absl::OkStatus();
 }
 
+std::string FormatJson(const Header& header) {
+  rapidjson::StringBuffer buffer;
+  rapidjson::Writer<rapidjson::StringBuffer> json(buffer);
+  const auto write_text = [&](std::string_view text) {
+    json.String(text.data(), static_cast<rapidjson::SizeType>(text.size()));
+  };
+  const auto write_sizes = [&](std::string_view key, const std::vector<int64_t>& sizes) {
+    write_text(key);
+    json.StartArray();
+    for (const int64_t size : sizes) json.Int64(size);
+    json.EndArray();
+  };
+
+  json.StartObject();
+  if (!header.metadata.empty()) {
+    write_text(kMetadataKey);
+    json.StartObject();
+    for (const auto& [key, value] : header.metadata) {
+      write_text(key);
+      write_text(value);
+    }
+    json.EndObject();
+  }
+  for (const auto& [name, entry] : header.entries) {
+    write_text(name);
+    json.StartObject();
+    write_sizes("data_offsets", {entry.offset, entry.offset + entry.bytes});
+    write_text("dtype");
+    write_text(entry.dtype.name());
+    write_sizes("shape", entry.shape);
+    json.EndObject();
+  }
+  json.EndObject();
+  return {buffer.GetString(), buffer.GetSize()};
+}
+
 absl::Status ClaimsTooMuch(uint64_t length) {
   return Invalid("truncated or not a safetensors file: it claims a header of ", length, " bytes");
 }
@@ -142,17 +189,19 @@ absl::StatusOr<Header> ParseHeader(std::span<const std::byte> prefix) {
   const std::string_view text(reinterpret_cast<const char*>(prefix.data()) + kLengthBytes,
                               size - kLengthBytes);
   ABSL_RETURN_IF_ERROR(CheckJsonBounds(text));
-  const json object = json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false);
-  if (!object.is_object()) return Invalid("the safetensors header is not a JSON object");
+  rapidjson::Document object;
+  object.Parse<rapidjson::kParseValidateEncodingFlag>(text.data(), text.size());
+  if (!object.IsObject()) return Invalid("the safetensors header is not a JSON object");
 
   Header header;
-  for (const auto& [name, value] : object.items()) {
+  for (const auto& [key, value] : object.GetObject()) {
+    const std::string name = TextOf(key);
     if (name == kMetadataKey) {
       ABSL_ASSIGN_OR_RETURN(header.metadata, ParseMetadata(value));
     } else {
       absl::StatusOr<Entry> entry = ParseEntry(value);
       if (!entry.ok()) return Invalid("tensor '", name, "': ", entry.status().message());
-      header.entries.emplace(name, *std::move(entry));
+      header.entries.insert_or_assign(name, *std::move(entry));
     }
   }
   ABSL_ASSIGN_OR_RETURN(header.data_bytes, MeasureData(header));
@@ -160,14 +209,7 @@ absl::StatusOr<Header> ParseHeader(std::span<const std::byte> prefix) {
 }
 
 std::string FormatHeader(const Header& header) {
-  json object = json::object();
-  if (!header.metadata.empty()) object[kMetadataKey] = header.metadata;
-  for (const auto& [name, entry] : header.entries) {
-    object[name] = {{"dtype", entry.dtype.name()},
-                    {"shape", entry.shape},
-                    {"data_offsets", {entry.offset, entry.offset + entry.bytes}}};
-  }
-  std::string text = object.dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
+  std::string text = FormatJson(header);
   text.resize(RoundUp(std::ssize(text), kLengthBytes), ' ');  // Other readers expect aligned data.
   const uint64_t length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;

@@ -53,6 +53,7 @@ absl::StatusOr<File> File::Open(const fs::path& path) {
 
   File file;
   file.path_ = path;
+  file.size_ = size;
   file.mapping_.reset(static_cast<std::byte*>(address), [size](void* map) { munmap(map, size); });
   absl::StatusOr<Contents> contents = Parse({file.mapping_.get(), size});
   if (!contents.ok()) return Invalid(path, contents.status().message());
@@ -65,6 +66,10 @@ absl::StatusOr<Tensor> File::Find(std::string_view name) const {
   if (const auto found = tensors_.find(name); found != tensors_.end()) return found->second;
   return absl::NotFoundError(absl::StrCat(path_.native(), ": no tensor '", name, "' among [",
                                           absl::StrJoin(std::views::keys(tensors_), ", "), "]"));
+}
+
+void File::ReleasePages() const {
+  madvise(const_cast<std::byte*>(mapping_.get()), size_, MADV_DONTNEED);
 }
 
 void Writer::Discard::operator()(std::FILE* stream) const {

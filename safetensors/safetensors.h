@@ -41,11 +41,15 @@ class File {
   // Fails with NOT_FOUND, and lists the tensors that the file does have.
   absl::StatusOr<Tensor> Find(std::string_view name) const;
 
+  // Takes the pages that have been read out of the process's resident set. The tensors stay valid.
+  void ReleasePages() const;
+
  private:
   File() = default;
 
   std::filesystem::path path_;
   std::shared_ptr<const std::byte> mapping_;
+  size_t size_ = 0;
   Tensors tensors_;
   Metadata metadata_;
 };

@@ -1,19 +1,24 @@
+add_subdirectory(base)
 add_subdirectory(backend)
+add_subdirectory(text)
 add_subdirectory(core)
 add_subdirectory(model)
 add_subdirectory(config)
 add_subdirectory(store)
 add_subdirectory(engine)
 add_subdirectory(shared)
+add_subdirectory(net)
 add_subdirectory(metrics)
 add_subdirectory(rpc)
 add_subdirectory(triton)
+add_subdirectory(gateway)
 add_subdirectory(fleet)
 
 add_executable(rondo-server flags.cc logging.cc main.cc reports.cc)
 target_link_libraries(
   rondo-server
   PRIVATE rondo_fleet
+          rondo_gateway
           rondo_rpc
           rondo_triton
           rondo_backend_cpu
@@ -23,8 +28,9 @@ target_link_libraries(
           absl::log_sink_registry
           absl::random_random
           CLI11::CLI11
-          nlohmann_json::nlohmann_json
-          spdlog::spdlog)
+          RapidJSON
+          spdlog::spdlog
+          utf8_range::utf8_validity)
 
 # An append's memory is allocated on one thread and freed on another, at which glibc is slow. A
 # sanitizer brings its own allocator.

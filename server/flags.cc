@@ -8,19 +8,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "server/core/refusal.h"
+#include "server/base/address.h"
+#include "server/base/refusal.h"
 
 namespace rondo {
 namespace {
-
-// Nothing, unless the address is HOST:PORT.
-std::optional<uint32_t> PortOf(const std::string& address) {
-  const std::string_view host = HostOf(address);
-  uint32_t port = 0;
-  const bool valid = !host.empty() && host != address &&
-                     absl::SimpleAtoi(address.substr(host.size() + 1), &port) && port <= 65535;
-  return valid ? std::optional(port) : std::nullopt;
-}
 
 // CLI11's validators return the complaint, or nothing.
 std::string CheckDevice(const std::string& device) {
@@ -37,7 +29,7 @@ std::string CheckPath(const std::string& path) { return path.empty() ? "the path
 
 // Empty for port 0, where no client could find its sessions again.
 std::filesystem::path DefaultStateDir(const std::string& listen) {
-  const uint32_t port = PortOf(listen).value_or(0);
+  const int port = PortOf(listen).value_or(0);
   if (port == 0) return {};
   const std::string folder = absl::StrCat("rondo/", port);
   for (const auto& [variable, below] :
@@ -75,6 +67,9 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->needs(checkpoint);
   app.add_option("--dtype", flags.checkpoint.dtype, "What it runs in; by default the checkpoint's")
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}))
+      ->needs(checkpoint);
+  app.add_flag("--check-architecture", flags.check_architecture,
+               "Only says whether its config.json can be served; needs no weights")
       ->needs(checkpoint);
   CLI::Option* state_dir = path("--state-dir", "DIR", flags.state_dir,
                                 "Where sessions are saved; by default ~/.local/state/rondo/PORT");
@@ -131,7 +126,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   DeclareFlags(app, flags);
   try {
     app.parse(argc, argv);
-    if (flags.state_dir.empty() && app.count("--no-state-dir") == 0) {
+    if (flags.state_dir.empty() && app.count("--no-state-dir") == 0 && !flags.check_architecture) {
       flags.state_dir = DefaultStateDir(flags.listen);
     }
   } catch (const CLI::ParseError& error) {

@@ -1,4 +1,4 @@
-// The command line of rondo-server. docs/config.md explains each flag.
+// The command line of rondo-server. docs/config.md, security.md and fleet.md explain the flags.
 #pragma once
 
 #include <filesystem>
@@ -17,6 +17,7 @@ namespace rondo {
 struct Flags {
   std::filesystem::path config;
   CheckpointFlags checkpoint;
+  bool check_architecture = false;
   std::filesystem::path state_dir;  // The default one, unless a flag gives or refuses it.
   std::string device = "auto";
   int threads = 0;  // 0 if the flag is absent.

@@ -1,5 +1,6 @@
 #include "server/logging.h"
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -13,11 +14,13 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "nlohmann/json.hpp"
+#include "rapidjson/stringbuffer.h"
+#include "rapidjson/writer.h"
 #include "spdlog/formatter.h"
 #include "spdlog/mdc.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
+#include "utf8_validity.h"
 
 namespace rondo {
 namespace {
@@ -30,6 +33,20 @@ std::string EscapeControls(std::string_view text) {
   return escaped;
 }
 
+// In ASCII, with U+FFFD for each byte that is not UTF-8.
+std::string JsonString(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const size_t valid = utf8_range::SpanStructurallyValid(bytes);
+    absl::StrAppend(&text, bytes.substr(0, valid), valid < bytes.size() ? "\uFFFD" : "");
+    bytes.remove_prefix(std::min(valid + 1, bytes.size()));
+  }
+  rapidjson::StringBuffer json;
+  rapidjson::Writer<rapidjson::StringBuffer, rapidjson::UTF8<>, rapidjson::ASCII<>>(json).String(
+      text.data(), static_cast<rapidjson::SizeType>(text.size()));
+  return {json.GetString(), json.GetSize()};
+}
+
 class LineFormatter final : public spdlog::formatter {
  public:
   explicit LineFormatter(LogFormat format) : format_(format) {}
@@ -40,9 +57,12 @@ class LineFormatter final : public spdlog::formatter {
     const std::string_view level = spdlog::level::to_string_view(record.level).data();
     const std::string_view message(record.payload.data(), record.payload.size());
     if (format_ == LogFormat::kJson) {
-      nlohmann::ordered_json line = {{"time", time}, {"level", level}, {"message", message}};
-      for (const auto& [name, value] : spdlog::mdc::get_context()) line[name] = value;
-      out.append(line.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace));
+      out.append(absl::StrCat(R"({"time":)", JsonString(time), R"(,"level":)", JsonString(level),
+                              R"(,"message":)", JsonString(message)));
+      for (const auto& [name, value] : spdlog::mdc::get_context()) {
+        out.append(absl::StrCat(",", JsonString(name), ":", JsonString(value)));
+      }
+      out.push_back('}');
     } else {
       out.append(absl::StrCat(time, " ", level, " ", EscapeControls(message)));
       for (const auto& [name, value] : spdlog::mdc::get_context()) {

@@ -23,25 +23,31 @@
 #include "absl/strings/str_cat.h"
 #include "server/backend/cpu/cpu_backend.h"
 #include "server/backend/cuda/cuda_backend.h"
+#include "server/base/small_file.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
 #include "server/config/identities.h"
+#include "server/config/weight_budget.h"
 #include "server/engine/engine.h"
 #include "server/flags.h"
 #include "server/fleet/fleet.h"
 #include "server/fleet/volume.h"
+#include "server/gateway/service.h"
 #include "server/logging.h"
 #include "server/metrics/metrics.h"
 #include "server/metrics/metrics_server.h"
 #include "server/model/examples.h"
+#include "server/model/load.h"
 #include "server/reports.h"
 #include "server/rpc/access.h"
 #include "server/rpc/rpc_server.h"
+#include "server/text/grammar/helper.h"
 #include "server/triton/service.h"
 #include "spdlog/spdlog.h"
 
 #ifdef RONDO_WITH_TCMALLOC
 #include "gperftools/malloc_extension.h"
+#include "server/base/address.h"
 #endif
 
 namespace rondo {
@@ -79,21 +85,39 @@ absl::StatusOr<Config> ReadConfig(const Flags& flags, const Platform& platform) 
   return DefaultConfig(ExampleModels(), platform);
 }
 
-absl::StatusOr<int64_t> DefaultPoolBytes(const Config& config,
-                                         [[maybe_unused]] const std::optional<Gpu>& gpu) {
+WeightBudget BudgetOf([[maybe_unused]] const std::optional<Gpu>& gpu) {
+#ifdef RONDO_WITH_CUDA
+  if (gpu)
+    return {absl::StrCat("cuda:", gpu->index), [gpu] { return gpu->free_bytes; }, CudaWeightBytes};
+#endif
+  return {"the host", [] { return FreeHostBytes(); }, CpuWeightBytes};
+}
+
+// That of the config, if it gives one.
+absl::StatusOr<int64_t> PoolBytes(const Config& config,
+                                  [[maybe_unused]] const std::optional<Gpu>& gpu) {
+  const int64_t given = config.limits.state_pool_bytes;
 #ifdef RONDO_WITH_CUDA
   if (gpu) {
     const int64_t needed = CudaBytesBeyondPool(MakeBackendOptions(config));
-    if (needed >= gpu->free_bytes) {
+    if (needed + given >= gpu->free_bytes) {
       return absl::ResourceExhaustedError(absl::StrCat(
-          "the models' weights and buffers need ", needed / kMiB, " MiB, but cuda:", gpu->index,
-          " has ", gpu->free_bytes / kMiB, " MiB free"));
+          "the models' weights and buffers need ", needed / kMiB, " MiB",
+          given > 0 ? absl::StrCat(" and state_pool_bytes is ", given / kMiB, " MiB") : "",
+          ", but cuda:", gpu->index, " has ", gpu->free_bytes / kMiB, " MiB free"));
     }
     // The driver needs room too, for kernels and graphs.
-    return (gpu->free_bytes - needed) / 10 * 9 / kMiB * kMiB;
+    return given > 0 ? given : (gpu->free_bytes - needed) / 10 * 9 / kMiB * kMiB;
   }
 #endif
-  return DefaultCpuPoolBytes(config);
+  return given > 0 ? given : DefaultCpuPoolBytes(config);
+}
+
+// Unless the config gives it, the folder has room for the sessions of every tier.
+int64_t FolderBytes(const Limits& limits) {
+  const Limits defaults;
+  if (limits.folder_bytes != defaults.folder_bytes) return limits.folder_bytes;
+  return limits.state_pool_bytes + limits.host_tier_bytes + defaults.disk_tier_bytes;
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const Config& config, const Capacity& capacity,
@@ -102,11 +126,16 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const Config& config, const
   BackendOptions options = MakeBackendOptions(config);
   options.staging_bytes =
       Engine::StagingBytes(capacity.plans, config.limits, config.platform.state_dir);
-  options.on_loaded = [&config, log = ProgressLog("loading weights"),
-                       done = std::vector<int64_t>(config.models.size())](int index,
-                                                                          int64_t bytes) mutable {
-    const Model& model = config.models[index];
-    log.Report(model.name, done[index] += bytes, WeightBytes(*NetworkOf(model.program)));
+  std::vector<int64_t> totals;
+  totals.reserve(config.models.size());
+  for (const Model& model : config.models) {
+    const Network* network = NetworkOf(model.program);
+    totals.push_back(network != nullptr ? WeightBytes(*network) : 0);
+  }
+  options.on_loaded = [&config, totals, log = ProgressLog("loading weights"),
+                       done = std::vector<int64_t>(totals.size())](int index,
+                                                                   int64_t bytes) mutable {
+    log.Report(config.models[index].name, done[index] += bytes, totals[index]);
   };
 #ifdef RONDO_WITH_CUDA
   if (gpu) return MakeCudaBackend(gpu->index, options);
@@ -132,22 +161,20 @@ absl::StatusOr<std::unique_ptr<Volume>> OpenVolume(const Flags& flags, const Con
                    " is a fleet's, and a server without --valkey would not find its sessions"));
 }
 
-// Null without a folder. `fleet` is set later, but before any session can be saved.
+// Null without a folder.
 absl::StatusOr<std::unique_ptr<Disk>> OpenDisk(const Flags& flags, const Config& config,
-                                               const Volume* volume, Fleet* const& fleet) {
+                                               const Volume* volume) {
   if (flags.state_dir.empty()) return nullptr;
   const std::filesystem::path path = volume != nullptr ? volume->folder() : flags.state_dir;
   Inventory inventory;
-  ABSL_ASSIGN_OR_RETURN(auto folder, StateFolder::Open(path, StoredModels(config), inventory,
-                                                       volume != nullptr ? volume->pages() : ""));
+  ABSL_ASSIGN_OR_RETURN(
+      auto folder,
+      StateFolder::Open(path, volume != nullptr ? volume->models() : StoredModels(config),
+                        inventory, volume != nullptr ? volume->pages() : ""));
   LogInventory(path, inventory);
-  Disk::Options options;
-  if (volume != nullptr) {
-    options.on_saved = [&fleet](const SessionKey& key, Position at) { fleet->CountState(key, at); };
-  } else {
-    options.max_tombstones = config.limits.max_tombstones;
-  }
-  return std::make_unique<Disk>(std::move(folder), std::move(inventory), std::move(options));
+  const Disk::Options options{.max_tombstones =
+                                  volume != nullptr ? 0 : config.limits.max_tombstones};
+  return std::make_unique<Disk>(std::move(folder), std::move(inventory), options);
 }
 
 Quotas QuotasOf(const std::vector<Identity>& identities) {
@@ -210,6 +237,13 @@ absl::Status ServeUntilStopped(const Flags& flags, RpcServer& rpc_server, const 
   return absl::OkStatus();
 }
 
+absl::Status CheckArchitecture(const std::filesystem::path& checkpoint) {
+  const std::filesystem::path path = checkpoint / "config.json";
+  const absl::StatusOr<std::string> config = ReadSmallFile(path);
+  if (config.ok()) return TensorsOfLanguageModel(*config).status();
+  return absl::InvalidArgumentError(absl::StrCat(path.string(), " ", config.status().message()));
+}
+
 absl::Status Serve(const Flags& flags) {
   // Without a handler, the first process of a container would never get the signal.
   OnStopSignals([](int /*signal*/) { std::_Exit(EXIT_SUCCESS); });
@@ -224,12 +258,14 @@ absl::Status Serve(const Flags& flags) {
   }
 
   ABSL_ASSIGN_OR_RETURN(const std::optional<Gpu> gpu, ChooseGpu(flags.device));
-  const Platform platform{.gpu = gpu.has_value(), .state_dir = !flags.state_dir.empty()};
+  WeightBudget budget = BudgetOf(gpu);
+  const Platform platform{.gpu = gpu.has_value(),
+                          .state_dir = !flags.state_dir.empty(),
+                          .reserve = std::bind_front(&WeightBudget::Reserve, &budget)};
   ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(flags, platform));
   config.shared_memory = flags.shared_memory;
-  if (config.limits.state_pool_bytes == 0) {
-    ABSL_ASSIGN_OR_RETURN(config.limits.state_pool_bytes, DefaultPoolBytes(config, gpu));
-  }
+  ABSL_ASSIGN_OR_RETURN(config.limits.state_pool_bytes, PoolBytes(config, gpu));
+  config.limits.folder_bytes = FolderBytes(config.limits);
   ABSL_ASSIGN_OR_RETURN(Capacity capacity, PlanCapacity(config));
   ABSL_ASSIGN_OR_RETURN(auto backend, MakeBackend(config, capacity, gpu, flags.threads));
   FitToBackend(config.limits, *backend, capacity);
@@ -241,7 +277,7 @@ absl::Status Serve(const Flags& flags) {
   CatchSignals();
   ABSL_ASSIGN_OR_RETURN(const auto volume, OpenVolume(flags, config));
   Fleet* running_fleet = nullptr;  // Set before Join, and so before any job.
-  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(flags, config, volume.get(), running_fleet));
+  ABSL_ASSIGN_OR_RETURN(auto disk, OpenDisk(flags, config, volume.get()));
   std::function<void(FleetJob)> start_fleet_job;
   if (volume) start_fleet_job = [&](FleetJob job) { running_fleet->Start(std::move(job)); };
   Engine engine(std::move(backend),
@@ -258,7 +294,7 @@ absl::Status Serve(const Flags& flags) {
                  .on_failure = [] { RequestStop(); },
                  .start_fleet_job = start_fleet_job},
                 std::move(disk));
-  if (const int64_t lost = engine.TakeCensus().lost_sessions; lost > 0) {
+  if (const int64_t lost = engine.CollectStats().lost_sessions; lost > 0) {
     spdlog::warn("{} sessions are lost, to a crash or with their files, and have not been closed",
                  lost);
   }
@@ -273,13 +309,15 @@ absl::Status Serve(const Flags& flags) {
   if (fleet && !AwaitDirectory(*fleet)) return engine.Drain();
   RpcServer rpc_server(config, capacity, access, engine, metrics);
   rpc_server.Host(triton::MakeService(rpc_server.environment(), access, capacity));
-  return ServeUntilStopped(flags, rpc_server, access, metrics_server.port());
+  rpc_server.Host(gateway::MakeService(rpc_server.environment(), access, capacity));
+  return ServeUntilStopped(flags, rpc_server, access, metrics_server->port());
 }
 
 }  // namespace
 }  // namespace rondo
 
 int main(int argc, char** argv) {
+  if (argc == 2 && argv[1] == rondo::kGrammarHelperFlag) return rondo::RunGrammarHelper();
 #ifdef RONDO_WITH_TCMALLOC
   // Giving a large message's pages back to the system would stall other threads for milliseconds.
   MallocExtension::instance()->SetMemoryReleaseRate(0);
@@ -291,7 +329,9 @@ int main(int argc, char** argv) {
   rondo::StartLogging(
       flags->log_format == "json" ? rondo::LogFormat::kJson : rondo::LogFormat::kText,
       spdlog::level::from_str(flags->log_level));
-  const absl::Status status = rondo::Serve(*flags);
+  const absl::Status status = flags->check_architecture
+                                  ? rondo::CheckArchitecture(flags->checkpoint.folder)
+                                  : rondo::Serve(*flags);
   if (!status.ok()) spdlog::error("{}", status.message());
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

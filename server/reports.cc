@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "server/core/refusal.h"
+#include "server/base/refusal.h"
 #include "spdlog/spdlog.h"
 
 namespace rondo {

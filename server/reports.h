@@ -7,10 +7,10 @@
 
 #include "absl/time/time.h"
 #include "server/backend/backend.h"
+#include "server/base/clock.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
-#include "server/core/census.h"
-#include "server/engine/clock.h"
+#include "server/core/stats.h"
 #include "server/store/state_folder.h"
 
 namespace rondo {

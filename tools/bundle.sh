@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Packs BUILD_DIR/rondo-bundle.tar.gz, which runs from any folder on a host that has glibc 2.34 or
+# Packs BUILD_DIR/rondo-bundle.tar.zst, which runs from any folder on a host that has glibc 2.34 or
 # later, CUDA 13's libcublasLt and, for the GPU, an NVIDIA driver. Called by ./dev bundle.
 set -euo pipefail
 
@@ -17,5 +17,7 @@ ldd "$bundle"/bin/* | awk -v prefix="$CONDA_PREFIX/" 'index($3, prefix) == 1 && 
 # shellcheck disable=SC2016 # The loader expands $ORIGIN.
 patchelf --force-rpath --set-rpath '$ORIGIN/../lib' "$bundle"/bin/* "$bundle"/lib/*
 
-tar --create --gzip --file "$bundle.tar.gz" --directory "$build_dir" rondo-bundle
-echo "$bundle.tar.gz"
+# Ten programs hold the same kernels, which a long window stores once.
+tar --create --use-compress-program 'zstd -19 --long -T0' --file "$bundle.tar.zst" \
+  --directory "$build_dir" rondo-bundle
+echo "$bundle.tar.zst"

@@ -25,6 +25,7 @@ ruff format --check "${python[@]}"
 ruff check "${python[@]}"
 mypy "${scripts[@]}"
 shellcheck --external-sources "${shell[@]}"
+python tools/check_layers.py
 
 # Sources go to clang-tidy in the groups in which they are compiled, and the rest one by one.
 mapfile -t groups < <(grep -oP '"file": "\K.*\.cxx' "$build_dir/compile_commands.json")

@@ -3,10 +3,10 @@
 # on Debian or Ubuntu, and no container engine or registry. Call it through ./dev.
 #
 # With BIN_DIR the image takes those programs, which is quick. Without, it installs the toolchain
-# and compiles them, as `docker build` does.
+# and compiles them, as `docker build` does. The gateway's image needs BIN_DIR, for a server.
 set -euo pipefail
 
-target=${1:?usage: tools/test_image.sh cpu|gpu [BIN_DIR]}
+target=${1:?usage: tools/test_image.sh cpu|gpu|gateway [BIN_DIR]}
 bin=${2:+$(realpath "$2")}
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 base=$PWD/.toolchain/debootstrap
@@ -41,7 +41,7 @@ container=$(buildah from scratch)
 buildah add --quiet "$container" "$base.tar" /
 buildah commit --quiet --rm "$container" base >/dev/null
 
-if [[ -n $bin ]]; then
+if [[ -n $bin && $target != gateway ]]; then
   deploy/image/pack.sh "$bin" "$scratch/programs/opt/rondo"
   options=(--quiet --build-context "build-$target=$scratch/programs")
 else
@@ -52,4 +52,5 @@ buildah build --pull-never --target "$target" --tag rondo "${options[@]}" \
   --build-arg BUILD_BASE=localhost/base --build-arg RUNTIME_BASE=localhost/base .
 
 # The image listens on every address, so it gets a network with only loopback.
-unshare --net python tests/deploy/check_image.py rondo "$target"
+PATH=${bin:+$bin:}$PATH PYTHONPATH=tests/harness \
+  unshare --net python tests/deploy/check_image.py rondo "$target"

@@ -18,7 +18,8 @@ install --requirement tests/python/requirements.txt "$scratch"/*.whl
 install --force-reinstall --no-deps "$scratch"/*.whl
 
 mypy --strict --config-file client/python/pyproject.toml --python-executable "$venv/bin/python" \
-  --cache-dir "$venv/mypy" client/python/src/rondo client/python/hatch_build.py
+  --cache-dir "$venv/mypy" client/python/src/rondo client/python/hatch_build.py \
+  tests/python/typed_usage.py
 # The package must work without PyTorch. test_models.sh runs the tests that need it.
 RONDO_SERVER=$bin/rondo-server "$venv/bin/python" -m pytest --quiet -rs -p no:cacheprovider \
   tests/python --ignore tests/python/test_torch.py "${@:2}"

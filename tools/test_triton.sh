@@ -24,5 +24,5 @@ PERF_ANALYZER=$(printf '%q ' "$lib/ld-linux-x86-64.so.2" --library-path "$lib:$C
   "$venv/perf/perf_analyzer/bin/perf_analyzer")
 export PERF_ANALYZER
 
-PYTHONPATH=tests/python RONDO_SERVER=$bin/rondo-server "$venv/bin/python" -m pytest --quiet -rs \
+RONDO_SERVER=$bin/rondo-server "$venv/bin/python" -m pytest --quiet -rs \
   -p no:cacheprovider tests/triton "${@:2}"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs environment.yml into .toolchain/ and activates it. Sourced by ./dev.
+# Installs environment.yml and xgrammar into .toolchain/, and activates it. Sourced by ./dev.
 
 # Prints the path of a program that can create conda environments.
 find_installer() {
@@ -28,6 +28,25 @@ ensure_environment() {
   cp "$file" "$prefix/installed.yml"
 }
 
+# ensure_xgrammar ROOT: builds xgrammar into the active toolchain unless it is there. Conda-forge's
+# is too old. It takes minutes, so it is built once, and not by each build.
+ensure_xgrammar() {
+  local recipe=$1/cmake/xgrammar stamp=$CONDA_PREFIX/installed-xgrammar work=$1/.toolchain/xgrammar
+  cmp -s <(cat "$recipe"/*.txt) "$stamp" && return
+  echo "Building xgrammar into $CONDA_PREFIX." >&2
+  rm -rf "$work"
+  {
+    python3 -m pip download --quiet --no-deps --require-hashes --dest "$work" \
+      --requirement "$recipe/requirements.txt"
+    tar --extract --file "$work"/*.tar.gz --directory "$work" --strip-components 1 --no-same-owner
+    cmake -G Ninja -S "$recipe" -B "$work/rondo" -DXGRAMMAR_SOURCE="$work" \
+      -DCMAKE_INSTALL_PREFIX="$CONDA_PREFIX" -DCMAKE_INSTALL_MESSAGE=NEVER --log-level=WARNING
+    cmake --build "$work/rondo" --parallel "$(nproc)" --target install
+  } >&2
+  rm -rf "$work"
+  cat "$recipe"/*.txt >"$stamp"
+}
+
 activate_toolchain() {
   local root=$1 prefix=$1/.toolchain/env script
   ensure_environment "$root" "$root/environment.yml" "$prefix" "1 GB to download, 3 GB on disk"
@@ -39,4 +58,5 @@ activate_toolchain() {
     source "$script"
   done
   set -u
+  ensure_xgrammar "$root"
 }

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/command/bookmark.h"
 #include "client/command/commands.h"
@@ -132,8 +133,8 @@ absl::Status ExplainFailure(const client::Progress& progress, int64_t total, int
   return status;
 }
 
-// A function that tells of the session and notes it, once, if it has been opened since this call.
-// It is called as early as can be, since the command may be killed.
+// Returns a function that, once the session has been opened, writes its bookmark and prints a
+// notice, once. Call it as early as possible, since the command may be killed.
 std::function<void()> OpeningNotice(const Remote& remote, const Target& target,
                                     const client::Session& session) {
   return [&, due = session.epoch() == 0]() mutable {
@@ -143,13 +144,29 @@ std::function<void()> OpeningNotice(const Remote& remote, const Target& target,
   };
 }
 
-// Prints the tokens as they come. `on_commit` follows each message of the prompt but the last.
-absl::Status Stream(client::Session& session, std::span<const int32_t> prompt,
+// One line for each token: its id and log-probability, and then the likeliest at its place.
+void PrintScores(std::string_view part, std::span<const int32_t> ids,
+                 std::span<const float> log_probabilities,
+                 std::span<const client::TopTokens> tops) {
+  for (size_t index = 0; index < log_probabilities.size(); ++index) {
+    std::cout << absl::StrFormat("%s %d:%.9g", part, ids[index], log_probabilities[index]);
+    for (size_t rank = 0; index < tops.size() && rank < tops[index].token_ids.size(); ++rank) {
+      std::cout << absl::StrFormat(" %d:%.9g", tops[index].token_ids[rank],
+                                   tops[index].log_probabilities[rank]);
+    }
+    std::cout << "\n";
+  }
+}
+
+// Prints the tokens as they come. `session` may be null. `on_commit` follows each message of the
+// prompt but the last.
+absl::Status Stream(const Remote& remote, client::Session* session, std::span<const int32_t> prompt,
                     const GenerateArguments& arguments, const std::function<void()>& on_commit) {
   client::GenerateOptions options{.max_tokens = arguments.max_tokens,
                                   .sampling = arguments.sampling,
                                   .stop_token_ids = arguments.stop_token_ids,
                                   .ignore_eos = !arguments.stop_at_end,
+                                  .controls = arguments.controls,
                                   .should_stop = [] { return Interrupted() || !std::cout; }};
   ProgressLine line(std::ssize(prompt));
   options.on_progress = [&](int64_t done) {
@@ -161,14 +178,25 @@ absl::Status Stream(client::Session& session, std::span<const int32_t> prompt,
     line.Erase();
     std::cout << (std::exchange(printed, true) ? "," : "") << absl::StrJoin(ids, ",") << std::flush;
   };
-  const client::Generated generated = session.Generate(prompt, options);
+  const client::Generated generated =
+      session != nullptr ? session->Generate(prompt, options)
+                         : client::Generate(remote.client, remote.model, prompt, options);
   line.Erase();
-  if (printed) std::cout << "\n" << std::flush;
+  if (printed) std::cout << "\n";
+  PrintScores("prompt", prompt, generated.prompt_log_probabilities, generated.prompt_top_tokens);
+  if (!generated.top_tokens.empty()) {
+    PrintScores("drawn", generated.token_ids, generated.log_probabilities, generated.top_tokens);
+  }
+  std::cout << std::flush;
   ABSL_RETURN_IF_ERROR(generated.status);
   if (!std::cout) return absl::AbortedError("cannot write to standard output");
   if (generated.finish == client::Finish::kUnfinished) return absl::CancelledError("interrupted");
   if (generated.finish == client::Finish::kContextFull) {
-    Tell("stopped at the model's max_context_tokens (%d)", session.model().max_context_tokens);
+    Tell("stopped at the model's max_context_tokens (%d)", remote.model.max_context_tokens);
+  }
+  if (!generated.stop_string.empty()) Tell("stopped at '%s'", generated.stop_string);
+  if (generated.cached_tokens > 0) {
+    Tell("%d of the prompt's tokens came from the prefix cache", generated.cached_tokens);
   }
   return absl::OkStatus();
 }
@@ -228,18 +256,12 @@ absl::Status Generate(const Target& target, const Input& input,
   ABSL_RETURN_IF_ERROR(client::CheckTokenIds(remote.model, {}));
   ABSL_ASSIGN_OR_RETURN(const Tokens prompt, Read(input, remote.model));
   CatchInterrupts();
-
-  if (target.session.empty()) {
-    client::Session session(remote.client, remote.model, "generate-" + client::NewRequestId());
-    absl::Status status = Stream(session, prompt.ids, arguments, [] {});
-    if (!client::IsTransient(status)) status.Update(session.Close());
-    return status;
-  }
+  if (target.session.empty()) return Stream(remote, nullptr, prompt.ids, arguments, [] {});
 
   ABSL_ASSIGN_OR_RETURN(client::Session session, ResumeOrOpen(remote, target));
   const int64_t start = session.position();
   absl::Status status =
-      Stream(session, prompt.ids, arguments, OpeningNotice(remote, target, session));
+      Stream(remote, &session, prompt.ids, arguments, OpeningNotice(remote, target, session));
   if (status.ok() || client::ReasonOf(status) == client::Reason::kRolledBack) return status;
   const bool may_be_ahead = client::IsTransient(status) || absl::IsDeadlineExceeded(status);
   if (session.position() != start)

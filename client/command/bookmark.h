@@ -17,7 +17,7 @@ class Bookmark {
   // `remote` must outlive this object.
   Bookmark(const Remote& remote, const Target& target, std::string id);
 
-  // Notes that the session exists. A failure is only told.
+  // Records that the session exists. A failure only prints a warning.
   void Write() const;
   void Remove() const;
 

@@ -43,7 +43,7 @@ void PrintModel(const client::ModelInfo& model) {
   for (const client::TensorInfo& state : model.state) PrintTensor("state", state);
 }
 
-std::string DescribeStanding(const client::SessionInfo& session) {
+std::string DescribeCondition(const client::SessionInfo& session) {
   std::string text;
   if (session.tier == client::Tier::kHost) text += ", in host memory";
   if (session.tier == client::Tier::kDisk) text += ", on disk";
@@ -102,7 +102,7 @@ absl::Status ShowStatus(const Target& target, std::chrono::milliseconds wait, bo
                         client.GetSession(model, target.session));
   PrintLine("session '%s' of model %s: position %d, epoch %d, %d tokens queued, %d rewindable%s",
             target.session, model, session.position, session.epoch, session.queued_tokens,
-            session.rewindable_tokens, DescribeStanding(session));
+            session.rewindable_tokens, DescribeCondition(session));
   return absl::OkStatus();
 }
 

@@ -53,11 +53,12 @@ struct GenerateArguments {
   client::Sampling sampling;
   std::vector<int32_t> stop_token_ids;
   bool stop_at_end = true;  // Also stop at the model's own stop tokens.
+  client::Controls controls;
 };
 
 absl::Status Append(const Target& target, const Input& input, const AppendArguments& arguments);
 
-// With no session in the target, it uses one of its own and closes it.
+// With no session in the target, it generates without one.
 absl::Status Generate(const Target& target, const Input& input, const GenerateArguments& arguments);
 
 // Prints the tokens of the session's latest generation.

@@ -1,19 +1,26 @@
 // The `rondo` command: flags, and the report of a failure. docs/command.md is its manual.
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
+#include <functional>
 #include <limits>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "client/command/bench.h"
 #include "client/command/commands.h"
 #include "client/command/terminal.h"
@@ -105,6 +112,14 @@ CLI::Option* AddIdsFlag(CLI::App& app, const std::string& name, auto& ids, const
   return app.add_option_function<std::string>(name, parse, help)->type_name("ID,...");
 }
 
+// A flag that may be repeated. CLI11's own lists would split a text such as "[1, 2]".
+CLI::Option* AddTextsFlag(CLI::App& app, const std::string& name,
+                          const std::function<void(const std::string&)>& add, const char* help) {
+  return app.add_option_function<std::string>(name, add, help)
+      ->trigger_on_parse()
+      ->check(CheckUtf8);
+}
+
 void AddInputFlags(CLI::App& app, Flags& flags) {
   CLI::Option* const file =
       app.add_option("--input", flags.input.file, "A safetensors file of the model's inputs");
@@ -135,9 +150,84 @@ void AddAppendFlags(CLI::App& app, Flags& flags) {
 }
 
 void AddSamplingFlags(CLI::App& app, client::Sampling& sampling) {
-  app.add_option("--temperature", sampling.temperature, "0 takes the likeliest token");
-  app.add_option("--top-k", sampling.top_k, "Draw among this many likeliest tokens; 0 for all");
-  app.add_option("--top-p", sampling.top_p, "Then among those with this share of the probability");
+  const auto add = [&](std::string_view name, auto& value, std::string_view help) {
+    app.add_option("--" + absl::StrReplaceAll(name, {{"_", "-"}}), value, std::string(help))
+        ->default_str("")
+        ->group("Sampling (by default, as the checkpoint says)");
+  };
+  for (const client::SamplingOption& option : client::kSamplingOptions) {
+    add(option.name, sampling.*option.member, option.help);
+  }
+  add("top_k", sampling.top_k, "Draw among this many likeliest tokens; 0 for all");
+}
+
+void AddBiasFlag(CLI::App& app, std::map<int32_t, float>& biases) {
+  const auto parse = [&biases](const std::string& text) {
+    for (const std::string_view item : absl::StrSplit(text, ',')) {
+      const std::pair<std::string_view, std::string_view> parts =
+          absl::StrSplit(item, absl::MaxSplits(':', 1));
+      int32_t id = 0;
+      if (!absl::SimpleAtoi(parts.first, &id) || !absl::SimpleAtof(parts.second, &biases[id])) {
+        throw CLI::ValidationError("--logit-bias", absl::StrCat("'", item, "' is not ID:BIAS"));
+      }
+    }
+  };
+  app.add_option_function<std::string>("--logit-bias", parse, "Add these to the tokens' logits")
+      ->type_name("ID:BIAS,...");
+}
+
+std::string ReadGrammarFile(const std::string& path) {
+  constexpr size_t kMaxBytes = 256 << 10;
+  std::string text(kMaxBytes + 1, '\0');
+  std::ifstream file(path);
+  text.resize(file.read(text.data(), std::ssize(text)).gcount());
+  if (text.size() > kMaxBytes) throw CLI::ValidationError(path, "has more than 256 KiB");
+  if (!file.eof()) throw CLI::ValidationError(path, "cannot be read");
+  if (const std::string problem = CheckUtf8(text); !problem.empty()) {
+    throw CLI::ValidationError(path, problem);
+  }
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));  // A byte-order mark.
+}
+
+void AddGrammarFlags(CLI::App& app, std::optional<client::Grammar>& result) {
+  using Kind = client::Grammar::Kind;
+  const auto grammar = [&result]() -> client::Grammar& {
+    return result ? *result : result.emplace();
+  };
+  const auto add_text = [&](const char* name, Kind kind, const char* help) {
+    const auto set = [=](const std::string& value) {
+      grammar().kind = kind;
+      grammar().text = kind == Kind::kRegex ? value : ReadGrammarFile(value);
+    };
+    CLI::Option* const option = app.add_option_function<std::string>(name, set, help);
+    return kind == Kind::kRegex ? option->check(CheckUtf8) : option->type_name("FILE");
+  };
+  const auto add_choice = [=](const std::string& option) {
+    grammar().kind = Kind::kChoice;
+    grammar().options.push_back(option);
+  };
+  const std::vector<CLI::Option*> kinds = {
+      add_text("--json-schema", Kind::kJsonSchema, "Draw JSON that fits this schema"),
+      add_text("--regex", Kind::kRegex, "Draw text that this matches whole"),
+      add_text("--ebnf", Kind::kEbnf, "Draw text in this grammar"),
+      add_text("--structural-tag", Kind::kStructuralTag, "Draw text under this structural tag"),
+      app.add_flag_callback(
+          "--json-object", [=] { grammar().kind = Kind::kJsonObject; }, "Draw any JSON object"),
+      AddTextsFlag(app, "--choice", add_choice, "Draw one of these texts; repeat it for each")};
+  const std::string group = "Grammar (at most one)";
+  for (CLI::Option* const kind : kinds) kind->group(group);
+  app.add_option_function<std::string>(
+         "--grammar-after", [=](const std::string& text) { grammar().after = text; },
+         "Start the grammar only after this text, such as '</think>'")
+      ->check(CheckUtf8)
+      ->group(group);
+  app.callback([kinds, &result] {
+    const auto given = std::ranges::count_if(kinds, [](auto* kind) { return !kind->empty(); });
+    if (result && given != 1) {
+      throw CLI::ValidationError(
+          absl::StrCat("a grammar has one kind, and ", given, " were given"));
+    }
+  });
 }
 
 void AddGenerateFlags(CLI::App& app, Flags& flags) {
@@ -150,6 +240,18 @@ void AddGenerateFlags(CLI::App& app, Flags& flags) {
   AddIdsFlag(app, "--stop-ids", generate.stop_token_ids, "Stop after any of these");
   app.add_flag("--stop-at-end,!--ignore-eos", generate.stop_at_end,
                "Stop after the model's end-of-text token, as by default, or draw on");
+  client::Controls& controls = generate.controls;
+  AddTextsFlag(
+      app, "--stop", [&](const std::string& text) { controls.stop_strings.push_back(text); },
+      "Stop after the token that completes this text; repeat it for several");
+  app.add_option("--min-tokens", controls.min_tokens, "Draw at least this many");
+  AddBiasFlag(app, controls.logit_bias);
+  app.add_option("--top-tokens", controls.top_tokens,
+                 "Then print each token's log-probability, and this many of the likeliest");
+  app.add_option("--prompt-top-tokens", controls.prompt_top_tokens,
+                 "Likewise for the prompt's tokens; only without --session")
+      ->default_str("");
+  AddGrammarFlags(app, controls.grammar);
 }
 
 void AddRewindFlags(CLI::App& app, Flags& flags) {

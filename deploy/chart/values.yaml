@@ -28,7 +28,7 @@ state:
   storageClassName: ""
 
 tls:
-  # A secret with tls.crt and tls.key. A fleet's needs ca.crt too, for the proxy to verify replicas.
+  # A secret with tls.crt and tls.key. A fleet or a gateway needs ca.crt too, to verify replicas.
   secretName: ""
   # A name in that certificate, for the same purpose. By default SERVICE.NAMESPACE.svc.
   serverName: ""
@@ -49,7 +49,7 @@ terminationGracePeriodSeconds: 900
 
 # No limit on memory by default, since reaching it is a crash.
 resources:
-  requests: {cpu: "4", memory: 8Gi}
+  requests: {cpu: "4", memory: 12Gi}
 nodeSelector: {}
 tolerations: []
 affinity: {}
@@ -73,6 +73,21 @@ fleet:
     image: valkey/valkey:9.1
     resources:
       requests: {cpu: 250m, memory: 512Mi}
+
+# OpenAI's and Anthropic's APIs, for the first language model of `config`. With several replicas, a
+# request goes to the one that has seen most of its prompt.
+gateway:
+  enabled: false
+  # Required: an image of the Dockerfile's target `gateway`.
+  image: ""
+  # Required: a secret with api-keys, which has a key on each line. The gateway is one caller of the
+  # servers, so with `identities` it also needs a token, and with `tls.clientCaSecretName` a tls.crt
+  # and a tls.key.
+  secretName: ""
+  # Each has its own record of prefixes, and its own stored responses.
+  replicas: 1
+  resources:
+    requests: {cpu: "2", memory: 2Gi}
 
 # From `replicas` to `fleet.maxReplicas`. Needs `monitoring`, and an adapter that serves
 # Prometheus' series as custom metrics of pods.

@@ -35,7 +35,7 @@ enum class Half { kKeys, kValues };
 // Where a head's key or value of one position lies. Those of the page's later positions follow it.
 std::byte* RowInCache(const AttentionRun& run, Half half, int head, int64_t position) {
   const AttentionSpec& spec = run.stage.attention.spec;
-  const int64_t block = (half == Half::kKeys ? 0 : spec.key_heads) + head;
+  const int64_t block = (half == Half::kKeys || spec.latent_dim > 0 ? 0 : spec.key_heads) + head;
   return run.cache + static_cast<int64_t>(run.pages[position / kPageTokens]) +
          (block * kPageTokens + position % kPageTokens) * spec.head_dim * SizeOf(run.rows.dtype);
 }
@@ -55,7 +55,8 @@ using Vector = hn::Vec<Floats>;
 
 // Independent sums in flight, which hides the latency of a multiply-add.
 constexpr int kSums = 8;
-static_assert(kPageTokens % kSums == 0 && kAttentionDimMultiple % kSums == 0);
+static_assert(kPageTokens % kSums == 0 && kAttentionDimMultiple % kSums == 0 &&
+              kLatentDimMultiple % kSums == 0);
 
 // One vector of queries. Its arrays of floats are [head_dim, lanes].
 struct Queries {
@@ -154,7 +155,7 @@ void AttendToPage(const AttentionSpec& spec, const PageOfKeys& page, Queries& qu
 
   const bool all_seen = queries.first[lanes - 1] <= page.position + begin &&
                         queries.last[0] >= page.position + end - 1;
-  for (int channel = 0; channel < dim; channel += kSums) {
+  for (int channel = 0; channel < spec.value_dim(); channel += kSums) {
     HWY_ALIGN float sums[kSums * hn::MaxLanes(tag)] = {};
     if (all_seen) {
       AddProducts(page.values + channel, 1, dim, weights, begin, end, sums, always);
@@ -214,9 +215,9 @@ class Part {
  private:
   int64_t TokenOf(int query) const { return (first_query_ + query) / group_; }
 
-  Columns ColumnsOf(int query, int first_of_all_heads) const {
+  Columns ColumnsOf(int query, int first_of_all_heads, int dim) const {
     const int head = key_head_ * group_ + static_cast<int>((first_query_ + query) % group_);
-    return {first_of_all_heads + head * spec_.head_dim, spec_.head_dim};
+    return {first_of_all_heads + head * dim, dim};
   }
 
   void ReadQueries() {
@@ -228,25 +229,26 @@ class Part {
       queries.first[lane] = spec_.window == 0 ? 0 : std::max(position - spec_.window + 1, 0);
       queries.last[lane] = position;
       const std::vector<float> values =
-          run_.rows.Read(TokenOf(query), 1, ColumnsOf(query, run_.stage.query));
+          run_.rows.Read(TokenOf(query), 1, ColumnsOf(query, run_.stage.query, spec_.head_dim));
       for (int c = 0; c < spec_.head_dim; ++c) queries.values[c * lanes_ + lane] = values[c];
     }
   }
 
   void WriteOutputs() const {
-    std::vector<float> output(spec_.head_dim);
+    const int dim = spec_.value_dim();
+    std::vector<float> output(dim);
     for (int query = 0; query < count_; ++query) {
       const Queries& queries = vectors_[query / lanes_];
       const int lane = query % lanes_;
-      for (int c = 0; c < spec_.head_dim; ++c) {
+      for (int c = 0; c < dim; ++c) {
         output[c] = queries.outputs[c * lanes_ + lane] / queries.total[lane];
       }
       if (run_.stage.gate) {
         const std::vector<float> gate =
-            run_.rows.Read(TokenOf(query), 1, ColumnsOf(query, *run_.stage.gate));
-        for (int c = 0; c < spec_.head_dim; ++c) output[c] *= Sigmoid(gate[c]);
+            run_.rows.Read(TokenOf(query), 1, ColumnsOf(query, *run_.stage.gate, dim));
+        for (int c = 0; c < dim; ++c) output[c] *= Sigmoid(gate[c]);
       }
-      run_.rows.Write(TokenOf(query), ColumnsOf(query, run_.stage.out.first), output);
+      run_.rows.Write(TokenOf(query), ColumnsOf(query, run_.stage.out.first, dim), output);
     }
   }
 
@@ -311,6 +313,7 @@ void StoreToken(const AttentionRun& run, int token) {
   for (int head = 0; head < spec.key_heads; ++head) {
     std::memcpy(RowInCache(run, Half::kKeys, head, position),
                 run.rows.At(token, run.stage.key) + head * bytes, bytes);
+    if (spec.latent_dim > 0) continue;
     std::memcpy(RowInCache(run, Half::kValues, head, position),
                 run.rows.At(token, run.stage.value) + head * bytes, bytes);
   }

@@ -1,45 +1,53 @@
 #include "kernels/cpu/product.h"
 
-#include <cblas.h>
-
 #include <algorithm>
-#include <mutex>
 
+#include "kernels/cpu/panel_product.h"
 #include "kernels/round_up.h"
 
 namespace rondo::cpu {
 namespace {
 
-constexpr int64_t kPartRows = 128;
-
-int64_t RowsOf(const Product& product) { return std::ssize(product.weights) / product.columns; }
+// So many tokens' sums, and a chunk of their inputs, stay in a core's own cache.
+constexpr int64_t kPartTokens = 192;
 
 }  // namespace
 
-int64_t NumParts(const Product& product) {
-  return product.in.empty() ? 0 : CeilDiv(RowsOf(product), kPartRows);
+Product::Product(const PackedMatrix& weights, int64_t tokens)
+    : weights_(&weights), tokens_(tokens) {
+  for (const Panel& panel : weights.panels()) {
+    if (InputsFor(panel.format) != nullptr) continue;
+    inputs_.emplace_back(tokens, weights.columns(), panel.format, weights.dtype());
+  }
 }
 
-void MultiplyPart(const Product& product, int64_t part) {
-  // The callers already fill the cores.
-  static std::once_flag once;
-  std::call_once(once, openblas_set_num_threads, 1);
+const PackedTokens* Product::InputsFor(const PanelFormat& format) const {
+  const auto found =
+      std::ranges::find_if(inputs_, [&](const PackedTokens& form) { return form.Suits(format); });
+  return found == inputs_.end() ? nullptr : &*found;
+}
 
-  const int64_t columns = product.columns;
-  const int64_t pitch = RowsOf(product);
-  const int64_t first = part * kPartRows;
-  const int64_t rows = std::min(kPartRows, pitch - first);
-  const int64_t tokens = std::ssize(product.in) / columns;
-  const float* weights = &product.weights[first * columns];
-  if (tokens > 1 && !product.same_bits) {
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, tokens, rows, columns, 1,
-                product.in.data(), columns, weights, columns, 0, &product.out[first], pitch);
-    return;
-  }
-  for (int64_t token = 0; token < tokens; ++token) {
-    cblas_sgemv(CblasRowMajor, CblasNoTrans, rows, columns, 1, weights, columns,
-                &product.in[token * columns], 1, 0, &product.out[token * pitch + first], 1);
-  }
+void Product::SetInput(int64_t token, std::span<const float> values) {
+  for (PackedTokens& form : inputs_) form.Set(token, values);
+}
+
+int64_t Product::num_parts() const {
+  return std::ssize(weights_->panels()) * CeilDiv(tokens_, kPartTokens);
+}
+
+ProductPart Product::RunPart(int64_t part, std::vector<float>& scratch) const {
+  const int64_t panels = std::ssize(weights_->panels());
+  const Panel& panel = weights_->panels()[part % panels];
+  const int64_t first = part / panels * kPartTokens;
+  const int64_t tokens = std::min(kPartTokens, tokens_ - first);
+  scratch.assign(PaddedTokens(tokens) * PanelRows(), 0);
+  AddPanelProduct(panel, *InputsFor(panel.format), first, PaddedTokens(tokens), scratch.data());
+  return {.first_token = first,
+          .tokens = tokens,
+          .first_row = panel.first_row,
+          .rows = panel.rows,
+          .sums = scratch.data(),
+          .pitch = PanelRows()};
 }
 
 }  // namespace rondo::cpu

@@ -1,5 +1,7 @@
 #include "kernels/cpu/range_check.h"
 
+#include <algorithm>
+#include <cmath>
 #include <iterator>
 
 #include "kernels/cpu/vectors.h"
@@ -16,6 +18,23 @@ std::optional<int64_t> FindOutOfRange(DType dtype, std::span<const std::byte> da
     if (!within(LoadElement(dtype, data.data(), index))) return index;
   }
   return std::nullopt;
+}
+
+std::optional<int64_t> FindFp8Nan(std::span<const std::byte> data) {
+  constexpr uint8_t kNan = 0x7F;  // With either sign.
+  const auto magnitude = [](std::byte code) -> uint8_t {
+    return static_cast<uint8_t>(code) & kNan;
+  };
+  uint8_t largest = 0;  // With no early exit, the loop is vectorised.
+  for (const std::byte code : data) largest = std::max(largest, magnitude(code));
+  if (largest != kNan) return std::nullopt;
+  return std::ranges::find(data, kNan, magnitude) - data.begin();
+}
+
+bool AllFinite(DType dtype, std::span<const std::byte> data) {
+  if (data.empty()) return true;
+  const Extremes extremes = FindExtremes(dtype, data);
+  return std::isfinite(extremes.lowest) && std::isfinite(extremes.highest);
 }
 
 }  // namespace rondo::cpu

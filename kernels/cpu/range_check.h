@@ -14,4 +14,9 @@ namespace rondo::cpu {
 std::optional<int64_t> FindOutOfRange(DType dtype, std::span<const std::byte> data, float min,
                                       float max);
 
+// The same for NaN among values of E4M3, which has no infinities.
+std::optional<int64_t> FindFp8Nan(std::span<const std::byte> data);
+
+bool AllFinite(DType dtype, std::span<const std::byte> data);
+
 }  // namespace rondo::cpu

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <span>
 
+#include "kernels/cpu/low_rank.h"
+#include "kernels/cpu/selective_scan.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/gates.h"
 #include "kernels/round_up.h"
@@ -30,38 +32,13 @@ class Head {
         head_(arguments.part),
         group_size_(spec_.value_heads / spec_.key_heads),
         size_(int64_t{spec_.value_dim} * op_.slot.pitch),
-        decay_pitch_(HasChannelDecay(spec_.family) ? op_.slot.pitch : 1),
+        decay_pitch_(op_.slot.decay_pitch),
         target_(StateIn(arguments.pool, arguments.segment.write_slot)) {
     scratch.resize(std::max<size_t>(scratch.size(), size_));
-    state_ = {.data = scratch.data(), .rows = spec_.value_dim, .pitch = op_.slot.pitch};
-  }
-
-  void Advance() {
-    const Segment& segment = arguments_.segment;
-    Load();
-    if (segment.persist == Persist::kStateThenEntries) Store();
-    for (int token = 0; token < segment.num_tokens; ++token) {
-      Consume(token);
-      if (segment.persist != Persist::kState) Record(segment.journal_length + token);
-    }
-    if (segment.persist == Persist::kState) Store();
-  }
-
- private:
-  using Vector = std::array<float, kMaxHeadDim>;
-
-  struct Entry {
-    float* key;
-    float* decay;
-    float* updates;
-  };
-
-  Entry EntryIn(float* slot, int entry) const {
-    const SlotLayout& layout = op_.slot;
-    const int64_t index = RingIndex(arguments_, entry);
-    return {.key = slot + layout.keys + (key_head() * layout.ring + index) * layout.pitch,
-            .decay = slot + layout.decays + (head_ * layout.ring + index) * decay_pitch_,
-            .updates = slot + layout.updates + (head_ * layout.ring + index) * spec_.value_dim};
+    state_ = {.data = scratch.data(),
+              .rows = spec_.value_dim,
+              .pitch = op_.slot.pitch,
+              .channel_decay = HasChannelDecay(spec_.family)};
   }
 
   void Load() {
@@ -70,18 +47,15 @@ class Head {
       return;
     }
     float* source = StateIn(arguments_.pool, arguments_.segment.read_slot);
-    std::copy_n(source + head_ * size_, size_, state_.data);
-    for (int i = 0; i < arguments_.segment.journal_length; ++i) {
-      const Entry entry = EntryIn(source, i);
-      if (decay_pitch_ == 1) std::fill_n(decay_.begin(), state_.pitch, *entry.decay);
-      Replay(state_, decay_pitch_ == 1 ? decay_.data() : entry.decay, entry.key, entry.updates);
-    }
+    std::vector<JournalEntry> journal(arguments_.segment.journal_length);
+    for (int i = 0; i < std::ssize(journal); ++i) journal[i] = EntryIn(source, i);
+    Replay(state_, source + head_ * size_, journal);
   }
 
   void Store() const { std::copy_n(state_.data, size_, target_ + head_ * size_); }
 
   void Record(int index) const {
-    const Entry entry = EntryIn(target_, index);
+    const JournalEntry entry = EntryIn(target_, index);
     if (head_ % group_size_ == 0) std::copy_n(key_.begin(), state_.pitch, entry.key);
     std::copy_n(decay_.begin(), decay_pitch_, entry.decay);
     std::copy_n(updates_.begin(), spec_.value_dim, entry.updates);
@@ -97,13 +71,25 @@ class Head {
         .decay = decay_.data(),
         .values = Read(record + op_.record.value, head_, spec_.value_dim, values_).data(),
         .beta = ReadGates(record),
-        .skip = spec_.family == Family::kSsd ? op_.d[head_] : 0,
+        .skip = IsStateSpace(spec_.family) ? op_.d[head_] : 0,
         .delta_rule = HasDeltaRule(spec_.family)};
     Vector outputs;
     TakeStep(state_, step, updates_.data(), outputs.data());
-    Narrow(spec_.dtype, std::span(outputs).first(spec_.value_dim),
+    const DType dtype = op_.record.fp32_output ? DType::kFp32 : spec_.dtype;
+    Narrow(dtype, std::span(outputs).first(spec_.value_dim),
            arguments_.output + token * op_.record.output_bytes +
-               head_ * spec_.value_dim * SizeOf(spec_.dtype));
+               head_ * spec_.value_dim * SizeOf(dtype));
+  }
+
+ private:
+  using Vector = std::array<float, kMaxHeadDim>;
+
+  JournalEntry EntryIn(float* slot, int entry) const {
+    const SlotLayout& layout = op_.slot;
+    const int64_t index = RingIndex(arguments_, entry);
+    return {.key = slot + layout.keys + (key_head() * layout.ring + index) * layout.pitch,
+            .decay = slot + layout.decays + (head_ * layout.ring + index) * decay_pitch_,
+            .updates = slot + layout.updates + (head_ * layout.ring + index) * spec_.value_dim};
   }
 
   std::span<float> Read(const std::byte* tensor, int64_t head, int size, Vector& to) const {
@@ -135,7 +121,7 @@ class Head {
     const HeadGates gates =
         GatesOfHead(spec_, LoadGateParameters(op_, arguments_.part, head_),
                     LoadElement(spec_.dtype, record + op_.record.gate, head_), beta);
-    std::fill_n(decay_.begin(), state_.pitch, std::exp(gates.log_decay));
+    decay_[0] = std::exp(gates.log_decay);
     return gates.beta;
   }
 
@@ -151,9 +137,9 @@ class Head {
   float* const target_;
   HeadState state_;
   // Zeroed, so that the padding of a row stays zero.
-  Vector query_{};
-  Vector key_{};
-  Vector decay_{};
+  alignas(64) Vector query_{};
+  alignas(64) Vector key_{};
+  alignas(64) Vector decay_{};
   Vector values_;
   Vector updates_;
 };
@@ -196,12 +182,15 @@ void AdvanceBand(const PartArguments& arguments) {
 }  // namespace
 
 int NumParts(const OperatorSpec& spec) {
-  return spec.family == Family::kDiagonal ? CeilDiv(spec.width, kBandWidth) : spec.value_heads;
+  if (HasElementDecay(spec.family)) return NumScanParts(spec);
+  return HasVectorState(spec.family) ? CeilDiv(spec.width, kBandWidth) : spec.value_heads;
 }
 
 void AdvancePart(const PartArguments& arguments, std::vector<float>& scratch) {
-  if (arguments.op.spec.family == Family::kDiagonal) return AdvanceBand(arguments);
-  Head(arguments, scratch).Advance();
+  if (HasVectorState(arguments.op.spec.family)) return AdvanceBand(arguments);
+  if (HasElementDecay(arguments.op.spec.family)) return AdvanceScanPart(arguments, scratch);
+  if (HasLowRankUpdate(arguments.op.spec.family)) return AdvanceLowRankHead(arguments, scratch);
+  RunSegment(arguments.segment, Head(arguments, scratch));
 }
 
 }  // namespace rondo::cpu

@@ -10,7 +10,7 @@
 
 namespace rondo::cpu {
 
-// A segment divides into this many independent parts (heads, or bands of `diagonal`).
+// A segment divides into this many independent parts (heads, or bands of channels).
 int NumParts(const OperatorSpec& spec);
 
 struct PartArguments {
@@ -24,5 +24,17 @@ struct PartArguments {
 
 // Different parts may run on different threads at once, each with its own `scratch`.
 void AdvancePart(const PartArguments& arguments, std::vector<float>& scratch);
+
+// Takes a part's working copy of its state through a segment, and persists what that asks for.
+template <typename Part>
+void RunSegment(const Segment& segment, Part&& part) {
+  part.Load();
+  if (segment.persist == Persist::kStateThenEntries) part.Store();
+  for (int token = 0; token < segment.num_tokens; ++token) {
+    part.Consume(token);
+    if (segment.persist != Persist::kState) part.Record(segment.journal_length + token);
+  }
+  if (segment.persist == Persist::kState) part.Store();
+}
 
 }  // namespace rondo::cpu

@@ -2,18 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <variant>
 
+#include "kernels/cpu/team.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/gates.h"
 #include "kernels/operator_view.h"
+#include "kernels/transform_parts.h"
 
 namespace rondo::cpu {
 namespace {
 
-float Activate(Activation activation, float x) {
-  if (activation == Activation::kSilu) return x * Sigmoid(x);
-  if (activation == Activation::kSigmoid) return Sigmoid(x);
-  return activation == Activation::kRelu && x < 0 ? 0 : x;
+void Activate(Activation activation, std::span<float> values) {
+  if (activation == Activation::kRelu) {
+    for (float& x : values) x = x < 0 ? 0 : x;
+  } else if (activation != Activation::kIdentity) {
+    ApplySigmoid(values, /*times_x=*/activation == Activation::kSilu);
+  }
 }
 
 }  // namespace
@@ -21,10 +26,13 @@ float Activate(Activation activation, float x) {
 std::vector<float> Rows::Read(int64_t first_token, int64_t tokens, Columns columns) const {
   std::vector<float> values(tokens * columns.count);
   for (int64_t i = 0; i < tokens; ++i) {
-    Widen(dtype, At(first_token + i, columns.first),
-          std::span(values).subspan(i * columns.count, columns.count));
+    Read(first_token + i, columns, std::span(values).subspan(i * columns.count, columns.count));
   }
   return values;
+}
+
+void Rows::Read(int64_t token, Columns columns, std::span<float> values) const {
+  Widen(dtype, At(token, columns.first), values);
 }
 
 void Rows::Write(int64_t token, Columns columns, std::span<const float> values) const {
@@ -44,16 +52,19 @@ std::vector<float> ReadWindow(const Window& window, const Segment& segment, floa
 std::vector<float> SlideWindow(const Window& window, const Segment& segment, float* pool,
                                const Rows& rows, Columns columns) {
   std::vector<float> values = ReadWindow(window, segment, pool);
-  const std::vector<float> added = rows.Read(segment.first_token, segment.num_tokens, columns);
-  values.insert(values.end(), added.begin(), added.end());
-  std::ranges::copy(std::span(values).subspan(segment.draft ? 0 : added.size()),
+  const size_t kept = values.size();
+  values.resize(kept + int64_t{segment.num_tokens} * columns.count);
+  for (int64_t i = 0; i < segment.num_tokens; ++i) {
+    rows.Read(segment.first_token + i, columns,
+              std::span(values).subspan(kept + i * columns.count, columns.count));
+  }
+  std::ranges::copy(std::span(values).last(segment.draft ? values.size() : kept),
                     StateIn(pool, segment.write_slot) + window.offset);
   return values;
 }
 
 void RmsNorm(std::span<float> values, std::span<const float> weight, float epsilon) {
-  double squares = 0;
-  for (const double x : values) squares += x * x;
+  const double squares = SumOfSquares(values);
   const auto scale = static_cast<float>(1 / std::sqrt(squares / values.size() + epsilon));
   for (size_t i = 0; i < values.size(); ++i) values[i] = weight[i] * (values[i] * scale);
 }
@@ -71,14 +82,15 @@ void Apply(const Normalize& stage, const Rows& rows, int64_t token, std::span<fl
 void Apply(const Convolve& stage, const Rows& rows, int64_t token, std::span<const float> inputs) {
   std::vector<float> values = stage.bias;
   for (size_t tap = 0; tap < inputs.size(); tap += values.size()) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] += stage.weight[tap + i] * inputs[tap + i];
+    AddProducts(&stage.weight[tap], &inputs[tap], values);
   }
-  for (float& x : values) x = Activate(stage.activation, x);
+  Activate(stage.activation, values);
   rows.Write(token, stage.out, values);
 }
 
 void Apply(const Modulate& stage, const Rows& rows, int64_t token) {
-  std::vector<float> values = rows.Read(token, 1, stage.in);
+  std::vector<float> values(stage.in.count);
+  Widen(stage.fp32_in ? DType::kFp32 : rows.dtype, rows.At(token, stage.in.first), values);
   const auto normalize = [&] {
     for (size_t first = 0; first < values.size(); first += stage.group) {
       RmsNorm(std::span(values).subspan(first, stage.group),
@@ -87,8 +99,9 @@ void Apply(const Modulate& stage, const Rows& rows, int64_t token) {
   };
   if (stage.norm == GateNorm::kBeforeGate) normalize();
   if (stage.gate) {
-    const std::vector<float> gate = rows.Read(token, 1, *stage.gate);
-    for (size_t i = 0; i < values.size(); ++i) values[i] *= Activate(stage.activation, gate[i]);
+    std::vector<float> gate = rows.Read(token, 1, *stage.gate);
+    Activate(stage.activation, gate);
+    for (size_t i = 0; i < values.size(); ++i) values[i] *= gate[i];
   }
   if (stage.norm == GateNorm::kAfterGate) normalize();
   rows.Write(token, stage.out, values);
@@ -104,6 +117,16 @@ void Apply(const Scale& stage, const Rows& rows, int64_t token) {
   std::vector<float> values = rows.Read(token, 1, stage.columns);
   for (size_t i = 0; i < values.size(); ++i) values[i] *= stage.factors[i];
   rows.Write(token, stage.columns, values);
+}
+
+void Apply(const Transform& stage, const Rows& rows, int64_t token) {
+  const auto apply = [&](const auto& kind) {
+    for (int part = 0; part < transform::NumParts(kind); ++part) {
+      transform::Part<ThreadTeam>(rows.dtype, rows.At(token, 0), stage.parameters.data(), part)
+          .Apply(kind);
+    }
+  };
+  std::visit(apply, stage.kind);
 }
 
 }  // namespace rondo::cpu

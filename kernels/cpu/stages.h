@@ -20,6 +20,7 @@ struct Rows {
 
   // Dense, as [tokens, columns].
   std::vector<float> Read(int64_t first_token, int64_t tokens, Columns columns) const;
+  void Read(int64_t token, Columns columns, std::span<float> values) const;
   void Write(int64_t token, Columns columns, std::span<const float> values) const;
 
   std::byte* data;
@@ -51,5 +52,6 @@ void Apply(const Convolve& stage, const Rows& rows, int64_t token, std::span<con
 void Apply(const Modulate& stage, const Rows& rows, int64_t token);
 void Apply(const LogSigmoid& stage, const Rows& rows, int64_t token);
 void Apply(const Scale& stage, const Rows& rows, int64_t token);
+void Apply(const Transform& stage, const Rows& rows, int64_t token);
 
 }  // namespace rondo::cpu

@@ -12,6 +12,8 @@ namespace rondo::cpu {
 
 // For example "AVX2".
 std::string_view InstructionSet();
+// The floats in one of its vectors.
+int FloatLanes();
 
 // Conversions of whole arrays, which need not be aligned. Narrow rounds to nearest, ties to even.
 void Widen(DType dtype, const std::byte* from, std::span<float> to);
@@ -25,15 +27,49 @@ struct Extremes {
 // Of at least one element, aligned or not. If any is NaN, so is one of the two.
 Extremes FindExtremes(DType dtype, std::span<const std::byte> data);
 
+// In place: x * sigmoid(x), or with `times_x` false, sigmoid(x).
+void ApplySigmoid(std::span<float> values, bool times_x);
+
+// sums += a * b, for each element.
+void AddProducts(const float* a, const float* b, std::span<float> sums);
+
+// Summed in double precision.
+double SumOfSquares(std::span<const float> values);
+
+// The sum of exp(value - largest), all in double precision.
+double SumOfExponentials(std::span<const float> values, double largest);
+
+// Of some integers that stand for floats.
+struct IntegerScale {
+  float scale;  // NaN unless the floats were all finite, so that a product of them shows it.
+  float sum;    // Of the integers.
+};
+
+// Writes the nearest multiples of a scale as integers, and leaves in `values` what they miss. Takes
+// at most 512 values, so that the sum is exact.
+IntegerScale TakeIntegers(std::span<float> values, int16_t* integers);
+
 // The state of one head: `rows` rows of `pitch` floats.
 struct HeadState {
   float* data;
   int rows;
   int pitch;
+  bool channel_decay;  // Whether a step's decay has a value for each column, or one for all.
 };
 
 // s = fma(key, update, s * decay), with `key` and `decay` along a row and an update for each row.
-void Replay(HeadState state, const float* decay, const float* key, const float* updates);
+struct JournalEntry {
+  float* key;
+  float* decay;
+  float* updates;
+};
+
+// Sets the state to what the entries, in turn, make of the one at `checkpoint`, which may be its
+// own data.
+void Replay(HeadState state, const float* checkpoint, std::span<const JournalEntry> entries);
+
+// The product of each row with `vector`.
+void MultiplyRows(HeadState state, const float* vector, float* products);
 
 struct Step {
   const float* query;
@@ -45,8 +81,23 @@ struct Step {
   bool delta_rule;
 };
 
-// Finds each row's update, applies it exactly as Replay would, and reads the row's output.
-void TakeStep(HeadState state, const Step& step, float* updates, float* outputs);
+// Finds each row's update, applies it exactly as Replay would, and reads the row's output. `step`
+// is a copy, so that the compiler need not load it again after every store to the state.
+void TakeStep(HeadState state, Step step, float* updates, float* outputs);
+
+// In place: log(1 + exp(x)).
+void ApplySoftplus(std::span<float> values);
+
+struct SelectiveStep {
+  const float* rates;  // Laid out as the state is.
+  const float* sizes;  // These two have a value for each row.
+  const float* updates;
+  const float* key;
+  const float* query;
+};
+
+// s = fma(key, update, s * exp(-rate * size)), and each row's output is s . query.
+void TakeSelectiveStep(HeadState state, const SelectiveStep& step, float* outputs);
 
 // state = (1 - gate) * state + gate * input.
 void Blend(std::span<float> state, const float* gate, const float* input);

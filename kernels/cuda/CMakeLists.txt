@@ -8,7 +8,12 @@ add_library(
   chunk/gla.cu
   chunk/kda.cu
   chunk/ssd.cu
-  network/thin_product.cu)
+  experts/hopper_bf16.cu
+  experts/hopper_fp16.cu
+  network/decode_dense.cu
+  network/decode_quantized.cu
+  wide_product/bf16.cu
+  wide_product/fp16.cu)
 set_target_properties(rondo_kernels_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(rondo_kernels_hopper PRIVATE nvidia::cutlass::cutlass)
 
@@ -17,19 +22,33 @@ add_library(
   attention/append.cu
   attention/decode.cu
   attention/fp32.cu
+  attention/latent.cu
   attention/launch.cc
   attention/merge.cu
   attention/prefill.cu
   chunk/launch.cc
   chunk/split.cc
   diagonal.cu
+  experts/combine.cu
+  experts/launch.cc
+  experts/panels.cc
+  experts/portable.cu
+  experts/route.cu
+  finite.cu
+  low_rank.cu
   network/convolve.cu
+  network/decode_plan.cc
   network/elementwise.cu
+  network/guess.cu
   network/predict.cu
   network/rowwise.cu
+  network/transform.cu
   pack.cu
+  quantized.cu
   recurrent.cu
-  transfer.cu)
+  selective_scan.cu
+  transfer.cu
+  wide_product/launch.cc)
 target_link_libraries(
   rondo_kernels_cuda
   PUBLIC rondo_kernels CUDA::cudart_static

@@ -28,6 +28,19 @@ constexpr bool CanOverlap(const Gpu& gpu) { return gpu.compute_capability == 90;
 // What a chunk scan may use, whatever the length of its segments.
 inline constexpr int64_t kWorkspaceBytes = 96 << 20;
 
+// The slots in which a batch's prefills also leave their states, in passing. The table goes by the
+// row at which a whole chunk ends, over kChunkTokens: no two such ends are closer than that.
+struct Checkpoints {
+  static constexpr int IndexOf(int end_row) { return end_row / kChunkTokens; }
+
+  // For the whole chunk that ends before `end_row`. Most have kNoSlot.
+  constexpr Slot At(int end_row) const {
+    return table != nullptr ? table[IndexOf(end_row)] : kNoSlot;
+  }
+
+  const Slot* table = nullptr;  // On the device. Null if the batch has none.
+};
+
 // All pointers are the device's, and aligned to 128 bytes.
 struct Batch {
   Gpu gpu;
@@ -44,9 +57,10 @@ struct Batch {
   // finding them among its arguments.
   int num_copied = 0;
   std::array<Segment, 4> copied_segments;
-  // Lets LaunchRecurrent start before the kernels ahead of it end, which must then leave the
-  // segments and their slots alone.
+  // Lets the kernel start before those ahead of it end, which must then leave the segments and
+  // their slots alone.
   bool overlaps = false;
+  Checkpoints checkpoints;  // Only a chunk scan writes them.
 
   constexpr Segment SegmentAt(int index) const {
     return index < num_copied ? copied_segments[index] : segments[index];
@@ -56,8 +70,10 @@ struct Batch {
 // Token by token, for any operator on any GPU, with any segments.
 cudaError_t LaunchRecurrent(const Batch& batch, cudaStream_t stream);
 
-// LaunchRecurrent for `diagonal`.
+// LaunchRecurrent for `diagonal`, for `mamba1`, and for `rwkv7` and `mamba3`.
 cudaError_t LaunchDiagonal(const Batch& batch, cudaStream_t stream);
+cudaError_t LaunchSelectiveScan(const Batch& batch, cudaStream_t stream);
+cudaError_t LaunchLowRank(const Batch& batch, cudaStream_t stream);
 
 // Whether an operator has a tensor-core prefill on a GPU.
 bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu);
@@ -66,8 +82,7 @@ bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu);
 // in the order of the segments, so the longest should come first.
 cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream);
 
-// Fills input records from dense tensors. faults[token] is set to 1 more than the index of a tensor
-// in which that token has a value out of range, and otherwise left alone.
+// Fills input records from dense tensors, and says what it saw in each token of each.
 struct PackArguments {
   struct Tensor {
     const std::byte* data;
@@ -75,15 +90,23 @@ struct PackArguments {
     int64_t offset;  // In a record.
     float min;
     float max;
+    float ordinary_min;  // A value below this, or above ordinary_max, is outsized.
+    float ordinary_max;
+  };
+
+  struct alignas(8) Finding {
+    uint32_t digest;
+    bool out_of_range;
+    bool outsized;
   };
 
   DType dtype;
   int tokens;
   std::byte* records;
   int64_t record_bytes;
-  uint8_t* faults;
+  Finding* findings;  // [tokens, num_tensors].
   int num_tensors = 0;
-  std::array<Tensor, 5> tensors;  // One for each Role.
+  std::array<Tensor, kNumRoles> tensors;
 };
 cudaError_t LaunchPack(const PackArguments& arguments, cudaStream_t stream);
 

@@ -6,6 +6,8 @@
 
 #include <cstddef>
 
+#include "kernels/cuda/queue.h"
+
 namespace rondo::cuda {
 
 // Lets the kernel behind start, once every block has called this or AwaitPredecessor. Kernels that
@@ -13,17 +15,21 @@ namespace rondo::cuda {
 // kernel of the queue writes.
 __device__ __forceinline__ void AdmitSuccessor() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-// Waits for the results of all kernels ahead, and lets the one behind start. Every thread of a
-// kernel that overlaps must call it, or the one behind could take that kernel's end for the end of
-// both.
-__device__ __forceinline__ void AwaitPredecessor() {
+// Waits for the results of all kernels ahead. Every thread of a kernel that overlaps must call it,
+// or the one behind could take that kernel's end for the end of both.
+__device__ __forceinline__ void AwaitResults() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// The same, and then lets the kernel behind start.
+__device__ __forceinline__ void AwaitPredecessor() {
+  AwaitResults();
   AdmitSuccessor();
 }
 
@@ -56,6 +62,22 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const LaunchShape& shape
                                      .attrs = attributes,
                                      .numAttrs = count};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// The same, for a kernel that takes more shared memory than it may have unasked.
+template <typename... Parameters>
+cudaError_t LaunchWithShared(void (*kernel)(Parameters...), int blocks, int threads,
+                             size_t shared_bytes, Queue queue, const Parameters&... arguments) {
+  const cudaError_t error =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  if (error != cudaSuccess) return error;
+  return LaunchKernel(kernel,
+                      {.grid = dim3(blocks),
+                       .block = dim3(threads),
+                       .shared_bytes = shared_bytes,
+                       .stream = queue.stream,
+                       .overlaps = queue.overlaps},
+                      arguments...);
 }
 
 }  // namespace rondo::cuda

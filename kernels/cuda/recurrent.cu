@@ -14,8 +14,12 @@
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
 #include <cuda_pipeline_primitives.h>
 
+#include <type_traits>
+#include <variant>
+
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/output_norm.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/gates.h"
 #include "kernels/round_up.h"
@@ -46,6 +50,7 @@ struct Traits : Tiling {
   static constexpr bool kDelta = Delta;
   static constexpr bool kChannelDecay = ChannelDecay;
   static constexpr int kDecays = ChannelDecay ? Tiling::kColumns : 4;
+  static constexpr bool kMayNormalize = Tiling::kExact && !ChannelDecay;
 };
 
 // What the host works out so that no block has to divide.
@@ -71,6 +76,7 @@ struct Shared {
   float queries[kGroup][T::kColumns];
   float betas[kGroup];
   float skip;  // D of `ssd`.
+  std::conditional_t<T::kMayNormalize, BandNorm<T::kBandRows>, std::monostate> norm;
 };
 
 // A thread's share of a group of tokens, as loaded. Only a token's scalar thread has head_g, beta
@@ -87,7 +93,7 @@ struct Inputs {
 };
 
 // A thread's columns of one row, or of a vector that runs along the rows.
-using Strip = float[kQuads * 4];
+using RowPart = float[kQuads * 4];
 
 __device__ __forceinline__ void Spread(float4 quad, float* to) {
   to[0] = quad.x;
@@ -99,9 +105,11 @@ __device__ __forceinline__ void Spread(float4 quad, float* to) {
 template <typename T>
 class Band {
  public:
-  __device__ Band(const Batch& batch, const GridConstants& grid, Shared<T>& shared)
+  __device__ Band(const Batch& batch, const OutputNorm& norm, const GridConstants& grid,
+                  Shared<T>& shared)
       : batch_(batch),
         op_(batch.op),
+        norm_(norm),
         grid_(grid),
         shared_(shared),
         segment_(batch.SegmentAt(blockIdx.z)),
@@ -110,20 +118,27 @@ class Band {
         first_row_(blockIdx.x * T::kBandRows) {}
 
   __device__ void Advance() {
-    if (T::kShort && batch_.overlaps) AdmitSuccessor();
+    // A grid that is resident all at once has its states ready before the kernel ahead ends.
+    const bool early = T::kShort && batch_.overlaps;
+    if (early) AdmitSuccessor();
     if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
-    if (batch_.overlaps) AwaitPredecessor();
-    // Loads return in order. The tokens go first, since they have arithmetic ahead of them.
-    const Inputs inputs = FetchInputs(0, threadIdx.x);
+    WithNorm([&](auto& norm) { norm.Start(norm_, segment_, FirstOutput()); });
+    // Otherwise the tokens go first: loads return in order, and they have arithmetic ahead of them.
+    Inputs inputs = {};
+    if (!early) inputs = AwaitInputs();
     LoadCheckpoint();
     FetchJournal();
     if (T::kExact && !T::kShort && threadIdx.x == kThreads / 2) PrefetchAhead();
-    StageGroup(0, inputs);
+    if (!early) StageGroup(0, inputs);
     __pipeline_wait_prior(0);
     __syncthreads();
 
     for (int entry = 0; entry < segment_.journal_length; ++entry) Replay(shared_.journal[entry]);
     if (segment_.persist == Persist::kStateThenEntries) StoreCheckpoint();
+    if (early) {
+      StageGroup(0, AwaitInputs());
+      __syncthreads();
+    }
     for (int token = 0; token < segment_.num_tokens; ++token) {
       if (token % kGroup == 0) {
         if (token > 0) {
@@ -136,10 +151,29 @@ class Band {
       TakeStep(token);
     }
     if (segment_.persist == Persist::kState) StoreCheckpoint();
+    WithNorm([&](auto& norm) { norm.Finish(norm_, batch_, segment_, FirstOutput()); });
   }
 
  private:
   static constexpr int kRows = T::kRows;
+
+  __device__ int FirstOutput() const { return head_ * op_.spec.value_dim + first_row_; }
+  __device__ bool Normalizes() const { return T::kMayNormalize && norm_.weight != nullptr; }
+
+  template <typename Use>
+  __device__ void WithNorm([[maybe_unused]] Use use) {
+    if constexpr (T::kMayNormalize) {
+      if (Normalizes()) use(shared_.norm);
+    }
+  }
+
+  // Of the first group of tokens.
+  __device__ Inputs AwaitInputs() {
+    if (batch_.overlaps) AwaitPredecessor();
+    const Inputs inputs = FetchInputs(0, threadIdx.x);
+    WithNorm([&](auto& norm) { norm.FetchGates(norm_, batch_, segment_, FirstOutput()); });
+    return inputs;
+  }
 
   // The thread's first row within the band, and the first column of one of its quads.
   static __device__ int Row() { return threadIdx.x / T::kRowLanes * kRows; }
@@ -157,7 +191,7 @@ class Band {
     return op_.spec.dtype;
   }
 
-  static __device__ void Read(const float* vector, Strip& strip) {
+  static __device__ void Read(const float* vector, RowPart& strip) {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       Spread(*reinterpret_cast<const float4*>(vector + Column(quad)), strip + quad * 4);
@@ -165,7 +199,7 @@ class Band {
   }
 
   // Every lane of the row gets the same bits.
-  static __device__ float Dot(const Strip& a, const Strip& b) {
+  static __device__ float Dot(const RowPart& a, const RowPart& b) {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kQuads * 4; ++i) sum = __fmaf_rn(a[i], b[i], sum);
@@ -313,7 +347,7 @@ class Band {
       if (!T::kChannelDecay) {
         inputs.head_g = LoadBits(Type(), record + layout.gate, head_);
         inputs.gate = LoadGateParameters(op_, head_, head_);
-        if (!T::kDelta && op_.spec.family == Family::kSsd) inputs.skip = op_.d[head_];
+        if (!T::kDelta && IsStateSpace(op_.spec.family)) inputs.skip = op_.d[head_];
       }
     }
     if (T::kChannelDecay && has_column) inputs.gate = LoadGateParameters(op_, head_, gate_index);
@@ -373,17 +407,17 @@ class Band {
 
   // Replay and TakeStep change the state through these two alone, which the compiler may not fuse.
   __device__ void ApplyDecay(const Step<T>& step) {
-    Strip decay;
+    RowPart decay;
     if constexpr (T::kChannelDecay) Read(step.decay, decay);
 #pragma unroll
     for (int i = 0; i < kQuads * 4; ++i) {
       const float factor = T::kChannelDecay ? decay[i] : step.decay[0];
 #pragma unroll
-      for (Strip& row : state_) row[i] = __fmul_rn(row[i], factor);
+      for (RowPart& row : state_) row[i] = __fmul_rn(row[i], factor);
     }
   }
 
-  __device__ void ApplyUpdate(const Strip& key, const float (&update)[kRows]) {
+  __device__ void ApplyUpdate(const RowPart& key, const float (&update)[kRows]) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
@@ -394,7 +428,7 @@ class Band {
 
   __device__ void Replay(const Step<T>& step) {
     ApplyDecay(step);
-    Strip key;
+    RowPart key;
     Read(step.key, key);
     float update[kRows];
 #pragma unroll
@@ -406,7 +440,7 @@ class Band {
     const Step<T>& step = shared_.tokens[token % kGroup];
     ApplyDecay(step);
 
-    Strip strip;
+    RowPart strip;
     Read(step.key, strip);
     const float key_norm = T::kDelta ? InverseNorm(Dot(strip, strip)) : 1;
     const float weight = shared_.betas[token % kGroup] * key_norm;
@@ -433,9 +467,12 @@ class Band {
     const int row = Row() + mine;
     if (mine >= kRows || !HasRow(row)) return;
     if (!T::kDelta && !T::kChannelDecay) output = __fmaf_rn(shared_.skip, step.update[row], output);
-    StoreFloat(Type(), output,
-               batch_.output + (segment_.first_token + token) * op_.record.output_bytes,
-               head_ * op_.spec.value_dim + first_row_ + row);
+    WithNorm([&](auto& norm) { norm.Put(token, row, output); });
+    if (!Normalizes()) {
+      StoreFloat(op_.record.fp32_output ? DType::kFp32 : Type(), output,
+                 batch_.output + (segment_.first_token + token) * op_.record.output_bytes,
+                 FirstOutput() + row);
+    }
     if (segment_.persist != Persist::kState) {
       Updates(segment_.write_slot, segment_.journal_length + token)[row] = my_update;
     }
@@ -443,24 +480,26 @@ class Band {
 
   const Batch& batch_;
   const OperatorView& op_;
+  const OutputNorm& norm_;
   const GridConstants& grid_;
   Shared<T>& shared_;
   const Segment segment_;
   const int head_;
   const int key_head_;
   const int first_row_;
-  Strip state_[kRows] = {};
+  RowPart state_[kRows] = {};
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, T::kResidentBlocks)
-    Recurrent(const __grid_constant__ Batch batch, const __grid_constant__ GridConstants grid) {
+    Recurrent(const __grid_constant__ Batch batch, const __grid_constant__ OutputNorm norm,
+              const __grid_constant__ GridConstants grid) {
   extern __shared__ __align__(16) std::byte memory[];
-  Band<T>(batch, grid, *reinterpret_cast<Shared<T>*>(memory)).Advance();
+  Band<T>(batch, norm, grid, *reinterpret_cast<Shared<T>*>(memory)).Advance();
 }
 
 template <typename T>
-cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
+cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T>);
   static_assert(kBytes <= 99 * 1024, "the most that sm_86 gives a block");
   if constexpr (kBytes > 48 * 1024) {
@@ -480,20 +519,26 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
                        .block = kThreads,
                        .shared_bytes = kBytes,
                        .stream = stream,
-                       .overlaps = batch.overlaps},
-                      batch, constants);
+                       .overlaps = batch.overlaps,
+                       .cluster = norm.weight != nullptr && norm.deferred.parts == 0 ? grid.x : 0},
+                      batch, norm, constants);
+}
+
+using Tall = Tiling<8, 4, true>;
+using Short = Tiling<8, 2, true>;
+
+bool IsExact(const OperatorSpec& spec) {
+  return spec.dtype != DType::kFp32 && spec.key_dim == Tall::kColumns &&
+         spec.value_dim % Tall::kBandRows == 0;
 }
 
 template <bool Delta, bool ChannelDecay>
-cudaError_t LaunchFamily(const Batch& batch, cudaStream_t stream) {
+cudaError_t LaunchFamily(const Batch& batch, const OutputNorm& norm, cudaStream_t stream) {
   const auto launch = [&]<typename Tiling>(Tiling /*tiling*/) {
-    return Launch<Traits<Delta, ChannelDecay, Tiling>>(batch, stream);
+    return Launch<Traits<Delta, ChannelDecay, Tiling>>(batch, norm, stream);
   };
-  using Tall = Tiling<8, 4, true>;
-  using Short = Tiling<8, 2, true>;
   const OperatorSpec& spec = batch.op.spec;
-  if (spec.dtype != DType::kFp32 && spec.key_dim == Tall::kColumns &&
-      spec.value_dim % Tall::kBandRows == 0) {
+  if (IsExact(spec)) {
     // Short bands repeat more of the preparation, but finish sooner when there is room for them
     // all.
     const int64_t blocks = batch.num_segments * batch.op.slot.rows / Short::kBandRows;
@@ -507,21 +552,26 @@ cudaError_t LaunchFamily(const Batch& batch, cudaStream_t stream) {
 
 }  // namespace
 
+bool HasOutputNorm(const OperatorSpec& spec, const Gpu& gpu) {
+  return gpu.compute_capability == 90 && IsExact(spec) && IsLinearAttention(spec.family) &&
+         !HasChannelDecay(spec.family) && !HasLowRankUpdate(spec.family);
+}
+
 cudaError_t LaunchRecurrent(const Batch& batch, cudaStream_t stream) {
-  switch (batch.op.spec.family) {
-    case Family::kKda:
-      return LaunchFamily<true, true>(batch, stream);
-    case Family::kGdn:
-      return LaunchFamily<true, false>(batch, stream);
-    case Family::kGla:
-      return LaunchFamily<false, true>(batch, stream);
-    case Family::kSimpleGla:
-    case Family::kSsd:
-      return LaunchFamily<false, false>(batch, stream);
-    case Family::kDiagonal:
-      return LaunchDiagonal(batch, stream);
+  return LaunchRecurrent(batch, OutputNorm{}, stream);
+}
+
+cudaError_t LaunchRecurrent(const Batch& batch, const OutputNorm& norm, cudaStream_t stream) {
+  const Family family = batch.op.spec.family;
+  if (HasVectorState(family)) return LaunchDiagonal(batch, stream);
+  if (HasElementDecay(family)) return LaunchSelectiveScan(batch, stream);
+  if (HasLowRankUpdate(family)) return LaunchLowRank(batch, stream);
+  if (HasDeltaRule(family)) {
+    return HasChannelDecay(family) ? LaunchFamily<true, true>(batch, norm, stream)
+                                   : LaunchFamily<true, false>(batch, norm, stream);
   }
-  return cudaErrorInvalidValue;
+  return HasChannelDecay(family) ? LaunchFamily<false, true>(batch, norm, stream)
+                                 : LaunchFamily<false, false>(batch, norm, stream);
 }
 
 }  // namespace rondo::cuda

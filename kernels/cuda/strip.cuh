@@ -76,6 +76,17 @@ cudaError_t WithFormat(DType dtype, int columns, Launch launch) {
   return dtype == DType::kBf16 ? with(__nv_bfloat16{}) : with(__half{});
 }
 
+// Calls launch(Format, Format of the input) for a Modulate. Only fp16 ever has an fp32 input.
+template <typename Launch>
+cudaError_t WithModulateFormats(DType dtype, int columns, bool fp32_in, Launch launch) {
+  return WithFormat(dtype, columns, [&]<typename F>(F format) {
+    if constexpr (std::is_same_v<typename F::Element, __half>) {
+      if (fp32_in) return launch(format, typename F::Fp32{});
+    }
+    return launch(format, format);
+  });
+}
+
 __device__ __forceinline__ float QuickSigmoid(float x) { return Sigmoid2(x * kLog2E); }
 
 template <int Width>

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/cuda/driver.h"
+
 namespace rondo::cuda {
 
 // The width of a box, which is that of the 128-byte swizzle.
@@ -23,14 +25,8 @@ struct MappedTensor {
 };
 
 inline cudaError_t MapTensor(const MappedTensor& tensor, CUtensorMap& map) {
-  // Through the runtime, so that the program loads without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    const cudaError_t error = cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                               12000, cudaEnableDefault);
-    return error == cudaSuccess ? reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)
-                                : nullptr;
-  }();
+  static const auto encode =
+      FindInDriver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorSymbolNotFound;
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result =

@@ -9,7 +9,8 @@
 
 namespace rondo::reference {
 
-// Advances `state` (canonical layout) over input records, and returns their outputs, unrounded.
+// Advances `state` (canonical layout, with any carry) over input records, and returns their
+// outputs, unrounded.
 std::vector<double> Advance(const Operator& op, std::span<const std::byte> records,
                             std::span<double> state);
 

@@ -17,6 +17,7 @@
 #include "kernels/segment.h"
 #include "kernels/slot.h"
 #include "server/backend/device_memory.h"
+#include "server/backend/draws.h"
 #include "server/backend/program.h"
 #include "server/backend/state_layout.h"
 
@@ -43,6 +44,12 @@ struct BackendOptions {
 // Buffers in staging memory start at multiples of this.
 inline constexpr int64_t kStagingAlignment = 128;
 
+// Where a prefill also leaves its state, in passing, after its first `tokens` tokens.
+struct Checkpoint {
+  int32_t tokens;  // A positive multiple of kChunkTokens, and at most the run's length.
+  Slot slot;       // Gets the very bits that a run of just those tokens would write.
+};
+
 // Consecutive tokens of one session, in staging memory.
 struct TokenRun {
   Slot read_slot;      // Or kNoSlot, for zeros. Its state is kept unless it is also the write slot.
@@ -53,20 +60,36 @@ struct TokenRun {
   std::byte* output;             // See OutputSizeOf.
   Readout readout = Readout::kOutput;
 
+  // Unless null, set to true by the end of the job if the output has a value that is not finite.
+  bool* not_finite = nullptr;
+  bool check_state = false;  // The same goes for the write slot's state. Only in a prefill.
+
   // A later job may take back any of these tokens. Only in decode, of a program that HasDrafts.
   bool draft = false;
   // Leaves out this many tokens from the end of the draft that last wrote the read slot.
   int32_t rewind = 0;
 
-  // A language model draws the run's one token itself, from what its state predicts, and then
-  // consumes it. There is no input, the readout is kNone, and the output is a SampledToken.
-  std::optional<Sampling> sampling;
-
-  // For a program with attention: how many tokens precede the run, after its rewind, and at least
+  // How many tokens precede the run, after its rewind, and for a program with attention at least
   // PagesFor(position + num_tokens) pages. The run writes only its own tokens' rows. The list stays
   // valid until the job ends.
   int64_t position = 0;
   std::span<const Page> pages;
+
+  // The lists from here on stay valid until the job ends, too.
+
+  // Only in a prefill of a language model, in order of length.
+  std::span<const Checkpoint> checkpoints;
+
+  // The tokens of a generation's step, in place of `input`: the last one drawn, and any that are
+  // guessed to follow it.
+  std::span<const int32_t> ids;
+  // A run that only draws has no tokens and no write slot, and leaves its read slot as it is.
+  Draws draws;
+
+  // In a draft of a network with an MTP head, and without masks: `ids` has only the first token,
+  // and the head guesses the other `num_tokens - 1` before the run starts.
+  int32_t head_guesses = 0;
+  int32_t* guesses = nullptr;  // Gets them. In staging memory.
 };
 
 // Of a whole page, within the device.
@@ -134,8 +157,8 @@ struct JobTimes {
 };
 
 // Owns the state pool, the staging memory and the lanes. A lane runs one job at a time; different
-// lanes overlap, in no particular order, so jobs in flight must not share a slot, nor a page that
-// one of them writes.
+// lanes overlap, in no particular order, so runs and jobs in flight must not share a slot or a page
+// that one of them writes.
 //
 // One thread at a time calls Start and Poll. The const members are safe on any thread. The
 // destructor waits for jobs in flight.

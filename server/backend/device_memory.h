@@ -15,6 +15,27 @@
 
 namespace rondo {
 
+// The values of an input with which no state overflows. An append with any other is outsized: see
+// Append::outsized. A gate may be as negative as it likes, since that only closes it.
+struct OrdinaryRange {
+  static constexpr OrdinaryRange Of(const InputTensor& input) {
+    constexpr float kLargest = 1e6;
+    const bool is_gate =
+        input.role == Role::kGate || input.role == Role::kBeta || input.role == Role::kRate;
+    return {.min = is_gate ? input.min : -kLargest, .max = kLargest};
+  }
+
+  float min;
+  float max;
+};
+
+// What packing saw in one token.
+struct PackedToken {
+  const InputTensor* out_of_range = nullptr;  // A tensor that has such a value, if any does.
+  bool outsized = false;
+  uint64_t digest = 0;  // Of its values.
+};
+
 // Dense tensors to be turned into input records. All pointers are the device's.
 struct Packing {
   struct Source {
@@ -46,9 +67,8 @@ class DeviceMemory {
   // layer may have its input here, and its output in anything that was mapped.
   virtual std::span<std::byte> staging() const = 0;
 
-  // Returns, for each token, null or a tensor in which it has a value that is out of range. The
-  // values checked are those written, whatever happens to the sources meanwhile.
-  virtual absl::StatusOr<std::vector<const InputTensor*>> Pack(const Packing& packing) = 0;
+  // The values checked are those written, whatever happens to the sources meanwhile.
+  virtual absl::StatusOr<std::vector<PackedToken>> Pack(const Packing& packing) = 0;
 };
 
 }  // namespace rondo

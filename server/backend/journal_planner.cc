@@ -1,7 +1,7 @@
 #include "server/backend/journal_planner.h"
 
 #include <algorithm>
-#include <variant>
+#include <optional>
 
 #include "kernels/round_up.h"
 
@@ -13,18 +13,34 @@ Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes) 
   return Slot{RoundUp(options.pool_bytes, kSlotAlignment) + index * largest};
 }
 
+std::vector<Segment> CutAtCheckpoints(const Segment& segment,
+                                      std::span<const Checkpoint> checkpoints) {
+  std::vector<Segment> pieces = {segment};
+  for (const auto& [tokens, slot] : checkpoints) {
+    const int32_t cut = segment.first_token + tokens;
+    pieces.back().write_slot = slot;
+    pieces.back().num_tokens = cut - pieces.back().first_token;
+    pieces.push_back({.read_slot = slot,
+                      .write_slot = segment.write_slot,
+                      .first_token = cut,
+                      .num_tokens = segment.num_tokens - tokens});
+  }
+  return pieces;
+}
+
 JournalPlanner::JournalPlanner(const BackendOptions& options) : period_(options.write_back_period) {
   for (const Program& program : options.programs) {
-    // A `diagonal` entry is as large as its state, so only a draft gains from one.
-    const auto* op = std::get_if<Operator>(&program);
-    models_.push_back({.slot_bytes = SlotBytes(program),
-                       .defers = op == nullptr || op->spec.family != Family::kDiagonal});
+    const std::optional<Family> family = FamilyOf(program);
+    models_.push_back(
+        {.slot_bytes = SlotBytes(program), .defers = !family || IsLinearAttention(*family)});
   }
 }
 
 Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
+  if (run.write_slot == kNoSlot) return PlanCopy(run.read_slot, run.rewind, kNoSlot);
   const Cursor before = CursorOf(run.read_slot, run.rewind);
   const bool in_place = run.read_slot == run.write_slot;
+  for (const Checkpoint& checkpoint : run.checkpoints) Renew(model, checkpoint.slot);
   Segment segment = PlanCopy(run.read_slot, run.rewind, run.write_slot);
   Cursor& after = in_place ? cursors_[run.write_slot] : Renew(model, run.write_slot);
 

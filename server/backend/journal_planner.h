@@ -15,13 +15,19 @@ namespace rondo {
 // settle a journal without touching the session. A pool with n of them ends at ScratchSlot(n).
 Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes = 0);
 
+// Cuts a run's segment at its checkpoints. Taken in order, each piece reads the slot that the one
+// before it wrote. The last, which may have no tokens, writes the run's own slot.
+std::vector<Segment> CutAtCheckpoints(const Segment& segment,
+                                      std::span<const Checkpoint> checkpoints);
+
 // Knows what the journal of every slot holds (see kernels/slot.h), and decides when a checkpoint
 // is rewritten. Back ends plan each job as it starts, on the thread that starts it.
 class JournalPlanner {
  public:
   explicit JournalPlanner(const BackendOptions& options);
 
-  // The segment that carries out a run. Its first_token is left to the caller.
+  // The segment that carries out a run. Its first_token is left to the caller. Also notes that the
+  // slots of the run's checkpoints have empty journals.
   Segment PlanRun(int model, const TokenRun& run);
 
   // The same for runs whose tokens lie end to end, from `first_token` on.

@@ -7,6 +7,15 @@ const Network* NetworkOf(const Program& program) {
   return network == nullptr ? nullptr : network->get();
 }
 
+std::optional<Family> FamilyOf(const Program& program) {
+  const Network* network = NetworkOf(program);
+  if (network == nullptr) return std::get<Operator>(program).spec.family;
+  for (const Stage& stage : network->stages) {
+    if (const auto* recur = std::get_if<Recur>(&stage)) return recur->op.spec.family;
+  }
+  return std::nullopt;
+}
+
 bool HasDrafts(const Program& program) {
   const Network* network = NetworkOf(program);
   return network != nullptr ? network->drafts : std::get<Operator>(program).spec.drafts;
@@ -28,6 +37,7 @@ OutputSize OutputSizeOf(const Program& program, Readout readout) {
   }
   if (readout == Readout::kNone || !network->vocabulary) return {};
   if (readout == Readout::kLogProbabilities) return {.per_token = SizeOf(DType::kFp32)};
+  if (readout == Readout::kScoredTokens) return {.per_token = sizeof(ScoredToken)};
   return {.per_append = network->vocabulary->head.rows() * SizeOf(DType::kFp32)};
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <variant>
 
 #include "kernels/network.h"
@@ -17,6 +18,9 @@ using Program = std::variant<Operator, std::shared_ptr<const Network>>;
 const Network* NetworkOf(const Program& program);
 
 bool HasDrafts(const Program& program);
+
+// Of its recurrences, if it has any.
+std::optional<Family> FamilyOf(const Program& program);
 
 // A token's record in staging memory: see InputTensors for an operator, dense hidden states for a
 // layer, and an int32 id for a language model.

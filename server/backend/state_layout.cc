@@ -1,6 +1,7 @@
 #include "server/backend/state_layout.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -38,11 +39,19 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
   const SlotLayout slot = SlotLayoutOf(spec);
   const int64_t offset = TakeFloats(slot.end);
   recurrences_.push_back({name, spec, offset});
-  parts_.push_back({.kind = Part::Kind::kCheckpoint,
-                    .name = name,
-                    .shape = StateShape(spec),
-                    .offset = offset,
-                    .pitch = slot.pitch});
+  const auto add_checkpoint = [&](const char* suffix, Shape shape, int64_t array, int64_t pitch) {
+    parts_.push_back({.kind = Part::Kind::kCheckpoint,
+                      .name = name + suffix,
+                      .shape = std::move(shape),
+                      .offset = offset + array,
+                      .pitch = pitch});
+  };
+  add_checkpoint("", StateShape(spec), 0, slot.pitch);
+  if (const std::optional<CarryShapes> carry = CarryShapesOf(spec)) {
+    add_checkpoint(".last_keys", carry->keys, slot.last_keys, slot.pitch);
+    add_checkpoint(".last_values", carry->values, slot.last_values, spec.value_dim);
+    add_checkpoint(".angles", carry->angles, slot.angles, spec.angles);
+  }
 
   // Each array of the journal is [heads, ring, step].
   const auto add_entries = [&](const char* suffix, Shape shape, int64_t array, int64_t step) {
@@ -54,14 +63,14 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
                       .step = step,
                       .ring = slot.ring});
   };
-  if (spec.family == Family::kDiagonal) {
+  if (HasVectorState(spec.family)) {
     return add_entries(".draft_states", {spec.width}, slot.updates, spec.width);
   }
-  const bool by_channel = HasChannelDecay(spec.family);
-  add_entries(".draft_keys", {spec.key_heads, spec.key_dim}, slot.keys, slot.pitch);
-  add_entries(".draft_decays", {spec.value_heads, by_channel ? spec.key_dim : 1}, slot.decays,
-              by_channel ? slot.pitch : 1);
-  add_entries(".draft_updates", {spec.value_heads, spec.value_dim}, slot.updates, spec.value_dim);
+  add_entries(".draft_keys", {slot.entry_keys, spec.key_dim}, slot.keys, slot.pitch);
+  add_entries(".draft_decays", {spec.value_heads, slot.decay_columns}, slot.decays,
+              slot.decay_pitch);
+  add_entries(".draft_updates", {int64_t{spec.value_heads} * slot.rank, spec.value_dim},
+              slot.updates, spec.value_dim);
 }
 
 void StateLayout::AddWindow(const std::string& name, int length, int columns, bool drafts) {
@@ -82,10 +91,10 @@ void StateLayout::AddWindow(const std::string& name, int length, int columns, bo
 }
 
 void StateLayout::AddKvCache(const std::string& name, const AttentionSpec& spec) {
-  static_assert(int64_t{2} * kPageTokens * kAttentionDimMultiple % kSlotAlignment == 0,
+  static_assert(int64_t{2} * kPageTokens * kLatentDimMultiple % kSlotAlignment == 0,
                 "needs no padding");
   kv_caches_.push_back({name, spec, page_bytes_});
-  page_bytes_ += int64_t{2} * spec.key_heads * kPageTokens * spec.head_dim * SizeOf(page_dtype_);
+  page_bytes_ += int64_t{spec.cached_heads()} * kPageTokens * spec.head_dim * SizeOf(page_dtype_);
 }
 
 std::vector<StateTensor> StateLayout::Tensors(int draft_tokens) const {

@@ -61,7 +61,10 @@ void PlanSlices(const Config& config, const Model& model, ModelPlan& plan) {
     // A few cores do about this many multiplications in a quarter of a second. A measured time
     // would make the slices, and so the rounding, differ from run to run.
     constexpr int64_t kCpuSliceProducts = int64_t{8} << 30;
-    const int64_t weights = WeightBytes(*NetworkOf(model.program)) / SizeOf(model.dtype);
+    int64_t weights = 0;
+    for (const Matrix* matrix : MatricesOf(*NetworkOf(model.program))) {
+      weights += matrix->rows() * matrix->columns;
+    }
     preferred = std::clamp<int64_t>(kCpuSliceProducts / weights, kChunkTokens, preferred);
   }
   plan.slice_tokens = SliceTokens(limits, model, preferred);
@@ -90,6 +93,10 @@ absl::StatusOr<ModelPlan> PlanModel(const Config& config, const Model& model) {
     return TooSmall("transfer_bytes", limits.transfer_bytes, model, transfer_bytes, "one state");
   }
   PlanSlices(config, model, plan);
+  plan.prefix_cache = model.prefix_cache;
+  plan.special_ids = model.special_ids;
+  plan.speculation = model.speculation;
+  if (config.platform.gpu) plan.weight_parity_tokens = 256;
   plan.prefill_slots = PrefillSlots(config, plan.slot_bytes);
   plan.restore_slots = RestoreSlots(config, plan.slot_bytes);
   return plan;

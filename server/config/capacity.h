@@ -6,8 +6,9 @@
 
 #include "absl/status/statusor.h"
 #include "server/backend/backend.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
 #include "server/config/config.h"
-#include "server/core/limits.h"
 
 namespace rondo {
 

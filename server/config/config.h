@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
-#include "server/core/limits.h"
+#include "server/base/limits.h"
+#include "server/config/checkpoint_flags.h"
 #include "server/model/model.h"
 
 namespace rondo {
@@ -19,6 +19,10 @@ namespace rondo {
 struct Platform {
   bool gpu = false;
   bool state_dir = false;
+  // Told of each network before its weights are read. It refuses one that would not fit the device.
+  std::function<absl::Status(const Network&)> reserve = [](const Network&) {
+    return absl::OkStatus();
+  };
 };
 
 struct Config {
@@ -28,7 +32,6 @@ struct Config {
   // The models whose max_context_tokens the file gives. That of any other is lowered to what fits.
   std::set<std::string> fixed_contexts;
   bool shared_memory = false;  // Clients on this host may pass tensors in memory that they share.
-  absl::Duration transfer_stall = absl::Seconds(30);  // How long a transfer waits for its client.
 };
 
 // Told how much of a model's checkpoint has been read.
@@ -38,20 +41,10 @@ using ReadProgress =
 // The default limits, raised where one of the models would not work under them.
 Config DefaultConfig(std::vector<Model> models, const Platform& platform);
 
-// Reads a file in the schema of proto/rondo/v1/config.proto, and the parameters and checkpoints
-// that it points to. An error is one line that names the file and the key.
+// Checks the whole file (see config_file.h), and only then loads the parameters and checkpoints
+// that it names. An error is one line that names the file and the key.
 absl::StatusOr<Config> LoadConfig(const std::filesystem::path& path, const Platform& platform,
                                   const ReadProgress& on_progress);
-
-// What --checkpoint, --name and --dtype say. A string is empty if its flag is absent.
-struct CheckpointFlags {
-  std::filesystem::path folder;
-  std::string name;
-  std::string dtype;
-};
-
-// The folder's own name, or ORG/REPO for a snapshot in the Hub's cache, whose name is a commit's.
-std::string DefaultModelName(const std::filesystem::path& folder);
 
 // Serves a checkpoint as a language model.
 absl::StatusOr<Config> ConfigForCheckpoint(const CheckpointFlags& flags, const Platform& platform,

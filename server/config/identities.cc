@@ -9,8 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/json/json.h"
 #include "rondo/v1/config.pb.h"
+#include "server/base/small_file.h"
 #include "server/config/key_reader.h"
-#include "server/config/small_file.h"
 
 namespace rondo {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/core/limits.h"
+#include "server/base/limits.h"
 
 namespace rondo {
 

@@ -5,7 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "server/core/refusal.h"
+#include "server/base/refusal.h"
 #include "utf8_validity.h"
 
 namespace rondo {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "kernels/operator.h"
@@ -8,9 +9,14 @@
 
 namespace rondo {
 
-// A valid operator, with its parameters read from a path relative to `folder`. An error starts with
-// the key that is wrong.
-absl::StatusOr<Operator> ReadOperator(const v1::OperatorConfig& config,
-                                      const std::filesystem::path& folder);
+// A valid operator whose parameters have yet to be read.
+struct OperatorSource {
+  OperatorSpec spec;
+  std::optional<std::filesystem::path> parameters;  // Set if the operator has any.
+};
+
+// Paths are relative to `folder`. An error starts with the key that is wrong.
+absl::StatusOr<OperatorSource> ReadOperator(const v1::OperatorConfig& config,
+                                            const std::filesystem::path& folder);
 
 }  // namespace rondo

@@ -1,4 +1,4 @@
-// What passes between the scheduler and a state folder, which has one file for each session.
+// The scheduler's interface to the state folder, which has one file for each session.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +33,7 @@ struct Tombstone {
 struct FolderContents {
   struct Found {
     SessionFile file;
-    bool current = false;  // Otherwise the session may have been further on, and a crash lost that.
+    bool current = false;  // False after a crash: the session may have been ahead of its file.
     // How many of its sealed pages a later write can leave as they are. None if they are stored in
     // another dtype than the model now has.
     int64_t reusable_pages = 0;
@@ -50,10 +50,9 @@ struct FolderContents {
 // One that fails, or that a crash interrupts, leaves the file either as it was or as asked. A read
 // fails with DataLoss if the file is missing or damaged; after any other error it may yet succeed.
 //
-// A state with many pages takes several jobs, in the order of its pages. A read has the `state` in
-// the first. A write has it in the last, and changes what the file says only then. Its first job
-// starts past the sealed pages that are already on the disk. It fails with NotFound if those have
-// gone.
+// A state with many pages takes several jobs, in the order of its pages. A read gets `state` in its
+// first job. A write has `state` in its last, which is the one that commits. A write skips the
+// sealed pages that are already on the disk, and fails with NotFound if they are missing.
 struct DiskJob {
   enum class Kind { kWrite, kRead, kRemove };
 

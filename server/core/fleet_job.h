@@ -1,4 +1,4 @@
-// What passes between the scheduler and the other replicas of a fleet. docs/fleet.md has the plan.
+// The scheduler's interface to the other replicas of a fleet. docs/fleet.md has the protocol.
 #pragma once
 
 #include <cstddef>
@@ -7,8 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "server/base/limits.h"
+#include "server/base/refusal.h"
 #include "server/core/disk_job.h"
-#include "server/core/refusal.h"
 #include "server/core/request.h"
 #include "server/core/sessions/reply_cache.h"
 
@@ -27,13 +28,12 @@ struct History {
   Epoch last_epoch{};
 };
 
-// What a replica is told of a key that has become its own.
+// What a replica learns about a key when it becomes the key's owner.
 struct DirectoryEntry {
   History history;
   bool lost = false;
   // What the key's identity has in the whole fleet, apart from this key.
-  int64_t other_sessions = 0;
-  int64_t other_state_bytes = 0;
+  Usage other_usage;
 };
 
 struct Claimed {
@@ -42,23 +42,34 @@ struct Claimed {
   std::vector<ReplyCache::Reply> replies;        // The session's latest, the oldest first.
 };
 
-// A key is this replica's alone from the end of a claim that succeeds until the start of the next
-// job, which gives it up. No two jobs in flight are about the same key, nor is any DiskJob.
+// This replica owns a key from the end of a successful kClaim until the next job for that key
+// starts. Any kind but kClaim and kResize gives the key up. A key has at most one such job, or one
+// DiskJob, in flight.
 //
 // A claim that fails is followed by kUndoClaim. Any other job that fails is repeated.
+//
+// Resizes are independent of those rules: they run in order among themselves.
 struct FleetJob {
   enum class Kind {
     kClaim,
     kUndoClaim,
-    kRelease,  // Its session's file is up to date, and is for whoever claims it next.
-    kLose,     // Its session is lost.
-    kVacate,   // It has no session, and no file of one.
+    kRelease,      // Its session's file is up to date, and is for whoever claims it next.
+    kLose,         // Its session is lost.
+    kDeleteClaim,  // It has no session, and no file of one.
+    kResize,       // Its session now counts for so many bytes against its owner's quota.
   };
 
   Kind kind;
   SessionKey key;
-  History history;                         // For the last three.
+  History history;                         // For kRelease, kLose and kDeleteClaim.
   std::vector<ReplyCache::Reply> replies;  // For a release.
+
+  // For kResize. If `grant` is not 0, the session waits for permission to grow, which is refused if
+  // its identity would then have more than `max_state_bytes` in the whole fleet. The answer goes to
+  // Scheduler::FinishGrowth.
+  int64_t state_bytes = 0;
+  uint64_t grant = 0;
+  int64_t max_state_bytes = 0;
 };
 
 }  // namespace rondo

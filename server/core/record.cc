@@ -1,10 +1,10 @@
 #include "server/core/record.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <bit>
 #include <type_traits>
+
+#include "server/base/checksum.h"
 
 namespace rondo {
 namespace {
@@ -39,13 +39,13 @@ template <typename... Fields>
 uint64_t Digest(const Fields&... fields) {
   Writer writer;
   writer(fields...);
-  return XXH3_64bits(writer.bytes.data(), writer.bytes.size());
+  return ChecksumOf(writer.bytes);
 }
 
 uint64_t CommitDigest(Epoch epoch, std::string_view request_id, Position position) {
   const uint64_t place[] = {static_cast<uint64_t>(epoch), static_cast<uint64_t>(position)};
-  return XXH3_64bits_withSeed(request_id.data(), request_id.size(),
-                              XXH3_64bits(place, sizeof(place)));
+  return ChecksumOf(std::as_bytes(std::span(request_id)),
+                    /*seed=*/ChecksumOf(std::as_bytes(std::span(place))));
 }
 
 }  // namespace
@@ -66,9 +66,17 @@ bool RemembersCommit(const SessionRecord& record, Epoch epoch, std::string_view 
 }
 
 uint64_t DigestOf(const Append& prompt, const GenerateSettings& settings) {
-  const Sampling& sampling = settings.sampling;
-  return Digest(prompt.position, prompt.tokens, settings.max_tokens, sampling.temperature,
-                sampling.top_k, sampling.top_p, settings.seed, settings.stop_ids);
+  return Digest(prompt.position, prompt.tokens, settings.max_tokens, settings.digest);
+}
+
+bool HasDigest(const Append& prompt, const GenerateSettings& settings, uint64_t digest) {
+  return digest == DigestOf(prompt, settings) || digest == settings.format_1_digest;
+}
+
+uint64_t Format1Digest(Position position, int64_t prompt_tokens, int64_t max_tokens,
+                       const Sampling& sampling, uint64_t seed, std::span<const int32_t> stop_ids) {
+  return Digest(position, prompt_tokens, max_tokens, sampling.temperature, sampling.top_k,
+                sampling.top_p, seed, std::vector(stop_ids.begin(), stop_ids.end()));
 }
 
 }  // namespace rondo

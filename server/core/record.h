@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,15 +12,16 @@
 
 namespace rondo {
 
-// All of a session but its key, its position and its state. With those, it can take the session's
-// place in another process.
+// A session's metadata. With its key, position and state, this is enough to restore the session in
+// another process.
 struct SessionRecord {
   std::string opening_request;  // The id of the request that created it.
   Epoch first_epoch{};          // Later than every epoch of the earlier sessions with its key.
   Epoch epoch{};
   bool kept = false;
   bool saved_by_client = false;  // Its client has asked for a save.
-  // Where it last came back from a crash. The epoch is 0 if it never has.
+  // The epoch and position in which it last restarted after a crash. The epoch is 0 if it never
+  // has.
   Epoch resumed_epoch{};
   Position resumed_position{};
   std::vector<uint64_t> recent_commits;  // A ring: see RememberCommit.
@@ -37,7 +39,15 @@ void RememberCommit(SessionRecord& record, Epoch epoch, std::string_view request
 bool RemembersCommit(const SessionRecord& record, Epoch epoch, std::string_view request_id,
                      Position position);
 
-// For Generation::request_digest. Like those above, it is the same in every process.
+// For Generation::request_digest. Every digest here is the same in every process, so it can be
+// saved.
 uint64_t DigestOf(const Append& prompt, const GenerateSettings& settings);
+// Whether this request is the one that a stored digest was taken of.
+bool HasDigest(const Append& prompt, const GenerateSettings& settings, uint64_t digest);
+
+// The digest that a record of format 1 holds, so that a retry of its generation is still
+// recognised.
+uint64_t Format1Digest(Position position, int64_t prompt_tokens, int64_t max_tokens,
+                       const Sampling& sampling, uint64_t seed, std::span<const int32_t> stop_ids);
 
 }  // namespace rondo

@@ -13,40 +13,11 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/time/time.h"
 #include "kernels/readout.h"
+#include "server/base/refusal.h"
+#include "server/base/session_key.h"
 #include "server/core/payload.h"
-#include "server/core/refusal.h"
 
 namespace rondo {
-
-// A stretch of a session's life in which no position is used twice: a rewind starts a new one. No
-// two sessions with one key share an epoch, and none has the epoch 0.
-enum class Epoch : uint64_t {};
-
-// A count of the tokens that a session has consumed.
-enum class Position : uint64_t {};
-
-constexpr uint64_t Number(auto position_or_epoch) {
-  return static_cast<uint64_t>(position_or_epoch);
-}
-
-constexpr Position operator+(Position position, int64_t tokens) {
-  return Position{static_cast<uint64_t>(position) + tokens};
-}
-
-struct SessionKey {
-  static constexpr int kNoModel = -1;  // Only in an append that arrives refused.
-
-  int model = kNoModel;
-  std::string id;
-  std::string owner;  // An identity. Empty if the server does not authenticate.
-
-  auto operator<=>(const SessionKey&) const = default;
-
-  template <typename Hash>
-  friend Hash AbslHashValue(Hash hash, const SessionKey& key) {
-    return Hash::combine(std::move(hash), key.model, key.id, key.owner);
-  }
-};
 
 // Where a session's state is.
 enum class Tier { kDevice, kHost, kDisk };
@@ -64,20 +35,38 @@ struct Answer {
   std::optional<Position> saved_position;  // Where a crash would leave it.
   bool kept = false;
   bool generating = false;
-  bool rolled_back = false;  // It came back from a crash, and nothing has committed since.
+  bool rolled_back = false;   // It came back from a crash, and nothing has committed since.
+  int64_t cached_tokens = 0;  // Tokens of the append or prompt that came from the prefix cache.
 };
 
 // Called once, on the scheduler's thread, perhaps before the request's Submit returns. It must be
 // quick, and must not call the scheduler.
 using OnAnswer = absl::AnyInvocable<void(Answer) &&>;
 
+// The part of an Append that a retry must repeat. It outlives the request, in the session's queue
+// and then in the reply cache.
+struct AppendSignature {
+  std::string request_id;
+  Position position{};
+  int64_t tokens = 0;
+  bool draft = false;
+  int64_t rewind = 0;
+  Readout readout = Readout::kOutput;
+  uint64_t input_digest = 0;
+};
+
 // A rewind by itself is an append of no tokens.
 struct Append {
+  AppendSignature signature() const {
+    return {request_id, position, tokens, draft, rewind, readout, input_digest};
+  }
+
   SessionKey session;
   bool open = false;
-  // It goes wherever the session stands, behind what is queued, and the scheduler sets the next
-  // two. Nobody will retry it. After a crash it is refused, until some other append has committed.
-  bool anywhere = false;
+  // The request names no epoch or position, as Triton's do not: the scheduler appends it after
+  // whatever is queued, and fills in `epoch` and `position`. It is never retried. After a crash it
+  // is refused until an append that does name them has committed.
+  bool implicit_position = false;
   Epoch epoch{};
   Position position{};
   std::string request_id;
@@ -85,14 +74,21 @@ struct Append {
   bool draft = false;  // Only with 1 to kMaxDecodeTokens tokens, for a model that has drafts.
   int64_t rewind = 0;  // Taken back from `position` before the tokens start.
   Readout readout = Readout::kOutput;  // The payload's output has the size that this gives.
+  // Of the tokens' values, to tell a retry from a reused request id. 0 if it is unknown.
+  uint64_t input_digest = 0;
+  // It has a value so large that the state may overflow. Unless it is a draft, it runs as a prefill
+  // however short it is, so that the session can be left as it was.
+  bool outsized = false;
 
-  // One of these two is set. An append that the caller already knows cannot run still comes to the
-  // scheduler: its answer gives the position, and a retry needs no payload.
+  // Either `payload` or `refusal` is set. An append that has failed validation still goes to the
+  // scheduler, because its answer must give the session's position, and because a retry needs no
+  // payload.
   std::shared_ptr<Payload> payload;
   std::optional<Refusal> refusal;
 };
 
-// Summed over an append's slices. The last two are those of the whole batches that it was part of.
+// Summed over an append's slices. `copy` and `kernel` are those of the whole batches that it was
+// part of.
 struct AppendTimes {
   bool operator==(const AppendTimes&) const = default;
 
@@ -153,9 +149,9 @@ struct Export {
 };
 
 // A state arrives in parts too: all of its pages in order, and with the last part a `state`. Each
-// is answered once it is on the device, and only then may the next be sent. The first part creates
-// the session, which takes no other work before the last, and is as if it had never been if any
-// part fails.
+// part is answered once it is on the device, and only then may the next be sent. The first part
+// creates the session, which takes no other work until the last. If any part fails, the session is
+// removed and leaves no tombstone.
 //
 // A retry starts again from the first page, as another upload, and takes over from the original. If
 // that has finished, each part succeeds and changes nothing.
@@ -178,7 +174,7 @@ struct AbortImport {
 // Answered once the copy is made. A success tells of the child, and a refusal of the parent.
 struct Fork {
   SessionKey parent;
-  Epoch epoch{};  // These two are the parent's, as in an Append.
+  Epoch epoch{};  // The parent's epoch and position, as in an Append.
   Position position{};
   std::string request_id;
   std::string child_id;
@@ -217,7 +213,7 @@ struct Listing {
   size_t limit = 0;
 };
 
-struct SessionList {
+struct ListResult {
   std::vector<std::pair<SessionKey, Answer>> sessions;
   bool more = false;
 };

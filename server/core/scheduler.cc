@@ -29,14 +29,14 @@ struct Scheduler::Parts {
         sessions(context, directory, std::move(options.quotas), options.first_epoch,
                  options.folder),
         replies(options.limits.reply_cache_bytes),
-        store(context, options.memory.subspan(Dispatcher::SampleBytes(options.limits)),
+        store(context, options.memory.subspan(Dispatcher::DrawBytes(options.limits)),
               options.folder.has_value()),
-        batcher(context, store.mover()),
+        batcher(context, store),
         queues(context, sessions, replies, batcher, store),
         admission(context, directory, sessions, replies, store, queues),
         ownership(context, directory, sessions, replies, store, queues),
-        dispatcher(context, batcher, store.mover(), queues,
-                   options.memory.first(Dispatcher::SampleBytes(options.limits))) {}
+        dispatcher(context, batcher, store, queues,
+                   options.memory.first(Dispatcher::DrawBytes(options.limits))) {}
 
   // Every event that changes anything goes through here.
   void Handle(absl::Time now, auto event) {
@@ -53,15 +53,16 @@ struct Scheduler::Parts {
     return {.refusal = std::move(refusal)};
   }
 
-  // What follows a wait for a key is an event of its own, whether it comes at once or within a
-  // later one.
+  // Wraps a callback for Ownership::Await, so that it goes through Handle whether it runs at once
+  // or during a later event.
   auto AsEvent(auto event) {
     return [this, event = std::move(event)](std::optional<Refusal> refusal) mutable {
       Handle(context.now, [&] { event(std::move(refusal)); });
     };
   }
 
-  // A refusal tells of the session with this key.
+  // A callback that admits the request. If that is refused, the answer gives the position of the
+  // session `key`.
   auto Admitting(auto request, const SessionKey& key) {
     return AsEvent(
         [this, key, request = std::move(request)](std::optional<Refusal> refusal) mutable {
@@ -75,12 +76,13 @@ struct Scheduler::Parts {
     Handle(now, [&] { ownership.Await(key, Admitting(std::move(request), key)); });
   }
 
-  // An append whose key may be no key at all has nothing to wait for.
+  // In a fleet, waits until this replica owns the append's key. An append without a valid key does
+  // not wait.
   void AwaitKey(const Append& append, auto event, absl::Time now) {
     context.now = now;
     const bool is_bad = append.refusal && (append.refusal->reason == Reason::kBadRequest ||
                                            append.session.model == SessionKey::kNoModel);
-    if (is_bad) return AsEvent(std::move(event))(std::nullopt);
+    if (is_bad || append.session.id.empty()) return AsEvent(std::move(event))(std::nullopt);
     ownership.Await(append.session, AsEvent(std::move(event)));
   }
 
@@ -101,13 +103,13 @@ struct Scheduler::Parts {
 void Scheduler::Parts::FailDevice(const absl::Status& status) {
   context.failure = Refuse(Reason::kDeviceFailed, "the device failed: ", status.message());
   sessions.busy().ForEach([&](Session& session) { queues.DropAll(session, *context.failure); });
-  queues.TouchAllWaiting();
+  queues.MarkAllWaitingDirty();
   store.OnDeviceFailed();
 }
 
 int64_t Scheduler::MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
                                bool has_folder) {
-  return Dispatcher::SampleBytes(limits) + StateStore::MemoryBytes(models, limits, has_folder);
+  return Dispatcher::DrawBytes(limits) + StateStore::MemoryBytes(models, limits, has_folder);
 }
 
 Scheduler::Scheduler(Options options, absl::Time now)
@@ -124,10 +126,10 @@ Scheduler::Scheduler(Options options, absl::Time now)
 Scheduler::~Scheduler() = default;
 
 void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) {
-  constexpr size_t kPrefetchGroup = 32;  // What so many appends touch fits in the nearest cache.
+  constexpr size_t kPrefetchGroup = 32;  // The data of this many appends fits the L1 cache.
   const size_t count = call->appends.size();
   call->outcomes.resize(count);
-  // The extra one keeps the call ours until the loop is over.
+  // The extra count stops OnAnswered from running before the loop is over.
   call->unanswered_ = count + 1;
   for (size_t index = 0; index < count; ++index) {
     if (index % kPrefetchGroup == 0) {
@@ -137,10 +139,11 @@ void Scheduler::Submit(const std::shared_ptr<AppendCall>& call, absl::Time now) 
     auto admit = [this, call, index](std::optional<Refusal> refusal) {
       Append& append = call->appends[index];
       const Waiter waiter(call, index);
-      // The call cannot be answered, and so become its caller's, before the payload is gone.
+      // Nor may it run before this payload is freed, since the caller then owns the call again.
       ++call->unanswered_;
       if (!refusal) refusal = parts_->admission.Admit(append, waiter);
-      if (refusal) waiter.Tell({.answer = parts_->AnswerFor(append.session, std::move(refusal))});
+      if (refusal)
+        waiter.Respond({.answer = parts_->AnswerFor(append.session, std::move(refusal))});
       append.payload.reset();
       if (--call->unanswered_ == 0) call->OnAnswered();
     };
@@ -174,14 +177,14 @@ void Scheduler::Submit(const std::shared_ptr<GenerateCall>& call, absl::Time now
 void Scheduler::Acknowledge(GenerateCall& call, int64_t tokens, absl::Time now) {
   const bool was_full = call.unsent_ >= parts_->context.limits.max_unsent_tokens;
   call.unsent_ -= tokens;
-  Session* session = was_full ? parts_->sessions.Find(call.prompt.session) : nullptr;
-  if (session != nullptr) parts_->Handle(now, [&] { parts_->context.Touch(*session); });
+  if (!was_full || call.session_ == nullptr) return;
+  parts_->Handle(now, [&] { parts_->context.MarkDirty(*call.session_); });
 }
 
 void Scheduler::Cancel(GenerateCall& call, absl::Time now) {
   call.cancelled_ = true;
-  Session* session = parts_->sessions.Find(call.prompt.session);
-  if (session != nullptr) parts_->Handle(now, [&] { parts_->queues.DropAbandoned(*session); });
+  if (call.session_ == nullptr) return;
+  parts_->Handle(now, [&] { parts_->queues.DropAbandoned(*call.session_); });
 }
 
 void Scheduler::Submit(Export request, absl::Time now) { parts_->Submit(std::move(request), now); }
@@ -203,7 +206,7 @@ void Scheduler::Submit(const AbortImport& request, absl::Time now) {
 }
 
 void Scheduler::Submit(Close request, absl::Time now) {
-  // A successor waits for the leaving by itself.
+  // The append that follows such a close waits for the key by itself.
   if (!request.successor) {
     request.on_answered =
         parts_->ownership.AfterLeaving(request.session, std::move(request.on_answered));
@@ -238,19 +241,18 @@ std::optional<Generation> Scheduler::LatestGeneration(const SessionKey& key) con
   return session != nullptr ? session->record.generation : std::nullopt;
 }
 
-SessionList Scheduler::List(const Listing& listing) const { return parts_->sessions.List(listing); }
+ListResult Scheduler::List(const Listing& listing) const { return parts_->sessions.List(listing); }
 
 std::vector<int64_t> Scheduler::SessionsOf(const std::string& owner) const {
   return parts_->sessions.SessionsOf(owner);
 }
 
-Census Scheduler::TakeCensus() const {
-  Census census{.queued_appends = parts_->queues.queued_appends(),
-                .generations = parts_->queues.generations(),
-                .reply_cache_bytes = parts_->replies.used_bytes()};
-  parts_->sessions.Count(census);
-  parts_->store.Count(census);
-  return census;
+SchedulerStats Scheduler::CollectStats() const {
+  SchedulerStats stats{.reply_cache_bytes = parts_->replies.used_bytes()};
+  parts_->queues.Count(stats);
+  parts_->sessions.Count(stats);
+  parts_->store.Count(stats);
+  return stats;
 }
 
 std::optional<Job> Scheduler::Start(int lane, absl::Time now) {
@@ -276,7 +278,17 @@ void Scheduler::FinishDiskJob(const SessionKey& key, const absl::Status& status,
   parts_->Handle(now, [&] { parts_->store.FinishDiskJob(key, status); });
 }
 
-std::vector<FleetJob> Scheduler::TakeFleetJobs() { return parts_->ownership.TakeJobs(); }
+std::vector<FleetJob> Scheduler::TakeFleetJobs() {
+  std::vector<FleetJob> jobs = parts_->sessions.TakeResizes();
+  std::ranges::move(parts_->ownership.TakeJobs(), std::back_inserter(jobs));
+  return jobs;
+}
+
+void Scheduler::FinishGrowth(const SessionKey& key, uint64_t grant, bool granted, absl::Time now) {
+  Session* session = parts_->sessions.Find(key);
+  if (session == nullptr || session->awaited_grant != grant) return;
+  parts_->Handle(now, [&] { parts_->queues.FinishGrowth(*session, granted); });
+}
 
 void Scheduler::FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed,
                             absl::Time now) {
@@ -298,7 +310,7 @@ void Scheduler::Tick(absl::Time now) {
     while (parts_->sessions.NextExpiry() <= now) {
       parts_->queues.End(*parts_->sessions.longest_idle(), Reason::kSessionExpired);
     }
-    parts_->store.files().WantDueSaves();
+    parts_->store.files().RequestDueSaves();
     parts_->ownership.RetryDue();
   });
 }
@@ -311,12 +323,12 @@ absl::Time Scheduler::NextTick() const {
 
 void Scheduler::StopAdmitting(absl::Time now) {
   parts_->context.stopping = true;
-  parts_->Handle(now, [&] { parts_->queues.TouchAllWaiting(); });
+  parts_->Handle(now, [&] { parts_->queues.MarkAllWaitingDirty(); });
 }
 
 void Scheduler::SaveAll(absl::Time now) {
   parts_->context.frozen = true;
-  parts_->Handle(now, [&] { parts_->store.files().WantAllSaves(); });
+  parts_->Handle(now, [&] { parts_->store.files().RequestAllSaves(); });
 }
 
 void Scheduler::ReleaseAll(absl::Time now) {

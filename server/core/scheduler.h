@@ -13,12 +13,13 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/backend/backend.h"
-#include "server/core/census.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
 #include "server/core/disk_job.h"
 #include "server/core/fleet_job.h"
 #include "server/core/generate.h"
-#include "server/core/limits.h"
 #include "server/core/request.h"
+#include "server/core/stats.h"
 
 namespace rondo {
 
@@ -27,7 +28,7 @@ namespace rondo {
 // come out. It reads no clock, and the `now` that it is given must never decrease. No call takes
 // longer because more sessions are live, but for a logarithm.
 //
-// It only routes events to its parts, which docs/architecture.md lists.
+// It only routes events to its parts, which docs/scheduler.md lists.
 class Scheduler {
  public:
   struct Options {
@@ -41,7 +42,7 @@ class Scheduler {
     bool in_fleet = false;  // Only with a folder, and one that is empty.
   };
 
-  // For sampled tokens, the host tier and the disk's lanes.
+  // For drawn tokens, the host tier, the prefix cache and the disk's lanes.
   static int64_t MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
                              bool has_folder);
 
@@ -58,7 +59,8 @@ class Scheduler {
   void Acknowledge(GenerateCall& call, int64_t tokens, absl::Time now);
   void Cancel(GenerateCall& call, absl::Time now);
 
-  // The first three take their turn behind the session's appends. None can be cancelled.
+  // An export, a fork or a save queues behind the session's appends. No request in this group can
+  // be cancelled.
   void Submit(Export request, absl::Time now);
   void Submit(Fork request, absl::Time now);
   void Submit(Save request, absl::Time now);
@@ -66,25 +68,28 @@ class Scheduler {
   void Submit(const AbortImport& request, absl::Time now);
   void Submit(Close request, absl::Time now);
 
-  // The next three answer at once, so in a fleet they know only the sessions that are here.
-  // WhenOwned brings one, as any other request would, and then calls `visit`, which may call them.
+  // Submit(Keep), Describe and LatestGeneration answer at once, so in a fleet they see only this
+  // replica's sessions. WhenOwned first claims the session for this replica, and then calls
+  // `visit`, which may call them.
   using Visit = absl::AnyInvocable<void(std::optional<Refusal> refusal, absl::Time now) &&>;
   void WhenOwned(const SessionKey& key, Visit visit, absl::Time now);
   Answer Submit(const Keep& request, absl::Time now);
   Answer Describe(const SessionKey& key) const;
   std::optional<Generation> LatestGeneration(const SessionKey& key) const;
 
-  SessionList List(const Listing& listing) const;
+  ListResult List(const Listing& listing) const;
   std::vector<int64_t> SessionsOf(const std::string& owner) const;  // Live, by model.
-  Census TakeCensus() const;                                        // As of the latest event.
+  SchedulerStats CollectStats() const;                              // As of the latest event.
 
-  // What a free lane should run, if anything. The lane is then busy until Finish.
+  // The next job for a free lane, if there is one. The lane is then busy until Finish.
   std::optional<Job> Start(int lane, absl::Time now);
-  // Settles a busy lane's job. After an error, everything pending and everything new is refused.
+  // Commits the results of a busy lane's job. After an error, all pending and new requests are
+  // refused.
   void Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now);
   bool lane_busy(int lane) const;
 
-  // The jobs for the disk that have come up since the last call, and the end of one of them.
+  // Takes the disk jobs that have come up since the last call. Report each one's end to
+  // FinishDiskJob.
   std::vector<DiskJob> TakeDiskJobs();
   void FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now);
 
@@ -95,22 +100,22 @@ class Scheduler {
   // other.
   std::vector<FleetJob> TakeFleetJobs();
   void FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed, absl::Time now);
+  void FinishGrowth(const SessionKey& key, uint64_t grant, bool granted, absl::Time now);
   void FinishLeaving(const SessionKey& key, const absl::Status& status, absl::Time now);
-  // A peer wants this session. If no job comes of it, as when the session cannot be saved, ask
-  // again.
+  // Starts to hand a session over to a peer. If that fails, as when the session cannot be saved, no
+  // job follows and the peer must ask again.
   void Release(const SessionKey& key, absl::Time now);
 
   // Call Tick when NextTick comes: it expires sessions, and saves those whose interval is up.
   void Tick(absl::Time now);
   absl::Time NextTick() const;
 
-  // A clean stop is these two in turn, each followed by a wait until idle. The first refuses new
-  // work and ends generations and long prefills; the rest still runs, and retries are still
-  // answered. After the second no session changes, and the wait ends with each saved or its failure
-  // known.
+  // For a clean stop, call StopAdmitting and then SaveAll, and after each wait until idle().
+  // StopAdmitting refuses new work and ends generations and long prefills; other work still runs,
+  // and retries are still answered. After SaveAll no session changes, and each is written once.
   void StopAdmitting(absl::Time now);
   void SaveAll(absl::Time now);
-  void ReleaseAll(absl::Time now);  // In a fleet, a third step of the same kind.
+  void ReleaseAll(absl::Time now);  // In a fleet, follows SaveAll in the same way.
   bool idle() const;                // Nothing is queued, running or moving.
 
   // How many files do not match their sessions: stale, missing or left behind.

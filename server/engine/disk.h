@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,8 +22,6 @@ class Disk {
  public:
   struct Options {
     int64_t max_tombstones = 0;  // To keep in the folder. A fleet keeps its own in Valkey.
-    // Called on one of those threads when a save has committed, before the scheduler hears of it.
-    std::function<void(const SessionKey&, Position)> on_saved;
   };
 
   // Takes what StateFolder::Open gave.
@@ -40,11 +37,17 @@ class Disk {
   }
 
   // Never waits. `done` runs on another thread.
-  void Start(const DiskJob& job, DiskQueue::Done done);
+  void Start(const DiskJob& job, DiskQueue::Done done) { queue_.Start(job, std::move(done)); }
 
   // Never waits.
   void Append(std::vector<Tombstone> tombstones) {
     if (tombstones_) tombstones_->Append(std::move(tombstones));
+  }
+
+  bool has_tombstones() const { return tombstones_.has_value(); }
+  // Requires that. See TombstoneLog::AfterWriting.
+  void AfterWriting(absl::AnyInvocable<void() &&> then) {
+    tombstones_->AfterWriting(std::move(then));
   }
 
   // Requires that every file is up to date, and that no job is in flight or will be.
@@ -52,7 +55,6 @@ class Disk {
 
  private:
   const std::unique_ptr<StateFolder> folder_;
-  const Options options_;
   FolderContents contents_;
   std::optional<TombstoneLog> tombstones_;
   DiskQueue queue_;

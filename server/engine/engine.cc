@@ -9,14 +9,15 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/round_up.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 
 namespace rondo {
 
 namespace {
 
-// Waking a thread takes longer than a decode on a GPU, and one client's next is seldom far behind.
-constexpr absl::Duration kLinger = absl::Milliseconds(2);
+// How long the engine spins after its last work. Waking a thread takes longer than a decode on a
+// GPU, and a client's next request is seldom far behind.
+constexpr absl::Duration kSpinTime = absl::Milliseconds(2);
 
 // Staging memory has the appends' part, the transfers', and then the scheduler's.
 int64_t AppendBytes(const Limits& limits) {
@@ -52,7 +53,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, Options options, std::unique_pt
     : options_(std::move(options)),
       backend_(std::move(backend)),
       disk_(std::move(disk)),
-      backend_rings_(backend_->WakeOnCompletion([this] { inbox_.Ring(); })),
+      backend_wakes_(backend_->WakeOnCompletion([this] { inbox_.Wake(); })),
       append_staging_(backend_->staging().first(AppendBytes(options_.limits))),
       transfer_staging_(backend_->staging().subspan(AppendBytes(options_.limits),
                                                     TransferBytes(options_.limits))),
@@ -65,14 +66,24 @@ Engine::~Engine() {
   thread_.join();
 }
 
-Census Engine::TakeCensus() {
-  std::promise<Census> promise;
-  std::future<Census> census = promise.get_future();
+void Engine::AfterTombstones(absl::AnyInvocable<void() &&> task) {
+  if (disk_ == nullptr || !disk_->has_tombstones()) return std::move(task)();
+  Post([this, task = std::move(task)](Scheduler& scheduler, absl::Time) mutable {
+    disk_->Append(scheduler.TakeTombstones());
+    disk_->AfterWriting([this, task = std::move(task)]() mutable {
+      Post([task = std::move(task)](Scheduler&, absl::Time) mutable { std::move(task)(); });
+    });
+  });
+}
+
+SchedulerStats Engine::CollectStats() {
+  std::promise<SchedulerStats> promise;
+  std::future<SchedulerStats> stats = promise.get_future();
   Post([promise = std::move(promise)](Scheduler& scheduler, absl::Time now) mutable {
     scheduler.Tick(now);
-    promise.set_value(scheduler.TakeCensus());
+    promise.set_value(scheduler.CollectStats());
   });
-  return census.get();
+  return stats.get();
 }
 
 absl::Status Engine::Drain() {
@@ -82,10 +93,10 @@ absl::Status Engine::Drain() {
 
 absl::Status Engine::Stop() {
   RunUntilIdle(&Scheduler::StopAdmitting);
-  Standstill standstill = RunUntilIdle(&Scheduler::SaveAll);
-  // Only now, so that until then the sessions that peers ask for have gone first.
-  if (options_.start_fleet_job) standstill = RunUntilIdle(&Scheduler::ReleaseAll);
-  const auto& [device, files_out_of_date] = standstill;
+  IdleReport report = RunUntilIdle(&Scheduler::SaveAll);
+  // Last, so that during the saves the sessions that peers ask for are released first.
+  if (options_.start_fleet_job) report = RunUntilIdle(&Scheduler::ReleaseAll);
+  const auto& [device, files_out_of_date] = report;
   const std::string files =
       files_out_of_date == 0
           ? ""
@@ -98,22 +109,23 @@ absl::Status Engine::Stop() {
   return disk_ != nullptr ? disk_->MarkCleanStop() : absl::OkStatus();
 }
 
-Engine::Standstill Engine::RunUntilIdle(void (Scheduler::*step)(absl::Time)) {
-  std::promise<Standstill> promise;
-  std::future<Standstill> standstill = promise.get_future();
+Engine::IdleReport Engine::RunUntilIdle(void (Scheduler::*step)(absl::Time)) {
+  std::promise<IdleReport> promise;
+  std::future<IdleReport> report = promise.get_future();
   Post([this, step, promise = std::move(promise)](Scheduler& scheduler, absl::Time now) mutable {
     (scheduler.*step)(now);
     on_idle_ = std::move(promise);
   });
-  return standstill.get();
+  return report.get();
 }
 
 void Engine::Run() {
   pthread_setname_np(pthread_self(), "rondo-engine");
   std::vector<Task> tasks;
   while (!quit_) {
-    WaitForNews();
-    // Before the lanes are polled, so that a job which ends after its poll rings for the next turn.
+    WaitForWork();
+    // Before the lanes are polled, so that a job which ends after its poll wakes the next
+    // iteration.
     inbox_.TakeAll(tasks);
     const absl::Time now = MonotonicNow();
     if (busy_lanes_ > 0 || !tasks.empty()) last_busy_ = now;
@@ -169,9 +181,9 @@ void Engine::StartDiskJobs() {
   }
 }
 
-void Engine::WaitForNews() {
+void Engine::WaitForWork() {
   const absl::Time now = MonotonicNow();
-  if (!backend_rings_ && (busy_lanes_ > 0 || now - last_busy_ < kLinger)) {
+  if (!backend_wakes_ && (busy_lanes_ > 0 || now - last_busy_ < kSpinTime)) {
     return std::this_thread::yield();
   }
   // The cap keeps an infinite wait within the range of the standard library's clocks.

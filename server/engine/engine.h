@@ -13,11 +13,12 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/backend/backend.h"
-#include "server/core/limits.h"
+#include "server/backend/model_plan.h"
+#include "server/backend/staging.h"
+#include "server/base/limits.h"
 #include "server/core/scheduler.h"
 #include "server/engine/disk.h"
 #include "server/engine/inbox.h"
-#include "server/engine/staging.h"
 
 namespace rondo {
 
@@ -34,7 +35,7 @@ class Engine {
     Limits limits;
     Quotas quotas;
     Epoch first_epoch{1};
-    // All three run on the engine's thread. The last runs at most once.
+    // These callbacks run on the engine's thread. `on_failure` runs at most once.
     std::function<void(const BatchJob&)> on_batch = [](const BatchJob&) {};
     OnStateEvent on_state_event = [](const StateEvent&) {};
     std::function<void()> on_failure = [] {};
@@ -56,8 +57,13 @@ class Engine {
   // Runs a task on the engine's thread, after those posted before it. It must be quick.
   void Post(Task task) { inbox_.Push(std::move(task)); }
 
+  // Runs a quick task once the tombstone log has recorded every session that has opened or ended so
+  // far: on the engine's thread, or at once if there is no log. Replies that report either go
+  // through here, so that after a crash the server still knows whatever it has told a client.
+  void AfterTombstones(absl::AnyInvocable<void() &&> task);
+
   // Waits for the tasks posted so far.
-  Census TakeCensus();
+  SchedulerStats CollectStats();
 
   // Refuses new work for good, waits until accepted work has been answered, and saves every session
   // if there is a disk. In a fleet it then releases them. An error says in full what went wrong:
@@ -72,26 +78,26 @@ class Engine {
   Staging& transfer_staging() { return transfer_staging_; }
 
  private:
-  struct Standstill {
+  struct IdleReport {
     absl::Status device;
     int64_t files_out_of_date = 0;
   };
 
   absl::Status Stop();
   // Calls `step` on the engine's thread, and waits until the scheduler is idle.
-  Standstill RunUntilIdle(void (Scheduler::*step)(absl::Time));
+  IdleReport RunUntilIdle(void (Scheduler::*step)(absl::Time));
 
   void Run();
   void FinishJobs(absl::Time now);
   void StartJobs(absl::Time now);
   void StartDiskJobs();
-  void WaitForNews();
+  void WaitForWork();
 
   const Options options_;
-  Inbox<Task> inbox_;  // Outlives the back end and the disk, whose threads ring it.
+  Inbox<Task> inbox_;  // Outlives the back end and the disk, whose threads wake it.
   const std::unique_ptr<Backend> backend_;
   const std::unique_ptr<Disk> disk_;  // Its jobs use the back end's memory.
-  const bool backend_rings_;
+  const bool backend_wakes_;
   Staging append_staging_;
   Staging transfer_staging_;
   std::optional<absl::Status> drained_;
@@ -101,7 +107,7 @@ class Engine {
   int busy_lanes_ = 0;
   absl::Time last_busy_;
   absl::Status failure_;
-  std::optional<std::promise<Standstill>> on_idle_;
+  std::optional<std::promise<IdleReport>> on_idle_;
   bool quit_ = false;
 
   std::thread thread_;

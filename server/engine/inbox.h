@@ -17,40 +17,40 @@ class Inbox {
   void Push(Item item) {
     const std::lock_guard lock(mutex_);
     items_.push_back(std::move(item));
-    RingLocked();
+    WakeLocked();
   }
 
   // Ends the current or the next Wait.
-  void Ring() {
+  void Wake() {
     const std::lock_guard lock(mutex_);
-    RingLocked();
+    WakeLocked();
   }
 
-  // Returns once there has been a Push or a Ring since the last TakeAll, or after `timeout`.
+  // Returns once there has been a Push or a Wake since the last TakeAll, or after `timeout`.
   void Wait(absl::Duration timeout) {
     std::unique_lock lock(mutex_);
-    bell_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [this] { return rung(); });
+    changed_.wait_for(lock, absl::ToChronoNanoseconds(timeout), [this] { return woken(); });
   }
 
   // Requires that `items` is empty. Swapping lets the two vectors keep their capacity.
   void TakeAll(std::vector<Item>& items) {
-    if (!rung()) return;
+    if (!woken()) return;
     const std::lock_guard lock(mutex_);
-    rung_.store(false, std::memory_order_relaxed);
+    woken_.store(false, std::memory_order_relaxed);
     items.swap(items_);
   }
 
  private:
-  bool rung() const { return rung_.load(std::memory_order_relaxed); }
+  bool woken() const { return woken_.load(std::memory_order_relaxed); }
 
-  void RingLocked() {
-    if (!rung_.exchange(true, std::memory_order_relaxed)) bell_.notify_one();
+  void WakeLocked() {
+    if (!woken_.exchange(true, std::memory_order_relaxed)) changed_.notify_one();
   }
 
   std::mutex mutex_;
-  std::condition_variable bell_;
+  std::condition_variable changed_;
   std::vector<Item> items_;
-  std::atomic<bool> rung_ = false;  // Written under the mutex. Outside it, only a hint.
+  std::atomic<bool> woken_ = false;  // Written under the mutex. Outside it, only a hint.
 };
 
 }  // namespace rondo

@@ -15,12 +15,12 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "server/fleet/random_id.h"
+#include "server/base/random_id.h"
 
 namespace rondo {
 namespace {
 
-constexpr std::string_view kGreet = R"lua(
+constexpr std::string_view kFetchEra = R"lua(
 local process, me, volume, new_id = unpack(ARGV)
 if redis.call('HGET', 'rondo:era', 'process') ~= process then
   redis.call('DEL', 'rondo:era')
@@ -79,34 +79,36 @@ end
 return {}
 )lua";
 
-constexpr std::string_view kSwap = R"lua(
+constexpr std::string_view kCompareAndSwap = R"lua(
 local expected, file, ticket, _, identity, bytes = unpack(ARGV, 4)
-local old = redis.call('HMGET', key(file), 'ticket', 'owner', 'past')
+local old = redis.call('HMGET', key(file), 'ticket', 'owner', 'past', 'bytes')
 if (old[1] or '') ~= expected then return {'changed'} end
 if not old[2] and not era[3] then return {'incomplete'} end
 disown(file)
 local usage = redis.call('HMGET', prefix .. 'usage:' .. identity, 'sessions', 'bytes')
-own(file, ticket, identity, bytes)
+own(file, ticket, identity, old[4] or bytes)  -- A session that moves takes its pages along.
 return {'won', old[3], usage[1] or 0, usage[2] or 0}
 )lua";
 
 constexpr std::string_view kResize = R"lua(
-local file, ticket, _, identity, bytes = unpack(ARGV, 4)
-local old = redis.call('HMGET', key(file), 'ticket', 'owner')
+local limit, file, ticket, _, identity, bytes = unpack(ARGV, 4)
+local old = redis.call('HMGET', key(file), 'ticket', 'owner', 'bytes')
 if old[1] ~= ticket or old[2] ~= me then return {} end
+local used = redis.call('HGET', prefix .. 'usage:' .. identity, 'bytes')
+if limit ~= '' and used - old[3] + bytes > tonumber(limit) then return {'over'} end
 disown(file)
 own(file, ticket, identity, bytes)
 return {}
 )lua";
 
 // It finds no entry if the claim was made in an earlier era, and has not been published.
-constexpr std::string_view kVacate = R"lua(
+constexpr std::string_view kDeleteClaim = R"lua(
 local file, ticket, past = unpack(ARGV, 4)
 if (redis.call('HGET', key(file), 'ticket') or ticket) == ticket then retire(file, past) end
 return {}
 )lua";
 
-constexpr std::string_view kDismiss = R"lua(
+constexpr std::string_view kRemoveReplica = R"lua(
 local files = redis.call('SPOP', prefix .. 'owned:' .. ARGV[4], 256)
 for _, file in ipairs(files) do retire(file, '') end
 if #files > 0 then return {'more'} end
@@ -130,7 +132,7 @@ void Add(const FleetDirectory::Entry& entry, std::vector<std::string>& arguments
                                      absl::StrCat(entry.state_bytes)});
 }
 
-absl::Status Garbled() { return absl::UnavailableError("Valkey's answer makes no sense"); }
+absl::Status MalformedReply() { return absl::UnavailableError("Valkey's answer makes no sense"); }
 
 }  // namespace
 
@@ -138,9 +140,9 @@ FleetDirectory::FleetDirectory(Valkey& valkey, std::string volume, std::string r
                                prometheus::Counter& errors)
     : valkey_(valkey), volume_(std::move(volume)), replica_(std::move(replica)), errors_(errors) {}
 
-absl::StatusOr<FleetDirectory::Era> FleetDirectory::Greet() {
-  ABSL_ASSIGN_OR_RETURN(const Values values, Send(kGreet, {replica_, volume_, RandomId()}));
-  if (values.size() != 4) return Garbled();
+absl::StatusOr<FleetDirectory::Era> FleetDirectory::FetchEra() {
+  ABSL_ASSIGN_OR_RETURN(const Values values, Send(kFetchEra, {replica_, volume_, RandomId()}));
+  if (values.size() != 4) return MalformedReply();
   return Era{.id = values[0],
              .joined = values[1] == "1",
              .complete = !values[2].empty(),
@@ -175,42 +177,43 @@ absl::Status FleetDirectory::MarkComplete() {
 absl::StatusOr<FleetDirectory::Owner> FleetDirectory::Find(const std::string& file) {
   ABSL_ASSIGN_OR_RETURN(const Values values,
                         Run("return redis.call('HMGET', key(ARGV[4]), 'owner', 'ticket')", {file}));
-  if (values.size() != 2) return Garbled();
+  if (values.size() != 2) return MalformedReply();
   return Owner{.replica = values[0], .ticket = values[1]};
 }
 
-absl::StatusOr<std::optional<FleetDirectory::Won>> FleetDirectory::Swap(const std::string& expected,
-                                                                        const Entry& entry) {
+absl::StatusOr<std::optional<FleetDirectory::SwapResult>> FleetDirectory::CompareAndSwap(
+    const std::string& expected, const Entry& entry) {
   Values arguments = {expected};
   Add(entry, arguments);
-  ABSL_ASSIGN_OR_RETURN(const Values values, Run(kSwap, std::move(arguments)));
+  ABSL_ASSIGN_OR_RETURN(const Values values, Run(kCompareAndSwap, std::move(arguments)));
   if (values == Values{"changed"}) return std::nullopt;
   if (values == Values{"incomplete"}) {
     return absl::UnavailableError(
         "Valkey has lost its data, and not every replica has said again what it owns");
   }
-  Won won;
-  if (values.size() != 4 || !absl::SimpleAtoi(values[2], &won.other_sessions) ||
-      !absl::SimpleAtoi(values[3], &won.other_state_bytes)) {
-    return Garbled();
+  SwapResult swapped;
+  if (values.size() != 4 || !absl::SimpleAtoi(values[2], &swapped.other_usage.sessions) ||
+      !absl::SimpleAtoi(values[3], &swapped.other_usage.state_bytes)) {
+    return MalformedReply();
   }
-  won.history = values[1];
-  return won;
+  swapped.history = values[1];
+  return swapped;
 }
 
-absl::Status FleetDirectory::Resize(const Entry& entry) {
-  Values arguments;
+absl::StatusOr<bool> FleetDirectory::Resize(const Entry& entry, std::optional<int64_t> limit) {
+  Values arguments = {limit ? absl::StrCat(*limit) : ""};
   Add(entry, arguments);
-  return Run(kResize, std::move(arguments)).status();
+  ABSL_ASSIGN_OR_RETURN(const Values over, Run(kResize, std::move(arguments)));
+  return over.empty();
 }
 
-absl::Status FleetDirectory::Vacate(const Entry& entry) {
-  return Run(kVacate, {entry.file, entry.ticket, entry.history}).status();
+absl::Status FleetDirectory::DeleteClaim(const Entry& entry) {
+  return Run(kDeleteClaim, {entry.file, entry.ticket, entry.history}).status();
 }
 
-absl::Status FleetDirectory::Dismiss(const std::string& replica) {
+absl::Status FleetDirectory::RemoveReplica(const std::string& replica) {
   while (true) {
-    ABSL_ASSIGN_OR_RETURN(const Values more, Run(kDismiss, {replica}));
+    ABSL_ASSIGN_OR_RETURN(const Values more, Run(kRemoveReplica, {replica}));
     if (more.empty()) return absl::OkStatus();
   }
 }

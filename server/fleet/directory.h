@@ -11,24 +11,26 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "prometheus/counter.h"
+#include "server/base/limits.h"
 #include "server/fleet/valkey.h"
 
 namespace rondo {
 
-// One replica's view of the record, in Valkey, of which replica owns each session. A session is
-// known by the name of its file. Thread-safe; every member waits for Valkey.
+// One replica's client of the directory in Valkey, which records the owner of each session. A
+// session is known by the name of its file. Thread-safe; every member waits for Valkey.
 //
-// The record has eras. A new one begins, empty, whenever Valkey has been restarted or flushed, so
-// nothing stale is ever believed. Replicas then publish what they hold and become members, and
-// once all have, the era is complete. Only then does a name without an owner have none in truth.
+// An era is the life of the directory's data. A new, empty one begins whenever Valkey has been
+// restarted or flushed, so stale data is never used. Each replica then publishes its claims and
+// becomes a member. The era is complete once all have, and only then does a missing entry mean that
+// a session has no owner.
 //
-// After any error, all but Greet and Publish fail at once until Resume.
+// After any error, all but FetchEra and Publish fail at once until Resume.
 class FleetDirectory {
  public:
-  // A replica's claim to a name. No two have the same ticket.
+  // A replica's claim to a session. The ticket is a random id of the claim, for compare-and-swap.
   struct Entry {
     std::string file;
-    std::string ticket;   // Empty in Publish for a name that has only a history.
+    std::string ticket;   // Empty in Publish for a session that has ended.
     std::string history;  // See codec.h.
     std::string identity;
     int64_t state_bytes = 0;
@@ -38,7 +40,7 @@ class FleetDirectory {
     std::string id;
     bool joined = false;
     bool complete = false;
-    std::string some_member;  // At random, if there is any.
+    std::string some_member;  // One chosen at random, if there is any.
   };
 
   struct Owner {
@@ -46,17 +48,16 @@ class FleetDirectory {
     std::string ticket;
   };
 
-  struct Won {
+  struct SwapResult {
     std::string history;
-    int64_t other_sessions = 0;  // Of the entry's identity, as is the next.
-    int64_t other_state_bytes = 0;
+    Usage other_usage;  // Of the entry's identity, apart from this session.
   };
 
   FleetDirectory(Valkey& valkey, std::string volume, std::string replica,
                  prometheus::Counter& errors);
 
-  // Fails if the present era is that of a fleet with another volume.
-  absl::StatusOr<Era> Greet();
+  // Starts a new era if Valkey has none. Fails if Valkey serves a fleet with another volume.
+  absl::StatusOr<Era> FetchEra();
   // Adds the entries, but displaces no owner, and then makes this replica a member.
   absl::Status Publish(const Era& era, std::span<const Entry> entries);
   void Resume(const Era& era);
@@ -66,14 +67,16 @@ class FleetDirectory {
 
   absl::StatusOr<Owner> Find(const std::string& file);
   // Makes this replica the owner, unless the ticket is no longer `expected`.
-  absl::StatusOr<std::optional<Won>> Swap(const std::string& expected, const Entry& entry);
-  // Counts the entry's state_bytes in place of the earlier ones, if the claim stands.
-  absl::Status Resize(const Entry& entry);
-  // Ends this claim, if it stands, and keeps its history for an hour.
-  absl::Status Vacate(const Entry& entry);
+  absl::StatusOr<std::optional<SwapResult>> CompareAndSwap(const std::string& expected,
+                                                           const Entry& entry);
+  // Updates the claim's state_bytes, if it is still this replica's. Returns false, and changes
+  // nothing, if its identity would then have more than `limit`.
+  absl::StatusOr<bool> Resize(const Entry& entry, std::optional<int64_t> limit);
+  // Deletes this claim, unless another has replaced it, and keeps its history for an hour.
+  absl::Status DeleteClaim(const Entry& entry);
 
   // Ends the claims and the membership of a replica that is gone.
-  absl::Status Dismiss(const std::string& replica);
+  absl::Status RemoveReplica(const std::string& replica);
   // Deletes some of the keys of earlier eras, which a Valkey that saves its data brings back.
   absl::Status Purge();
 

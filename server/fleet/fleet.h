@@ -8,18 +8,18 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "server/base/task_pool.h"
 #include "server/config/config.h"
 #include "server/core/fleet_job.h"
 #include "server/engine/engine.h"
+#include "server/fleet/claim_table.h"
 #include "server/fleet/directory.h"
-#include "server/fleet/holdings.h"
+#include "server/fleet/maintenance.h"
 #include "server/fleet/peers.h"
 #include "server/fleet/replica.h"
-#include "server/fleet/upkeep.h"
 #include "server/fleet/valkey.h"
 #include "server/fleet/volume.h"
 #include "server/metrics/metrics.h"
-#include "server/rpc/task_pool.h"
 
 namespace rondo {
 
@@ -43,17 +43,14 @@ class Fleet {
   // Drains the engine first, which releases every session.
   ~Fleet();
 
-  // Sets about joining the fleet. The engine may have jobs for it from here on.
-  void Join() { upkeep_.emplace(replica_); }
+  // Starts to join the fleet, in the background. The engine may have fleet jobs from here on.
+  void Join() { maintenance_.emplace(replica_); }
 
   // Until it is true, every request for a session would be refused.
-  bool has_joined() const { return upkeep_ && upkeep_->has_joined(); }
+  bool has_joined() const { return maintenance_ && maintenance_->has_joined(); }
 
   // Never waits. The job's end is posted to the engine.
   void Start(FleetJob job);
-
-  // Tells the directory, soon, what one of this replica's sessions now counts against its quota.
-  void CountState(const SessionKey& key, Position position);
 
  private:
   Fleet(const FleetFlags& flags, std::string password, std::string secret, const Config& config,
@@ -61,22 +58,25 @@ class Fleet {
 
   absl::StatusOr<Claimed> Claim(const SessionKey& key);
   // Succeeds once the owner has given the file up, or can never touch it again.
-  absl::Status Displace(const FleetDirectory::Owner& owner, const std::string& file);
-  absl::StatusOr<Claimed> Take(const std::string& file, const FleetDirectory::Won& won);
+  absl::Status AwaitRelease(const FleetDirectory::Owner& owner, const std::string& file);
+  absl::StatusOr<Claimed> Take(const std::string& file, const FleetDirectory::SwapResult& swapped);
   absl::Status Leave(const FleetJob& job);
+  void StartResize(FleetJob job);
+  // Returns whether the quota allows it.
+  bool Resize(const FleetJob& job, FleetDirectory::Entry entry);
 
   const Config& config_;
   const Metrics::FleetSeries metrics_;
   Valkey valkey_;
   FleetDirectory directory_;
-  Holdings holdings_;
+  ClaimTable claims_;
   Peers peers_;
   const Replica replica_;
-  // Two pools, since a claim waits for a peer's release.
-  TaskPool claims_;
-  TaskPool leavings_;
-  TaskPool counts_;  // One thread, so that no count overtakes a later one.
-  std::optional<Upkeep> upkeep_;
+  // Claims and releases have separate pools, since a claim waits for a peer's release.
+  TaskPool claim_pool_;
+  TaskPool release_pool_;
+  TaskPool resize_pool_;  // One thread, so that resizes reach Valkey in order.
+  std::optional<Maintenance> maintenance_;
 };
 
 }  // namespace rondo

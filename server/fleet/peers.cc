@@ -17,13 +17,14 @@
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "rondo/v1/fleet.grpc.pb.h"
-#include "server/engine/clock.h"
-#include "server/store/descriptor_limits.h"
+#include "server/base/clock.h"
+#include "server/base/descriptor_limits.h"
 
 namespace rondo {
 namespace {
 
-// A request is about one claim, and an answer is true for ever, so a replay of either does nothing.
+// A request names one ticket, and a released ticket stays released, so replaying a request or a
+// response does no harm.
 std::string Sign(std::string_view secret, std::string_view role,
                  const v1::ReleaseRequest& request) {
   std::string text(role);

@@ -33,7 +33,8 @@ class Peers {
   absl::Status Release(const std::string& replica, const std::string& address,
                        const std::string& file, const std::string& ticket);
 
-  // Whether that very replica is running. It is asked to release a claim that nobody has.
+  // Whether this replica, and not a later one at its address, is running. The probe is a release of
+  // a claim that does not exist.
   bool Answers(const std::string& replica, const std::string& address) {
     return Release(replica, address, /*file=*/"", /*ticket=*/"").ok();
   }

@@ -3,14 +3,14 @@
 #include <hiredis/hiredis.h>
 
 #include <cstddef>
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "server/rpc/access.h"
+#include "server/base/address.h"
 
 namespace rondo {
 namespace {
@@ -97,12 +97,9 @@ absl::StatusOr<std::unique_ptr<Valkey::Connection>> Valkey::TakeConnection() {
 absl::StatusOr<std::unique_ptr<Valkey::Connection>> Valkey::Connect() const {
   auto connection = std::make_unique<Connection>();
   connection->address = address_;
-  const std::string_view host = HostOf(address_);
-  const std::string name(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
-  int port = 0;
-  if (!absl::SimpleAtoi(address_.substr(host.size() + 1), &port))
-    return connection->Failure("no port");
-  redisContext* context = redisConnectWithTimeout(name.c_str(), port, kTimeout);
+  const std::optional<int> port = PortOf(address_);
+  if (!port) return connection->Failure("no port");
+  redisContext* context = redisConnectWithTimeout(BareHostOf(address_).c_str(), *port, kTimeout);
   connection->context.reset(context);
   if (context == nullptr) return connection->Failure("out of memory");
   if (context->err != 0 || redisSetTimeout(context, kTimeout) != REDIS_OK) {

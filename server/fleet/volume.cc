@@ -20,9 +20,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "server/fleet/random_id.h"
-#include "server/store/descriptor.h"
+#include "server/base/descriptor.h"
+#include "server/base/random_id.h"
 #include "server/store/file_io.h"
+#include "server/store/model_names.h"
 
 namespace rondo {
 namespace {
@@ -33,8 +34,9 @@ namespace fs = std::filesystem;
 constexpr char kIdLink[] = "fleet";
 constexpr char kReplicas[] = "replicas";
 constexpr char kFolders[] = "folders";
+constexpr char kNamesLock[] = "models.lock";
 constexpr char kReplies[] = "replies";
-constexpr const char* kShelves[] = {"released", "orphaned", "lost"};
+constexpr const char* kUnownedFolders[] = {"released", "orphaned", "lost"};
 
 // False if there is no such file.
 absl::StatusOr<bool> Move(const std::string& file, const fs::path& from, const fs::path& to) {
@@ -56,26 +58,55 @@ bool Volume::IsAt(const fs::path& root) {
 absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(const fs::path& root,
                                                      std::vector<StoredModel> models) {
   std::unique_ptr<Volume> volume(new Volume(fs::absolute(root)));
-  for (const char* name : {kReplicas, kFolders, kReplies, kShelves[0], kShelves[1], kShelves[2],
-                           StateFolder::kPagesFolder}) {
+  for (const char* name : {kReplicas, kFolders, kReplies, kUnownedFolders[0], kUnownedFolders[1],
+                           kUnownedFolders[2], StateFolder::kPagesFolder}) {
     ABSL_RETURN_IF_ERROR(CreateFolder(root / name));
   }
   const fs::path lock = root / StateFolder::kLockFile;
   std::unique_ptr<StateFolder> lone_server;
   Inventory inventory;
   if (access(lock.c_str(), F_OK) == 0) {
-    // If an earlier replica died in the middle of this, some of the pages' sessions are shelved.
-    ABSL_ASSIGN_OR_RETURN(lone_server, StateFolder::Open(root, std::move(models), inventory,
-                                                         IsAt(root) ? volume->pages() : ""));
+    // If an earlier replica died during this conversion, some pages belong to sessions that have
+    // already moved.
+    ABSL_ASSIGN_OR_RETURN(
+        lone_server, StateFolder::Open(root, models, inventory, IsAt(root) ? volume->pages() : ""));
   }
   // Before any file moves, or a lone server could start here and sweep away that file's pages.
   ABSL_RETURN_IF_ERROR(volume->ReadOrCreateId());
   if (lone_server) {
-    ABSL_RETURN_IF_ERROR(volume->ShelveLoneServer(*lone_server, inventory));
+    ABSL_RETURN_IF_ERROR(volume->ConvertLoneServer(*lone_server, inventory));
     ABSL_RETURN_IF_ERROR(Unlink(lock));
     ABSL_RETURN_IF_ERROR(SyncFolder(root));
   }
+  volume->models_ = std::move(models);
+  ABSL_RETURN_IF_ERROR(volume->ResolveNames());
   return volume;
+}
+
+absl::Status Volume::ResolveNames() {
+  const fs::path path = root_ / kNamesLock;
+  const Descriptor lock = OpenOrCreate(path);
+  if (!lock.valid() || flock(lock.get(), LOCK_EX) != 0) return Cannot("lock", path, errno);
+
+  // If the list is missing, the files give it only while the fleet is stopped. Replicas that run
+  // without one store each model under its present name, and this one must do the same.
+  std::vector<std::string> session_files;
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> replicas, Replicas());
+  const auto is_running = [this](const std::string& replica) {
+    const fs::path file = FolderOf(replica) / StateFolder::kLockFile;
+    const Descriptor held(open(file.c_str(), O_RDWR | O_CLOEXEC));
+    return held.valid() && flock(held.get(), LOCK_EX | LOCK_NB) != 0;
+  };
+  if (std::ranges::none_of(replicas, is_running)) {
+    for (const fs::path unowned : {kUnownedFolders[0], kUnownedFolders[1]}) {
+      ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> files, ListFolder(root_ / unowned));
+      for (const std::string& file : files) session_files.push_back(unowned / file);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(ModelNames names, ModelNames::Read(root_, session_files));
+  names.Resolve(models_);
+  ABSL_RETURN_IF_ERROR(names.Write());
+  return SyncFolder(root_);
 }
 
 absl::Status Volume::ReadOrCreateId() {
@@ -89,19 +120,22 @@ absl::Status Volume::ReadOrCreateId() {
   return SyncFolder(root_);
 }
 
-absl::Status Volume::ShelveLoneServer(const StateFolder& folder, const Inventory& inventory) const {
+absl::Status Volume::ConvertLoneServer(const StateFolder& folder,
+                                       const Inventory& inventory) const {
   for (const FolderContents::Found& found : inventory.sessions) {
     if (!found.current) continue;
     ABSL_RETURN_IF_ERROR(
-        Move(folder.FileOf(found.file.key), root_, PathOf(Shelf::kReleased)).status());
+        Move(folder.FileOf(found.file.key), root_, PathOf(UnownedFolder::kReleased)).status());
   }
   int lost = 0;
-  return ShelveOrphans(root_, lost);
+  return MoveOrphans(root_, lost);
 }
 
 fs::path Volume::FolderOf(const std::string& replica) const { return root_ / kFolders / replica; }
 
-fs::path Volume::PathOf(Shelf shelf) const { return root_ / kShelves[static_cast<int>(shelf)]; }
+fs::path Volume::PathOf(UnownedFolder unowned) const {
+  return root_ / kUnownedFolders[static_cast<int>(unowned)];
+}
 
 absl::Status Volume::Register(const std::string& address) const {
   const fs::path link = root_ / kReplicas / replica_;
@@ -126,11 +160,11 @@ absl::StatusOr<std::optional<std::string>> Volume::AddressOf(const std::string& 
   return Cannot("read", link, error.value());
 }
 
-// Whoever dies in the middle of this leaves a state from which the next can start again.
-absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica,
-                                        absl::FunctionRef<bool(const std::string&)> answers,
-                                        int& lost) {
-  const std::lock_guard one_at_a_time(burial_);
+// Safe to repeat, if the replica that does this dies part of the way through.
+absl::StatusOr<bool> Volume::RemoveIfDead(const std::string& replica,
+                                          absl::FunctionRef<bool(const std::string&)> answers,
+                                          int& lost) {
+  const std::lock_guard one_at_a_time(removal_mutex_);
   ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> address, AddressOf(replica));
   if (!address) return true;
 
@@ -146,12 +180,13 @@ absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica,
           "replica ", replica, " answers, yet its lock is free: the state folder ", root_.native(),
           " must have flock across hosts, so on NFS neither nolock nor local_lock"));
     }
-    ABSL_RETURN_IF_ERROR(ShelveOrphans(folder, lost));
+    ABSL_RETURN_IF_ERROR(MoveOrphans(folder, lost));
   } else if (errno != ENOENT) {
     return Cannot("open", lock_file, errno);
   }
 
-  // NFS removes no file that is open, so the lock has been let go. Another may be at this too.
+  // The lock is closed by now, since NFS removes no open file. Another replica may be removing the
+  // folder too.
   std::error_code error;
   fs::remove_all(folder, error);
   if (error && error.value() != ENOENT) return Cannot("remove", folder, error.value());
@@ -159,7 +194,7 @@ absl::StatusOr<bool> Volume::BuryIfDead(const std::string& replica,
   return true;
 }
 
-absl::Status Volume::ShelveOrphans(const fs::path& folder, int& lost) const {
+absl::Status Volume::MoveOrphans(const fs::path& folder, int& lost) const {
   const absl::StatusOr<std::vector<std::string>> files = ListFolder(folder);
   if (!files.ok()) return absl::IsNotFound(files.status()) ? absl::OkStatus() : files.status();
   for (const std::string& file : *files) {
@@ -173,34 +208,36 @@ absl::Status Volume::ShelveOrphans(const fs::path& folder, int& lost) const {
       ABSL_RETURN_IF_ERROR(StateFolder::RemovePages(pages(), file));  // Of a first save, cut short.
     }
     ABSL_RETURN_IF_ERROR(
-        Move(file, folder, PathOf(is_empty ? Shelf::kLost : Shelf::kOrphaned)).status());
+        Move(file, folder, PathOf(is_empty ? UnownedFolder::kLost : UnownedFolder::kOrphaned))
+            .status());
     if (is_empty) ++lost;
   }
-  ABSL_RETURN_IF_ERROR(SyncFolder(PathOf(Shelf::kLost)));
-  return SyncFolder(PathOf(Shelf::kOrphaned));
+  ABSL_RETURN_IF_ERROR(SyncFolder(PathOf(UnownedFolder::kLost)));
+  return SyncFolder(PathOf(UnownedFolder::kOrphaned));
 }
 
-absl::StatusOr<std::optional<Shelf>> Volume::Take(const std::string& file) const {
-  for (const Shelf shelf : {Shelf::kReleased, Shelf::kOrphaned, Shelf::kLost}) {
-    ABSL_ASSIGN_OR_RETURN(const bool found, Move(file, PathOf(shelf), folder()));
-    if (found) return shelf;
+absl::StatusOr<std::optional<UnownedFolder>> Volume::Take(const std::string& file) const {
+  for (const UnownedFolder unowned :
+       {UnownedFolder::kReleased, UnownedFolder::kOrphaned, UnownedFolder::kLost}) {
+    ABSL_ASSIGN_OR_RETURN(const bool found, Move(file, PathOf(unowned), folder()));
+    if (found) return unowned;
   }
   const fs::path path = folder() / file;
   if (!OpenOrCreate(path).valid()) return Cannot("create", path, errno);
   return std::nullopt;
 }
 
-absl::Status Volume::Sync(Shelf taken_from) const {
+absl::Status Volume::Sync(UnownedFolder taken_from) const {
   ABSL_RETURN_IF_ERROR(SyncFolder(folder()));
   return SyncFolder(PathOf(taken_from));
 }
 
-absl::Status Volume::Put(const std::string& file, std::optional<Shelf> shelf) const {
-  // Nobody owns a file on that shelf, so nobody could safely remove its pages later.
-  if (shelf == Shelf::kLost && access((folder() / file).c_str(), F_OK) == 0) {
+absl::Status Volume::Put(const std::string& file, std::optional<UnownedFolder> unowned) const {
+  // Nobody owns a file in lost/, so nobody could safely remove its pages later.
+  if (unowned == UnownedFolder::kLost && access((folder() / file).c_str(), F_OK) == 0) {
     ABSL_RETURN_IF_ERROR(StateFolder::RemovePages(pages(), file));
   }
-  return shelf ? Move(file, folder(), PathOf(*shelf)).status() : Unlink(folder() / file);
+  return unowned ? Move(file, folder(), PathOf(*unowned)).status() : Unlink(folder() / file);
 }
 
 void Volume::PutReplies(const std::string& file, const std::string& bytes) const {
@@ -215,15 +252,15 @@ std::string Volume::TakeReplies(const std::string& file) const {
   return std::move(bytes).str();
 }
 
-absl::StatusOr<std::vector<fs::path>> Volume::Sample(Shelf shelf, absl::Duration age,
+absl::StatusOr<std::vector<fs::path>> Volume::Sample(UnownedFolder unowned, absl::Duration age,
                                                      size_t limit) const {
   constexpr size_t kMaxListed = 4096;
-  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, ListFolder(PathOf(shelf), kMaxListed));
+  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, ListFolder(PathOf(unowned), kMaxListed));
   std::ranges::shuffle(files, absl::BitGen());
   files.resize(std::min(files.size(), limit));
   std::vector<fs::path> paths;
   for (const std::string& file : files) {
-    fs::path path = PathOf(shelf) / file;
+    fs::path path = PathOf(unowned) / file;
     struct stat info{};
     // A rename sets the time of the last change of status.
     if (stat(path.c_str(), &info) == 0 &&

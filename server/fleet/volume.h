@@ -18,15 +18,15 @@
 
 namespace rondo {
 
-// Where a file lies while no replica has it.
-enum class Shelf {
+// The folders that hold session files while no replica owns them.
+enum class UnownedFolder {
   kReleased,  // It is up to date.
   kOrphaned,  // Its replica died, and the session may have been further on.
   kLost,      // It is empty or damaged.
 };
 
-// Every session has one file, which is empty until its first save. The file only ever moves by a
-// rename, so whatever crashes, it is in exactly one place: a replica's folder or a shelf. Its
+// Every session has one file, which is empty until its first save. The file moves only by a rename,
+// so whatever crashes, it is in exactly one place: a replica's folder or an UnownedFolder. Its
 // sealed pages never move. They lie in pages(), and belong to whoever has the file.
 //
 // This is one replica's view. Thread-safe, for different files; nearly all members wait for the
@@ -36,10 +36,12 @@ class Volume {
   // Whether a fleet has used this folder.
   static bool IsAt(const std::filesystem::path& root);
 
-  // Shelves the sessions of a lone server, if one has used the folder before.
+  // If a lone server has used the folder before, its sessions become the fleet's.
   static absl::StatusOr<std::unique_ptr<Volume>> Open(const std::filesystem::path& root,
                                                       std::vector<StoredModel> models);
 
+  // With the names that they are stored under, on which all replicas agree: see ModelNames.
+  const std::vector<StoredModel>& models() const { return models_; }
   const std::string& id() const { return id_; }            // The same for all replicas.
   const std::string& replica() const { return replica_; }  // New for each process.
   std::filesystem::path folder() const { return FolderOf(replica_); }
@@ -48,44 +50,49 @@ class Volume {
   // Requires that a StateFolder has the folder's lock, and keeps it while any session can change.
   absl::Status Register(const std::string& address) const;
   absl::StatusOr<std::vector<std::string>> Replicas() const;
-  // Nothing if the replica has been buried. It then has no file, and never will again.
+  // Nothing if the replica has been removed as dead. It then has no files, and never will again.
   absl::StatusOr<std::optional<std::string>> AddressOf(const std::string& replica) const;
 
-  // If a replica's lock is free, shelves its files and removes its folder. Returns whether it is
-  // gone, and adds to `lost` the sessions that had never been saved. If it `answers` at its address
-  // all the same, the volume's locks cannot be trusted, and the error is FAILED_PRECONDITION.
-  absl::StatusOr<bool> BuryIfDead(const std::string& replica,
-                                  absl::FunctionRef<bool(const std::string&)> answers, int& lost);
+  // If a replica's lock is free, moves its files to orphaned/ or lost/ and removes its folder.
+  // Returns whether it is gone, and adds to `lost` the sessions that had never been saved. If it
+  // still `answers` at its address, the volume's locks cannot be trusted, and the error is
+  // FAILED_PRECONDITION.
+  absl::StatusOr<bool> RemoveIfDead(const std::string& replica,
+                                    absl::FunctionRef<bool(const std::string&)> answers, int& lost);
 
-  // Only a file's owner in the directory may call these four. Take moves the file into the folder
-  // and says where from, or if there is none, creates it. Call Sync before the session changes.
-  absl::StatusOr<std::optional<Shelf>> Take(const std::string& file) const;
-  absl::Status Sync(Shelf taken_from) const;
-  // To no shelf means to remove it. Succeeds if it has already left the folder.
-  absl::Status Put(const std::string& file, std::optional<Shelf> shelf) const;
+  // Only the replica that owns a file in the directory may take or put it, or its replies. Take
+  // moves the file into this replica's folder and returns where it was, or creates it if there is
+  // none. Call Sync before the session changes.
+  absl::StatusOr<std::optional<UnownedFolder>> Take(const std::string& file) const;
+  absl::Status Sync(UnownedFolder taken_from) const;
+  // Without a destination, it removes the file. Succeeds if the file has already left the folder.
+  absl::Status Put(const std::string& file, std::optional<UnownedFolder> unowned) const;
 
   // The replies that go with a released file. Losing them costs a retry its result, and no more, so
   // these two do not fail.
   void PutReplies(const std::string& file, const std::string& bytes) const;
   std::string TakeReplies(const std::string& file) const;
 
-  // Up to `limit` of the files that have lain on a shelf for `age`, at random.
-  absl::StatusOr<std::vector<std::filesystem::path>> Sample(Shelf shelf, absl::Duration age,
-                                                            size_t limit) const;
+  // Up to `limit` of the files that have been in the folder for `age`, at random.
+  absl::StatusOr<std::vector<std::filesystem::path>> Sample(UnownedFolder unowned,
+                                                            absl::Duration age, size_t limit) const;
 
  private:
   explicit Volume(std::filesystem::path root);
 
   std::filesystem::path FolderOf(const std::string& replica) const;
-  std::filesystem::path PathOf(Shelf shelf) const;
+  std::filesystem::path PathOf(UnownedFolder unowned) const;
   absl::Status ReadOrCreateId();
-  absl::Status ShelveLoneServer(const StateFolder& folder, const Inventory& inventory) const;
-  absl::Status ShelveOrphans(const std::filesystem::path& folder, int& lost) const;
+  absl::Status ResolveNames();
+  absl::Status ConvertLoneServer(const StateFolder& folder, const Inventory& inventory) const;
+  absl::Status MoveOrphans(const std::filesystem::path& folder, int& lost) const;
 
   const std::filesystem::path root_;
   const std::string replica_;
   std::string id_;
-  std::mutex burial_;  // Or one thread would take another's hold on the lock for a sign of life.
+  std::vector<StoredModel> models_;
+  // Without it, one thread's flock would make a dead replica look alive to another thread.
+  std::mutex removal_mutex_;
 };
 
 }  // namespace rondo

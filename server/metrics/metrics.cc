@@ -47,6 +47,10 @@ prometheus::Histogram* AddHistogram(Registry& registry, const std::string& name,
 
 void Set(prometheus::Gauge* gauge, int64_t value) { gauge->Set(static_cast<double>(value)); }
 
+void RaiseTo(prometheus::Counter* counter, int64_t value) {
+  counter->Increment(static_cast<double>(value) - counter->Value());
+}
+
 // The histogram's buckets must be kSeconds.
 void Observe(prometheus::Histogram* histogram, absl::Duration duration, int64_t count) {
   const double seconds = absl::ToDoubleSeconds(duration);
@@ -83,6 +87,13 @@ Metrics::Metrics(const Config& config, const Capacity& capacity, const std::stri
                                "Part of the pool that is set aside for prefills and moves.");
   shared_pages_ = AddGauge(registry_, "rondo_shared_pages",
                            "Pages on the device that more than one session holds.");
+  cache_entries_ = AddGauge(registry_, "rondo_prefix_cache_entries", "States in the prefix cache.");
+  const auto add_cache_bytes = [&](const char* tier) {
+    return AddGauge(registry_, "rondo_prefix_cache_bytes",
+                    "Slots and pages that the prefix cache holds.", {{"tier", tier}});
+  };
+  cache_device_bytes_ = add_cache_bytes("device");
+  cache_host_bytes_ = add_cache_bytes("host");
   reply_cache_used_bytes_ =
       AddGauge(registry_, "rondo_reply_cache_used_bytes", "Outputs kept for retries.");
   Set(AddGauge(registry_, "rondo_staging_bytes", "Size of the staging memory for appends."),
@@ -141,6 +152,13 @@ void Metrics::AddModel(const Model& model, int64_t session_capacity, int64_t tok
   models_.back().between_tokens =
       AddHistogram(registry_, "rondo_time_between_tokens_seconds",
                    "Time that each later token of a generation takes.", labels, kSeconds);
+  models_.back().cache_hit_tokens =
+      AddCounter(registry_, "rondo_prefix_cache_hit_tokens_total",
+                 "Tokens of prompts that the prefix cache spared.", labels);
+  models_.back().guessed_tokens = AddCounter(registry_, "rondo_speculative_tokens_total",
+                                             "Tokens that generations guessed ahead.", labels);
+  models_.back().accepted_tokens = AddCounter(registry_, "rondo_speculative_accepted_tokens_total",
+                                              "Guessed tokens that the model then drew.", labels);
   for (const auto& [finish, name] : {std::pair{FinishReason::kStop, "stop"},
                                      {FinishReason::kLength, "length"},
                                      {FinishReason::kContextFull, "context_full"}}) {
@@ -180,6 +198,10 @@ void Metrics::AddTiers(const Config& config) {
                                          "Moves, saves and removals of files that failed.",
                                          {{"operation", operation}}));
   }
+  Set(AddGauge(registry_, "rondo_folder_bytes", "Budget of the state folder."),
+      config.platform.state_dir ? limits.folder_bytes : 0);
+  folder_used_bytes_ = AddGauge(registry_, "rondo_folder_used_bytes",
+                                "Part of that which the live sessions' files can take.");
   unsaved_sessions_ =
       AddGauge(registry_, "rondo_unsaved_sessions", "Sessions that a crash would set back.");
   oldest_unsaved_change_ = AddGauge(registry_, "rondo_oldest_unsaved_change_seconds",
@@ -305,26 +327,33 @@ void Metrics::MeasureProcess() {
 
 std::vector<prometheus::MetricFamily> Metrics::Collect(Engine& engine) {
   const std::lock_guard lock(collect_mutex_);
-  const Census census = engine.TakeCensus();
+  const SchedulerStats stats = engine.CollectStats();
   for (size_t model = 0; model < models_.size(); ++model) {
-    Set(models_[model].sessions, census.sessions[model]);
+    Set(models_[model].sessions, stats.sessions[model]);
+    if (models_[model].first_token == nullptr) continue;
+    RaiseTo(models_[model].cache_hit_tokens, stats.tokens[model].cache_hits);
+    RaiseTo(models_[model].guessed_tokens, stats.tokens[model].guessed);
+    RaiseTo(models_[model].accepted_tokens, stats.tokens[model].guessed_right);
   }
-  expired_sessions_->Increment(static_cast<double>(census.expired_sessions) -
-                               expired_sessions_->Value());
+  RaiseTo(expired_sessions_, stats.expired_sessions);
+  Set(cache_entries_, stats.prefix_cache_entries);
+  Set(cache_device_bytes_, stats.prefix_cache_device_bytes);
+  Set(cache_host_bytes_, stats.prefix_cache_host_bytes);
   for (int tier = 0; tier < kNumTiers; ++tier) {
-    Set(tiers_[tier].sessions, census.tiers[tier].sessions);
-    Set(tiers_[tier].used_bytes, census.tiers[tier].bytes);
-    Set(tiers_[tier].pages, census.tiers[tier].pages);
+    Set(tiers_[tier].sessions, stats.tiers[tier].sessions);
+    Set(tiers_[tier].used_bytes, stats.tiers[tier].bytes);
+    Set(tiers_[tier].pages, stats.tiers[tier].pages);
   }
-  Set(shared_pages_, census.shared_pages);
-  Set(unsaved_sessions_, census.unsaved_sessions);
-  oldest_unsaved_change_->Set(absl::ToDoubleSeconds(census.oldest_unsaved_change));
-  Set(lost_sessions_, census.lost_sessions);
-  Set(generations_, census.generations);
+  Set(shared_pages_, stats.shared_pages);
+  Set(folder_used_bytes_, stats.folder_bytes);
+  Set(unsaved_sessions_, stats.unsaved_sessions);
+  oldest_unsaved_change_->Set(absl::ToDoubleSeconds(stats.oldest_unsaved_change));
+  Set(lost_sessions_, stats.lost_sessions);
+  Set(generations_, stats.generations);
   Set(device_used_bytes_, engine.backend().DeviceBytesInUse().value_or(0));
-  Set(pool_spare_bytes_, census.spare_bytes);
-  Set(queued_appends_, census.queued_appends);
-  Set(reply_cache_used_bytes_, census.reply_cache_bytes);
+  Set(pool_spare_bytes_, stats.spare_bytes);
+  Set(queued_appends_, stats.queued_appends);
+  Set(reply_cache_used_bytes_, stats.reply_cache_bytes);
   Set(staging_used_bytes_, engine.append_staging().used_bytes());
   Set(transfer_used_bytes_, engine.transfer_staging().used_bytes());
   MeasureProcess();

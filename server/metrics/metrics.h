@@ -13,12 +13,12 @@
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
 #include "server/backend/backend.h"
+#include "server/base/refusal.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
-#include "server/core/census.h"
 #include "server/core/generate.h"
-#include "server/core/refusal.h"
 #include "server/core/request.h"
+#include "server/core/stats.h"
 #include "server/engine/engine.h"
 
 namespace rondo {
@@ -82,6 +82,9 @@ class Metrics {
     prometheus::Counter* rewound_tokens;
     prometheus::Histogram* first_token = nullptr;  // Only of a language model, as are the next.
     prometheus::Histogram* between_tokens = nullptr;
+    prometheus::Counter* cache_hit_tokens = nullptr;
+    prometheus::Counter* guessed_tokens = nullptr;
+    prometheus::Counter* accepted_tokens = nullptr;
     std::map<FinishReason, prometheus::Counter*> finishes;
   };
 
@@ -116,6 +119,7 @@ class Metrics {
 
   std::mutex collect_mutex_;  // One scrape at a time sets these.
   prometheus::Counter* expired_sessions_;
+  prometheus::Gauge* folder_used_bytes_;
   prometheus::Gauge* unsaved_sessions_;
   prometheus::Gauge* oldest_unsaved_change_;
   prometheus::Gauge* lost_sessions_;
@@ -124,6 +128,9 @@ class Metrics {
   prometheus::Gauge* pool_spare_bytes_;
   prometheus::Gauge* shared_pages_;
   prometheus::Gauge* queued_appends_;
+  prometheus::Gauge* cache_entries_;
+  prometheus::Gauge* cache_device_bytes_;
+  prometheus::Gauge* cache_host_bytes_;
   prometheus::Gauge* reply_cache_used_bytes_;
   prometheus::Gauge* staging_used_bytes_;
   prometheus::Gauge* transfer_used_bytes_;

@@ -50,11 +50,8 @@ void ReadQkv(const Module& module, int taps, Mixer& mixer) {
 }
 
 Modulate HeadNorm(const OperatorSpec& spec, const std::vector<float>& weight, float epsilon) {
-  Modulate modulate = {.norm = GateNorm::kBeforeGate, .group = spec.value_dim, .epsilon = epsilon};
-  for (int head = 0; head < spec.value_heads; ++head) {
-    modulate.weight.insert(modulate.weight.end(), weight.begin(), weight.end());
-  }
-  return modulate;
+  return {
+      .norm = GateNorm::kBeforeGate, .group = spec.value_dim, .weight = weight, .epsilon = epsilon};
 }
 
 Mixer ReadMamba2Mixer(const Module& module, const Mamba2Settings& settings) {
@@ -106,6 +103,19 @@ Mixer ReadDeltaNetMixer(const Module& module, const OperatorSpec& spec, int taps
   mixer.modulate = HeadNorm(spec, module.Values("o_norm.weight", spec.value_dim), epsilon);
   mixer.output = module.Weights("o_proj", module.hidden_size, ValueWidth(spec));
   return mixer;
+}
+
+ResidualStack ReadMixerStack(const Module& model, Mixer (*read_mixer)(const Module&), float epsilon,
+                             bool tied) {
+  ResidualStack stack;
+  for (int i = 0; i < NumLayers(model.config); ++i) {
+    const Module layer = model.Layer(i);
+    Mixer mixer = read_mixer(layer / "mixer");
+    stack.Add(i, layer.ReadNorm("norm", epsilon), {std::move(mixer)});
+  }
+  stack.final_norm = model.ReadNorm("norm_f", epsilon);
+  stack.vocabulary = model.ReadVocabulary("embeddings", tied);
+  return stack;
 }
 
 AttentionSpec MakeAttentionSpec(const Settings& config, std::string_view key, int query_heads,
@@ -160,8 +170,11 @@ SelfAttention ReadSelfAttention(const Module& module, const AttentionSpec& spec,
 }
 
 Mlp ReadSwiGlu(const Module& module, bool has_bias) {
+  return ReadSwiGluOfWidth(module, module.config.Size("intermediate_size", kMaxWidth), has_bias);
+}
+
+Mlp ReadSwiGluOfWidth(const Module& module, int width, bool has_bias) {
   RequireSilu(module.config, "hidden_act");
-  const int width = module.config.Size("intermediate_size", kMaxWidth);
   return {.gate = {module.Projection("gate_proj", width, has_bias)},
           .up = {module.Projection("up_proj", width, has_bias)},
           .output = module.Weights("down_proj", module.hidden_size, width, has_bias)};

@@ -53,6 +53,10 @@ Mixer ReadMamba2Mixer(const Module& module, const Mamba2Settings& settings);
 Mixer ReadDeltaNetMixer(const Module& module, const OperatorSpec& spec, int taps, bool has_gate,
                         float epsilon);
 
+// Mamba's wiring: each layer is h += mixer(norm(h)), and norm_f comes last.
+ResidualStack ReadMixerStack(const Module& model, Mixer (*read_mixer)(const Module&), float epsilon,
+                             bool tied);
+
 // Attention
 
 // Refuses a size of head that no kernel takes, in the name of the `key` that gave it.
@@ -76,8 +80,9 @@ SelfAttention ReadSelfAttention(const Module& module, const AttentionSpec& spec,
 
 // MLPs
 
-// gate_proj, up_proj and down_proj, of `intermediate_size`.
+// gate_proj, up_proj and down_proj, of `intermediate_size` or of another width.
 Mlp ReadSwiGlu(const Module& module, bool has_bias = false);
+Mlp ReadSwiGluOfWidth(const Module& module, int width, bool has_bias = false);
 
 // With the gate's rows and then up's in one tensor.
 Mlp ReadFusedSwiGlu(const Module& module, int width, const std::string& gate_and_up,

@@ -6,6 +6,7 @@
 // a second time.
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -24,6 +25,8 @@ namespace rondo {
 struct Norm {
   std::vector<float> weight;
   float epsilon = 0;
+  // If there is one, this is a layer norm: it first subtracts x's mean, and at last adds this.
+  std::vector<float> bias;
 };
 
 // Something that a block derives from its input, by these parts in turn. A part with no rows is
@@ -31,6 +34,8 @@ struct Norm {
 struct Feature {
   Linear projection;
   float scale = 1;
+  Norm norm;  // Of each group of channels that is as long as its weight.
+  std::optional<Pointwise::Function> activation;
   Linear expansion;  // The second factor of a projection of low rank.
   Linear filters;    // Of a causal convolution, which silu follows.
 };
@@ -39,15 +44,26 @@ struct Feature {
 // have the same settings.
 struct Mixer {
   Operator op;
-  // These three have filters, or none of them does. They have no expansion.
+  // The query, the key and the gate derive from the convolved value, and not from the block's
+  // input.
+  bool selects_by_value = false;
+
+  // Without that, these three have filters, or none of them does. They have no expansion.
   Feature query;
   Feature key;
   Feature value;
   Feature gate;
   Feature beta;
   Feature output_gate;
+  Feature rate;
+  Feature angles;
 
-  // These two stages lack only their columns.
+  // A multi-input operator has an output for each rank. Each is modulated by the gate times its own
+  // scales, and then they are summed with these weights. Both are [rank, channels].
+  std::vector<float> gate_scales;
+  std::vector<float> output_weights;
+
+  // These two stages lack only their columns. The second's weight repeats to fill them.
   std::optional<LogSigmoid> gate_activation;
   Modulate modulate;
 
@@ -56,6 +72,40 @@ struct Mixer {
   // Stored states carry the fingerprints of version 0.1, which misread a few settings. So these
   // settings enter the fingerprint as that version read them, or with no value not at all.
   std::map<std::string, std::optional<float>> fingerprint_overrides;
+};
+
+// RWKV-7's mixer: output · Rwkv7Output(recurrence(query, key, value, decay, rate), output_gate).
+// Each feature derives from the input as shifted by its own shares.
+struct TimeMix {
+  enum Input : int { kQuery, kDecay, kKey, kValue, kRate, kOutputGate, kNumInputs };
+
+  Operator op;
+  std::array<std::vector<float>, kNumInputs> shifts;
+  std::array<Feature, kNumInputs> features;
+  // Moves the value toward the first layer's, and so has no rows there. It has the value's shift.
+  Feature value_gate;
+  Norm head_norm;
+  std::vector<float> bonus;  // r_k.
+  Linear output;
+};
+
+// Echo-DSRN's two memories, each a `diagonal` recurrence. It is the first branch of its step.
+//
+//   fast   = recurrence(fast_gate, fast_value)
+//   gate   = SurpriseGate(the residual, prediction · the token before's fast, slow_gate · fast)
+//   slow   = recurrence(gate, slow_value(fast))
+//   result = output · up(norm(fast)) + read · slow
+struct DualMemory {
+  Feature fast_gate;
+  Feature fast_value;
+  Linear prediction;
+  std::vector<float> sensitivities;
+  Feature slow_gate;
+  Feature slow_value;
+  Linear read;
+  Norm norm;
+  Feature up;
+  Linear output;
 };
 
 // output · attention(query, key, value, gate). The features have no expansion and no filters.
@@ -68,6 +118,24 @@ struct SelfAttention {
   // Over all heads at once. A norm of each head is part of `attention`.
   Norm query_norm;
   Norm key_norm;
+  Linear output;
+};
+
+// output · attention(query, key, value), with no rotation. A token has one small latent, from which
+// `expansion` gives each head's key and value. Every key ends with channels that all heads share.
+struct LatentAttention {
+  AttentionSpec spec;  // Of the attention to the latents themselves: see latent_heads.h.
+  int key_dim = 0;     // Without the shared channels.
+  int value_dim = 0;
+
+  Feature query;  // With neither an expansion nor filters, as is `latent`.
+  // These two are only for queries of low rank.
+  Norm query_norm;
+  Linear query_expansion;
+
+  Feature latent;    // And then the shared channels.
+  Norm latent_norm;  // Leaves those out.
+  Linear expansion;  // For each head in turn, its key's rows and then its value's.
   Linear output;
 };
 
@@ -85,9 +153,27 @@ struct Mlp {
   Feature gate;
   Feature up;
   Linear output;
+  std::vector<float> shift;  // Or empty. The share by which the input moves to the token before.
 };
 
-using Block = std::variant<Mixer, SelfAttention, GatedConvolution, Mlp>;
+// output · experts(input · x) + sigmoid(shared_gate · x) * shared(x). The router reads x itself. A
+// part with no rows is left out.
+struct ExpertMixture {
+  Routing routing;
+  Linear router;
+  std::vector<float> bias;  // Or empty.
+  std::vector<Expert> experts;
+
+  // Into and out of the space of latent experts.
+  Linear input;
+  Linear output;
+
+  std::optional<Mlp> shared;
+  Linear shared_gate;
+};
+
+using Block = std::variant<Mixer, TimeMix, DualMemory, SelfAttention, LatentAttention,
+                           GatedConvolution, Mlp, ExpertMixture>;
 
 // scale * output_norm(block(x)).
 struct Branch {
@@ -103,7 +189,15 @@ struct ResidualStep {
   std::vector<Branch> branches;
 };
 
-// logits = head · final_norm(steps(embedding)).
+// hidden = final_norm(steps(join · pair_norm([embedding; an earlier output]))). See kernels/mtp.h.
+struct MtpBlocks {
+  Norm pair_norm;  // Of each half apart.
+  Linear join;
+  std::vector<ResidualStep> steps;  // The first has only a SelfAttention, and no other has a state.
+  Norm final_norm;
+};
+
+// logits = head · final_norm(steps(embedding_norm(embedding))).
 struct ResidualStack {
   void Add(int layer, Norm norm, Branch branch) {
     steps.push_back({layer, std::move(norm), {std::move(branch)}});
@@ -120,9 +214,11 @@ struct ResidualStack {
     return nullptr;
   }
 
+  Norm embedding_norm;
   std::vector<ResidualStep> steps;
   Norm final_norm;
   Vocabulary vocabulary;
+  std::optional<MtpBlocks> mtp;
 };
 
 }  // namespace rondo

@@ -1,6 +1,7 @@
 #include "server/model/checkpoint.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <future>
 #include <limits>
@@ -22,6 +23,7 @@ namespace fs = std::filesystem;
 
 constexpr char kSingleFile[] = "model.safetensors";
 constexpr char kIndexFile[] = "model.safetensors.index.json";
+constexpr char kModelOptFile[] = "hf_quant_config.json";
 
 // A broken link counts, so that opening it reports the cause.
 bool Exists(const fs::path& path) {
@@ -29,19 +31,41 @@ bool Exists(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-Shape Squeeze(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
+// A cache of keys and values is never quantised here.
+bool IsCacheScale(std::string_view tensor) {
+  return std::ranges::any_of(
+      std::array{".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"},
+      [&](const char* suffix) { return tensor.ends_with(suffix); });
+}
+
+std::optional<int64_t> FindNotFinite(const safetensors::Tensor& tensor) {
+  constexpr float kMax = std::numeric_limits<float>::max();
+  if (tensor.dtype == safetensors::ElementType::Fp8()) return cpu::FindFp8Nan(tensor.data);
+  const std::optional<DType> dtype = tensor.dtype.AsDType();
+  return dtype ? cpu::FindOutOfRange(*dtype, tensor.data, -kMax, kMax) : std::nullopt;
 }
 
 }  // namespace
 
+Shape Checkpoint::Squeeze(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 Checkpoint::Checkpoint(fs::path folder, Settings config)
-    : folder_(std::move(folder)), config_(std::move(config)) {}
+    : folder_(std::move(folder)),
+      config_(std::move(config)),
+      quantization_(ReadQuantization(config_)) {}
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
   ABSL_ASSIGN_OR_RETURN(Settings config, Settings::Read(folder / "config.json"));
   Checkpoint checkpoint(folder, std::move(config));
+  ABSL_RETURN_IF_ERROR(checkpoint.status());
+  if (checkpoint.quantization_.schemes.empty() && Exists(folder / kModelOptFile)) {
+    ABSL_ASSIGN_OR_RETURN(const Settings settings, Settings::Read(folder / kModelOptFile));
+    checkpoint.quantization_.schemes = ReadModelOptSchemes(settings);
+    ABSL_RETURN_IF_ERROR(settings.status());
+  }
   ABSL_RETURN_IF_ERROR(checkpoint.ListTensors());
   return checkpoint;
 }
@@ -49,6 +73,13 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& folder) {
 Checkpoint Checkpoint::WithoutTensors(Settings config) {
   Checkpoint checkpoint("", std::move(config));
   checkpoint.has_tensors_ = false;
+  return checkpoint;
+}
+
+Checkpoint Checkpoint::InMemory(Settings config, safetensors::Tensors tensors) {
+  Checkpoint checkpoint("", std::move(config));
+  for (const auto& [name, tensor] : tensors) checkpoint.shard_of_[name] = "";
+  checkpoint.in_memory_ = std::move(tensors);
   return checkpoint;
 }
 
@@ -89,7 +120,9 @@ void Checkpoint::Refuse(std::string_view tensor, std::string_view problem) {
       absl::StrCat(folder_.native(), ": tensor '", absl::CHexEscape(tensor), "' ", problem)));
 }
 
-bool Checkpoint::Has(std::string_view tensor) const { return shard_of_.contains(tensor); }
+bool Checkpoint::Has(std::string_view tensor) const {
+  return shard_of_.contains(tensor) || shard_of_.contains(absl::StrCat(tensor, "_packed"));
+}
 
 bool Checkpoint::HasAnyUnder(std::string_view prefix) const {
   const auto next = shard_of_.lower_bound(prefix);
@@ -98,7 +131,10 @@ bool Checkpoint::HasAnyUnder(std::string_view prefix) const {
 
 Shape Checkpoint::ShapeOf(const std::string& tensor) {
   const absl::StatusOr<safetensors::Tensor> found = Find(tensor);
-  return found.ok() ? found->shape : Shape();
+  if (found.ok()) return found->shape;
+  Shape packed = Has(tensor) ? ShapeOf(tensor + "_packed") : Shape();
+  if (!packed.empty()) packed.back() *= 8;
+  return packed;
 }
 
 bool Checkpoint::AreEqual(const std::string& tensor, const std::string& other) {
@@ -111,7 +147,8 @@ absl::StatusOr<safetensors::Tensor> Checkpoint::Find(const std::string& tensor) 
   const auto missing = [&](const fs::path& where) {
     return absl::NotFoundError(absl::StrCat(where.native(), ": tensor '", tensor, "' is missing"));
   };
-  if (!Has(tensor)) return missing(folder_);
+  if (!shard_of_.contains(tensor)) return missing(folder_);
+  if (!in_memory_.empty()) return in_memory_.at(tensor);
   const std::string& shard = shard_of_.at(tensor);
   if (!shards_->contains(shard)) {
     ABSL_ASSIGN_OR_RETURN(safetensors::File file, safetensors::File::Open(folder_ / shard));
@@ -122,7 +159,8 @@ absl::StatusOr<safetensors::Tensor> Checkpoint::Find(const std::string& tensor) 
   return file.Find(tensor);
 }
 
-std::optional<safetensors::Tensor> Checkpoint::Read(const std::string& tensor, const Shape& shape) {
+std::optional<safetensors::Tensor> Checkpoint::Read(const std::string& tensor, const Shape& shape,
+                                                    std::optional<safetensors::ElementType> type) {
   if (!status().ok()) return std::nullopt;
   shapes_read_[tensor] = shape;
   if (!has_tensors_) return std::nullopt;
@@ -131,8 +169,9 @@ std::optional<safetensors::Tensor> Checkpoint::Read(const std::string& tensor, c
     status_ = found.status();
     return std::nullopt;
   }
-  if (!found->dtype.AsDType()) {
-    Refuse(tensor, absl::StrCat("is ", found->dtype.name(), ", not BF16, F16 or F32"));
+  if (type ? found->dtype != *type : !found->dtype.AsDType()) {
+    Refuse(tensor, absl::StrCat("is ", found->dtype.name(), ", not ",
+                                type ? type->name() : "BF16, F16 or F32"));
     return std::nullopt;
   }
   if (Squeeze(found->shape) != Squeeze(shape)) {
@@ -152,17 +191,14 @@ std::vector<float> Checkpoint::ReadValues(const std::string& tensor, const Shape
   return values;
 }
 
-Linear Checkpoint::ReadLinear(const std::string& module, const Shape& shape, bool has_bias) {
-  const std::optional<safetensors::Tensor> found = Read(module + ".weight", shape);
-  const int64_t rows = shape.front();
-  std::vector<float> bias = has_bias ? ReadValues(module + ".bias", {rows}) : std::vector<float>();
-  if (!found || !status().ok()) return {};
-  return {.weight = {.columns = NumElements(shape) / rows,
-                     .blocks = {{rows, *found->dtype.AsDType(), found->data.data()}}},
-          .bias = std::move(bias)};
+std::function<void()> Checkpoint::FileReleaser() const {
+  return [shards = shards_] {
+    for (const auto& [name, file] : *shards) file.ReleasePages();
+  };
 }
 
 bool Checkpoint::IsIgnored(std::string_view tensor) const {
+  if (!quantization_.schemes.empty() && IsCacheScale(tensor)) return true;
   for (size_t dot = 0; dot != std::string_view::npos; tensor = tensor.substr(0, dot)) {
     if (ignored_.contains(tensor)) return true;
     dot = tensor.rfind('.');
@@ -194,12 +230,13 @@ absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
   int64_t total = 0;
   for (const auto& entry : read_) {
     total += std::ssize(entry.second.data);
-    tasks.emplace_back([&entry] {
-      constexpr float kMax = std::numeric_limits<float>::max();
+    tasks.emplace_back([this, &entry] {
       const auto& [name, tensor] = entry;
-      const DType dtype = *tensor.dtype.AsDType();
-      Scanned scanned = {.not_finite = cpu::FindOutOfRange(dtype, tensor.data, -kMax, kMax)};
-      scanned.fingerprint.AddTensor(name, dtype, tensor.data);
+      const std::optional<DType> dtype = tensor.dtype.AsDType();
+      std::string format(dtype ? NameOf(*dtype) : tensor.dtype.name());
+      if (tiles_of_.contains(name)) absl::StrAppend(&format, " ", tiles_of_.at(name));
+      Scanned scanned = {.not_finite = FindNotFinite(tensor)};
+      scanned.fingerprint.AddTensor(name, format, tensor.data);
       return scanned;
     });
     results.push_back(tasks.back().get_future());

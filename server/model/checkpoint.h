@@ -17,6 +17,7 @@
 #include "safetensors/safetensors.h"
 #include "server/model/fingerprint.h"
 #include "server/model/linear.h"
+#include "server/model/quantization.h"
 #include "server/model/settings.h"
 
 namespace rondo {
@@ -29,13 +30,18 @@ class Checkpoint {
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
   // One with no tensors, in which every read comes back empty and is no error. See shapes_read().
   static Checkpoint WithoutTensors(Settings config);
+  // One whose tensors are in memory, where they must outlive all that is read from it.
+  static Checkpoint InMemory(Settings config, safetensors::Tensors tensors);
 
   // An error in the config comes first, since it would explain one in the tensors.
   absl::Status status() const;
   void Refuse(std::string_view tensor, std::string_view problem);
 
   const Settings& config() const { return config_; }
+  const Quantization& quantization() const { return quantization_; }
 
+  // These also know a weight that is packed, by its plain name.
+  bool has_tensors() const { return has_tensors_; }
   bool Has(std::string_view tensor) const;
   bool HasAnyUnder(std::string_view prefix) const;
   // Empty if the tensor cannot be found.
@@ -45,8 +51,11 @@ class Checkpoint {
 
   // Shapes are compared without their dimensions of 1.
   std::vector<float> ReadValues(const std::string& tensor, const Shape& shape);
-  // MODULE.weight, with its later dimensions as columns, and perhaps MODULE.bias.
+  // MODULE.weight, with its later dimensions as columns, and perhaps MODULE.bias. This and the next
+  // also read the scales of a quantised weight.
   Linear ReadLinear(const std::string& module, const Shape& shape, bool has_bias = false);
+  // Always `count` matrices, from a [count, rows, columns] tensor that is given by its whole name.
+  std::vector<Linear> ReadStacked(const std::string& tensor, int count, int rows, int columns);
 
   const std::map<std::string, Shape>& shapes_read() const { return shapes_read_; }
 
@@ -63,24 +72,40 @@ class Checkpoint {
 
   // Keeps what has been read valid.
   std::shared_ptr<const void> files() const { return shards_; }
+  // For Network::release_files.
+  std::function<void()> FileReleaser() const;
 
  private:
   using Shards = std::map<std::string, safetensors::File>;
 
   Checkpoint(std::filesystem::path folder, Settings config);
 
+  static Shape Squeeze(Shape shape);
+
   absl::Status ListTensors();
   bool IsIgnored(std::string_view tensor) const;
   absl::StatusOr<safetensors::Tensor> Find(const std::string& tensor);
-  std::optional<safetensors::Tensor> Read(const std::string& tensor, const Shape& shape);
+  // Without a type, any of the three that are a DType.
+  std::optional<safetensors::Tensor> Read(const std::string& tensor, const Shape& shape,
+                                          std::optional<safetensors::ElementType> type = {});
+
+  std::vector<Linear> ReadMatrices(const std::string& tensor, const Shape& shape, int64_t count,
+                                   int64_t rows);
+  void CheckPackedShape(const std::string& tensor, const Shape& shape);
+  // Those of the first of `count` matrices.
+  Scales ReadScales(const std::string& tensor, Encoding encoding, int64_t count, int64_t rows,
+                    int64_t columns);
 
   std::filesystem::path folder_;
   Settings config_;
+  Quantization quantization_;
   std::map<std::string, std::string, std::less<>> shard_of_;
   std::shared_ptr<Shards> shards_ = std::make_shared<Shards>();
   bool has_tensors_ = true;
+  safetensors::Tensors in_memory_;
   safetensors::Tensors read_;
   std::map<std::string, Shape> shapes_read_;
+  std::map<std::string, std::string> tiles_of_;  // Each tensor of scales, for the fingerprint.
   std::set<std::string, std::less<>> ignored_;
   absl::Status status_;
 };

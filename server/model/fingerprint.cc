@@ -6,14 +6,14 @@
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/checksum.h"
 
 namespace rondo {
 namespace {
 
 std::string HashOf(std::span<const std::byte> bytes) {
   const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return absl::StrCat(absl::Hex(hash.high64, absl::kZeroPad16),
-                      absl::Hex(hash.low64, absl::kZeroPad16));
+  return HexOf(hash.high64) + HexOf(hash.low64);
 }
 
 }  // namespace
@@ -23,21 +23,30 @@ void Fingerprint::AddSetting(std::string_view name, float value) {
 }
 
 void Fingerprint::AddTensor(std::string_view name, DType dtype, std::span<const std::byte> data) {
-  entries_[std::string(name)] = absl::StrCat(NameOf(dtype), " ", HashOf(data));
+  AddTensor(name, NameOf(dtype), data);
+}
+
+void Fingerprint::AddTensor(std::string_view name, std::string_view format,
+                            std::span<const std::byte> data) {
+  entries_[std::string(name)] = absl::StrCat(format, " ", HashOf(data));
 }
 
 void Fingerprint::AddSpec(const OperatorSpec& spec) {
   entries_["family"] = NameOf(spec.family);
   entries_["state"] = absl::StrCat(spec.key_heads, " ", spec.value_heads, " ", spec.key_dim, " ",
                                    spec.value_dim, " ", spec.width);
-  entries_["gate"] = spec.gate == Gate::kLog        ? "log"
-                     : spec.gate == Gate::kSoftplus ? "softplus"
-                                                    : "bounded";
+  entries_["gate"] = NameOf(spec.gate);
   AddSetting("q_scale", spec.q_scale);
   AddSetting("lower_bound", spec.lower_bound);
   AddSetting("beta_scale", spec.beta_scale);
   AddSetting("dt_min", spec.dt_min);
   AddSetting("dt_max", spec.dt_max);
+  // Only where they apply, since stored states carry fingerprints that were made without them.
+  if (spec.beta_as_given) AddSetting("beta_as_given", 1);
+  if (IsTrapezoidal(spec.family)) {
+    entries_["trapezoid"] = absl::StrCat(spec.angles, " ", spec.mimo_rank);
+    AddSetting("min_rate", spec.min_rate);
+  }
 }
 
 std::string Fingerprint::Digest() const {

@@ -21,6 +21,8 @@ class Fingerprint {
   void AddSetting(std::string_view name, float value);
   void RemoveSetting(const std::string& name) { entries_.erase(name); }
   void AddTensor(std::string_view name, DType dtype, std::span<const std::byte> data);
+  // One whose `format` is no DType.
+  void AddTensor(std::string_view name, std::string_view format, std::span<const std::byte> data);
   // All but `dtype` and `drafts`.
   void AddSpec(const OperatorSpec& spec);
   void Merge(Fingerprint other) { entries_.merge(other.entries_); }

@@ -1,22 +1,11 @@
 #include "server/model/linear.h"
 
-#include <algorithm>
-
 namespace rondo {
 
 Linear Linear::Rows(int first, int count) const {
-  Linear part = {.weight = {.columns = weight.columns}};
-  int64_t start = 0;
-  for (const Matrix::Block& block : weight.blocks) {
-    const int64_t begin = std::max<int64_t>(first, start);
-    const int64_t end = std::min<int64_t>(first + count, start + block.rows);
-    if (begin < end) {
-      const int64_t skipped = (begin - start) * weight.columns * SizeOf(block.dtype);
-      part.weight.blocks.push_back(
-          {end - begin, block.dtype, block.data == nullptr ? nullptr : block.data + skipped});
-      if (!bias.empty()) part.bias.insert(part.bias.end(), &bias[begin], bias.data() + end);
-    }
-    start += block.rows;
+  Linear part = {.weight = weight.Rows(first, count)};
+  if (!bias.empty() && part.rows() > 0) {
+    part.bias.assign(&bias[first], &bias[first] + part.rows());
   }
   return part;
 }

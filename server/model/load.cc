@@ -14,9 +14,12 @@
 #include "server/model/architectures/architectures.h"
 #include "server/model/checkpoint.h"
 #include "server/model/fingerprint.h"
+#include "server/model/mtp_builder.h"
 #include "server/model/network_builder.h"
 #include "server/model/rotary.h"
+#include "server/model/sampling_options.h"
 #include "server/model/stack_fingerprint.h"
+#include "server/text/token_table.h"
 
 namespace rondo {
 namespace {
@@ -25,11 +28,6 @@ absl::StatusOr<const Architecture*> ArchitectureOf(const Settings& config) {
   for (const Settings& section : {config, config.Section("text_config")}) {
     RefuseIf(section.Has("per_layer_config"), section, "per_layer_config");
     RefuseIf(!section.Flag("is_causal", true), section, "is_causal");
-    if (!section.Has("quantization_config")) continue;
-    section.Refuse("quantization_config",
-                   absl::StrCat("is not supported (method '",
-                                section.Section("quantization_config").Text("quant_method", "?"),
-                                "'): the weights must be bf16, fp16 or fp32"));
   }
   const Architecture* architecture = FindArchitecture(config);
   ABSL_RETURN_IF_ERROR(config.status());
@@ -44,8 +42,21 @@ std::string RootOf(const Checkpoint& checkpoint, const Architecture& architectur
   return std::string(architecture.root);
 }
 
-const Linear& OutputOf(const Block& block) {
-  return std::visit([](const auto& kind) -> const Linear& { return kind.output; }, block);
+// A mixture of experts may have no output of its own, and its router may be wider than the rest.
+const Matrix& OutputOf(const Block& block) {
+  if (const auto* mixture = std::get_if<ExpertMixture>(&block)) return mixture->experts[0].down;
+  return std::visit([](const auto& kind) -> const Matrix& { return kind.output.weight; }, block);
+}
+
+// A model serves token ids whatever its tokenizer, so only the requests that need one are refused.
+void ReadTokenizer(const std::filesystem::path& folder, Model& model) {
+  absl::StatusOr<TokenTable> tokens = TokenTable::Read(folder, model.vocabulary_size);
+  if (!tokens.ok()) {
+    model.no_tokens_cause = tokens.status().message();
+    return;
+  }
+  model.special_ids = tokens->special_ids();
+  model.tokens = std::make_shared<const TokenTable>(*std::move(tokens));
 }
 
 // Reads one model out of a checkpoint.
@@ -65,7 +76,7 @@ class Loader {
     checkpoint_.RefuseUnread(MixerOf(index).prefix);
     ABSL_RETURN_IF_ERROR(checkpoint_.status());
 
-    Network network = EmptyNetwork(options, mixer.output);
+    Network network = EmptyNetwork(options, mixer.output.weight);
     BuildLayer(mixer, network);
     Fingerprint fingerprint;
     AddSettingsOf(mixer, fingerprint);
@@ -73,7 +84,6 @@ class Loader {
   }
 
   absl::StatusOr<ResidualStack> ReadStack() {
-    RefuseExpertsIf(architecture_.read_model == nullptr, config_, "model_type");
     ABSL_RETURN_IF_ERROR(checkpoint_.status());
     ResidualStack stack = architecture_.read_model(root_);
     checkpoint_.RefuseUnread("");
@@ -81,13 +91,19 @@ class Loader {
     return stack;
   }
 
-  absl::StatusOr<Model> LoadLanguageModel(std::string name, const LoadOptions& options) {
-    ABSL_ASSIGN_OR_RETURN(const ResidualStack stack, ReadStack());
+  absl::StatusOr<Network> NetworkOf(const ResidualStack& stack, const LoadOptions& options) const {
     Network network = EmptyNetwork(options, OutputOf(stack.steps.front().branches.front().block));
-    if (stack.Find<SelfAttention>() != nullptr) {
+    if (stack.Find<SelfAttention>() != nullptr || stack.Find<LatentAttention>() != nullptr) {
       ABSL_ASSIGN_OR_RETURN(network.max_context_tokens, ContextLimit(options));
     }
     BuildLanguageModel(stack, network);
+    if (stack.mtp) BuildMtpHead(stack, options.Speculates(), network);
+    return network;
+  }
+
+  absl::StatusOr<Model> LoadLanguageModel(std::string name, const LoadOptions& options) {
+    ABSL_ASSIGN_OR_RETURN(const ResidualStack stack, ReadStack());
+    ABSL_ASSIGN_OR_RETURN(Network network, NetworkOf(stack, options));
     ABSL_ASSIGN_OR_RETURN(std::vector<int32_t> stop_ids,
                           ReadStopIds(options.checkpoint, stack.vocabulary.head.rows()));
     Fingerprint fingerprint;
@@ -95,6 +111,10 @@ class Loader {
     ABSL_ASSIGN_OR_RETURN(
         Model model, Finish(std::move(name), std::move(network), std::move(fingerprint), options));
     model.stop_ids = std::move(stop_ids);
+    model.default_sampling = ReadDefaultSampling(options.checkpoint, model.vocabulary_size);
+    ReadTokenizer(options.checkpoint, model);
+    model.prefix_cache = options.prefix_cache;
+    model.speculation = options.Speculates();
     return model;
   }
 
@@ -103,7 +123,8 @@ class Loader {
 
   void RequireMixer(int index) {
     if (architecture_.read_mixer == nullptr) {
-      return config_.Refuse("model_type", "has no recurrent layers, and is served only whole");
+      return config_.Refuse("model_type",
+                            "has no mixer that stands alone, and is served only whole");
     }
     const std::string tensor(architecture_.mixer_tensor);
     if (MixerOf(index).Has(tensor)) return;
@@ -118,13 +139,15 @@ class Loader {
   }
 
   absl::StatusOr<int64_t> ContextLimit(const LoadOptions& options) const {
-    const int64_t limit = ReadContextLimit(config_, architecture_.default_positions);
+    const std::string_view key =
+        config_.Either(architecture_.positions_key, "max_position_embeddings");
+    const int64_t limit = ReadContextLimit(config_, key, architecture_.default_positions);
     ABSL_RETURN_IF_ERROR(config_.status());
     const int64_t wanted = options.max_context_tokens.value_or(limit);
     if (wanted >= 1 && wanted <= limit) return wanted;
     return absl::InvalidArgumentError(
         absl::StrCat("max_context_tokens is ", wanted, ", but ", options.checkpoint.native(),
-                     " allows from 1 to ", limit, " tokens (see its max_position_embeddings)"));
+                     " allows from 1 to ", limit, " tokens (see its ", key, ")"));
   }
 
   absl::StatusOr<std::vector<int32_t>> ReadStopIds(const std::filesystem::path& folder,
@@ -146,15 +169,20 @@ class Loader {
   }
 
   // By default it has the dtype in which `projection` is stored.
-  Network EmptyNetwork(const LoadOptions& options, const Linear& projection) const {
-    return {.dtype = options.dtype.value_or(projection.weight.blocks.front().dtype),
+  Network EmptyNetwork(const LoadOptions& options, const Matrix& projection) const {
+    return {.dtype = options.dtype.value_or(projection.blocks.front().dtype),
             .drafts = options.drafts,
             .same_bits = options.same_bits,
-            .files = checkpoint_.files()};
+            .files = checkpoint_.files(),
+            .release_files = checkpoint_.FileReleaser()};
   }
 
   absl::StatusOr<Model> Finish(std::string name, Network network, Fingerprint fingerprint,
                                const LoadOptions& options) {
+    if (const absl::Status fits = options.reserve(network); !fits.ok()) {
+      return absl::Status(fits.code(),
+                          absl::StrCat(options.checkpoint.native(), ": ", fits.message()));
+    }
     ABSL_RETURN_IF_ERROR(checkpoint_.Scan(fingerprint, options.on_progress));
     return Model(std::move(name), std::make_shared<const Network>(std::move(network)),
                  fingerprint.Digest());
@@ -186,6 +214,16 @@ absl::StatusOr<std::map<std::string, Shape>> TensorsOfLanguageModel(const std::s
   ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, ArchitectureOf(checkpoint.config()));
   ABSL_RETURN_IF_ERROR(Loader(checkpoint, *architecture).ReadStack().status());
   return checkpoint.shapes_read();
+}
+
+absl::StatusOr<Network> NetworkOfLanguageModel(const std::string& config,
+                                               safetensors::Tensors tensors) {
+  ABSL_ASSIGN_OR_RETURN(Settings settings, Settings::Parse(config, "config.json"));
+  Checkpoint checkpoint = Checkpoint::InMemory(std::move(settings), std::move(tensors));
+  ABSL_ASSIGN_OR_RETURN(const Architecture* architecture, ArchitectureOf(checkpoint.config()));
+  Loader loader(checkpoint, *architecture);
+  ABSL_ASSIGN_OR_RETURN(const ResidualStack stack, loader.ReadStack());
+  return loader.NetworkOf(stack, {});
 }
 
 }  // namespace rondo

@@ -21,13 +21,6 @@ std::string FingerprintOf(const Operator& op) {
   return fingerprint.Digest();
 }
 
-std::optional<Family> FamilyOf(const Network& network) {
-  for (const Stage& stage : network.stages) {
-    if (const auto* recur = std::get_if<Recur>(&stage)) return recur->op.spec.family;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 std::string_view NameOf(ModelKind kind) {
@@ -54,7 +47,7 @@ Model::Model(std::string model_name, std::shared_ptr<const Network> network,
              std::string network_fingerprint)
     : name(std::move(model_name)),
       kind(network->vocabulary ? ModelKind::kLanguageModel : ModelKind::kLayer),
-      family(FamilyOf(*network)),
+      family(FamilyOf(network)),
       dtype(network->dtype),
       output_shape{network->output.count},
       input_bytes(InputBytesPerToken(network)),

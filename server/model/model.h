@@ -9,10 +9,13 @@
 
 #include "kernels/network.h"
 #include "kernels/operator.h"
+#include "kernels/readout.h"
 #include "server/backend/program.h"
 #include "server/backend/state_layout.h"
 
 namespace rondo {
+
+class TokenTable;  // server/text/token_table.h
 
 enum class ModelKind { kOperator, kLayer, kLanguageModel };
 
@@ -47,6 +50,12 @@ struct Model {
   // Of a language model. Token ids are below the size.
   int vocabulary_size = 0;
   std::vector<int32_t> stop_ids;
+  std::vector<int32_t> special_ids;  // Its tokenizer's, in order. Messages begin and end with them.
+  std::shared_ptr<const TokenTable> tokens;  // Null without a tokenizer that the server can read,
+  std::string no_tokens_cause;               // and then this says why.
+  Sampling default_sampling;
+  bool prefix_cache = false;
+  bool speculation = false;
 
   // 32 hex digits, equal for models that can take each other's states: see fingerprint.h.
   std::string fingerprint;

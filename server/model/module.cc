@@ -23,7 +23,22 @@ int Module::RowsOf(const std::string& name) const {
 }
 
 std::vector<float> Module::Values(const std::string& name, int count) const {
-  return checkpoint.ReadValues(prefix + name, {count});
+  return ValuesOfShape(name, {count});
+}
+
+std::vector<float> Module::ValuesOfShape(const std::string& name, const Shape& shape) const {
+  return checkpoint.ReadValues(prefix + name, shape);
+}
+
+std::vector<float> Module::LogRates(const std::string& name, const Shape& shape) const {
+  std::vector<float> values = ValuesOfShape(name, shape);
+  for (const float value : values) {
+    if (std::isinf(std::exp(value))) {
+      checkpoint.Refuse(prefix + name,
+                        absl::StrCat("has ", value, ", whose exponential overflows"));
+    }
+  }
+  return values;
 }
 
 Norm Module::ReadNorm(const std::string& name, float epsilon) const {
@@ -46,14 +61,10 @@ Operator Module::ReadOperator(OperatorSpec spec, const std::string& within) cons
   spec.q_scale = DefaultQueryScale(spec.family, spec.key_dim);
   Operator op = {.spec = spec};
   for (const ParameterTensor& tensor : ParameterTensors(spec)) {
+    const std::string name = absl::StrCat(within, tensor.name);
+    const int count = static_cast<int>(NumElements(tensor.shape));
     op.parameters.*tensor.values =
-        Values(absl::StrCat(within, tensor.name), static_cast<int>(NumElements(tensor.shape)));
-  }
-  for (const float a_log : op.parameters.a_log) {
-    if (std::isinf(std::exp(a_log))) {
-      checkpoint.Refuse(prefix + within + "A_log",
-                        absl::StrCat("has ", a_log, ", whose exponential overflows"));
-    }
+        tensor.values == &OperatorParameters::a_log ? LogRates(name, {count}) : Values(name, count);
   }
   return op;
 }
@@ -82,13 +93,6 @@ Vocabulary Module::ReadVocabulary(const std::string& usual_name, bool tied) cons
 
 void RefuseIf(bool present, const Settings& config, std::string_view key) {
   if (present) config.Refuse(key, "asks for a variant that is not supported");
-}
-
-void RefuseExpertsIf(bool present, const Settings& config, std::string_view key) {
-  if (!present) return;
-  config.Refuse(key,
-                "asks for a mixture of experts, which cannot be served as a language model. "
-                "Its recurrent layers can be served one by one");
 }
 
 void RequireSilu(const Settings& config, std::string_view key) {

@@ -32,6 +32,9 @@ struct Module {
   int RowsOf(const std::string& name) const;
 
   std::vector<float> Values(const std::string& name, int count) const;
+  std::vector<float> ValuesOfShape(const std::string& name, const Shape& shape) const;
+  // An A_log, whose exponentials must be finite.
+  std::vector<float> LogRates(const std::string& name, const Shape& shape) const;
   // Of the hidden state.
   Norm ReadNorm(const std::string& name, float epsilon) const;
 
@@ -53,7 +56,6 @@ struct Module {
 };
 
 void RefuseIf(bool present, const Settings& config, std::string_view key);
-void RefuseExpertsIf(bool present, const Settings& config, std::string_view key);
 void RequireSilu(const Settings& config, std::string_view key);
 
 // `tie_word_embeddings`. In a multimodal config the outer one decides.

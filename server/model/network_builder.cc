@@ -1,228 +1,26 @@
 #include "server/model/network_builder.h"
 
-#include <algorithm>
 #include <array>
 #include <optional>
-#include <span>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/round_up.h"
+#include "server/model/latent_heads.h"
+#include "server/model/mixture.h"
+#include "server/model/recurrent_blocks.h"
+#include "server/model/stage_builder.h"
 
 namespace rondo {
 namespace {
 
-// What a stage writes starts on a cache line of the GPU.
-constexpr int kRegionAlignment = 64;
+// The blocks without a recurrence, as in recurrent_blocks.h.
 
-// From [channels, taps] to [taps, channels].
-std::vector<float> Transpose(const Matrix& filters) {
-  const int64_t channels = filters.rows();
-  const int64_t taps = filters.columns;
-  std::vector<float> by_channel(channels * taps);
-  ReadRows(filters, 0, channels, DType::kFp32, std::as_writable_bytes(std::span(by_channel)));
-  std::vector<float> by_tap(by_channel.size());
-  for (int64_t i = 0; i < channels * taps; ++i) {
-    by_tap[i % taps * channels + i / taps] = by_channel[i];
-  }
-  return by_tap;
-}
-
-// A row starts with a block's input and its output, and every block uses the columns after those
-// afresh. So rows do not widen with the depth of the model.
-class NetworkBuilder {
- public:
-  NetworkBuilder(Network& network, int hidden_size)
-      : network_(network), input_(Take(hidden_size)), output_(Take(hidden_size)) {}
-
-  Columns input() const { return input_; }
-  Columns output() const { return output_; }
-
-  void AddStep(const ResidualStep& step);
-  // Adds the last branch's output to the residual, and writes the norm of that to `out`.
-  void AddNormalize(const Norm& norm, Columns out);
-
-  // From the input to the output. The names of the block's states start with `prefix`.
-  void AddBlock(const std::string& prefix, const Mixer& mixer);
-  void AddBlock(const std::string& prefix, const SelfAttention& block);
-  void AddBlock(const std::string& prefix, const GatedConvolution& block);
-  void AddBlock(const std::string& prefix, const Mlp& mlp);
-
- private:
-  void StartBlock();
-  Columns Take(int count);
-  void AddProjection(Columns in, const Linear& linear, Columns out);
-  std::vector<Columns> AddStackedProjection(std::span<const Feature* const> features);
-  void AddNormInPlace(const Norm& norm, Columns columns, int group);
-  Columns AddConvolution(std::string name, Linear filters, int first, Activation activation);
-
-  Network& network_;
-  int next_column_ = 0;
-  const Columns input_;
-  const Columns output_;
-  std::optional<float> output_scale_;  // While the output has yet to join the residual.
-};
-
-void NetworkBuilder::StartBlock() {
-  next_column_ = RoundUp(output_.first + output_.count, kRegionAlignment);
-}
-
-Columns NetworkBuilder::Take(int count) {
-  const Columns columns = {next_column_, count};
-  next_column_ += RoundUp(count, kRegionAlignment);
-  network_.width = std::max(network_.width, next_column_);
-  return columns;
-}
-
-void NetworkBuilder::AddStep(const ResidualStep& step) {
-  const std::string prefix = absl::StrCat("layers.", step.layer, ".");
-  AddNormalize(step.norm, input_);
-  for (const Branch& branch : step.branches) {
-    if (output_scale_) {
-      // The branch before must join the residual, while the input that the two share stays.
-      StartBlock();
-      AddNormalize({}, Take(input_.count));
-    }
-    std::visit([&](const auto& block) { AddBlock(prefix, block); }, branch.block);
-    AddNormInPlace(branch.output_norm, output_, output_.count);
-    output_scale_ = branch.scale;
-  }
-}
-
-void NetworkBuilder::AddNormalize(const Norm& norm, Columns out) {
-  Normalize stage = {.out = out, .weight = norm.weight, .epsilon = norm.epsilon};
-  if (const std::optional<float> scale = std::exchange(output_scale_, std::nullopt)) {
-    stage.addend = output_;
-    stage.addend_scale = *scale;
-  }
-  network_.stages.emplace_back(std::move(stage));
-}
-
-void NetworkBuilder::AddNormInPlace(const Norm& norm, Columns columns, int group) {
-  if (norm.weight.empty()) return;
-  network_.stages.emplace_back(Modulate{.in = columns,
-                                        .out = columns,
-                                        .norm = GateNorm::kBeforeGate,
-                                        .group = group,
-                                        .weight = norm.weight,
-                                        .epsilon = norm.epsilon});
-}
-
-void NetworkBuilder::AddProjection(Columns in, const Linear& linear, Columns out) {
-  network_.stages.emplace_back(Project{in, out, linear.weight, linear.bias});
-}
-
-// Starts a block, with one product for all the features' projections, and then one for each
-// expansion. Returns where each feature lies.
-std::vector<Columns> NetworkBuilder::AddStackedProjection(
-    std::span<const Feature* const> features) {
-  StartBlock();
-  std::vector<Columns> columns;
-  Linear stack;
-  std::vector<float> scales;
-  for (const Feature* feature : features) {
-    columns.push_back({next_column_ + stack.rows(), feature->projection.rows()});
-    stack.Append(feature->projection);
-    const int padding = RoundUp(stack.rows(), kColumnAlignment) - stack.rows();
-    stack.Append({.weight = {.columns = input_.count, .blocks = {{.rows = padding}}}});
-    scales.resize(stack.rows(), feature->scale);
-  }
-  const Columns stacked = Take(stack.rows());
-  AddProjection(input_, stack, stacked);
-  if (std::ranges::count(scales, 1.0F) != stacked.count) {
-    network_.stages.emplace_back(Scale{stacked, std::move(scales)});
-  }
-
-  for (size_t i = 0; i < features.size(); ++i) {
-    const Linear& expansion = features[i]->expansion;
-    if (expansion.rows() == 0) continue;
-    const Columns in = std::exchange(columns[i], Take(expansion.rows()));
-    AddProjection(in, expansion, columns[i]);
-  }
-  return columns;
-}
-
-// Of the columns from `first` on. Returns those of the result.
-Columns NetworkBuilder::AddConvolution(std::string name, Linear filters, int first,
-                                       Activation activation) {
-  filters.bias.resize(filters.rows());
-  const Columns in = {first, filters.rows()};
-  const Columns out = Take(in.count);
-  network_.stages.emplace_back(Convolve{.name = std::move(name),
-                                        .in = in,
-                                        .out = out,
-                                        .taps = static_cast<int>(filters.weight.columns),
-                                        .weight = Transpose(filters.weight),
-                                        .bias = std::move(filters.bias),
-                                        .activation = activation});
-  return out;
-}
-
-void NetworkBuilder::AddBlock(const std::string& prefix, const Mixer& mixer) {
-  // A convolution's state has its channels in the order of the checkpoint's own filters.
-  constexpr size_t kConvolved = 3;
-  const bool ssd = mixer.op.spec.family == Family::kSsd;
-  const std::string_view letters = ssd ? "xBC" : "qkv";
-  const std::array features = {ssd ? &mixer.value : &mixer.query,
-                               &mixer.key,
-                               ssd ? &mixer.query : &mixer.value,
-                               &mixer.gate,
-                               &mixer.beta,
-                               &mixer.output_gate};
-  std::vector<Columns> columns = AddStackedProjection(features);
-  const auto columns_of = [&](const Feature& feature) {
-    return columns[std::ranges::find(features, &feature) - features.begin()];
-  };
-
-  if (mixer.key.filters.rows() > 0) {
-    const auto convolve = [&](std::string name, size_t first, size_t count) {
-      Linear filters;
-      for (size_t i = first; i < first + count; ++i) filters.Append(features[i]->filters);
-      const int from = columns[first].first;
-      const int to =
-          AddConvolution(std::move(name), std::move(filters), from, Activation::kSilu).first;
-      for (size_t i = first; i < first + count; ++i) columns[i].first += to - from;
-    };
-    // Padding between them must stay out of the state.
-    if (columns[0].count % kColumnAlignment == 0 && columns[1].count % kColumnAlignment == 0) {
-      convolve(prefix + "conv", 0, kConvolved);
-    } else {
-      for (size_t i = 0; i < kConvolved; ++i) convolve(prefix + "conv_" + letters[i], i, 1);
-    }
-  }
-
-  if (std::optional<LogSigmoid> activation = mixer.gate_activation) {
-    activation->columns = columns_of(mixer.gate);
-    network_.stages.emplace_back(*activation);
-  }
-
-  const Columns mixed = Take(static_cast<int>(mixer.output.weight.columns));
-  Recur recur = {.name = prefix + "state",
-                 .op = mixer.op,
-                 .query = columns_of(mixer.query).first,
-                 .key = columns_of(mixer.key).first,
-                 .value = columns_of(mixer.value).first,
-                 .gate = columns_of(mixer.gate).first,
-                 .beta = HasDeltaRule(mixer.op.spec.family) ? columns_of(mixer.beta).first : 0,
-                 .out = mixed};
-  recur.op.spec.dtype = network_.dtype;
-  recur.op.spec.drafts = network_.drafts;
-  network_.stages.emplace_back(std::move(recur));
-
-  Modulate modulate = mixer.modulate;
-  modulate.in = modulate.out = mixed;
-  if (mixer.output_gate.projection.rows() > 0) modulate.gate = columns_of(mixer.output_gate);
-  network_.stages.emplace_back(std::move(modulate));
-  AddProjection(mixed, mixer.output, output_);
-}
-
-void NetworkBuilder::AddBlock(const std::string& prefix, const SelfAttention& block) {
-  const std::vector<Columns> columns =
-      AddStackedProjection(std::array{&block.query, &block.key, &block.value, &block.gate});
+void AddBlock(StageBuilder& builder, const std::string& prefix, const SelfAttention& block) {
+  const std::vector<Columns> columns = builder.AddFeatures(
+      builder.input(), std::array{&block.query, &block.key, &block.value, &block.gate});
   const Columns query = columns[0];
   const Columns key = columns[1];
   if (query.count == key.count && block.query_norm.epsilon == block.key_norm.epsilon) {
@@ -230,13 +28,13 @@ void NetworkBuilder::AddBlock(const std::string& prefix, const SelfAttention& bl
     Norm both = block.query_norm;
     both.weight.insert(both.weight.end(), block.key_norm.weight.begin(),
                        block.key_norm.weight.end());
-    AddNormInPlace(both, {query.first, 2 * query.count}, query.count);
+    builder.AddNormInPlace(both, {query.first, 2 * query.count}, query.count);
   } else {
-    AddNormInPlace(block.query_norm, query, query.count);
-    AddNormInPlace(block.key_norm, key, key.count);
+    builder.AddNormInPlace(block.query_norm, query, query.count);
+    builder.AddNormInPlace(block.key_norm, key, key.count);
   }
 
-  const Columns out = Take(query.count);
+  const Columns out = builder.Take(query.count);
   Attend attend = {.name = prefix + "attention",
                    .attention = block.attention,
                    .query = query.first,
@@ -244,49 +42,157 @@ void NetworkBuilder::AddBlock(const std::string& prefix, const SelfAttention& bl
                    .value = columns[2].first,
                    .out = out};
   if (columns[3].count > 0) attend.gate = columns[3].first;
-  network_.stages.emplace_back(std::move(attend));
-  AddProjection(out, block.output, output_);
+  builder.Add(std::move(attend));
+  builder.AddProjection(out, block.output, builder.output());
 }
 
-void NetworkBuilder::AddBlock(const std::string& prefix, const GatedConvolution& block) {
+void AddBlock(StageBuilder& builder, const std::string& prefix, const LatentAttention& block) {
+  const AttentionSpec& spec = block.spec;
+  const std::vector<Columns> columns =
+      builder.AddFeatures(builder.input(), std::array{&block.query, &block.latent});
+  Columns query = columns[0];
+  if (block.query_expansion.rows() > 0) {
+    builder.AddNormInPlace(block.query_norm, columns[0], query.count);
+    query = builder.Take(block.query_expansion.rows());
+    builder.AddProjection(columns[0], block.query_expansion, query);
+  }
+  const int latent = columns[1].first;
+  builder.AddNormInPlace(block.latent_norm, {latent, spec.latent_dim}, spec.latent_dim);
+
+  const Columns absorbed = builder.Take(spec.query_heads * spec.head_dim);
+  const Columns attended = builder.Take(spec.query_heads * spec.latent_dim);
+  const Columns values = builder.Take(spec.query_heads * block.value_dim);
+  builder.Add(AbsorbKeys(block, query, absorbed));
+  builder.Add(Attend{.name = prefix + "attention",
+                     .attention = {.spec = spec},
+                     .query = absorbed.first,
+                     .key = latent,
+                     .value = latent,
+                     .out = attended});
+  builder.Add(ExpandValues(block, attended, values));
+  builder.AddProjection(values, block.output, builder.output());
+}
+
+void AddBlock(StageBuilder& builder, const std::string& prefix, const GatedConvolution& block) {
   const auto multiply = [&](Columns values, Columns gate) {
-    network_.stages.emplace_back(
+    builder.Add(
         Modulate{.in = values, .gate = gate, .out = values, .activation = Activation::kIdentity});
   };
-  const std::vector<Columns> columns =
-      AddStackedProjection(std::array{&block.input_gate, &block.output_gate, &block.value});
+  const std::vector<Columns> columns = builder.AddFeatures(
+      builder.input(), std::array{&block.input_gate, &block.output_gate, &block.value});
   multiply(columns[2], columns[0]);
-  const Columns convolved =
-      AddConvolution(prefix + "conv", block.filters, columns[2].first, Activation::kIdentity);
+  const Columns convolved = builder.AddConvolution(prefix + "conv", block.filters, columns[2].first,
+                                                   Activation::kIdentity);
   multiply(convolved, columns[1]);
-  AddProjection(convolved, block.output, output_);
+  builder.AddProjection(convolved, block.output, builder.output());
 }
 
-void NetworkBuilder::AddBlock(const std::string& /*prefix*/, const Mlp& mlp) {
-  const std::vector<Columns> columns = AddStackedProjection(std::array{&mlp.gate, &mlp.up});
+void AddBlock(StageBuilder& builder, const std::string& prefix, const Mlp& mlp) {
+  const Columns in = mlp.shift.empty()
+                         ? builder.input()
+                         : builder.AddTokenShifts(prefix + "mlp_shift", {&mlp.shift, 1})[0];
+  const std::vector<Columns> columns = builder.AddFeatures(in, std::array{&mlp.gate, &mlp.up});
   const bool gated = columns[0].count > 0;
   const Columns up = columns[1];
-  network_.stages.emplace_back(
-      Modulate{.in = up,
-               .gate = gated ? columns[0] : up,
-               .out = up,
-               .activation = gated ? Activation::kSilu : Activation::kRelu});
-  AddProjection(up, mlp.output, output_);
+  builder.Add(Modulate{.in = up,
+                       .gate = gated ? columns[0] : up,
+                       .out = up,
+                       .activation = gated ? Activation::kSilu : Activation::kRelu});
+  builder.AddProjection(up, mlp.output, builder.output());
 }
+
+// With no `shared`.
+void AddBlock(StageBuilder& builder, const std::string& /*prefix*/, const ExpertMixture& mixture) {
+  const int latent = mixture.input.rows();
+  const Columns in = latent > 0 ? builder.Take(latent) : builder.input();
+  const Columns out = latent > 0 ? builder.Take(latent) : builder.output();
+  if (latent > 0) builder.AddProjection(builder.input(), mixture.input, in);
+  builder.Add(Experts{.router_in = builder.input(),
+                      .in = in,
+                      .out = out,
+                      .routing = mixture.routing,
+                      .router = mixture.router.weight,
+                      .bias = mixture.bias,
+                      .experts = mixture.experts});
+  if (latent > 0) builder.AddProjection(out, mixture.output, builder.output());
+}
+
+// Joins blocks to the residual.
+class StackBuilder {
+ public:
+  explicit StackBuilder(StageBuilder& builder) : builder_(builder) {}
+
+  // Replaces the residual, which is still an embedding, by its norm. An embedding is exact in the
+  // network's dtype, so taking it away leaves zeros.
+  void AddEmbeddingNorm(const Norm& norm) {
+    if (norm.weight.empty()) return;
+    AddNormalize({}, builder_.output());
+    output_scale_ = -1;
+    AddNormalize({}, builder_.input());
+    builder_.AddNormInPlace(norm, builder_.output(), builder_.output().count);
+    output_scale_ = 1;
+  }
+
+  void AddStep(const ResidualStep& step) {
+    const std::string prefix = absl::StrCat("layers.", step.layer, ".");
+    AddNormalize(step.norm, builder_.input());
+    for (const Branch& branch : step.branches) {
+      if (const auto* mixture = std::get_if<ExpertMixture>(&branch.block)) {
+        for (Block& part : PlaceSharedExpert(*mixture)) {
+          AddBranch(prefix, {std::move(part), branch.scale});
+        }
+      } else {
+        AddBranch(prefix, branch);
+      }
+    }
+  }
+
+  // Adds the last branch's output to the residual, and writes the norm of that to `out`.
+  void AddNormalize(const Norm& norm, Columns out) {
+    const bool is_layer_norm = !norm.bias.empty();
+    Normalize stage = {.out = out, .epsilon = norm.epsilon};
+    if (!is_layer_norm) stage.weight = norm.weight;
+    if (const std::optional<float> scale = std::exchange(output_scale_, std::nullopt)) {
+      stage.addend = builder_.output();
+      stage.addend_scale = *scale;
+    }
+    builder_.Add(std::move(stage));
+    if (is_layer_norm) builder_.AddNormInPlace(norm, out, out.count);
+  }
+
+ private:
+  void AddBranch(const std::string& prefix, const Branch& branch) {
+    const Columns output = builder_.output();
+    if (output_scale_) {
+      // The branch before must join the residual, while the input that the two share stays.
+      builder_.StartBlock();
+      AddNormalize({}, builder_.Take(output.count));
+    }
+    builder_.StartBlock();
+    std::visit([&](const auto& block) { AddBlock(builder_, prefix, block); }, branch.block);
+    builder_.AddNormInPlace(branch.output_norm, output, output.count);
+    output_scale_ = branch.scale;
+  }
+
+  StageBuilder& builder_;
+  std::optional<float> output_scale_;  // While the output has yet to join the residual.
+};
 
 }  // namespace
 
 void BuildLayer(const Mixer& mixer, Network& network) {
-  NetworkBuilder builder(network, mixer.output.rows());
-  builder.AddBlock("", mixer);
+  StageBuilder builder(network, mixer.output.rows());
+  AddBlock(builder, "", mixer);
   network.input = builder.input();
   network.output = builder.output();
 }
 
 void BuildLanguageModel(const ResidualStack& stack, Network& network) {
-  NetworkBuilder builder(network, static_cast<int>(stack.vocabulary.embedding.columns));
-  for (const ResidualStep& step : stack.steps) builder.AddStep(step);
-  builder.AddNormalize(stack.final_norm, builder.input());
+  StageBuilder builder(network, static_cast<int>(stack.vocabulary.embedding.columns));
+  StackBuilder steps(builder);
+  steps.AddEmbeddingNorm(stack.embedding_norm);
+  for (const ResidualStep& step : stack.steps) steps.AddStep(step);
+  steps.AddNormalize(stack.final_norm, builder.input());
   network.input = network.output = builder.input();
   network.vocabulary = stack.vocabulary;
 }

@@ -147,8 +147,8 @@ bool HasNullTheta(const Settings& config) {
   return RopeSettings(config).HolderOf("rope_theta").IsNull("rope_theta");
 }
 
-int64_t ReadContextLimit(const Settings& config, int default_positions) {
-  double limit = config.Size("max_position_embeddings", kAnyLength, default_positions);
+int64_t ReadContextLimit(const Settings& config, std::string_view key, int default_positions) {
+  double limit = config.Size(key, kAnyLength, default_positions);
   if (const RopeSettings rope(config); rope.type() == "yarn") {
     limit = std::max(limit, rope.OriginalLength() * rope.Factor());
   }

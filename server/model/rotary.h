@@ -28,6 +28,6 @@ Rotary ReadRotary(const Settings& config, int head_dim, const RotaryDefaults& de
 bool HasNullTheta(const Settings& config);
 
 // `max_position_embeddings`, or the length to which YaRN stretches the model if that is greater.
-int64_t ReadContextLimit(const Settings& config, int default_positions);
+int64_t ReadContextLimit(const Settings& config, std::string_view key, int default_positions);
 
 }  // namespace rondo

@@ -151,6 +151,11 @@ bool Settings::IsNull(std::string_view key) const {
 
 bool Settings::Has(std::string_view key) const { return Find(key) != nullptr; }
 
+bool Settings::Says(std::string_view key, std::string_view text) const {
+  const rapidjson::Value* value = Find(key);
+  return value != nullptr && value->IsString() && TextOf(*value) == text;
+}
+
 std::string_view Settings::Either(std::string_view key, std::string_view other) const {
   return Has(key) ? key : other;
 }
@@ -237,6 +242,19 @@ std::vector<Settings> Settings::Sections(std::string_view key, size_t max_count)
   for (const rapidjson::Value& element : List(key, max_count)) {
     if (element.IsObject()) {
       sections.push_back({file_, &element});
+    } else {
+      Refuse(key, "must hold only objects");
+    }
+  }
+  return sections;
+}
+
+std::vector<Settings> Settings::SectionsByName(std::string_view key) const {
+  if (!Has(key)) Refuse(key, "is missing");
+  std::vector<Settings> sections;
+  for (const auto& member : Section(key).object_->GetObject()) {
+    if (member.value.IsObject()) {
+      sections.push_back({file_, &member.value});
     } else {
       Refuse(key, "must hold only objects");
     }

@@ -35,6 +35,8 @@ class Settings {
   bool Has(std::string_view key) const;
   // For the few keys whose null means something else than their absence.
   bool IsNull(std::string_view key) const;
+  // Whether the value is this very string. Any other value is no error.
+  bool Says(std::string_view key, std::string_view text) const;
   // For a setting that has been renamed: `key` if that is present, and otherwise `other`.
   std::string_view Either(std::string_view key, std::string_view other) const;
 
@@ -52,6 +54,8 @@ class Settings {
   Settings Section(std::string_view key) const;
   // The objects under `key`, listed as Numbers are.
   std::vector<Settings> Sections(std::string_view key, size_t max_count) const;
+  // The objects that the object under `key` holds, whatever their names.
+  std::vector<Settings> SectionsByName(std::string_view key) const;
 
  private:
   struct File;

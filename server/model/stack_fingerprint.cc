@@ -29,7 +29,36 @@ class SettingsAdder {
   void operator()(const Mixer& /*block*/) const {}
   void operator()(const GatedConvolution& /*block*/) const {}
 
+  void operator()(const DualMemory& block) const { Add("memory_norm", block.norm); }
+
+  void operator()(const TimeMix& block) const {
+    Add("heads", block.op.spec.value_heads, 0);
+    Add("head_norm", block.head_norm);
+  }
+
   void operator()(const Mlp& block) const { Add("gate_scale", block.gate.scale, 1); }
+
+  void operator()(const ExpertMixture& block) const {
+    const Routing& routing = block.routing;
+    Add("experts", routing.experts, 0);
+    Add("chosen_experts", routing.chosen, 0);
+    Add("sigmoid_router", routing.scoring == Scoring::kSigmoid, 0);
+    Add("router_normalizes", routing.normalizes, 1);
+    Add("router_epsilon", routing.epsilon, 0);
+    Add("router_scale", routing.scale, 1);
+    Add("expert_groups", routing.groups, 1);
+    Add("chosen_expert_groups", routing.chosen_groups, 1);
+  }
+
+  void operator()(const LatentAttention& block) const {
+    Add("query_heads", block.spec.query_heads, 0);
+    Add("head_dim", block.spec.head_dim, 0);
+    Add("latent_dim", block.spec.latent_dim, 0);
+    Add("key_dim", block.key_dim, 0);
+    Add("softmax_scale", block.spec.scale, 0);
+    Add("query_norm", block.query_norm.epsilon, 0);
+    Add("latent_norm", block.latent_norm.epsilon, 0);
+  }
 
   void operator()(const SelfAttention& block) const {
     const Attention& attention = block.attention;
@@ -71,6 +100,7 @@ void AddSettingsOf(const Mixer& mixer, Fingerprint& fingerprint) {
   adder.Add("sigmoid_gate", modulate.activation == Activation::kSigmoid, family == Family::kKda);
   adder.Add("query_scale", mixer.query.scale, 1);
   adder.Add("key_scale", mixer.key.scale, 1);
+  adder.Add("key_norm", mixer.key.norm.epsilon, 0);
   adder.Add("value_scale", mixer.value.scale, 1);
   adder.Add("gate_scale", mixer.gate.scale, 1);
   adder.Add("output_gate_scale", mixer.output_gate.scale, 1);
@@ -96,6 +126,7 @@ void AddSettingsOf(const ResidualStack& stack, Fingerprint& fingerprint) {
     }
   }
   const SettingsAdder adder(fingerprint, "", epsilon);
+  adder.Add("embedding_norm", stack.embedding_norm);
   adder.Add("final_norm", stack.final_norm);
   adder.Add("embedding_scale", stack.vocabulary.embedding_scale, 1);
   adder.Add("logit_scale", stack.vocabulary.logit_scale, 1);

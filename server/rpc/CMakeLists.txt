@@ -1,9 +1,5 @@
 find_package(OpenSSL REQUIRED)
-
-# Apart, so that TSan can test it without gRPC.
-add_library(rondo_task_pool STATIC task_pool.cc)
-target_link_libraries(rondo_task_pool PUBLIC absl::any_invocable absl::function_ref
-                                             Threads::Threads)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(
   rondo_rpc STATIC
@@ -12,11 +8,15 @@ add_library(
   append_reactors.cc
   export_reactor.cc
   generate_reactor.cc
+  generate_settings.cc
+  generation_relay.cc
   handoff.cc
+  health_service.cc
   import_reactor.cc
   native_service.cc
   packing.cc
   parse.cc
+  port.cc
   reflection_service.cc
   refusal_report.cc
   rewind_reactor.cc
@@ -30,6 +30,6 @@ add_library(
   write_watchdog.cc)
 target_link_libraries(
   rondo_rpc
-  PUBLIC rondo_config rondo_engine rondo_metrics rondo_shared rondo_task_pool absl::synchronization
+  PUBLIC rondo_config rondo_engine rondo_grammar rondo_metrics rondo_net rondo_shared
   PRIVATE rondo_kernels_cpu rondo_proto rondo_reflection_proto rondo_server_proto rondo_store
-          OpenSSL::Crypto spdlog::spdlog)
+          absl::random_random absl::str_format OpenSSL::Crypto spdlog::spdlog ${XXHASH_LIBRARY})

@@ -12,11 +12,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "grpcpp/security/auth_context.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_context.h"
-#include "server/config/small_file.h"
+#include "server/base/address.h"
+#include "server/base/small_file.h"
 
 namespace rondo {
 namespace {
@@ -74,12 +74,11 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> MakeCredentials(const T
 
 // A name other than `localhost` could resolve to anything.
 bool IsLoopback(std::string_view address) {
-  const std::string_view host = HostOf(address);
-  const std::string literal(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
-  if (in_addr v4{}; inet_pton(AF_INET, literal.c_str(), &v4) == 1) {
+  const std::string host = BareHostOf(address);
+  if (in_addr v4{}; inet_pton(AF_INET, host.c_str(), &v4) == 1) {
     return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
   }
-  if (in6_addr v6{}; inet_pton(AF_INET6, literal.c_str(), &v6) == 1) {
+  if (in6_addr v6{}; inet_pton(AF_INET6, host.c_str(), &v6) == 1) {
     return IN6_IS_ADDR_LOOPBACK(&v6);
   }
   return absl::EqualsIgnoreCase(host, "localhost");

@@ -12,8 +12,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "server/base/refusal.h"
 #include "server/config/identities.h"
-#include "server/core/refusal.h"
 
 namespace grpc {
 class ServerContextBase;
@@ -21,11 +21,6 @@ class ServerCredentials;
 }  // namespace grpc
 
 namespace rondo {
-
-// Of HOST:PORT.
-inline std::string_view HostOf(std::string_view address) {
-  return address.substr(0, address.rfind(':'));
-}
 
 // PEM files.
 struct TlsFiles {

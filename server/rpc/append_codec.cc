@@ -10,8 +10,8 @@
 #include "grpcpp/impl/proto_utils.h"
 #include "server/rpc/parse.h"
 #include "server/rpc/staged_appends.h"
-#include "server/rpc/submessages.h"
 #include "server/rpc/wire.h"
+#include "server/rpc/wire_fields.h"
 
 namespace rondo {
 namespace {

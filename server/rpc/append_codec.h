@@ -6,8 +6,8 @@
 
 #include "grpcpp/support/byte_buffer.h"
 #include "rondo/v1/rondo.pb.h"
-#include "server/core/limits.h"
-#include "server/core/refusal.h"
+#include "server/base/limits.h"
+#include "server/base/refusal.h"
 #include "server/rpc/call.h"
 #include "server/rpc/exchange.h"
 

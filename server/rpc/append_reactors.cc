@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "server/rpc/handoff.h"
+#include "server/rpc/linger.h"
 
 namespace rondo {
 namespace {
@@ -83,6 +84,7 @@ class AppendStreams::Stream final : public Reactor {
 
   // Staging takes about as long as reading, so for a client that pipelines the two overlap.
   void OnReadDone(bool ok) override {
+    if (linger_.started()) return linger_.OnReadDone(ok);
     if (!ok) return End(std::nullopt);
     std::unique_lock lock(mutex_);
     reading_ = false;
@@ -191,13 +193,15 @@ class AppendStreams::Stream final : public Reactor {
       StartRead(&request_);
     }
     if (ending_ && arriving_.empty() && pending_.empty() && !std::exchange(finished_, true)) {
-      Finish(call_.Conclude({.refusal = refusal_}));
+      const grpc::Status status = call_.Conclude({.refusal = refusal_});
+      refused_ && !reading_ ? linger_.Finish(status) : Finish(status);
     }
   }
 
   AppendStreams& streams_;
   const Call call_;
   WriteWatchdog::Watch watch_{call_};
+  Linger<Reactor> linger_{call_, *this};
   const MakeExchange make_;
   grpc::ByteBuffer request_;  // Belongs to the one read in progress.
 
@@ -209,7 +213,7 @@ class AppendStreams::Stream final : public Reactor {
   bool writing_ = false;
   bool has_written_ = false;
   bool ending_ = false;
-  bool refused_ = false;  // A message was, so those behind it must not run.
+  bool refused_ = false;  // A whole message was refused, so later ones must not run.
   bool abandoned_ = false;
   bool finished_ = false;
   std::optional<Refusal> refusal_;
@@ -224,9 +228,7 @@ AppendStreams::Reactor* AppendStreams::Start(Call call, MakeExchange make) {
 
 void AppendStreams::EndAll() {
   const std::lock_guard lock(mutex_);
-  for (Stream* stream : open_) {
-    stream->End(Refuse(Reason::kShuttingDown, "the server is shutting down"));
-  }
+  for (Stream* stream : open_) stream->End(ShuttingDown());
 }
 
 }  // namespace rondo

@@ -6,7 +6,7 @@
 
 namespace rondo {
 
-// What the messages of appends in progress come to. Thread-safe.
+// Totals over the messages of appends in progress, for load shedding. Thread-safe.
 struct Backlog {
   // One message's part of a total, which it gives back at the latest when it is destroyed.
   class Part {
@@ -24,9 +24,9 @@ struct Backlog {
     int64_t amount_ = 0;
   };
 
-  // Whether to refuse a message without troubling the engine. A refusal takes half as much of that
-  // one thread as a commit does, so in a flood it would do little else. But only the engine can
-  // recognise a retry and give a position, so while it keeps up, it sees every message.
+  // Whether to refuse a message without passing it to the engine. A refusal takes half as much of
+  // the engine's thread as a commit, so under overload it would do little else. But only the engine
+  // can recognise a retry and give a position, so it sees every message as long as it keeps up.
   bool MustShed(int64_t max_queued_appends) const {
     return unseen_messages > 0 && unanswered_appends >= max_queued_appends;
   }

@@ -5,7 +5,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "grpcpp/support/byte_buffer.h"
-#include "server/core/refusal.h"
+#include "server/base/refusal.h"
 #include "server/core/request.h"
 #include "server/rpc/refusal_report.h"
 

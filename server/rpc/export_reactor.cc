@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/rpc/stall_timer.h"
+#include "server/rpc/tensors.h"
 #include "server/rpc/transfer_buffer.h"
 #include "server/rpc/validation.h"
 #include "server/store/snapshot.h"
@@ -35,9 +36,8 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
             ReadSessionKey(config, call_.identity, request.model(), request.session(), key_)) {
       return refusal;
     }
-    const Model& model = config.models[key_.model];
-    layout_ = SnapshotLayout::Of(model.fingerprint, model.program);
-    if (auto refusal = state_.Allocate(environment_, claim_, StateBytes(model.program)))
+    layout_ = SnapshotLayout::Of(model().fingerprint, model().program);
+    if (auto refusal = state_.Allocate(environment_, claim_, StateBytes(model().program)))
       return refusal;
     return tail_.Allocate(environment_, claim_, kMaxTailPages * layout_.pages.bytes());
   }
@@ -58,7 +58,18 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
         });
   }
 
+  // An import would refuse the file, and by then the session may be gone.
+  void EndNotFinite(const Refusal& bad_value) {
+    Answer answer = first_answer_;
+    answer.refusal = Refuse(Reason::kNotFinite, "session ", Quote(key_.id),
+                            " cannot be exported: ", bad_value.message);
+    End(answer);
+  }
+
+  const Model& model() const { return environment_.config.models[key_.model]; }
+
   void SendHeader() {
+    if (const auto bad = CheckStateValues(model(), state_.bytes)) return EndNotFinite(*bad);
     const uint64_t position = Number(first_answer_.position);
     if (const int64_t page_bytes = layout_.pages.bytes(); page_bytes > 0) {
       pages_ = PagesFor(static_cast<int64_t>(position));
@@ -91,8 +102,12 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
     const int64_t page_bytes = layout_.pages.bytes();
     for (int64_t page = 0; page < count; ++page)
       encoder_->AddPage(&buffer.bytes[page * page_bytes]);
+    const std::span pages = buffer.bytes.first(count * page_bytes);
+    if (const auto bad = CheckPageValues(model(), next_page_, page_bytes, pages)) {
+      return EndNotFinite(*bad);
+    }
     next_page_ += count;
-    Send(buffer.bytes.first(count * page_bytes), next);
+    Send(pages, next);
   }
 
   void SendTrailer() {
@@ -141,10 +156,10 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
 
   const Call call_;
   Environment& environment_ = call_.environment;
-  StallTimer timer_{environment_.config.transfer_stall, [this] { OnStall(); }};
+  StallTimer timer_{environment_.config.limits.transfer_stall, [this] { OnStall(); }};
   SessionKey key_;
   SnapshotLayout layout_;
-  SharedBuffer::Claim claim_{environment_.transfers, call_.identity};
+  FairShare::Claim claim_{environment_.transfers, call_.identity};
   TransferBuffer state_;
   TransferBuffer tail_;
   TransferBuffer part_;

@@ -1,164 +1,111 @@
 #include "server/rpc/generate_reactor.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <utility>
+#include <vector>
 
-#include "server/core/generate.h"
-#include "server/engine/clock.h"
-#include "server/rpc/validation.h"
-#include "server/rpc/wire.h"
+#include "server/rpc/append_codec.h"
+#include "server/rpc/generate_settings.h"
+#include "server/rpc/generation_relay.h"
 
 namespace rondo {
 namespace {
 
-int64_t MaxPromptTokens(const Limits& limits, const v1::ModelInfo& model) {
-  constexpr int64_t kLongestPrompt = 1 << 20;
-  const int64_t fitting =
-      std::min(limits.max_message_bytes, limits.staging_bytes) / sizeof(int32_t);
-  return std::max<int64_t>(std::min(kLongestPrompt, fitting), model.max_append_tokens());
-}
-
-// The engine's thread only adds tokens to `gathered_`. One sender at a time, a thread of the reply
-// pool or of gRPC, writes all that it finds there as one response.
-class GenerateReactor final : public grpc::ServerWriteReactor<v1::GenerateResponse>,
-                              public GenerateCall {
+// The engine's thread only wakes the sender. One sender at a time, a thread of the reply pool or of
+// gRPC, takes all that the relays have gathered, so a slow client gets fewer and larger messages.
+class GenerateReactor final : public GenerateWriter {
  public:
-  explicit GenerateReactor(Call call) : call_(std::move(call)) { deadline = call_.Deadline(); }
+  GenerateReactor(Call call, std::unique_ptr<GenerationEncoder> encoder)
+      : call_(std::move(call)), encoder_(std::move(encoder)) {}
 
-  // The reactor holds itself until OnDone.
-  void Start(std::shared_ptr<GenerateReactor> self, const v1::ListModelsResponse& catalog,
-             const v1::GenerateRequest& request) {
-    self_ = std::move(self);
-    prompt.refusal = ReadGenerate(environment_.config, call_.identity, request, *this);
-    if (!prompt.refusal) prompt.refusal = CheckPromptLength(catalog.models(prompt.session.model));
-    if (!prompt.refusal) StagePrompt(std::as_bytes(std::span(request.prompt())));
-    environment_.engine.Post(
-        [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Submit(self, now); });
+  void Add(const v1::ListModelsResponse& catalog, const v1::GenerateRequest& request) {
+    relays_.push_back(std::make_shared<GenerationRelay>(call_, [this] { WakeSender(); }));
+    relays_.back()->Start(catalog, request);
+    ++running_;
+  }
+
+  // The thread that adds the generations is the first sender.
+  void Send() {
+    while (messages_.empty()) {
+      if (running_ == 0) return Finish(Verdict());
+      if (!broken_) std::ranges::for_each(relays_, &GenerationRelay::Acknowledge);
+      if (RetireUnlessWoken()) return;
+      TakeUpdates();
+    }
+    watch_.WriteStarted();
+    StartWrite(&messages_.front());
   }
 
  private:
-  std::optional<Refusal> CheckPromptLength(const v1::ModelInfo& model) const {
-    const int64_t most = MaxPromptTokens(environment_.config.limits, model);
-    if (prompt.tokens <= most) return std::nullopt;
-    return Refuse(Reason::kTooLarge, "the prompt has ", prompt.tokens,
-                  " tokens, more than a prompt's limit (", most,
-                  "): append the earlier ones first");
-  }
-
-  void StagePrompt(std::span<const std::byte> ids) {
-    prompt.refusal = staging_claim_.Grow(std::ssize(ids));
-    if (prompt.refusal) return;
-    const Lease lease = environment_.engine.append_staging().Allocate(std::ssize(ids));
-    if (lease == nullptr) {
-      prompt.refusal = StagingFull(environment_.config.limits);
-      return;
-    }
-    std::ranges::copy(ids, lease.get());
-    prompt.payload = std::make_shared<Payload>(lease, lease.get(), std::span<std::byte>());
-  }
-
-  void OnPromptCommitted(const AppendTimes& times) override {
-    staging_claim_.Release();
-    if (prompt.tokens == 0) return;
-    environment_.metrics.RecordCommit(prompt, times, MonotonicNow() - arrival_);
-  }
-
-  void OnTokens(const GeneratedTokens& generated) override {
-    environment_.metrics.RecordGenerated(prompt.session.model, generated);
-    const std::lock_guard lock(mutex_);
-    for (const SampledToken& token : generated.tokens) {
-      gathered_.add_token_ids(token.id);
-      gathered_.add_log_probabilities(token.log_probability);
-    }
-    Announce(generated.epoch, generated.position);
-  }
-
-  void OnEnded(Answer answer, FinishReason finish) override {
-    if (!answer.refusal) environment_.metrics.RecordFinish(prompt.session.model, finish);
-    const std::lock_guard lock(mutex_);
-    staging_claim_.Release();
-    end_ = std::move(answer);
-    if (end_->refusal) return WakeSender();
-    gathered_.set_finish_reason(ToWire(finish));
-    Announce(end_->epoch, end_->position);
-  }
-
-  // These two need the mutex.
-  void Announce(Epoch epoch, Position position) {
-    gathered_.set_epoch(static_cast<uint64_t>(epoch));
-    gathered_.set_position(static_cast<uint64_t>(position));
-    has_news_ = true;
-    WakeSender();
-  }
-
   void WakeSender() {
-    if (!std::exchange(sending_, true)) environment_.replies.Post([this] { Send(); });
+    const std::lock_guard lock(mutex_);
+    has_update_ = true;
+    if (!std::exchange(sending_, true)) call_.environment.replies.Post([this] { Send(); });
   }
 
-  void Send() {
-    std::unique_lock lock(mutex_);
-    if (std::exchange(has_news_, false) && !broken_) {
-      response_.Clear();
-      response_.Swap(&gathered_);
-      lock.unlock();
-      watch_->WriteStarted();
-      StartWrite(&response_);
-    } else if (end_) {
-      lock.unlock();
-      // Cancelling is how a user stops a reply, so that is no refusal.
-      const bool stopped = end_->refusal && end_->refusal->reason == Reason::kCancelled;
-      Finish(stopped ? call_.StatusFor(*end_) : call_.Conclude(*end_));
-    } else {
-      sending_ = false;
+  bool RetireUnlessWoken() {
+    const std::lock_guard lock(mutex_);
+    sending_ = std::exchange(has_update_, false);
+    return !sending_;
+  }
+
+  void TakeUpdates() {
+    for (int index = 0; index < std::ssize(relays_); ++index) {
+      GenerationRelay::Update update = relays_[index]->Take();
+      if (update.response && !broken_ && !failure_.refusal) {
+        encoder_->Encode(index, *update.response, messages_);
+      }
+      if (!update.end) continue;
+      --running_;
+      if (!update.end->refusal || failure_.refusal) continue;
+      failure_ = *std::move(update.end);
+      if (running_ > 0) CancelAll();
     }
+  }
+
+  void CancelAll() { std::ranges::for_each(relays_, &GenerationRelay::Cancel); }
+
+  grpc::Status Verdict() const {
+    // Cancelling is how a user stops a reply, so that is no refusal.
+    const bool stopped = failure_.refusal && failure_.refusal->reason == Reason::kCancelled;
+    return stopped ? call_.StatusFor(failure_) : call_.Conclude(failure_);
   }
 
   void OnWriteDone(bool ok) override {
-    watch_->WriteEnded();
-    broken_ = !ok;  // OnCancel then ends the generation.
-    // In bulk, since each report is a task for the engine. Half the limit cannot stall it.
-    unreported_ += response_.token_ids_size();
-    if (ok && 2 * unreported_ >= environment_.config.limits.max_unsent_tokens) {
-      environment_.engine.Post(
-          [self = self_, sent = std::exchange(unreported_, 0)](
-              Scheduler& scheduler, absl::Time now) { scheduler.Acknowledge(*self, sent, now); });
-    }
+    watch_.WriteEnded();
+    messages_.pop_front();
+    broken_ = !ok;  // OnCancel then ends the generations.
+    if (broken_) messages_.clear();
     Send();
   }
 
-  void OnCancel() override {
-    environment_.engine.Post(
-        [self = self_](Scheduler& scheduler, absl::Time now) { scheduler.Cancel(*self, now); });
-  }
-
-  void OnDone() override {
-    watch_.reset();
-    self_.reset();
-  }
+  void OnCancel() override { CancelAll(); }
+  void OnDone() override { delete this; }
 
   const Call call_;
-  Environment& environment_ = call_.environment;
-  const absl::Time arrival_ = MonotonicNow();
-  std::shared_ptr<GenerateReactor> self_;
-  std::optional<WriteWatchdog::Watch> watch_{std::in_place, call_};
-  SharedBuffer::Claim staging_claim_{environment_.staging, call_.identity};
+  WriteWatchdog::Watch watch_{call_};
+  std::vector<std::shared_ptr<GenerationRelay>> relays_;  // Fixed once the call has started.
 
   std::mutex mutex_;
-  v1::GenerateResponse gathered_;
-  bool has_news_ = false;
-  bool sending_ = false;
-  std::optional<Answer> end_;  // Never changes once it is set.
+  bool has_update_ = false;
+  bool sending_ = true;
 
-  // The sender's own.
-  v1::GenerateResponse response_;
-  int64_t unreported_ = 0;  // Tokens written, of which the scheduler has not been told.
+  // Only for the current sender.
+  const std::unique_ptr<GenerationEncoder> encoder_;
+  std::deque<grpc::ByteBuffer> messages_;
+  int running_ = 0;  // Generations whose ends have not been taken.
+  Answer failure_;
   bool broken_ = false;
+};
+
+class NativeEncoder final : public GenerationEncoder {
+  void Encode(int /*index*/, const v1::GenerateResponse& response,
+              std::deque<grpc::ByteBuffer>& messages) override {
+    messages.push_back(rondo::Encode(response));
+  }
 };
 
 }  // namespace
@@ -169,16 +116,25 @@ MessageLimits GenerateLimits(const Limits& limits, const v1::ListModelsResponse&
   for (const v1::ModelInfo& model : catalog.models()) {
     if (model.vocabulary_size() > 0) tokens = std::max(tokens, MaxPromptTokens(limits, model));
   }
-  return {.bytes = MessageLimits().bytes + tokens * kMaxBytesPerToken,
-          .name = "a prompt's limit allows"};
+  return {.bytes = MessageLimits().bytes + kMaxControlBytes + tokens * kMaxBytesPerToken,
+          .name = "a prompt's limit allows, with a grammar",
+          .fields = kMaxControlFields};
 }
 
-grpc::ServerWriteReactor<v1::GenerateResponse>* StartGenerate(Call call,
-                                                              const v1::ListModelsResponse& catalog,
-                                                              const v1::GenerateRequest& request) {
-  const auto reactor = std::make_shared<GenerateReactor>(std::move(call));
-  reactor->Start(reactor, catalog, request);
-  return reactor.get();
+GenerateWriter* StartGenerations(Call call, const v1::ListModelsResponse& catalog, int count,
+                                 absl::FunctionRef<const v1::GenerateRequest&(int index)> request,
+                                 std::unique_ptr<GenerationEncoder> encoder) {
+  auto* reactor = new GenerateReactor(std::move(call), std::move(encoder));
+  for (int index = 0; index < count; ++index) reactor->Add(catalog, request(index));
+  reactor->Send();
+  return reactor;
+}
+
+GenerateWriter* StartGenerate(Call call, const v1::ListModelsResponse& catalog,
+                              const v1::GenerateRequest& request) {
+  return StartGenerations(
+      std::move(call), catalog, 1, [&](int) -> const v1::GenerateRequest& { return request; },
+      std::make_unique<NativeEncoder>());
 }
 
 }  // namespace rondo

@@ -15,6 +15,7 @@
 #include "server/rpc/access.h"
 #include "server/rpc/call.h"
 #include "server/rpc/hosted_service.h"
+#include "server/rpc/linger.h"
 #include "server/rpc/parse.h"
 
 namespace rondo {
@@ -46,11 +47,12 @@ class GuardedService : public HostedService, private grpc::Service {
 
   // `start(call, request)`.
   template <typename Request, typename Response>
-  void AddServerStream(std::string_view method, auto start, MessageLimits limits = {}) {
+  void AddServerStream(std::string_view method, auto start, MessageLimits limits = {},
+                       Callers callers = Callers::kIdentified) {
     Add(method, Method::SERVER_STREAMING,
         new grpc::internal::CallbackServerStreamingHandler<Bytes, Response>(
-            [this, start, limits](Context* context, const Bytes* bytes) {
-              return Admit(*context, Callers::kIdentified, [&](Call& call) {
+            [this, start, limits, callers](Context* context, const Bytes* bytes) {
+              return Admit(*context, callers, [&](Call& call) {
                 return WithRequest<Request>(call, limits, *bytes, start);
               });
             }));
@@ -81,6 +83,12 @@ class GuardedService : public HostedService, private grpc::Service {
     return reactor;
   }
 
+  // The same for a call of another form, which is refused.
+  template <typename Reactor>
+  static Reactor* FinishNow(const Call& call, const Refusal& refusal) {
+    return new Refused<Reactor>(call, refusal);
+  }
+
  private:
   using Context = grpc::CallbackServerContext;
   using Method = grpc::internal::RpcMethod;
@@ -95,6 +103,23 @@ class GuardedService : public HostedService, private grpc::Service {
 
    private:
     void OnDone() override { delete this; }
+  };
+
+  // The same for a call with a stream of requests.
+  template <typename Reactor>
+    requires requires(Reactor& reactor) { reactor.StartRead(nullptr); }
+  class Refused<Reactor> final : public Reactor {
+   public:
+    Refused(Call call, const Refusal& refusal) : call_(std::move(call)) {
+      linger_.Finish(call_.Conclude({.refusal = refusal}));
+    }
+
+   private:
+    void OnReadDone(bool ok) override { linger_.OnReadDone(ok); }
+    void OnDone() override { delete this; }
+
+    const Call call_;
+    Linger<Reactor> linger_{call_, *this};
   };
 
   template <typename Request, typename Response>
@@ -122,7 +147,9 @@ class GuardedService : public HostedService, private grpc::Service {
     Call call{.environment = environment_, .context = context};
     if (callers == Callers::kAnyone) return start(call);
     const std::optional<Refusal> refusal = access_.Identify(context, call.identity);
-    return refusal ? new Refused<Reactor>(call, *refusal) : start(call);
+    if (refusal) return new Refused<Reactor>(call, *refusal);
+    if (!environment_.anonymous.empty()) environment_.anonymous.MarkAuthenticated(context.peer());
+    return start(call);
   }
 
   template <typename Request, typename Start>

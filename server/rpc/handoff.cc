@@ -24,7 +24,7 @@ void PostToEngine(Engine& engine, TaskPool::Task task) {
 void HandOffStaging(Environment& environment, int64_t bytes, TaskPool::Task task) {
   if (EngineHasTime(environment, bytes)) {
     PostToEngine(environment.engine, std::move(task));
-  } else if (bytes <= kSmallBytes && environment.replies.watching()) {
+  } else if (bytes <= kSmallBytes && environment.replies.spinning()) {
     environment.replies.Post(std::move(task));
   } else {
     std::move(task)();

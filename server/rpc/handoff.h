@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
+#include "server/base/task_pool.h"
 #include "server/rpc/environment.h"
-#include "server/rpc/task_pool.h"
 
 namespace rondo {
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "server/rpc/linger.h"
 #include "server/rpc/parse.h"
 #include "server/rpc/stall_timer.h"
 #include "server/rpc/tensors.h"
@@ -48,7 +49,9 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
   }
 
   void OnReadDone(bool ok) override {
+    if (linger_.started()) return linger_.OnReadDone(ok);
     if (!timer_.Stop()) return;
+    more_may_come_ = ok;
     if (!ok) return environment_.snapshots.Post([this] { SubmitLastPart(); });
     if (auto refusal =
             ParseRequest(MessageLimits::Large(environment_.config.limits), bytes_, message_)) {
@@ -136,12 +139,15 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
   void OnAnswered(Answer answer, bool last) {
     if (!last && !answer.refusal) return environment_.snapshots.Post([this] { Decode(); });
     *response_.mutable_session() = DescribeSession(environment_.config, header_.session, answer);
-    environment_.replies.Post([this, answer = std::move(answer)] { End(answer); });
+    environment_.engine.AfterTombstones([this, answer = std::move(answer)] {
+      environment_.replies.Post([this, answer] { End(answer); });
+    });
   }
 
   void OnStall() {
+    more_may_come_ = false;
     Fail(Refuse(Reason::kDeadlineExceeded, "the import sent nothing for transfer_stall_seconds (",
-                absl::ToDoubleSeconds(environment_.config.transfer_stall), ")"));
+                absl::ToDoubleSeconds(environment_.config.limits.transfer_stall), ")"));
   }
 
   static Refusal OutOfOrder() {
@@ -150,7 +156,7 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
 
   void Fail(Refusal refusal) { End({.refusal = std::move(refusal)}); }
 
-  // All of it comes before the client hears, so that its next import finds the id and the room
+  // Cleans up before the client is answered, so that its next import finds the id and the memory
   // free.
   void End(const Answer& answer) {
     if (answer.refusal && pages_submitted_ > 0) {
@@ -161,7 +167,7 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
     }
     state_ = part_ = {};
     claim_.Release();
-    Finish(call_.Conclude(answer));
+    more_may_come_ ? linger_.Finish(call_.Conclude(answer)) : Finish(call_.Conclude(answer));
   }
 
   void OnDone() override { delete this; }
@@ -170,7 +176,9 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
   Environment& environment_ = call_.environment;
   v1::ImportSessionResponse& response_;
   const uint64_t upload_ = NewUploadId();
-  StallTimer timer_{environment_.config.transfer_stall, [this] { OnStall(); }};
+  StallTimer timer_{environment_.config.limits.transfer_stall, [this] { OnStall(); }};
+  Linger<ServerReadReactor> linger_{call_, *this};
+  bool more_may_come_ = true;
 
   grpc::ByteBuffer bytes_;
   v1::ImportSessionRequest message_;
@@ -178,7 +186,7 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
   Import header_;                           // Only the session and the request's id.
   std::optional<SnapshotDecoder> decoder_;  // Once the header has come.
 
-  SharedBuffer::Claim claim_{environment_.transfers, call_.identity};
+  FairShare::Claim claim_{environment_.transfers, call_.identity};
   TransferBuffer state_;
   TransferBuffer part_;
   int64_t page_bytes_ = 0;

@@ -40,7 +40,7 @@ class NativeService final : public GuardedService {
     });
     AddBidiStream("AppendStream", [this](const Call& call) { return streams_.Start(call); });
     AddUnary("Rewind", StartRewind);
-    AddServerStream<v1::GenerateRequest, v1::GenerateResponse>(
+    AddServerStream<v1::GenerateRequest, Bytes>(
         "Generate",
         [this](const Call& call, const v1::GenerateRequest& request) {
           return StartGenerate(call, catalog_, request);

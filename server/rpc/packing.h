@@ -1,15 +1,14 @@
-// Copies the tensors of appends into input records, and checks their values on the way.
+// Copies the tensors of appends into input records, and checks and digests their values on the way.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <optional>
 #include <span>
 
 #include "rondo/v1/rondo.pb.h"
+#include "server/backend/device_memory.h"
+#include "server/base/task_pool.h"
 #include "server/config/config.h"
-#include "server/core/refusal.h"
-#include "server/rpc/task_pool.h"
+#include "server/core/request.h"
 
 namespace rondo {
 
@@ -17,13 +16,17 @@ namespace rondo {
 struct HostPacking {
   const Model& model;
   const v1::SessionAppend& request;
-  int64_t tokens;
-  std::byte* records;               // Room for `tokens` of them.
-  std::optional<Refusal>& refusal;  // Set if a value is bad.
+  // Room for the append's tokens. Null if there is none: it may yet be a retry, which needs only
+  // its digest.
+  std::byte* records;
+  Append& append;  // Gets its `input_digest` and `outsized`, or a refusal if a value is bad.
 };
 
 // One core's copies are slower than the wire, so `helpers` take a share of a large message. The
-// records and the refusals do not depend on them.
+// results do not depend on them.
 void PackInputs(std::span<const HostPacking> appends, TaskPool& helpers);
+
+// Gives an append the same, from what the device saw as it packed the tokens.
+void AcceptPacked(std::span<const PackedToken> tokens, Append& append);
 
 }  // namespace rondo

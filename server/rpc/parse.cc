@@ -5,8 +5,8 @@
 
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
-#include "google/protobuf/wire_format_lite.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "server/rpc/wire_fields.h"
 
 namespace rondo {
 namespace {
@@ -17,20 +17,16 @@ namespace {
 bool SpendFields(const google::protobuf::Descriptor& type,
                  google::protobuf::io::CodedInputStream& stream, int64_t& budget) {
   using Field = google::protobuf::FieldDescriptor;
-  using Wire = google::protobuf::internal::WireFormatLite;
+
   while (const uint32_t tag = stream.ReadTag()) {
     if (--budget < 0) return false;
-    const Wire::WireType wire_type = Wire::GetTagWireType(tag);
-    // Skipping a group would leave the fields in it uncounted.
-    if (wire_type == Wire::WIRETYPE_START_GROUP || wire_type == Wire::WIRETYPE_END_GROUP) continue;
-    if (wire_type != Wire::WIRETYPE_LENGTH_DELIMITED) {
-      if (!Wire::SkipField(&stream, tag)) return false;
-      continue;
-    }
+    const std::optional<WireField> found = ReadWireField(stream, tag);
+    if (!found) return false;
+    if (!found->length) continue;
+    const int length = *found->length;
+    if (length > stream.BytesUntilLimit()) return false;
 
-    int length = 0;
-    if (!stream.ReadVarintSizeAsInt(&length) || length > stream.BytesUntilLimit()) return false;
-    const Field* field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+    const Field* field = type.FindFieldByNumber(found->number);
     if (field != nullptr && field->message_type() != nullptr) {
       const auto outer = stream.PushLimit(length);
       if (!SpendFields(*field->message_type(), stream, budget)) return false;

@@ -8,8 +8,8 @@
 
 #include "google/protobuf/message.h"
 #include "grpcpp/support/byte_buffer.h"
-#include "server/core/limits.h"
-#include "server/core/refusal.h"
+#include "server/base/limits.h"
+#include "server/base/refusal.h"
 
 namespace rondo {
 

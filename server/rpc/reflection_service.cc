@@ -6,7 +6,6 @@
 #include "absl/algorithm/container.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/descriptor.pb.h"
-#include "grpc/health/v1/health.pb.h"
 #include "grpc/reflection/v1/reflection.pb.h"
 #include "server/rpc/append_codec.h"
 #include "server/rpc/guarded_service.h"
@@ -33,7 +32,6 @@ void WriteFiles(const FileDescriptor& first, reflection::FileDescriptorResponse&
 }
 
 reflection::ServerReflectionResponse Reflect(const reflection::ServerReflectionRequest& request) {
-  google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   const auto& pool = *google::protobuf::DescriptorPool::generated_pool();
   reflection::ServerReflectionResponse response;
   response.set_valid_host(request.host());
@@ -47,8 +45,9 @@ reflection::ServerReflectionResponse Reflect(const reflection::ServerReflectionR
   if (file != nullptr) {
     WriteFiles(*file, *response.mutable_file_descriptor_response());
   } else if (request.has_list_services()) {
-    for (const char* name : {"rondo.v1.RondoService", "inference.GRPCInferenceService",
-                             "grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"}) {
+    for (const char* name :
+         {"rondo.v1.RondoService", "inference.GRPCInferenceService", "vllm.grpc.engine.VllmEngine",
+          "grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"}) {
       response.mutable_list_services_response()->add_service()->set_name(name);
     }
   } else if (request.has_all_extension_numbers_of_type()) {  // No message here has any.

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/core/refusal.h"
+#include "server/base/refusal.h"
 #include "server/metrics/metrics.h"
 
 namespace rondo {

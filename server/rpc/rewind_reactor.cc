@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 #include "server/rpc/validation.h"
 #include "server/rpc/wire.h"
 

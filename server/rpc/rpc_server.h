@@ -15,12 +15,9 @@
 #include "server/rpc/environment.h"
 #include "server/rpc/hosted_service.h"
 
-namespace grpc {
-class CallbackGenericService;
-class Server;
-}  // namespace grpc
-
 namespace rondo {
+
+class Port;
 
 // Serves RondoService, health and reflection, on threads of its own. One thread calls its members.
 class RpcServer {
@@ -38,6 +35,7 @@ class RpcServer {
   absl::StatusOr<int> Start(const std::string& address);
 
   // Also serves health, and nothing else, in plaintext: Kubernetes' gRPC probes cannot use TLS.
+  // It must follow Start.
   absl::StatusOr<int> StartHealth(const std::string& address);
 
   // Must follow a Start that succeeded. Turns NOT_SERVING, drains the engine, and gives clients the
@@ -47,11 +45,11 @@ class RpcServer {
  private:
   const Access& access_;
   // Before the environment, so that its threads have ended when these go.
-  std::vector<std::unique_ptr<HostedService>> services_;
+  std::vector<std::unique_ptr<HostedService>> services_;  // Those of the main port come first.
   Environment environment_;
-  std::unique_ptr<grpc::Server> server_;
-  std::unique_ptr<grpc::CallbackGenericService> no_service_;
-  std::unique_ptr<grpc::Server> health_server_;
+  AnonymousConnections probes_;  // The health port's. Nobody is ever identified there.
+  std::unique_ptr<Port> port_;
+  std::unique_ptr<Port> health_port_;
 };
 
 }  // namespace rondo

@@ -38,7 +38,7 @@ Reactor* AskEngine(const Call& call, const std::optional<Refusal>& refusal, Ask 
   return reactor;
 }
 
-// For a request that the scheduler answers through its `on_answered`.
+// For a request that the scheduler answers through its `on_answered`. It may open or end a session.
 template <typename Request, typename Fill>
 Reactor* Submit(const Call& call, const std::optional<Refusal>& refusal, Request request,
                 const Fill& fill) {
@@ -46,13 +46,15 @@ Reactor* Submit(const Call& call, const std::optional<Refusal>& refusal, Request
                    [call, fill, request = std::move(request)](
                        Reactor* reactor, Scheduler& scheduler, absl::Time now) mutable {
                      request.on_answered = [call, reactor, fill](Answer answer) {
-                       Reply(call, reactor, std::move(answer), fill);
+                       call.environment.engine.AfterTombstones(
+                           [=, answer = std::move(answer)] { Reply(call, reactor, answer, fill); });
                      };
                      scheduler.Submit(std::move(request), now);
                    });
 }
 
-// For one that it answers at once, when the session is here. `ask` takes the reactor, as above.
+// For a request that the scheduler answers at once, as soon as this replica owns the session. `ask`
+// is as in AskEngine.
 template <typename Ask>
 Reactor* WhenOwned(const Call& call, const std::optional<Refusal>& refusal, const SessionKey& key,
                    const Ask& ask) {

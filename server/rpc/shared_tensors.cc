@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/cord.h"
 #include "server/rpc/tensors.h"
 #include "server/rpc/validation.h"
@@ -12,8 +13,8 @@
 
 namespace rondo {
 
-std::optional<Refusal> SharedTensors::ShareOut(const Config& config,
-                                               const v1::AppendRequest& request) {
+std::optional<Refusal> SharedTensors::AssignRows(const Config& config,
+                                                 const v1::AppendRequest& request) {
   first_tokens_ = output_offsets_ = {0};
   for (const v1::SessionAppend& append : request.appends()) {
     int64_t tokens = 0;
@@ -44,11 +45,11 @@ std::optional<Refusal> SharedTensors::ShareOut(const Config& config,
                 "the message has shared tensors, but no append has shared_tokens");
 }
 
-std::optional<Refusal> SharedTensors::Find(const Config& config, const Regions& regions,
+std::optional<Refusal> SharedTensors::Find(const Config& config, Regions& regions,
                                            std::string_view owner,
                                            const v1::AppendRequest& request) {
   if (request.shared_inputs().empty() && !request.has_shared_output()) return std::nullopt;
-  if (auto refusal = ShareOut(config, request)) return refusal;
+  if (auto refusal = AssignRows(config, request)) return refusal;
 
   const auto locate = [&](const v1::SharedTensor& tensor, std::string_view name, int64_t bytes,
                           Place& place) -> std::optional<Refusal> {
@@ -119,6 +120,18 @@ std::optional<Refusal> SharedTensors::ReadInputs(v1::AppendRequest& request) con
   return std::nullopt;
 }
 
+bool SharedTensors::OutputOverlapsInputs() const {
+  if (output_.region == nullptr) return false;
+  const int64_t output = output_.region->extent().offset + output_.offset;
+  return std::ranges::any_of(inputs_, [&](const Input& input) {
+    const auto& [region, offset] = input.place;
+    const int64_t start = region->extent().offset + offset;
+    return region->memory_id() == output_.region->memory_id() &&
+           start < output + output_offsets_.back() &&
+           output < start + tokens() * DenseBytesPerToken(*model_, *input.tensor);
+  });
+}
+
 bool SharedTensors::HasOutput(size_t append) const {
   return output_.region != nullptr && first_tokens_[append + 1] > first_tokens_[append];
 }
@@ -134,6 +147,13 @@ bool SharedTensors::WriteOutput(size_t append, std::string_view data) const {
 std::byte* SharedTensors::OutputOnDevice(size_t append) const {
   if (!HasOutput(append) || output_.region->on_device() == nullptr) return nullptr;
   return output_.region->on_device() + output_.offset + output_offsets_[append];
+}
+
+uint64_t SharedTensors::OutputPlace(size_t append) const {
+  if (OutputOnDevice(append) == nullptr) return 0;
+  const Region& region = *output_.region;
+  const int64_t offset = region.extent().offset + output_.offset + output_offsets_[append];
+  return absl::HashOf(region.memory_id(), offset) | 1;
 }
 
 Packing SharedTensors::PackingInto(std::byte* records) const {

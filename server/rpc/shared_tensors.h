@@ -9,8 +9,8 @@
 
 #include "rondo/v1/rondo.pb.h"
 #include "server/backend/device_memory.h"
+#include "server/base/refusal.h"
 #include "server/config/config.h"
-#include "server/core/refusal.h"
 #include "server/shared/regions.h"
 
 namespace rondo {
@@ -20,7 +20,7 @@ namespace rondo {
 class SharedTensors {
  public:
   // Checks their names and bounds. The other members require that this has succeeded.
-  std::optional<Refusal> Find(const Config& config, const Regions& regions, std::string_view owner,
+  std::optional<Refusal> Find(const Config& config, Regions& regions, std::string_view owner,
                               const v1::AppendRequest& request);
 
   // Whether everything that the message reads and writes is on the GPU, and can stay there.
@@ -29,11 +29,15 @@ class SharedTensors {
   // Otherwise this makes them ordinary inputs of the appends.
   std::optional<Refusal> ReadInputs(v1::AppendRequest& request) const;
 
+  bool OutputOverlapsInputs() const;
+
   // False if the output must go in the response: it is not shared, or its region has failed.
   bool WriteOutput(size_t append, std::string_view data) const;
 
   // Null unless the append has an output in a CUDA region.
   std::byte* OutputOnDevice(size_t append) const;
+  // Names that place, wherever its region is mapped. 0 if there is none.
+  uint64_t OutputPlace(size_t append) const;
 
   // These require stay_on_device.
   const Model& model() const { return *model_; }
@@ -53,7 +57,7 @@ class SharedTensors {
     Place place;
   };
 
-  std::optional<Refusal> ShareOut(const Config& config, const v1::AppendRequest& request);
+  std::optional<Refusal> AssignRows(const Config& config, const v1::AppendRequest& request);
   bool CanStayOnDevice(const v1::AppendRequest& request) const;
   bool HasOutput(size_t append) const;
 

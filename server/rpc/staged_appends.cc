@@ -7,7 +7,7 @@
 
 #include "absl/strings/cord.h"
 #include "kernels/round_up.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 #include "server/rpc/handoff.h"
 #include "server/rpc/packing.h"
 #include "server/rpc/validation.h"
@@ -35,7 +35,14 @@ std::optional<Refusal> StagedAppends::Prepare(v1::AppendRequest& request) {
     append.refusal =
         ReadAppend(config, identity_, request.appends(index), shared_.stay_on_device(), append);
   }
-  return shared_.stay_on_device() ? StageOnDevice() : StageOnHost(request);
+  if (auto refusal = shared_.stay_on_device() ? StageOnDevice() : StageOnHost(request)) {
+    return refusal;
+  }
+  // A retry would find the original's outputs in place of its inputs.
+  if (shared_.OutputOverlapsInputs()) {
+    for (Append& append : appends) append.input_digest = 0;
+  }
+  return std::nullopt;
 }
 
 // One lease holds all the inputs and then all the outputs, so a message allocates once.
@@ -61,9 +68,9 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
                   limits.transport_bytes, ")");
   }
   if (auto refusal = reply_claim_.Grow(reply_bytes)) return refusal;
-  if (!ClaimShares()) return std::nullopt;
 
-  const Lease lease = environment_.engine.append_staging().Allocate(payload_bytes());
+  Lease lease;
+  const std::optional<Refusal> no_room = Allocate(environment_.engine.append_staging(), lease);
   std::vector<HostPacking> packings;
   packings.reserve(appends.size());
   int64_t input_offset = 0;
@@ -71,18 +78,19 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
   for (int index = 0; index < request.appends_size(); ++index) {
     Append& append = appends[index];
     if (append.refusal) continue;
-    if (lease == nullptr) {
-      append.refusal = StagingFull(limits);
+    const Model& model = ModelOf(append);
+    if (no_room) {
+      append.refusal = no_room;
+      packings.push_back({model, request.appends(index), nullptr, append});
       continue;
     }
-    const Model& model = ModelOf(append);
     std::byte* const input = lease.get() + input_offset;
     const std::span output(lease.get() + output_offset, OutputBytesOf(append));
     input_offset += RoundUp(append.tokens * model.input_bytes, kStagingAlignment);
     output_offset += RoundUp(std::ssize(output), kStagingAlignment);
 
     append.payload = std::make_shared<Payload>(lease, input, output);
-    packings.push_back({model, request.appends(index), append.tokens, input, append.refusal});
+    packings.push_back({model, request.appends(index), input, append});
   }
   PackInputs(packings, environment_.packers);
   for (Append& append : appends) {
@@ -96,45 +104,35 @@ std::optional<Refusal> StagedAppends::StageOnHost(const v1::AppendRequest& reque
 std::optional<Refusal> StagedAppends::StageOnDevice() {
   const Model& model = shared_.model();
   input_bytes_ = shared_.tokens() * model.input_bytes;
-  if (!ClaimShares()) return std::nullopt;
-  const Lease records = environment_.regions.device_staging().Allocate(input_bytes_);
-  std::vector<const InputTensor*> at_fault;
-  if (records != nullptr) {
+  Lease records;
+  const std::optional<Refusal> no_room = Allocate(environment_.regions.device_staging(), records);
+  std::vector<PackedToken> tokens;
+  if (!no_room) {
     auto packed = environment_.regions.device().Pack(shared_.PackingInto(records.get()));
     if (!packed.ok()) return Refuse(Reason::kDeviceFailed, packed.status().message());
-    at_fault = *std::move(packed);
+    tokens = *std::move(packed);
   }
 
   const Lease lease(records.get(), [records, region = shared_.output_region()](std::byte*) {});
   for (size_t index = 0; index < appends.size(); ++index) {
     Append& append = appends[index];
+    if (!append.refusal) append.refusal = no_room;
     if (append.refusal) continue;
-    if (records == nullptr) {
-      append.refusal = StagingFull(environment_.config.limits);
-      continue;
-    }
     const int64_t first = shared_.FirstToken(index);
-    const std::span faults = std::span(at_fault).subspan(first, append.tokens);
-    if (const auto fault = std::ranges::find_if(faults, std::identity()); fault != faults.end()) {
-      append.refusal =
-          Refuse(Reason::kBadValue, "tensor '", (*fault)->name, "' has a value at token ",
-                 fault - faults.begin(), " that is not finite, or is out of range");
-    } else {
-      append.payload = Payload::Delivering(lease, lease.get() + first * model.input_bytes,
-                                           shared_.OutputOnDevice(index));
-    }
+    AcceptPacked(std::span(tokens).subspan(first, append.tokens), append);
+    if (append.refusal) continue;
+    append.payload = Payload::Delivering(lease, lease.get() + first * model.input_bytes,
+                                         shared_.OutputOnDevice(index), shared_.OutputPlace(index));
   }
   return std::nullopt;
 }
 
-bool StagedAppends::ClaimShares() {
-  std::optional<Refusal> refusal = queue_claim_.Grow(std::ssize(appends));
-  if (!refusal) refusal = staging_claim_.Grow(payload_bytes());
-  if (!refusal) return true;
-  for (Append& append : appends) {
-    if (!append.refusal) append.refusal = refusal;
-  }
-  return false;
+std::optional<Refusal> StagedAppends::Allocate(Staging& staging, Lease& lease) {
+  if (auto refusal = queue_claim_.Grow(std::ssize(appends))) return refusal;
+  if (auto refusal = staging_claim_.Grow(payload_bytes())) return refusal;
+  lease = staging.Allocate(payload_bytes());
+  if (lease == nullptr) return StagingFull(environment_.config.limits);
+  return std::nullopt;
 }
 
 void StagedAppends::Submit(absl::AnyInvocable<void() &&> on_answered) {
@@ -155,8 +153,12 @@ void StagedAppends::OnAnswered() {
   unanswered_appends_.Set(0);
   queue_claim_.Release();
   staging_claim_.Release();
-  HandOffReply(environment_, payload_bytes(),
-               [self = shared_from_this()] { std::exchange(self->on_answered_, nullptr)(); });
+  auto reply = [self = shared_from_this()] {
+    HandOffReply(self->environment_, self->payload_bytes(),
+                 [self] { std::exchange(self->on_answered_, nullptr)(); });
+  };
+  if (std::ranges::none_of(appends, &Append::open)) return reply();
+  environment_.engine.AfterTombstones(std::move(reply));
 }
 
 void StagedAppends::WriteResults(v1::AppendResponse& response,
@@ -181,6 +183,7 @@ std::optional<Refusal> StagedAppends::WriteResult(size_t index, v1::AppendResult
   const AppendOutcome& outcome = outcomes[index];
   result.set_position(Number(outcome.answer.position));
   result.set_epoch(Number(outcome.answer.epoch));
+  result.set_cached_tokens(outcome.answer.cached_tokens);
   std::optional<Refusal> refusal =
       outcome.answer.refusal ? outcome.answer.refusal : Deliver(index, result);
   if (refusal) {
@@ -198,7 +201,7 @@ std::optional<Refusal> StagedAppends::Deliver(size_t index, v1::AppendResult& re
   // Also without a readout, since reading is what frees the staging memory.
   const std::string& data = payload->ReadOutput();
   if (payload->delivers() && append.tokens > 0) {
-    if (payload->staged_output() == shared_.OutputOnDevice(index)) return std::nullopt;
+    if (payload->place() == shared_.OutputPlace(index)) return std::nullopt;
     return Refuse(
         Reason::kReplyLost,
         "this request has committed, and its output went to the shared memory that it named then");

@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "rondo/v1/rondo.pb.h"
-#include "server/core/refusal.h"
+#include "server/base/refusal.h"
 #include "server/core/request.h"
 #include "server/rpc/backlog.h"
 #include "server/rpc/call.h"
@@ -25,7 +25,7 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   explicit StagedAppends(const Call& call);
 
   // A refusal here is of the message as a whole. One that concerns a single append becomes that
-  // append's result. The request is spoilt, and not needed afterwards.
+  // append's result. It modifies the request, which is not needed afterwards.
   std::optional<Refusal> Prepare(v1::AppendRequest& request);
 
   // Hands the appends to the engine together. `on_answered` is called exactly once, never from
@@ -51,8 +51,10 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   std::optional<Refusal> StageOnHost(const v1::AppendRequest& request);
   std::optional<Refusal> StageOnDevice();
 
-  // Refuses each append if the identity has its share of the queue or of staging memory already.
-  bool ClaimShares();
+  // Leases payload_bytes() of staging memory. It refuses if there is no room, or if the identity
+  // has used up its share of that memory or of the queue. That refusal applies only to the appends
+  // that are not retries.
+  std::optional<Refusal> Allocate(Staging& staging, Lease& lease);
 
   void OnAnswered() override;
   std::optional<Refusal> WriteResult(size_t index, v1::AppendResult& result);
@@ -76,9 +78,9 @@ class StagedAppends final : public AppendCall, public std::enable_shared_from_th
   Backlog::Part unseen_{environment_.backlog.unseen_messages};
   Backlog::Part unanswered_appends_{environment_.backlog.unanswered_appends};
   Backlog::Part unsent_bytes_{environment_.backlog.unsent_bytes};
-  SharedBuffer::Claim queue_claim_{environment_.queue, identity_};
-  SharedBuffer::Claim staging_claim_{environment_.staging, identity_};
-  SharedBuffer::Claim reply_claim_{environment_.unread_replies, identity_};
+  FairShare::Claim queue_claim_{environment_.queue, identity_};
+  FairShare::Claim staging_claim_{environment_.staging, identity_};
+  FairShare::Claim reply_claim_{environment_.unread_replies, identity_};
   absl::AnyInvocable<void() &&> on_answered_;
 };
 

@@ -8,8 +8,8 @@
 #include <string_view>
 
 #include "rondo/v1/rondo.pb.h"
+#include "server/base/refusal.h"
 #include "server/config/config.h"
-#include "server/core/refusal.h"
 
 namespace rondo {
 

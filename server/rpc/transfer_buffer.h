@@ -8,17 +8,17 @@
 #include <span>
 
 #include "kernels/page.h"
-#include "server/core/limits.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
+#include "server/base/refusal.h"
 #include "server/core/payload.h"
-#include "server/core/refusal.h"
 #include "server/rpc/environment.h"
 
 namespace rondo {
 
 // A lease of transfer staging.
 struct TransferBuffer {
-  std::optional<Refusal> Allocate(Environment& environment, SharedBuffer::Claim& claim,
-                                  int64_t size) {
+  std::optional<Refusal> Allocate(Environment& environment, FairShare::Claim& claim, int64_t size) {
     if (size == 0) return std::nullopt;
     if (auto refusal = claim.Grow(size)) return refusal;
     lease = environment.engine.transfer_staging().Allocate(size);

@@ -1,14 +1,13 @@
 #include "server/rpc/validation.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "kernels/segment.h"
+#include "server/rpc/generate_settings.h"
 #include "server/rpc/tensors.h"
 #include "server/rpc/wire.h"
 
@@ -17,7 +16,6 @@ namespace {
 
 constexpr size_t kMaxSessionIdBytes = 256;
 constexpr size_t kMaxRequestIdBytes = 64;
-constexpr int kMaxStopIds = 256;
 constexpr uint32_t kMaxPageSize = 1000;
 
 std::optional<Refusal> CheckId(std::string_view field, std::string_view id, size_t max_bytes) {
@@ -75,42 +73,33 @@ std::optional<Refusal> CheckDraft(const Model& model, int64_t tokens) {
   return std::nullopt;
 }
 
-std::optional<Refusal> ReadSampling(const Model& model, const v1::Sampling& given,
-                                    Sampling& sampling) {
-  sampling.temperature = given.temperature();
-  sampling.top_k = static_cast<int32_t>(std::min<int64_t>(given.top_k(), model.vocabulary_size));
-  if (given.has_top_p()) sampling.top_p = given.top_p();
-  if (!std::isfinite(sampling.temperature) || sampling.temperature < 0) {
-    return Refuse(Reason::kBadRequest, "temperature must be finite and at least 0, not ",
-                  sampling.temperature);
+// The server's one language model, for a request that names none.
+std::optional<Refusal> ReadOnlyLanguageModel(const Config& config, int& model) {
+  const auto count = std::ranges::count(config.models, ModelKind::kLanguageModel, &Model::kind);
+  if (count != 1) {
+    return Refuse(Reason::kBadRequest, "model must be given, since this server has ", count,
+                  " language models");
   }
-  // A device may flush it to zero, and then divide by it.
-  if (sampling.temperature < std::numeric_limits<float>::min()) sampling.temperature = 0;
-  if (sampling.top_p > 0 && sampling.top_p <= 1) return std::nullopt;
-  return Refuse(Reason::kBadRequest, "top_p must be above 0 and at most 1, not ", sampling.top_p);
+  const auto found = std::ranges::find(config.models, ModelKind::kLanguageModel, &Model::kind);
+  model = static_cast<int>(found - config.models.begin());
+  return std::nullopt;
 }
 
-std::optional<Refusal> ReadSettings(const Limits& limits, const Model& model,
-                                    const v1::GenerateRequest& request,
-                                    GenerateSettings& settings) {
-  if (request.max_tokens() == 0)
-    return Refuse(Reason::kBadRequest, "max_tokens must be at least 1");
-  if (std::cmp_greater(request.max_tokens(), limits.max_generate_tokens)) {
-    return Refuse(Reason::kTooLarge, "max_tokens is ", request.max_tokens(),
-                  ", more than max_generate_tokens (", limits.max_generate_tokens, ")");
+std::optional<Refusal> ReadWithoutSession(const Config& config, std::string_view owner,
+                                          const v1::GenerateRequest& request, Append& prompt) {
+  if (request.open() || request.epoch() != 0 || request.position() != 0 ||
+      request.skip_tokens() != 0) {
+    return Refuse(Reason::kBadRequest,
+                  "session is empty, so open, epoch, position and skip_tokens must be unset");
   }
-  const auto& stop_ids = request.stop_token_ids();
-  if (stop_ids.size() > kMaxStopIds) {
-    return Refuse(Reason::kTooLarge, "stop_token_ids has ", stop_ids.size(), " ids, more than ",
-                  kMaxStopIds);
-  }
-  if (auto refusal = CheckTokenIds(model, "stop_token_ids", std::as_bytes(std::span(stop_ids)))) {
+  prompt.session.owner = owner;
+  if (auto refusal = request.model().empty()
+                         ? ReadOnlyLanguageModel(config, prompt.session.model)
+                         : ReadModel(config, request.model(), prompt.session.model)) {
     return refusal;
   }
-  settings.max_tokens = static_cast<int64_t>(request.max_tokens());
-  settings.stop_ids.assign(stop_ids.begin(), stop_ids.end());
-  settings.seed = request.sampling().seed();
-  return ReadSampling(model, request.sampling(), settings.sampling);
+  if (request.request_id().empty()) return std::nullopt;
+  return ReadRequestId(request.request_id(), prompt.request_id);
 }
 
 }  // namespace
@@ -186,11 +175,17 @@ std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner,
 std::optional<Refusal> ReadGenerate(const Config& config, std::string_view owner,
                                     const v1::GenerateRequest& request, GenerateCall& call) {
   Append& prompt = call.prompt;
-  if (auto refusal = ReadHeader(config, owner, request, /*rewind=*/0, prompt)) return refusal;
+  if (auto refusal = request.session().empty()
+                         ? ReadWithoutSession(config, owner, request, prompt)
+                         : ReadHeader(config, owner, request, /*rewind=*/0, prompt)) {
+    return refusal;
+  }
   if (auto refusal = ReadOpen(request, prompt)) return refusal;
   const Model& model = config.models[prompt.session.model];
   if (model.kind != ModelKind::kLanguageModel) return NotALanguageModel(model, "generate");
-  if (auto refusal = ReadSettings(config.limits, model, request, call.settings)) return refusal;
+  if (auto refusal = ReadGenerateSettings(config.limits, model, request, call.settings)) {
+    return refusal;
+  }
   if (request.skip_tokens() > request.max_tokens()) {
     return Refuse(Reason::kBadRequest, "skip_tokens is more than max_tokens");
   }
@@ -201,7 +196,7 @@ std::optional<Refusal> ReadGenerate(const Config& config, std::string_view owner
     return Refuse(Reason::kBadRequest, "a generation at position 0 needs a prompt");
   }
   prompt.tokens = request.prompt_size();
-  prompt.readout = Readout::kNone;
+  prompt.readout = request.has_prompt_top_tokens() ? Readout::kScoredTokens : Readout::kNone;
   return CheckTokenIds(model, "prompt", ids);
 }
 

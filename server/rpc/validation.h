@@ -9,9 +9,9 @@
 #include <string_view>
 
 #include "rondo/v1/rondo.pb.h"
+#include "server/base/refusal.h"
 #include "server/config/config.h"
 #include "server/core/generate.h"
-#include "server/core/refusal.h"
 #include "server/core/request.h"
 
 namespace rondo {
@@ -37,7 +37,7 @@ std::optional<Refusal> ReadAppend(const Config& config, std::string_view owner,
 std::optional<Refusal> ReadRewind(const Config& config, std::string_view owner,
                                   const v1::RewindRequest& request, Append& append);
 
-// Fills in all but the prompt's payload and the deadline, and checks the prompt's ids.
+// Fills in all but the prompt's payload, the grammar and the deadline, and checks the prompt's ids.
 std::optional<Refusal> ReadGenerate(const Config& config, std::string_view owner,
                                     const v1::GenerateRequest& request, GenerateCall& call);
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kernels/segment.h"
+#include "server/rpc/generate_settings.h"
 
 namespace rondo {
 namespace {
@@ -50,6 +51,10 @@ v1::ModelInfo DescribeModel(const Model& model, const Limits& limits) {
     info.set_vocabulary_size(model.vocabulary_size);
     info.mutable_stop_token_ids()->Assign(model.stop_ids.begin(), model.stop_ids.end());
     info.set_max_generate_tokens(limits.max_generate_tokens);
+    *info.mutable_default_sampling() = DescribeSampling(model.default_sampling);
+    info.set_has_tokenizer(model.tokens != nullptr);
+    info.set_prefix_cache(model.prefix_cache);
+    info.set_speculation(model.speculation);
   }
   *info.add_outputs() = DescribeOutput(model, Readout::kOutput);
   for (const auto& [name, shape] : StateLayout(model.program).Tensors()) {
@@ -79,55 +84,7 @@ v1::FinishReason ToWire(FinishReason finish) {
 }
 
 grpc::StatusCode CodeOf(Reason reason) {
-  switch (reason) {
-    case Reason::kBadRequest:
-    case Reason::kBadTensor:
-    case Reason::kBadValue:
-    case Reason::kTooLarge:
-    case Reason::kBadSnapshot:
-    case Reason::kForeignSnapshot:
-    case Reason::kNewerSnapshot:
-      return grpc::StatusCode::INVALID_ARGUMENT;
-    case Reason::kUnknownModel:
-    case Reason::kUnknownSession:
-    case Reason::kSessionClosed:
-    case Reason::kSessionExpired:
-      return grpc::StatusCode::NOT_FOUND;
-    case Reason::kSessionExists:
-    case Reason::kReplyLost:
-      return grpc::StatusCode::ALREADY_EXISTS;
-    case Reason::kWrongPosition:
-    case Reason::kWrongEpoch:
-    case Reason::kBeyondDraft:
-    case Reason::kGenerating:
-    case Reason::kRolledBack:
-    case Reason::kNoStateDir:
-    case Reason::kUnknownRegion:
-      return grpc::StatusCode::FAILED_PRECONDITION;
-    case Reason::kContextFull:
-      return grpc::StatusCode::OUT_OF_RANGE;
-    case Reason::kEarlierAppendFailed:
-      return grpc::StatusCode::ABORTED;
-    case Reason::kPoolFull:
-    case Reason::kOverloaded:
-    case Reason::kQuotaExceeded:
-      return grpc::StatusCode::RESOURCE_EXHAUSTED;
-    case Reason::kCancelled:
-      return grpc::StatusCode::CANCELLED;
-    case Reason::kDeadlineExceeded:
-      return grpc::StatusCode::DEADLINE_EXCEEDED;
-    case Reason::kShuttingDown:
-    case Reason::kSessionUnavailable:
-      return grpc::StatusCode::UNAVAILABLE;
-    case Reason::kSessionLost:
-      return grpc::StatusCode::DATA_LOSS;
-    case Reason::kUnauthenticated:
-      return grpc::StatusCode::UNAUTHENTICATED;
-    case Reason::kDeviceFailed:
-    case Reason::kDiskFailed:
-      break;
-  }
-  return grpc::StatusCode::INTERNAL;
+  return static_cast<grpc::StatusCode>(kReasonInfo[static_cast<int>(reason)].code);
 }
 
 Readout FromWire(v1::Readout readout) {
@@ -174,14 +131,20 @@ v1::Session DescribeSession(const Config& config, const SessionKey& key, const A
   return session;
 }
 
+void WriteTopTokens(std::span<const SampledToken> top, v1::TopTokens& message) {
+  for (const auto& [id, log_probability] : top) {
+    if (id == kNoToken) break;  // The vocabulary has fewer.
+    message.add_token_ids(id);
+    message.add_log_probabilities(log_probability);
+  }
+}
+
 v1::Generation DescribeGeneration(const Generation& generation) {
   v1::Generation message;
   message.set_request_id(generation.request_id);
   message.set_start_position(static_cast<uint64_t>(generation.start));
-  for (const SampledToken& token : generation.tokens) {
-    message.add_token_ids(token.id);
-    message.add_log_probabilities(token.log_probability);
-  }
+  AddTokens(generation.tokens, generation.top, message);
+  message.set_stop_string(generation.stop_string);
   message.set_finish_reason(ToWire(generation.finish));
   return message;
 }

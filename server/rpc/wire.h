@@ -1,6 +1,8 @@
 // The wire's names for the server's own types.
 #pragma once
 
+#include <cstddef>
+#include <span>
 #include <string>
 
 #include "absl/strings/cord.h"
@@ -8,10 +10,10 @@
 #include "kernels/dtype.h"
 #include "kernels/readout.h"
 #include "rondo/v1/rondo.pb.h"
+#include "server/base/refusal.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
 #include "server/core/generate.h"
-#include "server/core/refusal.h"
 #include "server/core/request.h"
 
 namespace rondo {
@@ -30,6 +32,19 @@ void WriteError(const Refusal& refusal, v1::Error& error);
 
 // `data` is an append's output for any readout but kNone.
 void WriteOutput(const Model& model, Readout readout, const absl::Cord& data, v1::Tensor& tensor);
+
+void WriteTopTokens(std::span<const SampledToken> top, v1::TopTokens& message);
+
+// To a GenerateResponse or a Generation. `top` has equally many for each of the tokens.
+void AddTokens(std::span<const SampledToken> tokens, std::span<const SampledToken> top,
+               auto& message) {
+  for (size_t index = 0; index < tokens.size(); ++index) {
+    message.add_token_ids(tokens[index].id);
+    message.add_log_probabilities(tokens[index].log_probability);
+    const size_t each = top.size() / tokens.size();
+    if (each > 0) WriteTopTokens(top.subspan(index * each, each), *message.add_top_tokens());
+  }
+}
 
 v1::Session DescribeSession(const Config& config, const SessionKey& key, const Answer& answer);
 v1::Generation DescribeGeneration(const Generation& generation);

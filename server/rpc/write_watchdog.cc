@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "grpc/grpc.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 #include "server/rpc/call.h"
 
 namespace rondo {
@@ -26,7 +26,7 @@ void WriteWatchdog::Watch::WriteStarted() {
 
 WriteWatchdog::WriteWatchdog(absl::Duration limit)
     : limit_(limit),
-      thread_(std::clamp(limit / 4, absl::Milliseconds(10), absl::Seconds(1)),
+      thread_("rondo-watchdog", std::clamp(limit / 4, absl::Milliseconds(10), absl::Seconds(1)),
               [this] { CancelOverdue(); }) {}
 
 void WriteWatchdog::CancelOverdue() {

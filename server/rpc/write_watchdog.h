@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/time/time.h"
-#include "server/rpc/periodic.h"
+#include "server/base/periodic.h"
 
 namespace rondo {
 

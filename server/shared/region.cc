@@ -10,7 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/store/descriptor.h"
+#include "server/base/descriptor.h"
 
 namespace rondo {
 namespace {

@@ -1,14 +1,16 @@
 #include "server/shared/regions.h"
 
+#include <iterator>
 #include <utility>
 #include <vector>
 
-#include "server/store/descriptor_limits.h"
+#include "server/base/descriptor_limits.h"
 
 namespace rondo {
 namespace {
 
 constexpr size_t kMaxNameBytes = 256;
+constexpr int kSweepsUntilUnmapped = 5;
 
 }  // namespace
 
@@ -44,43 +46,68 @@ std::optional<Refusal> Regions::Register(std::string_view owner, const Request& 
                   : Region::OpenCuda(*device_, request.ipc_handle, std::move(extent));
   if (!opened.ok()) return bad(opened.status().message());
 
-  std::shared_ptr<const Region> replaced;  // Closing it may be slow, so it outlasts the lock.
+  Entry replaced;  // Closing it may be slow, so it outlasts the lock.
   const std::lock_guard lock(mutex_);
   int others = 0;
   for (const auto& [holder, regions] : by_owner_) {
-    for (const auto& [name, region] : regions) {
+    for (const auto& [name, entry] : regions) {
       if (holder != owner || name != request.name) ++others;
-      if (region->memory_id() != (*opened)->memory_id()) continue;
+      if (entry.memory_id != (*opened)->memory_id()) continue;
       if (holder != owner) return bad("another identity has registered this memory");
-      (*opened)->ShareWith(*region);
+      if (entry.region != nullptr) (*opened)->ShareWith(*entry.region);
     }
   }
   if (const int limit = DescriptorLimits::OfProcess().regions; others >= limit) {
     return Refuse(Reason::kOverloaded, "the server's limit on open files allows only ", limit,
                   " regions");
   }
-  Named& named = by_owner_[std::string(owner)];
+  Entries& named = by_owner_[std::string(owner)];
+  if (named.size() == kMaxOfIdentity) MapAllAgain(named);
   if (named.size() == kMaxOfIdentity && !named.contains(request.name)) {
     return Refuse(Reason::kTooLarge, "a caller may have at most ", kMaxOfIdentity,
                   " regions: unregister one first");
   }
-  replaced = std::exchange(named[std::string(request.name)], *opened);
+  replaced = std::exchange(named[std::string(request.name)],
+                           {.region = *opened,
+                            .extent = (*opened)->extent(),
+                            .memory_id = (*opened)->memory_id(),
+                            .ipc_handle = std::string(request.key ? "" : request.ipc_handle)});
   return std::nullopt;
 }
 
 void Regions::ReleaseAbandoned() {
-  std::vector<Named::node_type> removed;  // They outlast the lock.
+  std::vector<std::shared_ptr<const Region>> released;  // They outlast the lock.
   const std::lock_guard lock(mutex_);
   for (auto& [owner, named] : by_owner_) {
     for (auto next = named.begin(); next != named.end();) {
-      const auto entry = next++;
-      if (entry->second->IsAbandoned()) removed.push_back(named.extract(entry));
+      const auto place = next++;
+      Entry& entry = place->second;
+      if (entry.region == nullptr) continue;
+      if (!entry.ipc_handle.empty()) {
+        if (++entry.idle_sweeps >= kSweepsUntilUnmapped)
+          released.push_back(std::move(entry.region));
+      } else if (entry.region->IsAbandoned()) {
+        released.push_back(named.extract(place).mapped().region);
+      }
     }
   }
 }
 
+bool Regions::MapAgain(Entry& entry) const {
+  if (entry.region == nullptr) {
+    entry.region = Region::OpenCuda(*device_, entry.ipc_handle, entry.extent).value_or(nullptr);
+  }
+  return entry.region != nullptr;
+}
+
+void Regions::MapAllAgain(Entries& entries) const {
+  for (auto next = entries.begin(); next != entries.end();) {
+    next = MapAgain(next->second) ? std::next(next) : entries.erase(next);
+  }
+}
+
 void Regions::Unregister(std::string_view owner, std::string_view name) {
-  Named::node_type removed;
+  Entries::node_type removed;
   const std::lock_guard lock(mutex_);
   if (const auto named = by_owner_.find(owner); named != by_owner_.end()) {
     removed = named->second.extract(std::string(name));
@@ -88,22 +115,30 @@ void Regions::Unregister(std::string_view owner, std::string_view name) {
 }
 
 std::optional<Refusal> Regions::Find(std::string_view owner, std::string_view name,
-                                     std::shared_ptr<const Region>& region) const {
+                                     std::shared_ptr<const Region>& region) {
   if (auto refusal = CheckEnabled()) return refusal;
   const std::lock_guard lock(mutex_);
   if (const auto named = by_owner_.find(owner); named != by_owner_.end()) {
     if (const auto found = named->second.find(name); found != named->second.end()) {
-      region = found->second;
-      return std::nullopt;
+      if (MapAgain(found->second)) {
+        found->second.idle_sweeps = 0;
+        region = found->second.region;
+        return std::nullopt;
+      }
+      named->second.erase(found);
     }
   }
   return Refuse(Reason::kUnknownRegion, "no region is registered as ", Quote(name));
 }
 
-Regions::Named Regions::List(std::string_view owner) const {
+Regions::Named Regions::List(std::string_view owner) {
+  Named regions;
   const std::lock_guard lock(mutex_);
-  const auto named = by_owner_.find(owner);
-  return named == by_owner_.end() ? Named() : named->second;
+  if (const auto named = by_owner_.find(owner); named != by_owner_.end()) {
+    MapAllAgain(named->second);
+    for (const auto& [name, entry] : named->second) regions.emplace(name, entry.region);
+  }
+  return regions;
 }
 
 }  // namespace rondo

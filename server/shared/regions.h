@@ -11,8 +11,8 @@
 #include <string_view>
 
 #include "server/backend/device_memory.h"
-#include "server/core/refusal.h"
-#include "server/engine/staging.h"
+#include "server/backend/staging.h"
+#include "server/base/refusal.h"
 #include "server/shared/region.h"
 
 namespace rondo {
@@ -41,29 +41,44 @@ class Regions {
   // others.
   std::optional<Refusal> Register(std::string_view owner, const Request& request);
 
-  // Unregisters the regions whose clients have gone, as far as Region::IsAbandoned can tell.
+  // Call it once a second. It unregisters the system regions whose clients have gone, as far as
+  // Region::IsAbandoned can tell. CUDA cannot tell that, so a region of its kind is unmapped once
+  // it has gone unused for a few calls, which frees a dead client's memory. It is mapped again when
+  // it is next needed, and unregistered if that fails.
   void ReleaseAbandoned();
 
   // An unknown name is no error.
   void Unregister(std::string_view owner, std::string_view name);
 
   std::optional<Refusal> Find(std::string_view owner, std::string_view name,
-                              std::shared_ptr<const Region>& region) const;
-  Named List(std::string_view owner) const;
+                              std::shared_ptr<const Region>& region);
+  Named List(std::string_view owner);
 
   // Once there has been a CUDA region.
   DeviceMemory& device() const { return *device_; }
   Staging& device_staging() { return device_staging_; }
 
  private:
+  struct Entry {
+    std::shared_ptr<const Region> region;  // Null while it is unmapped.
+    Region::Extent extent;
+    std::string memory_id;
+    std::string ipc_handle;  // Empty for system memory.
+    int idle_sweeps = 0;
+  };
+  using Entries = std::map<std::string, Entry, std::less<>>;
+
   std::optional<Refusal> CheckEnabled() const;
+  // Both need the mutex. The first returns whether the region is still there.
+  bool MapAgain(Entry& entry) const;
+  void MapAllAgain(Entries& entries) const;
 
   const bool enabled_;
   DeviceMemory* const device_;
   Staging device_staging_;
 
-  mutable std::mutex mutex_;
-  std::map<std::string, Named, std::less<>> by_owner_;
+  std::mutex mutex_;
+  std::map<std::string, Entries, std::less<>> by_owner_;
 };
 
 }  // namespace rondo

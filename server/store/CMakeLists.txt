@@ -1,9 +1,7 @@
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 add_library(
   rondo_store STATIC
-  checksum.cc
   disk_queue.cc
   file_io.cc
   model_names.cc
@@ -19,5 +17,4 @@ add_library(
 target_link_libraries(
   rondo_store
   PUBLIC rondo_core rondo_safetensors Threads::Threads
-  PRIVATE rondo_record_proto absl::random_random absl::status_macros OpenSSL::Crypto
-          ${XXHASH_LIBRARY})
+  PRIVATE rondo_record_proto absl::status_macros OpenSSL::Crypto)

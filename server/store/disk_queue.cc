@@ -4,69 +4,45 @@
 
 namespace rondo {
 
-DiskQueue::DiskQueue(const StateFolder& folder, int threads) : folder_(folder) {
-  for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
-}
-
-DiskQueue::~DiskQueue() {
-  const std::lock_guard lock(mutex_);
-  stopping_ = true;
-  changed_.notify_all();
-}
+DiskQueue::DiskQueue(const StateFolder& folder, int threads)
+    : folder_(folder), pool_("rondo-disk", threads) {}
 
 void DiskQueue::Start(DiskJob job, Done done) {
-  const std::lock_guard lock(mutex_);
-  std::deque<Entry>& line = job.kind == DiskJob::Kind::kRead ? reads_ : changes_;
-  line.push_back({std::move(job), std::move(done)});
-  ++outstanding_;
-  changed_.notify_one();
-}
-
-void DiskQueue::Work() {
-  std::unique_lock lock(mutex_);
-  while (!stopping_ || outstanding_ > 0) {
-    if (!unsynced_.empty() && !syncing_) {
-      SyncChanges(lock);
-    } else if (!reads_.empty() || !changes_.empty()) {
-      RunNext(lock);
-    } else {
-      changed_.wait(lock);
-    }
+  {
+    const std::lock_guard lock(mutex_);
+    std::deque<Entry>& queue = job.kind == DiskJob::Kind::kRead ? reads_ : changes_;
+    queue.push_back({std::move(job), std::move(done)});
   }
-  changed_.notify_all();
+  pool_.Post([this] { RunNext(); });
 }
 
-void DiskQueue::RunNext(std::unique_lock<std::mutex>& lock) {
-  std::deque<Entry>& line = reads_.empty() ? changes_ : reads_;
-  auto [job, done] = std::move(line.front());
-  line.pop_front();
-
+void DiskQueue::RunNext() {
+  std::unique_lock lock(mutex_);
+  std::deque<Entry>& queue = reads_.empty() ? changes_ : reads_;
+  auto [job, done] = std::move(queue.front());
+  queue.pop_front();
   lock.unlock();
+
   absl::Status status = folder_.Run(job);
   const bool changed_folder = job.kind == DiskJob::Kind::kRemove ||
                               (job.kind == DiskJob::Kind::kWrite && job.state != nullptr);
-  const bool needs_sync = status.ok() && changed_folder;
-  if (!needs_sync) std::exchange(done, nullptr)(std::move(status));
-  lock.lock();
-
-  if (needs_sync) {
-    unsynced_.push_back(std::move(done));
-  } else {
-    --outstanding_;
-  }
+  if (status.ok() && changed_folder) return SyncThen(std::move(done));
+  std::move(done)(std::move(status));
 }
 
-void DiskQueue::SyncChanges(std::unique_lock<std::mutex>& lock) {
-  std::vector<Done> group = std::exchange(unsynced_, {});
-  syncing_ = true;
-
-  lock.unlock();
-  const absl::Status status = folder_.Sync();
-  for (Done& done : group) std::exchange(done, nullptr)(status);
-  lock.lock();
-
+// A group commit: the jobs that end during one sync share the next.
+void DiskQueue::SyncThen(Done done) {
+  std::unique_lock lock(mutex_);
+  unsynced_.push_back(std::move(done));
+  if (std::exchange(syncing_, true)) return;
+  while (!unsynced_.empty()) {
+    std::vector<Done> group = std::exchange(unsynced_, {});
+    lock.unlock();
+    const absl::Status status = folder_.Sync();
+    for (Done& each : group) std::exchange(each, nullptr)(status);
+    lock.lock();
+  }
   syncing_ = false;
-  outstanding_ -= std::ssize(group);
 }
 
 }  // namespace rondo

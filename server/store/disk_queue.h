@@ -1,14 +1,12 @@
 #pragma once
 
-#include <condition_variable>
-#include <cstdint>
 #include <deque>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
+#include "server/base/task_pool.h"
 #include "server/core/disk_job.h"
 #include "server/store/state_folder.h"
 
@@ -25,11 +23,8 @@ class DiskQueue {
   // and may call the queue.
   using Done = absl::AnyInvocable<void(absl::Status) &&>;
 
-  // The folder must outlive the queue.
+  // The folder must outlive the queue, whose destructor finishes every job.
   explicit DiskQueue(const StateFolder& folder, int threads = 8);
-
-  // Finishes every job first.
-  ~DiskQueue();
 
   // No other job about the same session may be outstanding.
   void Start(DiskJob job, Done done);
@@ -40,24 +35,21 @@ class DiskQueue {
     Done done;
   };
 
-  void Work();
-
-  // These need the lock, and release it while they work.
-  void RunNext(std::unique_lock<std::mutex>& lock);
-  void SyncChanges(std::unique_lock<std::mutex>& lock);
+  // Runs the most urgent job. Start posts it once for each job.
+  void RunNext();
+  // Has `done` called after a sync that starts later than now.
+  void SyncThen(Done done);
 
   const StateFolder& folder_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+
   std::deque<Entry> reads_;
   std::deque<Entry> changes_;
   std::vector<Done> unsynced_;
-  int64_t outstanding_ = 0;
   bool syncing_ = false;
-  bool stopping_ = false;
 
-  std::vector<std::jthread> threads_;
+  TaskPool pool_;  // Last, so that its tasks end before what they use.
 };
 
 }  // namespace rondo

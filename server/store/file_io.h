@@ -11,7 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/store/descriptor.h"
+#include "server/base/descriptor.h"
 
 namespace rondo {
 

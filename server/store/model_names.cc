@@ -14,9 +14,7 @@ namespace {
 
 bool IsServed(std::span<const StoredModel> served, const std::string& fingerprint,
               const std::string& name) {
-  return std::ranges::any_of(served, [&](const StoredModel& model) {
-    return model.fingerprint == fingerprint && model.name == name;
-  });
+  return FindStoredModel(served, name, fingerprint) != SessionKey::kNoModel;
 }
 
 }  // namespace
@@ -46,13 +44,13 @@ void ModelNames::Rebuild(std::span<const std::string> session_files) {
     const std::filesystem::path path = path_.parent_path() / file;
     const absl::StatusOr<SnapshotFile> snapshot = SnapshotFile::Open(path);
     if (!snapshot.ok()) continue;  // The folder's scan reports it.
-    const SessionLabel label = ReadSessionLabel(snapshot->header().metadata);
-    if (Find(label.fingerprint, &Entry::stored_name, label.model) == nullptr) {
-      entries_.push_back({label.fingerprint, label.model, label.model});
+    const StoredModel model = ReadStoredModel(snapshot->header().metadata);
+    if (Find(model.fingerprint, &Entry::stored_name, model.name) == nullptr) {
+      entries_.push_back({model.fingerprint, model.name, model.name});
     }
     std::error_code counts_as_oldest;
-    const std::pair written(last_write_time(path, counts_as_oldest), label.model);
-    auto& latest = newest.try_emplace(label.fingerprint, written).first->second;
+    const std::pair written(last_write_time(path, counts_as_oldest), model.name);
+    auto& latest = newest.try_emplace(model.fingerprint, written).first->second;
     latest = std::max(latest, written);
   }
   for (Entry& entry : entries_)

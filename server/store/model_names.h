@@ -12,7 +12,7 @@
 
 namespace rondo {
 
-// The names under which a lone server's state folder stores its models, kept in its file `models`.
+// The names under which a state folder stores its models, kept in its file `models`.
 //
 // A session's file is named after its model's name and weights. So that a renamed model finds its
 // sessions, and without renaming any file, the model goes on being stored under its first name.

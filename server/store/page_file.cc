@@ -8,7 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/store/checksum.h"
+#include "server/base/checksum.h"
 
 namespace rondo {
 namespace {

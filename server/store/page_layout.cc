@@ -17,7 +17,7 @@ PageLayout PageLayout::Of(const StateLayout& state) {
 int64_t PageLayout::elements() const {
   int64_t count = 0;
   for (const AttentionSpec& layer : layers) {
-    count += int64_t{2} * layer.key_heads * kPageTokens * layer.head_dim;
+    count += int64_t{layer.cached_heads()} * kPageTokens * layer.head_dim;
   }
   return count;
 }
@@ -27,7 +27,7 @@ void PageLayout::ClearStaleRows(int64_t position, int64_t index, std::byte* page
   if (used_rows >= kPageTokens) return;
   for (const AttentionSpec& layer : layers) {
     const int64_t row_bytes = layer.head_dim * SizeOf(dtype);
-    for (int head = 0; head < 2 * layer.key_heads; ++head) {  // Of the keys, then of the values.
+    for (int head = 0; head < layer.cached_heads(); ++head) {  // Of the keys, then of the values.
       std::fill(page + used_rows * row_bytes, page + kPageTokens * row_bytes, std::byte{0});
       page += kPageTokens * row_bytes;
     }

@@ -1,6 +1,5 @@
 #include "server/store/record_codec.h"
 
-#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <optional>
@@ -87,6 +86,8 @@ std::optional<SessionRecord> DecodeVersion2(std::string_view bytes) {
 
   const v1::SavedRecord::Generation& latest = saved.generation();
   if (latest.token_ids_size() != latest.log_probabilities_size() ||
+      latest.top_token_ids_size() != latest.top_log_probabilities_size() ||
+      latest.top_token_ids_size() % std::max(latest.token_ids_size(), 1) != 0 ||
       latest.finish_reason() > static_cast<uint32_t>(FinishReason::kContextFull)) {
     return std::nullopt;
   }
@@ -94,7 +95,13 @@ std::optional<SessionRecord> DecodeVersion2(std::string_view bytes) {
                        .request_digest = latest.request_digest(),
                        .epoch = Epoch{latest.epoch()},
                        .start = Position{latest.start_position()},
-                       .finish = static_cast<FinishReason>(latest.finish_reason())};
+                       .finish = static_cast<FinishReason>(latest.finish_reason()),
+                       .seed = latest.seed(),
+                       .stop_string = latest.stop_string()};
+  for (int index = 0; index < latest.top_token_ids_size(); ++index) {
+    record.generation->top.push_back(
+        {latest.top_token_ids(index), latest.top_log_probabilities(index)});
+  }
   for (int index = 0; index < latest.token_ids_size(); ++index) {
     record.generation->tokens.push_back({latest.token_ids(index), latest.log_probabilities(index)});
   }
@@ -133,6 +140,12 @@ std::string EncodeRecord(const SessionRecord& record) {
       latest.add_token_ids(id);
       latest.add_log_probabilities(log_probability);
     }
+    for (const auto& [id, log_probability] : generation->top) {
+      latest.add_top_token_ids(id);
+      latest.add_top_log_probabilities(log_probability);
+    }
+    latest.set_seed(generation->seed);
+    latest.set_stop_string(generation->stop_string);
     latest.set_finish_reason(static_cast<uint32_t>(generation->finish));
   }
   return static_cast<char>(kRecordVersion) + saved.SerializeAsString();

@@ -1,5 +1,6 @@
 #include "server/store/session_file.h"
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -32,11 +33,23 @@ absl::Status NotASession() { return absl::DataLossError("the snapshot is not of 
 
 }  // namespace
 
-SessionLabel ReadSessionLabel(const safetensors::Metadata& metadata) {
-  return {.model = Unescape(ValueOf(metadata, kModelKey)),
-          .fingerprint = std::string(ValueOf(metadata, kFingerprintKey)),
-          .owner = Unescape(ValueOf(metadata, kOwnerKey)),
-          .id = Unescape(ValueOf(metadata, kSessionKey))};
+int FindStoredModel(std::span<const StoredModel> models, std::string_view name,
+                    std::string_view fingerprint) {
+  const auto found = std::ranges::find_if(models, [&](const StoredModel& model) {
+    return model.name == name && model.fingerprint == fingerprint;
+  });
+  return found == models.end() ? SessionKey::kNoModel : static_cast<int>(found - models.begin());
+}
+
+StoredModel ReadStoredModel(const safetensors::Metadata& metadata) {
+  return {.name = Unescape(ValueOf(metadata, kModelKey)),
+          .fingerprint = std::string(ValueOf(metadata, kFingerprintKey))};
+}
+
+SessionKey ReadStoredKey(const safetensors::Metadata& metadata, int model) {
+  return {.model = model,
+          .id = Unescape(ValueOf(metadata, kSessionKey)),
+          .owner = Unescape(ValueOf(metadata, kOwnerKey))};
 }
 
 SnapshotEncoder EncodeSession(const StoredModel& model, const SessionHeader& header,
@@ -59,9 +72,7 @@ absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int 
                                                   const safetensors::Header& header) {
   const safetensors::Metadata& metadata = header.metadata;
   ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata(model.Layout(0), metadata));
-  SessionLabel label = ReadSessionLabel(metadata);
-  SessionFile file{
-      .key = {.model = index, .id = std::move(label.id), .owner = std::move(label.owner)}};
+  SessionFile file{.key = ReadStoredKey(metadata, index)};
   std::string record;
   if (!absl::SimpleAtoi(ValueOf(metadata, kDraftTokensKey), &file.draft_tokens) ||
       file.draft_tokens < 0 || file.draft_tokens > kMaxDecodeTokens ||

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "safetensors/header.h"
@@ -24,15 +25,14 @@ struct StoredModel {
   Program program;
 };
 
-// What a header says of its session, unchecked. Whatever is missing is empty.
-struct SessionLabel {
-  std::string model;
-  std::string fingerprint;
-  std::string owner;
-  std::string id;
-};
+// The index of the model with this name and fingerprint, or SessionKey::kNoModel.
+int FindStoredModel(std::span<const StoredModel> models, std::string_view name,
+                    std::string_view fingerprint);
 
-SessionLabel ReadSessionLabel(const safetensors::Metadata& metadata);
+// What a header says of its model and of its session, unchecked. Whatever is missing is empty, and
+// the model has no program. `model` becomes the key's.
+StoredModel ReadStoredModel(const safetensors::Metadata& metadata);
+SessionKey ReadStoredKey(const safetensors::Metadata& metadata, int model);
 
 struct SessionHeader {
   SessionFile file;

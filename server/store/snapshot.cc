@@ -66,7 +66,7 @@ std::string MetadataChecksum(const Metadata& metadata) {
       absl::StrAppend(&text, key, "=", value, "\n");
     }
   }
-  return HexOf(ChecksumOf(std::as_bytes(std::span(text))));
+  return HexOf(ChecksumOf(text));
 }
 
 absl::Status CheckTensors(const Header& expected, const Header& header) {
@@ -219,8 +219,6 @@ std::string_view ValueOf(const Metadata& metadata, std::string_view key) {
   const auto found = metadata.find(key);
   return found == metadata.end() ? std::string_view() : found->second;
 }
-
-std::string HexOf(uint64_t number) { return absl::StrCat(absl::Hex(number, absl::kZeroPad16)); }
 
 absl::Status CorruptSnapshot(std::string_view cause) {
   return absl::DataLossError(absl::StrCat("the snapshot is corrupt: ", cause));

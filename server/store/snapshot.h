@@ -1,4 +1,4 @@
-// Snapshots: a session's state as one safetensors file. docs/state.md specifies the format.
+// Snapshots: a session's state as one safetensors file. docs/formats.md specifies the format.
 //
 // Hashing a state takes time in proportion to its size, so none of this is for the engine's thread.
 // An error's message is short and printable whatever the file holds, and its code gives the cause:
@@ -22,7 +22,7 @@
 #include "safetensors/header.h"
 #include "server/backend/program.h"
 #include "server/backend/state_layout.h"
-#include "server/store/checksum.h"
+#include "server/base/checksum.h"
 #include "server/store/page_layout.h"
 
 namespace rondo {
@@ -32,7 +32,7 @@ inline constexpr char kDataChecksumKey[] = "rondo.data_checksum";  // Only witho
 inline constexpr char kPagesTensor[] = "pages";
 inline constexpr char kChecksumsTensor[] = "rondo.checksums";
 
-// The value of that tensor. It follows the data, which can then be written as it is read.
+// The value of kChecksumsTensor. It comes last in the file, so that the data can be streamed.
 struct SnapshotChecksums {
   bool operator==(const SnapshotChecksums&) const = default;
 
@@ -55,7 +55,7 @@ struct SnapshotLayout {
   PageLayout pages;
 };
 
-// Which part of a session's life a snapshot holds.
+// A snapshot's position, and which of its pages it holds.
 struct SnapshotExtent {
   bool operator==(const SnapshotExtent&) const = default;
 
@@ -94,8 +94,8 @@ absl::StatusOr<safetensors::Header> ParseSnapshotHeader(std::span<const std::byt
 absl::StatusOr<SnapshotExtent> CheckSnapshotHeader(const SnapshotLayout& layout,
                                                    const safetensors::Header& header);
 
-// The first of those: the format's version and the metadata's checksum. `layout` may be of any
-// model.
+// The first of CheckSnapshotHeader's checks: the format's version and the metadata's checksum.
+// `layout` may be of any model.
 absl::Status CheckSnapshotMetadata(const SnapshotLayout& layout,
                                    const safetensors::Metadata& metadata);
 
@@ -107,9 +107,6 @@ DType PageDTypeOf(const safetensors::Header& header);
 
 // Empty if there is no such key.
 std::string_view ValueOf(const safetensors::Metadata& metadata, std::string_view key);
-
-// 16 digits, as metadata gives a checksum.
-std::string HexOf(uint64_t number);
 
 absl::Status CorruptSnapshot(std::string_view cause);
 

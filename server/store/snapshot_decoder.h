@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 #include "safetensors/header.h"
-#include "server/store/checksum.h"
+#include "server/base/checksum.h"
 #include "server/store/snapshot.h"
 
 namespace rondo {

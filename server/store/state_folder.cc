@@ -12,12 +12,12 @@
 #include <iterator>
 #include <utility>
 
-#include "absl/random/random.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/page.h"
+#include "server/base/random_id.h"
 #include "server/store/file_io.h"
 #include "server/store/model_names.h"
 
@@ -56,12 +56,12 @@ std::string WithSuffix(std::string_view file, std::string_view suffix) {
 }
 
 // With the fingerprint in it, new weights under an old name never overwrite the old ones' sessions.
-std::string FileNameOf(const SessionLabel& label) {
-  return absl::StrCat(HashOf({label.model, label.fingerprint, label.owner, label.id}),
-                      kSessionSuffix);
+std::string FileNameOf(const StoredModel& model, const SessionKey& key) {
+  return absl::StrCat(HashOf({model.name, model.fingerprint, key.owner, key.id}), kSessionSuffix);
 }
 
-// The era follows. It is in the name of an empty file, which cannot be torn and needs no space.
+// The marker of a clean stop is an empty file, whose name is this prefix and then the era. An empty
+// file cannot be half written, and needs no disk space.
 std::string CleanStopPrefix(const StoredModel& model) {
   return absl::StrCat(HashOf({model.name, model.fingerprint}), kCleanStopInfix);
 }
@@ -108,15 +108,14 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const fs::path& p
 absl::StatusOr<Inventory> StateFolder::Scan() {
   ABSL_ASSIGN_OR_RETURN(std::vector<std::string> files, ListFolder(path_));
   std::ranges::sort(files);
-  // Replicas must agree on the names of files, so a fleet stores its models under their own names.
+  // Replicas must agree on the names of files, so theirs have been resolved for the whole fleet.
   if (!shares_pages_) {
     ABSL_RETURN_IF_ERROR(ResolveNames(files));
   }
 
-  absl::BitGen random;
   std::vector<std::string> marks;
   for (const StoredModel& model : models_) {
-    eras_.push_back(HexOf(absl::Uniform<uint64_t>(random)));
+    eras_.push_back(RandomId());
     const std::string prefix = CleanStopPrefix(model);
     for (const std::string& file : files) {
       if (!file.starts_with(prefix)) continue;
@@ -129,7 +128,8 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
   for (const std::string& file : files) {
     if (!IsSessionFile(file)) continue;
     absl::Status status = Classify(path_ / file, inventory);
-    // The second is a draft that the config has turned off, which must not keep the others waiting.
+    // FAILED_PRECONDITION means a draft that the config has turned off, which must not stop the
+    // server from starting.
     if (absl::IsDataLoss(status) || absl::IsFailedPrecondition(status)) {
       inventory.damaged.push_back({file, std::move(status)});
     } else if (!status.ok()) {
@@ -160,19 +160,20 @@ absl::Status StateFolder::ResolveNames(std::span<const std::string> files) {
 // Adds the file to the sessions or to the foreign files.
 absl::Status StateFolder::Classify(const fs::path& path, Inventory& inventory) const {
   ABSL_ASSIGN_OR_RETURN(const SnapshotFile snapshot, SnapshotFile::Open(path));
-  const SessionLabel label = ReadSessionLabel(snapshot.header().metadata);
-  // The file's name vouches for the label, even when the checksum does not.
-  if (FileNameOf(label) != path.filename()) {
-    ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata({}, snapshot.header().metadata));
+  const safetensors::Metadata& metadata = snapshot.header().metadata;
+  const StoredModel model = ReadStoredModel(metadata);
+  const int index = FindStoredModel(models_, model.name, model.fingerprint);
+  // The file's name is a hash of the model and the key, so it checks them even if other metadata is
+  // damaged.
+  if (FileNameOf(model, ReadStoredKey(metadata, index)) != path.filename()) {
+    ABSL_RETURN_IF_ERROR(CheckSnapshotMetadata({}, metadata));
     return absl::DataLossError("the file is not of the session that its name stands for");
   }
-  const auto model = std::ranges::find(models_, label.model, &StoredModel::name);
-  if (model == models_.end() || model->fingerprint != label.fingerprint) {
-    inventory.foreign.push_back({path.filename(), label.model});
+  if (index == SessionKey::kNoModel) {
+    inventory.foreign.push_back({path.filename(), model.name});
     return absl::OkStatus();
   }
 
-  const int index = model - models_.begin();
   ABSL_ASSIGN_OR_RETURN(SessionHeader header, CheckHeader(snapshot, index));
   const bool same_dtype = header.page_dtype == page_layouts_[index].dtype;
   inventory.sessions.push_back({.file = std::move(header.file),
@@ -212,8 +213,7 @@ absl::Status StateFolder::RemovePages(const fs::path& pages, std::string_view fi
 }
 
 std::string StateFolder::FileOf(const SessionKey& key) const {
-  const StoredModel& model = models_[key.model];
-  return FileNameOf({model.name, model.fingerprint, key.owner, key.id});
+  return FileNameOf(models_[key.model], key);
 }
 
 PageFile StateFolder::PagesOf(const SessionFile& file, DType dtype) const {
@@ -248,7 +248,8 @@ absl::Status StateFolder::Run(const DiskJob& job) const {
   return job.kind == DiskJob::Kind::kWrite ? Write(job) : Remove(job.file.key);
 }
 
-// Peers that take a replica for dead remove its folder. The shared pages are then theirs.
+// Peers remove the folder of a replica that they take for dead. Its sessions' pages are then
+// theirs, and it must not write to them.
 absl::Status StateFolder::CheckStillOwner() const {
   if (!shares_pages_ || access((path_ / kLockFile).c_str(), F_OK) == 0) return absl::OkStatus();
   return absl::UnavailableError(Cannot("find the lock of", path_, errno).message());
@@ -320,8 +321,8 @@ absl::Status StateFolder::Read(const DiskJob& job) const {
       .Read(job.first_page, page_layouts_[index].dtype, job.sealed);
 }
 
-// The session's file must go before its pages, or a crash in between would leave it damaged. Under
-// its other name it tells whoever clears up after such a crash that the pages are nobody's.
+// The session's file must go before its pages, or a crash in between would leave it damaged. It is
+// first renamed to *.removed, which tells whoever cleans up after such a crash to delete the pages.
 absl::Status StateFolder::Remove(const SessionKey& key) const {
   const std::string name = FileOf(key);
   if (page_layouts_[key.model].empty()) return Unlink(path_ / name);

@@ -1,4 +1,4 @@
-// The files of --state-dir. docs/state.md describes them.
+// The files of --state-dir. docs/formats.md describes them.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "server/base/descriptor.h"
 #include "server/core/disk_job.h"
-#include "server/store/descriptor.h"
 #include "server/store/page_file.h"
 #include "server/store/session_file.h"
 #include "server/store/snapshot_file.h"
@@ -21,7 +21,8 @@ namespace rondo {
 
 // What a folder held when it was opened.
 struct Inventory {
-  // Or with a draft, of a model that now has none. It stays until its session is removed.
+  // A file that is corrupt, or that has a draft although its model now has drafts turned off. It
+  // stays until its session is closed.
   struct Damaged {
     std::string file;  // Equal to FileOf its session, even if that is unknown.
     absl::Status cause;
@@ -80,8 +81,8 @@ class StateFolder {
   // Makes the writes and removals that have returned so far survive a loss of power.
   absl::Status Sync() const;
 
-  // Declares that no session is further on than its file, for Found::current. Call it last, and
-  // only if every session's latest state has been written.
+  // Records that every file is up to date, which the next start reports as Found::current. Call it
+  // last, and only if every session's latest state has been written.
   absl::Status MarkCleanStop() const;
 
  private:
@@ -110,8 +111,9 @@ class StateFolder {
   const Descriptor folder_;
   const Descriptor lock_;
 
-  // For each model, a random name for the runs of the server since its last unclean stop. Every
-  // file carries the era that wrote it, and only a clean stop hands an era to the next run.
+  // For each model, its era: a random id that changes after each crash. Every file records the era
+  // that wrote it, and only a clean stop passes an era on to the next run. So a file of another era
+  // may be out of date.
   std::vector<std::string> eras_;
 };
 

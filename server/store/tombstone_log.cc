@@ -5,9 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <chrono>
 #include <cstring>
-#include <future>
 #include <iterator>
 #include <optional>
 #include <ranges>
@@ -18,7 +16,7 @@
 
 #include "absl/status/status_macros.h"
 #include "rondo/v1/record.pb.h"
-#include "server/store/checksum.h"
+#include "server/base/checksum.h"
 #include "server/store/file_io.h"
 
 namespace rondo {
@@ -34,7 +32,7 @@ struct EntryFrame {
 };
 
 void AppendFramed(std::string_view entry, std::string& file) {
-  const EntryFrame frame{entry.size(), ChecksumOf(std::as_bytes(std::span(entry)))};
+  const EntryFrame frame{entry.size(), ChecksumOf(entry)};
   file.append(reinterpret_cast<const char*>(&frame), sizeof(frame)).append(entry);
 }
 
@@ -54,11 +52,9 @@ std::string EncodeTombstone(const StoredModel& model, const Tombstone& tombstone
 // Nothing if it is of none of these models.
 std::optional<Tombstone> DecodeTombstone(std::span<const StoredModel> models,
                                          const v1::SavedTombstone& saved) {
-  const auto model = std::ranges::find(models, saved.model(), &StoredModel::name);
-  if (model == models.end() || model->fingerprint != saved.fingerprint()) return std::nullopt;
-  return Tombstone{.key = {.model = static_cast<int>(model - models.begin()),
-                           .id = saved.session(),
-                           .owner = saved.owner()},
+  const int model = FindStoredModel(models, saved.model(), saved.fingerprint());
+  if (model == SessionKey::kNoModel) return std::nullopt;
+  return Tombstone{.key = {.model = model, .id = saved.session(), .owner = saved.owner()},
                    .opening_request = saved.opening_request(),
                    .why = saved.expired() ? Reason::kSessionExpired
                           : saved.lost()  ? Reason::kSessionLost
@@ -81,49 +77,43 @@ TombstoneLog::TombstoneLog(const std::filesystem::path& folder, std::vector<Stor
   }
   // A rewrite leaves up to 2 * limit_, and is due after as many more.
   entries_until_compaction_ = std::min(2 * limit_, 4 * limit_ - std::ssize(found));
-  thread_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
+  writer_.emplace("rondo-tombstone", 1);
+  syncer_.emplace("rondo-sync", absl::Seconds(1), [this] { SyncIfWritten(); });
+}
+
+TombstoneLog::~TombstoneLog() {
+  writer_.reset();
+  syncer_.reset();
+  SyncIfWritten();
 }
 
 void TombstoneLog::Append(std::vector<Tombstone> tombstones) {
-  if (tombstones.empty() || !thread_.joinable()) return;
+  if (tombstones.empty() || !writer_) return;
   const std::lock_guard lock(mutex_);
+  if (unwritten_.empty()) writer_->Post([this] { WriteAppended(); });
   std::ranges::move(tombstones, std::back_inserter(unwritten_));
   if (std::ssize(unwritten_) > kMaxUnwritten) {
     unwritten_.erase(unwritten_.begin(), unwritten_.end() - kMaxUnwritten / 2);
   }
-  changed_.notify_one();
 }
 
-void TombstoneLog::Run(const std::stop_token& stop) {
-  using Clock = std::chrono::steady_clock;
-  std::optional<Clock::time_point> sync_due;
-  // A close is answered without waiting for its entry, so no sync may hold up that entry's write.
-  std::future<void> syncing;
-  for (bool stopping = false; !stopping;) {
-    std::unique_lock lock(mutex_);
-    changed_.wait_until(lock, stop, sync_due.value_or(Clock::now() + std::chrono::hours(1)),
-                        [this] { return !unwritten_.empty(); });
-    stopping = stop.stop_requested();
-    const std::vector<Tombstone> batch = std::exchange(unwritten_, {});
-    lock.unlock();
-
-    if (!batch.empty() && Write(batch).ok() && !sync_due) {
-      sync_due = Clock::now() + std::chrono::seconds(1);
-    }
-    if (entries_until_compaction_ <= 0) Compact().IgnoreError();
-    if (sync_due && (stopping || Clock::now() >= *sync_due)) {
-      sync_due = Clock::now() + std::chrono::milliseconds(100);  // If the last is still running.
-      if (stopping || !syncing.valid() ||
-          syncing.wait_for(Clock::duration::zero()) == std::future_status::ready) {
-        syncing = std::async(std::launch::async, [this] { Sync(); });
-        sync_due.reset();
-      }
-    }
-  }
-  if (syncing.valid()) syncing.wait();
+void TombstoneLog::AfterWriting(absl::AnyInvocable<void() &&> then) {
+  if (!writer_) return std::move(then)();
+  writer_->Post(std::move(then));
 }
 
-void TombstoneLog::Sync() const {
+void TombstoneLog::WriteAppended() {
+  std::unique_lock lock(mutex_);
+  const std::vector<Tombstone> batch = std::exchange(unwritten_, {});
+  lock.unlock();
+
+  Write(batch).IgnoreError();
+  if (entries_until_compaction_ <= 0) Compact().IgnoreError();
+  unsynced_ = true;
+}
+
+void TombstoneLog::SyncIfWritten() {
+  if (!unsynced_.exchange(false)) return;
   fdatasync(OpenOrCreate(path_).get());
   SyncFolder(path_.parent_path()).IgnoreError();
 }
@@ -180,8 +170,7 @@ absl::StatusOr<TombstoneLog::Entries> TombstoneLog::Load() {
   for (EntryFrame frame{}; rest.size() >= sizeof(frame);) {
     std::memcpy(&frame, rest.data(), sizeof(frame));
     const std::string_view entry = rest.substr(sizeof(frame), frame.bytes);
-    if (entry.size() != frame.bytes ||
-        ChecksumOf(std::as_bytes(std::span(entry))) != frame.checksum) {
+    if (entry.size() != frame.bytes || ChecksumOf(entry) != frame.checksum) {
       break;
     }
     entries.emplace_back(entry);

@@ -1,16 +1,18 @@
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <mutex>
-#include <stop_token>
+#include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
+#include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "server/base/periodic.h"
+#include "server/base/task_pool.h"
 #include "server/core/disk_job.h"
 #include "server/store/session_file.h"
 
@@ -19,12 +21,11 @@ namespace rondo {
 // A lone server's record of its latest sessions: an append-only file of checksummed entries. A
 // session has one entry from when it opens, which says that it is lost, and a second once it ends,
 // which overrides the first. Every 2 * `limit` entries, the file is rewritten with the latest
-// `limit` sessions that were closed or expired, and as many of the others. A thread of its own
-// writes each entry at once, and has it synced within a second.
+// `limit` sessions that were closed or expired, and as many of the others. Each entry is
+// written at once, in the background, and synced within a second.
 //
 // A missing entry only turns "closed" or "expired" into "lost", or "lost" into "unknown". So
-// nothing here fails or makes a client wait: a write that fails is dropped, and a read stops at the
-// first damaged entry.
+// nothing here fails: a write that fails is dropped, and a read stops at the first damaged entry.
 class TombstoneLog {
  public:
   // The caller holds the folder's lock. Gives `found` the entries of these models, the oldest
@@ -33,18 +34,21 @@ class TombstoneLog {
                std::vector<Tombstone>& found);
 
   // Writes and syncs every entry first.
-  ~TombstoneLog() = default;
+  ~TombstoneLog();
 
-  // Thread-safe, and never waits for the disk.
+  // Both are thread-safe, and never wait for the disk.
   void Append(std::vector<Tombstone> tombstones);
+  // Calls `then`, perhaps on the log's thread, once the entries so far have been written. They then
+  // survive a crash of the process, though not yet a loss of power.
+  void AfterWriting(absl::AnyInvocable<void() &&> then);
 
  private:
   // Entries as they lie in the file, without their lengths and checksums.
   using Entries = std::vector<std::string>;
 
-  void Run(const std::stop_token& stop);
+  void WriteAppended();
   absl::Status Write(const std::vector<Tombstone>& tombstones);
-  void Sync() const;
+  void SyncIfWritten();
   absl::Status Compact();
   absl::StatusOr<Entries> Load();
 
@@ -52,16 +56,19 @@ class TombstoneLog {
   const std::vector<StoredModel> models_;
   const int64_t limit_;
 
-  // The thread's own.
+  // Only for the writer's thread.
   int64_t bytes_ = 0;  // Of the file's intact entries.
   bool torn_ = false;  // A crash or a failed write may have left something after those.
   int64_t entries_until_compaction_ = 0;
 
   std::mutex mutex_;
-  std::condition_variable_any changed_;
   std::vector<Tombstone> unwritten_;
+  std::atomic<bool> unsynced_ = false;
 
-  std::jthread thread_;
+  // Neither is set if the file cannot be read. Replies wait for writes, so syncs have their own
+  // thread.
+  std::optional<TaskPool> writer_;
+  std::optional<Periodic> syncer_;
 };
 
 }  // namespace rondo

@@ -2,4 +2,4 @@ add_library(rondo_triton STATIC catalog.cc inference.cc service.cc translation.c
 target_link_libraries(
   rondo_triton
   PUBLIC rondo_rpc
-  PRIVATE rondo_inference_proto rondo_proto absl::random_random)
+  PRIVATE rondo_inference_proto rondo_proto)

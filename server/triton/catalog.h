@@ -8,8 +8,8 @@
 #include "absl/time/time.h"
 #include "inference/inference.pb.h"
 #include "rondo/v1/rondo.pb.h"
+#include "server/base/refusal.h"
 #include "server/config/config.h"
-#include "server/core/refusal.h"
 
 namespace rondo::triton {
 

@@ -12,8 +12,8 @@
 #include "server/rpc/parse.h"
 #include "server/rpc/staged_appends.h"
 #include "server/rpc/wire.h"
+#include "server/triton/sequence_queue.h"
 #include "server/triton/translation.h"
-#include "server/triton/turns.h"
 
 namespace rondo::triton {
 namespace {
@@ -21,7 +21,7 @@ namespace {
 using Request = inference::ModelInferRequest;
 
 // Stock clients show nothing of an error but its text, so the text says it all.
-void SpellOut(Answer& answer) {
+void AddDetailsToMessage(Answer& answer) {
   auto& [reason, message] = *answer.refusal;
   message = absl::StrCat(v1::Reason_Name(ToWire(reason)), ": ", message);
   if (answer.epoch == Epoch{}) return;
@@ -40,13 +40,13 @@ bool IsGone(Reason reason) {
 class Inference final : public Exchange {
  public:
   Inference(const Call& call, const Catalog& catalog, RefusedStarts& refused_starts, Form form,
-            std::shared_ptr<Turns> turns)
+            std::shared_ptr<SequenceQueue> queue)
       : environment_(call.environment),
         identity_(call.identity),
         catalog_(catalog),
         refused_starts_(refused_starts),
         form_(form),
-        turns_(std::move(turns)),
+        queue_(std::move(queue)),
         staged_(std::make_shared<StagedAppends>(call)) {}
 
   // A refusal is kept for the response, since it must not end a stream.
@@ -61,11 +61,11 @@ class Inference final : public Exchange {
   void Submit(absl::AnyInvocable<void() &&> on_ready) override {
     on_ready_ = std::move(on_ready);
     if (answer_.refusal) return environment_.replies.Post([this] { Respond(); });
-    turns_->Take(append().session, [this] { Replace(); });
+    queue_->Take(append().session, [this] { Replace(); });
   }
 
   void Cancel() override {
-    turns_->Cancel();
+    queue_->Cancel();
     const std::lock_guard lock(mutex_);
     if (running_) staged_->Cancel();
   }
@@ -98,7 +98,7 @@ class Inference final : public Exchange {
     response_.set_model_version(kModelVersion);
     if (auto refusal = Translate(*model, request, translation_)) return refusal;
     if (auto refusal = staged_->Prepare(translation_.request)) return refusal;
-    append().anywhere = translation_.anywhere;
+    append().implicit_position = translation_.implicit_position;
     if (append().open) append().request_id.insert(0, kSequencePrefix);
     return std::nullopt;
   }
@@ -118,13 +118,14 @@ class Inference final : public Exchange {
   }
 
   void Replace() {
-    if (!append().open && append().anywhere && refused_starts_.Contains(append().session)) {
+    if (!append().open && append().implicit_position &&
+        refused_starts_.Contains(append().session)) {
       answer_.refusal =
           Refuse(Reason::kSessionExists, "the start of sequence ", Quote(append().session.id),
                  " was refused, since a native session had that id");
       return environment_.replies.Post([this] { Finish(); });
     }
-    if (!append().open || turns_->cancelled()) return Run();
+    if (!append().open || queue_->cancelled()) return Run();
     Append successor = append();
     successor.payload.reset();
     SubmitClose({.session = append().session, .successor = std::move(successor)},
@@ -142,7 +143,7 @@ class Inference final : public Exchange {
 
   void Run() {
     std::unique_lock lock(mutex_);
-    if (!turns_->cancelled()) {
+    if (!queue_->cancelled()) {
       running_ = true;
       return staged_->Submit([this] { OnAppended(); });
     }
@@ -174,24 +175,25 @@ class Inference final : public Exchange {
                    "the tokens have committed, but the sequence may outlast its end: ",
                    answer.refusal->message);
       }
-      Finish();
+      environment_.engine.AfterTombstones(
+          [this] { environment_.replies.Post([this] { Finish(); }); });
     });
   }
 
   void Finish() {
-    turns_->Finish(append().session);
+    queue_->Finish(append().session);
     Respond();
   }
 
   void Respond() {
-    WritePlace(answer_, response_);
+    WritePosition(answer_, response_);
     if (answer_.refusal) {
-      SpellOut(answer_);
+      AddDetailsToMessage(answer_);
       response_.clear_outputs();
       response_.clear_raw_output_contents();
     }
     bytes_ = form_ == Form::kUnary ? Encode(std::exchange(response_, {})) : Encode(Wrap());
-    std::exchange(on_ready_, nullptr)();  // This may be the end of us.
+    std::exchange(on_ready_, nullptr)();  // This may destroy the object.
   }
 
   // A stream's refusal does not conclude the call, so it is counted here.
@@ -211,7 +213,7 @@ class Inference final : public Exchange {
   const Catalog& catalog_;
   RefusedStarts& refused_starts_;
   const Form form_;
-  const std::shared_ptr<Turns> turns_;
+  const std::shared_ptr<SequenceQueue> queue_;
   const std::shared_ptr<StagedAppends> staged_;
   Translation translation_;
   absl::AnyInvocable<void() &&> on_ready_;
@@ -227,8 +229,9 @@ class Inference final : public Exchange {
 }  // namespace
 
 MakeExchange InferencesOfOneCall(const Catalog& catalog, RefusedStarts& refused_starts, Form form) {
-  return [&catalog, &refused_starts, form, turns = std::make_shared<Turns>()](const Call& call) {
-    return std::make_shared<Inference>(call, catalog, refused_starts, form, turns);
+  return [&catalog, &refused_starts, form,
+          queue = std::make_shared<SequenceQueue>()](const Call& call) {
+    return std::make_shared<Inference>(call, catalog, refused_starts, form, queue);
   };
 }
 

@@ -6,12 +6,12 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/random/random.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/operator.h"
+#include "server/base/random_id.h"
 #include "server/triton/catalog.h"
 
 namespace rondo::triton {
@@ -84,10 +84,7 @@ class ParameterReader {
 };
 
 // Random, since a session remembers its opening request across restarts and replicas.
-std::string NewRequestId() {
-  thread_local absl::BitGen random;
-  return absl::StrCat(absl::Hex(random(), absl::kZeroPad16), absl::Hex(random(), absl::kZeroPad16));
-}
+std::string NewRequestId() { return RandomId() + RandomId(); }
 
 // Clients add parameters of their own, but a misspelling of ours must not cost a promise unnoticed.
 std::optional<Refusal> CheckOurNames(const Parameters& parameters) {
@@ -116,8 +113,8 @@ std::optional<Refusal> ReadParameters(const Parameters& parameters, v1::SessionA
     return Refuse(Reason::kBadRequest,
                   "every request needs a sequence_id that is neither 0 nor empty");
   }
-  translation.anywhere = !position && !epoch && !request_id;
-  if (!translation.anywhere && !(request_id && (append.open() || (position && epoch)))) {
+  translation.implicit_position = !position && !epoch && !request_id;
+  if (!translation.implicit_position && !(request_id && (append.open() || (position && epoch)))) {
     return Refuse(Reason::kBadRequest, "the parameters ", kPosition, ", ", kEpoch, " and ",
                   kRequestId, " go together, though a start may leave out the first two");
   }
@@ -298,7 +295,7 @@ std::optional<Refusal> Translate(const v1::ModelInfo& model, Request& request,
   return std::nullopt;
 }
 
-void WritePlace(const Answer& answer, inference::ModelInferResponse& response) {
+void WritePosition(const Answer& answer, inference::ModelInferResponse& response) {
   if (answer.epoch == Epoch{}) return;
   Parameters& parameters = *response.mutable_parameters();
   parameters[kPosition].set_int64_param(static_cast<int64_t>(answer.position));

@@ -38,7 +38,7 @@ TEST_P(ContractTest, ExportReturnsWhatWasImported) {
 TEST_P(ContractTest, AReusedSlotLeaksNothing) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
-      rig.Import(0, std::vector<float>(NumElements(StateShape(spec)), kNan));
+      rig.Import(0, std::vector<float>(StateFloats(spec), kNan));
       rig.Decode(0, Tokens(spec, 2, 2));
       const Tokens tokens(spec, 5, 3);
       const Bytes output = rig.Advance(phase, {{Rig::kZeros, 0, tokens}})[0];

@@ -57,11 +57,12 @@ TEST(JournalPlannerTest, NewEntriesNeverOverwriteThoseBeingReplayed) {
   }
 }
 
-TEST(JournalPlannerTest, WithoutDraftsAJournalIsAtMostAQuarterOfTheState) {
+TEST(JournalPlannerTest, WithoutDraftsAJournalIsAtMostAQuarterOfTheStateForEachRank) {
   for (const Family family : kFamilies) {
     OperatorSpec spec = MakeSpec(family, DType::kBf16, 32, 32, 128, 128);
     spec.drafts = false;
-    EXPECT_LE(SlotBytes(spec) - StateBytes(spec), StateBytes(spec) / 4) << Describe(spec);
+    const int rank = ErasesAndAdds(family) ? 2 : 1;
+    EXPECT_LE(SlotBytes(spec) - StateBytes(spec), rank * StateBytes(spec) / 4) << Describe(spec);
   }
 }
 

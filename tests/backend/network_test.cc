@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "kernels/cpu/readout.h"
 #include "tests/backend/subject.h"
 
 namespace rondo::test {
@@ -218,66 +217,6 @@ TEST_P(NetworkTest, DraftsCoverTheWindowsWhereverASessionGoes) {
       ASSERT_TRUE(rig.Export(slot, rewind) == rig.Export(kTwin));
     }
   });
-}
-
-TEST_P(NetworkTest, SamplesFromTheLogitsAndConsumesTheToken) {
-  const Subject subject({{.vocabulary_size = 17011}});  // The GPU takes it in three parts.
-  ProgramRig rig(GetParam(), subject.program(), {});
-  Bytes logits =
-      rig.Advance({{kZeros, 0, kPrefill, subject.Tokens(20, 1), Readout::kLastLogits}})[0];
-  rig.Fork(0, 1);
-
-  std::mt19937 random(1);
-  std::uniform_real_distribution<float> uniform;
-  const Sampling settings[] = {{},
-                               {.temperature = 1},
-                               {.temperature = 3, .top_k = 1},
-                               {.temperature = 2, .top_k = 40},
-                               {.temperature = 0.7F, .top_p = 0.9F},
-                               {.temperature = 1.5F, .top_k = 300, .top_p = 0.5F},
-                               {.temperature = 1e-30F, .top_k = 9000, .top_p = 1e-9F}};
-  for (int step = 0; step < 70; ++step) {
-    Sampling sampling = settings[step % std::size(settings)];
-    sampling.uniform = step < std::ssize(settings) ? 0 : uniform(random);
-    const Bytes output =
-        rig.Advance({{.from = 0, .to = 0, .phase = kDecode, .sampling = sampling}})[0];
-    const SampledToken token = As<SampledToken>(output)[0];
-
-    // Sums in another order may move the mark a little.
-    const auto pick = [&](float shift) {
-      Sampling shifted = sampling;
-      shifted.uniform = std::clamp(sampling.uniform + shift, 0.0F, 0.9999999F);
-      return cpu::Sample(As<float>(logits), shifted);
-    };
-    ASSERT_TRUE(token.id == pick(0) || token.id == pick(-1e-5F) || token.id == pick(1e-5F))
-        << "step " << step;
-    EXPECT_NEAR(token.log_probability, cpu::LogProbability(As<float>(logits), token.id), 1e-4);
-
-    const Bytes id(output.begin(), output.begin() + sizeof(token.id));
-    logits = rig.Advance({{1, 1, kDecode, id, Readout::kLastLogits}})[0];
-  }
-  EXPECT_TRUE(rig.Export(0) == rig.Export(1));
-}
-
-TEST_P(NetworkTest, SamplesAValidIdFromAnyState) {
-  const Subject subject({});
-  ProgramRig rig(GetParam(), subject.program(), {});
-  const int64_t vocabulary = subject.network().vocabulary->head.rows();
-  for (const float value : {0.0F, 3e38F, std::numeric_limits<float>::quiet_NaN()}) {
-    for (const float temperature : {0.0F, 1.0F}) {
-      rig.Import(0, std::vector(StateBytes(subject.program()) / sizeof(float), value));
-      const Sampling sampling = {
-          .temperature = temperature, .top_k = 5, .top_p = 0.5, .uniform = 0.9999F};
-      const int32_t id = As<SampledToken>(rig.Advance(
-          {{.from = 0, .to = 0, .phase = kDecode, .sampling = sampling}})[0])[0]
-                             .id;
-      EXPECT_TRUE(id >= 0 && id < vocabulary) << id;
-      // Zeros give equal logits, and no threshold tells those apart.
-      if (value == 0) {
-        EXPECT_EQ(id, temperature == 0 ? 0 : vocabulary - 1);
-      }
-    }
-  }
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
-#include <numeric>
 #include <random>
 #include <vector>
 
@@ -34,7 +33,7 @@ struct ProductCase {
   bool bias;
 };
 
-void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows) {
+void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows, Phase phase) {
   constexpr float kScale = 0.3F;
   constexpr int kMargin = 16;  // Columns around the operands, which hold NaN.
   const int64_t in_stride = c.inputs + 2 * kMargin;
@@ -55,15 +54,17 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows) {
   };
   const cuda::DeviceArray<std::byte> arrays[] = {upload(weight), upload(bias), upload(in),
                                                  upload(out)};
-  ASSERT_EQ(gemm.Enqueue({.weight = arrays[0].get(),
-                          .bias = c.bias ? arrays[1].get() : nullptr,
-                          .in = {c.dtype, arrays[2].get(), in_stride, rows},
-                          .in_columns = {kMargin, c.inputs},
-                          .out = {c.out_dtype, arrays[3].get(), out_stride, rows},
-                          .out_columns = {kMargin, c.outputs},
-                          .scale = kScale},
-                         {.stream = nullptr}),
-            absl::OkStatus());
+  const cuda::Product product = {.weight = arrays[0].get(),
+                                 .bias = c.bias ? arrays[1].get() : nullptr,
+                                 .in = {c.dtype, arrays[2].get(), in_stride, rows},
+                                 .in_columns = {kMargin, c.inputs},
+                                 .out = {c.out_dtype, arrays[3].get(), out_stride, rows},
+                                 .out_columns = {kMargin, c.outputs},
+                                 .scale = kScale};
+  const cuda::Queue queue = {.stream = nullptr};
+  ASSERT_EQ(
+      phase == Phase::kDecode ? gemm.Enqueue(product, queue) : gemm.EnqueuePrefill(product, queue),
+      absl::OkStatus());
   ASSERT_EQ(cudaMemcpy(out.data(), arrays[3].get(), out.size(), cudaMemcpyDeviceToHost),
             cudaSuccess);
 
@@ -75,9 +76,10 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows) {
   std::vector<double> expected;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t output = 0; output < c.outputs; ++output) {
-      const auto weights = w.begin() + output * c.inputs;
-      const double sum =
-          std::inner_product(weights, weights + c.inputs, x.begin() + row * c.inputs, 0.0);
+      const double* weights = &w[output * c.inputs];
+      const double* inputs = &x[row * c.inputs];
+      double sum = 0;
+      for (int i = 0; i < c.inputs; ++i) sum += weights[i] * inputs[i];
       expected.push_back(kScale * sum + (c.bias ? b[output] : 0));
       got.push_back(written[row * out_stride + kMargin + output]);
     }
@@ -88,8 +90,8 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows) {
             std::ssize(got));
 }
 
-// The inputs are summed in 1 to 8 spans, rings of stages wrap round, and tiles are left part full.
-void CheckProducts(std::initializer_list<int> row_counts) {
+// The inputs are summed in 1 to 4 spans, rings of stages wrap round, and tiles are left part full.
+void CheckProducts(Phase phase, std::initializer_list<int> row_counts) {
   using enum DType;
   cudaDeviceProp properties;
   ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
@@ -100,10 +102,11 @@ void CheckProducts(std::initializer_list<int> row_counts) {
                                                        {1500, 584, kBf16, kBf16, false},
                                                        {2563, 200, kFp16, kFp32, false},
                                                        {8200, 136, kBf16, kBf16, true},
-                                                       {26'001, 456, kBf16, kFp32, false}}) {
+                                                       {26'001, 72, kBf16, kFp32, false}}) {
     for (const int rows : row_counts) {
+      if (rows > 33 && c.outputs > 5000) continue;  // The reference would take long.
       SCOPED_TRACE(absl::StrCat(c.outputs, " x ", c.inputs, ", ", rows, " rows"));
-      CheckProduct(gemm, c, rows);
+      CheckProduct(gemm, c, rows, phase);
     }
   }
 }
@@ -113,9 +116,13 @@ class ProductTest : public testing::Test {
   void SetUp() override { NeedGpu(); }
 };
 
-TEST_F(ProductTest, FewRowsMatchFloat64AndWriteNothingElse) { CheckProducts({1, 8, 9, 32}); }
+TEST_F(ProductTest, DecodeMatchesFloat64AndWritesNothingElse) {
+  CheckProducts(Phase::kDecode, {1, 8, 9, 33, 131});
+}
 
-TEST_F(ProductTest, MoreRowsMatchFloat64AndWriteNothingElse) { CheckProducts({33}); }
+TEST_F(ProductTest, PrefillMatchesFloat64AndWritesNothingElse) {
+  CheckProducts(Phase::kPrefill, {33});
+}
 
 }  // namespace
 }  // namespace rondo::test

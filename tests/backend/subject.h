@@ -22,6 +22,7 @@ inline constexpr int kZeros = ProgramRig::kZeros;
 struct Case {
   CheckpointSpec spec;
   bool layer = false;
+  bool speculation = true;
 };
 
 inline CheckpointSpec Tuned(CheckpointSpec spec) {
@@ -63,13 +64,23 @@ inline std::vector<Case> Cases() {
               .value_heads = 2,
               .attention_heads = 2,
               .attention_key_heads = 1,
-              .attention_dim = 256})},
+              .attention_dim = 256,
+              .mtp = true})},
       {{.model_type = "granitemoehybrid"}},
       {{.model_type = "nemotron_h", .layers = 3}},
       {{.model_type = "falcon_h1"}},
+      {{.model_type = "mamba", .dtype = DType::kBf16, .hidden_size = 128, .mlp_size = 256}},
+      {{.model_type = "falcon_mamba", .dtype = DType::kFp16}, true},
+      {{.model_type = "mamba3", .dtype = DType::kFp16, .mimo_rank = 2}},
+      {{.model_type = "mamba3", .dtype = DType::kBf16}, true},
+      {{.model_type = "rwkv7", .dtype = DType::kBf16, .hidden_size = 128, .attention_dim = 64}},
+      {{.model_type = "echo", .attention_heads = 2, .window = 40}},
       {{.model_type = "lfm2", .taps = 3}},
       {{.model_type = "olmo_hybrid"}},
       {{.model_type = "qwen3", .dtype = DType::kFp16, .attention_dim = 64, .window = 40}},
+      {{.model_type = "kimi_linear", .experts = 6}},
+      // All are chosen, since in 16 bits a close choice can go either way on two devices.
+      {{.model_type = "qwen3_5_moe_text", .dtype = DType::kBf16, .mlp_size = 32, .experts = 2}},
   };
 }
 
@@ -78,7 +89,8 @@ class Subject {
   explicit Subject(const Case& c, bool same_bits = true) {
     const TemporaryFolder folder;
     EXPECT_EQ(RandomCheckpoint(c.spec).Write(folder.path()), absl::OkStatus());
-    const LoadOptions options = {.checkpoint = folder.path(), .same_bits = same_bits};
+    const LoadOptions options = {
+        .checkpoint = folder.path(), .same_bits = same_bits, .speculation = c.speculation};
     program_ =
         (c.layer ? LoadLayer("m", 1, options) : LoadLanguageModel("m", options)).value().program;
   }

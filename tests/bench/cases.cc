@@ -19,7 +19,9 @@ OperatorSpec Spec(Family family, int key_heads, int value_heads) {
 Case MakeCase(const OperatorSpec& spec, std::string_view phase, std::string_view size,
               std::vector<int> lengths) {
   std::string shape = absl::StrFormat("H=%d HV=%d", spec.key_heads, spec.value_heads);
-  if (spec.family == Family::kSsd) shape = absl::StrFormat("H=%d", spec.value_heads);
+  if (spec.family == Family::kSsd || HasLowRankUpdate(spec.family))
+    shape = absl::StrFormat("H=%d", spec.value_heads);
+  if (spec.family == Family::kMamba1) shape = absl::StrFormat("D=%d", spec.value_dim);
   if (spec.family == Family::kDiagonal)
     shape = absl::StrFormat("%s D=%d", NameOf(spec.dtype), spec.width);
   return {.group = absl::StrFormat("%s-%s", NameOf(spec.family), phase),
@@ -91,12 +93,21 @@ std::vector<Case> AllCases() {
   AddDecode(cases, gdn);
   AddDecode(cases, ssd);
   AddDecode(cases, Spec(Family::kGla, 4, 4));
+  const OperatorSpec mamba1 = test::MakeSpec(Family::kMamba1, DType::kBf16, 1, 1, 16, 5120);
+  AddDecode(cases, mamba1);
+  const OperatorSpec mamba3 = Spec(Family::kMamba3, 1, 64);
+  AddDecode(cases, Spec(Family::kRwkv7, 64, 64));
+  AddDecode(cases, mamba3);
   AddDraft(cases, gdn);
   AddDraft(cases, ssd);
 
   for (const auto& [sessions, tokens] :
        {std::pair{1, 8192}, {8, 1024}, {8, 4096}, {1, 65536}, {32, 8192}, {64, 8192}}) {
     AddPrefill(cases, ssd, sessions, tokens);
+  }
+  for (const OperatorSpec& spec : {mamba1, Spec(Family::kRwkv7, 32, 32), mamba3}) {
+    AddPrefill(cases, spec, 1, 8192);
+    AddPrefill(cases, spec, 8, 1024);
   }
   for (const int tokens : {128, 512, 1024, 2048, 4096, 8192}) {
     AddPrefill(cases, {.family = Family::kDiagonal, .dtype = DType::kFp32, .width = 2048}, 4,

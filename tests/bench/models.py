@@ -1,6 +1,6 @@
 """Times whole language models with random weights, through gRPC, and prints rows of case, peer, ms.
 
-Each shape gets a server of its own, with default settings. Figures that are not times are printed
+Each shape gets a server of its own for each peer. Figures that are not times are printed
 as comments. Needs the Python client, and the GPU to itself. docs/speed.md has the method.
 """
 
@@ -31,6 +31,17 @@ STEPS = 128  # That are timed in a decode.
 LONG = 65_536
 LONGEST = 262_144
 MIB = 1 << 20
+
+# What each peer changes in the model's config and in the limits. Greedy draws from random weights
+# fall into loops, which speculation would guess, so only one peer has it.
+SMALL_POOL = {"state_pool_bytes": 8 << 30}
+PEERS: dict[str, tuple[dict[str, bool], dict[str, int]]] = {
+    "rondo": ({}, {}),
+    "rondo, speculation": ({"speculation": True}, {}),
+    "rondo, no same_bits": ({"same_bits": False}, {}),
+    "rondo, small pool": ({}, SMALL_POOL),
+    "rondo, small pool, no prefix cache": ({"prefix_cache": False}, SMALL_POOL),
+}
 
 T = TypeVar("T")
 
@@ -106,12 +117,14 @@ class Bench:
             yield sessions
 
     @contextmanager
-    def decoding(self, count: int, context: int, tokens: int) -> Iterator[list[rondo.Generation]]:
+    def decoding(
+        self, count: int, context: int, tokens: int, temperature: float = 0
+    ) -> Iterator[list[rondo.Generation]]:
         """Sessions that all decode, from the start of the last until the block ends."""
         with self.sessions(count, context) as sessions, ExitStack() as stack:
 
             def start(session: rondo.Session) -> rondo.Generation:
-                return session.generate(max_tokens=tokens, ignore_eos=True)
+                return session.generate(max_tokens=tokens, temperature=temperature, ignore_eos=True)
 
             generations = [*threads.map(start, sessions[:-1]), start(sessions[-1])]
             stack.callback(lambda: list(threads.map(rondo.Generation.close, generations)))
@@ -124,33 +137,58 @@ class Bench:
         with self.decoding(count, context, 2 * STEPS) as generations:
             return step_ms(generations[-1])
 
-    def first_token_ms(self, count: int, tokens: int) -> float:
-        """The requests are serialised beforehand, and sent without the client's checks."""
-        generate = self.channel.unary_stream("/rondo.v1.RondoService/Generate")
-        with self.sessions(count) as sessions:
-            requests = [
-                rondo_pb2.GenerateRequest(
-                    model=session.model.name,
-                    session=session.id,
-                    epoch=session.epoch,
-                    request_id="first",
-                    prompt=prompt(tokens),
-                    max_tokens=1,
-                ).SerializeToString()
-                for session in sessions
-            ]
-            start = time.perf_counter()
-            calls = [generate(request) for request in requests]
-            responses = [next(call) for call in calls]
-            ms = 1e3 * (time.perf_counter() - start)
-            for call in calls:
-                list(call)
-        if not all(rondo_pb2.GenerateResponse.FromString(each).token_ids for each in responses):
-            sys.exit("a first response had no token")
-        return ms
+    def generate(
+        self, prompts: list[list[int]], tokens: int, temperature: float = 0
+    ) -> tuple[float, list[list[int]]]:
+        """Calls without a session: the time until each has its first token, and the replies.
 
-    def gaps_beside(self, work: Callable[[], object]) -> tuple[list[float], float]:
-        """The gaps between the tokens of 32 sessions while `work` runs, and its own time."""
+        The requests are serialised beforehand, and sent without the client's checks.
+        """
+        method = self.channel.unary_stream("/rondo.v1.RondoService/Generate")
+        sampling = rondo_pb2.Sampling(temperature=temperature)
+        requests = [
+            rondo_pb2.GenerateRequest(
+                prompt=ids, max_tokens=tokens, sampling=sampling, ignore_eos=True
+            ).SerializeToString()
+            for ids in prompts
+        ]
+        start = time.perf_counter()
+        calls = [method(request) for request in requests]
+        firsts = [next(call) for call in calls]
+        ms = 1e3 * (time.perf_counter() - start)
+        parse = rondo_pb2.GenerateResponse.FromString
+        if not all(parse(first).token_ids for first in firsts):
+            sys.exit("a first response had no token")
+        return ms, [
+            [token for response in (first, *call) for token in parse(response).token_ids]
+            for first, call in zip(firsts, calls, strict=True)
+        ]
+
+    def first_token_ms(self, count: int, tokens: int) -> float:
+        return self.generate([prompt(tokens) for _ in range(count)], 1)[0]
+
+    def next_turn_ms(self) -> float:
+        history = prompt(15_500 + random.randrange(600))
+        [reply] = self.generate([history], 200)[1]
+        return self.generate([[*history, *reply, *prompt(100)]], 1)[0]
+
+    def misses_ms(self) -> float:
+        """Of each prompt, when 32 at a time share nothing and the cache is always evicting."""
+        prompts = [prompt(1024) for _ in range(128)]
+        with ThreadPoolExecutor(32) as clients:
+            ms, _ = timed(lambda: list(clients.map(lambda ids: self.generate([ids], 4), prompts)))
+        return ms / len(prompts)
+
+    def sampled_ms(self, count: int) -> float:
+        """Random weights draw tokens that nothing can guess."""
+        with self.decoding(count, 1024, 2 * STEPS, temperature=1) as generations:
+            return step_ms(generations[-1])
+
+    def gaps_beside(
+        self, work: Callable[[], object], readers: int = 32
+    ) -> tuple[list[float], float]:
+        """The gaps between the tokens of 32 sessions while `work` runs, and its own time. A small
+        model outruns a client that reads all 32."""
 
         def gaps_of(generation: rondo.Generation) -> list[float]:
             arrivals = []
@@ -167,7 +205,7 @@ class Bench:
         with self.decoding(32, 1024, 4096) as generations:
             start = time.perf_counter() + 0.3  # By then the readers have caught up.
             working = threads.submit(work_later)
-            gaps = [gap for gaps in threads.map(gaps_of, generations) for gap in gaps]
+            gaps = [gap for gaps in threads.map(gaps_of, generations[-readers:]) for gap in gaps]
         return gaps, working.result()
 
     def report_gaps(self, case: str, gaps: list[float]) -> None:
@@ -184,18 +222,27 @@ class Bench:
         self.row(f"prompt {case}", ms)
 
     def saving(self) -> None:
-        """Decodes alone, and beside saves that keep the disk's four lanes busy."""
-        self.report_gaps("32x1024", self.gaps_beside(lambda: time.sleep(3))[0])
+        """Decodes alone, beside saves that keep the disk's four lanes busy, and beside only the
+        appends that give those saves something to write."""
+        self.report_gaps("32x1024", self.gaps_beside(lambda: time.sleep(3), readers=1)[0])
 
-        def change_and_save(session: rondo.Session) -> None:
-            end = time.perf_counter() + 3
-            while time.perf_counter() < end:
-                session.append_tokens([1])
-                session.save()
+        def beside(name: str, after_append: Callable[[rondo.Session], object]) -> float:
+            """Returns the seconds that `after_append` took, on average."""
+            times: list[float] = []
 
-        with self.sessions(4, 1024) as sessions:
-            gaps, _ = self.gaps_beside(lambda: list(threads.map(change_and_save, sessions)))
-        self.report_gaps("32x1024 beside saves", gaps)
+            def change(session: rondo.Session) -> None:
+                end = time.perf_counter() + 3
+                while time.perf_counter() < end:
+                    session.append_tokens([1])
+                    times.append(timed(lambda: after_append(session))[0])
+
+            with self.sessions(4, 1024) as sessions:
+                gaps, _ = self.gaps_beside(lambda: list(threads.map(change, sessions)), readers=1)
+            self.report_gaps(f"32x1024 beside {name}", gaps)
+            return statistics.mean(times) / 1e3
+
+        pause = beside("saves", rondo.Session.save)
+        beside("appends", lambda _: time.sleep(pause))
 
     def fork(self) -> None:
         """One token short of a whole page, so that the most is copied."""
@@ -247,12 +294,16 @@ class Bench:
             "prefill 1x128": lambda: median(lambda: self.first_token_ms(1, 128), 7),
             f"decode 1x{LONG}": decode(1, LONG, 1),
             f"prefill 1x{LONG}": lambda: min(self.first_token_ms(1, LONG) for _ in range(2)),
+            "next-turn 16000+100": lambda: median(self.next_turn_ms, 3),
             "decode 128x1024": decode(128, 1024, 2),
+            "sampled 1x1024": lambda: min(self.sampled_ms(1) for _ in range(2)),
+            "sampled 128x1024": lambda: self.sampled_ms(128),
+            "misses 32x1024": lambda: median(self.misses_ms, 2),
         }
         if self.shape == "qwen3.5-9b":
             cases |= {"stall": self.stall, "saving": self.saving, "fork": self.fork}
         if self.shape == "qwen3.5-0.8b":
-            cases["longest"] = self.longest
+            cases |= {"saving": self.saving, "longest": self.longest}
         for case, measure in cases.items():
             if re.search(wanted, case) and (ms := measure()) is not None:
                 self.row(case, ms)
@@ -262,13 +313,12 @@ class Bench:
 
 
 @contextmanager
-def serve(programs: Path, checkpoint: Path, same_bits: bool) -> Iterator[tuple[str, str, int]]:
+def serve(programs: Path, checkpoint: Path, peer: str) -> Iterator[tuple[str, str, int]]:
     """Yields the addresses of gRPC and of the metrics, and the server's process id."""
-    settings: dict[str, object] = {"checkpoint": "."}
-    if same_bits:
-        settings["same_bits"] = True
+    changes, limits = PEERS[peer]
+    model = {"name": "m", "language_model": {"checkpoint": ".", "speculation": False, **changes}}
     config = checkpoint / "rondo.json"
-    config.write_text(json.dumps({"models": [{"name": "m", "language_model": settings}]}))
+    config.write_text(json.dumps({"models": [model], "limits": limits}))
     flags = ["--device", "cuda:0", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
     flags += ["--state-dir", str(checkpoint / "sessions")]  # Port 0 has none by default.
     command = [str(programs / "rondo-server"), "--config", str(config), *flags]
@@ -290,8 +340,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", type=Path, help="folders with a config.json")
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
-    parser.add_argument("--cases", default="", help="a regular expression that picks some")
-    parser.add_argument("--same-bits", action="store_true")
+    parser.add_argument(
+        "--run",
+        nargs=2,
+        action="append",
+        metavar=("PEER", "CASES"),
+        help=f"one of {list(PEERS)}, and a regular expression that picks cases; may be repeated",
+    )
     arguments = parser.parse_args()
 
     print("case\tpeer\tms", flush=True)
@@ -301,9 +356,9 @@ def main() -> None:
             flags = ["--config", shape / "config.json", "--dtype", "bf16"]
             subprocess.run([writer, folder, *flags], check=True)
             weight_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-            with serve(arguments.programs, Path(folder), arguments.same_bits) as server:
-                peer = "rondo, same_bits" if arguments.same_bits else "rondo"
-                Bench(shape.name, peer, *server).run(arguments.cases, weight_bytes)
+            for peer, cases in arguments.run or [("rondo", "")]:
+                with serve(arguments.programs, Path(folder), peer) as server:
+                    Bench(shape.name, peer, *server).run(cases, weight_bytes)
 
 
 if __name__ == "__main__":

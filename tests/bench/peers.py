@@ -269,14 +269,40 @@ def ssd_prefill() -> Iterator[Case]:
         )
 
 
+def mamba1_decode() -> Iterator[Case]:
+    from mamba_ssm.ops.triton.selective_state_update import selective_state_update
+
+    channels, size = 5120, 16
+
+    def arguments(n: int) -> Arguments:
+        return {
+            "state": fp32(n, channels, size),
+            "x": bf16(n, channels),
+            "dt": bf16(n, channels),
+            "A": -fp32(channels, size).abs(),
+            "B": bf16(n, size),
+            "C": bf16(n, size),
+            "D": fp32(channels),
+            "dt_bias": fp32(channels),
+            "dt_softplus": True,
+        }
+
+    for n in SESSIONS:
+        name = f"mamba1 decode D={channels} N={n}"
+        least_bytes = n * (2 * (3 * channels + 2 * size) + 2 * 4 * channels * size)
+        yield Case(name, "mamba_ssm", least_bytes, selective_state_update, partial(arguments, n))
+
+
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "kda-decode": kda_decode,
     "gdn-decode": gdn_decode,
     "ssd-decode": ssd_decode,
     "gla-decode": gla_decode,
+    "mamba1-decode": mamba1_decode,
     "gdn-draft": lambda: iter(()),
     "ssd-draft": lambda: iter(()),
     "ssd-prefill": ssd_prefill,
+    "mamba1-prefill": lambda: iter(()),  # mamba_ssm has no Triton kernel for it.
     "diagonal-prefill": diagonal_prefill,
     "gdn-prefill": gdn_prefill,
     "kda-prefill": partial(kda_prefill, "softplus"),

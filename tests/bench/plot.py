@@ -1,6 +1,7 @@
 """Draws the plots of docs/speed.md beside the tables in a folder. Needs matplotlib."""
 
 import csv
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,8 +82,32 @@ def plot_wire(table: Path, path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_models(table: Path, path: Path) -> None:
+    """Each point is a number of sessions, with 1,024 tokens of context."""
+    curves: dict[str, dict[str, dict[int, float]]] = {}
+    lines = [line for line in table.read_text().splitlines() if not line.startswith("#")]
+    for row in csv.DictReader(lines, delimiter="\t"):
+        found = re.fullmatch(r"(\S+) decode (\d+)x1024", row["case"])
+        peer = "vLLM" if row["peer"].startswith("vllm") else row["peer"].title()
+        if found and peer in ("Rondo", "vLLM"):
+            curves.setdefault(found[1], {}).setdefault(peer, {})[int(found[2])] = float(row["ms"])
+    figure, panels = plt.subplots(
+        1, len(curves), figsize=(3 * len(curves), 3.2), layout="constrained"
+    )
+    for panel, (shape, peers) in zip(panels, curves.items(), strict=True):
+        for peer, colour in (("vLLM", PEER_COLOUR), ("Rondo", RONDO_COLOUR)):
+            points = sorted(peers[peer].items())
+            rates = [sessions / ms for sessions, ms in points]
+            panel.plot(rates, [ms for _, ms in points], "o-", color=colour, label=peer)
+        panel.set(title=shape, xlabel="Thousands of tokens a second", ylim=(0, None))
+    panels[0].set_ylabel("Time between tokens, ms")
+    panels[0].legend()
+    figure.savefig(path)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     plot_decode(read_results(folder / "h100.tsv"), folder / "decode.png")
     plot_prefill(read_results(folder / "h100.tsv"), folder / "prefill.png")
+    plot_models(folder / "h100-models.tsv", folder / "models.png")
     plot_wire(folder / "h100-wire.tsv", folder / "wire.png")

@@ -84,6 +84,13 @@ TEST_F(Generation, ResumesWithoutLosingOrRepeatingAToken) {
   }
 }
 
+TEST_F(Generation, OneWithoutASessionSaysThatItsStreamStalled) {
+  const client::Client client(proxy_.address(), {.timeout = milliseconds(300), .max_attempts = 1});
+  proxy_.Plan({kStall});
+  EXPECT_EQ(client::Generate(client, model_, kPrompt, Draw(model_.max_generate_tokens)).status,
+            absl::DeadlineExceededError("the stream stalled for longer than the timeout"));
+}
+
 TEST_F(Generation, StoppingReturnsTheTokensThatHadNotArrived) {
   Session session = NewSession(1);
   proxy_.Plan({kNone, kStall});
@@ -166,6 +173,27 @@ TEST_F(Generation, WithNoSeedEachIsRandomAndItsRepeatIsAlike) {
   EXPECT_EQ(session.Generate(kPrompt, options).token_ids, drawn);
   EXPECT_EQ(session.position(), 33);
   EXPECT_NE(Direct().Generate(kPrompt, options).token_ids, drawn);
+}
+
+TEST_F(Generation, WithoutASessionABrokenStreamStartsAgainAndRepeatsNothing) {
+  GenerateOptions options = Draw(500);
+  options.sampling.frequency_penalty = 0.5;
+  options.controls = {.logit_bias = {{1, 2}, {2, 1}}, .top_tokens = 2};
+  const Generated expected = Direct().Generate(kPrompt, options);
+  ASSERT_EQ(expected.top_tokens.size(), 500);
+
+  const client::Client client(proxy_.address(), {.first_pause = {}});
+  options.controls.prompt_top_tokens = 1;
+  proxy_.Plan({kCut, kCut});
+  const Generated generated = client::Generate(client, model_, kPrompt, options);
+  EXPECT_THAT(generated.status, IsOk());
+  EXPECT_EQ(generated.token_ids, expected.token_ids);
+  EXPECT_EQ(generated.top_tokens, expected.top_tokens);
+  EXPECT_EQ(generated.prompt_top_tokens.size(), kPrompt.size());
+
+  options.sampling.seed.reset();
+  proxy_.Plan({kCut});
+  EXPECT_EQ(client::Generate(client, model_, kPrompt, options).token_ids.size(), 500);
 }
 
 TEST_F(Generation, RidesOutARestart) {

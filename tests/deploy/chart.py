@@ -8,11 +8,13 @@ from contextlib import ExitStack
 from socketserver import UDPServer
 
 import yaml
-from programs import DEPLOY, Daemon, attempt, new_address, run
+from processes import Process, get
+from programs import DEPLOY, attempt, new_address, run
 
 CHART = DEPLOY / "chart"
 NAMESPACE = "serving"
 FLEET = {"enabled": True, "secretName": "fleet", "maxReplicas": 4}
+GATEWAY = {"enabled": True, "image": "rondo:gateway", "secretName": "gateway"}
 FLEET_SECRET = {"peer-secret": "secret-of-the-replicas\n", "valkey-password": "pass $word\n"}
 
 
@@ -93,11 +95,21 @@ class Release(ExitStack):
     def start_proxy(self, address=None):
         return self._start("Deployment/rondo-proxy", address or new_address())
 
-    def _start(self, workload, address):
+    def start_gateway(self):
+        address, pod = new_address(), self.objects["Deployment/rondo-gateway"]["spec"]["template"]
+        self._start("Deployment/rondo-gateway", address, pod["spec"]["initContainers"])
+        gateway = self._start("Deployment/rondo-gateway", address)
+        for kind in "readinessProbe", "livenessProbe":
+            probe = gateway.container[kind]["httpGet"]
+            gateway.wait_for(lambda: get(f"http://{gateway.at[probe['port']]}{probe['path']}"))  # noqa: B023
+        return gateway
+
+    def _start(self, workload, address, containers=None):
         pod = self.objects[workload]["spec"]["template"]["spec"]
-        (container,) = pod["containers"]
+        (container,) = containers or pod["containers"]
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         changes = {
+            "127.0.0.1": address,
             "0.0.0.0": address,
             "$(POD_IP)": address,
             "rondo-valkey": self.valkey_address,
@@ -123,12 +135,17 @@ class Release(ExitStack):
             path.write_text(change(text))
         variables = [f"{v['name']}={v['value']}" for v in container.get("env", []) if "value" in v]
         command = map(change, ["env", *variables, *container["command"], *container["args"]])
-        daemon = self.enter_context(Daemon(*command, cwd=self.folder))
+        daemon = self.enter_context(Process(*command, cwd=self.folder))
         daemon.address, daemon.container = address, container
-        daemon.at = {p["name"]: f"{address}:{p['containerPort']}" for p in container["ports"]}
+        daemon.at = {
+            p["name"]: f"{address}:{p['containerPort']}" for p in container.get("ports", [])
+        }
         return daemon
 
     def _files(self, volume):
         if "configMap" in volume:
             return self.objects[f"ConfigMap/{volume['configMap']['name']}"]["data"]
-        return self.secrets[volume["secret"]["secretName"]] if "secret" in volume else {}
+        if not (secret := volume.get("secret")):
+            return {}
+        files = self.secrets[secret["secretName"]]
+        return {i["path"]: files[i["key"]] for i in secret["items"]} if "items" in secret else files

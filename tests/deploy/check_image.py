@@ -9,6 +9,9 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from processes import Process
+from programs import complete, write_checkpoint
+
 TOKEN = "token-of-the-image-test"
 
 
@@ -34,7 +37,7 @@ class Container:
         return check.returncode == 0
 
     @contextmanager
-    def serving(self, *flags):
+    def serving(self, *flags, sign="serving gRPC"):
         # The shell tells the server's process id, so that the signal goes where an engine sends it.
         command = ["buildah", "run", self.name, "--", "sh", "-c", 'echo $$ >&2 && exec "$@"', "sh"]
         command += [*self.config["Entrypoint"], *flags]
@@ -42,7 +45,7 @@ class Container:
             pid = int(server.stderr.readline())
             try:
                 log = ""
-                while "serving gRPC" not in log:
+                while sign not in log:
                     line = server.stderr.readline()
                     assert line, f"the server stopped:\n{log}"
                     log += line
@@ -78,11 +81,29 @@ def check_service(container):
         print(container.rondo(f"{append} --position 100"))
 
 
+def check_gateway(container):
+    assert container.run("id", "-u") == "10001"
+    checkpoint = container.root / "srv/model"
+    write_checkpoint(checkpoint)
+    (container.root / "etc/keys").write_text(TOKEN)
+    flags = "/srv/model", "--server=127.0.0.1:50051", "--api-key-file=/etc/keys"
+    with container.serving(*flags, sign="waiting for a server"):
+        assert not container.is_healthy()
+        with Process(
+            "rondo-server", "--checkpoint", checkpoint, "--name=chat", "--no-state-dir"
+        ) as server:
+            server.wait_for(container.is_healthy)
+            assert complete("127.0.0.1:8000", TOKEN, "hello")["completion_tokens"] == 3
+
+
 if __name__ == "__main__":
     subprocess.check_call(["ip", "link", "set", "lo", "up"])
     image, target = sys.argv[1:]
     container = Container(image)
-    check_contents(container, target)
-    check_service(container)
+    if target == "gateway":
+        check_gateway(container)
+    else:
+        check_contents(container, target)
+        check_service(container)
     size = container.run("du", "--summarize", "--human-readable", "/opt/rondo").split()[0]
-    print(f"The {target} image adds {size} to its base, serves, and survives a restart.")
+    print(f"The {target} image adds {size} to its base, and serves.")

@@ -1,11 +1,13 @@
 """Runs the real programs that these tests use, each on a loopback address of its own."""
 
 import itertools
+import json
 import os
 import subprocess
-import time
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import Request
+
+from processes import get
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
@@ -27,47 +29,20 @@ def run(*command, **options):
     return result.stdout
 
 
-def get(url):
-    with build_opener(ProxyHandler({})).open(url, timeout=30) as response:
-        return response.read().decode()
+def complete(address, key, prompt):
+    """Asks a gateway for three tokens from the model `chat`, and returns the usage."""
+    body = json.dumps({"model": "chat", "prompt": prompt, "max_tokens": 3}).encode()
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    return json.loads(get(Request(f"http://{address}/v1/completions", body, headers)))["usage"]
 
 
-def wait_for(condition, what):
-    """Returns the first true value of `condition`, which may fail to connect until then."""
-    deadline = time.monotonic() + 90
-    while True:
-        try:
-            if value := condition():
-                return value
-        except OSError:
-            pass
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
-
-
-class Daemon:
-    """A process that logs where pytest shows it, and ends with its `with` block."""
-
-    def __init__(self, *command, **options):
-        self.process = subprocess.Popen(command, **options)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    def wait_for(self, condition):
-        def checked():
-            assert self.process.poll() is None, f"{self.process.args} stopped"
-            return condition()
-
-        return wait_for(checked, self.process.args[0])
-
-    def stop(self):
-        self.process.terminate()
-        assert self.process.wait(60) == 0
+def write_checkpoint(folder):
+    """A random model, with a token for each ASCII character."""
+    run("rondo-random-checkpoint", folder, "--vocabulary-size=128")
+    model = {"type": "BPE", "vocab": {chr(id): id for id in range(128)}, "merges": []}
+    (folder / "tokenizer.json").write_text(
+        json.dumps({"model": model, "decoder": {"type": "Fuse"}})
+    )
 
 
 def make_certificate(*names):

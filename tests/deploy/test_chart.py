@@ -6,8 +6,9 @@ from urllib.error import HTTPError
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 import pytest
-from chart import CHART, FLEET, NAMESPACE, as_input, render, template
-from programs import Daemon, make_certificate, new_address, run
+from chart import CHART, FLEET, GATEWAY, NAMESPACE, as_input, render, template
+from processes import Process
+from programs import make_certificate, new_address, run
 
 SECURED = {
     "config": {"models": [{"name": "chat", "language_model": {"checkpoint": "/checkpoints/a"}}]},
@@ -24,6 +25,7 @@ RELEASES = {
     "mutual": SECURED | {"tls": {"secretName": "tls", "clientCaSecretName": "clients"}},
     "fixed": {"fleet": FLEET, "replicas": 3, "device": "cpu", "state": {"existingClaim": "1"}},
     "scaled": SECURED | {"fleet": FLEET, "replicas": 2, "autoscaling": {"enabled": True}},
+    "gateway": SECURED | {"fleet": FLEET, "replicas": 2, "gateway": GATEWAY},
 }
 
 
@@ -48,6 +50,8 @@ RELEASES = {
         ({"fleet": {"enabled": True}}, "needs fleet.secretName"),
         ({"fleet": FLEET, "replicas": 5}, "above fleet.maxReplicas"),
         ({"fleet": FLEET, "autoscaling": {"enabled": True}}, "needs monitoring.enabled"),
+        (SECURED | {"gateway": {"enabled": True}}, "needs gateway.image"),
+        ({"gateway": GATEWAY}, "a language_model in config.models"),
         ({"tls": {"clientCaSecretName": "clients"}}, "needs tls.secretName"),
         (RELEASES["mutual"] | {"fleet": FLEET}, "does not pass a fleet's proxy"),
     ],
@@ -79,7 +83,10 @@ def test_a_frozen_server_is_killed_within_two_minutes():
     assert probe["periodSeconds"] * probe["failureThreshold"] + grace <= 120
 
 
-@pytest.mark.parametrize(("release", "front"), [("plain", "rondo"), ("scaled", "rondo-proxy")])
+@pytest.mark.parametrize(
+    ("release", "front"),
+    [("plain", "rondo"), ("scaled", "rondo-proxy"), ("gateway", "rondo-proxy")],
+)
 def test_selectors_find_the_right_pods_and_ports(release, front):
     objects = render(RELEASES[release])
     pods = {
@@ -173,7 +180,7 @@ def cluster(tmp_path_factory):
         --service-account-issuer=test --service-account-key-file=tls.crt
         --service-account-signing-key-file=tls.key --disable-admission-plugins=ServiceAccount
         --service-cluster-ip-range=10.0.0.0/24"""
-    with Daemon(*etcd.split(), cwd=folder), Daemon(*api.split(), cwd=folder) as server:
+    with Process(*etcd.split(), cwd=folder), Process(*api.split(), cwd=folder) as server:
         cluster = Cluster(folder, address)
         server.wait_for(lambda: cluster.call("/readyz"))
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
@@ -196,7 +203,7 @@ def test_a_restricted_namespace_admits_every_pod(cluster, release):
     values = RELEASES[release]
     run("helm", "lint", "--strict", CHART, "--values=-", input=as_input(values))
     pods = install(cluster, release, values)
-    assert len(pods) == (3 if "fleet" in values else 1)
+    assert len(pods) == 1 + 2 * ("fleet" in values) + ("gateway" in values)
     for pod in pods.values():
         cluster.admit(pod)
 

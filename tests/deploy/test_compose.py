@@ -1,11 +1,14 @@
-"""The Compose file as docker-compose reads it. Without an engine, nothing here starts."""
+"""The Compose file as docker-compose reads it. Without an engine, only its commands run."""
 
 import json
 from pathlib import Path
 
 import pytest
 import yaml
-from programs import DEPLOY, run
+from processes import Process
+from programs import DEPLOY, complete, new_address, run, write_checkpoint
+
+KEY = "key-of-the-compose-test"
 
 
 def services(*names):
@@ -22,6 +25,32 @@ def test_it_builds_a_target_and_publishes_only_on_loopback(names, target):
     build = found["rondo"]["build"]
     assert build["target"] == target
     assert f" AS {target}\n" in Path(build["context"], build["dockerfile"]).read_text()
+
+
+def test_the_gateway_serves_the_servers_checkpoint(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path / "model")
+    (tmp_path / "keys").write_text(KEY)
+    monkeypatch.setenv("RONDO_CHECKPOINT", str(tmp_path / "model"))
+    monkeypatch.setenv("RONDO_API_KEY_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("RONDO_MODEL_NAME", "chat")
+    found, address = services("compose", "gpu", "gateway"), new_address()
+    [port] = found["gateway"]["ports"]
+    assert (port["host_ip"], found["gateway"]["build"]["target"]) == ("127.0.0.1", "gateway")
+
+    def start(service, *entry_point):
+        """With the host's paths for the container's, and an address for the server's name."""
+        mounts = {volume["target"]: volume["source"] for volume in found[service]["volumes"]}
+        words = [mounts.get(word, word) for word in found[service]["command"]]
+        return Process(*entry_point, *(word.replace("rondo:", f"{address}:") for word in words))
+
+    listeners = f"--listen={address}:50051", f"--metrics-listen={address}:9464", "--no-state-dir"
+    with (
+        start("gateway", "rondo-serve", f"--host={address}") as gateway,
+        start("rondo", "rondo-server", *listeners),
+    ):
+        usage = gateway.wait_for(lambda: complete(f"{address}:{port['target']}", KEY, "hello"))
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (5, 3)
+        gateway.stop()
 
 
 def test_each_config_leads_to_the_next():

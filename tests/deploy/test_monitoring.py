@@ -8,7 +8,8 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 from chart import FLEET, FLEET_SECRET, Release
-from programs import DEPLOY, Daemon, attempt, get, new_address, run
+from processes import Process, get
+from programs import DEPLOY, attempt, new_address, run
 
 FILES = DEPLOY / "chart/files"
 DASHBOARD = json.loads((FILES / "dashboard.json").read_text())
@@ -39,7 +40,7 @@ VALUES = {
 }
 
 
-class Prometheus(Daemon):
+class Prometheus(Process):
     """Has the config of the Compose file, with the job and the rules of a release."""
 
     def __init__(self, release, servers):

@@ -4,11 +4,15 @@ import json
 import re
 import socket
 from collections import Counter
+from urllib.error import HTTPError
 
-from chart import FLEET, FLEET_SECRET, NAMESPACE, Release
-from programs import attempt, get, make_certificate, new_address, run
+import pytest
+from chart import FLEET, FLEET_SECRET, GATEWAY, NAMESPACE, Release
+from processes import get
+from programs import attempt, complete, make_certificate, new_address, run, write_checkpoint
 
 TOKEN = "token-of-the-chart-test"
+KEY = "key-of-the-chart-test"
 IDENTITIES = {"identities.json": json.dumps({"identities": [{"name": "a", "tokens": [TOKEN]}]})}
 # Helm reads every number as a float, and could print a large one with an exponent.
 CONFIG = {
@@ -19,7 +23,7 @@ CONFIG = {
 
 def secured(folder, **values):
     (folder / "checkpoints").mkdir()
-    run("rondo-random-checkpoint", folder / "checkpoints/small")
+    write_checkpoint(folder / "checkpoints/small")
     (folder / "token").write_text(TOKEN)
     return {
         "config": CONFIG,
@@ -130,7 +134,54 @@ def test_proxies_agree_and_a_stop_moves_only_that_replicas_sessions(tmp_path):
                 b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
             )
             client.recv(1)
-            draining.process.terminate()
+            draining.terminate()
             draining.wait_for(lambda: replicas_with(early, "check_status", "L7RSP") == {1})
         wait_for_replicas(early, 0, 2)
         assert all(old in (1, new) for old, new in zip(before, routes(early), strict=True))
+
+
+def test_a_gateway_shows_its_certificate_to_a_server_that_asks(tmp_path):
+    values = secured(tmp_path, gateway=GATEWAY, identities={}, allowUnauthenticated=False)
+    values["tls"] = {"secretName": "tls", "clientCaSecretName": "clients"}
+    clients = make_certificate("DNS:gateway")
+    secrets = {"tls": make_certificate(f"DNS:rondo.{NAMESPACE}.svc"), "clients": clients}
+    with Release(tmp_path, values, secrets | {"gateway": clients | {"api-keys": KEY}}) as release:
+        release.start_server()
+        gateway = release.start_gateway()
+        assert complete(gateway.at["http"], KEY, "hello")["completion_tokens"] == 3
+        with pytest.raises(HTTPError, match="401"):
+            complete(gateway.at["http"], TOKEN, "hello")
+
+
+def test_a_gateway_routes_by_prefix_among_replicas_that_come_and_go(tmp_path):
+    values = secured(tmp_path, tls={"secretName": "tls"}, fleet=FLEET, replicas=2, gateway=GATEWAY)
+    secrets = {"tls": make_certificate(f"DNS:rondo.{NAMESPACE}.svc"), "identities": IDENTITIES}
+    secrets |= {"fleet": FLEET_SECRET, "gateway": {"api-keys": KEY, "token": f"{TOKEN}\n"}}
+
+    def await_replicas(count):
+        readiness = f"http://{gateway.at['http']}/readiness"
+        gateway.wait_for(lambda: json.loads(get(readiness))["healthy_workers"] == count)
+
+    def cached_tokens(question):
+        """For each of 16 conversations."""
+        usages = (complete(gateway.at["http"], KEY, c * 150 + question) for c in "abcdefghijklmnop")
+        return {usage["prompt_tokens_details"]["cached_tokens"] for usage in usages}
+
+    def has_worked(server):
+        pattern = r"^rondo_finished_generations_total{.*} [1-9]"
+        return re.search(pattern, get(f"http://{server.at['metrics']}/metrics"), re.M)
+
+    with Release(tmp_path, values, secrets) as release:
+        release.start_valkey()
+        first = release.start_server(0)
+        gateway = release.start_gateway()
+        second = release.start_server(1)
+        await_replicas(2)
+        assert [cached_tokens(question) for question in "123"] == [{0}, {128}, {128}]
+        assert has_worked(first) and has_worked(second)
+
+        second.stop()
+        assert cached_tokens("4") == {0, 128}
+        release.start_server(1)  # At a new address, which only DNS tells.
+        first.stop()
+        gateway.wait_for(lambda: cached_tokens("5"))

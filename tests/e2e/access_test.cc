@@ -107,6 +107,16 @@ TEST_F(Access, TlsServesOnlyClientsThatSpeakIt) {
               IsInDoubt(absl::StatusCode::kUnavailable));
 }
 
+TEST_F(Access, AClientTakesFilesAsWindowsEditorsSaveThem) {
+  const TestServer server(SmallConfig(), Device::kCpu,
+                          WithTls({{"--identities", WriteIdentities()}}));
+  const std::string byte_order_mark = "\xEF\xBB\xBF";
+  WriteFile(folder_ / "token", absl::StrCat(byte_order_mark, kBob, "\r\n"));
+  WriteFile(folder_ / "ca", byte_order_mark + ReadFile(authority_.certificate()));
+  EXPECT_EQ(Identify(server, {.ca_file = folder_ / "ca", .token_file = folder_ / "token"}).value(),
+            "bob");
+}
+
 TEST_F(Access, MutualTlsNamesTheCallerByItsCertificate) {
   const TestServer server(SmallConfig(), Device::kCpu,
                           WithTls({{"--tls-client-ca", authority_.certificate()}}));

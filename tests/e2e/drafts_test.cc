@@ -85,7 +85,6 @@ class Drafts : public DeviceTest {
  protected:
   static TestServer& server() { return SharedServer(GetParam()); }
 
-  // They cover all six families.
   static void ForEachModel(void (*test)(Twins&)) {
     for (const auto& [model, op] : FamilyModels()) {
       if (!op.spec.drafts) continue;

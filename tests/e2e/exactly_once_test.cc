@@ -56,6 +56,24 @@ TEST(ExactlyOnce, CommittedRequestGetsItsSavedReply) {
   }
 }
 
+TEST(ExactlyOnce, AnIdWithOtherValuesOfTheSameLengthIsRefused) {
+  const RawSession session(SharedServer(), kRetried);
+  const SessionAppend append = session.Append(0, 70);
+  SessionAppend other = append;
+  other.inputs = session.Append(1, 70).inputs;
+  const auto refused = IsRefused(Reason::kBadRequest, "other values");
+  EXPECT_THAT(SendAll({append, other}), ElementsAre(IsOk(), refused));
+  EXPECT_THAT(session.Send(other), refused);
+  EXPECT_TRUE(session.Send(append).replayed);
+
+  const std::vector<int32_t> ids = {1, 2, 3};
+  SessionAppend words{.model = "mamba2", .session = session.id(), .open = true, .request_id = "1"};
+  words.token_ids = std::span(ids).first(2);
+  EXPECT_THAT(session.Send(words), IsOk());
+  words.token_ids = std::span(ids).last(2);
+  EXPECT_THAT(session.Send(words), refused);
+}
+
 TEST(ExactlyOnce, QueuedRequestIsJoined) {
   const RawSession session(SharedServer(), kRetried);
   const SessionAppend append = session.Append(0, 150);

@@ -10,15 +10,18 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/append_stream.h"
 #include "client/connection.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
-#include "server/store/descriptor.h"
+#include "server/base/descriptor.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/e2e/harness/shared_server.h"
 
@@ -99,7 +102,11 @@ class Guards : public testing::Test {
   absl::Status Send(grpc::ClientContext* context, const std::string& method,
                     const std::string& bytes) const {
     const grpc::Slice slice(bytes);
-    const grpc::ByteBuffer request(&slice, 1);
+    return Send(context, method, grpc::ByteBuffer(&slice, 1));
+  }
+
+  absl::Status Send(grpc::ClientContext* context, const std::string& method,
+                    const grpc::ByteBuffer& request) const {
     grpc::ByteBuffer response;
     std::promise<grpc::Status> done;
     grpc::GenericStub(channel_).UnaryCall(
@@ -133,6 +140,7 @@ class Guards : public testing::Test {
     request.set_request_id("1");
     request.mutable_prompt()->resize(static_cast<int>(prompt_tokens), 1);
     request.set_max_tokens(30'000);
+    request.set_ignore_eos(true);
     return request;
   }
 
@@ -160,6 +168,9 @@ TEST_F(Guards, EveryMethodChecksTheCallerAndTheSizeBeforeItParses) {
                            "ModelInfer", "SystemSharedMemoryRegister", "CudaSharedMemoryStatus"}) {
     methods.push_back(absl::StrCat("inference.GRPCInferenceService/", name));
   }
+  for (const char* name : {"Generate", "Abort", "GetModelInfo", "GetServerInfo"}) {
+    methods.push_back(absl::StrCat("vllm.grpc.engine.VllmEngine/", name));
+  }
   const std::string many_fields = UnknownFields(300'000);
   for (const std::string& method : methods) {
     EXPECT_THAT(Send(As(""), method, "\xff\xff"), IsRefused(Reason::kUnauthenticated)) << method;
@@ -183,6 +194,7 @@ TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
   const int64_t before = PeakKibibytes();
   for (const char* method :
        {"rondo.v1.RondoService/GetSession", "inference.GRPCInferenceService/ServerLive",
+        "grpc.health.v1.Health/Check", "grpc.health.v1.Health/Watch",
         "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"}) {
     grpc::ClientContext* context = As("");
     context->set_compression_algorithm(GRPC_COMPRESS_GZIP);
@@ -190,6 +202,24 @@ TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
                 testing::AnyOf(IsRefused(Reason::kUnauthenticated), IsRefused(Reason::kTooLarge)));
   }
   EXPECT_LT(PeakKibibytes() - before, 200 << 10);
+}
+
+// Under the default limits: just within what gRPC takes, and beyond the cap once it is inflated.
+TEST_F(Guards, NoMessageWithoutATokenTakesAGibibyte) {
+  Start();
+  const client::Client ben = ClientOf(kBen);
+  const int64_t idle = PeakKibibytes();
+  const grpc::Slice mebibyte(UnknownFields(1 << 19));
+  for (const auto& [method, size] : {std::pair{"rondo.v1.RondoService/GetSession", 120},
+                                     {"grpc.health.v1.Health/Check", 120},
+                                     {"rondo.v1.RondoService/Append", 1100}}) {
+    const std::vector slices(size, mebibyte);
+    grpc::ClientContext* context = As("");
+    context->set_compression_algorithm(GRPC_COMPRESS_GZIP);
+    EXPECT_FALSE(Send(context, method, grpc::ByteBuffer(slices.data(), slices.size())).ok());
+    EXPECT_LT(PeakKibibytes() - idle, 1 << 20) << method;
+    EXPECT_THAT(ben.ListModels(), IsOk());
+  }
 }
 
 TEST_F(Guards, APromptHasALimit) {
@@ -290,16 +320,16 @@ TEST_F(Guards, SharedMemoryBelongsToOneIdentityUntilItsClientHasGone) {
 
 TEST_F(Guards, SilentConnectionsDoNotHoldUpAScrape) {
   Start();
-  const std::vector<Descriptor> silent = ConnectSilently(server_->metrics_address(), 8);
+  const std::vector<Descriptor> silent = ConnectSilently(server_->metrics_address(), 100);
   EXPECT_THAT(server_->Scrape(), HasSubstr("rondo_"));
-  // The scrape did not have to wait for the server to give up on any of them.
-  for (const Descriptor& connection : silent) {
+  // The oldest made way for it, and it did not wait for the server to give up on the others.
+  for (const Descriptor& connection : std::span(silent).last(31)) {
     char byte = 0;
     EXPECT_EQ(recv(connection.get(), &byte, 1, MSG_DONTWAIT), -1);
   }
 }
 
-TEST_F(Guards, ConnectionsLeaveDescriptorsForTheStateFolder) {
+TEST_F(Guards, StrangersConnectionsLeaveRoomForClientsAndTheStateFolder) {
   const ReservedPort port;
   std::vector<std::string> arguments =
       ServerArguments({{"--config", WriteConfig(SmallConfig(), folder_.path())},
@@ -313,12 +343,17 @@ TEST_F(Guards, ConnectionsLeaveDescriptorsForTheStateFolder) {
   client::Session session(client, client.ListModels().value().models.front(), "s");
   ASSERT_THAT(session.Append({}), IsOk());
 
-  std::vector<Descriptor> silent = ConnectSilently(port.address(), 300);
-  char byte = 0;
-  EXPECT_LE(recv(silent.back().get(), &byte, 1, 0), 0) << "the last is turned away";
+  client::AppendStream stream(client);  // It would not outlast its connection.
+  const client::SessionAppend append{.model = "m", .session = "t", .open = true, .request_id = "1"};
+  ASSERT_THAT(stream.Send({&append, 1}).get().front(), IsOk());
+
+  const std::vector<Descriptor> silent = ConnectSilently(port.address(), 300);
+  EXPECT_THAT(Process("rondo", {"sessions", "--server", port.address()}).Wait(), Succeeds());
   EXPECT_THAT(client.SaveSession("m", "s", 0), IsOk());
-  silent.clear();
-  EXPECT_THAT(Process("rondo", {"status", "--server", port.address()}).Wait(), Succeeds());
+  EXPECT_THAT(stream.Send({&append, 1}).get().front(), IsOk());
+  char byte = 0;
+  EXPECT_NE(recv(silent[290].get(), &byte, 1, MSG_DONTWAIT | MSG_PEEK), 0)
+      << "a new connection was refused, or the client had to wait for the silent ones to time out";
 }
 
 // The config is missing, so that the server never listens, whatever it makes of the address.

@@ -65,7 +65,8 @@ class Language : public DeviceTest {
             .request_id = "g",
             .prompt = prompt_,
             .max_tokens = max_tokens,
-            .sampling = kRandom};
+            .sampling = kRandom,
+            .ignore_eos = true};
   }
 
   // Cancels once `enough` tokens have come.

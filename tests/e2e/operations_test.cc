@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <fstream>
 #include <future>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "client/append_stream.h"
 #include "kernels/slot.h"
+#include "rapidjson/document.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/e2e/harness/raw_session.h"
 #include "tests/e2e/harness/shared_server.h"
@@ -251,14 +251,18 @@ TEST(Metrics, EachAppendOfAMessageCountsOnce) {
 }
 
 TEST(Logs, JsonFormatGivesOneObjectALine) {
-  TestServer server(SmallConfig(), Device::kCpu, {{"--log-format", "json"}});
+  const TemporaryFolder folder;
+  TestServer server(SmallConfig(), Device::kCpu,
+                    {{"--log-format", "json"}, {"--state-dir", folder / "\"é\xE9\n"}});
   client::Session session(server.client(), server.Model("m"), "a \"quoted\"\nid");
   ASSERT_THAT(session.Append({}), IsOk());
   const std::vector<std::string> lines = absl::StrSplit(server.Stop(), '\n', absl::SkipEmpty());
-  EXPECT_GE(lines.size(), 2);
+  EXPECT_THAT(lines, testing::Contains(HasSubstr(R"(\"\u00E9\uFFFD\n holds 0 sessions)")));
   for (const std::string& line : lines) {
-    const auto entry = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    EXPECT_TRUE(entry.contains("level") && entry.contains("message")) << line;
+    rapidjson::Document entry;
+    ASSERT_TRUE(entry.Parse<rapidjson::kParseValidateEncodingFlag>(line.c_str()).IsObject())
+        << line;
+    EXPECT_TRUE(entry.HasMember("level") && entry.HasMember("message")) << line;
   }
 }
 

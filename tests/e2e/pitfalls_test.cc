@@ -23,7 +23,7 @@ constexpr int64_t kDecode = 1;
 constexpr int64_t kPrefill = 0;
 
 bool TakesLogDecay(const OperatorSpec& spec) {
-  return spec.family != Family::kSsd && spec.family != Family::kDiagonal && spec.gate == Gate::kLog;
+  return !IsStateSpace(spec.family) && !HasVectorState(spec.family) && spec.gate == Gate::kLog;
 }
 
 std::vector<float> Constant(const OperatorSpec& spec, float value) {
@@ -104,7 +104,7 @@ TEST_P(Pitfalls, StrongDecayStaysFinite) {
     for (const float strength : {5.0F, 26.0F, 316.0F, 1e4F}) {
       SCOPED_TRACE(strength);
       Tokens tokens(spec, 64, 2);
-      const float gate = spec.family == Family::kDiagonal ? 1 - std::exp(-strength) : strength;
+      const float gate = HasVectorState(spec.family) ? 1 - std::exp(-strength) : strength;
       tokens.Fill(Role::kGate, TakesLogDecay(spec) ? -gate : gate);
       CheckOnBothPaths(model, tokens);
     }
@@ -113,7 +113,7 @@ TEST_P(Pitfalls, StrongDecayStaysFinite) {
 
 TEST_P(Pitfalls, GatesOfExactlyZero) {
   ForEachFamily([](const std::string& model, const OperatorSpec& spec) {
-    const float no_decay = TakesLogDecay(spec) || spec.family == Family::kDiagonal ? 0 : -1e4;
+    const float no_decay = TakesLogDecay(spec) || HasVectorState(spec.family) ? 0 : -1e4;
     Tokens tokens(spec, 70, 3);
     for (int64_t token = 0; token < 70; token += 2) tokens.Fill(Role::kGate, token, no_decay);
     CheckOnBothPaths(model, tokens);
@@ -124,7 +124,7 @@ TEST_P(Pitfalls, GatesOfExactlyZero) {
 
 TEST_P(Pitfalls, PositiveGateIsRefused) {
   ForEachFamily([](const std::string& model, const OperatorSpec& spec) {
-    if (!TakesLogDecay(spec) && spec.family != Family::kDiagonal) return;
+    if (!TakesLogDecay(spec) && !HasVectorState(spec.family)) return;
     CheckedSession session(server(), model, RandomState(spec, 1));
     const std::vector<float> before = session.CheckState();
     for (const int64_t count : {1, 300}) {
@@ -261,7 +261,7 @@ TEST_P(Pitfalls, ReusedSlotLeaksNothing) {
   const auto soil = [&] {
     CheckedSession huge(one_session, "m", Constant(op.spec, 1e30));
     Tokens tokens(op.spec, 26, 11);
-    tokens.Fill(Role::kValue, 1e30);
+    tokens.Fill(Role::kValue, 9e5);  // Much more, and the decodes would run as prefills.
     EXPECT_THAT(huge.session().Append(Inputs(op.spec, tokens).views(), {.split = {3, 20, 3}}),
                 IsOk());
   };
@@ -374,6 +374,7 @@ TEST_P(Pitfalls, OverflowStaysInItsOwnSession) {
       batch.Add(overflowing, huge);
       batch.Add(after, tame);
       const std::vector<client::AppendResult> results = batch.Send(server());
+      EXPECT_THAT(results[1], IsRefused(client::Reason::kNotFinite));
       before.Check(tame, results[0]);
       after.Check(tame, results[2]);
       EXPECT_EQ(before.CheckState(), after.CheckState());

@@ -51,6 +51,7 @@ class Protocol : public testing::Test {
     request.set_request_id("g");
     request.add_prompt(1);
     request.set_max_tokens(max_tokens);
+    request.set_ignore_eos(true);
     return request;
   }
 
@@ -256,6 +257,28 @@ TEST_F(Protocol, ProbesFailWhileTheServerStops) {
   EXPECT_TRUE(Eventually([&] { return Call(kCheck, 1, "").value() != kServing; }));
   writer->WritesDone();
   EXPECT_FALSE(writer->Finish().ok());
+}
+
+TEST_F(Protocol, AWatchOfTheHealthHearsOfTheStop) {
+  using grpc::internal::RpcMethod;
+  TestServer server(SmallConfig());
+  Connect(server.address());
+  grpc::ClientContext context;
+  const grpc::Slice nothing("");
+  const std::unique_ptr<grpc::ClientReader<grpc::ByteBuffer>> watch(
+      grpc::internal::ClientReaderFactory<grpc::ByteBuffer>::Create(
+          channel_.get(), RpcMethod("/grpc.health.v1.Health/Watch", RpcMethod::SERVER_STREAMING),
+          &context, grpc::ByteBuffer(&nothing, 1)));
+  const auto next = [&] {
+    grpc::ByteBuffer bytes;
+    grpc::Slice slice;
+    const bool read = watch->Read(&bytes) && bytes.DumpToSingleSlice(&slice).ok();
+    return read ? std::string(slice.begin(), slice.end()) : "ended";
+  };
+  EXPECT_EQ(next(), kServing);
+  server.Stop();
+  EXPECT_EQ(next(), "\x08\x02");
+  EXPECT_EQ(next(), "ended");
 }
 
 TEST_F(Protocol, TheHealthPortIsPlaintextAndServesNothingElse) {

@@ -9,11 +9,13 @@
 #include <limits>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "client/connection.h"
 #include "grpcpp/create_channel.h"
-#include "server/store/descriptor.h"
+#include "server/base/descriptor.h"
 #include "tests/e2e/harness/checked_session.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/support/specs.h"
@@ -101,6 +103,8 @@ std::unique_ptr<v1::RondoService::Stub> StubOf(const std::string& address) {
   return v1::RondoService::NewStub(
       grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
 }
+
+MATCHER_P(AtPosition, position, "") { return std::cmp_equal(arg.position(), position); }
 
 const OperatorSpec kSpec = TunedSpec(Family::kKda, DType::kBf16, 2, 2);
 
@@ -323,7 +327,7 @@ TEST(DyingClient, DISABLED_RegistersAndIsKilled) {
   raise(SIGKILL);
 }
 
-TEST_P(SharedMemory, ADeadClientsRegionIsReleasedOrStaysUsable) {
+TEST_P(SharedMemory, ADeadClientsRegionIsReleased) {
   v1::AppendRequest request = Opening("tuned", Tokens(kSpec, 20, 1), {20});
   std::vector<std::string> environment = {"RONDO_TEST_SERVER=" + server_->address(),
                                           "GTEST_TOTAL_SHARDS=1", "GTEST_SHARD_INDEX=0"};
@@ -334,24 +338,46 @@ TEST_P(SharedMemory, ADeadClientsRegionIsReleasedOrStaysUsable) {
                 .code,
             128 + SIGKILL);
 
-  if (GetParam() == Device::kCpu) {
-    EXPECT_TRUE(Eventually([&] { return !Send(request).ok(); }));
-    EXPECT_THAT(Send(request), IsRefused(Reason::kUnknownRegion, "no region"));
-    return;
-  }
-  // CUDA does not tell the server that the memory's owner has gone.
-  EXPECT_EQ(Send(request).value().results(0).position(), 20);
-  request.clear_shared_output();
-  request.mutable_appends(0)->set_session("another");
-  EXPECT_TRUE(Send(request).value().results(0).outputs(0).data() ==
-              OverTheWire("tuned", Tokens(kSpec, 20, 7)));
+  // A living client's region outlasts the same wait, and a retry still finds its output there.
+  const Memory alive(GetParam(), *stub_, "alive");
+  PutInputs(alive, kSpec, Tokens(kSpec, 20, 1));
+  v1::AppendRequest own = request;
+  own.mutable_appends(0)->set_session("another");
+  own.mutable_shared_output()->set_region("alive");
+  for (v1::SharedTensor& input : *own.mutable_shared_inputs()) input.set_region("alive");
+  EXPECT_EQ(Send(own).value().results(0).position(), 20);
 
-  grpc::ClientContext context;
-  v1::UnregisterRegionRequest unregister;
-  v1::UnregisterRegionResponse response;
-  unregister.set_name("r");
-  ASSERT_TRUE(stub_->UnregisterRegion(&context, unregister, &response).ok());
+  if (GetParam() == Device::kCuda) absl::SleepFor(absl::Seconds(7));  // A use would keep it mapped.
+  EXPECT_TRUE(Eventually([&] { return GetParam() == Device::kCuda || !Send(request).ok(); }));
   EXPECT_THAT(Send(request), IsRefused(Reason::kUnknownRegion, "no region"));
+  const v1::AppendResult again = Send(own).value().results(0);
+  EXPECT_TRUE(again.replayed() && !again.has_error()) << again.error().message();
+}
+
+TEST_P(SharedMemory, AReusedRequestIdIsRefusedUnlessTheOutputReplacedTheInputs) {
+  v1::AppendRequest request = Opening("tuned", Tokens(kSpec, 3, 1), {1, 2});
+  ASSERT_EQ(Send(request).value().results(1).position(), 2);
+  Tokens other(kSpec, 3, 1);
+  other.Set(Role::kKey, 2, 255, 0.5);
+  PutInputs(*memory_, kSpec, other);
+  const v1::AppendResponse response = Send(request).value();
+  EXPECT_TRUE(response.results(0).replayed());
+  EXPECT_THAT(response.results(1).error().message(), HasSubstr("other values"));
+
+  request = Opening("tuned", other, {3});
+  request.mutable_shared_output()->set_offset(kTensorBytes);
+  ASSERT_EQ(Send(request).value().results(0).position(), 3);
+  EXPECT_TRUE(Send(request).value().results(0).replayed());
+}
+
+TEST_P(SharedMemory, AResultThatIsNotFiniteFailsOnlyItsAppend) {
+  const OperatorSpec& spec = server_->op("odd").spec;
+  Tokens tokens(spec, 3, 1);
+  for (const Role role : {Role::kKey, Role::kValue}) tokens.Set(role, 1, 0, 1e20);
+  const v1::AppendResponse response = Send(Opening("odd", tokens, {1, 1, 1})).value();
+  EXPECT_EQ(response.results(1).error().reason(), v1::REASON_NOT_FINITE);
+  EXPECT_THAT(response.results(),
+              testing::ElementsAre(AtPosition(1), AtPosition(0), AtPosition(1)));
 }
 
 TEST(SharedMemoryFlag, IsOffByDefault) {

@@ -1,5 +1,5 @@
 import pytest
-from harness import Fleet
+from replicas import Fleet
 
 
 @pytest.fixture

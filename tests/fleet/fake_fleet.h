@@ -71,11 +71,11 @@ class FakeFleet {
     }
   }
 
-  // Shelves its files, and starts it afresh. Returns the ids that it held.
+  // Orphans its files, and starts it afresh. Returns the ids that it held.
   std::set<std::string> Crash(Replica& replica) {
     for (auto& [name, file] : std::exchange(replica.rig.disk.files, {})) {
       file.current = false;
-      shelf_[name] = {.file = std::move(file), .sealed = replica.rig.disk.sealed[name]};
+      unowned_[name] = {.file = std::move(file), .sealed = replica.rig.disk.sealed[name]};
     }
     std::set<std::string> held;
     for (const auto& [id, ticket] : std::exchange(replica.tickets, {})) held.insert(id);
@@ -95,7 +95,7 @@ class FakeFleet {
     History history;
   };
 
-  struct Shelved {
+  struct UnownedFile {
     FakeDisk::File file;  // Its state is empty if it has never been saved.
     std::vector<Words> sealed;
     std::vector<ReplyCache::Reply> replies;
@@ -132,18 +132,18 @@ class FakeFleet {
     }
 
     Claimed claimed{.entry = {.history = entry.history}};
-    Shelved shelved;
-    if (auto node = shelf_.extract(FakeDisk::NameOf(key))) {
-      shelved = std::move(node.mapped());
-      claimed.entry.lost = shelved.file.state.empty();
+    UnownedFile unowned;
+    if (auto node = unowned_.extract(FakeDisk::NameOf(key))) {
+      unowned = std::move(node.mapped());
+      claimed.entry.lost = unowned.file.state.empty();
     }
-    if (!shelved.file.state.empty()) {
-      claimed.session = shelved.file.Describe();
-      claimed.replies = std::move(shelved.replies);
+    if (!unowned.file.state.empty()) {
+      claimed.session = unowned.file.Describe();
+      claimed.replies = std::move(unowned.replies);
       ++handovers;
     }
-    rig.disk.files[FakeDisk::NameOf(key)] = std::move(shelved.file);
-    rig.disk.sealed[FakeDisk::NameOf(key)] = std::move(shelved.sealed);
+    rig.disk.files[FakeDisk::NameOf(key)] = std::move(unowned.file);
+    rig.disk.sealed[FakeDisk::NameOf(key)] = std::move(unowned.sealed);
     rig.scheduler().FinishClaim(key, std::move(claimed), rig.now);
     return true;
   }
@@ -157,17 +157,17 @@ class FakeFleet {
     }
     if (task.step++ == 0) {
       auto node = rig.disk.files.extract(FakeDisk::NameOf(job.key));
-      if (node && job.kind == FleetJob::Kind::kVacate) {
+      if (node && job.kind == FleetJob::Kind::kDeleteClaim) {
         EXPECT_TRUE(node.mapped().state.empty()) << "it drops a saved session";
       } else if (node) {
         node.mapped().current = true;
-        shelf_[node.key()] = {std::move(node.mapped()),
-                              std::exchange(rig.disk.sealed[node.key()], {}), job.replies};
+        unowned_[node.key()] = {std::move(node.mapped()),
+                                std::exchange(rig.disk.sealed[node.key()], {}), job.replies};
       }
       return false;
     }
     const bool has_history =
-        job.kind == FleetJob::Kind::kVacate || job.kind == FleetJob::Kind::kLose;
+        job.kind == FleetJob::Kind::kDeleteClaim || job.kind == FleetJob::Kind::kLose;
     if (has_history) directory_[job.key.id].history = job.history;
     replica.tickets.erase(job.key.id);
     rig.scheduler().FinishLeaving(job.key, absl::OkStatus(), rig.now);
@@ -176,7 +176,7 @@ class FakeFleet {
 
   std::mt19937_64& random_;
   std::map<std::string, Entry> directory_;
-  std::map<std::string, Shelved> shelf_;
+  std::map<std::string, UnownedFile> unowned_;
   uint64_t tickets_ = 0;
 };
 

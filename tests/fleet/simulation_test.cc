@@ -174,9 +174,9 @@ class Simulation {
     return std::ranges::all_of(fleet_.replicas, [](Replica& replica) {
       const Scheduler& scheduler = replica.rig.scheduler();
       return scheduler.idle() &&
-             std::ssize(replica.tickets) == scheduler.TakeCensus().sessions[0] +
+             std::ssize(replica.tickets) == scheduler.CollectStats().sessions[0] +
                                                 scheduler.files_out_of_date() -
-                                                scheduler.TakeCensus().unsaved_sessions;
+                                                scheduler.CollectStats().unsaved_sessions;
     });
   }
 

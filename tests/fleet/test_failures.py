@@ -4,7 +4,8 @@ import shutil
 
 import grpc
 import pytest
-from harness import tokens, wait_for
+from processes import wait_for
+from replicas import tokens
 
 from rondo import errors
 from rondo.v1 import rondo_pb2 as pb
@@ -118,7 +119,7 @@ def test_a_replica_with_another_secret_gets_no_session(fleet):
 def test_a_replica_whose_folder_has_been_cleared_away_exits(fleet):
     replica = fleet.add()
     shutil.rmtree(fleet.state / "replicas")
-    assert replica.wait() == 1
+    assert replica.exit_code() == 1
     assert "lost its folder's lock" in replica.log
 
 
@@ -133,7 +134,7 @@ def test_a_replica_that_answers_is_not_buried_though_its_lock_looks_free(fleet):
 
     second.await_log("answers, yet its lock is free")
     newcomer = fleet.launch()
-    assert newcomer.wait() == 1
+    assert newcomer.exit_code() == 1
     assert f"{fleet.state} must have flock across hosts" in newcomer.log
     assert fleet.client(second).resume("op", "unsaved").position == 1
 

@@ -5,7 +5,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from harness import tokens, wait_for
+from processes import wait_for
+from replicas import tokens
 
 from rondo import Step, errors
 
@@ -130,18 +131,18 @@ def assert_same_as_one_server(fleet, tracks):
 
 
 def test_a_fleet_changes_and_then_fails_under_load(fleet):
-    fleet.start_proxy(seats=4)
-    replicas = [fleet.add(seat) for seat in range(2)]
+    fleet.start_proxy(replicas=4)
+    replicas = [fleet.add(backend) for backend in range(2)]
     load = Load(fleet.client(fleet))
 
     with load.running():
         load.await_progress()
-        replicas += [fleet.add(seat) for seat in (2, 3)]
+        replicas += [fleet.add(backend) for backend in (2, 3)]
         load.await_progress()
         assert all(replica.claims("handover") > 20 for replica in replicas[2:])
-        for seat in range(4):
-            replicas[seat].stop()
-            replicas[seat] = fleet.add(seat)
+        for backend in range(4):
+            replicas[backend].stop()
+            replicas[backend] = fleet.add(backend)
             load.await_progress()
         for _ in range(2):
             replicas.pop().stop()

@@ -2,9 +2,10 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import wait_for
+from processes import wait_for
 
 from rondo import errors
 
@@ -109,3 +110,43 @@ def test_the_fleets_quota_follows_a_session_as_it_grows_and_moves(fleet):
     await_count(4)
     b.resume("lm", "long").close()
     await_count(0)
+
+
+def test_sessions_that_grow_at_once_on_two_replicas_keep_to_one_quota(fleet):
+    token = "a" * 16
+    identities = [{"name": "ada", "tokens": [token], "max_state_bytes": int(10.5 * PAGE_BYTES)}]
+    file = fleet.folder / "identities.json"
+    file.write_text(json.dumps({"identities": identities}))
+    clients = [fleet.client(fleet.add(identities=file), token) for _ in range(2)]
+    sessions = [client.open("lm") for client in clients]
+    for session in sessions:
+        session.append_tokens(ids(64))
+
+    def fill(session):
+        with pytest.raises(errors.QuotaExceededError):
+            while True:
+                session.append_tokens(ids(64))
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(fill, sessions))
+    assert sum(session.position for session in sessions) == 10 * 64
+    with pytest.raises(errors.QuotaExceededError):
+        sessions[0].fork()
+
+    sessions[1].close()
+    fill(sessions[0])
+    assert sessions[0].position == 10 * 64
+
+
+@pytest.mark.parametrize("rolling", [True, False])
+def test_sessions_follow_their_weights_through_a_rename(fleet, rolling):
+    old = fleet.add()
+    session = fleet.client(old).open("lm", "s")
+    session.append_tokens(ids(200))
+    snapshot = session.export().data
+    if not rolling:
+        old.stop()
+        (fleet.state / "models").unlink()  # Version 0.1 kept none.
+    model = {"checkpoint": str(fleet.folder / "checkpoint"), "same_bits": True}
+    fleet.configure([{"name": "renamed", "language_model": model}])
+    assert fleet.client(fleet.add()).resume("renamed", "s").export().data == snapshot

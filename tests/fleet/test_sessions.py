@@ -5,7 +5,8 @@ import subprocess
 
 import grpc
 import pytest
-from harness import MODEL, tokens, wait_for
+from processes import wait_for
+from replicas import MODEL, tokens
 
 from rondo import errors
 from rondo.v1 import rondo_pb2 as pb
@@ -33,6 +34,7 @@ def test_a_retry_gets_its_reply_from_whichever_replica(fleet):
 
     second.replayed = first.replayed = True
     assert append(b, model, 1, **step) == second
+    assert append(b, model, 2, **step).error.reason == pb.REASON_BAD_REQUEST  # Other values.
     b.stop()
     assert append(a, model, 0, session="s", request_id="first", open=True) == first
     assert append(a, model, 1, **step) == second
@@ -110,8 +112,8 @@ def test_identities_and_quotas_hold_over_the_whole_fleet(fleet):
     ]
     file = fleet.folder / "identities.json"
     file.write_text(json.dumps({"identities": identities}))
-    fleet.start_proxy(seats=2)
-    a, b = (fleet.add(seat, identities=file) for seat in range(2))
+    fleet.start_proxy(replicas=2)
+    a, b = (fleet.add(backend, identities=file) for backend in range(2))
     alice, bob = fleet.client(fleet, "a" * 16), fleet.client(fleet, "b" * 16)
     assert alice.info().identity == "alice"
     with pytest.raises(errors.UnauthenticatedError):

@@ -75,7 +75,7 @@ bool TryAppend(const v1::SessionAppend& request) {
   const Model& model = config.models[append.session.model];
   std::vector<std::byte> records(append.tokens * model.input_bytes, std::byte{0xff});
   TaskPool no_helpers("unused", 0);
-  PackInputs({{{model, request, append.tokens, records.data(), append.refusal}}}, no_helpers);
+  PackInputs({{{model, request, records.data(), append}}}, no_helpers);
   if (!Passes(append.refusal)) return false;
   for (int64_t token = 0; token < append.tokens; ++token) {
     CheckRecord(model, &records[token * model.input_bytes]);
@@ -108,7 +108,9 @@ void Check(const Append& rewind) {
 }
 
 void Check(const GenerateCall& call) {
-  CheckKey(call.prompt.session);
+  SessionKey key = call.prompt.session;
+  if (key.id.empty()) key.id = "none";  // A generation needs no session.
+  CheckKey(key);
   const GenerateSettings& settings = call.settings;
   Require(config.models[call.prompt.session.model].kind == ModelKind::kLanguageModel);
   Require(settings.max_tokens > 0 && settings.max_tokens <= config.limits.max_generate_tokens);
@@ -117,6 +119,12 @@ void Check(const GenerateCall& call) {
   Require(std::isfinite(sampling.temperature) && sampling.temperature >= 0);
   Require(sampling.top_k >= 0 && sampling.top_p > 0 && sampling.top_p <= 1);
   for (const int32_t id : settings.stop_ids) CheckId(id);
+  for (const auto& [id, bias] : settings.biases) {
+    CheckId(id);
+    Require(std::isfinite(bias));
+  }
+  Require(settings.min_tokens >= 0 && settings.min_tokens <= settings.max_tokens);
+  Require(settings.top_tokens >= 0 && settings.top_tokens <= kMaxTopTokens);
 }
 
 void Check(const Fork& fork) { CheckKey(fork.parent); }
@@ -177,7 +185,8 @@ std::vector<std::string> Seeds() {
           inputs { name: "token_ids" dtype: DATA_TYPE_INT32 shape: 2 data: "d\0\0\0\1\0\0\0" } })"),
           Seed<v1::RewindRequest>(kRewind, R"(model: "op" epoch: 1 position: 9 tokens: 2)" + names),
           Seed<v1::GenerateRequest>(kGenerate, names + R"(model: "lm" prompt: [1, 100] max_tokens: 5
-        sampling { temperature: 1 top_k: 5 top_p: 1 seed: 7 } stop_token_ids: 100 skip_tokens: 1)"),
+        sampling { temperature: 1 top_k: 5 top_p: 1 seed: 7 } stop_token_ids: 100 skip_tokens: 1
+        logit_bias { key: 100 value: 2 } min_tokens: 2 top_tokens: 3)"),
           Seed<v1::ForkSessionRequest>(kFork, R"(model: "op" epoch: 1 child: "c")" + names),
           Seed<v1::ListSessionsRequest>(kList, R"(model: "op" page_size: 5 page_token: "op\ns")"),
           Seed<v1::ImportSessionRequest::Header>(kImport, R"(model: "lm")" + names)};

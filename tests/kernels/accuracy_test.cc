@@ -1,4 +1,5 @@
 // Every kernel against the float64 reference.
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -36,8 +37,8 @@ class AccuracyTest : public DeviceTest {
 };
 RONDO_ON_EACH_DEVICE(AccuracyTest);
 
-constexpr Family kLogGateFamilies[] = {Family::kKda, Family::kGdn, Family::kGla,
-                                       Family::kSimpleGla};
+constexpr Family kLogGateFamilies[] = {Family::kKda, Family::kGdn, Family::kGla, Family::kSimpleGla,
+                                       Family::kRwkv7};
 
 OperatorSpec WithLogGate(Family family) {
   OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 1);
@@ -95,10 +96,44 @@ TEST_P(AccuracyTest, EveryGateAndOption) {
         ExpectBothPhasesMatch(spec, Tokens(spec, 70, 2));
       }
     }
-    OperatorSpec spec = TunedSpec(Family::kSsd, dtype, 1, 3);
-    spec.dt_min = 0.02F;
-    spec.dt_max = 0.05F;
-    ExpectBothPhasesMatch(spec, Tokens(spec, 70, 2));
+    for (const Family family : {Family::kKda, Family::kGdn, Family::kRwkv7, Family::kMamba3}) {
+      OperatorSpec spec = TunedSpec(family, dtype, 1, 3);
+      spec.beta_as_given = true;
+      spec.q_scale = 0.7F;
+      ExpectBothPhasesMatch(spec, Tokens(spec, 70, 2));
+    }
+    for (const Family family : {Family::kSsd, Family::kMamba1, Family::kMamba3}) {
+      OperatorSpec spec = TunedSpec(family, dtype, 1, 3);
+      spec.dt_min = 0.02F;
+      spec.dt_max = 0.05F;
+      spec.q_scale = 0.7F;
+      ExpectBothPhasesMatch(spec, Tokens(spec, 70, 2));
+    }
+  }
+}
+
+TEST_P(AccuracyTest, EveryFormOfMamba3) {
+  for (const int key_dim : {128, 6, 512}) {
+    for (int rank = 0; rank <= kMaxMimoRank; ++rank) {
+      OperatorSpec spec = MakeSpec(Family::kMamba3, DType::kBf16, 2, 4, key_dim, 40);
+      spec.mimo_rank = rank;
+      spec.angles = key_dim / 2;
+      spec.gate = Gate::kHeavyTail;
+      spec.min_rate = 0.5F;
+      ExpectBothPhasesMatch(spec, Tokens(spec, 37, 2));
+    }
+  }
+}
+
+TEST_P(AccuracyTest, Mamba3ForgetsAllOrNothing) {
+  const OperatorSpec spec = TunedSpec(Family::kMamba3, DType::kBf16, 1, 2);
+  for (const float rate : {-3e38F, 50.0F, 1e6F}) {
+    SCOPED_TRACE(rate);
+    Tokens tokens(spec, 70, 2);
+    tokens.Fill(Role::kRate, rate);
+    tokens.Fill(Role::kGate, 5, 30);
+    tokens.Fill(Role::kGate, 40, -3e38F);
+    ExpectBothPhasesMatch(spec, tokens);
   }
 }
 
@@ -124,7 +159,8 @@ TEST_P(AccuracyTest, SmallGatesCountAfterCliffs) {
 }
 
 TEST_P(AccuracyTest, HugeRawGates) {
-  for (const Family family : {Family::kKda, Family::kGdn, Family::kSsd}) {
+  for (const Family family :
+       {Family::kKda, Family::kGdn, Family::kSsd, Family::kMamba1, Family::kRwkv7}) {
     const OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 2);
     Tokens tokens(spec, 70, 2);
     tokens.Fill(Role::kGate, 5, 300);
@@ -134,7 +170,7 @@ TEST_P(AccuracyTest, HugeRawGates) {
 }
 
 TEST_P(AccuracyTest, RepeatedKey) {
-  for (const Family family : {Family::kKda, Family::kGdn}) {
+  for (const Family family : {Family::kKda, Family::kGdn, Family::kRwkv7}) {
     const OperatorSpec spec = WithLogGate(family);
     for (const float g : {0.0F, -0.004F}) {
       SCOPED_TRACE(g);
@@ -151,7 +187,7 @@ TEST_P(AccuracyTest, RepeatedKey) {
 }
 
 TEST_P(AccuracyTest, ZeroKeysAndQueries) {
-  for (const Family family : {Family::kKda, Family::kGdn}) {
+  for (const Family family : {Family::kKda, Family::kGdn, Family::kRwkv7}) {
     const OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 1);
     Tokens tokens(spec, 70, 2);
     for (const int token : {0, 17, 64}) tokens.Fill(Role::kKey, token, 0);
@@ -186,16 +222,32 @@ TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
   }
 }
 
+// This many rows take many bands, and each key head ends in part of one.
+TEST_P(AccuracyTest, AWideScanHasTheSameBitsInACrowd) {
+  constexpr int kCrowd = 6;
+  const OperatorSpec spec = MakeSpec(Family::kMamba1, DType::kBf16, 2, 2, 16, 2600);
+  Rig rig(GetParam(), RandomOperator(spec, 1), {.slots = kCrowd + 1});
+  for (const auto& [phase, count] : {std::pair{Phase::kDecode, 5}, {Phase::kPrefill, 37}}) {
+    const Tokens tokens(spec, count, 2);
+    std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
+    for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
+    const Bytes alone = rig.Advance(phase, {{Rig::kZeros, kCrowd, tokens}})[0];
+    EXPECT_TRUE(rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(phase)));
+    EXPECT_TRUE(rig.Advance(phase, crowd).back() == alone);
+    EXPECT_TRUE(rig.Export(kCrowd - 1) == rig.Export(kCrowd));
+  }
+}
+
 class CudaWindowTest : public testing::Test {
   void SetUp() override { NeedGpu(); }
 };
 
-// Too many heads to split in time, and too few to fill the GPU: they are prepared ahead, in
+// Too short to split in time, and too few heads to fill the GPU: they are prepared ahead, in
 // windows. In a crowd they are not.
 TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
-  const OperatorSpec spec = TunedSpec(Family::kKda, DType::kFp16, 2, 20);
+  const OperatorSpec spec = TunedSpec(Family::kKda, DType::kFp16, 2, 16);
   Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 6, .batch_tokens = 4000});
-  const Tokens tokens(spec, 1900, 2);
+  const Tokens tokens(spec, 2400, 2);
   const Tokens few = tokens.Slice(5, 70);
   const auto pair = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, few}, {Rig::kZeros, 1, tokens}});
   const auto crowd = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 2, few},
@@ -209,6 +261,17 @@ TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
   }
 }
 
+TEST_F(CudaWindowTest, SeveralWindowsOfGdn) {
+  const OperatorSpec spec = TunedSpec(Family::kGdn, DType::kFp16, 2, 32);
+  Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 3, .batch_tokens = 8000});
+  const Tokens tokens(spec, 7500, 2);
+  const auto alone = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, tokens}});
+  const auto crowd = rig.Advance(Phase::kPrefill,
+                                 {{Rig::kZeros, 1, tokens}, {Rig::kZeros, 2, tokens.Slice(5, 70)}});
+  EXPECT_TRUE(alone[0] == crowd[0]);
+  EXPECT_TRUE(rig.Export(0) == rig.Export(1));
+}
+
 class LongPrefillTest : public testing::TestWithParam<Family> {
   void SetUp() override { NeedGpu(); }
 };
@@ -220,8 +283,7 @@ TEST_P(LongPrefillTest, SplitBesideAShortRun) {
     Operator op = RandomOperator(spec, 1);
     for (float& bias : op.parameters.dt_bias) bias -= 3;  // So that a span remembers the last.
     Tokens tokens(spec, 4171, 2);
-    if (spec.gate == Gate::kLog && spec.family != Family::kSsd &&
-        spec.family != Family::kDiagonal) {
+    if (spec.gate == Gate::kLog && !IsStateSpace(spec.family) && !HasVectorState(spec.family)) {
       tokens.Fill(Role::kGate, -0.002F);
     }
     const Tokens few = tokens.Slice(7, 100);
@@ -243,16 +305,18 @@ TEST_P(LongPrefillTest, SplitBesideAShortRun) {
 TEST_P(LongPrefillTest, SlowDecay) {
   constexpr int kTokens = 65536;
   constexpr float kLogDecay = -1.0F / kTokens;
-  const OperatorSpec spec = MakeSpec(GetParam(), DType::kBf16, 1, 1, 128, 64);
+  OperatorSpec spec = MakeSpec(GetParam(), DType::kBf16, 1, 1,
+                               TunedSpec(GetParam(), DType::kBf16, 1, 1).key_dim, 64);
+  if (ErasesAndAdds(spec.family)) spec.gate = Gate::kLog;
   Operator op = RandomOperator(spec, 1);
   Tokens tokens(spec, kTokens, 2);
-  if (op.parameters.a_log.empty()) {
-    tokens.Fill(Role::kGate, spec.family == Family::kDiagonal ? -kLogDecay : kLogDecay);
+  if (op.parameters.dt_bias.empty()) {
+    tokens.Fill(Role::kGate, HasVectorState(spec.family) ? -kLogDecay : kLogDecay);
   } else {
-    op.parameters.a_log = {0};
+    std::ranges::fill(op.parameters.a_log, 0);
     for (float& bias : op.parameters.dt_bias) bias = std::log(-kLogDecay);
   }
-  if (HasDeltaRule(spec.family)) tokens.Fill(Role::kBeta, -6);
+  if (HasDeltaRule(spec.family) || ErasesAndAdds(spec.family)) tokens.Fill(Role::kBeta, -6);
 
   Rig rig(Device::kCuda, op, {.batch_tokens = kTokens});
   const std::vector<float> initial = RandomState(spec, 3);

@@ -24,6 +24,9 @@ TIED = {"tie_word_embeddings": True}
 # The original length is short, so that some frequencies are kept, some slowed and some blended.
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 128}
 
+MAMBA = COMMON | {"model_type": "mamba", "layer_norm_epsilon": 0.01}
+FALCON_MAMBA = MAMBA | {"model_type": "falcon_mamba", "mixer_rms_eps": 0.05}
+FALCON_MAMBA |= {"expand": 16, "intermediate_size": 100, "state_size": 5, "time_step_rank": 9}
 MAMBA2 = COMMON | {
     "model_type": "mamba2",
     "num_heads": 8,
@@ -90,6 +93,11 @@ LANGUAGE_MODELS = {
     "mamba2-odd": MAMBA2
     | {"hidden_size": 21, "num_heads": 6, "head_dim": 7, "state_size": 5, "n_groups": 2}
     | {"conv_kernel": 3, "use_bias": True, "use_conv_bias": False, "time_step_limit": [0.05, 0.6]},
+    "mamba": MAMBA | {"time_step_rank": "auto"},
+    "mamba-untied": MAMBA
+    | {"tie_word_embeddings": False, "expand": 3, "conv_kernel": 3}
+    | {"use_bias": True, "use_conv_bias": False},
+    "falcon-mamba": FALCON_MAMBA,
     "llama": LLAMA | {"num_key_value_heads": None, "attention_bias": True, "mlp_bias": True},
     "llama-3-old": LLAMA
     | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "rope_theta": 500.0}
@@ -170,52 +178,75 @@ LANGUAGE_MODELS = {
     },
 }
 
-EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 8}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
 QWEN_EXPERTS = DELTA_NET | HYBRID | EXPERTS
-QWEN_EXPERTS |= {"num_experts": 2, "shared_expert_intermediate_size": 8}
-KIMI = ATTENTION | EXPERTS | {"model_type": "kimi_linear", "num_key_value_heads": 2}
-KIMI |= {"num_local_experts": 2, "rms_norm_eps": 0.01}
+QWEN_EXPERTS |= {"num_experts": 7, "shared_expert_intermediate_size": 20}
+NEMOTRON_EXPERTS = NEMOTRON | EXPERTS | {"n_routed_experts": 12, "routed_scaling_factor": 2.5}
+LFM2_EXPERTS = LFM2 | EXPERTS | {"model_type": "lfm2_moe", "num_experts": 5}
+LFM2_EXPERTS |= {"layer_types": ["conv", "full_attention", "conv"]}
+KIMI = COMMON | {
+    "model_type": "kimi_linear",
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "intermediate_size": 48,
+    "moe_intermediate_size": 20,
+    "rms_norm_eps": 0.01,
+}
+
+# A shared expert takes one path if it is as wide as the others, and another if it is not.
+MIXTURES = {
+    "qwen3.5-moe-text": QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+    "qwen3.5-moe": {
+        "model_type": "qwen3_5_moe",
+        "vision_config": VISION,
+        "text_config": QWEN_EXPERTS | {"shared_expert_intermediate_size": 12},
+    },
+    "qwen3-next": QWEN_EXPERTS
+    | {"model_type": "qwen3_next", "norm_topk_prob": False, "mlp_only_layers": [0]},
+    "granite-experts": LANGUAGE_MODELS["granite-grouped"] | {"num_local_experts": 5},
+    "nemotron-h-experts": NEMOTRON_EXPERTS
+    | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 20}
+    | {"n_group": 4, "topk_group": 2},
+    "nemotron-h-latent": NEMOTRON_EXPERTS
+    | {"layers_block_type": ["moe", "linear_attention", "full_attention", "moe"]}
+    | {"moe_latent_size": 28, "moe_shared_expert_intermediate_size": 36, "mlp_bias": True},
+    "lfm2-moe": LFM2_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm2-moe-plain": LFM2_EXPERTS | {"use_expert_bias": False, "norm_topk_prob": False},
+    "kimi-linear": KIMI
+    | {"num_experts": 6, "num_experts_per_token": 2, "model_max_length": 512}
+    | {
+        "linear_attn_config": {
+            "num_heads": 3,
+            "head_dim": 16,
+            "short_conv_kernel_size": 3,
+            "full_attn_layers": [1],
+            "kda_layers": [2],
+        }
+    },
+    "kimi-linear-low-rank": KIMI
+    | HYBRID
+    | {"linear_num_heads": 3, "linear_head_dim": 10, "mlp_layer_types": ["sparse", "dense"]}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 2}
+    | {"q_lora_rank": 18, "kv_lora_rank": 40, "attention_bias": True}
+    | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24},
+}
+LANGUAGE_MODELS |= MIXTURES
 
 # A config, and the path of layer 1's mixer.
 LAYERS = {
-    **{
-        name: (LANGUAGE_MODELS[name], path)
-        for name, path in {
-            "mamba2-odd": "backbone.layers.1.mixer",
-            "nemotron-h": "model.layers.1.mixer",
-            "falcon-h1-norm-first": "model.layers.1.mamba",
-            "qwen3.5-text": "model.layers.1.linear_attn",
-            "olmo-hybrid": "model.layers.1.linear_attn",
-        }.items()
-    },
-    "granite-experts": (
-        LANGUAGE_MODELS["granite-grouped"] | {"num_local_experts": 2},
-        "model.layers.1.mamba",
-    ),
-    "qwen3-next": (QWEN_EXPERTS | {"model_type": "qwen3_next"}, "model.layers.1.linear_attn"),
-    "qwen3.5-moe-text": (
-        QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
-        "model.layers.1.linear_attn",
-    ),
-    "qwen3.5-moe": (
-        {"model_type": "qwen3_5_moe", "text_config": QWEN_EXPERTS, "vision_config": VISION},
-        "model.language_model.layers.1.linear_attn",
-    ),
-    "kimi-linear": (
-        KIMI
-        | {
-            "linear_attn_config": {
-                "num_heads": 3,
-                "head_dim": 16,
-                "short_conv_kernel_size": 3,
-                "full_attn_layers": [1],
-                "kda_layers": [2],
-            }
-        },
-        "model.layers.1.self_attn",
-    ),
-    "kimi-linear-in-memory": (
-        KIMI | HYBRID | {"linear_num_heads": 3, "linear_head_dim": 10},
-        "model.layers.1.self_attn",
-    ),
+    name: (LANGUAGE_MODELS[name], path)
+    for name, path in {
+        "falcon-mamba": "backbone.layers.1.mixer",
+        "mamba2-odd": "backbone.layers.1.mixer",
+        "nemotron-h": "model.layers.1.mixer",
+        "falcon-h1-norm-first": "model.layers.1.mamba",
+        "qwen3.5-text": "model.layers.1.linear_attn",
+        "olmo-hybrid": "model.layers.1.linear_attn",
+        "granite-experts": "model.layers.1.mamba",
+        "qwen3-next": "model.layers.1.linear_attn",
+        "qwen3.5-moe-text": "model.layers.1.linear_attn",
+        "qwen3.5-moe": "model.language_model.layers.1.linear_attn",
+        "kimi-linear": "model.layers.1.self_attn",
+    }.items()
 }
+LAYERS["kimi-linear-in-memory"] = MIXTURES["kimi-linear-low-rank"], "model.layers.1.self_attn"

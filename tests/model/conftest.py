@@ -1,14 +1,14 @@
 import sys
 
-import harness
 import pytest
+import served
 
 
 @pytest.fixture(autouse=True)
 def servers_use_a_required_gpu(pytestconfig, monkeypatch):
     """Left to choose, a server that cannot use the GPU would pass on the CPU."""
     if pytestconfig.getoption("require_gpu"):
-        monkeypatch.setattr(harness, "DEVICE", "cuda:0")
+        monkeypatch.setattr(served, "DEVICE", "cuda:0")
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 
 class Reference:
+    embedding = "model.embeddings"
+
     def __init__(self, folder):
         self.config = json.loads((folder / "config.json").read_text())
         tensors = load_file(folder / "model.safetensors")
@@ -29,8 +31,8 @@ class Reference:
         return self._norm("model.norm", x)
 
     def logits(self, ids):
-        root = "backbone" if self.config["model_type"] == "mamba2" else "model"
-        head = f"{root}.embeddings" if self.config["tie_word_embeddings"] else "lm_head"
+        tied = "backbone.embeddings" if self.config["model_type"] == "mamba2" else self.embedding
+        head = tied if self.config["tie_word_embeddings"] else "lm_head"
         return self._linear(head, self.hidden(ids))
 
     def _linear(self, name, x):
@@ -113,14 +115,18 @@ class Reference:
         q = _heads(self._linear(block + "q_proj", x), heads, heads)
         k, v = (_heads(self._linear(f"{block}{y}_proj", x), kv_heads, heads) for y in "kv")
         channels = group.get("rotary_dim") or q.shape[-1]
-        q, k = (_rotate(y, channels, group.get("rope_theta", 1e4)) for y in (q, k))
+        q, k = (rotate(y, channels, group.get("rope_theta", 1e4)) for y in (q, k))
+        y = self._attend(q, k, v, group.get("window_size") or len(x))
+        return self._linear(block + "o_proj", y)
 
-        window, outputs = group.get("window_size") or len(x), []
-        for t in range(len(x)):
+    @staticmethod
+    def _attend(q, k, v, window):
+        outputs = []
+        for t in range(len(q)):
             seen = slice(max(t + 1 - window, 0), t + 1)
             scores = torch.einsum("hd,shd->hs", q[t], k[seen]) / q.shape[-1] ** 0.5
             outputs.append(torch.einsum("hs,shd->hd", scores.softmax(-1), v[seen]))
-        return self._linear(block + "o_proj", torch.stack(outputs).flatten(1))
+        return torch.stack(outputs).flatten(1)
 
     def _mamba2_hidden(self, ids):
         x = self.tensors["backbone.embeddings.weight"][ids]
@@ -160,7 +166,7 @@ class Reference:
         return self._linear(mixer + "out_proj", y)
 
 
-def _rotate(x, channels, theta):
+def rotate(x, channels, theta):
     """Of [tokens, heads, channels]. Channels j and j + channels / 2 are one complex number."""
     half = channels // 2
     angles = torch.arange(len(x))[:, None, None] * theta ** -(torch.arange(half).double() / half)

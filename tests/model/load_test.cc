@@ -76,7 +76,7 @@ TEST_F(LoadTest, AModelMayHaveNoRecurrence) {
   const Model model = Load();
   EXPECT_EQ(NameOf(model.family), "none");
   EXPECT_THAT(StatesOf(model), ElementsAre("last_hidden [1, 64]"));
-  EXPECT_THAT(LoadLayer("layer", 0, options_).status().message(), HasSubstr("no recurrent layers"));
+  EXPECT_THAT(LoadLayer("layer", 0, options_).status().message(), HasSubstr("served only whole"));
 }
 
 TEST_F(LoadTest, TheContextIsAtMostTheCheckpoints) {
@@ -150,8 +150,9 @@ TEST_F(LoadTest, NamesWhatIsWrong) {
       {Set("vocab_size", "100"), "implies [100, 64]"},
       {Drop("model_type"), "config.json: 'model_type' is missing"},
       {Drop("hidden_size"), "'hidden_size' is missing"},
-      {Set("model_type", R"("jamba")"), "is 'jamba', which is not supported. These are: falcon"},
-      {Set("quantization_config", R"({"quant_method": "gptq"})"), "not supported (method 'gptq')"},
+      {Set("model_type", R"("jamba")"),
+       "is 'jamba', which is not supported. These are: echo, falcon"},
+      {Set("quantization_config", R"({"quant_method": "gptq"})"), "'quant_method' is 'gptq'"},
       {Set("hidden_act", R"("gelu")"), "'hidden_act' is 'gelu'"},
       {Set("hidden_size", "64,"), "config.json: not JSON at byte"},
       {Set("num_heads", "0"), "'num_heads' must be an integer from 1 to"},
@@ -170,9 +171,9 @@ TEST_F(LoadTest, NamesWhatIsWrong) {
       {Set("hidden_act", R"("\u001b[2J")"), "'hidden_act' is '\\x1b[2J'"},
       {Set("D_has_hdim", "true"), "'D_has_hdim' asks for a variant"},
       {Set("dt_limit", "[1]"), "'dt_limit' must be [least, most]"},
-      {nullptr, "'model_type' asks for a mixture of experts", "kimi_linear"},
-      {Drop("num_local_experts"), "'num_local_experts' asks for a mixture", "granitemoehybrid"},
-      {Set("layer_types", R"(["mamba", "moe"])"), "'layer_types' asks for a mixture", "nemotron_h"},
+      {Set("num_local_experts", "1"), "'num_experts_per_tok' exceeds the 1", "granitemoehybrid"},
+      {Set("num_local_experts", "1025"), "'num_local_experts' must be", "granitemoehybrid"},
+      {Drop("num_local_experts"), "router.layer.weight' is missing", "granitemoehybrid"},
       {Set("layer_types", "[]"), "'layer_types' lists no layers", "nemotron_h"},
       {Set("layer_types", R"(["conv"])"), "an entry for each of the 2 layers", "lfm2"},
       {Set("layer_types", R"(["conv", "mamba"])"), "'layer_types' has 'mamba'", "lfm2"},

@@ -3,7 +3,7 @@
 import json
 
 import transformers
-from harness import DECODED, MIXED, WHOLE, check_greedy, check_readouts, randomize, serve
+from served import DECODED, MIXED, WHOLE, check_greedy, check_readouts, randomize, serve
 from transformers.models.auto import modeling_auto
 
 

@@ -15,6 +15,7 @@
 #include "absl/strings/str_join.h"
 #include "kernels/round_up.h"
 #include "server/model/load.h"
+#include "tests/model/random_quantized.h"
 
 namespace rondo::test {
 namespace {
@@ -83,13 +84,13 @@ Tensor UniformTensor(DType dtype, const Shape& shape, float low, float high, std
 // The range of a tensor's values, by what its name and shape say that it is.
 std::pair<float, float> RangeOf(const std::string& name, const Shape& shape, bool tied,
                                 bool norms_add_one) {
-  const bool in_layer = absl::StrContains(name, ".layers.");
+  const bool in_layer = absl::StrContains(name, ".layers.") || absl::StrContains(name, ".blocks.");
   if (name.ends_with("A_log")) return {-2, 1};
   if (name.ends_with("dt_bias")) return {-3, 0};
   if (name.ends_with("bias")) return {-0.5, 0.5};
-  if (shape.size() == 3) return {-0.8, 0.8};
-  if (shape.size() == 2) {
-    const float bound = (in_layer ? 1.0F : 2.0F) * std::sqrt(3.0F / shape[1]);
+  if (shape.size() == 3 && shape[1] == 1) return {-0.8, 0.8};
+  if (shape.size() >= 2) {
+    const float bound = (in_layer ? 1.0F : 2.0F) * std::sqrt(3.0F / shape.back());
     return {-bound, bound};
   }
   const float offset = norms_add_one && !absl::StrContains(name, "linear_attn") ? 1 : 0;
@@ -108,6 +109,7 @@ Object HybridConfig(const CheckpointSpec& spec) {
   set({"num_hidden_layers"}, spec.layers);
   set({"vocab_size"}, spec.vocabulary_size);
   if (spec.stop_id >= 0) set({"eos_token_id"}, spec.stop_id);
+  if (spec.mtp) set({"mtp_num_hidden_layers"}, 1);
   set({"intermediate_size", "shared_intermediate_size"}, spec.mlp_size);
   set({"num_attention_heads"}, spec.attention_heads);
   set({"num_key_value_heads"}, spec.attention_key_heads);
@@ -115,12 +117,23 @@ Object HybridConfig(const CheckpointSpec& spec) {
   set({"max_position_embeddings"}, spec.max_context_tokens);
   set({"linear_num_key_heads", "mamba_n_groups"}, spec.key_heads);
   set({"linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"}, spec.value_heads);
-  set({"linear_key_head_dim", "mamba_d_state", "ssm_state_size"}, spec.key_dim);
+  set({"linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size"}, spec.key_dim);
   set({"linear_value_head_dim", "mamba_head_dim"}, spec.value_dim);
   set({"linear_conv_kernel_dim", "mamba_d_conv", "conv_L_cache"}, spec.taps);
   set({"mamba_d_ssm"}, inner);
   set({"mamba_expand"}, 1.0 * inner / spec.hidden_size);
-  set({"num_local_experts"}, 0);
+  set({"num_local_experts"}, spec.experts);
+  if (spec.experts > 0) {
+    set({"num_experts"}, spec.experts);
+    set({"num_experts_per_tok"}, spec.chosen_experts);
+    set({"moe_intermediate_size", "shared_expert_intermediate_size",
+         "moe_shared_expert_intermediate_size"},
+        spec.mlp_size);
+    set({"num_dense_layers"}, 1);
+    set({"linear_num_heads"}, spec.value_heads);
+    set({"linear_head_dim"}, spec.key_dim);
+    set({"kv_lora_rank", "qk_nope_head_dim", "v_head_dim"}, spec.attention_dim);
+  }
   set({"attention_multiplier"}, 1 / std::sqrt(spec.attention_dim));
   set({"embedding_multiplier", "logits_scaling", "ssm_in_multiplier"}, 1.25);
   set({"residual_multiplier", "ssm_out_multiplier", "attention_in_multiplier"}, 0.75);
@@ -132,12 +145,21 @@ Object HybridConfig(const CheckpointSpec& spec) {
     set({"sliding_window"}, spec.window);
     set({"max_window_layers"}, 1);
   }
-  if (spec.model_type == "falcon_h1" || spec.model_type == "llama" || spec.model_type == "qwen3") {
-    return config;
+  if (spec.model_type == "echo") {
+    set({"num_heads"}, spec.attention_heads);
+    set({"window_size"}, spec.window);
   }
-  std::vector<std::string> cycle = {spec.model_type == "lfm2" ? "conv" : "linear_attention",
-                                    "full_attention"};
-  if (spec.model_type == "nemotron_h") cycle.emplace_back("mlp");
+  if (spec.mimo_rank > 0) {
+    config["is_mimo"] = "true";
+    set({"mimo_rank"}, spec.mimo_rank);
+  }
+  for (const char* layers_alike :
+       {"echo", "falcon_h1", "falcon_mamba", "llama", "mamba", "mamba3", "qwen3", "rwkv7"}) {
+    if (spec.model_type == layers_alike) return config;
+  }
+  std::vector<std::string> cycle = {
+      spec.model_type.starts_with("lfm2") ? "conv" : "linear_attention", "full_attention"};
+  if (spec.model_type == "nemotron_h") cycle.emplace_back(spec.experts > 0 ? "moe" : "mlp");
   std::vector<std::string> types(spec.layers);
   for (size_t i = 0; i < types.size(); ++i) types[i] = Quote(cycle[i % cycle.size()]);
   config["layer_types"] = absl::StrCat("[", absl::StrJoin(types, ", "), "]");
@@ -303,11 +325,15 @@ class Generator {
 
 RandomCheckpoint::RandomCheckpoint(const CheckpointSpec& spec) {
   for (const char* type : {"mamba2", "gated_deltanet", "gla", "kimi_linear"}) {
-    if (spec.model_type != type) continue;
+    if (spec.model_type != type || spec.experts > 0) continue;
     Generator(spec, *this).Generate();
+    if (spec.quantization.empty()) return;
+    config["quantization_config"] = spec.quantization;
+    tensors = ForConfig(Json(config), spec.dtype, spec.seed).value().tensors;
     return;
   }
   config = HybridConfig(spec);
+  if (!spec.quantization.empty()) config["quantization_config"] = spec.quantization;
   tensors = ForConfig(Json(config), spec.dtype, spec.seed).value().tensors;
 }
 
@@ -315,13 +341,21 @@ absl::StatusOr<RandomCheckpoint> RandomCheckpoint::ForConfig(const std::string& 
                                                              uint32_t seed) {
   ABSL_ASSIGN_OR_RETURN(const auto shapes, TensorsOfLanguageModel(json));
   const bool tied = !shapes.contains("lm_head.weight");
-  const bool norms_add_one = absl::StrContains(json, "\"qwen3_5");
+  const bool norms_add_one =
+      absl::StrContains(json, "\"qwen3_5") || absl::StrContains(json, "\"qwen3_next");
+  ABSL_ASSIGN_OR_RETURN(const Settings settings, Settings::Parse(json, "config.json"));
+  const Quantization quantization = ReadQuantization(settings);
   RandomCheckpoint checkpoint;
   checkpoint.config_text_ = json;
   std::mt19937 random(seed);
   for (const auto& [name, shape] : shapes) {
     const auto [low, high] = RangeOf(name, shape, tied, norms_add_one);
-    checkpoint.tensors[name] = UniformTensor(dtype, shape, low, high, random);
+    if (!quantization.schemes.empty() && IsUsuallyQuantized(name, shape)) {
+      const float bound = std::sqrt(3.0F / shape.back());
+      AddQuantized(name, shape, quantization, bound, random, checkpoint.tensors);
+    } else {
+      checkpoint.tensors[name] = UniformTensor(dtype, shape, low, high, random);
+    }
   }
   return checkpoint;
 }

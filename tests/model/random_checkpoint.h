@@ -18,7 +18,9 @@ namespace rondo::test {
 struct CheckpointSpec {
   // The language models "mamba2", "gated_deltanet" and "gla", or "kimi_linear", for layers only.
   // Or with attention in the odd layers: "qwen3_5_text", "granitemoehybrid", "olmo_hybrid", "lfm2",
-  // or "nemotron_h", whose every third layer is an MLP. Or in all: "falcon_h1", "llama", "qwen3".
+  // or "nemotron_h", whose every third layer is an MLP. Or in all: "falcon_h1", "llama", "qwen3",
+  // "echo". Or in none: "mamba", "falcon_mamba", and "mamba3" and "rwkv7", whose heads have
+  // `attention_dim` channels.
   std::string model_type = "mamba2";
   DType dtype = DType::kFp32;
   int layers = 2;
@@ -29,6 +31,7 @@ struct CheckpointSpec {
   int key_dim = 16;     // Mamba-2's state size.
   int value_dim = 32;   // Kimi Linear ignores it.
   int taps = 4;         // GLA may have 0.
+  int mimo_rank = 0;
   int mlp_size = 96;
   bool tied = false;
   int stop_id = -1;  // None, if negative.
@@ -38,8 +41,16 @@ struct CheckpointSpec {
   int attention_heads = 4;
   int attention_key_heads = 2;
   int attention_dim = 32;
-  int window = 0;  // Only "qwen3" has one, in all layers but the first.
+  int window = 0;  // "echo" has one, and "qwen3" in all layers but the first.
   int max_context_tokens = 4096;
+  bool mtp = false;  // Only "qwen3_5_text" has an MTP head.
+
+  // With experts, "kimi_linear" is a whole model, and "nemotron_h" has them in place of its MLPs.
+  // "qwen3_5_moe_text", "qwen3_next" and "lfm2_moe" need some.
+  int experts = 0;
+  int chosen_experts = 2;
+
+  std::string quantization;  // The JSON of a `quantization_config`, or empty.
 };
 
 // In memory, where a test can damage it.
@@ -54,7 +65,8 @@ struct RandomCheckpoint {
   // absl::BadStatusOrAccess for a model with attention whose sizes the server would refuse.
   explicit RandomCheckpoint(const CheckpointSpec& spec);
 
-  // For the text of any config.json that the server takes as a language model.
+  // For the text of any config.json that the server takes as a language model. With a
+  // `quantization_config`, the usual matrices are quantised by its first scheme.
   static absl::StatusOr<RandomCheckpoint> ForConfig(const std::string& json, DType dtype,
                                                     uint32_t seed);
 

@@ -10,6 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "tests/model/random_checkpoint.h"
+#include "tests/model/random_quantized.h"
 
 namespace {
 
@@ -19,7 +20,8 @@ absl::Status WriteForConfig(const std::filesystem::path& config,
                             const std::filesystem::path& folder,
                             const rondo::test::CheckpointSpec& spec) {
   std::ifstream file(config);
-  const std::string json(std::istreambuf_iterator<char>(file), {});
+  std::string json(std::istreambuf_iterator<char>(file), {});
+  if (!spec.quantization.empty()) json = rondo::test::WithQuantization(json, spec.quantization);
   ABSL_ASSIGN_OR_RETURN(const RandomCheckpoint checkpoint,
                         RandomCheckpoint::ForConfig(json, spec.dtype, spec.seed));
   // A thread writes each shard.
@@ -37,6 +39,7 @@ int main(int argc, char** argv) {
   std::filesystem::path folder;
   std::filesystem::path config;
   std::string dtype = "fp32";
+  std::string quantize;
 
   CLI::App app("Writes a checkpoint with seeded random weights.");
   app.option_defaults()->always_capture_default();
@@ -44,13 +47,17 @@ int main(int argc, char** argv) {
     app.add_option(flag, size, help)->check(CLI::PositiveNumber);
   };
   app.add_option("folder", folder)->required();
-  app.add_option("--config", config, "A config.json, in place of all flags but --dtype and --seed")
+  app.add_option("--config", config,
+                 "A config.json, in place of all flags but --dtype, --quantize and --seed")
       ->check(CLI::ExistingFile);
   app.add_option("--model-type", spec.model_type)
       ->check(CLI::IsMember({"mamba2", "gated_deltanet", "gla", "kimi_linear", "qwen3_5_text",
                              "granitemoehybrid", "nemotron_h", "falcon_h1", "lfm2", "olmo_hybrid",
-                             "llama", "qwen3"}));
+                             "llama", "qwen3", "mamba", "falcon_mamba", "mamba3", "rwkv7"}));
   app.add_option("--dtype", dtype)->check(CLI::IsMember(dtypes));
+  app.add_option("--quantize", quantize,
+                 "Stores the usual matrices in FP8 blocks, or in groups of 4 bits")
+      ->check(CLI::IsMember(rondo::test::UsualQuantizations()));
   add_size("--layers", spec.layers);
   add_size("--hidden-size", spec.hidden_size);
   add_size("--vocabulary-size", spec.vocabulary_size);
@@ -71,6 +78,7 @@ int main(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
 
   spec.dtype = dtypes.at(dtype);
+  if (!quantize.empty()) spec.quantization = rondo::test::UsualQuantizations().at(quantize);
   absl::Status status;
   try {
     status = config.empty() ? RandomCheckpoint(spec).Write(folder)

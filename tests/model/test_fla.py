@@ -1,25 +1,23 @@
 """FLA's language models match a plain reference anywhere, and FLA itself where there is a GPU."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from fla_reference import Reference
-from harness import (
+from safetensors.torch import load_file, save_file
+from served import (
     DECODED,
     MIXED,
     WHOLE,
     assert_close,
-    check_greedy,
+    check_model,
     check_readouts,
     random_ids,
     randomize,
     serve,
 )
-from safetensors.torch import load_file, save_file
+from servers import write_random_checkpoint
 
 COMMON = {
     "hidden_size": 128,
@@ -67,20 +65,13 @@ VARIANTS = CONFIGS | {
 
 def write_checkpoint(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    command = Path(os.environ["RONDO_SERVER"]).with_name("rondo-random-checkpoint")
-    subprocess.run([command, folder, "--config", folder / "config.json"], check=True)
+    write_random_checkpoint(folder, "--config", folder / "config.json")
     return Reference(folder)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_matches_the_reference(name, tmp_path):
-    reference = write_checkpoint(tmp_path, VARIANTS[name])
-    ids = random_ids(150, reference.config["vocab_size"])
-    hidden, logits = reference.hidden(ids), reference.logits(ids)
-    with serve(tmp_path, "language_model") as client:
-        for split in WHOLE, DECODED, MIXED:
-            check_readouts(client, ids, hidden, logits, split)
-        check_greedy(client, ids[:55], reference.logits)
+    check_model(tmp_path, write_checkpoint(tmp_path, VARIANTS[name]))
 
 
 def test_reads_the_fused_mlp_of_older_checkpoints(tmp_path):

@@ -1,55 +1,19 @@
 """Trained weights have what random ones lack: outliers, sharp attention and saturated gates."""
 
 import math
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
 import torch
-import transformers
 from configs import QWEN35
-from harness import serve
-from huggingface_hub import snapshot_download
 from oracle import build, check_language_model, save
+from smollm import TEXT, check_perplexity, download, sample_ids
 
 pytestmark = pytest.mark.usefixtures("without_gpu_kernels")
 
-# Python's language reference.
-TEXT = "\n".join(topics[name] for name in sorted(topics))
-
 
 def test_a_published_checkpoint_has_the_perplexity_of_transformers(tmp_path):
-    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
-    folder = Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer(TEXT[:30_000], return_tensors="pt").input_ids[0, :4096]
-    assert len(ids) == 4096
-
-    with (
-        serve(tmp_path, "language_model", checkpoint=str(folder), dtype="bf16") as client,
-        client.open("model") as session,
-    ):
-        # In pieces, each of which a slow CPU finishes within the client's deadline.
-        scores = session.append_tokens(ids, readout="log_probabilities", split=(512,))
-    served = scores["log_probabilities"][1:].double()
-
-    # The same weights in fp32, which is both closer to the truth and far quicker on a CPU.
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        hidden = model.base_model(ids[None], use_cache=False).last_hidden_state[0]
-        expected = torch.cat(
-            [
-                model.lm_head(rows).log_softmax(-1)[range(len(rows)), targets]
-                for rows, targets in zip(hidden[:-1].split(512), ids[1:].split(512), strict=True)
-            ]
-        ).double()
-
-    perplexity, reference = (math.exp(-x.mean()) for x in (served, expected))
-    difference = (served - expected).abs().mean()
-    print(f"perplexity {perplexity:.4f} against {reference:.4f}; {difference:.4f} nats a token")
-    assert reference < 20, "a trained model predicts this text"
-    assert perplexity == pytest.approx(reference, rel=0.005)
-    assert difference < 0.05, "errors of both signs would cancel in the perplexity"
+    folder = download()
+    check_perplexity(tmp_path, folder, sample_ids(folder, 4096), tolerance=0.005)
 
 
 def saturated_shares(model, ids):

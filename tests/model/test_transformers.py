@@ -3,7 +3,8 @@
 import pytest
 import torch
 from configs import LANGUAGE_MODELS, LAYERS, VOCABULARY
-from harness import (
+from oracle import build, check_language_model, save, write_random
+from served import (
     DECODED,
     MIXED,
     WHOLE,
@@ -13,11 +14,18 @@ from harness import (
     randomize,
     serve,
 )
-from oracle import build, check_language_model, save, write_random
 
 pytestmark = pytest.mark.usefixtures("without_gpu_kernels")
 
 TOKENS = 150  # Three pages.
+# Experts are then stacked in two tensors, where the published layout mostly has a module for each.
+IN_MEMORY = [
+    "olmo-hybrid",
+    "qwen3.5-moe-text",
+    "granite-experts",
+    "nemotron-h-latent",
+    "kimi-linear",
+]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -42,7 +50,7 @@ def test_language_model(name, tmp_path):
     check_language_model(tmp_path, model, random_ids(TOKENS, VOCABULARY))
 
 
-@pytest.mark.parametrize("name", ["nemotron-h", "olmo-hybrid"])
+@pytest.mark.parametrize("name", IN_MEMORY)
 def test_a_config_and_tensors_as_transformers_has_them_in_memory(name, tmp_path):
     model = randomize(build(tmp_path, LANGUAGE_MODELS[name]))
     model.save_pretrained(tmp_path, save_original_format=False)

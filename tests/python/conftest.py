@@ -1,12 +1,18 @@
 import asyncio
 import inspect
-import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
 import vectors
+from clock import Clock
 from proxy import Proxy
-from servers import language_model, program, serve, serve_vectors, write_config
+from servers import (
+    language_model,
+    serve,
+    serve_vectors,
+    write_config,
+    write_random_checkpoint,
+)
 
 import rondo
 
@@ -58,9 +64,7 @@ def address(tmp_path_factory):
 def checkpoint(tmp_path_factory):
     """A random language model with 256 tokens, none of which ends a text."""
     folder = tmp_path_factory.mktemp("checkpoints") / "lm"
-    command = [program("rondo-random-checkpoint"), folder, "--vocabulary-size", "256"]
-    subprocess.run(command, check=True)
-    return folder
+    return write_random_checkpoint(folder, "--vocabulary-size=256")
 
 
 @pytest.fixture(scope="session")
@@ -94,6 +98,11 @@ def connect(request):
 @pytest.fixture
 def client(connect, address):
     return connect(address)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Proxies that lose messages on request."""
 
 import socket
-import time
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,8 +9,6 @@ from threading import Event, Thread
 
 import grpc
 
-SLOW_SECONDS = 0.2
-
 
 class Fault(Enum):
     NONE = auto()
@@ -19,11 +16,12 @@ class Fault(Enum):
     LOSE_REPLY = auto()
     LOSE_STATUS = auto()  # As from a proxy whose server went before the trailers.
     HOLD_REPLY = auto()  # Until the client gives up.
+    EXPIRE = auto()  # The call ends as it would if its deadline passed before the reply.
     OVERLOAD = auto()
     SHUTTING_DOWN = auto()
-    SLOW = auto()  # Each message of a stream, either way, takes `SLOW_SECONDS`.
     CUT = auto()  # After the first of a stream of replies.
     STALL = auto()  # Likewise, until the client gives up.
+    EXPIRE_MIDWAY = auto()  # Likewise, as at the call's deadline.
 
 
 class Proxy(grpc.GenericRpcHandler):
@@ -35,6 +33,8 @@ class Proxy(grpc.GenericRpcHandler):
     def __init__(self, upstream):
         self.calls = []  # The method and the `rondo-session` of each.
         self.requests = defaultdict(list)  # By method, as bytes.
+        self.timeouts = defaultdict(list)  # By method, the seconds that each call had left.
+        self.on_request = lambda: None  # Called for each message, before the next is read.
         self.holding = Event()
         self._scripts = {}
         self._upstream = grpc.insecure_channel(upstream, [("grpc.enable_http_proxy", 0)])
@@ -62,9 +62,8 @@ class Proxy(grpc.GenericRpcHandler):
         self.calls.append((method, metadata.get("rondo-session")))
 
         def relay(requests, context):
-            script = self._scripts.get(method)
-            if script and script[0] is Fault.SLOW:
-                requests = _slowly(requests)
+            self.timeouts[method].append(context.time_remaining())
+            requests = self._announced(requests)
             exchanges = ([r] for r in requests) if method == "AppendStream" else [list(requests)]
             for exchange in exchanges:
                 self.requests[method] += exchange
@@ -72,6 +71,11 @@ class Proxy(grpc.GenericRpcHandler):
                 yield from self._forward(path, exchange, context, script and script.popleft())
 
         return grpc.stream_stream_rpc_method_handler(relay)
+
+    def _announced(self, requests):
+        for request in requests:
+            self.on_request()
+            yield request
 
     def _forward(self, path, requests, context, fault):
         if callable(fault):
@@ -86,12 +90,12 @@ class Proxy(grpc.GenericRpcHandler):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
         replies = self._upstream.stream_stream(path)(iter(requests))
         try:
-            if fault in (Fault.CUT, Fault.STALL):
+            if fault in (Fault.CUT, Fault.STALL, Fault.EXPIRE_MIDWAY):
                 yield next(replies)
-            elif fault in (Fault.LOSE_REPLY, Fault.LOSE_STATUS, Fault.HOLD_REPLY):
+            elif fault in (Fault.LOSE_REPLY, Fault.LOSE_STATUS, Fault.HOLD_REPLY, Fault.EXPIRE):
                 list(replies)
             else:
-                yield from _slowly(replies) if fault is Fault.SLOW else replies
+                yield from replies
                 return
         except grpc.RpcError as refusal:
             context.set_trailing_metadata(refusal.trailing_metadata())
@@ -103,15 +107,11 @@ class Proxy(grpc.GenericRpcHandler):
             self.holding.set()
             if context.add_callback(ended.set):
                 ended.wait()
+        if fault in (Fault.EXPIRE, Fault.EXPIRE_MIDWAY):
+            context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the deadline passed")
         if fault is Fault.LOSE_STATUS:
             context.abort(grpc.StatusCode.UNKNOWN, "stream removed")
         context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
-
-
-def _slowly(messages):
-    for message in messages:
-        time.sleep(SLOW_SECONDS)
-        yield message
 
 
 class Cable:

@@ -1,24 +1,21 @@
 """`rondo-chat` with a random model: its downloads from a Hub on loopback, and its sessions."""
 
-import hashlib
 import json
 import os
 import pty
 import shutil
 import signal
 import subprocess
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 
 import pytest
 from checkpoints import byte_level
+from hub import serve_hub
 from safetensors.numpy import load_file, save_file
 from servers import Server, chat, chat_command
 
 from rondo import Client
 
 DRAW = {"temperature": 0.8, "top_p": 0.95, "seed": 7}
-COMMIT = "c" * 40
 
 
 @pytest.fixture(scope="module")
@@ -35,46 +32,8 @@ def folder(checkpoint, tokenizer, tmp_path_factory):
 
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
-    """Serves `files` under the name me/tiny, and notes in `fetched` those that are downloaded."""
-
-    def oid(data):
-        return hashlib.sha1(data).hexdigest()
-
-    class Handler(BaseHTTPRequestHandler):
-        def find(self):
-            if self.path.startswith("/api/models/me/tiny/tree/"):
-                files = server.files.items()
-                return json.dumps(
-                    [{"type": "file", "path": n, "size": len(d), "oid": oid(d)} for n, d in files]
-                ).encode()
-            if self.path.startswith("/api/models/me/tiny"):
-                return json.dumps({"id": "me/tiny", "sha": COMMIT}).encode()
-            return server.files.get(self.path.removeprefix(f"/me/tiny/resolve/{COMMIT}/"))
-
-        def do_HEAD(self):
-            data = self.find()
-            self.send_response(404 if data is None else 200)
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", oid(data or b""))
-            self.send_header("Content-Length", len(data or b""))
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(self.find() or b"")
-            if "/resolve/" in self.path:
-                server.fetched.add(self.path.rpartition("/")[2])
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {path.name: path.read_bytes() for path in folder.iterdir()}
-        server.files |= {"pytorch_model.bin": b"x", "consolidated.safetensors": b"x"}
-        server.fetched = set()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+    with serve_hub(folder, tmp_path / "cache", monkeypatch) as hub:
+        yield hub
 
 
 def replies(address, tokenizer, *turns):
@@ -194,9 +153,10 @@ def test_a_lost_session_starts_again_only_when_told_to(folder, tmp_path, loss):
 @pytest.mark.parametrize(
     ("arguments", "missing", "cause"),
     [
-        (["me/tiny"], "model.safetensors", "only safetensors"),
+        (["me/tiny"], "model.safetensors", "has no model.safetensors"),
+        (["me/tiny"], "config.json", "not GGUF"),
         (["me/tiny"], "tokenizer.json", "no tokenizer.json"),
-        (["me/other"], None, "404"),
+        (["me/other"], None, "cannot be downloaded"),
         (["./absent"], None, "not a folder"),
         (["me/tiny", "--server-program", "absent"], None, "absent was not found"),
         (["me/tiny", "--reopen"], None, "needs --session"),
@@ -209,3 +169,4 @@ def test_a_failure_is_named_without_a_traceback(hub, arguments, missing, cause):
     hub.files.pop(missing, None)
     code, _, err = chat(*arguments)
     assert (code, cause in err, "Traceback" in err) == (1, True, False), err
+    assert not (missing and "model.safetensors" in hub.fetched)

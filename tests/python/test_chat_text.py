@@ -8,11 +8,11 @@ import subprocess
 from contextlib import closing, contextmanager
 
 import pytest
-from checkpoints import END, START, TEMPLATE, byte_level, sentencepiece, write_scripted
+from checkpoints import END, START, TEMPLATE, byte_level, sentencepiece, write_llama, write_scripted
 from proxy import Proxy
 from servers import chat, chat_command, serve
 
-from rondo._chat.text import Decoder
+from rondo.text._codec import Decoder
 from rondo.v1 import rondo_pb2 as pb
 
 
@@ -98,6 +98,7 @@ def test_the_state_gets_the_tokens_of_the_templates_conversation(tmp_path, token
 
 
 def test_a_template_that_fails_is_named(tmp_path):
+    write_llama(tmp_path, context=64)
     byte_level().save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "chat_template.jinja").write_text("{% if %}")
     code, _, err = chat(tmp_path)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
+from processes import PATIENCE_SECONDS
 from proxy import Fault, Proxy
 from vectors import assert_same_bits, tokens
 
@@ -78,7 +79,7 @@ def test_a_generation_has_one_reader_at_a_time(lm_address):
             await asyncio.sleep(0)  # It now waits for a response that never comes.
             for call in (read, generation.close, session.stop_generating):
                 with pytest.raises(RuntimeError, match="is reading this generation"):
-                    await asyncio.wait_for(call(), 10)
+                    await asyncio.wait_for(call(), PATIENCE_SECONDS)
             reader.cancel()
             await asyncio.wait([reader])
             assert len(await session.stop_generating()) == (await session.info()).position - 1
@@ -122,7 +123,7 @@ def test_a_cancelled_append_can_be_repeated(proxy, decoded, method):
         async with AsyncClient(proxy.address) as client, await client.open("kda") as session:
             proxy.script(method, Fault.HOLD_REPLY)
             task = asyncio.create_task(append(client, session))
-            assert await asyncio.to_thread(proxy.holding.wait, 10)
+            assert await asyncio.to_thread(proxy.holding.wait, PATIENCE_SECONDS)
             with pytest.raises(RuntimeError, match="in flight"):
                 await session.append(tokens(1, 2))
             task.cancel()

@@ -1,11 +1,9 @@
 import asyncio
-import time
-from contextlib import closing
 
 import numpy as np
 import pytest
 from checkpoints import write_scripted
-from proxy import Fault, Proxy
+from proxy import Fault
 from servers import language_model, serve, write_config
 
 from rondo import AsyncClient, Client, Step, errors
@@ -17,12 +15,6 @@ DRAW = {"max_tokens": 200, "temperature": 1, "seed": 7}
 @pytest.fixture
 def address(lm_address):
     return lm_address
-
-
-@pytest.fixture
-def proxy(lm_address):
-    with closing(Proxy(lm_address)) as proxy:
-        yield proxy
 
 
 @pytest.fixture(scope="module")
@@ -83,13 +75,12 @@ def test_a_long_prompt_on_a_cpu_keeps_its_progress_and_its_bits(connect, checkpo
 
 
 def test_a_cpu_gets_more_time_for_more_tokens(connect, proxy):
-    client = connect(proxy.address, timeout=0.5)
+    client = connect(proxy.address, timeout=100)
     with client.open() as session:
-        step = Step(session, {"token_ids": [1] * 1280})
-        proxy.script("Append", *[lambda: time.sleep(0.6)] * 2)
-        assert client.append_all([step])[0].position == 1280
-        with pytest.raises(errors.TransportError, match="DEADLINE_EXCEEDED"):
-            session.append_tokens([1])
+        assert client.append_all([Step(session, {"token_ids": [1] * 1280})])[0].position == 1280
+        session.append_tokens([1])
+    *_, for_many, for_one = proxy.timeouts["Append"]
+    assert for_one < 200 < for_many < 2000
 
 
 def test_stops_at_the_end_of_a_text_unless_told_not_to(connect, tmp_path):
@@ -161,16 +152,17 @@ def test_stops_on_request_and_still_yields_all(client, drawn):
     [
         [Fault.CUT] * 100,
         [Fault.LOSE_REQUEST, Fault.CUT, Fault.OVERLOAD, Fault.LOSE_REPLY],
-        [Fault.STALL],
+        [Fault.EXPIRE_MIDWAY],
     ],
     ids=["cuts", "losses", "deadline"],
 )
 def test_resumes_without_losing_or_repeating(connect, proxy, drawn, faults):
-    with connect(proxy.address, timeout=1.5, max_attempts=4).open() as session:
+    with connect(proxy.address, timeout=100, max_attempts=4).open() as session:
         proxy.script("Generate", *faults)
         generation = session.generate(PROMPT, **DRAW)
         assert list(generation) == drawn[:200]
         assert proxy.count("Generate") > 1
+        assert max(proxy.timeouts["Generate"]) < 200
         assert_holds(session, generation, drawn)
 
 
@@ -235,3 +227,15 @@ def test_bad_input_is_named_and_changes_nothing(client, drawn, prompt, settings,
         with pytest.raises(error, match=cause):
             session.generate(prompt, **DRAW | settings)
         assert list(session.generate(PROMPT, **DRAW | {"max_tokens": 3})) == drawn[:3]
+
+
+def test_a_result_that_is_not_finite_raises_and_tells_what_committed(client):
+    [model] = client.info().models
+    state = {info.name: np.full(info.shape, 3e38, np.float32) for info in model.state}
+    with client.import_state(model, state) as session:
+        for count, committed in (20, 0), (2, 2):
+            with pytest.raises(errors.NotFiniteError) as raised:
+                session.append_tokens([1] * count, readout="logits")
+            assert raised.value.progress.tokens == session.position == committed
+        with pytest.raises(errors.NotFiniteError):
+            session.export()

@@ -6,6 +6,7 @@ import sys
 from importlib.metadata import requires
 from pathlib import Path
 
+import pytest
 from servers import serve
 from vectors import ROOT
 
@@ -28,8 +29,28 @@ def test_requires_the_protobuf_that_its_generated_code_does():
     assert f"protobuf>={version}" in requires("rondo-client")
 
 
+@pytest.mark.parametrize("name", ["Client", "Generation", "Pipeline", "Session", "SharedBatch"])
+def test_a_plain_class_has_all_that_its_asyncio_class_has(name):
+    plain, other = getattr(rondo, name), getattr(rondo, f"Async{name}")
+    assert [each for each in dir(other) if each[0] != "_" and not hasattr(plain, each)] == []
+
+
 def test_works_beside_tritonclient():
     run(sys.executable, "-c", "import rondo, tritonclient.grpc")
+
+
+def test_works_beside_stubs_generated_from_the_protos(tmp_path, address):
+    plugin = f"--plugin=protoc-gen-grpc_python={shutil.which('grpc_python_plugin')}"
+    outputs = [f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"]
+    run("protoc", f"--proto_path={ROOT / 'proto'}", plugin, *outputs, "rondo/v1/rondo.proto")
+    program = f"""
+import grpc, rondo
+from rondo.v1 import rondo_pb2, rondo_pb2_grpc
+channel = grpc.insecure_channel({address!r}, [("grpc.enable_http_proxy", 0)])
+models = rondo_pb2_grpc.RondoServiceStub(channel).ListModels(rondo_pb2.ListModelsRequest()).models
+print(len(models) == len(rondo.Client({address!r}).info().models))
+"""
+    assert run(sys.executable, "-c", program, cwd=tmp_path) == "True\n"
 
 
 def test_the_readmes_example_runs_without_importing_torch(tmp_path):

@@ -67,12 +67,13 @@ def test_waits_for_the_epoch_of_a_rewind(client, decoded):
             assert_same_bits(pipeline.receive()[0].outputs["output"], decoded[t : t + 4])
 
 
-def test_a_late_answer_leaves_its_step_in_doubt(connect, proxy, decoded):
-    client = connect(proxy.address, timeout=1)
+def test_a_late_answer_leaves_its_step_in_doubt(connect, proxy, clock, decoded):
+    client = connect(proxy.address)
     proxy.script("AppendStream", Fault.HOLD_REPLY)
     with client.open("kda") as session, client.pipeline() as pipeline:
-        pipeline.send([Step(session, tokens(0, 1))])
-        assert pipeline.receive()[0].error.code == grpc.StatusCode.DEADLINE_EXCEEDED
+        with clock.racing_once(proxy.holding):
+            pipeline.send([Step(session, tokens(0, 1))])
+            assert pipeline.receive()[0].error.code == grpc.StatusCode.DEADLINE_EXCEEDED
         pipeline.send([Step(session, tokens(0, 1))])
         assert_same_bits(pipeline.receive()[0].outputs["output"], decoded[:1])
 

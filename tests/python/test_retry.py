@@ -1,15 +1,17 @@
-import socket
-import time
-from contextlib import closing
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
 import vectors
-from proxy import SLOW_SECONDS, Cable, Fault, Proxy
+from clock import TIMEOUT
+from processes import reserved_address
+from proxy import Cable, Fault, Proxy
 from servers import serve, serve_vectors, write_config
 from vectors import assert_same_bits, tokens
 
 from rondo import Client, RetryPolicy, Step, errors
+from rondo._files import replacing
 
 
 @pytest.mark.parametrize(
@@ -37,9 +39,9 @@ def test_every_call_takes_effect_once(connect, proxy, decoded, fault):
     assert (proxy.count("Append"), proxy.count("ImportSession")) == (15, 3)
 
 
-@pytest.mark.parametrize("fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.HOLD_REPLY])
+@pytest.mark.parametrize("fault", [Fault.LOSE_REQUEST, Fault.LOSE_REPLY, Fault.EXPIRE])
 def test_an_append_in_doubt_can_be_repeated(connect, proxy, decoded, fault):
-    with connect(proxy.address, max_attempts=1, timeout=1).open("kda") as session:
+    with connect(proxy.address, max_attempts=1).open("kda") as session:
         proxy.script("Append", Fault.NONE, Fault.NONE, fault)
         with pytest.raises(errors.TransportError) as failure:
             session.append(tokens(0, 5), split=[1])
@@ -104,37 +106,56 @@ def test_goes_on_past_a_reply_that_is_no_longer_saved(connect, tmp_path, decoded
 
 
 def test_a_silent_connection_is_replaced(address, decoded):
-    with closing(Cable(address)) as cable, Client(cable.address, RetryPolicy(timeout=30)) as client:
+    with closing(Cable(address)) as cable, Client(cable.address) as client:
         session = client.open("kda")
         cable.silence()
         assert_same_bits(session.append(tokens(0, 1))["output"], decoded[:1])
 
 
-def test_waits_for_as_long_as_the_server_says_that_it_is_stopping(connect, proxy):
-    client = connect(proxy.address, timeout=0.5, first_pause=0.1, longest_pause=0.1)
+def test_waits_for_as_long_as_the_server_says_that_it_is_stopping(connect, proxy, clock):
+    client = connect(proxy.address, longest_pause=0.01)
+    proxy.on_request = lambda: clock.advance(TIMEOUT / 4)
     for method in ("ListModels", "Append"):
         proxy.script(method, *[Fault.SHUTTING_DOWN] * 11)
-    client.open("kda").close()
+    session = client.open("kda")
     assert (proxy.count("ListModels"), proxy.count("Append")) == (12, 12)
+    proxy.script("GetSession", *[Fault.OVERLOAD] * 11)
+    with pytest.raises(errors.OverloadedError):
+        session.info()
+    assert proxy.count("GetSession") == 4
+    session.close()
 
 
-def test_a_snapshot_times_out_only_when_it_stalls(connect, proxy, tmp_path):
-    path, timeout = tmp_path / "snapshot", 4 * SLOW_SECONDS
-    with connect(proxy.address, timeout=timeout).open("kda") as session:
-        proxy.script("ExportSession", Fault.STALL, Fault.NONE, Fault.SLOW)
-        with pytest.raises(errors.TransportError, match="no progress"):
-            session.export_to(path)
-        assert not list(tmp_path.iterdir())
-        snapshot, start = session.export(), time.monotonic()
-        session.export_to(path)
-    assert time.monotonic() - start > timeout
-    assert path.read_bytes() == snapshot.data
-    proxy.script("ImportSession", Fault.HOLD_REPLY)
-    with pytest.raises(errors.TransportError, match="no progress"):
-        connect(proxy.address, timeout=timeout).import_snapshot("kda", path)
+def test_a_snapshot_times_out_when_it_stalls(connect, proxy, clock, tmp_path):
+    client = connect(proxy.address)
+    with client.open("kda") as session:
+        snapshot = session.export()
+        proxy.script("ExportSession", Fault.STALL)
+        proxy.script("ImportSession", Fault.HOLD_REPLY)
+        for transfer in (
+            lambda: session.export_to(tmp_path / "snapshot"),
+            lambda: client.import_snapshot("kda", snapshot),
+        ):
+            stalled = pytest.raises(errors.TransportError, match="no progress")
+            with clock.racing_once(proxy.holding), stalled:
+                transfer()
+    assert not list(tmp_path.iterdir())
 
 
-def test_an_import_may_take_longer_than_the_timeout(connect, tmp_path):
+def test_an_export_may_take_longer_than_the_timeout(client, clock, tmp_path, monkeypatch):
+    @contextmanager
+    def slow_file(path):
+        with replacing(path) as file:
+            yield SimpleNamespace(write=lambda part: (clock.advance(TIMEOUT / 2), file.write(part)))
+
+    monkeypatch.setattr("rondo._snapshots.replacing", slow_file)
+    with client.open("kda") as session:
+        session.export_to(tmp_path / "snapshot")
+        assert clock.now > TIMEOUT
+        assert (tmp_path / "snapshot").read_bytes() == session.export().data
+
+
+def test_an_import_may_take_longer_than_the_timeout(connect, clock, tmp_path):
     model = vectors.model("simple-gla") | {"name": "big"}
     model["operator"] |= {"key_heads": 40, "value_heads": 40, "key_dim": 256, "value_dim": 256}
     with (
@@ -142,10 +163,10 @@ def test_an_import_may_take_longer_than_the_timeout(connect, tmp_path):
         closing(Proxy(address)) as proxy,
     ):
         snapshot = connect(address).open().export()
-        proxy.script("ImportSession", Fault.SLOW)
-        timeout, start = 6 * SLOW_SECONDS, time.monotonic()
-        connect(proxy.address, timeout=timeout).import_snapshot("big", snapshot, id="copy")
-        assert time.monotonic() - start > timeout
+        # Flow control keeps the client's latest progress within a few parts of the proxy.
+        proxy.on_request = lambda: clock.advance(TIMEOUT / 8)
+        connect(proxy.address).import_snapshot("big", snapshot, id="copy")
+        assert clock.now > TIMEOUT
         assert connect(address).resume("big", "copy").export() == snapshot
 
 
@@ -158,13 +179,13 @@ def test_names_the_session_for_proxies(connect, proxy):
 
 
 def test_gives_up_on_a_server_that_is_not_there(connect):
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        client = connect(f"127.0.0.1:{reserved.getsockname()[1]}", first_contact=0.2)
-        for call in (client.info, lambda: client.wait_until_ready(0.1)):
-            with pytest.raises(errors.TransportError) as failure:
-                call()
+    with reserved_address() as address:
+        client = connect(address, first_contact=0.2)
+        with pytest.raises(errors.TransportError) as failure:
+            client.info()
         assert failure.value.code == grpc.StatusCode.UNAVAILABLE
+        with pytest.raises(errors.TransportError):
+            client.wait_until_ready(0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import vectors
@@ -10,6 +12,14 @@ from safetensors import safe_open
 def load(name, part):
     with safe_open(vectors.FOLDER / name / f"{part}.safetensors", "pt") as file:
         return {key: file.get_tensor(key).requires_grad_() for key in file.keys()}  # noqa: SIM118
+
+
+def test_the_guides_example_runs(capsys):
+    page = (vectors.ROOT / "docs/guide.md").read_text()
+    [example] = [each for each in re.findall(r"```python\n(.*?)```", page, re.S) if "torch" in each]
+    with serve() as address:
+        exec(example.replace("127.0.0.1:50051", address), {})
+    assert capsys.readouterr().out == "torch.Size([2, 100, 4, 64])\ntorch.Size([2, 1, 4, 64])\n"
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,7 @@ TEST_F(ConfigTest, NamesWhatIsWrongWithTheFile) {
 }
 
 TEST_F(ConfigTest, NamesWhatIsWrongWithAnOperator) {
+  const std::string mamba3 = absl::StrCat(R"("family": "mamba3", "gate": "softplus", )", kHeads);
   const std::string gla = R"("family": "gla", "dtype": "fp16", )";
   const std::pair<std::string, std::string> cases[] = {
       {R"("family": "lstm")", "family is 'lstm', but must be one of kda, gdn"},
@@ -188,9 +189,16 @@ TEST_F(ConfigTest, NamesWhatIsWrongWithAnOperator) {
       {kKda, "gate is missing"},
       {kKda + R"(, "gate": "softplus")", "parameters is missing"},
       {kKda + R"(, "gate": "bounded")", "lower_bound is missing"},
+      {kKda + R"(, "gate": "heavy_tail")", "must be one of log, softplus, bounded"},
+      {kKda + R"(, "gate": "log", "beta": "raw")", "must be one of logit, given"},
+      {kKda + R"(, "gate": "log", "beta": "given", "beta_scale": 2)", "beta_scale does not apply"},
+      {kKda + R"(, "gate": "log", "angles": 2)", "angles does not apply"},
       {kKda + R"(, "gate": "bounded", "lower_bound": 5)", "lower_bound must be"},
       {kKda + R"(, "gate": "log", "lower_bound": -5)", "lower_bound does not apply"},
       {kKda + R"(, "gate": "log", "beta_scale": 3)", "beta_scale must be"},
+      {mamba3 + R"(, "angles": 99)", "angles must be from 1 to"},
+      {mamba3 + R"(, "angles": 1, "mimo_rank": 5)", "mimo_rank must be from 1 to 4"},
+      {mamba3 + R"(, "angles": 1, "beta_scale": 2)", "beta_scale does not apply"},
       {kSsd + R"(, "dt_limit": [1])", "dt_limit must be a pair"},
       {kSsd + R"(, "dt_limit": [2, 1])", "dt_limit must be a pair"},
   };
@@ -261,17 +269,40 @@ TEST_F(ConfigTest, ReadsTheOptionsOfANetwork) {
   EXPECT_EQ(plain.kind, ModelKind::kLanguageModel);
   EXPECT_EQ(plain.dtype, DType::kFp32);
   EXPECT_TRUE(HasDrafts(plain.program));
-  EXPECT_FALSE(NetworkOf(plain.program)->same_bits);
+  EXPECT_TRUE(NetworkOf(plain.program)->same_bits);
 
   const Model layer =
-      LoadNetwork("layer", R"(, "index": 1, "dtype": "bf16", "drafts": false, "same_bits": true)")
+      LoadNetwork("layer", R"(, "index": 1, "dtype": "bf16", "drafts": false, "same_bits": false)")
           .value()
           .models[0];
   EXPECT_EQ(layer.kind, ModelKind::kLayer);
   EXPECT_EQ(layer.dtype, DType::kBf16);
   EXPECT_FALSE(HasDrafts(layer.program));
-  EXPECT_TRUE(NetworkOf(layer.program)->same_bits);
+  EXPECT_FALSE(NetworkOf(layer.program)->same_bits);
   EXPECT_NE(layer.fingerprint, LoadNetwork("layer", R"(, "index": 0)")->models[0].fingerprint);
+}
+
+TEST_F(ConfigTest, EveryKeyIsCheckedBeforeAnyWeightsAreRead) {
+  int networks_read = 0;
+  platform_.reserve = [&](const Network&) {
+    ++networks_read;
+    return absl::OkStatus();
+  };
+  EXPECT_THAT(ErrorOf(LoadNetwork("language_model", "", R"("lanes": 0)")),
+              HasSubstr("limits.lanes"));
+  EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "a", "language_model": {"checkpoint": "c"}},
+                                              {"name": "b", "layer": {"checkpoint": "c"}}]})")),
+              HasSubstr("models[1] ('b'): layer.index is missing"));
+  EXPECT_EQ(networks_read, 0);
+  EXPECT_TRUE(LoadNetwork("language_model", "").ok());
+  EXPECT_EQ(networks_read, 1);
+}
+
+TEST_F(ConfigTest, AGpuRaisesOnlyTheLimitsThatTheFileLeavesOut) {
+  platform_.gpu = true;
+  const Limits limits = Load(kGla, R"("host_tier_bytes": 0)").value().limits;
+  EXPECT_EQ(limits.host_tier_bytes, 0);
+  EXPECT_GT(limits.max_batch_tokens, Limits().max_batch_tokens);
 }
 
 TEST_F(ConfigTest, NamesWhatIsWrongWithANetwork) {

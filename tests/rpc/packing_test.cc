@@ -1,6 +1,7 @@
 #include "server/rpc/packing.h"
 
 #include <limits>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ class Packing : public ::testing::TestWithParam<unsigned> {
  protected:
   struct Packed {
     std::vector<std::byte> records;
-    std::optional<Refusal> refusal;
+    Append append;
   };
 
   // Its tensors are in chunks that end within tokens, and within elements.
@@ -42,23 +43,23 @@ class Packing : public ::testing::TestWithParam<unsigned> {
     return request;
   }
 
-  std::vector<Packed> Pack(const std::vector<Tokens>& appends) {
+  std::vector<Packed> Pack(const std::vector<Tokens>& appends, bool has_room = true) {
     std::vector<v1::SessionAppend> requests(appends.size());
     std::vector<Packed> packed(appends.size());
     std::vector<HostPacking> packings;
     for (size_t index = 0; index < appends.size(); ++index) {
       requests[index] = RequestOf(appends[index]);
-      auto& [records, refusal] = packed[index];
+      auto& [records, append] = packed[index];
       records = Tokens(spec_, appends[index].count(), 999).records();  // For their padding.
-      packings.push_back(
-          {model_, requests[index], appends[index].count(), records.data(), refusal});
+      append.tokens = appends[index].count();
+      packings.push_back({model_, requests[index], has_room ? records.data() : nullptr, append});
     }
     PackInputs(packings, helpers_);
     return packed;
   }
 
   void ExpectWhole(const Packed& packed, const Tokens& tokens) const {
-    EXPECT_FALSE(packed.refusal);
+    EXPECT_FALSE(packed.append.refusal);
     EXPECT_TRUE(packed.records == tokens.records()) << tokens.count() << " tokens";
   }
 
@@ -83,12 +84,34 @@ TEST_P(Packing, AnAppendIsRefusedForItsEarliestBadValueAndOthersAreNot) {
   appends[2].Set(Role::kKey, 199, 1023, -kInfinity);
 
   const std::vector<Packed> packed = Pack(appends);
-  EXPECT_THAT(packed[0].refusal.value_or(Refusal{}).message,
+  EXPECT_THAT(packed[0].append.refusal.value_or(Refusal{}).message,
               HasSubstr("'v' has inf at token 77, element 5,"));
-  EXPECT_THAT(packed[2].refusal.value_or(Refusal{}).message,
+  EXPECT_THAT(packed[2].append.refusal.value_or(Refusal{}).message,
               HasSubstr("'k' has -inf at token 199, element 1023,"));
   ExpectWhole(packed[1], appends[1]);
   ExpectWhole(packed[3], appends[3]);
+}
+
+TEST_P(Packing, ADigestDependsOnEveryValueAndItsPlaceAndOnNothingElse) {
+  std::vector<Tokens> appends(5, Tokens(spec_, 200, 1));
+  appends[2].Set(Role::kKey, 199, 1023, 77);
+  appends[3].Set(Role::kKey, 198, 1023, 77);
+  appends[4].Set(Role::kValue, 199, 1023, 77);
+  std::set<uint64_t> digests;
+  for (const bool has_room : {true, false}) {
+    for (const Packed& packed : Pack(appends, has_room)) digests.insert(packed.append.input_digest);
+  }
+  EXPECT_EQ(digests.size(), 4);
+}
+
+TEST_P(Packing, OnlyAValueThatCanOverflowAStateIsOutsized) {
+  std::vector<Tokens> appends(3, Tokens(spec_, 200, 1));
+  appends[1].Set(Role::kGate, 3, 5, -1e30);
+  appends[2].Set(Role::kValue, 3, 5, -1e20);
+  const std::vector<Packed> packed = Pack(appends);
+  EXPECT_FALSE(packed[0].append.outsized);
+  EXPECT_FALSE(packed[1].append.outsized);
+  EXPECT_TRUE(packed[2].append.outsized);
 }
 
 INSTANTIATE_TEST_SUITE_P(Helpers, Packing, ::testing::Values(0, 3));

@@ -98,7 +98,7 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
     Send(first_, "first");
     first_.may_be_staged.Notify();
     first_.submitted.WaitForNotification();
-    while (!environment_.replies.watching()) std::this_thread::yield();
+    while (!environment_.replies.spinning()) std::this_thread::yield();
     Send(second_, "second");
     Send(third_, "third" + std::string(1 << 20, ' '));
     third_.may_be_staged.Notify();

@@ -1,4 +1,4 @@
-#include "server/rpc/task_pool.h"
+#include "server/base/task_pool.h"
 
 #include <atomic>
 #include <chrono>
@@ -15,10 +15,10 @@ namespace {
 using std::chrono_literals::operator""ms;
 
 TEST(TaskPool, RunsEveryTaskWhetherItsThreadsWatchOrSleep) {
-  for (const auto vigil : {0ms, 1ms}) {
+  for (const auto spin_time : {0ms, 1ms}) {
     std::atomic<int> done = 0;
     {
-      TaskPool pool("test", 3, vigil);
+      TaskPool pool("test", 3, spin_time);
       const auto post = [&] {
         for (int i = 0; i < 500; ++i) {
           pool.Post([&] { ++done; });

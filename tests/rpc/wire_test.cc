@@ -52,6 +52,18 @@ TEST(DecodeTest, NamesTheLimitThatAMessageExceeds) {
   EXPECT_THAT(DecodeBytes(Message(2, 500, 0)).value().message, HasSubstr("1000 tensors"));
 }
 
+TEST(DecodeTest, CountsPastUnknownFieldsOfEveryWireType) {
+  // Field 15 as a varint, 8 bytes, a string, a group around a varint, and 4 bytes.
+  const std::string unknown =
+      "\x78\x81\x01"
+      "y12345678"
+      "z\x02\n\n"
+      "{\x78\x01|"
+      "}1234";
+  EXPECT_FALSE(DecodeBytes(unknown + Message(2, 5, 300)));
+  EXPECT_THAT(DecodeBytes(unknown + Message(3, 1, 1)).value().message, HasSubstr("3 appends"));
+}
+
 TEST(DecodeTest, RefusesEveryTruncationAndBadText) {
   std::string wire = Message(1, 2, 200);
   for (size_t size = 1; size < wire.size(); ++size) {

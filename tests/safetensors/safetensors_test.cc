@@ -93,6 +93,8 @@ TEST_F(Safetensors, NamesTheFileAndTheFault) {
       {"short", "too short"},
       {std::string(16, '\xff'), "claims a header"},
       {Compose("{", 0), "JSON"},
+      {Compose("{} x", 0), "JSON"},
+      {Compose("{\"\xff\":3}", 0), "JSON"},
       {Compose(std::string(100'000, '[') + std::string(100'000, ']'), 0), "nested"},
       {Compose("[" + std::string(5'000'000, ','), 0), "values"},
       {Compose(R"({"\"[[[[[[[[[[[[[[[[[[[[":3})", 0), "no dtype"},

@@ -3,7 +3,8 @@ target_link_libraries(rondo_hash_backend PUBLIC rondo_engine GTest::gmock)
 
 rondo_test(
   scheduler_test
-  SOURCES directory_test.cc generation_test.cc pages_test.cc range_allocator_test.cc reply_cache_test.cc scheduler_test.cc
+  SOURCES calls_test.cc directory_test.cc generation_test.cc pages_test.cc prefix_cache_test.cc
+          range_allocator_test.cc reply_cache_test.cc scheduler_test.cc speculation_test.cc
           tiers_test.cc
   LIBRARIES rondo_hash_backend
   LABELS asan)
@@ -16,7 +17,7 @@ rondo_test(
 
 rondo_test(
   simulation_test
-  SOURCES ledger.cc oracle.cc oracle_tokens.cc simulation.cc simulation_test.cc
-          simulation_transfers.cc
+  SOURCES ledger.cc oracle.cc oracle_tokens.cc simulation.cc simulation_calls.cc
+          simulation_test.cc simulation_transfers.cc small_server.cc
   LIBRARIES rondo_hash_backend
   LABELS asan)

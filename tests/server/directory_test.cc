@@ -92,7 +92,7 @@ TEST_F(DirectoryTest, ALostSessionOutlastsAnyNumberOfLaterTombstones) {
   EXPECT_EQ(ReasonOf(Describe("a")), Reason::kUnknownSession);
   EXPECT_EQ(ReasonOf(Describe("lost")), Reason::kSessionLost);
   Crash();
-  EXPECT_EQ(rig().scheduler().TakeCensus().lost_sessions, 1);
+  EXPECT_EQ(rig().scheduler().CollectStats().lost_sessions, 1);
   Close("lost");
   EXPECT_EQ(ReasonOf(Describe("lost")), Reason::kSessionClosed);
 }

@@ -124,7 +124,7 @@ TEST_F(EngineTest, ThreadsThatCancelAndRetryGetEveryStepOnce) {
       ASSERT_EQ(ReadWords(*outcome.payload), AdvanceHash(state, tokens));
     }
   });
-  EXPECT_THAT(engine_->TakeCensus().sessions, testing::ElementsAre(kClients));
+  EXPECT_THAT(engine_->CollectStats().sessions, testing::ElementsAre(kClients));
   EXPECT_EQ(engine_->append_staging().used_bytes(), 0);
 }
 
@@ -162,7 +162,7 @@ TEST_F(EngineTest, ASleepingEngineWakesToExpireASession) {
   client.Await(client.Send({1}));
   // Asking would itself wake the engine, so there is only one chance to look.
   std::this_thread::sleep_for(std::chrono::milliseconds(500));
-  EXPECT_EQ(engine_->TakeCensus().expired_sessions, 1);
+  EXPECT_EQ(engine_->CollectStats().expired_sessions, 1);
 }
 
 // The outputs of a mix of prefills and decodes that depends only on `seed`.
@@ -239,7 +239,7 @@ TEST(CpuEngineTest, SessionsKeepTheirBitsThroughEveryTierAndARestart) {
           << "session " << index << " in run " << run;
     });
     EXPECT_TRUE(tiered.Drain().ok());
-    EXPECT_GE(tiered.TakeCensus().tiers[static_cast<int>(Tier::kDisk)].sessions, kClients - 2);
+    EXPECT_GE(tiered.CollectStats().tiers[static_cast<int>(Tier::kDisk)].sessions, kClients - 2);
   }
 }
 

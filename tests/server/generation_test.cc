@@ -7,7 +7,6 @@
 
 #include "gmock/gmock.h"
 #include "server/core/scheduling/batcher.h"
-#include "server/core/sessions/generator.h"
 #include "tests/server/scheduler_fixture.h"
 
 namespace rondo::test {
@@ -122,16 +121,16 @@ TEST_F(GenerationTest, ARetryMayNotChangeItsSettingsOrSkipTokensThatDoNotExist) 
 
 // With the seed 0 it is SplitMix64 from the state 0, whose first outputs are published.
 TEST(UniformAtTest, NeverChanges) {
-  EXPECT_EQ(UniformAt(0, Position{0}), 0xe220a8p-24F);
-  EXPECT_EQ(UniformAt(0, Position{1}), 0x6e789ep-24F);
+  EXPECT_EQ(UniformAt(0, 0), 0xe220a8p-24F);
+  EXPECT_EQ(UniformAt(0, 1), 0x6e789ep-24F);
 }
 
 TEST(UniformAtTest, FillsTheIntervalEvenlyOverSeedsAndOverPositions) {
   std::array<int, 8> over_seeds{};
   std::array<int, 8> over_positions{};
-  for (uint64_t index = 0; index < 8000; ++index) {
-    ++over_seeds.at(static_cast<size_t>(8 * UniformAt(index, Position{5})));
-    ++over_positions.at(static_cast<size_t>(8 * UniformAt(5, Position{index})));
+  for (int index = 0; index < 8000; ++index) {
+    ++over_seeds.at(static_cast<size_t>(8 * UniformAt(index, 5)));
+    ++over_positions.at(static_cast<size_t>(8 * UniformAt(5, index)));
   }
   const auto even = testing::Each(testing::AllOf(testing::Gt(880), testing::Lt(1120)));
   EXPECT_THAT(over_seeds, even);

@@ -27,21 +27,9 @@ void StoreWords(const Words& words, std::byte* data) {
   std::ranges::copy(std::as_bytes(std::span(words)), data);
 }
 
-std::vector<Slot> SlotsOf(const std::vector<StateTransfer>& states) {
+std::vector<Slot> SlotsIn(const std::vector<StateTransfer>& states) {
   std::vector<Slot> slots(states.size());
   std::ranges::transform(states, slots.begin(), &StateTransfer::slot);
-  return slots;
-}
-
-std::vector<Slot> SlotsOf(const Job& job) {
-  if (const auto* request = std::get_if<ExportJob>(&job)) return SlotsOf(request->states);
-  if (const auto* request = std::get_if<ImportJob>(&job)) return SlotsOf(request->states);
-  if (const auto* request = std::get_if<ForkJob>(&job)) return {request->from, request->to};
-  std::vector<Slot> slots;
-  for (const TokenRun& run : std::get<BatchJob>(job).runs) {
-    slots.push_back(run.write_slot);
-    if (run.read_slot != kNoSlot && run.read_slot != run.write_slot) slots.push_back(run.read_slot);
-  }
   return slots;
 }
 
@@ -67,9 +55,24 @@ std::string ReadoutOf(const Words& outputs, Readout readout) {
   return bytes;
 }
 
-SampledToken DrawToken(uint64_t state, float uniform) {
-  return {.id = static_cast<int32_t>(((state >> 32) + std::lround(uniform * 1000)) % kVocabulary),
+SampledToken DrawToken(uint64_t state, Position position, const Sampling& sampling, uint64_t seed) {
+  const float uniform = UniformAt(seed, static_cast<int64_t>(position));
+  uint64_t id = (state >> 32) + std::lround(uniform * 1000);
+  if (sampling.top_k == kRepetitive.top_k && id / kVocabulary % 32 != 0) id = Number(position);
+  return {.id = static_cast<int32_t>(id % kVocabulary),
           .log_probability = -static_cast<float>(state >> 44)};
+}
+
+std::vector<SampledToken> DrawTokens(const Words& prompt, const GenerateSettings& settings,
+                                     int64_t count) {
+  uint64_t state = 0;
+  AdvanceHash(state, prompt);
+  std::vector<SampledToken> tokens;
+  for (Position position{prompt.size()}; std::ssize(tokens) < count; position = position + 1) {
+    tokens.push_back(DrawToken(state, position, settings.sampling, settings.seed));
+    AdvanceHash(state, {static_cast<uint64_t>(tokens.back().id)});
+  }
+  return tokens;
 }
 
 ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t prefill_slots) {
@@ -136,20 +139,40 @@ void HashBackend::Reset() {
   broken_ = false;
 }
 
+void HashBackend::CheckNothingWrittenIsShared(auto Lane::* use) const {
+  std::map<int64_t, int> uses;
+  for (const std::optional<Lane>& lane : lanes_) {
+    if (!lane) continue;
+    for (const auto place : (*lane.*use).read) ++uses[static_cast<int64_t>(place)];
+    for (const auto place : (*lane.*use).written) ++uses[static_cast<int64_t>(place)];
+  }
+  for (const std::optional<Lane>& lane : lanes_) {
+    if (!lane) continue;
+    for (const auto place : (*lane.*use).written) EXPECT_EQ(uses[static_cast<int64_t>(place)], 1);
+  }
+}
+
 void HashBackend::Start(int lane, Job job) {
   EXPECT_FALSE(lanes_.at(lane)) << "lane " << lane << " is busy";
   if (const auto* batch = std::get_if<BatchJob>(&job)) CheckBatch(*batch);
-  std::vector<Slot> slots = SlotsOf(job);
+  SlotUse slots = SlotsOf(job);
   PageUse pages = PagesOf(job);
   lanes_[lane] = {.job = std::move(job), .slots = std::move(slots), .pages = std::move(pages)};
-  CheckPagesInFlight();
+  CheckNothingWrittenIsShared(&Lane::slots);
+  CheckNothingWrittenIsShared(&Lane::pages);
+}
 
-  std::vector<Slot> in_flight;
-  for (const std::optional<Lane>& each : lanes_) {
-    if (each) in_flight.insert(in_flight.end(), each->slots.begin(), each->slots.end());
+HashBackend::SlotUse HashBackend::SlotsOf(const Job& job) {
+  if (const auto* out = std::get_if<ExportJob>(&job)) return {.read = SlotsIn(out->states)};
+  if (const auto* in = std::get_if<ImportJob>(&job)) return {.written = SlotsIn(in->states)};
+  if (const auto* fork = std::get_if<ForkJob>(&job)) return {{fork->from}, {fork->to}};
+  SlotUse use;
+  for (const TokenRun& run : std::get<BatchJob>(job).runs) {
+    if (run.write_slot != kNoSlot) use.written.push_back(run.write_slot);
+    if (run.read_slot != run.write_slot) use.read.push_back(run.read_slot);
+    for (const Checkpoint& checkpoint : run.checkpoints) use.written.push_back(checkpoint.slot);
   }
-  std::ranges::sort(in_flight);
-  EXPECT_EQ(std::ranges::adjacent_find(in_flight), in_flight.end()) << "a slot is in use twice";
+  return use;
 }
 
 HashBackend::PageUse HashBackend::PagesOf(const Job& job) {
@@ -173,19 +196,6 @@ HashBackend::PageUse HashBackend::PagesOf(const Job& job) {
     }
   }
   return use;
-}
-
-void HashBackend::CheckPagesInFlight() const {
-  std::map<Page, int> uses;
-  for (const std::optional<Lane>& lane : lanes_) {
-    if (!lane) continue;
-    for (const Page page : lane->pages.read) ++uses[page];
-    for (const Page page : lane->pages.written) ++uses[page];
-  }
-  for (const std::optional<Lane>& lane : lanes_) {
-    if (!lane) continue;
-    for (const Page page : lane->pages.written) EXPECT_EQ(uses[page], 1) << "it is shared";
-  }
 }
 
 std::optional<absl::StatusOr<JobTimes>> HashBackend::Poll(int lane) {
@@ -219,33 +229,49 @@ void HashBackend::CheckBatch(const BatchJob& job) const {
 
 void HashBackend::Run(const BatchJob& job) {
   Copy(job.copies);
-  for (const TokenRun& run : job.runs) {
-    const uint64_t before = Load(job.model, run.read_slot, run.rewind);
-    uint64_t state = before;
-    Words tokens;
-    if (run.sampling) {
-      const SampledToken token = DrawToken(state, run.sampling->uniform);
-      std::memcpy(run.output, &token, sizeof(token));
-      tokens.push_back(token.id);
-    } else {
-      tokens = LoadWords(run.input, run.num_tokens);
-    }
-    Words states = AdvanceHash(state, tokens);
-    std::ranges::copy(ReadoutOf(states, run.readout), reinterpret_cast<char*>(run.output));
-    if (models_[job.model].page_bytes > 0) UpdateRows(run, before, states);
-    Store(job.model, run.write_slot, state);
-    if (run.draft) {
-      states.insert(states.begin(), before);
-      states.pop_back();
-      drafts_[run.write_slot] = std::move(states);
-    }
+  for (const TokenRun& run : job.runs) Run(job.model, run);
+}
+
+Words HashBackend::TokensOf(const TokenRun& run, uint64_t state) const {
+  if (run.ids.empty()) return LoadWords(run.input, run.num_tokens);
+  Words tokens(run.ids.begin(), run.ids.end());
+  for (int guess = 0; guess < run.head_guesses; ++guess) {
+    AdvanceHash(state, {tokens.back()});
+    const Position position = Position{} + run.position + guess + 1;
+    const int32_t right = DrawToken(state, position, run.draws.sampling, run.draws.seed).id;
+    run.guesses[guess] = std::cmp_less(state % 100, head_accuracy_percent) ? right : right + 1;
+    tokens.push_back(run.guesses[guess]);
   }
+  return tokens;
+}
+
+void HashBackend::Run(int model, const TokenRun& run) {
+  const uint64_t before = Load(model, run.read_slot, run.rewind);
+  uint64_t state = before;
+  Words states = AdvanceHash(state, TokensOf(run, before));
+  ASSERT_EQ(std::ssize(states), run.num_tokens);
+  std::ranges::copy(ReadoutOf(states, run.readout), reinterpret_cast<char*>(run.output));
+  if (models_[model].page_bytes > 0) UpdateRows(run, before, states);
+
+  states.insert(states.begin(), before);  // So it has the state after each count of tokens.
+  for (const auto [tokens, slot] : run.checkpoints) Store(model, slot, states.at(tokens));
+  for (int draw = 0; draw < run.draws.count; ++draw) {
+    const int tokens = run.num_tokens - run.draws.count + 1 + draw;
+    run.draws.output[draw].token = DrawToken(states.at(tokens), Position{} + run.position + tokens,
+                                             run.draws.sampling, run.draws.seed);
+  }
+  if (run.write_slot != kNoSlot) Store(model, run.write_slot, state);
+  states.pop_back();
+  if (run.draft) drafts_[run.write_slot] = std::move(states);
 }
 
 void HashBackend::UpdateRows(const TokenRun& run, uint64_t before, const Words& states) {
   ASSERT_GE(std::ssize(run.pages), PagesFor(run.position + run.num_tokens));
   uint64_t sum = 0;
-  for (int64_t position = 0; position < run.position; ++position) sum += RowOf(run, position);
+  for (int64_t first = 0; first < run.position; first += kPageTokens) {
+    const int64_t rows = std::min<int64_t>(kPageTokens, run.position - first);
+    sum += SumOf(WordsOf(run.pages[first / kPageTokens]).first(rows));
+  }
   EXPECT_EQ(sum, before) << "the pages do not go with the slot";
   int64_t position = run.position;
   for (const uint64_t state : states) RowOf(run, position++) = state - std::exchange(before, state);

@@ -14,9 +14,19 @@
 #include <vector>
 
 #include "server/backend/backend.h"
-#include "server/core/limits.h"
+#include "server/backend/model_plan.h"
+#include "server/backend/staging.h"
+#include "server/base/limits.h"
+#include "server/core/generate.h"
 #include "server/core/request.h"
-#include "server/engine/staging.h"
+
+namespace rondo {
+
+inline bool operator==(const SampledToken& one, const SampledToken& other) {
+  return one.id == other.id && one.log_probability == other.log_probability;
+}
+
+}  // namespace rondo
 
 namespace rondo::test {
 
@@ -30,9 +40,15 @@ Words AdvanceHash(uint64_t& state, const Words& tokens);
 // What a readout gives of those outputs: all, nothing, the last, or half of each.
 std::string ReadoutOf(const Words& outputs, Readout readout);
 
-// The token that a step draws, of kVocabulary.
+// The token that is drawn after a state, of kVocabulary. It is as good as random, unless the
+// sampling is kRepetitive: then it mostly follows from the position.
 inline constexpr int kVocabulary = 16;
-SampledToken DrawToken(uint64_t state, float uniform);
+inline constexpr Sampling kRepetitive{.top_k = 1};
+SampledToken DrawToken(uint64_t state, Position position, const Sampling& sampling, uint64_t seed);
+
+// The first `count` that a generation draws after a prompt.
+std::vector<SampledToken> DrawTokens(const Words& prompt, const GenerateSettings& settings,
+                                     int64_t count);
 
 // Models for this back end.
 ModelPlan HashModel(int64_t slot_bytes, int64_t slice_tokens, int64_t prefill_slots);
@@ -73,23 +89,33 @@ class HashBackend final : public Backend {
   void Start(int lane, Job job) override;
   std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override;
 
+  int head_accuracy_percent = 70;
+
  private:
   struct PageUse {
     std::vector<Page> read;
     std::vector<Page> written;
   };
 
+  struct SlotUse {
+    std::vector<Slot> read;
+    std::vector<Slot> written;
+  };
+
   struct Lane {
     Job job;
-    std::vector<Slot> slots;
+    SlotUse slots;
     PageUse pages;
     int polls = 0;
   };
 
+  static SlotUse SlotsOf(const Job& job);
   static PageUse PagesOf(const Job& job);
-  void CheckPagesInFlight() const;
+  void CheckNothingWrittenIsShared(auto Lane::* use) const;
   void CheckBatch(const BatchJob& job) const;
   void Run(const BatchJob& job);
+  void Run(int model, const TokenRun& run);
+  Words TokensOf(const TokenRun& run, uint64_t state) const;
   void Run(const ExportJob& job);
   void Run(const ImportJob& job);
   void Run(const ForkJob& job);

@@ -157,7 +157,7 @@ SampledToken Ledger::Step(Life& life, Request& request) {
   EXPECT_EQ(request.finish(), FinishReason::kUnfinished) << "a token too many";
   EXPECT_EQ(life.position, request.end() + std::ssize(request.drawn));
   const SampledToken token =
-      DrawToken(life.state, UniformAt(request.settings->seed, life.position));
+      DrawToken(life.state, life.position, request.settings->sampling, request.settings->seed);
   AdvanceHash(life.state, {static_cast<uint64_t>(token.id)});
   life.position = life.position + 1;
   life.undo.clear();

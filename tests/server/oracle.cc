@@ -157,7 +157,10 @@ void Oracle::Forked(const Fork& request, const std::shared_ptr<Recorded>& result
   const std::optional<Reason> why = parent == nullptr
                                         ? ledger_.WhyGone(request.parent)
                                         : parent->WhyNotNext(request.epoch, request.position);
-  ASSERT_EQ(result->answer ? ReasonOf(*result->answer) : std::nullopt, why);
+  const std::optional<Reason> reason = result->answer ? ReasonOf(*result->answer) : std::nullopt;
+  // The child may take the last room that the parent's queued work could hope for.
+  if (!why && reason == Reason::kEarlierAppendFailed && !parent->queue.empty()) return;
+  ASSERT_EQ(reason, why);
   if (why) return;
 
   if (!parent->queue.empty()) ++tally_["fork behind appends"];

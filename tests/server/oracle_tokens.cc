@@ -115,6 +115,9 @@ void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
   if (IsLackOfRoom(reason, request.header.session)) {
     EXPECT_TRUE(expected || request.changes_nothing() || !request.commit)
         << "a retry of a commit needs no room";
+  } else if (reason == Reason::kEarlierAppendFailed) {
+    // A later append of its message has taken the last room that an earlier one could hope for.
+    EXPECT_TRUE(rig_.HasPages(request.header.session) && !request.commit);
   } else if (expected) {
     EXPECT_EQ(reason, expected);
   } else if (reason) {

@@ -45,7 +45,7 @@ class PagesTest : public SchedulerTest {
   }
 
   int64_t DevicePages() {
-    return rig().scheduler().TakeCensus().tiers[static_cast<int>(Tier::kDevice)].pages;
+    return rig().scheduler().CollectStats().tiers[static_cast<int>(Tier::kDevice)].pages;
   }
 
   ModelPlan model_ = WithPages(HashLanguageModel(kPageBytes, kSlice, 1), int64_t{16} * kPageTokens);
@@ -56,7 +56,7 @@ TEST_F(PagesTest, AForkSharesTheSealedPagesUntilTheLastHolderHasGone) {
   Fork("parent", "child");
   RunUntilIdle();
   EXPECT_EQ(DevicePages(), 12);
-  EXPECT_EQ(rig().scheduler().TakeCensus().shared_pages, 10);
+  EXPECT_EQ(rig().scheduler().CollectStats().shared_pages, 10);
   Close("parent");
   EXPECT_EQ(Grow("child", 1), std::nullopt);
   EXPECT_EQ(DevicePages(), 11);
@@ -140,7 +140,7 @@ TEST_F(PagesTest, GenerationsThatOutgrowTheDeviceTakeTurns) {
                                    Generate("c", 1, 400)};
   bool overtaken = false;  // The one that had to wait got a turn before the others ended.
   while (RunOne() != "nothing") {
-    rig().now += StateStore::kTurn / 20;
+    rig().now += StateStore::kTimeSlice / 20;
     const auto lengths = {generations[0]->tokens.size(), generations[1]->tokens.size(),
                           generations[2]->tokens.size()};
     overtaken |= std::min(lengths) > size_t{5} * kPageTokens && std::max(lengths) < 400;

@@ -1,4 +1,4 @@
-#include "server/core/state/range_allocator.h"
+#include "server/base/range_allocator.h"
 
 #include <algorithm>
 #include <random>

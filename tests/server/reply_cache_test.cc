@@ -21,7 +21,7 @@ TEST(ReplyCache, KeepsExactlyTheLatestThatFit) {
     for (int i = 0; i < 1500; ++i) {
       const auto payload = std::make_shared<Payload>(nullptr, nullptr, std::span<std::byte>());
       payloads.push_back(payload);
-      cache.Add(chain, {.request_id = std::to_string(i), .payload = payload});
+      cache.Add(chain, "", {.request = {.request_id = std::to_string(i)}, .payload = payload});
 
       const int oldest = std::max(0, i + 1 - capacity);
       ASSERT_EQ(cache.Find(chain, {}, std::to_string(oldest)).value().payload,
@@ -33,23 +33,49 @@ TEST(ReplyCache, KeepsExactlyTheLatestThatFit) {
     const auto latest = cache.Latest(chain, 2000, 2000 * kEmptyReplyBytes);
     ASSERT_EQ(latest.size(), capacity);
     for (int i = 0; i < capacity; ++i) {
-      EXPECT_EQ(latest[i].request_id, std::to_string(1500 - capacity + i));
+      EXPECT_EQ(latest[i].request.request_id, std::to_string(1500 - capacity + i));
     }
   }
+}
+
+TEST(ReplyCache, ABusyOwnerPushesOutNoMoreThanItsShare) {
+  ReplyCache cache(100 * kEmptyReplyBytes);
+  const auto add = [&](ReplyCache::Chain& chain, const std::string& owner, int count) {
+    for (int i = 0; i < count; ++i) {
+      cache.Add(chain, owner,
+                {.request = {.request_id = std::to_string(chain.latest)},
+                 .payload = std::make_shared<Payload>(nullptr, nullptr, std::span<std::byte>())});
+    }
+  };
+  const auto kept = [&](const ReplyCache::Chain& chain) {
+    return cache.Latest(chain, 2000, 2000 * kEmptyReplyBytes).size();
+  };
+  ReplyCache::Chain quiet;
+  ReplyCache::Chain busy;
+  add(quiet, "ann", 10);
+  add(busy, "ben", 1000);
+  EXPECT_EQ(kept(quiet), 10);
+  EXPECT_EQ(kept(busy), 90);
+  EXPECT_TRUE(cache.Find(quiet, {}, "0"));
+  EXPECT_FALSE(cache.Find(busy, {}, "0"));
+  add(quiet, "ann", 1000);
+  // Half each, but for the tie, which the one that is adding loses.
+  EXPECT_EQ(kept(quiet), 49);
+  EXPECT_EQ(kept(busy), 51);
 }
 
 TEST(ReplyCache, RemembersOnlyWhereADeliveredOutputWent) {
   std::array<std::byte, 1> region{};
   ReplyCache cache(kEmptyReplyBytes);
   ReplyCache::Chain chain;
-  const auto payload = Payload::Delivering(nullptr, nullptr, region.data());
-  cache.Add(chain, {.request_id = "a", .payload = payload});
+  const auto payload = Payload::Delivering(nullptr, nullptr, region.data(), 7);
+  cache.Add(chain, "", {.request = {.request_id = "a"}, .payload = payload});
   EXPECT_EQ(payload.use_count(), 1);
 
   for (const ReplyCache::Reply& reply :
        {cache.Find(chain, {}, "a").value(), cache.Latest(chain, 1, kEmptyReplyBytes).at(0)}) {
     EXPECT_TRUE(reply.payload->delivers());
-    EXPECT_EQ(reply.payload->staged_output(), region.data());
+    EXPECT_EQ(reply.payload->place(), 7);
   }
 }
 

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "server/backend/staging.h"
 #include "server/core/scheduler.h"
-#include "server/engine/staging.h"
 #include "tests/server/fake_disk.h"
 #include "tests/server/hash_backend.h"
 

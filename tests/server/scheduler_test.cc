@@ -24,13 +24,13 @@ TEST_F(SchedulerTest, BatchesWhoeverIsWaitingWithOneRunForEachSession) {
 
 TEST_F(SchedulerTest, AnAppendThatNamesNoPlaceGoesBehindWhatIsQueuedAndSavesNoReply) {
   Send("a", 3);
-  const Call call = Send({.session = {0, "a"}, .anywhere = true, .request_id = "new"}, 2);
+  const Call call = Send({.session = {0, "a"}, .implicit_position = true, .request_id = "new"}, 2);
   RunOne();
-  const int64_t cached = rig().scheduler().TakeCensus().reply_cache_bytes;
+  const int64_t cached = rig().scheduler().CollectStats().reply_cache_bytes;
   RunOne();
   EXPECT_EQ(Result(call), std::nullopt);
   EXPECT_EQ(Describe("a").position, Position{5});
-  EXPECT_EQ(rig().scheduler().TakeCensus().reply_cache_bytes, cached);
+  EXPECT_EQ(rig().scheduler().CollectStats().reply_cache_bytes, cached);
 }
 
 TEST_F(SchedulerTest, ACloseMakesWayOnlyForASuccessorThatIsNewAndFitToRun) {

@@ -6,62 +6,15 @@
 #include <utility>
 
 #include "gmock/gmock.h"
+#include "tests/server/small_server.h"
 
 namespace rondo::test {
 namespace {
 
 constexpr int kModels = 2;
-constexpr int kLanguageModel = 1;
 constexpr int kIdsPerModel = 5;
-constexpr int64_t kSmallSlot = kPageBytes;
-constexpr int64_t kMaxContext = 3 * kPageTokens + 9;
-constexpr char kGuest[] = "guest";
 
 bool HasDisk(uint32_t seed) { return seed % 4 >= 2; }
-
-Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
-  Scheduler::Options options{
-      .models = {HashModel(kSmallSlot, 16, 2), HashLanguageModel(2 * kSmallSlot, 24, 1)},
-      .limits = {.state_pool_bytes = 14 * kSmallSlot,
-                 .idle_timeout = absl::Milliseconds(400),
-                 .host_tier_bytes = seed % 2 == 1 ? 3 * kSmallSlot : 0,
-                 .disk_tier_bytes = 1 + seed % 7 * kSmallSlot,
-                 .disk_lanes = 1 + seed / 4 % 3,
-                 .save_interval = seed % 5 < 2 ? absl::Milliseconds(30) : absl::InfiniteDuration(),
-                 .staging_bytes = 6144,
-                 .transfer_bytes = 131072,
-                 .reply_cache_bytes = 4096,
-                 .max_queued_appends = 16,
-                 .max_queued_appends_per_session = 5,
-                 .max_unsent_tokens = 3,
-                 .lanes = 1 + seed % 3,
-                 .max_batch_sessions = 3,
-                 .max_batch_bytes = kWordBytes * 2 * 40 + (seed % 11 == 0 ? 4096 : 0),
-                 .max_batch_tokens = 32},
-      .quotas = {{kGuest, {.max_sessions = 1}}},
-      .on_state_event = [&tally](const StateEvent& event) {
-        constexpr const char* kTiers[] = {"device", "host", "disk"};
-        if (event.kind != StateEvent::Kind::kMove && event.kind != StateEvent::Kind::kSave) return;
-        ++tally[absl::StrCat(event.status.ok() ? "" : "failed ",
-                             event.kind == StateEvent::Kind::kMove ? "move " : "save ",
-                             kTiers[static_cast<int>(event.from)], " to ",
-                             kTiers[static_cast<int>(event.to)])];
-      }};
-  const bool has_pages = seed / 8 % 3 > 0;
-  if (has_pages) {
-    options.models[kLanguageModel] = WithPages(options.models[kLanguageModel], kMaxContext);
-    options.limits.host_tier_bytes *= 3;
-    options.limits.disk_tier_bytes *= 3;
-  }
-  if (seed % 4 == 0) return options;
-  // From no room but the spare slots to room for a few sessions.
-  options.limits.state_pool_bytes = (4 + seed / 4 % 6 + (has_pages ? 6 : 0)) * kSmallSlot;
-  for (ModelPlan& model : options.models) {
-    model.restore_slots = seed % 11 == 0 ? 8 : kMinRestoreSlots;
-    options.limits.state_pool_bytes += model.restore_slots * model.slot_bytes;
-  }
-  return options;
-}
 
 }  // namespace
 
@@ -80,12 +33,17 @@ void Simulation::Run(int steps) {
     break_next_job_ |= device_fails_ && step == steps * 9 / 10;
     Step();
     oracle_.Check();
-    const Census census = rig_.scheduler().TakeCensus();
-    EXPECT_LE(census.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
-    if (census.shared_pages > 0) ++tally_["shared pages"];
-    if (census.tiers[static_cast<int>(Tier::kHost)].pages > 0) ++tally_["pages on the host"];
-    if (census.tiers[static_cast<int>(Tier::kDisk)].pages > 0) ++tally_["pages on the disk"];
+    JudgeCalls();
+    const SchedulerStats stats = rig_.scheduler().CollectStats();
+    EXPECT_LE(stats.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
+    if (stats.prefix_cache_host_bytes > 0) ++tally_["cache entries on the host"];
+    if (stats.shared_pages > 0) ++tally_["shared pages"];
+    if (stats.tiers[static_cast<int>(Tier::kHost)].pages > 0) ++tally_["pages on the host"];
+    if (stats.tiers[static_cast<int>(Tier::kDisk)].pages > 0) ++tally_["pages on the disk"];
   }
+  const SchedulerStats::Tokens tokens = rig_.scheduler().CollectStats().tokens[kLanguageModel];
+  if (tokens.guessed_right > 0) ++tally_["right guess"];
+  if (tokens.guessed > tokens.guessed_right) ++tally_["wrong guess"];
   if (!testing::Test::HasFailure()) WindDown();
 }
 
@@ -109,7 +67,8 @@ absl::Duration Simulation::AnyTimeout() {
 
 void Simulation::Step() {
   const int roll = Below(1000);
-  if (roll < 575) return TurnAnyJob();
+  if (roll < 560) return TurnAnyJob();
+  if (roll < 575) return SendCall();
   if (roll < 600) return ContinueAnyTransfer();
   if (roll < 745) return SendAppends();
   if (roll < 778) return SendGeneration();
@@ -135,7 +94,12 @@ void Simulation::TurnAnyJob() {
 
 void Simulation::TurnLane(int lane) {
   if (!rig_.scheduler().lane_busy(lane)) {
-    rig_.Start(lane);
+    const std::optional<Job> job = rig_.Start(lane);
+    const auto* restore = job ? std::get_if<ImportJob>(&*job) : nullptr;
+    if (restore != nullptr && restore->states.size() == 2 &&
+        restore->states[0].state == restore->states[1].state) {
+      ++tally_["cache hit on the host"];
+    }
     return;
   }
   if (std::exchange(break_next_job_, false)) {
@@ -148,7 +112,7 @@ void Simulation::TurnLane(int lane) {
 
 // Failures come in runs, as they do when a disk is full.
 void Simulation::TurnDisk() {
-  if (disk_fails_ && disk_failures_to_come_ == 0 && Chance(4)) disk_failures_to_come_ = Below(8);
+  if (disk_fails_ && disk_failures_to_come_ == 0 && Chance(7)) disk_failures_to_come_ = Below(8);
   FakeDisk::Fate fate = FakeDisk::Fate::kSucceed;
   if (disk_failures_to_come_ > 0) {
     --disk_failures_to_come_;
@@ -183,6 +147,11 @@ Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request
   if (rig_.HasPages(key)) request.max_context = Position{kMaxContext};
   const Life* life = oracle_.Find(key);
   header.open = Chance(life != nullptr ? 3 : 70);
+  if (key.model == kLanguageModel &&
+      (header.open || life == nullptr || life->position == Position{})) {
+    if (Chance(40)) request.tokens = AnyPrompt();
+    if (header.open && Chance(15)) request.tokens.clear();
+  }
   if (!header.open && life != nullptr) {
     header.epoch = life->epoch;
     header.position = life->NextPosition() + (Chance(4) ? 1 : 0);
@@ -294,6 +263,7 @@ void Simulation::SendOther() {
 }
 
 void Simulation::Cancel() {
+  if (!sessionless_.empty() && Chance(10)) return rig_.Cancel(*Recent(sessionless_).call);
   if (!streams_.empty() && Chance(30)) return rig_.Cancel(*Recent(streams_));
   if (!calls_.empty()) rig_.Cancel(*Recent(calls_));
 }
@@ -301,6 +271,11 @@ void Simulation::Cancel() {
 void Simulation::ReadTokens() {
   std::erase_if(streams_, [](const auto& call) { return call->answer.has_value(); });
   if (!streams_.empty()) rig_.Acknowledge(*Recent(streams_));
+  oracle_.Check();
+  for (const Sessionless& each : sessionless_) {
+    rig_.Acknowledge(*each.call);
+    oracle_.Check();
+  }
 }
 
 // Everything accepted must finish by itself, with no time passing and no new request.
@@ -335,6 +310,7 @@ void Simulation::Restart(bool after_clean_stop) {
   device_broken_ = false;
   calls_.clear();
   streams_.clear();
+  sessionless_.clear();
   uploads_.clear();
   downloads_.clear();
   for (Request& request : requests_) request.waiters = 0;
@@ -357,6 +333,13 @@ void Simulation::Restart(bool after_clean_stop) {
 
 void Simulation::WindDown() {
   for (const Upload& upload : std::exchange(uploads_, {})) Abort(upload);
+  for (int turn = 0; turn < 100'000 && !sessionless_.empty(); ++turn) {
+    ReadTokens();
+    TurnAnyJob();
+    oracle_.Check();
+    JudgeCalls();
+  }
+  ASSERT_TRUE(sessionless_.empty()) << "stuck";
   for (int round = 0; round < 10; ++round) {
     for (const auto& call : streams_) {
       rig_.Acknowledge(*call);
@@ -373,7 +356,7 @@ void Simulation::WindDown() {
   if (device_broken_) return StopCleanly();
 
   for (const char* owner : {"", kGuest}) {
-    const SessionList page = rig_.scheduler().List({.owner = owner, .limit = 100});
+    const ListResult page = rig_.scheduler().List({.owner = owner, .limit = 100});
     for (const auto& [key, answer] : page.sessions) Close(key, Epoch{});
   }
   RunUntilIdle();
@@ -382,20 +365,19 @@ void Simulation::WindDown() {
 
 // Every size is a multiple of the smaller model's, so its sessions can fill any gap.
 void Simulation::ExpectAllRoomIsFree() {
-  const Census census = rig_.scheduler().TakeCensus();
-  EXPECT_THAT(census.sessions, testing::Each(0));
-  EXPECT_THAT(census.tiers, testing::Each(testing::FieldsAre(0, 0, 0)));
-  EXPECT_EQ(
-      census.shared_pages + census.queued_appends + census.generations + census.unsaved_sessions,
-      0);
-  EXPECT_LE(census.reply_cache_bytes, rig_.limits.reply_cache_bytes);
+  const SchedulerStats stats = rig_.scheduler().CollectStats();
+  EXPECT_THAT(stats.sessions, testing::Each(0));
+  EXPECT_THAT(stats.tiers, testing::Each(testing::FieldsAre(0, 0, 0)));
+  EXPECT_EQ(stats.shared_pages + stats.queued_appends + stats.generations + stats.unsaved_sessions,
+            0);
+  EXPECT_LE(stats.reply_cache_bytes, rig_.limits.reply_cache_bytes);
 
   const Limits& limits = rig_.limits;
   const int64_t offloaded_bytes = options_.models[0].offloaded_bytes;
   const ModelPlan& other = options_.models[kLanguageModel];
   const int64_t below = std::max(limits.host_tier_bytes, has_disk_ ? limits.disk_tier_bytes : 0);
   const int64_t headroom = below >= other.offloaded_bytes ? other.BytesToRestore(0) : 0;
-  const int64_t room = (limits.state_pool_bytes - census.spare_bytes - headroom) / kSmallSlot +
+  const int64_t room = (limits.state_pool_bytes - stats.spare_bytes - headroom) / kSmallSlot +
                        limits.host_tier_bytes / offloaded_bytes +
                        (has_disk_ ? limits.disk_tier_bytes / offloaded_bytes : 0);
   for (int index = 0; index <= room; ++index) {

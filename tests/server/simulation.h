@@ -16,9 +16,11 @@ namespace rondo::test {
 // Seeded, unruly clients against a small scheduler, with jobs ending in any order, a disk that
 // fails and a server that crashes. The Oracle judges every answer. Sizes are tiny, so that every
 // limit is met often. The seed also chooses the tiers, the lanes, the faults, and whether the
-// language model has pages.
+// language model has pages, a prefix cache and speculation.
 class Simulation {
  public:
+  static constexpr int kLanguageModel = 1;
+
   Simulation(uint32_t seed, Tally& tally);
 
   void Run(int steps);
@@ -50,6 +52,11 @@ class Simulation {
     Words sealed_rows;
   };
 
+  struct Sessionless {
+    std::shared_ptr<RecordedGeneration> call;
+    std::vector<SampledToken> expected;
+  };
+
   int Below(size_t bound) { return static_cast<int>(random_() % bound); }
   bool Chance(int percent) { return Below(100) < percent; }
   // Usually one of the latest.
@@ -69,6 +76,9 @@ class Simulation {
   Request& NewRequest(const SessionKey& key, const std::vector<Request*>& earlier);
   void SendAppends();
   void SendGeneration();
+  Words AnyPrompt();
+  void SendCall();
+  void JudgeCalls();
   void SendCreation();
   void SendPart(Upload& upload);
   // Each returns whether the transfer is over.
@@ -105,6 +115,7 @@ class Simulation {
 
   std::vector<std::shared_ptr<RecordedCall>> calls_;
   std::vector<std::shared_ptr<RecordedGeneration>> streams_;
+  std::vector<Sessionless> sessionless_;
   std::vector<Upload> uploads_;
   std::vector<Download> downloads_;
   bool break_next_job_ = false;

@@ -129,7 +129,15 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "import cut off by a stop",
                             "part of an import that has ended",
                             "draft across a page's end",
-                            "prefill after a rewind across a page's end"}) {
+                            "prefill after a rewind across a page's end",
+                            "cache hit",
+                            "cache hit on the host",
+                            "cache entries on the host",
+                            "right guess",
+                            "wrong guess",
+                            "call, finished",
+                            "call, cancelled",
+                            "call, pool_full"}) {
     EXPECT_GE(tally[event], 10) << event;
   }
 }

@@ -56,7 +56,7 @@ TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
     EXPECT_THAT(Message(refused), HasSubstr("disk_tier_bytes"));
     RunUntilIdle();
     Visit(9);
-    EXPECT_THAT(rig().scheduler().TakeCensus().tiers,
+    EXPECT_THAT(rig().scheduler().CollectStats().tiers,
                 ElementsAre(testing::FieldsAre(2, 2 * kSlotBytes, 0),
                             testing::FieldsAre(3, 3 * kOffloadedBytes, 0),
                             testing::FieldsAre(4, 4 * kOffloadedBytes, 0)));
@@ -95,7 +95,7 @@ TEST_F(TiersTest, SessionsThatNeverRestTakeTurnsOnTheDevice) {
   }
   const Call waiting = Send("d", 1);
   EXPECT_EQ(RunOne(), "decode 0: 1 1 1");
-  rig().now += StateStore::kTurn;
+  rig().now += StateStore::kTimeSlice;
   for (int job = 0; job < Batcher::kMaxOvertakes + 3; ++job) RunOne();
   EXPECT_EQ(Result(waiting), std::nullopt);
   for (const char* id : {"a", "b", "c"}) EXPECT_GT(Describe(id).queued_tokens, 0);
@@ -154,7 +154,7 @@ TEST_F(TiersTest, ASaveOnTheIntervalHoldsItsSessionOnlyForTheCopy) {
   EXPECT_THAT(RunAll(), ElementsAre("export 0: 1", "decode 0: 1"));
   RunUntilIdle();
   EXPECT_EQ(Describe("0").saved_position, Position{2});
-  EXPECT_EQ(rig().scheduler().TakeCensus().unsaved_sessions, 1);
+  EXPECT_EQ(rig().scheduler().CollectStats().unsaved_sessions, 1);
 }
 
 TEST_F(TiersTest, ByDefaultASessionIsSavedSoonAfterItGoesQuietAndEachMinuteWhileItIsBusy) {
@@ -173,7 +173,7 @@ TEST_F(TiersTest, ByDefaultASessionIsSavedSoonAfterItGoesQuietAndEachMinuteWhile
     EXPECT_EQ(Describe("quiet").saved_position.has_value(), second >= 3) << second;
   }
   EXPECT_THAT(busy_saves, ElementsAre(60, 120));
-  EXPECT_EQ(rig().scheduler().TakeCensus().oldest_unsaved_change, absl::Seconds(10));
+  EXPECT_EQ(rig().scheduler().CollectStats().oldest_unsaved_change, absl::Seconds(10));
 }
 
 TEST_F(TiersTest, AStopWaitsForNoMoreThanASliceOfAPrefill) {
@@ -241,7 +241,7 @@ TEST_F(TiersTest, ListsOneOwnersSessionsInPages) {
   const auto pages = [&](Listing listing) {
     std::string text;
     for (bool more = true; more; text += "|") {
-      const SessionList page = rig().scheduler().List(listing);
+      const ListResult page = rig().scheduler().List(listing);
       for (const auto& [key, answer] : page.sessions) {
         EXPECT_EQ(key.owner, listing.owner);
         absl::StrAppend(&text, " ", key.model, ":", key.id);

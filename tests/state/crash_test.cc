@@ -24,8 +24,7 @@ using client::Reason;
 struct Outcomes {
   int intact = 0;
   int fell_back = 0;
-  int lost = 0;     // Never saved.
-  int unknown = 0;  // Killed as it opened.
+  int lost = 0;  // Never saved.
   int stayed_closed = 0;
 };
 
@@ -70,15 +69,16 @@ class Ledger {
       const Reason why = client::ReasonOf(info.status());
       const bool was_open = follower_.moves > 0 && doubt != Doubt::kClose;
       ASSERT_TRUE(crashed || (!was_open && why != Reason::kSessionLost)) << "a stop lost a session";
+      ASSERT_TRUE(!was_open || why == Reason::kSessionLost) << "a loss was not told";
+      ASSERT_TRUE(why != Reason::kSessionLost || follower_.moves > 0 || doubt == Doubt::kAppend)
+          << "a close was forgotten";
       if (why == Reason::kSessionLost) {
         Follower successor{follower_.script, follower_.id};
         ASSERT_THAT(successor.Advance(client), IsRefused(why))
             << "a lost session started again from zeros";
         ASSERT_THAT(client.CloseSession(follower_.script->model(), follower_.id, 0), IsOk());
       }
-      ++(why == Reason::kSessionLost ? outcomes.lost
-         : was_open                  ? outcomes.unknown
-                                     : outcomes.stayed_closed);
+      ++(why == Reason::kSessionLost ? outcomes.lost : outcomes.stayed_closed);
       return BeginNextLife();
     }
 
@@ -186,8 +186,7 @@ void Crashes::Endure(const Limits& limits, int endings, const std::vector<int>& 
     for (Ledger& ledger : ledgers) ledger.Recover(client(), signal == SIGKILL, outcomes);
   }
   std::cout << outcomes.intact << " intact, " << outcomes.fell_back << " fell back, "
-            << outcomes.lost << " told as lost, " << outcomes.unknown << " unknown, "
-            << outcomes.stayed_closed << " stayed closed\n";
+            << outcomes.lost << " told as lost, " << outcomes.stayed_closed << " stayed closed\n";
   EXPECT_GT(outcomes.intact, 0);
   EXPECT_GT(outcomes.fell_back, 0);
   EXPECT_GT(outcomes.stayed_closed, 0);
@@ -205,9 +204,9 @@ TEST_P(Crashes, KillsAmidConstantSavesBreakNoPromise) {
   Endure({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}}, 35, {SIGKILL}, 1);
 }
 
-// Each run under --gtest_repeat has the next seed.
+// Each run under --gtest_repeat has the next seed, counting from --gtest_random_seed.
 TEST_P(Crashes, KillsStopsAndHangUpsBreakNoPromiseByDefault) {
-  static uint32_t seed = 0;
+  static uint32_t seed = GTEST_FLAG_GET(random_seed);
   Endure({}, 20, {SIGKILL, SIGKILL, SIGTERM, SIGHUP}, ++seed);
 }
 

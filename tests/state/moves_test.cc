@@ -215,18 +215,22 @@ TEST_P(Tiers, TenTimesThePoolLivesAcrossThemAllWithTheSameBits) {
   EXPECT_THAT(SessionFiles(), testing::IsEmpty());
 }
 
-TEST_P(Tiers, ANewSessionIsRefusedOnlyWhenAllAreFull) {
-  constexpr int kHost = 3;
-  constexpr int kDisk = 5;
-  Start(MakeConfig({{"host_tier_bytes", RoomFor(kHost)}, {"disk_tier_bytes", RoomFor(kDisk)}}));
+TEST_P(Tiers, OneBudgetBoundsTheFolderWhereverItsSessionsAre) {
+  const int64_t room = 20;
+  const double budget = RoomFor(room) + room * 4096;
+  Start(MakeConfig({{"host_tier_bytes", RoomFor(3)}, {"disk_tier_bytes", budget}}));
   const Script* scripts[] = {NewScript(kOperator), NewScript(kOperator), NewScript(kOperator)};
-  const int64_t room = server_->Model(kOperator).session_capacity + kHost + kDisk;
   std::vector<Follower> followers(room);
   for (int index = 0; index < room; ++index) followers[index] = Open(scripts[index % 3], 4);
   Follower extra{scripts[0]};
-  EXPECT_THAT(extra.Advance(client()), IsRefused(Reason::kPoolFull));
+  EXPECT_THAT(extra.Advance(client()), IsRefused(Reason::kPoolFull, "disk_tier_bytes"));
 
-  // With no room anywhere, sessions can still trade places.
+  // Every session that was accepted can be saved, and they can still trade places.
+  for (const Follower& follower : followers) EXPECT_THAT(follower.Save(client()), IsOk());
+  int64_t bytes = 0;
+  for (const std::filesystem::path& file : SessionFiles()) bytes += file_size(file);
+  EXPECT_LE(bytes, budget);
+  EXPECT_EQ(server_->Metric("rondo_folder_used_bytes"), budget);
   EXPECT_THAT(AdvanceTogether(client(), followers), IsOk());
   for (Follower& follower : followers) EXPECT_THAT(follower.Finish(client()), IsOk());
   EXPECT_THAT(followers.front().Close(client()), IsOk());

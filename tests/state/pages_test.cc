@@ -1,20 +1,17 @@
 // Every operation on a state that grows, against real servers.
+#include "tests/state/pages_test.h"
+
 #include <csignal>
-#include <cstring>
 #include <filesystem>
 #include <limits>
-#include <numeric>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "client/snapshot.h"
-#include "grpcpp/create_channel.h"
 #include "kernels/page.h"
-#include "rondo/v1/rondo.grpc.pb.h"
 #include "safetensors/header.h"
 #include "server/store/snapshot.h"
-#include "tests/state/state_test.h"
 #include "tests/support/tolerance.h"
 
 namespace rondo::test {
@@ -23,96 +20,7 @@ namespace {
 using client::Reason;
 using client::Tier;
 
-std::unique_ptr<v1::RondoService::Stub> StubOf(const TestServer& server) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return v1::RondoService::NewStub(
-      grpc::CreateCustomChannel(server.address(), grpc::InsecureChannelCredentials(), arguments));
-}
-
-class Pages : public StateTest {
- protected:
-  static constexpr char kAttentionOnly[] = "llama";
-  static constexpr const char* kPagedModels[] = {kHybrid, "granitemoehybrid", kAttentionOnly};
-  static constexpr int64_t kContext = 1024;
-
-  // So little transfer memory that exports and imports go a page or two at a time.
-  static Config PagedConfig(Limits limits = {}) {
-    limits.insert(
-        {{"state_pool_bytes", 8 << 20}, {"prefill_slots", 1}, {"transfer_bytes", 300'000}});
-    Config config{.limits = limits};
-    for (const char* model : kPagedModels) {
-      (config.checkpoints[model] = SmallCheckpoint(model)).max_context_tokens = kContext;
-    }
-    return config;
-  }
-
-  static std::vector<int32_t> Ids(int64_t count, int32_t first = 3) {
-    std::vector<int32_t> ids(count);
-    for (int64_t index = 0; index < count; ++index) ids[index] = (first + index * index) % 101;
-    return ids;
-  }
-
-  client::Session Prefill(const std::string& model, int64_t tokens) const {
-    client::Session session = server_->NewSession(model);
-    EXPECT_THAT(session.AppendTokens(Ids(tokens)), IsOk());
-    return session;
-  }
-
-  static std::string Scores(client::Session& session, std::span<const int32_t> ids,
-                            client::AppendOptions options = {}) {
-    options.readout = client::Readout::kLogProbabilities;
-    const client::Progress progress = session.AppendTokens(ids, options);
-    EXPECT_THAT(progress, IsOk());
-    return progress.outputs.at(0).data;
-  }
-
-  static std::string Exported(const client::Session& session) {
-    return session.Export().value().bytes;
-  }
-
-  int64_t PageBytes(const std::string& model) const {
-    return server_->Model(model).state_bytes_per_token * kPageTokens;
-  }
-
-  double PagesIn(const std::string& tier) const {
-    return server_->Metric("rondo_tier_pages", {"tier=\"" + tier + "\""});
-  }
-
-  // An import that a test feeds by hand, and may leave unfinished.
-  class Upload {
-   public:
-    Upload(const TestServer& server, const std::string& request_id, std::string_view bytes)
-        : stub_(StubOf(server)) {
-      writer_ = stub_->ImportSession(&context_, &response_);
-      v1::ImportSessionRequest message;
-      message.mutable_header()->set_model(kHybrid);
-      message.mutable_header()->set_session("copy");
-      message.mutable_header()->set_request_id(request_id);
-      writer_->Write(message);
-      Send(bytes);
-    }
-
-    void Send(std::string_view bytes) {
-      v1::ImportSessionRequest message;
-      message.set_data(bytes);
-      writer_->Write(message);
-    }
-
-    void Cancel() { context_.TryCancel(); }
-    grpc::Status AwaitEnd() { return writer_->Finish(); }
-    grpc::Status Finish() {
-      writer_->WritesDone();
-      return AwaitEnd();
-    }
-
-   private:
-    std::unique_ptr<v1::RondoService::Stub> stub_;
-    grpc::ClientContext context_;
-    v1::ImportSessionResponse response_;
-    std::unique_ptr<grpc::ClientWriter<v1::ImportSessionRequest>> writer_;
-  };
-};
+using Pages = PagesTest;
 RONDO_ON_EACH_DEVICE(Pages);
 
 TEST_P(Pages, TheServerSaysWhatFits) {
@@ -246,120 +154,28 @@ TEST_P(Pages, WhatAFreedPageHeldReachesNoResultAndNoSnapshot) {
     const client::Snapshot huge = {.bytes = encoder.header() + state + encoder.Trailer()};
 
     client::Session poisoned = client::Session::Import(client(), info, "poisoned", huge).value();
-    Scores(poisoned, Ids(int64_t{3} * kPageTokens));
+    const client::Progress prefill = poisoned.AppendTokens(Ids(int64_t{3} * kPageTokens));
     if (model == kAttentionOnly) {
-      EXPECT_THAT(client().ImportSession(model, "nan", poisoned.Export().value()),
-                  IsRefused(Reason::kBadValue, "'pages'"));
+      EXPECT_THAT(prefill, IsRefused(Reason::kNotFinite));
+      ASSERT_THAT(poisoned.AppendTokens(Ids(1)), IsOk());
+      EXPECT_THAT(poisoned.Export(), IsRefused(Reason::kNotFinite));
     }
     ASSERT_THAT(poisoned.Close(), IsOk());
     EXPECT_TRUE(run(model) == fresh) << model;
   }
 }
 
-TEST_P(Pages, AnImportThatFailsOrStallsLeavesNothing) {
-  Start(PagedConfig({{"transfer_stall_seconds", 1}}));
-  const client::Session original = Prefill(kHybrid, 700);
-  const std::string good = Exported(original);
-  ASSERT_THAT(original.Close(), IsOk());
-  const auto nothing_is_left = [&] {
-    return Eventually([&] {
-      return PagesIn("device") == 0 && server_->Metric("rondo_transfer_used_bytes") == 0 &&
-             client().ListSessions().value().empty();
-    });
-  };
-  const std::string most = good.substr(0, good.size() - 1000);
-  std::string flipped = good;
-  flipped[good.size() / 2 / sizeof(float) * sizeof(float)] ^= 1;
-  EXPECT_THAT(client().ImportSession(kHybrid, "copy", {.bytes = most}),
-              IsRefused(Reason::kBadSnapshot, "truncated"));
-  EXPECT_THAT(client().ImportSession(kHybrid, "copy", {.bytes = flipped}),
-              IsRefused(Reason::kBadSnapshot, "checksum"));
-  EXPECT_TRUE(nothing_is_left());
-
-  Upload cancelled(*server_, "cancelled", most);
-  EXPECT_TRUE(Eventually([&] { return PagesIn("device") > 0; }));
-  cancelled.Cancel();
-  EXPECT_TRUE(nothing_is_left());
-
-  EXPECT_THAT(Upload(*server_, "stalled", most).AwaitEnd().error_message(),
-              testing::HasSubstr("transfer_stall_seconds"));
-  EXPECT_TRUE(nothing_is_left());
-
-  Upload interrupted(*server_, "interrupted", most);
-  EXPECT_TRUE(Eventually([&] { return PagesIn("device") > 0; }));
-  server_->Stop();
-  server_->Restart();
-  EXPECT_TRUE(nothing_is_left());
-  EXPECT_EQ(client().ImportSession(kHybrid, "copy", {.bytes = good}).value().position, 700);
-}
-
-TEST(Exports, OneThatNobodyReadsGivesItsMemoryBack) {
-  // Its state is far more than the connection takes in unread.
-  const OperatorSpec spec = MakeSpec(Family::kSimpleGla, DType::kBf16, 32, 32, 512, 512);
-  const TestServer server({.models = {{"large", RandomOperator(spec, 1)}},
-                           .limits = {{"state_pool_bytes", 128 << 20},
-                                      {"prefill_slots", 1},
-                                      {"transfer_stall_seconds", 0.5}}});
-  client::Session session = server.NewSession("large");
-  ASSERT_THAT(session.Append({}), IsOk());
-  v1::ExportSessionRequest request;
-  request.set_model("large");
-  request.set_session(session.id());
-  const auto stub = StubOf(server);
-  grpc::ClientContext context;
-  const auto reader = stub->ExportSession(&context, request);
-  v1::ExportSessionResponse part;
-  ASSERT_TRUE(reader->Read(&part));
-  EXPECT_TRUE(Eventually([&] { return server.Metric("rondo_transfer_used_bytes") == 0; }));
-  while (reader->Read(&part)) continue;
-  EXPECT_EQ(reader->Finish().error_code(), grpc::CANCELLED);
-}
-
-TEST_P(Pages, ARetryOfAnImportTakesOverOrFindsItDone) {
+TEST_P(Pages, EachForkCountsItsSharedPagesAgainstTheFoldersBudget) {
   Start(PagedConfig());
-  const std::string good = Exported(Prefill(kHybrid, 700));
-  Upload original(*server_, "first", good.substr(0, good.size() / 2));
-  ASSERT_TRUE(Eventually([&] { return PagesIn("device") > PagesFor(700); }));
-  EXPECT_TRUE(Upload(*server_, "first", good).Finish().ok());
-  original.Cancel();
-  original.AwaitEnd();
-
-  client::Session copy = client::Session::Resume(client(), server_->Model(kHybrid), "copy").value();
-  EXPECT_TRUE(Exported(copy) == good);
-  ASSERT_THAT(copy.AppendTokens(Ids(1)), IsOk());
-  EXPECT_TRUE(Upload(*server_, "first", good).Finish().ok());
-  EXPECT_EQ(Upload(*server_, "second", good).Finish().error_code(), grpc::ALREADY_EXISTS);
-  EXPECT_EQ(client().GetSession(kHybrid, "copy").value().position, 701);
-  EXPECT_EQ(PagesIn("device"), 2 * PagesFor(700));
-}
-
-TEST_P(Pages, AnotherDtypeOrAShorterContextGetsWhatItCanTake) {
-  Start(PagedConfig());
-  client::Session original = Prefill(kAttentionOnly, 300);
-  client::Session saved = original.Fork("saved").value();
-  const client::Snapshot snapshot = original.Export().value();
-  const client::Snapshot too_long = Prefill(kAttentionOnly, 400).Export().value();
-  const std::string expected = Scores(original, Ids(20));
-
-  Config narrower = PagedConfig();
-  narrower.checkpoints[kAttentionOnly].dtype = DType::kFp16;
-  narrower.checkpoints[kAttentionOnly].max_context_tokens = 350;
-  Start(narrower);
-  EXPECT_THAT(client().ImportSession(kAttentionOnly, "long", too_long),
-              IsRefused(Reason::kContextFull));
-  const client::ModelInfo model = server_->Model(kAttentionOnly);
-  client::Session copy = client::Session::Import(client(), model, "copy", snapshot).value();
-  client::Session resumed = client::Session::Resume(client(), model, "saved").value();
-  const std::string scores = Scores(copy, Ids(20));
-  EXPECT_TRUE(Scores(resumed, Ids(20)) == scores);
-  const auto floats = [](const std::string& bytes) {
-    return Widen(DType::kFp32, std::as_bytes(std::span(bytes)));
-  };
-  EXPECT_THAT(floats(scores), testing::Pointwise(testing::DoubleNear(0.02), floats(expected)));
-
-  Start(narrower);  // The stop has rewritten its pages in fp16.
-  EXPECT_TRUE(client().ExportSession(kAttentionOnly, "saved").value().bytes ==
-              client().ExportSession(kAttentionOnly, "copy").value().bytes);
+  const int64_t page_bytes = server_->Model(kAttentionOnly).state_bytes_per_token * kPageTokens;
+  Start(PagedConfig({{"disk_tier_bytes", 12 * page_bytes}}));
+  client::Session parent = Prefill(kAttentionOnly, int64_t{4} * kPageTokens);
+  const client::Session child = parent.Fork("first").value();
+  const auto refused = IsRefused(Reason::kPoolFull, "disk_tier_bytes");
+  EXPECT_THAT(parent.Fork("second"), refused);
+  EXPECT_THAT(parent.AppendTokens(Ids(int64_t{4} * kPageTokens)), refused);
+  ASSERT_THAT(child.Close(), IsOk());
+  EXPECT_THAT(parent.AppendTokens(Ids(int64_t{4} * kPageTokens)), IsOk());
 }
 
 TEST_P(Pages, GrowingSessionsLiveAcrossAllTiersAndRestartsWithTheSameBits) {

@@ -70,7 +70,7 @@ TEST(Snapshot, DecodesFromPiecesOfEverySize) {
   }
 }
 
-// Python's safetensors wrote this file by the rules of docs/state.md. It must never change.
+// Python's safetensors wrote this file by the rules of docs/formats.md. It must never change.
 TEST(Snapshot, ReadsVersionOneAsDocumented) {
   const std::string file = test::ReadFile(test::DataFolder() / "state/python-v1.safetensors");
   EXPECT_EQ(Decode(file).value(), Decoded(77, kState));

@@ -1,5 +1,7 @@
 #include "server/store/tombstone_log.h"
 
+#include <future>
+
 #include "tests/store/folder_fixture.h"
 
 namespace rondo::test {
@@ -35,6 +37,22 @@ TEST_F(Tombstones, ComeBackWholeWhateverTheModelsOrder) {
   RunWith({});
   EXPECT_THAT(found_, ElementsAre(testing::FieldsAre(SessionKey{0, key.id, key.owner}, "open",
                                                      Reason::kSessionExpired, Epoch{9})));
+}
+
+TEST_F(Tombstones, AWaiterIsCalledOnceTheEntriesBeforeItAreInTheFile) {
+  TombstoneLog log(folder_.path(), {{"m", "f00d"}}, /*limit=*/1000, found_);
+  uintmax_t before = 0;
+  for (int index = 0; index < 100; ++index) {
+    std::promise<uintmax_t> size;
+    std::future<uintmax_t> after = size.get_future();
+    log.Append({{{0, std::to_string(index)}, "open", Reason::kSessionLost}});
+    log.AfterWriting([this, size = std::move(size)]() mutable {
+      size.set_value(std::filesystem::file_size(folder_ / "tombstones"));
+    });
+    const uintmax_t now = after.get();
+    ASSERT_GT(now, before);
+    before = now;
+  }
 }
 
 TEST_F(Tombstones, ATornEntryLosesOnlyItself) {

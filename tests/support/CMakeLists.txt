@@ -5,8 +5,8 @@ if(RONDO_CUDA)
   target_link_libraries(rondo_test_main PRIVATE CUDA::cudart_static)
 endif()
 
-add_library(rondo_test_support STATIC random_operator.cc tolerance.cc)
-target_link_libraries(rondo_test_support PUBLIC rondo_kernels_reference PRIVATE absl::str_format)
+add_library(rondo_test_support STATIC random_experts.cc random_matrix.cc random_operator.cc tolerance.cc)
+target_link_libraries(rondo_test_support PUBLIC rondo_kernels_reference PRIVATE rondo_kernels_cpu absl::str_format)
 
 add_library(rondo_test_rig STATIC program_rig.cc rig.cc rig_pages.cc)
 target_link_libraries(rondo_test_rig PUBLIC rondo_test_support rondo_test_main rondo_backend_cpu)

@@ -74,7 +74,9 @@ GpuWorkload::GpuWorkload(Options options)
       tokens_(std::reduce(options_.lengths.begin(), options_.lengths.end(), int64_t{0})),
       pattern_(options_.op.spec, std::min(kPatternTokens, tokens_ * options_.copies), 1),
       initial_(RandomState(options_.op.spec, 2)),
-      planner_({.programs = {options_.op}}) {}
+      planner_({.programs = {options_.op}}) {
+  initial_.resize(NumElements(StateShape(options_.op.spec)));  // Any carry starts as zeros.
+}
 
 absl::StatusOr<GpuWorkload> GpuWorkload::Make(Options options) {
   GpuWorkload workload(std::move(options));
@@ -103,6 +105,7 @@ absl::Status GpuWorkload::Fill() {
   const auto upload = [](void* to, std::span<const std::byte> from) {
     return Check(cudaMemcpy(to, from.data(), from.size(), cudaMemcpyDefault), "fill a buffer");
   };
+  ABSL_RETURN_IF_ERROR(Check(cudaMemset(pool_.get(), 0, SlotBytes(spec)), "clear a slot"));
   ABSL_RETURN_IF_ERROR(upload(pool_.get(), std::as_bytes(std::span(initial_))));
   ABSL_RETURN_IF_ERROR(Repeat(pool_.get(), SlotBytes(spec), pool_bytes));
   ABSL_RETURN_IF_ERROR(upload(input_.get(), pattern_.records()));
@@ -152,7 +155,9 @@ absl::Status GpuWorkload::Verify(int steps) {
   const int64_t count = options_.lengths.back();
   const int64_t first = options_.copies * tokens_ - count;
   const std::vector<std::byte> records = LastHeadRecords(spec, head.spec, pattern_, first, count);
-  std::vector<double> state = Widen(Last(initial_, NumElements(StateShape(head.spec))));
+  const int64_t matrix_floats = NumElements(StateShape(head.spec));
+  std::vector<double> state = Widen(Last(initial_, matrix_floats));
+  state.resize(StateFloats(head.spec));
   std::vector<double> expected;
   for (int i = 0; i < steps; ++i) {
     ABSL_ASSIGN_OR_RETURN(const Step step, PlanStep(options_.copies - 1));
@@ -160,6 +165,7 @@ absl::Status GpuWorkload::Verify(int steps) {
     expected = reference::Advance(head, records, state);
     ABSL_RETURN_IF_ERROR(Check(cudaDeviceSynchronize(), "run a kernel"));
   }
+  state.resize(matrix_floats);
 
   const int64_t stride = view_.record.output_bytes;
   const int64_t head_bytes = OutputBytesPerToken(head.spec);

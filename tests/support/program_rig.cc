@@ -28,8 +28,9 @@ ProgramRig::ProgramRig(Device device, Program program, const Options& options)
       pages_(layout_, options.slots * layout_.slot_bytes(), options.slots * options.slot_pages,
              options.slots),
       stale_(options.stale) {
-  const int64_t token_bytes =
-      InputBytesPerToken(program_) + OutputSizeOf(program_, Readout::kOutput).per_token;
+  const int64_t token_bytes = InputBytesPerToken(program_) +
+                              std::max(OutputSizeOf(program_, Readout::kOutput).per_token,
+                                       OutputSizeOf(program_, Readout::kScoredTokens).per_token);
   const int64_t batch_bytes =
       options.batch_tokens * token_bytes +
       options.slots * OutputSizeOf(program_, Readout::kLastLogits).per_append;
@@ -65,26 +66,49 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
   BatchJob job;
   RigPages::Chores chores;
   outputs_[lane].clear();
+  checkpoints_[lane].clear();
   for (const Run& run : runs) {
-    const int64_t tokens = run.sampling ? 1 : std::ssize(run.input) / InputBytesPerToken(program_);
+    const int64_t given = std::ssize(run.input) / InputBytesPerToken(program_);
+    const int64_t tokens = given + run.head_guesses;
+    const bool draws = run.draws.count > 0;
+    const size_t scored_bytes = run.draws.count * sizeof(ScoredToken);
     const std::span input = take(run.input.size());
-    const std::span output = outputs_[lane].emplace_back(take(
-        run.sampling ? sizeof(SampledToken) : OutputSizeOf(program_, run.readout).For(tokens)));
+    const std::span output =
+        outputs_[lane].emplace_back(take(draws ? scored_bytes + run.head_guesses * sizeof(int32_t)
+                                               : OutputSizeOf(program_, run.readout).For(tokens)));
     std::ranges::copy(run.input, input.begin());
     std::ranges::fill(output, std::byte{0xff});  // NaN, so that an unwritten output shows.
-    const int64_t position = pages_.Extend(run.from, run.to, run.rewind, tokens, chores);
+    const bool only_draws = run.to == kZeros;
+    const int64_t position = only_draws
+                                 ? pages_.length(run.from) - run.rewind
+                                 : pages_.Extend(run.from, run.to, run.rewind, tokens, chores);
+    std::vector<rondo::Checkpoint>& checkpoints = checkpoints_[lane].emplace_back();
+    for (const Checkpoint& checkpoint : run.checkpoints) {
+      checkpoints.push_back({checkpoint.tokens, SlotAt(checkpoint.to)});
+      pages_.Share(run.to, checkpoint.to, position + checkpoint.tokens);
+    }
     job.runs.push_back({.read_slot = SlotAt(run.from),
                         .write_slot = SlotAt(run.to),
                         .num_tokens = static_cast<int32_t>(tokens),
                         .phase = run.phase,
                         .input = input.data(),
                         .output = output.data(),
-                        .readout = run.sampling ? Readout::kNone : run.readout,
+                        .readout = draws ? Readout::kNone : run.readout,
                         .draft = run.draft,
                         .rewind = run.rewind,
-                        .sampling = run.sampling,
                         .position = position,
-                        .pages = pages_.pages(run.to)});
+                        .pages = pages_.pages(only_draws ? run.from : run.to),
+                        .checkpoints = checkpoints,
+                        .draws = run.draws,
+                        .head_guesses = run.head_guesses});
+    if (!draws) continue;
+    TokenRun& step = job.runs.back();
+    step.draws.output = reinterpret_cast<ScoredToken*>(output.data());
+    step.guesses = reinterpret_cast<int32_t*>(output.data() + scored_bytes);
+    if (run.phase == Phase::kDecode) {
+      step.ids = {reinterpret_cast<const int32_t*>(std::exchange(step.input, nullptr)),
+                  static_cast<size_t>(given)};
+    }
   }
   FillWithStale(lane, chores.taken);
   job.copies = std::move(chores.copies);
@@ -151,13 +175,14 @@ std::vector<float> ProgramRig::Export(int slot, int rewind, int draft_tokens) {
   return state;
 }
 
-void ProgramRig::Fork(int from, int to, int rewind) {
+void ProgramRig::Fork(int from, int to, int rewind, int lane) {
   RigPages::Chores chores;
   pages_.Extend(from, to, rewind, 0, chores);
   Do(ForkJob{.from = SlotAt(from),
              .to = SlotAt(to),
              .rewind = rewind,
-             .copies = std::move(chores.copies)});
+             .copies = std::move(chores.copies)},
+     lane);
 }
 
 std::vector<std::vector<float>> ProgramRig::ExportFirst(int slots) {

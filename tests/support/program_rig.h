@@ -34,6 +34,12 @@ class ProgramRig {
     std::byte stale{0xff};  // Fills a page before it is handed out: by default with NaN.
   };
 
+  // The slot's pages are the run's first.
+  struct Checkpoint {
+    int tokens;
+    int to;
+  };
+
   struct Run {
     int from;  // Or kZeros.
     int to;
@@ -42,7 +48,12 @@ class ProgramRig {
     Readout readout = Readout::kOutput;
     bool draft = false;
     int rewind = 0;
-    std::optional<Sampling> sampling;
+    // The rig sets their `output`, and gives the ScoredTokens in place of the readout. With `to` =
+    // kZeros the run only draws.
+    Draws draws;
+    // With these the input has one token, and the guesses follow the ScoredTokens.
+    int head_guesses = 0;
+    std::vector<Checkpoint> checkpoints;
   };
 
   ProgramRig(Device device, Program program, const Options& options);
@@ -56,7 +67,7 @@ class ProgramRig {
 
   void Import(int slot, std::span<const float> state, int draft_tokens = 0);
   std::vector<float> Export(int slot, int rewind = 0, int draft_tokens = 0);
-  void Fork(int from, int to, int rewind = 0);
+  void Fork(int from, int to, int rewind = 0, int lane = 0);
 
   // The first `slots` in one job each way, without their pages.
   std::vector<std::vector<float>> ExportFirst(int slots);
@@ -81,6 +92,7 @@ class ProgramRig {
   std::byte stale_;
   std::unique_ptr<Backend> backend_;
   std::vector<std::span<std::byte>> outputs_[kLanes];
+  std::vector<std::vector<rondo::Checkpoint>> checkpoints_[kLanes];
 };
 
 }  // namespace rondo::test

@@ -28,21 +28,25 @@ OperatorSpec MakeSpec(Family family, DType dtype, int key_heads, int value_heads
   if (family == Family::kDiagonal) {
     return {.family = family, .dtype = dtype, .width = value_heads * value_dim};
   }
+  const bool turns = IsTrapezoidal(family);
+  const Gate learned = ErasesAndAdds(family) ? Gate::kSigmoid : Gate::kSoftplus;
   return {.family = family,
           .dtype = dtype,
           .key_heads = key_heads,
           .value_heads = value_heads,
-          .key_dim = key_dim,
+          .key_dim = turns ? std::max(key_dim, 2) : key_dim,
           .value_dim = value_dim,
           .q_scale = DefaultQueryScale(family, key_dim),
-          .gate = HasDeltaRule(family) ? Gate::kSoftplus : Gate::kLog};
+          .gate = HasBeta(family) ? learned : Gate::kLog,
+          .angles = turns ? std::max(key_dim / 4, 1) : 0};
 }
 
 std::string Describe(const OperatorSpec& spec) {
   const std::string kind = absl::StrFormat("%s %s", NameOf(spec.family), NameOf(spec.dtype));
   if (spec.family == Family::kDiagonal) return absl::StrFormat("%s width=%d", kind, spec.width);
-  return absl::StrFormat("%s H=%d HV=%d K=%d V=%d", kind, spec.key_heads, spec.value_heads,
-                         spec.key_dim, spec.value_dim);
+  const std::string rank = spec.mimo_rank > 0 ? absl::StrFormat(" R=%d", spec.mimo_rank) : "";
+  return absl::StrFormat("%s H=%d HV=%d K=%d V=%d%s", kind, spec.key_heads, spec.value_heads,
+                         spec.key_dim, spec.value_dim, rank);
 }
 
 Operator RandomOperator(const OperatorSpec& spec, uint32_t seed) {
@@ -58,7 +62,7 @@ Operator RandomOperator(const OperatorSpec& spec, uint32_t seed) {
 
 std::vector<float> RandomState(const OperatorSpec& spec, uint32_t seed) {
   std::mt19937 random(seed);
-  return Uniform(NumElements(StateShape(spec)), -1, 1, random);
+  return Uniform(StateFloats(spec), -1, 1, random);
 }
 
 Tokens::Tokens(const OperatorSpec& spec, int64_t count, uint32_t seed)

@@ -10,7 +10,7 @@
 
 namespace rondo::test {
 
-// A spec with the family's default scale, and the softplus gate where there is a choice. For
+// A spec with the family's default scale, and its usual gate where there is a choice. For
 // `diagonal`, the width is value_heads * value_dim.
 OperatorSpec MakeSpec(Family family, DType dtype, int key_heads, int value_heads, int key_dim,
                       int value_dim);

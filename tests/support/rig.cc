@@ -41,15 +41,21 @@ Tolerance Rig::ToleranceOf(Phase phase) const {
 testing::AssertionResult Rig::MatchesReference(std::span<const float> initial, const Tokens& tokens,
                                                const Bytes& output, int slot, Tolerance tolerance) {
   std::vector<double> state = Widen(initial);
-  state.resize(NumElements(StateShape(spec())));
+  state.resize(StateFloats(spec()));
   const std::vector<double> expected = reference::Advance(op_, tokens.records(), state);
   if (const auto mismatch =
           FindMismatch(Widen(spec().dtype, output), expected, tokens.count(), tolerance.output)) {
     return testing::AssertionFailure() << Describe(spec()) << ", output: " << *mismatch;
   }
-  if (const auto mismatch = FindMismatch(Widen(Export(slot)), state,
+  const std::vector<double> got = Widen(Export(slot));
+  const int64_t size = NumElements(StateShape(spec()));
+  if (const auto mismatch = FindMismatch(std::span(got).first(size), std::span(state).first(size),
                                          std::max(spec().value_heads, 1), tolerance.state)) {
     return testing::AssertionFailure() << Describe(spec()) << ", state: " << *mismatch;
+  }
+  if (const auto mismatch = FindMismatch(std::span(got).subspan(size),
+                                         std::span(state).subspan(size), 1, tolerance.state)) {
+    return testing::AssertionFailure() << Describe(spec()) << ", carry: " << *mismatch;
   }
   return testing::AssertionSuccess();
 }

@@ -12,7 +12,7 @@ RigPages::RigPages(const StateLayout& layout, int64_t first_byte, int pages, int
       page_elements_(layout.page_bytes() / SizeOf(dtype_)),
       sessions_(slots) {
   for (const StateLayout::KvCache& cache : layout.kv_caches()) {
-    rows_.insert(rows_.end(), size_t{2} * cache.spec.key_heads, cache.spec.head_dim);
+    rows_.insert(rows_.end(), cache.spec.cached_heads(), cache.spec.head_dim);
   }
   for (int i = 0; i < pages; ++i) all_.push_back(Page{first_byte + i * layout.page_bytes()});
   std::ranges::shuffle(all_, std::mt19937(1));
@@ -36,6 +36,12 @@ int64_t RigPages::Extend(int from, int to, int rewind, int64_t tokens, Chores& c
   }
   sessions_[to] = std::move(session);
   return position;
+}
+
+void RigPages::Share(int from, int to, int64_t tokens) {
+  if (rows_.empty()) return;
+  sessions_[to] = {tokens, sessions_[from].pages};
+  sessions_[to].pages.resize(PagesFor(tokens));
 }
 
 Page RigPages::Take(std::span<const Page> besides) {

@@ -26,6 +26,9 @@ class RigPages {
   // with room for `tokens` more. Returns the position of the first of those.
   int64_t Extend(int from, int to, int rewind, int64_t tokens, Chores& chores);
 
+  // Makes `to` the first `tokens` of the session `from`, in the same pages.
+  void Share(int from, int to, int64_t tokens);
+
   int64_t length(int slot) const { return sessions_[slot].length; }
   std::span<const Page> pages(int slot) const { return sessions_[slot].pages; }
 

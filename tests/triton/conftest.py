@@ -6,15 +6,14 @@ import pytest
 import vectors
 from safetensors.numpy import load_file, save_file
 from sequences import Sequence, Stream, Unary
-from servers import language_model, program, serve, write_config
+from servers import language_model, program, serve, write_config, write_random_checkpoint
 
 
 @pytest.fixture(scope="session")
 def address(tmp_path_factory):
     """A server with models of each kind, and a state folder, which makes a close take a while."""
     folder = tmp_path_factory.mktemp("server")
-    checkpoint = folder / "checkpoint"
-    subprocess.run([program("rondo-random-checkpoint"), checkpoint], check=True)
+    checkpoint = write_random_checkpoint(folder / "checkpoint")
     models = [vectors.model(name) for name in ("kda", "gdn", "simple-gla", "diagonal")]
     layer = {"checkpoint": str(checkpoint), "index": 1, "same_bits": True}
     models += [language_model(checkpoint), {"name": "layer", "layer": layer}]

@@ -1,12 +1,15 @@
 """Sequences, each test once with unary calls and once on a stream."""
 
 import json
+import os
+import subprocess
 
 import numpy as np
 import pytest
 import vectors
+from safetensors.numpy import save_file
 from sequences import Sequence, after, joined, parameter, refused
-from servers import Server, write_config
+from servers import Server, program, write_config
 from tritonclient.grpc import InferRequestedOutput
 from vectors import assert_same_bits, poisoned, relative_error, tokens
 
@@ -174,6 +177,30 @@ def test_a_sequence_outlasts_a_restart_and_hears_of_a_crash(connect, tmp_path, d
             results = [sequence.append(tokens(1, 2), parameters=place)]
             results += [sequence.append(tokens(2, 3))]
             assert_same_bits(joined(results), decoded[1:3])
+
+
+def test_a_start_replaces_a_lost_sequence_but_no_lost_native_session(connect, tmp_path):
+    config = write_config(tmp_path, [vectors.model("kda")], save_interval_seconds=0)
+    save_file(tokens(0, 1), tmp_path / "in.safetensors")
+    with Server("--config", config, "--state-dir", tmp_path / "state") as server:
+        command = [program("rondo"), "append", "--server", server.address, "--session", "1"]
+        command += ["--input", tmp_path / "in.safetensors", "--output", tmp_path / "out"]
+        subprocess.run(command, check=True, env=os.environ | {"XDG_STATE_HOME": str(tmp_path)})
+        with connect(server.address) as caller:
+            Sequence(caller, "kda", 2).append(tokens(0, 1), start=True)
+            server.restart(clean=False)
+        with connect(server.address) as caller:
+            with refused("REASON_SESSION_EXISTS: .* is not a sequence"):
+                Sequence(caller, "kda", 1).append(tokens(0, 1), start=True)
+            Sequence(caller, "kda", 2).append(tokens(0, 1), start=True)
+
+
+def test_a_result_that_is_not_finite_is_refused(caller):
+    sequence = Sequence(caller, "layer")
+    sequence.append({"hidden": np.ones((1, 64), np.float32)}, start=True)
+    with refused(r"REASON_NOT_FINITE: .*\[position 1, "):
+        sequence.append({"hidden": np.full((1, 64), 1e20, np.float32)})
+    assert sequence.position() == 1
 
 
 def test_identities_and_quotas_apply(connect, tmp_path):

@@ -44,7 +44,9 @@ groups:
   - name: rondo.state
     rules:
       - alert: RondoStateNearlyFull
-        expr: rondo:state_occupancy:ratio{job="rondo"} > 0.9
+        expr: |
+          rondo:state_occupancy:ratio{job="rondo"} > 0.9
+          or rondo_folder_used_bytes{job="rondo"} / rondo_folder_bytes{job="rondo"} > 0.9
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Sessions fill over 90% of the tiers of {{ $labels.instance }}."}

@@ -41,18 +41,41 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
+{{/* What follows a server's name in DNS. */}}
+{{- define "rondo.serverDomain" -}}
+{{ include "rondo.name" . }}-server.{{ .Release.Namespace }}.svc.{{ .Values.fleet.proxy.clusterDomain }}
+{{- end }}
+
+{{/* The name that the servers' certificate must have. */}}
+{{- define "rondo.tlsName" -}}
+{{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "rondo.name" .) .Release.Namespace) }}
+{{- end }}
+
 {{- define "rondo.haproxyConfig" -}}
 {{- $name := include "rondo.name" . -}}
-{{- $domain := printf "%s-server.%s.svc.%s" $name .Release.Namespace .Values.fleet.proxy.clusterDomain -}}
+{{- $domain := include "rondo.serverDomain" . -}}
 {{ .Files.Get "files/haproxy.cfg" }}
 {{- range until (int .Values.fleet.maxReplicas) }}
   server {{ $name }}-{{ . }} {{ $name }}-{{ . }}.{{ $domain }}:50051 port 50053 resolvers dns resolve-prefer ipv4
 {{- end }}
 
+{{ include "rondo.haproxyResolvers" . }}
+{{ end }}
+
+{{- define "rondo.haproxyResolvers" -}}
 resolvers dns
   parse-resolv-conf
   # Replicas keep their addresses while DNS is down.
   hold timeout 24h
   hold refused 24h
   hold other 24h
-{{ end }}
+{{- end }}
+
+{{/* The folder of the first language model, which is the one that a server offers to a gateway. */}}
+{{- define "rondo.gatewayCheckpoint" -}}
+{{- $folder := "" -}}
+{{- range .Values.config.models -}}
+  {{- $folder = $folder | default (.language_model | default .languageModel | default dict).checkpoint -}}
+{{- end -}}
+{{- $folder | default "" -}}
+{{- end }}

@@ -19,6 +19,14 @@
 {{- else if or (gt (int .replicas) 1) .autoscaling.enabled }}
   {{- fail "more than one replica needs fleet.enabled, or calls would miss their sessions" }}
 {{- end }}
+{{- if .gateway.enabled }}
+  {{- if not (and .gateway.image .gateway.secretName) }}
+    {{- fail "gateway.enabled needs gateway.image, and gateway.secretName, a secret with api-keys" }}
+  {{- end }}
+  {{- if not (and .checkpoints.existingClaim (include "rondo.gatewayCheckpoint" $)) }}
+    {{- fail "gateway.enabled needs checkpoints.existingClaim, and a language_model in config.models" }}
+  {{- end }}
+{{- end }}
 {{- if and .autoscaling.enabled (not (and .monitoring.enabled .replicas)) }}
   {{- fail "autoscaling.enabled needs monitoring.enabled, and replicas of 1 or more" }}
 {{- end }}

@@ -36,7 +36,7 @@ spec:
             {{- if .Values.tls.secretName }}
             - {name: RONDO_TLS_DIR, value: /etc/rondo/tls}
             - name: RONDO_TLS_NAME
-              value: {{ .Values.tls.serverName | default (printf "%s.%s.svc" $name .Release.Namespace) | quote }}
+              value: {{ include "rondo.tlsName" . | quote }}
             {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kAppendThreads)
   __shared__ float exchange[kStrip][kAppendThreads];  // For channels to find their partners.
 
   const AttentionLayer& layer = arguments.layer;
-  const auto& [query_heads, key_heads, dim, scale, window] = layer.spec;
+  const auto& [query_heads, key_heads, dim, scale, window, latent_dim] = layer.spec;
   const int row = blockIdx.x;
   AdmitSuccessor();
   const TokenPlace place = arguments.places[row];

@@ -96,7 +96,6 @@ inline constexpr int kPortableTileRows = 64;
 cudaError_t LaunchPortablePrefill(const PrefillArguments& arguments, Queue queue);
 
 // A Hopper tile is a multiple of kWarpgroupRows, up to this many of them.
-inline constexpr int kWarpgroupRows = 64;
 constexpr int HopperWarpgroups(int head_dim) { return head_dim == 64 ? 3 : 2; }
 
 // For heads of 64, 128 or 256 channels.
@@ -105,7 +104,6 @@ cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue);
 
 // Describes the pool to the copy engine as [2^31 places, kPageTokens rows, channels]. Pages lie
 // anywhere, so there is a place every kSwizzleBytes, and their rows overlap.
-inline constexpr int kSwizzleBytes = 128;
 cudaError_t MapPool(const Arguments& arguments, CUtensorMap& map);
 
 }  // namespace rondo::cuda::attention

@@ -21,8 +21,6 @@
 
 namespace rondo::cuda::attention {
 
-inline constexpr int kWarpgroupThreads = 128;
-
 template <typename ElementType, int Dim>
 struct Traits {
   using Element = ElementType;

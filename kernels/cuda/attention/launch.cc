@@ -110,6 +110,7 @@ cudaError_t MapPool(const Arguments& arguments, CUtensorMap& map) {
 }  // namespace attention
 
 int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int decode_rows) {
+  if (spec.query_heads == 0) return 0;
   const int64_t row_bytes =
       attention::WorkspaceBytesPerRow(spec, attention::SplitRule::For(spec, gpu));
   return std::min(row_bytes * std::min(decode_rows, attention::DecodeArguments::kMaxRows),
@@ -119,7 +120,7 @@ int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int d
 cudaError_t LaunchAttention(const AttentionLayer& layer, const AttentionBatch& batch, Queue queue) {
   const attention::Arguments arguments = {layer, batch.rows, batch.pool, batch.places};
   cudaError_t error = attention::LaunchAppend(arguments, batch.decode_rows, queue);
-  if (error != cudaSuccess) return error;
+  if (error != cudaSuccess || layer.spec.query_heads == 0) return error;
   if (batch.rows.dtype == DType::kFp32) return attention::LaunchFp32(arguments, queue);
   if (batch.decode_rows > 0) error = attention::Decode(arguments, batch, queue);
   return error == cudaSuccess ? attention::Prefill(arguments, batch, queue) : error;

@@ -6,11 +6,11 @@
 
 #include "kernels/attention.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/mma/sizes.h"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda::attention {
 
-inline constexpr int kMmaRows = 16;
 inline constexpr int kDecodeBlocksPerSm = 2;
 
 // The 16-bit kernels are built for three sizes of head. Others are padded with zeros.

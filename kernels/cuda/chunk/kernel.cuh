@@ -28,6 +28,7 @@
 #include "kernels/cuda/chunk/prepare.cuh"
 #include "kernels/cuda/chunk/scan.cuh"
 #include "kernels/cuda/chunk/task.cuh"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda::chunk {
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(memory);
   const Batch& batch = arguments.batch;
+  if (T::kScans) AdmitSuccessor();
 
   if (threadIdx.x < Shared<T>::kStages) {
     Stage<T>& stage = shared.stages[threadIdx.x];
@@ -88,6 +90,9 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   if (threadIdx.x == kWarpgroup) {
     shared.task = FindTask<T>(arguments, blockIdx.x);
     shared.turn.init(kWarpgroup);
+    if (T::kBands == 1 && T::kScans && shared.task.initial != nullptr) {
+      PrefetchBand(shared.task.initial);
+    }
   }
   if (kPrefetches<T> && threadIdx.x == 3 * kWarpgroup) {
     const unsigned successor = blockIdx.x + batch.gpu.multiprocessors;
@@ -95,6 +100,13 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   }
   const Task& task = shared.task;
   __syncthreads();
+  // kScanOnly starts once all blocks of kPrepareOnly are past this, so it need not wait for the
+  // kernels before those.
+  if (T::kPrepares) AwaitResults();
+  if constexpr (!T::kScans) {
+    ClearHandovers<T>(task);
+    AdmitSuccessor();
+  }
 
   const int role = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (role == 0) {
@@ -109,10 +121,11 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
       // Where preparation is long, its first tiles should not have to queue behind the state.
       if (T::kDelta && T::kPrepares && task.tokens > 0) shared.stages[0].loaded.wait(0);
       Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
-    } else if (Thread() == 0) {
-      SavePrepared(task, shared);
+    } else {
+      HandOver(task, shared);
     }
   }
+  if (!T::kPrepares) AwaitResults();
 }
 
 template <typename T>
@@ -122,32 +135,37 @@ cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t strea
   const cudaError_t error =
       cudaFuncSetAttribute(ChunkScan<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (error != cudaSuccess) return error;
-  ChunkScan<T><<<bands / T::kBands, kThreads<T>, kBytes, stream>>>(arguments);
-  return cudaGetLastError();
+  return LaunchKernel(ChunkScan<T>,
+                      {.grid = dim3(bands / T::kBands),
+                       .block = kThreads<T>,
+                       .shared_bytes = kBytes,
+                       .stream = stream,
+                       .overlaps = arguments.batch.overlaps || !T::kPrepares},
+                      arguments);
 }
 
-// Preparing a chunk of `kda` takes three times as long as scanning it, but chunks can be prepared
-// in any order. So when the heads alone leave most multiprocessors idle, all of them prepare a
-// window of chunks first. Returns nothing if that would not pay.
-template <bool Delta, bool ChannelDecay>
+// Under the delta rule a chunk takes longer to prepare than to scan, but chunks can be prepared in
+// any order. So when the bands leave enough multiprocessors idle, those do the preparing. Returns
+// nothing if that would not pay.
+template <bool ChannelDecay>
 std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t stream) {
-  using Preparing = Traits<Delta, ChannelDecay, Pass::kPrepareOnly, 1>;
-  using Scanning = Traits<Delta, ChannelDecay, Pass::kScanOnly, 1>;
-  static_assert(sizeof(Prepared<Preparing>) == sizeof(Prepared<Scanning>));
+  using Preparing = Traits<true, ChannelDecay, Pass::kPrepareOnly, 1>;
+  using Scanning = Traits<true, ChannelDecay, Pass::kScanOnly, 1>;
+  static_assert(sizeof(Handover<Preparing>) == sizeof(Handover<Scanning>));
+  constexpr int kFewestChunks = ChannelDecay ? 3 : 6;
   const Batch& batch = arguments.batch;
-  const int heads = batch.num_segments * batch.op.spec.value_heads;
+  const int64_t heads = int64_t{batch.num_segments} * batch.op.spec.value_heads;
   const int64_t bands = batch.num_segments * batch.op.slot.rows / kBandRows;
   const int chunks = CeilDiv(batch.longest_segment, kTile);
-  const int pieces = std::min(batch.gpu.multiprocessors / heads, chunks);
-  if (pieces < 3 || bands > batch.gpu.multiprocessors) return std::nullopt;
+  const int preparers = std::min<int64_t>((batch.gpu.multiprocessors - bands) / heads, chunks);
+  if (preparers < 2 || chunks < kFewestChunks) return std::nullopt;
 
-  const int room = kWorkspaceBytes / sizeof(Prepared<Scanning>) / heads;
+  const int room = kWorkspaceBytes / sizeof(Handover<Scanning>) / heads;
   Window& window = arguments.window;
-  window = {.pieces = pieces, .piece_chunks = std::min(room / pieces, CeilDiv(chunks, pieces))};
+  window = {.chunks = std::min(room, chunks), .preparers = preparers};
   cudaError_t error = cudaSuccess;
-  for (; error == cudaSuccess && window.first_chunk < chunks;
-       window.first_chunk += window.chunks()) {
-    error = Launch<Preparing>(arguments, heads * pieces, stream);
+  for (; error == cudaSuccess && window.first_chunk < chunks; window.first_chunk += window.chunks) {
+    error = Launch<Preparing>(arguments, heads * preparers, stream);
     if (error == cudaSuccess) error = Launch<Scanning>(arguments, bands, stream);
   }
   return error;
@@ -164,7 +182,9 @@ cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t str
     if constexpr (!Delta && !ChannelDecay && Kind == Pass::kScan) {
       const bool pairs_heads =
           spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0;
-      if (pairs_heads && bands > batch.gpu.multiprocessors) {
+      // Measured: a pair takes nearly twice as long as one head, so whole waves decide.
+      const auto waves = [&](int64_t blocks) { return CeilDiv(blocks, batch.gpu.multiprocessors); };
+      if (pairs_heads && 37 * waves(bands / 2) < 20 * waves(bands)) {
         return Launch<Traits<Delta, ChannelDecay, Kind, 2, 2>>(arguments, bands, stream);
       }
     }
@@ -174,9 +194,9 @@ cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t str
     return launch.template operator()<Pass::kSummary>((split.spans - 1) * spec.value_heads *
                                                       SummaryRows(spec) / kBandRows);
   }
-  if constexpr (Delta && ChannelDecay) {
+  if constexpr (Delta) {
     if (split.spans == 1) {
-      if (const auto error = LaunchInWindows<Delta, ChannelDecay>(arguments, stream)) return *error;
+      if (const auto error = LaunchInWindows<ChannelDecay>(arguments, stream)) return *error;
     }
   }
   return launch.template operator()<Pass::kScan>(batch.op.slot.rows / kBandRows *

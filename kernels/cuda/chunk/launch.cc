@@ -36,6 +36,9 @@ cudaError_t LaunchPass(const chunk::Arguments& arguments, Pass pass, cudaStream_
     case Family::kSsd:
       return chunk::LaunchFamily<false, false>(arguments, pass, stream);
     case Family::kDiagonal:
+    case Family::kMamba1:
+    case Family::kRwkv7:
+    case Family::kMamba3:
       break;
   }
   return cudaErrorInvalidValue;
@@ -44,9 +47,9 @@ cudaError_t LaunchPass(const chunk::Arguments& arguments, Pass pass, cudaStream_
 }  // namespace
 
 bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu) {
-  return gpu.compute_capability == 90 && spec.family != Family::kDiagonal &&
-         spec.dtype != DType::kFp32 && spec.key_dim == chunk::kKeyDim &&
-         spec.value_dim % kBandRows == 0;
+  return gpu.compute_capability == 90 && IsLinearAttention(spec.family) &&
+         !HasLowRankUpdate(spec.family) && spec.dtype != DType::kFp32 &&
+         spec.key_dim == chunk::kKeyDim && spec.value_dim % kBandRows == 0;
 }
 
 cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream) {

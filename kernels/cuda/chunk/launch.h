@@ -14,7 +14,8 @@ inline constexpr int kBandRows = 64;
 enum class Pass {
   kScan,     // Raw inputs to outputs and final states.
   kSummary,  // The summaries of a split segment's spans.
-  // kScan in two launches, with the same bits. The first leaves prepared chunks in the workspace.
+  // kScan in two launches that run side by side, with the same bits. The first hands prepared
+  // chunks to the second through the workspace.
   kPrepareOnly,
   kScanOnly,
 };
@@ -28,6 +29,7 @@ struct Traits {
   static constexpr bool kOutputs = Kind != Pass::kSummary;
   static constexpr bool kPrepares = Kind != Pass::kScanOnly;
   static constexpr bool kScans = Kind != Pass::kPrepareOnly;
+  static constexpr bool kReadsKeys = kPrepares || !ChannelDecay;  // And queries, from the records.
   static constexpr int kBands = Bands;
   static constexpr int kHeads = Heads;
   // The delta rule's preparation is slower than its scan. A lone band, or a summary of `gdn`,
@@ -67,10 +69,8 @@ constexpr float* SummaryOf(const Batch& batch, const Split& split, int span, int
 // holds.
 struct Window {
   int first_chunk;
-  int pieces;  // Blocks that prepare one head of one segment.
-  int piece_chunks;
-
-  constexpr int chunks() const { return pieces * piece_chunks; }
+  int chunks;
+  int preparers;  // Blocks that take the chunks of one head of one segment in turn.
 };
 
 struct Arguments {

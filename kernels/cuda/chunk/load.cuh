@@ -26,7 +26,7 @@ __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task&
   uint32_t beta[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int token = task.first_token + min(first + i, task.tokens - 1);
+    const int token = RowOf<T>(task, chunk) - chunk * kTile + min(first + i, task.tokens - 1);
     const std::byte* record = batch.input + token * op.record.input_bytes;
     if (!T::kChannelDecay) g[i] = LoadBits(dtype, record + op.record.gate, head);
     if (T::kDelta) beta[i] = LoadBits(dtype, record + op.record.beta, head);
@@ -36,7 +36,10 @@ __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task&
     if (first + i >= task.tokens) return {};
     const float raw = ToFloat(dtype, g[i]);
     HeadGates gates = {.log_decay = 0, .beta = 1};
-    if (T::kDelta) gates.beta = op.spec.beta_scale * Sigmoid2(ToFloat(dtype, beta[i]) * kLog2E);
+    if (T::kDelta) {
+      const float given = ToFloat(dtype, beta[i]);
+      gates.beta = op.spec.beta_as_given ? given : op.spec.beta_scale * Sigmoid2(given * kLog2E);
+    }
     if (T::kChannelDecay) return gates;
     if (!T::kDelta && op.spec.family == Family::kSsd) {
       gates.beta = StepSize(op.spec, gate.bias * kLog2E, raw);
@@ -89,10 +92,10 @@ __device__ __forceinline__ void ForEachTile(const OperatorView& op, const Task& 
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       visit(panels[i], static_cast<int>(offset) / 2 + first_element + i * kTile,
-            task.first_token + chunk * kTile);
+            RowOf<T>(task, chunk));
     }
   };
-  if constexpr (T::kPrepares) {
+  if constexpr (T::kReadsKeys) {
     if constexpr (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
     tiles(stage.keys, op.record.key, task.key_head * kKeyDim);
     if constexpr (T::kChannelDecay) tiles(stage.gates, op.record.gate, task.head * kKeyDim);
@@ -112,27 +115,65 @@ __device__ __forceinline__ void StartCopies(const Arguments& arguments, const Ta
                                  &panel, column, row);
   });
   if constexpr (!T::kPrepares) {
-    constexpr int kBytes = sizeof(Prepared<T>);
+    constexpr int kBytes = sizeof(Handover<T>::bytes);
     stage.loaded.expect_transaction(kBytes);
-    cute::SM90_BULK_COPY_G2S::copy(task.prepared + chunk * kBytes,
+    cute::SM90_BULK_COPY_G2S::copy(HandoverOf<T>(task, chunk).bytes,
                                    reinterpret_cast<uint64_t*>(&stage.loaded),
-                                   static_cast<Prepared<T>*>(&stage), kBytes);
+                                   Handover<T>::PartOf(stage), kBytes);
   }
 }
 
-// In kPrepareOnly, one thread takes the place of the scan.
+// Orders a thread's accesses to global memory with those of the copy engine.
+__device__ __forceinline__ void FenceAsyncGlobal() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// By a whole block of kPrepareOnly, before it lets the scan start.
 template <typename T>
-__device__ __forceinline__ void SavePrepared(const Task& task, Shared<T>& shared) {
-  constexpr int kBytes = sizeof(Prepared<T>);
-  for (int chunk = 0; chunk * kTile < task.tokens; ++chunk) {
-    Stage<T>& stage = shared.StageOf(chunk);
-    stage.prepared.wait(shared.ParityOf(chunk));
-    cute::SM90_BULK_COPY_S2G::copy(static_cast<Prepared<T>*>(&stage),
-                                   task.prepared + chunk * kBytes, kBytes);
-    cute::tma_store_arrive();
-    cute::tma_store_wait<0>();
-    stage.consumed.arrive();
+__device__ __forceinline__ void ClearHandovers(const Task& task) {
+  for (int chunk = threadIdx.x; chunk * kTile < task.tokens; chunk += blockDim.x) {
+    HandoverOf<T>(task, chunk).flag().store(0, ::cuda::memory_order_relaxed);
   }
+  __threadfence();
+  __syncthreads();
+}
+
+// In kPrepareOnly this takes the place of the scan, with one thread for each stage.
+template <typename T>
+__device__ __forceinline__ void HandOver(const Task& task, Shared<T>& shared) {
+  constexpr int kStages = Shared<T>::kStages;
+  if (Warp() >= kStages || Lane() != 0) return;
+  Stage<T>& stage = shared.stages[Warp()];
+  for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
+    Handover<T>& handover = HandoverOf<T>(task, chunk);
+    stage.prepared.wait(shared.ParityOf(chunk));
+    cute::SM90_BULK_COPY_S2G::copy(handover.PartOf(stage), handover.bytes, sizeof(handover.bytes));
+    cute::tma_store_arrive();
+    cute::tma_store_wait<0>();  // Until the stage has been read.
+    stage.consumed.arrive();
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    FenceAsyncGlobal();
+    handover.flag().store(1, ::cuda::memory_order_release);
+  }
+}
+
+// The preparing blocks all started before this one, and wait for nothing, so this wait ends.
+template <typename T>
+__device__ __forceinline__ void AwaitHandover(const Task& task, int chunk) {
+  while (HandoverOf<T>(task, chunk).flag().load(::cuda::memory_order_acquire) == 0) continue;
+  FenceAsyncGlobal();
+}
+
+__device__ __forceinline__ float* CheckpointAfter(const Batch& batch, const Task& task, int chunk) {
+  const int tokens = (chunk + 1) * kTile;
+  const Slot slot =
+      tokens <= task.tokens ? batch.checkpoints.At(task.first_token + tokens) : kNoSlot;
+  return slot == kNoSlot ? nullptr : StateIn(batch.pool, slot) + task.first_row * kKeyDim;
+}
+
+__device__ __forceinline__ void PrefetchBand(const float* rows) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows),
+               "n"(kBandRows * kKeyDim * 4));
 }
 
 template <typename T>
@@ -163,10 +204,7 @@ __device__ __forceinline__ void PrefetchSuccessor(const Arguments& arguments, co
   if (Lane() != 0) return;
   PrefetchTiles(arguments, task, chunk, stage);
   if (chunk < T::kBands && task.initial != nullptr) {
-    constexpr int kBandFloats = kBandRows * kKeyDim;
-    asm volatile(
-        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(task.initial + chunk * kBandFloats),
-        "n"(kBandFloats * 4));
+    PrefetchBand(task.initial + chunk * kBandRows * kKeyDim);
   }
 }
 
@@ -177,6 +215,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
   if (Warp() >= kStages) return;
   Stage<T>& stage = shared.stages[Warp()];
   for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
+    if (!T::kPrepares && Lane() == 0) AwaitHandover<T>(task, chunk);
     // The first chunk's copies get a head start. Later, the gates need not wait for the stage.
     if (chunk == 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
     GatePair gates[T::kHeads];
@@ -185,15 +224,19 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
     }
     if (chunk >= kStages) {
-      // With only two stages, preparation waits for these copies. From the L2 cache they are
-      // quicker.
-      if (kStages == 2 && Lane() == 0) PrefetchTiles(arguments, task, chunk, stage);
+      // With only two stages, or no preparation, the next warpgroup waits for these copies. From
+      // the L2 cache they are quicker.
+      if ((kStages == 2 || !T::kPrepares) && Lane() == 0)
+        PrefetchTiles(arguments, task, chunk, stage);
       stage.consumed.wait(shared.ParityOf(chunk - kStages));
     }
     if (chunk > 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
 #pragma unroll
     for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
       PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);
+    }
+    if (T::kScans && T::kOutputs && Lane() == 0) {
+      stage.checkpoint = CheckpointAfter(arguments.batch, task, chunk);
     }
     stage.loaded.arrive();
   }

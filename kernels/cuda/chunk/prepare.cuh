@@ -26,8 +26,8 @@ __device__ __forceinline__ void CleanInputs(DType dtype, int tokens, Stage<T>& s
       }
     }
   };
-  if constexpr (T::kPrepares && T::kOutputs) clean(stage.queries);
-  if (T::kPrepares) clean(stage.keys);
+  if constexpr (T::kReadsKeys && T::kOutputs) clean(stage.queries);
+  if (T::kReadsKeys) clean(stage.keys);
   if (T::kScans) clean(stage.values);
   FenceAsync();
   SyncWarpgroup();

@@ -34,18 +34,24 @@ class Scanner {
         AdvanceAdditive(stage, state, skip, output);
       }
 
-      TokenPieces pieces;
-      if (T::kOutputs) pieces = TurnRound(output, stage.values[band_]);
-      WaitProducts(state_[0], state_[1]);
-      FenceAsync();
-      stage.consumed.arrive();
-      if (T::kOutputs) WriteOutput(pieces, chunk);
+      const auto release_stage = [&] {
+        WaitProducts(state_[0], state_[1]);
+        if (T::kOutputs) StoreState(stage.checkpoint);
+        FenceAsync();
+        stage.consumed.arrive();
+      };
+      if (!T::kOutputs) {
+        release_stage();
+      } else if (batch_.op.record.fp32_output) {
+        release_stage();
+        WriteFp32Output(output, Fresh(chunk));
+      } else {
+        const TokenPieces pieces = TurnRound(output, stage.values[band_]);
+        release_stage();
+        WriteOutput(pieces, chunk);
+      }
     }
-    float* final = task_.final;
-    if (final == nullptr) return;
-    ForEachPair([&](int row, int column, const float2& s) {
-      *reinterpret_cast<float2*>(final + row * kKeyDim + column) = s;
-    });
+    StoreState(task_.final);
   }
 
  private:
@@ -73,6 +79,21 @@ class Scanner {
       ForEachPair([&](int row, int column, float2& s) {
         s = *reinterpret_cast<const float2*>(initial + row * kKeyDim + column);
       });
+    }
+  }
+
+  // To the block's rows in a slot, unless they are null.
+  __device__ __forceinline__ void StoreState(float* rows) {
+    if (rows == nullptr) return;
+    const unsigned thread = Fresh(Thread());
+    rows += (band_ * kTile + thread / 32 * kBlock + thread % 32 / 4) * kKeyDim + thread % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int p = 0; p < kPairs; ++p) {
+        *reinterpret_cast<float2*>(rows + p % 2 * 8 * kKeyDim + half * kTile + p / 2 * 8) =
+            state_[half].pairs[p];
+      }
     }
   }
 
@@ -240,6 +261,26 @@ class Scanner {
       if (token < tokens_) *reinterpret_cast<uint4*>(to) = piece;
       token += kTokensAtOnce;
       to += kTokensAtOnce * stride;
+    }
+  }
+
+  // Straight from the accumulators, where eight lanes hold 32 consecutive bytes of a token.
+  __device__ __forceinline__ void WriteFp32Output(const Accumulator& output, int chunk) {
+    const unsigned thread = Fresh(Thread());
+    const int64_t stride = batch_.op.record.output_bytes;
+    const int first = chunk * kTile + thread % 4 * 2;
+    std::byte* to = batch_.output + (task_.first_token + first) * stride +
+                    (first_row() + thread / 32 * kBlock + thread % 32 / 4) * sizeof(float);
+#pragma unroll
+    for (int p = 0; p < kPairs; p += 2, to += 8 * stride) {
+      if (first + p * 4 < tokens_) {
+        reinterpret_cast<float*>(to)[0] = output.pairs[p].x;
+        reinterpret_cast<float*>(to)[8] = output.pairs[p + 1].x;
+      }
+      if (first + p * 4 + 1 < tokens_) {
+        reinterpret_cast<float*>(to + stride)[0] = output.pairs[p].y;
+        reinterpret_cast<float*>(to + stride)[8] = output.pairs[p + 1].y;
+      }
     }
   }
 

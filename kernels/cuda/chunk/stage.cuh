@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cuda/atomic>
 #include <type_traits>
 
 #include "cutlass/arch/barrier.h"
@@ -80,9 +81,26 @@ struct Prepared {
   }
 };
 
+// A prepared chunk in the workspace. With one decay a head, preparation leaves the queries and keys
+// as they are, so the scan reads those from the records.
+template <typename T>
+struct alignas(128) Handover {
+  static constexpr int kSkipped = T::kChannelDecay ? 0 : (T::kOutputs ? 2 : 1) * sizeof(Panel[2]);
+
+  static __device__ std::byte* PartOf(Prepared<T>& prepared) {
+    return reinterpret_cast<std::byte*>(&prepared) + kSkipped;
+  }
+
+  __device__ auto flag() { return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(ready); }
+
+  std::byte bytes[sizeof(Prepared<T>) - kSkipped];
+  int ready;
+};
+
 template <typename T>
 struct Stage : Prepared<T> {
   Panel values[T::kBands];  // Then the outputs.
+  float* checkpoint;        // Where the block's rows of state also go after this chunk, or null.
 
   // A stage goes round these three, in this order.
   cutlass::arch::ClusterTransactionBarrier loaded;
@@ -116,8 +134,21 @@ struct Task {
   int first_row;  // Among the value_heads * value_dim rows of the state.
   // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
   int transition_row = -1;
-  std::byte* prepared;  // The block's first chunk in the workspace, in a Window.
+  // In a Window: the block's first chunk in the workspace, and how far apart its chunks are.
+  void* handovers;
+  int chunk_stride;
 };
+
+// The row of the batch at which one of the block's chunks starts.
+template <typename T>
+__device__ __forceinline__ int RowOf(const Task& task, int chunk) {
+  return task.first_token + chunk * (T::kScans ? 1 : task.chunk_stride) * kTile;
+}
+
+template <typename T>
+__device__ __forceinline__ Handover<T>& HandoverOf(const Task& task, int chunk) {
+  return static_cast<Handover<T>*>(task.handovers)[chunk * task.chunk_stride];
+}
 
 // Only blocks of two bands come in several waves.
 template <typename T>

@@ -5,32 +5,38 @@
 
 namespace rondo::cuda::chunk {
 
-// A block of kPrepareOnly or kScanOnly. Blocks go by segment, then head, then piece or band.
+// A block of kPrepareOnly or kScanOnly. Blocks go by segment, then head, then preparer or band.
 template <typename T>
 __device__ __forceinline__ Task FindTaskInWindow(const Batch& batch, const Window& window) {
   const OperatorSpec& spec = batch.op.spec;
-  const int parts = T::kScans ? spec.value_dim / kBandRows : window.pieces;
+  const int parts = T::kScans ? spec.value_dim / kBandRows : window.preparers;
   const int part = blockIdx.x % parts;
   const int head_index = blockIdx.x / parts;
   const int head = head_index % spec.value_heads;
   const Segment segment = batch.SegmentAt(head_index / spec.value_heads);
 
-  const int chunk = T::kScans ? 0 : part * window.piece_chunks;
+  // The block takes every stride-th chunk of the tokens from its first to the window's end.
+  const int stride = T::kScans ? 1 : parts;
+  const int chunk = T::kScans ? 0 : part;
   const int skipped = (window.first_chunk + chunk) * kTile;
+  const int reach = max(min(segment.num_tokens - skipped, (window.chunks - chunk) * kTile), 0);
+  const int tokens = reach / (stride * kTile) * kTile + min(reach % (stride * kTile), kTile);
+
   const int row = head * spec.value_dim + (T::kScans ? part * kBandRows : 0);
+  const bool has_ended = window.first_chunk > 0 && tokens == 0;
   const auto rows_in = [&](Slot slot) {
-    return slot == kNoSlot ? nullptr : StateIn(batch.pool, slot) + row * kKeyDim;
+    return slot == kNoSlot || has_ended ? nullptr : StateIn(batch.pool, slot) + row * kKeyDim;
   };
-  auto* workspace = reinterpret_cast<std::byte*>(StateIn(batch.pool, batch.workspace));
+  auto* handovers = reinterpret_cast<Handover<T>*>(StateIn(batch.pool, batch.workspace));
   return {.initial = rows_in(window.first_chunk == 0 ? segment.read_slot : segment.write_slot),
           .final = rows_in(segment.write_slot),
           .first_token = segment.first_token + skipped,
-          .tokens = min(segment.num_tokens - skipped,
-                        (T::kScans ? window.chunks() : window.piece_chunks) * kTile),
+          .tokens = tokens,
           .head = head,
           .key_head = head / (spec.value_heads / spec.key_heads),
           .first_row = row,
-          .prepared = workspace + (head_index * window.chunks() + chunk) * sizeof(Prepared<T>)};
+          .handovers = handovers + head_index * window.chunks + chunk,
+          .chunk_stride = stride};
 }
 
 // Blocks go by segment or span, and then by rows.

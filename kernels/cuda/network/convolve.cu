@@ -16,10 +16,12 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kThreads = 96;
-constexpr int kTileTokens = 32;
+constexpr int kLongTile = 32;
+constexpr int kShortTile = 8;  // For batches too small to fill the GPU with long ones.
+constexpr int kFewTokens = 1024;
 constexpr int kLoadsAhead = 8;
 constexpr int kUsualTaps = 4;
-static_assert(kTileTokens >= kMaxTaps);
+static_assert(kShortTile >= kMaxTaps && kChunkTokens % kLongTile == 0);
 
 // One strip of a segment's inputs over time. Token -1 is the last of the window.
 template <typename F>
@@ -57,6 +59,16 @@ class Timeline {
     for (int row = 0; row < rows; ++row) Keep(row, At(first - windows_.length + row));
   }
 
+  // The slot that is to get the window as it stands after so many tokens, or kNoSlot.
+  __device__ Slot CheckpointAfter(Checkpoints checkpoints, int tokens) const {
+    if (tokens % kChunkTokens != 0 || tokens > segment_.num_tokens) return kNoSlot;
+    return checkpoints.At(segment_.first_token + tokens);
+  }
+
+  __device__ void Keep(Slot checkpoint, int row, const F::Values& values) const {
+    F::Fp32::Store(values, Row(checkpoint, row));
+  }
+
  private:
   __device__ float* Row(Slot slot, int row) const {
     return StateIn(windows_.pool, slot) + row * windows_.in.count + column_;
@@ -68,24 +80,32 @@ class Timeline {
 };
 
 template <typename F>
-__global__ void __launch_bounds__(kThreads) SlideWindows(const __grid_constant__ Windows windows) {
+__global__ void __launch_bounds__(kThreads)
+    SlideWindows(const __grid_constant__ Windows windows, const Checkpoints checkpoints) {
   AdmitSuccessor();
   const Timeline<F> timeline(windows);
   AwaitPredecessor();
-  if (timeline.exists()) timeline.Slide();
+  if (!timeline.exists()) return;
+  if (blockIdx.y == 0) return timeline.Slide();
+  const int tokens = blockIdx.y * kChunkTokens;
+  const Slot checkpoint = timeline.CheckpointAfter(checkpoints, tokens);
+  for (int row = 0; checkpoint != kNoSlot && row < windows.length; ++row) {
+    timeline.Keep(checkpoint, row, timeline.At(tokens - windows.length + row));
+  }
 }
 
 // A convolution with fewer than `Taps` taps has weights of zero for the oldest.
 template <typename F, int Taps>
 __global__ void __launch_bounds__(kThreads)
-    ConvolveTiles(const __grid_constant__ ConvolveArguments arguments) {
+    ConvolveTiles(const __grid_constant__ ConvolveArguments arguments,
+                  const Checkpoints checkpoints, const int tile_tokens) {
   using Values = F::Values;
   AdmitSuccessor();
   const Windows& windows = arguments.windows;
   const Timeline<F> timeline(windows);
   const int tokens = timeline.segment().num_tokens;
-  const int first = blockIdx.y * kTileTokens;
-  const int end = min(first + kTileTokens, tokens);
+  const int first = blockIdx.y * tile_tokens;
+  const int end = min(first + tile_tokens, tokens);
   const int missing = Taps - 1 - windows.length;
   if (!timeline.exists() || (first > 0 && first >= tokens)) return AwaitPredecessor();
 
@@ -97,6 +117,7 @@ __global__ void __launch_bounds__(kThreads)
         F::Fp32::Load(arguments.weight + (tap - missing) * windows.in.count + timeline.column());
   }
   const Values bias = F::Fp32::Load(arguments.bias + timeline.column());
+  const Slot checkpoint = timeline.CheckpointAfter(checkpoints, first + tile_tokens);
   // The window, unlike the rows, is ready before the kernel ahead has ended.
   if (first > 0) AwaitPredecessor();
   Values past[Taps - 1] = {};
@@ -107,16 +128,20 @@ __global__ void __launch_bounds__(kThreads)
   if (first == 0) AwaitPredecessor();
 
   const bool silu = arguments.activation == Activation::kSilu;
+  const int64_t row_bytes = windows.rows.stride * sizeof(typename F::Element);
+  const std::byte* from = timeline.Place(first, windows.in.first);
+  std::byte* to = timeline.Place(first, arguments.out);
+  typename F::Bits inputs[kLoadsAhead] = {};
+#pragma unroll
+  for (int t = 0; t < kLoadsAhead; ++t, from += row_bytes) {
+    if (first + t < end) inputs[t] = F::Fetch(from);
+  }
   for (int group = first; group < end; group += kLoadsAhead) {
-    typename F::Bits inputs[kLoadsAhead];
 #pragma unroll
-    for (int t = 0; t < kLoadsAhead; ++t) {
-      if (group + t < end) inputs[t] = F::Fetch(timeline.Place(group + t, windows.in.first));
-    }
-#pragma unroll
-    for (int t = 0; t < kLoadsAhead; ++t) {
+    for (int t = 0; t < kLoadsAhead; ++t, from += row_bytes, to += row_bytes) {
       if (group + t >= end) break;
       const Values input = F::Widen(inputs[t]);
+      if (group + t + kLoadsAhead < end) inputs[t] = F::Fetch(from);
       const Values sums = MakeStrip<F::kWidth>([&](int i) {
         float sum = bias[i];
 #pragma unroll
@@ -125,8 +150,7 @@ __global__ void __launch_bounds__(kThreads)
         }
         return sum;
       });
-      F::Store(silu ? Activate(Activation::kSilu, sums) : sums,
-               timeline.Place(group + t, arguments.out));
+      F::Store(silu ? Activate(Activation::kSilu, sums) : sums, to);
 #pragma unroll
       for (int tap = 0; tap < Taps - 1; ++tap) {
         if (tap >= missing) past[tap] = tap < Taps - 2 ? past[tap + 1] : input;
@@ -134,9 +158,18 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
+#pragma unroll
+  for (int tap = 0; tap < Taps - 1; ++tap) {
+    if (checkpoint != kNoSlot && tap >= missing)
+      timeline.Keep(checkpoint, tap - missing, past[tap]);
+  }
   if (first > 0) return;
-  if (end < tokens || timeline.segment().draft) return timeline.Slide();
-  // In an ordinary decode, the registers already hold the new window.
+  if (timeline.segment().draft) return timeline.Slide();
+  // In a segment of one tile, the registers already hold the new window.
+#pragma unroll
+  for (int tap = 0; tap < Taps - 1; ++tap) {
+    if (end < tokens && tap >= missing) past[tap] = timeline.At(tokens - (Taps - 1) + tap);
+  }
 #pragma unroll
   for (int tap = 0; tap < Taps - 1; ++tap) {
     if (tap >= missing) timeline.Keep(tap - missing, past[tap]);
@@ -152,20 +185,25 @@ LaunchShape ShapeOf(const Windows& windows, int width, int tiles, Queue queue) {
 
 }  // namespace
 
-cudaError_t LaunchSlide(const Windows& windows, Queue queue) {
+cudaError_t LaunchSlide(const Windows& windows, Checkpoints checkpoints, Queue queue) {
+  const int chunks = checkpoints.table != nullptr ? windows.longest_segment / kChunkTokens : 0;
   return WithFormat(windows.rows.dtype, windows.in.count, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(SlideWindows<F>, ShapeOf(windows, F::kWidth, 1, queue), windows);
+    return LaunchKernel(SlideWindows<F>, ShapeOf(windows, F::kWidth, 1 + chunks, queue), windows,
+                        checkpoints);
   });
 }
 
-cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Queue queue) {
+cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Checkpoints checkpoints,
+                           Queue queue) {
   const Windows& windows = arguments.windows;
-  const int tiles = std::max(CeilDiv(windows.longest_segment, kTileTokens), 1);
+  const int tile_tokens = windows.rows.count <= kFewTokens ? kShortTile : kLongTile;
+  const int tiles = std::max(CeilDiv(windows.longest_segment, tile_tokens), 1);
   // Long convolutions are rare, and have no registers for wide strips.
   const int multiple = windows.length < kUsualTaps ? windows.in.count : 1;
   return WithFormat(windows.rows.dtype, multiple, [&]<typename F>(F /*format*/) {
     return LaunchKernel(ConvolveTiles < F, F::kWidth == 1 ? kMaxTaps : kUsualTaps >,
-                        ShapeOf(windows, F::kWidth, tiles, queue), arguments);
+                        ShapeOf(windows, F::kWidth, tiles, queue), arguments, checkpoints,
+                        tile_tokens);
   });
 }
 

@@ -29,16 +29,17 @@ LaunchShape StripsOf(const Rows& rows, int columns, Queue queue) {
           .overlaps = queue.overlaps};
 }
 
-template <typename F>
+template <typename F, typename In>
 __global__ void __launch_bounds__(kThreads) GateStrips(const ModulateArguments arguments) {
   const Rows& rows = arguments.rows;
   WithStrip<F>(arguments.in.count, [&](int row, int column) {
-    const auto in = F::Fetch(rows.At(row, arguments.in.first + column));
+    const auto in =
+        In::Fetch(rows.At(row, arguments.in.first) + column * sizeof(typename In::Element));
     auto gate = MakeStrip<F::kWidth>([](int) { return 1.0F; });
     if (arguments.gate != kNoColumn) {
       gate = Activate(arguments.activation, F::Load(rows.At(row, arguments.gate + column)));
     }
-    const auto x = F::Widen(in);
+    const auto x = In::Widen(in);
     F::Store(MakeStrip<F::kWidth>([&](int i) { return x[i] * gate[i]; }),
              rows.At(row, arguments.out + column));
   });
@@ -71,9 +72,10 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t LaunchGate(const ModulateArguments& arguments, Queue queue) {
   const int columns = arguments.in.count;
-  return WithFormat(arguments.rows.dtype, columns, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(GateStrips<F>, StripsOf<F>(arguments.rows, columns, queue), arguments);
-  });
+  const auto launch = [&]<typename F, typename In>(F /*format*/, In /*input*/) {
+    return LaunchKernel(GateStrips<F, In>, StripsOf<F>(arguments.rows, columns, queue), arguments);
+  };
+  return WithModulateFormats(arguments.rows.dtype, columns, arguments.fp32_in, launch);
 }
 
 cudaError_t LaunchScale(const Rows& rows, Columns columns, const float* factors, Queue queue) {

@@ -7,8 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/queue.h"
 #include "kernels/network.h"
-#include "kernels/readout.h"
 #include "kernels/segment.h"
 
 namespace rondo::cuda {
@@ -23,12 +24,6 @@ struct Rows {
   constexpr std::byte* At(int64_t row, int column) const {
     return data + (row * stride + column) * SizeOf(dtype);
   }
-};
-
-// Where to enqueue a kernel.
-struct Queue {
-  cudaStream_t stream;
-  bool overlaps = false;  // See overlap.cuh. The kernels ahead must change nothing but activations.
 };
 
 // residual = scale * table[ids], where the rows of both are dense.
@@ -66,6 +61,7 @@ struct ModulateArguments {
   int group;
   const float* weight;
   float epsilon;
+  bool fp32_in;
 };
 // The first is for a stage with a norm, and the second for one without.
 cudaError_t LaunchGatedNorm(const ModulateArguments& arguments, Queue queue);
@@ -74,6 +70,9 @@ cudaError_t LaunchGate(const ModulateArguments& arguments, Queue queue);
 cudaError_t LaunchScale(const Rows& rows, Columns columns, const float* factors, Queue queue);
 
 cudaError_t LaunchLogSigmoid(const Rows& rows, const LogSigmoid& stage, Queue queue);
+
+cudaError_t LaunchTransform(const Rows& rows, const Transform::Kind& kind, const float* parameters,
+                            Queue queue);
 
 // The windows of a batch's sessions over some columns. A segment with no write slot is padding.
 struct Windows {
@@ -86,8 +85,8 @@ struct Windows {
   int longest_segment;
 };
 
-// Moves the windows past the segments' tokens.
-cudaError_t LaunchSlide(const Windows& windows, Queue queue);
+// Moves the windows past the segments' tokens, and leaves them in the checkpoints on the way.
+cudaError_t LaunchSlide(const Windows& windows, Checkpoints checkpoints, Queue queue);
 
 // Also slides the windows. There is one tap more than their length.
 struct ConvolveArguments {
@@ -97,46 +96,7 @@ struct ConvolveArguments {
   const float* bias;
   Activation activation;
 };
-cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Queue queue);
-
-// One use of a language model's head.
-struct alignas(16) Prediction {
-  enum class Kind : int32_t { kLogits, kLogProbability, kSample };
-  static constexpr int kNoRow = -1;
-
-  // The hidden state to predict from: one in a slot, or a row's, or with neither, zeros.
-  const float* kept = nullptr;
-  int32_t row = kNoRow;
-
-  Kind kind;
-  int32_t* id;  // Whose log-probability is wanted, or where a sampled id goes besides `output`.
-  Sampling sampling;
-  std::byte* output;  // May be pinned host memory.
-};
-
-// Collects the predictions' hidden states into the first columns of `hidden`, a row for each.
-cudaError_t LaunchGather(const Prediction* predictions, const Rows& from, Columns columns,
-                         const Rows& hidden, cudaStream_t stream);
-
-// All that a greedy choice and a log-probability need to know of some logits.
-struct alignas(16) LogitSummary {
-  static constexpr int kLogits = 8192;  // A row is first summarised in parts of this size.
-
-  float least;
-  float largest;
-  int32_t best;  // The lowest id that has the largest logit.
-  float mass;    // The sum of exp(logit - largest).
-};
-
-// Turns a row of logits into the output of each prediction.
-struct PredictArguments {
-  const Prediction* predictions;
-  int count;
-  const float* logits;
-  int64_t stride;  // A multiple of 4.
-  int vocabulary;
-  LogitSummary* summaries;  // Room for those of every row's parts.
-};
-cudaError_t LaunchPredict(const PredictArguments& arguments, Queue queue);
+cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Checkpoints checkpoints,
+                           Queue queue);
 
 }  // namespace rondo::cuda

@@ -1,10 +1,11 @@
-// A matrix product of a network, and Rondo's own kernel for those with few rows.
+// A matrix product of a network, and Rondo's own kernel for the rows of a decode.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 
+#include "kernels/cuda/deferred_norm.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/network/launch.h"
 
@@ -22,9 +23,59 @@ struct Product {
   float scale = 1;
 };
 
-// Whether LaunchThinProduct can run a product: 16-bit inputs and few rows, on Hopper.
-bool IsThin(const Product& product, const Gpu& gpu);
+// What a decode product does with its outputs. All but the first have 16-bit outputs, and round
+// them before they go on, as if they had been stored.
+enum class Epilogue {
+  kStore,
+  // Stores them, and runs a Convolve on some. The bits are those of LaunchConvolve.
+  kConvolve,
+  // The first half gate the second, as in LaunchGate, and only the result is stored.
+  kGate,
+  // Adds them to the residual, and starts a DeferredNorm of that. They are not stored.
+  kAddToResidual,
+};
 
-cudaError_t LaunchThinProduct(const Product& product, const Gpu& gpu, Queue queue);
+// How blocks share a weight. The order of every sum follows from this, and this follows from the
+// weight's shape, the epilogue and the GPU. So no batch changes a bit.
+struct ProductTiling {
+  static constexpr int kMaxOutputs = 192;
+  static constexpr int kMaxSpans = 4;
+
+  static ProductTiling For(int outputs, int inputs, Epilogue epilogue, const Gpu& gpu);
+
+  // Of a row's squares, that Epilogue::kAddToResidual leaves.
+  int NormParts() const;
+
+  int outputs;  // Of a tile.
+  int tiles;
+  int spans;  // A block sums one span of the inputs for one tile.
+};
+
+// The work of neighbouring stages that a decode product takes on.
+struct ProductFusion {
+  static constexpr int kMaxTaps = 4;
+  static constexpr int kMaxConvolvedRows = 128;
+  static constexpr int kMaxConvolvedSegments = 32;
+
+  // Finishes this norm of the inputs, if it has any parts.
+  DeferredNorm input_norm;
+
+  // Each has its own arguments below, whose `rows` are ignored. Their column counts are multiples
+  // of kColumnAlignment.
+  Epilogue epilogue = Epilogue::kStore;
+  ConvolveArguments convolve;
+  ModulateArguments gate;
+  NormalizeArguments normalize;
+  float* squares;  // For `normalize`.
+};
+
+// Whether a GPU has the kernel for a dtype: 16-bit inputs, on Hopper.
+constexpr bool HasDecodeProduct(DType dtype, const Gpu& gpu) {
+  return gpu.compute_capability == 90 && dtype != DType::kFp32;
+}
+
+// For any number of rows. The number of inputs is a multiple of kColumnAlignment.
+cudaError_t LaunchDecodeProduct(const Product& product, const ProductFusion& fusion, const Gpu& gpu,
+                                Queue queue);
 
 }  // namespace rondo::cuda

@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArgumen
   NormalizeGroup<F>(size, arguments.weight, arguments.epsilon, fetch, sum_of, write);
 }
 
-template <typename F>
+template <typename F, typename In>
 __global__ void __launch_bounds__(kMaxTeam) GatedNormRows(const ModulateArguments arguments) {
   const Rows& rows = arguments.rows;
   const int start = (blockIdx.y * blockDim.y + threadIdx.y) * arguments.group;
@@ -142,12 +142,12 @@ __global__ void __launch_bounds__(kMaxTeam) GatedNormRows(const ModulateArgument
   const bool has_gate = arguments.gate != kNoColumn;
   const bool gate_first = arguments.norm == GateNorm::kAfterGate;
   struct Loaded {
-    F::Bits in;
+    In::Bits in;
     F::Bits gate;
   };
+  const auto* in = reinterpret_cast<const In::Element*>(rows.At(blockIdx.x, arguments.in.first));
   const auto fetch = [&](int column) {
-    Loaded loaded = {.in = F::Fetch(rows.At(blockIdx.x, arguments.in.first + start + column)),
-                     .gate = {}};
+    Loaded loaded = {.in = In::Fetch(in + start + column), .gate = {}};
     if (has_gate) loaded.gate = F::Fetch(rows.At(blockIdx.x, arguments.gate + start + column));
     return loaded;
   };
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kMaxTeam) GatedNormRows(const ModulateArgument
     return MakeStrip<F::kWidth>([&](int i) { return x[i] * gate[i]; });
   };
   const auto x_of = [&](const Loaded& loaded) {
-    return gate_if(gate_first, F::Widen(loaded.in), loaded);
+    return gate_if(gate_first, In::Widen(loaded.in), loaded);
   };
   const auto write = [&](int column, const F::Values& x, const Loaded& loaded) {
     F::Store(gate_if(!gate_first, x, loaded), rows.At(blockIdx.x, arguments.out + start + column));
@@ -185,11 +185,12 @@ cudaError_t LaunchNormalize(const NormalizeArguments& arguments, Queue queue) {
 
 cudaError_t LaunchGatedNorm(const ModulateArguments& arguments, Queue queue) {
   const int groups = arguments.in.count / arguments.group;
-  return WithFormat(arguments.rows.dtype, arguments.group, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(GatedNormRows<F>,
+  const auto launch = [&]<typename F, typename In>(F /*format*/, In /*input*/) {
+    return LaunchKernel(GatedNormRows<F, In>,
                         TeamsOf(arguments.rows.count, groups, arguments.group / F::kWidth, queue),
                         arguments);
-  });
+  };
+  return WithModulateFormats(arguments.rows.dtype, arguments.group, arguments.fp32_in, launch);
 }
 
 }  // namespace rondo::cuda

@@ -13,11 +13,14 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "kernels/cpu/packed_matrix.h"
+#include "kernels/cpu/range_check.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/operator_view.h"
 #include "server/backend/cpu/runner.h"
 #include "server/backend/cpu/workers.h"
 #include "server/backend/journal_planner.h"
+#include "server/backend/result_probes.h"
 #include "server/backend/state_layout.h"
 
 namespace rondo {
@@ -50,7 +53,7 @@ class CpuBackend final : public Backend {
         outcomes_(options.lanes) {
     for (const Program& program : options.programs) {
       const int model = static_cast<int>(models_.size());
-      models_.push_back({StateLayout(program),
+      models_.push_back({StateLayout(program), ResultProbes(program, this->pool()),
                          MakeRunner(program, this->pool(), workers_,
                                     [&](int64_t bytes) { options.on_loaded(model, bytes); })});
     }
@@ -93,6 +96,7 @@ class CpuBackend final : public Backend {
 
   struct LoadedModel {
     StateLayout layout;
+    ResultProbes probes;
     std::unique_ptr<Runner> runner;
   };
 
@@ -110,7 +114,16 @@ class CpuBackend final : public Backend {
     return [this, job = std::move(job), segments = std::move(segments)] {
       CopyPages(job.model, job.copies);
       models_[job.model].runner->Run(segments, job.runs);
+      CheckResults(job);
     };
+  }
+
+  void CheckResults(const BatchJob& job) const {
+    std::vector<Probe> probes;
+    for (const TokenRun& run : job.runs) models_[job.model].probes.Add(run, run.output, probes);
+    for (const auto& [data, bytes, dtype, not_finite] : probes) {
+      if (!cpu::AllFinite(dtype, std::span(data, bytes))) *not_finite = true;
+    }
   }
 
   Action Plan(ExportJob job) {
@@ -218,11 +231,21 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
+int64_t CpuWeightBytes(const Network& network) {
+  int64_t bytes = 0;
+  for (const Matrix* matrix : MatricesOf(network)) {
+    bytes += cpu::PackedMatrix::BytesFor(*matrix, network.dtype);
+  }
+  return bytes;
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options,
                                                         int threads) {
   absl::StatusOr<Mapping> pool =
       Map(static_cast<int64_t>(ScratchSlot(options, 1)), "the state pool");
   if (!pool.ok()) return pool.status();
+  // Every decode reads whole states, and small pages would miss the TLB. It is only advice.
+  madvise(pool->get(), pool->get_deleter().size, MADV_HUGEPAGE);
   absl::StatusOr<Mapping> staging = Map(options.staging_bytes, "staging");
   if (!staging.ok()) return staging.status();
   return std::make_unique<CpuBackend>(options, threads, *std::move(pool), *std::move(staging));

@@ -3,18 +3,23 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <variant>
 
 #include "kernels/cpu/attention.h"
-#include "kernels/cpu/product.h"
-#include "kernels/cpu/readout.h"
 #include "kernels/cpu/recurrent.h"
 #include "kernels/cpu/stages.h"
 #include "kernels/cpu/vectors.h"
 #include "kernels/operator_view.h"
+#include "server/backend/cpu/expert_stages.h"
+#include "server/backend/cpu/guesser.h"
+#include "server/backend/cpu/head.h"
+#include "server/backend/cpu/weights.h"
+#include "server/backend/journal_planner.h"
+#include "server/backend/predictions.h"
 #include "server/backend/state_layout.h"
 
 namespace rondo {
@@ -22,19 +27,26 @@ namespace {
 
 using Floats = std::vector<float>;
 
+// An operator's packed parameters, and a view that points into them.
+struct BoundOperator {
+  explicit BoundOperator(const Operator& op)
+      : parameters(PackParameters(op)), view(ViewOf(op.spec, parameters.data())) {}
+  BoundOperator(const BoundOperator&) = delete;
+
+  const Floats parameters;
+  OperatorView view;
+};
+
 class OperatorRunner final : public Runner {
  public:
   OperatorRunner(const Operator& op, float* pool, Workers& workers)
-      : parameters_(PackParameters(op)),
-        op_(ViewOf(op.spec, parameters_.data())),
-        pool_(pool),
-        workers_(workers) {}
+      : op_(op), pool_(pool), workers_(workers) {}
 
   void Run(const std::vector<Segment>& segments, const std::vector<TokenRun>& runs) override {
-    const int parts = cpu::NumParts(op_.spec);
+    const int parts = cpu::NumParts(op_.view.spec);
     workers_.ForEach(std::ssize(segments) * parts, [&](int64_t task, Floats& scratch) {
       const int64_t index = task / parts;
-      cpu::AdvancePart({.op = op_,
+      cpu::AdvancePart({.op = op_.view,
                         .segment = segments[index],
                         .part = static_cast<int>(task % parts),
                         .pool = pool_,
@@ -45,8 +57,7 @@ class OperatorRunner final : public Runner {
   }
 
  private:
-  const Floats parameters_;
-  const OperatorView op_;
+  const BoundOperator op_;
   float* const pool_;
   Workers& workers_;
 };
@@ -55,38 +66,62 @@ class OperatorRunner final : public Runner {
 class NetworkRunner final : public Runner {
  public:
   NetworkRunner(std::shared_ptr<const Network> network, float* pool, Workers& workers,
-                const std::function<void(int64_t)>& on_loaded)
+                std::shared_ptr<const CpuWeights> weights)
       : network_(std::move(network)),
         dtype_(network_->dtype),
         hidden_size_(network_->output.count),
         pool_(pool),
-        workers_(workers) {
+        workers_(workers),
+        shared_weights_(std::move(weights)),
+        weights_(*shared_weights_),
+        head_(hidden_size_, [this](std::span<const float> in) { return Logits(in); }, workers) {
     const StateLayout layout = StateLayout(network_);
     for (const StateLayout::Recurrence& part : layout.recurrences()) {
       offsets_[part.name] = part.offset;
     }
     for (const StateLayout::Window& part : layout.windows()) offsets_[part.name] = part.offset;
     for (const StateLayout::KvCache& part : layout.kv_caches()) offsets_[part.name] = part.offset;
-
-    int64_t unreported = WeightBytes(*network_);
     for (const Stage& stage : network_->stages) {
-      if (const auto* project = std::get_if<Project>(&stage)) {
-        const Floats& weights = weights_[&project->weight] = Load(project->weight);
-        unreported -= std::ssize(weights) * SizeOf(dtype_);
-        on_loaded(std::ssize(weights) * SizeOf(dtype_));
+      if (const auto* recur = std::get_if<Recur>(&stage)) {
+        BoundOperator& op = operators_.try_emplace(recur->name, recur->op).first->second;
+        op.view.record = RecordLayoutOf(*recur, network_->width);
       }
     }
+
     if (network_->vocabulary) {
-      weights_[&network_->vocabulary->head] = Load(network_->vocabulary->head);
       last_hidden_ = {
           .offset = layout.windows().back().offset, .length = 1, .columns = hidden_size_};
-      on_loaded(unreported);
+    }
+    if (const auto& mtp = network_->mtp) {
+      guesser_.emplace(*mtp, weights_.Of(network_->vocabulary->embedding),
+                       std::make_unique<NetworkRunner>(
+                           std::shared_ptr<const Network>(mtp, &mtp->network),
+                           pool + layout.kv_caches().back().offset / SizeOf(DType::kFp32), workers,
+                           shared_weights_));
     }
   }
 
   void Run(const std::vector<Segment>& segments, const std::vector<TokenRun>& runs) override {
-    segments_ = segments;
-    runs_ = runs;
+    segments_.clear();
+    runs_.clear();
+    for (size_t i = 0; i < runs.size(); ++i) {
+      if (OnlyDraws(runs[i])) {
+        head_.Add(runs[i], cpu::ReadWindow(last_hidden_, segments[i], pool_));
+      } else {
+        segments_.push_back(segments[i]);
+        runs_.push_back(runs[i]);
+      }
+    }
+    if (guesser_) {
+      guesser_->Guess(runs_,
+                      [&](size_t i) { return cpu::ReadWindow(last_hidden_, segments_[i], pool_); });
+    }
+    if (!runs_.empty()) Advance();
+    head_.Flush();
+  }
+
+ private:
+  void Advance() {
     tokens_ = 0;
     for (Segment& segment : segments_) {
       segment.first_token = tokens_;
@@ -95,74 +130,31 @@ class NetworkRunner final : public Runner {
     // One more, so that a segment of no tokens has a row to point to.
     row_bytes_.resize((tokens_ + 1) * int64_t{network_->width} * SizeOf(dtype_));
     rows_ = {.data = row_bytes_.data(), .dtype = dtype_, .width = network_->width};
-    if (network_->vocabulary) residuals_.resize(int64_t{tokens_} * hidden_size_);
+    residuals_.assign(int64_t{tokens_} * hidden_size_, 0);
 
-    for (size_t i = 0; i < runs.size(); ++i) ReadInput(segments_[i], runs[i]);
+    for (size_t i = 0; i < runs_.size(); ++i) ReadInput(segments_[i], runs_[i]);
     for (const Stage& stage : network_->stages) {
       std::visit([this](const auto& kind) { Apply(kind); }, stage);
     }
-    for (size_t i = 0; i < runs.size(); ++i) WriteOutput(segments_[i], runs[i]);
-  }
-
- private:
-  // Rounded to the network's dtype first, as any other device would have it.
-  Floats Load(const Matrix& matrix) const {
-    Floats weights(matrix.rows() * matrix.columns);
-    workers_.ForEach(matrix.rows(), [&](int64_t row, Floats&) {
-      ReadRow(matrix, row, std::span(weights).subspan(row * matrix.columns, matrix.columns));
-    });
-    return weights;
-  }
-
-  void ReadRow(const Matrix& matrix, int64_t row, std::span<float> to) const {
-    std::vector<std::byte> rounded(matrix.columns * SizeOf(dtype_));
-    ReadRows(matrix, row, 1, dtype_, rounded);
-    cpu::Widen(dtype_, rounded.data(), to);
+    for (size_t i = 0; i < runs_.size(); ++i) WriteOutput(segments_[i], runs_[i]);
   }
 
   std::span<float> ResidualOf(int64_t token) {
     return std::span(residuals_).subspan(token * hidden_size_, hidden_size_);
   }
 
-  Floats Multiply(const Matrix& matrix, std::span<const float> in) const {
-    const int64_t rows = matrix.rows();
-    Floats out(std::ssize(in) / matrix.columns * rows);
-    const cpu::Product product = {.weights = weights_.at(&matrix),
-                                  .columns = matrix.columns,
-                                  .in = in,
-                                  .out = out,
-                                  .same_bits = network_->same_bits};
-    workers_.ForEach(cpu::NumParts(product),
-                     [&](int64_t part, Floats&) { cpu::MultiplyPart(product, part); });
-    return out;
-  }
-
   Floats Logits(std::span<const float> hidden) const {
-    Floats logits = Multiply(network_->vocabulary->head, hidden);
+    Floats logits = weights_.Multiply(network_->vocabulary->head, hidden);
     for (float& logit : logits) logit *= network_->vocabulary->logit_scale;
     return logits;
   }
 
   void Embed(int32_t id, int64_t token) {
-    ReadRow(network_->vocabulary->embedding, id, ResidualOf(token));
+    weights_.Of(network_->vocabulary->embedding).ReadRow(id, ResidualOf(token));
     for (float& x : ResidualOf(token)) x *= network_->vocabulary->embedding_scale;
   }
 
-  static int32_t IdOf(const TokenRun& run, int64_t token) {
-    int32_t id = 0;
-    std::memcpy(&id, run.input + token * sizeof(id), sizeof(id));
-    return id;
-  }
-
   void ReadInput(const Segment& segment, const TokenRun& run) {
-    if (run.sampling) {
-      const Floats logits = Logits(cpu::ReadWindow(last_hidden_, segment, pool_));
-      const int32_t id = cpu::Sample(logits, *run.sampling);
-      const SampledToken sampled = {id, cpu::LogProbability(logits, id)};
-      std::memcpy(run.output, &sampled, sizeof(sampled));
-      Embed(id, segment.first_token);
-      return;
-    }
     const int64_t bytes = network_->input.count * SizeOf(dtype_);
     for (int i = 0; i < segment.num_tokens; ++i) {
       const int token = segment.first_token + i;
@@ -184,78 +176,64 @@ class NetworkRunner final : public Runner {
     }
     if (!network_->vocabulary) return;
 
-    // Row t of this predicts token t of the run.
-    const Floats hidden = cpu::SlideWindow(last_hidden_, segment, pool_, rows_, network_->output);
-    if (run.readout == Readout::kLastLogits && segment.num_tokens > 0) {
-      const Floats logits = Logits(std::span(hidden).last(hidden_size_));
-      std::memcpy(run.output, logits.data(), logits.size() * sizeof(float));
+    for (const auto& [tokens, slot] : run.checkpoints) {
+      const Segment last_token = {.read_slot = kNoSlot,
+                                  .write_slot = slot,
+                                  .first_token = segment.first_token + tokens - 1,
+                                  .num_tokens = 1};
+      cpu::SlideWindow(last_hidden_, last_token, pool_, rows_, network_->output);
     }
-    if (run.readout == Readout::kLogProbabilities) WriteLogProbabilities(hidden, run);
-  }
-
-  // A chunk at a time, since logits are large.
-  void WriteLogProbabilities(std::span<const float> hidden, const TokenRun& run) const {
-    const int64_t size = network_->vocabulary->head.rows();
-    for (int64_t first = 0; first < run.num_tokens; first += kChunkTokens) {
-      const int64_t count = std::min<int64_t>(kChunkTokens, run.num_tokens - first);
-      const Floats logits = Logits(hidden.subspan(first * hidden_size_, count * hidden_size_));
-      workers_.ForEach(count, [&](int64_t i, Floats&) {
-        const float value =
-            cpu::LogProbability(std::span(logits).subspan(i * size, size), IdOf(run, first + i));
-        std::memcpy(run.output + (first + i) * sizeof(value), &value, sizeof(value));
-      });
-    }
+    head_.Add(run, cpu::SlideWindow(last_hidden_, segment, pool_, rows_, network_->output));
   }
 
   void Apply(const Project& stage) {
-    const Floats out = Multiply(stage.weight, rows_.Read(0, tokens_, stage.in));
-    workers_.ForEach(tokens_, [&](int64_t token, Floats& row) {
-      const auto products = std::span(out).subspan(token * stage.out.count, stage.out.count);
-      row.assign(products.begin(), products.end());
-      for (size_t i = 0; i < stage.bias.size(); ++i) row[i] += stage.bias[i];
-      rows_.Write(token, stage.out, row);
-    });
+    const CpuWeights::Group group = {&stage.weight, tokens_};
+    weights_.Multiply(
+        {&group, 1},
+        [&](int64_t token, std::span<float> values) { rows_.Read(token, stage.in, values); },
+        [&](int64_t token, int first, std::span<float> products) {
+          const int count = static_cast<int>(products.size());
+          if (!stage.bias.empty()) {
+            for (int i = 0; i < count; ++i) products[i] += stage.bias[first + i];
+          }
+          rows_.Write(token, {stage.out.first + first, count}, products);
+        });
   }
 
   void Apply(const Normalize& stage) {
     workers_.ForEach(tokens_, [&](int64_t token, Floats&) {
-      cpu::Apply(stage, rows_, token, ResidualOf(token));
+      cpu::Apply(stage, rows_, token, ResidualOf(token).first(stage.out.count));
     });
   }
 
   void Apply(const Convolve& stage) {
     const cpu::Window window = {offsets_.at(stage.name), stage.taps - 1, stage.in.count};
-    for (const Segment& segment : segments_) {
-      const Floats inputs = cpu::SlideWindow(window, segment, pool_, rows_, stage.in);
-      workers_.ForEach(segment.num_tokens, [&](int64_t i, Floats&) {
-        cpu::Apply(stage, rows_, segment.first_token + i,
-                   std::span(inputs).subspan(i * stage.in.count, stage.weight.size()));
-      });
+    for (size_t run = 0; run < segments_.size(); ++run) {
+      for (const Segment& piece : CutAtCheckpoints(segments_[run], runs_[run].checkpoints)) {
+        const Floats inputs = cpu::SlideWindow(window, piece, pool_, rows_, stage.in);
+        workers_.ForEach(piece.num_tokens, [&](int64_t i, Floats&) {
+          cpu::Apply(stage, rows_, piece.first_token + i,
+                     std::span(inputs).subspan(i * stage.in.count, stage.weight.size()));
+        });
+      }
     }
   }
 
   void Apply(const Recur& stage) {
-    const Floats parameters = PackParameters(stage.op);
-    OperatorView op = ViewOf(stage.op.spec, parameters.data());
-    const int64_t size = SizeOf(dtype_);
-    op.record = {.query = stage.query * size,
-                 .key = stage.key * size,
-                 .value = stage.value * size,
-                 .gate = stage.gate * size,
-                 .beta = stage.beta * size,
-                 .input_bytes = rows_.width * size,
-                 .output_bytes = rows_.width * size};
+    const OperatorView& op = operators_.at(stage.name).view;
     float* const pool = pool_ + offsets_.at(stage.name);
     const int parts = cpu::NumParts(op.spec);
     workers_.ForEach(std::ssize(segments_) * parts, [&](int64_t task, Floats& scratch) {
-      const Segment& segment = segments_[task / parts];
-      cpu::AdvancePart({.op = op,
-                        .segment = segment,
-                        .part = static_cast<int>(task % parts),
-                        .pool = pool,
-                        .input = rows_.At(segment.first_token, 0),
-                        .output = rows_.At(segment.first_token, stage.out.first)},
-                       scratch);
+      const int64_t run = task / parts;
+      for (const Segment& piece : CutAtCheckpoints(segments_[run], runs_[run].checkpoints)) {
+        cpu::AdvancePart({.op = op,
+                          .segment = piece,
+                          .part = static_cast<int>(task % parts),
+                          .pool = pool,
+                          .input = rows_.At(piece.first_token, 0),
+                          .output = rows_.At(piece.first_token, stage.out.first)},
+                         scratch);
+      }
     });
   }
 
@@ -281,7 +259,11 @@ class NetworkRunner final : public Runner {
     });
   }
 
-  // Modulate, LogSigmoid and Scale.
+  CpuBatch Batch() const { return {rows_, tokens_, workers_, weights_}; }
+  void Apply(const ProjectHeads& stage) { ApplyProjectHeads(stage, Batch()); }
+  void Apply(const Experts& stage) { ApplyExperts(stage, Batch()); }
+
+  // Modulate, LogSigmoid, Scale and Transform.
   void Apply(const auto& stage) {
     workers_.ForEach(tokens_, [&](int64_t token, Floats&) { cpu::Apply(stage, rows_, token); });
   }
@@ -291,13 +273,17 @@ class NetworkRunner final : public Runner {
   const int hidden_size_;
   float* const pool_;
   Workers& workers_;
-  std::map<const Matrix*, Floats> weights_;
-  std::map<std::string, int64_t> offsets_;  // Of each named state, as StateLayout has them.
+  const std::shared_ptr<const CpuWeights> shared_weights_;  // With the runner of an MTP head.
+  const CpuWeights& weights_;
+  cpu::Head head_;
+  std::optional<cpu::Guesser> guesser_;
+  std::map<std::string, int64_t> offsets_;          // Of each named state, as StateLayout has them.
+  std::map<std::string, BoundOperator> operators_;  // Of each Recur.
   cpu::Window last_hidden_ = {};
 
   // The batch in hand.
   std::vector<Segment> segments_;
-  std::span<const TokenRun> runs_;
+  std::vector<TokenRun> runs_;
   int tokens_ = 0;
   std::vector<std::byte> row_bytes_;
   cpu::Rows rows_ = {};
@@ -311,8 +297,9 @@ std::unique_ptr<Runner> MakeRunner(const Program& program, float* pool, Workers&
   if (const auto* op = std::get_if<Operator>(&program)) {
     return std::make_unique<OperatorRunner>(*op, pool, workers);
   }
-  return std::make_unique<NetworkRunner>(std::get<std::shared_ptr<const Network>>(program), pool,
-                                         workers, on_loaded);
+  const auto& network = std::get<std::shared_ptr<const Network>>(program);
+  return std::make_unique<NetworkRunner>(
+      network, pool, workers, std::make_shared<const CpuWeights>(*network, workers, on_loaded));
 }
 
 }  // namespace rondo

@@ -21,8 +21,8 @@ class Runner {
   virtual void Run(const std::vector<Segment>& segments, const std::vector<TokenRun>& runs) = 0;
 };
 
-// `pool` and `workers` must outlive it. A network's weights are copied, as fp32, and `on_loaded` is
-// told of each part of its WeightBytes.
+// `pool` and `workers` must outlive it. A network's weights are copied, and `on_loaded` is told of
+// each part of its WeightBytes.
 std::unique_ptr<Runner> MakeRunner(const Program& program, float* pool, Workers& workers,
                                    const std::function<void(int64_t)>& on_loaded);
 

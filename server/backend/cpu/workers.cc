@@ -1,21 +1,59 @@
 #include "server/backend/cpu/workers.h"
 
+#include <algorithm>
+#include <chrono>
+
+#include "hwy/cache_control.h"
 #include "hwy/contrib/thread_pool/thread_pool.h"
 
 namespace rondo {
+namespace {
+
+// Returns the first value of which `is_ready` holds.
+int AwaitValue(const std::atomic<int>& counter, bool (*is_ready)(int)) {
+  // Longer than the stages between two products of a decode.
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (true) {
+    const int value = counter.load();
+    if (is_ready(value)) return value;
+    std::chrono::steady_clock::now() < end ? hwy::Pause() : counter.wait(value);
+  }
+}
+
+}  // namespace
 
 Workers::Workers(int threads)
-    : threads_(std::make_unique<hwy::ThreadPool>(threads > 0 ? threads - 1
-                                                             : hwy::ThreadPool::MaxThreads())),
-      scratch_(threads_->NumWorkers()) {}
+    : scratch_(threads > 0 ? threads : 1 + hwy::ThreadPool::MaxThreads()) {
+  for (int i = 1; i < count(); ++i) {
+    threads_.emplace_back([this, &scratch = scratch_[i]] {
+      while (AwaitValue(unclaimed_, [](int left) { return left != 0; }) != kStop) RunTasks(scratch);
+    });
+  }
+}
 
-Workers::~Workers() = default;
+Workers::~Workers() {
+  unclaimed_ = kStop;
+  unclaimed_.notify_all();
+}
 
-void Workers::ForEach(int64_t tasks,
-                      const std::function<void(int64_t, std::vector<float>&)>& task) {
-  threads_->Run(0, tasks, [&](uint64_t index, size_t core) {
-    task(static_cast<int64_t>(index), scratch_[core]);
-  });
+void Workers::ForEach(int64_t tasks, const Task& task) {
+  if (tasks == 1) return task(0, scratch_.front());
+  task_ = &task;
+  unfinished_ = tasks_ = static_cast<int>(tasks);
+  unclaimed_ = tasks_;
+  unclaimed_.notify_all();
+  RunTasks(scratch_.front());
+  AwaitValue(unfinished_, [](int left) { return left == 0; });
+}
+
+void Workers::RunTasks(std::vector<float>& scratch) {
+  for (int left = unclaimed_; left > 0; left = unclaimed_) {
+    // Runs of tasks read memory in order, and shorten so that the threads end together.
+    const int run = std::max(left / (4 * count()), 1);
+    if (!unclaimed_.compare_exchange_weak(left, left - run)) continue;
+    for (int i = 0; i < run; ++i) (*task_)(tasks_ - left + i, scratch);
+    if (unfinished_.fetch_sub(run) == run) unfinished_.notify_one();
+  }
 }
 
 }  // namespace rondo

@@ -1,19 +1,22 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
-#include <memory>
+#include <thread>
 #include <vector>
-
-namespace hwy {
-class ThreadPool;
-}
 
 namespace rondo {
 
 // The host's cores. One thread at a time may use them.
+//
+// A decode step forks hundreds of times, so idle threads spin briefly before they sleep. And unlike
+// in the pools of Highway and OpenMP, a fork ends when its tasks have, not when every thread has
+// checked in. So a thread whose core is busy with another process holds nobody up.
 class Workers {
  public:
+  using Task = std::function<void(int64_t index, std::vector<float>& scratch)>;
+
   // So many threads, the caller among them. With 0, one for each core that the process may use.
   explicit Workers(int threads);
   ~Workers();
@@ -21,11 +24,21 @@ class Workers {
   int count() const { return static_cast<int>(scratch_.size()); }
 
   // Runs task(0) to task(tasks - 1), each with its core's own scratch memory, and waits for them.
-  void ForEach(int64_t tasks, const std::function<void(int64_t, std::vector<float>&)>& task);
+  void ForEach(int64_t tasks, const Task& task);
 
  private:
-  std::unique_ptr<hwy::ThreadPool> threads_;
+  static constexpr int kStop = -1;
+
+  // Until none is left to claim.
+  void RunTasks(std::vector<float>& scratch);
+
   std::vector<std::vector<float>> scratch_;
+  // A thread may read these two only while it has claimed a task that it has not finished.
+  const Task* task_ = nullptr;
+  int tasks_ = 0;
+  alignas(64) std::atomic<int> unclaimed_ = 0;  // Or kStop.
+  alignas(64) std::atomic<int> unfinished_ = 0;
+  std::vector<std::jthread> threads_;  // Last, so that they end before anything that they use.
 };
 
 }  // namespace rondo

@@ -5,19 +5,25 @@
 #include <utility>
 
 #include "kernels/cuda/chunk/split.h"
+#include "server/backend/journal_planner.h"
 
 namespace rondo::cuda {
 
 BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
-                     std::vector<Segment> segments)
+                     std::vector<Segment> segments, std::span<const TokenRun> runs)
     : gpu_(gpu),
       chunk_scan_(phase == Phase::kPrefill && HasChunkScan(spec, gpu)),
       num_runs_(static_cast<int>(segments.size())),
       num_tokens_(segments.back().first_token + segments.back().num_tokens),
       segments_(std::move(segments)) {
+  if (!chunk_scan_) CutIntoRounds(runs);
+  // A split in time would give the checkpoints other bits than a shorter run has.
+  if (std::ranges::any_of(runs, [](const TokenRun& run) { return !run.checkpoints.empty(); })) {
+    ForceSpans(1);
+  }
   // Blocks start in order, and the launch ends with the last of them, so those should be quick.
   if (phase == Phase::kPrefill) {
-    std::ranges::sort(segments_, std::greater(), &Segment::num_tokens);
+    std::ranges::sort(std::span(segments_).first(num_runs_), std::greater(), &Segment::num_tokens);
   } else {
     // Sorting them all would bunch the write-backs, which memory takes better spread out.
     const std::span tail = std::span(segments_).last(std::min(num_runs_, kJournalSteps));
@@ -37,6 +43,24 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
   }
 }
 
+// The token-by-token kernel writes one slot for each segment. So a run with checkpoints takes a
+// launch for each of its pieces, which has the same bits.
+void BatchPlan::CutIntoRounds(std::span<const TokenRun> runs) {
+  std::vector<std::vector<Segment>> rounds;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const std::vector<Segment> pieces = CutAtCheckpoints(segments_[i], runs[i].checkpoints);
+    segments_[i] = pieces.front();
+    rounds.resize(std::max(rounds.size(), pieces.size() - 1));
+    for (size_t piece = 1; piece < pieces.size(); ++piece) {
+      rounds[piece - 1].push_back(pieces[piece]);
+    }
+  }
+  for (const std::vector<Segment>& round : rounds) {
+    segments_.insert(segments_.end(), round.begin(), round.end());
+    later_rounds_.push_back(static_cast<int>(round.size()));
+  }
+}
+
 cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
                               cudaStream_t stream) const {
   const auto batch_of = [&](int first, int count) {
@@ -51,12 +75,21 @@ cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
         .pool = memory.pool,
         .input = memory.input,
         .output = memory.output,
-        .workspace = memory.workspace};
+        .workspace = memory.workspace,
+        .overlaps = memory.overlaps && chunk_scan_ && first < num_runs_,
+        .checkpoints = memory.checkpoints};
     batch.num_copied = std::min<int>(count, batch.copied_segments.size());
     std::copy_n(&segments_[first], batch.num_copied, batch.copied_segments.begin());
     return batch;
   };
-  if (!chunk_scan_) return LaunchRecurrent(batch_of(0, num_runs_), stream);
+  if (!chunk_scan_) {
+    cudaError_t error = LaunchRecurrent(batch_of(0, num_runs_), stream);
+    for (int first = num_runs_; const int count : later_rounds_) {
+      if (error == cudaSuccess) error = LaunchRecurrent(batch_of(first, count), stream);
+      first += count;
+    }
+    return error;
+  }
 
   if (const int settling = static_cast<int>(segments_.size()) - num_runs_; settling > 0) {
     const cudaError_t error = LaunchRecurrent(batch_of(num_runs_, settling), stream);

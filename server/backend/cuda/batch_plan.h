@@ -8,16 +8,19 @@
 #include <vector>
 
 #include "kernels/cuda/launch.h"
+#include "server/backend/backend.h"
 
 namespace rondo::cuda {
 
 class BatchPlan {
  public:
-  // The most segments that a plan has for each run.
+  // The most segments that a plan has for each run. It may have one more for each checkpoint.
   static constexpr int kSegmentsPerRun = 2;
 
-  // Takes a segment for each run, in the order of their tokens.
-  BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::vector<Segment> segments);
+  // Takes a segment for each run, in the order of their tokens. The runs themselves are needed only
+  // for their checkpoints.
+  BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::vector<Segment> segments,
+            std::span<const TokenRun> runs = {});
 
   // Overrides ChooseSpans.
   void ForceSpans(int spans) { forced_spans_ = spans; }
@@ -31,19 +34,25 @@ class BatchPlan {
     const std::byte* input;
     std::byte* output;
     Slot workspace;  // Of kWorkspaceBytes, if the layer HasChunkScan.
+    Checkpoints checkpoints;
+    bool overlaps = false;  // As in a Batch. Only a chunk scan makes use of it.
   };
 
   cudaError_t Launch(const OperatorView& op, const Memory& memory, cudaStream_t stream) const;
 
  private:
+  void CutIntoRounds(std::span<const TokenRun> runs);
+
   Gpu gpu_;
   bool chunk_scan_;
   int num_runs_;
   int num_tokens_;
 
   std::optional<int> forced_spans_;
-  // One for each run, then one for each journal that must be settled before a chunk scan.
+  // One for each run. Then, with a chunk scan, one for each journal that must be settled first, and
+  // without, the later rounds.
   std::vector<Segment> segments_;
+  std::vector<int> later_rounds_;  // How many segments each has.
 };
 
 }  // namespace rondo::cuda

@@ -16,7 +16,9 @@
 #include "server/backend/cuda/lane.h"
 #include "server/backend/cuda/network_runner.h"
 #include "server/backend/cuda/operator_runner.h"
+#include "server/backend/cuda/result_checker.h"
 #include "server/backend/cuda/state_copier.h"
+#include "server/backend/cuda/turnstile.h"
 #include "server/backend/cuda/weights.h"
 #include "server/backend/journal_planner.h"
 
@@ -83,6 +85,9 @@ class CudaBackend final : public Backend {
       ABSL_ASSIGN_OR_RETURN(device_memory_,
                             cuda::MakeDeviceMemory(device_, options.device_staging_bytes));
     }
+    if (ProductsMustNotOverlap(gpu_) && std::ranges::count_if(options.programs, NetworkOf) > 1) {
+      ABSL_RETURN_IF_ERROR(networks_turn_.emplace().Allocate());
+    }
     for (int lane = 0; lane < options.lanes; ++lane) ABSL_RETURN_IF_ERROR(AddLane(options));
     for (const Program& program : options.programs)
       ABSL_RETURN_IF_ERROR(AddModel(options, program));
@@ -103,9 +108,11 @@ class CudaBackend final : public Backend {
       runs[1].phase = Phase::kPrefill;
       if (const Network* network = NetworkOf(options.programs[model]);
           network != nullptr && network->vocabulary) {
+        static constexpr int32_t kFirstId[] = {0};
         runs[0].num_tokens = 1;
-        runs[0].sampling.emplace();
-        runs[0].output = staging_.get();
+        runs[0].ids = kFirstId;
+        runs[0].readout = Readout::kNone;
+        runs[0].draws = {.count = 1, .output = reinterpret_cast<ScoredToken*>(staging_.get())};
       }
       for (const TokenRun& run : runs) {
         Start(0, BatchJob{.model = model, .runs = {run}});
@@ -154,11 +161,16 @@ class CudaBackend final : public Backend {
         std::visit([&](auto& kind) { return Plan(tools_[lane], std::move(kind)); }, job));
   }
 
-  std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override { return lanes_[lane].Poll(); }
+  std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override {
+    std::optional<absl::StatusOr<JobTimes>> outcome = lanes_[lane].Poll();
+    if (outcome) tools_[lane].results.Report();
+    return outcome;
+  }
 
  private:
   struct Model {
     cuda::BoundLayout bound;
+    ResultProbes probes;
     std::unique_ptr<cuda::NetworkRunner> network;  // Null for an operator.
   };
 
@@ -167,6 +179,7 @@ class CudaBackend final : public Backend {
     Slot scratch;
     cuda::OperatorRunner operators;
     cuda::StateCopier states;
+    cuda::ResultChecker results;
   };
 
   absl::Status AddLane(const BackendOptions& options) {
@@ -177,11 +190,13 @@ class CudaBackend final : public Backend {
     const auto device_staging = device_memory_ ? device_memory_->staging() : std::span<std::byte>();
     Tools& tools =
         tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch, device_staging),
-                            cuda::StateCopier(gpu_, pool_.get(), scratch, scratch_bytes));
+                            cuda::StateCopier(gpu_, pool_.get(), scratch, scratch_bytes),
+                            cuda::ResultChecker(staging()));
     if (HasOperators(options)) {
       ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
     }
     ABSL_RETURN_IF_ERROR(tools.states.Allocate(options));
+    ABSL_RETURN_IF_ERROR(tools.results.Allocate(options));
     ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(device_));
     lanes_.push_back(std::move(lane));
     return absl::OkStatus();
@@ -189,7 +204,8 @@ class CudaBackend final : public Backend {
 
   absl::Status AddModel(const BackendOptions& options, const Program& program) {
     const int index = static_cast<int>(models_.size());
-    Model& model = models_.emplace_back(cuda::BoundLayout{StateLayout(program)});
+    Model& model = models_.emplace_back(cuda::BoundLayout{StateLayout(program)},
+                                        ResultProbes(program, pool_.get()));
     if (const auto* op = std::get_if<Operator>(&program)) {
       ABSL_ASSIGN_OR_RETURN(model.bound.recurrences.emplace_back(), parameters_.Add(*op));
       return absl::OkStatus();
@@ -206,11 +222,20 @@ class CudaBackend final : public Backend {
 
   cuda::Work Plan(Tools& tools, BatchJob job) {
     const Model& model = models_[job.model];
-    if (model.network) return model.network->Advance(std::move(job), planner_, tools.scratch);
-    const OperatorView& op = model.bound.recurrences.front();
-    return tools.operators.Advance(op, job,
-                                   cuda::BatchPlan(op.spec, gpu_, job.runs.front().phase,
-                                                   planner_.PlanRuns(job.model, job.runs)));
+    cuda::Work work;
+    if (model.network) {
+      tools.results.Plan(model.probes, job.runs);
+      work = model.network->Advance(std::move(job), planner_, tools.scratch);
+      if (networks_turn_) networks_turn_->AddTo(work);
+    } else {
+      const OperatorView& op = model.bound.recurrences.front();
+      work = tools.operators.Advance(op, job,
+                                     cuda::BatchPlan(op.spec, gpu_, job.runs.front().phase,
+                                                     planner_.PlanRuns(job.model, job.runs)));
+      tools.results.Plan(model.probes, job.runs, tools.operators.downloads());
+    }
+    tools.results.AddTo(work);
+    return work;
   }
 
   cuda::Work Plan(Tools& tools, ExportJob job) {
@@ -238,11 +263,14 @@ class CudaBackend final : public Backend {
   std::unique_ptr<DeviceMemory> device_memory_;
   cuda::Weights parameters_;
   std::vector<Model> models_;
+  std::optional<cuda::Turnstile> networks_turn_;
   std::vector<Tools> tools_;
   std::vector<cuda::Lane> lanes_;
 };
 
 }  // namespace
+
+int64_t CudaWeightBytes(const Network& network) { return cuda::DeviceWeightBytes(network); }
 
 int64_t CudaBytesBeyondPool(const BackendOptions& options) {
   int64_t bytes = static_cast<int64_t>(ScratchOf(options, options.lanes)) -

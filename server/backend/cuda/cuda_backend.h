@@ -13,6 +13,9 @@ namespace rondo {
 // older than sm_80.
 absl::StatusOr<int64_t> ProbeCudaDevice(int device);
 
+// What the matrices of a network take of a GPU's memory.
+int64_t CudaWeightBytes(const Network& network);
+
 // At most what a back end takes of the GPU's memory besides its pool_bytes: weights, activations
 // and the lanes' buffers.
 int64_t CudaBytesBeyondPool(const BackendOptions& options);

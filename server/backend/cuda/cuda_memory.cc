@@ -8,6 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/driver.h"
 #include "kernels/cuda/launch.h"
 #include "server/backend/cuda/handles.h"
 
@@ -17,13 +18,10 @@ namespace {
 constexpr int64_t kTokensAtOnce = 1 << 16;
 
 absl::StatusOr<int64_t> AllocationBytes(const void* base) {
-  void* function = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(
-      cudaGetDriverEntryPointByVersion("cuMemGetAddressRange", &function, 12000, cudaEnableDefault),
-      "ask the driver"));
+  static const auto find = FindInDriver<PFN_cuMemGetAddressRange_v3020>("cuMemGetAddressRange");
   size_t bytes = 0;
-  if (reinterpret_cast<PFN_cuMemGetAddressRange_v3020>(function)(
-          nullptr, &bytes, reinterpret_cast<CUdeviceptr>(base)) != CUDA_SUCCESS) {
+  if (find == nullptr ||
+      find(nullptr, &bytes, reinterpret_cast<CUdeviceptr>(base)) != CUDA_SUCCESS) {
     return absl::InternalError("cannot find the size of the allocation");
   }
   return bytes;
@@ -36,7 +34,9 @@ class CudaMemory final : public DeviceMemory {
   absl::Status Allocate() {
     ABSL_ASSIGN_OR_RETURN(stream_, MakeStream(Priority::kUrgent));
     ABSL_ASSIGN_OR_RETURN(staging_, AllocateDevice<std::byte>(staging_bytes_, "shared memory"));
-    ABSL_ASSIGN_OR_RETURN(faults_, AllocatePinned<uint8_t>(kTokensAtOnce, "shared memory"));
+    const int64_t findings = kTokensAtOnce * std::ssize(PackArguments{}.tensors);
+    ABSL_ASSIGN_OR_RETURN(findings_,
+                          AllocatePinned<PackArguments::Finding>(findings, "shared memory"));
     return absl::OkStatus();
   }
 
@@ -78,31 +78,43 @@ class CudaMemory final : public DeviceMemory {
     return {staging_.get(), static_cast<size_t>(staging_bytes_)};
   }
 
-  absl::StatusOr<std::vector<const InputTensor*>> Pack(const Packing& packing) override {
+  absl::StatusOr<std::vector<PackedToken>> Pack(const Packing& packing) override {
     ABSL_RETURN_IF_ERROR(Select());
-    std::vector<const InputTensor*> at_fault;
-    at_fault.reserve(packing.tokens);
+    std::vector<PackedToken> packed(packing.tokens);
     const std::lock_guard lock(mutex_);
     for (int64_t first = 0; first < packing.tokens; first += kTokensAtOnce) {
-      const std::span faults(faults_.get(), std::min(kTokensAtOnce, packing.tokens - first));
-      std::ranges::fill(faults, 0);
+      const int64_t tokens = std::min(kTokensAtOnce, packing.tokens - first);
       PackArguments arguments = {.dtype = packing.dtype,
-                                 .tokens = static_cast<int>(faults.size()),
+                                 .tokens = static_cast<int>(tokens),
                                  .records = packing.records + first * packing.record_bytes,
                                  .record_bytes = packing.record_bytes,
-                                 .faults = faults.data()};
+                                 .findings = findings_.get()};
       for (const auto& [tensor, data] : packing.sources) {
         const auto elements = static_cast<int>(NumElements(tensor->shape));
+        const OrdinaryRange ordinary = OrdinaryRange::Of(*tensor);
         arguments.tensors[arguments.num_tensors++] = {
-            data + first * elements * SizeOf(packing.dtype), elements, tensor->offset, tensor->min,
-            tensor->max};
+            data + first * elements * SizeOf(packing.dtype),
+            elements,
+            tensor->offset,
+            tensor->min,
+            tensor->max,
+            ordinary.min,
+            ordinary.max};
       }
       ABSL_RETURN_IF_ERROR(Check(LaunchPack(arguments, stream_.get()), "read shared memory"));
       ABSL_RETURN_IF_ERROR(Check(cudaStreamSynchronize(stream_.get()), "read shared memory"));
-      for (const uint8_t fault : faults)
-        at_fault.push_back(fault == 0 ? nullptr : packing.sources[fault - 1].tensor);
+      const PackArguments::Finding* found = findings_.get();
+      for (PackedToken& token : std::span(packed).subspan(first, tokens)) {
+        for (const Packing::Source& source : packing.sources) {
+          if (found->out_of_range) token.out_of_range = source.tensor;
+          token.outsized |= found->outsized;
+          // By the tensor's place in a record, since a message may list them in any order.
+          token.digest += found->digest * (2 * static_cast<uint64_t>(source.tensor->offset) + 1);
+          ++found;
+        }
+      }
     }
-    return at_fault;
+    return packed;
   }
 
  private:
@@ -114,7 +126,7 @@ class CudaMemory final : public DeviceMemory {
 
   std::mutex mutex_;
   Stream stream_;
-  PinnedArray<uint8_t> faults_;
+  PinnedArray<PackArguments::Finding> findings_;
 };
 
 }  // namespace

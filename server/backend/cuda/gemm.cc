@@ -65,10 +65,24 @@ absl::Status Gemm::Allocate() {
   return absl::OkStatus();
 }
 
-absl::Status Gemm::Enqueue(const Product& product, Queue queue) {
-  if (!same_bits_ && IsThin(product, gpu_)) {
-    return Check(LaunchThinProduct(product, gpu_, queue), "multiply matrices");
+absl::Status Gemm::Enqueue(const Product& product, Queue queue, const ProductFusion& fusion) {
+  if (!HasDecodeProduct(product.in.dtype, gpu_) ||
+      product.in_columns.count % kColumnAlignment != 0) {
+    return EnqueueByLibrary(product, queue);
   }
+  return Check(LaunchDecodeProduct(product, fusion, gpu_, queue), "multiply matrices");
+}
+
+absl::Status Gemm::EnqueuePrefill(const Product& product, Queue queue, const WideFusion& fusion) {
+  if (!HasWideProduct(product.in.dtype, product.in_columns, product.out_columns, gpu_) ||
+      product.out.dtype != product.in.dtype || product.scale != 1) {
+    return EnqueueByLibrary(product, queue);
+  }
+  const WideTiling tiling = ChooseTiling(product, fusion.epilogue, gpu_);
+  return Check(LaunchWideProduct(product, fusion, tiling, gpu_, queue), "multiply matrices");
+}
+
+absl::Status Gemm::EnqueueByLibrary(const Product& product, Queue queue) {
   constexpr float kZero = 0;
   ABSL_ASSIGN_OR_RETURN(const cublasLtMatmulAlgo_t* algorithm, Choose(product));
   Descriptors of = {};

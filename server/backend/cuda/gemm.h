@@ -1,4 +1,4 @@
-// Matrix products: by Rondo's own kernel for few rows, and otherwise by cuBLASLt.
+// Matrix products: by Rondo's own kernels where a GPU has them, and otherwise by cuBLASLt.
 #pragma once
 
 #include <cublasLt.h>
@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "kernels/cuda/network/product.h"
+#include "kernels/cuda/wide_product/launch.h"
 #include "server/backend/cuda/handles.h"
 
 namespace rondo::cuda {
@@ -21,16 +22,23 @@ class Gemm {
   static constexpr int64_t kWorkspaceBytes = 32 << 20;
 
   // With `same_bits`, a row's result does not depend on how many rows there are: each shape has one
-  // algorithm, which sums every row in one piece.
+  // algorithm of the library, which sums every row in one piece.
   Gemm(const Gpu& gpu, bool same_bits) : gpu_(gpu), same_bits_(same_bits) {}
 
   absl::Status Allocate();
-  absl::Status Enqueue(const Product& product, Queue queue);
+
+  const Gpu& gpu() const { return gpu_; }
+
+  // The two phases sum in different orders. The head's product takes decode's in both. Only a
+  // product that Rondo's own kernel can run may have a `fusion`.
+  absl::Status Enqueue(const Product& product, Queue queue, const ProductFusion& fusion = {});
+  absl::Status EnqueuePrefill(const Product& product, Queue queue, const WideFusion& fusion = {});
 
  private:
   // Everything about a product that bears on its algorithm.
   using Key = std::tuple<int, int, int, int64_t, int64_t, DType, DType, bool>;
 
+  absl::Status EnqueueByLibrary(const Product& product, Queue queue);
   absl::StatusOr<const cublasLtMatmulAlgo_t*> Choose(Product product);
 
   const Gpu gpu_;

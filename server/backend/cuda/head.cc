@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
+#include "kernels/operator_view.h"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda {
@@ -12,8 +13,13 @@ int64_t BytesOf(const Rows& rows) { return rows.count * rows.stride * SizeOf(row
 
 }  // namespace
 
-Head::Head(const Network& network, const std::byte* weight)
-    : weight_(weight),
+const float* KeptOutput(float* kept_outputs, const Segment& segment, int hidden_size) {
+  if (segment.read_slot == kNoSlot) return nullptr;
+  return StateIn(kept_outputs, segment.read_slot) + int64_t{segment.window_start} * hidden_size;
+}
+
+Head::Head(const Network& network, const Sources& sources)
+    : sources_(sources),
       output_(network.output),
       vocabulary_(network.vocabulary ? static_cast<int>(network.vocabulary->head.rows()) : 0),
       scale_(network.vocabulary ? network.vocabulary->logit_scale : 1),
@@ -22,36 +28,88 @@ Head::Head(const Network& network, const std::byte* weight)
               .count = kAtOnce},
       logits_{.dtype = DType::kFp32,
               .stride = RoundUp(vocabulary_, kColumnAlignment),
-              .count = kAtOnce} {}
+              .count = kAtOnce},
+      rule_buffer_(vocabulary_) {}
 
 int64_t Head::BufferBytes(const Network& network) {
-  const Head head(network, nullptr);
+  const Head head(network, {});
   return BytesOf(head.hidden_) + BytesOf(head.logits_) +
-         head.MostSummaries() * int64_t{sizeof(LogitSummary)};
+         int64_t{kAtOnce} * LogitSummary::kMaxParts * int64_t{sizeof(LogitSummary)} +
+         head.rule_buffer_.bytes();
 }
 
-int64_t Head::MostSummaries() const {
-  return int64_t{kAtOnce} * CeilDiv(vocabulary_, LogitSummary::kLogits);
-}
-
-absl::Status Head::Allocate() {
+absl::Status Head::Allocate(const BackendOptions& options) {
   ABSL_ASSIGN_OR_RETURN(memory_,
                         AllocateDevice<std::byte>(BytesOf(hidden_) + BytesOf(logits_), "logits"));
-  ABSL_ASSIGN_OR_RETURN(summaries_, AllocateDevice<LogitSummary>(MostSummaries(), "logits"));
+  ABSL_ASSIGN_OR_RETURN(summaries_, AllocateDevice<LogitSummary>(
+                                        int64_t{kAtOnce} * LogitSummary::kMaxParts, "logits"));
   hidden_.data = memory_.get();
   logits_.data = memory_.get() + BytesOf(hidden_);
-  return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(rule_buffer_.Allocate());
+  // A run may have a readout and a draw at each place.
+  ABSL_RETURN_IF_ERROR(before_.predictions.Allocate(int64_t{2} * options.max_batch_runs, "logits"));
+  return after_.predictions.Allocate(int64_t{2} * options.max_batch_tokens, "logits");
 }
 
-absl::Status Head::Enqueue(std::span<const Prediction> predictions, const Rows& rows, Gemm& gemm,
-                           Queue queue) const {
-  Rows hidden = hidden_;
-  for (; !predictions.empty(); predictions = predictions.subspan(hidden.count)) {
-    hidden.count = std::min<int>(kAtOnce, static_cast<int>(predictions.size()));
-    ABSL_RETURN_IF_ERROR(
-        Check(LaunchGather(predictions.data(), rows, output_, hidden, queue.stream),
-              "gather hidden states"));
-    ABSL_RETURN_IF_ERROR(gemm.Enqueue({.weight = weight_,
+std::vector<Transfer> Head::Plan(std::span<const TokenRun> runs,
+                                 std::span<const Segment> segments) {
+  for (List* list : {&before_, &after_}) {
+    list->predictions.Clear();
+    list->rules.clear();
+  }
+  draws_.clear();
+  rule_buffer_.Clear();
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const TokenRun& run = runs[i];
+    if (run.draws.count > 0 && HasRules(run.draws, 0)) draws_.push_back(run.draws);
+    ForEachPrediction(run,
+                      [&](const PredictionRequest& request) { Add(run, segments[i], request); });
+  }
+  return {before_.predictions.Upload(), after_.predictions.Upload()};
+}
+
+void Head::Add(const TokenRun& run, const Segment& segment, const PredictionRequest& request) {
+  HiddenSource source;
+  if (request.after > 0) {
+    source.row = segment.first_token + request.after - 1;
+  } else {
+    source.kept = KeptOutput(sources_.kept_outputs, segment, output_.count);
+  }
+  List& list = request.after > 0 ? after_ : before_;
+  list.predictions.Add({.source = source,
+                        .kind = request.kind,
+                        .top_tokens = request.top_tokens,
+                        .id = sources_.ids + segment.first_token + request.after,
+                        .sampling = run.draws.sampling,
+                        .uniform = request.uniform,
+                        .output = request.output});
+  const bool ruled = request.kind == PredictionKind::kDraw && HasRules(run.draws, request.draw);
+  list.rules.push_back({ruled ? &draws_.back() : nullptr, request.draw});
+}
+
+absl::Status Head::EnqueueBefore(const Rows& rows, Gemm& gemm, Queue queue) {
+  return Enqueue(before_, rows, gemm, queue);
+}
+
+absl::Status Head::EnqueueAfter(const Rows& rows, Gemm& gemm, Queue queue) {
+  return Enqueue(after_, rows, gemm, queue);
+}
+
+absl::Status Head::Enqueue(const List& list, const Rows& rows, Gemm& gemm, Queue queue) {
+  const bool ruled =
+      std::ranges::any_of(list.rules, [](RuledDraw each) { return each.draws != nullptr; });
+  // Rules change a copy of the logits, in the second half of their buffer.
+  const int at_once = ruled ? kAtOnce / 2 : kAtOnce;
+  for (int first = 0; first < list.predictions.size(); first += at_once) {
+    Rows hidden = hidden_;
+    hidden.count = std::min(at_once, list.predictions.size() - first);
+    const PredictArguments arguments = {
+        .logits = {reinterpret_cast<float*>(logits_.data), logits_.stride, vocabulary_,
+                   hidden.count, summaries_.get()},
+        .predictions = list.predictions.device() + first};
+    ABSL_RETURN_IF_ERROR(Check(LaunchGather(arguments.predictions, rows, output_, hidden, queue),
+                               "gather hidden states"));
+    ABSL_RETURN_IF_ERROR(gemm.Enqueue({.weight = sources_.weight,
                                        .bias = nullptr,
                                        .in = hidden,
                                        .in_columns = {0, output_.count},
@@ -59,15 +117,26 @@ absl::Status Head::Enqueue(std::span<const Prediction> predictions, const Rows& 
                                        .out_columns = {0, vocabulary_},
                                        .scale = scale_},
                                       queue));
+    ABSL_RETURN_IF_ERROR(Check(LaunchSummarize(arguments.logits, queue), "summarise logits"));
     ABSL_RETURN_IF_ERROR(
-        Check(LaunchPredict({.predictions = predictions.data(),
-                             .count = hidden.count,
-                             .logits = reinterpret_cast<const float*>(logits_.data),
-                             .stride = logits_.stride,
-                             .vocabulary = vocabulary_,
-                             .summaries = summaries_.get()},
-                            queue),
-              "predict tokens"));
+        ruled
+            ? PredictWithRules(arguments, std::span(list.rules).subspan(first, hidden.count), queue)
+            : Check(LaunchPredict(arguments, queue), "predict tokens"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Head::PredictWithRules(PredictArguments arguments, std::span<const RuledDraw> draws,
+                                    Queue queue) {
+  const Logits all = arguments.logits;
+  arguments.scratch = reinterpret_cast<float*>(logits_.At(kAtOnce / 2, 0));
+  for (int first = 0; first < all.count; first += arguments.logits.count) {
+    ABSL_ASSIGN_OR_RETURN(const std::span<const LogitRules> rules,
+                          rule_buffer_.Upload(draws.subspan(first), queue.stream));
+    arguments.logits = all.Subspan(first, static_cast<int>(rules.size()));
+    arguments.rules = rules.data();
+    ABSL_RETURN_IF_ERROR(Check(LaunchPredict(arguments, {queue.stream}), "predict tokens"));
+    arguments.predictions += rules.size();
   }
   return absl::OkStatus();
 }

@@ -27,6 +27,7 @@ class Mirror {
   }
 
   int size() const { return size_; }
+  const T& operator[](int index) const { return host_[index]; }
   T* device() const { return device_.get(); }
 
   // What brings the copy up to date.

@@ -2,17 +2,21 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
+#include <functional>
 #include <tuple>
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "server/backend/cuda/expert_stages.h"
+#include "server/backend/predictions.h"
 
 namespace rondo::cuda {
 namespace {
 
-constexpr int kLists = 6;  // The mirrors that go up with each batch.
+// The mirrors that go up with each batch.
+constexpr int kLists = 5 + Head::kUploads + Guesser::kUploads;
 constexpr int kUsualSessions = 256;
+constexpr int kUsualDraftingSessions = 32;
 constexpr Segment kPadding = {
     .read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
 
@@ -50,38 +54,52 @@ NetworkRunner::NetworkRunner(std::shared_ptr<const Network> network, const Backe
       max_tokens_(options.max_batch_tokens),
       gpu_(gpu),
       pool_(pool),
-      gemm_(gpu, network_->same_bits) {}
+      gemm_(gpu, network_->same_bits),
+      fusion_(*network_, gpu) {}
 
 int64_t NetworkRunner::MostBytes(const Network& network, const BackendOptions& options) {
   constexpr int64_t kGranuleBytes = 2 << 20;  // What each stage's weights may be rounded up by.
   const int64_t token_bytes =
       RowStride(network) * SizeOf(network.dtype) + ResidualFloats(network) * SizeOf(DType::kFp32);
-  return WeightBytes(network) + std::ssize(network.stages) * kGranuleBytes +
+  return DeviceWeightBytes(network) + std::ssize(network.stages) * kGranuleBytes +
          options.max_batch_tokens * token_bytes + Head::BufferBytes(network) +
-         Gemm::kWorkspaceBytes +
+         Gemm::kWorkspaceBytes + Fusion::MostBytes(options.max_batch_tokens) +
+         ExpertsBinder::MostBytes(network, options.max_batch_tokens) +
+         (network.mtp ? Guesser::BufferBytes(*network.mtp, options) : 0) +
          (HasAttention(network) ? PageTables::MostBytes(network, options) : 0);
 }
 
 absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bound,
                                  const Weights::Progress& progress) {
   const Network& network = *network_;
-  ABSL_ASSIGN_OR_RETURN(stages_, BindStages(network, bound, weights_, progress));
+  ABSL_RETURN_IF_ERROR(fusion_.Allocate(max_tokens_));
+  ABSL_ASSIGN_OR_RETURN(stages_,
+                        BindStages(network, max_tokens_, bound, weights_, fusion_, progress));
   if (!bound.recurrences.empty()) recurrence_ = bound.recurrences.front().spec;
   page_bytes_ = bound.layout.page_bytes();
   if (page_bytes_ > 0) {
     ABSL_RETURN_IF_ERROR(page_tables_.emplace().Allocate(network, options, gpu_));
   }
+  constexpr std::string_view kPurpose = "a network's batch";
+  ABSL_RETURN_IF_ERROR(ids_.Allocate(max_tokens_, kPurpose));
   if (const auto& vocabulary = network.vocabulary) {
     ABSL_ASSIGN_OR_RETURN(embedding_, weights_.Add(vocabulary->embedding, network.dtype, progress));
     const std::byte* head = embedding_;
     if (vocabulary->head != vocabulary->embedding) {
       ABSL_ASSIGN_OR_RETURN(head, weights_.Add(vocabulary->head, network.dtype, progress));
     }
-    ABSL_RETURN_IF_ERROR(head_.emplace(network, head).Allocate());
-    last_output_offset_ = bound.layout.windows().back().offset;
+    float* const kept_outputs = pool_ + bound.layout.windows().back().offset;
+    head_.emplace(network, Head::Sources{head, kept_outputs, ids_.device()});
+    ABSL_RETURN_IF_ERROR(head_->Allocate(options));
+    if (network.mtp) {
+      guesser_.emplace(*network.mtp,
+                       Guesser::Sources{embedding_, kept_outputs, ids_.device(),
+                                        bound.layout.kv_caches().back().offset},
+                       gpu_);
+      ABSL_RETURN_IF_ERROR(guesser_->Load(options, weights_, progress));
+    }
   }
 
-  constexpr std::string_view kPurpose = "a network's batch";
   rows_ = {.dtype = network.dtype, .stride = RowStride(network)};
   ABSL_ASSIGN_OR_RETURN(
       activations_,
@@ -90,18 +108,21 @@ absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bou
   ABSL_ASSIGN_OR_RETURN(residual_,
                         AllocateDevice<float>(max_tokens_ * ResidualFloats(network), kPurpose));
   ABSL_ASSIGN_OR_RETURN(transfers_, AllocatePinned<Transfer>(kLists + 2 * max_tokens_, kPurpose));
-  ABSL_RETURN_IF_ERROR(
-      segments_.Allocate(int64_t{max_runs_} * (1 + BatchPlan::kSegmentsPerRun), kPurpose));
-  ABSL_RETURN_IF_ERROR(ids_.Allocate(max_tokens_, kPurpose));
-  ABSL_RETURN_IF_ERROR(predictions_before_.Allocate(max_runs_, kPurpose));
-  ABSL_RETURN_IF_ERROR(predictions_after_.Allocate(max_tokens_, kPurpose));
+  ABSL_RETURN_IF_ERROR(segments_.Allocate(
+      int64_t{max_runs_} * (1 + BatchPlan::kSegmentsPerRun) + max_tokens_ / kChunkTokens,
+      kPurpose));
+  ABSL_RETURN_IF_ERROR(checkpoints_.Allocate(max_tokens_));
   return gemm_.Allocate();
 }
 
 absl::Status NetworkRunner::CaptureUsualGraphs() {
   ABSL_ASSIGN_OR_RETURN(const Stream stream, MakeStream(Priority::kHigh));
   for (int runs = 1; runs <= std::min({kUsualSessions, max_runs_, max_tokens_}); ++runs) {
-    ABSL_RETURN_IF_ERROR(GraphOf(SizeFor(runs, runs), stream.get()).status());
+    const bool drafts = network_->drafts && runs <= kUsualDraftingSessions;
+    for (int tokens = runs; tokens <= runs * (drafts ? kMaxDecodeTokens : 1); ++tokens) {
+      const GraphSize size = SizeFor(runs, tokens);
+      graphs_.Build(size, stream.get(), std::bind_front(&NetworkRunner::EnqueueDecode, this, size));
+    }
   }
   return absl::OkStatus();
 }
@@ -111,35 +132,44 @@ NetworkRunner::GraphSize NetworkRunner::SizeFor(int runs, int tokens) const {
 }
 
 Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspace) {
+  const auto lone_draws = std::ranges::stable_partition(job.runs, std::not_fn(OnlyDraws));
+  const std::span advancing(job.runs.begin(), lone_draws.begin());
   const auto prefills = std::ranges::stable_partition(
-      job.runs, [](const TokenRun& run) { return run.phase == Phase::kDecode; });
-  const int num_decodes = static_cast<int>(job.runs.size() - prefills.size());
+      advancing, [](const TokenRun& run) { return run.phase == Phase::kDecode; });
+  const int num_decodes = static_cast<int>(advancing.size() - prefills.size());
   const std::vector<Segment> segments = planner.PlanRuns(job.model, job.runs);
   workspace_ = workspace;
-  PlanSegments(segments, num_decodes);
+  tokens_ = 0;
+  if (!advancing.empty()) {
+    PlanSegments(advancing, std::span(segments).first(advancing.size()), num_decodes);
+  }
 
   ids_.Clear();
-  predictions_before_.Clear();
-  predictions_after_.Clear();
   uploads_ = {transfers_.get(), 0};
   downloads_ = {&transfers_[kLists + max_tokens_], 0};
-  for (size_t i = 0; i < segments.size(); ++i) {
+  for (size_t i = 0; i < advancing.size(); ++i) {
     PlanInputs(job.runs[i], segments[i]);
     PlanOutputs(job.runs[i], segments[i]);
   }
 
   while (ids_.size() < tokens_) ids_.Add(0);
-  for (const Transfer& list : {segments_.Upload(), ids_.Upload(), predictions_before_.Upload(),
-                               predictions_after_.Upload()}) {
-    Extend(uploads_, list);
+  for (const Transfer& list : {segments_.Upload(), ids_.Upload()}) Extend(uploads_, list);
+  if (head_) {
+    for (const Transfer& list : head_->Plan(job.runs, segments)) Extend(uploads_, list);
   }
+  Extend(uploads_, checkpoints_.Plan(advancing, segments));
   if (page_tables_) {
     for (const Transfer& list : page_tables_->Plan(job.runs, tokens_)) Extend(uploads_, list);
   }
+  if (guesser_) {
+    for (const Transfer& list : guesser_->Plan(job.runs, segments, *page_tables_)) {
+      Extend(uploads_, list);
+    }
+  }
 
   return {.priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
-          .lengthy = !prefills.empty() || !graphs_.contains({decode_.count, tokens_}) ||
-                     job.copies.size() > Work::kQuickCalls,
+          .lengthy = !prefills.empty() || !graphs_.Has({decode_.count, tokens_}) ||
+                     job.copies.size() > Work::kQuickCalls || (head_ && head_->waits()),
           .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
             ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
             return CopyByKernel(uploads_)(stream);
@@ -148,7 +178,8 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
           .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
 }
 
-void NetworkRunner::PlanSegments(std::span<const Segment> segments, int num_decodes) {
+void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const Segment> segments,
+                                 int num_decodes) {
   const std::span prefills = segments.subspan(num_decodes);
   tokens_ = segments.back().first_token + segments.back().num_tokens;
   segments_.Clear();
@@ -167,7 +198,8 @@ void NetworkRunner::PlanSegments(std::span<const Segment> segments, int num_deco
   prefill_ = {segments_.device() + num_decodes, static_cast<int>(prefills.size()),
               std::ranges::max(prefills, {}, &Segment::num_tokens).num_tokens};
   if (!recurrence_) return;
-  scan_.emplace(*recurrence_, gpu_, Phase::kPrefill, std::vector(prefills.begin(), prefills.end()));
+  scan_.emplace(*recurrence_, gpu_, Phase::kPrefill, std::vector(prefills.begin(), prefills.end()),
+                runs.subspan(num_decodes));
   // Slices change the bits of a split in time. And splits run one by one, so only a lone prefill
   // gains from one.
   if (network_->same_bits || prefills.size() > 1) scan_->ForceSpans(1);
@@ -182,82 +214,58 @@ void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
     if (!head_) {
       Extend(uploads_, {rows_.At(segment.first_token + token, input.first),
                         run.input + token * bytes, bytes});
-    } else if (!run.sampling) {
-      std::memcpy(&id, run.input + token * sizeof(id), sizeof(id));
+    } else if (token < run.num_tokens - run.head_guesses) {
+      id = IdOf(run, token);
     }
     ids_.Add(id);
   }
 }
 
 void NetworkRunner::PlanOutputs(const TokenRun& run, const Segment& segment) {
-  using enum Prediction::Kind;
-  if (run.sampling) return Predict(run, segment, 0, kSample, run.output);
-  if (run.readout == Readout::kLastLogits && run.num_tokens > 0) {
-    return Predict(run, segment, run.num_tokens, kLogits, run.output);
-  }
+  if (run.readout != Readout::kOutput) return;
   const Columns output = network_->output;
   const int64_t bytes = output.count * SizeOf(rows_.dtype);
   for (int token = 0; token < run.num_tokens; ++token) {
-    if (run.readout == Readout::kLogProbabilities) {
-      Predict(run, segment, token, kLogProbability, run.output + token * sizeof(float));
-    } else if (run.readout == Readout::kOutput) {
-      Extend(downloads_, {run.output + token * bytes,
-                          rows_.At(segment.first_token + token, output.first), bytes});
-    }
+    Extend(downloads_, {run.output + token * bytes,
+                        rows_.At(segment.first_token + token, output.first), bytes});
   }
-}
-
-// A run's first token follows from the output that its slot has kept, and the others from the row
-// before.
-void NetworkRunner::Predict(const TokenRun& run, const Segment& segment, int token,
-                            Prediction::Kind kind, std::byte* output) {
-  Prediction prediction = {.kind = kind,
-                           .id = ids_.device() + segment.first_token + token,
-                           .sampling = run.sampling.value_or(Sampling{}),
-                           .output = output};
-  if (token > 0) {
-    prediction.row = segment.first_token + token - 1;
-    return predictions_after_.Add(prediction);
-  }
-  if (segment.read_slot != kNoSlot) {
-    prediction.kept = StateIn(pool_, segment.read_slot) + last_output_offset_ +
-                      int64_t{segment.window_start} * network_->output.count;
-  }
-  predictions_before_.Add(prediction);
 }
 
 absl::Status NetworkRunner::Compute(cudaStream_t stream) {
-  const auto predict = [&](const Mirror<Prediction>& predictions) {
-    if (!head_) return absl::OkStatus();
-    return head_->Enqueue(std::span(predictions.device(), predictions.size()), rows_, gemm_,
-                          {stream, CanOverlap(gpu_)});
-  };
-  ABSL_RETURN_IF_ERROR(predict(predictions_before_));
+  const Queue queue = {stream, CanOverlap(gpu_)};
+  if (head_) {
+    ABSL_RETURN_IF_ERROR(head_->EnqueueBefore(rows_, gemm_, queue));
+  }
+  if (guesser_ && guesser_->rows() > 0) {
+    ABSL_RETURN_IF_ERROR(guesser_->Enqueue(MakePass(guesser_->rows(), stream)));
+  }
+  if (tokens_ > 0) {
+    ABSL_RETURN_IF_ERROR(ComputeStages(stream));
+  }
+  return head_ ? head_->EnqueueAfter(rows_, gemm_, queue) : absl::OkStatus();
+}
+
+absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
   if (prefill_.count > 0) {
     Pass pass = MakePass(tokens_, stream);
     pass.decode = decode_;
     pass.prefill = prefill_;
+    pass.checkpoints = checkpoints_.checkpoints();
     if (scan_) pass.scan = &*scan_;
+    // Without same_bits the two phases share their products, and read the weights once.
+    pass.fused_rows = network_->same_bits ? std::min(pass.fused_rows, decode_rows_) : 0;
     pass.attention.decode_rows = decode_rows_;
     if (page_tables_) pass.attention.prefills = page_tables_->prefills();
-    ABSL_RETURN_IF_ERROR(EnqueueStages(pass));
-  } else {
-    ABSL_ASSIGN_OR_RETURN(cudaGraphExec_t graph, GraphOf({decode_.count, tokens_}, stream));
-    ABSL_RETURN_IF_ERROR(Check(cudaGraphLaunch(graph, stream), "launch a graph"));
+    return EnqueueStages(pass);
   }
-  return predict(predictions_after_);
+  const GraphSize size = {decode_.count, tokens_};
+  return graphs_.Launch(size, stream, std::bind_front(&NetworkRunner::EnqueueDecode, this, size));
 }
 
-absl::StatusOr<cudaGraphExec_t> NetworkRunner::GraphOf(GraphSize size, cudaStream_t stream) {
-  if (!graphs_.contains(size)) {
-    Pass pass = MakePass(size.second, stream);
-    pass.decode = {segments_.device(), size.first, kMaxDecodeTokens};
-    ABSL_ASSIGN_OR_RETURN(Graph graph,
-                          Capture(stream, [&](cudaStream_t) { return EnqueueStages(pass); }));
-    ABSL_RETURN_IF_ERROR(Check(cudaGraphUpload(graph.get(), stream), "upload a graph"));
-    graphs_[size] = std::move(graph);
-  }
-  return graphs_[size].get();
+absl::Status NetworkRunner::EnqueueDecode(GraphSize size, cudaStream_t stream) {
+  Pass pass = MakePass(size.second, stream);
+  pass.decode = {segments_.device(), size.first, kMaxDecodeTokens};
+  return EnqueueStages(pass);
 }
 
 Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
@@ -270,6 +278,7 @@ Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
   }
   return {.gpu = gpu_,
           .rows = batch,
+          .fused_rows = HasDecodeProduct(rows_.dtype, gpu_) ? rows : 0,
           .residual = residual_.get(),
           .pool = pool_,
           .scan = nullptr,

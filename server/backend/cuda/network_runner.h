@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,7 +11,10 @@
 #include "absl/status/status.h"
 #include "server/backend/backend.h"
 #include "server/backend/cuda/batch_plan.h"
+#include "server/backend/cuda/checkpoint_table.h"
 #include "server/backend/cuda/gemm.h"
+#include "server/backend/cuda/graph_cache.h"
+#include "server/backend/cuda/guesser.h"
 #include "server/backend/cuda/head.h"
 #include "server/backend/cuda/lane.h"
 #include "server/backend/cuda/mirror.h"
@@ -24,7 +26,7 @@ namespace rondo::cuda {
 
 // Runs one network's batches, one at a time, on any lane. A batch goes
 //
-//   copy in → predictions from kept states → the stages → predictions from rows → copy out
+//   copy in → kept states' predictions → guesses → the stages → rows' predictions → copy out
 //
 // The stages of a batch with no prefill are a CUDA graph. Its sizes are rounded up, with segments
 // that touch no slot and rows that no segment reads.
@@ -40,7 +42,8 @@ class NetworkRunner {
   absl::Status Load(const BackendOptions& options, BoundLayout& bound,
                     const Weights::Progress& progress);
 
-  // Builds the graphs of one token a session, so that no client waits for them.
+  // Builds the graphs of one token a session, and of a few sessions' drafts, so that no client
+  // waits for them.
   absl::Status CaptureUsualGraphs();
 
   // `workspace` is that of the lane that will run the work.
@@ -48,18 +51,18 @@ class NetworkRunner {
 
  private:
   // Segments and rows.
-  using GraphSize = std::pair<int, int>;
+  using GraphSize = GraphCache::Size;
 
   GraphSize SizeFor(int runs, int tokens) const;
-  void PlanSegments(std::span<const Segment> segments, int num_decodes);
+  void PlanSegments(std::span<const TokenRun> runs, std::span<const Segment> segments,
+                    int num_decodes);
   void PlanInputs(const TokenRun& run, const Segment& segment);
   void PlanOutputs(const TokenRun& run, const Segment& segment);
-  void Predict(const TokenRun& run, const Segment& segment, int token, Prediction::Kind kind,
-               std::byte* output);
 
   absl::Status Compute(cudaStream_t stream);
+  absl::Status ComputeStages(cudaStream_t stream);
   absl::Status EnqueueStages(const Pass& pass);
-  absl::StatusOr<cudaGraphExec_t> GraphOf(GraphSize size, cudaStream_t stream);
+  absl::Status EnqueueDecode(GraphSize size, cudaStream_t stream);
   Pass MakePass(int rows, cudaStream_t stream);
 
   const std::shared_ptr<const Network> network_;
@@ -74,26 +77,26 @@ class NetworkRunner {
   int64_t page_bytes_ = 0;
   const std::byte* embedding_ = nullptr;
   std::optional<Head> head_;
-  int64_t last_output_offset_ = 0;  // In a slot.
+  std::optional<Guesser> guesser_;
   Gemm gemm_;
-  std::map<GraphSize, Graph> graphs_;
+  Fusion fusion_;
+  GraphCache graphs_;
 
   DeviceArray<std::byte> activations_;
   Rows rows_ = {};
   DeviceArray<float> residual_;
 
   // The batch in flight. Its decode tokens come first.
-  int tokens_ = 0;
+  int tokens_ = 0;  // Rounded up. 0 if its runs only draw.
   Mirror<Segment> segments_;
   Pass::Group decode_;
   Pass::Group prefill_;
   int decode_rows_ = 0;
   std::optional<BatchPlan> scan_;
+  CheckpointTable checkpoints_;
   std::optional<PageTables> page_tables_;  // Only with attention.
   Slot workspace_ = kNoSlot;
   Mirror<int32_t> ids_;
-  Mirror<Prediction> predictions_before_;
-  Mirror<Prediction> predictions_after_;
   PinnedArray<Transfer> transfers_;
   std::span<Transfer> uploads_;
   std::span<Transfer> downloads_;

@@ -54,6 +54,7 @@ Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchP
       return Check(plan.Launch(op, memory, stream), "launch a kernel");
     };
   };
+  downloads_ = {};
   // For a lone token, two more launches would take longer than reaching across the bus. Its segment
   // travels among the kernel's arguments.
   const TokenRun& first = job.runs.front();
@@ -92,6 +93,7 @@ Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchP
     downloads[i] = {job.runs[i].output, next, job.runs[i].num_tokens * op.record.output_bytes};
     next += downloads[i].bytes;
   }
+  downloads_ = downloads;
 
   const Phase phase = first.phase;
   return {.priority = phase == Phase::kDecode ? Priority::kHigh : Priority::kLow,

@@ -26,6 +26,9 @@ class OperatorRunner {
   // `op` must outlive the work.
   Work Advance(const OperatorView& op, const BatchJob& job, BatchPlan plan);
 
+  // The copy of each run's output in that work. Empty if the kernel writes straight to the outputs.
+  std::span<const Transfer> downloads() const { return downloads_; }
+
  private:
   // Whether a kernel can take a batch's tokens where they lie.
   bool CanStayPut(const OperatorView& op, std::span<const TokenRun> runs) const;
@@ -34,6 +37,7 @@ class OperatorRunner {
   Slot workspace_;
   std::span<const std::byte> device_staging_;
   PinnedArray<Transfer> transfers_;
+  std::span<const Transfer> downloads_;
   Mirror<Segment> segments_;
   DeviceArray<std::byte> tokens_;  // Inputs, then outputs.
 };

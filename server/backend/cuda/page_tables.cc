@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/attention/latent.h"
 
 namespace rondo::cuda {
 namespace {
@@ -28,9 +29,11 @@ absl::Status PageTables::Allocate(const Network& network, const BackendOptions& 
                                   const Gpu& gpu) {
   for (const Stage& stage : network.stages) {
     if (const auto* attend = std::get_if<Attend>(&stage)) {
+      const AttentionSpec& spec = attend->attention.spec;
+      const int rows = options.max_batch_tokens;
       workspace_bytes_ = std::max<size_t>(
-          workspace_bytes_,
-          AttentionWorkspaceBytes(attend->attention.spec, gpu, options.max_batch_tokens));
+          workspace_bytes_, spec.latent_dim > 0 ? LatentAttentionWorkspaceBytes(spec, rows)
+                                                : AttentionWorkspaceBytes(spec, gpu, rows));
     }
   }
   constexpr std::string_view kPurpose = "attention";

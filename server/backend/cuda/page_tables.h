@@ -28,6 +28,7 @@ class PageTables {
 
   // The last plan's.
   std::span<const PrefillRun> prefills() const { return prefills_; }
+  TokenPlace PlaceOf(int row) const { return places_[row]; }
 
   const TokenPlace* places() const { return places_.device(); }
   std::span<std::byte> workspace() const { return {workspace_.get(), workspace_bytes_}; }

@@ -1,9 +1,14 @@
 #include "server/backend/cuda/stages.h"
 
+#include <algorithm>
 #include <optional>
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/attention/latent.h"
+#include "kernels/cuda/network/quantized_product.h"
+#include "server/backend/cuda/expert_stages.h"
+#include "server/backend/cuda/quantized_gemm.h"
 
 namespace rondo::cuda {
 namespace {
@@ -12,38 +17,82 @@ absl::Status Launched(cudaError_t error) { return Check(error, "launch a kernel"
 
 int FirstOf(const std::optional<Columns>& columns) { return columns ? columns->first : kNoColumn; }
 
+// The rows from `first` on.
+Rows From(const Rows& rows, int first) {
+  return {rows.dtype, rows.At(first, 0), rows.stride, rows.count - first};
+}
+
+// The product before a Convolve takes on its decode group, unless that is so large that a kernel of
+// its own is quicker. The bits are the same.
+bool ProductConvolves(const Pass& pass) {
+  return pass.fused_rows > 0 &&
+         pass.fused_rows <= std::min(ProductFusion::kMaxConvolvedRows, kMaxQuantizedRows) &&
+         pass.decode.count <= ProductFusion::kMaxConvolvedSegments;
+}
+
 // The groups are launched apart, since a grid is as deep as its longest segment.
 template <typename Launch>
-BoundStage ForWindows(Columns in, const StateLayout::Window& window, Launch launch) {
+BoundStage ForWindows(Columns in, const StateLayout::Window& window, bool fused, Launch launch) {
   return [=, length = window.length, offset = window.offset](const Pass& pass) -> absl::Status {
-    for (const auto& [segments, count, longest] : {pass.decode, pass.prefill}) {
-      if (count == 0) continue;
-      const Windows windows = {pass.rows, in, length, pass.pool + offset, segments, count, longest};
-      ABSL_RETURN_IF_ERROR(Launched(launch(windows, pass.queue)));
+    for (const Pass::Group* group : {&pass.decode, &pass.prefill}) {
+      if (group->count == 0 || (fused && group == &pass.decode && ProductConvolves(pass))) continue;
+      const Windows windows = {pass.rows,       in,           length,        pass.pool + offset,
+                               group->segments, group->count, group->longest};
+      ABSL_RETURN_IF_ERROR(Launched(launch(windows, pass.checkpoints, pass.queue)));
     }
     return absl::OkStatus();
   };
 }
 
-absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Pass& pass) {
+// `product` lacks its rows. `gemm` is the pass's own, or a QuantizedGemm.
+absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pass, auto&& gemm) {
+  if (pass.fused_rows > 0) {
+    product.in = product.out = {pass.rows.dtype, pass.rows.data, pass.rows.stride, pass.fused_rows};
+    ProductFusion fusion = fused.fusion;
+    fusion.normalize.residual = pass.residual;
+    Windows& windows = fusion.convolve.windows;
+    windows.pool = pass.pool + fused.window_offset;
+    windows.segments = pass.decode.segments;
+    windows.num_segments = pass.decode.count;
+    if (fusion.epilogue == Epilogue::kConvolve && !ProductConvolves(pass)) {
+      fusion.epilogue = Epilogue::kStore;
+    }
+    ABSL_RETURN_IF_ERROR(gemm.Enqueue(product, pass.queue, fusion));
+  }
+  product.in = product.out = From(pass.rows, pass.fused_rows);
+  if (product.in.count == 0) return absl::OkStatus();
+  WideFusion fusion = {.epilogue = fused.prefill_epilogue};
+  if (fusion.epilogue == Epilogue::kAddToResidual) {
+    fusion.residual = pass.residual + int64_t{pass.fused_rows} * product.out_columns.count;
+    fusion.addend_scale = fused.fusion.normalize.addend_scale;
+  }
+  return gemm.EnqueuePrefill(product, pass.queue, fusion);
+}
+
+absl::Status Advance(const OperatorView& op, int64_t offset, int out, const OutputNorm& norm,
+                     const Pass& pass) {
   // Slots count from the pool's start, which is moved here.
   const Slot workspace{static_cast<int64_t>(pass.workspace) - offset * SizeOf(DType::kFp32)};
   const BatchPlan::Memory memory = {.segments = pass.prefill.segments + pass.prefill.count,
                                     .pool = pass.pool + offset,
                                     .input = pass.rows.data,
                                     .output = pass.rows.At(0, out),
-                                    .workspace = workspace};
+                                    .workspace = workspace,
+                                    .checkpoints = pass.checkpoints,
+                                    .overlaps = pass.queue.overlaps};
   if (pass.decode.count > 0) {
     // No segments among the arguments, which a graph would keep.
     const Batch batch = {.gpu = pass.gpu,
                          .op = op,
                          .segments = pass.decode.segments,
                          .num_segments = pass.decode.count,
+                         .longest_segment = pass.decode.longest,
                          .pool = memory.pool,
                          .input = memory.input,
                          .output = memory.output,
                          .overlaps = pass.queue.overlaps};
-    ABSL_RETURN_IF_ERROR(Launched(LaunchRecurrent(batch, pass.queue.stream)));
+    ABSL_RETURN_IF_ERROR(Launched(
+        LaunchRecurrent(batch, pass.fused_rows > 0 ? norm : OutputNorm{}, pass.queue.stream)));
   }
   if (pass.scan == nullptr) return absl::OkStatus();
   return Launched(pass.scan->Launch(op, memory, pass.queue.stream));
@@ -52,30 +101,52 @@ absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Pass
 // Takes the stages in order, and with them the parts of the slot and of a page.
 class Binder {
  public:
-  Binder(const Network& network, BoundLayout& state, Weights& weights,
-         const Weights::Progress& progress)
-      : network_(network), state_(state), weights_(weights), progress_(progress) {}
+  Binder(const Network& network, int max_tokens, BoundLayout& state, Weights& weights,
+         Fusion& fusion, const Weights::Progress& progress)
+      : network_(network),
+        state_(state),
+        weights_(weights),
+        fusion_(fusion),
+        progress_(progress),
+        experts_(network, max_tokens, weights, progress) {}
+
+  absl::StatusOr<BoundStage> Bind(size_t index) {
+    index_ = index;
+    return std::visit(*this, network_.stages[index]);
+  }
 
   absl::StatusOr<BoundStage> operator()(const Project& stage) {
-    ABSL_ASSIGN_OR_RETURN(const std::byte* weight,
-                          weights_.Add(stage.weight, network_.dtype, progress_));
     ABSL_ASSIGN_OR_RETURN(const std::byte* bias, weights_.Add(stage.bias, network_.dtype));
-    return [=, in = stage.in, out = stage.out](const Pass& pass) {
-      return pass.gemm.Enqueue({weight, bias, pass.rows, in, pass.rows, out}, pass.queue);
+    Product product = {.bias = bias, .in_columns = stage.in, .out_columns = stage.out};
+    if (stage.weight.IsQuantized()) {
+      QuantizedWeights& owner = weights_.quantized();
+      ABSL_ASSIGN_OR_RETURN(const DeviceMatrix matrix,
+                            owner.Add(stage.weight, network_.dtype, progress_));
+      return [product, matrix, &owner, &fused = fusion_.OfProject(index_)](const Pass& pass) {
+        return Multiply(product, fused, pass, QuantizedGemm(pass.gemm, matrix, owner.scratch()));
+      };
+    }
+    ABSL_ASSIGN_OR_RETURN(product.weight, weights_.Add(stage.weight, network_.dtype, progress_));
+    return [product, &fused = fusion_.OfProject(index_)](const Pass& pass) {
+      return Multiply(product, fused, pass, pass.gemm);
     };
   }
 
   absl::StatusOr<BoundStage> operator()(const Normalize& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
-    const NormalizeArguments bound = {.addend = FirstOf(stage.addend),
-                                      .addend_scale = stage.addend_scale,
-                                      .out = stage.out,
-                                      .weight = weight,
-                                      .epsilon = stage.epsilon};
-    return [bound](const Pass& pass) {
+    NormalizeArguments bound = {.addend = FirstOf(stage.addend),
+                                .addend_scale = stage.addend_scale,
+                                .out = stage.out,
+                                .weight = weight,
+                                .epsilon = stage.epsilon};
+    const bool fused = fusion_.Note(index_, bound);
+    if (fusion_.FusesPrefill(index_)) bound.addend = kNoColumn;
+    return [bound, fused](const Pass& pass) {
+      const int first = fused ? pass.fused_rows : 0;
+      if (first == pass.rows.count) return absl::OkStatus();
       NormalizeArguments arguments = bound;
-      arguments.rows = pass.rows;
-      arguments.residual = pass.residual;
+      arguments.rows = From(pass.rows, first);
+      arguments.residual = pass.residual + int64_t{first} * bound.out.count;
       return Launched(LaunchNormalize(arguments, pass.queue));
     };
   }
@@ -83,10 +154,19 @@ class Binder {
   absl::StatusOr<BoundStage> operator()(const Convolve& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
     ABSL_ASSIGN_OR_RETURN(const float* bias, weights_.Add(stage.bias));
-    return ForWindows(stage.in, state_.layout.windows()[windows_++],
+    const StateLayout::Window& window = state_.layout.windows()[windows_++];
+    const bool fused = fusion_.Note(index_,
+                                    {{.in = stage.in, .length = window.length},
+                                     stage.out.first,
+                                     weight,
+                                     bias,
+                                     stage.activation},
+                                    window.offset);
+    return ForWindows(stage.in, window, fused,
                       [=, out = stage.out.first, activation = stage.activation](
-                          const Windows& windows, Queue queue) {
-                        return LaunchConvolve({windows, out, weight, bias, activation}, queue);
+                          const Windows& windows, Checkpoints checkpoints, Queue queue) {
+                        return LaunchConvolve({windows, out, weight, bias, activation}, checkpoints,
+                                              queue);
                       });
   }
 
@@ -94,17 +174,10 @@ class Binder {
     ABSL_ASSIGN_OR_RETURN(OperatorView op, weights_.Add(stage.op));
     const int64_t offset = state_.layout.recurrences()[state_.recurrences.size()].offset;
     state_.recurrences.push_back(op);
-    // A token's row serves as both its record and its output.
-    const int64_t size = SizeOf(network_.dtype);
-    const int64_t row_bytes = RowStride(network_) * size;
-    op.record = {.query = stage.query * size,
-                 .key = stage.key * size,
-                 .value = stage.value * size,
-                 .gate = stage.gate * size,
-                 .beta = stage.beta * size,
-                 .input_bytes = row_bytes,
-                 .output_bytes = row_bytes};
-    return [=, out = stage.out.first](const Pass& pass) { return Advance(op, offset, out, pass); };
+    op.record = RecordLayoutOf(stage, RowStride(network_));
+    return [=, out = stage.out.first, &norm = fusion_.OfRecur(index_)](const Pass& pass) {
+      return Advance(op, offset, out, norm, pass);
+    };
   }
 
   absl::StatusOr<BoundStage> operator()(const Attend& stage) {
@@ -124,7 +197,8 @@ class Binder {
     ABSL_ASSIGN_OR_RETURN(layer.key_norm, weights_.Add(attention.key_norm));
     ABSL_ASSIGN_OR_RETURN(layer.frequencies, weights_.Add(attention.rotary.frequencies));
     return [layer](const Pass& pass) {
-      return Launched(LaunchAttention(layer, pass.attention, pass.queue));
+      const auto launch = layer.spec.latent_dim > 0 ? LaunchLatentAttention : LaunchAttention;
+      return Launched(launch(layer, pass.attention, pass.queue));
     };
   }
 
@@ -137,10 +211,14 @@ class Binder {
                                      .norm = stage.norm,
                                      .group = stage.group,
                                      .weight = weight,
-                                     .epsilon = stage.epsilon};
-    return [bound](const Pass& pass) {
+                                     .epsilon = stage.epsilon,
+                                     .fp32_in = stage.fp32_in};
+    const bool fused = fusion_.Note(index_, bound);
+    if (fusion_.FusesPrefill(index_)) return [](const Pass&) { return absl::OkStatus(); };
+    return [bound, fused](const Pass& pass) {
       ModulateArguments arguments = bound;
-      arguments.rows = pass.rows;
+      arguments.rows = From(pass.rows, fused ? pass.fused_rows : 0);
+      if (arguments.rows.count == 0) return absl::OkStatus();
       return Launched(bound.norm == GateNorm::kNone ? LaunchGate(arguments, pass.queue)
                                                     : LaunchGatedNorm(arguments, pass.queue));
     };
@@ -159,27 +237,41 @@ class Binder {
     };
   }
 
+  absl::StatusOr<BoundStage> operator()(const Transform& stage) {
+    ABSL_ASSIGN_OR_RETURN(const float* parameters, weights_.Add(stage.parameters));
+    return [parameters, kind = stage.kind](const Pass& pass) {
+      return Launched(LaunchTransform(pass.rows, kind, parameters, pass.queue));
+    };
+  }
+
+  absl::StatusOr<BoundStage> operator()(const ProjectHeads& stage) { return experts_.Bind(stage); }
+  absl::StatusOr<BoundStage> operator()(const Experts& stage) { return experts_.Bind(stage); }
+
  private:
   const Network& network_;
   BoundLayout& state_;
   Weights& weights_;
+  Fusion& fusion_;
   const Weights::Progress& progress_;
+  ExpertsBinder experts_;
+  size_t index_ = 0;
   size_t windows_ = 0;
   size_t kv_caches_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, BoundLayout& state,
-                                                   Weights& weights,
+absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, int max_tokens,
+                                                   BoundLayout& state, Weights& weights,
+                                                   Fusion& fusion,
                                                    const Weights::Progress& progress) {
-  Binder binder(network, state, weights, progress);
+  Binder binder(network, max_tokens, state, weights, fusion, progress);
   std::vector<BoundStage> stages;
-  for (const Stage& stage : network.stages) {
-    ABSL_ASSIGN_OR_RETURN(stages.emplace_back(), std::visit(binder, stage));
+  for (size_t i = 0; i < network.stages.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(stages.emplace_back(), binder.Bind(i));
   }
   if (network.vocabulary)
-    stages.push_back(ForWindows(network.output, state.layout.windows().back(), LaunchSlide));
+    stages.push_back(ForWindows(network.output, state.layout.windows().back(), false, LaunchSlide));
   return stages;
 }
 

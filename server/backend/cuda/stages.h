@@ -12,6 +12,7 @@
 #include "kernels/network.h"
 #include "kernels/round_up.h"
 #include "server/backend/cuda/batch_plan.h"
+#include "server/backend/cuda/fusion.h"
 #include "server/backend/cuda/gemm.h"
 #include "server/backend/cuda/state_copier.h"
 #include "server/backend/cuda/weights.h"
@@ -28,6 +29,9 @@ struct Pass {
 
   Gpu gpu;
   Rows rows;
+  // The first rows, which take decode's products and fused kernels. They are those of the decode
+  // group, or none. The other rows take a prefill's kernels.
+  int fused_rows;
   float* residual;
   float* pool;
   Group decode;
@@ -35,6 +39,7 @@ struct Pass {
   // How the recurrences run the prefill group, if there are both. Its segments follow the group's.
   const BatchPlan* scan;
   Slot workspace;
+  Checkpoints checkpoints;  // Of the prefill group.
   AttentionBatch attention;
   Gemm& gemm;
   Queue queue;
@@ -46,9 +51,10 @@ inline int64_t RowStride(const Network& network) { return RoundUp(network.width,
 using BoundStage = std::function<absl::Status(const Pass&)>;
 
 // The network's stages, and then for a language model one that keeps each session's last output.
-// Also fills in state.recurrences from state.layout. The stages point into `weights`.
-absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, BoundLayout& state,
-                                                   Weights& weights,
+// Also fills in state.recurrences from state.layout. The stages point into `weights` and `fusion`.
+absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, int max_tokens,
+                                                   BoundLayout& state, Weights& weights,
+                                                   Fusion& fusion,
                                                    const Weights::Progress& progress);
 
 }  // namespace rondo::cuda

@@ -10,6 +10,7 @@
 #include "kernels/network.h"
 #include "kernels/operator_view.h"
 #include "server/backend/cuda/handles.h"
+#include "server/backend/cuda/quantized_weights.h"
 
 namespace rondo::cuda {
 
@@ -24,11 +25,20 @@ class Weights {
 
   absl::StatusOr<OperatorView> Add(const Operator& op);
 
-  // Dense and row-major.
+  // Memory that the caller fills.
+  absl::StatusOr<std::byte*> Reserve(int64_t bytes);
+
+  // Dense and row-major, even if it is quantised.
   absl::StatusOr<const std::byte*> Add(const Matrix& matrix, DType dtype, const Progress& progress);
 
+  QuantizedWeights& quantized() { return quantized_; }
+
  private:
+  QuantizedWeights quantized_;
   std::vector<DeviceArray<std::byte>> arrays_;
 };
+
+// What the copies of a network's matrices take.
+int64_t DeviceWeightBytes(const Network& network);
 
 }  // namespace rondo::cuda

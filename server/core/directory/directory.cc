@@ -16,8 +16,7 @@ Directory::Directory(int64_t max_tombstones, const std::optional<FolderContents>
 }
 
 void Directory::Import(const SessionKey& key, const DirectoryEntry& entry) {
-  entries_[key] = {.last_epoch = entry.history.last_epoch,
-                   .fleet_usage = Usage{entry.other_sessions, entry.other_state_bytes}};
+  entries_[key] = {.last_epoch = entry.history.last_epoch, .fleet_usage = entry.other_usage};
   for (const auto& [opening_request, why] : entry.history.endings) {
     Insert({.key = key, .opening_request = opening_request, .why = why});
   }
@@ -30,8 +29,8 @@ DirectoryEntry Directory::Export(const SessionKey& key) {
   std::vector<History::Ending>& endings = exported.history.endings;
   for (const auto& tombstones = entries_.at(key).tombstones; !tombstones.empty();) {
     const Tombstone& latest = *tombstones.back();
-    // A lost session is closed by the time that its mark no longer hides this ending. The mark that
-    // Import has made is no ending at all.
+    // A lost session is exported as closed, since `exported.lost` overrides that until it really
+    // is. The placeholder that Import adds for a lost key has no opening request, and is left out.
     const bool lost = latest.why == Reason::kSessionLost;
     if (endings.size() < History::kMaxEndings && !(lost && latest.opening_request.empty())) {
       endings.push_back({latest.opening_request, lost ? Reason::kSessionClosed : latest.why});
@@ -107,6 +106,12 @@ std::optional<Reason> Directory::FindLatest(const SessionKey& key) const {
   if (!damaged_files_.empty() && damaged_files_.contains(FileOf(key))) return Reason::kSessionLost;
   const auto& tombstones = EntryOf(key).tombstones;
   return tombstones.empty() ? std::nullopt : std::optional(tombstones.back()->why);
+}
+
+std::string Directory::LostOpening(const SessionKey& key) const {
+  const auto& tombstones = EntryOf(key).tombstones;
+  const bool lost = !tombstones.empty() && tombstones.back()->why == Reason::kSessionLost;
+  return lost ? tombstones.back()->opening_request : "";
 }
 
 std::optional<Reason> Directory::FindOpenedBy(const SessionKey& key,

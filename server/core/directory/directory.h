@@ -10,17 +10,17 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "server/base/limits.h"
+#include "server/base/refusal.h"
 #include "server/core/disk_job.h"
 #include "server/core/fleet_job.h"
-#include "server/core/limits.h"
-#include "server/core/refusal.h"
 #include "server/core/request.h"
 
 namespace rondo {
 
 // What is known of each key apart from its live session: a tombstone for each session that has
-// ended, and how much its owner has on other replicas. A request that opens a session names no
-// epoch, so the tombstones are what stops its late duplicate.
+// ended, and its identity's usage on other replicas. A request that opens a session names no epoch,
+// so only a tombstone stops a late duplicate of it from opening the session again.
 //
 // A lone server starts with the tombstones of its state folder, and adds each new one to them. A
 // replica imports a key's entry from the fleet as it claims the key, and exports it as it gives the
@@ -35,20 +35,24 @@ class Directory {
   DirectoryEntry Export(const SessionKey& key);
 
   void Add(Tombstone tombstone);
-  // For a session that has its first state. The state folder gets the tombstone that is to stand if
-  // a later run finds neither the session's file nor another tombstone.
+  // Call when a session's first work commits. It queues a tombstone that says "lost" for the state
+  // folder, which applies if a later run finds neither the session's file nor a newer tombstone.
   void NoteOpened(const SessionKey& key, const SessionRecord& record);
   // Returns whether the key had a lost session.
   bool CloseIfLost(const SessionKey& key);
-  // For a session that is in the state folder, whatever its tombstones say.
+  // Removes the tombstones of a session whose file turns out to be in the state folder.
   void Revive(const SessionKey& key, const std::string& opening_request);
-  // For a session that leaves no tombstone, since it is as if it had never been.
+  // Remembers the last epoch of a session that ends without a tombstone, as when its first work
+  // fails.
   void NoteEpoch(const SessionKey& key, Epoch epoch);
-  // Those for the state folder, since the last call.
+  // The tombstones to write to the state folder, since the last call.
   std::vector<Tombstone> TakeNew() { return std::exchange(new_, {}); }
 
   // Why the latest session with this key ended.
   std::optional<Reason> FindLatest(const SessionKey& key) const;
+  // The id of the request that created the key's lost session. Empty if it has none, or if that is
+  // not known.
+  std::string LostOpening(const SessionKey& key) const;
   // Why the session that this request created ended, even if the key has been used again since.
   std::optional<Reason> FindOpenedBy(const SessionKey& key, const std::string& request_id) const;
   Epoch LastEpoch(const SessionKey& key) const;
@@ -78,7 +82,8 @@ class Directory {
   absl::flat_hash_map<std::pair<SessionKey, std::string>, Tombstones::iterator> by_opening_;
   std::vector<Tombstone> new_;
 
-  // These were found at the start, and may not tell whose they are. Their sessions are lost.
+  // Unreadable files that were found at the start. Their sessions are lost, and are known only by
+  // file name.
   absl::flat_hash_set<std::string> damaged_files_;
   std::function<std::string(const SessionKey&)> file_name_;
 };

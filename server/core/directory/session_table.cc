@@ -10,7 +10,7 @@ namespace {
 constexpr uint64_t kLeastEpochGap = uint64_t{1} << 36;
 
 // The gap is random because a run that crashed may have used epochs which no file records.
-uint64_t FarBeyond(Epoch epoch, uint64_t random) {
+uint64_t AfterRandomGap(Epoch epoch, uint64_t random) {
   return Number(epoch) + kLeastEpochGap + random % kLeastEpochGap;
 }
 
@@ -21,7 +21,7 @@ uint64_t FirstEpoch(Epoch random, const std::optional<FolderContents>& folder) {
     for (const auto& found : folder->sessions) latest = std::max(latest, found.file.record.epoch);
     for (const Tombstone& ended : folder->tombstones) latest = std::max(latest, ended.last_epoch);
   }
-  return latest == Epoch{} ? Number(random) : FarBeyond(latest, Number(random));
+  return latest == Epoch{} ? Number(random) : AfterRandomGap(latest, Number(random));
 }
 
 }  // namespace
@@ -32,7 +32,8 @@ SessionTable::SessionTable(Context& context, Directory& directory, Quotas quotas
       directory_(directory),
       quotas_(std::move(quotas)),
       next_epoch_(FirstEpoch(first_epoch, folder)),
-      live_by_model_(context.models.size()) {}
+      live_by_model_(context.models.size()),
+      has_folder_(folder.has_value()) {}
 
 std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
                                               const std::string& request_id) const {
@@ -43,8 +44,9 @@ std::optional<Refusal> SessionTable::CheckNew(const SessionKey& key,
 
 std::optional<Refusal> SessionTable::CheckLimits(const SessionKey& key) const {
   const Usage session{.sessions = 1, .state_bytes = context_.models[key.model].state_bytes};
-  if (auto refusal = CheckQuota(key, /*own=*/{}, session)) return refusal;
-  if (std::ssize(live_) >= context_.limits.max_sessions) {
+  if (auto refusal = CheckQuota(key, session)) return refusal;
+  if (auto refusal = CheckFolder(FileBytes(key, 0))) return refusal;
+  if (std::ssize(live_) + calls_ >= context_.limits.max_sessions) {
     return Refuse(Reason::kPoolFull, "the server has max_sessions (", context_.limits.max_sessions,
                   ") sessions");
   }
@@ -52,38 +54,65 @@ std::optional<Refusal> SessionTable::CheckLimits(const SessionKey& key) const {
 }
 
 std::optional<Refusal> SessionTable::ChargePages(Session& session, int64_t pages) {
-  const int64_t bytes = (pages - session.charged_pages) * context_.ModelOf(session).page_bytes;
-  if (bytes == 0) return std::nullopt;
-  if (pages > context_.PagesOf(session)) {
-    const Usage own{.sessions = 1, .state_bytes = BytesOf(session)};
-    if (auto refusal = CheckQuota(session.key, own, {.state_bytes = bytes})) return refusal;
+  if (pages == session.charged_pages) return std::nullopt;
+  const ModelPlan& model = context_.ModelOf(session);
+  const int64_t bytes = (pages - session.charged_pages) * model.page_bytes;
+  const int64_t file_bytes =
+      FileBytes(session.key, pages) - FileBytes(session.key, session.charged_pages);
+  if (bytes > 0 && pages > context_.PagesOf(session)) {
+    if (auto refusal = CheckQuota(session.key, {.state_bytes = bytes})) return refusal;
+    if (auto refusal = CheckFolder(file_bytes)) return refusal;
   }
   owners_.at(session.key.owner).usage.state_bytes += bytes;
+  folder_bytes_ += file_bytes;
   session.charged_pages = pages;
+  if (context_.in_fleet && !session.is_sessionless()) QueueResize(session);
   return std::nullopt;
 }
 
-std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key, Usage own,
-                                                Usage extra) const {
+// Sessions of one owner grow on several replicas at once, so only the fleet can allow a new page.
+void SessionTable::QueueResize(Session& session) {
+  const auto quota = quotas_.find(session.key.owner);
+  if (quota == quotas_.end() || quota->second.max_state_bytes == Quota().max_state_bytes) return;
+  session.awaited_grant = session.charged_pages > context_.PagesOf(session) ? ++last_grant_ : 0;
+  resizes_.push_back({.kind = FleetJob::Kind::kResize,
+                      .key = session.key,
+                      .state_bytes = BytesOf(session),
+                      .grant = session.awaited_grant,
+                      .max_state_bytes = quota->second.max_state_bytes});
+}
+
+std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key, Usage extra) const {
   const auto quota = quotas_.find(key.owner);
   if (quota == quotas_.end()) return std::nullopt;
   const auto owner = owners_.find(key.owner);
   const Usage here = owner != owners_.end() ? owner->second.usage : Usage{};
-  // The fleet's count includes this server's sessions, but only as they were at the claim.
-  const Usage fleet = directory_.FleetUsage(key);
+  // The fleet's count includes this server's sessions. It is that of the claim, so only a new
+  // session finds it up to date.
+  const Usage fleet = extra.sessions > 0 ? directory_.FleetUsage(key) : Usage{};
 
   const auto [max_sessions, max_bytes] = quota->second;
   if (extra.sessions > 0 && std::max(here.sessions, fleet.sessions) >= max_sessions) {
     return Refuse(Reason::kQuotaExceeded, "identity ", Quote(key.owner), " has its max_sessions (",
                   max_sessions, ") sessions");
   }
-  const int64_t bytes = std::max(here.state_bytes, fleet.state_bytes + own.state_bytes);
-  if (extra.state_bytes > 0 && bytes + extra.state_bytes > max_bytes) {
-    return Refuse(Reason::kQuotaExceeded, "another ", extra.state_bytes,
-                  " bytes of state would take identity ", Quote(key.owner),
-                  " past its max_state_bytes (", max_bytes, ")");
-  }
+  const int64_t bytes = std::max(here.state_bytes, fleet.state_bytes);
+  if (extra.state_bytes > 0 && bytes + extra.state_bytes > max_bytes) return OverQuota(key);
   return std::nullopt;
+}
+
+Refusal SessionTable::OverQuota(const SessionKey& key) const {
+  return Refuse(Reason::kQuotaExceeded, "more state would take identity ", Quote(key.owner),
+                " past its max_state_bytes (", quotas_.at(key.owner).max_state_bytes, ")");
+}
+
+// A session counts from its start, wherever it is, so that none is accepted and then cannot be
+// saved.
+std::optional<Refusal> SessionTable::CheckFolder(int64_t extra_bytes) const {
+  const int64_t budget = context_.limits.folder_bytes;
+  if (extra_bytes == 0 || extra_bytes <= budget - folder_bytes_) return std::nullopt;
+  return Refuse(Reason::kPoolFull, "saving another ", extra_bytes,
+                " bytes would take the state folder past disk_tier_bytes (", budget, ")");
 }
 
 Epoch SessionTable::NewEpoch(Epoch after) {
@@ -91,7 +120,7 @@ Epoch SessionTable::NewEpoch(Epoch after) {
 }
 
 Session& SessionTable::Create(const SessionKey& key, const std::string& request_id) {
-  const Epoch epoch = NewEpoch(directory_.LastEpoch(key));
+  const Epoch epoch = key.id.empty() ? Epoch{} : NewEpoch(directory_.LastEpoch(key));
   return Add(key, {.opening_request = request_id, .first_epoch = epoch, .epoch = epoch});
 }
 
@@ -101,14 +130,16 @@ Session& SessionTable::Load(FolderContents::Found found) {
   session.position = found.file.position;
   session.rewindable_tokens = found.file.draft_tokens;
   session.has_state = true;
+  session.blank = false;
   ChargePages(session, context_.PagesOf(session));
 
   SessionRecord& record = session.record;
   if (!found.current) {
-    // A replica has not started beyond the sessions that come to it later.
+    // A lone server's epochs start beyond those of all its files, but a replica claims sessions as
+    // it runs.
     const bool is_beyond = next_epoch_ >= Number(record.epoch) + kLeastEpochGap;
     record.epoch = record.resumed_epoch =
-        NewEpoch(Epoch{is_beyond ? 0 : FarBeyond(record.epoch, next_epoch_)});
+        NewEpoch(Epoch{is_beyond ? 0 : AfterRandomGap(record.epoch, next_epoch_)});
     record.resumed_position = session.position;
   }
   // Neither a clean restart nor a move may hide a crash from a client that names no epoch.
@@ -123,8 +154,10 @@ Session& SessionTable::Add(const SessionKey& key, SessionRecord record) {
   all_.emplace(&session, std::move(owned));
   session.key = key;
   session.record = std::move(record);
-  live_.emplace(key, &session);
-  in_order_.emplace(Order(session.key.owner, key.model, session.key.id), &session);
+  if (!session.is_sessionless()) {
+    live_.emplace(key, &session);
+    in_order_.emplace(Order(session.key.owner, key.model, session.key.id), &session);
+  }
   Charge(session, 1);
   MarkBusy(session);
   return session;
@@ -135,12 +168,21 @@ int64_t SessionTable::BytesOf(const Session& session) const {
   return model.state_bytes + session.charged_pages * model.page_bytes;
 }
 
+// With a disk block for its header, and one for each page's checksum. A generation without a
+// session has no file.
+int64_t SessionTable::FileBytes(const SessionKey& key, int64_t pages) const {
+  constexpr int64_t kBlockBytes = 4096;
+  if (!has_folder_ || key.id.empty()) return 0;
+  return context_.models[key.model].OffloadedBytes(pages) + (1 + pages) * kBlockBytes;
+}
+
 void SessionTable::Charge(const Session& session, int64_t sign) {
   const SessionKey& key = session.key;
-  live_by_model_[key.model] += sign;
+  (session.is_sessionless() ? calls_ : live_by_model_[key.model]) += sign;
+  folder_bytes_ += sign * FileBytes(key, session.charged_pages);
   Owner& owner = owners_[key.owner];
   owner.sessions_by_model.resize(context_.models.size());
-  owner.sessions_by_model[key.model] += sign;
+  if (!session.is_sessionless()) owner.sessions_by_model[key.model] += sign;
   owner.usage.state_bytes += sign * BytesOf(session);
   owner.usage.sessions += sign;
   if (owner.usage.sessions == 0) owners_.erase(key.owner);
@@ -184,13 +226,13 @@ Refusal SessionTable::Explain(const SessionKey& key, Reason why) const {
   }
 }
 
-SessionList SessionTable::List(const Listing& listing) const {
+ListResult SessionTable::List(const Listing& listing) const {
   // Ids are not empty, so every session is past this one.
   Order after(listing.owner, listing.model.value_or(0), "");
   if (listing.after) {
     after = std::max(after, Order(listing.owner, listing.after->model, listing.after->id));
   }
-  SessionList page;
+  ListResult page;
   for (auto next = in_order_.upper_bound(after); next != in_order_.end(); ++next) {
     const Session& session = *next->second;
     if (session.key.owner != listing.owner) break;
@@ -209,20 +251,21 @@ std::vector<int64_t> SessionTable::SessionsOf(const std::string& owner) const {
 }
 
 void SessionTable::MarkBusy(Session& session) {
-  busy_.Join(session.expiry);
-  session.owners_expiry.Leave();
+  busy_.PushBack(session.expiry);
+  session.owners_expiry.Unlink();
 }
 
 void SessionTable::MarkIdle(Session& session) {
-  if (session.record.kept || (session.record.saved_by_client && !context_.limits.idle_timeout)) {
-    session.expiry.Leave();
-    return session.owners_expiry.Leave();
+  if (session.is_sessionless() || session.record.kept ||
+      (session.record.saved_by_client && !context_.limits.idle_timeout)) {
+    session.expiry.Unlink();
+    return session.owners_expiry.Unlink();
   }
   if (session.expiry.in(idle_)) return;
   session.idle_since = context_.now;
-  idle_.Join(session.expiry);
+  idle_.PushBack(session.expiry);
   const std::string& owner = session.key.owner;
-  if (quotas_.contains(owner)) owners_.at(owner).idle.Join(session.owners_expiry);
+  if (quotas_.contains(owner)) owners_.at(owner).idle.PushBack(session.owners_expiry);
 }
 
 absl::Time SessionTable::NextExpiry() const {
@@ -244,10 +287,11 @@ Session* SessionTable::FindStale(const std::string* owner, const Session* except
 void SessionTable::End(Session& session, std::optional<Reason> why) {
   const SessionKey& key = session.key;
   session.live = false;
-  live_.erase(key);
-  in_order_.erase(Order(key.owner, key.model, key.id));
   Charge(session, -1);
   MarkBusy(session);
+  if (session.is_sessionless()) return;
+  live_.erase(key);
+  in_order_.erase(Order(key.owner, key.model, key.id));
 
   if (why == Reason::kSessionExpired) ++expired_;
   if (why == Reason::kSessionExpired || why == Reason::kSessionLost) {
@@ -261,10 +305,11 @@ void SessionTable::End(Session& session, std::optional<Reason> why) {
   directory_.Add({key, session.record.opening_request, *why, last_epoch});
 }
 
-void SessionTable::Count(Census& census) const {
-  census.sessions = live_by_model_;
-  census.lost_sessions = directory_.lost_sessions();
-  census.expired_sessions = expired_;
+void SessionTable::Count(SchedulerStats& stats) const {
+  stats.sessions = live_by_model_;
+  stats.lost_sessions = directory_.lost_sessions();
+  stats.expired_sessions = expired_;
+  stats.folder_bytes = folder_bytes_;
 }
 
 }  // namespace rondo

@@ -18,10 +18,10 @@
 
 namespace rondo {
 
-// The scheduler's way in: whether a request is new, a retry or a mistake, and whether it fits.
+// Admission control: whether a request is new, a retry or a mistake, and whether it fits.
 //
-// Each Admit either takes charge of whoever waits for the request, or returns a refusal for them.
-// admit_tokens.cc has appends and generations, and admit_sessions.cc the rest.
+// Each Admit either accepts the request, and sees to it that its caller is answered, or returns a
+// refusal. admit_tokens.cc has appends and generations, and admit_sessions.cc the rest.
 class Admission {
  public:
   Admission(Context& context, Directory& directory, SessionTable& sessions,
@@ -37,7 +37,8 @@ class Admission {
   std::optional<Refusal> Admit(Close& request);
   std::optional<Refusal> Admit(const Keep& request);
 
-  // Changes nothing, but speeds up their admission, most of which would go on cache misses.
+  // Prefetches what these appends' admission will read, since cache misses would take most of its
+  // time.
   void PrefetchFor(std::span<const Append> appends) const;
 
  private:
@@ -59,11 +60,14 @@ class Admission {
   SessionOrRefusal Enqueue(Session* session, Append& append, const Waiter* waiter);
   std::optional<Refusal> CheckIsNew(const Session& session, const Append& append) const;
 
+  // For a generation that is no retry. `session` is null if it would open one.
+  std::optional<Refusal> StartGeneration(Session* session,
+                                         const std::shared_ptr<GenerateCall>& call);
   // For a generation that the session remembers.
   std::optional<Refusal> Resume(Session& session, const std::shared_ptr<GenerateCall>& call);
 
   // For a part of the import that has created the session.
-  std::optional<Refusal> Continue(Session& session, Arrival& arrival, Import& part);
+  std::optional<Refusal> Continue(Session& session, IncomingState& incoming, Import& part);
 
   // `session` is null if the work would create it.
   std::optional<Refusal> CheckRoom(const Session* session) const;

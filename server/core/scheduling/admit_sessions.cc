@@ -11,16 +11,16 @@ namespace rondo {
 namespace {
 
 // For an import or a fork that finds its session live.
-std::optional<Refusal> JoinArrival(Session& session, const std::string& request_id,
-                                   OnAnswer& on_answered) {
+std::optional<Refusal> JoinIncoming(Session& session, const std::string& request_id,
+                                    OnAnswer& on_answered) {
   if (session.record.opening_request != request_id) return AlreadyExists(session.key);
-  auto* arrival = session.front<Arrival>();
-  if (arrival == nullptr) {
+  auto* incoming = session.front<IncomingState>();
+  if (incoming == nullptr) {
     std::move(on_answered)(session.MakeAnswer());
     return std::nullopt;
   }
-  if (auto refusal = CheckWaiters(arrival->waiters.size())) return refusal;
-  arrival->waiters.push_back(std::move(on_answered));
+  if (auto refusal = CheckWaiters(incoming->waiters.size())) return refusal;
+  incoming->waiters.push_back(std::move(on_answered));
   return std::nullopt;
 }
 
@@ -72,7 +72,7 @@ std::optional<Refusal> Admission::Admit(Fork& request) {
   SessionKey key = request.parent;
   key.id = request.child_id;
   if (Session* child = sessions_.Find(key)) {
-    return JoinArrival(*child, request.request_id, request.on_answered);
+    return JoinIncoming(*child, request.request_id, request.on_answered);
   }
   // Before the parent is looked at, since a late retry should hear what became of its child.
   if (auto refusal = sessions_.CheckNew(key, request.request_id)) return refusal;
@@ -87,9 +87,9 @@ std::optional<Refusal> Admission::Admit(Fork& request) {
 
   Session& child = *std::get<Session*>(created);
   child.position = request.position;
-  Arrival arrival{.parent = &parent};
-  arrival.waiters.push_back(std::move(request.on_answered));
-  queues_.Push(child, std::move(arrival));
+  IncomingState incoming{.parent = &parent};
+  incoming.waiters.push_back(std::move(request.on_answered));
+  queues_.Push(child, std::move(incoming));
   queues_.Push(parent, QueuedFork{&child});
   return std::nullopt;
 }
@@ -113,11 +113,11 @@ std::optional<Refusal> Admission::Admit(Save& request) {
 std::optional<Refusal> Admission::Admit(Import& request) {
   if (context_.failure) return context_.failure;
   if (Session* session = sessions_.Find(request.session)) {
-    auto* arrival = session->front<Arrival>();
-    const bool is_uploading = arrival != nullptr && arrival->lacks_last_part() &&
+    auto* incoming = session->front<IncomingState>();
+    const bool is_uploading = incoming != nullptr && incoming->lacks_last_part() &&
                               session->record.opening_request == request.request_id;
-    if (is_uploading) return Continue(*session, *arrival, request);
-    return JoinArrival(*session, request.request_id, request.on_answered);
+    if (is_uploading) return Continue(*session, *incoming, request);
+    return JoinIncoming(*session, request.request_id, request.on_answered);
   }
   if (request.pages.first > 0) return UploadEnded(request.session);
   const ModelPlan& model = context_.models[request.session.model];
@@ -128,35 +128,36 @@ std::optional<Refusal> Admission::Admit(Import& request) {
 
   Session& session = *std::get<Session*>(created);
   session.position = request.position;
-  Arrival arrival;
-  arrival.Receive(request);
-  queues_.Push(session, std::move(arrival));
+  IncomingState incoming;
+  incoming.Receive(request);
+  queues_.Push(session, std::move(incoming));
   return std::nullopt;
 }
 
-std::optional<Refusal> Admission::Continue(Session& session, Arrival& arrival, Import& part) {
+std::optional<Refusal> Admission::Continue(Session& session, IncomingState& incoming,
+                                           Import& part) {
   if (part.position != session.position) {
     return Refuse(Reason::kBadRequest, "request_id ", Quote(part.request_id),
                   " was already used for a state at position ", Number(session.position));
   }
-  const bool is_next = part.upload == arrival.upload && part.pages.first == arrival.next_page;
+  const bool is_next = part.upload == incoming.upload && part.pages.first == incoming.next_page;
   if (!is_next && part.pages.first > 0) return UploadEnded(session.key);
-  if (!arrival.awaits_part()) {
+  if (!incoming.awaits_part()) {
     return Refuse(Reason::kOverloaded, "a part of an earlier import of session ",
                   Quote(session.key.id), " is still on its way to the device");
   }
-  arrival.Receive(part);
-  context_.Touch(session);
+  incoming.Receive(part);
+  context_.MarkDirty(session);
   return std::nullopt;
 }
 
 void Admission::Admit(const AbortImport& request) {
   Session* session = sessions_.Find(request.session);
-  auto* arrival = session != nullptr ? session->front<Arrival>() : nullptr;
-  if (arrival == nullptr || !arrival->lacks_last_part() || arrival->upload != request.upload)
+  auto* incoming = session != nullptr ? session->front<IncomingState>() : nullptr;
+  if (incoming == nullptr || !incoming->lacks_last_part() || incoming->upload != request.upload)
     return;
-  arrival->aborted = true;
-  context_.Touch(*session);
+  incoming->aborted = true;
+  context_.MarkDirty(*session);
 }
 
 std::optional<Refusal> Admission::Admit(Close& request) {
@@ -169,9 +170,10 @@ std::optional<Refusal> Admission::Admit(Close& request) {
       std::move(request.on_answered)({});
       return std::nullopt;
     }
-    if (const Session* session = sessions_.Find(key);
-        session != nullptr && OpensSequence(successor->request_id) &&
-        !OpensSequence(session->record.opening_request)) {
+    const Session* live = sessions_.Find(key);
+    const std::string opening =
+        live != nullptr ? live->record.opening_request : directory_.LostOpening(key);
+    if (!opening.empty() && OpensSequence(successor->request_id) && !OpensSequence(opening)) {
       return Refuse(
           Reason::kSessionExists, "session ", Quote(key.id),
           " is not a sequence, so a start does not replace it: close it, or use another id");
@@ -199,7 +201,7 @@ std::optional<Refusal> Admission::Admit(const Keep& request) {
   if (auto refusal = CheckRoom(nullptr)) return refusal;
   session.record.kept = request.keep;
   store_.files().MarkChanged(session);
-  context_.Touch(session);
+  context_.MarkDirty(session);
   return std::nullopt;
 }
 
@@ -215,11 +217,20 @@ Admission::SessionOrRefusal Admission::Create(const SessionKey& key, const std::
   if (auto refusal = store_.files().CheckNoOldFile(key)) return *std::move(refusal);
   while (true) {
     std::optional<Refusal> full = sessions_.CheckLimits(key);
+    if (!full && key.id.empty()) {
+      if (auto refusal = store_.CheckSessionless(key)) return *std::move(refusal);
+      Session& call = sessions_.Create(key, request_id);
+      StateStore::AddSessionless(call);
+      return &call;
+    }
     if (!full) {
       if (std::optional<Allocation> allocation = store_.Reserve(key.model)) {
         Session& session = sessions_.Create(key, request_id);
         store_.Add(session, *std::move(allocation));
         return &session;
+      }
+      if (store_.CacheIsInTheWay(key.model)) {
+        return Refuse(Reason::kOverloaded, "the prefix cache is about to give up the last room");
       }
       full = store_.NoRoom(
           absl::StrCat("another session of ", context_.models[key.model].slot_bytes, " bytes"));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/container/fixed_array.h"
+#include "server/core/input_digest.h"
 #include "server/core/record.h"
 #include "server/core/scheduling/admission.h"
 #include "server/core/scheduling/checks.h"
@@ -18,11 +19,13 @@ Epoch NamedEpoch(const Session& session, const Append& append) {
 }
 
 // An id that comes back with other tokens is a client's bug, which a replay would hide.
-std::optional<Refusal> CheckSameAppend(const Append& retry, const auto& original) {
+std::optional<Refusal> CheckSameAppend(const Append& retry, const AppendSignature& original) {
   if (retry.position == original.position && retry.tokens == original.tokens &&
       retry.draft == original.draft && retry.rewind == original.rewind &&
       retry.readout == original.readout) {
-    return std::nullopt;
+    if (!InputsDiffer(retry.input_digest, original.input_digest)) return std::nullopt;
+    return Refuse(Reason::kBadRequest, "request_id ", Quote(retry.request_id),
+                  " was already used for tokens with other values");
   }
   return Refuse(Reason::kBadRequest, "request_id ", Quote(retry.request_id),
                 " was already used for ", original.tokens, original.draft ? " draft" : "",
@@ -31,7 +34,7 @@ std::optional<Refusal> CheckSameAppend(const Append& retry, const auto& original
 }
 
 std::optional<Refusal> CheckSameGeneration(const GenerateCall& retry, uint64_t original) {
-  if (DigestOf(retry.prompt, retry.settings) == original) return std::nullopt;
+  if (HasDigest(retry.prompt, retry.settings, original)) return std::nullopt;
   return Refuse(Reason::kBadRequest, "request_id ", Quote(retry.prompt.request_id),
                 " was already used for a generation with another prompt or other settings");
 }
@@ -44,7 +47,7 @@ std::optional<Refusal> CheckSkip(const GenerateCall& call, int64_t generated) {
 
 }  // namespace
 
-// Each loop follows one more pointer than the last.
+// Each loop prefetches what the next one dereferences.
 void Admission::PrefetchFor(std::span<const Append> appends) const {
   for (const Append& append : appends) Prefetch(append);
   for (const Append& append : appends) {
@@ -70,7 +73,7 @@ std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
   Session* session = std::get<Session*>(target);
 
   if (session != nullptr) {
-    if (append.anywhere && !append.open) {
+    if (append.implicit_position && !append.open) {
       if (session->rolled_back) return RolledBack(*session);
       append.epoch = session->record.epoch;
       append.position = session->LookAhead().position;
@@ -85,8 +88,8 @@ std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
       return std::nullopt;
     }
     if (const auto saved = replies_.Find(session->replies, epoch, append.request_id)) {
-      if (auto refusal = CheckSameAppend(append, *saved)) return refusal;
-      waiter.Tell({.answer = saved->answer, .payload = saved->payload, .replayed = true});
+      if (auto refusal = CheckSameAppend(append, saved->request)) return refusal;
+      waiter.Respond({.answer = saved->answer, .payload = saved->payload, .replayed = true});
       return std::nullopt;
     }
   }
@@ -96,6 +99,7 @@ std::optional<Refusal> Admission::Admit(Append& append, const Waiter& waiter) {
 
 std::optional<Refusal> Admission::Admit(const std::shared_ptr<GenerateCall>& call) {
   Append& prompt = call->prompt;
+  if (prompt.session.id.empty()) prompt.open = true;
   SessionOrRefusal target = FindTarget(prompt);
   if (auto refusal = RefusalIn(target)) return refusal;
   Session* session = std::get<Session*>(target);
@@ -108,7 +112,7 @@ std::optional<Refusal> Admission::Admit(const std::shared_ptr<GenerateCall>& cal
       if (auto refusal = CheckSameGeneration(*call, generator->request_digest())) return refusal;
       if (auto refusal = CheckSkip(*call, 0)) return refusal;
       if (auto refusal = CheckWaiters(generator->calls())) return refusal;
-      generator->Attach(call);
+      generator->Attach(call, *session);
       return std::nullopt;
     }
     const std::optional<Generation>& latest = session->record.generation;
@@ -116,10 +120,16 @@ std::optional<Refusal> Admission::Admit(const std::shared_ptr<GenerateCall>& cal
       return Resume(*session, call);
     }
     if (auto refusal = CheckIsNew(*session, prompt)) return refusal;
-  } else if (call->skip_tokens > 0) {
-    return sessions_.WhyGone(prompt.session);  // Its client has tokens from a session that is gone.
+  } else if (call->skip_tokens > 0 && !prompt.session.id.empty()) {
+    // The client has already had tokens from this session.
+    return sessions_.WhyGone(prompt.session);
   }
+  return StartGeneration(session, call);
+}
 
+std::optional<Refusal> Admission::StartGeneration(Session* session,
+                                                  const std::shared_ptr<GenerateCall>& call) {
+  Append& prompt = call->prompt;
   if (prompt.position == Position{} && prompt.tokens == 0) {
     return Refuse(Reason::kBadRequest, "a generation at position 0 needs a prompt");
   }
@@ -131,9 +141,10 @@ std::optional<Refusal> Admission::Admit(const std::shared_ptr<GenerateCall>& cal
   if (auto refusal = CheckContext(model, prompt.position, prompt.tokens + 1)) return refusal;
   SessionOrRefusal queued = Enqueue(session, prompt, /*waiter=*/nullptr);
   if (auto refusal = RefusalIn(queued)) return refusal;
-  auto generator = std::make_unique<Generator>(*call, /*started=*/false, context_.now);
-  generator->Attach(call);
-  queues_.StartGenerator(*std::get<Session*>(queued), std::move(generator));
+  session = std::get<Session*>(queued);
+  queues_.StartGenerator(*session,
+                         std::make_unique<Generator>(prompt, call->settings, context_.now));
+  session->generator->Attach(call, *session);
   return std::nullopt;
 }
 
@@ -144,20 +155,19 @@ std::optional<Refusal> Admission::Resume(Session& session,
   if (auto refusal = CheckSkip(*call, std::ssize(generation.tokens))) return refusal;
   Generator::Replay(generation, *call);
   if (generation.finish != FinishReason::kUnfinished) {
-    call->OnEnded({.epoch = generation.epoch, .position = generation.end()}, generation.finish);
+    Generator::Finish(generation, /*cached_tokens=*/0, *call);
     return std::nullopt;
   }
 
   if (session.generator != nullptr && session.generator->started()) {
     if (auto refusal = CheckWaiters(session.generator->calls())) return refusal;
-    context_.Touch(session);
+    context_.MarkDirty(session);
   } else {
     if (auto refusal = CheckIsNext(session, generation.epoch, generation.end())) return refusal;
     if (auto refusal = CheckRoom(&session)) return refusal;
-    queues_.StartGenerator(session,
-                           std::make_unique<Generator>(*call, /*started=*/true, context_.now));
+    queues_.ResumeGenerator(session, *call);
   }
-  session.generator->Attach(call);
+  session.generator->Attach(call, session);
   return std::nullopt;
 }
 
@@ -174,7 +184,7 @@ Admission::SessionOrRefusal Admission::FindTarget(const Append& append) const {
   if (append.open && session->record.opening_request != append.request_id) {
     return AlreadyExists(append.session);
   }
-  if (append.anywhere) return session;
+  if (append.implicit_position) return session;
   if (auto refusal = CheckNotRolledBack(*session, NamedEpoch(*session, append))) return *refusal;
   return session;
 }
@@ -206,19 +216,14 @@ Admission::SessionOrRefusal Admission::Enqueue(Session* session, Append& append,
     session = std::get<Session*>(created);
   }
 
-  // Drawn now rather than at the commit, which could come after a successor has opened.
+  QueuedAppend queued{append.signature()};
+  queued.may_be_retried = !append.implicit_position;
+  queued.outsized = append.outsized;
+  // Chosen now, since by the commit another session may have opened with this key.
   const Epoch epoch = session->record.epoch;
-  const Epoch next_epoch = append.rewind > 0 ? sessions_.NewEpoch(epoch) : epoch;
-  QueuedAppend queued{.request_id = append.request_id,
-                      .position = append.position,
-                      .tokens = append.tokens,
-                      .draft = append.draft,
-                      .may_be_retried = !append.anywhere,
-                      .rewind = append.rewind,
-                      .readout = append.readout,
-                      .next_epoch = next_epoch,
-                      .payload = std::move(append.payload),
-                      .waiting_since = context_.now};
+  queued.next_epoch = append.rewind > 0 ? sessions_.NewEpoch(epoch) : epoch;
+  queued.payload = std::move(append.payload);
+  queued.waiting_since = context_.now;
   if (waiter != nullptr) queued.waiters.push_back(*waiter);
   queues_.Push(*session, std::move(queued));
   return session;

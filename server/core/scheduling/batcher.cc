@@ -20,7 +20,7 @@ std::optional<int> FindNext(int turn, int count, auto ready) {
   return std::nullopt;
 }
 
-// The time that an append's next token takes, against one with no context.
+// How long an append's next token takes, in units of one token at position 0.
 double TimePerToken(const ModelPlan& model, const QueuedAppend& append) {
   const auto context = static_cast<double>(Number(append.position + append.tokens_done));
   return 1 + context / model.attention_parity_tokens;
@@ -38,23 +38,30 @@ int64_t NextSlice(const ModelPlan& model, const QueuedAppend& append, bool decod
 
 }  // namespace
 
-Batcher::Batcher(const Context& context, Mover& mover)
-    : context_(context), mover_(mover), lines_(context.models.size()) {}
+Batcher::Batcher(const Context& context, StateStore& store)
+    : context_(context), store_(store), lists_(context.models.size()) {}
 
-Line& Batcher::BulkLine(int model, Kind kind) {
-  if (kind == Kind::kMoveIn) return mover_.copies_in(model);
-  if (kind == Kind::kMoveOut) return mover_.copies_out(model);
-  return lines_[model].work[static_cast<int>(kind)];
+bool Batcher::HasBulk(int model, Kind kind) {
+  if (kind == Kind::kOffload) return store_.cache().entries().OffloadWaits(model);
+  return !BulkList(model, kind).empty();
+}
+
+SessionList& Batcher::BulkList(int model, Kind kind) {
+  if (kind == Kind::kMoveIn) return store_.mover().copies_in(model);
+  if (kind == Kind::kMoveOut) return store_.mover().copies_out(model);
+  return lists_[model].work[static_cast<int>(kind)];
 }
 
 void Batcher::Add(Session& session) {
   const int model = session.key.model;
-  if (session.front<Arrival>()) return BulkLine(model, Kind::kImport).Join(session.turn);
-  if (session.front<Export>()) return BulkLine(model, Kind::kExport).Join(session.turn);
-  if (session.front<QueuedFork>()) return BulkLine(model, Kind::kFork).Join(session.turn);
+  if (session.front<IncomingState>() || store_.cache().NeedsRestore(session)) {
+    return BulkList(model, Kind::kImport).PushBack(session.turn);
+  }
+  if (session.front<Export>()) return BulkList(model, Kind::kExport).PushBack(session.turn);
+  if (session.front<QueuedFork>()) return BulkList(model, Kind::kFork).PushBack(session.turn);
   const auto* append = session.front<QueuedAppend>();
   const bool decodes = append == nullptr || append->phase() == Phase::kDecode;
-  (decodes ? lines_[model].decode : BulkLine(model, Kind::kTokens)).Join(session.turn);
+  (decodes ? lists_[model].decode : BulkList(model, Kind::kTokens)).PushBack(session.turn);
 }
 
 std::optional<Batch> Batcher::Take(std::span<const std::optional<Batch>> lanes) {
@@ -63,16 +70,16 @@ std::optional<Batch> Batcher::Take(std::span<const std::optional<Batch>> lanes) 
       return batch && batch->model == model && batch->kind == Kind::kTokens;
     });
   };
-  const auto models = static_cast<int>(lines_.size());
+  const auto models = static_cast<int>(lists_.size());
   const std::optional<int> decode = FindNext(decode_turn_, models, [&](int model) {
-    return !lines_[model].decode.empty() && may_run_tokens(model);
+    return !lists_[model].decode.empty() && may_run_tokens(model);
   });
 
   std::optional<int> bulk;
   if (std::ranges::count_if(lanes, [](const auto& batch) { return batch && batch->bulk; }) <
       std::max<int64_t>(1, std::ssize(lanes) - 1)) {
     bulk = FindNext(bulk_turn_, models * kKinds, [&](int index) {
-      return !BulkLine(index / kKinds, Kind{index % kKinds}).empty() &&
+      return HasBulk(index / kKinds, Kind{index % kKinds}) &&
              (Kind{index % kKinds} != Kind::kTokens || may_run_tokens(index / kKinds));
     });
   }
@@ -82,6 +89,7 @@ std::optional<Batch> Batcher::Take(std::span<const std::optional<Batch>> lanes) 
     bulk_turn_ = *bulk + 1;
     const int model = *bulk / kKinds;
     const Kind kind{*bulk % kKinds};
+    if (kind == Kind::kOffload) return Batch{.kind = kind, .model = model};
     return kind == Kind::kTokens ? TakeTokens(model, /*prefill_first=*/true)
                                  : TakeTransfers(model, kind);
   }
@@ -93,8 +101,8 @@ std::optional<Batch> Batcher::Take(std::span<const std::optional<Batch>> lanes) 
 
 Batch Batcher::TakeTokens(int model, bool prefill_first) {
   const ModelPlan& plan = context_.models[model];
-  Line& decode = lines_[model].decode;
-  Line& prefill = BulkLine(model, Kind::kTokens);
+  SessionList& decode = lists_[model].decode;
+  SessionList& prefill = BulkList(model, Kind::kTokens);
   Room room{.bytes = context_.limits.max_batch_bytes,
             .tokens = plan.network ? context_.limits.max_batch_tokens
                                    : std::numeric_limits<int64_t>::max()};
@@ -109,12 +117,12 @@ Batch Batcher::TakeTokens(int model, bool prefill_first) {
   return batch;
 }
 
-void Batcher::Fill(Batch& batch, Line& line, Room& room) const {
+void Batcher::Fill(Batch& batch, SessionList& list, Room& room) const {
   const ModelPlan& model = context_.models[batch.model];
-  while (!line.empty() && std::ssize(batch.sessions) < context_.limits.max_batch_sessions) {
-    auto* append = line.front()->front<QueuedAppend>();
-    int64_t tokens = 1;
-    int64_t bytes = sizeof(SampledToken);
+  while (!list.empty() && std::ssize(batch.sessions) < context_.limits.max_batch_sessions) {
+    auto* append = list.front()->front<QueuedAppend>();
+    int64_t tokens = append == nullptr ? list.front()->front<Step>()->tokens() : 0;
+    int64_t bytes = tokens * model.input_bytes;
     double time = 0;
     if (append != nullptr) {
       tokens = append->tokens_running = NextSlice(model, *append, room.prefill_time.has_value());
@@ -131,24 +139,25 @@ void Batcher::Fill(Batch& batch, Line& line, Room& room) const {
     room.bytes -= bytes;
     room.tokens -= tokens;
     if (room.prefill_time) *room.prefill_time -= time;
-    batch.sessions.push_back(line.PopFront());
+    batch.sessions.push_back(list.PopFront());
   }
 }
 
 Batch Batcher::TakeTransfers(int model, Kind kind) {
-  // Enough to keep the bus busy, yet few enough that slots come free while others are being filled.
+  // Enough sessions to keep PCIe busy, yet few enough that some spare slots come free while others
+  // are being filled.
   const ModelPlan& plan = context_.models[model];
   const int64_t most_sessions =
       kind == Kind::kFork ? 1
                           : std::min(context_.limits.max_batch_sessions, plan.restore_slots / 4);
-  Line& line = BulkLine(model, kind);
+  SessionList& list = BulkList(model, kind);
   Batch batch{.kind = kind, .model = model};
-  for (int64_t bytes = 0; !line.empty();) {
-    bytes += plan.slot_bytes + plan.PagesAt(line.front()->position) * plan.page_bytes;
+  for (int64_t bytes = 0; !list.empty();) {
+    bytes += plan.slot_bytes + plan.PagesAt(list.front()->position) * plan.page_bytes;
     const bool fits =
         bytes <= context_.limits.max_batch_bytes && std::ssize(batch.sessions) < most_sessions;
     if (!fits && !batch.sessions.empty()) break;
-    batch.sessions.push_back(line.PopFront());
+    batch.sessions.push_back(list.PopFront());
   }
   return batch;
 }

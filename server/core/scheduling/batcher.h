@@ -8,16 +8,18 @@
 #include <vector>
 
 #include "server/core/sessions/context.h"
-#include "server/core/sessions/line.h"
 #include "server/core/sessions/session.h"
-#include "server/core/state/mover.h"
+#include "server/core/sessions/session_list.h"
+#include "server/core/state/state_store.h"
 
 namespace rondo {
 
 // Sessions of one model that run as one job.
 struct Batch {
-  // The first four are the sessions' front work. The last two are copies for the store's moves.
-  enum class Kind { kTokens, kImport, kExport, kFork, kMoveIn, kMoveOut };
+  // kTokens to kFork run the work at the front of the sessions' queues. kMoveIn and kMoveOut copy
+  // states between tiers. kOffload has no sessions: it copies an entry of the prefix cache to host
+  // memory.
+  enum class Kind { kTokens, kImport, kExport, kFork, kMoveIn, kMoveOut, kOffload };
 
   bool is_move() const { return kind == Kind::kMoveIn || kind == Kind::kMoveOut; }
 
@@ -32,9 +34,9 @@ struct Batch {
 //
 //   - Decode goes first, but passes waiting bulk work at most kMaxOvertakes times in a row.
 //   - Bulk work leaves one lane to decode, if there are several.
-//   - The decode lines take turns, and so do the bulk lines.
-//   - A prefill runs one slice and rejoins its line at the back.
-//   - A network has one batch of tokens in flight, which draws on both of its lines. While any
+//   - The decode lists take turns, and so do the bulk lists.
+//   - A prefill runs one slice and rejoins its list at the back.
+//   - A network has one batch of tokens in flight, which draws on both of its lists. While any
 //     decode waits, the prefills in it take about as long as one slice with no context would.
 //
 // Nothing waits for a batch to fill. Taking a batch costs time in proportion to its size and to the
@@ -43,40 +45,42 @@ class Batcher {
  public:
   static constexpr int kMaxOvertakes = 4;
 
-  Batcher(const Context& context, Mover& mover);
+  Batcher(const Context& context, StateStore& store);
 
-  // Lines a session up for the job that its front work needs. Requires that it has its room.
+  // Queues a session for the job that its front work needs. Requires that it has its room on the
+  // device.
   void Add(Session& session);
-  static void Remove(Session& session) { session.turn.Leave(); }
+  static void Remove(Session& session) { session.turn.Unlink(); }
 
   // The next batch for a free lane, given what all the lanes are running. It sets the
   // tokens_running of each append in it.
   std::optional<Batch> Take(std::span<const std::optional<Batch>> lanes);
 
  private:
-  static constexpr int kKinds = 6;
+  static constexpr int kKinds = 7;
 
-  struct Lines {
-    Line decode;
-    std::array<Line, 4> work;  // By Batch::Kind.
+  struct Lists {
+    SessionList decode;
+    std::array<SessionList, 4> work;  // By Batch::Kind.
   };
 
   // What a batch of tokens can still take.
   struct Room {
     int64_t bytes;
     int64_t tokens;
-    // While decodes wait for it, the time that is left for prefill, in tokens with no context.
+    // Set while decodes wait: the time left for prefill, in units of one token at position 0.
     std::optional<double> prefill_time;
   };
 
-  Line& BulkLine(int model, Batch::Kind kind);
+  bool HasBulk(int model, Batch::Kind kind);
+  SessionList& BulkList(int model, Batch::Kind kind);
   Batch TakeTokens(int model, bool prefill_first);
-  void Fill(Batch& batch, Line& line, Room& room) const;
+  void Fill(Batch& batch, SessionList& list, Room& room) const;
   Batch TakeTransfers(int model, Batch::Kind kind);
 
   const Context& context_;
-  Mover& mover_;
-  std::vector<Lines> lines_;  // By model.
+  StateStore& store_;
+  std::vector<Lists> lists_;  // By model.
   int decode_turn_ = 0;       // A model.
   int bulk_turn_ = 0;         // A model times kKinds, plus a kind.
   int overtakes_ = 0;

@@ -47,8 +47,8 @@ std::optional<Refusal> CheckIsNext(const Session& session, Epoch epoch, Position
   if (session.generator != nullptr) {
     return Refuse(Reason::kGenerating, "session ", Quote(session.key.id), " is generating");
   }
-  const Session::Outlook next = session.LookAhead();
-  // Behind a rewind the old epoch's positions come round again, and so might their duplicates.
+  const Session::Projection next = session.LookAhead();
+  // After a rewind, positions of the old epoch recur, so a late duplicate could pass for new work.
   if (next.epoch != epoch) {
     return Refuse(Reason::kWrongEpoch, "session ", Quote(session.key.id),
                   " has a rewind queued, whose result will give the next epoch");

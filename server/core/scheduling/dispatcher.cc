@@ -1,6 +1,6 @@
 #include "server/core/scheduling/dispatcher.h"
 
-#include <cstring>
+#include <algorithm>
 #include <utility>
 
 namespace rondo {
@@ -13,13 +13,14 @@ void SetRunning(Session& session, bool running) {
 
 }  // namespace
 
-Dispatcher::Dispatcher(Context& context, Batcher& batcher, Mover& mover, Queues& queues,
-                       std::span<std::byte> samples)
+Dispatcher::Dispatcher(Context& context, Batcher& batcher, StateStore& store, Queues& queues,
+                       std::span<std::byte> memory)
     : context_(context),
       batcher_(batcher),
-      mover_(mover),
+      mover_(store.mover()),
+      cache_(store.cache()),
       queues_(queues),
-      samples_(samples),
+      results_(reinterpret_cast<RunResults*>(memory.data())),
       lanes_(context.limits.lanes) {}
 
 std::optional<Job> Dispatcher::Start(int lane) {
@@ -27,7 +28,7 @@ std::optional<Job> Dispatcher::Start(int lane) {
     std::erase_if(batch->sessions, [&](Session* session) {
       return batch->is_move() ? CancelMove(*session) : CancelWork(*session);
     });
-    if (batch->sessions.empty()) {
+    if (batch->sessions.empty() && batch->kind != Batch::Kind::kOffload) {
       queues_.Settle();
       continue;
     }
@@ -45,7 +46,7 @@ bool Dispatcher::CancelMove(Session& session) {
   return context_.failure.has_value();
 }
 
-// Deadlines need no timer: this is the last moment at which one can save any work.
+// Deadlines are checked here, just before a job starts. A timer could save no more work than that.
 bool Dispatcher::CancelWork(Session& session) {
   if (!queues_.FrontIsAbandoned(session)) return false;
   queues_.DropAbandoned(session);
@@ -55,11 +56,12 @@ bool Dispatcher::CancelWork(Session& session) {
 Job Dispatcher::MakeJob(int lane) {
   using Kind = Batch::Kind;
   const Batch& batch = *lanes_[lane];
+  if (batch.kind == Kind::kOffload) return cache_.entries().StartOffload();
   if (batch.kind == Kind::kFork) return MakeFork(*batch.sessions.front());
   if (batch.kind == Kind::kTokens) {
     BatchJob job{.model = batch.model};
     job.runs.reserve(batch.sessions.size());
-    for (Session* session : batch.sessions) AddRun(*session, SampleOf(lane, job.runs.size()), job);
+    for (Session* session : batch.sessions) AddRun(*session, ResultsOf(lane, job.runs.size()), job);
     return job;
   }
   std::vector<StateTransfer> states;
@@ -87,26 +89,38 @@ ForkJob Dispatcher::MakeFork(Session& parent) const {
   return job;
 }
 
-// A decode updates the session's slot in place. A prefill builds its state in the scratch slot and
-// past the committed tokens, and so leaves the session and its draft as they were until it commits.
-void Dispatcher::AddRun(Session& session, std::byte* sample, BatchJob& job) const {
+void Dispatcher::AddRun(Session& session, RunResults& results, BatchJob& job) const {
   const Allocation& room = session.state.allocation();
   TokenRun& run = job.runs.emplace_back(
       TokenRun{.read_slot = session.has_state ? room.slot : kNoSlot,
                .write_slot = room.slot,
-               .num_tokens = 1,
+               .num_tokens = 0,
                .input = nullptr,
-               .output = sample,
+               .output = nullptr,
                .readout = Readout::kNone,
                .rewind = session.state.dropped_tokens(),
                .position = static_cast<int64_t>(session.position),
                .pages = room.copies.empty() ? room.pages : room.pages_with_copies});
-  QueuedAppend* append = session.front<QueuedAppend>();
-  if (append == nullptr) {
-    run.sampling = session.generator->SamplingAt(session.position);
-    return;
-  }
+  session.front<Step>() ? PlanStep(session, results, run) : PlanSlice(session, run, job);
+  run.draws.output = results.draws;
+}
 
+void Dispatcher::PlanStep(Session& session, RunResults& results, TokenRun& run) const {
+  const Step& step = *session.front<Step>();
+  run.num_tokens = static_cast<int32_t>(step.tokens());
+  if (run.num_tokens == 0) run.write_slot = kNoSlot;
+  run.draft = run.num_tokens > 1;
+  run.ids = step.ids;
+  run.head_guesses = step.head_guesses;
+  run.guesses = results.head_guesses;
+  run.draws = session.generator->DrawsOf(step);
+}
+
+// A decode updates the session's slot in place. A prefill builds its state in the scratch slot and
+// past the committed tokens, and so leaves the session and its draft as they were until it commits.
+void Dispatcher::PlanSlice(Session& session, TokenRun& run, BatchJob& job) const {
+  const Allocation& room = session.state.allocation();
+  QueuedAppend* append = session.front<QueuedAppend>();
   append->times.queue += context_.now - append->waiting_since;
   const ModelPlan& model = context_.ModelOf(session);
   const int64_t done = append->tokens_done;
@@ -115,6 +129,9 @@ void Dispatcher::AddRun(Session& session, std::byte* sample, BatchJob& job) cons
   run.readout = append->running_readout();
   run.input = append->payload->staged_input() + done * model.input_bytes;
   run.output = append->payload->staged_output() + done * model.OutputOf(run.readout).per_token;
+  run.not_finite = &append->not_finite;
+  // An overflow usually shows in the output, but a language model's prefill often has no output.
+  run.check_state = run.phase == Phase::kPrefill && (append->outsized || model.logits_bytes > 0);
   run.draft = append->draft;
   run.position = static_cast<int64_t>(session.position + (done - append->rewind));
   if (run.phase == Phase::kPrefill) run.write_slot = room.scratch;
@@ -125,15 +142,20 @@ void Dispatcher::AddRun(Session& session, std::byte* sample, BatchJob& job) cons
     run.read_slot = room.scratch;
     run.rewind = 0;
   }
+  cache_.PlanSlice(session, run);
+  if (append->is_prompt() && done + run.num_tokens == append->tokens) {
+    run.draws = session.generator->FirstDraw();
+  }
 }
 
-// For a part of an import or of an export.
+// For a part of an import or of an export, or a hit in the cache's host memory.
 void Dispatcher::AddTransfer(Session& session, std::vector<StateTransfer>& states,
                              std::vector<PageTransfer>& pages) const {
+  if (session.front<QueuedAppend>()) return cache_.AddRestore(session, states, pages);
   const Allocation& room = session.state.allocation();
   const auto* request = session.front<Export>();
-  const Lease& state = request != nullptr ? request->state : session.front<Arrival>()->state;
-  PageRange range = request != nullptr ? request->pages : session.front<Arrival>()->pages;
+  const Lease& state = request != nullptr ? request->state : session.front<IncomingState>()->state;
+  PageRange range = request != nullptr ? request->pages : session.front<IncomingState>()->pages;
   if (state != nullptr) {
     states.push_back(
         {.slot = room.slot, .state = state.get(), .rewind = session.state.dropped_tokens()});
@@ -150,6 +172,10 @@ void Dispatcher::AddTransfer(Session& session, std::vector<StateTransfer>& state
 
 void Dispatcher::Finish(int lane, const JobTimes& times) {
   const Batch batch = *std::exchange(lanes_[lane], std::nullopt);
+  if (batch.kind == Batch::Kind::kOffload) return cache_.entries().FinishOffload();
+  const int64_t steps = std::ranges::count_if(
+      batch.sessions, [](Session* session) { return session->front<Step>(); });
+  if (batch.kind == Batch::Kind::kTokens) queues_.speculation(batch.model).NoteBatch(steps);
   for (size_t index = 0; index < batch.sessions.size(); ++index) {
     Session& session = *batch.sessions[index];
     if (batch.is_move()) {
@@ -160,34 +186,41 @@ void Dispatcher::Finish(int lane, const JobTimes& times) {
     if (context_.failure) {
       queues_.DropAll(session, *context_.failure);
     } else {
-      FinishWork(session, times, SampleOf(lane, index));
+      FinishWork(session, times, ResultsOf(lane, index));
     }
   }
 }
 
-void Dispatcher::FinishWork(Session& session, const JobTimes& times, const std::byte* sample) {
-  if (auto* append = session.front<QueuedAppend>()) return FinishRun(session, *append, times);
-  if (session.front<Arrival>()) return queues_.FinishImportPart(session);
+void Dispatcher::FinishWork(Session& session, const JobTimes& times, const RunResults& results) {
+  if (session.front<QueuedAppend>()) return FinishRun(session, times, results);
+  if (session.front<IncomingState>()) return queues_.FinishImportPart(session);
   if (session.front<QueuedFork>()) return queues_.CommitFork(session);
   if (session.front<Export>()) return queues_.FinishExport(session);
-  SampledToken token{};
-  std::memcpy(&token, sample, sizeof(token));
-  queues_.CommitStep(session, token);
+  Step& step = *session.front<Step>();
+  step.ids.insert(step.ids.end(), results.head_guesses, results.head_guesses + step.head_guesses);
+  queues_.CommitStep(session, results.draws);
 }
 
-void Dispatcher::FinishRun(Session& session, QueuedAppend& append, const JobTimes& times) {
+// The restoring of a cache hit counts as a slice of no tokens.
+void Dispatcher::FinishRun(Session& session, const JobTimes& times, const RunResults& results) {
+  QueuedAppend& append = *session.front<QueuedAppend>();
+  cache_.FinishJob(session);
   append.tokens_done += append.tokens_running;
   append.times.copy += times.copy;
   append.times.kernel += times.kernel;
   append.waiting_since = context_.now;
-  if (append.tokens_done == append.tokens) return queues_.CommitAppend(session);
+  // A decode has already updated its session in place, so it commits all the same.
+  if (append.not_finite && (append.phase() == Phase::kPrefill || !session.has_state)) {
+    return queues_.DropFront(session, NotFinite(/*committed=*/false));
+  }
+  if (append.tokens_done == append.tokens) return queues_.CommitAppend(session, results.draws);
   if (session.live) return queues_.DropAbandoned(session);
   queues_.DropAll(session, Refuse(Reason::kSessionClosed, "session ", Quote(session.key.id),
                                   " was closed before the append could commit"));
 }
 
-std::byte* Dispatcher::SampleOf(int lane, size_t run) const {
-  return &samples_[(lane * context_.limits.max_batch_sessions + run) * kStagingAlignment];
+Dispatcher::RunResults& Dispatcher::ResultsOf(int lane, size_t run) const {
+  return results_[lane * context_.limits.max_batch_sessions + run];
 }
 
 }  // namespace rondo

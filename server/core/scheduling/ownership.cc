@@ -60,7 +60,8 @@ std::vector<Ownership::Visit> Ownership::Unpark(Claim& claim) {
   return std::exchange(claim.parked, {});
 }
 
-// The child's key is kept open meanwhile, unless it turns out to have a session, and that goes.
+// Claims the child's key and then the parent's. `forks_` keeps the child's claimed in between,
+// unless it has a session and a peer takes that.
 void Ownership::AwaitBoth(const SessionKey& child, const SessionKey& parent, Visit visit) {
   auto at_parent = [this, child, visit = std::move(visit)](std::optional<Refusal> refusal) mutable {
     if (!refusal && context_.in_fleet && !IsOpen(child))
@@ -94,7 +95,7 @@ void Ownership::FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claim
     Session& session = sessions_.Load(*std::move(claimed->session));
     store_.AddSaved(session, reusable_pages);
     for (ReplyCache::Reply& reply : claimed->replies)
-      replies_.Add(session.replies, std::move(reply));
+      replies_.Add(session.replies, key.owner, std::move(reply));
   }
   Open(key, claim);
 }
@@ -140,9 +141,9 @@ bool Ownership::Advance() {
     FinishSave(key, saved);
     return true;
   }
-  if (context_.vacated.empty()) return false;
-  const SessionKey key = std::move(context_.vacated.back());
-  context_.vacated.pop_back();
+  if (context_.unused_keys.empty()) return false;
+  const SessionKey key = std::move(context_.unused_keys.back());
+  context_.unused_keys.pop_back();
   Claim& claim = claims_.at(key);
   if (claim.step != Step::kLeaving && !store_.files().IsBeingRemoved(key)) Leave(key, claim);
   return true;
@@ -186,7 +187,8 @@ void Ownership::FinishLeaving(const SessionKey& key, const absl::Status& status)
     refusal = claim.stuck = Unavailable(key, status.message());
     retries_.emplace_back(context_.now + kRetryPause, key);
   } else {
-    // To claim it back at once would be to beat the peer that asked for it, every time.
+    // Waiting requests are refused, since claiming the session back at once would always beat the
+    // peer that asked for it.
     if (claim.last_job.kind == FleetJob::Kind::kRelease) refusal = Moving(key);
     claims_.erase(key);
   }

@@ -22,8 +22,8 @@
 
 namespace rondo {
 
-// Lets a request through only while its key is this replica's, and is the source of all fleet jobs.
-// Outside a fleet it is always open.
+// In a fleet, holds each request until this replica owns its key, and starts the jobs that claim
+// and give up keys. On a lone server every request passes at once. A key goes through these steps:
 //
 //   claiming -> open -> saving -> leaving     A peer wants the session.
 //   claiming -> open -> leaving               The session has ended, or never began.
@@ -47,12 +47,12 @@ class Ownership {
   }
   void AwaitBoth(const SessionKey& child, const SessionKey& parent, Visit visit);
 
-  // Holds back the answer to a close until the directory has heard of it, or has failed to. Its
-  // client may then count on the tombstone, and on the room in its quota.
+  // Delays the answer to a close until Valkey has recorded it, or has failed to. The client can
+  // then rely on the tombstone, and on the room freed in its quota.
   OnAnswer AfterLeaving(const SessionKey& key, OnAnswer on_closed);
 
-  // Sets about giving up a live session, behind the work that it has accepted. Nothing comes of it
-  // if the key is not open or the save fails, so whoever wants it must ask again.
+  // Starts to hand a live session over, after the work that it has accepted. It does nothing if the
+  // key is not open or the save fails, so the peer must ask again.
   void Release(const SessionKey& key);
   void ReleaseAll();
 
@@ -63,7 +63,8 @@ class Ownership {
   absl::Time NextRetry() const;
   void RetryDue();
 
-  // Takes in one thing that the other parts have done to a key. False if there was none.
+  // Handles one finished save or one key whose session has gone. Returns false if there was
+  // neither.
   bool Advance();
 
   bool idle() const { return jobs_in_flight_ == 0; }
@@ -75,8 +76,9 @@ class Ownership {
     Step step = Step::kClaiming;
     std::vector<Visit> parked;
     std::vector<OnAnswer> closes;
-    FleetJob last_job{.kind = FleetJob::Kind::kVacate};
-    std::optional<Refusal> stuck;  // Why that job failed. Nothing waits for it again.
+    FleetJob last_job{.kind = FleetJob::Kind::kDeleteClaim};
+    // Why `last_job` failed. New requests get this instead of waiting.
+    std::optional<Refusal> stuck;
   };
 
   bool IsOpen(const SessionKey& key) const;
@@ -97,7 +99,8 @@ class Ownership {
   Queues& queues_;
 
   absl::node_hash_map<SessionKey, Claim> claims_;
-  absl::flat_hash_map<SessionKey, int64_t> forks_;  // By child, those that wait for their parents.
+  // By child, the forks that wait for their parents.
+  absl::flat_hash_map<SessionKey, int64_t> forks_;
   int64_t parked_ = 0;
   std::vector<std::pair<SessionKey, bool>> finished_saves_;
   std::deque<std::pair<absl::Time, SessionKey>> retries_;

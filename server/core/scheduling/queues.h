@@ -4,6 +4,8 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "kernels/readout.h"
 #include "server/core/directory/session_table.h"
@@ -11,12 +13,13 @@
 #include "server/core/sessions/context.h"
 #include "server/core/sessions/reply_cache.h"
 #include "server/core/sessions/session.h"
+#include "server/core/sessions/speculation.h"
 #include "server/core/state/state_store.h"
 
 namespace rondo {
 
-// The life of accepted work, in each session's queue: it either commits or is dropped, and either
-// way all who wait for it are told. Every member that changes a session touches it.
+// Manages each session's queue of accepted work. Work either commits or is dropped, and either way
+// all of its callers are answered. Every member that changes a session marks it dirty.
 class Queues {
  public:
   Queues(Context& context, SessionTable& sessions, ReplyCache& replies, Batcher& batcher,
@@ -24,10 +27,14 @@ class Queues {
 
   void Push(Session& session, Work work);
   void StartGenerator(Session& session, std::unique_ptr<Generator> generator);
+  // Starts one that carries on with the session's latest generation.
+  void ResumeGenerator(Session& session, const GenerateCall& call);
 
-  // Each is for the front work, when it is of that kind and has no more to do.
-  void CommitAppend(Session& session);
-  void CommitStep(Session& session, SampledToken token);
+  // Each finishes the work at the front of the queue, which must be of its kind. `draw` is the
+  // token drawn after a prompt that ran as a job. A step's ids must already include the guesses of
+  // the model's head.
+  void CommitAppend(Session& session, const ScoredToken* draw = nullptr);
+  void CommitStep(Session& session, const ScoredToken* draws);
   void FinishImportPart(Session& session);
   void CommitFork(Session& parent);
   void FinishExport(Session& session);
@@ -36,24 +43,29 @@ class Queues {
   bool FrontIsAbandoned(Session& session) const;
   // Answers the waiters that have gone, and fails the appends that this leaves with none.
   void DropAbandoned(Session& session);
+  // Lets the front work go ahead, or fails it, once the fleet has answered the `awaited_grant`.
+  void FinishGrowth(Session& session, bool granted);
+  // Fails the front work, which is not running, and the work that depends on it.
+  void DropFront(Session& session, const Refusal& refusal);
   // Fails all of a session's work that is not running, and its generation unless that is.
   void DropAll(Session& session, const Refusal& refusal);
 
   // Ends a live session, and fails its work with what SessionTable::WhyGone then says.
   void End(Session& session, Reason why);
-  // Ends a session that has no work, here only: its file stays, for another replica.
+  // Removes an idle session from this replica, and leaves its file for another.
   void HandOver(Session& session);
 
   // Call when the scheduler starts to stop, or the device fails: paused generations and imports
   // that wait for their clients must hear.
-  void TouchAllWaiting();
+  void MarkAllWaitingDirty();
 
-  // Ends every event. Each touched session is lined up, left idle or destroyed, and whatever moves
-  // have become possible begin.
+  // Call at the end of every event. Each dirty session is queued for a lane, left idle or
+  // destroyed, and any moves that have become possible begin.
   void Settle();
 
   int64_t queued_appends() const { return queued_appends_; }
-  int64_t generations() const { return generations_; }
+  Speculation& speculation(int model) { return speculation_[model]; }
+  void Count(SchedulerStats& stats) const;
 
  private:
   using WorkIterator = std::list<Work>::iterator;
@@ -62,11 +74,12 @@ class Queues {
   // Does what the front work needs if that takes no job. Returns whether the queue has changed.
   bool AdvanceWithoutJob(Session& session);
   // Queues a generation's next step, or ends it.
-  void TendGenerator(Session& session);
+  void AdvanceGenerator(Session& session);
+  static void RememberIds(Session& session, std::span<const int32_t> ids, int64_t rewind);
   void EndGenerator(Session& session, std::optional<Refusal> refusal);
 
   void Retire(Session& session, std::optional<Reason> why, bool keep_file);
-  void CommitArrival(Session& session);
+  void CommitIncoming(Session& session);
   void Commit(Session& session, int64_t tokens, int64_t rewind);
   void Fail(const StateStore::Failure& failure);
   std::optional<Refusal> WhyInterrupted(const Session& session) const;
@@ -80,8 +93,9 @@ class Queues {
   ReplyCache& replies_;
   Batcher& batcher_;
   StateStore& store_;
-  Line generating_;
-  int64_t generations_ = 0;
+  SessionList generating_;
+  std::vector<Speculation> speculation_;  // By model, as is cached_tokens_.
+  std::vector<int64_t> cached_tokens_;
   int64_t queued_appends_ = 0;
 };
 

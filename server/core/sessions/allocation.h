@@ -28,17 +28,20 @@ struct Allocation {
   int model = 0;
 
   Slot slot = kNoSlot;
-  std::vector<Page> pages;  // Those of its committed tokens, and then those for its work in hand.
+  std::vector<Page> pages;  // For its committed tokens, and then for its current work.
   Slot scratch = kNoSlot;   // Where a prefill builds the next state.
   // A prefill that starts with a rewind writes to copies of the pages that hold the rewound tokens,
   // so that they survive an abort. It runs on `pages_with_copies`.
   std::vector<PageCopy> copies;
   std::vector<Page> pages_with_copies;
 
-  // Of a fork: the shared pages for which the pool keeps headroom.
+  // For a fork or a cache hit: how many shared pages the pool keeps room for, so that the session
+  // can be restored with its own copies after an eviction.
   std::optional<int64_t> headroom_pages;
 
-  // At least one of these holds.
+  // False for a generation without a session, which has no room until it is pinned.
+  bool evictable = true;
+  // An evictable session is pinned to the device, or has a reservation below it, or both.
   bool pinned = false;
   std::optional<Reservation> reservation;
 };

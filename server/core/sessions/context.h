@@ -5,11 +5,12 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "server/core/census.h"
-#include "server/core/limits.h"
-#include "server/core/refusal.h"
-#include "server/core/sessions/line.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
+#include "server/base/refusal.h"
 #include "server/core/sessions/session.h"
+#include "server/core/sessions/session_list.h"
+#include "server/core/stats.h"
 
 namespace rondo {
 
@@ -24,22 +25,22 @@ struct Context {
     return ModelOf(session).SealedPagesAt(session.position, session.rewindable_tokens);
   }
 
-  // Whoever changes a session calls this. Before the event is over, Queues::Settle then works out
-  // what comes next for it. Nothing else destroys a session, so until then pointers stay valid.
-  void Touch(Session& session) { unsettled.Join(session.unsettled); }
+  // Whoever changes a session calls this. Before the event is over, Queues::Settle works out what
+  // each dirty session needs next. Only that destroys sessions, so pointers stay valid until then.
+  void MarkDirty(Session& session) { dirty.PushBack(session.dirty); }
 
   const std::vector<ModelPlan> models;
   const Limits limits;
   const OnStateEvent on_state_event;
   const bool in_fleet;
 
-  absl::Time now;                  // Of the event in hand.
+  absl::Time now;                  // Of the current event.
   bool stopping = false;           // No new work is accepted.
-  bool frozen = false;             // Nor does any session change.
-  std::optional<Refusal> failure;  // The device's, for good.
-  Line unsettled;
+  bool frozen = false;             // No session may change, since the final saves have begun.
+  std::optional<Refusal> failure;  // Set once the device has failed.
+  SessionList dirty;
   // In a fleet, keys whose sessions have just gone, with no job left that touches their files.
-  std::vector<SessionKey> vacated;
+  std::vector<SessionKey> unused_keys;
 };
 
 }  // namespace rondo

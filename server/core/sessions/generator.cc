@@ -2,78 +2,133 @@
 
 #include <algorithm>
 #include <iterator>
-#include <span>
 #include <utility>
 
 #include "server/core/record.h"
-#include "server/core/sessions/work.h"
 
 namespace rondo {
-namespace {
 
-// The output function of SplitMix64.
-uint64_t Mix(uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
-
-}  // namespace
-
-// The seed is mixed first, or some seeds would give each other's numbers a few positions later.
-float UniformAt(uint64_t seed, Position position) {
-  const uint64_t bits = Mix(Mix(seed) + (static_cast<uint64_t>(position) + 1) * 0x9e3779b97f4a7c15);
-  return static_cast<float>(bits >> 40) * 0x1p-24F;
-}
-
-Generator::Generator(const GenerateCall& call, bool started, absl::Time now)
-    : request_id_(call.prompt.request_id),
-      request_digest_(DigestOf(call.prompt, call.settings)),
-      settings_(call.settings),
-      submitted_(now),
-      started_(started) {}
+Generator::Generator(const Append& prompt, GenerateSettings settings, absl::Time now)
+    : request_id_(prompt.request_id),
+      request_digest_(DigestOf(prompt, settings)),
+      has_session_(!prompt.session.id.empty()),
+      top_tokens_(settings.top_tokens),
+      seed_(settings.seed),
+      has_grammar_(settings.grammar != nullptr),
+      rules_(std::move(settings)),
+      waiting_since_(now) {}
 
 void Generator::Replay(const Generation& generation, GenerateCall& call) {
   const auto tokens = std::span(generation.tokens).subspan(call.skip_tokens);
   if (tokens.empty()) return;
   call.unsent_ += std::ssize(tokens);
-  call.OnTokens({.tokens = tokens, .epoch = generation.epoch, .position = generation.end()});
+  const size_t top_tokens = generation.top.size() / generation.tokens.size();
+  call.OnTokens({.tokens = tokens,
+                 .top = std::span(generation.top).last(tokens.size() * top_tokens),
+                 .epoch = generation.epoch,
+                 .position = generation.end()});
 }
 
-Generation Generator::Start(Epoch epoch, Position position, const AppendTimes& times) {
+void Generator::Finish(const Generation& generation, int64_t cached_tokens, GenerateCall& call) {
+  call.session_ = nullptr;
+  call.stop_string = generation.stop_string;
+  call.OnEnded(
+      {.epoch = generation.epoch, .position = generation.end(), .cached_tokens = cached_tokens},
+      generation.finish);
+}
+
+void Generator::Attach(std::shared_ptr<GenerateCall> call, Session& session) {
+  call->session_ = &session;
+  calls_.push_back(std::move(call));
+}
+
+Generation Generator::Start(const Answer& where, const AppendTimes& times) {
   started_ = true;
+  cached_tokens_ = where.cached_tokens;
   calls_.front()->OnPromptCommitted(times);
   return {.request_id = request_id_,
           .request_digest = request_digest_,
-          .epoch = epoch,
-          .start = position};
+          .epoch = where.epoch,
+          .start = where.position,
+          .seed = seed_};
 }
 
-bool Generator::Wanted(int64_t max_unsent_tokens) const {
-  return std::ranges::any_of(calls_,
-                             [&](const auto& call) { return call->unsent_ < max_unsent_tokens; });
+void Generator::Resume(const Generation& generation) {
+  started_ = true;
+  for (const SampledToken& token : generation.tokens) rules_.Add(token.id);
 }
 
-Sampling Generator::SamplingAt(Position position) const {
-  Sampling sampling = settings_.sampling;
-  sampling.uniform = UniformAt(settings_.seed, position);
-  return sampling;
+void Generator::LookUpIn(std::span<const int32_t> context) {
+  lookup_.emplace(context, tokens_left());
 }
 
-void Generator::Add(SampledToken token, Generation& generation, absl::Time now) {
-  const bool first = generation.tokens.empty();
-  generation.tokens.push_back(token);
-  if (std::ranges::count(settings_.stop_ids, token.id) > 0) {
-    generation.finish = FinishReason::kStop;
-  } else if (std::ssize(generation.tokens) >= settings_.max_tokens) {
-    generation.finish = FinishReason::kLength;
+bool Generator::HasReader(int64_t max_unsent_tokens, absl::Time now) {
+  if (paused_) waiting_since_ = now;  // A slow client's pause is no part of a token's latency.
+  paused_ = std::ranges::all_of(
+      calls_, [&](const auto& call) { return call->unsent_ >= max_unsent_tokens; });
+  return !paused_;
+}
+
+Step Generator::NextStep(Speculation* speculation, int64_t room) {
+  if (!unconsumed_) return {};
+  Step step{.ids = {unconsumed_->scored.token.id}};
+  if (speculation == nullptr || unconsumed_->finish != FinishReason::kUnfinished) return step;
+
+  // The step consumes a token and its guesses, and draws one more.
+  const auto most = static_cast<int>(
+      std::clamp<int64_t>(std::min(tokens_left() - 1, room - 2), 0, kMaxDecodeTokens - 1));
+  // A grammar must see the guesses before the step starts.
+  if (speculation->has_head() && !has_grammar_) {
+    step.head_guesses = std::min(speculation->GuessesByHead(), most);
+    return step;
   }
+  step.ids.resize(1 + std::min(speculation->GuessesByLookup(lookup_->accuracy()), most));
+  if (!lookup_->Guess(std::span(step.ids).subspan(1))) step.ids.resize(1);
+  return step;
+}
 
-  GeneratedTokens report{.tokens = {&token, 1},
+Draws Generator::DrawsOf(const Step& step) {
+  if (!unconsumed_) return rules_.Next({});
+  if (unconsumed_->finish != FinishReason::kUnfinished) return {};
+  Draws draws = rules_.Next(std::span(step.ids).subspan(1));
+  draws.count += step.head_guesses;
+  return draws;
+}
+
+int64_t Generator::Take(std::span<const int32_t> ran, const ScoredToken* draws,
+                        Generation& generation, absl::Time now) {
+  for (int64_t kept = ran.empty() ? 0 : 1;; ++kept, ++draws) {
+    if (has_session_ && kept > 0) Report(generation, now);
+    unconsumed_.reset();
+    if (generation.finish != FinishReason::kUnfinished) return kept;
+
+    const int32_t id = draws->token.id;
+    draw_failed_ = id == kNoToken;
+    if (draw_failed_) return kept;
+    unconsumed_ = {.scored = *draws, .finish = rules_.Add(id)};
+    if (lookup_) lookup_->Add(id);
+    if (!has_session_) Report(generation, now);
+
+    const bool was_guessed = kept < std::ssize(ran) && ran[kept] == id;
+    if (!was_guessed) return kept;
+  }
+}
+
+void Generator::Report(Generation& generation, absl::Time now) {
+  const auto& [scored, finish] = *unconsumed_;
+  const std::span top = std::span(scored.top).first(top_tokens_);
+  generation.tokens.push_back(scored.token);
+  if (has_session_) generation.top.insert(generation.top.end(), top.begin(), top.end());
+  generation.finish = finish;
+  if (finish == FinishReason::kStop) generation.stop_string = rules_.stop_string();
+
+  GeneratedTokens report{.tokens = {&scored.token, 1},
+                         .top = top,
                          .epoch = generation.epoch,
                          .position = generation.end(),
-                         .latency = now - (first ? submitted_ : step_since_),
-                         .first = first};
+                         .cached_tokens = cached_tokens_,
+                         .latency = now - std::exchange(waiting_since_, now),
+                         .first = generation.tokens.size() == 1};
   for (const auto& call : calls_) {
     ++call->unsent_;
     call->OnTokens(report);
@@ -82,26 +137,35 @@ void Generator::Add(SampledToken token, Generation& generation, absl::Time now) 
 }
 
 std::optional<Refusal> Generator::WhyAbandoned(absl::Time now) const {
+  if (draw_failed_) return rules_.WhyNoToken();
   std::optional<Refusal> why;
   for (const auto& call : calls_) {
-    why = WhyGone(call->cancelled_, call->deadline, now);
+    why = WhyCallerLeft(call->cancelled_, call->deadline, now);
     if (!why) break;
   }
   return why;
 }
 
-void Generator::DismissGone(const Answer& where, absl::Time now) {
+void Generator::EndAbandonedCalls(const Answer& where, absl::Time now) {
   std::erase_if(calls_, [&](const auto& call) {
     Answer answer = where;
-    answer.refusal = WhyGone(call->cancelled_, call->deadline, now);
+    answer.refusal = WhyCallerLeft(call->cancelled_, call->deadline, now);
     if (!answer.refusal) return false;
+    call->session_ = nullptr;
     call->OnEnded(std::move(answer), FinishReason::kUnfinished);
     return true;
   });
 }
 
-void Generator::End(const Answer& answer, FinishReason finish) {
-  for (const auto& call : std::exchange(calls_, {})) call->OnEnded(answer, finish);
+void Generator::End(const Answer& answer) {
+  for (const auto& call : std::exchange(calls_, {})) {
+    call->session_ = nullptr;
+    call->OnEnded(answer, FinishReason::kUnfinished);
+  }
+}
+
+void Generator::Finish(const Generation& generation) {
+  for (const auto& call : std::exchange(calls_, {})) Finish(generation, cached_tokens_, *call);
 }
 
 }  // namespace rondo

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,25 +16,23 @@
 
 namespace rondo {
 
-// The outputs of the latest commits, for retries. The oldest leave first. A session is known by its
-// chain, so the replies of one that has ended are never found again, and age out.
+// The outputs of the latest commits, for retries. To make room, the identity that holds the most
+// loses its oldest, so a busy identity cannot push out a quiet one's. Replies are found through
+// their session's Chain, so those of an ended session are never found again, and age out.
 class ReplyCache {
+  struct Share;
+
  public:
-  // The numbers of a session's first and latest replies. Replies count from 1.
+  // The numbers of a session's first and latest replies. An owner's replies count from 1.
   struct Chain {
+    Share* share = nullptr;
     uint64_t first = 0;
     uint64_t latest = 0;
   };
 
   struct Reply {
-    // The request, as in an Append. One that opened the session counts as in its first epoch.
-    Epoch epoch{};
-    std::string request_id;
-    Position position{};
-    int64_t tokens = 0;
-    bool draft = false;
-    int64_t rewind = 0;
-    Readout readout = Readout::kOutput;
+    Epoch epoch{};  // The one that the request named, or the first if it opened the session.
+    AppendSignature request;
 
     Answer answer;
     std::shared_ptr<Payload> payload;
@@ -41,8 +40,9 @@ class ReplyCache {
 
   explicit ReplyCache(int64_t capacity_bytes) : capacity_bytes_(capacity_bytes) {}
 
-  // Requires that Find finds nothing for it. A reply larger than the whole cache is dropped.
-  void Add(Chain& chain, Reply reply);
+  // Requires that the cache does not have this reply. The reply is not stored if making room for it
+  // would only cost identities that hold less.
+  void Add(Chain& chain, const std::string& owner, Reply reply);
 
   std::optional<Reply> Find(const Chain& chain, Epoch epoch, std::string_view request_id) const;
   void PrefetchFind(const Chain& chain, Epoch epoch, std::string_view request_id) const;
@@ -54,23 +54,32 @@ class ReplyCache {
 
  private:
   struct Entry {
-    Reply Whole() const;
+    Reply ToReply() const;
 
     uint64_t digest;
     int64_t cost;
-    Chain chain;              // Its `latest` is the session's reply before this one.
-    std::byte* delivered_to;  // Stands for a payload that delivers, which is not kept.
+    Chain chain;            // Its `latest` is the session's reply before this one.
+    uint64_t delivered_to;  // Payload::place, for an output that went to shared memory.
     Reply reply;
   };
 
-  void DropOldest();
-  const Entry& EntryOf(uint64_t number) const;
+  // One owner's replies.
+  struct Share {
+    const Entry& EntryOf(uint64_t number) const;
+
+    int64_t used_bytes = 0;
+    std::deque<std::vector<Entry>> blocks;  // The oldest first.
+    uint64_t oldest_number = 1;
+    uint64_t next_number = 1;
+  };
+
+  // Returns whether `own` may now take so many more bytes.
+  bool MakeRoom(Share& own, int64_t cost);
+  void DropOldest(Share& share);
 
   const int64_t capacity_bytes_;
   int64_t used_bytes_ = 0;
-  std::deque<std::vector<Entry>> blocks_;  // The oldest first.
-  uint64_t oldest_number_ = 1;
-  uint64_t next_number_ = 1;
+  std::map<std::string, Share> shares_;  // By owner.
   // By digest, since most of the time here goes on cache misses. If two digests were ever equal,
   // one reply would only be lost early.
   absl::flat_hash_map<uint64_t, const Entry*> index_;

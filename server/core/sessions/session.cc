@@ -14,18 +14,18 @@ QueuedAppend* Session::FindQueued(std::string_view request_id) {
   return nullptr;
 }
 
-Session::Outlook Session::LookAhead() const {
-  Outlook outlook{
+Session::Projection Session::LookAhead() const {
+  Projection projection{
       .epoch = record.epoch, .position = position, .rewindable_tokens = rewindable_tokens};
   for (const Work& work : queue) {
     const auto* append = std::get_if<QueuedAppend>(&work);
     if (append == nullptr) continue;
-    outlook = {.epoch = append->next_epoch,
-               .position = append->end(),
-               .rewindable_tokens = append->RewindableAfter(outlook.rewindable_tokens),
-               .queued_tokens = outlook.queued_tokens + append->tokens};
+    projection = {.epoch = append->next_epoch,
+                  .position = append->end(),
+                  .rewindable_tokens = append->RewindableAfter(projection.rewindable_tokens),
+                  .queued_tokens = projection.queued_tokens + append->tokens};
   }
-  return outlook;
+  return projection;
 }
 
 Answer Session::MakeAnswer(std::optional<Refusal> refusal) const {

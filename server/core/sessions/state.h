@@ -7,7 +7,7 @@
 #include "absl/time/time.h"
 #include "server/core/request.h"
 #include "server/core/sessions/allocation.h"
-#include "server/core/sessions/line.h"
+#include "server/core/sessions/session_list.h"
 
 namespace rondo {
 
@@ -17,6 +17,8 @@ struct Demand {
   bool prefill = false;
   int64_t rewind = 0;
   Session* child = nullptr;  // Of a fork.
+  // For a prompt: the state's length if the generation reaches max_tokens.
+  int64_t most_tokens = 0;
 };
 
 // Anyone may read this. Only StateStore changes it, through its parts.
@@ -35,7 +37,12 @@ class State {
   };
 
   explicit State(Session* session)
-      : lru_(session), waiting_(session), unpinned_(session), move_(session), file_(session) {}
+      : lru_(session),
+        waiting_(session),
+        unpinned_(session),
+        move_(session),
+        file_(session),
+        call_(session) {}
 
   Tier tier() const { return move_.tier; }
   Phase phase() const { return move_.phase; }
@@ -57,6 +64,7 @@ class State {
   friend class StateStore;
   friend class Mover;
   friend class SessionFiles;
+  friend class SessionlessBudget;
 
   // Mover's part.
   struct Move {
@@ -67,40 +75,51 @@ class State {
     Tier destination = Tier::kDevice;  // Of an eviction.
     int32_t dropped_tokens = 0;
     std::optional<int> disk_lane;
-    Link turn;         // Where it waits for a lane of the disk or of the device.
+    ListHook turn;     // Where it waits for a lane of the disk or of the device.
     absl::Time since;  // When the latest move began or, once that is over, when it ended.
   };
 
-  struct TimedLink : Link {
-    using Link::Link;
+  struct TimedHook : ListHook {
+    using ListHook::ListHook;
 
     absl::Time since;
   };
 
   // SessionFiles's part.
   struct File {
-    explicit File(Session* session) : at_risk(session), interval(session), quiet(session) {}
+    explicit File(Session* session) : unsaved(session), interval(session), quiet(session) {}
 
     uint64_t version = 0;  // Counts the session's changes.
     uint64_t saved_version = 0;
     std::optional<Position> saved_position;
     int64_t saved_pages = 0;  // Sealed pages that the next save need not write.
     bool may_exist = false;
-    bool save_wanted = false;
-    TimedLink at_risk;   // Since its oldest unsaved change.
-    TimedLink interval;  // Since save_interval began to run for it.
-    TimedLink quiet;     // Since its latest change.
+    bool save_requested = false;
+    TimedHook unsaved;   // Since its oldest unsaved change.
+    TimedHook interval;  // Since save_interval began to run for it.
+    TimedHook quiet;     // Since its latest change.
+  };
+
+  // SessionlessBudget's part.
+  struct Call {
+    explicit Call(Session* session) : age(session) {}
+
+    ListHook age;  // Once it has started.
+    int64_t most_pages = 0;
+    int64_t promised_pages = 0;
+    int64_t owed_bytes = 0;
   };
 
   Allocation allocation_;  // Placement's part.
   Demand demand_;          // While it waits.
-  Link lru_;               // Among the busy, or among the idle of its tier.
+  ListHook lru_;           // Among the busy, or among the idle of its tier.
   absl::Time idle_since_;
-  Link waiting_;  // For room on the device.
+  ListHook waiting_;  // For room on the device.
   absl::Time waiting_since_;
-  Link unpinned_;  // Among those on the device that have a reservation.
+  ListHook unpinned_;  // Among those on the device that have a reservation.
   Move move_;
   File file_;
+  Call call_;
 };
 
 }  // namespace rondo

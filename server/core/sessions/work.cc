@@ -1,5 +1,7 @@
 #include "server/core/sessions/work.h"
 
+#include <cstring>
+
 namespace rondo {
 
 std::optional<Refusal> CheckWaiters(size_t waiters) {
@@ -7,14 +9,12 @@ std::optional<Refusal> CheckWaiters(size_t waiters) {
   return Refuse(Reason::kOverloaded, kMaxWaiters, " calls already wait for this request");
 }
 
-Refusal ShuttingDown() { return Refuse(Reason::kShuttingDown, "the server is shutting down"); }
-
 Refusal Moving(const SessionKey& key) {
   return Refuse(Reason::kSessionUnavailable, "session ", Quote(key.id),
                 " is moving to another replica");
 }
 
-std::optional<Refusal> WhyGone(bool cancelled, absl::Time deadline, absl::Time now) {
+std::optional<Refusal> WhyCallerLeft(bool cancelled, absl::Time deadline, absl::Time now) {
   if (now >= deadline) {
     return Refuse(Reason::kDeadlineExceeded, "the deadline passed before the work could commit");
   }
@@ -24,13 +24,21 @@ std::optional<Refusal> WhyGone(bool cancelled, absl::Time deadline, absl::Time n
   return std::nullopt;
 }
 
-void Waiter::Tell(AppendOutcome outcome) const {
+void Waiter::Respond(AppendOutcome outcome) const {
   outcome.replayed |= retry_ && !outcome.answer.refusal;
   call_->outcomes[index_] = std::move(outcome);
   if (--call_->unanswered_ == 0) call_->OnAnswered();
 }
 
-void Arrival::Receive(Import& part) {
+std::vector<int32_t> QueuedAppend::Ids(const ModelPlan& model) const {
+  std::vector<int32_t> ids(tokens);
+  for (int64_t index = 0; index < tokens; ++index) {
+    std::memcpy(&ids[index], payload->staged_input() + index * model.input_bytes, sizeof(int32_t));
+  }
+  return ids;
+}
+
+void IncomingState::Receive(Import& part) {
   upload = part.upload;
   state = std::move(part.state);
   next_page = part.pages.first + part.pages.count;
@@ -38,7 +46,7 @@ void Arrival::Receive(Import& part) {
   waiters.push_back(std::move(part.on_answered));
 }
 
-void Arrival::Tell(const Answer& answer) {
+void IncomingState::Respond(const Answer& answer) {
   // First, so that the client's next import finds the staging memory free.
   state.reset();
   pages = {};

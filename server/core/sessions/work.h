@@ -13,6 +13,8 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/time/time.h"
 #include "kernels/segment.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
 #include "server/core/request.h"
 
 namespace rondo {
@@ -22,28 +24,27 @@ struct Session;
 // How many requests may wait for one piece of work: the original and its retries.
 inline constexpr size_t kMaxWaiters = 16;
 
-// Whether one more may join so many.
+// Refuses one more caller if this many already wait.
 std::optional<Refusal> CheckWaiters(size_t waiters);
 
-Refusal ShuttingDown();
 Refusal Moving(const SessionKey& key);
 
-// Why a caller no longer waits, if it does not.
-std::optional<Refusal> WhyGone(bool cancelled, absl::Time deadline, absl::Time now);
+// Why a caller no longer waits, if it has cancelled or its deadline has passed.
+std::optional<Refusal> WhyCallerLeft(bool cancelled, absl::Time deadline, absl::Time now);
 
 // One append of one call, which is owed exactly one outcome.
 class Waiter {
  public:
   Waiter(std::shared_ptr<AppendCall> call, size_t index) : call_(std::move(call)), index_(index) {}
 
-  std::optional<Refusal> WhyGone(absl::Time now) const {
-    return rondo::WhyGone(call_->cancelled_, call_->deadline, now);
+  std::optional<Refusal> WhyCallerLeft(absl::Time now) const {
+    return rondo::WhyCallerLeft(call_->cancelled_, call_->deadline, now);
   }
 
   // Another request does the work, so a commit will be reported as a replay.
   void MarkRetry() { retry_ = true; }
 
-  void Tell(AppendOutcome outcome) const;
+  void Respond(AppendOutcome outcome) const;
 
  private:
   std::shared_ptr<AppendCall> call_;
@@ -51,8 +52,8 @@ class Waiter {
   bool retry_ = false;
 };
 
-struct QueuedAppend {
-  Phase phase() const { return PhaseOf(tokens); }
+struct QueuedAppend : AppendSignature {
+  Phase phase() const { return outsized && !draft ? Phase::kPrefill : PhaseOf(tokens); }
   Position end() const { return position + (tokens - rewind); }
   // How many tokens can be taken back after it, given how many can before.
   int64_t RewindableAfter(int64_t before) const {
@@ -66,43 +67,53 @@ struct QueuedAppend {
     return readout == Readout::kLastLogits && !has_last_token ? Readout::kNone : readout;
   }
 
+  // Whether its readout lets a prefix of it come from the prefix cache.
+  bool may_skip_tokens() const {
+    return readout == Readout::kNone || readout == Readout::kLastLogits;
+  }
+  // Of a language model's append that has yet to commit.
+  std::vector<int32_t> Ids(const ModelPlan& model) const;
+
   // A generation's prompt has no waiters of its own: the calls of the session's Generator wait for
   // it.
   bool is_prompt() const { return waiters.empty(); }
 
-  std::string request_id;
-  Position position{};
-  int64_t tokens = 0;
-  bool draft = false;
   bool may_be_retried = true;
-  int64_t rewind = 0;
-  Readout readout = Readout::kOutput;
+  bool outsized = false;
   Epoch next_epoch{};  // The session's, once this commits.
   std::shared_ptr<Payload> payload;
   absl::InlinedVector<Waiter, 1> waiters;  // The request that brought it, and then its retries.
 
-  int64_t tokens_done = 0;
+  int64_t cached_tokens = 0;
+  int64_t tokens_done = 0;     // Including `cached_tokens`.
   int64_t tokens_running = 0;  // In the batch that has it.
+  bool not_finite = false;     // Set by the back end: see TokenRun.
   absl::Time waiting_since;
   AppendTimes times;
 };
 
-// Draws the next token of the session's Generator, and consumes it.
-struct Step {};
+// Consumes the token that the session's Generator drew last, if it has one, and draws the next.
+// With guesses at what follows it runs as a draft, and draws after each of them too.
+struct Step {
+  int64_t tokens() const { return std::ssize(ids) + head_guesses; }
+
+  absl::InlinedVector<int32_t, kMaxDecodeTokens> ids;  // That token, and then any guesses.
+  int head_guesses = 0;  // Or how many the model's own head is to make.
+};
 
 // The first work of a session whose state comes from an import or from a parent.
-struct Arrival {
-  // Whether it is an import that has more parts to come, and whether it has none in hand.
+struct IncomingState {
+  // For an import: whether more parts are to come, and whether it is waiting for the next one.
   bool lacks_last_part() const { return parent == nullptr && state == nullptr; }
   bool awaits_part() const { return lacks_last_part() && pages.count == 0; }
 
   // Takes an import's next part, and whoever waits for it.
   void Receive(Import& part);
-  // Answers those that wait for the part in hand, or for the fork.
-  void Tell(const Answer& answer);
+  // Answers the callers that wait for the current part, or for the fork.
+  void Respond(const Answer& answer);
 
   Session* parent = nullptr;  // Has the QueuedFork that is the other half of this work.
-  uint64_t upload = 0;        // This and the next two are as in the latest Import.
+  uint64_t upload = 0;        // `upload`, `state` and `pages` come from the latest Import.
   Lease state;
   PageRange pages;
   int64_t next_page = 0;
@@ -114,6 +125,6 @@ struct QueuedFork {
   Session* child;
 };
 
-using Work = std::variant<QueuedAppend, Step, Arrival, QueuedFork, Export, Save>;
+using Work = std::variant<QueuedAppend, Step, IncomingState, QueuedFork, Export, Save>;
 
 }  // namespace rondo

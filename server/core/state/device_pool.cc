@@ -12,9 +12,24 @@ DevicePool::DevicePool(std::span<const ModelPlan> models, int64_t capacity)
   }
 }
 
+int64_t DevicePool::MakeFree(int64_t bytes) {
+  while (free_bytes() < bytes && reclaim_()) {
+  }
+  return bytes - free_bytes();
+}
+
+std::optional<Slot> DevicePool::TakeSlotForCache(int model) {
+  while (!AddFreeSlot(model)) {
+    if (!reclaim_()) return std::nullopt;
+  }
+  return TakeSlot(model);
+}
+
 std::optional<Slot> DevicePool::TakeSlot(int model) {
   std::vector<Slot>& free = slots_[model].free;
-  if (free.empty() && !AddFreeSlot(model)) return std::nullopt;
+  while (free.empty() && !AddFreeSlot(model)) {
+    if (!reclaim_()) return std::nullopt;
+  }
   const Slot slot = free.back();
   free.pop_back();
   return slot;
@@ -25,8 +40,12 @@ void DevicePool::FreeSlot(int model, Slot slot) {
   ReturnSurplusSlots(model);
 }
 
-bool DevicePool::CanPinSlot(int model) const {
-  return slots_[model].held > SlotsToKeep(model) || ranges_.CanAllocate(models_[model].slot_bytes);
+bool DevicePool::CanPinSlot(int model) {
+  const int64_t bytes = models_[model].slot_bytes;
+  while (slots_[model].held <= SlotsToKeep(model) && !ranges_.CanAllocate(bytes)) {
+    if (unpinned_bytes() < bytes || !reclaim_()) return false;
+  }
+  return true;
 }
 
 void DevicePool::PinSlot(int model) {
@@ -63,26 +82,44 @@ void DevicePool::ReturnSurplusSlots(int model) {
 
 std::optional<Page> DevicePool::TakePage(int model, bool pinned) {
   // Pages gather at one end, so that they do not break up the gaps that slots leave at the other.
-  const std::optional<int64_t> offset = ranges_.AllocateLast(models_[model].page_bytes);
-  if (!offset) return std::nullopt;
-  page_bytes_ += models_[model].page_bytes;
-  SharePage(model, Page{*offset}, pinned);
-  return Page{*offset};
+  const int64_t bytes = models_[model].page_bytes;
+  while (!ranges_.CanAllocate(bytes)) {
+    if (!reclaim_()) return std::nullopt;
+  }
+  const Page page{*ranges_.AllocateLast(bytes)};
+  SharePage(model, page, pinned);
+  return page;
 }
 
 void DevicePool::SharePage(int model, Page page, bool pinned) {
   Holders& holders = pages_[page];
-  if (++holders.all == 2) ++shared_pages_;
+  if (++holders.sessions == 2) ++shared_pages_;
+  if (holders.sessions == 1) {
+    ++session_pages_;
+    page_bytes_ += models_[model].page_bytes;
+  }
   if (pinned) CountPin(model, holders, 1);
 }
 
 void DevicePool::DropPage(int model, Page page, bool pinned) {
   Holders& holders = pages_.at(page);
   if (pinned) CountPin(model, holders, -1);
-  if (--holders.all == 1) --shared_pages_;
-  if (holders.all > 0) return;
-  pages_.erase(page);
+  if (--holders.sessions == 1) --shared_pages_;
+  if (holders.sessions > 0) return;
+  --session_pages_;
   page_bytes_ -= models_[model].page_bytes;
+  FreeIfUnused(model, page);
+}
+
+void DevicePool::UncachePage(int model, Page page) {
+  pages_.at(page).cached = false;
+  FreeIfUnused(model, page);
+}
+
+void DevicePool::FreeIfUnused(int model, Page page) {
+  const auto found = pages_.find(page);
+  if (found->second.sessions > 0 || found->second.cached) return;
+  pages_.erase(found);
   ranges_.Free(static_cast<int64_t>(page), models_[model].page_bytes);
 }
 
@@ -96,12 +133,12 @@ void DevicePool::CountPin(int model, Holders& holders, int change) {
   if (was_pinned != (holders.pinned > 0)) pinned_bytes_ += change * models_[model].page_bytes;
 }
 
-void DevicePool::Count(Census& census) const {
-  Census::TierUse& use = census.tiers[static_cast<int>(Tier::kDevice)];
+void DevicePool::Count(SchedulerStats& stats) const {
+  SchedulerStats::TierUse& use = stats.tiers[static_cast<int>(Tier::kDevice)];
   use.bytes += page_bytes_;
-  use.pages += std::ssize(pages_);
-  census.shared_pages = shared_pages_;
-  census.spare_bytes = spare_bytes_;
+  use.pages += session_pages_;
+  stats.shared_pages = shared_pages_;
+  stats.spare_bytes = spare_bytes_;
 }
 
 }  // namespace rondo

@@ -2,16 +2,19 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "kernels/page.h"
 #include "kernels/slot.h"
-#include "server/core/census.h"
-#include "server/core/limits.h"
-#include "server/core/state/range_allocator.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
+#include "server/base/range_allocator.h"
+#include "server/core/stats.h"
 
 namespace rondo {
 
@@ -20,16 +23,24 @@ namespace rondo {
 //
 // Each model keeps ModelPlan::spare_slots() more slots than it has pinned, in use or on its free
 // list. So evictions within a model can always free a slot, however fragmented the pool is.
+//
+// What the prefix cache holds is as good as free: the pool reclaims it before it fails for room.
 class DevicePool {
  public:
   // `models` must outlive it. The capacity must hold every model's spare slots.
   DevicePool(std::span<const ModelPlan> models, int64_t capacity);
 
+  // `reclaim` frees some of what the cache holds, or returns false.
+  void SetReclaimer(std::function<bool()> reclaim) { reclaim_ = std::move(reclaim); }
+  // Reclaims until so many bytes are free. Returns how many are still lacking, if positive.
+  int64_t MakeFree(int64_t bytes);
+
   std::optional<Slot> TakeSlot(int model);
+  std::optional<Slot> TakeSlotForCache(int model);  // Leaves the spare slots alone.
   void FreeSlot(int model, Slot slot);
 
-  // These count a model's pinned slots, whether or not their sessions have taken them yet.
-  bool CanPinSlot(int model) const;
+  // A slot counts as pinned from PinSlot on, whether or not its session has taken it yet.
+  bool CanPinSlot(int model);
   void PinSlot(int model);  // Requires CanPinSlot.
   void UnpinSlot(int model);
 
@@ -38,14 +49,19 @@ class DevicePool {
   std::optional<Page> TakePage(int model, bool pinned);
   void SharePage(int model, Page page, bool pinned);
   void DropPage(int model, Page page, bool pinned);
-  void SetPinned(int model, Page page, bool pinned);  // For a holder that was the opposite.
+  // Switches one holder from unpinned to pinned, or back.
+  void SetPinned(int model, Page page, bool pinned);
+
+  // The cache keeps a page that a session has, and lets go of it.
+  void CachePage(Page page) { pages_.at(page).cached = true; }
+  void UncachePage(int model, Page page);
 
   int64_t free_bytes() const { return capacity_ - ranges_.used(); }
   // What is neither pinned nor spare.
   int64_t unpinned_bytes() const { return capacity_ - spare_bytes_ - pinned_bytes_; }
 
-  // Adds the pages and the spare slots.
-  void Count(Census& census) const;
+  // Adds the sessions' pages and the spare slots.
+  void Count(SchedulerStats& stats) const;
 
  private:
   struct Slots {
@@ -55,22 +71,26 @@ class DevicePool {
   };
 
   struct Holders {
-    int32_t all = 0;
+    int32_t sessions = 0;
     int32_t pinned = 0;
+    bool cached = false;
   };
 
   int64_t SlotsToKeep(int model) const;
   bool AddFreeSlot(int model);
   void ReturnSurplusSlots(int model);
+  void FreeIfUnused(int model, Page page);
   void CountPin(int model, Holders& holders, int change);
 
   const std::span<const ModelPlan> models_;
   const int64_t capacity_;
   RangeAllocator ranges_;
+  std::function<bool()> reclaim_ = [] { return false; };
   std::vector<Slots> slots_;  // By model.
   absl::flat_hash_map<Page, Holders> pages_;
   int64_t spare_bytes_ = 0;
   int64_t pinned_bytes_ = 0;
+  int64_t session_pages_ = 0;  // These three count only pages that a session holds.
   int64_t page_bytes_ = 0;
   int64_t shared_pages_ = 0;
 };

@@ -8,10 +8,11 @@
 
 namespace rondo {
 
-// Any model's sessions give room for pages, but only its own are sure to give a model a slot.
-bool StateStore::EvictFor(const Session& session, const Shortage& shortage) {
+// Evicting any model's session frees room for pages, but only one of the same model is sure to free
+// a slot.
+bool StateStore::EvictFor(const Session& session, const Shortage& shortage, bool may_use_disk) {
   const auto evict_from = [&](int model) {
-    return EvictIdle(model, /*may_use_disk=*/true,
+    return EvictIdle(model, may_use_disk,
                      [&](const Session& other) { return &other != &session; }) != nullptr;
   };
   if (shortage.of_slots) return evict_from(session.key.model);
@@ -25,7 +26,7 @@ bool StateStore::EvictFor(const Session& session, const Shortage& shortage) {
   return std::ranges::any_of(longest_idle_first, evict_from);
 }
 
-// Whether the evictions under way will do for those that wait for this model's room.
+// Whether the evictions under way will free enough for the sessions of this model that wait.
 bool StateStore::EvictionsCover(int model, const Shortage& shortage) const {
   if (shortage.of_slots) {
     const int64_t slots =
@@ -40,8 +41,8 @@ bool StateStore::EvictionsCover(int model, const Shortage& shortage) const {
 // Requires that no idle session can be evicted now.
 bool StateStore::MayYetFreePages(const Session& session) const {
   const auto may_leave = [&](const Session& other) {
-    return &other != &session &&
-           (!other.live || placement_.MayBeEvictable(other.state.allocation_));
+    return &other != &session && (!other.live || other.is_sessionless() ||
+                                  placement_.MayBeEvictable(other.state.allocation_));
   };
   const auto may_leave_once_saved = [&](const Session& other) {
     return other.state.phase() != State::Phase::kSettled && may_leave(other);
@@ -50,11 +51,12 @@ bool StateStore::MayYetFreePages(const Session& session) const {
     if (mover_.leaving_device_bytes(model) > 0 || FindIdle(model, may_leave_once_saved))
       return true;
   }
-  return mover_.leaving_host_bytes() > 0 || busy_.Find(may_leave) != nullptr;
+  return mover_.leaving_host_bytes() > 0 || cache_.entries().in_use() ||
+         busy_.Find(may_leave) != nullptr;
 }
 
-bool StateStore::MakeWay(Session& session) {
-  if (context_.now - session.state.move_.since < kTurn) return false;
+bool StateStore::Preempt(Session& session) {
+  if (context_.now - session.state.move_.since < kTimeSlice) return false;
   bool is_wanted = false;
   for (int model = 0; model < std::ssize(models_); ++model) {
     const std::optional<Shortage>& shortage = models_[model].shortage;
@@ -68,23 +70,24 @@ bool StateStore::MakeWay(Session& session) {
 }
 
 // A session on the device that cannot be pinned for lack of a slot is using a spare one.
-void StateStore::RestockSpares(int model) {
+void StateStore::RefillSpareSlots(int model) {
   // A failing disk is tried only for those who wait, since each failure sends them away.
   const bool may_use_disk = !mover_.disk_failing() || !models_[model].waiting.empty();
   while (Session* session = models_[model].unpinned.front()) {
     if (placement_.Pin(session->state.allocation_)) {
-      session->state.unpinned_.Leave();
+      session->state.unpinned_.Unlink();
       continue;
     }
     if (placement_.CanPinSlot(model)) return;
     const Session* evicted = EvictIdle(model, may_use_disk, [](const Session&) { return true; });
     if (evicted == nullptr) return;
-    DisplaceOthers(model, evicted->state.idle_since_);
+    EvictOtherModels(model, evicted->state.idle_since_);
   }
 }
 
-// The room comes too late for this eviction, but can spare the model its next.
-void StateStore::DisplaceOthers(int model, absl::Time idle_before) {
+// Evicts other models' sessions that have been idle for longer. Their room comes too late for the
+// present eviction, but may spare this model its next.
+void StateStore::EvictOtherModels(int model, absl::Time idle_before) {
   const auto is_older = [&](const Session& other) { return other.state.idle_since_ < idle_before; };
   int64_t bytes = context_.models[model].slot_bytes;
   for (int other = 0; other < std::ssize(models_); ++other) {
@@ -116,7 +119,7 @@ void StateStore::TrimHostTier() {
 // only the few longest idle, and then those that have reservations.
 Session* StateStore::FindIdle(int model, absl::FunctionRef<bool(Session&)> test) const {
   constexpr int kLongestIdle = 16;
-  const Line& idle = models_[model].idle;
+  const SessionList& idle = models_[model].idle;
   int failed = 0;
   Session* found = idle.Find([&](Session& each) { return test(each) || ++failed == kLongestIdle; });
   if (failed < kLongestIdle) return found;
@@ -137,7 +140,10 @@ Session* StateStore::EvictIdle(int model, bool may_use_disk,
 }
 
 std::optional<Tier> StateStore::PrepareEviction(Session& session, bool may_use_disk) {
-  if (!session.has_state || session.state.phase() != State::Phase::kSettled) return std::nullopt;
+  if (!session.has_state || session.is_sessionless() ||
+      session.state.phase() != State::Phase::kSettled) {
+    return std::nullopt;
+  }
   Session* successor = models_[session.key.model].unpinned.front();
   return placement_.PrepareEviction(session.state.allocation_,
                                     successor != nullptr ? &successor->state.allocation_ : nullptr,
@@ -145,12 +151,12 @@ std::optional<Tier> StateStore::PrepareEviction(Session& session, bool may_use_d
 }
 
 void StateStore::Evict(Session& session, Tier destination) {
-  // The successor may have been pinned in its place.
+  // PrepareEviction may have pinned the first unpinned session in exchange for this one.
   Session* successor = models_[session.key.model].unpinned.front();
   if (successor != nullptr && successor->state.allocation_.pinned)
-    successor->state.unpinned_.Leave();
+    successor->state.unpinned_.Unlink();
   State& state = session.state;
-  for (Link* link : {&state.lru_, &state.waiting_, &state.unpinned_}) link->Leave();
+  for (ListHook* hook : {&state.lru_, &state.waiting_, &state.unpinned_}) hook->Unlink();
   mover_.Evict(session, destination);
 }
 

@@ -6,7 +6,7 @@
 namespace rondo {
 namespace {
 
-SessionFile Outline(const Session& session) {
+SessionFile FileWithoutRecord(const Session& session) {
   return {.key = session.key,
           .position = session.position,
           .draft_tokens = static_cast<int32_t>(session.rewindable_tokens)};
@@ -52,7 +52,7 @@ void Mover::Restore(Session& session, absl::Time since) {
   if (!session.has_state) return Arrive(session);
   SetPhase(session, Phase::kRestoring);
   move.since = since;
-  (move.tier == Tier::kDisk ? awaited_ : copies_in(session.key.model)).Join(move.turn);
+  (move.tier == Tier::kDisk ? awaited_ : copies_in(session.key.model)).PushBack(move.turn);
 }
 
 void Mover::Evict(Session& session, Tier destination) {
@@ -60,21 +60,21 @@ void Mover::Evict(Session& session, Tier destination) {
   SetPhase(session, Phase::kEvicting);
   move.destination = destination;
   move.since = context_.now;
-  if (destination == Tier::kHost) return copies_out(session.key.model).Join(move.turn);
+  if (destination == Tier::kHost) return copies_out(session.key.model).PushBack(move.turn);
   if (session.state.saved()) return FinishEviction(session);
-  awaited_.Join(move.turn);
+  awaited_.PushBack(move.turn);
 }
 
-void Mover::AttendToSave(Session& session) {
+void Mover::StartRequestedSave(Session& session) {
   State& state = session.state;
   if (state.phase() == Phase::kSaveReady) return StartSave(session);
   if (state.phase() != Phase::kSettled) return;
   // After a failure of the device, only the host tier's states can still be written.
   if (state.saved() || (context_.failure && state.tier() != Tier::kHost)) {
-    if (state.file_.save_wanted) files_.PutOffSave(session);
-    state.move_.turn.Leave();
-  } else if (state.file_.save_wanted && state.tier() != Tier::kDisk) {
-    (session.front<Save>() != nullptr ? awaited_ : background_).Join(state.move_.turn);
+    if (state.file_.save_requested) files_.PostponeSave(session);
+    state.move_.turn.Unlink();
+  } else if (state.file_.save_requested && state.tier() != Tier::kDisk) {
+    (session.front<Save>() != nullptr ? awaited_ : background_).PushBack(state.move_.turn);
   }
 }
 
@@ -113,19 +113,19 @@ void Mover::StartSave(Session& session) {
 }
 
 void Mover::StartReading(Session& session) {
-  LaneOf(session).file = Outline(session);
+  LaneOf(session).file = FileWithoutRecord(session);
   ReadOrWritePart(session);
 }
 
 void Mover::StartWriting(Session& session) {
   DiskLane& lane = LaneOf(session);
-  lane.file = Outline(session);
+  lane.file = FileWithoutRecord(session);
   lane.file.record = session.record;
   lane.version = SessionFiles::BeginSave(session);
   lane.since = context_.now;
   lane.next_page = session.state.file_.saved_pages;
   if (session.state.tier() == Tier::kHost) return ReadOrWritePart(session);
-  copies_out(session.key.model).Join(session.state.move_.turn);
+  copies_out(session.key.model).PushBack(session.state.move_.turn);
 }
 
 void Mover::ReadOrWritePart(Session& session) {
@@ -202,11 +202,11 @@ void Mover::FinishDiskJob(Session& session, const absl::Status& status) {
   if (!was_read) disk_failing_ = !status.ok();
   if (!status.ok() || !session.live) return Abandon(session, status);
 
-  Link& turn = session.state.move_.turn;
-  if (was_read) return copies_in(session.key.model).Join(turn);
+  ListHook& turn = session.state.move_.turn;
+  if (was_read) return copies_in(session.key.model).PushBack(turn);
   if (const Part part = PartOf(lane); part.end < part.sealed) {
     lane.next_page = part.end;
-    return copies_out(session.key.model).Join(turn);
+    return copies_out(session.key.model).PushBack(turn);
   }
   FinishWriting(session, status);
   session.state.phase() == Phase::kEvicting ? FinishEviction(session) : Settle(session);
@@ -238,7 +238,7 @@ void Mover::FinishEviction(Session& session) {
     placement_.Offload(state.allocation_, destination, context_.PagesOf(session));
     state.move_.dropped_tokens = 0;
   } else if (!session.queue.empty() || !placement_.MoveToDisk(state.allocation_)) {
-    return;  // It is needed again, or new sessions have taken the room. That leaves a mere save.
+    return;  // It has new work, or the disk's budget is full. It stays, and is now saved.
   }
   Report(session, StateEvent::Kind::kMove, destination, state.move_.since, absl::OkStatus());
   SetTier(session, destination);
@@ -278,8 +278,8 @@ void Mover::SetPhase(Session& session, Phase phase) {
         change_in(Phase::kEvicting) * (model.slot_bytes + pages * model.page_bytes);
   }
   move.phase = phase;
-  move.turn.Leave();
-  context_.Touch(session);
+  move.turn.Unlink();
+  context_.MarkDirty(session);
 }
 
 // A state in the host tier is written from there, so its one part has every page that is left.
@@ -322,7 +322,7 @@ void Mover::Charge(const Session& session, int64_t sign) {
   const ModelPlan& model = context_.ModelOf(session);
   const bool on_device = session.state.tier() == Tier::kDevice;
   const int64_t pages = on_device ? 0 : context_.PagesOf(session);
-  Census::TierUse& use = use_[static_cast<int>(session.state.tier())];
+  SchedulerStats::TierUse& use = use_[static_cast<int>(session.state.tier())];
   use.sessions += sign;
   use.pages += sign * pages;
   use.bytes += sign * (on_device ? model.slot_bytes : model.OffloadedBytes(pages));

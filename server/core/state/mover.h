@@ -35,27 +35,27 @@ class Mover {
 
   // For a session that has just been given its allocation.
   void Add(Session& session, Tier tier);
-  // For one that has ended. Returns false, and touches it later, if a job still has it.
+  // For one that has ended. Returns false, and marks it dirty later, if a job still has it.
   bool Remove(Session& session);
 
   // For a session below the device that has been given room there, after waiting since `since`.
   void Restore(Session& session, absl::Time since);
-  // For a settled session that has no work in hand. Unless it is in the host tier, its reservation
-  // is in the destination.
+  // For a settled session with no work running. Unless it is in the host tier, its reservation must
+  // be in the destination.
   void Evict(Session& session, Tier destination);
   // Call whenever a live session that is neither running nor blocked has changed. Starts the save
   // that it wants, if it can.
-  void AttendToSave(Session& session);
-  // Gives free disk lanes to those that wait. Saves that someone awaits, restores and evictions
-  // take turns with the saves that nobody does.
+  void StartRequestedSave(Session& session);
+  // Gives free disk lanes to the sessions that wait for one. Background saves alternate with the
+  // rest: restores, evictions and saves that a client waits for.
   void UseDiskLanes();
 
   // A commit has added tokens, or has only taken `rewind` back.
   static void NoteCommit(Session& session, int64_t tokens, int64_t rewind);
 
   // The sessions of a model that wait for a copy to the device, and for one from it.
-  Line& copies_in(int model) { return models_[model].copies_in; }
-  Line& copies_out(int model) { return models_[model].copies_out; }
+  SessionList& copies_in(int model) { return models_[model].copies_in; }
+  SessionList& copies_out(int model) { return models_[model].copies_out; }
   // A session's share of an ImportJob or an ExportJob, and the end of that.
   void AddCopies(const Session& session, std::vector<StateTransfer>& states,
                  std::vector<PageTransfer>& pages) const;
@@ -75,14 +75,14 @@ class Mover {
   int64_t leaving_device_bytes(int model) const { return models_[model].leaving_device_bytes; }
   int64_t leaving_host_bytes() const { return leaving_host_bytes_; }
   // Sets all but the device's pages.
-  void Count(Census& census) const { census.tiers = use_; }
+  void Count(SchedulerStats& stats) const { stats.tiers = use_; }
 
  private:
   using Phase = State::Phase;
 
   struct Model {
-    Line copies_in;
-    Line copies_out;
+    SessionList copies_in;
+    SessionList copies_out;
     int64_t leaving_device_bytes = 0;
   };
 
@@ -100,11 +100,11 @@ class Mover {
     int64_t next_page = 0;
   };
 
-  // The pages of the part in hand.
+  // The range of pages in the current part.
   struct Part {
     int64_t first;
     int64_t end;
-    int64_t sealed;  // In the whole state, as is the next.
+    int64_t sealed;  // `sealed` and `all` count the whole state's pages.
     int64_t all;
   };
 
@@ -134,13 +134,13 @@ class Mover {
   SessionFiles& files_;
   const std::span<std::byte> host_tier_;
   std::vector<Model> models_;
-  std::array<Census::TierUse, kNumTiers> use_;
+  std::array<SchedulerStats::TierUse, kNumTiers> use_;
   int64_t moves_ = 0;
   int64_t leaving_host_bytes_ = 0;
 
   std::vector<DiskLane> lanes_;
-  Line awaited_;
-  Line background_;
+  SessionList awaited_;
+  SessionList background_;
   bool background_next_ = false;
   bool disk_failing_ = false;
   std::vector<DiskJob> jobs_;

@@ -6,10 +6,11 @@
 #include <span>
 
 #include "absl/container/btree_set.h"
-#include "server/core/limits.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
+#include "server/base/range_allocator.h"
 #include "server/core/request.h"
 #include "server/core/sessions/allocation.h"
-#include "server/core/state/range_allocator.h"
 
 namespace rondo {
 

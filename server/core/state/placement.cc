@@ -66,17 +66,28 @@ std::optional<Placement::Shortage> Placement::AcquireForFork(Allocation& parent,
                                                              int64_t shared_pages) {
   const bool parent_had_slot = parent.slot != kNoSlot;
   if (auto shortage = Acquire(parent, need)) return shortage;
-  child.pages.assign(parent.pages.begin(), parent.pages.begin() + shared_pages);
-  for (const Page page : child.pages) pool_.SharePage(child.model, page, child.pinned);
+  const std::optional<Shortage> shortage =
+      AcquireSharing(child, need, std::span(parent.pages).first(shared_pages));
+  if (shortage && !parent_had_slot) LeaveDevice(parent);
+  return shortage;
+}
 
-  const std::optional<Shortage> shortage = Acquire(child, need);
+std::optional<Placement::Shortage> Placement::AcquireSharing(Allocation& allocation,
+                                                             const Need& need,
+                                                             std::span<const Page> shared) {
+  const int model = allocation.model;
+  allocation.pages.assign(shared.begin(), shared.end());
+  for (const Page page : shared) pool_.SharePage(model, page, allocation.pinned);
+
+  const std::optional<Shortage> shortage = Acquire(allocation, need);
+  const int64_t pages = std::ssize(shared);
   if (shortage) {
-    DropWork(child, 0);
-    if (!parent_had_slot) LeaveDevice(parent);
-  } else if (below_.CouldHold(child.model, shared_pages) &&
-             models_[child.model].BytesToRestore(shared_pages) <= pool_.unpinned_bytes()) {
-    below_.AddHeadroom(child.model, shared_pages);
-    child.headroom_pages = shared_pages;
+    DropWork(allocation, 0);
+  } else if (pages > 0 && allocation.evictable && !allocation.headroom_pages &&
+             below_.CouldHold(model, pages) &&
+             models_[model].BytesToRestore(pages) <= pool_.unpinned_bytes()) {
+    below_.AddHeadroom(model, pages);
+    allocation.headroom_pages = pages;
   }
   return shortage;
 }
@@ -95,7 +106,7 @@ std::optional<Placement::Shortage> Placement::TakeBlocks(Allocation& allocation,
   std::vector<Page>& pages = allocation.pages;
   const int64_t page_bytes = models_[model].page_bytes;
   const int64_t new_pages = need.pages - std::ssize(pages) + need.end_copied - need.first_copied;
-  const int64_t excess = new_pages * page_bytes - pool_.free_bytes();
+  const int64_t excess = pool_.MakeFree(new_pages * page_bytes);
   const Shortage shortage{.of_slots = false, .bytes = std::max(excess, page_bytes)};
   if (excess > 0) return shortage;
 
@@ -136,7 +147,7 @@ void Placement::Trim(Allocation& allocation, Tier tier, int64_t pages) {
 }
 
 void Placement::TrimReservation(Allocation& allocation) {
-  if (allocation.pinned) return below_.Free(allocation.reservation);
+  if (allocation.pinned || !allocation.evictable) return below_.Free(allocation.reservation);
   below_.Shrink(*allocation.reservation, std::ssize(allocation.pages), Tier::kDevice);
 }
 
@@ -184,9 +195,9 @@ bool Placement::Pin(Allocation& allocation) {
 bool Placement::TryPin(Allocation& allocation) {
   const ModelPlan& model = models_[allocation.model];
   const int64_t pages = std::ssize(allocation.pages) + std::ssize(allocation.copies);
-  if (!pool_.CanPinSlot(allocation.model) ||
-      pool_.unpinned_bytes() - model.slot_bytes - pages * model.page_bytes <
-          below_.Headroom(/*except=*/allocation.reservation)) {
+  if (pool_.unpinned_bytes() - model.slot_bytes - pages * model.page_bytes <
+          below_.Headroom(/*except=*/allocation.reservation) ||
+      !pool_.CanPinSlot(allocation.model)) {
     return false;
   }
   SetPagesPinned(allocation, true);
@@ -250,6 +261,7 @@ bool Placement::Exchange(Allocation& pinned, Allocation& successor) {
 }
 
 bool Placement::MayBeEvictable(const Allocation& allocation) const {
+  if (!allocation.evictable) return false;
   return !allocation.pinned ||
          models_[allocation.model].OffloadedBytes(std::ssize(allocation.pages)) <=
              std::max(below_.free_host_bytes(), below_.free_disk_bytes());

@@ -6,12 +6,13 @@
 #include <span>
 #include <vector>
 
-#include "server/core/census.h"
-#include "server/core/limits.h"
+#include "server/backend/model_plan.h"
+#include "server/base/limits.h"
 #include "server/core/request.h"
 #include "server/core/sessions/allocation.h"
 #include "server/core/state/device_pool.h"
 #include "server/core/state/offload_space.h"
+#include "server/core/stats.h"
 
 namespace rondo {
 
@@ -49,10 +50,13 @@ class Placement {
   Allocation ReserveOnDisk(int model, int64_t pages);
   void Free(Allocation& allocation);
 
-  // Each takes all that is lacking on the device, or nothing. A child shares the first
-  // `shared_pages` of its parent's.
+  // Each takes all that is lacking on the device, or nothing. A fork's child shares the first
+  // `shared_pages` of its parent's pages.
   static bool Has(const Allocation& allocation, const Need& need);
   std::optional<Shortage> Acquire(Allocation& allocation, const Need& need);
+  // For an allocation with no pages yet, which starts with these.
+  std::optional<Shortage> AcquireSharing(Allocation& allocation, const Need& need,
+                                         std::span<const Page> shared);
   std::optional<Shortage> AcquireForFork(Allocation& parent, const Need& need, Allocation& child,
                                          int64_t shared_pages);
 
@@ -61,27 +65,30 @@ class Placement {
   // Frees whatever a state of `pages` pages does not need while it is in this tier. One below the
   // device keeps its slot and those pages there until Offload.
   void Trim(Allocation& allocation, Tier tier, int64_t pages);
-  // The same for the reservation alone, of a state on the device whose work may be under way.
+  // Like Trim, but only for the reservation, of a state on the device whose work may be under way.
   void TrimReservation(Allocation& allocation);
   // For a state that has left the device, or has failed to reach it.
   void Offload(Allocation& allocation, Tier tier, int64_t pages);
 
   // For a session on the device: trades its reservation for a pin, if the pool allows.
   bool Pin(Allocation& allocation);
-  bool CanPinSlot(int model) const { return pool_.CanPinSlot(model); }
+  bool CanPinSlot(int model) { return pool_.CanPinSlot(model); }
+  int64_t PinnableBytes() const { return pool_.unpinned_bytes() - below_.Headroom(); }
 
   // Unpins a session on the device, and returns the tier that is to take it. `successor`, if not
-  // null, is an unpinned one there of the same model, which it may pin in exchange.
+  // null, is an unpinned session of the same model on the device, which may be pinned in exchange
+  // for its reservation.
   std::optional<Tier> PrepareEviction(Allocation& allocation, Allocation* successor,
                                       bool may_use_disk);
-  // A cheap guess at whether that would succeed.
+  // A cheap guess at whether PrepareEviction would succeed.
   bool MayBeEvictable(const Allocation& allocation) const;
   // For a session in the host tier.
   bool MoveToDisk(Allocation& allocation) { return below_.MoveToDisk(*allocation.reservation); }
 
   int64_t scratch_slots(int model) const { return scratch_slots_[model]; }  // In use.
+  DevicePool& pool() { return pool_; }                                      // For the prefix cache.
   const OffloadSpace& below() const { return below_; }
-  void Count(Census& census) const { pool_.Count(census); }
+  void Count(SchedulerStats& stats) const { pool_.Count(stats); }
 
  private:
   bool OwesRoomToDisk(const ModelPlan& model) const;

@@ -14,45 +14,45 @@ void SessionFiles::Adopt(Session& session, int64_t reusable_pages) {
 }
 
 void SessionFiles::MarkChanged(Session& session) {
-  if (!has_disk_ || !session.live || !session.has_state) return;
+  if (!has_disk_ || !session.live || !session.has_state || session.is_sessionless()) return;
   State::File& file = session.state.file_;
   if (session.state.saved()) {
-    file.at_risk.since = context_.now;
-    at_risk_.Join(file.at_risk);
+    file.unsaved.since = context_.now;
+    unsaved_.PushBack(file.unsaved);
   }
   ++file.version;
   StartInterval(session);
-  file.quiet.Leave();
+  file.quiet.Unlink();
   file.quiet.since = context_.now;
-  quiet_.Join(file.quiet);
+  quiet_.PushBack(file.quiet);
 }
 
 void SessionFiles::StartInterval(Session& session) {
   State::File& file = session.state.file_;
   if (!session.live || session.state.saved() || file.interval.linked()) return;
   file.interval.since = context_.now;
-  in_interval_.Join(file.interval);
+  in_interval_.PushBack(file.interval);
 }
 
-void SessionFiles::WantSave(Session& session) {
+void SessionFiles::RequestSave(Session& session) {
   State::File& file = session.state.file_;
-  file.save_wanted = true;
-  file.interval.Leave();
-  file.quiet.Leave();
+  file.save_requested = true;
+  file.interval.Unlink();
+  file.quiet.Unlink();
 }
 
-void SessionFiles::WantSaveOfFirst(Line& line) {
-  context_.Touch(*line.front());
-  WantSave(*line.front());
+void SessionFiles::RequestSaveOfFirst(SessionList& list) {
+  context_.MarkDirty(*list.front());
+  RequestSave(*list.front());
 }
 
-void SessionFiles::WantDueSaves() {
-  while (NextInterval() <= context_.now) WantSaveOfFirst(in_interval_);
-  while (NextQuiet() <= context_.now) WantSaveOfFirst(quiet_);
+void SessionFiles::RequestDueSaves() {
+  while (NextInterval() <= context_.now) RequestSaveOfFirst(in_interval_);
+  while (NextQuiet() <= context_.now) RequestSaveOfFirst(quiet_);
 }
 
-void SessionFiles::WantAllSaves() {
-  while (!in_interval_.empty()) WantSaveOfFirst(in_interval_);
+void SessionFiles::RequestAllSaves() {
+  while (!in_interval_.empty()) RequestSaveOfFirst(in_interval_);
   std::vector<SessionKey> left_behind;
   for (const auto& [key, removal] : removals_) {
     if (removal.step == Removal::Step::kFailed) left_behind.push_back(key);
@@ -76,21 +76,21 @@ absl::Time SessionFiles::NextQuiet() const {
 }
 
 absl::Duration SessionFiles::oldest_unsaved_change() const {
-  if (at_risk_.empty()) return absl::ZeroDuration();
-  return context_.now - at_risk_.front()->state.file_.at_risk.since;
+  if (unsaved_.empty()) return absl::ZeroDuration();
+  return context_.now - unsaved_.front()->state.file_.unsaved.since;
 }
 
-void SessionFiles::PutOffSave(Session& session) {
-  session.state.file_.save_wanted = false;
+void SessionFiles::PostponeSave(Session& session) {
+  session.state.file_.save_requested = false;
   StartInterval(session);
 }
 
 uint64_t SessionFiles::BeginSave(Session& session) {
   State::File& file = session.state.file_;
-  file.save_wanted = false;
+  file.save_requested = false;
   file.may_exist = true;
-  file.interval.Leave();
-  file.quiet.Leave();
+  file.interval.Unlink();
+  file.quiet.Unlink();
   return file.version;
 }
 
@@ -103,9 +103,9 @@ void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_
     file.saved_pages =
         context_.ModelOf(session).SealedPagesAt(written.position, written.draft_tokens);
     file.saved_version = version;
-    file.at_risk.Leave();
-    file.at_risk.since = began;
-    if (!session.state.saved()) at_risk_.Join(file.at_risk);
+    file.unsaved.Unlink();
+    file.unsaved.since = began;
+    if (!session.state.saved()) unsaved_.PushBack(file.unsaved);
   } else if (absl::IsNotFound(status)) {
     file.saved_pages = 0;
   }
@@ -114,8 +114,8 @@ void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_
 
 void SessionFiles::OnEnded(Session& session, bool keep_file) {
   State::File& file = session.state.file_;
-  for (Link* link : {&file.at_risk, &file.interval, &file.quiet}) link->Leave();
-  file.save_wanted = false;
+  for (ListHook* hook : {&file.unsaved, &file.interval, &file.quiet}) hook->Unlink();
+  file.save_requested = false;
   // In a fleet, a session that was never saved has an empty file.
   file.may_exist = !keep_file && (file.may_exist || context_.in_fleet);
   if (file.may_exist) removals_.try_emplace(session.key);
@@ -123,7 +123,7 @@ void SessionFiles::OnEnded(Session& session, bool keep_file) {
 
 void SessionFiles::OnDestroyed(const Session& session) {
   if (session.state.file_.may_exist) return Remove(session.key);
-  if (context_.in_fleet) context_.vacated.push_back(session.key);
+  if (context_.in_fleet) context_.unused_keys.push_back(session.key);
 }
 
 void SessionFiles::Remove(const SessionKey& key) {
@@ -178,7 +178,7 @@ void SessionFiles::FinishRemoval(const SessionKey& key, const absl::Status& stat
   removal.step = Removal::Step::kFailed;
   if (!status.ok()) return;
   removals_.erase(key);
-  if (context_.in_fleet) context_.vacated.push_back(key);
+  if (context_.in_fleet) context_.unused_keys.push_back(key);
 }
 
 }  // namespace rondo

@@ -10,7 +10,7 @@
 #include "absl/time/time.h"
 #include "server/core/disk_job.h"
 #include "server/core/sessions/context.h"
-#include "server/core/sessions/line.h"
+#include "server/core/sessions/session_list.h"
 
 namespace rondo {
 
@@ -22,19 +22,20 @@ class SessionFiles {
 
   bool has_disk() const { return has_disk_; }
 
-  // Call for a session that was found in the folder, and after any change to a state or record.
+  // Call Adopt for a session that was found in the folder, and MarkChanged after any change to a
+  // state or a record.
   static void Adopt(Session& session, int64_t reusable_pages);
   void MarkChanged(Session& session);
 
-  // Each asks for saves: of one session, of those whose time has come, and of all.
-  static void WantSave(Session& session);
-  void WantDueSaves();
-  void WantAllSaves();
+  // These request saves: of one session, of those that are due, and of all.
+  static void RequestSave(Session& session);
+  void RequestDueSaves();
+  void RequestAllSaves();
   absl::Time NextDueSave() const;
-  // Withdraws the wish. If the session is unsaved, another interval begins.
-  void PutOffSave(Session& session);
+  // Cancels the request for a save. If the session is unsaved, a new save_interval begins.
+  void PostponeSave(Session& session);
 
-  // The course of a save. BeginSave returns the version that it will write.
+  // Call these around each write. BeginSave returns the version that will be written.
   static uint64_t BeginSave(Session& session);
   void EndSave(Session& session, const SessionFile& written, uint64_t version, absl::Time began,
                const absl::Status& status);
@@ -55,7 +56,7 @@ class SessionFiles {
   void FinishRemoval(const SessionKey& key, const absl::Status& status);
 
   bool idle() const { return removals_in_flight_ == 0; }
-  int64_t unsaved_sessions() const { return at_risk_.size(); }
+  int64_t unsaved_sessions() const { return unsaved_.size(); }
   absl::Duration oldest_unsaved_change() const;
   int64_t files_to_remove() const { return std::ssize(removals_); }
 
@@ -70,16 +71,16 @@ class SessionFiles {
 
   absl::Time NextInterval() const;
   absl::Time NextQuiet() const;
-  void WantSaveOfFirst(Line& line);
+  void RequestSaveOfFirst(SessionList& list);
   void StartInterval(Session& session);
 
   Context& context_;
   const bool has_disk_;
-  // Unsaved sessions, in the orders of State::File's links. Only the first has those whose saves
-  // have been wanted.
-  Line at_risk_;
-  Line in_interval_;
-  Line quiet_;
+  // Unsaved sessions, ordered by the `since` of their hooks in State::File. A session whose save
+  // has been requested is only in `unsaved_`.
+  SessionList unsaved_;
+  SessionList in_interval_;
+  SessionList quiet_;
 
   absl::flat_hash_map<SessionKey, Removal> removals_;
   int64_t removals_in_flight_ = 0;

@@ -1,4 +1,4 @@
-// The store's verbs. eviction.cc has its policy.
+// How sessions get and give up their room. eviction.cc chooses which ones to evict.
 
 #include "server/core/state/state_store.h"
 
@@ -14,11 +14,16 @@ int64_t HostTierBytes(const Limits& limits) {
   return RoundUp(limits.host_tier_bytes, kStagingAlignment);
 }
 
+int64_t HostTierAndCacheBytes(const Limits& limits) {
+  return HostTierBytes(limits) + RoundUp(limits.prefix_cache_host_bytes, kStagingAlignment);
+}
+
 }  // namespace
 
 int64_t StateStore::MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
                                 bool has_disk) {
-  return HostTierBytes(limits) + (has_disk ? limits.disk_lanes * Mover::BufferBytes(models) : 0);
+  return HostTierAndCacheBytes(limits) +
+         (has_disk ? limits.disk_lanes * Mover::BufferBytes(models) : 0);
 }
 
 StateStore::StateStore(Context& context, std::span<std::byte> memory, bool has_disk)
@@ -27,8 +32,13 @@ StateStore::StateStore(Context& context, std::span<std::byte> memory, bool has_d
       files_(context, has_disk),
       mover_(context, placement_, files_, memory.first(context.limits.host_tier_bytes),
              memory.first(MemoryBytes(context.models, context.limits, has_disk))
-                 .subspan(HostTierBytes(context.limits))),
-      models_(context.models.size()) {}
+                 .subspan(HostTierAndCacheBytes(context.limits))),
+      cache_(context, placement_.pool(),
+             memory.subspan(HostTierBytes(context.limits), context.limits.prefix_cache_host_bytes)),
+      calls_(context),
+      models_(context.models.size()) {
+  placement_.pool().SetReclaimer([this] { return cache_.entries().Reclaim(); });
+}
 
 Refusal StateStore::NoRoom(std::string_view purpose) const {
   const Limits& limits = context_.limits;
@@ -46,50 +56,70 @@ void StateStore::Add(Session& session, Allocation allocation) {
   mover_.Add(session, tier);
 }
 
+void StateStore::AddSessionless(Session& call) {
+  call.state.allocation_ = {.model = call.key.model, .evictable = false};
+}
+
+bool StateStore::CacheIsInTheWay(int model) const {
+  return cache_.entries().in_use() &&
+         placement_.PinnableBytes() >= context_.models[model].slot_bytes;
+}
+
 void StateStore::AddSaved(Session& session, int64_t reusable_pages) {
   Add(session, placement_.ReserveOnDisk(session.key.model, context_.PagesOf(session)));
   SessionFiles::Adopt(session, reusable_pages);
-  context_.Touch(session);
+  context_.MarkDirty(session);
 }
 
 bool StateStore::Acquire(Session& session, std::optional<Demand> demand, bool may_evict) {
   State& state = session.state;
-  if (!state.blocked()) mover_.AttendToSave(session);
+  if (!state.blocked()) mover_.StartRequestedSave(session);
   const bool for_work = demand.has_value();
-  // A save rewrites the slot, so even a change to the record alone takes the state up and down.
-  if (!for_work && state.file_.save_wanted && state.tier() == Tier::kDisk) {
+  // A save rewrites the whole file, so a session on the disk is restored even if only its record
+  // has changed.
+  if (!for_work && state.file_.save_requested && state.tier() == Tier::kDisk) {
     demand = {.tokens = static_cast<int64_t>(Number(session.position))};
   }
-  if (!demand || state.blocked()) state.waiting_.Leave();
+  if (!demand || state.blocked()) state.waiting_.Unlink();
   if (state.blocked()) return false;
 
   const bool has_room = demand && Request(session, *demand);
   if (state.blocked()) return false;
-  UpdateLines(session, /*idle=*/demand ? !has_room : session.queue.empty());
+  UpdateLists(session, /*idle=*/demand ? !has_room : session.queue.empty());
   if (!for_work || !has_room) return false;
-  // A prefill would lose its progress, and a fork its child's room.
-  return !(may_evict && !demand->prefill && demand->child == nullptr && MakeWay(session));
+  // A prefill is never preempted, since it would lose its progress. Nor is a fork, which would lose
+  // its child's room.
+  return !(may_evict && !demand->prefill && demand->child == nullptr && Preempt(session));
 }
 
 bool StateStore::Request(Session& session, const Demand& demand) {
   State& state = session.state;
   if (Placement::Has(state.allocation_, NeedOf(session, demand)) &&
       (demand.child == nullptr || demand.child->state.allocation_.slot != kNoSlot)) {
-    state.waiting_.Leave();
+    state.waiting_.Unlink();
     return true;
   }
   state.demand_ = demand;
   if (state.waiting_.linked()) return false;
+  if (session.is_sessionless() && !calls_.Request(session, demand)) return false;
 
   state.waiting_since_ = context_.now;
+  cache_.Begin(session);
+  if (WaitForLeader(session)) return false;
   Model& model = models_[session.key.model];
   if (demand.prefill &&
       (FreePrefillSlots(session.key.model) == 0 || !model.waiting_to_prefill.empty())) {
-    model.waiting_to_prefill.Join(state.waiting_);
+    model.waiting_to_prefill.PushBack(state.waiting_);
   } else if (!model.waiting.empty() || TryAcquire(session)) {
-    model.waiting.Join(state.waiting_);
+    model.waiting.PushBack(state.waiting_);
   }
   return !state.waiting_.linked();
+}
+
+bool StateStore::WaitForLeader(Session& session) {
+  SessionList* followers = cache_.FindLeader(session);
+  if (followers != nullptr) followers->PushBack(session.state.waiting_);
+  return followers != nullptr;
 }
 
 Placement::Need StateStore::NeedOf(const Session& session, const Demand& demand) const {
@@ -112,12 +142,17 @@ std::optional<StateStore::Shortage> StateStore::TryAcquire(Session& session) {
   const Demand& demand = state.demand_;
   const Placement::Need need = NeedOf(session, demand);
   Session* child = demand.child;
-  const std::optional<Shortage> shortage =
-      child == nullptr
-          ? placement_.Acquire(state.allocation_, need)
-          : placement_.AcquireForFork(state.allocation_, need, child->state.allocation_,
-                                      context_.SealedPagesOf(session));
+  std::optional<Shortage> shortage;
+  if (child != nullptr) {
+    shortage = placement_.AcquireForFork(state.allocation_, need, child->state.allocation_,
+                                         context_.SealedPagesOf(session));
+  } else if (demand.prefill && session.blank) {
+    shortage = AcquireWithHit(session, need);
+  } else {
+    shortage = placement_.Acquire(state.allocation_, need);
+  }
   if (shortage) return shortage;
+  if (session.is_sessionless()) calls_.NotePages(session);
 
   for (Session* placed : {&session, child}) {
     if (placed == nullptr) continue;
@@ -126,30 +161,41 @@ std::optional<StateStore::Shortage> StateStore::TryAcquire(Session& session) {
     } else {
       mover_.Restore(*placed, state.waiting_since_);
     }
-    UpdateLines(*placed, /*idle=*/false);
+    UpdateLists(*placed, /*idle=*/false);
   }
   return std::nullopt;
 }
 
-void StateStore::UpdateLines(Session& session, bool idle) {
+std::optional<StateStore::Shortage> StateStore::AcquireWithHit(Session& session,
+                                                               const Placement::Need& need) {
+  Allocation& allocation = session.state.allocation_;
+  std::optional<Shortage> shortage =
+      placement_.AcquireSharing(allocation, need, cache_.TakeHit(session));
+  // The memory that the hit itself occupies may be all that is lacking.
+  if (shortage && cache_.DropHit(session)) shortage = placement_.Acquire(allocation, need);
+  if (!shortage) cache_.Start(session);
+  return shortage;
+}
+
+void StateStore::UpdateLists(Session& session, bool idle) {
   State& state = session.state;
   Model& model = models_[session.key.model];
   const bool on_device = state.tier() == Tier::kDevice && state.allocation_.slot != kNoSlot;
   if (on_device && !state.allocation_.pinned) {
-    model.unpinned.Join(state.unpinned_);
+    model.unpinned.PushBack(state.unpinned_);
   } else {
-    state.unpinned_.Leave();
+    state.unpinned_.Unlink();
   }
 
-  Line* line = nullptr;
+  SessionList* list = nullptr;
   if (state.allocation_.slot != kNoSlot) {
-    line = idle ? &model.idle : &busy_;
+    list = !idle ? &busy_ : session.is_sessionless() ? nullptr : &model.idle;
   } else if (state.tier() == Tier::kHost && session.queue.empty()) {
-    line = &idle_on_host_;
+    list = &idle_on_host_;
   }
-  if (line == nullptr) return state.lru_.Leave();
-  if (!state.lru_.in(*line)) state.idle_since_ = context_.now;
-  line->Join(state.lru_);
+  if (list == nullptr) return state.lru_.Unlink();
+  if (!state.lru_.in(*list)) state.idle_since_ = context_.now;
+  list->PushBack(state.lru_);
 }
 
 void StateStore::Commit(Session& session, int64_t tokens, int64_t rewind) {
@@ -161,23 +207,26 @@ void StateStore::Commit(Session& session, int64_t tokens, int64_t rewind) {
 
 void StateStore::Release(Session& session) {
   State& state = session.state;
-  state.waiting_.Leave();
+  state.waiting_.Unlink();
+  cache_.End(session);
   placement_.Trim(state.allocation_, state.tier(), context_.PagesOf(session));
 }
 
 void StateStore::OnEnded(Session& session, bool keep_file) {
-  files_.OnEnded(session, keep_file);
+  session.is_sessionless() ? calls_.Remove(session) : files_.OnEnded(session, keep_file);
   State& state = session.state;
-  state.waiting_.Leave();
-  state.unpinned_.Leave();
+  state.waiting_.Unlink();
+  state.unpinned_.Unlink();
   // Its room is about to be freed, which those that wait for room can count on.
-  busy_.Join(state.lru_);
+  busy_.PushBack(state.lru_);
 }
 
 bool StateStore::Free(Session& session) {
+  if (session.is_sessionless() && !session.state.allocation_.pinned)
+    return true;  // It never started.
   if (!mover_.Remove(session)) return false;
   placement_.Free(session.state.allocation_);
-  files_.OnDestroyed(session);
+  if (!session.is_sessionless()) files_.OnDestroyed(session);
   return true;
 }
 
@@ -185,9 +234,11 @@ void StateStore::Advance() {
   if (!context_.failure) {
     for (int model = 0; model < std::ssize(models_); ++model) {
       ServeWaiting(model);
-      RestockSpares(model);
+      RefillSpareSlots(model);
     }
+    if (context_.dirty.empty()) ServeSessionless();
     TrimHostTier();
+    cache_.entries().Trim();
   }
   mover_.UseDiskLanes();
 }
@@ -196,20 +247,21 @@ void StateStore::ServeWaiting(int index) {
   Model& model = models_[index];
   for (int64_t free = FreePrefillSlots(index); free > 0 && !model.waiting_to_prefill.empty();
        --free) {
-    model.waiting.Join(model.waiting_to_prefill.front()->state.waiting_);
+    model.waiting.PushBack(model.waiting_to_prefill.front()->state.waiting_);
   }
 
   model.shortage.reset();
   while (Session* session = model.waiting.front()) {
     State& state = session->state;
     if (state.demand_.prefill && FreePrefillSlots(index) == 0) {
-      model.waiting_to_prefill.Join(state.waiting_);
+      model.waiting_to_prefill.PushBack(state.waiting_);
       continue;
     }
+    if (WaitForLeader(*session)) continue;
     const std::optional<Shortage> shortage = TryAcquire(*session);
     if (!shortage) {
-      state.waiting_.Leave();
-      context_.Touch(*session);
+      state.waiting_.Unlink();
+      context_.MarkDirty(*session);
       continue;
     }
     if (EvictionsCover(index, *shortage)) return;
@@ -225,11 +277,37 @@ void StateStore::ServeWaiting(int index) {
   }
 }
 
+// The oldest call has no older one to wait for, so it goes ahead even if the pool cannot cover its
+// promise.
+void StateStore::ServeSessionless() {
+  while (Session* call = calls_.Next()) {
+    Allocation& allocation = call->state.allocation_;
+    const auto evict = [&] {
+      return EvictFor(*call, {.of_slots = false}, /*may_use_disk=*/!mover_.disk_failing());
+    };
+    if (calls_.BytesNeeded(*call) > placement_.PinnableBytes()) {
+      if (evict()) continue;
+      if (!calls_.IsOldest(*call)) return;
+    }
+    if (!allocation.pinned) {
+      if (!placement_.Pin(allocation)) {
+        if (EvictionsCover(call->key.model, {.of_slots = false, .bytes = 1})) return;
+        if (evict()) continue;
+        if (!calls_.IsOldest(*call) || MayYetFreePages(*call)) return;
+        return RefuseWaiting(*call, Failure::Scope::kFrontWork, NoRoom("a call without a session"));
+      }
+      mover_.Add(*call, Tier::kDevice);
+    }
+    calls_.Promise(*call);
+    context_.MarkDirty(*call);
+  }
+}
+
 void StateStore::RefuseWaiting(Session& session, Failure::Scope scope, Refusal refusal) {
-  session.state.waiting_.Leave();
-  files_.PutOffSave(session);
+  session.state.waiting_.Unlink();
+  files_.PostponeSave(session);
   failures_.push_back({&session, scope, std::move(refusal)});
-  context_.Touch(session);
+  context_.MarkDirty(session);
 }
 
 // Work that needs a failed job is refused, rather than left to wait for a disk that may never mend.
@@ -242,7 +320,7 @@ void StateStore::FinishDiskJob(const SessionKey& key, const absl::Status& status
   mover_.FinishDiskJob(*session, status);
   if (status.ok() || !session->live) return;
 
-  files_.PutOffSave(*session);
+  files_.PostponeSave(*session);
   if (phase == State::Phase::kRestoring) {
     return failures_.push_back(
         {session, absl::IsDataLoss(status) ? Failure::Scope::kSession : Failure::Scope::kAllWork,
@@ -272,22 +350,24 @@ std::vector<DiskJob> StateStore::TakeDiskJobs() {
 }
 
 void StateStore::OnDeviceFailed() {
+  cache_.entries().CancelOffload();
   for (Model& model : models_) {
     model.shortage.reset();
-    while (Session* session = model.waiting.PopFront()) context_.Touch(*session);
+    while (Session* session = model.waiting.PopFront()) context_.MarkDirty(*session);
   }
 }
 
 bool StateStore::idle() const {
-  return mover_.idle() && files_.idle() &&
+  return mover_.idle() && files_.idle() && !cache_.entries().in_use() &&
          std::ranges::all_of(models_, [](const Model& model) { return model.waiting.empty(); });
 }
 
-void StateStore::Count(Census& census) const {
-  mover_.Count(census);
-  placement_.Count(census);
-  census.unsaved_sessions = files_.unsaved_sessions();
-  census.oldest_unsaved_change = files_.oldest_unsaved_change();
+void StateStore::Count(SchedulerStats& stats) const {
+  mover_.Count(stats);
+  placement_.Count(stats);
+  cache_.entries().Count(stats);
+  stats.unsaved_sessions = files_.unsaved_sessions();
+  stats.oldest_unsaved_change = files_.oldest_unsaved_change();
 }
 
 }  // namespace rondo

@@ -11,10 +11,11 @@
 namespace rondo {
 
 struct Architecture {
-  // Takes the module that holds "layers". Null if the architecture is served only layer by layer.
+  // Takes the module that holds "layers".
   ResidualStack (*read_model)(const Module&) = nullptr;
   std::string_view root = "model.";  // That module's usual prefix.
-  int default_positions = 2048;      // Where a config has no `max_position_embeddings`.
+  int default_positions = 2048;      // Where a config has no `max_position_embeddings`,
+  std::string_view positions_key = "max_position_embeddings";  // nor this other name for it.
 
   // Reads a layer's recurrent mixer. Null if there is none.
   Mixer (*read_mixer)(const Module&) = nullptr;
@@ -25,19 +26,25 @@ struct Architecture {
 // By the config's `model_type`. Null, with an error in the config's status, if it is unknown.
 const Architecture* FindArchitecture(const Settings& config);
 
+extern const Architecture kEcho;
 extern const Architecture kFalconH1;
+extern const Architecture kFalconMamba;
 extern const Architecture kFlaGatedDeltaNet;
 extern const Architecture kFlaGla;
 extern const Architecture kGranite;
 extern const Architecture kKimiLinear;
 extern const Architecture kLfm2;
+extern const Architecture kLfm2Moe;
 extern const Architecture kLlama;
+extern const Architecture kMamba;
 extern const Architecture kMamba2;
+extern const Architecture kMamba3;
 extern const Architecture kNemotronH;
 extern const Architecture kOlmoHybrid;
 extern const Architecture kQwen3;
 extern const Architecture kQwen35;
 extern const Architecture kQwen35Moe;
 extern const Architecture kQwen3Next;
+extern const Architecture kRwkv7;
 
 }  // namespace rondo

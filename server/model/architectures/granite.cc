@@ -1,14 +1,16 @@
-// Granite 4.0, with or without Mamba-2 layers.
+// Granite 4.0, with or without Mamba-2 layers, and with or without experts.
 //
 //   h = embedding_multiplier * embedding
 //   h += residual_multiplier * (mamba or self_attn)(input_layernorm(h))       in each layer
-//   h += residual_multiplier * shared_mlp(post_attention_layernorm(h))
+//   h += residual_multiplier * (shared_mlp + block_sparse_moe)(post_attention_layernorm(h))
 //   logits = lm_head(norm(h)) / logits_scaling
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "server/model/architectures/architectures.h"
 #include "server/model/block_readers.h"
+#include "server/model/mixture.h"
 #include "server/model/rotary.h"
 
 namespace rondo {
@@ -48,13 +50,35 @@ SelfAttention ReadGraniteAttention(const Module& module) {
   return block;
 }
 
+Block ReadGraniteMlp(const Module& layer) {
+  const Settings& config = layer.config;
+  Mlp shared = ReadFusedSwiGlu(layer / "shared_mlp",
+                               config.Size("shared_intermediate_size", kMaxWidth, 1024),
+                               "input_linear", "output_linear");
+  if (config.Number("num_local_experts", 8) == 0) return shared;
+
+  const Module module = layer / "block_sparse_moe";
+  const Routing routing =
+      ReadSoftmaxRouting(config, "num_local_experts", 8, "num_experts_per_tok", 2);
+  const ExpertShape shape = {routing.experts, config.Size("intermediate_size", kMaxWidth),
+                             module.hidden_size};
+  // As published, or as transformers names them in memory.
+  const bool published = !module.checkpoint.HasAnyUnder(module.prefix + "experts.");
+  return ExpertMixture{
+      .routing = routing,
+      .router = module.Projection(module.Has("router.weight") ? "router" : "router.layer",
+                                  routing.experts),
+      .experts = published ? ReadStackedExperts(module, shape, "input_linear.weight",
+                                                "output_linear.weight")
+                           : ReadExperts(module, shape),
+      .shared = std::move(shared)};
+}
+
 ResidualStack ReadGranite(const Module& model) {
   using enum LayerType;
   const Settings& config = model.config;
-  RefuseExpertsIf(config.Number("num_local_experts", 8) != 0, config, "num_local_experts");
   const float epsilon = GraniteEpsilon(config);
   const float scale = config.Number("residual_multiplier", 1);
-  const int mlp_width = config.Size("shared_intermediate_size", kMaxWidth, 1024);
   const std::vector<LayerType> types =
       LayerTypes(config, {kRecurrent, kAttention}, [](int) { return kRecurrent; });
 
@@ -65,9 +89,8 @@ ResidualStack ReadGranite(const Module& model) {
               {types[i] == kRecurrent ? Block(ReadGraniteMixer(layer / "mamba"))
                                       : Block(ReadGraniteAttention(layer / "self_attn")),
                scale});
-    stack.Add(
-        i, layer.ReadNorm("post_attention_layernorm", epsilon),
-        {ReadFusedSwiGlu(layer / "shared_mlp", mlp_width, "input_linear", "output_linear"), scale});
+    stack.Add(i, layer.ReadNorm("post_attention_layernorm", epsilon),
+              {ReadGraniteMlp(layer), scale});
   }
   stack.final_norm = model.ReadNorm("norm", epsilon);
   stack.vocabulary = model.ReadVocabulary("embed_tokens", IsTied(model));

@@ -2,10 +2,13 @@
 //
 //   h += (conv or self_attn)(operator_norm(h))
 //   h += feed_forward(ffn_norm(h))
+//
+// In lfm2_moe, feed_forward is a mixture of experts in all but the first few layers.
 #include <vector>
 
 #include "server/model/architectures/architectures.h"
 #include "server/model/block_readers.h"
+#include "server/model/mixture.h"
 #include "server/model/rotary.h"
 
 namespace rondo {
@@ -42,7 +45,24 @@ Mlp ReadLfmMlp(const Module& module) {
           .output = module.Weights("w2", module.hidden_size, width)};
 }
 
-ResidualStack ReadLfm(const Module& model) {
+ExpertMixture ReadLfmExperts(const Module& module) {
+  const Settings& config = module.config;
+  const Routing routing =
+      WithSigmoids(ReadSoftmaxRouting(config, "num_experts", 32, "num_experts_per_tok", 4), config,
+                   {.epsilon = 1e-6F});
+  const int width = config.Size("moe_intermediate_size", kMaxWidth, 1792);
+  ExpertMixture mixture = {
+      .routing = routing,
+      .router = module.Projection("gate", routing.experts),
+      .experts =
+          ReadExperts(module, {routing.experts, width, module.hidden_size}, {"w1", "w3", "w2"})};
+  if (config.Flag("use_expert_bias", true)) {
+    mixture.bias = module.Values("expert_bias", routing.experts);
+  }
+  return mixture;
+}
+
+ResidualStack ReadLfmLayers(const Module& model, float dense_layers) {
   using enum LayerType;
   const Settings& config = model.config;
   const float epsilon = Positive(config, "norm_eps", 1e-5F);
@@ -57,7 +77,9 @@ ResidualStack ReadLfm(const Module& model) {
     stack.Add(i, layer.ReadNorm("operator_norm", epsilon),
               {types[i] == kConvolution ? Block(ReadLfmConvolution(layer / "conv"))
                                         : Block(ReadLfmAttention(layer / "self_attn", epsilon))});
-    stack.Add(i, layer.ReadNorm("ffn_norm", epsilon), {ReadLfmMlp(layer / "feed_forward")});
+    const Module mlp = layer / "feed_forward";
+    stack.Add(i, layer.ReadNorm("ffn_norm", epsilon),
+              {i < dense_layers ? Block(ReadLfmMlp(mlp)) : Block(ReadLfmExperts(mlp))});
   }
   stack.final_norm = model.ReadNorm("embedding_norm", epsilon);
   stack.vocabulary =
@@ -65,8 +87,15 @@ ResidualStack ReadLfm(const Module& model) {
   return stack;
 }
 
+ResidualStack ReadLfm(const Module& model) { return ReadLfmLayers(model, kMaxLayers); }
+
+ResidualStack ReadLfmMoe(const Module& model) {
+  return ReadLfmLayers(model, model.config.Number("num_dense_layers", 2));
+}
+
 }  // namespace
 
 const Architecture kLfm2 = {.read_model = ReadLfm, .default_positions = 128000};
+const Architecture kLfm2Moe = {.read_model = ReadLfmMoe, .default_positions = 128000};
 
 }  // namespace rondo

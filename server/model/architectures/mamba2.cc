@@ -1,7 +1,6 @@
 // Mamba-2, as transformers or FLA saves it. Each layer is
 //
 //   h += mixer(norm(h))
-#include <utility>
 #include <vector>
 
 #include "server/model/architectures/architectures.h"
@@ -49,16 +48,7 @@ Mixer ReadPlainMamba2Mixer(const Module& module) {
 }
 
 ResidualStack ReadMamba2(const Module& model) {
-  const float epsilon = Mamba2Epsilon(model.config);
-  ResidualStack stack;
-  for (int i = 0; i < NumLayers(model.config); ++i) {
-    const Module layer = model.Layer(i);
-    Mixer mixer = ReadPlainMamba2Mixer(layer / "mixer");
-    stack.Add(i, layer.ReadNorm("norm", epsilon), {std::move(mixer)});
-  }
-  stack.final_norm = model.ReadNorm("norm_f", epsilon);
-  stack.vocabulary = model.ReadVocabulary("embeddings", IsTied(model));
-  return stack;
+  return ReadMixerStack(model, ReadPlainMamba2Mixer, Mamba2Epsilon(model.config), IsTied(model));
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Nemotron-H. A layer is one step, whose "mixer" is Mamba-2, attention with no rotation, or an MLP:
+// Nemotron-H. A layer is one step, whose "mixer" is Mamba-2, attention with no rotation, an MLP or
+// a mixture of experts:
 //
 //   h += mixer(norm(h))
 #include <string>
@@ -8,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "server/model/architectures/architectures.h"
 #include "server/model/block_readers.h"
+#include "server/model/mixture.h"
 
 namespace rondo {
 namespace {
@@ -36,7 +38,6 @@ std::vector<LayerType> NemotronLayers(const Settings& config) {
     }
   }
   if (types.empty()) config.Refuse(key, "lists no layers");
-  for (const LayerType type : types) RefuseExpertsIf(type == kExperts, config, key);
   return types;
 }
 
@@ -59,6 +60,38 @@ Mixer ReadNemotronMixer(const Module& module) {
        .step_limit_key = config.Either("mamba_dt_limit", "time_step_limit")});
 }
 
+Mlp ReadNemotronMlp(const Module& module, std::string_view width_key) {
+  const Settings& config = module.config;
+  RefuseIf(config.Text("mlp_hidden_act", "relu2") != "relu2", config, "mlp_hidden_act");
+  const int width = config.Size(width_key, kMaxWidth);
+  const bool has_bias = config.Flag("mlp_bias", false);
+  return {.up = {module.Projection("up_proj", width, has_bias)},
+          .output = module.Weights("down_proj", module.hidden_size, width, has_bias)};
+}
+
+ExpertMixture ReadNemotronExperts(const Module& module) {
+  const Settings& config = module.config;
+  const std::string_view experts_key = config.Either("num_local_experts", "n_routed_experts");
+  const Routing routing = WithSigmoids(
+      ReadSoftmaxRouting(config, experts_key, 8, "num_experts_per_tok", 2), config, {});
+  const int columns = config.Size("moe_latent_size", kMaxWidth, module.hidden_size);
+  ExpertMixture mixture = {
+      .routing = routing,
+      .router = module.Projection("gate", routing.experts),
+      .bias = module.Values("gate.e_score_correction_bias", routing.experts),
+      .experts = ReadExperts(module, {.count = routing.experts,
+                                      .width = config.Size("moe_intermediate_size", kMaxWidth),
+                                      .columns = columns,
+                                      .gated = false}),
+      .shared = ReadNemotronMlp(module / "shared_experts", "moe_shared_expert_intermediate_size")};
+  if (config.Has("moe_latent_size")) {
+    const bool has_bias = config.Flag("mlp_bias", false);
+    mixture.input = module.Projection("fc1_latent_proj", columns, has_bias);
+    mixture.output = module.Weights("fc2_latent_proj", module.hidden_size, columns, has_bias);
+  }
+  return mixture;
+}
+
 Block ReadNemotronBlock(const Module& module, LayerType type) {
   const Settings& config = module.config;
   if (type == LayerType::kRecurrent) return ReadNemotronMixer(module);
@@ -66,11 +99,8 @@ Block ReadNemotronBlock(const Module& module, LayerType type) {
     const std::string_view dim_key = config.Either("head_dim", "attention_head_dim");
     return ReadSelfAttention(module, ReadAttentionSpec(module, 128, dim_key));
   }
-  RefuseIf(config.Text("mlp_hidden_act", "relu2") != "relu2", config, "mlp_hidden_act");
-  const int width = config.Size("intermediate_size", kMaxWidth);
-  const bool has_bias = config.Flag("mlp_bias", false);
-  return Mlp{.up = {module.Projection("up_proj", width, has_bias)},
-             .output = module.Weights("down_proj", module.hidden_size, width, has_bias)};
+  if (type == LayerType::kExperts) return ReadNemotronExperts(module);
+  return ReadNemotronMlp(module, "intermediate_size");
 }
 
 ResidualStack ReadNemotron(const Module& model) {

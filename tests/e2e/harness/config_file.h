@@ -19,6 +19,8 @@ struct CheckpointModel {
   bool same_bits = true;
   std::optional<DType> dtype;
   std::optional<int64_t> max_context_tokens;
+  bool prefix_cache = true;
+  bool speculation = true;
 };
 
 struct Config {

@@ -54,7 +54,7 @@ inline absl::StatusCode CodeOf(client::Reason reason) {
   if (reason == kDeadlineExceeded) return Code::kDeadlineExceeded;
   if (reason == kShuttingDown || reason == kSessionUnavailable) return Code::kUnavailable;
   if (reason == kDeviceFailed || reason == kDiskFailed) return Code::kInternal;
-  if (reason == kContextFull) return Code::kOutOfRange;
+  if (reason == kContextFull || reason == kNotFinite) return Code::kOutOfRange;
   if (reason == kSessionLost) return Code::kDataLoss;
   return reason == kUnauthenticated ? Code::kUnauthenticated : Code::kFailedPrecondition;
 }

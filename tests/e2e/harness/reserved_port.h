@@ -7,7 +7,7 @@
 #include <string>
 #include <system_error>
 
-#include "server/store/descriptor.h"
+#include "server/base/descriptor.h"
 
 namespace rondo::test {
 

@@ -52,7 +52,7 @@ std::map<std::string, Operator> FamilyModels() {
     models[absl::StrCat(name, "-", NameOf(spec.dtype))] = RandomOperator(spec, models.size());
   };
   for (const Family family : {Family::kKda, Family::kGdn, Family::kGla, Family::kSimpleGla,
-                              Family::kSsd, Family::kDiagonal}) {
+                              Family::kSsd, Family::kDiagonal, Family::kMamba1, Family::kRwkv7}) {
     OperatorSpec spec = MakeSpec(family, DType::kFp32, 1, 2, 32, 16);
     spec.gate = Gate::kLog;
     add(NameOf(family), spec);

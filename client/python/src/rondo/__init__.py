@@ -1,8 +1,11 @@
 """The client of Rondo, a gRPC server for recurrent layers. Start from `Client` or `AsyncClient`."""
 
+import pkgutil
+
 from rondo import errors
 from rondo._blocking import Client, Generation, Pipeline, Session, SharedBatch
 from rondo._client import AsyncClient, AsyncSharedBatch
+from rondo._controls import Controls, Grammar
 from rondo._credentials import Credentials
 from rondo._generation import AsyncGeneration
 from rondo._info import GenerationInfo, ModelInfo, ServerInfo, SessionInfo, TensorInfo
@@ -13,6 +16,9 @@ from rondo._session import AsyncSession
 from rondo._snapshots import Snapshot
 from rondo.errors import RondoError
 
+# Stubs that a user generates from our protos land in a folder of this name too.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 __all__ = [
     "AsyncClient",
     "AsyncGeneration",
@@ -20,9 +26,11 @@ __all__ = [
     "AsyncSession",
     "AsyncSharedBatch",
     "Client",
+    "Controls",
     "Credentials",
     "Generation",
     "GenerationInfo",
+    "Grammar",
     "ModelInfo",
     "Pipeline",
     "Result",

@@ -29,7 +29,7 @@ def refusing_backward(output: Any, sources: list[Any]) -> Any:  # noqa: ANN401
         return _server_function().apply(output.detach, *sources)
 
 
-class StateHistory:
+class AutogradHistory:
     """Whether a session's state, and so each later output, depends on a recorded tensor."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 from rondo._credentials import Credentials, authorization, open_channel
 from rondo._info import ServerInfo, SessionInfo, server_info, session_info
 from rondo._message import Message
-from rondo._retry import Attempts, RetryPolicy, doubt_stands, is_transient, is_worth_resending
+from rondo._retry import Attempts, RetryPolicy, is_still_in_doubt, is_transient, is_worth_resending
 from rondo._waiter import Waiter
 from rondo._wire import Metadata, Outcome, error_of, outcomes_of, route
 from rondo.errors import RondoError, TransportError
@@ -88,12 +88,12 @@ class Connection:
     def metadata(self, sessions: Iterable[str] = ()) -> Metadata:
         return self._authorization + route(sessions)
 
-    def allowance(self, effort: float) -> float | None:
-        """The time for work that needs more than one timeout, or else None."""
-        return effort * self.policy.timeout if effort > 1 else None
+    def long_timeout(self, timeouts: float) -> float | None:
+        """The seconds for work that needs more than the policy's timeout, or else None."""
+        return timeouts * self.policy.timeout if timeouts > 1 else None
 
-    async def wait_until_ready(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
+    async def wait_until_ready(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while True:
             try:
                 return await self._check_health(deadline - time.monotonic())
@@ -151,7 +151,7 @@ class Connection:
     async def append(self, message: Message, earlier: Sequence[Outcome] = ()) -> list[Outcome]:
         """Sends one message, or given its `earlier` outcomes, the part that is worth resending."""
         outcomes = dict(enumerate(earlier))
-        attempts = Attempts(self.policy, lambda: self._reached, self.allowance(message.effort))
+        attempts = Attempts(self.policy, lambda: self._reached, self.long_timeout(message.timeouts))
         for pause, timeout in attempts:
             if pause:
                 await self.waiter.sleep(pause)
@@ -166,7 +166,7 @@ class Connection:
                 later += await self._append_once(request, deadline - time.monotonic())
             attempts.note(later)
             for i, outcome in zip(due, later, strict=True):
-                if not doubt_stands(outcomes.get(i), outcome):
+                if not is_still_in_doubt(outcomes.get(i), outcome):
                     outcomes[i] = outcome
             if not any(map(is_transient, outcomes.values())):
                 break
@@ -184,14 +184,14 @@ class Connection:
         serialize = type(request).SerializeToString
         method = self.channel.unary_stream(SERVICE + name, serialize, response.FromString)
         # The stubs leave out that the call is also a future.
-        return cast(Call[MessageT], method(request, timeout, self.metadata([id])))
+        return cast(Call[MessageT], method(request, timeout, self.metadata([id] if id else [])))
 
     async def retry(
-        self, attempt: Callable[[float], Awaitable[T]], allowance: float | None = None
+        self, attempt: Callable[[float], Awaitable[T]], long_timeout: float | None = None
     ) -> T:
-        """Gives each attempt its timeout. See `Attempts` for the allowance."""
+        """Gives each attempt its timeout. See `Attempts` for `long_timeout`."""
         error = RondoError("no attempt was made")
-        attempts = Attempts(self.policy, lambda: self._reached, allowance)
+        attempts = Attempts(self.policy, lambda: self._reached, long_timeout)
         for pause, timeout in attempts:
             if pause:
                 await self.waiter.sleep(pause)
@@ -203,15 +203,15 @@ class Connection:
                 later = failure
             self._reached |= not isinstance(later, TransportError)
             attempts.note([later])
-            if not doubt_stands(error, later):
+            if not is_still_in_doubt(error, later):
                 error = later
             if not is_transient(error):
                 break
         raise error
 
-    async def _check_health(self, patience: float) -> None:
+    async def _check_health(self, seconds: float) -> None:
         # The standard call, with well-known types that have the wire form of its messages.
-        path, timeout = "/grpc.health.v1.Health/Check", max(patience, _SECONDS_TO_CONNECT)
+        path, timeout = "/grpc.health.v1.Health/Check", max(seconds, _SECONDS_TO_CONNECT)
         try:
             health = await self._call_once(
                 path, StringValue(), Int32Value, self.metadata(), timeout

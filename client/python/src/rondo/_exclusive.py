@@ -2,7 +2,7 @@
 
 from threading import Lock, RLock
 
-BOOKKEEPING = RLock()
+CLAIMS_LOCK = RLock()
 """Guards the claims on sessions and shared batches. It is never held during a wait.
 
 One lock serves them all, since a message claims many at once.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from rondo._ledger import new_id
+from rondo._tracker import new_id
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a server says about itself, its models and its sessions."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -66,6 +67,12 @@ class ModelInfo:
     """What each token adds to a state. This and the next are 0 for a model without attention."""
     token_capacity: int
     """On the device, over all sessions."""
+    default_sampling: Mapping[str, float] = field(hash=False)
+    """What the checkpoint's generation_config.json comes to, by the keywords of `generate`."""
+    has_tokenizer: bool
+    """As stop strings and grammars need."""
+    prefix_cache: bool
+    speculation: bool
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,13 @@ class ServerInfo:
             raise BadRequestError(f"name one of the server's models: {names}")
         raise UnknownModelError(f"unknown model {name!r}; the server has {names}")
 
+    def language_model(self) -> ModelInfo:
+        """The server's only one."""
+        models = [model for model in self.models if model.kind == "language_model"]
+        if len(models) != 1:
+            raise BadRequestError(f"name a model: the server has {len(models)} language models")
+        return models[0]
+
 
 @dataclass(frozen=True)
 class SessionInfo:
@@ -112,9 +126,11 @@ class SessionInfo:
 @dataclass(frozen=True)
 class GenerationInfo:
     start_position: int
-    """Of the first token drawn."""
+    """Of the first token sampled."""
     token_ids: list[int]
     log_probabilities: list[float]
+    top_tokens: list[dict[int, float]]
+    stop_string: str | None
 
 
 def server_info(wire: pb.ListModelsResponse) -> ServerInfo:
@@ -146,7 +162,17 @@ def session_info(wire: pb.Session) -> SessionInfo:
 
 
 def generation_info(wire: pb.Generation) -> GenerationInfo:
-    return GenerationInfo(wire.start_position, list(wire.token_ids), list(wire.log_probabilities))
+    return GenerationInfo(
+        start_position=wire.start_position,
+        token_ids=list(wire.token_ids),
+        log_probabilities=list(wire.log_probabilities),
+        top_tokens=top_tokens(wire.top_tokens),
+        stop_string=wire.stop_string or None,
+    )
+
+
+def top_tokens(places: Iterable[pb.TopTokens]) -> list[dict[int, float]]:
+    return [dict(zip(top.token_ids, top.log_probabilities, strict=True)) for top in places]
 
 
 def _model_info(wire: pb.ModelInfo, device: str) -> ModelInfo:
@@ -170,6 +196,10 @@ def _model_info(wire: pb.ModelInfo, device: str) -> ModelInfo:
         max_context_tokens=wire.max_context_tokens,
         state_bytes_per_token=wire.state_bytes_per_token,
         token_capacity=wire.token_capacity,
+        default_sampling={key.name: value for key, value in wire.default_sampling.ListFields()},
+        has_tokenizer=wire.has_tokenizer,
+        prefix_cache=wire.prefix_cache,
+        speculation=wire.speculation,
     )
 
 

@@ -11,10 +11,10 @@ import grpc
 
 from rondo._arrays import ArrayT
 from rondo._autograd import refusing_backward
-from rondo._exclusive import BOOKKEEPING
-from rondo._ledger import Ledger, SessionBase, count_tokens
+from rondo._exclusive import CLAIMS_LOCK
 from rondo._shared import Region
-from rondo._tokens import READOUTS, Readout, Tokens, effort
+from rondo._tokens import READOUTS, Readout, Tokens, timeouts_needed
+from rondo._tracker import SessionBase, Tracker, count_tokens
 from rondo._wire import Outcome
 from rondo.errors import BadRequestError, RondoError, TransportError
 from rondo.v1 import rondo_pb2 as pb
@@ -60,6 +60,11 @@ class Result(Generic[ArrayT]):
         return self._outcome if isinstance(self._outcome, RondoError) else None
 
     @property
+    def cached_tokens(self) -> int:
+        """How many of these tokens came from the prefix cache, and were not computed again."""
+        return 0 if isinstance(self._outcome, RondoError) else self._outcome.cached_tokens
+
+    @property
     def position(self) -> int | None:
         """The position just past these tokens. If the step failed, that of its error."""
         return self._outcome.position
@@ -80,17 +85,17 @@ class Result(Generic[ArrayT]):
 class Piece:
     """A checked step, or the part of a longer input that one message carries."""
 
-    def __init__(self, ledger: Ledger, decode: Decode, *, draft: bool, rewind: int) -> None:
+    def __init__(self, tracker: Tracker, decode: Decode, *, draft: bool, rewind: int) -> None:
         if not 0 <= operator.index(rewind) < 2**64:
             raise BadRequestError(f"cannot rewind {rewind} tokens")
-        self.ledger = ledger
+        self.tracker = tracker
         self.decode = decode
         self.append = pb.SessionAppend(draft=bool(draft), rewind=operator.index(rewind))
         self.rows = slice(0, 0)  # Of a shared batch.
 
 
-def piece_of(ledger: Ledger, tokens: Tokens, span: slice, *, draft: bool, rewind: int) -> Piece:
-    piece = Piece(ledger, tokens.decode, draft=draft, rewind=rewind)
+def piece_of(tracker: Tracker, tokens: Tokens, span: slice, *, draft: bool, rewind: int) -> Piece:
+    piece = Piece(tracker, tokens.decode, draft=draft, rewind=rewind)
     piece.append.inputs.extend(tokens.encode(span))
     piece.append.readout = READOUTS[tokens.readout_of(span)]
     return piece
@@ -99,10 +104,10 @@ def piece_of(ledger: Ledger, tokens: Tokens, span: slice, *, draft: bool, rewind
 def pieces_of(steps: Iterable[Step[Any]]) -> list[Piece]:
     pieces = []
     for step in steps:
-        ledger = step.session._ledger
-        tokens = Tokens(ledger.model, step.inputs, step.readout, ledger.history)
+        tracker = step.session._tracker
+        tokens = Tokens(tracker.model, step.inputs, step.readout, tracker.history)
         whole = slice(0, tokens.count)
-        pieces.append(piece_of(ledger, tokens, whole, draft=step.draft, rewind=step.rewind))
+        pieces.append(piece_of(tracker, tokens, whole, draft=step.draft, rewind=step.rewind))
     return pieces
 
 
@@ -114,9 +119,9 @@ def shared_pieces_of(region: Region, steps: Iterable[SharedStep]) -> list[Piece]
                 f"not {step.tokens} of {step.session.model.name!r}"
             )
         rows = slice(first, first + step.tokens)
-        sources = step.session._ledger.history.feed(region.inputs.values())
+        sources = step.session._tracker.history.feed(region.inputs.values())
         piece = Piece(
-            step.session._ledger,
+            step.session._tracker,
             lambda _: {"output": refusing_backward(region.output[rows], sources)},
             draft=step.draft,
             rewind=step.rewind,
@@ -129,22 +134,24 @@ def shared_pieces_of(region: Region, steps: Iterable[SharedStep]) -> list[Piece]
 
 
 class Message:
-    """Appends that have their places in their sessions. It must be settled or abandoned, once."""
+    """Appends whose positions have been assigned. It must be settled or abandoned, once."""
 
     def __init__(
         self, pieces: Sequence[Piece], sender: object, region: Region | None = None
     ) -> None:
         self._pieces = pieces
         self._region = region
-        self.effort = sum(effort(p.ledger.model, count_tokens(p.append)) for p in pieces)
+        self.timeouts = sum(
+            timeouts_needed(p.tracker.model, count_tokens(p.append)) for p in pieces
+        )
         if region:
             region.synchronize()
-        with BOOKKEEPING:
+        with CLAIMS_LOCK:
             for piece in pieces:
-                piece.ledger.check_free(sender)
+                piece.tracker.check_free(sender)
             if region:
                 region.claim(pieces[-1].rows.stop if pieces else 0)
-            self.appends = [piece.ledger.prepare(piece.append, sender) for piece in pieces]
+            self.appends = [piece.tracker.prepare(piece.append, sender) for piece in pieces]
 
     def requests(self, indices: Iterable[int]) -> Iterator[pb.AppendRequest]:
         """One for those appends, unless there are gaps between their shared rows."""
@@ -161,9 +168,9 @@ class Message:
 
     def settle(self, outcomes: Sequence[Outcome]) -> list[Result[Any]]:
         settled = list(zip(self._pieces, outcomes, strict=True))
-        with BOOKKEEPING:
+        with CLAIMS_LOCK:
             for piece, outcome in settled:
-                piece.ledger.settle(piece.append, outcome)
+                piece.tracker.settle(piece.append, outcome)
         if self._region:
             try:
                 for piece, outcome in settled:

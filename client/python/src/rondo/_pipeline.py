@@ -41,21 +41,21 @@ class AsyncPipeline:
 
     @property
     def pending(self) -> int:
-        """See `Pipeline.pending`."""
+        """How many messages have been sent and not yet received. The caller must bound this."""
         return len(self._in_flight) + len(self._settled)
 
     async def send(self, steps: Iterable[Step[Any]]) -> None:
-        """See `Pipeline.send`."""
+        """Copies the steps into one message. It waits only for a rewind of these sessions."""
         with self._exclusive:
             await self._send(pieces_of(steps), None)
 
     async def send_shared(self, batch: SharedBatchBase, steps: Iterable[SharedStep]) -> None:
-        """See `Pipeline.send_shared`."""
+        """Likewise for `Client.append_shared`. Leave the batch alone until its results are in."""
         with self._exclusive:
             await self._send(shared_pieces_of(batch._region, steps), batch._region)
 
     async def receive(self) -> list[Result[Any]]:
-        """See `Pipeline.receive`."""
+        """Waits for the oldest message, and returns one result for each of its steps."""
         with self._exclusive:
             if not self.pending:
                 raise RuntimeError("there is nothing to receive: no message is pending")
@@ -64,17 +64,17 @@ class AsyncPipeline:
             return self._settled.popleft()
 
     async def close(self) -> None:
-        """See `Pipeline.close`."""
+        """Ends the stream, which leaves the pending messages in doubt."""
         with self._exclusive:
             self._abandon()
 
     async def _send(self, pieces: list[Piece], region: Region | None) -> None:
-        while self._in_flight and any(piece.ledger.awaits_epoch for piece in pieces):
+        while self._in_flight and any(piece.tracker.awaits_epoch for piece in pieces):
             await self._advance()
         if self._stream and self._stream.ended and not self._in_flight:
             self._abandon()
         if self._stream is None:
-            metadata = self._connection.metadata(piece.ledger.id for piece in pieces)
+            metadata = self._connection.metadata(piece.tracker.id for piece in pieces)
             self._stream = AppendStream(self._connection.channel, metadata)
         message = Message(pieces, self, region)
         reply = self._stream.send(next(message.requests(range(len(pieces))), pb.AppendRequest()))
@@ -83,15 +83,15 @@ class AsyncPipeline:
     async def _advance(self) -> None:
         """Settles at least the oldest message in flight."""
         try:
-            await self._settle_until_firm()
+            await self._settle_in_order()
         except BaseException:
             self._abandon()
             raise
 
-    async def _settle_until_firm(self) -> None:
-        # After a failure, the positions of the messages in flight may be void. All of them are
-        # settled now, by unary calls where they need repeating, so that the next send starts from
-        # firm ground.
+    async def _settle_in_order(self) -> None:
+        # After a failure, the later messages in flight may carry wrong positions. So all of them
+        # are settled now, by unary calls where they need repeating, and the next send starts from
+        # a position that the server has confirmed.
         failed = resending = False
         gave_up = self._connection.policy.max_attempts == 1
         while self._in_flight:
@@ -109,7 +109,7 @@ class AsyncPipeline:
     async def _outcomes(self, sent: _Sent) -> list[Outcome]:
         if not sent.reply.done():
             # Counted from now, since the message has been waiting behind the earlier ones.
-            timeout = self._connection.policy.timeout * max(sent.message.effort, 1)
+            timeout = self._connection.policy.timeout * max(sent.message.timeouts, 1)
             await self._connection.waiter.wait(sent.reply, timeout)
         reply: pb.AppendResponse | RondoError
         if sent.reply.done():

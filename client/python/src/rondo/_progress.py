@@ -1,4 +1,4 @@
-"""Progress bars on standard error, drawn only if that is a terminal."""
+"""Progress bars on standard error, shown only if that is a terminal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

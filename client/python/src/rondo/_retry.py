@@ -11,10 +11,10 @@ import grpc
 from rondo import errors
 from rondo._wire import Outcome
 
-_OUT_OF_TURN = (errors.WrongPositionError, errors.EarlierAppendFailedError)
-_NOT_NOW = (errors.OverloadedError, errors.ShuttingDownError, errors.SessionUnavailableError)
-_TURNED_AWAY = (
-    *_NOT_NOW,
+_OUT_OF_ORDER = (errors.WrongPositionError, errors.EarlierAppendFailedError)
+_TRANSIENT = (errors.OverloadedError, errors.ShuttingDownError, errors.SessionUnavailableError)
+_REFUSED_UNREAD = (
+    *_TRANSIENT,
     errors.UnauthenticatedError,
     errors.CancelledError,
     errors.DeadlineExceededError,
@@ -51,22 +51,22 @@ class Attempts:
 
     Args:
         reached: Whether the server has ever answered.
-        allowance: For slow work, the timeout of every attempt. The policy's then counts from the
+        long_timeout: For slow work, the timeout of every attempt. The policy's then counts from the
             first failure, so that a break late in the work is still retried.
     """
 
     def __init__(
-        self, policy: RetryPolicy, reached: Callable[[], bool], allowance: float | None
+        self, policy: RetryPolicy, reached: Callable[[], bool], long_timeout: float | None
     ) -> None:
         self._policy = policy
         self._reached = reached
-        self._allowance = allowance
+        self._long_timeout = long_timeout
         self._start = time.monotonic()
 
     def __iter__(self) -> Iterator[tuple[float, float]]:
         policy = self._policy
-        yield 0, self._allowance or policy.timeout
-        if self._allowance:
+        yield 0, self._long_timeout or policy.timeout
+        if self._long_timeout:
             self._start = time.monotonic()
         longest = policy.first_pause
         for _ in range(policy.max_attempts - 1) if policy.max_attempts else itertools.count():
@@ -75,7 +75,7 @@ class Attempts:
             timeout = policy.timeout - elapsed
             if timeout <= 0 or (elapsed >= policy.first_contact and not self._reached()):
                 return
-            yield pause, self._allowance or timeout
+            yield pause, self._long_timeout or timeout
             longest = min(2 * longest, policy.longest_pause)
 
     def note(self, outcomes: Iterable[Outcome]) -> None:
@@ -87,22 +87,22 @@ class Attempts:
 def is_transient(outcome: Outcome) -> bool:
     if isinstance(outcome, errors.TransportError):
         return outcome.code == grpc.StatusCode.UNAVAILABLE
-    return isinstance(outcome, _NOT_NOW)
+    return isinstance(outcome, _TRANSIENT)
 
 
 def is_worth_resending(outcome: Outcome) -> bool:
-    """Appends behind one that failed transiently are out of turn, and go again with it."""
-    return is_transient(outcome) or isinstance(outcome, _OUT_OF_TURN)
+    """Appends behind one that failed transiently are out of order, and go again with it."""
+    return is_transient(outcome) or isinstance(outcome, _OUT_OF_ORDER)
 
 
 def leaves_doubt(error: errors.RondoError) -> bool:
-    """Says nothing about what earlier calls with the same request have done."""
-    return isinstance(error, (errors.TransportError, *_TURNED_AWAY))
+    """Whether an earlier attempt at the request may have committed, despite this error."""
+    return isinstance(error, (errors.TransportError, *_REFUSED_UNREAD))
 
 
-def doubt_stands(earlier: Outcome | None, later: Outcome) -> bool:
+def is_still_in_doubt(earlier: Outcome | None, later: Outcome) -> bool:
     """An attempt that got no answer may have committed.
 
     A server that turns the next one away without looking at its request id has not said otherwise.
     """
-    return isinstance(earlier, errors.TransportError) and isinstance(later, _TURNED_AWAY)
+    return isinstance(earlier, errors.TransportError) and isinstance(later, _REFUSED_UNREAD)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rondo._arrays import from_numpy
 from rondo._autograd import recorded, refusing_backward
 from rondo._info import ModelInfo, TensorInfo
-from rondo._ledger import new_id
+from rondo._tracker import new_id
 from rondo.errors import BadRequestError, TooLargeError
 from rondo.v1 import rondo_pb2 as pb
 
@@ -59,7 +59,7 @@ class Region:
             self._torch.cuda.current_stream(self._device).synchronize()
 
     def claim(self, tokens: int) -> None:
-        """Until `release`. Called under `BOOKKEEPING`."""
+        """Until `release`. Called under `CLAIMS_LOCK`."""
         if self._in_flight:
             raise RuntimeError("each message in flight needs a shared batch of its own")
         if tokens > self.max_tokens:

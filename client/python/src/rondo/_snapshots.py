@@ -22,8 +22,8 @@ from rondo._connection import SERVICE, Connection
 from rondo._credentials import FilePath
 from rondo._files import replacing
 from rondo._info import DTYPES, ModelInfo, SessionInfo, session_info
-from rondo._ledger import new_id
 from rondo._progress import progress_bar
+from rondo._tracker import new_id
 from rondo._waiter import Waiter, ending_of
 from rondo.errors import BadTensorError, TransportError
 from rondo.v1 import rondo_pb2 as pb
@@ -122,7 +122,7 @@ async def upload(
         pb.ImportSessionRequest.SerializeToString,
         pb.ImportSessionResponse.FromString,
     )
-    # gRPC draws the parts on threads of its own, and that of a failed attempt may outlast it.
+    # gRPC reads the parts on threads of its own, and that of a failed attempt may outlast it.
     lock = Lock()
     read_errors: list[OSError] = []  # gRPC would report one as a broken call.
 

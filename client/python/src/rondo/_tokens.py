@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rondo._arrays import Array, device_of, from_numpy, to_numpy
-from rondo._autograd import StateHistory, refusing_backward
+from rondo._autograd import AutogradHistory, refusing_backward
 from rondo._info import DTYPES, ModelInfo
 from rondo.errors import BadRequestError, BadTensorError, BadValueError, ContextFullError
 from rondo.v1 import rondo_pb2 as pb
@@ -57,7 +57,7 @@ def check_context(model: ModelInfo, position: int, tokens: int) -> None:
         )
 
 
-def effort(model: ModelInfo, tokens: int) -> float:
+def timeouts_needed(model: ModelInfo, tokens: int) -> float:
     """How many timeouts the server may need for these tokens. 0 if they are quick."""
     is_slow = model.kind != "operator" and _is_on_cpu(model)
     return tokens / _CPU_TOKENS_PER_TIMEOUT if is_slow else 0
@@ -91,7 +91,7 @@ class Tokens:
         model: ModelInfo,
         inputs: Mapping[str, Any],
         readout: Readout | None,
-        history: StateHistory,
+        history: AutogradHistory,
     ) -> None:
         if not isinstance(inputs, Mapping):
             raise BadTensorError(f"inputs map names to tensors; got a {type(inputs).__name__}")

@@ -1,7 +1,7 @@
 """One exception for each `Reason` of the wire contract, and one for a call that got no verdict.
 
-A reason is a verdict: except with `ReplyLostError`, the request changed nothing. A `TransportError`
-leaves that in doubt.
+A reason is a verdict: the request changed nothing, except with `ReplyLostError` and a decode's
+`NotFiniteError`. A `TransportError` leaves that in doubt.
 """
 
 from dataclasses import dataclass
@@ -245,3 +245,9 @@ class ContextFullError(RondoError):
     """The session would get longer than its model's `max_context_tokens`."""
 
     reason = "REASON_CONTEXT_FULL"
+
+
+class NotFiniteError(RondoError):
+    """The inputs were finite, but a result or the new state was not, as when fp16 overflows."""
+
+    reason = "REASON_NOT_FINITE"

@@ -6,7 +6,7 @@ import signal
 import sys
 from importlib.util import find_spec
 
-from rondo._chat.terminal import escape
+from rondo._terminal import escape
 from rondo.errors import RondoError
 
 
@@ -39,18 +39,25 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("checkpoint", help="a folder, or a name on the Hugging Face Hub")
     parser.add_argument("--revision", help="a branch, tag or commit of that name")
     parser.add_argument("--download", action="store_true", help="only print the folder")
-    parser.add_argument("--prompt", help="take this one turn, and exit")
+    turn = parser.add_mutually_exclusive_group()
+    turn.add_argument("--prompt", help="take this one turn, and exit")
+    turn.add_argument(
+        "--regenerate", action="store_true", help="sample the last reply again, and exit"
+    )
+    turn.add_argument("--edit", metavar="TEXT", help="replace your last message, and exit")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt of a new conversation")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no template")
     parser.add_argument("--session", metavar="ID", help="go on with this session, and keep it")
     parser.add_argument("--reopen", action="store_true", help="if it is gone, start it from zeros")
 
-    drawing = parser.add_argument_group("drawing")
-    drawing.add_argument("--max-tokens", type=int, default=256, help="in a turn (%(default)s)")
-    drawing.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (%(default)s)")
-    drawing.add_argument("--top-k", type=int, default=0, help="0 keeps all (%(default)s)")
-    drawing.add_argument("--top-p", type=float, default=0.95, help="1 keeps all (%(default)s)")
-    drawing.add_argument("--seed", type=int, help="random by default")
+    sampling = parser.add_argument_group("sampling")
+    sampling.add_argument("--max-tokens", type=int, default=256, help="in a turn (%(default)s)")
+    sampling.add_argument(
+        "--temperature", type=float, default=0.8, help="0 is greedy (%(default)s)"
+    )
+    sampling.add_argument("--top-k", type=int, default=0, help="0 keeps all (%(default)s)")
+    sampling.add_argument("--top-p", type=float, default=0.95, help="1 keeps all (%(default)s)")
+    sampling.add_argument("--seed", type=int, help="random by default")
 
     own = parser.add_argument_group("without --server, it starts a server of its own")
     own.add_argument("--server-program", default="rondo-server", metavar="PATH")

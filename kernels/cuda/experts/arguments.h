@@ -1,0 +1,86 @@
+// What the kernels of this folder take. In turn they are
+//
+//   Route      chooses each token's experts
+//   Sort       orders those choices by expert, and cuts each expert's into tiles
+//   a product  hidden[position] = activation(up · in[its token])
+//   a product  results[position] = down · hidden[position]
+//   Combine    out[token] = the weighted sum of its results
+//
+// A position is a choice's place in that order. It varies from run to run, and changes no bit.
+#pragma once
+
+#include "kernels/cuda/experts/launch.h"
+
+namespace rondo::cuda::experts {
+
+// The choices at positions `first` and on, which are all of one expert. A list of tiles is padded
+// to its most with tiles of none.
+struct alignas(16) Tile {
+  int expert;
+  int first;
+  int count;
+};
+
+struct alignas(8) Choice {
+  static constexpr int kNone = -1;
+
+  int position;  // Or kNone, in a row of padding.
+  float weight;
+};
+
+struct RouteArguments {
+  Routing routing;
+  const float* bias;
+  Rows logits;
+  const TokenPlace* places;
+  Choice* choices;  // [tokens, routing.all_chosen()].
+  int* experts;     // Of each choice, from Route to Sort.
+  int* tokens;      // Of each position.
+  Tile* tiles;
+  int most_tiles;
+  int tile_size;
+};
+cudaError_t LaunchRouteAndSort(const RouteArguments& arguments, Queue queue);
+
+enum class Epilogue { kSwiGlu, kReluSquared, kNone };
+
+struct ProductArguments {
+  ExpertPanels weights;
+  Epilogue epilogue;
+  // Or null for ProjectHeads, where every "expert" is a head, and takes all of `rows` in order.
+  const Tile* tiles;
+  int most_tiles;
+  int tile_size;
+  int rows;
+  // Of each position. Null if the rows of `in` are positions. The tiles are then ready before the
+  // kernel ahead has ended.
+  const int* tokens;
+  const std::byte* in;
+  int in_row_bytes;
+  std::byte* out;  // Without a gate, its rows have room for an even number of outputs.
+  int out_row_bytes;
+  // From one head's columns to the next's.
+  int in_head_bytes = 0;
+  int out_head_bytes = 0;
+};
+
+// The tile sizes of the three kernels.
+inline constexpr int kPortableTile = 64;
+inline constexpr int kNarrowTile = 16;
+inline constexpr int kWideTile = 128;
+
+cudaError_t LaunchPortableProduct(const ProductArguments& arguments, Queue queue);
+template <DType Type>
+cudaError_t LaunchHopperProduct(const ProductArguments& arguments, const Gpu& gpu, Queue queue);
+
+struct CombineArguments {
+  const Choice* choices;
+  int chosen;
+  const std::byte* results;
+  int64_t result_row_bytes;
+  Rows rows;
+  Columns out;
+};
+cudaError_t LaunchCombine(const CombineArguments& arguments, Queue queue);
+
+}  // namespace rondo::cuda::experts

@@ -1,0 +1,317 @@
+// The experts' products on Hopper, for 16-bit activations.
+//
+// Work. Weights lie along the long side of wgmma, and a tile's tokens along the short one, so a few
+// tokens waste little. A task is a tile and a few bands, which the warpgroups share. Blocks
+// stay, and take tasks in turn. Their last warps feed a ring of stages: panels by bulk copies, and
+// the tokens' inputs by cp.async, which gathers them from their rows. A warpgroup widens one slab
+// in registers while the tensor cores multiply the slab before.
+//
+// Small blocks with narrow tiles serve decode, where the time is that of reading the weights. Large
+// ones with wide tiles serve prefill.
+//
+// Precision. Each sum is fp32, and runs through its columns in order, 16 at a time. mma and wgmma
+// round such a step alike, so a sum has the same bits in a tile of any size.
+#pragma once
+
+#include "cute/arch/cluster_sm90.hpp"
+#include "cute/arch/copy_sm90_tma.hpp"
+#include "cutlass/arch/barrier.h"
+#include "cutlass/arch/reg_reconfig.h"
+#include "kernels/cuda/experts/fragments.cuh"
+#include "kernels/cuda/mma/warpgroup.cuh"
+
+namespace rondo::cuda::experts {
+
+template <typename ElementType, Encoding EncodingValue, int TileSize>
+struct HopperShape {
+  using Element = ElementType;
+  static constexpr Encoding kEncoding = EncodingValue;
+  using Codes = Slab<Element, kEncoding>;
+  static constexpr int kTile = TileSize;
+  static constexpr bool kWide = kTile == kWideTile;
+  static constexpr int kColumns = PanelColumns(kEncoding);
+
+  static constexpr int kBands = kWide ? 4 : 1;  // Of a task.
+  static constexpr int kWarpgroups = kWide ? 2 : 1;
+  static constexpr int kFeeders = 32 * kBands;
+  static constexpr int kThreads = kWarpgroups * kBandThreads + kFeeders;
+  static constexpr int kBlocksPerSm = kWide ? 1 : 4;
+
+  static constexpr int kMostScaleBytes = (kEncoding == Encoding::kInt4  ? Codes::kPerPanel
+                                          : kEncoding == Encoding::kFp8 ? 1
+                                                                        : 0) *
+                                         kBandPairs * sizeof(uint2);
+  struct Stage {
+    SwizzledTile<Element, kTile, kColumns> inputs;
+    std::byte panels[kBands][Codes::kCodeBytes + kMostScaleBytes];
+  };
+  // A multiprocessor has 228 KiB, of which the driver and the barriers take 2 for each block.
+  static constexpr int kStages = (228 / kBlocksPerSm - 2) * 1024 / sizeof(Stage);
+  struct Shared {
+    Stage ring[kStages];
+    cutlass::arch::ClusterTransactionBarrier loaded[kStages];
+    cutlass::arch::ClusterBarrier consumed[kStages];
+  };
+};
+
+template <int Stages>
+struct RingTurn {
+  __device__ void Advance() {
+    if (++stage < Stages) return;
+    stage = 0;
+    phase ^= 1;
+  }
+
+  int stage = 0;
+  int phase = 0;
+};
+
+template <typename S>
+constexpr int TasksPerTile(const PanelLayout& layout) {
+  return CeilDiv(layout.bands(), S::kBands);
+}
+
+// By the block's last warps. A lone warp issues slowly, so all that does not change from step to
+// step is worked out once for a task.
+template <typename S>
+class Feeder {
+ public:
+  __device__ Feeder(const ProductArguments& arguments, typename S::Shared& shared)
+      : arguments_(arguments), layout_(arguments.weights.layout), shared_(shared) {}
+
+  __device__ __forceinline__ void Run() {
+    const int per_tile = TasksPerTile<S>(layout_);
+    const int steps = layout_.steps();
+    if (arguments_.tokens != nullptr) AwaitPredecessor();
+    Tile tile = LoadTile(arguments_, blockIdx.x / per_tile);
+
+    // The second product takes its first weights while the first product still runs.
+    int early = tile.count > 0 ? min(S::kStages, steps) : 0;
+    FindWeights(tile, blockIdx.x % per_tile);
+    for (int step = 0; step < early; ++step) LoadWeights(step, step);
+    AwaitPredecessor();
+
+    RingTurn<S::kStages> turn;
+    for (int task = blockIdx.x; tile.count > 0; early = 0) {
+      task += gridDim.x;
+      const Tile next = LoadTile(arguments_, task / per_tile);
+      FindInputs(tile);
+      for (int step = 0; step < steps; ++step, turn.Advance()) {
+        shared_.consumed[turn.stage].wait(turn.phase ^ 1);
+        if (step >= early) LoadWeights(step, turn.stage);
+        LoadInputs(tile, step, turn.stage);
+      }
+      tile = next;
+      FindWeights(tile, task % per_tile);
+    }
+    // A thread may not end before its copies have.
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+ private:
+  static constexpr int kPieces = S::kColumns / kPieceChannels;  // Of a token and step.
+  static constexpr int kTokensAtOnce = S::kFeeders / kPieces;
+  static constexpr int kCopies = S::kTile / kTokensAtOnce;  // Of a thread.
+
+  // Each warp has a band. A task that reaches past the last band multiplies that one again, and
+  // stores nothing of it.
+  __device__ __forceinline__ void FindWeights(const Tile& tile, int part) {
+    static_assert(S::kFeeders == 32 * S::kBands);
+    const int band = min(part * S::kBands + thread_ / 32, layout_.bands() - 1);
+    weights_ = arguments_.weights.data +
+               int64_t{tile.expert * layout_.bands() + band} * (layout_.steps() * panel_bytes_);
+  }
+
+  __device__ __forceinline__ void LoadWeights(int step, int stage) const {
+    if (cute::elect_one_sync() == 0) return;
+    shared_.loaded[stage].arrive_and_expect_tx(panel_bytes_);
+    // Few tokens read the weights once, which should not push states out of the L2 cache.
+    CopyBulk(shared_.ring[stage].panels[thread_ / 32], weights_ + step * panel_bytes_, panel_bytes_,
+             &shared_.loaded[stage], S::kWide ? Reads::kOften : Reads::kOnce);
+  }
+
+  __device__ __forceinline__ void FindInputs(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int token = min(i * kTokensAtOnce + thread_ / kPieces, tile.count - 1);
+      rows_[i] = InputRow(arguments_, tile.first + token);
+    }
+  }
+
+  // The rows past the tile's tokens stay as they were: they reach only sums that are not stored.
+  __device__ __forceinline__ void LoadInputs(const Tile& tile, int step, int stage) const {
+    const int channel = thread_ % kPieces * kPieceChannels;
+    const InputPiece piece((step * S::kColumns + channel) * 2, layout_.inputs * 2);
+    const std::byte* in = arguments_.in + tile.expert * arguments_.in_head_bytes;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const unsigned token = i * kTokensAtOnce + thread_ / kPieces;
+      // Rows that are 8 apart have the same swizzle.
+      const uint32_t to = SharedAddress(shared_.ring[stage].inputs.At(
+                              i * kTokensAtOnce % 8 + thread_ / kPieces, channel)) +
+                          i * kTokensAtOnce / 8 * 8 * kSwizzleBytes;
+      piece.CopyIf(token < tile.count, to, in, rows_[i], arguments_.in_row_bytes);
+    }
+    cutlass::arch::cpasync_barrier_arrive_noinc(
+        reinterpret_cast<const uint64_t*>(&shared_.loaded[stage]));
+  }
+
+  const ProductArguments& arguments_;
+  const PanelLayout& layout_;
+  typename S::Shared& shared_;
+  const int thread_ = threadIdx.x % S::kFeeders;
+  const int panel_bytes_ = layout_.panel_bytes();
+  const std::byte* weights_;
+  int rows_[kCopies];
+};
+
+// By a warpgroup: its bands of a task, for the tile's first Tokens.
+template <typename S, int Tokens>
+__device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
+                                              typename S::Shared& shared, const Tile& tile,
+                                              int part, RingTurn<S::kStages>& turn) {
+  using Element = typename S::Element;
+  using Codes = typename S::Codes;
+  constexpr int kOwn = S::kBands / S::kWarpgroups;
+  // Floats go straight into an operand's registers, which the slab before last may still be using.
+  constexpr bool kLoadsAhead = S::kEncoding != Encoding::kFloat;
+  const PanelLayout& layout = arguments.weights.layout;
+  const int thread = threadIdx.x % kBandThreads;
+  const int first_band = threadIdx.x / kBandThreads * kOwn;
+  const auto release = [&] {
+    const int previous = (turn.stage == 0 ? S::kStages : turn.stage) - 1;
+    if (thread % 32 == 0) shared.consumed[previous].arrive();
+  };
+
+  Accumulator<Tokens> sums[kOwn];
+  Operand<kSlabColumns> weights[2][kOwn];
+  SlabWidener<Element, S::kEncoding> wideners[kOwn];
+#pragma unroll
+  for (int band = 0; band < kOwn; ++band) wgmma::Pin(sums[band]);
+  for (int step = 0; step < layout.steps(); ++step, turn.Advance()) {
+    const typename S::Stage& stage = shared.ring[turn.stage];
+    shared.loaded[turn.stage].wait(turn.phase);
+    Codes codes[kOwn];
+#pragma unroll
+    for (int slab = 0; slab < Codes::kPerPanel; ++slab) {
+#pragma unroll
+      for (int band = 0; band < kOwn; ++band) {
+        const std::byte* panel = stage.panels[first_band + band];
+        if (slab == 0 || !kLoadsAhead) codes[band] = Codes::Load(panel, slab, thread);
+        wideners[band].ReadScales(layout, panel, slab, thread);
+#pragma unroll
+        for (int i = 0; i < kSlabItems; ++i) {
+          weights[slab % 2][band].pairs[i] = wideners[band].Item(codes[band], i);
+        }
+        if (kLoadsAhead && slab + 1 < Codes::kPerPanel)
+          codes[band] = Codes::Load(panel, slab + 1, thread);
+        wgmma::Pin(weights[slab % 2][band]);
+      }
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 2 * kOwn; ++i) {
+        const int column = i / kOwn * 16;
+        wgmma::FromRegisters<Element, wgmma::Major::K>(
+            sums[i % kOwn], true, &weights[slab % 2][i % kOwn].pairs[column / 4],
+            stage.inputs.Describe(0, slab * kSlabColumns + column));
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (slab == 0 && step > 0) release();
+    }
+  }
+  cute::warpgroup_wait<0>();
+  release();
+#pragma unroll
+  for (int band = 0; band < kOwn; ++band) {
+    wgmma::Pin(sums[band]);
+    StoreSums<Element, Tokens>(arguments, tile, part * S::kBands + first_band + band, thread,
+                               sums[band].values);
+  }
+}
+
+// The same for a narrow tile. A warp's own MMAs have less latency than a warpgroup's.
+template <typename S, int Tokens>
+__device__ __forceinline__ void MultiplyNarrowBand(const ProductArguments& arguments,
+                                                   typename S::Shared& shared, const Tile& tile,
+                                                   int band, RingTurn<S::kStages>& turn) {
+  const PanelLayout& layout = arguments.weights.layout;
+  float sums[Tokens / 2] = {};
+  for (int step = 0; step < layout.steps(); ++step, turn.Advance()) {
+    typename S::Stage& stage = shared.ring[turn.stage];
+    shared.loaded[turn.stage].wait(turn.phase);
+    MultiplyPanel<typename S::Element, S::kEncoding, Tokens>(
+        layout, stage.panels[0], Tokens,
+        [&](int token, int column) { return stage.inputs.At(token, column); }, sums);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) shared.consumed[turn.stage].arrive();
+  }
+  StoreSums<typename S::Element, Tokens>(arguments, tile, band, threadIdx.x, sums);
+}
+
+template <typename S>
+__device__ __forceinline__ void MultiplyTasks(const ProductArguments& arguments,
+                                              typename S::Shared& shared) {
+  AwaitPredecessor();
+  const int per_tile = TasksPerTile<S>(arguments.weights.layout);
+  RingTurn<S::kStages> turn;
+  Tile next = LoadTile(arguments, blockIdx.x / per_tile);
+  for (int task = blockIdx.x; next.count > 0; task += gridDim.x) {
+    const Tile tile = next;
+    next = LoadTile(arguments, (task + gridDim.x) / per_tile);
+    const auto multiply = [&]<int Tokens>() {
+      if constexpr (S::kWide) {
+        MultiplyBands<S, Tokens>(arguments, shared, tile, task % per_tile, turn);
+      } else {
+        MultiplyNarrowBand<S, Tokens>(arguments, shared, tile, task % per_tile, turn);
+      }
+    };
+    // With still fewer tokens, the time would be that of widening the weights.
+    if (__shfl_sync(~0U, tile.count, 0) <= S::kTile / 2) {
+      multiply.template operator()<S::kTile / 2>();
+    } else {
+      multiply.template operator()<S::kTile>();
+    }
+  }
+}
+
+template <typename S>
+__global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
+    HopperProduct(const __grid_constant__ ProductArguments arguments) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
+  if (arguments.tokens == nullptr) AdmitSuccessor();
+  if (threadIdx.x < S::kStages) {
+    shared.loaded[threadIdx.x].init(S::kFeeders + S::kBands);
+    shared.consumed[threadIdx.x].init(S::kWarpgroups * kBandThreads / 32);
+    cutlass::arch::fence_view_async_shared();
+  }
+  __syncthreads();
+
+  if (__shfl_sync(~0U, threadIdx.x / kBandThreads, 0) == S::kWarpgroups) {
+    if constexpr (S::kWide) cutlass::arch::warpgroup_reg_dealloc<72>();
+    Feeder<S>(arguments, shared).Run();
+  } else {
+    if constexpr (S::kWide) cutlass::arch::warpgroup_reg_alloc<216>();
+    MultiplyTasks<S>(arguments, shared);
+  }
+}
+
+template <typename S>
+cudaError_t LaunchShaped(const ProductArguments& arguments, const Gpu& gpu, Queue queue) {
+  const int tasks = arguments.most_tiles * TasksPerTile<S>(arguments.weights.layout);
+  return LaunchWithShared(HopperProduct<S>, std::min(tasks, S::kBlocksPerSm * gpu.multiprocessors),
+                          S::kThreads, sizeof(typename S::Shared), queue, arguments);
+}
+
+template <DType Type>
+cudaError_t LaunchHopperProduct(const ProductArguments& arguments, const Gpu& gpu, Queue queue) {
+  using Element = std::conditional_t<Type == DType::kFp16, __half, __nv_bfloat16>;
+  return WithEncoding(arguments, [&]<Encoding Codes>() {
+    return arguments.tile_size == kWideTile
+               ? LaunchShaped<HopperShape<Element, Codes, kWideTile>>(arguments, gpu, queue)
+               : LaunchShaped<HopperShape<Element, Codes, kNarrowTile>>(arguments, gpu, queue);
+  });
+}
+
+}  // namespace rondo::cuda::experts

@@ -1,0 +1,63 @@
+// The Experts stage of kernels/network.h on the GPU, from the router's logits on, and ProjectHeads,
+// which has the same products. docs/experts.md explains the kernels.
+//
+// Pointers are the device's, and the launcher only enqueues work. Its grids depend on the number of
+// rows alone, so a graph can replay it whatever the rows choose. A row's result does not depend on
+// the other rows.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/experts/panels.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/network/launch.h"
+#include "kernels/routing.h"
+
+namespace rondo::cuda {
+
+// One projection of all the experts.
+struct ExpertPanels {
+  PanelLayout layout;
+  const std::byte* data;
+};
+
+struct ExpertsLayer {
+  Routing routing;
+  const float* bias;  // Or null.
+  ExpertPanels up;
+  ExpertPanels down;
+  int in;  // First columns in a row.
+  int out;
+};
+
+struct ExpertsBatch {
+  Gpu gpu;
+  Rows rows;
+  Rows logits;  // In fp32, from the first column on.
+  // Or null. Rows of padding then take no experts, and give zeros.
+  const TokenPlace* places;
+  std::byte* workspace;  // Aligned to 256 bytes. Layers may share it.
+};
+
+// For batches of up to so many rows.
+int64_t ExpertsWorkspaceBytes(const ExpertsLayer& layer, int rows);
+
+cudaError_t LaunchExperts(const ExpertsLayer& layer, const ExpertsBatch& batch, Queue queue);
+
+// Each head is one of the experts of `weights`. The sizes of both its input and its output are
+// multiples of kColumnAlignment.
+struct HeadsLayer {
+  ExpertPanels weights;
+  int heads;
+  int in;  // First columns in a row.
+  int out;
+};
+
+cudaError_t LaunchProjectHeads(const HeadsLayer& layer, const Rows& rows, const Gpu& gpu,
+                               Queue queue);
+
+}  // namespace rondo::cuda

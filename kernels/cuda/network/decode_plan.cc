@@ -1,0 +1,158 @@
+#include "kernels/cuda/network/decode_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cuda/tensor_map.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda {
+namespace decode_product {
+namespace {
+
+constexpr int kBoxRowBytes = kBoxColumns * 2;
+constexpr int kBytesInFlight = 96 << 10;  // Of a block's weights. Both less and more are slower.
+constexpr int kBoxAlignment = 8 * kBoxRowBytes;
+
+// The inputs are split only as far as it takes to spread a narrow weight over the GPU. More spans
+// shorten a block's work once its inputs have come, but a larger cluster starts later, when it
+// finds room. The first matters for a small weight, and the second for a large one.
+int ChooseSpans(int outputs, int inputs, const Gpu& gpu) {
+  constexpr int kEnoughOutputs = 48;  // For each multiprocessor.
+  const int64_t mebibytes = int64_t{2} * outputs * inputs >> 20;
+  const int most = mebibytes <= 8 ? ProductTiling::kMaxSpans : mebibytes <= 32 ? 3 : 2;
+  return std::min(
+      {most, CeilDiv(kEnoughOutputs * gpu.multiprocessors, outputs), CeilDiv(inputs, kBoxColumns)});
+}
+
+// A cluster lies within one group of multiprocessors, so those of more than two blocks leave some
+// over. An H100 with 132 does not have room for 120 blocks in threes.
+int MostClusters(int spans, const Gpu& gpu) {
+  return std::max((spans <= 2 ? gpu.multiprocessors : gpu.multiprocessors * 4 / 5) / spans, 1);
+}
+
+int TeamOf(const ProductTiling& tiling, Epilogue epilogue) {
+  const int strips = tiling.outputs / kStrip;
+  if (epilogue == Epilogue::kGate) return strips / 2;
+  return epilogue == Epilogue::kAddToResidual ? static_cast<int>(std::bit_ceil<unsigned>(strips))
+                                              : strips;
+}
+
+// Widening weights is a long chain of steps, which only several warpgroups at once can hide. So a
+// block with room for more takes a tile of twice the outputs and half the inputs, or works in
+// shifts. Like the tiling, this does not depend on the rows.
+void PlanWidening(Arguments& arguments) {
+  constexpr int kMaxWarpgroups = ProductTiling::kMaxOutputs / kWarpgroupOutputs;
+  ProductTiling& tiling = arguments.tiling;
+  if (tiling.outputs <= kWarpgroupOutputs) {
+    arguments.shifts = kMaxWarpgroups;
+  } else if (2 * tiling.outputs <= ProductTiling::kMaxOutputs && tiling.spans == 1 &&
+             arguments.fusion.epilogue != Epilogue::kAddToResidual) {  // Its parts are fixed.
+    tiling = {2 * tiling.outputs, CeilDiv(tiling.tiles, 2), 2};
+  }
+}
+
+void PlanRing(Arguments& arguments) {
+  const auto& [outputs, tiles, spans] = arguments.tiling;
+  // The rest of a multiprocessor's shared memory is for the small kernels that wait beside this
+  // one.
+  const int room = (arguments.block_rows > 32 ? 200 : 196) * 1024;
+  const QuantizedMatrix& quantized = arguments.quantized;
+  const bool dense = quantized.data == nullptr;
+  const int columns = dense ? kBoxColumns : QuantizedMatrix::kUnitColumns;
+  const int weight_bytes = dense ? outputs * kBoxRowBytes
+                                 : outputs / QuantizedMatrix::kUnitRows * quantized.unit_bytes();
+  const int stage_bytes = arguments.stage_bytes =
+      RoundUp(weight_bytes, kBoxAlignment) + arguments.block_rows * columns * 2;
+  const int boxes = CeilDiv(CeilDiv(arguments.product.in_columns.count, columns), spans);
+  // A warpgroup releases a stage only once its next has arrived, so each shift needs two.
+  const int shifts = arguments.shifts;
+  arguments.stages =
+      shifts * std::clamp(std::min(room / stage_bytes / shifts, CeilDiv(boxes, shifts)), 2,
+                          kMaxStages / shifts);
+  arguments.stages_in_flight =
+      std::clamp(CeilDiv(kBytesInFlight, weight_bytes), 2, arguments.stages);
+  // The last warpgroup reads a whole 64 rows of weights, and the sums replace the stages.
+  const int overrun =
+      !dense ? 0 : (arguments.warpgroups * kWarpgroupOutputs - outputs) * kBoxRowBytes;
+  arguments.ring_bytes = std::max<int>(arguments.stages * stage_bytes + overrun,
+                                       arguments.block_rows * SumsPitch(outputs) * sizeof(float));
+}
+
+// The kernels behind can start loading early only where blocks leave them room. Otherwise they
+// would crowd onto the few idle multiprocessors, and run slowly there.
+bool AdmitsEarly(const ProductTiling& tiling, int inputs, const Gpu& gpu) {
+  constexpr int64_t kSmallShareBytes = 128 << 10;
+  return tiling.tiles * tiling.spans <= gpu.multiprocessors &&
+         int64_t{2} * tiling.outputs * inputs / tiling.spans <= kSmallShareBytes;
+}
+
+// All that follows from the product and its fusion, but for the map of a dense weight.
+cudaError_t Plan(Arguments& arguments, const Gpu& gpu) {
+  const Product& product = arguments.product;
+  const Epilogue epilogue = arguments.fusion.epilogue;
+  const int inputs = product.in_columns.count;
+  int rows = product.in.count;
+  arguments.tiling = ProductTiling::For(product.out_columns.count, inputs, epilogue, gpu);
+  if (arguments.quantized.data != nullptr) {
+    rows = std::min(rows, kMaxQuantizedRows);
+    PlanWidening(arguments);
+  }
+  const ProductTiling& tiling = arguments.tiling;
+  arguments.block_rows = *std::lower_bound(std::begin(kBlockRows), std::end(kBlockRows) - 1, rows);
+  arguments.warpgroups = arguments.shifts * CeilDiv(tiling.outputs, kWarpgroupOutputs);
+  arguments.team = TeamOf(tiling, epilogue);
+  arguments.admits_early = AdmitsEarly(tiling, inputs, gpu);
+  PlanRing(arguments);
+  return MapMatrix({.data = product.in.At(0, product.in_columns.first),
+                    .rows = product.in.count,
+                    .columns = inputs,
+                    .row_bytes = product.in.stride * SizeOf(product.in.dtype),
+                    .box_rows = arguments.block_rows},
+                   arguments.in);
+}
+
+}  // namespace
+}  // namespace decode_product
+
+// One wave of blocks if the weight allows it, since they then all load until the end.
+ProductTiling ProductTiling::For(int outputs, int inputs, Epilogue epilogue, const Gpu& gpu) {
+  using decode_product::kWarpgroupOutputs;
+  const int spans = decode_product::ChooseSpans(outputs, inputs, gpu);
+  // Eight rows are the unit of the swizzle, and a gated tile has two halves.
+  const int unit = epilogue == Epilogue::kGate ? 16 : 8;
+  const int share = RoundUp(CeilDiv(outputs, decode_product::MostClusters(spans, gpu)), unit);
+  const int tile_outputs = std::clamp(share, kWarpgroupOutputs, kMaxOutputs);
+  return {tile_outputs, CeilDiv(outputs, tile_outputs), spans};
+}
+
+// A part for each warp of a row's team.
+int ProductTiling::NormParts() const {
+  return tiles * CeilDiv(outputs / decode_product::kStrip, 32);
+}
+
+cudaError_t LaunchDecodeProduct(const Product& product, const ProductFusion& fusion, const Gpu& gpu,
+                                Queue queue) {
+  decode_product::Arguments arguments = {.product = product, .fusion = fusion};
+  cudaError_t error = decode_product::Plan(arguments, gpu);
+  if (error != cudaSuccess) return error;
+  const int inputs = product.in_columns.count;
+  error = MapMatrix(
+      {.data = product.weight,
+       .rows = product.out_columns.count,
+       .columns = inputs,
+       .row_bytes = inputs * SizeOf(product.in.dtype),
+       .box_rows = arguments.tiling.outputs / (fusion.epilogue == Epilogue::kGate ? 2 : 1),
+       .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B},
+      arguments.weight);
+  return error == cudaSuccess ? decode_product::Launch(arguments, queue) : error;
+}
+
+cudaError_t LaunchQuantizedProduct(const QuantizedMatrix& weight, const Product& product,
+                                   const ProductFusion& fusion, const Gpu& gpu, Queue queue) {
+  decode_product::Arguments arguments = {.quantized = weight, .product = product, .fusion = fusion};
+  const cudaError_t error = decode_product::Plan(arguments, gpu);
+  return error == cudaSuccess ? decode_product::LaunchQuantized(arguments, queue) : error;
+}
+
+}  // namespace rondo::cuda

@@ -1,0 +1,47 @@
+// What the host works out for a launch of decode_product.cuh.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/network/product.h"
+#include "kernels/cuda/network/quantized_product.h"
+
+namespace rondo::cuda::decode_product {
+
+inline constexpr int kWarpgroupOutputs = 64;
+inline constexpr int kMaxStages = 32;
+inline constexpr int kStrip = 4;            // Outputs of a row that a thread finishes together.
+inline constexpr int kControlBytes = 3072;  // Of shared memory, after the ring.
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+// The widths of wgmma in use.
+inline constexpr int kBlockRows[] = {8, 32, 64, 128};
+
+// More would take a block past 20 warps, which leaves too few registers for 128 rows.
+constexpr int FinishingThreads(int block_rows) { return block_rows == kBlockRows[0] ? 128 : 192; }
+
+// Of a row of a block's sums in shared memory. The padding spreads rows over the banks.
+constexpr int SumsPitch(int tile_outputs) { return tile_outputs + 4; }
+
+struct Arguments {
+  CUtensorMap weight;
+  CUtensorMap in;
+  QuantizedMatrix quantized;  // In place of `weight`, if it has data.
+  Product product;
+  ProductFusion fusion;
+  ProductTiling tiling;
+  int block_rows;
+  int warpgroups;
+  int shifts = 1;  // With more, each warpgroup has the whole tile, and they take stages in turn.
+  int team;        // Finishing threads that share a row.
+  int stage_bytes;
+  int stages;
+  int stages_in_flight;
+  int ring_bytes;
+  bool admits_early;  // Lets the kernel behind start before the one ahead has ended.
+};
+
+cudaError_t Launch(const Arguments& arguments, Queue queue);
+cudaError_t LaunchQuantized(const Arguments& arguments, Queue queue);
+
+}  // namespace rondo::cuda::decode_product

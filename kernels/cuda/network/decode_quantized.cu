@@ -1,0 +1,230 @@
+// The decode product (decode_product.cuh) of a QuantizedMatrix. The weights reach shared memory as
+// they are stored. Each lane widens and scales its own, and gives them to wgmma in registers.
+#include <utility>
+
+#include "kernels/cuda/network/decode_product.cuh"
+#include "kernels/cuda/quantized.cuh"
+
+namespace rondo::cuda::decode_product {
+namespace {
+
+constexpr int kUnitRows = QuantizedMatrix::kUnitRows;
+constexpr int kUnitColumns = QuantizedMatrix::kUnitColumns;
+constexpr int kBoxes = kUnitColumns / kBoxColumns;  // Of a stage's inputs.
+constexpr int kBoxSteps = kBoxColumns / 16;         // Instructions of wgmma.
+
+template <bool Fp16, int Rows>
+using Instruction =
+    decltype(cute::SM90::GMMA::rs_op_selector<Half<Fp16>, Half<Fp16>, float, wgmma::Shape<Rows>>());
+
+// One of the two rows of weights that a lane gives to wgmma, through a stage. With `Grouped`, each
+// quarter of the stage may have a scale of its own.
+template <Encoding Format, bool Fp16, bool Grouped>
+class WeightRow {
+ public:
+  __device__ WeightRow(const std::byte* unit, int groups)
+      : words_(reinterpret_cast<const uint4*>(unit) + threadIdx.x % 32),
+        scales_(reinterpret_cast<const uint32_t*>(unit + kCodeBytes) + threadIdx.x % 32 / 4),
+        groups_(groups),
+        loaded_{words_[0], kFp8 ? words_[32] : uint4{}} {
+    widener_.SetScale(scales_[0]);
+  }
+
+  // The lane's pairs are taken in order, by a constant.
+  __device__ __forceinline__ uint32_t Take(int pair) {
+    if (Grouped && pair > 0 && pair % 4 == 0) {
+      widener_.SetScale(scales_[pair / 4 * groups_ / 4 * kUnitRows]);
+    }
+    const int word = pair / Widener::kPairsPerWord;
+    const uint4& quad = loaded_[word / 4];
+    const uint32_t words[] = {quad.x, quad.y, quad.z, quad.w};
+    return widener_.Widen(words[word % 4], pair % Widener::kPairsPerWord);
+  }
+
+ private:
+  using Widener = FragmentWidener<Format, Fp16>;
+  static constexpr bool kFp8 = Format == Encoding::kFp8;
+  static constexpr int kCodeBytes = QuantizedMatrix{.encoding = Format}.code_bytes();
+
+  const uint4* words_;
+  const uint32_t* scales_;
+  int groups_;
+  uint4 loaded_[2];
+  Widener widener_;
+};
+
+// A block's span of the inputs, and its way through the ring. A stage has kUnitColumns inputs of
+// the rows, and then the tile's units.
+template <int Rows>
+class QuantizedSpan {
+ public:
+  __device__ QuantizedSpan(const Arguments& arguments, std::byte* ring, Control<Rows>& control)
+      : arguments_(arguments),
+        matrix_(arguments.quantized),
+        ring_(ring),
+        control_(control),
+        first_(matrix_.units_across() * blockIdx.x / gridDim.x),
+        count_(matrix_.units_across() * (blockIdx.x + 1) / gridDim.x - first_) {}
+
+  // By one thread. Units past the matrix's end are not loaded, and their sums are dropped.
+  __device__ void LoadWeights() const {
+    const int parts = arguments_.fusion.epilogue == Epilogue::kGate ? 2 : 1;
+    const int part_units = arguments_.tiling.outputs / parts / kUnitRows;
+    const int all_units = matrix_.units_down() / parts;
+    const int first_unit = blockIdx.z * part_units;
+    const int bytes = min(part_units, all_units - first_unit) * matrix_.unit_bytes();
+    // Weights that are read once should not push states and activations out of the L2 cache.
+    const Reads how = gridDim.y == 1 ? Reads::kOnce : Reads::kOften;
+    Turn turn;
+    Turn oldest;
+    for (int i = 0; i < count_; ++i, turn.Advance(arguments_.stages)) {
+      if (i >= arguments_.stages_in_flight) {
+        control_.weights_loaded[oldest.stage].wait(oldest.phase);
+        oldest.Advance(arguments_.stages);
+      }
+      AwaitRoom(i, turn);
+      auto& loaded = control_.weights_loaded[turn.stage];
+      loaded.arrive_and_expect_tx(parts * bytes);
+      for (int part = 0; part < parts; ++part) {
+        CopyBulk(Stage(turn) + kInputBytes + part * part_units * matrix_.unit_bytes(),
+                 matrix_.UnitOf((part * all_units + first_unit) * kUnitRows,
+                                (first_ + i) * kUnitColumns),
+                 bytes, &loaded, how);
+      }
+    }
+  }
+
+  // By one thread.
+  __device__ void LoadInputs() const {
+    Turn turn;
+    for (int i = 0; i < count_; ++i, turn.Advance(arguments_.stages)) {
+      AwaitRoom(i, turn);
+      auto& loaded = control_.inputs_loaded[turn.stage];
+      loaded.arrive_and_expect_tx(kInputBytes);
+      for (int box = 0; box < kBoxes; ++box) {
+        cute::SM90_TMA_LOAD_2D::copy(&arguments_.in, reinterpret_cast<uint64_t*>(&loaded),
+                                     static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                     Stage(turn) + box * kBoxBytes,
+                                     (first_ + i) * kUnitColumns + box * kBoxColumns,
+                                     blockIdx.y * Rows);
+      }
+    }
+  }
+
+  // By a warpgroup.
+  template <bool Fp16>
+  __device__ void Multiply(int warpgroup) const {
+    const int shift = arguments_.shifts > 1 ? warpgroup : 0;
+    float sums[Rows / 2] = {};
+    if (matrix_.encoding == Encoding::kFp8) {
+      Sum<Encoding::kFp8, Fp16, false>(shift, sums);
+    } else if (matrix_.groups == 1) {
+      Sum<Encoding::kInt4, Fp16, false>(shift, sums);
+    } else {
+      Sum<Encoding::kInt4, Fp16, true>(shift, sums);
+    }
+    if (arguments_.shifts > 1) JoinShifts(shift, sums);
+    LeaveSums<Rows>(arguments_, sums, ring_);
+  }
+
+ private:
+  static constexpr int kBoxBytes = Rows * kRowBytes;
+  static constexpr int kInputBytes = kBoxes * kBoxBytes;
+
+  // Each box's weights are widened while wgmma has those of the box before.
+  template <Encoding Format, bool Fp16, bool Grouped>
+  __device__ __forceinline__ void Sum(int shift, float (&sums)[Rows / 2]) const {
+    // A warp past the tile's end repeats its last unit.
+    const auto offset_of = [&](int unit) {
+      return kInputBytes +
+             min(unit, arguments_.tiling.outputs / kUnitRows - 1) * matrix_.unit_bytes();
+    };
+    const int first_unit = (threadIdx.x - shift * kWarpgroupThreads) / 32 * 2;
+    const int offsets[] = {offset_of(first_unit), offset_of(first_unit + 1)};
+    const int shifts = arguments_.shifts;  // They divide the ring's stages.
+    Turn turn = {.stage = shift};
+    int previous = -1;
+    for (int i = shift; i < count_; i += shifts) {
+      control_.weights_loaded[turn.stage].wait(turn.phase);
+      WeightRow<Format, Fp16, Grouped> rows[] = {{Stage(turn) + offsets[0], matrix_.groups},
+                                                 {Stage(turn) + offsets[1], matrix_.groups}};
+      const uint64_t inputs = DescribeRows(Stage(turn));
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        uint32_t weights[kBoxSteps][4];
+#pragma unroll
+        for (int j = 0; j < 4 * kBoxSteps; ++j) {
+          weights[j / 4][j % 4] = rows[j % 2].Take(box * 2 * kBoxSteps + j / 2);
+          cute::warpgroup_fence_operand(weights[j / 4][j % 4]);
+        }
+        if (box == 0) control_.inputs_loaded[turn.stage].wait(turn.phase);
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int step = 0; step < kBoxSteps; ++step) {
+          const uint32_t (&a)[4] = weights[step];
+          [&]<int... I>(std::integer_sequence<int, I...>) {
+            Instruction<Fp16, Rows>::fma(a[0], a[1], a[2], a[3],
+                                         inputs + (box * kBoxBytes + step * 32) / 16, sums[I]...);
+          }(std::make_integer_sequence<int, Rows / 2>{});
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (box == 0 && previous >= 0 && threadIdx.x % 32 == 0)
+          control_.consumed[previous].arrive();
+      }
+      previous = turn.stage;
+      turn.stage += shifts;
+      if (turn.stage >= arguments_.stages) turn = {shift, turn.phase ^ 1};
+    }
+    cute::warpgroup_wait<0>();
+#pragma unroll
+    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+  }
+
+  // Adds the sums of the later shifts, in order, to those of the first.
+  __device__ __forceinline__ void JoinShifts(int shift, float (&sums)[Rows / 2]) const {
+    const auto place = [&](int of_shift, int i) {
+      return reinterpret_cast<float*>(ring_) + (of_shift * Rows / 2 + i) * kWarpgroupThreads +
+             threadIdx.x % kWarpgroupThreads;
+    };
+    SyncWarpgroups(arguments_);  // The others may still be reading the ring.
+    if (shift > 0) {
+#pragma unroll
+      for (int i = 0; i < Rows / 2; ++i) *place(shift, i) = sums[i];
+    }
+    SyncWarpgroups(arguments_);
+    for (int other = 1; other < arguments_.shifts && shift == 0; ++other) {
+#pragma unroll
+      for (int i = 0; i < Rows / 2; ++i) sums[i] += *place(other, i);
+    }
+  }
+
+  __device__ std::byte* Stage(Turn turn) const {
+    return ring_ + turn.stage * arguments_.stage_bytes;
+  }
+
+  __device__ void AwaitRoom(int index, Turn turn) const {
+    if (index >= arguments_.stages) control_.consumed[turn.stage].wait(turn.phase ^ 1);
+  }
+
+  const Arguments& arguments_;
+  const QuantizedMatrix& matrix_;
+  std::byte* const ring_;
+  Control<Rows>& control_;
+  const int first_;  // Of the units across the matrix.
+  const int count_;
+};
+
+}  // namespace
+
+cudaError_t LaunchQuantized(const Arguments& arguments, Queue queue) {
+  if (arguments.block_rows == kBlockRows[0]) {
+    return LaunchFor<QuantizedSpan, kBlockRows[0]>(arguments, queue);
+  }
+  if (arguments.block_rows == kBlockRows[1]) {
+    return LaunchFor<QuantizedSpan, kBlockRows[1]>(arguments, queue);
+  }
+  return LaunchFor<QuantizedSpan, kMaxQuantizedRows>(arguments, queue);
+}
+
+}  // namespace rondo::cuda::decode_product

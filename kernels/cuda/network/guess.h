@@ -1,0 +1,37 @@
+// What comes before, between and after the passes of an MTP head: see kernels/mtp.h. Pointers are
+// the device's, and the launcher only enqueues work.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/network/launch.h"
+
+namespace rondo::cuda {
+
+// A run whose tokens but the first are to be guessed.
+struct alignas(16) GuessedRun {
+  const float* kept;  // The output before its first token. Null for zeros.
+  int32_t* ids;       // Its tokens, among the batch's.
+  int32_t* guesses;   // Also gets the guesses. May be pinned host memory.
+  int32_t count;
+};
+
+struct GuessArguments {
+  const GuessedRun* runs;
+  int passes;  // That the head has made.
+  Rows rows;   // One for each run.
+  int input;   // This and the next are first columns.
+  int output;
+  int hidden_size;
+  int candidates;
+  const std::byte* embedding;
+  float* residual;
+};
+
+// Takes each run's guess from the last pass, if any, and writes the input of the next.
+cudaError_t LaunchGuess(const GuessArguments& arguments, cudaStream_t stream);
+
+}  // namespace rondo::cuda

@@ -1,0 +1,84 @@
+// From a language model's hidden states to its readouts and draws. Pointers are the device's, and a
+// launcher only enqueues work.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/cuda/network/launch.h"
+#include "kernels/readout.h"
+
+namespace rondo::cuda {
+
+// Where a hidden state lies: in a slot, or in a row, or with neither, it is zeros.
+struct HiddenSource {
+  static constexpr int kNoRow = -1;
+
+  const float* kept = nullptr;
+  int32_t row = kNoRow;
+};
+
+// One use of a language model's head.
+struct alignas(16) Prediction {
+  HiddenSource source;
+  PredictionKind kind;
+  int32_t top_tokens;
+  // The run's token at the predicted place. The tokens before it precede it in memory.
+  const int32_t* id;
+  Sampling sampling;
+  float uniform;
+  std::byte* output;  // May be pinned host memory.
+};
+
+// What changes a draw's logits before it chooses: see Draws in server/backend/draws.h.
+struct LogitRules {
+  bool any = false;
+  int32_t drawn_since = 0;  // So many tokens before Prediction::id are missing from `seen`.
+  std::span<const SeenToken> seen;
+  std::span<const LogitBias> biases;
+  std::span<const int32_t> banned;
+  const uint32_t* mask = nullptr;
+};
+
+// Collects the predictions' hidden states into the first columns of `hidden`, a row for each.
+cudaError_t LaunchGather(const Prediction* predictions, const Rows& from, Columns columns,
+                         const Rows& hidden, Queue queue);
+
+// All that a greedy choice and a log-probability need to know of one part of a row of logits.
+struct alignas(16) LogitSummary {
+  static constexpr int kMaxParts = 1024;
+
+  uint64_t best;  // The key of its likeliest token: see logit_row.cuh.
+  float mass;     // The sum of exp(logit - the largest), or NaN unless they are all finite.
+};
+
+// Some rows of logits, with LogitSummary::kMaxParts summaries for each.
+struct Logits {
+  constexpr Logits Subspan(int first, int rows) const {
+    return {data + first * stride, stride, vocabulary, rows,
+            summaries + int64_t{first} * LogitSummary::kMaxParts};
+  }
+
+  float* data;
+  int64_t stride;  // A multiple of 4.
+  int vocabulary;
+  int count;
+  LogitSummary* summaries;
+};
+
+// Writes the summaries.
+cudaError_t LaunchSummarize(const Logits& logits, Queue queue);
+
+// Turns each summarised row into the output of its prediction.
+struct PredictArguments {
+  Logits logits;
+  const Prediction* predictions;
+  const LogitRules* rules = nullptr;  // One for each, if there are any.
+  float* scratch = nullptr;           // With those, as large as the logits.
+};
+cudaError_t LaunchPredict(const PredictArguments& arguments, Queue queue);
+
+}  // namespace rondo::cuda

@@ -1,0 +1,43 @@
+// The stages of kernels/transform.h. A warp takes one part of one token.
+#include <variant>
+
+#include "kernels/cuda/network/launch.h"
+#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/team.cuh"
+#include "kernels/round_up.h"
+#include "kernels/transform_parts.h"
+
+namespace rondo::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * WarpTeam::kSize;
+
+template <typename Kind>
+__global__ void __launch_bounds__(kThreads)
+    TransformParts(const __grid_constant__ Kind kind, const Rows rows, const float* parameters) {
+  AdmitSuccessor();
+  const int parts = transform::NumParts(kind);
+  const int task = blockIdx.x * kWarps + threadIdx.x / WarpTeam::kSize;
+  AwaitPredecessor();
+  if (task >= rows.count * parts) return;
+  transform::Part<WarpTeam>(rows.dtype, rows.At(task / parts, 0), parameters, task % parts)
+      .Apply(kind);
+}
+
+}  // namespace
+
+cudaError_t LaunchTransform(const Rows& rows, const Transform::Kind& kind, const float* parameters,
+                            Queue queue) {
+  const auto launch = [&]<typename Kind>(const Kind& which) {
+    return LaunchKernel(TransformParts<Kind>,
+                        {.grid = dim3(CeilDiv(rows.count * transform::NumParts(which), kWarps)),
+                         .block = kThreads,
+                         .stream = queue.stream,
+                         .overlaps = queue.overlaps},
+                        which, rows, parameters);
+  };
+  return std::visit(launch, kind);
+}
+
+}  // namespace rondo::cuda

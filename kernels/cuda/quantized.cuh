@@ -1,0 +1,115 @@
+// Reads the weights of a QuantizedMatrix: one at a time, or as the operands of tensor cores.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cuda/quantized_matrix.h"
+
+namespace rondo::cuda {
+
+// Where a unit has the code of a weight.
+struct CodePlace {
+  __device__ CodePlace(Encoding encoding, int row, int column) {
+    const int pair = column % QuantizedMatrix::kUnitColumns / 8;
+    const int lane = row % QuantizedMatrix::kUnitRows * 4 + column % 8 / 2;
+    const bool fp8 = encoding == Encoding::kFp8;
+    word = fp8 ? (pair / 8 * 32 + lane) * 4 + pair % 8 / 2 : lane * 4 + pair / 4;
+    shift = column % 2 * 16 + (fp8 ? 8 - pair % 2 * 8 : pair % 4 * 4);
+  }
+
+  int word;
+  int shift;
+};
+
+// The word of a unit that has a weight's scale.
+__device__ __forceinline__ int ScalePlace(const QuantizedMatrix& matrix, int row, int column) {
+  const int group =
+      column % QuantizedMatrix::kUnitColumns * matrix.groups / QuantizedMatrix::kUnitColumns;
+  return matrix.code_bytes() / 4 + group * QuantizedMatrix::kUnitRows +
+         row % QuantizedMatrix::kUnitRows;
+}
+
+// From a code in the lowest bits, and the word with its scale.
+__device__ __forceinline__ float WidenCode(Encoding encoding, uint32_t code, uint32_t scale) {
+  constexpr uint32_t kZero = QuantizedMatrix::kZeroPointMask;
+  if (encoding == Encoding::kFp8) {
+    // As fp32, the same fields stand for 2^-120 of the value.
+    const float tiny = __uint_as_float((code & 0x80) << 24 | (code & 0x7F) << 20);
+    return __fmul_rn(__fmul_rn(tiny, 0x1p120F), __uint_as_float(scale));
+  }
+  // 2^23 + n has n in its lowest bits.
+  const float steps =
+      __uint_as_float(0x4B000000 | (code & 15)) - __uint_as_float(0x4B000000 | (scale & kZero));
+  return __fmul_rn(steps, __uint_as_float(scale & ~kZero));
+}
+
+// Turns a lane's words into pairs of scaled weights in bf16 or fp16. A scale of FP8 must be
+// below kMaxFragmentScale. A weight is within a rounding of what ReadRows gives. With 4 bits, the
+// scale is rounded to that dtype first, which is how checkpoints store it.
+template <Encoding Format, bool Fp16>
+class FragmentWidener {
+ public:
+  static constexpr int kPairsPerWord = Format == Encoding::kFp8 ? 2 : 4;
+
+  __device__ void SetScale(uint32_t word) {
+    constexpr uint32_t kZero = QuantizedMatrix::kZeroPointMask;
+    if constexpr (Format == Encoding::kFp8) {
+      // Makes up for the wider exponent's bias. A second term keeps all of an fp32 scale.
+      const float scale = __uint_as_float(word) * (Fp16 ? 0x1p8F : 0x1p120F);
+      scale_ = Splat(scale);
+      other_ = Splat(scale - __low2float(scale_));
+    } else {
+      scale_ = Splat(__uint_as_float(word & ~kZero));
+      other_ = AsPair(kIntegers | (word & kZero) * 0x00010001);
+    }
+  }
+
+  // `pair` must be a constant.
+  __device__ uint32_t Widen(uint32_t word, int pair) const {
+    Pair weights;
+    if constexpr (Format == Encoding::kFp8) {
+      constexpr int kShift = Fp16 ? 1 : 4;
+      constexpr uint32_t kFields = 0x7F007F00 >> kShift;
+      const uint32_t fields = pair == 0 ? word >> kShift : word << (8 - kShift);
+      const uint32_t signs = (pair == 0 ? word : word << 8) & 0x80008000;
+      const Pair tiny = AsPair(Select(fields, kFields, signs));
+      weights = __hfma2(tiny, scale_, __hmul2_rn(tiny, other_));
+    } else {
+      const Pair integers = AsPair(Select(word >> (4 * pair), 0x000F000F, kIntegers));
+      weights = __hmul2_rn(__hsub2_rn(integers, other_), scale_);
+    }
+    return reinterpret_cast<const uint32_t&>(weights);
+  }
+
+ private:
+  using Pair = std::conditional_t<Fp16, __half2, __nv_bfloat162>;
+
+  // Twice the power of two whose lowest bit counts ones.
+  static constexpr uint32_t kIntegers = Fp16 ? 0x64006400 : 0x43004300;
+
+  static __device__ Pair AsPair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
+
+  static __device__ Pair Splat(float x) {
+    if constexpr (Fp16) {
+      return __float2half2_rn(x);
+    } else {
+      return __float2bfloat162_rn(x);
+    }
+  }
+
+  // (bits & mask) | more. With two constants the compiler would take two instructions.
+  static __device__ uint32_t Select(uint32_t bits, uint32_t mask, uint32_t more) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(more));
+    return result;
+  }
+
+  Pair scale_;
+  Pair other_;  // What an FP8 scale_ leaves out, or kIntegers plus the zero point.
+};
+
+}  // namespace rondo::cuda

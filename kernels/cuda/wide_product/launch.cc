@@ -1,0 +1,105 @@
+#include "kernels/cuda/wide_product/launch.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/cuda/wide_product/arguments.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda {
+namespace wide {
+namespace {
+
+// The rows of a band's inputs stay in the L2 cache while the weights stream past them.
+constexpr int kBandRows = 2048;
+
+// All but the tensor maps.
+Arguments Lay(Product product, const WideFusion& fusion, const WideTiling& tiling) {
+  const bool gated = fusion.epilogue == Epilogue::kGate;
+  if (gated) {
+    product.out_columns.count /= 2;
+    product.out_columns.first += product.out_columns.count;
+  }
+  Arguments arguments = {
+      .product = product,
+      .gated = gated,
+      .residual = fusion.epilogue == Epilogue::kAddToResidual ? fusion.residual : nullptr,
+      .addend_scale = fusion.addend_scale,
+      .tiling = tiling,
+      .stages = std::min((kSharedBytes - kBarrierBytes) / StageBytes(tiling), kMaxStages),
+      .patch_rows = CeilDiv(product.in.count, tiling.rows * tiling.cluster_rows),
+      .band_patches = kBandRows / (tiling.rows * tiling.cluster_rows)};
+  arguments.patch_columns =
+      CeilDiv(product.out_columns.count, arguments.TileColumns() * tiling.cluster_outputs);
+  return arguments;
+}
+
+// In microseconds. The rates were fitted to a sweep of all tilings on an H100.
+double PredictTime(const Arguments& arguments, const Gpu& gpu) {
+  constexpr double kProductTime = 0.66 / (128 * 256);   // Of a box, for each sum of a tile.
+  constexpr double kArrivalTime = kBoxRowBytes / 78e3;  // Of a box's row, at one multiprocessor.
+  constexpr double kCacheTime = kBoxRowBytes / 11e6;    // The same, out of the L2 cache.
+  constexpr double kWriteTime = 2.2 / (128 * 256);      // For each sum of the last tile.
+  constexpr double kWeightCost = 2.5;  // Beside the inputs, which are in the cache already.
+  const auto& [rows, outputs, cluster_rows, cluster_outputs] = arguments.tiling;
+  const int patches = arguments.patch_rows * arguments.patch_columns;
+  const int waves = CeilDiv(patches, gpu.multiprocessors / arguments.ClusterSize());
+  const double block = std::max(rows * outputs * kProductTime, (rows + outputs) * kArrivalTime);
+  const double cache =
+      patches * (rows * cluster_rows + kWeightCost * outputs * cluster_outputs) * kCacheTime;
+  // A block with no rows still holds up its partner.
+  const double idle =
+      1.0 * arguments.patch_rows * cluster_rows / CeilDiv(arguments.product.in.count, rows);
+  return CeilDiv(arguments.product.in_columns.count, kBoxColumns) * (waves * block + cache / 10) *
+             idle +
+         rows * outputs * kWriteTime;
+}
+
+}  // namespace
+}  // namespace wide
+
+std::vector<WideTiling> WideTilings(Epilogue epilogue) {
+  std::vector<WideTiling> tilings;
+  for (const int outputs : {256, 192, 128, 64, 32}) {
+    if (epilogue == Epilogue::kGate && outputs / 2 % wide::kPieceColumns != 0) continue;
+    for (const int rows : {2 * kWarpgroupRows, kWarpgroupRows}) {
+      tilings.insert(tilings.end(),
+                     {{rows, outputs, 1, 1}, {rows, outputs, 2, 1}, {rows, outputs, 1, 2}});
+    }
+  }
+  return tilings;
+}
+
+WideTiling ChooseTiling(const Product& product, Epilogue epilogue, const Gpu& gpu) {
+  return std::ranges::min(WideTilings(epilogue), {}, [&](const WideTiling& tiling) {
+    return wide::PredictTime(wide::Lay(product, {epilogue}, tiling), gpu);
+  });
+}
+
+cudaError_t LaunchWideProduct(const Product& product, const WideFusion& fusion,
+                              const WideTiling& tiling, const Gpu& gpu, Queue queue) {
+  wide::Arguments arguments = wide::Lay(product, fusion, tiling);
+  const int inputs = product.in_columns.count;
+  const int64_t element_bytes = SizeOf(product.in.dtype);
+  cudaError_t error = MapMatrix({.data = product.weight,
+                                 .rows = product.out_columns.count,
+                                 .columns = inputs,
+                                 .row_bytes = inputs * element_bytes,
+                                 .box_rows = tiling.outputs / arguments.WeightCopies(),
+                                 .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B},
+                                arguments.weight);
+  if (error != cudaSuccess) return error;
+  error = MapMatrix({.data = product.in.At(0, product.in_columns.first),
+                     .rows = product.in.count,
+                     .columns = inputs,
+                     .row_bytes = product.in.stride * element_bytes,
+                     .box_rows = tiling.rows / tiling.cluster_outputs},
+                    arguments.in);
+  if (error != cudaSuccess) return error;
+  const int clusters = std::min(arguments.patch_rows * arguments.patch_columns,
+                                gpu.multiprocessors / arguments.ClusterSize());
+  return product.in.dtype == DType::kFp16 ? wide::Launch<DType::kFp16>(arguments, clusters, queue)
+                                          : wide::Launch<DType::kBf16>(arguments, clusters, queue);
+}
+
+}  // namespace rondo::cuda

@@ -1,0 +1,243 @@
+// The steps of `rwkv7` and `mamba3`, apart from the state itself: how a token becomes a step, and
+// where steps are kept. Shared by the CPU and CUDA kernels. For each row s of a head's state, and
+// with `last` the step before:
+//
+//   rwkv7   updates[0] = -s . queries[1]
+//           s = s * decay + the sum of updates[i] * keys[i]
+//           output = s . queries[0]
+//
+//   mamba3  s = s * decay[kStateWeight]
+//             + decay[kLastTokenWeight] * the sum of last.updates[i] * last.keys[i]
+//             + decay[kTokenWeight] * the sum of updates[i] * keys[i]
+//           output[i] = s . queries[i] + D * updates[i]
+//
+// So a checkpoint of `mamba3` comes with a carry: the keys, updates and angles of its last step.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <numbers>
+
+#include "kernels/gates.h"
+#include "kernels/operator_view.h"
+#include "kernels/round_up.h"
+#include "kernels/segment.h"
+#include "kernels/team.h"
+
+namespace rondo::low_rank {
+
+// Some consecutive rows of a value head.
+struct Band {
+  int head;
+  int first_row;
+  int rows;
+};
+
+// A view of a band's step, in a slot or in a kernel's scratch. Only the latter has queries. Keys
+// and queries have the slot's pitch, and their padding holds zeros.
+struct Step {
+  constexpr float* Key(int64_t i) const { return keys + i * key_stride; }
+  constexpr float* Query(int64_t i) const { return queries + i * key_stride; }
+  constexpr float* Updates(int64_t i) const { return updates + i * update_stride; }
+
+  float* keys;
+  float* queries;
+  float* decay;
+  float* updates;
+  int key_stride;
+  int update_stride;
+};
+
+// The scratch for one step of a band of at most so many rows.
+constexpr int StepFloats(const SlotLayout& slot, int rows) {
+  return RoundUp(slot.rank * (2 * slot.pitch + rows) + slot.decay_pitch, kFloatsPerVector);
+}
+
+constexpr Step StepAt(float* scratch, const SlotLayout& slot, int rows) {
+  const int64_t key_floats = int64_t{slot.rank} * slot.pitch;
+  return {.keys = scratch,
+          .queries = scratch + key_floats,
+          .decay = scratch + 2 * key_floats,
+          .updates = scratch + 2 * key_floats + slot.decay_pitch,
+          .key_stride = slot.pitch,
+          .update_stride = rows};
+}
+
+// The band's part of what a segment finds, or leaves, in one slot.
+class BandInSlot {
+ public:
+  constexpr BandInSlot(const OperatorView& op, Band band, float* slot, int journal_start)
+      : op_(op), band_(band), slot_(slot), journal_start_(journal_start) {}
+
+  constexpr float* Checkpoint() const {
+    return slot_ + (int64_t{band_.head} * op_.spec.value_dim + band_.first_row) * op_.slot.pitch;
+  }
+
+  constexpr Step Carry() const {
+    const SlotLayout& layout = op_.slot;
+    const int64_t first = int64_t{band_.head} * layout.rank;
+    return {.keys = slot_ + layout.last_keys + first * layout.pitch,
+            .decay = slot_ + layout.angles + int64_t{band_.head} * op_.spec.angles,
+            .updates = slot_ + layout.last_values + first * op_.spec.value_dim + band_.first_row,
+            .key_stride = layout.pitch,
+            .update_stride = op_.spec.value_dim};
+  }
+
+  constexpr Step Entry(int entry) const {
+    const SlotLayout& layout = op_.slot;
+    const int place = (journal_start_ + entry) & (layout.ring - 1);
+    const int64_t of_head = int64_t{band_.head} * layout.ring;
+    const int64_t first = of_head * layout.rank + place;
+    return {.keys = slot_ + layout.keys + first * layout.pitch,
+            .decay = slot_ + layout.decays + (of_head + place) * layout.decay_pitch,
+            .updates = slot_ + layout.updates + first * op_.spec.value_dim + band_.first_row,
+            .key_stride = layout.ring * layout.pitch,
+            .update_stride = layout.ring * op_.spec.value_dim};
+  }
+
+ private:
+  const OperatorView& op_;
+  const Band band_;
+  float* const slot_;
+  const int journal_start_;
+};
+
+// Copies what all bands of a head share: the keys, and the first `decays` of the decay.
+template <Team T>
+RONDO_HOST_DEVICE void CopyKeys(const OperatorView& op, int decays, const Step& from,
+                                const Step& to) {
+  for (int i = 0; i < op.slot.rank; ++i) {
+    for (int c = T::Member(); c < op.slot.pitch; c += T::kSize) to.Key(i)[c] = from.Key(i)[c];
+  }
+  for (int c = T::Member(); c < decays; c += T::kSize) to.decay[c] = from.decay[c];
+}
+
+template <Team T>
+RONDO_HOST_DEVICE void CopyUpdates(const OperatorView& op, Band band, const Step& from,
+                                   const Step& to) {
+  for (int i = 0; i < op.slot.rank; ++i) {
+    for (int r = T::Member(); r < band.rows; r += T::kSize) to.Updates(i)[r] = from.Updates(i)[r];
+  }
+}
+
+// A GPU's expf errs to one side near 1, which adds up over a long memory. This does not.
+RONDO_HOST_DEVICE float DecayOf(float log_decay) { return 1 + expm1f(log_decay); }
+
+// The key under which `rwkv7` adds its value, for a channel that erases at `rate`.
+RONDO_HOST_DEVICE float AddedKey(float key, float rate, float k_a) {
+  return key * (1 + (rate - 1) * k_a);
+}
+
+// One token's inputs, as a band sees them.
+template <Team T>
+class TokenReader {
+ public:
+  RONDO_HOST_DEVICE TokenReader(const OperatorView& op, Band band, const std::byte* record)
+      : op_(op),
+        spec_(op.spec),
+        band_(band),
+        record_(record),
+        key_head_(band.head / (spec_.value_heads / spec_.key_heads)) {}
+
+  // Fills in all but updates[0], which needs the state.
+  RONDO_HOST_DEVICE void ReadRwkv7(const Step& step) const {
+    constexpr float kLeastLogDecay = -0.60653066F;  // -exp(-1/2).
+    constexpr float kLeastNorm = 1e-12F;
+    const int first = band_.head * spec_.key_dim;
+    float squares = 0;
+    for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
+      const float x = OfKeyHead(op_.record.key, 0, c) * op_.k_k[first + c];
+      squares += x * x;
+    }
+    const float norm = fmaxf(sqrtf(T::Sum(squares)), kLeastNorm);
+
+    for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
+      const float key = OfKeyHead(op_.record.key, 0, c);
+      const float unit_key = key * op_.k_k[first + c] / norm;
+      const float rate = Beta(spec_, At(op_.record.beta, first + c));
+      const float w = At(op_.record.gate, first + c);
+      step.Query(0)[c] = OfKeyHead(op_.record.query, 0, c) * spec_.q_scale;
+      step.Query(1)[c] = unit_key;
+      step.Key(0)[c] = unit_key * rate;
+      step.Key(1)[c] = AddedKey(key, rate, op_.k_a[first + c]);
+      step.decay[c] = DecayOf(spec_.gate == Gate::kLog ? w : kLeastLogDecay * Sigmoid(w));
+    }
+    for (int r = T::Member(); r < band_.rows; r += T::kSize) step.Updates(1)[r] = Value(r);
+  }
+
+  // Leaves the angles as this token's own turns, for Turn to finish.
+  RONDO_HOST_DEVICE void ReadMamba3(const Step& step) const {
+    const int head = band_.head;
+    const float size = ClampedStep(spec_, At(op_.record.gate, head) + op_.dt_bias[head]);
+    if (T::Member() == 0) {
+      const float decay = DecayOf(-Rate() * size);
+      const float share = Beta(spec_, At(op_.record.beta, head));
+      float* weights = step.decay + spec_.angles;
+      weights[kStateWeight] = decay;
+      weights[kLastTokenWeight] = (1 - share) * size * decay;
+      weights[kTokenWeight] = share * size;
+    }
+    for (int j = T::Member(); j < spec_.angles; j += T::kSize) {
+      step.decay[j] = std::numbers::pi_v<float> * tanhf(At(op_.record.angle, j)) * size;
+    }
+
+    for (int i = 0; i < op_.slot.rank; ++i) {
+      const int of_head = head * op_.slot.rank + i;
+      for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
+        const int bias = of_head * spec_.key_dim + c;
+        step.Key(i)[c] = OfKeyHead(op_.record.key, i, c) + op_.b_bias[bias];
+        step.Query(i)[c] = (OfKeyHead(op_.record.query, i, c) + op_.c_bias[bias]) * spec_.q_scale;
+      }
+      const int first_weight = of_head * spec_.value_dim + band_.first_row;
+      for (int r = T::Member(); r < band_.rows; r += T::kSize) {
+        step.Updates(i)[r] = Value(r) * (spec_.mimo_rank > 0 ? op_.mimo_x[first_weight + r] : 1);
+      }
+    }
+  }
+
+ private:
+  RONDO_HOST_DEVICE float At(int64_t tensor, int index) const {
+    return T::Load(spec_.dtype, record_ + tensor, index);
+  }
+
+  RONDO_HOST_DEVICE float OfKeyHead(int64_t tensor, int readout, int column) const {
+    return At(tensor, (readout * spec_.key_heads + key_head_) * spec_.key_dim + column);
+  }
+
+  RONDO_HOST_DEVICE float Value(int row) const {
+    return At(op_.record.value, band_.head * spec_.value_dim + band_.first_row + row);
+  }
+
+  RONDO_HOST_DEVICE float Rate() const {
+    const float a = At(op_.record.rate, band_.head);
+    const float heavy_tail = a >= 0 ? 1 + a : 1 / (1 - a);
+    return fmaxf(spec_.gate == Gate::kSoftplus ? Softplus(a) : heavy_tail, spec_.min_rate);
+  }
+
+  const OperatorView& op_;
+  const OperatorSpec& spec_;
+  const Band band_;
+  const std::byte* const record_;
+  const int key_head_;
+};
+
+// Adds the last step's angle `j` to this one's, and turns that pair of channels of each key and
+// query by the sum. Angles stay within a half turn of 0, where they are most precise.
+RONDO_HOST_DEVICE void Turn(const OperatorView& op, int j, const Step& last, const Step& step) {
+  const float angle = remainderf(last.decay[j] + step.decay[j], 2 * std::numbers::pi_v<float>);
+  step.decay[j] = angle;
+  const float cosine = cosf(angle);
+  const float sine = sinf(angle);
+  const bool adjacent = op.spec.mimo_rank == 0;
+  const int first = adjacent ? 2 * j : j;
+  const int second = first + (adjacent ? 1 : op.spec.key_dim / 2);
+  for (int i = 0; i < 2 * op.slot.rank; ++i) {
+    float* x = i % 2 == 0 ? step.Key(i / 2) : step.Query(i / 2);
+    const float turned = x[first] * cosine - x[second] * sine;
+    x[second] = x[first] * sine + x[second] * cosine;
+    x[first] = turned;
+  }
+}
+
+}  // namespace rondo::low_rank

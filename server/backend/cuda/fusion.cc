@@ -1,0 +1,82 @@
+#include "server/backend/cuda/fusion.h"
+
+#include <variant>
+
+#include "absl/status/status_macros.h"
+#include "kernels/cuda/wide_product/launch.h"
+
+namespace rondo::cuda {
+
+Fusion::Fusion(const Network& network, const Gpu& gpu)
+    : network_(network),
+      gpu_(gpu),
+      plan_(PlanFusion(network, gpu)),
+      products_(plan_.size()),
+      output_norms_(plan_.size()) {}
+
+int64_t Fusion::MostBytes(int max_rows) {
+  return int64_t{2} * max_rows * DeferredNorm::kMaxParts * SizeOf(DType::kFp32);
+}
+
+absl::Status Fusion::Allocate(int max_rows) {
+  for (DeviceArray<float>& squares : squares_) {
+    ABSL_ASSIGN_OR_RETURN(
+        squares, AllocateDevice<float>(int64_t{max_rows} * DeferredNorm::kMaxParts, "norms"));
+  }
+  return absl::OkStatus();
+}
+
+bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
+  if (plan_[index] == Fused::kNo) return false;
+  const auto& project = std::get<Project>(network_.stages[index - 1]);
+  ProductFusion& fusion = products_[index - 1].fusion;
+  fusion.epilogue = Epilogue::kAddToResidual;
+  fusion.normalize = arguments;
+  FusePrefill(index, Epilogue::kAddToResidual);
+  const int parts =
+      ProductTiling::For(project.out.count, project.in.count, fusion.epilogue, gpu_).NormParts();
+  fusion.squares = Defer(index, parts, arguments.out.count, arguments.epsilon).squares;
+  return true;
+}
+
+bool Fusion::Note(size_t index, const ModulateArguments& arguments) {
+  if (plan_[index] == Fused::kNo) return false;
+  if (arguments.norm == GateNorm::kNone) {
+    products_[index - 1].fusion.epilogue = Epilogue::kGate;
+    products_[index - 1].fusion.gate = arguments;
+    if (arguments.activation == Activation::kSilu) FusePrefill(index, Epilogue::kGate);
+    return true;
+  }
+  output_norms_[index - 1] = {.weight = arguments.weight,
+                              .gate = arguments.gate * SizeOf(network_.dtype),
+                              .activation = arguments.activation,
+                              .norm = arguments.norm,
+                              .epsilon = arguments.epsilon};
+  if (plan_[index] == Fused::kIntoBoth) {
+    output_norms_[index - 1].deferred = Defer(index, arguments.group / OutputNorm::kPartColumns,
+                                              arguments.group, arguments.epsilon);
+  }
+  return true;
+}
+
+bool Fusion::Note(size_t index, const ConvolveArguments& arguments, int64_t window_offset) {
+  if (plan_[index] == Fused::kNo) return false;
+  products_[index - 1].fusion.epilogue = Epilogue::kConvolve;
+  products_[index - 1].fusion.convolve = arguments;
+  products_[index - 1].window_offset = window_offset;
+  return true;
+}
+
+void Fusion::FusePrefill(size_t index, Epilogue epilogue) {
+  const auto& project = std::get<Project>(network_.stages[index - 1]);
+  if (HasWideProduct(network_.dtype, project.in, project.out, gpu_)) {
+    products_[index - 1].prefill_epilogue = epilogue;
+  }
+}
+
+DeferredNorm Fusion::Defer(size_t index, int parts, int columns, float epsilon) {
+  return products_[index + 1].fusion.input_norm = {squares_[deferred_norms_++ % 2].get(), parts,
+                                                   columns, epsilon};
+}
+
+}  // namespace rondo::cuda

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/cuda/network/product.h"
+#include "kernels/cuda/output_norm.h"
+#include "server/backend/cuda/fusion_plan.h"
+#include "server/backend/cuda/handles.h"
+
+namespace rondo::cuda {
+
+struct FusedProduct {
+  ProductFusion fusion;
+  int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.
+  Epilogue prefill_epilogue = Epilogue::kStore;  // See WideFusion.
+};
+
+// Carries out PlanFusion: hands the arguments of each fused stage to the kernels that take it on.
+// Stages are named by their index, and noted in order as they are bound.
+class Fusion {
+ public:
+  Fusion(const Network& network, const Gpu& gpu);
+
+  static int64_t MostBytes(int max_rows);
+  absl::Status Allocate(int max_rows);
+
+  // What the kernels of a Project and of a Recur take on, once all stages are noted. The arguments
+  // that follow from a batch are left out.
+  const FusedProduct& OfProject(size_t index) const { return products_[index]; }
+  const OutputNorm& OfRecur(size_t index) const { return output_norms_[index]; }
+
+  // These return whether the stage is fused.
+  bool Note(size_t index, const NormalizeArguments& arguments);
+  bool Note(size_t index, const ModulateArguments& arguments);
+  bool Note(size_t index, const ConvolveArguments& arguments, int64_t window_offset);
+
+  // Whether the product before a stage that has been noted takes it on for a prefill's rows too. Of
+  // a Normalize, that is only the addition.
+  bool FusesPrefill(size_t index) const {
+    return index > 0 && products_[index - 1].prefill_epilogue != Epilogue::kStore;
+  }
+
+ private:
+  void FusePrefill(size_t index, Epilogue epilogue);
+  DeferredNorm Defer(size_t index, int parts, int columns, float epsilon);
+
+  const Network& network_;
+  const Gpu gpu_;
+  const std::vector<Fused> plan_;
+  std::vector<FusedProduct> products_;  // This and the next have a place for every stage.
+  std::vector<OutputNorm> output_norms_;
+  // Two buffers take turns, since a product may finish one norm and start the next.
+  DeviceArray<float> squares_[2];
+  int deferred_norms_ = 0;
+};
+
+}  // namespace rondo::cuda

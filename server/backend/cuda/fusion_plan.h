@@ -1,0 +1,26 @@
+// Finds the stages of a network that need no kernel of their own in a decode.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/launch.h"
+#include "kernels/network.h"
+
+namespace rondo::cuda {
+
+enum class Fused {
+  kNo,
+  // The kernel of the stage before does its work:
+  //
+  //   Project, Convolve   Project, Modulate (SwiGLU)   Recur, Modulate (a norm of each head)
+  kIntoPrevious,
+  // It is a DeferredNorm, which the stage before starts and the Project after finishes:
+  //
+  //   Project, Normalize, Project   Recur, Modulate (one norm of all heads), Project
+  kIntoBoth,
+};
+
+// For each stage. It looks only at what stages read and write, so it serves any architecture.
+std::vector<Fused> PlanFusion(const Network& network, const Gpu& gpu);
+
+}  // namespace rondo::cuda

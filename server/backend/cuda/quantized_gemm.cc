@@ -1,0 +1,67 @@
+#include "server/backend/cuda/quantized_gemm.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "absl/status/status_macros.h"
+#include "kernels/cuda/network/quantized_product.h"
+
+namespace rondo::cuda {
+
+absl::Status QuantizedGemm::Enqueue(Product product, Queue queue,
+                                    const ProductFusion& fusion) const {
+  if (!HasDecodeProduct(product.in.dtype, gemm_.gpu()) ||
+      product.in_columns.count % kColumnAlignment != 0 || !matrix_.codes.has_fragments ||
+      !CanPatch(product, fusion)) {
+    ABSL_RETURN_IF_ERROR(Widen(product, queue.stream));
+    // A product that overlapped would start to read its weights before they were written.
+    return gemm_.Enqueue(product, {.stream = queue.stream}, fusion);
+  }
+  ABSL_RETURN_IF_ERROR(
+      Check(LaunchQuantizedProduct(matrix_.codes, product, fusion, gemm_.gpu(), queue),
+            "multiply matrices"));
+  for (const DeviceMatrix::Patch& patch : matrix_.patches) {
+    Product part = product;
+    part.weight = patch.data;
+    if (part.bias != nullptr) part.bias += patch.first_row * SizeOf(part.out.dtype);
+    part.out_columns = {product.out_columns.first + patch.first_row, patch.rows};
+    ABSL_RETURN_IF_ERROR(gemm_.Enqueue(part, queue, {.input_norm = fusion.input_norm}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status QuantizedGemm::EnqueuePrefill(Product product, Queue queue,
+                                           const WideFusion& fusion) const {
+  ABSL_RETURN_IF_ERROR(Widen(product, queue.stream));
+  return gemm_.EnqueuePrefill(product, {.stream = queue.stream}, fusion);
+}
+
+// A patch's outputs come after the epilogue, which so must only store them. A fused convolution
+// counts even in a batch that is too large for the epilogue to run it.
+bool QuantizedGemm::CanPatch(const Product& product, const ProductFusion& fusion) const {
+  const bool stores = fusion.epilogue == Epilogue::kStore || fusion.epilogue == Epilogue::kConvolve;
+  const Columns convolved = fusion.convolve.windows.in;
+  return std::ranges::all_of(matrix_.patches, [&](const DeviceMatrix::Patch& patch) {
+    const int first = product.out_columns.first + patch.first_row;
+    return stores &&
+           (first >= convolved.first + convolved.count || first + patch.rows <= convolved.first);
+  });
+}
+
+absl::Status QuantizedGemm::Widen(Product& product, cudaStream_t stream) const {
+  constexpr std::string_view kAction = "widen quantised weights";
+  const DType dtype = product.in.dtype;
+  ABSL_RETURN_IF_ERROR(
+      Check(LaunchWidenWeights({matrix_.codes, dtype, scratch_}, stream), kAction));
+  const int64_t row_bytes = matrix_.codes.columns * SizeOf(dtype);
+  for (const DeviceMatrix::Patch& patch : matrix_.patches) {
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaMemcpyAsync(scratch_ + patch.first_row * row_bytes, patch.data,
+                              patch.rows * row_bytes, cudaMemcpyDeviceToDevice, stream),
+              kAction));
+  }
+  product.weight = scratch_;
+  return absl::OkStatus();
+}
+
+}  // namespace rondo::cuda

@@ -1,0 +1,52 @@
+// Quantised matrices on their way to a GPU, where they stay as narrow as they were stored.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/quantized_matrix.h"
+#include "kernels/matrix.h"
+#include "server/backend/cuda/handles.h"
+
+namespace rondo::cuda {
+
+// A matrix of which some rows, and usually all, are quantised in one format.
+struct DeviceMatrix {
+  // Rows in any other format, which are zeros among the codes. Qwen3.5, for one, leaves the few
+  // rows of its gates in bf16. A patch starts at a multiple of 8 rows, and ends at one or at the
+  // end.
+  struct Patch {
+    int first_row;
+    int rows;
+    const std::byte* data;  // Dense and row-major, in the network's dtype.
+  };
+
+  QuantizedMatrix codes;
+  std::vector<Patch> patches;
+};
+
+// Copies quantised matrices to the current device, and owns the copies.
+class QuantizedWeights {
+ public:
+  // The shape that Add would give a matrix, with no data. Requires one that IsQuantized.
+  static DeviceMatrix Plan(const Matrix& matrix);
+  // The device's memory that a matrix takes: by Add if it IsQuantized, and otherwise dense.
+  static int64_t BytesFor(const Matrix& matrix, DType dtype);
+
+  // Tells `progress` of each part of its WeightBytes.
+  absl::StatusOr<DeviceMatrix> Add(const Matrix& matrix, DType dtype,
+                                   const std::function<void(int64_t)>& progress);
+
+  // Room for any one of the matrices, dense. It moves until the last is added.
+  std::byte* scratch() const { return scratch_.get(); }
+
+ private:
+  DeviceArray<std::byte> scratch_;
+  int64_t scratch_bytes_ = 0;
+  std::vector<DeviceArray<std::byte>> arrays_;
+};
+
+}  // namespace rondo::cuda

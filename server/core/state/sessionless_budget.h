@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/container/btree_set.h"
+#include "server/core/sessions/context.h"
+#include "server/core/sessions/session_list.h"
+
+namespace rondo {
+
+// Admission to the device for generations without a session, here "calls". They have no file and
+// are never evicted, so they start and grow only as far as the pool can let them all finish, and
+// wait otherwise.
+//
+// Each call is promised room for its prompt and for kPromisedTokens more, which few replies
+// outgrow. It takes pages only as it needs them, and until then the prefix cache may use them.
+// Beyond all the promises, enough is kept for any one call to reach its max_tokens. Only the oldest
+// call may use that reserve, and frees it by ending. So however full the pool is, one call can
+// always make progress.
+class SessionlessBudget {
+ public:
+  static constexpr int64_t kPromisedTokens = 4096;
+
+  explicit SessionlessBudget(const Context& context) : context_(context) {}
+
+  // Refuses a call if its identity has so many waiting to start that it would shut others out.
+  std::optional<Refusal> CheckWaitingLimit(const std::string& owner) const;
+
+  // Whether the call has been promised what its work needs. If not, it waits in line.
+  bool Request(Session& call, const Demand& demand);
+
+  // The next in line, or null: the oldest, then any that has started, and then a new one.
+  // Identities take turns at starting theirs.
+  Session* Next() const;
+  // Whether it is the oldest, or would be.
+  bool IsOldest(const Session& call) const { return started_.empty() || started_.front() == &call; }
+  // How much of the pool must be free to pin, before it may have its next promise.
+  int64_t BytesNeeded(const Session& call) const;
+  void Promise(Session& call);
+
+  // Call after it has taken pages, and when it has ended.
+  void NotePages(Session& call) { Recount(call, call.state.call_.promised_pages); }
+  void Remove(Session& call);
+
+ private:
+  int64_t NextPromise(const Session& call) const;
+  int64_t BytesBeyond(const Session& call, int64_t pages) const;
+  void Recount(Session& call, int64_t promised_pages);
+
+  const Context& context_;
+  SessionList started_;  // The oldest first.
+  SessionList waiting_to_grow_;
+  std::map<std::string, SessionList> waiting_to_start_;  // By identity.
+  std::string last_to_start_;
+  int64_t owed_bytes_ = 0;  // Promised, and not yet taken.
+  // For each call that has started, what it may come to need beyond its promise.
+  absl::btree_multiset<int64_t> unpromised_bytes_;
+};
+
+}  // namespace rondo

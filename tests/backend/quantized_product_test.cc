@@ -1,0 +1,199 @@
+// The GPU's products with quantised weights, against float64.
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "server/backend/cuda/quantized_gemm.h"
+#include "tests/backend/subject.h"
+#include "tests/model/random_quantized.h"
+#include "tests/support/random_matrix.h"
+#include "tests/support/tolerance.h"
+
+namespace rondo::test {
+namespace {
+
+// A matrix on the GPU, and some rows for it to multiply.
+class QuantizedProduct {
+ public:
+  static constexpr int kRows = 67;
+
+  QuantizedProduct(const RandomMatrix& weights, DType dtype, cuda::Gemm& gemm,
+                   bool may_widen = true)
+      : dtype_(dtype),
+        outputs_(static_cast<int>(weights.matrix().rows())),
+        inputs_(static_cast<int>(weights.matrix().columns)),
+        in_stride_(RoundUp(inputs_, kColumnAlignment) + 128),
+        out_stride_(RoundUp(outputs_, kColumnAlignment) + kColumnAlignment),
+        matrix_(owner_.Add(weights.matrix(), dtype, [](int64_t) {}).value()),
+        gemm_(gemm, matrix_, may_widen ? owner_.scratch() : nullptr) {
+    std::mt19937 random(1);
+    Bytes in(kRows * in_stride_ * SizeOf(dtype), std::byte{0xff});  // NaN past the inputs.
+    std::vector<float> values(int64_t{kRows} * inputs_);
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const int64_t at = i / inputs_ * in_stride_ + i % inputs_;
+      StoreElement(dtype, std::normal_distribution<float>()(random), in.data(), at);
+      values[i] = LoadElement(dtype, in.data(), at);
+    }
+    in_ = cuda::Upload<std::byte>(in, "a test").value();
+    expected_ = weights.Multiply(values);
+  }
+
+  // Returns the first row's results.
+  std::vector<double> Check(int rows, Phase phase) const {
+    Bytes bytes((rows + 1) * out_stride_ * SizeOf(dtype_), std::byte{0xff});
+    const auto out = cuda::Upload<std::byte>(bytes, "a test").value();
+    const cuda::Product product = {.in = {dtype_, in_.get(), in_stride_, rows},
+                                   .in_columns = {0, inputs_},
+                                   .out = {dtype_, out.get(), out_stride_, rows},
+                                   .out_columns = {0, outputs_}};
+    EXPECT_EQ(phase == kDecode ? gemm_.Enqueue(product, {}) : gemm_.EnqueuePrefill(product, {}),
+              absl::OkStatus());
+    EXPECT_EQ(cudaMemcpy(bytes.data(), out.get(), bytes.size(), cudaMemcpyDefault), cudaSuccess);
+
+    std::vector<double> got = Widen(dtype_, bytes);
+    std::erase_if(got, [](double y) { return std::isnan(y); });
+    EXPECT_EQ(std::ssize(got), int64_t{rows} * outputs_);
+    got.resize(int64_t{rows} * outputs_);
+    const double limit = dtype_ == DType::kFp32 ? 1e-5 : dtype_ == DType::kFp16 ? 6e-4 : 4e-3;
+    EXPECT_EQ(FindMismatch(got, std::span(expected_).first(got.size()), rows, limit), std::nullopt)
+        << rows << " rows";
+    got.resize(outputs_);
+    return got;
+  }
+
+ private:
+  const DType dtype_;
+  const int outputs_;
+  const int inputs_;
+  const int64_t in_stride_;
+  const int64_t out_stride_;
+  cuda::QuantizedWeights owner_;
+  const cuda::DeviceMatrix matrix_;
+  const cuda::QuantizedGemm gemm_;
+  cuda::DeviceArray<std::byte> in_;
+  std::vector<double> expected_;
+};
+
+class QuantizedProductTest : public testing::Test {
+ protected:
+  void SetUp() override { NeedGpu(); }
+
+  static cuda::Gpu TheGpu() {
+    cudaDeviceProp properties;
+    EXPECT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
+    return cuda::GpuOf(properties);
+  }
+
+  // Also as a GPU without the decode kernel would.
+  static void CheckMatrix(const RandomMatrix& weights, std::initializer_list<DType> dtypes) {
+    const cuda::Gpu gpu = TheGpu();
+    for (const int capability : {gpu.compute_capability, 80}) {
+      cuda::Gemm gemm({capability, gpu.multiprocessors}, /*same_bits=*/true);
+      ASSERT_EQ(gemm.Allocate(), absl::OkStatus());
+      for (const DType dtype : dtypes) {
+        SCOPED_TRACE(absl::StrCat(NameOf(dtype), " on sm_", capability));
+        const QuantizedProduct product(weights, dtype, gemm);
+        const std::vector<double> alone = product.Check(1, kDecode);
+        for (const int rows : {9, 40, QuantizedProduct::kRows}) {
+          EXPECT_TRUE(product.Check(rows, kDecode) == alone) << rows << " rows";
+        }
+        EXPECT_TRUE(product.Check(1, kPrefill) == product.Check(40, kPrefill));
+      }
+    }
+  }
+};
+
+TEST_F(QuantizedProductTest, EveryFormatMatchesFloat64WithTheSameBitsInAnyBatch) {
+  for (const WeightFormat& format : kQuantizedFormats) {
+    SCOPED_TRACE(format.name);
+    RandomMatrix weights(328, 0);
+    weights.Add(format, 101, 77);
+    weights.AddZeros(3);
+    weights.Add(format, 99);
+    CheckMatrix(weights, {DType::kBf16, DType::kFp16, DType::kFp32});
+  }
+}
+
+TEST_F(QuantizedProductTest, HoppersDecodeReadsTheUsualFormatsAsTheyAre) {
+  if (!cuda::HasDecodeProduct(DType::kBf16, TheGpu())) GTEST_SKIP() << "needs Hopper";
+  cuda::Gemm gemm(TheGpu(), /*same_bits=*/true);
+  const WeightFormat asymmetric = {"", Encoding::kInt4, DType::kBf16, 1, 32, true};
+  for (const WeightFormat& format : {kFp8BlockWeights, kInt4GroupWeights, asymmetric}) {
+    RandomMatrix weights(1000, 0);
+    weights.Add(format, 72, 77);
+    weights.Add(kBf16Weights, 8);
+    weights.Add(format, 21);
+    const QuantizedProduct product(weights, DType::kBf16, gemm, /*may_widen=*/false);
+    for (const int rows : {1, 9, QuantizedProduct::kRows}) product.Check(rows, kDecode);
+  }
+}
+
+// Each warpgroup has outputs of its own, where those of a smaller matrix work in shifts.
+TEST_F(QuantizedProductTest, SoDoesATileOfTwoWarpgroups) {
+  if (!cuda::HasDecodeProduct(DType::kBf16, TheGpu())) GTEST_SKIP() << "needs Hopper";
+  cuda::Gemm gemm(TheGpu(), /*same_bits=*/true);
+  for (const WeightFormat& format : {kFp8BlockWeights, kInt4GroupWeights}) {
+    RandomMatrix weights(512, 0);
+    weights.Add(format, 4400);
+    QuantizedProduct(weights, DType::kBf16, gemm, /*may_widen=*/false).Check(9, kDecode);
+  }
+}
+
+// The ring of stages wraps round, and a tile has three warpgroups, or is two tiles merged.
+TEST_F(QuantizedProductTest, LongAndTallMatricesDoToo) {
+  for (const auto& [format, outputs, inputs] : {std::tuple{kFp8BlockWeights, 24, 36'000},
+                                                {kInt4GroupWeights, 24, 36'000},
+                                                {kFp8BlockWeights, 26'001, 136},
+                                                {kInt4GroupWeights, 10'300, 136},
+                                                {kInt4GroupWeights, 50, 333}}) {
+    SCOPED_TRACE(absl::StrCat(format.name, " ", outputs, " x ", inputs));
+    RandomMatrix weights(inputs, 0);
+    weights.Add(format, outputs);
+    CheckMatrix(weights, {DType::kBf16});
+  }
+}
+
+TEST_F(QuantizedProductTest, RowsOfOtherFormatsKeepTheirValues) {
+  RandomMatrix weights(256, 0);
+  weights.Add(kFp8BlockWeights, 130);
+  weights.Add(kBf16Weights, 5);
+  weights.Add(kInt4GroupWeights, 20);
+  weights.Add(kFp8BlockWeights, 64);
+  weights.Add(kBf16Weights, 3);
+  CheckMatrix(weights, {DType::kBf16, DType::kFp32});
+}
+
+TEST_F(QuantizedProductTest, WholeModelsMatchTheCpuAndHaveTheSameBitsInAnyCrowd) {
+  for (const auto& [name, quantization] : UsualQuantizations()) {
+    SCOPED_TRACE(name);
+    const Subject subject({{.model_type = "qwen3_5_text",
+                            .dtype = DType::kBf16,
+                            .hidden_size = 640,
+                            .key_dim = 128,
+                            .value_dim = 128,
+                            .mlp_size = 1400,
+                            .quantization = quantization}});
+    ProgramRig cpu(Device::kCpu, subject.program(), {});
+    ProgramRig gpu(Device::kCuda, subject.program(), {.slots = 70, .batch_tokens = 1024});
+    for (const auto& [phase, tokens] : {std::pair{kDecode, 5}, {kPrefill, 70}}) {
+      const Step step = {kZeros, 0, phase, subject.Tokens(tokens, 0), Readout::kLastLogits};
+      const Bytes alone = gpu.Advance({step})[0];
+      EXPECT_TRUE(subject.Close(alone, cpu.Advance({step})[0], step.readout));
+      for (const int sessions : {10, 25, 70}) {
+        std::vector<Step> steps;
+        for (int slot = 1; slot < sessions; ++slot) {
+          steps.push_back(
+              {kZeros, slot, kDecode, subject.Tokens(1 + slot % 3, slot), Readout::kLastLogits});
+        }
+        steps.push_back(step);
+        EXPECT_TRUE(gpu.Advance(steps).back() == alone) << sessions << " sessions";
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rondo::test

@@ -1,0 +1,257 @@
+"""rondo-serve itself, and the gateway's refusals, with a tiny model."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from checkpoints import write_llama
+from hub import serve_hub
+from processes import PATIENCE_SECONDS, Process, reserved_address, wait_for
+from servers import Server, language_model, write_config
+from serving import Served, fetch, serve_command
+
+from rondo._serve.gateway import Gateway
+from rondo._serve.listener import find_free, resolve
+
+KEY, OTHER_KEY = "a-key-of-the-test-1", "a-key-of-the-test-2"
+ENDLESS = {"max_tokens": 32768, "extra_body": {"ignore_eos": True}}
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def fails(*arguments):
+    """Returns the log."""
+    done = subprocess.run(
+        serve_command(*arguments), capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (1, "", False), done.stderr
+    return done.stderr
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with serve_hub(tiny, tmp_path / "cache", monkeypatch) as hub:
+        yield hub
+
+
+def test_a_name_is_downloaded_and_served_under_that_name(hub):
+    with Served("me/tiny") as served:
+        assert [model.id for model in served.openai.models.list()] == [served.model] == ["me/tiny"]
+        assert served.chat("a", max_tokens=3).usage.completion_tokens == 3
+        assert served.url.startswith("http://127.0.0.1:")
+    assert "model.safetensors" in hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2', which is not supported"),
+        ({"hidden_size": 0}, "hidden_size"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_not_downloaded(hub, change, cause):
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | change).encode()
+    assert cause in fails("me/tiny")
+    assert "model.safetensors" not in hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--host", "0.0.0.0"], "needs --api-key-file"),
+        (["--api-key-file", ""], "Is a directory"),
+        (["--api-key-file", "/dev/null"], "holds no API key"),
+        (["--api-key-file", __file__], "line 1: an API key must be at least 16"),
+        (["--server-program", "absent"], "absent was not found"),
+        (["--server", "127.0.0.1:1", "--name", "a"], "for a server that rondo-serve starts"),
+    ],
+)
+def test_bad_flags_are_named_before_any_download(hub, flags, cause):
+    assert cause in fails("me/tiny", *flags)
+    assert not hub.fetched
+
+
+def test_a_failure_to_start_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen on" in fails(tiny, f"--port={taken.getsockname()[1]}")
+    assert "--dtype" in fails(tiny, "--", "--dtype=int4")
+    assert "the gateway stopped" in fails(tiny, "--parser=unknown")
+
+
+def test_no_process_outlasts_another(tiny):
+    """The cases run side by side, since SMG idles for 5 s at each stop."""
+    cases = [
+        ("launcher", signal.SIGINT, 0),
+        ("launcher", signal.SIGHUP, 0),
+        ("launcher", signal.SIGKILL, -signal.SIGKILL),
+        ("server", signal.SIGKILL, 1),
+        ("gateway", signal.SIGKILL, 1),
+    ]
+    with ExitStack() as stack:
+        previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+        stack.callback(signal.signal, signal.SIGHUP, previous)
+        runs = []
+        for victim, ending, code in cases:
+            served = stack.enter_context(Served(tiny))
+            server, gateway = served.children()
+            os.kill({"launcher": served.pid, "server": server, "gateway": gateway}[victim], ending)
+            runs.append((served, victim, code, server, gateway))
+        for served, victim, code, *children in runs:
+            assert served.exit_code() == code, victim
+            assert (f"the {victim} stopped" in served.log) == (code == 1)
+            wait_for(lambda children=children: not any(map(is_running, children)))
+
+
+def test_ctrl_c_ends_a_download(hub):
+    hub.stalled.add("model.safetensors")
+    with Process(*serve_command("me/tiny")) as launcher:
+        launcher.wait_for(lambda: "model.safetensors" in hub.fetched)
+        launcher.send_signal(signal.SIGINT)
+        assert (launcher.exit_code(), launcher.log) == (0, "")
+
+
+def test_a_stop_lets_a_reply_finish(tiny):
+    with Served(tiny, "--name", "other name") as served:
+        stream = served.chat("a", stream=True, **ENDLESS | {"max_tokens": 500})
+        assert next(stream).model == "other name"
+        served.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert served.exit_code() == 0
+
+
+def test_only_a_key_opens_the_api_and_nothing_opens_the_rest(tiny, tmp_path):
+    (tmp_path / "keys").write_text(f"\ufeff{KEY}\r\n\r\n{OTHER_KEY}\r\n#{KEY}\r\n")
+    for flags in [], ["--api-key-file", tmp_path / "keys"]:
+        with Served(tiny, *flags, key=KEY) as served, reserved_address() as unused:
+            worker = json.dumps({"url": f"grpc://{unused}"}).encode()
+            message = {
+                "model": "tiny",
+                "max_tokens": 2,
+                "messages": [{"role": "user", "content": "a"}],
+            }
+            assert served.anthropic.messages.create(**message).usage.output_tokens == 2
+            for key in None, KEY:
+                for path in "workers", "v1/tokenizers", "wasm":
+                    assert fetch(f"{served.url}/{path}", worker, key)[0] == 401
+            if not flags:
+                continue
+            chat = f"{served.url}/v1/chat/completions", json.dumps(message).encode()
+            statuses = [fetch(*chat, key)[0] for key in (None, f"#{KEY}", OTHER_KEY)]
+            assert statuses == [401, 401, 200]
+            bearer = {"Authorization": f"Bearer {KEY}"}
+            wrong = served.anthropic.with_options(api_key=KEY + "x")
+            assert wrong.messages.create(**message, extra_headers=bearer).content
+            with pytest.raises(anthropic.AuthenticationError):
+                wrong.messages.create(**message)
+            stored = served.openai.responses.create(model="tiny", input="a", max_output_tokens=16)
+            url = f"{served.url}/v1/responses/{stored.id}"
+            assert [fetch(url, key=key)[0] for key in (KEY, OTHER_KEY)] == [200, 404]
+            for pid in served.children():
+                for shown in "cmdline", "environ":
+                    assert KEY.encode() not in Path(f"/proc/{pid}/{shown}").read_bytes()
+
+
+class Watched:
+    """A server with a context of 40,000 tokens and room for two calls, behind a gateway."""
+
+    def __init__(self, tiny, folder, stack):
+        checkpoint = write_llama(shutil.copytree(tiny, folder / "lm"), 40_000, vocabulary_size=258)
+        config = write_config(folder, [language_model(checkpoint)], max_sessions=2)
+        server = stack.enter_context(Server("--config", config))
+        self.address, self.read = server.address, server.process.metric
+        self.gateway = stack.enter_context(Served(checkpoint, "--server", server.address))
+
+    def await_generations(self, count):
+        wait_for(lambda: self.read("rondo_generations") == count)
+
+
+@pytest.fixture(scope="module")
+def watched(tiny, tmp_path_factory):
+    with ExitStack() as stack:
+        yield Watched(tiny, tmp_path_factory.mktemp("watched"), stack)
+
+
+def test_a_gateway_knows_no_server_until_it_has_its_middleware(tiny, watched, monkeypatch):
+    address, metrics = (find_free(resolve("127.0.0.1", 0)) for _ in range(2))
+    gateway = Gateway(tiny, [watched.address] * 2, "json", address, metrics, [])
+    with gateway.running() as process, ExitStack() as stack:
+        stack.callback(process.kill)  # Spares the seconds for which SMG goes on listening.
+        wait_for(gateway.is_listening)
+        with monkeypatch.context() as patch:
+            patch.setattr("rondo._serve.gateway.middleware_source", lambda _: "(broken")
+            with pytest.raises(OSError, match="refused its middleware"):
+                gateway.start_serving()
+        body = json.dumps({"model": "lm", "prompt": "a", "max_tokens": 1}).encode()
+        assert fetch(f"http://{address}/v1/completions", body)[0] == 404
+        gateway.start_serving()  # SMG would refuse a server that it had been given before.
+        assert wait_for(gateway.served_models) == ["lm"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dropped_connection_frees_its_work(watched, stream):
+    finished = watched.read("rondo_finished_generations_total")
+    body = {"model": "lm", "prompt": "a", "n": 2, "max_tokens": 32768, "stream": stream}
+    with closing(HTTPConnection(watched.gateway.url.removeprefix("http://"))) as connection:
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        watched.await_generations(2)
+    watched.await_generations(0)
+    assert watched.read("rondo_finished_generations_total") == finished
+    assert watched.read("rondo_sessions") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_overload_is_a_429_that_passes(watched, stream):
+    with watched.gateway.chat("a", n=2, stream=True, **ENDLESS):
+        watched.await_generations(2)
+        with pytest.raises(openai.RateLimitError, match="max_sessions"):
+            watched.gateway.chat("b", max_tokens=1, stream=stream)
+    watched.await_generations(0)
+    assert watched.gateway.chat("b", max_tokens=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_is_a_400_that_names_the_limit(watched, stream):
+    served = watched.gateway
+    for length in 40_000, 40_001:  # The server refuses the first, and the gateway the second.
+        with pytest.raises(openai.BadRequestError, match=r"context(_tokens| length) is 40000"):
+            served.openai.completions.create(model="lm", prompt="a" * length, stream=stream)
+    messages = [{"role": "user", "content": "a" * 40_000}]
+    with pytest.raises(anthropic.BadRequestError, match="40000"):
+        served.anthropic.messages.create(model="lm", messages=messages, max_tokens=1, stream=stream)
+
+
+def test_what_cannot_be_honoured_is_a_400(watched):
+    served = watched.gateway
+    with pytest.raises(openai.BadRequestError, match="max_generate_tokens"):
+        served.chat("a", max_tokens=32769)
+    with pytest.raises(openai.BadRequestError, match="parenthesis"):
+        served.chat("a", stream=True, extra_body={"regex": "(", "stop_token_ids": [257]})
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with pytest.raises(openai.BadRequestError):
+        served.chat([{"role": "user", "content": [image]}])
+
+
+def test_a_request_cannot_make_the_gateway_call_an_mcp_server(watched):
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        url = f"http://127.0.0.1:{mock.getsockname()[1]}/mcp"
+        tool = {"type": "mcp", "server_label": "mock", "server_url": url}
+        with pytest.raises(openai.BadRequestError, match="'mcp' is not supported"):
+            watched.gateway.openai.responses.create(model="lm", input="a", tools=[tool])
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()

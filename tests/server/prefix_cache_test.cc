@@ -1,0 +1,229 @@
+// Where the prefix cache takes entries, and which it keeps. HashBackend checks at every run that
+// the pages go with the slot, and Run compares every reply with that of a cold model.
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "tests/server/scheduler_fixture.h"
+
+namespace rondo::test {
+namespace {
+
+constexpr uint64_t kEndOfMessage = 7;
+
+// Tokens that no text with another `topic` has.
+Words Text(int topic, int count) {
+  Words tokens = Tokens(count);
+  for (uint64_t& token : tokens) token += uint64_t{100'000} * topic;
+  return tokens;
+}
+
+Words operator+(Words first, const Words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Words Turn(int topic, int count) { return Text(topic, count - 1) + Words{kEndOfMessage}; }
+
+class PrefixCacheTest : public SchedulerTest {
+ protected:
+  // A slot weighs as much as 16 pages, as in a real hybrid.
+  static constexpr int64_t kSlot = 16 * kPageBytes;
+
+  PrefixCacheTest() {
+    model_count_ = 3;
+    limits_.state_pool_bytes = 64 * kSlot;
+    limits_.staging_bytes = 1 << 22;
+    adjust_ = [](std::vector<ModelPlan>& models) {
+      ModelPlan& model = models[kLanguageModel];
+      model = WithPages(HashLanguageModel(kSlot, 4096, /*prefill_slots=*/4), 1 << 14);
+      model.prefix_cache = true;
+      model.special_ids = {kEndOfMessage};
+    };
+  }
+
+  std::shared_ptr<RecordedGeneration> Submit(const Words& prompt, int64_t max_tokens = 3) {
+    const Append header{.session = {.model = kLanguageModel, .owner = owner_},
+                        .readout = Readout::kNone};
+    return rig().Generate(rig().Stage(header, prompt), {.max_tokens = max_tokens});
+  }
+
+  // Returns the tokens that came from the cache.
+  int64_t Run(const Words& prompt) {
+    const auto call = Submit(prompt);
+    jobs_ = RunAll();
+    EXPECT_EQ(call->tokens, DrawTokens(prompt, {}, 3));
+    return call->answer.value().cached_tokens;
+  }
+
+  SchedulerStats CollectStats() { return rig().scheduler().CollectStats(); }
+
+  std::vector<std::string> jobs_;
+};
+
+TEST_F(PrefixCacheTest, ReportsAHitAsExactlyTheWorkSkipped) {
+  for (const int length : {130, 561}) {
+    EXPECT_EQ(Run(Text(length, length)), 0);
+    EXPECT_EQ(jobs_.front(), absl::StrCat("prefill 2: ", length)) << "entries take no extra pass";
+    const int64_t hit = Run(Text(length, length + 10));
+    EXPECT_EQ(hit, length / 64 * 64);
+    EXPECT_EQ(jobs_.front(), absl::StrCat("prefill 2: ", length + 10 - hit));
+  }
+  EXPECT_EQ(CollectStats().tokens[kLanguageModel].cache_hits, 128 + 512);
+}
+
+TEST_F(PrefixCacheTest, WhatFollowsAHitIsAPrefillHoweverShort) {
+  Run(Text(1, 129));
+  EXPECT_EQ(Run(Text(1, 129)), 128);
+  EXPECT_EQ(jobs_.front(), "prefill 2: 1");
+  EXPECT_EQ(Run(Text(1, 128)), 0) << "an entry at its very end is of no use";
+}
+
+TEST_F(PrefixCacheTest, AChangedTokenSpoilsEveryLaterEntryAndMarksWherePromptsPart) {
+  Words prompt = Text(1, 200);
+  Run(prompt);
+  ++prompt[100];
+  EXPECT_EQ(Run(prompt), 0);
+  ++prompt[100];
+  EXPECT_EQ(Run(prompt), 64);
+}
+
+TEST_F(PrefixCacheTest, TheSecondQuestionAlreadyFindsTheSystemPrompt) {
+  EXPECT_EQ(Run(Turn(1, 3000) + Turn(2, 500)), 0);
+  EXPECT_EQ(Run(Turn(1, 3000) + Turn(3, 500)), 2944);
+}
+
+TEST_F(PrefixCacheTest, ResumesFromTheLastSharedMessageWhenATemplateRewritesAReply) {
+  Words history;
+  for (int turn = 1; turn <= 10; ++turn) history = history + Turn(turn, 200);
+  Run(history + Text(20, 150));
+  EXPECT_EQ(Run(history + Turn(21, 90) + Turn(22, 100)), 1984);
+}
+
+TEST_F(PrefixCacheTest, LeavesEntriesAlongALongPrompt) {
+  Run(Text(1, 12'000));
+  EXPECT_EQ(Run(Text(1, 9000) + Text(2, 100)), 8192);
+}
+
+TEST_F(PrefixCacheTest, WritesAnEntryInABatchWithDecodes) {
+  for (int index = 0; index < 8; ++index) Submit(Text(index, 2), /*max_tokens=*/9);
+  RunOne();
+  Run(Text(9, 200));
+  EXPECT_EQ(jobs_.front(), "decode 2: 1 1 1 1 1 1 1 1 200");
+  EXPECT_EQ(Run(Text(9, 205)), 192);
+}
+
+TEST_F(PrefixCacheTest, PromptsThatArriveTogetherPrefillTheirPrefixOnce) {
+  for (int topic = 2; topic < 12; ++topic) Submit(Text(1, 1000) + Text(topic, 100));
+  RunAll();
+  EXPECT_EQ(CollectStats().tokens[kLanguageModel].cache_hits, 9 * 960);
+}
+
+TEST_F(PrefixCacheTest, AFollowerTakesOverFromALeaderThatIsCancelled) {
+  const auto leader = Submit(Text(1, 300));
+  const auto follower = Submit(Text(1, 300));
+  rig().Cancel(*leader);
+  RunAll();
+  EXPECT_EQ(follower->tokens, DrawTokens(Text(1, 300), {}, 3));
+}
+
+TEST_F(PrefixCacheTest, IdentitiesShareNothing) {
+  Run(Text(1, 200));
+  owner_ = "another";
+  EXPECT_EQ(Run(Text(1, 200)), 0);
+}
+
+TEST_F(PrefixCacheTest, ServesASessionsFirstAppendUnlessItWantsARowForEachToken) {
+  Run(Tokens(200));
+  for (const auto [readout, hit] :
+       {std::pair{Readout::kLastLogits, 192}, {Readout::kLogProbabilities, 0}}) {
+    Append first = Next(absl::StrCat(hit), kLanguageModel);
+    first.readout = readout;
+    const Call call = Send(first, 200);
+    RunAll();
+    uint64_t state = 0;
+    EXPECT_EQ(call->outcomes[0].payload->ReadOutput(),
+              ReadoutOf(AdvanceHash(state, Tokens(200)), readout));
+    EXPECT_EQ(call->outcomes[0].answer.cached_tokens, hit);
+  }
+}
+
+TEST_F(PrefixCacheTest, ServesASessionThatWasOpenedEmptyButNotAStateImportedAtPositionZero) {
+  Run(Tokens(200));
+  Send("opened", 0, kLanguageModel);
+  rig().SubmitImport({{kLanguageModel, "imported"}, "import"}, /*state=*/0);
+  RunAll();
+  for (const auto& [id, hit] : {std::pair{"opened", 192}, {"imported", 0}}) {
+    Append first = Next(id, kLanguageModel);
+    first.readout = Readout::kNone;
+    const Call call = Send(first, 200);
+    RunAll();
+    EXPECT_EQ(call->outcomes[0].answer.cached_tokens, hit);
+  }
+}
+
+TEST_F(PrefixCacheTest, KeepsTheLatestConversationsAndNoPageWithoutAState) {
+  for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
+  const SchedulerStats stats = CollectStats();
+  EXPECT_LT(stats.prefix_cache_entries, 30);
+  EXPECT_EQ(stats.prefix_cache_device_bytes, stats.prefix_cache_entries * 2 * kSlot);
+  for (int topic = 60; topic > 45; --topic) EXPECT_EQ(Run(Text(topic, 1030)), 1024);
+}
+
+TEST_F(PrefixCacheTest, KeepsWhatSavesMoreWorkForItsBytes) {
+  Run(Text(1, 2049));
+  for (int topic = 2; topic < 100; ++topic) Run(Text(topic, 65));
+  EXPECT_EQ(Run(Text(1, 2049)), 2048);
+  EXPECT_EQ(Run(Text(2, 65)), 0);
+}
+
+TEST_F(PrefixCacheTest, MovesEntriesToHostMemoryAndBringsThemBack) {
+  limits_.prefix_cache_host_bytes = 64 * kSlot;
+  for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
+  EXPECT_GT(CollectStats().prefix_cache_host_bytes, 0);
+  EXPECT_EQ(Run(Text(10, 1030)), 1024);
+  EXPECT_EQ(jobs_.front(), "import 2: 2");
+  EXPECT_EQ(Run(Text(10, 1040)), 1024);
+  EXPECT_THAT(jobs_, testing::Not(testing::Contains("import 2: 2")));
+}
+
+TEST_F(PrefixCacheTest, GivesAllItsRoomToSessions) {
+  const auto fill = [&] {
+    int sessions = 0;
+    for (;; ++sessions) {
+      const Call call = Send(absl::StrCat(sessions), 1);
+      RunAll();
+      if (Result(call)) return sessions;
+    }
+  };
+  const int without_entries = fill();
+  rig().Restart(/*after_clean_stop=*/true, Epoch{1});
+  for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
+  EXPECT_EQ(fill(), without_entries);
+  EXPECT_EQ(CollectStats().prefix_cache_device_bytes, 0);
+}
+
+// The template drops the reasoning that each turn's prompt opens and its reply goes on with.
+TEST_F(PrefixCacheTest, AgentsComputeLittleOfWhatEarlierPromptsShare) {
+  limits_.state_pool_bytes = 1024 * kSlot;
+  limits_.staging_bytes = 1 << 24;
+  constexpr int kAgents = 64;
+  std::vector<Words> histories(kAgents, Turn(1, 4000));
+  int64_t shared = -4000;  // The very first prompt shares nothing.
+  for (int turn = 0, topic = 1; turn < 20; ++turn) {
+    for (Words& history : histories) {
+      shared += std::ssize(history);
+      if (turn > 0) history = history + Turn(++topic, 150);
+      history = history + Turn(++topic, 100);
+      Submit(history + Text(0, 3), /*max_tokens=*/1);
+    }
+    RunAll();
+  }
+  EXPECT_GT(CollectStats().tokens[kLanguageModel].cache_hits, shared * 99 / 100);
+}
+
+}  // namespace
+}  // namespace rondo::test

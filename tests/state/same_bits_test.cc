@@ -1,0 +1,176 @@
+// A language model's replies under load, from the prefix cache and with speculation, against those
+// of a server that has none of these.
+#include <algorithm>
+#include <future>
+#include <iterator>
+#include <map>
+#include <ostream>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "tests/model/random_checkpoint.h"
+#include "tests/state/state_test.h"
+
+namespace rondo::test {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+struct Reply {
+  bool operator==(const Reply&) const = default;
+
+  friend void PrintTo(const Reply& reply, std::ostream* out) {
+    *out << testing::PrintToString(std::tie(reply.ids, reply.log_probabilities));
+  }
+
+  Tokens ids;
+  std::vector<float> log_probabilities;
+};
+
+class SameBits : public DeviceTest {
+ protected:
+  static constexpr char kModel[] = "m";
+  // So few that phrases recur, and guesses are sometimes right.
+  static constexpr int kVocabulary = 6;
+
+  // The sizes are those of the GPU's tuned kernels.
+  void WriteCheckpoint(const std::string& model_type) {
+    folder_ = root_ / model_type;
+    const CheckpointSpec spec{.model_type = model_type,
+                              .dtype = DType::kBf16,
+                              .hidden_size = 128,
+                              .vocabulary_size = kVocabulary,
+                              .key_heads = 1,
+                              .value_heads = 2,
+                              .key_dim = 128,
+                              .value_dim = model_type == "qwen3_5_text" ? 128 : 64,
+                              .mlp_size = 128,
+                              .attention_heads = 2,
+                              .attention_key_heads = 1,
+                              .attention_dim = 64,
+                              .max_context_tokens = 1024};
+    ASSERT_EQ(RandomCheckpoint(spec).Write(folder_), absl::OkStatus());
+  }
+
+  TestServer Plain() const {
+    const CheckpointModel model{.folder = folder_, .prefix_cache = false, .speculation = false};
+    return TestServer({.checkpoints = {{kModel, model}}}, GetParam());
+  }
+
+  TestServer WithDefaults(std::map<std::string, double> limits) const {
+    return TestServer({.checkpoints = {{kModel, {.folder = folder_}}}, .limits = std::move(limits)},
+                      GetParam());
+  }
+
+  Tokens Text(size_t length) {
+    Tokens ids(length);
+    for (int32_t& id : ids) id = static_cast<int32_t>(random_() % kVocabulary);
+    return ids;
+  }
+
+  static constexpr client::Sampling kSampling{.temperature = 0.4, .seed = 5};
+
+  static Reply Call(const TestServer& server, const Tokens& prompt, int64_t tokens) {
+    Reply reply;
+    const client::SessionGenerate request{
+        .model = kModel, .prompt = prompt, .max_tokens = tokens, .sampling = kSampling};
+    const auto take = [&](const client::Drawn& drawn) {
+      std::ranges::copy(drawn.token_ids, std::back_inserter(reply.ids));
+      std::ranges::copy(drawn.log_probabilities, std::back_inserter(reply.log_probabilities));
+      return true;
+    };
+    EXPECT_THAT(server.client().Generate(request, take), IsOk());
+    return reply;
+  }
+
+  static Reply Turn(client::Session& session, const Tokens& prompt, int64_t tokens) {
+    const client::Generated generated =
+        session.Generate(prompt, {.max_tokens = tokens, .sampling = kSampling});
+    EXPECT_THAT(generated.status, IsOk());
+    return {generated.token_ids, generated.log_probabilities};
+  }
+
+  static void ExpectHitsAndGuesses(const TestServer& server) {
+    EXPECT_GT(server.Metric("rondo_prefix_cache_hit_tokens_total"), 0);
+    const double accepted = server.Metric("rondo_speculative_accepted_tokens_total");
+    EXPECT_GT(accepted, 0);
+    EXPECT_GT(server.Metric("rondo_speculative_tokens_total"), accepted);
+  }
+
+  std::mt19937 random_{1};
+
+ private:
+  const TemporaryFolder root_;
+  std::filesystem::path folder_;
+};
+RONDO_ON_EACH_DEVICE(SameBits);
+
+// Each prompt carries on from some point of an earlier conversation, its reply included.
+TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
+  for (const char* model_type : {"qwen3_5_text", "granitemoehybrid", "mamba2", "llama"}) {
+    SCOPED_TRACE(model_type);
+    WriteCheckpoint(model_type);
+    const TestServer plain = Plain();
+    const bool has_large_slots = model_type != std::string("llama");
+    const TestServer cached = WithDefaults({{"state_pool_bytes", has_large_slots ? 3e6 : 1.2e6},
+                                            {"prefill_slots", 2},
+                                            {"prefix_cache_host_bytes", 1e6}});
+    std::vector<Tokens> conversations = {Text(100)};
+    for (int round = 0; round < 8; ++round) {
+      std::vector<Tokens> prompts(4);
+      std::vector<std::future<Reply>> replies;
+      for (Tokens& prompt : prompts) {
+        prompt = conversations[random_() % conversations.size()];
+        if (prompt.size() > 300 || random_() % 3 == 0) prompt.resize(random_() % prompt.size());
+        std::ranges::copy(Text(1 + random_() % 130), std::back_inserter(prompt));
+        replies.push_back(std::async(std::launch::async, Call, std::cref(cached), prompt, 16));
+      }
+      for (size_t index = 0; index < prompts.size(); ++index) {
+        const Reply reply = replies[index].get();
+        ASSERT_EQ(reply, Call(plain, prompts[index], 16));
+        std::ranges::copy(reply.ids,
+                          std::back_inserter(conversations.emplace_back(prompts[index])));
+      }
+    }
+    ExpectHitsAndGuesses(cached);
+    EXPECT_GT(cached.Metric("rondo_prefix_cache_bytes", {"tier=\"host\""}), 0)
+        << "none was evicted";
+    EXPECT_EQ(cached.Metric("rondo_tier_used_bytes"), 0) << "a call has left something behind";
+  }
+}
+
+TEST_P(SameBits, AConversationIsTheSameAloneAndAmong127Others) {
+  WriteCheckpoint("qwen3_5_text");
+  const Tokens first = Text(333);
+  const Tokens second = Text(150);
+  const TestServer plain = Plain();
+  client::Session alone = plain.NewSession(kModel);
+  const Reply first_reply = Turn(alone, first, 60);
+  const Reply second_reply = Turn(alone, second, 60);
+
+  // Other slices, and a pool that holds one crowd of others but not two.
+  const TestServer busy = WithDefaults(
+      {{"state_pool_bytes", 48e6}, {"host_tier_bytes", 96e6}, {"prefill_slice_tokens", 64}});
+  const auto among_others = [&](auto work) {
+    std::vector<std::future<void>> others(127);
+    for (std::future<void>& other : others) {
+      other = std::async(std::launch::async, [&busy, prompt = Text(1 + random_() % 20)] {
+        client::Session session = busy.NewSession(kModel);
+        Turn(session, prompt, 20);
+      });
+    }
+    return work();
+  };
+  Call(busy, Tokens(first.begin(), first.begin() + 200), 1);
+  client::Session session = busy.NewSession(kModel);
+  EXPECT_EQ(among_others([&] { return Turn(session, first, 60); }), first_reply);
+  for (int crowd = 0; crowd < 2; ++crowd) among_others([] {});
+  ASSERT_EQ(busy.client().GetSession(kModel, session.id()).value().tier, client::Tier::kHost);
+  EXPECT_EQ(among_others([&] { return Turn(session, second, 60); }), second_reply);
+  ExpectHitsAndGuesses(busy);
+}
+
+}  // namespace
+}  // namespace rondo::test
