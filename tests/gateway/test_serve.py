@@ -154,7 +154,7 @@ def test_only_a_key_opens_the_api_and_nothing_opens_the_rest(tiny, tmp_path):
             assert statuses == [401, 401, 200]
             bearer = {"Authorization": f"Bearer {KEY}"}
             wrong = served.anthropic.with_options(api_key=KEY + "x")
-            assert wrong.messages.create(**message, extra_headers=bearer).content
+            assert wrong.messages.create(**message, extra_headers=bearer).usage.output_tokens == 2
             with pytest.raises(anthropic.AuthenticationError):
                 wrong.messages.create(**message)
             stored = served.openai.responses.create(model="tiny", input="a", max_output_tokens=16)
