@@ -7,6 +7,8 @@
 //   keys    [key_heads, kPageTokens, head_dim]    already normalised and rotated
 //   values  [key_heads, kPageTokens, head_dim]    absent in latent attention
 //
+// A state whose attention has a window drops its earliest pages: see server/backend/page_counts.h.
+//
 // Rows past a session's last token may hold anything, NaN included. Kernels must leave them out by
 // selection, and not by a product with zero.
 #pragma once

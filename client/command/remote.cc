@@ -21,7 +21,7 @@ absl::StatusOr<client::ServerInfo> AwaitServer(const client::Client& client, con
   const auto deadline = std::chrono::steady_clock::now() + target.policy.timeout;
   for (bool told = false;; told = true) {
     absl::StatusOr<client::ServerInfo> server = client.ListModels();  // It tries for first_contact.
-    // Only its text tells this from a wrong host or certificate, which no wait would mend.
+    // Only its text tells this from a wrong host or certificate, which waiting would not fix.
     const bool refused = absl::IsUnavailable(server.status()) &&
                          absl::StrContainsIgnoreCase(server.status().message(), "refused");
     const auto left = deadline - std::chrono::steady_clock::now();

@@ -36,7 +36,7 @@ enum class Half { kKeys, kValues };
 std::byte* RowInCache(const AttentionRun& run, Half half, int head, int64_t position) {
   const AttentionSpec& spec = run.stage.attention.spec;
   const int64_t block = (half == Half::kKeys || spec.latent_dim > 0 ? 0 : spec.key_heads) + head;
-  return run.cache + static_cast<int64_t>(run.pages[position / kPageTokens]) +
+  return run.cache + static_cast<int64_t>(run.pages[position / kPageTokens - run.first_page]) +
          (block * kPageTokens + position % kPageTokens) * spec.head_dim * SizeOf(run.rows.dtype);
 }
 

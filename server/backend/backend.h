@@ -69,11 +69,12 @@ struct TokenRun {
   // Leaves out this many tokens from the end of the draft that last wrote the read slot.
   int32_t rewind = 0;
 
-  // How many tokens precede the run, after its rewind, and for a program with attention at least
-  // PagesFor(position + num_tokens) pages. The run writes only its own tokens' rows. The list stays
-  // valid until the job ends.
+  // How many tokens precede the run, after its rewind. For a program with attention, the session's
+  // pages from `first_page` up to at least its last token's. The run writes only its own tokens'
+  // rows. The list stays valid until the job ends.
   int64_t position = 0;
   std::span<const Page> pages;
+  int64_t first_page = 0;  // At most PageCounts::dropped at this position.
 
   // The lists from here on stay valid until the job ends, too.
 

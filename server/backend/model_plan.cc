@@ -46,18 +46,12 @@ ModelPlan ModelPlan::Of(const Program& program) {
                  .page_bytes = layout.page_bytes(),
                  .pages_per_part = PagesPerPart(layout.page_bytes())};
   if (plan.page_bytes > 0) {
+    plan.window_pages = WindowPages(AttentionLayersOf(*network));
     plan.max_context_tokens = network->max_context_tokens;
     plan.attention_parity_tokens = AttentionParityTokens(*network);
     plan.head_guesses = network->mtp ? MtpHead::kGuesses : 0;
   }
   return plan;
-}
-
-OutputSize ModelPlan::OutputOf(Readout readout) const {
-  if (readout == Readout::kOutput) return {.per_token = output_bytes};
-  if (readout == Readout::kLogProbabilities) return {.per_token = sizeof(float)};
-  if (readout == Readout::kScoredTokens) return {.per_token = sizeof(ScoredToken)};
-  return {.per_append = readout == Readout::kLastLogits ? logits_bytes : 0};
 }
 
 }  // namespace rondo

@@ -7,6 +7,7 @@
 
 #include "kernels/page.h"
 #include "kernels/readout.h"
+#include "server/backend/page_counts.h"
 #include "server/backend/program.h"
 #include "server/backend/state_layout.h"
 #include "server/base/limits.h"
@@ -27,14 +28,19 @@ struct ModelPlan {
   // caller.
   static ModelPlan Of(const Program& program);
 
-  OutputSize OutputOf(Readout readout) const;
+  OutputSize OutputOf(Readout readout) const {
+    return OutputSize::Of(readout, output_bytes, logits_bytes);
+  }
 
   // Of a state at this position.
-  int64_t PagesAt(Position position) const {
-    return page_bytes == 0 ? 0 : PagesFor(static_cast<int64_t>(position));
+  PageCounts PagesAt(Position position, int64_t rewindable_tokens = 0) const {
+    if (page_bytes == 0) return {};
+    return PageCounts::At(static_cast<int64_t>(position), rewindable_tokens, window_pages);
   }
-  int64_t SealedPagesAt(Position position, int64_t rewindable_tokens) const {
-    return page_bytes == 0 ? 0 : SealedPages(static_cast<int64_t>(position), rewindable_tokens);
+
+  // The pages that a save or an export has in memory at once, if it streams `part` at a time.
+  int64_t TransferPages(int64_t part) const {
+    return window_pages > 0 ? MostPagesWithSlot(window_pages) : kMaxTailPages + part;
   }
 
   // What a state with so many pages takes of a tier below the device.
@@ -56,7 +62,10 @@ struct ModelPlan {
   // These keep their defaults unless the model has attention.
   int64_t page_bytes = 0;
   int64_t pages_per_part = 0;
+  int64_t window_pages = 0;  // See WindowPages.
   int64_t max_context_tokens = std::numeric_limits<int64_t>::max();
+  // A window lets a context outgrow the pool, but an append holds pages for all of its tokens.
+  int64_t max_append_tokens = std::numeric_limits<int64_t>::max();
   // The length of context at which a token's attention takes as long as the rest of its work.
   double attention_parity_tokens = std::numeric_limits<double>::infinity();
 

@@ -16,6 +16,14 @@ std::optional<Family> FamilyOf(const Program& program) {
   return std::nullopt;
 }
 
+std::vector<AttentionSpec> AttentionLayersOf(const Network& network) {
+  std::vector<AttentionSpec> layers;
+  for (const Stage& stage : network.stages) {
+    if (const auto* attend = std::get_if<Attend>(&stage)) layers.push_back(attend->attention.spec);
+  }
+  return layers;
+}
+
 bool HasDrafts(const Program& program) {
   const Network* network = NetworkOf(program);
   return network != nullptr ? network->drafts : std::get<Operator>(program).spec.drafts;
@@ -28,17 +36,22 @@ int64_t InputBytesPerToken(const Program& program) {
   return network->input.count * SizeOf(network->dtype);
 }
 
-OutputSize OutputSizeOf(const Program& program, Readout readout) {
-  const Network* network = NetworkOf(program);
-  if (network == nullptr)
-    return {.per_token = OutputBytesPerToken(std::get<Operator>(program).spec)};
-  if (readout == Readout::kOutput) {
-    return {.per_token = network->output.count * SizeOf(network->dtype)};
-  }
-  if (readout == Readout::kNone || !network->vocabulary) return {};
+OutputSize OutputSize::Of(Readout readout, int64_t output_bytes, int64_t logits_bytes) {
+  if (readout == Readout::kOutput) return {.per_token = output_bytes};
+  if (readout == Readout::kNone || logits_bytes == 0) return {};
   if (readout == Readout::kLogProbabilities) return {.per_token = SizeOf(DType::kFp32)};
   if (readout == Readout::kScoredTokens) return {.per_token = sizeof(ScoredToken)};
-  return {.per_append = network->vocabulary->head.rows() * SizeOf(DType::kFp32)};
+  return {.per_append = logits_bytes};
+}
+
+OutputSize OutputSizeOf(const Program& program, Readout readout) {
+  const Network* network = NetworkOf(program);
+  if (network == nullptr) {
+    return {.per_token = OutputBytesPerToken(std::get<Operator>(program).spec)};
+  }
+  const int64_t logits = network->vocabulary ? network->vocabulary->head.rows() : 0;
+  return OutputSize::Of(readout, network->output.count * SizeOf(network->dtype),
+                        logits * SizeOf(DType::kFp32));
 }
 
 }  // namespace rondo

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <variant>
+#include <vector>
 
 #include "kernels/network.h"
 #include "kernels/operator.h"
@@ -22,12 +23,17 @@ bool HasDrafts(const Program& program);
 // Of its recurrences, if it has any.
 std::optional<Family> FamilyOf(const Program& program);
 
+std::vector<AttentionSpec> AttentionLayersOf(const Network& network);
+
 // A token's record in staging memory: see InputTensors for an operator, dense hidden states for a
 // layer, and an int32 id for a language model.
 int64_t InputBytesPerToken(const Program& program);
 
 // An append's dense output takes per_token * tokens + per_append bytes.
 struct OutputSize {
+  // For a model with so many bytes of output for each token, and of logits if it has any.
+  static OutputSize Of(Readout readout, int64_t output_bytes, int64_t logits_bytes);
+
   int64_t For(int64_t tokens) const { return tokens == 0 ? 0 : per_token * tokens + per_append; }
 
   int64_t per_token = 0;

@@ -52,10 +52,9 @@ void RaiseDefaults(const std::set<std::string>& given, Config& config) {
   }
   for (const Model& model : config.models) {
     raise("max_batch_bytes", limits.max_batch_bytes, StagedBytes(model, kChunkTokens));
-    const StateLayout state(model.program);
-    const int64_t one_export =
-        RoundUp(state.CanonicalBytes(), kStagingAlignment) +
-        (kMaxTailPages + PagesPerPart(state.page_bytes())) * state.page_bytes();
+    const ModelPlan plan = ModelPlan::Of(model.program);
+    const int64_t one_export = RoundUp(plan.state_bytes, kStagingAlignment) +
+                               plan.TransferPages(plan.pages_per_part) * plan.page_bytes;
     raise("transfer_bytes", limits.transfer_bytes, 2 * one_export);
   }
 }

@@ -27,18 +27,9 @@ Columns AddColumns(int count, Network& network) {
   return columns;
 }
 
-Modulate NormInPlace(const Norm& norm, Columns columns, int group) {
-  return {.in = columns,
-          .out = columns,
-          .norm = GateNorm::kBeforeGate,
-          .group = group,
-          .weight = norm.weight,
-          .epsilon = norm.epsilon};
-}
-
 // From an embedding and a hidden state, end to end, to the input of the head's layer.
 std::vector<Stage> JoinStages(const MtpBlocks& head, Columns pair, Columns out) {
-  return {NormInPlace(head.pair_norm, pair, out.count), Project{pair, out, head.join.weight}};
+  return {RmsNormStage(head.pair_norm, pair, out.count), Project{pair, out, head.join.weight}};
 }
 
 void AddCacheStages(const MtpBlocks& head, Network& network) {
@@ -58,7 +49,7 @@ void AddCacheStages(const MtpBlocks& head, Network& network) {
   stages.insert(stages.begin(), Normalize{.out = {pair.first, size}});
   stages.emplace_back(DelayStage("mtp.last_hidden", network.output, {pair.first + size, size}));
   for (Stage& stage : JoinStages(head, pair, joined)) stages.push_back(std::move(stage));
-  stages.emplace_back(NormInPlace(step.norm, joined, size));
+  stages.emplace_back(RmsNormStage(step.norm, joined, size));
   stages.emplace_back(Project{joined, keys_and_values, projection.weight, projection.bias});
   Attend store = {.name = "mtp.attention",
                   .attention = block.attention,

@@ -57,12 +57,7 @@ void StageBuilder::AddNormInPlace(const Norm& norm, Columns columns, int group) 
     std::ranges::copy(norm.bias, std::back_inserter(stage.parameters));
     return Add(std::move(stage));
   }
-  Add(Modulate{.in = columns,
-               .out = columns,
-               .norm = GateNorm::kBeforeGate,
-               .group = group,
-               .weight = Repeated(norm.weight, columns.count),
-               .epsilon = norm.epsilon});
+  Add(RmsNormStage(norm, columns, group));
 }
 
 void StageBuilder::AddRecurrence(Recur recur) {
@@ -147,6 +142,15 @@ std::vector<Columns> StageBuilder::AddTokenShifts(std::string name,
   }
   AddMix(input_.count, {before.first, input_.first}, out, std::move(weights));
   return shifted;
+}
+
+Modulate RmsNormStage(const Norm& norm, Columns columns, int group) {
+  return {.in = columns,
+          .out = columns,
+          .norm = GateNorm::kBeforeGate,
+          .group = group,
+          .weight = Repeated(norm.weight, columns.count),
+          .epsilon = norm.epsilon};
 }
 
 Convolve DelayStage(std::string name, Columns in, Columns out) {

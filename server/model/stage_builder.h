@@ -57,6 +57,9 @@ class StageBuilder {
   std::optional<Columns> lasting_;
 };
 
+// Normalises each `group` of columns in place. A shorter weight repeats.
+Modulate RmsNormStage(const Norm& norm, Columns columns, int group);
+
 // A convolution that gives each token what `in` held for the token before.
 Convolve DelayStage(std::string name, Columns in, Columns out);
 

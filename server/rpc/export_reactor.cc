@@ -16,7 +16,8 @@ namespace rondo {
 namespace {
 
 // The scheduler gives the state and the tail pages first, as the session stood at one moment. The
-// sealed pages, which never change, are then fetched a part at a time as the client reads.
+// sealed pages, which never change, are then fetched a part at a time as the client reads. With a
+// window, all pages come first: see PageCounts.
 class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionResponse> {
  public:
   ExportReactor(Call call, const v1::ExportSessionRequest& request) : call_(std::move(call)) {
@@ -39,7 +40,8 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
     layout_ = SnapshotLayout::Of(model().fingerprint, model().program);
     if (auto refusal = state_.Allocate(environment_, claim_, StateBytes(model().program)))
       return refusal;
-    return tail_.Allocate(environment_, claim_, kMaxTailPages * layout_.pages.bytes());
+    return tail_.Allocate(environment_, claim_,
+                          MostPagesWithSlot(layout_.pages.window_pages()) * layout_.pages.bytes());
   }
 
   // Goes on with `next` on a thread that has time to hash what came.
@@ -72,8 +74,9 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
     if (const auto bad = CheckStateValues(model(), state_.bytes)) return EndNotFinite(*bad);
     const uint64_t position = Number(first_answer_.position);
     if (const int64_t page_bytes = layout_.pages.bytes(); page_bytes > 0) {
-      pages_ = PagesFor(static_cast<int64_t>(position));
-      sealed_pages_ = SealedPages(static_cast<int64_t>(position), first_answer_.rewindable_tokens);
+      pages_ = layout_.PagesAt(position).held;
+      sealed_pages_ =
+          layout_.pages.At(position, static_cast<int>(first_answer_.rewindable_tokens)).streamed;
       part_pages_ = std::min(
           sealed_pages_,
           PagesPerTransferPart(environment_.config.limits, std::ssize(state_.bytes), page_bytes));

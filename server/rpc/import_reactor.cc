@@ -96,7 +96,7 @@ class ImportReactor final : public grpc::ServerReadReactor<grpc::ByteBuffer> {
 
   std::optional<Refusal> AllocatePart() {
     const int64_t pages = std::min(
-        PagesFor(static_cast<int64_t>(*decoder_->position())),
+        decoder_->pages(),
         PagesPerTransferPart(environment_.config.limits, std::ssize(state_.bytes), page_bytes_));
     return part_.Allocate(environment_, claim_, pages * page_bytes_);
   }

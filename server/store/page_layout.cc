@@ -14,6 +14,11 @@ PageLayout PageLayout::Of(const StateLayout& state) {
   return layout;
 }
 
+PageCounts PageLayout::At(uint64_t position, int draft_tokens) const {
+  if (empty()) return {};
+  return PageCounts::At(static_cast<int64_t>(position), draft_tokens, window_pages());
+}
+
 int64_t PageLayout::elements() const {
   int64_t count = 0;
   for (const AttentionSpec& layer : layers) {

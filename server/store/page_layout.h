@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "kernels/attention.h"
 #include "kernels/dtype.h"
+#include "server/backend/page_counts.h"
 #include "server/backend/state_layout.h"
 
 namespace rondo {
@@ -18,11 +19,15 @@ struct PageLayout {
   // That of the same model at another dtype.
   PageLayout As(DType other) const { return {other, layers}; }
 
+  int64_t window_pages() const { return WindowPages(layers); }
+  // Of a state at this position, whose last `draft_tokens` can be taken back.
+  PageCounts At(uint64_t position, int draft_tokens) const;
+
   bool empty() const { return layers.empty(); }
   int64_t elements() const;
   int64_t bytes() const { return elements() * SizeOf(dtype); }
 
-  // Zeroes the rows of a state's page `index` that lie at or past `position`. They may hold the
+  // Zeroes the rows of the session's page `index` that lie at or past `position`. They may hold the
   // values of a session that had the page before, so they must never leave the process.
   void ClearStaleRows(int64_t position, int64_t index, std::byte* page) const;
 

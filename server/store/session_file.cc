@@ -8,7 +8,6 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/page.h"
 #include "kernels/segment.h"
 #include "server/store/record_codec.h"
 
@@ -91,7 +90,7 @@ absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int 
   file.position = Position{extent->position};
   uint64_t sealed_checksum = 0;
   if (std::cmp_less(extent->position, file.draft_tokens) ||
-      extent->first_page != SealedPagesOf(layout.pages, file) ||
+      extent->first_page != layout.PagesAt(extent->position).streamed ||
       (extent->first_page > 0 &&
        !absl::SimpleHexAtoi(ValueOf(metadata, kSealedChecksumKey), &sealed_checksum))) {
     return NotASession();
@@ -101,10 +100,6 @@ absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int 
                        .sealed_pages = extent->first_page,
                        .sealed_checksum = sealed_checksum,
                        .page_dtype = PageDTypeOf(header)};
-}
-
-int64_t SealedPagesOf(const PageLayout& pages, const SessionFile& file) {
-  return pages.empty() ? 0 : SealedPages(static_cast<int64_t>(file.position), file.draft_tokens);
 }
 
 }  // namespace rondo

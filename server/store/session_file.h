@@ -52,7 +52,4 @@ SnapshotEncoder EncodeSession(const StoredModel& model, const SessionHeader& hea
 absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int index,
                                                   const safetensors::Header& header);
 
-// Those of a model with these pages.
-int64_t SealedPagesOf(const PageLayout& pages, const SessionFile& file);
-
 }  // namespace rondo

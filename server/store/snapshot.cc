@@ -9,7 +9,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/page.h"
 
 namespace rondo {
 namespace {
@@ -53,9 +52,9 @@ void AddEntry(const std::string& name, ElementType dtype, const Shape& shape, He
   header.data_bytes += bytes;
 }
 
-void AddPageEntries(const PageLayout& pages, SnapshotExtent extent, Header& header) {
-  const int64_t count = PagesFor(static_cast<int64_t>(extent.position)) - extent.first_page;
-  AddEntry(kPagesTensor, pages.dtype, {count, pages.elements()}, header);
+void AddPageEntries(const SnapshotLayout& layout, SnapshotExtent extent, Header& header) {
+  const int64_t count = layout.PagesAt(extent.position).held - extent.first_page;
+  AddEntry(kPagesTensor, layout.pages.dtype, {count, layout.pages.elements()}, header);
   AddEntry(kChecksumsTensor, *ElementType::Named("U64"), {2}, header);
 }
 
@@ -101,8 +100,7 @@ absl::StatusOr<SnapshotExtent> ReadExtent(const SnapshotLayout& layout, const Me
   }
   if (layout.pages.empty() || !metadata.contains(kFirstPageKey)) return extent;
   if (!absl::SimpleAtoi(ValueOf(metadata, kFirstPageKey), &extent.first_page) ||
-      extent.first_page < 0 ||
-      extent.first_page > PagesFor(static_cast<int64_t>(extent.position))) {
+      extent.first_page < 0 || extent.first_page > layout.PagesAt(extent.position).held) {
     return CorruptSnapshot(absl::StrCat(kFirstPageKey, " is not one of its pages"));
   }
   return extent;
@@ -113,7 +111,7 @@ absl::StatusOr<SnapshotExtent> ReadExtent(const SnapshotLayout& layout, const Me
 SnapshotLayout SnapshotLayout::Of(std::string fingerprint, const Program& program,
                                   int draft_tokens) {
   const StateLayout state(program);
-  return {std::move(fingerprint), state.Tensors(draft_tokens), PageLayout::Of(state)};
+  return {std::move(fingerprint), state.Tensors(draft_tokens), PageLayout::Of(state), draft_tokens};
 }
 
 Header SnapshotLayout::Places() const {
@@ -135,12 +133,12 @@ SnapshotEncoder::SnapshotEncoder(const SnapshotLayout& layout, SnapshotExtent ex
     : pages_(layout.pages),
       position_(extent.position),
       state_checksum_(layout.StateChecksum(state)),
-      next_page_(extent.first_page) {
+      next_page_(layout.PagesAt(extent.position).dropped + extent.first_page) {
   Header header = layout.Places();
   if (pages_.empty()) {
     metadata[kDataChecksumKey] = HexOf(state_checksum_);
   } else {
-    AddPageEntries(pages_, extent, header);
+    AddPageEntries(layout, extent, header);
   }
   if (extent.first_page > 0) metadata[kFirstPageKey] = absl::StrCat(extent.first_page);
   metadata[kFormatKey] = absl::StrCat(FormatOf(layout));
@@ -198,7 +196,7 @@ absl::StatusOr<SnapshotExtent> CheckSnapshotHeader(const SnapshotLayout& layout,
                        Printable(fingerprint), ", not ", layout.fingerprint));
     }
     ABSL_ASSIGN_OR_RETURN(extent, ReadExtent(layout, metadata));
-    if (!layout.pages.empty()) AddPageEntries(layout.pages, extent, expected);
+    if (!layout.pages.empty()) AddPageEntries(layout, extent, expected);
   }
   ABSL_RETURN_IF_ERROR(CheckTensors(expected, header));
   return extent;

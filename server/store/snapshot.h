@@ -50,9 +50,12 @@ struct SnapshotLayout {
   // Of the tensors in the order of their names, which no other program's arrangement changes.
   uint64_t StateChecksum(std::span<const std::byte> state) const;
 
+  PageCounts PagesAt(uint64_t position) const { return pages.At(position, draft_tokens); }
+
   std::string fingerprint;
   std::vector<StateTensor> tensors;
   PageLayout pages;
+  int draft_tokens = 0;
 };
 
 // A snapshot's position, and which of its pages it holds.
@@ -60,7 +63,7 @@ struct SnapshotExtent {
   bool operator==(const SnapshotExtent&) const = default;
 
   uint64_t position = 0;
-  int64_t first_page = 0;  // The file of a saved session leaves out the pages that are sealed.
+  int64_t first_page = 0;  // The file of a saved session leaves out the streamed pages.
 };
 
 // A snapshot is header(), the state, each page from the extent's first on, and Trailer().

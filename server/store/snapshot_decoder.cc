@@ -63,6 +63,7 @@ absl::Status SnapshotDecoder::FeedHeader(std::span<const std::byte>& bytes) {
                      extent.first_page, " pages are in another. Export the session instead"));
   }
   position_ = extent.position;
+  page_index_ += layout_.PagesAt(position_).dropped;
   header_ = std::move(header);
   prefix_ = std::vector<std::byte>();
   PlanRegions();

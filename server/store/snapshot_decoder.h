@@ -34,6 +34,7 @@ class SnapshotDecoder {
 
   // Once the header has passed its checks.
   std::optional<uint64_t> position() const;
+  int64_t pages() const { return layout_.PagesAt(position_).held; }
 
   // After the last piece. Only if it succeeds can the state and the pages be trusted.
   absl::Status Finish() const;

@@ -136,7 +136,7 @@ absl::StatusOr<Inventory> StateFolder::Scan() {
       // To go on without the session would invite its client to close it, and so to delete it.
       return absl::FailedPreconditionError(absl::StrCat(
           "cannot use the saved session ", (path_ / file).native(), ": ", status.message(),
-          ". Mend that, or move the file and its pages out of the state folder"));
+          ". Fix that, or move the file and its pages out of the state folder"));
     }
   }
   ABSL_RETURN_IF_ERROR(Sweep(files));
@@ -275,13 +275,12 @@ absl::Status StateFolder::Write(const DiskJob& job) const {
 absl::Status StateFolder::Commit(const DiskJob& job, const PageFile& pages) const {
   const int index = job.file.key.model;
   const PageLayout& layout = page_layouts_[index];
-  SessionHeader header{
-      .file = job.file, .era = eras_[index], .sealed_pages = SealedPagesOf(layout, job.file)};
+  const PageCounts counts = layout.At(Number(job.file.position), job.file.draft_tokens);
+  SessionHeader header{.file = job.file, .era = eras_[index], .sealed_pages = counts.streamed};
   const absl::StatusOr<uint64_t> checksum = pages.ChecksumOfFirst(header.sealed_pages);
   if (absl::IsDataLoss(checksum.status())) return absl::NotFoundError(checksum.status().message());
   ABSL_ASSIGN_OR_RETURN(header.sealed_checksum, checksum);
-  if (!layout.empty() && header.sealed_pages + std::ssize(job.tail) !=
-                             PagesFor(static_cast<int64_t>(job.file.position))) {
+  if (counts.streamed + std::ssize(job.tail) != counts.held) {
     return absl::InternalError("a save does not have the pages of its position");
   }
 

@@ -103,9 +103,9 @@ def check_greedy(client, prompt, logits_of, count=24):
     assert ids == logits[len(prompt) - 1 :].argmax(-1).tolist()
 
 
-def check_model(folder, reference):
+def check_model(folder, reference, tokens=150):
     """Serves the checkpoint, and compares all its results with those of a plain `Reference`."""
-    ids = random_ids(150, reference.config["vocab_size"])
+    ids = random_ids(tokens, reference.config["vocab_size"])
     hidden, logits = reference.hidden(ids), reference.logits(ids)
     with serve(folder, "language_model") as client:
         for split in WHOLE, DECODED, MIXED:

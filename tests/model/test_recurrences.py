@@ -52,6 +52,10 @@ def test_matches_the_reference(name, tmp_path):
     check_model(tmp_path, write_checkpoint(tmp_path, CONFIGS[name]))
 
 
+def test_echo_matches_the_reference_long_after_it_has_dropped_pages(tmp_path):
+    check_model(tmp_path, write_checkpoint(tmp_path, ECHO), tokens=600)
+
+
 def test_reads_the_stacked_shifts_of_older_rwkv7_checkpoints(tmp_path):
     reference = write_checkpoint(tmp_path, RWKV7)
     tensors = load_file(tmp_path / "model.safetensors")

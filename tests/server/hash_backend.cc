@@ -92,9 +92,10 @@ ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t pr
   return model;
 }
 
-ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens) {
+ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens, int64_t window_pages) {
   model.page_bytes = kPageBytes;
   model.pages_per_part = 1;
+  model.window_pages = window_pages;
   model.max_context_tokens = max_context_tokens;
   return model;
 }
@@ -191,7 +192,8 @@ HashBackend::PageUse HashBackend::PagesOf(const Job& job) {
     add_copies(std::get<BatchJob>(job).copies);
     for (const TokenRun& run : std::get<BatchJob>(job).runs) {
       for (int64_t page = 0; page < std::ssize(run.pages); ++page) {
-        (page < run.position / kPageTokens ? use.read : use.written).push_back(run.pages[page]);
+        (run.first_page + page < run.position / kPageTokens ? use.read : use.written)
+            .push_back(run.pages[page]);
       }
     }
   }
@@ -251,7 +253,7 @@ void HashBackend::Run(int model, const TokenRun& run) {
   Words states = AdvanceHash(state, TokensOf(run, before));
   ASSERT_EQ(std::ssize(states), run.num_tokens);
   std::ranges::copy(ReadoutOf(states, run.readout), reinterpret_cast<char*>(run.output));
-  if (models_[model].page_bytes > 0) UpdateRows(run, before, states);
+  if (models_[model].page_bytes > 0) UpdateRows(models_[model], run, before, states);
 
   states.insert(states.begin(), before);  // So it has the state after each count of tokens.
   for (const auto [tokens, slot] : run.checkpoints) Store(model, slot, states.at(tokens));
@@ -265,16 +267,30 @@ void HashBackend::Run(int model, const TokenRun& run) {
   if (run.draft) drafts_[run.write_slot] = std::move(states);
 }
 
-void HashBackend::UpdateRows(const TokenRun& run, uint64_t before, const Words& states) {
-  ASSERT_GE(std::ssize(run.pages), PagesFor(run.position + run.num_tokens));
-  uint64_t sum = 0;
-  for (int64_t first = 0; first < run.position; first += kPageTokens) {
-    const int64_t rows = std::min<int64_t>(kPageTokens, run.position - first);
-    sum += SumOf(WordsOf(run.pages[first / kPageTokens]).first(rows));
-  }
-  EXPECT_EQ(sum, before) << "the pages do not go with the slot";
+void HashBackend::UpdateRows(const ModelPlan& model, const TokenRun& run, uint64_t before,
+                             const Words& states) {
+  if (run.position + run.num_tokens == 0) return;
+  ASSERT_LE(run.first_page, model.PagesAt(Position{} + run.position).dropped);
+  ASSERT_GE(run.first_page + std::ssize(run.pages), PagesFor(run.position + run.num_tokens));
+  EXPECT_EQ(SumOfRows(model, run, run.position), before) << "the pages do not go with the slot";
   int64_t position = run.position;
-  for (const uint64_t state : states) RowOf(run, position++) = state - std::exchange(before, state);
+  for (const uint64_t state : states) {
+    uint64_t& row = RowOf(run, position++);
+    row = state - std::exchange(before, state);
+    // A page's last row also makes up for the page that then leaves the window.
+    if (model.window_pages > 0 && position % kPageTokens == 0)
+      row += state - SumOfRows(model, run, position);
+  }
+}
+
+// Of those that a state at this position holds.
+uint64_t HashBackend::SumOfRows(const ModelPlan& model, const TokenRun& run, int64_t position) {
+  uint64_t sum = 0;
+  for (int64_t first = model.PagesAt(Position{} + position).dropped * kPageTokens; first < position;
+       first += kPageTokens) {
+    sum += SumOf(std::span(&RowOf(run, first), std::min<int64_t>(kPageTokens, position - first)));
+  }
+  return sum;
 }
 
 // In host memory a state is the hash before each token of its draft, and then the hash after all.
@@ -314,7 +330,7 @@ std::span<uint64_t> HashBackend::WordsOf(Page page) {
 }
 
 uint64_t& HashBackend::RowOf(const TokenRun& run, int64_t position) {
-  return WordsOf(run.pages[position / kPageTokens])[position % kPageTokens];
+  return WordsOf(run.pages[position / kPageTokens - run.first_page])[position % kPageTokens];
 }
 
 std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {

@@ -56,9 +56,9 @@ ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t pr
 
 // With pages, the hash is not in the slot alone: a page has a word for each token, which is what
 // that token added to the hash. A run checks that its rows add up to its slot, and so notices any
-// row that is stale or another session's.
+// row that is stale or another session's. With a window, the rows that a state holds still add up.
 inline constexpr int64_t kPageBytes = kPageTokens * kWordBytes;
-ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens);
+ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens, int64_t window_pages = 0);
 
 // Rows for a state that is to be imported, and the hash that any rows add up to.
 Words RowsFor(uint64_t state, int64_t tokens);
@@ -122,8 +122,10 @@ class HashBackend final : public Backend {
 
   std::span<uint64_t> WordsOf(Page page);
   uint64_t& RowOf(const TokenRun& run, int64_t position);
+  uint64_t SumOfRows(const ModelPlan& model, const TokenRun& run, int64_t position);
   void Copy(std::span<const PageCopy> copies);
-  void UpdateRows(const TokenRun& run, uint64_t before, const Words& states);
+  void UpdateRows(const ModelPlan& model, const TokenRun& run, uint64_t before,
+                  const Words& states);
 
   // A state fills its slot, so that slots which overlap spoil each other.
   std::span<uint64_t> WordsOf(int op, Slot slot);

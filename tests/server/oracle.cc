@@ -130,7 +130,7 @@ void Oracle::Imported(const Import& part, uint64_t state, const std::shared_ptr<
   ASSERT_FALSE(result->answer);
 
   const bool is_last =
-      part.pages.first + part.pages.count == rig_.ModelOf(part.session).PagesAt(part.position);
+      part.pages.first + part.pages.count == rig_.ModelOf(part.session).PagesAt(part.position).held;
   life->upload = is_last ? std::nullopt : std::optional(part.upload);
   Await(life, result, [this, life, is_last](const Answer& answer) {
     if (answer.refusal) {

@@ -112,6 +112,13 @@ void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
   const std::optional<Reason> reason = ReasonOf(outcome.answer);
   const std::optional<Reason> expected = WhyNotAppend(request);
   const Life* life = Find(request.header.session);
+  if (life != nullptr && life->opened_by != nullptr && !life->opened_by->commit &&
+      reason == ledger_.WhyGone(life->key)) {
+    // An earlier append of its message has taken the last room that the open could hope for.
+    EXPECT_TRUE(rig_.HasPages(life->key));
+    EXPECT_EQ(ReasonOf(rig_.scheduler().Describe(life->key)), reason);
+    return;
+  }
   if (IsLackOfRoom(reason, request.header.session)) {
     EXPECT_TRUE(expected || request.changes_nothing() || !request.commit)
         << "a retry of a commit needs no room";

@@ -201,5 +201,73 @@ TEST_F(PagesTest, ASliceIsLongWhenAloneAndShortensWithItsContextBesideDecodes) {
   EXPECT_EQ(RunOne(), "decode 0: 1 128");
 }
 
+class WindowTest : public PagesTest {
+ protected:
+  WindowTest() {
+    model_ = WithPages(model_, /*max_context_tokens=*/1 << 20, /*window_pages=*/2);
+    limits_.max_unsent_tokens = 1 << 20;
+  }
+};
+
+TEST_F(WindowTest, ASessionOutgrowsThePoolAndItsQuota) {
+  SetRoom(/*device=*/1 + 5, /*host=*/0);
+  quotas_[""].max_state_bytes = kWordBytes + 5 * kPageBytes;
+  for (int append = 0; append < 100; ++append) ASSERT_EQ(Grow("a", 100), std::nullopt) << append;
+  const auto generation = Generate("a", /*prompt=*/1, /*max_tokens=*/1000);
+  RunUntilIdle();
+  EXPECT_EQ(generation->finish, FinishReason::kLength);
+  EXPECT_EQ(DevicePages(), 3);
+}
+
+TEST_F(WindowTest, APageStaysWhileARewindCouldBringItBackIntoView) {
+  Grow("a", 5 * kPageTokens - 1);
+  SendDraft("a", 4);
+  RunUntilIdle();
+  EXPECT_EQ(DevicePages(), 4);
+  Fork("a", "child");
+  RunUntilIdle();
+  Close("a");
+  EXPECT_EQ(DevicePages(), 3) << "a fork has no draft";
+  EXPECT_EQ(Grow("child", 1), std::nullopt);
+}
+
+TEST_F(WindowTest, ASaveHoldsOnlyTheWindow) {
+  has_disk_ = true;
+  SetRoom(/*device=*/100, /*host=*/0);
+  Grow("a", 50 * kPageTokens + 1);
+  StopAndRestart();
+  EXPECT_EQ(rig().disk.pages_written, 3);
+  EXPECT_EQ(Grow("a", 1), std::nullopt);
+}
+
+TEST_F(WindowTest, ACallWithoutASessionGivesUpItsPromptsRoom) {
+  SetRoom(/*device=*/1 + 20 + 1 + 4, /*host=*/0);
+  const auto call = [&] {
+    return rig().Generate(
+        rig().Stage({.session = {.model = 0}, .readout = Readout::kNone}, Tokens(20 * kPageTokens)),
+        {.max_tokens = 3000});
+  };
+  const std::vector calls = {call(), call()};
+  while (calls[1]->tokens.empty()) ASSERT_NE(RunOne(), "nothing");
+  EXPECT_LT(calls[0]->tokens.size(), 100) << "the second need not wait for the first to end";
+  RunUntilIdle();
+  for (const auto& each : calls)
+    EXPECT_EQ(each->tokens, DrawTokens(Tokens(20 * kPageTokens), {}, 3000));
+}
+
+TEST_F(WindowTest, ACacheEntryHoldsOnlyItsWindow) {
+  model_.prefix_cache = true;
+  model_.slot_bytes = 16 * kPageBytes;
+  Generate("first", 40 * kPageTokens + 1, /*max_tokens=*/1);
+  RunUntilIdle();
+  Close("first");
+  EXPECT_EQ(rig().scheduler().CollectStats().prefix_cache_device_bytes,
+            model_.slot_bytes + 2 * kPageBytes);
+  const auto second = Generate("second", 42 * kPageTokens, /*max_tokens=*/3);
+  RunUntilIdle();
+  EXPECT_EQ(second->answer.value().cached_tokens, 40 * kPageTokens);
+  EXPECT_EQ(second->tokens, DrawTokens(Tokens(42 * kPageTokens), {}, 3));
+}
+
 }  // namespace
 }  // namespace rondo::test

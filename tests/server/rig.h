@@ -156,7 +156,8 @@ class Rig {
     auto result = std::make_shared<Recorded>();
     part.session = key;
     if (part.pages.count == 0) part.state = transfers.Allocate(kWordBytes);
-    const int64_t pages = part.state ? kMaxTailPages : part.pages.count;
+    const int64_t pages =
+        part.state ? MostPagesWithSlot(ModelOf(key).window_pages) : part.pages.count;
     if (HasPages(key)) part.pages.bytes = transfers.Allocate(pages * kPageBytes);
     part.on_answered = [=, state = part.state, rows = part.pages.bytes](Answer answer) {
       if (state) std::memcpy(&result->state, state.get(), kWordBytes);
@@ -173,14 +174,14 @@ class Rig {
   // The part of an import that has the pages which it names. It is the last if no more follow.
   std::shared_ptr<Recorded> SubmitImport(Import part, uint64_t state) {
     PageRange& pages = part.pages;
-    const int64_t all = options_.models[part.session.model].PagesAt(part.position);
+    const PageCounts all = ModelOf(part.session).PagesAt(part.position);
     if (pages.count > 0) {
-      Words rows = RowsFor(state, static_cast<int64_t>(part.position));
-      rows.resize(all * kPageTokens);
+      Words rows = RowsFor(state, static_cast<int64_t>(part.position) - all.dropped * kPageTokens);
+      rows.resize(all.held * kPageTokens);
       pages.bytes = transfers.Allocate(pages.count * kPageBytes);
       std::memcpy(pages.bytes.get(), &rows[pages.first * kPageTokens], pages.count * kPageBytes);
     }
-    if (pages.first + pages.count == all) {
+    if (pages.first + pages.count == all.held) {
       part.state = transfers.Allocate(kWordBytes);
       std::memcpy(part.state.get(), &state, kWordBytes);
     }

@@ -28,8 +28,9 @@ bool Simulation::Continue(Upload& upload) {
   const Creation& creation = upload.creation;
   const std::optional<Answer>& answer = upload.part->answer;
   if (Chance(10) ||
-      (answer && (answer->refusal ||
-                  upload.next_page >= rig_.ModelOf(creation.session).PagesAt(creation.position)))) {
+      (answer &&
+       (answer->refusal ||
+        upload.next_page >= rig_.ModelOf(creation.session).PagesAt(creation.position).held))) {
     Abort(upload);
     return true;
   }
@@ -54,14 +55,17 @@ bool Simulation::Continue(Download& download) {
   }
   const Answer& first = *download.first_part->answer;
   const int64_t page = std::ssize(rows) / kPageTokens;
-  if (page <
-      rig_.ModelOf(download.session).SealedPagesAt(first.position, first.rewindable_tokens)) {
+  const ModelPlan& model = rig_.ModelOf(download.session);
+  if (page < model.PagesAt(first.position, first.rewindable_tokens).streamed) {
     download.part = rig_.SubmitExport(download.session, {.pages = {page, 1}, .epoch = first.epoch});
     return false;
   }
   if (page > 0) ++tally_["export in parts"];
   std::ranges::copy(download.first_part->rows, std::back_inserter(rows));
-  EXPECT_EQ(SumOf(std::span(rows).first(Number(first.position))), download.first_part->state);
+  const int64_t dropped = model.PagesAt(first.position).dropped;
+  if (dropped > 0) ++tally_["export of a window"];
+  EXPECT_EQ(SumOf(std::span(rows).first(Number(first.position) - dropped * kPageTokens)),
+            download.first_part->state);
   return true;
 }
 

@@ -4,7 +4,7 @@ target_link_libraries(rondo_script PUBLIC rondo_e2e_harness rondo_backend absl::
 rondo_test(
   state_test
   SOURCES crash_test.cc moves_test.cc page_transfers_test.cc pages_test.cc
-          restart_test.cc same_bits_test.cc
+          restart_test.cc same_bits_test.cc window_test.cc
   LIBRARIES rondo_script rondo_proto rondo_store
   LABELS gpu asan
   NEEDS rondo-server)

@@ -64,7 +64,7 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
   };
 
   BatchJob job;
-  RigPages::Chores chores;
+  RigPages::Preparation preparation;
   outputs_[lane].clear();
   checkpoints_[lane].clear();
   for (const Run& run : runs) {
@@ -81,7 +81,7 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
     const bool only_draws = run.to == kZeros;
     const int64_t position = only_draws
                                  ? pages_.length(run.from) - run.rewind
-                                 : pages_.Extend(run.from, run.to, run.rewind, tokens, chores);
+                                 : pages_.Extend(run.from, run.to, run.rewind, tokens, preparation);
     std::vector<rondo::Checkpoint>& checkpoints = checkpoints_[lane].emplace_back();
     for (const Checkpoint& checkpoint : run.checkpoints) {
       checkpoints.push_back({checkpoint.tokens, SlotAt(checkpoint.to)});
@@ -110,8 +110,8 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
                   static_cast<size_t>(given)};
     }
   }
-  FillWithStale(lane, chores.taken);
-  job.copies = std::move(chores.copies);
+  FillWithStale(lane, preparation.taken);
+  job.copies = std::move(preparation.copies);
   backend_->Start(lane, std::move(job));
 }
 
@@ -154,7 +154,7 @@ void ProgramRig::Import(int slot, std::span<const float> state, int draft_tokens
   transfer.draft_tokens = draft_tokens;
 
   const std::span tokens = state.subspan(layout_.CanonicalBytes(draft_tokens) / sizeof(float));
-  RigPages::Chores overwritten;
+  RigPages::Preparation overwritten;
   pages_.Extend(kZeros, slot, 0, tokens.empty() ? 0 : std::ssize(tokens) / pages_.token_floats(),
                 overwritten);
   Bytes pages;
@@ -176,12 +176,12 @@ std::vector<float> ProgramRig::Export(int slot, int rewind, int draft_tokens) {
 }
 
 void ProgramRig::Fork(int from, int to, int rewind, int lane) {
-  RigPages::Chores chores;
-  pages_.Extend(from, to, rewind, 0, chores);
+  RigPages::Preparation preparation;
+  pages_.Extend(from, to, rewind, 0, preparation);
   Do(ForkJob{.from = SlotAt(from),
              .to = SlotAt(to),
              .rewind = rewind,
-             .copies = std::move(chores.copies)},
+             .copies = std::move(preparation.copies)},
      lane);
 }
 

@@ -18,7 +18,7 @@ RigPages::RigPages(const StateLayout& layout, int64_t first_byte, int pages, int
   std::ranges::shuffle(all_, std::mt19937(1));
 }
 
-int64_t RigPages::Extend(int from, int to, int rewind, int64_t tokens, Chores& chores) {
+int64_t RigPages::Extend(int from, int to, int rewind, int64_t tokens, Preparation& preparation) {
   if (rows_.empty()) return 0;
   Session session = from < 0 ? Session{} : sessions_[from];
   const int64_t position = session.length - rewind;
@@ -27,12 +27,12 @@ int64_t RigPages::Extend(int from, int to, int rewind, int64_t tokens, Chores& c
   if (from != to) {
     const int64_t sealed = SealedPages(position, kMaxDecodeTokens);
     for (Page& page : std::span(session.pages).subspan(sealed)) {
-      chores.copies.push_back({page, Take(session.pages)});
-      page = chores.copies.back().to;
+      preparation.copies.push_back({page, Take(session.pages)});
+      page = preparation.copies.back().to;
     }
   }
   while (std::ssize(session.pages) < PagesFor(session.length)) {
-    session.pages.push_back(chores.taken.emplace_back(Take(session.pages)));
+    session.pages.push_back(preparation.taken.emplace_back(Take(session.pages)));
   }
   sessions_[to] = std::move(session);
   return position;

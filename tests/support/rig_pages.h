@@ -17,14 +17,14 @@ class RigPages {
   RigPages(const StateLayout& layout, int64_t first_byte, int pages, int slots);
 
   // What must be done on the device before the pages of a change are used.
-  struct Chores {
+  struct Preparation {
     std::vector<Page> taken;  // They hold stale values.
     std::vector<PageCopy> copies;
   };
 
   // Makes `to` the session `from`, or an empty one if that is negative, less `rewind` tokens and
   // with room for `tokens` more. Returns the position of the first of those.
-  int64_t Extend(int from, int to, int rewind, int64_t tokens, Chores& chores);
+  int64_t Extend(int from, int to, int rewind, int64_t tokens, Preparation& preparation);
 
   // Makes `to` the first `tokens` of the session `from`, in the same pages.
   void Share(int from, int to, int64_t tokens);

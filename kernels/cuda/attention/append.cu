@@ -38,8 +38,12 @@ __global__ void __launch_bounds__(kAppendThreads)
   AdmitSuccessor();
   const TokenPlace place = arguments.places[row];
   if (place.pages == nullptr) return AwaitPredecessor();
+  // Two sessions with windows may have the same `pages`, but not at consecutive positions.
+  const auto continues = [&](const TokenPlace& next) {
+    return next.pages == place.pages && next.position == place.position + 1;
+  };
   const bool ends_prefill = row >= decode_rows && (row + 1 == arguments.rows.count ||
-                                                   arguments.places[row + 1].pages != place.pages);
+                                                   !continues(arguments.places[row + 1]));
 
   const int thread = blockIdx.y * kAppendThreads + threadIdx.x;
   const int head_lanes = 1 << log_head_lanes;

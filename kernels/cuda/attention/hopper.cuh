@@ -33,7 +33,7 @@ struct Traits {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
   // The channels of the queries that a consumer has registers to spare for.
   static constexpr int kHeldChannels = Dim == 256 ? 64 : Dim == 128 ? 128 : 0;
-  static_assert(kKeys % kPageTokens == 0);
+  static_assert(kKeys % kPageTokens == 0 && kKeyAlignment % kKeys == 0);
 
   using Queries = SwizzledTile<Element, kWarpgroupRows, Dim>;
   using Tile = SwizzledTile<Element, kKeys, Dim>;

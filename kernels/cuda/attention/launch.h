@@ -38,9 +38,12 @@ struct AttentionLayer {
   int64_t page_offset;  // Of the layer's keys in a page, in bytes.
 };
 
+// A kernel reads keys from the last multiple of this at or before the first that a token sees.
+inline constexpr int kKeyAlignment = 256;
+
 // Where a row's token lies in its session. The default is a row of padding, which is left alone.
 struct alignas(16) TokenPlace {
-  const Page* pages = nullptr;  // The session's, from its first to at least this token's.
+  const Page* pages = nullptr;  // The session's. Only those that the token reads must be there.
   int32_t position = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/attention.h"
+#include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/mma/sizes.h"
 #include "kernels/round_up.h"
@@ -18,6 +19,7 @@ constexpr int PaddedDim(int head_dim) { return head_dim <= 64 ? 64 : head_dim <=
 
 // A decode block takes 32 KiB of keys and 32 KiB of values in a step.
 constexpr int StepKeys(int padded_dim) { return 16384 / padded_dim; }
+static_assert(kKeyAlignment % StepKeys(PaddedDim(kMinAttentionDim)) == 0);
 
 constexpr int GroupSize(const AttentionSpec& spec) { return spec.query_heads / spec.key_heads; }
 

@@ -247,6 +247,7 @@ class NetworkRunner final : public Runner {
                       .num_tokens = segments_[i].num_tokens,
                       .position = runs_[i].position,
                       .pages = runs_[i].pages,
+                      .first_page = runs_[i].first_page,
                       .cache = reinterpret_cast<std::byte*>(pool_) + offsets_.at(stage.name)});
       for (int token = 0; token < runs[i].num_tokens; ++token) tokens.emplace_back(i, token);
       for (int part = 0; part < cpu::NumParts(runs[i]); ++part) parts.emplace_back(i, part);

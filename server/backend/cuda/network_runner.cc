@@ -36,11 +36,6 @@ Work::Step CopyByKernel(std::span<const Transfer> transfers) {
       [=](cudaStream_t stream) { return Check(LaunchTransfers(transfers, stream), "copy tokens"); };
 }
 
-bool HasAttention(const Network& network) {
-  return std::ranges::any_of(
-      network.stages, [](const Stage& stage) { return std::holds_alternative<Attend>(stage); });
-}
-
 int64_t ResidualFloats(const Network& network) {
   return network.vocabulary ? network.output.count : 0;
 }
@@ -66,7 +61,7 @@ int64_t NetworkRunner::MostBytes(const Network& network, const BackendOptions& o
          Gemm::kWorkspaceBytes + Fusion::MostBytes(options.max_batch_tokens) +
          ExpertsBinder::MostBytes(network, options.max_batch_tokens) +
          (network.mtp ? Guesser::BufferBytes(*network.mtp, options) : 0) +
-         (HasAttention(network) ? PageTables::MostBytes(network, options) : 0);
+         (AttentionLayersOf(network).empty() ? 0 : PageTables::MostBytes(network, options));
 }
 
 absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bound,

@@ -34,6 +34,9 @@ class PageTables {
   std::span<std::byte> workspace() const { return {workspace_.get(), workspace_bytes_}; }
 
  private:
+  TokenPlace AddTable(const TokenRun& run);
+
+  int64_t window_pages_ = 0;
   Mirror<Page> pages_;
   Mirror<TokenPlace> places_;
   std::vector<PrefillRun> prefills_;

@@ -1,7 +1,7 @@
 #include "server/core/cache/cache_entries.h"
 
 #include <algorithm>
-#include <vector>
+#include <utility>
 
 namespace rondo {
 namespace {
@@ -33,6 +33,10 @@ std::byte* CacheEntries::HostSlot(const Prefix& prefix) const {
 
 std::byte* CacheEntries::HostPage(const Prefix& prefix) const {
   return &host_memory_[CopyOf(prefix, Tier::kHost).page];
+}
+
+int64_t CacheEntries::FirstPage(const Prefix& prefix) const {
+  return prefix.blocks - context_.models[prefix.model].PagesAt(Position{} + prefix.tokens()).held;
 }
 
 void CacheEntries::BeginUse(Prefix& prefix) {
@@ -67,16 +71,19 @@ std::optional<Slot> CacheEntries::BeginWrite(Prefix& prefix) {
   return slot;
 }
 
-void CacheEntries::FinishWrite(Prefix& prefix, std::span<const Page> pages) {
+void CacheEntries::FinishWrite(Prefix& prefix, const Allocation& room) {
   if (!Has(prefix)) ++entries_;
   CopyOf(prefix, Tier::kDevice).ready = true;
-  const int64_t page_bytes = context_.models[prefix.model].page_bytes;
-  for (Prefix* part = &prefix; page_bytes > 0 && part->blocks > 0; part = part->parent) {
+  const int64_t first_page = FirstPage(prefix);
+  for (Prefix* part = &prefix; part->blocks > first_page; part = part->parent) {
     Prefix::Copy& copy = CopyOf(*part, Tier::kDevice);
-    if (copy.page_users++ > 0) break;
-    copy.page = static_cast<int64_t>(pages[part->blocks - 1]);
-    pool_.CachePage(Page{copy.page});
-    device_bytes_ += page_bytes;
+    if (copy.page_users++ == 0) {
+      copy.page = static_cast<int64_t>(room.pages[part->blocks - 1 - room.first_page]);
+      pool_.CachePage(Page{copy.page});
+      device_bytes_ += context_.models[prefix.model].page_bytes;
+    } else if (!HasWindow(prefix)) {
+      break;
+    }
   }
   EndUse(prefix);
 }
@@ -90,9 +97,10 @@ double CacheEntries::Priority(const Prefix& prefix) const {
   const Prefix* shorter = prefix.parent;
   while (shorter->blocks > 0 && !Has(*shorter)) shorter = shorter->parent;
   const int64_t blocks = prefix.blocks - shorter->blocks;
+  const int64_t pages = std::min(blocks, prefix.blocks - FirstPage(prefix));
   const ModelPlan& model = context_.models[prefix.model];
   return prefix.last_used + static_cast<double>(blocks) /
-                                static_cast<double>(model.slot_bytes + blocks * model.page_bytes);
+                                static_cast<double>(model.slot_bytes + pages * model.page_bytes);
 }
 
 void CacheEntries::Rank(Prefix& prefix) {
@@ -129,7 +137,7 @@ bool CacheEntries::Reclaim() {
 bool CacheEntries::CancelOffload() {
   if (!std::exchange(waiting_offload_, std::nullopt)) return false;
   Prefix& prefix = *std::exchange(offloading_, nullptr);
-  FreePages(prefix, Tier::kHost);
+  FreePages(prefix, Tier::kHost, FirstPage(prefix));
   FreeSlot(prefix, Tier::kHost);
   Release(prefix);
   return true;
@@ -153,7 +161,8 @@ void CacheEntries::Trim() {
 
 bool CacheEntries::ReserveOnHost(Prefix& prefix) {
   const ModelPlan& model = context_.models[prefix.model];
-  if (model.OffloadedBytes(prefix.blocks) > std::ssize(host_memory_)) return false;
+  const int64_t first_page = FirstPage(prefix);
+  if (model.OffloadedBytes(prefix.blocks - first_page) > std::ssize(host_memory_)) return false;
   const std::optional<int64_t> slot = AllocateOnHost(model.offloaded_bytes);
   if (!slot) return false;
   PrefixTree::Hold(prefix);
@@ -162,24 +171,19 @@ bool CacheEntries::ReserveOnHost(Prefix& prefix) {
                 .states = {{.slot = DeviceSlot(prefix), .state = HostSlot(prefix)}}};
 
   // Making room may free the pages of shorter prefixes, so each is looked at only in its turn.
-  std::vector<Prefix*> parts;
-  for (Prefix* part = &prefix; model.page_bytes > 0 && part->blocks > 0; part = part->parent) {
+  for (Prefix* part = &prefix; part->blocks > first_page; part = part->parent) {
     Prefix::Copy& copy = CopyOf(*part, Tier::kHost);
     if (copy.page_users == 0) {
       const std::optional<int64_t> page = AllocateOnHost(model.page_bytes);
       if (!page) {
-        for (Prefix* taken : parts) {
-          CopyOf(*taken, Tier::kHost).page_users = 0;
-          host_.Free(CopyOf(*taken, Tier::kHost).page, model.page_bytes);
-        }
+        FreePages(prefix, Tier::kHost, part->blocks);
         FreeSlot(prefix, Tier::kHost);
         return false;
       }
       copy.page = *page;
-      parts.push_back(part);
       job.pages.push_back({.page = *DevicePage(*part), .host = HostPage(*part)});
     }
-    if (copy.page_users++ > 0) break;
+    if (copy.page_users++ > 0 && !HasWindow(prefix)) break;
   }
   Hold(prefix);
   offloading_ = &prefix;
@@ -210,7 +214,7 @@ void CacheEntries::Drop(Prefix& prefix, Tier tier) {
   unused_[static_cast<int>(tier)].erase(prefix.rank);
   CopyOf(prefix, tier).ready = false;
   if (!Has(prefix)) --entries_;
-  FreePages(prefix, tier);
+  FreePages(prefix, tier, FirstPage(prefix));
   FreeSlot(prefix, tier);
 }
 
@@ -227,12 +231,13 @@ void CacheEntries::FreeSlot(Prefix& prefix, Tier tier) {
   tree_.Release(prefix);
 }
 
-void CacheEntries::FreePages(Prefix& prefix, Tier tier) {
+void CacheEntries::FreePages(Prefix& prefix, Tier tier, int64_t first_page) {
   const int64_t page_bytes = context_.models[prefix.model].page_bytes;
-  for (Prefix* part = &prefix; page_bytes > 0 && part->blocks > 0; part = part->parent) {
+  for (Prefix* part = &prefix; part->blocks > first_page; part = part->parent) {
     Prefix::Copy& copy = CopyOf(*part, tier);
-    if (--copy.page_users > 0) return;
-    if (tier == Tier::kHost) {
+    if (--copy.page_users > 0) {
+      if (!HasWindow(prefix)) return;
+    } else if (tier == Tier::kHost) {
       host_.Free(copy.page, page_bytes);
     } else {
       pool_.UncachePage(prefix.model, Page{copy.page});

@@ -43,14 +43,17 @@ class CacheEntries {
   std::byte* HostSlot(const Prefix& prefix) const;
   std::byte* HostPage(const Prefix& prefix) const;
 
+  // An entry holds the pages of its blocks from this one on.
+  int64_t FirstPage(const Prefix& prefix) const;
+
   // An entry is neither moved nor dropped between BeginUse and EndUse.
   void BeginUse(Prefix& prefix);
   void EndUse(Prefix& prefix);
 
   // A slot for a new entry on the device, unless the prefix has one or there is no room.
   std::optional<Slot> BeginWrite(Prefix& prefix);
-  // `pages` are those of a session that has the prefix.
-  void FinishWrite(Prefix& prefix, std::span<const Page> pages);
+  // `room` is that of a session whose prefill has reached the prefix's end.
+  void FinishWrite(Prefix& prefix, const Allocation& room);
   void AbortWrite(Prefix& prefix);
 
   // Drops the least valuable entry on the device. Returns false if there is nothing to drop.
@@ -88,7 +91,10 @@ class CacheEntries {
   std::optional<int64_t> AllocateOnHost(int64_t bytes);
   void Drop(Prefix& prefix, Tier tier);
   void FreeSlot(Prefix& prefix, Tier tier);
-  void FreePages(Prefix& prefix, Tier tier);
+  void FreePages(Prefix& prefix, Tier tier, int64_t first_page);
+  bool HasWindow(const Prefix& prefix) const {
+    return context_.models[prefix.model].window_pages > 0;
+  }
 
   const Context& context_;
   PrefixTree& tree_;

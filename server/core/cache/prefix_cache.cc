@@ -91,7 +91,7 @@ SessionList* PrefixCache::FindLeader(const Session& session) {
   return nullptr;
 }
 
-std::vector<Page> PrefixCache::TakeHit(const Session& session) {
+PrefixCache::HitPages PrefixCache::TakeHit(const Session& session) {
   Prompt* prompt = Find(session);
   if (prompt == nullptr) return {};
   prompt->hit = LongestHit(session, *prompt);
@@ -99,13 +99,14 @@ std::vector<Page> PrefixCache::TakeHit(const Session& session) {
   entries_.BeginUse(*prompt->hit);
   prompt->hit_tier = CacheEntries::Has(*prompt->hit, Tier::kDevice) ? Tier::kDevice : Tier::kHost;
 
-  std::vector<Page> pages;
-  for (const Prefix* prefix : std::span(prompt->path).first(prompt->hit->blocks)) {
-    const std::optional<Page> page = CacheEntries::DevicePage(*prefix);
+  const Position end = Position{} + prompt->hit->tokens();
+  HitPages pages{.first_page = context_.ModelOf(session).PagesAt(end).dropped};
+  for (int64_t block = pages.first_page; block < prompt->hit->blocks; ++block) {
+    const std::optional<Page> page = CacheEntries::DevicePage(*prompt->path[block]);
     if (!page) break;
-    pages.push_back(*page);
+    pages.shared.push_back(*page);
   }
-  prompt->shared_pages = pages.size();
+  prompt->shared_pages = pages.shared.size();
   return pages;
 }
 
@@ -142,9 +143,10 @@ void PrefixCache::AddRestore(const Session& session, std::vector<StateTransfer>&
   if (const auto slot = BeginWrite(prompt, *prompt.hit)) {
     states.push_back({.slot = *slot, .state = state});
   }
-  const size_t end = room.pages.empty() ? 0 : prompt.hit->blocks;
+  const size_t end = prompt.hit->blocks - entries_.FirstPage(*prompt.hit);
   for (size_t index = prompt.shared_pages; index < end; ++index) {
-    pages.push_back({.page = room.pages[index], .host = entries_.HostPage(*prompt.path[index])});
+    pages.push_back({.page = room.pages[index],
+                     .host = entries_.HostPage(*prompt.path[room.first_page + index])});
   }
 }
 
@@ -184,7 +186,7 @@ void PrefixCache::FinishJob(const Session& session) {
   if (prompt == nullptr) return;
   prompt->checkpoints.clear();
   for (Prefix* prefix : std::exchange(prompt->writing, {})) {
-    entries_.FinishWrite(*prefix, session.state.allocation().pages);
+    entries_.FinishWrite(*prefix, session.state.allocation());
     StopLeading(session, *prefix);
   }
   DropHit(session);

@@ -32,6 +32,11 @@ namespace rondo {
 //   Begin, then FindLeader and TakeHit until it has room, Start, jobs, End.
 class PrefixCache {
  public:
+  struct HitPages {
+    int64_t first_page = 0;    // Where the entry's pages start in the prompt.
+    std::vector<Page> shared;  // The first of them, as far as they are on the device.
+  };
+
   PrefixCache(Context& context, DevicePool& pool, std::span<std::byte> host_memory);
 
   // Call whenever the session's front work is about to ask for room.
@@ -41,9 +46,9 @@ class PrefixCache {
   // wait for it. The session is marked dirty once that prefill has passed the prefix.
   SessionList* FindLeader(const Session& session);
 
-  // Holds the longest entry that the prompt can use, and returns those of its pages that are on the
-  // device. DropHit lets go of it, and says whether there was one.
-  std::vector<Page> TakeHit(const Session& session);
+  // Holds the longest entry that the prompt can use. DropHit lets go of it, and says whether there
+  // was one.
+  HitPages TakeHit(const Session& session);
   bool DropHit(const Session& session);
 
   // The session has its room. Its prefill skips the tokens of its hit.

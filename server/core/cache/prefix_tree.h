@@ -27,10 +27,12 @@ static_assert(kBlockTokens % kChunkTokens == 0);
 struct Prefix {
   // What CacheEntries has of it in one tier. Places are offsets in that tier.
   struct Copy {
-    std::optional<int64_t> slot;  // With the pages of all its blocks, this is an entry.
+    std::optional<int64_t> slot;  // With the pages of its blocks, this is an entry.
     bool ready = false;           // The slot has been written.
     int64_t page = 0;             // Of its last block, while that has users.
-    int32_t page_users = 0;       // Counts its own entry, and each child whose page has users.
+    // Counts its own entry, and each child whose page has users. With a window, it counts each
+    // entry that holds the page.
+    int32_t page_users = 0;
   };
 
   int64_t tokens() const { return blocks * kBlockTokens; }

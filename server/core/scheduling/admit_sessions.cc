@@ -55,8 +55,10 @@ std::optional<Refusal> Admission::Admit(Export& request) {
   if (auto refusal = RefusalIn(found)) return refusal;
   Session& session = *std::get<Session*>(found);
   if (request.state == nullptr) {
-    if (auto refusal = CheckStillSealed(session, context_.SealedPagesOf(session), request))
+    if (auto refusal =
+            CheckStillSealed(session, context_.PageCountsOf(session).streamed, request)) {
       return refusal;
+    }
   }
   if (auto refusal = CheckRoom(&session)) return refusal;
   queues_.Push(session, std::move(request));

@@ -153,7 +153,7 @@ Batch Batcher::TakeTransfers(int model, Kind kind) {
   SessionList& list = BulkList(model, kind);
   Batch batch{.kind = kind, .model = model};
   for (int64_t bytes = 0; !list.empty();) {
-    bytes += plan.slot_bytes + plan.PagesAt(list.front()->position) * plan.page_bytes;
+    bytes += plan.slot_bytes + plan.PagesAt(list.front()->position).held * plan.page_bytes;
     const bool fits =
         bytes <= context_.limits.max_batch_bytes && std::ssize(batch.sessions) < most_sessions;
     if (!fits && !batch.sessions.empty()) break;

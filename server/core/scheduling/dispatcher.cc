@@ -83,7 +83,8 @@ ForkJob Dispatcher::MakeFork(Session& parent) const {
               .from = from.slot,
               .to = to.slot,
               .rewind = parent.state.dropped_tokens()};
-  for (int64_t page = context_.SealedPagesOf(parent); page < context_.PagesOf(parent); ++page) {
+  const PageCounts pages = context_.PageCountsOf(parent);
+  for (int64_t page = pages.sealed; page < pages.held; ++page) {
     job.copies.push_back({.from = from.pages[page], .to = to.pages[page]});
   }
   return job;
@@ -100,7 +101,8 @@ void Dispatcher::AddRun(Session& session, RunResults& results, BatchJob& job) co
                .readout = Readout::kNone,
                .rewind = session.state.dropped_tokens(),
                .position = static_cast<int64_t>(session.position),
-               .pages = room.copies.empty() ? room.pages : room.pages_with_copies});
+               .pages = room.copies.empty() ? room.pages : room.pages_with_copies,
+               .first_page = room.first_page});
   session.front<Step>() ? PlanStep(session, results, run) : PlanSlice(session, run, job);
   run.draws.output = results.draws;
 }
@@ -161,8 +163,12 @@ void Dispatcher::AddTransfer(Session& session, std::vector<StateTransfer>& state
         {.slot = room.slot, .state = state.get(), .rewind = session.state.dropped_tokens()});
   }
   if (state != nullptr && request != nullptr) {
-    range.first = context_.SealedPagesOf(session);
-    range.count = context_.PagesOf(session) - range.first;
+    // A snapshot has no draft, so its window may start a page later than the session's.
+    const PageCounts pages = context_.PageCountsOf(session);
+    const int64_t skipped =
+        context_.ModelOf(session).PagesAt(session.position).dropped - pages.dropped;
+    range.first = pages.streamed + skipped;
+    range.count = pages.held - range.first;
   }
   for (int64_t index = 0; index < range.count; ++index) {
     pages.push_back({.page = room.pages[range.first + index],

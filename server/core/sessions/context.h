@@ -19,10 +19,11 @@ struct Context {
   const ModelPlan& ModelOf(const Session& session) const { return models[session.key.model]; }
   // Those of its committed tokens.
   int64_t PagesOf(const Session& session) const {
-    return session.has_state ? ModelOf(session).PagesAt(session.position) : 0;
+    return session.has_state ? PageCountsOf(session).held : 0;
   }
-  int64_t SealedPagesOf(const Session& session) const {
-    return ModelOf(session).SealedPagesAt(session.position, session.rewindable_tokens);
+  // At its position, even if its state has yet to arrive.
+  PageCounts PageCountsOf(const Session& session) const {
+    return ModelOf(session).PagesAt(session.position, session.rewindable_tokens);
   }
 
   // Whoever changes a session calls this. Before the event is over, Queues::Settle works out what

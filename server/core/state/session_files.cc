@@ -101,7 +101,7 @@ void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_
   if (status.ok()) {
     file.saved_position = written.position;
     file.saved_pages =
-        context_.ModelOf(session).SealedPagesAt(written.position, written.draft_tokens);
+        context_.ModelOf(session).PagesAt(written.position, written.draft_tokens).streamed;
     file.saved_version = version;
     file.unsaved.Unlink();
     file.unsaved.since = began;

@@ -44,9 +44,12 @@ class SessionlessBudget {
   // Call after it has taken pages, and when it has ended.
   void NotePages(Session& call) { Recount(call, call.state.call_.promised_pages); }
   void Remove(Session& call);
+  // For a model with a window, once the prompt has committed and no longer needs all of its pages.
+  void ShrinkToWindow(Session& call);
 
  private:
-  int64_t NextPromise(const Session& call) const;
+  static int64_t NextPromise(const Session& call);
+  static int64_t PagesToReach(const Session& call, int64_t tokens);
   int64_t BytesBeyond(const Session& call, int64_t pages) const;
   void Recount(Session& call, int64_t promised_pages);
 

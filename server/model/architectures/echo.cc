@@ -90,6 +90,6 @@ ResidualStack ReadEcho(const Module& model) {
 }  // namespace
 
 // Its attention sees only a window, so the model itself sets no limit on the context.
-const Architecture kEcho = {.read_model = ReadEcho, .default_positions = 1 << 17};
+const Architecture kEcho = {.read_model = ReadEcho, .default_positions = kMaxContextTokens};
 
 }  // namespace rondo
