@@ -5,10 +5,12 @@ fp32 state. cases.cc has the same groups, under the same names.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 
+import authors
 import torch
 
 Call = Callable[[], object]
@@ -293,16 +295,82 @@ def mamba1_decode() -> Iterator[Case]:
         yield Case(name, "mamba_ssm", least_bytes, selective_state_update, partial(arguments, n))
 
 
+LOW_RANK_VALUE_DIM = 64
+Sizes = dict[str, tuple[int, int]]  # Sessions and tokens, by the end of a case's name.
+DECODE_SIZES = {f"N={n}": (n, 1) for n in SESSIONS}
+PREFILL_SIZES = {"1x8192": (1, 8192), "8x1024": (8, 1024)}
+
+
+@dataclass(frozen=True)
+class LowRankLayer:
+    """An operator of authors.py, by the shapes of one token's inputs and of one session's state."""
+
+    kernel: Callable[..., object]
+    peer: str
+    heads: int
+    inputs: dict[str, tuple[int, ...]]
+    parameters: dict[str, tuple[int, ...]]
+    state: list[tuple[int, ...]]
+
+    def arguments(self, sessions: int, tokens: int) -> Arguments:
+        return {
+            "inputs": {name: bf16(sessions, tokens, *shape) for name, shape in self.inputs.items()},
+            "parameters": {name: fp32(*shape) for name, shape in self.parameters.items()},
+            "state": tuple(fp32(sessions, *shape) for shape in self.state),
+        }
+
+    def cases(self, phase: str, sizes: Sizes) -> Iterator[Case]:
+        token = sum(map(math.prod, self.inputs.values())) + self.heads * LOW_RANK_VALUE_DIM
+        state = sum(map(math.prod, self.state))
+        for size, (sessions, tokens) in sizes.items():
+            yield Case(
+                f"{self.kernel.__name__} {phase} H={self.heads} {size}",
+                self.peer,
+                sessions * (2 * tokens * token + 8 * state),
+                self.kernel,
+                partial(self.arguments, sessions, tokens),
+            )
+
+
+def rwkv7_layer(heads: int) -> LowRankLayer:
+    vector = (heads, LOW_RANK_VALUE_DIM)
+    return LowRankLayer(
+        authors.rwkv7,
+        "fla",
+        heads,
+        inputs=dict.fromkeys("rkvwa", vector),
+        parameters={"k_k": vector, "k_a": vector},
+        state=[(*vector, LOW_RANK_VALUE_DIM)],
+    )
+
+
+def mamba3_layer(heads: int) -> LowRankLayer:
+    values, angles, bias = (heads, LOW_RANK_VALUE_DIM), KEY_DIM // 4, (heads, 1, KEY_DIM)
+    return LowRankLayer(
+        authors.mamba3,
+        "mamba_ssm",
+        heads,
+        inputs={"x": values, "B": (1, KEY_DIM), "C": (1, KEY_DIM), "angles": (angles,)}
+        | dict.fromkeys(("dt", "A", "trap"), (heads,)),
+        parameters={"dt_bias": (heads,), "D": (heads,), "B_bias": bias, "C_bias": bias},
+        state=[(heads, angles), (*values, KEY_DIM), (heads, KEY_DIM), values],
+    )
+
+
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "kda-decode": kda_decode,
     "gdn-decode": gdn_decode,
     "ssd-decode": ssd_decode,
     "gla-decode": gla_decode,
     "mamba1-decode": mamba1_decode,
+    "rwkv7-decode": partial(rwkv7_layer(64).cases, "decode", DECODE_SIZES),
+    "mamba3-decode": partial(mamba3_layer(64).cases, "decode", DECODE_SIZES),
     "gdn-draft": lambda: iter(()),
     "ssd-draft": lambda: iter(()),
     "ssd-prefill": ssd_prefill,
     "mamba1-prefill": lambda: iter(()),  # mamba_ssm has no Triton kernel for it.
+    "rwkv7-prefill": partial(rwkv7_layer(32).cases, "prefill", PREFILL_SIZES),
+    "mamba3-prefill": partial(mamba3_layer(64).cases, "prefill", PREFILL_SIZES),
     "diagonal-prefill": diagonal_prefill,
     "gdn-prefill": gdn_prefill,
     "kda-prefill": partial(kda_prefill, "softplus"),

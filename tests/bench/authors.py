@@ -1,0 +1,78 @@
+"""Three of Rondo's operators, as their authors' Triton kernels compute them.
+
+Each function takes the operator's inputs with [batch, tokens] in front, its parameters and a state,
+and returns the output and the next state. Gates and norms are applied as in the authors' layers. A
+single token takes the authors' step kernel, and several their chunk scan.
+"""
+
+import math
+
+from torch import Tensor
+from torch.nn import functional
+
+Tensors = dict[str, Tensor]
+State = tuple[Tensor, ...]
+
+RWKV7_LEAST_LOG_DECAY = -math.exp(-0.5)
+MAMBA3_A_FLOOR = 1e-4
+
+
+def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
+    """The state is one tensor, [batch, heads, K, V]."""
+    from fla.modules.norm.l2norm import l2_norm
+    from fla.ops.rwkv7 import chunk_rwkv7, fused_mul_recurrent_rwkv7
+    from fla.ops.rwkv7.fused_k_update import fused_k_rwkv7
+
+    r, k, v = (inputs[name] for name in "rkv")
+    w, a = RWKV7_LEAST_LOG_DECAY * inputs["w"].sigmoid(), inputs["a"].sigmoid()
+    k_k, k_a = (parameters[name].to(k.dtype) for name in ("k_k", "k_a"))
+    kk = l2_norm(k * k_k)
+    k = fused_k_rwkv7(k.flatten(2), a.flatten(2), k_a.flatten()).view_as(k)
+    options = {"initial_state": state[0], "output_final_state": True}
+    if r.shape[1] == 1:
+        output, matrix = fused_mul_recurrent_rwkv7(r, w, k, v, kk, a, **options)
+    else:
+        bounds = {"safe_gate": True, "lower_bound": RWKV7_LEAST_LOG_DECAY}
+        output, matrix = chunk_rwkv7(r, w, k, v, -kk, kk * a, **options, **bounds)
+    return output, (matrix,)
+
+
+def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
+    """Single-input, with the softplus gate. The state is the angles, the matrix, k′ and x′."""
+    from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
+    from mamba_ssm.ops.triton.mamba3.mamba3_siso_step import mamba3_siso_step
+
+    x = inputs["x"]
+    dt = functional.softplus(inputs["dt"] + parameters["dt_bias"])
+    log_decay = -functional.softplus(inputs["A"].float()).clamp_min(MAMBA3_A_FLOOR) * dt
+    by_head = {"ADT": log_decay, "DT": dt, "Trap": inputs["trap"]}
+    angles = inputs["angles"][:, :, None].expand(-1, -1, x.shape[2], -1)
+    by_token = {"Q": inputs["C"], "K": inputs["B"], "V": x, "Angles": angles}
+    fixed = {
+        "Q_bias": parameters["C_bias"][:, 0],
+        "K_bias": parameters["B_bias"][:, 0],
+        "D": parameters["D"],
+        "Input_States": state,
+    }
+    if x.shape[1] == 1:
+        token = {name: tensor[:, 0] for name, tensor in (by_token | by_head).items()}
+        output, after = mamba3_siso_step(**token, **fixed)
+        return output[:, None], tuple(after)
+    by_head = {name: tensor.transpose(1, 2) for name, tensor in by_head.items()}
+    output, *after = mamba3_siso_combined(**by_token, **by_head, **fixed, return_final_states=True)
+    return output, tuple(after)
+
+
+def mamba1(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
+    """Only a step, for one head. It updates the state, [batch, V, K], in place."""
+    from mamba_ssm.ops.triton.selective_state_update import selective_state_update
+
+    output = selective_state_update(
+        state[0],
+        **{name: inputs[name][:, 0, 0] for name in ("x", "dt", "B", "C")},
+        A=-parameters["A_log"][0].exp(),
+        D=parameters["D"][0],
+        dt_bias=parameters["dt_bias"][0],
+        dt_softplus=True,
+    )
+    return output[:, None, None], state

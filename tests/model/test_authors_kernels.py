@@ -1,0 +1,82 @@
+"""The rwkv7, mamba3 and mamba1 operators match their authors' kernels, where there is a GPU."""
+
+import json
+from importlib.util import find_spec
+
+import authors
+import pytest
+import torch
+from safetensors.torch import save_file
+from served import MIXED
+from servers import Server
+
+import rondo
+
+HEADS, TOKENS = 2, 150  # The last chunk is ragged.
+OPERATORS = {
+    "rwkv7": {"key_heads": HEADS, "key_dim": 64, "gate": "sigmoid"},
+    "mamba3": {"key_heads": 1, "key_dim": 128, "gate": "softplus", "angles": 32},
+    "mamba1": {"key_heads": 1, "value_heads": 1, "key_dim": 16},
+}
+PARAMETERS = {
+    "rwkv7": {"k_k": (HEADS, 64), "k_a": (HEADS, 64)},
+    "mamba3": {"dt_bias": (HEADS,), "D": (HEADS,)}
+    | {"B_bias": (HEADS, 1, 128), "C_bias": (HEADS, 1, 128)},
+    "mamba1": {"A_log": (1, 64, 16), "dt_bias": (1, 64), "D": (1, 64)},
+}
+STATES = {
+    "rwkv7": [(1, HEADS, 64, 64)],
+    "mamba3": [(1, HEADS, 32), (1, HEADS, 64, 128), (1, HEADS, 128), (1, HEADS, 64)],
+    "mamba1": [(1, 64, 16)],
+}
+DECAY_INPUTS = {"rwkv7": "w", "mamba3": "A", "mamba1": "dt"}
+DECAY_SHIFTS = {"strong decay": 6, "slow decay": -6}
+
+
+def make_inputs(model, family, kind):
+    inputs = {tensor.name: torch.randn(TOKENS, *tensor.shape) for tensor in model.inputs}
+    inputs[DECAY_INPUTS[family]] += DECAY_SHIFTS.get(kind, 0)
+    if kind == "repeated keys":
+        keys = inputs["k" if family == "rwkv7" else "B"]
+        keys[1:] = keys[0]
+    return {name: tensor.bfloat16() for name, tensor in inputs.items()}
+
+
+def run_authors(family, inputs, parameters, piece):
+    parameters = {name: tensor.cuda() for name, tensor in parameters.items()}
+    state, outputs = tuple(torch.zeros(shape).cuda() for shape in STATES[family]), []
+    for first in range(0, TOKENS, piece):
+        tokens = {name: x[None, first : first + piece].cuda() for name, x in inputs.items()}
+        output, state = getattr(authors, family)(tokens, parameters, state)
+        outputs.append(output[0].cpu())
+    return torch.cat(outputs).double()
+
+
+@pytest.mark.parametrize("kind", ["ordinary", *DECAY_SHIFTS, "repeated keys"])
+@pytest.mark.parametrize("family", OPERATORS)
+def test_matches_its_authors_kernels(family, kind, tmp_path, no_gpu):
+    package = "fla" if family == "rwkv7" else "mamba_ssm"
+    if not torch.cuda.is_available() or not find_spec(package):
+        no_gpu(f"this needs a GPU and {package}")
+    torch.manual_seed(5)
+    parameters = {name: torch.randn(shape) / 2 for name, shape in PARAMETERS[family].items()}
+    save_file(parameters, tmp_path / "parameters")
+    operator = {"family": family, "dtype": "bf16", "parameters": "parameters"}
+    operator |= {"value_heads": HEADS, "value_dim": 64} | OPERATORS[family]
+    config = {"models": [{"name": family, "operator": operator}]}
+    config["limits"] = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}
+    (tmp_path / "server.json").write_text(json.dumps(config))
+
+    with (
+        Server("--config", tmp_path / "server.json", device="auto") as server,
+        rondo.Client(server.address) as client,
+        client.open(family) as session,
+    ):
+        inputs = make_inputs(session.model, family, kind)
+        actual = session.append(inputs, split=MIXED)["output"].double()
+
+    for piece in (1,) if family == "mamba1" else (1, 100):
+        expected = run_authors(family, inputs, parameters, piece)
+        error = (actual - expected).norm() / expected.norm()
+        print(f"{family}, {kind}, {piece} at a time: relative error {error:.1e}")
+        assert error < 2e-2  # The authors round gates, keys and products to bf16.
