@@ -38,7 +38,7 @@ def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, S
 
 
 def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
-    """Single-input, with the softplus gate. The state is the angles, the matrix, k′ and x′."""
+    """Single-input. The state is the angles, the matrix, the last key and the last value."""
     from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
     from mamba_ssm.ops.triton.mamba3.mamba3_siso_step import mamba3_siso_step
 
