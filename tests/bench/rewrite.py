@@ -1,11 +1,13 @@
-"""Times a published model as it repeats a text of 1,000 tokens, with and without speculation.
+"""Times a published model as it rewrites a text of 1,000 tokens, with and without speculation.
 
-Prints tokens a second. Needs the Python client with its `chat` extra.
+So small a model follows no instruction to edit, and strays into loops even when it only has to
+copy. So a grammar holds it to the edited text. Prints tokens a second. Needs the Python client with
+its `chat` extra.
 """
 
 import argparse
-import difflib
 import json
+import re
 import sys
 import tempfile
 import time
@@ -18,23 +20,30 @@ import rondo
 from rondo._server import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {"plain": False, "speculation": True}
 TOKENS = 1000
+OPENING_TOKENS = 8  # The prompt starts the reply, or the model does not set out to copy.
 
 
 def rewrite(
-    client: rondo.Client, model: str, prompt: list[int], banned: int
+    client: rondo.Client, model: str, prompt: list[int], edited: str
 ) -> tuple[float, list[int]]:
-    reply = client.generate(
-        prompt,
-        model=model,
-        max_tokens=TOKENS,
-        temperature=0,
-        ignore_eos=True,
-        logit_bias={banned: -100},
-    )
+    """Returns the tokens a second, and the reply."""
+    grammar = rondo.Grammar(choice=[edited])
+    reply = client.generate(prompt, model=model, temperature=0, grammar=grammar)
     start = time.perf_counter()  # The first token has arrived.
     ids = list(reply)
     return (len(ids) - 1) / (time.perf_counter() - start), ids
+
+
+def compare(client: rondo.Client, tokenizer: Tokenizer, text: list[int]) -> None:
+    opening, rest = text[:OPENING_TOKENS], text[OPENING_TOKENS:]
+    prompt = [*text, *tokenizer.encode("\n\nThe same text again:\n\n").ids, *opening]
+    edited, edits = re.subn(r"\bis\b", "was", tokenizer.decode(rest))
+    (plain, expected), (quick, ids) = (rewrite(client, model, prompt, edited) for model in MODELS)
+    if ids != expected or tokenizer.decode(ids) != edited:
+        sys.exit("speculation changed the tokens, or the reply is not the edited text")
+    print(f"plain\t{plain:.1f}\nspeculation\t{quick:.1f}\n# {len(ids)} tokens, {edits} edits")
 
 
 def main() -> None:
@@ -47,16 +56,9 @@ def main() -> None:
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     text = tokenizer.encode(arguments.text.read_text(encoding="utf-8")).ids[:TOKENS]
-    prompt = [*text, *tokenizer.encode("\n\nThe same text again:\n\n").ids, *text[:8]]
-    # So small a model follows no instruction to edit. Denied a common word, it has to.
-    [banned] = tokenizer.encode(" is").ids
-
     models = [
-        {
-            "name": name,
-            "language_model": {"checkpoint": folder, "speculation": name == "speculation"},
-        }
-        for name in ("plain", "speculation")
+        {"name": name, "language_model": {"checkpoint": folder, "speculation": speculation}}
+        for name, speculation in MODELS.items()
     ]
     with tempfile.NamedTemporaryFile("w") as config:
         json.dump({"models": models}, config)
@@ -64,12 +66,7 @@ def main() -> None:
         flags = [f"--config={config.name}", *arguments.flags]
         program = str(arguments.programs / "rondo-server")
         with serve(program, flags, is_quiet=True) as server, rondo.Client(server.address) as client:
-            plain, expected = rewrite(client, "plain", prompt, banned)
-            quick, ids = rewrite(client, "speculation", prompt, banned)
-    if ids != expected:
-        sys.exit("speculation changed the tokens")
-    likeness = difflib.SequenceMatcher(a=text, b=ids, autojunk=False).ratio()
-    print(f"plain\t{plain:.1f}\nspeculation\t{quick:.1f}\n# likeness to the text: {likeness:.2f}")
+            compare(client, tokenizer, text)
 
 
 if __name__ == "__main__":
