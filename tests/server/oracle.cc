@@ -159,7 +159,7 @@ void Oracle::Forked(const Fork& request, const std::shared_ptr<Recorded>& result
                                         : parent->WhyNotNext(request.epoch, request.position);
   const std::optional<Reason> reason = result->answer ? ReasonOf(*result->answer) : std::nullopt;
   // The child may take the last room that the parent's queued work could hope for.
-  if (!why && reason == Reason::kEarlierAppendFailed && !parent->queue.empty()) return;
+  if (!why && reason == Reason::kEarlierAppendFailed && parent->calls > 0) return;
   ASSERT_EQ(reason, why);
   if (why) return;
 
@@ -261,6 +261,16 @@ void Oracle::JudgeSession(const SessionKey& key) {
   EXPECT_EQ(latest.tokens.size(), life->drawn);
 }
 
+size_t Oracle::JudgePending(const Life* only) {
+  return pending_.remove_if([this, only](const Pending& pending) {
+    if ((only != nullptr && pending.life.get() != only) || !pending.judge()) return false;
+    --pending.life->calls;
+    const bool followed_tokens = pending.work != nullptr && pending.work->settings;
+    if (!followed_tokens) pending.life->last_active = rig_.now;
+    return true;
+  });
+}
+
 void Oracle::Check() {
   // These end a session without an answer to say so.
   for (const SessionKey& key : ledger_.keys()) {
@@ -285,13 +295,7 @@ void Oracle::Check() {
     }
   }
 
-  pending_.remove_if([this](const Pending& pending) {
-    if (!pending.judge()) return false;
-    --pending.life->calls;
-    const bool followed_tokens = pending.work != nullptr && pending.work->settings;
-    if (!followed_tokens) pending.life->last_active = rig_.now;
-    return true;
-  });
+  JudgePending();
   lost_work_.clear();
   disk_just_failed_ = false;
   if (failed_) return;

@@ -56,6 +56,8 @@ class Oracle {
   };
 
   void Await(Pending pending);
+  // Judges the calls that have been answered, of one life or of all. Returns how many there were.
+  size_t JudgePending(const Life* only = nullptr);
   void Await(const std::shared_ptr<Life>& life, const std::shared_ptr<Recorded>& result,
              std::function<void(const Answer&)> judge);
 

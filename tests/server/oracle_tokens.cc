@@ -94,6 +94,15 @@ void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
   for (size_t index = 0; index < requests.size(); ++index) {
     const AppendOutcome& outcome = call->outcomes[index];
     Request& request = *requests[index];
+    // An open can make the scheduler drop work that has no room, in the middle of its message. An
+    // append that is still waiting came after that. A refusal may have come before or after, so
+    // only the drop is judged.
+    const Life* earlier = Find(request.header.session);
+    const bool refused = outcome.answer.refusal.has_value();
+    if (requests.size() > 1 && earlier != nullptr && rig_.HasPages(earlier->key) &&
+        (refused || !IsAnswered(outcome)) && JudgePending(earlier) > 0 && refused) {
+      continue;
+    }
     // An append that needs no job may be accepted and answered in one go.
     if (IsAnswered(outcome) && !outcome.times &&
         ReasonOf(outcome.answer) != Reason::kDeadlineExceeded) {
@@ -112,13 +121,6 @@ void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
   const std::optional<Reason> reason = ReasonOf(outcome.answer);
   const std::optional<Reason> expected = WhyNotAppend(request);
   const Life* life = Find(request.header.session);
-  if (life != nullptr && life->opened_by != nullptr && !life->opened_by->commit &&
-      reason == ledger_.WhyGone(life->key)) {
-    // An earlier append of its message has taken the last room that the open could hope for.
-    EXPECT_TRUE(rig_.HasPages(life->key));
-    EXPECT_EQ(ReasonOf(rig_.scheduler().Describe(life->key)), reason);
-    return;
-  }
   if (IsLackOfRoom(reason, request.header.session)) {
     EXPECT_TRUE(expected || request.changes_nothing() || !request.commit)
         << "a retry of a commit needs no room";
