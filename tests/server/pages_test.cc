@@ -231,6 +231,17 @@ TEST_F(WindowTest, APageStaysWhileARewindCouldBringItBackIntoView) {
   EXPECT_EQ(Grow("child", 1), std::nullopt);
 }
 
+TEST_F(WindowTest, AnAbortedPrefillLeavesTheDraftThatItRewound) {
+  Grow("a", 5 * kPageTokens - 1);
+  SendDraft("a", 4);
+  RunUntilIdle();
+  const Call prefill = Send(Rewinding("a", 3), 2 * kSlice);
+  RunOne();
+  rig().Cancel(*prefill);
+  EXPECT_EQ(Result(prefill), Reason::kCancelled);
+  EXPECT_EQ(Grow("a", 1), std::nullopt);  // The back end checks the draft's rows.
+}
+
 TEST_F(WindowTest, ASaveHoldsOnlyTheWindow) {
   has_disk_ = true;
   SetRoom(/*device=*/100, /*host=*/0);
