@@ -197,7 +197,7 @@ TEST_F(PrefixCacheTest, EntriesWhoseWindowsOverlapComeBackFromHostMemory) {
     models[kLanguageModel].window_pages = 2;
   };
   for (int topic = 1; topic <= 60; ++topic) {
-    for (const int blocks : {6, 5}) Run(Text(topic, blocks * kPageTokens + 1));
+    for (const int blocks : {5, 6}) Run(Text(topic, blocks * kPageTokens + 1));
   }
   for (const int blocks : {5, 6}) {
     EXPECT_EQ(Run(Text(1, blocks * kPageTokens + 1)), blocks * kPageTokens);
