@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 
+import pytest
 import torch
 from servers import Server
 
@@ -93,14 +94,26 @@ def check_readouts(client, ids, hidden, logits, split, tolerance=1e-4):
         assert_close(f"{readout}, split {split}", read(readout), values, tolerance)
 
 
-def check_greedy(client, prompt, logits_of, count=24):
-    """Generates in two turns. `logits_of` is the reference, from ids to the logits of each."""
+def check_greedy(client, prompt, logits_of, count=24, tolerance=1e-3):
+    """Generates in two turns. `logits_of` is the reference, from ids to the logits of each.
+
+    A small model's greedy reply often loops, so equal tokens show little. Their log-probabilities
+    depend on all that came before, even in a loop.
+    """
+    ids, served = [], []
     with client.open("model") as session:
-        ids = list(session.generate(prompt, max_tokens=count // 2, temperature=0, ignore_eos=True))
-        ids += session.generate([], max_tokens=count // 2, temperature=0, ignore_eos=True)
-    assert len(set(ids)) > count // 4, "the model is too dull to show anything"
+        for turn in prompt, []:
+            reply = session.generate(turn, max_tokens=count // 2, temperature=0, ignore_eos=True)
+            ids += reply
+            served += reply.log_probabilities
     logits = logits_of(torch.cat([prompt, torch.tensor(ids[:-1])]))
-    assert ids == logits[len(prompt) - 1 :].argmax(-1).tolist()
+    predictions = logits[len(prompt) - 1 :].log_softmax(-1)
+    expected = predictions[range(count), ids]
+    spread = expected.max() - expected.min()
+    assert spread > 20 * tolerance, "the model is too dull to show anything"
+    assert served == pytest.approx(expected.tolist(), abs=tolerance)
+    # Rounding may decide between two tokens that are all but tied.
+    assert (predictions.amax(-1) - expected).max() <= tolerance, "a token was not the likeliest"
 
 
 def check_model(folder, reference, tokens=150):
