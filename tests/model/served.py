@@ -108,12 +108,11 @@ def check_greedy(client, prompt, logits_of, count=24, tolerance=1e-3):
             served += reply.log_probabilities
     logits = logits_of(torch.cat([prompt, torch.tensor(ids[:-1])]))
     predictions = logits[len(prompt) - 1 :].log_softmax(-1)
+    assert ids == predictions.argmax(-1).tolist()
     expected = predictions[range(count), ids]
     spread = expected.max() - expected.min()
     assert spread > 20 * tolerance, "the model is too dull to show anything"
     assert served == pytest.approx(expected.tolist(), abs=tolerance)
-    # Rounding may decide between two tokens that are all but tied.
-    assert (predictions.amax(-1) - expected).max() <= tolerance, "a token was not the likeliest"
 
 
 def check_model(folder, reference, tokens=150):
