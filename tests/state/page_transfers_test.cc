@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "client/snapshot.h"
-#include "grpcpp/create_channel.h"
 #include "rondo/v1/rondo.grpc.pb.h"
 #include "safetensors/header.h"
+#include "tests/e2e/harness/channel.h"
 #include "tests/state/pages_test.h"
 #include "tests/support/tolerance.h"
 
@@ -16,20 +16,13 @@ namespace {
 
 using client::Reason;
 
-std::unique_ptr<v1::RondoService::Stub> StubOf(const TestServer& server) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return v1::RondoService::NewStub(
-      grpc::CreateCustomChannel(server.address(), grpc::InsecureChannelCredentials(), arguments));
-}
-
 class PageTransfers : public PagesTest {
  protected:
   // An import that a test feeds by hand, and may leave unfinished.
   class Upload {
    public:
     Upload(const TestServer& server, const std::string& request_id, std::string_view bytes)
-        : stub_(StubOf(server)) {
+        : stub_(v1::RondoService::NewStub(OpenChannel(server.address()))) {
       writer_ = stub_->ImportSession(&context_, &response_);
       v1::ImportSessionRequest message;
       message.mutable_header()->set_model(kHybrid);
@@ -62,7 +55,8 @@ class PageTransfers : public PagesTest {
 RONDO_ON_EACH_DEVICE(PageTransfers);
 
 TEST_P(PageTransfers, AnImportThatFailsOrStallsLeavesNothing) {
-  Start(PagedConfig({{"transfer_stall_seconds", 1}}));
+  // With no limit on stalls, an unfinished import lasts until the test ends it.
+  Start(PagedConfig({{"transfer_stall_seconds", 0}, {"shutdown_grace_seconds", 0.1}}));
   const client::Session original = Prefill(kHybrid, 700);
   const std::string good = Exported(original);
   ASSERT_THAT(original.Close(), IsOk());
@@ -86,37 +80,37 @@ TEST_P(PageTransfers, AnImportThatFailsOrStallsLeavesNothing) {
   cancelled.Cancel();
   EXPECT_TRUE(nothing_is_left());
 
-  EXPECT_THAT(Upload(*server_, "stalled", most).AwaitEnd().error_message(),
-              testing::HasSubstr("transfer_stall_seconds"));
-  EXPECT_TRUE(nothing_is_left());
-
   Upload interrupted(*server_, "interrupted", most);
   EXPECT_TRUE(Eventually([&] { return PagesIn("device") > 0; }));
   server_->Stop();
   server_->Restart();
   EXPECT_TRUE(nothing_is_left());
   EXPECT_EQ(client().ImportSession(kHybrid, "copy", {.bytes = good}).value().position, 700);
+  ASSERT_THAT(client().CloseSession(kHybrid, "copy", 0), IsOk());
+
+  Start(PagedConfig({{"transfer_stall_seconds", 0.5}}));
+  EXPECT_THAT(Upload(*server_, "stalled", most).AwaitEnd().error_message(),
+              testing::HasSubstr("transfer_stall_seconds"));
+  EXPECT_TRUE(nothing_is_left());
 }
 
 TEST(Exports, OneThatNobodyReadsGivesItsMemoryBack) {
-  // Its state is far more than the connection takes in unread.
-  const OperatorSpec spec = MakeSpec(Family::kSimpleGla, DType::kBf16, 32, 32, 512, 512);
+  const OperatorSpec spec = MakeSpec(Family::kSimpleGla, DType::kBf16, 2, 2, 512, 512);
   const TestServer server({.models = {{"large", RandomOperator(spec, 1)}},
-                           .limits = {{"state_pool_bytes", 128 << 20},
-                                      {"prefill_slots", 1},
-                                      {"transfer_stall_seconds", 0.5}}});
+                           .limits = {{"transfer_stall_seconds", 0.1}}});
   client::Session session = server.NewSession("large");
   ASSERT_THAT(session.Append({}), IsOk());
   v1::ExportSessionRequest request;
   request.set_model("large");
   request.set_session(session.id());
-  const auto stub = StubOf(server);
+  const auto stub = v1::RondoService::NewStub(OpenNarrowChannel(server.address()));
   grpc::ClientContext context;
   const auto reader = stub->ExportSession(&context, request);
-  v1::ExportSessionResponse part;
-  ASSERT_TRUE(reader->Read(&part));
+  ASSERT_TRUE(Eventually([&] {
+    return server.Metric("rondo_refusals_total", {R"(reason="deadline_exceeded")"}) == 1;
+  }));
   EXPECT_TRUE(Eventually([&] { return server.Metric("rondo_transfer_used_bytes") == 0; }));
-  while (reader->Read(&part)) continue;
+  for (v1::ExportSessionResponse part; reader->Read(&part);) continue;
   EXPECT_EQ(reader->Finish().error_code(), grpc::CANCELLED);
 }
 
