@@ -5,7 +5,9 @@
 #include <functional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "kernels/round_up.h"
 #include "server/base/clock.h"
 #include "server/rpc/generate_settings.h"
@@ -168,23 +170,51 @@ void GenerationRelay::HoldUntilLogged() {
   environment_.engine.AfterTombstones([self = shared_from_this()] {
     const std::lock_guard lock(self->mutex_);
     self->held_ = false;
-    if (self->update_.response || self->update_.end) self->on_update_();
+    self->WakeSender();
   });
 }
 
+void GenerationRelay::WakeSender() {
+  if (!held_ && (update_.response || update_.end)) on_update_();
+}
+
+// The device is idle from one step's end until the engine starts the next, so the work of reporting
+// a step waits in the engine's inbox until then. A first token is the one that its client waits
+// for.
 void GenerationRelay::OnTokens(const GeneratedTokens& generated) {
+  if (generated.first) return Gather(generated);
+  const std::span tokens = generated.tokens;
+  const std::span top = generated.top;
+  environment_.engine.Post(
+      [self = shared_from_this(), copy = generated,
+       tokens = absl::InlinedVector<SampledToken, 1>(tokens.begin(), tokens.end()),
+       top = std::vector(top.begin(), top.end())](Scheduler&, absl::Time) mutable {
+        copy.tokens = tokens;
+        copy.top = top;
+        self->Gather(copy);
+      });
+}
+
+// It takes the same way, to stay behind the tokens.
+void GenerationRelay::OnEnded(Answer answer, FinishReason finish) {
+  staging_claim_.Release();
+  environment_.engine.Post(
+      [self = shared_from_this(), answer = std::move(answer), finish](
+          Scheduler&, absl::Time) mutable { self->End(std::move(answer), finish); });
+}
+
+void GenerationRelay::Gather(const GeneratedTokens& generated) {
   environment_.metrics.RecordGenerated(prompt.session.model, generated);
   const std::lock_guard lock(mutex_);
   v1::GenerateResponse& response = ResponseAt(generated.epoch, generated.position);
   cached_tokens_ = generated.cached_tokens;
   response.set_cached_tokens(cached_tokens_);
   AddTokens(generated.tokens, generated.top, response);
-  if (!held_) on_update_();
+  WakeSender();
 }
 
-void GenerationRelay::OnEnded(Answer answer, FinishReason finish) {
+void GenerationRelay::End(Answer answer, FinishReason finish) {
   if (!answer.refusal) environment_.metrics.RecordFinish(prompt.session.model, finish);
-  staging_claim_.Release();
   const std::lock_guard lock(mutex_);
   if (!answer.refusal) {
     v1::GenerateResponse& response = ResponseAt(answer.epoch, answer.position);
@@ -193,7 +223,7 @@ void GenerationRelay::OnEnded(Answer answer, FinishReason finish) {
     response.set_cached_tokens(cached_tokens_);
   }
   update_.end = std::move(answer);
-  if (!held_) on_update_();
+  WakeSender();
 }
 
 v1::GenerateResponse& GenerationRelay::ResponseAt(Epoch epoch, Position position) {

@@ -52,9 +52,14 @@ class GenerationRelay final : public GenerateCall,
   void OnPromptCommitted(const AppendTimes& times) override;
   void OnTokens(const GeneratedTokens& generated) override;
   void OnEnded(Answer answer, FinishReason finish) override;
+  void Gather(const GeneratedTokens& generated);
+  void End(Answer answer, FinishReason finish);
 
   // Holds back the updates until the tombstone log has recorded that the session opened.
   void HoldUntilLogged();
+
+  // If there is anything for it to take. Needs the mutex.
+  void WakeSender();
 
   // The response being gathered, which now reaches this position. Needs the mutex.
   v1::GenerateResponse& ResponseAt(Epoch epoch, Position position);
