@@ -48,7 +48,11 @@ ensure_xgrammar() {
 }
 
 activate_toolchain() {
-  local root=$1 prefix=$1/.toolchain/env script
+  local root=$1 prefix=$1/.toolchain/env script lock
+  # A second ./dev waits here while the first installs.
+  mkdir -p "$root/.toolchain"
+  exec {lock}>"$root/.toolchain/lock"
+  flock "$lock"
   ensure_environment "$root" "$root/environment.yml" "$prefix" "1 GB to download, 3 GB on disk"
 
   export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH
@@ -59,4 +63,5 @@ activate_toolchain() {
   done
   set -u
   ensure_xgrammar "$root"
+  exec {lock}>&-
 }
