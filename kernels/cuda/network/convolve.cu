@@ -1,7 +1,8 @@
 // The causal convolution, with its bias, its activation and its window in one kernel.
 //
 // Work. A thread takes one strip of columns through a tile of one segment's tokens. Only the thread
-// of the first tile touches the window, so a window can slide in place.
+// of the first tile touches the window, so a window can slide in place. Tiles go from the last to
+// the first, since the product before has left its last rows in the L2 cache.
 //
 // Precision. fp32, summed from the oldest tap to the newest, however the tokens are cut.
 #include <algorithm>
@@ -29,7 +30,7 @@ class Timeline {
  public:
   __device__ explicit Timeline(const Windows& windows)
       : windows_(windows),
-        segment_(windows.segments[blockIdx.z]),
+        segment_(windows.segments[gridDim.z - 1 - blockIdx.z]),
         column_((blockIdx.x * kThreads + threadIdx.x) * F::kWidth) {}
 
   __device__ bool exists() const {
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(kThreads)
   const Windows& windows = arguments.windows;
   const Timeline<F> timeline(windows);
   const int tokens = timeline.segment().num_tokens;
-  const int first = blockIdx.y * tile_tokens;
+  const int first = (gridDim.y - 1 - blockIdx.y) * tile_tokens;
   const int end = min(first + tile_tokens, tokens);
   const int missing = Taps - 1 - windows.length;
   if (!timeline.exists() || (first > 0 && first >= tokens)) return AwaitPredecessor();

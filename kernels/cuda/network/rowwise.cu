@@ -46,7 +46,7 @@ __device__ float SumOverTeam(float x) {
 
 // Finds weight * x / rms(x) for the thread's strips in a group of `size` columns, which every
 // thread of the block must do. fetch(column) loads what x_of(loaded) needs, and the results go to
-// write(column, result, loaded). With no weight, the results are x itself.
+// write(column, result, x, loaded). With no weight, the results are x itself.
 template <typename F, typename Fetch, typename XOf, typename Write>
 __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, float epsilon,
                                                Fetch fetch, XOf x_of, Write write) {
@@ -75,23 +75,31 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
   decltype(fetch(0)) held[kHeld];
   for_held([&](int i, int column) { held[i] = fetch(column); });
 
+  typename F::Values held_x[kHeld];
   float squares = 0;
-  const auto measure = [&](const auto& loaded) {
-    for (const float x : x_of(loaded).values) squares += x * x;
+  const auto measure = [&](const F::Values& strip) {
+    for (const float x : strip.values) squares += x * x;
   };
-  for_held([&](int i, int /*column*/) { measure(held[i]); });
-  for_others([&](int column) { measure(fetch(column)); });
+  for_held([&](int i, int /*column*/) { measure(held_x[i] = x_of(held[i])); });
+  for_others([&](int column) { measure(x_of(fetch(column))); });
   const float mean = SumOverTeam(squares) / static_cast<float>(size);
   const float scale = weight != nullptr ? rsqrtf(mean + epsilon) : 1;
 
-  const auto finish = [&](int column, const auto& loaded) {
-    const auto x = x_of(loaded);
+  const auto finish = [&](int column, const F::Values& x, const auto& loaded) {
     const auto weights = weights_at(column);
-    write(column, MakeStrip<F::kWidth>([&](int i) { return x[i] * scale * weights[i]; }), loaded);
+    write(column, MakeStrip<F::kWidth>([&](int i) { return x[i] * scale * weights[i]; }), x,
+          loaded);
   };
-  for_held([&](int i, int column) { finish(column, held[i]); });
-  for_others([&](int column) { finish(column, fetch(column)); });
+  for_held([&](int i, int column) { finish(column, held_x[i], held[i]); });
+  for_others([&](int column) {
+    const auto loaded = fetch(column);
+    finish(column, x_of(loaded), loaded);
+  });
 }
+
+// The norms go from the last token to the first, and their neighbours the other way. So each starts
+// with what the one before it has left in the L2 cache.
+__device__ int Token() { return gridDim.x - 1 - blockIdx.x; }
 
 template <typename F>
 __global__ void __launch_bounds__(kMaxTeam) EmbedRows(const EmbedArguments arguments) {
@@ -108,7 +116,7 @@ __global__ void __launch_bounds__(kMaxTeam) EmbedRows(const EmbedArguments argum
 template <typename F>
 __global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArguments arguments) {
   const Rows& rows = arguments.rows;
-  float* residual = arguments.residual + int64_t{blockIdx.x} * arguments.out.count;
+  float* residual = arguments.residual + int64_t{Token()} * arguments.out.count;
   struct Loaded {
     F::Fp32::Bits residual;
     F::Bits addend;
@@ -116,7 +124,7 @@ __global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArgumen
   const auto fetch = [&](int column) {
     Loaded loaded = {.residual = F::Fp32::Fetch(residual + column), .addend = {}};
     if (arguments.addend != kNoColumn) {
-      loaded.addend = F::Fetch(rows.At(blockIdx.x, arguments.addend + column));
+      loaded.addend = F::Fetch(rows.At(Token(), arguments.addend + column));
     }
     return loaded;
   };
@@ -126,9 +134,10 @@ __global__ void __launch_bounds__(kMaxTeam) NormalizeRows(const NormalizeArgumen
     return MakeStrip<F::kWidth>(
         [&](int i) { return __fmaf_rn(arguments.addend_scale, addend[i], before[i]); });
   };
-  const auto write = [&](int column, const F::Values& normalized, const Loaded& loaded) {
-    F::Store(normalized, rows.At(blockIdx.x, arguments.out.first + column));
-    if (arguments.addend != kNoColumn) F::Fp32::Store(sum_of(loaded), residual + column);
+  const auto write = [&](int column, const F::Values& normalized, const F::Values& sum,
+                         const Loaded& /*loaded*/) {
+    F::Store(normalized, rows.At(Token(), arguments.out.first + column));
+    if (arguments.addend != kNoColumn) F::Fp32::Store(sum, residual + column);
   };
   const int size = threadIdx.y == 0 ? arguments.out.count : 0;
   NormalizeGroup<F>(size, arguments.weight, arguments.epsilon, fetch, sum_of, write);
@@ -145,10 +154,10 @@ __global__ void __launch_bounds__(kMaxTeam) GatedNormRows(const ModulateArgument
     In::Bits in;
     F::Bits gate;
   };
-  const auto* in = reinterpret_cast<const In::Element*>(rows.At(blockIdx.x, arguments.in.first));
+  const auto* in = reinterpret_cast<const In::Element*>(rows.At(Token(), arguments.in.first));
   const auto fetch = [&](int column) {
     Loaded loaded = {.in = In::Fetch(in + start + column), .gate = {}};
-    if (has_gate) loaded.gate = F::Fetch(rows.At(blockIdx.x, arguments.gate + start + column));
+    if (has_gate) loaded.gate = F::Fetch(rows.At(Token(), arguments.gate + start + column));
     return loaded;
   };
   const auto gate_if = [&](bool now, const F::Values& x, const Loaded& loaded) {
@@ -159,8 +168,10 @@ __global__ void __launch_bounds__(kMaxTeam) GatedNormRows(const ModulateArgument
   const auto x_of = [&](const Loaded& loaded) {
     return gate_if(gate_first, In::Widen(loaded.in), loaded);
   };
-  const auto write = [&](int column, const F::Values& x, const Loaded& loaded) {
-    F::Store(gate_if(!gate_first, x, loaded), rows.At(blockIdx.x, arguments.out + start + column));
+  const auto write = [&](int column, const F::Values& normalized, const F::Values& /*x*/,
+                         const Loaded& loaded) {
+    F::Store(gate_if(!gate_first, normalized, loaded),
+             rows.At(Token(), arguments.out + start + column));
   };
   NormalizeGroup<F>(size, arguments.weight + start, arguments.epsilon, fetch, x_of, write);
 }
