@@ -59,6 +59,7 @@ struct GridConstants {
   // How far ahead in the grid a block prefetches.
   unsigned segments_ahead;
   unsigned bands_ahead;
+  unsigned first_wave;  // How many blocks are resident at once.
 };
 
 // A journal entry, or a token on its way to becoming one. Columns past key_dim hold zeros.
@@ -118,9 +119,11 @@ class Band {
         first_row_(blockIdx.x * T::kBandRows) {}
 
   __device__ void Advance() {
-    // A grid that is resident all at once has its states ready before the kernel ahead ends.
-    const bool early = T::kShort && batch_.overlaps;
-    if (early) AdmitSuccessor();
+    // The first wave of blocks has its states ready before the kernel ahead ends.
+    const bool early =
+        batch_.overlaps &&
+        (T::kShort || blockIdx.z * gridDim.x * gridDim.y + BandIndex() < grid_.first_wave);
+    if (T::kShort && early) AdmitSuccessor();
     if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
     WithNorm([&](auto& norm) { norm.Start(norm_, segment_, FirstOutput()); });
     // Otherwise the tokens go first: loads return in order, and they have arithmetic ahead of them.
@@ -513,7 +516,8 @@ cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stre
   const GridConstants constants = {
       .key_heads_per_head = CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads),
       .segments_ahead = ahead / (grid.x * grid.y),
-      .bands_ahead = ahead % (grid.x * grid.y)};
+      .bands_ahead = ahead % (grid.x * grid.y),
+      .first_wave = static_cast<unsigned>(T::kResidentBlocks * batch.gpu.multiprocessors)};
   return LaunchKernel(Recurrent<T>,
                       {.grid = grid,
                        .block = kThreads,
