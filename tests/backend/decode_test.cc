@@ -79,7 +79,7 @@ TEST_F(CudaDecodeTest, ASessionHasTheSameBitsInAnyCrowd) {
     EXPECT_TRUE(subject.Close(
         alone, ProgramRig(Device::kCpu, subject.program(), {}).Advance({whole})[0], whole.readout));
 
-    for (const int sessions : {1, 4, 20, 30, 50, kMostSessions}) {
+    for (const int sessions : {1, 4, 12, 20, 30, 50, kMostSessions}) {
       for (const bool with_prefill : {false, true}) {
         std::vector<Step> runs;
         for (int slot = 1; slot < sessions; ++slot) {

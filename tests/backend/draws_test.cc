@@ -22,9 +22,11 @@ using Ids = std::vector<int32_t>;
 using Row = std::vector<float>;
 
 constexpr int kRows = kColumnAlignment;
+// On Hopper, only a 16-bit head summarises its own logits.
+constexpr DType kHeadTypes[] = {DType::kFp32, DType::kBf16};
 
 // A model whose logits are given: after token t they are `rows[t % rows.size()]`, times `scale`.
-Program WithLogits(const std::vector<Row>& rows, float scale = 1) {
+Program WithLogits(const std::vector<Row>& rows, float scale = 1, DType dtype = DType::kFp32) {
   const int64_t size = std::ssize(rows[0]);
   const auto weights = std::make_shared<Row>(2 * size * kRows);
   for (int64_t id = 0; id < size; ++id) {
@@ -36,7 +38,7 @@ Program WithLogits(const std::vector<Row>& rows, float scale = 1) {
     return Matrix{.columns = kRows, .blocks = {{.rows = size, .data = data}}};
   };
   return std::make_shared<Network>(Network{
-      .dtype = DType::kFp32,
+      .dtype = dtype,
       .same_bits = true,
       .width = kRows,
       .output = {0, kRows},
@@ -46,7 +48,7 @@ Program WithLogits(const std::vector<Row>& rows, float scale = 1) {
 }
 
 // Flat, peaked, full of ties, and all negative.
-std::vector<Row> VariedLogits(int size) {
+std::vector<Row> VariedLogits(int size, DType dtype = DType::kFp32) {
   std::mt19937 random(size);
   std::normal_distribution<float> normal;
   std::vector<Row> rows(4);
@@ -55,6 +57,13 @@ std::vector<Row> VariedLogits(int size) {
     rows[1].push_back(4 * normal(random));
     rows[2].push_back(std::round(2 * normal(random)));
     rows[3].push_back(2 * normal(random) - 20);
+  }
+  for (Row& row : rows) {
+    for (float& logit : row) {
+      std::byte rounded[sizeof(float)];
+      StoreElement(dtype, logit, rounded, 0);
+      logit = LoadElement(dtype, rounded, 0);
+    }
   }
   return rows;
 }
@@ -166,10 +175,12 @@ void ExpectDrawn(int32_t id, std::span<const double> chances, float uniform) {
 
 class DrawsTest : public DeviceTest {
  protected:
-  static void ExpectAgreement(int vocabulary, int sessions) {
-    const std::vector<Row> rows = VariedLogits(vocabulary);
+  static void ExpectAgreement(int vocabulary, int sessions, DType dtype) {
+    SCOPED_TRACE(NameOf(dtype));
+    const std::vector<Row> rows = VariedLogits(vocabulary, dtype);
     const Ids likely = LikeliestOf(rows);
-    ProgramRig rig(GetParam(), WithLogits(rows), {.slots = sessions, .batch_tokens = 4 * sessions});
+    ProgramRig rig(GetParam(), WithLogits(rows, 1, dtype),
+                   {.slots = sessions, .batch_tokens = 4 * sessions});
     std::mt19937 random(1);
     std::deque<RandomDraft> drafts;
     std::vector<Step> runs;
@@ -208,12 +219,42 @@ class DrawsTest : public DeviceTest {
 RONDO_ON_EACH_DEVICE(DrawsTest);
 
 TEST_P(DrawsTest, AgreeWithTheReference) {
-  ExpectAgreement(13, 200);
-  ExpectAgreement(2051, 200);
+  for (const DType dtype : kHeadTypes) {
+    ExpectAgreement(13, 200, dtype);
+    ExpectAgreement(2051, 200, dtype);
+  }
 }
 
 TEST_P(DrawsTest, AgreeWithTheReferenceOnAVocabularyLikeQwens) {
-  ExpectAgreement(248'321, GetParam() == Device::kCuda ? 24 : 2);
+  for (const DType dtype : kHeadTypes) {
+    ExpectAgreement(248'321, GetParam() == Device::kCuda ? 24 : 1, dtype);
+  }
+}
+
+// The head does not store the logits of a plain greedy draw. One that lists the likeliest needs
+// them.
+TEST_P(DrawsTest, AGreedyDrawHasTheSameBitsWhetherOrNotItsLogitsAreStored) {
+  const std::vector<Row> rows = VariedLogits(30'001, DType::kBf16);
+  ProgramRig rig(GetParam(), WithLogits(rows, 1, DType::kBf16), {.slots = 40});
+  const Ids ids = {0, 1, 2, 3};
+  const std::vector alone = As<ScoredToken>(rig.Advance({DraftOf(0, ids, {})})[0]);
+  for (const int32_t id : ids) {
+    EXPECT_EQ(alone[id].token.id, Ranked(LogProbabilitiesOf(rows[id]))[0]);
+    ExpectScores(alone[id], 0, rows[id]);
+  }
+
+  for (const int sessions : {2, 7, 15, 40}) {
+    std::vector<Step> runs(sessions);
+    for (int slot = 0; slot < sessions; ++slot)
+      runs[slot] = DraftOf(slot, ids, {.top_tokens = slot % 2});
+    for (const Bytes& output : rig.Advance(runs)) {
+      for (const int32_t id : ids) {
+        const SampledToken token = As<ScoredToken>(output)[id].token;
+        EXPECT_EQ(token.id, alone[id].token.id);
+        EXPECT_EQ(token.log_probability, alone[id].token.log_probability);
+      }
+    }
+  }
 }
 
 TEST_P(DrawsTest, TopPCutsThroughTiesAndTopKDoesNot) {
@@ -242,23 +283,25 @@ TEST_P(DrawsTest, RulesThatOverflowStillDrawAnAllowedToken) {
 
 TEST_P(DrawsTest, LogitsThatAreNotFiniteGiveNoToken) {
   const Ids banned = {700};
-  for (const float scale : {1.0F, 4.0F, -4.0F, std::numeric_limits<float>::quiet_NaN()}) {
-    Row logits(1000);
-    logits[banned[0]] = 1e38F;
-    ProgramRig rig(GetParam(), WithLogits({logits}, scale), {});
-    const Draws draws = {.sampling = {.temperature = 1, .top_k = 5},
-                         .top_tokens = 1,
-                         .banned = banned,
-                         .banned_draws = 1};
-    const std::vector<Bytes> outputs =
-        rig.Advance({DraftOf(0, {0}, draws),
-                     DraftOf(1, {0}, {}),
-                     {kZeros, 2, kDecode, InputOf({0, 1}), Readout::kLogProbabilities}});
-    const bool finite = scale == 1;
-    EXPECT_EQ(As<ScoredToken>(outputs[0])[0].token.id != kNoToken, finite) << scale;
-    EXPECT_EQ(As<ScoredToken>(outputs[0])[0].top[0].id, finite ? 700 : kNoToken) << scale;
-    EXPECT_EQ(As<ScoredToken>(outputs[1])[0].token.id, finite ? 700 : kNoToken) << scale;
-    EXPECT_EQ(std::isnan(As<float>(outputs[2])[1]), !finite) << scale;
+  for (const DType dtype : kHeadTypes) {
+    for (const float scale : {1.0F, 4.0F, -4.0F, std::numeric_limits<float>::quiet_NaN()}) {
+      Row logits(1000);
+      logits[banned[0]] = 1e38F;
+      ProgramRig rig(GetParam(), WithLogits({logits}, scale, dtype), {});
+      const Draws draws = {.sampling = {.temperature = 1, .top_k = 5},
+                           .top_tokens = 1,
+                           .banned = banned,
+                           .banned_draws = 1};
+      const std::vector<Bytes> outputs =
+          rig.Advance({DraftOf(0, {0}, draws),
+                       DraftOf(1, {0}, {}),
+                       {kZeros, 2, kDecode, InputOf({0, 1}), Readout::kLogProbabilities}});
+      const bool finite = scale == 1;
+      EXPECT_EQ(As<ScoredToken>(outputs[0])[0].token.id != kNoToken, finite) << scale;
+      EXPECT_EQ(As<ScoredToken>(outputs[0])[0].top[0].id, finite ? 700 : kNoToken) << scale;
+      EXPECT_EQ(As<ScoredToken>(outputs[1])[0].token.id, finite ? 700 : kNoToken) << scale;
+      EXPECT_EQ(std::isnan(As<float>(outputs[2])[1]), !finite) << scale;
+    }
   }
 }
 

@@ -2,11 +2,13 @@
 //
 // Work. A thread has a strip of a tile's outputs, and a team of threads has a whole row of the
 // tile. The rows are dealt out to all the teams of the cluster. An epilogue first loads what it
-// needs besides the sums, while the product is still running.
+// needs besides the sums, while the product is still running. What is left is bound by issuing
+// instructions, so addresses are worked out beforehand too.
 #pragma once
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/network/decode_plan.h"
+#include "kernels/cuda/network/logit_summary.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
 #include "kernels/operator_view.h"
@@ -58,20 +60,67 @@ __device__ __forceinline__ void JoinCluster() {
           : "memory");
 }
 
+// What a block of the cluster has at the place where this one has `own`.
+__device__ __forceinline__ float4 LoadFromBlock(int block, const float4* own) {
+  float4 x;
+  asm volatile(
+      "{ .reg .u32 address;\n"
+      "mapa.shared::cluster.u32 address, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [address]; }"
+      : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(own))), "r"(block));
+  return x;
+}
+
+// Where a thread stores its strip of each row of a block.
+class Destination {
+ public:
+  // Only `count` columns exist from `column` on.
+  __device__ Destination(const Rows& out, int first_row, int column, int count = kStrip)
+      : first_(out.At(first_row, column)),
+        row_bytes_(out.stride * SizeOf(out.dtype)),
+        dtype_(out.dtype),
+        count_(count) {}
+
+  // For a whole strip of a 16-bit dtype. It leaves `x` as it was stored.
+  __device__ void StoreRounded(Values& x, int row) const {
+    *reinterpret_cast<uint2*>(At(row)) = Round(dtype_, x);
+  }
+
+  __device__ void Store(Values x, int row) const {
+    if (count_ >= kStrip) {
+      return dtype_ == DType::kFp32 ? StoreFloats(x, reinterpret_cast<float*>(At(row)))
+                                    : StoreRounded(x, row);
+    }
+#pragma unroll
+    for (int i = 0; i < kStrip - 1; ++i) {
+      if (i < count_) StoreFloat(dtype_, x[i], At(row), i);
+    }
+  }
+
+ private:
+  __device__ std::byte* At(int row) const { return first_ + int64_t{row} * row_bytes_; }
+
+  std::byte* const first_;
+  const int row_bytes_;
+  const DType dtype_;
+  const int count_;
+};
+
 // What the finishing warps keep in shared memory.
 template <int Rows>
 struct FinisherShared {
   float scales[Rows];
-  Segment segments[ProductFusion::kMaxConvolvedSegments];
+  bool greedy[Rows];
+  Segment segments[ProductFusion::MostConvolvedSegments(Rows)];
 };
 
 // A finishing thread's place in the work, and its view of the cluster's sums.
 template <int Rows>
 class Finisher {
  public:
-  static constexpr int kThreads = FinishingThreads(Rows);
   static constexpr int kNever = 1 << 20;                             // A row past all.
-  static constexpr int kRowsAtOnce = Rows == kBlockRows[0] ? 1 : 4;  // For loads in flight.
+  static constexpr int kRowsAtOnce = Rows == kBlockRows[0] ? 1 : 2;  // For loads in flight.
 
   __device__ Finisher(const Arguments& arguments, float* sums, FinisherShared<Rows>& shared,
                       int thread)
@@ -81,7 +130,7 @@ class Finisher {
         thread_(thread),
         rows_(min(Rows, arguments.product.in.count - static_cast<int>(blockIdx.y) * Rows)),
         column_(thread % arguments.team * kStrip),
-        stride_(kThreads / arguments.team * gridDim.x),
+        stride_(threads() / arguments.team * gridDim.x),
         first_(thread / arguments.team * gridDim.x + blockIdx.x) {
     if (first_ >= stride_) first_ = kNever;  // The threads that are too few for a team.
   }
@@ -89,6 +138,7 @@ class Finisher {
   __device__ const Arguments& arguments() const { return arguments_; }
   __device__ FinisherShared<Rows>& shared() const { return shared_; }
   __device__ int thread() const { return thread_; }
+  __device__ int threads() const { return arguments_.finishing_threads; }
   __device__ int rows() const { return rows_; }      // Of the block.
   __device__ int column() const { return column_; }  // In the tile.
 
@@ -107,20 +157,8 @@ class Finisher {
     });
   }
 
-  // Stores the first `count` of a strip, and leaves it as it was stored.
-  __device__ void Store(Values& x, int row, int column, int count = kStrip) const {
-    const rondo::cuda::Rows& out = arguments_.product.out;
-    std::byte* to = out.At(BatchRow(row), column);
-    if (count < kStrip) {
-#pragma unroll
-      for (int i = 0; i < kStrip; ++i) {
-        if (i < count) StoreFloat(out.dtype, x[i], to, i);
-      }
-    } else if (out.dtype == DType::kFp32) {
-      StoreFloats(x, reinterpret_cast<float*>(to));
-    } else {
-      *reinterpret_cast<uint2*>(to) = Round(out.dtype, x);
-    }
+  __device__ Destination To(int column, int count = kStrip) const {
+    return {arguments_.product.out, BatchRow(0), column, count};
   }
 
   // Finds each row's factor, with eight lanes to a row. It needs the kernel ahead to have ended.
@@ -128,7 +166,7 @@ class Finisher {
   __device__ void FindScales() const {
     constexpr int kLanes = 8;
     const DeferredNorm& norm = arguments_.fusion.input_norm;
-    for (int first = 0; first < rows_; first += kThreads / kLanes) {
+    for (int first = 0; first < rows_; first += threads() / kLanes) {
       const int row = first + thread_ / kLanes;
       const int parts = row < rows_ ? norm.parts : 0;
       float sum = 0;
@@ -150,45 +188,50 @@ class Finisher {
   // Waits until every block of the cluster has left its sums. Every finishing thread calls it once.
   static __device__ void AwaitSums() { JoinCluster(); }
 
-  // The product's outputs at a column of the tile, for rows from `first` on, stride() apart. The
-  // spans are added in order.
-  template <int Count, int SpansAtOnce = 4 / Count>
+  // The product's outputs at a column of the tile, for rows from `first` on, stride() apart. Rows
+  // past the end repeat the last. The spans are added in order.
+  template <int Count>
   __device__ void Outputs(int first, int column, const Values& bias, Values (&x)[Count]) const {
-    const int pitch = SumsPitch(arguments_.tiling.outputs);
+    const auto row = [&](int i) { return min(first + i * stride_, rows_ - 1); };
+    if (gridDim.x == 1) {
 #pragma unroll
-    for (Values& sum : x) sum = {};
-#pragma unroll 1
-    for (int first_span = 0; first_span < gridDim.x; first_span += SpansAtOnce) {
-      float4 loaded[SpansAtOnce][Count] = {};
+      for (int i = 0; i < Count; ++i) x[i] = Spread(*SumsAt(row(i), column));
+    } else {
+      float4 spans[Count][ProductTiling::kMaxSpans] = {};
 #pragma unroll
-      for (int s = 0; s < SpansAtOnce; ++s) {
+      for (int span = 0; span < ProductTiling::kMaxSpans; ++span) {
 #pragma unroll
         for (int i = 0; i < Count; ++i) {
-          const int row = first + i * stride_;
-          if (row < rows_ && first_span + s < gridDim.x) {
-            loaded[s][i] = LoadSums(first_span + s, row * pitch + column);
-          }
+          if (span < 2 || span < gridDim.x)
+            spans[i][span] = LoadFromBlock(span, SumsAt(row(i), column));
         }
       }
 #pragma unroll
-      for (int s = 0; s < SpansAtOnce; ++s) {
+      for (int i = 0; i < Count; ++i) {
+        x[i] = Spread(spans[i][0]);
 #pragma unroll
-        for (int i = 0; i < Count; ++i) {
-          x[i] = MakeStrip<kStrip>([&](int j) { return x[i][j] + Spread(loaded[s][i])[j]; });
+        for (int span = 1; span < ProductTiling::kMaxSpans; ++span) {
+          x[i] = MakeStrip<kStrip>([&](int j) { return x[i][j] + Spread(spans[i][span])[j]; });
         }
       }
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const float scale = shared_.scales[min(first + i * stride_, rows_ - 1)];
+      const float scale = shared_.scales[row(i)];
       x[i] = MakeStrip<kStrip>([&](int j) { return __fmaf_rn(x[i][j], scale, bias[j]); });
     }
   }
 
+  // The same for one row of a product with one span and no bias.
+  __device__ Values OwnOutputs(int row, int column) const {
+    const Values sums = Spread(*SumsAt(row, column));
+    return MakeStrip<kStrip>([&](int i) { return __fmul_rn(sums[i], shared_.scales[row]); });
+  }
+
  private:
-  __device__ float4 LoadSums(int span, int index) const {
-    if (gridDim.x == 1) return *reinterpret_cast<const float4*>(sums_ + index);
-    return *static_cast<const float4*>(__cluster_map_shared_rank(sums_ + index, span));
+  __device__ const float4* SumsAt(int row, int column) const {
+    return reinterpret_cast<const float4*>(sums_ + row * SumsPitch(arguments_.tiling.outputs) +
+                                           column);
   }
 
   const Arguments& arguments_;
@@ -207,6 +250,7 @@ __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
   const Columns out = f.arguments().product.out_columns;
   const int output = blockIdx.z * f.arguments().tiling.outputs + f.column();
   const Values bias = f.Bias(output);
+  const Destination to = f.To(out.first + output, out.count - output);
   AwaitPredecessor();
   f.FindScales();
   f.AwaitSums();
@@ -217,8 +261,37 @@ __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = first + i * f.stride();
-      if (row < f.rows()) f.Store(x[i], row, out.first + output, out.count - output);
+      if (row < f.rows()) to.Store(x[i], row);
     }
+  }
+}
+
+// A thread makes a whole summary, from the block's own sums: the inputs are not split.
+template <int Rows>
+__device__ __forceinline__ void FinishBySummarizing(const Finisher<Rows>& f) {
+  const auto& [logits, predictions, rules, scratch] = f.arguments().fusion.predict;
+  const int outputs = f.arguments().tiling.outputs;
+  const int first_id = blockIdx.z * outputs;
+  AwaitPredecessor();
+  if (f.thread() < f.rows()) {
+    f.shared().greedy[f.thread()] = predictions[f.BatchRow(f.thread())].greedy;
+  }
+  f.FindScales();
+  f.AwaitSums();
+
+  if (const int id = first_id + f.column(); id < logits.vocabulary) {
+    const Destination to = f.To(id, logits.vocabulary - id);
+    for (int row = f.first(); row < f.rows(); row += f.stride()) {
+      if (!f.shared().greedy[row]) to.Store(f.OwnOutputs(row, f.column()), row);
+    }
+  }
+  for (int i = f.thread(); i < f.rows() * (outputs / LogitSummary::kLogits); i += f.threads()) {
+    const int row = i % f.rows();
+    const int column = i / f.rows() * LogitSummary::kLogits;
+    if (first_id + column >= logits.vocabulary) break;
+    logits.SummariesOf(f.BatchRow(row))[(first_id + column) / LogitSummary::kLogits] =
+        Summarize(first_id + column, logits.vocabulary,
+                  [&](int offset) { return f.OwnOutputs(row, column + offset); });
   }
 }
 
@@ -232,6 +305,7 @@ __device__ __forceinline__ void FinishByGating(const Finisher<Rows>& f) {
   const int output = blockIdx.z * half + f.column();
   const Values gate_bias = f.Bias(output);
   const Values bias = f.Bias(gate.in.count + output);
+  const Destination to = f.To(gate.out + output);
   AwaitPredecessor();
   f.FindScales();
   f.AwaitSums();
@@ -249,7 +323,7 @@ __device__ __forceinline__ void FinishByGating(const Finisher<Rows>& f) {
       Round(dtype, x[i]);
       const Values factors = Activate(gate.activation, gates[i]);
       Values gated = MakeStrip<kStrip>([&](int j) { return x[i][j] * factors[j]; });
-      f.Store(gated, row, gate.out + output);
+      to.StoreRounded(gated, row);
     }
   }
 }
@@ -265,19 +339,21 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   const int lanes = min(arguments.team, 32);
   const int tile_parts = arguments.team / lanes;
   const DeferredNorm deferred = {arguments.fusion.squares, arguments.tiling.tiles * tile_parts};
-  const int part = blockIdx.z * tile_parts + f.column() / kStrip / lanes;
+  float* const parts =
+      deferred.SquaresOf(f.BatchRow(0)) + blockIdx.z * tile_parts + f.column() / (32 * kStrip);
+  const int parts_pitch = deferred.SquaresOf(1) - deferred.SquaresOf(0);
+  const bool leads = (f.thread() & (lanes - 1)) == 0;
   const Values bias = f.Bias(output);
   const Values weight = exists ? LoadFloats(norm.weight + output) : Values{};
+  const Destination to = f.To(norm.out.first + output);
+  float* const residual = norm.residual + int64_t{f.BatchRow(0)} * norm.out.count + output;
 
-  const auto residual_of = [&](int row) {
-    return norm.residual + int64_t{f.BatchRow(row)} * norm.out.count + output;
-  };
-  Values before[kAtOnce] = {};
+  Values next[kAtOnce] = {};
   const auto load = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = first + i * f.stride();
-      if (exists && row < f.rows()) before[i] = LoadFloats(residual_of(row));
+      if (exists && row < f.rows()) next[i] = LoadFloats(residual + row * norm.out.count);
     }
   };
   AwaitPredecessor();
@@ -286,31 +362,32 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   f.AwaitSums();
 
   // All lanes take the same number of turns, for the sake of the shuffles.
-  for (int skipped = 0; skipped < f.rows(); skipped += kAtOnce * f.stride()) {
-    const int first = skipped + f.first();
-    if (skipped > 0) load(first);
+  for (int first = f.first(); __any_sync(~0U, first < f.rows()); first += kAtOnce * f.stride()) {
     Values x[kAtOnce];
-    f.Outputs(exists ? first : f.kNever, f.column(), bias, x);
+    f.Outputs(first, exists ? f.column() : 0, bias, x);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      Round(DType::kBf16, x[i]);
+      x[i] = MakeStrip<kStrip>(
+          [&](int j) { return __fmaf_rn(norm.addend_scale, x[i][j], next[i][j]); });
+    }
+    load(first + kAtOnce * f.stride());
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = first + i * f.stride();
       float squares = 0;
       if (exists && row < f.rows()) {
-        Round(DType::kBf16, x[i]);
-        const Values sum = MakeStrip<kStrip>(
-            [&](int j) { return __fmaf_rn(norm.addend_scale, x[i][j], before[i][j]); });
-        StoreFloats(sum, residual_of(row));
-        Values weighted = MakeStrip<kStrip>([&](int j) { return sum[j] * weight[j]; });
-        f.Store(weighted, row, norm.out.first + output);
-        for (const float value : sum.values) squares = __fmaf_rn(value, value, squares);
+        StoreFloats(x[i], residual + row * norm.out.count);
+        Values weighted = MakeStrip<kStrip>([&](int j) { return x[i][j] * weight[j]; });
+        to.StoreRounded(weighted, row);
+        for (const float value : x[i].values) squares = __fmaf_rn(value, value, squares);
       }
+      static_assert(kWarpgroupOutputs / kStrip == 16, "the smallest team");
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
-        if (distance < lanes) squares += __shfl_xor_sync(~0U, squares, distance);
+        if (distance < 16 || lanes == 32) squares += __shfl_xor_sync(~0U, squares, distance);
       }
-      if (row < f.rows() && f.thread() % lanes == 0) {
-        deferred.SquaresOf(f.BatchRow(row))[part] = squares;
-      }
+      if (leads && row < f.rows()) parts[row * parts_pitch] = squares;
     }
   }
 }
@@ -411,7 +488,7 @@ __device__ __forceinline__ void FinishByConvolving(const Finisher<Rows>& f) {
   if (f.thread() < windows.num_segments) segments[f.thread()] = windows.segments[f.thread()];
   const Values bias = f.Bias(output);
   const StripConvolver convolver(f.arguments().fusion.convolve, out.first + output);
-  asm volatile("bar.sync 2, %0;" ::"n"(Finisher<Rows>::kThreads) : "memory");
+  asm volatile("bar.sync 2, %0;" ::"r"(f.threads()) : "memory");
 
   // Windows, unlike rows, are ready before the kernel ahead has ended.
   const auto load = [&](int index) {
@@ -435,11 +512,11 @@ __device__ __forceinline__ void FinishByConvolving(const Finisher<Rows>& f) {
     for (int token = 0; token < segment.num_tokens; ++token) {
       const int row = segment.first_token + token;
       Values x[1];
-      f.template Outputs<1, 2>(row, f.column(), bias, x);
-      f.Store(x[0], row, out.first + output);
+      f.Outputs(row, f.column(), bias, x);
+      f.To(out.first + output).StoreRounded(x[0], row);
       if (!convolver.exists()) continue;
       Values result = convolver.Step(x[0], window);
-      f.Store(result, row, convolver.out());
+      f.To(convolver.out()).StoreRounded(result, row);
       if (segment.draft) convolver.Keep(segment, windows.length + token, x[0]);
     }
     if (convolver.exists() && !segment.draft) convolver.Keep(segment, window);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/mma/sizes.h"
 #include "kernels/cuda/tensor_map.h"
 #include "kernels/round_up.h"
 
@@ -36,6 +37,14 @@ int TeamOf(const ProductTiling& tiling, Epilogue epilogue) {
   if (epilogue == Epilogue::kGate) return strips / 2;
   return epilogue == Epilogue::kAddToResidual ? static_cast<int>(std::bit_ceil<unsigned>(strips))
                                               : strips;
+}
+
+// An epilogue of many rows takes all the threads that it can get. With few, the registers are
+// better left to the kernels that wait beside this one.
+int FinishingThreads(int block_rows, int warpgroups) {
+  const int wanted = block_rows <= 8 ? 128 : block_rows <= 32 ? 320 : 448;
+  return std::min(wanted,
+                  MostThreads(block_rows) - kLoadingThreads - warpgroups * kWarpgroupThreads);
 }
 
 // Widening weights is a long chain of steps, which only several warpgroups at once can hide. So a
@@ -101,6 +110,7 @@ cudaError_t Plan(Arguments& arguments, const Gpu& gpu) {
   const ProductTiling& tiling = arguments.tiling;
   arguments.block_rows = *std::lower_bound(std::begin(kBlockRows), std::end(kBlockRows) - 1, rows);
   arguments.warpgroups = arguments.shifts * CeilDiv(tiling.outputs, kWarpgroupOutputs);
+  arguments.finishing_threads = FinishingThreads(arguments.block_rows, arguments.warpgroups);
   arguments.team = TeamOf(tiling, epilogue);
   arguments.admits_early = AdmitsEarly(tiling, inputs, gpu);
   PlanRing(arguments);
@@ -118,9 +128,10 @@ cudaError_t Plan(Arguments& arguments, const Gpu& gpu) {
 // One wave of blocks if the weight allows it, since they then all load until the end.
 ProductTiling ProductTiling::For(int outputs, int inputs, Epilogue epilogue, const Gpu& gpu) {
   using decode_product::kWarpgroupOutputs;
-  const int spans = decode_product::ChooseSpans(outputs, inputs, gpu);
+  const bool summarizes = epilogue == Epilogue::kSummarize;
+  const int spans = summarizes ? 1 : decode_product::ChooseSpans(outputs, inputs, gpu);
   // Eight rows are the unit of the swizzle, and a gated tile has two halves.
-  const int unit = epilogue == Epilogue::kGate ? 16 : 8;
+  const int unit = summarizes ? LogitSummary::kLogits : epilogue == Epilogue::kGate ? 16 : 8;
   const int share = RoundUp(CeilDiv(outputs, decode_product::MostClusters(spans, gpu)), unit);
   const int tile_outputs = std::clamp(share, kWarpgroupOutputs, kMaxOutputs);
   return {tile_outputs, CeilDiv(outputs, tile_outputs), spans};

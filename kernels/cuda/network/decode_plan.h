@@ -10,15 +10,19 @@ namespace rondo::cuda::decode_product {
 
 inline constexpr int kWarpgroupOutputs = 64;
 inline constexpr int kMaxStages = 32;
-inline constexpr int kStrip = 4;            // Outputs of a row that a thread finishes together.
-inline constexpr int kControlBytes = 3072;  // Of shared memory, after the ring.
+inline constexpr int kStrip = 4;  // Outputs of a row that a thread finishes together.
 inline constexpr int kMaxSharedBytes = 227 * 1024;
 
 // The widths of wgmma in use.
 inline constexpr int kBlockRows[] = {8, 32, 64, 128};
 
-// More would take a block past 20 warps, which leaves too few registers for 128 rows.
-constexpr int FinishingThreads(int block_rows) { return block_rows == kBlockRows[0] ? 128 : 192; }
+inline constexpr int kLoadingThreads = 64;
+
+// More than 20 warps would leave too few registers for 128 rows.
+constexpr int MostThreads(int block_rows) { return block_rows == kBlockRows[0] ? 576 : 640; }
+
+// Of shared memory, after the ring.
+constexpr int ControlBytes(int block_rows) { return block_rows > 32 ? 6144 : 3072; }
 
 // Of a row of a block's sums in shared memory. The padding spreads rows over the banks.
 constexpr int SumsPitch(int tile_outputs) { return tile_outputs + 4; }
@@ -32,6 +36,7 @@ struct Arguments {
   ProductTiling tiling;
   int block_rows;
   int warpgroups;
+  int finishing_threads;
   int shifts = 1;  // With more, each warpgroup has the whole tile, and they take stages in turn.
   int team;        // Finishing threads that share a row.
   int stage_bytes;

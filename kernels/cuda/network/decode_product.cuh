@@ -28,12 +28,7 @@
 
 namespace rondo::cuda::decode_product {
 
-constexpr int kLoadingThreads = 64;
 constexpr int kRowBytes = kBoxColumns * 2;  // Of a stage's weights or inputs.
-
-constexpr int ThreadsOf(int warpgroups, int rows) {
-  return warpgroups * kWarpgroupThreads + kLoadingThreads + FinishingThreads(rows);
-}
 
 // It follows the ring.
 template <int Rows>
@@ -92,6 +87,8 @@ __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
   switch (finisher.arguments().fusion.epilogue) {
     case Epilogue::kStore:
       return FinishByStoring(finisher);
+    case Epilogue::kSummarize:
+      return FinishBySummarizing(finisher);
     case Epilogue::kConvolve:
       return FinishByConvolving(finisher);
     case Epilogue::kGate:
@@ -103,9 +100,9 @@ __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
 
 // Every thread passes the cluster's barrier twice: once the sums are there, and once they are read.
 template <template <int> class Span, int Rows>
-__global__ void __launch_bounds__(ThreadsOf(ProductTiling::kMaxOutputs / kWarpgroupOutputs, Rows),
-                                  1) DecodeProduct(const __grid_constant__ Arguments arguments) {
-  static_assert(sizeof(Control<Rows>) <= kControlBytes);
+__global__ void __launch_bounds__(MostThreads(Rows), 1)
+    DecodeProduct(const __grid_constant__ Arguments arguments) {
+  static_assert(sizeof(Control<Rows>) <= ControlBytes(Rows));
   extern __shared__ __align__(1024) std::byte memory[];
   auto& control = *reinterpret_cast<Control<Rows>*>(memory + arguments.ring_bytes);
   if (threadIdx.x < arguments.stages) {
@@ -158,14 +155,16 @@ cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
       DecodeProduct<Span, Rows>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   if (error != cudaSuccess) return error;
   const auto& [outputs, tiles, spans] = arguments.tiling;
-  return LaunchKernel(DecodeProduct<Span, Rows>,
-                      {.grid = dim3(spans, CeilDiv(arguments.product.in.count, Rows), tiles),
-                       .block = dim3(ThreadsOf(arguments.warpgroups, Rows)),
-                       .shared_bytes = static_cast<size_t>(arguments.ring_bytes) + kControlBytes,
-                       .stream = queue.stream,
-                       .overlaps = queue.overlaps,
-                       .cluster = spans > 1 ? static_cast<unsigned>(spans) : 0},
-                      arguments);
+  return LaunchKernel(
+      DecodeProduct<Span, Rows>,
+      {.grid = dim3(spans, CeilDiv(arguments.product.in.count, Rows), tiles),
+       .block = dim3(arguments.warpgroups * kWarpgroupThreads + kLoadingThreads +
+                     arguments.finishing_threads),
+       .shared_bytes = static_cast<size_t>(arguments.ring_bytes) + ControlBytes(Rows),
+       .stream = queue.stream,
+       .overlaps = queue.overlaps,
+       .cluster = spans > 1 ? static_cast<unsigned>(spans) : 0},
+      arguments);
 }
 
 }  // namespace rondo::cuda::decode_product

@@ -1,8 +1,6 @@
 // What a block can find out about one row of logits without sorting it.
 //
-// Keys. A token's key has its logit in the high half and its complemented id in the low half, so
-// keys order tokens from the least likely up, and no two are equal. Every filter keeps the tokens
-// whose keys are at least some floor.
+// Filters. Each keeps the tokens whose keys (logit_summary.cuh) are at least some floor.
 //
 // Work. A row is cut into at most a part for each thread, which holds that part's largest key. A
 // pass over the row skips the parts that lie wholly below the floor: for top_k = 20, all but 20.
@@ -14,32 +12,13 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "kernels/cuda/network/predict.h"
+#include "kernels/cuda/network/logit_summary.cuh"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda {
 
-inline constexpr int kRowThreads = LogitSummary::kMaxParts;
+inline constexpr int kRowThreads = 32 * 32;  // One warp joins the results of all warps.
 inline constexpr unsigned kWholeWarp = ~0U;
-static_assert(kRowThreads == 32 * 32, "one warp joins the results of all warps");
-
-using Key = uint64_t;
-inline constexpr Key kIdBits = 0xffffffff;
-inline constexpr uint32_t kSignBit = 0x80000000;
-
-// The least key that a token with this logit can have.
-__device__ inline Key FloorOf(float logit) {
-  const uint32_t bits = __float_as_uint(__fadd_rn(logit, 0));  // Makes -0 equal to 0.
-  return Key{(bits & kSignBit) != 0 ? ~bits : bits | kSignBit} << 32;
-}
-__device__ inline Key KeyOf(float logit, int id) {
-  return FloorOf(logit) | ~static_cast<uint32_t>(id);
-}
-__device__ inline int IdOf(Key key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
-__device__ inline float LogitOf(Key key) {
-  const auto bits = static_cast<uint32_t>(key >> 32);
-  return __uint_as_float((bits & kSignBit) != 0 ? bits ^ kSignBit : ~bits);
-}
 
 // Each of these gives every thread of the warp, or of the block, the same result.
 template <typename T, typename Combine>
@@ -69,9 +48,6 @@ __device__ inline uint64_t RunningSum(uint64_t value) {
   return value;
 }
 
-struct Larger {
-  __device__ Key operator()(Key a, Key b) const { return a > b ? a : b; }
-};
 struct Sum {
   template <typename T>
   __device__ T operator()(T a, T b) const {
@@ -83,14 +59,12 @@ struct Sum {
 struct Parts {
   static constexpr int kWarpLogits = 32 * 4;
 
-  __host__ __device__ Parts(const float* row, int vocabulary)
+  __device__ Parts(const float* row, int vocabulary)
       : row(row),
         vocabulary(vocabulary),
         size(CeilDiv(vocabulary, kRowThreads * kWarpLogits) * kWarpLogits) {}
 
-  __host__ __device__ int count() const { return CeilDiv(vocabulary, size); }
-
-  // The part whose summary a thread of a row's block holds. Likely tokens have low ids, so
+  // The part whose largest key a thread of a row's block holds. Likely tokens have low ids, so
   // neighbouring parts go to different warps.
   __device__ static int OfLane(int lane) { return lane * 32 + threadIdx.x / 32; }
   __device__ static int Mine() { return OfLane(threadIdx.x % 32); }
@@ -110,11 +84,16 @@ struct Parts {
     }
   }
 
-  // 0 for a part past the end.
-  __device__ Key BestOf(int part) const {
+  // From the row's summaries. 0 for a part past the end.
+  __device__ Key BestOf(int part, const LogitSummary* summaries) const {
+    static_assert(kWarpLogits % LogitSummary::kLogits == 0);
+    const int end = LogitSummary::CountFor(min((part + 1) * size, vocabulary));
     Key best = 0;
-    ForEach(part, [&](int id, float logit) { best = Larger()(best, KeyOf(logit, id)); });
-    return OverWarp(best, Larger());
+#pragma unroll 4
+    for (int i = part * size / LogitSummary::kLogits; i < end; ++i) {
+      best = Larger()(best, summaries[i].best);
+    }
+    return best;
   }
 
   const float* row;

@@ -1,9 +1,8 @@
 // From a row of logits to log-probabilities and a drawn token, as kernels/readout.h defines them.
 //
-// Work. One kernel summarises the parts of every row, spread over the GPU. In a second, a block
-// takes one row and joins its summaries, which settles a greedy choice. logit_row.cuh has the rest.
-// A draw with rules first makes a changed copy of its row, since log-probabilities need the
-// model's.
+// Work. The head's product summarises every row, or else a kernel here does. Then a block takes one
+// row and joins its summaries, which settles a greedy choice. logit_row.cuh has the rest. A draw
+// with rules first makes a changed copy of its row, since log-probabilities need the model's.
 //
 // Precision. fp32, with every sum exact or in a fixed order, so a seed always gives the same token.
 #include <cfloat>
@@ -19,7 +18,6 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kThreads = 256;  // Of the kernels that spread a row over blocks.
-constexpr int kWarps = kThreads / 32;
 
 __global__ void __launch_bounds__(kThreads) Gather(const Prediction* predictions, const Rows from,
                                                    const Columns columns, const Rows hidden) {
@@ -34,17 +32,16 @@ __global__ void __launch_bounds__(kThreads) Gather(const Prediction* predictions
   StoreFloat(hidden.dtype, value, hidden.At(blockIdx.y, 0), column);
 }
 
-__global__ void __launch_bounds__(kThreads) Summarize(const Logits logits) {
+__global__ void __launch_bounds__(kThreads) SummarizeRows(const Logits logits) {
   AwaitPredecessor();
-  const Parts parts(logits.data + blockIdx.y * logits.stride, logits.vocabulary);
-  const int part = blockIdx.x * kWarps + threadIdx.x / 32;
-  const Key best = parts.BestOf(part);
-  float mass = 0;
-  parts.ForEach(part, [&](int /*id*/, float logit) {
-    mass += isfinite(logit) ? __expf(logit - LogitOf(best)) : NAN;
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  const int first = index * LogitSummary::kLogits;
+  if (first >= logits.vocabulary) return;
+  const float* row = logits.data + blockIdx.y * logits.stride + first;
+  logits.SummariesOf(blockIdx.y)[index] = Summarize(first, logits.vocabulary, [&](int offset) {
+    const float4 quad = *reinterpret_cast<const float4*>(row + offset);
+    return Strip<4>{quad.x, quad.y, quad.z, quad.w};
   });
-  mass = OverWarp(mass, Sum());
-  if (threadIdx.x % 32 == 0) logits.summaries[blockIdx.y * kRowThreads + part] = {best, mass};
 }
 
 // Calls visit(element) in some thread of a row's block, and then waits for them all.
@@ -117,17 +114,42 @@ __device__ int Sample(const LogitRow& row, const Sampling& sampling, float unifo
 }
 
 // The model's own probabilities.
-struct Softmax {
-  __device__ bool finite() const { return !isnan(log_sum); }
+class Softmax {
+ public:
+  // Every thread of the block joins the summaries of the first row.
+  __device__ explicit Softmax(const Logits& logits) : row_(logits.data) {
+    const auto for_each = [&](auto visit) {
+#pragma unroll 4
+      for (int i = threadIdx.x; i < LogitSummary::CountFor(logits.vocabulary); i += kRowThreads) {
+        visit(logits.summaries[i]);
+      }
+    };
+    for_each([&](LogitSummary part) { best_ = Larger()(best_, part.best); });
+    best_ = OverBlock(best_, Larger());
+    float mass = 0;
+    for_each(
+        [&](LogitSummary part) { mass += part.mass * __expf(LogitOf(part.best) - largest()); });
+    log_sum_ = logf(OverBlock(mass, Sum()));
+  }
+
+  __device__ bool finite() const { return !isnan(log_sum_); }
 
   __device__ SampledToken Score(int id) const {
     if (!finite() || id == kNoToken) return {kNoToken, NAN};
-    return {id, fmaxf(row[id] - largest - log_sum, -FLT_MAX)};
+    return {id, fmaxf(row_[id] - largest() - log_sum_, -FLT_MAX)};
   }
 
-  const float* row;
-  float largest;
-  float log_sum;  // Of exp(logit - largest).
+  // It does not read the row.
+  __device__ SampledToken ScoreLikeliest() const {
+    return finite() ? SampledToken{IdOf(best_), 0 - log_sum_} : Score(kNoToken);
+  }
+
+ private:
+  __device__ float largest() const { return LogitOf(best_); }
+
+  const float* row_;
+  Key best_ = 0;
+  float log_sum_;  // Of exp(logit - largest).
 };
 
 __device__ void FindLikeliest(const LogitRow& row, const Softmax& softmax, int count,
@@ -164,15 +186,15 @@ __global__ void __launch_bounds__(kRowThreads, 1) Predict(const PredictArguments
     return;
   }
 
-  const Parts parts(logits.data, logits.vocabulary);
-  const bool has_part = Parts::Mine() < parts.count();
-  const LogitSummary mine = has_part ? logits.summaries[Parts::Mine()] : LogitSummary{};
-  LogitRow row(parts, mine.best);
-  const float largest = LogitOf(row.best());
-  const float mass = has_part ? mine.mass * __expf(LogitOf(mine.best) - largest) : 0;
-  const Softmax softmax = {logits.data, largest, logf(OverBlock(mass, Sum()))};
-
+  const Softmax softmax(logits);
   auto* scored = reinterpret_cast<ScoredToken*>(prediction.output);
+  if (prediction.greedy) {
+    if (threadIdx.x == 0) scored->token = softmax.ScoreLikeliest();
+    return;
+  }
+
+  const Parts parts(logits.data, logits.vocabulary);
+  LogitRow row(parts, parts.BestOf(Parts::Mine(), logits.summaries));
   if (prediction.top_tokens > 0) FindLikeliest(row, softmax, prediction.top_tokens, scored->top);
   int id = kNoToken;
   if (kind != PredictionKind::kDraw) {
@@ -205,8 +227,8 @@ cudaError_t LaunchGather(const Prediction* predictions, const Rows& from, Column
 }
 
 cudaError_t LaunchSummarize(const Logits& logits, Queue queue) {
-  const dim3 grid(CeilDiv(Parts(logits.data, logits.vocabulary).count(), kWarps), logits.count);
-  return LaunchKernel(Summarize, ShapeOf(grid, kThreads, queue), logits);
+  const dim3 grid(CeilDiv(LogitSummary::CountFor(logits.vocabulary), kThreads), logits.count);
+  return LaunchKernel(SummarizeRows, ShapeOf(grid, kThreads, queue), logits);
 }
 
 cudaError_t LaunchPredict(const PredictArguments& arguments, Queue queue) {

@@ -10,6 +10,7 @@
 
 #include "kernels/cuda/network/launch.h"
 #include "kernels/readout.h"
+#include "kernels/round_up.h"
 
 namespace rondo::cuda {
 
@@ -30,6 +31,7 @@ struct alignas(16) Prediction {
   const int32_t* id;
   Sampling sampling;
   float uniform;
+  bool greedy;  // A draw of the likeliest token and no more, which the summaries alone settle.
   std::byte* output;  // May be pinned host memory.
 };
 
@@ -47,19 +49,22 @@ struct LogitRules {
 cudaError_t LaunchGather(const Prediction* predictions, const Rows& from, Columns columns,
                          const Rows& hidden, Queue queue);
 
-// All that a greedy choice and a log-probability need to know of one part of a row of logits.
+// All that a greedy choice and a log-probability need to know of a few neighbouring logits.
 struct alignas(16) LogitSummary {
-  static constexpr int kMaxParts = 1024;
+  static constexpr int kLogits = 64;
+  static constexpr int CountFor(int logits) { return CeilDiv(logits, kLogits); }
 
-  uint64_t best;  // The key of its likeliest token: see logit_row.cuh.
+  uint64_t best;  // The key of its likeliest token: see logit_summary.cuh.
   float mass;     // The sum of exp(logit - the largest), or NaN unless they are all finite.
 };
 
-// Some rows of logits, with LogitSummary::kMaxParts summaries for each.
+// Some rows of logits, and their summaries. A greedy prediction's row may have only those.
 struct Logits {
   constexpr Logits Subspan(int first, int rows) const {
-    return {data + first * stride, stride, vocabulary, rows,
-            summaries + int64_t{first} * LogitSummary::kMaxParts};
+    return {data + first * stride, stride, vocabulary, rows, SummariesOf(first)};
+  }
+  constexpr LogitSummary* SummariesOf(int row) const {
+    return summaries + int64_t{row} * LogitSummary::CountFor(vocabulary);
   }
 
   float* data;
@@ -69,7 +74,7 @@ struct Logits {
   LogitSummary* summaries;
 };
 
-// Writes the summaries.
+// Writes the summaries, for a product that cannot: see Epilogue::kSummarize.
 cudaError_t LaunchSummarize(const Logits& logits, Queue queue);
 
 // Turns each summarised row into the output of its prediction.

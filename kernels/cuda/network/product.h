@@ -8,6 +8,7 @@
 #include "kernels/cuda/deferred_norm.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/network/launch.h"
+#include "kernels/cuda/network/predict.h"
 
 namespace rondo::cuda {
 
@@ -23,10 +24,12 @@ struct Product {
   float scale = 1;
 };
 
-// What a decode product does with its outputs. All but the first have 16-bit outputs, and round
-// them before they go on, as if they had been stored.
+// What a decode product does with its outputs. All but the first two have 16-bit outputs, and
+// round them before they go on, as if they had been stored.
 enum class Epilogue {
   kStore,
+  // Summarises them as fp32 logits, and stores those of the rows that are not greedy.
+  kSummarize,
   // Stores them, and runs a Convolve on some. The bits are those of LaunchConvolve.
   kConvolve,
   // The first half gate the second, as in LaunchGate, and only the result is stored.
@@ -55,7 +58,7 @@ struct ProductTiling {
 struct ProductFusion {
   static constexpr int kMaxTaps = 4;
   static constexpr int kMaxConvolvedRows = 128;
-  static constexpr int kMaxConvolvedSegments = 32;
+  static constexpr int MostConvolvedSegments(int rows) { return rows > 32 ? rows : 32; }
 
   // Finishes this norm of the inputs, if it has any parts.
   DeferredNorm input_norm;
@@ -67,6 +70,7 @@ struct ProductFusion {
   ModulateArguments gate;
   NormalizeArguments normalize;
   float* squares;  // For `normalize`.
+  PredictArguments predict;
 };
 
 // Whether a GPU has the kernel for a dtype: 16-bit inputs, on Hopper.

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/network/quantized_product.h"
 #include "kernels/cuda/wide_product/launch.h"
 
 namespace rondo::cuda {
@@ -64,6 +65,9 @@ bool Fusion::Note(size_t index, const ConvolveArguments& arguments, int64_t wind
   products_[index - 1].fusion.epilogue = Epilogue::kConvolve;
   products_[index - 1].fusion.convolve = arguments;
   products_[index - 1].window_offset = window_offset;
+  const bool quantized = std::get<Project>(network_.stages[index - 1]).weight.IsQuantized();
+  products_[index - 1].convolved_rows =
+      quantized ? kMaxQuantizedRows : ProductFusion::kMaxConvolvedRows;
   return true;
 }
 

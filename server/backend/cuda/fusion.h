@@ -15,6 +15,7 @@ namespace rondo::cuda {
 struct FusedProduct {
   ProductFusion fusion;
   int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.
+  int convolved_rows = 0;     // The most rows of a batch whose convolution it runs.
   Epilogue prefill_epilogue = Epilogue::kStore;  // See WideFusion.
 };
 

@@ -66,10 +66,7 @@ absl::Status Gemm::Allocate() {
 }
 
 absl::Status Gemm::Enqueue(const Product& product, Queue queue, const ProductFusion& fusion) {
-  if (!HasDecodeProduct(product.in.dtype, gpu_) ||
-      product.in_columns.count % kColumnAlignment != 0) {
-    return EnqueueByLibrary(product, queue);
-  }
+  if (!CanFuse(product)) return EnqueueByLibrary(product, queue);
   return Check(LaunchDecodeProduct(product, fusion, gpu_, queue), "multiply matrices");
 }
 

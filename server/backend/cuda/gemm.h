@@ -29,8 +29,13 @@ class Gemm {
 
   const Gpu& gpu() const { return gpu_; }
 
-  // The two phases sum in different orders. The head's product takes decode's in both. Only a
-  // product that Rondo's own kernel can run may have a `fusion`.
+  // Whether Rondo's own kernel runs a product in decode, which may then have a `fusion`.
+  bool CanFuse(const Product& product) const {
+    return HasDecodeProduct(product.in.dtype, gpu_) &&
+           product.in_columns.count % kColumnAlignment == 0;
+  }
+
+  // The two phases sum in different orders. The head's product takes decode's in both.
   absl::Status Enqueue(const Product& product, Queue queue, const ProductFusion& fusion = {});
   absl::Status EnqueuePrefill(const Product& product, Queue queue, const WideFusion& fusion = {});
 

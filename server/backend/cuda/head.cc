@@ -34,15 +34,13 @@ Head::Head(const Network& network, const Sources& sources)
 int64_t Head::BufferBytes(const Network& network) {
   const Head head(network, {});
   return BytesOf(head.hidden_) + BytesOf(head.logits_) +
-         int64_t{kAtOnce} * LogitSummary::kMaxParts * int64_t{sizeof(LogitSummary)} +
-         head.rule_buffer_.bytes();
+         head.num_summaries() * int64_t{sizeof(LogitSummary)} + head.rule_buffer_.bytes();
 }
 
 absl::Status Head::Allocate(const BackendOptions& options) {
   ABSL_ASSIGN_OR_RETURN(memory_,
                         AllocateDevice<std::byte>(BytesOf(hidden_) + BytesOf(logits_), "logits"));
-  ABSL_ASSIGN_OR_RETURN(summaries_, AllocateDevice<LogitSummary>(
-                                        int64_t{kAtOnce} * LogitSummary::kMaxParts, "logits"));
+  ABSL_ASSIGN_OR_RETURN(summaries_, AllocateDevice<LogitSummary>(num_summaries(), "logits"));
   hidden_.data = memory_.get();
   logits_.data = memory_.get() + BytesOf(hidden_);
   ABSL_RETURN_IF_ERROR(rule_buffer_.Allocate());
@@ -75,15 +73,18 @@ void Head::Add(const TokenRun& run, const Segment& segment, const PredictionRequ
   } else {
     source.kept = KeptOutput(sources_.kept_outputs, segment, output_.count);
   }
+  const bool draws = request.kind == PredictionKind::kDraw;
+  const bool ruled = draws && HasRules(run.draws, request.draw);
   List& list = request.after > 0 ? after_ : before_;
-  list.predictions.Add({.source = source,
-                        .kind = request.kind,
-                        .top_tokens = request.top_tokens,
-                        .id = sources_.ids + segment.first_token + request.after,
-                        .sampling = run.draws.sampling,
-                        .uniform = request.uniform,
-                        .output = request.output});
-  const bool ruled = request.kind == PredictionKind::kDraw && HasRules(run.draws, request.draw);
+  list.predictions.Add(
+      {.source = source,
+       .kind = request.kind,
+       .top_tokens = request.top_tokens,
+       .id = sources_.ids + segment.first_token + request.after,
+       .sampling = run.draws.sampling,
+       .uniform = request.uniform,
+       .greedy = draws && !ruled && request.top_tokens == 0 && run.draws.sampling.temperature == 0,
+       .output = request.output});
   list.rules.push_back({ruled ? &draws_.back() : nullptr, request.draw});
 }
 
@@ -109,21 +110,29 @@ absl::Status Head::Enqueue(const List& list, const Rows& rows, Gemm& gemm, Queue
         .predictions = list.predictions.device() + first};
     ABSL_RETURN_IF_ERROR(Check(LaunchGather(arguments.predictions, rows, output_, hidden, queue),
                                "gather hidden states"));
-    ABSL_RETURN_IF_ERROR(gemm.Enqueue({.weight = sources_.weight,
-                                       .bias = nullptr,
-                                       .in = hidden,
-                                       .in_columns = {0, output_.count},
-                                       .out = logits_,
-                                       .out_columns = {0, vocabulary_},
-                                       .scale = scale_},
-                                      queue));
-    ABSL_RETURN_IF_ERROR(Check(LaunchSummarize(arguments.logits, queue), "summarise logits"));
+    ABSL_RETURN_IF_ERROR(Summarize(hidden, arguments, gemm, queue));
     ABSL_RETURN_IF_ERROR(
         ruled
             ? PredictWithRules(arguments, std::span(list.rules).subspan(first, hidden.count), queue)
             : Check(LaunchPredict(arguments, queue), "predict tokens"));
   }
   return absl::OkStatus();
+}
+
+absl::Status Head::Summarize(const Rows& hidden, const PredictArguments& arguments, Gemm& gemm,
+                             Queue queue) const {
+  const Product product = {.weight = sources_.weight,
+                           .bias = nullptr,
+                           .in = hidden,
+                           .in_columns = {0, output_.count},
+                           .out = logits_,
+                           .out_columns = {0, vocabulary_},
+                           .scale = scale_};
+  if (gemm.CanFuse(product)) {
+    return gemm.Enqueue(product, queue, {.epilogue = Epilogue::kSummarize, .predict = arguments});
+  }
+  ABSL_RETURN_IF_ERROR(gemm.Enqueue(product, queue));
+  return Check(LaunchSummarize(arguments.logits, queue), "summarise logits");
 }
 
 absl::Status Head::PredictWithRules(PredictArguments arguments, std::span<const RuledDraw> draws,

@@ -61,8 +61,12 @@ class Head {
     std::vector<RuledDraw> rules;  // One for each.
   };
 
+  int64_t num_summaries() const { return int64_t{kAtOnce} * LogitSummary::CountFor(vocabulary_); }
+
   void Add(const TokenRun& run, const Segment& segment, const PredictionRequest& request);
   absl::Status Enqueue(const List& list, const Rows& rows, Gemm& gemm, Queue queue);
+  absl::Status Summarize(const Rows& hidden, const PredictArguments& arguments, Gemm& gemm,
+                         Queue queue) const;
   absl::Status PredictWithRules(PredictArguments arguments, std::span<const RuledDraw> draws,
                                 Queue queue);
 

@@ -6,7 +6,6 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/attention/latent.h"
-#include "kernels/cuda/network/quantized_product.h"
 #include "server/backend/cuda/expert_stages.h"
 #include "server/backend/cuda/quantized_gemm.h"
 
@@ -22,20 +21,22 @@ Rows From(const Rows& rows, int first) {
   return {rows.dtype, rows.At(first, 0), rows.stride, rows.count - first};
 }
 
-// The product before a Convolve takes on its decode group, unless that is so large that a kernel of
-// its own is quicker. The bits are the same.
-bool ProductConvolves(const Pass& pass) {
-  return pass.fused_rows > 0 &&
-         pass.fused_rows <= std::min(ProductFusion::kMaxConvolvedRows, kMaxQuantizedRows) &&
-         pass.decode.count <= ProductFusion::kMaxConvolvedSegments;
+// The product before a Convolve takes on its decode group, if one block can have all its rows. The
+// bits are the same.
+bool ProductConvolves(const Pass& pass, int most_rows) {
+  return pass.fused_rows > 0 && pass.fused_rows <= most_rows &&
+         pass.decode.count <= ProductFusion::MostConvolvedSegments(pass.fused_rows);
 }
 
 // The groups are launched apart, since a grid is as deep as its longest segment.
 template <typename Launch>
-BoundStage ForWindows(Columns in, const StateLayout::Window& window, bool fused, Launch launch) {
+BoundStage ForWindows(Columns in, const StateLayout::Window& window, int fused_rows,
+                      Launch launch) {
   return [=, length = window.length, offset = window.offset](const Pass& pass) -> absl::Status {
     for (const Pass::Group* group : {&pass.decode, &pass.prefill}) {
-      if (group->count == 0 || (fused && group == &pass.decode && ProductConvolves(pass))) continue;
+      if (group->count == 0 || (group == &pass.decode && ProductConvolves(pass, fused_rows))) {
+        continue;
+      }
       const Windows windows = {pass.rows,       in,           length,        pass.pool + offset,
                                group->segments, group->count, group->longest};
       ABSL_RETURN_IF_ERROR(Launched(launch(windows, pass.checkpoints, pass.queue)));
@@ -54,7 +55,7 @@ absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pa
     windows.pool = pass.pool + fused.window_offset;
     windows.segments = pass.decode.segments;
     windows.num_segments = pass.decode.count;
-    if (fusion.epilogue == Epilogue::kConvolve && !ProductConvolves(pass)) {
+    if (fusion.epilogue == Epilogue::kConvolve && !ProductConvolves(pass, fused.convolved_rows)) {
       fusion.epilogue = Epilogue::kStore;
     }
     ABSL_RETURN_IF_ERROR(gemm.Enqueue(product, pass.queue, fusion));
@@ -162,7 +163,7 @@ class Binder {
                                      bias,
                                      stage.activation},
                                     window.offset);
-    return ForWindows(stage.in, window, fused,
+    return ForWindows(stage.in, window, fused ? fusion_.OfProject(index_ - 1).convolved_rows : 0,
                       [=, out = stage.out.first, activation = stage.activation](
                           const Windows& windows, Checkpoints checkpoints, Queue queue) {
                         return LaunchConvolve({windows, out, weight, bias, activation}, checkpoints,
@@ -271,7 +272,8 @@ absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, int m
     ABSL_ASSIGN_OR_RETURN(stages.emplace_back(), binder.Bind(i));
   }
   if (network.vocabulary)
-    stages.push_back(ForWindows(network.output, state.layout.windows().back(), false, LaunchSlide));
+    stages.push_back(
+        ForWindows(network.output, state.layout.windows().back(), /*fused_rows=*/0, LaunchSlide));
   return stages;
 }
 
