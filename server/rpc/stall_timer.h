@@ -25,11 +25,15 @@ class StallTimer {
       alarm_ = std::make_unique<grpc::Alarm>();
       alarm_->Set(std::chrono::system_clock::now() + absl::ToChronoMilliseconds(limit_),
                   [phase, on_stall = on_stall_](bool expired) {
-                    if (expired && Change(*phase, Phase::kWaiting, Phase::kStalled)) on_stall();
+                    if (!expired || Change(*phase, Phase::kStarting, Phase::kOverdue)) return;
+                    if (Change(*phase, Phase::kWaiting, Phase::kStalled)) on_stall();
                   });
     }
     start();
-    Change(*phase, Phase::kStarting, Phase::kWaiting);
+    if (Change(*phase, Phase::kStarting, Phase::kWaiting)) return;
+    if (!Change(*phase, Phase::kOverdue, Phase::kStalled)) return;
+    const std::function<void()> on_stall = on_stall_;  // The reactor may go while it runs.
+    on_stall();
   }
 
   // Call it when the read or the write ends. If it is false, leave the call to `on_stall`.
@@ -40,7 +44,9 @@ class StallTimer {
   }
 
  private:
-  enum class Phase { kStarting, kWaiting, kStalled, kOver };
+  // A call must not finish while its read or write is starting. An alarm that rings then leaves
+  // kOverdue, and the starting thread calls `on_stall`.
+  enum class Phase { kStarting, kOverdue, kWaiting, kStalled, kOver };
 
   static bool Change(std::atomic<Phase>& phase, Phase from, Phase to) {
     return phase.compare_exchange_strong(from, to);
