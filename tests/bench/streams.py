@@ -25,7 +25,7 @@ import grpc
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from rondo._serve.listener import find_free, resolve
+from rondo._serve.listener import reserve, resolve
 from rondo._server import serve
 from rondo.v1 import rondo_pb2
 
@@ -171,7 +171,7 @@ def main() -> None:
         config = ["--config", flags.shape / "config.json", "--dtype", "bf16"]
         subprocess.run([writer, folder, *config], check=True)
         tokenizer = write_tokenizer(folder)
-        metrics = str(find_free(resolve("127.0.0.1", 0)))
+        metrics = str(stack.enter_context(reserve(resolve("127.0.0.1", 0))))
         arguments = [f"--checkpoint={folder}", "--name=m", f"--metrics-listen={metrics}"]
         program = str(flags.programs / "rondo-server")
         server = serve(program, [*arguments, f"--device={flags.device}"], is_quiet=False)

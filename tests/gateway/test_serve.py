@@ -20,7 +20,7 @@ from servers import Server, language_model, write_config
 from serving import Served, fetch, serve_command
 
 from rondo._serve.gateway import Gateway
-from rondo._serve.listener import find_free, resolve
+from rondo._serve.listener import reserve, resolve
 
 KEY, OTHER_KEY = "a-key-of-the-test-1", "a-key-of-the-test-2"
 ENDLESS = {"max_tokens": 32768, "extra_body": {"ignore_eos": True}}
@@ -83,6 +83,12 @@ def test_a_model_that_cannot_be_served_is_not_downloaded(hub, change, cause):
 def test_bad_flags_are_named_before_any_download(hub, flags, cause):
     assert cause in fails("me/tiny", *flags)
     assert not hub.fetched
+
+
+def test_no_two_reservations_get_the_same_port():
+    with ExitStack() as stack:  # Of so many ports, each let go before the next, some would repeat.
+        ports = {stack.enter_context(reserve(resolve("127.0.0.1", 0))).port for _ in range(500)}
+    assert len(ports) == 500
 
 
 def test_a_failure_to_start_is_named(tiny):
@@ -186,9 +192,10 @@ def watched(tiny, tmp_path_factory):
 
 
 def test_a_gateway_knows_no_server_until_it_has_its_middleware(tiny, watched, monkeypatch):
-    address, metrics = (find_free(resolve("127.0.0.1", 0)) for _ in range(2))
-    gateway = Gateway(tiny, [watched.address] * 2, "json", address, metrics, [])
-    with gateway.running() as process, ExitStack() as stack:
+    with ExitStack() as stack:
+        address, metrics = (stack.enter_context(reserve(resolve("127.0.0.1", 0))) for _ in range(2))
+        gateway = Gateway(tiny, [watched.address] * 2, "json", address, metrics, [])
+        process = stack.enter_context(gateway.running())
         stack.callback(process.kill)  # Spares the seconds for which SMG goes on listening.
         wait_for(gateway.is_listening)
         with monkeypatch.context() as patch:

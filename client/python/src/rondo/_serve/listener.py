@@ -2,6 +2,8 @@
 
 import ipaddress
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,8 +34,12 @@ def resolve(host: str, port: int) -> Address:
     return Address(min(ips, key=lambda ip: ip.version), port)
 
 
-def find_free(address: Address) -> Address:
-    """Raises if the address cannot be listened on. Port 0 becomes one that can."""
+@contextmanager
+def reserve(address: Address) -> Iterator[Address]:
+    """Raises if the address cannot be listened on. Port 0 becomes one that can.
+
+    Within the block the kernel picks that port for nobody else, but a server may ask for it.
+    """
     family = socket.AF_INET6 if address.ip.version == 6 else socket.AF_INET
     with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -41,7 +47,7 @@ def find_free(address: Address) -> Address:
             probe.bind((str(address.ip), address.port))
         except OSError as error:
             raise OSError(f"cannot listen on {address}: {error.strerror}") from None
-        return Address(address.ip, probe.getsockname()[1])
+        yield Address(address.ip, probe.getsockname()[1])
 
 
 def read_keys(path: Path) -> list[str]:

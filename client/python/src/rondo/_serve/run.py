@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from rondo import _terminal as terminal
 from rondo._serve.gateway import Gateway
-from rondo._serve.listener import find_free, read_keys, resolve
+from rondo._serve.listener import read_keys, reserve, resolve
 from rondo._serve.parsers import choose_parser
 from rondo._server import require_program, serve
 from rondo.text._checkpoint import check_checkpoint, fetch, load_template
@@ -31,7 +31,8 @@ def run(flags: Namespace) -> None:
     address = resolve(flags.host, flags.port)
     if not (keys or address.ip.is_loopback):
         raise ValueError(f"--host {flags.host} is not loopback, so it needs --api-key-file")
-    find_free(address)
+    with reserve(address):
+        pass  # A port that is taken is reported before the download.
     if not flags.server:
         require_program(flags.server_program)
     check = partial(check_checkpoint, None if flags.server else flags.server_program)
@@ -50,7 +51,8 @@ def run(flags: Namespace) -> None:
         metrics = resolve(
             flags.host if flags.metrics_port else "127.0.0.1", flags.metrics_port or 0
         )
-        gateway = Gateway(folder, servers, parser, find_free(address), find_free(metrics), keys)
+        address, metrics = (stack.enter_context(reserve(each)) for each in (address, metrics))
+        gateway = Gateway(folder, servers, parser, address, metrics, keys)
         children["gateway"] = stack.enter_context(gateway.running())
         _await(gateway.is_listening, children, _START_SECONDS)
         gateway.start_serving()
