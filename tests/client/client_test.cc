@@ -3,14 +3,17 @@
 
 #include <sys/wait.h>
 
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <random>
 #include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "client/pipeline.h"
+#include "client/retry.h"
 #include "client/session.h"
 #include "safetensors/safetensors.h"
 
@@ -20,6 +23,8 @@ namespace {
 using enum Fault;
 using client::Reason;
 using client::Step;
+using std::chrono::minutes;
+using std::chrono::system_clock;
 using testing::Each;
 using testing::ElementsAre;
 using testing::Field;
@@ -216,16 +221,33 @@ TEST_F(ClientTest, OnlyAServerThatHasAnsweredIsWaitedFor) {
   EXPECT_EQ(proxy_.TakeSeen().size(), 4);
 }
 
-TEST_F(ClientTest, AServerThatIsStoppingIsWaitedForPastTheTimeout) {
-  const client::Client client(proxy_.address(), {.timeout = milliseconds(1000),
-                                                 .first_pause = milliseconds(100),
-                                                 .longest_pause = milliseconds(100)});
-  std::vector<Fault> faults(25, kStopping);
+TEST_F(ClientTest, TheTimeoutStartsAfreshWhileTheServerIsStopping) {
+  const milliseconds timeout(10'000);
+  const client::Client client(
+      proxy_.address(),
+      {.timeout = timeout, .first_pause = milliseconds(100), .longest_pause = milliseconds(100)});
+  std::vector<Fault> faults(16, kStopping);
   faults.front() = kLoseReply;
   proxy_.Plan(faults);
   Session session(client, model_, "s");
+  const auto first_deadline = system_clock::now() + timeout;
   const std::string outputs = Output(session.Append(text_.Slice(0, 5)));
   ExpectAppliedOnce(session, outputs, 5, {});
+  // 15 pauses of at least 50 ms came before the last refusal. gRPC may itself add 3% to a timeout.
+  EXPECT_GT(proxy_.TakeDeadlines().back(), first_deadline + milliseconds(700));
+}
+
+TEST(Retry, AServerThatIsStoppingIsWaitedForPastTheTimeout) {
+  const std::atomic<bool> reached = true;
+  int attempts = 0;
+  const auto attempt = [&](client::Deadline deadline) {
+    if (++attempts > 1) return absl::OkStatus();
+    std::this_thread::sleep_until(deadline);
+    return client::Failure(kUnavailable, Reason::kShuttingDown, "stopping");
+  };
+  EXPECT_THAT(client::Retry({.timeout = std::chrono::milliseconds(500), .first_pause = {}}, reached,
+                            /*effort=*/0, attempt),
+              IsOk());
 }
 
 TEST_F(ClientTest, KeepalivesFindASilentConnection) {
@@ -242,9 +264,11 @@ TEST_F(ClientTest, ASnapshotTimesOutOnlyIfItStalls) {
   ASSERT_THAT(session.Append(text_.Slice(0, 10)), IsOk());
   const client::Snapshot snapshot = session.Export().value();
   proxy_.Plan({kSlow, kStall, kStall});
-  EXPECT_TRUE(Connect(1, milliseconds(1000)).ExportSession("m", "s").value().bytes ==
-              snapshot.bytes);
-  const client::Client hasty = Connect(1, milliseconds(500));
+  const milliseconds timeout(3000);
+  const auto start = std::chrono::steady_clock::now();
+  EXPECT_TRUE(Connect(1, timeout).ExportSession("m", "s").value().bytes == snapshot.bytes);
+  EXPECT_GT(std::chrono::steady_clock::now() - start, timeout);
+  const client::Client hasty = Connect(1, milliseconds(250));
   const auto timed_out = IsInDoubt(absl::StatusCode::kDeadlineExceeded);
   EXPECT_THAT(hasty.ExportSession("m", "s"), timed_out);
   EXPECT_THAT(hasty.ImportSession("m", "copy", snapshot), timed_out);
@@ -320,10 +344,10 @@ TEST_F(ClientTest, TokensOfAnAbandonedPipelineCanBeSentAgain) {
 TEST_F(ClientTest, CommandTellsHowToGoOnAfterDoubt) {
   const TemporaryFolder folder;
   ASSERT_THAT(server_.Command({"sample", "--tokens", "9", "--output", folder / "in"}), Succeeds());
-  std::vector<Fault> faults(100, kLoseReply);
-  faults.front() = kNone;
-  proxy_.Plan(faults);
+  proxy_.Plan({kNone, kLoseReply, kExpire});
+  const auto start = system_clock::now();
   EXPECT_THAT(AppendByCommand(folder), FailsWith("may have committed", "--position 4"));
+  EXPECT_GT(proxy_.TakeDeadlines().at(2), start + minutes(9)) << "--timeout was not applied";
 }
 
 class ClientWithoutSavedReplies : public ClientTest {

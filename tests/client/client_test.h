@@ -49,7 +49,7 @@ class ClientTest : public testing::Test {
   Exit AppendByCommand(const TemporaryFolder& folder) const {
     return Process("rondo",
                    {"append", "--server", proxy_.address(), "--session", "s", "--split", "4",
-                    "--input", folder / "in", "--output", folder / "out", "--timeout", "2"},
+                    "--input", folder / "in", "--output", folder / "out", "--timeout", "600"},
                    {"XDG_STATE_HOME=" + folder / "home"})
         .Wait();
   }

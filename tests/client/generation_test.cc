@@ -24,6 +24,8 @@ using client::Readout;
 using client::Reason;
 using client::Session;
 using std::chrono::milliseconds;
+using std::chrono::minutes;
+using std::chrono::system_clock;
 using testing::ElementsAre;
 using Ids = std::vector<int32_t>;
 
@@ -35,9 +37,8 @@ GenerateOptions Draw(int64_t tokens) {
 
 class Generation : public testing::Test {
  protected:
-  Session NewSession(int attempts, milliseconds timeout = std::chrono::minutes(1)) const {
-    const client::Client client(proxy_.address(),
-                                {.timeout = timeout, .max_attempts = attempts, .first_pause = {}});
+  Session NewSession(int attempts) const {
+    const client::Client client(proxy_.address(), {.max_attempts = attempts, .first_pause = {}});
     return {client, model_, client::NewRequestId()};
   }
 
@@ -56,21 +57,25 @@ class Generation : public testing::Test {
   }
 
   const TemporaryFolder state_;
-  TestServer server_{
-      {.checkpoints = {{"m", SmallCheckpoint()}}, .limits = {{"max_message_bytes", 16 << 10}}},
-      Device::kCpu,
-      {{"--state-dir", state_.path()}}};
+  // With so few unsent tokens, a first response is never all of a generation that a test cuts.
+  TestServer server_{{.checkpoints = {{"m", SmallCheckpoint()}},
+                      .limits = {{"max_message_bytes", 16 << 10},
+                                 {"max_unsent_tokens", 32},
+                                 {"max_generate_tokens", kMostGenerateTokens}}},
+                     Device::kCpu,
+                     {{"--state-dir", state_.path()}}};
   LossyProxy proxy_{server_.address()};
   const client::ModelInfo model_ = server_.Model("m");
 };
 
 TEST_F(Generation, ResumesWithoutLosingOrRepeatingAToken) {
   const std::vector<std::vector<Fault>> plans = {
-      std::vector(100, kCut), {kLoseRequest, kCut, kOverload, kLoseReply}, {kStall}};
+      std::vector(100, kCut), {kLoseRequest, kCut, kOverload, kLoseReply}, {kExpire}};
   for (const std::vector<Fault>& plan : plans) {
-    Session session = NewSession(4, milliseconds(1500));
+    Session session = NewSession(4);
     ASSERT_THAT(session.Append({}), IsOk());
     proxy_.Plan(plan);
+    proxy_.TakeDeadlines();
     Ids streamed;
     GenerateOptions options = Draw(100);
     options.on_tokens = [&](auto ids) { streamed.insert(streamed.end(), ids.begin(), ids.end()); };
@@ -80,6 +85,9 @@ TEST_F(Generation, ResumesWithoutLosingOrRepeatingAToken) {
     EXPECT_EQ(generated.finish, Finish::kLength);
     EXPECT_EQ(generated.token_ids, streamed);
     EXPECT_EQ(generated.log_probabilities.size(), 100);
+    EXPECT_THAT(proxy_.TakeDeadlines(),
+                testing::Each(testing::Lt(system_clock::now() + minutes(2))))
+        << "a stream that stalled would be waited for beyond the timeout";
     ExpectHolds(session, streamed);
   }
 }
@@ -240,8 +248,8 @@ TEST_F(Generation, ACrashIsReportedWithThePositionItFellBackTo) {
 
 class LongPrompt : public testing::Test {
  protected:
-  Session NewSession(milliseconds timeout) const {
-    return {client::Client(proxy_.address(), {.timeout = timeout}), server_.Model("m"), "s"};
+  Session NewSession() const {
+    return {client::Client(proxy_.address(), {.timeout = minutes(1)}), server_.Model("m"), "s"};
   }
 
   TestServer server_{
@@ -252,17 +260,17 @@ class LongPrompt : public testing::Test {
 
 TEST_F(LongPrompt, OnACpuGoesInShortMessagesThatMayOutlastTheTimeout) {
   std::vector<int64_t> reports;
-  proxy_.Plan({kSlow});
-  const client::Progress progress =
-      NewSession(milliseconds(1500)).AppendTokens(text_, {.on_progress = [&](int64_t done) {
-                                                    reports.push_back(done);
-                                                  }});
+  const auto start = system_clock::now();
+  const client::Progress progress = NewSession().AppendTokens(
+      text_, {.on_progress = [&](int64_t done) { reports.push_back(done); }});
   EXPECT_THAT(progress, IsOk());
   EXPECT_THAT(reports, ElementsAre(512, 1030));
+  const auto over_three_timeouts = testing::Gt(start + minutes(3));
+  EXPECT_THAT(proxy_.TakeDeadlines(), ElementsAre(over_three_timeouts, over_three_timeouts));
 }
 
 TEST_F(LongPrompt, GoesOnPastALostReplyThatHadNoOutputs) {
-  Session session = NewSession(std::chrono::minutes(1));
+  Session session = NewSession();
   proxy_.Plan({kLoseReply});
   const client::Progress progress = session.AppendTokens(text_, {.readout = Readout::kLogits});
   EXPECT_THAT(progress, IsOk());

@@ -41,10 +41,12 @@ class LanguageCommand : public testing::Test {
   const TemporaryFolder folder_;
   const std::string input_ = folder_ / "input";
   const std::string output_ = folder_ / "output";
-  TestServer server_{{.checkpoints = {{"m", SmallCheckpoint()},
-                                      {"layer", {.folder = SmallCheckpoint().folder, .index = 0}}}},
-                     Device::kCpu,
-                     {{"--state-dir", folder_ / "state"}}};
+  TestServer server_{
+      {.checkpoints = {{"m", SmallCheckpoint()},
+                       {"layer", {.folder = SmallCheckpoint().folder, .index = 0}}},
+       .limits = {{"save_interval_seconds", 0}, {"max_generate_tokens", kMostGenerateTokens}}},
+      Device::kCpu,
+      {{"--state-dir", folder_ / "state"}}};
 };
 
 TEST_F(LanguageCommand, GeneratePrintsWhatTheLibraryDraws) {
@@ -141,7 +143,7 @@ TEST(CommandAndCheckpoint, WaitsForTheServerAndNoticesOtherWeights) {
 TEST_F(LanguageCommand, InterruptPrintsExactlyWhatTheSessionHolds) {
   Process generate =
       server_.StartCommand({"generate", "--model", "m", "--session", "s", "--token-ids", "1",
-                            "--max-tokens", "32768", "--ignore-eos"});
+                            "--max-tokens", absl::StrCat(kMostGenerateTokens), "--ignore-eos"});
   ASSERT_TRUE(Eventually([&] {
     const auto session = server_.client().GetSession("m", "s");
     return session.ok() && session->position > 1;

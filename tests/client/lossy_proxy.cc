@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "grpcpp/create_channel.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 #include "rondo/v1/rondo.grpc.pb.h"
+#include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/process.h"
 
 namespace rondo::test {
@@ -23,12 +23,6 @@ using Forward = absl::FunctionRef<Status(ClientContext*)>;
 
 constexpr int kSlowSteps = 16;
 constexpr std::chrono::milliseconds kSlowStep{100};
-
-std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
-}
 
 Status Relay(ServerContext& context, Fault fault, Forward forward) {
   if (fault == Fault::kLoseRequest) return {grpc::UNAVAILABLE, "request lost"};
@@ -43,6 +37,7 @@ Status Relay(ServerContext& context, Fault fault, Forward forward) {
   ClientContext upstream;
   Status status = forward(&upstream);
   if (fault == Fault::kStall) Eventually([&] { return context.IsCancelled(); });
+  if (fault == Fault::kExpire) return {grpc::DEADLINE_EXCEEDED, "deadline passed"};
   if (fault == Fault::kLoseStatus) return {grpc::UNKNOWN, "stream removed"};
   if (fault != Fault::kNone && fault != Fault::kSlow) return {grpc::UNAVAILABLE, "reply lost"};
   for (const auto& [key, value] : upstream.GetServerTrailingMetadata()) {
@@ -56,7 +51,7 @@ template <typename Response>
 Status RelayResponses(Fault fault, ClientContext& upstream, grpc::ClientReader<Response>& reader,
                       grpc::ServerWriter<Response>& writer) {
   Response response;
-  if (fault == Fault::kCut || fault == Fault::kStall) {
+  if (fault == Fault::kCut || fault == Fault::kStall || fault == Fault::kExpire) {
     const bool any = reader.Read(&response);
     Response held_back;
     reader.Read(&held_back);
@@ -87,7 +82,8 @@ Status Trickle(grpc::ClientReader<v1::ExportSessionResponse>& reader,
 
 class LossyProxy::Service final : public v1::RondoService::Service {
  public:
-  explicit Service(const std::string& server_address) : stub_(Connect(server_address)) {
+  // With its narrow channel, the server cannot finish a generation that the proxy is about to cut.
+  explicit Service(const std::string& server_address) : stub_(OpenNarrowChannel(server_address)) {
     int port = 0;
     listener_ = grpc::ServerBuilder()
                     .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
@@ -100,8 +96,7 @@ class LossyProxy::Service final : public v1::RondoService::Service {
   Status Append(ServerContext* context, const v1::AppendRequest* request,
                 v1::AppendResponse* response) override {
     Record(*context, *request);
-    const Fault fault = NextFault();
-    if (fault == Fault::kSlow) std::this_thread::sleep_for(kSlowSteps * kSlowStep);
+    const Fault fault = NextFault(*context);
     if (fault != Fault::kOverload) {
       return Relay(*context, fault, [&](auto* up) { return stub_.Append(up, *request, response); });
     }
@@ -126,7 +121,7 @@ class LossyProxy::Service final : public v1::RondoService::Service {
 
   Status ImportSession(ServerContext* context, grpc::ServerReader<v1::ImportSessionRequest>* reader,
                        v1::ImportSessionResponse* response) override {
-    return Relay(*context, NextFault(), [&](auto* up) {
+    return Relay(*context, NextFault(*context), [&](auto* up) {
       const auto writer = stub_.ImportSession(up, response);
       for (v1::ImportSessionRequest part; reader->Read(&part);) writer->Write(part);
       writer->WritesDone();
@@ -136,7 +131,7 @@ class LossyProxy::Service final : public v1::RondoService::Service {
 
   Status ExportSession(ServerContext* context, const v1::ExportSessionRequest* request,
                        grpc::ServerWriter<v1::ExportSessionResponse>* writer) override {
-    const Fault fault = NextFault();
+    const Fault fault = NextFault(*context);
     return Relay(*context, fault, [&](auto* up) {
       const auto reader = stub_.ExportSession(up, *request);
       return fault == Fault::kSlow ? Trickle(*reader, *writer)
@@ -146,7 +141,7 @@ class LossyProxy::Service final : public v1::RondoService::Service {
 
   Status Generate(ServerContext* context, const v1::GenerateRequest* request,
                   grpc::ServerWriter<v1::GenerateResponse>* writer) override {
-    const Fault fault = NextFault();
+    const Fault fault = NextFault(*context);
     return Relay(*context, fault, [&](auto* up) {
       return RelayResponses(fault, *up, *stub_.Generate(up, *request), *writer);
     });
@@ -154,13 +149,13 @@ class LossyProxy::Service final : public v1::RondoService::Service {
 
   Status ForkSession(ServerContext* context, const v1::ForkSessionRequest* request,
                      v1::ForkSessionResponse* response) override {
-    return Relay(*context, NextFault(),
+    return Relay(*context, NextFault(*context),
                  [&](auto* up) { return stub_.ForkSession(up, *request, response); });
   }
 
   Status CloseSession(ServerContext* context, const v1::CloseSessionRequest* request,
                       v1::CloseSessionResponse* response) override {
-    return Relay(*context, NextFault(),
+    return Relay(*context, NextFault(*context),
                  [&](auto* up) { return stub_.CloseSession(up, *request, response); });
   }
 
@@ -179,8 +174,9 @@ class LossyProxy::Service final : public v1::RondoService::Service {
  private:
   friend class LossyProxy;
 
-  Fault NextFault() {
+  Fault NextFault(const ServerContext& context) {
     const std::lock_guard lock(mutex_);
+    deadlines_.push_back(context.deadline());
     if (faults_.empty()) return Fault::kNone;
     const Fault fault = faults_.front();
     faults_.pop_front();
@@ -201,9 +197,10 @@ class LossyProxy::Service final : public v1::RondoService::Service {
 
   v1::RondoService::Stub stub_;
   std::string address_;
-  std::mutex mutex_;  // Guards the next two.
+  std::mutex mutex_;  // Guards the next three.
   std::deque<Fault> faults_;
   std::vector<Seen> seen_;
+  std::vector<std::chrono::system_clock::time_point> deadlines_;
   std::unique_ptr<grpc::Server> listener_;  // Last, so that it stops first.
 };
 
@@ -222,6 +219,11 @@ void LossyProxy::Plan(std::vector<Fault> faults) {
 std::vector<Seen> LossyProxy::TakeSeen() {
   const std::lock_guard lock(service_->mutex_);
   return std::exchange(service_->seen_, {});
+}
+
+std::vector<std::chrono::system_clock::time_point> LossyProxy::TakeDeadlines() {
+  const std::lock_guard lock(service_->mutex_);
+  return std::exchange(service_->deadlines_, {});
 }
 
 }  // namespace rondo::test

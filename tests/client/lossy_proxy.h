@@ -1,6 +1,7 @@
 // A gRPC proxy on loopback that loses requests and replies on cue.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -17,7 +18,8 @@ enum class Fault {
   kStall,        // The server does the work, and no answer comes until the client gives up.
   kCut,          // Like kLoseReply, but a stream's first response arrives.
   kStopping,     // The call is refused with REASON_SHUTTING_DOWN.
-  kSlow,         // An append's reply takes 1.6 s. So does an export, in a steady trickle.
+  kExpire,       // Like kCut, but DEADLINE_EXCEEDED, as if the call's deadline had then passed.
+  kSlow,         // An export takes over 3 s, in a steady trickle.
 };
 
 // An append that reached the proxy.
@@ -41,6 +43,9 @@ class LossyProxy {
 
   // The appends since the last call.
   std::vector<Seen> TakeSeen();
+
+  // Likewise the deadline of everything that has met a fate. None is earlier than its client's.
+  std::vector<std::chrono::system_clock::time_point> TakeDeadlines();
 
  private:
   class Service;

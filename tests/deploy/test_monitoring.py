@@ -49,6 +49,7 @@ class Prometheus(Process):
         self.objects = release.objects
         self.rules = release.objects["PrometheusRule/rondo"]["spec"]
         self.address = f"{new_address()}:9090"
+        self.time = ""  # The moment that queries are about, if not the present.
 
         config = yaml.safe_load((DEPLOY / "compose/prometheus.yaml").read_text())
         config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
@@ -67,7 +68,8 @@ class Prometheus(Process):
         """Fills in the variables as Grafana would."""
         variables = {"job": self.job, "instance": ".*", "model": ".*", "__rate_interval": "5m"}
         expression = re.sub(r"\$(\w+)", lambda match: variables[match[1]], expression)
-        answer = get(f"http://{self.address}/api/v1/query?{urlencode({'query': expression})}")
+        parameters = urlencode({"query": expression, "time": self.time})
+        answer = get(f"http://{self.address}/api/v1/query?{parameters}")
         return json.loads(answer)["data"]["result"]
 
 
@@ -94,7 +96,13 @@ def prometheus(tmp_path_factory):
         prometheus.wait_for(lambda: len(prometheus.query("up == 1")) == 2)
         load(*servers)
         now = prometheus.query("time()")[1]
-        prometheus.wait_for(lambda: prometheus.query(f"min(timestamp(up)) > {now}"))
+        # A scrape that takes longer than its interval leaves a gap in every series. So the tests
+        # all ask about one moment, at which both replicas have been scraped and recorded.
+        records = [rule["record"] for rule in RULES if "record" in rule]
+        ready = ["up == 1", f"timestamp(up) > {now}", *records]
+        both = f"count({' and on (instance) '.join(ready)}) == 2"
+        [moment] = prometheus.wait_for(lambda: prometheus.query(both))
+        prometheus.time = moment["value"][0]
         yield prometheus
 
 

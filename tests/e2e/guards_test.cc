@@ -19,9 +19,9 @@
 #include "absl/time/clock.h"
 #include "client/append_stream.h"
 #include "client/connection.h"
-#include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "server/base/descriptor.h"
+#include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/e2e/harness/shared_server.h"
 
@@ -67,13 +67,7 @@ class Guards : public testing::Test {
     config.checkpoints = {{"lm", SmallCheckpoint()}};
     server_.emplace(config, Device::kCpu, flags);
 
-    // The small, fixed window lets a test fall behind the server by not reading.
-    grpc::ChannelArguments arguments;
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 1024);
-    channel_ =
-        CreateCustomChannel(server_->address(), grpc::InsecureChannelCredentials(), arguments);
+    channel_ = OpenNarrowChannel(server_->address());
     stub_ = v1::RondoService::NewStub(channel_);
   }
 

@@ -10,9 +10,9 @@
 #include "client/connection.h"
 #include "google/protobuf/empty.pb.h"
 #include "google/protobuf/unknown_field_set.h"
-#include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "tests/e2e/harness/authority.h"
+#include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/e2e/harness/raw_session.h"
 #include "tests/e2e/harness/shared_server.h"
@@ -31,13 +31,8 @@ constexpr int kListServices = 7;
 
 class Protocol : public testing::Test {
  protected:
-  // Its small, fixed window lets a test fall behind the server by not reading.
   void Connect(const std::string& address) {
-    grpc::ChannelArguments arguments;
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 1024);
-    channel_ = grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+    channel_ = OpenNarrowChannel(address);
     stub_ = v1::RondoService::NewStub(channel_);
   }
 

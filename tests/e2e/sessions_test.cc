@@ -197,8 +197,8 @@ TEST(Saving, NeedsAStateFolder) {
 
 TEST_P(Sessions, TiersAndSavesShowInListingsAndMetrics) {
   const TemporaryFolder folder;
-  TestServer durable(SmallConfig({{"host_tier_bytes", 1 << 20}}), GetParam(),
-                     {{"--state-dir", folder / "state"}});
+  TestServer durable(SmallConfig({{"host_tier_bytes", 1 << 20}, {"save_interval_seconds", 0}}),
+                     GetParam(), {{"--state-dir", folder / "state"}});
   const client::Client& client = durable.client();
   EXPECT_TRUE(client.ListModels().value().durable);
   const RawSession session(durable, "m");

@@ -14,8 +14,8 @@
 
 #include "absl/time/clock.h"
 #include "client/connection.h"
-#include "grpcpp/create_channel.h"
 #include "server/base/descriptor.h"
+#include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/checked_session.h"
 #include "tests/e2e/harness/matchers.h"
 #include "tests/support/specs.h"
@@ -98,10 +98,7 @@ class Memory {
 };
 
 std::unique_ptr<v1::RondoService::Stub> StubOf(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return v1::RondoService::NewStub(
-      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+  return v1::RondoService::NewStub(OpenChannel(address));
 }
 
 MATCHER_P(AtPosition, position, "") { return std::cmp_equal(arg.position(), position); }

@@ -33,6 +33,8 @@ def tokens(model, seed, count=1):
 class Replica(ServerProcess):
     def pause(self):
         self.send_signal(signal.SIGSTOP)
+        # Its threads go on answering until the signal has reached them all.
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
 
     def resume(self):
         self.send_signal(signal.SIGCONT)

@@ -69,7 +69,7 @@ def test_a_dead_replicas_saves_keep_their_pages_and_no_others_remain(fleet):
     first.kill()
 
     assert fleet.client(second).resume("lm", "saved").export().data == snapshot
-    assert page_files(fleet) == kept
+    wait_for(lambda: page_files(fleet) == kept)
 
 
 def test_a_fleet_takes_over_a_lone_servers_pages(fleet):

@@ -16,13 +16,13 @@ def test_a_stream_that_is_refused_early_keeps_its_cause(fleet):
     file.write_text(json.dumps({"identities": [{"name": "ada", "tokens": [token]}]}))
     fleet.start_proxy(1)
     fleet.add(0, identities=file)
-    client = fleet.client(fleet, token, timeout=10)
+    client = fleet.client(fleet, token)
 
     with pytest.raises(errors.BadSnapshotError):
         client.import_snapshot("op", rondo.Snapshot(0, b"\xff" * (20 << 20)))
 
     session = client.open("op")
-    with fleet.client(fleet, timeout=10).pipeline() as pipeline:
+    with fleet.client(fleet).pipeline() as pipeline:
         pipeline.send([rondo.Step(session, tokens(session.model, 0))])
         assert isinstance(pipeline.receive()[0].error, errors.UnauthenticatedError)
 

@@ -7,21 +7,27 @@ import grpc
 import pytest
 from processes import wait_for
 from replicas import MODEL, tokens
+from servers import MOST_GENERATE_TOKENS
 
 from rondo import errors
 from rondo.v1 import rondo_pb2 as pb
 
 
 def append(replica, model, seed, **fields):
-    """One attempt, exactly as given."""
+    """The verdict on exactly this request. A replica gives none while a slow handover goes on."""
     inputs = [
         pb.Tensor(name=name, dtype=pb.DATA_TYPE_FP32, shape=array.shape, data=array.tobytes())
         for name, array in tokens(model, seed).items()
     ]
     request = pb.AppendRequest(appends=[pb.SessionAppend(model="op", inputs=inputs, **fields)])
     with grpc.insecure_channel(replica.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        reply = channel.unary_unary("/rondo.v1.RondoService/Append")(request.SerializeToString())
-    return pb.AppendResponse.FromString(reply).results[0]
+        call = channel.unary_unary("/rondo.v1.RondoService/Append")
+
+        def verdicts():
+            results = pb.AppendResponse.FromString(call(request.SerializeToString())).results
+            return [each for each in results if each.error.reason != pb.REASON_SESSION_UNAVAILABLE]
+
+        return wait_for(verdicts)[0]
 
 
 def test_a_retry_gets_its_reply_from_whichever_replica(fleet):
@@ -87,21 +93,24 @@ def test_a_generation_goes_on_when_its_session_is_taken_away(fleet):
     checkpoint = fleet.folder / "checkpoint"
     subprocess.run(["rondo-random-checkpoint", checkpoint], check=True)
     model = {"checkpoint": str(checkpoint), "same_bits": True}
-    fleet.configure([{"name": "lm", "language_model": model}], max_unsent_tokens=1)
+    fleet.configure(
+        [{"name": "lm", "language_model": model}],
+        max_unsent_tokens=1,
+        max_generate_tokens=MOST_GENERATE_TOKENS,
+    )
     replica = fleet.add()
     a, b = fleet.client(replica), fleet.client(fleet.add())
 
-    def generate(id, interrupt):
-        generation = a.open("lm", id).generate([1, 2], max_tokens=30000, temperature=1, seed=7)
-        with generation:
-            got = [next(generation)]
-            if interrupt:
-                assert b.resume("lm", id).latest_generation().token_ids[0] == got[0]
-                wait_for(lambda: next(generation) >= 0 and replica.claims("handover"))
-        return list(generation.token_ids)
-
-    moved = generate("moved", interrupt=True)
-    whole = a.open("lm").generate([1, 2], max_tokens=len(moved), temperature=1, seed=7)
+    settings = {"max_tokens": MOST_GENERATE_TOKENS, "temperature": 1, "seed": 7}
+    with a.open("lm", "moved").generate([1, 2], **settings) as generation:
+        first = next(generation)
+        taken = b.resume("lm", "moved").latest_generation().token_ids
+        assert taken[0] == first
+        for _ in taken:  # The last is one that only the session's return can bring.
+            next(generation)
+        assert replica.claims("handover") == 1
+    moved = generation.token_ids
+    whole = a.open("lm").generate([1, 2], **settings | {"max_tokens": len(moved)})
     assert list(whole) == moved
 
 

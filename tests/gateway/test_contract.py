@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import grpc
 import pytest
+from channels import narrow_channel
 from checkpoints import byte_level, write_llama
 from google.protobuf import descriptor_pb2, descriptor_pool
 from servers import language_model, serve, write_config
@@ -24,7 +25,7 @@ LONGEST = 32768
 
 @contextmanager
 def engine_at(*flags):
-    with serve(*flags) as address, grpc.insecure_channel(address) as channel:
+    with serve(*flags) as address, narrow_channel(address) as channel:
         stub = vllm_engine_pb2_grpc.VllmEngineStub(channel)
         stub.address = address
         yield stub

@@ -10,6 +10,10 @@ from pathlib import Path
 import vectors
 from processes import Process, reserved_address, scrape
 
+# The greatest max_generate_tokens, for servers whose generations a test interrupts. A small model
+# can draw the default's worth of tokens in about a second.
+MOST_GENERATE_TOKENS = 1 << 18
+
 
 def program(name):
     return Path(os.environ["RONDO_SERVER"]).with_name(name)

@@ -7,6 +7,7 @@ import vectors
 from clock import Clock
 from proxy import Proxy
 from servers import (
+    MOST_GENERATE_TOKENS,
     language_model,
     serve,
     serve_vectors,
@@ -69,8 +70,14 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lm_address(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    config = write_config(folder, [language_model(checkpoint)], max_message_bytes=16 << 10)
+    """With so few unsent tokens, a first response is never all of a generation that a test cuts."""
+    config = write_config(
+        tmp_path_factory.mktemp("server"),
+        [language_model(checkpoint)],
+        max_message_bytes=16 << 10,
+        max_unsent_tokens=32,
+        max_generate_tokens=MOST_GENERATE_TOKENS,
+    )
     with serve("--config", config) as address:
         yield address
 

@@ -91,7 +91,9 @@ class Proxy(grpc.GenericRpcHandler):
         replies = self._upstream.stream_stream(path)(iter(requests))
         try:
             if fault in (Fault.CUT, Fault.STALL, Fault.EXPIRE_MIDWAY):
-                yield next(replies)
+                first = next(replies)
+                next(replies, None)  # With this one held back, the server is ahead of the client.
+                yield first
             elif fault in (Fault.LOSE_REPLY, Fault.LOSE_STATUS, Fault.HOLD_REPLY, Fault.EXPIRE):
                 list(replies)
             else:

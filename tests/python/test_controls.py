@@ -9,6 +9,7 @@ from contextlib import closing
 import grpc
 import numpy as np
 import pytest
+from channels import narrow_channel
 from checkpoints import sentencepiece, write_scripted
 from proxy import Fault, Proxy
 from servers import Server, program, serve
@@ -74,8 +75,9 @@ def test_a_bare_prompt_is_enough_and_leaves_nothing(address, client):
     assert client.sessions() == []
 
 
-def test_a_resent_prompt_reports_what_the_cache_spared(client):
-    prompt = np.random.default_rng().integers(256, size=300)
+def test_a_resent_prompt_reports_what_the_cache_spared(client, request):
+    # Both kinds of client use one server, so each needs a prompt of its own.
+    prompt = np.random.default_rng(list(request.node.name.encode())).integers(256, size=300)
     first, again = (finished(client.generate(prompt, max_tokens=3, **RANDOM)) for _ in range(2))
     assert (first.cached_tokens, again.cached_tokens) == (0, 256)
     assert first.log_probabilities == again.log_probabilities
@@ -226,7 +228,7 @@ def test_a_raw_retry_keeps_its_random_seed_and_its_controls_across_a_restart(wor
     def draw(server, count):
         """Hangs up after so many tokens."""
         ids = []
-        with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        with narrow_channel(server.address) as channel:
             method = channel.unary_stream("/rondo.v1.RondoService/Generate")
             for response in method(request.SerializeToString()):
                 ids += pb.GenerateResponse.FromString(response).token_ids

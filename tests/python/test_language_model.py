@@ -122,8 +122,7 @@ def test_leaving_early_fetches_what_was_drawn(connect, proxy, drawn):
     with connect(proxy.address).open() as session:
         with session.generate(PROMPT, **DRAW) as generation:
             assert next(generation) == drawn[0]
-            while session.info().position == session.position:
-                pass
+            assert session.info().position > session.position
             with pytest.raises(RuntimeError, match="is generating"):
                 session.append_tokens([1])
         assert list(generation) == generation.token_ids[1:]

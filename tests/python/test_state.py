@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import vectors
 from proxy import Fault, Proxy
-from servers import Server, language_model, write_config
+from servers import MOST_GENERATE_TOKENS, Server, language_model, write_config
 from vectors import assert_same_bits, tokens
 
 from rondo import Snapshot, errors
@@ -18,7 +18,9 @@ DRAW = {"max_tokens": 1000, "temperature": 1, "seed": 7}
 @pytest.fixture
 def durable(tmp_path, checkpoint):
     models = [vectors.model("kda"), language_model(checkpoint)]
-    config = write_config(tmp_path, models, save_interval_seconds=0)
+    config = write_config(
+        tmp_path, models, save_interval_seconds=0, max_generate_tokens=MOST_GENERATE_TOKENS
+    )
     with Server("--config", config, "--state-dir", tmp_path / "state") as server:
         yield server
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <future>
@@ -156,12 +157,16 @@ TEST_F(EngineTest, ADeviceFailureReachesEveryClientAndIsReportedOnce) {
 }
 
 TEST_F(EngineTest, ASleepingEngineWakesToExpireASession) {
-  options_.limits.idle_timeout = absl::Milliseconds(1);
+  options_.limits.idle_timeout = absl::Milliseconds(50);  // Far longer than an idle engine spins.
+  std::promise<void> expired;
+  options_.on_state_event = [&](const StateEvent& event) {
+    if (event.kind == StateEvent::Kind::kExpire) expired.set_value();
+  };
   StartEngine();
   Client client(*engine_, "a");
   client.Await(client.Send({1}));
-  // Asking would itself wake the engine, so there is only one chance to look.
-  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  // Asking the engine would itself wake it.
+  EXPECT_EQ(expired.get_future().wait_for(std::chrono::minutes(1)), std::future_status::ready);
   EXPECT_EQ(engine_->CollectStats().expired_sessions, 1);
 }
 

@@ -171,8 +171,13 @@ TEST_P(Forks, AKeptPromptIsForkedFromAnyTier) {
   const Script* script = NewScript(kOperator);
   const Follower prompt = Open(script, 1);
   ASSERT_THAT(client().KeepSession(kOperator, prompt.id, prompt.epoch, true), IsOk());
+  const auto evictions_have_ended = [&, capacity = server_->Model(kOperator).session_capacity] {
+    return server_->Metric("rondo_tier_sessions", {R"(tier="device")"}) <= capacity;
+  };
   for (const Tier tier : {Tier::kDevice, Tier::kHost, Tier::kDisk}) {
+    // One eviction at a time, or the prompt could pass through the host tier unseen.
     ASSERT_TRUE(Eventually([&] {
+      if (!evictions_have_ended()) return false;
       if (prompt.Get(client()).value().tier == tier) return true;
       Open(script, 1);
       return false;

@@ -209,7 +209,7 @@ TEST_P(Pages, GrowingSessionsLiveAcrossAllTiersAndRestartsWithTheSameBits) {
 }
 
 TEST_P(Pages, ASaveWritesOnlyWhatIsNew) {
-  Start(PagedConfig());
+  Start(PagedConfig({{"save_interval_seconds", 0}}));
   client::Session session = Prefill(kAttentionOnly, 900);
   const int64_t page_bytes = PageBytes(kAttentionOnly);
   const auto pages_written_by_save = [&] {

@@ -182,7 +182,7 @@ TEST_P(Restart, AnExpiredSessionDoesNotComeBack) {
 }
 
 TEST_P(Restart, AFullDiskLosesNoLiveSession) {
-  Start(MakeConfig());
+  Start(MakeConfig({{"save_interval_seconds", 0}}));
   const Script* script = NewScript(kOperator);
   std::vector<Follower> followers = {Open(script, 1)};
   LimitFileSize(kTooLittleRoom);
@@ -250,7 +250,7 @@ TEST_P(Restart, ADamagedFileLosesOnlyItsOwnSession) {
 }
 
 TEST_P(Restart, ANewerFileStopsTheStartAndCostsNothing) {
-  Start(MakeConfig());
+  Start(MakeConfig({{"save_interval_seconds", 0}}));
   Follower follower = Open(NewScript(kOperator), 2);
   const fs::path file = SaveToNewFile(follower);
   server_->Stop();

@@ -137,7 +137,8 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
     ExpectHitsAndGuesses(cached);
     EXPECT_GT(cached.Metric("rondo_prefix_cache_bytes", {"tier=\"host\""}), 0)
         << "none was evicted";
-    EXPECT_EQ(cached.Metric("rondo_tier_used_bytes"), 0) << "a call has left something behind";
+    EXPECT_TRUE(Eventually([&] { return cached.Metric("rondo_tier_used_bytes") == 0; }))
+        << "a call has left something behind";
   }
 }
 

@@ -7,12 +7,14 @@ import grpc
 import numpy as np
 import pytest
 import vectors
+from channels import narrow_channel
 from sequences import Sequence, Unary, joined, parameter, refused
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from vectors import assert_same_bits, poisoned, tokens
 
 
 def settled_position(sequence):
+    """Gives a broken server time to go wrong. On a busy machine the position may yet move."""
     before, position = None, sequence.position()
     while position != before:
         time.sleep(0.3)
@@ -49,21 +51,24 @@ def test_a_refusal_keeps_its_place_and_the_stream_goes_on(stream, decoded):
     assert parameter(last, "triton_final_response")
 
 
-def test_a_cancelled_stream_leaves_no_gap(stream, address, decoded):
+def test_a_cancelled_stream_leaves_no_gap(stream, address):
     sequence = Sequence(stream)
     for t in range(80):
         sequence.send(tokens(t, t + 1), start=t == 0)
     stream.receive()
     stream.client.stop_stream(cancel_requests=True)
     with closing(Unary(address)) as sequence.caller:
-        t = settled_position(sequence)
-        assert_same_bits(sequence.append(tokens(t, t + 1)).as_numpy("output"), decoded[t : t + 1])
+        settled_position(sequence)
+        probed = sequence.append(tokens(82, 83))
+        twin = Sequence(sequence.caller)
+        for t in range(parameter(probed, "rondo_position") - 1):
+            twin.append(tokens(t, t + 1), start=t == 0)
+        assert_same_bits(probed.as_numpy("output"), twin.append(tokens(82, 83)).as_numpy("output"))
 
 
 @pytest.fixture
 def channel(address):
-    """Its window does not grow, so that unread replies soon back up."""
-    with grpc.insecure_channel(address, [("grpc.http2.bdp_probe", 0)]) as channel:
+    with narrow_channel(address) as channel:
         yield channel
 
 

@@ -14,7 +14,9 @@ class SharedServers : public testing::Environment {
   TestServer& Get(Device device) {
     if (!servers_.contains(device)) {
       // Short slices, so that a prefill of a few hundred tokens takes several batches.
-      Config config{.models = FamilyModels(), .limits = {{"prefill_slice_tokens", 128}}};
+      Config config{
+          .models = FamilyModels(),
+          .limits = {{"prefill_slice_tokens", 128}, {"max_generate_tokens", kMostGenerateTokens}}};
       config.models.merge(UnitSsdModels());
       config.models.merge(HeadSizeModels());
       config.checkpoints = {{"mamba2", SmallCheckpoint()},

@@ -14,6 +14,10 @@
 
 namespace rondo::test {
 
+// The greatest max_generate_tokens, for servers whose generations a test interrupts. A small model
+// can draw the default's worth of tokens in about a second.
+inline constexpr int kMostGenerateTokens = 1 << 18;
+
 // Starts it on first use, and stops it after the last test. It serves all the models below.
 TestServer& SharedServer(Device device = Device::kCpu);
 

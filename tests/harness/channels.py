@@ -1,0 +1,12 @@
+"""gRPC channels for tests that make their calls without the client package."""
+
+import grpc
+
+
+def narrow_channel(address):
+    """Each of its streams takes in only 1 KiB unread, so a test that waits holds the server up.
+
+    By default gRPC widens the window with the bandwidth that it measures, to tens of MiB.
+    """
+    options = {"enable_http_proxy": 0, "http2.bdp_probe": 0, "http2.lookahead_bytes": 1024}
+    return grpc.insecure_channel(address, [(f"grpc.{k}", v) for k, v in options.items()])
