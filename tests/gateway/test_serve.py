@@ -78,6 +78,8 @@ def test_a_model_that_cannot_be_served_is_not_downloaded(hub, change, cause):
         (["--api-key-file", __file__], "line 1: an API key must be at least 16"),
         (["--server-program", "absent"], "absent was not found"),
         (["--server", "127.0.0.1:1", "--name", "a"], "for a server that rondo-serve starts"),
+        (["--", "--log-level", "warning"], "must be info or debug"),
+        (["--", "--log-level=error"], "must be info or debug"),
     ],
 )
 def test_bad_flags_are_named_before_any_download(hub, flags, cause):

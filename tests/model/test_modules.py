@@ -9,7 +9,7 @@ import pytest
 import torch
 from configs import LAYERS, VOCABULARY
 from oracle import write_random
-from served import assert_close, random_ids, serve
+from served import assert_close, random_ids, serve, server_of
 
 import rondo.torch
 from rondo import errors
@@ -70,3 +70,29 @@ def test_a_layer_keeps_a_state_for_each_row(tmp_path, flags):
             layer(hidden[:, 1:])
         layer.reset()
         assert_close("after a reset", layer(hidden[:1])[0], mixer(hidden[:1])[0])
+
+
+def test_a_layer_goes_on_after_a_restart_has_forgotten_its_shared_memory(tmp_path):
+    mixer = write_random(tmp_path, CONFIG).get_submodule(PATH)
+    hidden = torch.randn(2, 30, CONFIG["hidden_size"])
+    flags = ["--shared-memory", "--state-dir", tmp_path / "state"]
+    with (
+        server_of(tmp_path, "layer", flags=flags, index=1) as server,
+        rondo.Client(server.address) as client,
+    ):
+        layer = rondo.torch.Layer(client)
+        outputs = [layer(hidden[:, :10])]
+        server.restart(clean=True)
+        outputs += [layer(hidden[:, 10:20]), layer(hidden[:, 20:])]
+        assert_close("output", torch.cat(outputs, 1).flatten(0, 1), mixer(hidden).flatten(0, 1))
+        assert any(layer._batches.values())
+
+
+def test_layers_past_the_servers_limit_on_regions_use_the_wire(tmp_path):
+    write_random(tmp_path, CONFIG)
+    hidden = torch.randn(1, 3, CONFIG["hidden_size"])
+    with serve(tmp_path, "layer", flags=["--shared-memory"], index=1) as client:
+        layers = [rondo.torch.Layer(client) for _ in range(65)]
+        outputs = [layer(hidden) for layer in layers]
+        assert torch.equal(outputs[-1], outputs[0])
+        assert [any(layer._batches.values()) for layer in layers[-2:]] == [True, False]

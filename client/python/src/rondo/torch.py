@@ -10,7 +10,13 @@ import torch
 from rondo._blocking import Client, Session, SharedBatch
 from rondo._info import ModelInfo
 from rondo._message import SharedStep, Step
-from rondo.errors import BadRequestError, BadTensorError, RondoError
+from rondo.errors import (
+    BadRequestError,
+    BadTensorError,
+    RondoError,
+    TooLargeError,
+    UnknownRegionError,
+)
 
 _SHARED_TOKENS = 1024  # A larger batch goes over the wire.
 
@@ -20,6 +26,10 @@ def _close_all(sessions: list[Session] | list[SharedBatch]) -> None:
         # ValueError is gRPC's, if the client has closed. A session left behind can expire.
         with contextlib.suppress(RondoError, ValueError):
             sessions.pop().close()
+
+
+def _close_batches(by_device: dict[Any, SharedBatch | None]) -> None:
+    _close_all([batch for batch in by_device.values() if batch])
 
 
 class _Rows:
@@ -47,18 +57,18 @@ class _Served(torch.nn.Module):  # type: ignore[misc]
         if self.model.kind == "language_model":
             raise BadRequestError(f"{self.model.name!r} is not a layer or an operator")
         self._batches: dict[Any, SharedBatch | None] = {}  # By device.
+        weakref.finalize(self, _close_batches, self._batches)
 
     def extra_repr(self) -> str:
         return repr(self.model.name)
 
     def _shared_batch(self, device: Any) -> SharedBatch | None:  # noqa: ANN401
-        """None if the server is on another host, or does not share this kind of memory."""
+        """None if the server is on another host, refuses this memory, or has no region left."""
         if device not in self._batches:
             tokens = min(_SHARED_TOKENS, self.model.max_append_tokens)
             try:
-                batch = self._batches[device] = self.client.share(self.model, tokens, device=device)
-                weakref.finalize(self, _close_all, [batch])
-            except (BadRequestError, OSError):
+                self._batches[device] = self.client.share(self.model, tokens, device=device)
+            except (BadRequestError, TooLargeError, OSError):
                 self._batches[device] = None
         return self._batches[device]
 
@@ -90,14 +100,8 @@ class _Served(torch.nn.Module):  # type: ignore[misc]
     def _append(self, sessions: list[Session], packed: dict[str, Any], counts: list[int]) -> Any:  # noqa: ANN401
         total = sum(counts)
         fits_a_message = total <= self.model.max_append_tokens and len(sessions) <= _SHARED_TOKENS
-        batch = self._shared_batch(next(iter(packed.values())).device)
-        # Copying would cast, and would join the graphs of one call and the next.
-        if batch and fits_a_message and total <= _SHARED_TOKENS and _can_copy(packed, batch):
-            for name, tensor in packed.items():
-                batch.inputs[name][:total] = tensor
-            steps = [SharedStep(*pair) for pair in zip(sessions, counts, strict=True) if pair[1]]
-            outputs = [result.outputs for result in self.client.append_shared(batch, steps)]
-        else:
+        outputs = self._append_shared(sessions, packed, counts) if fits_a_message else None
+        if outputs is None:
             parts = zip(*(tensor.split(counts) for tensor in packed.values()), strict=True)
             rows = zip(sessions, (dict(zip(packed, p, strict=True)) for p in parts), strict=True)
             if fits_a_message:
@@ -105,6 +109,26 @@ class _Served(torch.nn.Module):  # type: ignore[misc]
             else:
                 outputs = [session.append(inputs) for session, inputs in rows]
         return torch.cat([each["output"] for each in outputs]) if outputs else 0
+
+    def _append_shared(
+        self, sessions: list[Session], packed: dict[str, Any], counts: list[int]
+    ) -> list[dict[str, Any]] | None:
+        """None if the tokens must go over the wire instead."""
+        total, device = sum(counts), next(iter(packed.values())).device
+        batch = self._shared_batch(device)
+        # Copying would cast, and would join the graphs of one call and the next.
+        if not (batch and total <= _SHARED_TOKENS and _can_copy(packed, batch)):
+            return None
+        for name, tensor in packed.items():
+            batch.inputs[name][:total] = tensor
+        steps = [SharedStep(*pair) for pair in zip(sessions, counts, strict=True) if pair[1]]
+        results = self.client.append_shared(batch, steps)
+        forgotten = [isinstance(result.error, UnknownRegionError) for result in results]
+        if any(forgotten):  # The server has restarted, so the next call shares a new batch.
+            del self._batches[device]
+            if all(forgotten):  # A step that committed before the restart is refused, not repeated.
+                return None
+        return [result.outputs for result in results]
 
 
 def _can_copy(packed: dict[str, Any], batch: SharedBatch) -> bool:

@@ -1,6 +1,7 @@
 """Joins the checkpoint, a server and the gateway."""
 
 import math
+import re
 import subprocess
 import time
 from argparse import Namespace
@@ -27,6 +28,8 @@ def run(flags: Namespace) -> None:
     """Ends only by an exception. All that can fail quickly comes before the download."""
     if flags.server and (flags.name is not None or flags.server_flags):
         raise ValueError("--name and the flags after -- are for a server that rondo-serve starts")
+    if re.search(r"--log-level[ =](warning|error)", " ".join(flags.server_flags)):
+        raise ValueError("--log-level must be info or debug: the server's log tells its address")
     keys = [] if flags.api_key_file is None else read_keys(Path(flags.api_key_file))
     address = resolve(flags.host, flags.port)
     if not (keys or address.ip.is_loopback):
