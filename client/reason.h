@@ -1,6 +1,6 @@
 // Why a call failed. A status with a reason is a verdict: the call changed nothing, except with
 // kReplyLost and a decode's kNotFinite. A failure without one, such as a lost connection or a
-// timeout, leaves that in doubt.
+// timeout, leaves that in doubt. So does kUnknownRegion, if the server restarted during the call.
 #pragma once
 
 #include <cstdint>

@@ -40,7 +40,7 @@ class Checkpoint {
   const Settings& config() const { return config_; }
   const Quantization& quantization() const { return quantization_; }
 
-  // These also know a weight that is packed, by its plain name.
+  // Has and ShapeOf also find a 4-bit weight NAME, which is stored as NAME_packed.
   bool has_tensors() const { return has_tensors_; }
   bool Has(std::string_view tensor) const;
   bool HasAnyUnder(std::string_view prefix) const;

@@ -178,9 +178,9 @@ void GenerationRelay::WakeSender() {
   if (!held_ && (update_.response || update_.end)) on_update_();
 }
 
-// The device is idle from one step's end until the engine starts the next, so the work of reporting
-// a step waits in the engine's inbox until then. A first token is the one that its client waits
-// for.
+// The device is idle from one step's end until the engine starts the next. So tokens are reported
+// from a posted task, which runs after that start. The first token is reported at once, for the
+// time to first token: no earlier report can still be in the engine's inbox.
 void GenerationRelay::OnTokens(const GeneratedTokens& generated) {
   if (generated.first) return Gather(generated);
   const std::span tokens = generated.tokens;
@@ -195,7 +195,7 @@ void GenerationRelay::OnTokens(const GeneratedTokens& generated) {
       });
 }
 
-// It takes the same way, to stay behind the tokens.
+// The end is posted too, so that it cannot overtake tokens that are still in the inbox.
 void GenerationRelay::OnEnded(Answer answer, FinishReason finish) {
   staging_claim_.Release();
   environment_.engine.Post(

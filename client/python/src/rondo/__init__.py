@@ -1,4 +1,4 @@
-"""The client of Rondo, a gRPC server for recurrent layers. Start from `Client` or `AsyncClient`."""
+"""The client of Rondo, a server for recurrent models. Start from `Client` or `AsyncClient`."""
 
 import pkgutil
 

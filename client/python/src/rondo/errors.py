@@ -1,7 +1,8 @@
 """One exception for each `Reason` of the wire contract, and one for a call that got no verdict.
 
 A reason is a verdict: the request changed nothing, except with `ReplyLostError` and a decode's
-`NotFiniteError`. A `TransportError` leaves that in doubt.
+`NotFiniteError`. A `TransportError` leaves that in doubt, and so does an `UnknownRegionError` if
+the server restarted during the call.
 """
 
 from dataclasses import dataclass
@@ -200,7 +201,7 @@ class RolledBackError(RondoError):
 
 
 class SessionLostError(RondoError):
-    """The only copy of the session was in a file that is damaged."""
+    """The server crashed before the session's first save, or the session's file is damaged."""
 
     reason = "REASON_SESSION_LOST"
 
