@@ -59,9 +59,27 @@ TEST(ReplyCache, ABusyOwnerPushesOutNoMoreThanItsShare) {
   EXPECT_TRUE(cache.Find(quiet, {}, "0"));
   EXPECT_FALSE(cache.Find(busy, {}, "0"));
   add(quiet, "ann", 1000);
-  // Half each, but for the tie, which the one that is adding loses.
-  EXPECT_EQ(kept(quiet), 49);
-  EXPECT_EQ(kept(busy), 51);
+  EXPECT_EQ(kept(quiet), 50);
+  EXPECT_EQ(kept(busy), 50);
+}
+
+TEST(ReplyCache, ALargeReplyPushesOutThoseOfAnOwnerThatHoldsMore) {
+  ReplyCache cache(100 * kEmptyReplyBytes);
+  std::vector<std::byte> output(24 * kEmptyReplyBytes);  // With it, a reply takes a quarter.
+  const auto add = [&](ReplyCache::Chain& chain, const std::string& owner, const std::string& id) {
+    cache.Add(chain, owner,
+              {.request = {.request_id = id},
+               .payload = std::make_shared<Payload>(nullptr, nullptr, std::span(output))});
+  };
+  ReplyCache::Chain quiet;
+  ReplyCache::Chain busy;
+  for (const char* id : {"a", "b", "c", "d"}) add(busy, "ben", id);
+  for (const char* id : {"a", "b"}) add(quiet, "ann", id);
+
+  EXPECT_TRUE(cache.Find(quiet, {}, "a"));
+  EXPECT_TRUE(cache.Find(quiet, {}, "b"));
+  EXPECT_FALSE(cache.Find(busy, {}, "b"));
+  EXPECT_TRUE(cache.Find(busy, {}, "c"));
 }
 
 TEST(ReplyCache, RemembersOnlyWhereADeliveredOutputWent) {

@@ -47,10 +47,11 @@ bool ReplyCache::MakeRoom(Share& own, int64_t cost) {
   while (used_bytes_ + cost > capacity_bytes_) {
     Share* largest = &own;
     int64_t most = own.used_bytes + cost;
-    for (auto other = shares_.begin(); other != shares_.end() && 2 * most < used_bytes_; ++other) {
-      if (other->second.used_bytes <= most) continue;
-      largest = &other->second;
-      most = largest->used_bytes;
+    for (auto& [owner, other] : shares_) {
+      if (2 * most >= used_bytes_ + cost) break;  // Nobody can have more than one who has half.
+      if (other.used_bytes <= most) continue;
+      largest = &other;
+      most = other.used_bytes;
     }
     if (largest->used_bytes == 0) return false;
     DropOldest(*largest);
