@@ -35,9 +35,9 @@ struct Limits {
   int64_t disk_tier_bytes = 64 * kGiB;
   // The files of all live sessions, whatever their tier. A config's disk_tier_bytes sets both.
   int64_t folder_bytes = std::numeric_limits<int64_t>::max();
-  int64_t disk_lanes = 4;  // Reads and writes at once. Each has pinned memory for any state.
-  // The longest that a change waits for its save to begin. Unless that is for ever, see also
-  // kSaveWhenQuiet.
+  int64_t disk_lanes = 4;  // Reads and writes at once. Each has a buffer of pinned memory.
+  // The longest that a change waits for its save to begin. An infinite one turns off every timed
+  // save, including those after kSaveWhenQuiet.
   absl::Duration save_interval = absl::Minutes(1);
 
   // Host memory.

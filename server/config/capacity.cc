@@ -58,8 +58,8 @@ void PlanSlices(const Config& config, const Model& model, ModelPlan& plan) {
   // A GPU runs an operator's slice so quickly that a short one would mostly measure its launch.
   if (config.platform.gpu && !plan.network) preferred = 4096;
   if (!config.platform.gpu && plan.network) {
-    // A few cores do about this many multiplications in a quarter of a second. A measured time
-    // would make the slices, and so the rounding, differ from run to run.
+    // A few cores do about this many multiplications in a quarter of a second, which is then the
+    // longest that a decode waits for a slice.
     constexpr int64_t kCpuSliceProducts = int64_t{8} << 30;
     int64_t weights = 0;
     for (const Matrix* matrix : MatricesOf(*NetworkOf(model.program))) {

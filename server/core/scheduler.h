@@ -96,8 +96,8 @@ class Scheduler {
   // Of the sessions that have ended since the last call, for a lone server's state folder.
   std::vector<Tombstone> TakeTombstones();
 
-  // The jobs for a fleet, like those for the disk. FinishClaim ends a claim, and FinishLeaving any
-  // other.
+  // The jobs for a fleet, like those for the disk. FinishClaim ends a claim, FinishGrowth a resize
+  // that has a `grant`, and FinishLeaving a job that gives a key up.
   std::vector<FleetJob> TakeFleetJobs();
   void FinishClaim(const SessionKey& key, absl::StatusOr<Claimed> claimed, absl::Time now);
   void FinishGrowth(const SessionKey& key, uint64_t grant, bool granted, absl::Time now);

@@ -55,8 +55,8 @@ std::optional<SessionRecord> DecodeVersion1(std::string_view bytes) {
     return std::nullopt;
   }
   record.kept = kept != 0;
-  record.saved_by_client =
-      true;  // Version 1 does not say, and this way nothing expires by mistake.
+  // Version 1 does not say, and this way nothing expires by mistake.
+  record.saved_by_client = true;
   if (read.rest.empty()) return record;
 
   Generation& generation = record.generation.emplace();

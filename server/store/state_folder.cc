@@ -264,8 +264,8 @@ absl::Status StateFolder::Write(const DiskJob& job) const {
 
   for (const fs::path& path : PageFile::Find(pages_path_, HashIn(FileOf(job.file.key)))) {
     if (path == pages.path()) continue;
-    ABSL_RETURN_IF_ERROR(
-        Sync());  // Until then, a loss of power can bring back a file that needs it.
+    // Pages in another dtype. Until the commit is synced, the session's old file may need them.
+    ABSL_RETURN_IF_ERROR(Sync());
     ABSL_RETURN_IF_ERROR(Unlink(path));
   }
   return absl::OkStatus();

@@ -299,8 +299,8 @@ void SessionTable::End(Session& session, std::optional<Reason> why) {
     context_.on_state_event(
         {.kind = why == Reason::kSessionLost ? kLose : kExpire, .session = key});
   }
-  const Epoch last_epoch =
-      session.LookAhead().epoch;  // A rewind that is running will still commit.
+  // A rewind that is running will still commit.
+  const Epoch last_epoch = session.LookAhead().epoch;
   if (!why) return directory_.NoteEpoch(key, last_epoch);
   directory_.Add({key, session.record.opening_request, *why, last_epoch});
 }

@@ -3,18 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/penalties.h"
 #include "kernels/segment.h"
 #include "server/text/stop_strings.h"
 
 namespace rondo {
-namespace {
-
-bool HasPenalties(const Sampling& sampling) {
-  return sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 ||
-         sampling.repetition_penalty != 1;
-}
-
-}  // namespace
 
 DrawRules::DrawRules(GenerateSettings settings) : settings_(std::move(settings)) {
   const std::vector<int32_t> prompt = std::exchange(settings_.prompt, {});

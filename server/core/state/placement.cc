@@ -23,8 +23,8 @@ std::optional<Allocation> Placement::Reserve(int model) {
   return std::nullopt;
 }
 
-// A restart finds every session on the disk, perhaps far beyond its budget. The room that the
-// excess had in the other tiers is still theirs, or each restart would let in more sessions.
+// After a restart every session is on the disk, which may put it far over its budget. So that each
+// restart does not admit more sessions, as much room as the excess is kept free in the other tiers.
 bool Placement::OwesRoomToDisk(const ModelPlan& model) const {
   if (below_.free_disk_bytes() >= 0) return false;
   const int64_t places =
