@@ -27,6 +27,10 @@
 
 namespace rondo::low_rank {
 
+// Of `rwkv7`.
+inline constexpr float kLeastLogDecay = -0.60653066F;  // -exp(-1/2), with the sigmoid gate.
+inline constexpr float kLeastKeyNorm = 1e-12F;
+
 // Some consecutive rows of a value head.
 struct Band {
   int head;
@@ -142,15 +146,13 @@ class TokenReader {
 
   // Fills in all but updates[0], which needs the state.
   RONDO_HOST_DEVICE void ReadRwkv7(const Step& step) const {
-    constexpr float kLeastLogDecay = -0.60653066F;  // -exp(-1/2).
-    constexpr float kLeastNorm = 1e-12F;
     const int first = band_.head * spec_.key_dim;
     float squares = 0;
     for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
       const float x = OfKeyHead(op_.record.key, 0, c) * op_.k_k[first + c];
       squares += x * x;
     }
-    const float norm = fmaxf(sqrtf(T::Sum(squares)), kLeastNorm);
+    const float norm = fmaxf(sqrtf(T::Sum(squares)), kLeastKeyNorm);
 
     for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
       const float key = OfKeyHead(op_.record.key, 0, c);

@@ -7,6 +7,8 @@ add_library(
   chunk/gdn.cu
   chunk/gla.cu
   chunk/kda.cu
+  chunk/mamba3.cu
+  chunk/rwkv7.cu
   chunk/ssd.cu
   experts/hopper_bf16.cu
   experts/hopper_fp16.cu

@@ -38,7 +38,18 @@ __device__ __forceinline__ float LogDecay2(Gate gate, const OperatorSpec& spec, 
   return spec.lower_bound * kLog2E * Sigmoid2(rate * y);
 }
 
-// The step size of `ssd`.
+__device__ __forceinline__ float QuickBeta(const OperatorSpec& spec, float beta) {
+  return spec.beta_as_given ? beta : spec.beta_scale * Sigmoid2(beta * kLog2E);
+}
+
+// The decay rate of a token of `mamba3`.
+__device__ __forceinline__ float TokenRate(const OperatorSpec& spec, float a) {
+  const float softplus = fmaxf(a, 0) + Softplus2(-fabsf(a) * kLog2E) * (1 / kLog2E);
+  const float heavy_tail = a >= 0 ? 1 + a : __fdividef(1, 1 - a);
+  return fmaxf(spec.gate == Gate::kSoftplus ? softplus : heavy_tail, spec.min_rate);
+}
+
+// The step size of a state-space family.
 __device__ __forceinline__ float StepSize(const OperatorSpec& spec, float bias, float dt) {
   return fminf(fmaxf(Softplus2(dt * kLog2E + bias) * (1 / kLog2E), spec.dt_min), spec.dt_max);
 }

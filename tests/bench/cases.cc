@@ -24,6 +24,10 @@ Case MakeCase(const OperatorSpec& spec, std::string_view phase, std::string_view
   if (spec.family == Family::kMamba1) shape = absl::StrFormat("D=%d", spec.value_dim);
   if (spec.family == Family::kDiagonal)
     shape = absl::StrFormat("%s D=%d", NameOf(spec.dtype), spec.width);
+  const int usual_key_dim = Spec(spec.family, 1, 1).key_dim;
+  if (spec.key_dim != usual_key_dim)
+    absl::StrAppendFormat(&shape, " K=%d V=%d", spec.key_dim, spec.value_dim);
+  if (spec.mimo_rank > 0) absl::StrAppendFormat(&shape, " R=%d", spec.mimo_rank);
   return {.group = absl::StrFormat("%s-%s", NameOf(spec.family), phase),
           .name = absl::StrFormat("%s %s %s %s", NameOf(spec.family), phase, shape, size),
           .spec = spec,
@@ -119,6 +123,16 @@ std::vector<Case> AllCases() {
   AddKdaPrefill(cases, Gate::kBounded);
   AddPrefill(cases, Spec(Family::kGla, 32, 32), 8, 1024);
   AddPrefill(cases, Spec(Family::kSimpleGla, 32, 32), 8, 1024);
+  OperatorSpec multi_input = mamba3;
+  multi_input.mimo_rank = 4;
+  AddPrefill(cases, multi_input, 8, 1024);
+  const OperatorSpec olmo = test::MakeSpec(Family::kGdn, DType::kBf16, 30, 30, 96, 192);
+  AddPrefill(cases, olmo, 1, 8192);
+  AddPrefill(cases, olmo, 8, 1024);
+  for (const Family family : {Family::kKda, Family::kGdn, Family::kGla, Family::kSimpleGla}) {
+    AddPrefill(cases, test::MakeSpec(family, DType::kBf16, 32, 32, 64, 64), 8, 1024);
+  }
+  AddPrefill(cases, test::MakeSpec(Family::kSsd, DType::kBf16, 1, 80, 64, 64), 8, 1024);
   for (const int tokens : {4096, 65536}) {
     AddSplitSweep(cases, Spec(Family::kKda, 8, 8), tokens);
     AddSplitSweep(cases, Spec(Family::kGdn, 4, 8), tokens);

@@ -46,6 +46,13 @@ OperatorSpec WithLogGate(Family family) {
   return spec;
 }
 
+void RepeatFirst(Role role, Tokens& tokens) {
+  const Bytes first = tokens.Slice(0, 1).Dense(role);
+  Bytes all;
+  for (int64_t i = 0; i < tokens.count(); ++i) Extend(all, first);
+  tokens.SetDense(role, all.data());
+}
+
 TEST_P(AccuracyTest, AnyShape) {
   struct Sizes {
     int key_heads, value_heads, key_dim, value_dim;
@@ -68,6 +75,19 @@ TEST_P(AccuracyTest, TunedShapes) {
     for (const DType dtype : kDTypes) {
       const OperatorSpec spec = TunedSpec(family, dtype, 2, 4);
       ExpectBothPhasesMatch(spec, Tokens(spec, 333, 2));
+    }
+  }
+}
+
+// A chunk scan pads these keys, in whole panels or in part of one.
+TEST_P(AccuracyTest, NarrowKeys) {
+  for (const Family family : kFamilies) {
+    if (!IsLinearAttention(family)) continue;
+    for (const auto& [key_dim, value_dim] :
+         {std::pair{64, 64}, {96, 192}, {8, 128}, {56, 64}, {72, 64}}) {
+      const DType dtype = key_dim == 56 ? DType::kFp16 : DType::kBf16;
+      const OperatorSpec spec = MakeSpec(family, dtype, 2, 4, key_dim, value_dim);
+      for (const int tokens : {70, 400}) ExpectBothPhasesMatch(spec, Tokens(spec, tokens, 2));
     }
   }
 }
@@ -125,6 +145,21 @@ TEST_P(AccuracyTest, EveryFormOfMamba3) {
   }
 }
 
+TEST_P(AccuracyTest, EveryFormOfMamba3OverSeveralChunks) {
+  for (const auto& [key_dim, angles] : {std::pair{128, 64}, {128, 37}, {128, 3}, {64, 32}}) {
+    for (int rank = 0; rank <= kMaxMimoRank; ++rank) {
+      SCOPED_TRACE(angles);
+      OperatorSpec spec =
+          MakeSpec(Family::kMamba3, angles == 37 ? DType::kFp16 : DType::kBf16, 2, 4, key_dim, 64);
+      spec.mimo_rank = rank;
+      spec.angles = angles;
+      spec.gate = Gate::kHeavyTail;
+      spec.min_rate = 0.5F;
+      ExpectBothPhasesMatch(spec, Tokens(spec, 150, 2));
+    }
+  }
+}
+
 TEST_P(AccuracyTest, Mamba3ForgetsAllOrNothing) {
   const OperatorSpec spec = TunedSpec(Family::kMamba3, DType::kBf16, 1, 2);
   for (const float rate : {-3e38F, 50.0F, 1e6F}) {
@@ -175,15 +210,40 @@ TEST_P(AccuracyTest, RepeatedKey) {
     for (const float g : {0.0F, -0.004F}) {
       SCOPED_TRACE(g);
       Tokens tokens(spec, 192, 2);
-      const Bytes key = tokens.Slice(0, 1).Dense(Role::kKey);
-      Bytes keys;
-      for (int64_t i = 0; i < tokens.count(); ++i) Extend(keys, key);
-      tokens.SetDense(Role::kKey, keys.data());
+      RepeatFirst(Role::kKey, tokens);
       tokens.Fill(Role::kGate, g);
       tokens.Fill(Role::kBeta, 8);
       ExpectBothPhasesMatch(spec, tokens);
     }
   }
+}
+
+// With the parameters that training starts from, each token erases just what the last one added.
+TEST_P(AccuracyTest, Rwkv7RepeatsAToken) {
+  const OperatorSpec spec = WithLogGate(Family::kRwkv7);
+  Operator op = RandomOperator(spec, 1);
+  std::ranges::fill(op.parameters.k_k, 0.85F);
+  std::ranges::fill(op.parameters.k_a, 1);
+  for (const float g : {0.0F, -0.004F}) {
+    SCOPED_TRACE(g);
+    Tokens tokens(spec, 500, 2);
+    for (const Role role : {Role::kKey, Role::kValue}) RepeatFirst(role, tokens);
+    tokens.Fill(Role::kGate, g);
+    tokens.Fill(Role::kBeta, 1);
+    ExpectBothPhasesMatch(op, tokens);
+  }
+}
+
+// Around the decay at which a chunk scan takes a chunk's tokens one by one. One channel decides.
+TEST_P(AccuracyTest, Rwkv7WithOneSteepChannel) {
+  const OperatorSpec spec = WithLogGate(Family::kRwkv7);
+  Tokens tokens(spec, 450, 2);
+  for (int token = 0; token < tokens.count(); ++token) {
+    constexpr float kGates[] = {-0.62F, -0.64F, -0.3F, -2};
+    const int chunk = token / kChunkTokens;
+    tokens.Set(Role::kGate, token, int64_t{9} * chunk, kGates[chunk % 4]);
+  }
+  ExpectBothPhasesMatch(spec, tokens);
 }
 
 TEST_P(AccuracyTest, ZeroKeysAndQueries) {
@@ -240,6 +300,17 @@ TEST_P(AccuracyTest, AWideScanHasTheSameBitsInACrowd) {
 
 class CudaWindowTest : public testing::Test {
   void SetUp() override { NeedGpu(); }
+
+ protected:
+  static void ExpectSameBitsBesideAShortRun(const OperatorSpec& spec, int count) {
+    Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 3, .batch_tokens = 8000});
+    const Tokens tokens(spec, count, 2);
+    const auto alone = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, tokens}});
+    const auto crowd = rig.Advance(
+        Phase::kPrefill, {{Rig::kZeros, 1, tokens}, {Rig::kZeros, 2, tokens.Slice(5, 70)}});
+    EXPECT_TRUE(alone[0] == crowd[0]);
+    EXPECT_TRUE(rig.Export(0) == rig.Export(1));
+  }
 };
 
 // Too short to split in time, and too few heads to fill the GPU: they are prepared ahead, in
@@ -262,14 +333,11 @@ TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
 }
 
 TEST_F(CudaWindowTest, SeveralWindowsOfGdn) {
-  const OperatorSpec spec = TunedSpec(Family::kGdn, DType::kFp16, 2, 32);
-  Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 3, .batch_tokens = 8000});
-  const Tokens tokens(spec, 7500, 2);
-  const auto alone = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, tokens}});
-  const auto crowd = rig.Advance(Phase::kPrefill,
-                                 {{Rig::kZeros, 1, tokens}, {Rig::kZeros, 2, tokens.Slice(5, 70)}});
-  EXPECT_TRUE(alone[0] == crowd[0]);
-  EXPECT_TRUE(rig.Export(0) == rig.Export(1));
+  ExpectSameBitsBesideAShortRun(TunedSpec(Family::kGdn, DType::kFp16, 2, 32), 7500);
+}
+
+TEST_F(CudaWindowTest, SeveralWindowsOfRwkv7) {
+  ExpectSameBitsBesideAShortRun(TunedSpec(Family::kRwkv7, DType::kFp16, 2, 32), 3000);
 }
 
 class LongPrefillTest : public testing::TestWithParam<Family> {
@@ -278,8 +346,12 @@ class LongPrefillTest : public testing::TestWithParam<Family> {
 
 // Layers with so few heads are split in time. The short run shares the batch but not the split.
 TEST_P(LongPrefillTest, SplitBesideAShortRun) {
-  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
-    const OperatorSpec spec = TunedSpec(GetParam(), dtype, 2, 4);
+  for (const auto& [dtype, most_key_dim] : {std::pair{DType::kBf16, 128},
+                                            {DType::kFp16, 128},
+                                            {DType::kBf16, 96},
+                                            {DType::kBf16, 64}}) {
+    OperatorSpec spec = TunedSpec(GetParam(), dtype, 2, 4);
+    spec.key_dim = std::min(spec.key_dim, most_key_dim);
     Operator op = RandomOperator(spec, 1);
     for (float& bias : op.parameters.dt_bias) bias -= 3;  // So that a span remembers the last.
     Tokens tokens(spec, 4171, 2);

@@ -93,6 +93,7 @@ absl::Status GpuWorkload::Fill() {
                         cuda::Upload<float>(PackParameters(options_.op), "parameters"));
   view_ = ViewOf(spec, parameters_.get());
   if (view_.slot.pitch != view_.slot.columns) return absl::UnimplementedError("padded rows");
+  if (spec.mimo_rank > 0 && spec.key_heads > 1) return absl::UnimplementedError("keys by rank");
 
   const auto pool_bytes = static_cast<int64_t>(SlotOf(options_.copies, 0));
   const int64_t input_bytes = options_.copies * tokens_ * view_.record.input_bytes;
@@ -167,13 +168,14 @@ absl::Status GpuWorkload::Verify(int steps) {
   }
   state.resize(matrix_floats);
 
-  const int64_t stride = view_.record.output_bytes;
-  const int64_t head_bytes = OutputBytesPerToken(head.spec);
-  std::vector<std::byte> output(count * head_bytes);
-  ABSL_RETURN_IF_ERROR(
-      Check(cudaMemcpy2D(output.data(), head_bytes, &output_[(first + 1) * stride - head_bytes],
-                         stride, head_bytes, count, cudaMemcpyDefault),
-            "read the outputs"));
+  const int readouts = spec.readouts();
+  const int64_t stride = view_.record.output_bytes / readouts;
+  const int64_t head_bytes = OutputBytesPerToken(head.spec) / readouts;
+  std::vector<std::byte> output(count * readouts * head_bytes);
+  ABSL_RETURN_IF_ERROR(Check(cudaMemcpy2D(output.data(), head_bytes,
+                                          &output_[(first * readouts + 1) * stride - head_bytes],
+                                          stride, head_bytes, count * readouts, cudaMemcpyDefault),
+                             "read the outputs"));
 
   // A prefill of no tokens settles the journal.
   const Slot slot = SlotOf(options_.copies - 1, options_.lengths.size() - 1);

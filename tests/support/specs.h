@@ -21,7 +21,8 @@ inline OperatorSpec TunedSpec(Family family, DType dtype, int key_heads, int val
   return MakeSpec(family, dtype, key_heads, value_heads, key_dim, value_dim);
 }
 
-// Every family twice: tuned, and at a shape with nothing round about it. Then a multi-input one.
+// Every family twice: tuned, and at a shape with nothing round about it. Then multi-input ones, and
+// some whose keys a chunk scan pads.
 inline std::vector<OperatorSpec> TunedAndOddSpecs() {
   std::vector<OperatorSpec> specs;
   for (const Family family : kFamilies) {
@@ -29,6 +30,9 @@ inline std::vector<OperatorSpec> TunedAndOddSpecs() {
     specs.push_back(MakeSpec(family, DType::kFp32, 2, 6, 22, 67));
   }
   specs.emplace_back(MakeSpec(Family::kMamba3, DType::kFp32, 2, 4, 22, 67)).mimo_rank = 3;
+  specs.emplace_back(TunedSpec(Family::kMamba3, DType::kBf16, 1, 2)).mimo_rank = 4;
+  specs.push_back(MakeSpec(Family::kGdn, DType::kBf16, 2, 2, 96, 192));
+  specs.push_back(MakeSpec(Family::kKda, DType::kBf16, 1, 2, 64, 128));
   return specs;
 }
 

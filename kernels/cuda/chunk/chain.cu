@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kRows = 8;
 constexpr int kParts = 4;
-constexpr int kPartSize = kKeyDim / kParts;
+constexpr int kPartSize = kMaxKeyDim / kParts;
 constexpr int kRowsOfThread = kRows / kParts;
 
 struct Share {
@@ -18,38 +18,42 @@ struct Share {
   float response[kRowsOfThread];
 };
 
-__global__ void __launch_bounds__(kKeyDim* kParts) Chain(const Batch batch, const Split split) {
-  __shared__ __align__(16) float state[kRows][kKeyDim];
-  __shared__ float sums[kParts][kRows][kKeyDim];
+__global__ void __launch_bounds__(kMaxKeyDim* kParts) Chain(const Batch batch, const Split split) {
+  __shared__ __align__(16) float state[kRows][kMaxKeyDim];
+  __shared__ float sums[kParts][kRows][kMaxKeyDim];
   const int column = threadIdx.x;
   const int part = threadIdx.y;
   const int value_dim = batch.op.spec.value_dim;
+  const int pitch = batch.op.slot.pitch;
+  const bool is_padding = column >= pitch;
   const int head = blockIdx.x * kRows / value_dim;
   const int own_row = blockIdx.x * kRows + part * kRowsOfThread;
 
   const auto load = [&](int span) {
     const float* summary = SummaryOf(batch, split, span, head) + column;
-    Share share;
+    Share share = {};
+    if (is_padding) return share;
 #pragma unroll
     for (int i = 0; i < kPartSize; ++i) {
-      share.transition[i] = summary[(value_dim + part * kPartSize + i) * kKeyDim];
+      share.transition[i] = summary[(value_dim + part * kPartSize + i) * pitch];
     }
 #pragma unroll
     for (int r = 0; r < kRowsOfThread; ++r)
-      share.response[r] = summary[(own_row % value_dim + r) * kKeyDim];
+      share.response[r] = summary[(own_row % value_dim + r) * pitch];
     return share;
   };
   const auto publish = [&](int span, int r, float value) {
     state[part * kRowsOfThread + r][column] = value;
-    StartOf(batch, span)[(own_row + r) * kKeyDim + column] = value;
+    if (!is_padding) StartOf(batch, span)[(own_row + r) * pitch + column] = value;
   };
 
   Share next = load(0);
   const Slot initial = batch.SegmentAt(0).read_slot;
   for (int r = 0; r < kRowsOfThread; ++r) {
-    publish(
-        0, r,
-        initial == kNoSlot ? 0 : StateIn(batch.pool, initial)[(own_row + r) * kKeyDim + column]);
+    publish(0, r,
+            initial == kNoSlot || is_padding
+                ? 0
+                : StateIn(batch.pool, initial)[(own_row + r) * pitch + column]);
   }
   for (int span = 1; span < split.spans; ++span) {
     const Share share = next;
@@ -77,7 +81,7 @@ __global__ void __launch_bounds__(kKeyDim* kParts) Chain(const Batch batch, cons
 }  // namespace
 
 cudaError_t LaunchChain(const Batch& batch, const Split& split, cudaStream_t stream) {
-  Chain<<<batch.op.slot.rows / kRows, dim3(kKeyDim, kParts), 0, stream>>>(batch, split);
+  Chain<<<batch.op.slot.rows / kRows, dim3(kMaxKeyDim, kParts), 0, stream>>>(batch, split);
   return cudaGetLastError();
 }
 

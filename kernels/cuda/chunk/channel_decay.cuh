@@ -91,7 +91,7 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, f
   float2 logs[4];
 #pragma unroll
   for (int p = 0; p < 4; ++p) {
-    const float2 raw = spec.dtype == DType::kFp16 ? UnpackFp16(g.pairs[p]) : Unpack(g.pairs[p]);
+    const float2 raw = UnpackInput(spec, g.pairs[p]);
     const float2 bias = AtColumns(scratch.biases + slab * kBlock, p);
     logs[p] = {LogDecay2(Kind, spec, rate, bias.x, raw.x),
                LogDecay2(Kind, spec, rate, bias.y, raw.y)};
@@ -196,10 +196,11 @@ __device__ __forceinline__ void DecaySlabAcrossBlocks(int slab, Stage<T>& stage,
 
 // A copy for each warp has no branches, so its loads all start early.
 template <int Block, typename T>
-__device__ __forceinline__ void FinishBlock(const DiagonalBlock& diagonal, Stage<T>& stage,
-                                            ChannelScratch& scratch, Products& products) {
+__device__ __forceinline__ void FinishBlock(int slabs, const DiagonalBlock& diagonal,
+                                            Stage<T>& stage, ChannelScratch& scratch,
+                                            Products& products) {
   if constexpr (Block + 1 < kBlocks) {
-    if (Warp() != Block) return FinishBlock<Block + 1>(diagonal, stage, scratch, products);
+    if (Warp() != Block) return FinishBlock<Block + 1>(slabs, diagonal, stage, scratch, products);
   }
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) {
@@ -208,7 +209,7 @@ __device__ __forceinline__ void FinishBlock(const DiagonalBlock& diagonal, Stage
     products.overlaps.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::overlaps) : float2{};
   }
 #pragma unroll 1
-  for (int slab = 0; slab < kSlabs; ++slab)
+  for (int slab = 0; slab < slabs; ++slab)
     DecaySlabAcrossBlocks<Block>(slab, stage, scratch, products);
 }
 
@@ -225,7 +226,7 @@ __device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& s
   DiagonalBlock diagonal{};
   const auto within_block = [&]<Gate Kind>() {
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int slab = 0; slab < SlabsOf<T>(spec); ++slab) {
       internal::DecaySlabWithinBlock<Kind>(spec, rate, tokens, slab, stage, scratch, diagonal,
                                            products);
     }
@@ -237,30 +238,37 @@ __device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& s
   } else {
     within_block.template operator()<Gate::kBounded>();
   }
+  if constexpr (T::kDelta) {
+#pragma unroll 1
+    for (int slab = SlabsOf<T>(spec); slab < kSlabs; ++slab)
+      StoreSlab({}, stage.key_remainders, slab);
+  }
   return diagonal;
 }
 
 // The second completes the products, decayed and lower-triangular. It leaves Q * exp(G) in the
 // stage's queries, K * exp(G) in its gates, and exp(G_C) in its chunk_decay.
 template <typename T>
-__device__ __forceinline__ void DecayAcrossBlocks(const DiagonalBlock& diagonal, Stage<T>& stage,
+__device__ __forceinline__ void DecayAcrossBlocks(const OperatorSpec& spec,
+                                                  const DiagonalBlock& diagonal, Stage<T>& stage,
                                                   ChannelScratch& scratch, Products& products) {
   SyncWarpgroup();
 
   float log_decay = 0;
 #pragma unroll
   for (const auto& block : scratch.block_log_decay) log_decay += block[Thread()];
-  stage.chunk_decay[Thread()] = Exp2(log_decay);
-  internal::FinishBlock<0>(diagonal, stage, scratch, products);
+  stage.chunk_decay[Thread()] = Thread() < T::KeyDim(spec) ? Exp2(log_decay) : 0;
+  internal::FinishBlock<0>(SlabsOf<T>(spec), diagonal, stage, scratch, products);
 }
 
 // The last step leaves K * exp(G_C - G) in the stage's keys. Every warp must have finished the
 // second.
 template <typename T>
-__device__ __forceinline__ void DecayKeysToEnd(Stage<T>& stage, const ChannelScratch& scratch) {
+__device__ __forceinline__ void DecayKeysToEnd(const OperatorSpec& spec, Stage<T>& stage,
+                                               const ChannelScratch& scratch) {
   if (Warp() == kBlocks - 1) return;
 #pragma unroll 2
-  for (int slab = 0; slab < kSlabs; ++slab) {
+  for (int slab = 0; slab < SlabsOf<T>(spec); ++slab) {
     const Fragment keys = LoadSlab(stage.keys, Warp(), slab);
     Fragment remainders = {};
     if constexpr (T::kDelta) remainders = LoadSlab(stage.key_remainders, Warp(), slab);

@@ -3,6 +3,6 @@
 
 namespace rondo::cuda::chunk {
 
-template cudaError_t LaunchFamily<true, false>(const Arguments&, Pass, cudaStream_t);
+template cudaError_t LaunchFamily<Family::kGdn>(const Arguments&, Pass, cudaStream_t);
 
 }  // namespace rondo::cuda::chunk

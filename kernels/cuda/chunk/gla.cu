@@ -3,6 +3,6 @@
 
 namespace rondo::cuda::chunk {
 
-template cudaError_t LaunchFamily<false, true>(const Arguments&, Pass, cudaStream_t);
+template cudaError_t LaunchFamily<Family::kGla>(const Arguments&, Pass, cudaStream_t);
 
 }  // namespace rondo::cuda::chunk

@@ -10,9 +10,6 @@
 namespace rondo::cuda::chunk {
 namespace internal {
 
-// The tensor core would truncate instead.
-__device__ __forceinline__ uint32_t RoundToTf32(float x) { return __float_as_uint(x) + 0x1000; }
-
 // Sixteen rows of 8 columns gain a * (the 8 x 8 square of `matrix` that starts at `row`, `column`).
 // The instruction wants a thread's two columns of `a` four apart, not side by side; taking the rows
 // of `matrix` in the same order makes that right.

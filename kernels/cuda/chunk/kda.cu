@@ -3,6 +3,6 @@
 
 namespace rondo::cuda::chunk {
 
-template cudaError_t LaunchFamily<true, true>(const Arguments&, Pass, cudaStream_t);
+template cudaError_t LaunchFamily<Family::kKda>(const Arguments&, Pass, cudaStream_t);
 
 }  // namespace rondo::cuda::chunk

@@ -1,6 +1,6 @@
 // The fused chunk scan for Hopper: raw inputs to outputs and final state in one kernel.
 //
-// Legend, for one chunk of 64 tokens. Q, K: 64 x 128. V, U, O: 64 x value_dim. S: value_dim x 128.
+// Legend, for one chunk of 64 tokens. Q, K: 64 x key_dim. V, U, O: 64 x value_dim. S: the state.
 // G: the running sum of log-decays from the chunk's start; G_C: its last value. With ~ for a
 // product under the decay exp(G_i - G_j) that keeps only j <= i,
 //
@@ -10,13 +10,16 @@
 //   O = (Q exp G) S^T + P U
 //   S = S exp(G_C) + U^T (K exp(G_C - G))
 //
+// erase.cuh and trapezoid.cuh say how `rwkv7` and `mamba3` differ.
+//
 // Work. A block takes one or two bands of 64 rows of S through a whole segment. Its warpgroups form
 // a pipeline over a ring of stages: one loads (load.cuh), one finds P and T (prepare.cuh), and one
 // for each band runs the last three lines (scan.cuh). Rows of S are independent, so the number of
 // bands in a block changes no bit.
 //
 // Precision. Products take bf16 and accumulate in fp32; S itself is never rounded, only its copy as
-// an operand. T and the decayed keys of `kda` are sums of two terms. No exponent is ever positive.
+// an operand. T and the decayed keys of `kda` are sums of two terms. No exponent is ever positive,
+// but in `rwkv7`.
 #pragma once
 
 #include <algorithm>
@@ -46,6 +49,8 @@ struct Registers {
 template <typename T>
 constexpr Registers RegistersOf() {
   if (T::kCramped) return {.load = 32, .prepare = 64, .scan = 160};
+  if (T::kPreparers == 2 && T::kErases) return {.load = 24, .prepare = 160, .scan = 168};
+  if (T::kPreparers == 2 && T::kTrapezoid) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kPreparers == 2 && !T::kChannelDecay) return {.load = 32, .prepare = 128, .scan = 224};
   if (T::kPreparers == 2) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
@@ -84,14 +89,12 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     stage.consumed.init(T::kScans ? T::kBands * kWarpgroup : 1);
     FenceAsync();
   }
-  if (threadIdx.x == 2 * kWarpgroup) {
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&arguments.records));
-  }
+  if (threadIdx.x == 2 * kWarpgroup) PrefetchMaps<T>(arguments.maps);
   if (threadIdx.x == kWarpgroup) {
     shared.task = FindTask<T>(arguments, blockIdx.x);
     shared.turn.init(kWarpgroup);
     if (T::kBands == 1 && T::kScans && shared.task.initial != nullptr) {
-      PrefetchBand(shared.task.initial);
+      PrefetchBand<T>(batch.op, shared.task.initial);
     }
   }
   if (kPrefetches<T> && threadIdx.x == 3 * kWarpgroup) {
@@ -119,7 +122,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     SetRegisters<T, RegistersOf<T>().scan>();
     if constexpr (T::kScans) {
       // Where preparation is long, its first tiles should not have to queue behind the state.
-      if (T::kDelta && T::kPrepares && task.tokens > 0) shared.stages[0].loaded.wait(0);
+      if (T::kSlowToPrepare && task.tokens > 0) shared.stages[0].loaded.wait(0);
       Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
     } else {
       HandOver(task, shared);
@@ -144,15 +147,15 @@ cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t strea
                       arguments);
 }
 
-// Under the delta rule a chunk takes longer to prepare than to scan, but chunks can be prepared in
-// any order. So when the bands leave enough multiprocessors idle, those do the preparing. Returns
-// nothing if that would not pay.
-template <bool ChannelDecay>
+// With an inverse to find, a chunk takes longer to prepare than to scan, but chunks can be prepared
+// in any order. So when the bands leave enough multiprocessors idle, those do the preparing.
+// Returns nothing if that would not pay.
+template <typename L>
 std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t stream) {
-  using Preparing = Traits<true, ChannelDecay, Pass::kPrepareOnly, 1>;
-  using Scanning = Traits<true, ChannelDecay, Pass::kScanOnly, 1>;
+  using Preparing = Traits<L, Pass::kPrepareOnly, 1>;
+  using Scanning = Traits<L, Pass::kScanOnly, 1>;
   static_assert(sizeof(Handover<Preparing>) == sizeof(Handover<Scanning>));
-  constexpr int kFewestChunks = ChannelDecay ? 3 : 6;
+  constexpr int kFewestChunks = L::kFamily == Family::kKda ? 3 : 6;
   const Batch& batch = arguments.batch;
   const int64_t heads = int64_t{batch.num_segments} * batch.op.spec.value_heads;
   const int64_t bands = batch.num_segments * batch.op.slot.rows / kBandRows;
@@ -171,36 +174,59 @@ std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t str
   return error;
 }
 
-template <bool Delta, bool ChannelDecay>
-cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream) {
-  const auto& [records, batch, split, window] = arguments;
+// In blocks of one band or two, whichever is quicker.
+template <typename L, Pass Kind>
+cudaError_t LaunchBands(const Arguments& arguments, int64_t bands, cudaStream_t stream) {
+  const Batch& batch = arguments.batch;
   const OperatorSpec& spec = batch.op.spec;
-  const auto launch = [&]<Pass Kind>(int64_t bands) {
-    if (PairsBands(spec, batch.gpu, bands)) {
-      return Launch<Traits<Delta, ChannelDecay, Kind, 2>>(arguments, bands, stream);
+  if constexpr (!L::kLowRank) {
+    if (PairsBands(spec, batch.gpu, bands))
+      return Launch<Traits<L, Kind, 2>>(arguments, bands, stream);
+  }
+  if constexpr (L::kFamily == Family::kSsd && Kind == Pass::kScan) {
+    const bool pairs_heads =
+        spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0;
+    // Measured: a pair takes nearly twice as long as one head, so whole waves decide.
+    const auto waves = [&](int64_t blocks) { return CeilDiv(blocks, batch.gpu.multiprocessors); };
+    if (pairs_heads && 37 * waves(bands / 2) < 20 * waves(bands)) {
+      return Launch<Traits<L, Kind, 2, 2>>(arguments, bands, stream);
     }
-    if constexpr (!Delta && !ChannelDecay && Kind == Pass::kScan) {
-      const bool pairs_heads =
-          spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0;
-      // Measured: a pair takes nearly twice as long as one head, so whole waves decide.
-      const auto waves = [&](int64_t blocks) { return CeilDiv(blocks, batch.gpu.multiprocessors); };
-      if (pairs_heads && 37 * waves(bands / 2) < 20 * waves(bands)) {
-        return Launch<Traits<Delta, ChannelDecay, Kind, 2, 2>>(arguments, bands, stream);
-      }
-    }
-    return Launch<Traits<Delta, ChannelDecay, Kind, 1>>(arguments, bands, stream);
-  };
+  }
+  return Launch<Traits<L, Kind, 1>>(arguments, bands, stream);
+}
+
+template <typename L>
+cudaError_t LaunchLayer(const Arguments& arguments, Pass pass, cudaStream_t stream) {
+  const auto& [maps, batch, split, window] = arguments;
+  const OperatorSpec& spec = batch.op.spec;
   if (pass == Pass::kSummary) {
-    return launch.template operator()<Pass::kSummary>((split.spans - 1) * spec.value_heads *
-                                                      SummaryRows(spec) / kBandRows);
-  }
-  if constexpr (Delta) {
-    if (split.spans == 1) {
-      if (const auto error = LaunchInWindows<ChannelDecay>(arguments, stream)) return *error;
+    if constexpr (L::kLowRank) {
+      return cudaErrorInvalidValue;
+    } else {
+      const int bands = (split.spans - 1) * spec.value_heads * SummaryRows(spec) / kBandRows;
+      return LaunchBands<L, Pass::kSummary>(arguments, bands, stream);
     }
   }
-  return launch.template operator()<Pass::kScan>(batch.op.slot.rows / kBandRows *
-                                                 batch.num_segments * split.spans);
+  if constexpr (L::kDelta || L::kErases) {
+    if (split.spans == 1) {
+      if (const auto error = LaunchInWindows<L>(arguments, stream)) return *error;
+    }
+  }
+  const int64_t bands = batch.op.slot.rows / kBandRows * batch.num_segments * split.spans;
+  return LaunchBands<L, Pass::kScan>(arguments, bands, stream);
+}
+
+template <Family F>
+cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream) {
+  const OperatorSpec& spec = arguments.batch.op.spec;
+  if constexpr (IsTrapezoidal(F)) {
+    if (spec.mimo_rank > 0)
+      return LaunchLayer<Layer<F, true, kMaxMimoRank>>(arguments, pass, stream);
+  }
+  if constexpr (!HasLowRankUpdate(F)) {
+    if (!PadsKeys(spec)) return LaunchLayer<Layer<F, false>>(arguments, pass, stream);
+  }
+  return LaunchLayer<Layer<F, true>>(arguments, pass, stream);
 }
 
 }  // namespace rondo::cuda::chunk

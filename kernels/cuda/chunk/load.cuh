@@ -10,10 +10,11 @@
 
 namespace rondo::cuda::chunk {
 
-// A lane's two tokens of a chunk.
+// A lane's two rows of a chunk.
 struct GatePair {
   float2 log_decay;  // Running sums, in base 2.
   float2 beta;
+  float2 share;  // Of `mamba3`: lambda. Its `beta` is the step size.
 };
 
 template <typename T>
@@ -24,24 +25,29 @@ __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task&
   const int first = chunk * kTile + 2 * Fresh(Lane());
   uint32_t g[2] = {};
   uint32_t beta[2] = {};
+  uint32_t rate[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int token = RowOf<T>(task, chunk) - chunk * kTile + min(first + i, task.tokens - 1);
+    const int token =
+        RowOf<T>(task, chunk) + (min(first + i, task.tokens - 1) - chunk * kTile) / T::kRank;
     const std::byte* record = batch.input + token * op.record.input_bytes;
     if (!T::kChannelDecay) g[i] = LoadBits(dtype, record + op.record.gate, head);
-    if (T::kDelta) beta[i] = LoadBits(dtype, record + op.record.beta, head);
+    if (T::kDelta || T::kTrapezoid) beta[i] = LoadBits(dtype, record + op.record.beta, head);
+    if (T::kTrapezoid) rate[i] = LoadBits(dtype, record + op.record.rate, head);
   }
   const GateParameters gate = LoadGateParameters(op, head, head);
+  const auto beta_of = [&](int i) { return QuickBeta(op.spec, ToFloat(dtype, beta[i])); };
   const auto gates_of = [&](int i) -> HeadGates {
     if (first + i >= task.tokens) return {};
     const float raw = ToFloat(dtype, g[i]);
     HeadGates gates = {.log_decay = 0, .beta = 1};
-    if (T::kDelta) {
-      const float given = ToFloat(dtype, beta[i]);
-      gates.beta = op.spec.beta_as_given ? given : op.spec.beta_scale * Sigmoid2(given * kLog2E);
-    }
+    if (T::kDelta) gates.beta = beta_of(i);
     if (T::kChannelDecay) return gates;
-    if (!T::kDelta && op.spec.family == Family::kSsd) {
+    if (T::kTrapezoid) {
+      gates.beta = StepSize(op.spec, gate.bias * kLog2E, raw);
+      gates.log_decay = -(TokenRate(op.spec, ToFloat(dtype, rate[i])) * gates.beta) * kLog2E;
+      if ((first + i) % T::kRank > 0) gates.log_decay = 0;
+    } else if (!T::kDelta && op.spec.family == Family::kSsd) {
       gates.beta = StepSize(op.spec, gate.bias * kLog2E, raw);
       gates.log_decay = -gate.rate * kLog2E * gates.beta;
     } else {
@@ -60,7 +66,9 @@ __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task&
     const float earlier = __shfl_up_sync(~0U, sum, distance);
     if (Lane() >= distance) sum += earlier;
   }
-  return {{sum - odd.log_decay, sum}, {even.beta, odd.beta}};
+  return {{sum - odd.log_decay, sum},
+          {even.beta, odd.beta},
+          T::kTrapezoid ? float2{beta_of(0), beta_of(1)} : float2{}};
 }
 
 template <typename T>
@@ -72,7 +80,19 @@ __device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scal
   };
   const float2 sums = gates.log_decay;
   const float2 decays = {Exp2(sums.x), Exp2(sums.y)};
-  put(vectors.beta, gates.beta);
+  float2 beta = gates.beta;
+  if constexpr (T::kTrapezoid) {
+    const float2 own = gates.beta * gates.share;
+    const float2 of_last = gates.beta * (float2{1, 1} - gates.share);
+    constexpr int kLanes = (T::kRank + 1) / 2;  // To the token after the lane's last.
+    const float shuffled = __shfl_down_sync(~0U, of_last.x, kLanes);
+    const float next = Lane() + kLanes < 32 ? shuffled : 0;
+    beta = own + float2{T::kRank == 1 ? of_last.y : next, next};
+    put(stage.trapezoid.step, gates.beta);
+    put(stage.trapezoid.own_weight, own);
+    if (Lane() == 0) stage.trapezoid.last_weight = of_last.x;
+  }
+  put(vectors.beta, beta);
   put(vectors.query_scale, decays * q_scale);
   if (T::kDelta) put(vectors.key_scale, decays);
   if (T::kChannelDecay) return;
@@ -80,40 +100,68 @@ __device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scal
   const float total = __shfl_sync(~0U, sums.y, 31);
   const float2 remaining = {Exp2(total - sums.x), Exp2(total - sums.y)};
   put(vectors.log_decay, sums);
-  put(vectors.update_scale, T::kDelta ? remaining : remaining * gates.beta);
+  put(vectors.update_scale, T::kDelta ? remaining : remaining * beta);
   if (Lane() == 31) stage.chunk_decay[head] = decays.y;
 }
 
-// Calls visit(panel, column, row) for each of a chunk's tiles in the map of the records.
+template <typename T>
+__device__ __forceinline__ void PrefetchMaps(const Maps& maps) {
+  const auto prefetch = [](const CUtensorMap& map) {
+    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
+  };
+  prefetch(maps.records);
+  if (!T::kPadded || !T::kReadsKeys) return;
+  prefetch(maps.keys);
+  if (T::kOutputs) prefetch(maps.queries);
+  if (T::kChannelDecay) prefetch(maps.gates);
+  if (T::kErases) prefetch(maps.rates);
+}
+
+// Calls visit(panel, bytes, map, coordinates...) for each of a chunk's tiles.
 template <typename T, typename Visit>
-__device__ __forceinline__ void ForEachTile(const OperatorView& op, const Task& task, int chunk,
+__device__ __forceinline__ void ForEachTile(const Arguments& arguments, const Task& task, int chunk,
                                             Stage<T>& stage, Visit visit) {
-  const auto tiles = [&]<int N>(Panel(&panels)[N], int64_t offset, int first_element) {
+  const Maps& maps = arguments.maps;
+  const RecordLayout& record = arguments.batch.op.record;
+  const auto of_record = [&](Panel& panel, int64_t offset, int element) {
+    visit(panel, sizeof(Panel) / T::kRank, maps.records, static_cast<int>(offset) / 2 + element,
+          RowOf<T>(task, chunk));
+  };
+  const auto of_head = [&](auto& panels, const CUtensorMap& map, int64_t offset, int head) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      visit(panels[i], static_cast<int>(offset) / 2 + first_element + i * kTile,
-            RowOf<T>(task, chunk));
+    for (int i = 0; i < T::kKeyPanels; ++i) {
+      if (T::kPadded) {
+        visit(panels[i], sizeof(Panel), map, i * kTile, head, 0, RowOf<T>(task, chunk));
+      } else {
+        of_record(panels[i], offset, head * kMaxKeyDim + i * kTile);
+      }
     }
   };
   if constexpr (T::kReadsKeys) {
-    if constexpr (T::kOutputs) tiles(stage.queries, op.record.query, task.key_head * kKeyDim);
-    tiles(stage.keys, op.record.key, task.key_head * kKeyDim);
-    if constexpr (T::kChannelDecay) tiles(stage.gates, op.record.gate, task.head * kKeyDim);
+    if constexpr (T::kOutputs) of_head(stage.queries, maps.queries, record.query, task.key_head);
+    of_head(stage.keys, maps.keys, record.key, task.key_head);
+    if constexpr (T::kChannelDecay) of_head(stage.gates, maps.gates, record.gate, task.head);
+    if constexpr (T::kErases) of_head(stage.rates, maps.rates, record.beta, task.head);
+    if constexpr (T::kTrapezoid) of_record(stage.scores[0], record.angle, 0);
   }
   if (T::kScans && (T::kOutputs || task.transition_row < 0)) {
-    tiles(stage.values, op.record.value, task.first_row);
+#pragma unroll
+    for (int i = 0; i < T::kBands; ++i)
+      of_record(stage.values[i], record.value, task.first_row + i * kTile);
   }
 }
 
 template <typename T>
 __device__ __forceinline__ void StartCopies(const Arguments& arguments, const Task& task, int chunk,
                                             Stage<T>& stage) {
-  ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& panel, int column, int row) {
-    stage.loaded.expect_transaction(sizeof(Panel));
-    cute::SM90_TMA_LOAD_2D::copy(&arguments.records, reinterpret_cast<uint64_t*>(&stage.loaded),
-                                 static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                 &panel, column, row);
-  });
+  ForEachTile(arguments, task, chunk, stage,
+              [&](Panel& panel, int bytes, const CUtensorMap& map, auto... place) {
+                stage.loaded.expect_transaction(bytes);
+                cute::SM90_TMA_LOAD::copy(
+                    &map, reinterpret_cast<uint64_t*>(&stage.loaded),
+                    static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), &panel,
+                    place...);
+              });
   if constexpr (!T::kPrepares) {
     constexpr int kBytes = sizeof(Handover<T>::bytes);
     stage.loaded.expect_transaction(kBytes);
@@ -164,24 +212,27 @@ __device__ __forceinline__ void AwaitHandover(const Task& task, int chunk) {
   FenceAsyncGlobal();
 }
 
+template <typename T>
 __device__ __forceinline__ float* CheckpointAfter(const Batch& batch, const Task& task, int chunk) {
-  const int tokens = (chunk + 1) * kTile;
-  const Slot slot =
-      tokens <= task.tokens ? batch.checkpoints.At(task.first_token + tokens) : kNoSlot;
-  return slot == kNoSlot ? nullptr : StateIn(batch.pool, slot) + task.first_row * kKeyDim;
+  const bool may_have = (chunk + 1) * kTile <= task.tokens && (chunk + 1) % T::kRank == 0;
+  const Slot slot = may_have ? batch.checkpoints.At(RowOf<T>(task, chunk + 1)) : kNoSlot;
+  return slot == kNoSlot ? nullptr
+                         : StateIn(batch.pool, slot) + task.first_row * T::KeyDim(batch.op.spec);
 }
 
-__device__ __forceinline__ void PrefetchBand(const float* rows) {
+template <typename T>
+__device__ __forceinline__ void PrefetchBand(const OperatorView& op, const float* rows) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows),
-               "n"(kBandRows * kKeyDim * 4));
+               "r"(kBandRows * T::KeyDim(op.spec) * 4));
 }
 
 template <typename T>
 __device__ __forceinline__ void PrefetchTiles(const Arguments& arguments, const Task& task,
                                               int chunk, Stage<T>& stage) {
-  ForEachTile(arguments.batch.op, task, chunk, stage, [&](Panel& /*panel*/, int column, int row) {
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&arguments.records, column, row);
-  });
+  ForEachTile(arguments, task, chunk, stage,
+              [&](Panel& /*panel*/, int /*bytes*/, const CUtensorMap& map, auto... place) {
+                cute::SM90_TMA_LOAD::PREFETCH::copy(&map, place...);
+              });
 }
 
 // The blocks of a wave start together, and would all wait for memory at once. So as a block nears
@@ -204,7 +255,8 @@ __device__ __forceinline__ void PrefetchSuccessor(const Arguments& arguments, co
   if (Lane() != 0) return;
   PrefetchTiles(arguments, task, chunk, stage);
   if (chunk < T::kBands && task.initial != nullptr) {
-    PrefetchBand(task.initial + chunk * kBandRows * kKeyDim);
+    PrefetchBand<T>(arguments.batch.op,
+                    task.initial + chunk * kBandRows * T::KeyDim(arguments.batch.op.spec));
   }
 }
 
@@ -212,6 +264,7 @@ template <typename T>
 __device__ __forceinline__ void Load(const Arguments& arguments, const Task& task,
                                      Shared<T>& shared) {
   constexpr int kStages = Shared<T>::kStages;
+  constexpr bool kHasGates = T::kPrepares && !T::kErases;
   if (Warp() >= kStages) return;
   Stage<T>& stage = shared.stages[Warp()];
   for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
@@ -219,24 +272,28 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     // The first chunk's copies get a head start. Later, the gates need not wait for the stage.
     if (chunk == 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
     GatePair gates[T::kHeads];
+    if constexpr (kHasGates) {
 #pragma unroll
-    for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
-      gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
+      for (int head = 0; head < T::kHeads; ++head) {
+        gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
+      }
     }
     if (chunk >= kStages) {
-      // With only two stages, or no preparation, the next warpgroup waits for these copies. From
+      // With few stages, or no preparation, the next warpgroup waits for these copies. From
       // the L2 cache they are quicker.
-      if ((kStages == 2 || !T::kPrepares) && Lane() == 0)
+      if ((kStages == 2 || T::kErases || !T::kPrepares) && Lane() == 0)
         PrefetchTiles(arguments, task, chunk, stage);
       stage.consumed.wait(shared.ParityOf(chunk - kStages));
     }
     if (chunk > 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
+    if constexpr (kHasGates) {
 #pragma unroll
-    for (int head = 0; T::kPrepares && head < T::kHeads; ++head) {
-      PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);
+      for (int head = 0; head < T::kHeads; ++head) {
+        PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);
+      }
     }
     if (T::kScans && T::kOutputs && Lane() == 0) {
-      stage.checkpoint = CheckpointAfter(arguments.batch, task, chunk);
+      stage.checkpoint = CheckpointAfter<T>(arguments.batch, task, chunk);
     }
     stage.loaded.arrive();
   }

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "kernels/cuda/chunk/channel_decay.cuh"
+#include "kernels/cuda/chunk/erase.cuh"
 #include "kernels/cuda/chunk/inverse.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
+#include "kernels/cuda/chunk/trapezoid.cuh"
+#include "kernels/cuda/chunk/turn.cuh"
 #include "kernels/gates.h"
 
 namespace rondo::cuda::chunk {
@@ -35,10 +38,7 @@ __device__ __forceinline__ void CleanInputs(DType dtype, int tokens, Stage<T>& s
 
 __device__ __forceinline__ RowValues InverseNorms(RowValues squares) {
 #pragma unroll
-  for (float& sum : squares.of_half) {
-    sum += __shfl_xor_sync(~0U, sum, 1);
-    sum = InverseNorm(sum + __shfl_xor_sync(~0U, sum, 2));
-  }
+  for (float& sum : squares.of_half) sum = InverseNorm(SumOverRow(sum));
   return squares;
 }
 
@@ -72,19 +72,6 @@ __device__ __forceinline__ void FindInverse(Accumulator& overlaps, const RowValu
 
   InvertUnitLower<T::kCramped>(overlaps, stage.inverse.scratch);
   ScaleColumns(overlaps, vectors.beta);
-}
-
-template <typename T>
-__device__ __forceinline__ void StoreInverse(const Accumulator& inverse, Stage<T>& stage) {
-  SyncWarpgroup();  // The terms replace the scratch.
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) {
-    const float2* pairs = &inverse.pairs[4 * b];
-    const Fragment high = MakeFragment([&](int p) { return pairs[p]; });
-    const Fragment low = MakeFragment([&](int p) { return pairs[p] - Unpack(high.pairs[p]); });
-    StoreBlock(high, stage.inverse.terms[0], Warp(), b);
-    StoreBlock(low, stage.inverse.terms[1], Warp(), b);
-  }
 }
 
 __device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
@@ -150,13 +137,15 @@ __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rat
   if constexpr (T::kChannelDecay) {
     const DiagonalBlock diagonal = DecayWithinBlocks(spec, rate, tokens, stage, scratch, products);
     pass_turn();
-    DecayAcrossBlocks(diagonal, stage, scratch, products);
+    DecayAcrossBlocks(spec, diagonal, stage, scratch, products);
   } else if constexpr (T::kDelta || T::kOutputs) {
     MultiplyInputs(stage, products);
     pass_turn();
   }
 
-  if constexpr (T::kOutputs) {
+  if constexpr (T::kTrapezoid) {
+    Store(WeighScores(spec.q_scale, products.scores, stage), stage.scores[0]);
+  } else if constexpr (T::kOutputs) {
     PrepareScores(spec.q_scale, products, stage);
   } else if constexpr (T::kDelta && !T::kChannelDecay) {
 #pragma unroll
@@ -169,12 +158,13 @@ __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rat
   // between.
   if constexpr (T::kDelta) {
     FindInverse(products.overlaps, InverseNorms(products.key_squares), stage);
-    if constexpr (T::kChannelDecay) DecayKeysToEnd(stage, scratch);
+    if constexpr (T::kChannelDecay) DecayKeysToEnd(spec, stage, scratch);
 
-    StoreInverse(products.overlaps, stage);
+    SyncWarpgroup();  // The terms replace the scratch.
+    StoreTwoTerms(products.overlaps, stage.inverse.terms);
   } else if constexpr (T::kChannelDecay) {
     SyncWarpgroup();
-    DecayKeysToEnd(stage, scratch);
+    DecayKeysToEnd(spec, stage, scratch);
     SyncWarpgroup();
   }
 }
@@ -184,9 +174,16 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
                                         Shared<T>& shared) {
   auto& scratch = shared.scratch[preparer];
   float rate = 0;
-  if constexpr (T::kPrepares && T::kChannelDecay) {
-    static_assert(kKeyDim == kWarpgroup);
-    const GateParameters gate = LoadGateParameters(op, task.head, task.head * kKeyDim + Thread());
+  Optional<T::kTrapezoid, Turner<T>> turner;
+  if constexpr (T::kTrapezoid) {
+    turner.LoadParameters(op, task.head);
+  } else if constexpr (T::kPrepares && T::kErases) {
+    LoadEraseParameters(op, task.head, scratch);
+  } else if constexpr (T::kPrepares && T::kChannelDecay) {
+    static_assert(kMaxKeyDim == kWarpgroup);
+    const int channel = min(Thread(), T::KeyDim(op.spec) - 1);  // Any bias will do for padding.
+    const GateParameters gate =
+        LoadGateParameters(op, task.head, task.head * T::KeyDim(op.spec) + channel);
     rate = gate.rate;
     scratch.biases[Thread()] = gate.bias * kLog2E;
     SyncWarpgroup();
@@ -198,10 +195,18 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     if (T::kPreparers > 1 && chunk > 0) shared.turn.wait((chunk - 1) % 2);
     stage.loaded.wait(shared.ParityOf(chunk));
     CleanInputs(op.spec.dtype, tokens - chunk * kTile, stage);
-    if constexpr (T::kPrepares) {
-      PrepareChunk(op.spec, rate, tokens - chunk * kTile, stage, scratch, [&] {
-        if (T::kPreparers > 1) shared.turn.arrive();
-      });
+    const auto pass_turn = [&] {
+      if (T::kPreparers > 1) shared.turn.arrive();
+    };
+    if constexpr (T::kTrapezoid) {
+      turner.Turn(op, task, chunk, shared, scratch, pass_turn);
+      FenceAsync();
+      SyncWarpgroup();
+      PrepareChunk(op.spec, rate, tokens - chunk * kTile, stage, scratch, [] {});
+    } else if constexpr (T::kPrepares && T::kErases) {
+      PrepareErasure(op.spec, tokens - chunk * kTile, stage, scratch, pass_turn);
+    } else if constexpr (T::kPrepares) {
+      PrepareChunk(op.spec, rate, tokens - chunk * kTile, stage, scratch, pass_turn);
     }
     FenceAsync();
     stage.prepared.arrive();

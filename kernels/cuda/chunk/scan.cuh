@@ -3,7 +3,9 @@
 // that the state and the updates feed the next product straight from registers.
 #pragma once
 
+#include "kernels/cuda/chunk/erase.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
+#include "kernels/cuda/chunk/trapezoid.cuh"
 
 namespace rondo::cuda::chunk {
 
@@ -19,23 +21,32 @@ class Scanner {
 
   __device__ __forceinline__ void Run(Shared<T>& shared) {
     LoadState();
-    const bool has_skip = !T::kDelta && !T::kChannelDecay && batch_.op.spec.family == Family::kSsd;
+    const bool has_skip =
+        !T::kDelta && !T::kChannelDecay && batch_.op.spec.family != Family::kSimpleGla;
     const float skip = has_skip ? batch_.op.d[task_.head + head_] : 0;
 
     for (int chunk = 0; chunk * kTile < tokens_; ++chunk) {
       Stage<T>& stage = shared.StageOf(chunk);
-      // Rounding the state needs nothing from the stage, so it goes ahead of the wait.
-      Operand state[2] = {Round(state_[0]), Round(state_[1])};
-      stage.prepared.wait(shared.ParityOf(chunk));
+      if constexpr (T::kTrapezoid) {
+        stage.prepared.wait(shared.ParityOf(chunk));
+        carry_.Exchange(tokens_ - chunk * kTile, stage, state_);
+      }
+      // Otherwise rounding the state needs nothing from the stage, so it goes ahead of the wait.
+      Operand state[T::kKeyPanels];
+#pragma unroll
+      for (int i = 0; i < T::kKeyPanels; ++i) state[i] = Round(state_[i]);
+      if (!T::kTrapezoid) stage.prepared.wait(shared.ParityOf(chunk));
       Accumulator output = {};
-      if constexpr (T::kDelta) {
+      if constexpr (T::kErases) {
+        AdvanceErasure(stage, state[0], state_[0], output);
+      } else if constexpr (T::kDelta) {
         AdvanceDelta(stage, state, output);
       } else {
         AdvanceAdditive(stage, state, skip, output);
       }
 
       const auto release_stage = [&] {
-        WaitProducts(state_[0], state_[1]);
+        WaitProducts(state_);
         if (T::kOutputs) StoreState(stage.checkpoint);
         FenceAsync();
         stage.consumed.arrive();
@@ -56,12 +67,13 @@ class Scanner {
 
  private:
   __device__ int first_row() const { return task_.first_row + band_ * kTile; }
+  __device__ int pitch() const { return T::KeyDim(batch_.op.spec); }
 
   // Calls visit(row among the block's, column, pair of state).
   template <typename Visit>
   __device__ __forceinline__ void ForEachPair(Visit visit) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < T::kKeyPanels; ++half) {
 #pragma unroll
       for (int p = 0; p < kPairs; ++p) {
         visit(band_ * kTile + PairRow(p), half * kTile + PairColumn(p), state_[half].pairs[p]);
@@ -77,22 +89,26 @@ class Scanner {
       });
     } else if (const float* initial = task_.initial; T::kOutputs && initial != nullptr) {
       ForEachPair([&](int row, int column, float2& s) {
-        s = *reinterpret_cast<const float2*>(initial + row * kKeyDim + column);
+        if (column < pitch())
+          s = *reinterpret_cast<const float2*>(initial + row * pitch() + column);
       });
+      if constexpr (T::kTrapezoid) carry_.Load(batch_.op, task_, initial);
     }
   }
 
   // To the block's rows in a slot, unless they are null.
   __device__ __forceinline__ void StoreState(float* rows) {
     if (rows == nullptr) return;
+    if constexpr (T::kTrapezoid) carry_.Store(batch_.op, task_, rows);
     const unsigned thread = Fresh(Thread());
-    rows += (band_ * kTile + thread / 32 * kBlock + thread % 32 / 4) * kKeyDim + thread % 4 * 2;
+    rows += (band_ * kTile + thread / 32 * kBlock + thread % 32 / 4) * pitch() + thread % 4 * 2;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int first = 0; first < 2; ++first, rows += 8 * pitch()) {
 #pragma unroll
-      for (int p = 0; p < kPairs; ++p) {
-        *reinterpret_cast<float2*>(rows + p % 2 * 8 * kKeyDim + half * kTile + p / 2 * 8) =
-            state_[half].pairs[p];
+      for (int p = first; p < T::kKeyPanels * kPairs; p += 2) {
+        const int column = p / 2 * 8;
+        if (column >= pitch()) break;
+        *reinterpret_cast<float2*>(rows + column) = state_[p / kPairs].pairs[p % kPairs];
       }
     }
   }
@@ -250,17 +266,28 @@ class Scanner {
     return turned;
   }
 
+  // The output of row `row` of the segment's chunks, at one of the band's rows of state.
+  __device__ __forceinline__ std::byte* OutputAt(unsigned row, int state_row, int size) const {
+    const int element = row % T::kRank * batch_.op.slot.rows + first_row() + state_row;
+    const int token = task_.first_token + row / T::kRank;
+    return batch_.output + token * batch_.op.record.output_bytes + element * size;
+  }
+
+  // How many rows have an output, of those with the rank of `row`.
+  __device__ __forceinline__ int RowsLike(unsigned row) const {
+    return T::kRank == 1 || row % T::kRank < batch_.op.slot.rank ? tokens_ : 0;
+  }
+
   __device__ __forceinline__ void WriteOutput(const TokenPieces& turned, int chunk) {
-    const int64_t stride = batch_.op.record.output_bytes;
     const unsigned thread = Fresh(Thread());
-    int token = chunk * kTile + thread / 8;
-    std::byte* to =
-        batch_.output + (task_.first_token + token) * stride + (first_row() + thread % 8 * 8) * 2;
+    int row = chunk * kTile + thread / 8;
+    const int rows = RowsLike(row);
+    std::byte* to = OutputAt(row, thread % 8 * 8, 2);
 #pragma unroll
     for (const uint4& piece : turned.pieces) {
-      if (token < tokens_) *reinterpret_cast<uint4*>(to) = piece;
-      token += kTokensAtOnce;
-      to += kTokensAtOnce * stride;
+      if (row < rows) *reinterpret_cast<uint4*>(to) = piece;
+      row += kTokensAtOnce;
+      to += kTokensAtOnce / T::kRank * batch_.op.record.output_bytes;
     }
   }
 
@@ -268,18 +295,18 @@ class Scanner {
   __device__ __forceinline__ void WriteFp32Output(const Accumulator& output, int chunk) {
     const unsigned thread = Fresh(Thread());
     const int64_t stride = batch_.op.record.output_bytes;
+    const int64_t to_next_row = T::kRank == 1 ? stride : batch_.op.slot.rows * sizeof(float);
     const int first = chunk * kTile + thread % 4 * 2;
-    std::byte* to = batch_.output + (task_.first_token + first) * stride +
-                    (first_row() + thread / 32 * kBlock + thread % 32 / 4) * sizeof(float);
+    std::byte* to = OutputAt(first, thread / 32 * kBlock + thread % 32 / 4, sizeof(float));
 #pragma unroll
-    for (int p = 0; p < kPairs; p += 2, to += 8 * stride) {
-      if (first + p * 4 < tokens_) {
+    for (int p = 0; p < kPairs; p += 2, to += 8 / T::kRank * stride) {
+      if (first + p * 4 < RowsLike(first)) {
         reinterpret_cast<float*>(to)[0] = output.pairs[p].x;
         reinterpret_cast<float*>(to)[8] = output.pairs[p + 1].x;
       }
-      if (first + p * 4 + 1 < tokens_) {
-        reinterpret_cast<float*>(to + stride)[0] = output.pairs[p].y;
-        reinterpret_cast<float*>(to + stride)[8] = output.pairs[p + 1].y;
+      if (first + p * 4 + 1 < RowsLike(first + 1)) {
+        reinterpret_cast<float*>(to + to_next_row)[0] = output.pairs[p].y;
+        reinterpret_cast<float*>(to + to_next_row)[8] = output.pairs[p + 1].y;
       }
     }
   }
@@ -289,7 +316,8 @@ class Scanner {
   const int tokens_;
   const int band_;
   const int head_;  // Among the block's heads.
-  Accumulator state_[2] = {};
+  Accumulator state_[T::kKeyPanels] = {};
+  Optional<T::kTrapezoid, Carry<T>> carry_;
 };
 
 }  // namespace rondo::cuda::chunk

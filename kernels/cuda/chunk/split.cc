@@ -9,7 +9,7 @@ namespace rondo::cuda {
 namespace {
 
 using chunk::kBandRows;
-using chunk::kKeyDim;
+using chunk::kMaxKeyDim;
 
 // Microseconds that a block takes for a chunk, on an H100.
 struct ChunkTimes {
@@ -49,7 +49,8 @@ double Microseconds(const OperatorSpec& spec, const Gpu& gpu, int chunks, int sp
 }  // namespace
 
 bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu) {
-  return HasChunkScan(spec, gpu) && 4 * BandsOf(spec) <= gpu.multiprocessors;
+  return HasChunkScan(spec, gpu) && !HasLowRankUpdate(spec.family) &&
+         4 * BandsOf(spec) <= gpu.multiprocessors;
 }
 
 int ShortestSplit(const OperatorSpec& spec) {
@@ -60,7 +61,7 @@ int ShortestSplit(const OperatorSpec& spec) {
 
 int MostSpans(const OperatorSpec& spec) {
   const int64_t rows = int64_t{spec.value_heads} * (spec.value_dim + chunk::SummaryRows(spec));
-  return static_cast<int>(kWorkspaceBytes / (rows * kKeyDim * SizeOf(DType::kFp32)));
+  return static_cast<int>(kWorkspaceBytes / (rows * kMaxKeyDim * SizeOf(DType::kFp32)));
 }
 
 int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens) {

@@ -12,6 +12,7 @@ namespace rondo::cuda {
 
 // Whether a layer with a chunk scan splits its long segments. Splitting more than doubles the work,
 // and may not depend on the batch, so only layers that are far from filling the GPU do it.
+// `rwkv7` and `mamba3` never do.
 bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu);
 
 // Shorter segments of such a layer are not split.

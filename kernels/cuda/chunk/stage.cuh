@@ -12,9 +12,19 @@
 
 namespace rondo::cuda::chunk {
 
-static_assert(kChunkTokens == kTile && kBandRows == kTile && kKeyDim == 2 * kTile);
+static_assert(kChunkTokens == kTile && kBandRows == kTile && kMaxKeyDim == 2 * kTile);
 
-inline constexpr int kSlabs = kKeyDim / kBlock;
+inline constexpr int kSlabs = kMaxKeyDim / kBlock;
+
+// Those that hold more than padding.
+template <typename T>
+__device__ __forceinline__ int SlabsOf(const OperatorSpec& spec) {
+  return (T::KeyDim(spec) + kBlock - 1) / kBlock;
+}
+
+__device__ __forceinline__ float2 UnpackInput(const OperatorSpec& spec, uint32_t pair) {
+  return spec.dtype == DType::kFp16 ? UnpackFp16(pair) : Unpack(pair);
+}
 
 // A 16-token block of one of the 64 x 128 matrices. `slab` counts 16 channels.
 __device__ __forceinline__ Fragment LoadSlab(Panel (&panels)[2], int block, int slab) {
@@ -28,6 +38,18 @@ __device__ __forceinline__ Fragment MakeFragment(PairAt pair_at) {
 
 __device__ __forceinline__ void StoreSlab(const Fragment& fragment, Panel (&panels)[2], int slab) {
   StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks);
+}
+
+// As a sum of two bf16 matrices.
+__device__ __forceinline__ void StoreTwoTerms(const Accumulator& tile, Panel (&terms)[2]) {
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const float2* pairs = &tile.pairs[4 * b];
+    const Fragment high = MakeFragment([&](int p) { return pairs[p]; });
+    const Fragment low = MakeFragment([&](int p) { return pairs[p] - Unpack(high.pairs[p]); });
+    StoreBlock(high, terms[0], Warp(), b);
+    StoreBlock(low, terms[1], Warp(), b);
+  }
 }
 
 struct Nothing {};
@@ -54,6 +76,19 @@ union Inverse {
   Panel terms[2];  // T, as a sum of two bf16 matrices.
 };
 
+// See trapezoid.cuh.
+struct alignas(16) TrapezoidVectors {
+  float step[kTile];
+  float own_weight[kTile];  // Of a token's product in its own output. `beta` is for later ones.
+  float own_score[kTile];   // q . k in fp32, in the single-input form.
+  float angles[kTile];      // After the chunk.
+  // Of the token before the chunk, in tf32, as the scan shares them among its threads. The padding
+  // avoids bank conflicts.
+  uint32_t last_keys[kMaxMimoRank][kMaxKeyDim + 8];
+  uint32_t last_values[kMaxMimoRank][kBandRows + 8];
+  float last_weight;
+};
+
 // All that the scan of a chunk needs but its values.
 template <typename T>
 struct Prepared {
@@ -69,7 +104,9 @@ struct Prepared {
   Optional<T::kDelta && T::kChannelDecay, Panel[2]> key_remainders;
 
   HeadVectors heads[T::kHeads];
-  float chunk_decay[T::kChannelDecay ? kKeyDim : T::kHeads];  // exp(G_C).
+  float chunk_decay[T::kChannelDecay ? kMaxKeyDim : T::kHeads];  // exp(G_C).
+
+  Optional<T::kTrapezoid, TrapezoidVectors> trapezoid;
 
   // The keys as they read the incoming state. With a decay for each channel, `gates` holds them.
   __device__ auto& reading_keys() {
@@ -79,6 +116,29 @@ struct Prepared {
       return keys;
     }
   }
+};
+
+// erase.cuh has the legend.
+template <typename T>
+  requires(T::kErases)
+struct Prepared<T> {
+  Panel queries[1];     // r, then R exp(G).
+  Panel keys[1];        // k, then E exp(-G).
+  Panel gates[1];       // w, then -A exp(G').
+  Panel rates[1];       // a, then B exp(-G).
+  Panel value_weights;  // N.
+  union {
+    Panel gate_terms[2];     // First the log-decays, as a sum of two bf16 matrices.
+    InverseScratch scratch;  // Then this, where a steep chunk keeps its decays.
+    struct {
+      Panel inverse;        // T.
+      Panel update_scores;  // R ~ B^T.
+      Panel value_scores;   // R ~ E^T.
+    } matrices;
+  };
+  float chunk_decay[kTile];  // exp(G_C).
+  float shares[kTile];       // c.
+  bool steep;
 };
 
 // A prepared chunk in the workspace. With one decay a head, preparation leaves the queries and keys
@@ -117,9 +177,19 @@ struct Products {
 };
 
 struct ChannelScratch {
-  float block_decay[kBlocks][kKeyDim];
-  float block_log_decay[kBlocks][kKeyDim];
-  float biases[kKeyDim];  // dt_bias, in base 2.
+  float block_decay[kBlocks][kMaxKeyDim];
+  float block_log_decay[kBlocks][kMaxKeyDim];
+  float biases[kMaxKeyDim];  // dt_bias, in base 2.
+};
+
+struct EraseScratch {
+  float k_k[kTile];
+  float k_a[kTile];
+  float log_decay[kBlocks + 1][kTile];  // G before each warp's tokens, and then G_C.
+};
+
+struct TurnScratch {
+  float half_turns[kBlocks][kTile];  // By how much each warp's tokens advance each angle.
 };
 
 // A block's share of a launch.
@@ -128,8 +198,8 @@ struct Task {
   const float* initial;
   float* final;  // Or null, if it is not wanted.
   int first_token;
-  int tokens;
-  int head;  // The first value head.
+  int tokens;  // Each counts T::kRank times, as it has that many rows in a chunk.
+  int head;    // The first value head.
   int key_head;
   int first_row;  // Among the value_heads * value_dim rows of the state.
   // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
@@ -142,7 +212,7 @@ struct Task {
 // The row of the batch at which one of the block's chunks starts.
 template <typename T>
 __device__ __forceinline__ int RowOf(const Task& task, int chunk) {
-  return task.first_token + chunk * (T::kScans ? 1 : task.chunk_stride) * kTile;
+  return task.first_token + chunk * (T::kScans ? 1 : task.chunk_stride) * (kTile / T::kRank);
 }
 
 template <typename T>
@@ -156,7 +226,9 @@ inline constexpr bool kPrefetches = T::kBands == 2 && T::kOutputs;
 
 template <typename T>
 struct Shared {
-  using Scratch = Optional<T::kChannelDecay, ChannelScratch>;
+  using Scratch = std::conditional_t<
+      T::kErases, EraseScratch,
+      std::conditional_t<T::kTrapezoid, TurnScratch, Optional<T::kChannelDecay, ChannelScratch>>>;
 
   // As many as fit, up to one for each warp of the loading warpgroup.
   static constexpr int kStages =

@@ -25,7 +25,8 @@ __device__ __forceinline__ Task FindTaskInWindow(const Batch& batch, const Windo
   const int row = head * spec.value_dim + (T::kScans ? part * kBandRows : 0);
   const bool has_ended = window.first_chunk > 0 && tokens == 0;
   const auto rows_in = [&](Slot slot) {
-    return slot == kNoSlot || has_ended ? nullptr : StateIn(batch.pool, slot) + row * kKeyDim;
+    return slot == kNoSlot || has_ended ? nullptr
+                                        : StateIn(batch.pool, slot) + row * T::KeyDim(spec);
   };
   auto* handovers = reinterpret_cast<Handover<T>*>(StateIn(batch.pool, batch.workspace));
   return {.initial = rows_in(window.first_chunk == 0 ? segment.read_slot : segment.write_slot),
@@ -42,20 +43,20 @@ __device__ __forceinline__ Task FindTaskInWindow(const Batch& batch, const Windo
 // Blocks go by segment or span, and then by rows.
 template <typename T>
 __device__ __forceinline__ Task FindTask(const Arguments& arguments, unsigned block) {
-  const auto& [records, batch, split, window] = arguments;
+  const auto& [maps, batch, split, window] = arguments;
   if (!T::kPrepares || !T::kScans) return FindTaskInWindow<T>(batch, window);
   const OperatorSpec& spec = batch.op.spec;
   const int head_rows = T::kOutputs ? spec.value_dim : SummaryRows(spec);
   const int blocks = spec.value_heads * head_rows / (T::kBands * kBandRows);
   const int index = block / blocks;
   const int row = block % blocks * T::kBands * kBandRows;
-  const int64_t offset = int64_t{row} * kKeyDim;
+  const int64_t offset = int64_t{row} * T::KeyDim(spec);
 
   const Segment segment = batch.SegmentAt(split.spans == 1 ? index : 0);
   Task task = {.initial = nullptr,
                .final = StateIn(batch.pool, segment.write_slot) + offset,
                .first_token = segment.first_token,
-               .tokens = segment.num_tokens,
+               .tokens = segment.num_tokens * T::kRank,
                .head = row / head_rows,
                .key_head = row / head_rows / (spec.value_heads / spec.key_heads),
                .first_row = row};

@@ -46,6 +46,17 @@ __device__ __forceinline__ void SyncWarpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.x / kWarpgroup + 1), "n"(kWarpgroup) : "memory");
 }
 
+// The same, and returns whether any thread's `vote` is true.
+__device__ __forceinline__ bool SyncWarpgroupOr(bool vote) {
+  int any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.s32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(static_cast<int>(vote)), "r"(threadIdx.x / kWarpgroup + 1), "n"(kWarpgroup)
+      : "memory");
+  return any != 0;
+}
+
 // Orders a thread's shared-memory accesses before those of wgmma and the copy engine.
 __device__ __forceinline__ void FenceAsync() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -71,6 +82,15 @@ __device__ __forceinline__ float2 UnpackFp16(uint32_t fp16s) {
   return __half22float2(__builtin_bit_cast(__half2_raw, fp16s));
 }
 
+// The tensor core would truncate instead.
+__device__ __forceinline__ uint32_t RoundToTf32(float x) { return __float_as_uint(x) + 0x1000; }
+
+// Over the four threads that share a row.
+__device__ __forceinline__ float SumOverRow(float x) {
+  x += __shfl_xor_sync(~0U, x, 1);
+  return x + __shfl_xor_sync(~0U, x, 2);
+}
+
 // The entries of a vector at the columns of a pair.
 __device__ __forceinline__ float2 AtColumns(const float* vector, int pair) {
   return *reinterpret_cast<const float2*>(vector + PairColumn(pair));
@@ -84,6 +104,16 @@ struct alignas(1024) Panel {
 
   // The eight elements that start at a column.
   __device__ uint4& At(int row, int column) { return pieces[row][(column / 8) ^ (row % 8)]; }
+
+  __device__ uint16_t& BitsAt(unsigned row, unsigned column) {
+    return *reinterpret_cast<uint16_t*>(reinterpret_cast<char*>(pieces[row]) +
+                                        (column * 2 ^ row % 8 * 16));
+  }
+
+  // The two elements that start at an even column.
+  __device__ uint32_t& PairAt(unsigned row, unsigned column) {
+    return reinterpret_cast<uint32_t&>(BitsAt(row, column));
+  }
 };
 
 // fp32 in registers.
@@ -249,6 +279,11 @@ __device__ __forceinline__ void Pin(Accumulator& tile) {
 __device__ __forceinline__ void Pin(Operand& tile) {
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) asm volatile("" : "+r"(tile[p])::"memory");
+}
+template <typename Tile, int N>
+__device__ __forceinline__ void Pin(Tile (&tiles)[N]) {
+#pragma unroll
+  for (Tile& tile : tiles) Pin(tile);
 }
 
 }  // namespace internal

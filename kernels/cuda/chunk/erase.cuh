@@ -1,0 +1,362 @@
+// A chunk of `rwkv7`, whose keys have at most 64 channels.
+//
+// Legend, beside kernel.cuh's. R: the queries. A: the unit keys, kappa. B: rho kappa, under which a
+// token erases. G': G one token earlier. The key under which a token adds its value is split as
+// c B + E, with E orthogonal to B. In trained models the two keys are nearly parallel, and when
+// tokens repeat, what one adds the next erases. Under one key, those cancel before any rounding.
+// A's products are under the decay exp(G'_i - G_j), and keep only j < i.
+//
+//   T = (I + A ~ B^T)^-1
+//   N = diag(c) - A ~ E^T
+//   U = T (N V - (A exp G') S^T)
+//   O = (R exp G) S^T + (R ~ B^T) U + (R ~ E^T) V
+//   S = (S + U^T (B exp -G) + V^T (E exp -G)) exp(G_C)
+//
+// The sigmoid gate cannot decay a channel below 2^-57 in a chunk. So each decay is shared out as
+// exp(G_i) exp(-G_j), and the second factor stays in range. Only the `log` gate can make a chunk
+// too steep for that. The scan then takes its tokens one by one, in fp32.
+#pragma once
+
+#include "kernels/cuda/chunk/inverse.cuh"
+#include "kernels/cuda/chunk/stage.cuh"
+#include "kernels/cuda/quick_gates.cuh"
+#include "kernels/low_rank.h"
+
+namespace rondo::cuda::chunk {
+namespace internal {
+
+inline constexpr float kSteepLogDecay = -58;  // Over a chunk, in base 2.
+
+__device__ __forceinline__ float2 Exp2Pair(float2 x) { return {Exp2(x.x), Exp2(x.y)}; }
+
+// Pair p of a tile, with `diagonal` on the diagonal and zeros above it.
+__device__ __forceinline__ float2 LowerPair(int row, int p, float2 below, float2 diagonal) {
+  const int distance = row + p % 2 * 8 - p / 2 * 8;
+  return {distance > 0    ? below.x
+          : distance == 0 ? diagonal.x
+                          : 0,
+          distance > 1    ? below.y
+          : distance == 1 ? diagonal.y
+                          : 0};
+}
+
+// The `row` of LowerPair: how far a thread's first pair lies below the diagonal.
+__device__ __forceinline__ int BelowDiagonal() { return Fresh(PairRow(0) - PairColumn(0)); }
+
+__device__ __forceinline__ Operand RoundLower(const Accumulator& tile) {
+  const int row = BelowDiagonal();
+  return MakeOperand([&](int p) { return LowerPair(row, p, tile.pairs[p], tile.pairs[p]); });
+}
+
+// gate(x) of each input in a panel, and 0 for tokens past the end.
+template <typename GateOf>
+__device__ __forceinline__ Accumulator ReadGates(const OperatorSpec& spec, int tokens, Panel& panel,
+                                                 GateOf gate) {
+  Operand raw;
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) raw.blocks[b] = LoadBlock(panel, Warp(), b);
+  Accumulator tile;
+  if (spec.dtype == DType::kFp16) {
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) tile.pairs[p] = UnpackFp16(raw[p]);
+  } else {
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) tile.pairs[p] = Unpack(raw[p]);
+  }
+  gate(tile);
+  if (tokens < kTile) {
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) {
+      if (PairRow(p) >= tokens) tile.pairs[p] = {};
+    }
+  }
+  return tile;
+}
+
+template <typename Function>
+__device__ __forceinline__ void Apply(Accumulator& tile, Function f) {
+#pragma unroll
+  for (float2& pair : tile.pairs) pair = {f(pair.x), f(pair.y)};
+}
+
+// Starts to sum the log-decays down the chunk, as a product with a triangle of ones.
+template <typename T>
+__device__ __forceinline__ void StartRunningSums(const Accumulator& logs, Stage<T>& stage,
+                                                 Operand& ones, Accumulator& sums) {
+  StoreTwoTerms(logs, stage.gate_terms);
+  const int row = BelowDiagonal();
+  ones = MakeOperand([&](int p) { return LowerPair(row, p, {1, 1}, {1, 1}); });
+  sums = {};
+  FenceAsync();
+  SyncWarpgroup();
+  BeginProducts(ones, sums);
+  Multiply(sums, ones, stage.gate_terms[1]);
+  Multiply(sums, ones, stage.gate_terms[0]);
+  CommitProducts();
+}
+
+// Two channels of a token's keys. The first two still lack their inverse norm.
+struct KeyPairs {
+  __device__ KeyPairs(float2 key, float2 rate, const EraseScratch& scratch, int p) {
+    const float2 k_a = AtColumns(scratch.k_a, p);
+    unit = key * AtColumns(scratch.k_k, p);
+    erasing = unit * rate;
+    added = {low_rank::AddedKey(key.x, rate.x, k_a.x), low_rank::AddedKey(key.y, rate.y, k_a.y)};
+  }
+
+  float2 unit;
+  float2 erasing;
+  float2 added;
+};
+
+struct KeyScales {
+  RowValues inverse_norms;
+  RowValues shares;  // c, which bf16 holds exactly.
+};
+
+__device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulator& rates,
+                                                   const EraseScratch& scratch) {
+  RowValues squares = {};
+  RowValues overlaps = {};
+  RowValues erasing_squares = {};
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const Fragment block = LoadBlock(keys, Warp(), b);
+#pragma unroll
+    for (int p = 4 * b; p < 4 * b + 4; ++p) {
+      const KeyPairs k(Unpack(block.pairs[p % 4]), rates.pairs[p], scratch, p);
+      const auto add = [&](RowValues& sums, float2 x, float2 y) {
+        sums.of_half[p % 2] = fmaf(x.y, y.y, fmaf(x.x, y.x, sums[p]));
+      };
+      add(squares, k.unit, k.unit);
+      add(overlaps, k.added, k.erasing);
+      add(erasing_squares, k.erasing, k.erasing);
+    }
+  }
+  KeyScales scales;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    constexpr float kLeastSquare = low_rank::kLeastKeyNorm * low_rank::kLeastKeyNorm;
+    const float n = rsqrtf(fmaxf(SumOverRow(squares[half]), kLeastSquare));
+    // Any c gives the same sum, and a key that barely erases needs none.
+    const float share = __fdividef(SumOverRow(overlaps[half]) * n,
+                                   SumOverRow(erasing_squares[half]) * n * n + kNormEpsilon);
+    scales.inverse_norms.of_half[half] = n;
+    scales.shares.of_half[half] = Unpack(Pack({share, 0})).x;
+  }
+  return scales;
+}
+
+// For a steep chunk, whose gates are log-decays.
+template <typename T>
+__device__ __forceinline__ void StoreDecays(const OperatorSpec& spec, int tokens, Stage<T>& stage) {
+#pragma unroll 1
+  for (int i = Fresh(Thread()); i < kTile * kTile; i += kWarpgroup) {
+    const int token = i / kTile;
+    const float log = UnpackInput(spec, stage.gates[0].BitsAt(token, i % kTile)).x;
+    stage.scratch[token][i % kTile] = token < tokens ? low_rank::DecayOf(log) : 1;
+  }
+}
+
+// Takes a pair from the row above. The threads of the last row send `wrapped` to those of the
+// first.
+__device__ __forceinline__ float2 FromRowAbove(float2 pair, float2 wrapped) {
+  if (Lane() >= 28) pair = wrapped;
+  return {__shfl_sync(~0U, pair.x, Lane() + 28), __shfl_sync(~0U, pair.y, Lane() + 28)};
+}
+
+// Replaces the warp's rows of the four inputs with what the scan needs.
+template <typename T>
+__device__ __forceinline__ void DecayInputs(float q_scale, const Accumulator& sums,
+                                            const Accumulator& rates, const KeyScales& scales,
+                                            Stage<T>& stage, const EraseScratch& scratch) {
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const Fragment raw_queries = LoadBlock(stage.queries[0], Warp(), b);
+    const Fragment raw_keys = LoadBlock(stage.keys[0], Warp(), b);
+    Fragment queries;
+    Fragment unit_keys;
+    Fragment erasing_keys;
+    Fragment other_keys;
+    float2 upper;  // exp(G), whose last row lies just above the pair's eight.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int p = 4 * b + i;
+      const float2 growth = Exp2Pair(sums.pairs[p] * -1);
+      const KeyPairs k(Unpack(raw_keys.pairs[i]), rates.pairs[p], scratch, p);
+      const float2 decay = Exp2Pair(sums.pairs[p]);
+      if (p % 2 == 0) upper = Exp2Pair(AtColumns(scratch.log_decay[Warp()], p));
+      const float2 query = Unpack(raw_queries.pairs[i]) * q_scale * decay;
+      const float2 unit = k.unit * scales.inverse_norms[p] * FromRowAbove(decay, upper);
+      upper = decay;
+      const float2 erasing = k.erasing * scales.inverse_norms[p];
+      queries.pairs[i] = Pack(query);
+      unit_keys.pairs[i] = Pack(unit * -1);
+      erasing_keys.pairs[i] = Pack(erasing * growth);
+      other_keys.pairs[i] = Pack((k.added - erasing * scales.shares[p]) * growth);
+    }
+    StoreBlock(queries, stage.queries[0], Warp(), b);
+    StoreBlock(unit_keys, stage.gates[0], Warp(), b);
+    StoreBlock(erasing_keys, stage.rates[0], Warp(), b);
+    StoreBlock(other_keys, stage.keys[0], Warp(), b);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void FindMatrices(const RowValues& shares, Stage<T>& stage) {
+  const auto multiply = [&](const Panel& by, Accumulator& erasing, Accumulator& other) {
+    BeginProducts();
+    MultiplyTransposed(erasing, by, stage.rates[0], Write::kReplace);
+    MultiplyTransposed(other, by, stage.keys[0], Write::kReplace);
+    CommitProducts();
+  };
+  FenceAsync();
+  SyncWarpgroup();
+  Accumulator inverse;
+  Accumulator overlaps;
+  multiply(stage.gates[0], inverse, overlaps);
+  WaitProducts(inverse, overlaps);
+  const int row = BelowDiagonal();
+  Store(MakeOperand(
+            [&](int p) { return LowerPair(row, p, overlaps.pairs[p], {shares[p], shares[p]}); }),
+        stage.value_weights);
+  Apply(inverse, [](float x) { return -x; });
+  InvertUnitLower<false>(inverse, stage.scratch);
+  Operand rounded = Round(inverse);
+  Finish(rounded);
+
+  Accumulator update_scores;
+  Accumulator value_scores;
+  multiply(stage.queries[0], update_scores, value_scores);
+  SyncWarpgroup();  // The matrices replace the scratch.
+  Store(rounded, stage.matrices.inverse);
+  WaitProducts(update_scores, value_scores);
+  Store(RoundLower(update_scores), stage.matrices.update_scores);
+  Store(RoundLower(value_scores), stage.matrices.value_scores);
+}
+
+// The scan of a steep chunk, whose panels hold no decay.
+template <typename T>
+__device__ __forceinline__ void AdvanceByTokens(Stage<T>& stage, Accumulator& state,
+                                                Accumulator& output) {
+#pragma unroll 1
+  for (int token = 0; token < kTile; ++token) {
+    const auto at = [&](Panel& panel, int p) { return Unpack(panel.PairAt(token, PairColumn(p))); };
+    const auto read_with = [&](Panel& panel) -> RowValues {
+      float2 sums[2] = {};
+#pragma unroll
+      for (int p = 0; p < kPairs; ++p) sums[p % 2] = sums[p % 2] + state.pairs[p] * at(panel, p);
+      return {SumOverRow(sums[0].x + sums[0].y), SumOverRow(sums[1].x + sums[1].y)};
+    };
+    const RowValues values = {Unpack(stage.values[0].BitsAt(token, PairRow(0))).x,
+                              Unpack(stage.values[0].BitsAt(token, PairRow(1))).x};
+    const RowValues recalled = read_with(stage.gates[0]);
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) {
+      const float update = fmaf(stage.shares[token], values[p], recalled[p]);
+      state.pairs[p] = state.pairs[p] * AtColumns(stage.scratch[token], p) +
+                       at(stage.rates[0], p) * update + at(stage.keys[0], p) * values[p];
+    }
+    const RowValues read = read_with(stage.queries[0]);
+#pragma unroll
+    for (int p = 0; p < kPairs; ++p) {
+      if (PairColumn(p) == token) output.pairs[p].x = read[p];
+      if (PairColumn(p) + 1 == token) output.pairs[p].y = read[p];
+    }
+  }
+}
+
+}  // namespace internal
+
+__device__ __forceinline__ void LoadEraseParameters(const OperatorView& op, int head,
+                                                    EraseScratch& scratch) {
+  if (Thread() < kTile) {
+    const int index = head * op.spec.key_dim + min(Thread(), op.spec.key_dim - 1);
+    scratch.k_k[Thread()] = op.k_k[index];
+    scratch.k_a[Thread()] = op.k_a[index];
+    scratch.log_decay[0][Thread()] = 0;
+  }
+  SyncWarpgroup();
+}
+
+// Calls `pass_turn` early, which measured a tenth quicker than after the heaviest part.
+template <typename T, typename PassTurn>
+__device__ __forceinline__ void PrepareErasure(const OperatorSpec& spec, int tokens,
+                                               Stage<T>& stage, EraseScratch& scratch,
+                                               PassTurn pass_turn) {
+  using internal::Apply;
+  const Accumulator logs = internal::ReadGates(spec, tokens, stage.gates[0], [&](Accumulator& w) {
+    if (spec.gate == Gate::kLog) return Apply(w, [](float x) { return fmaxf(x * kLog2E, -128); });
+    Apply(w, [](float x) { return low_rank::kLeastLogDecay * kLog2E * Sigmoid2(x * kLog2E); });
+  });
+  Operand ones;
+  Accumulator sums;
+  internal::StartRunningSums(logs, stage, ones, sums);
+  pass_turn();
+  const Accumulator rates = internal::ReadGates(spec, tokens, stage.rates[0], [&](Accumulator& a) {
+    if (!spec.beta_as_given) Apply(a, [&](float x) { return QuickBeta(spec, x); });
+  });
+  WaitProducts(sums, ones);
+
+  bool steep = false;
+  if (Lane() >= 28) {
+#pragma unroll
+    for (int p = 1; p < kPairs; p += 2) {
+      reinterpret_cast<float2&>(scratch.log_decay[Warp() + 1][PairColumn(p)]) = sums.pairs[p];
+      steep |= fminf(sums.pairs[p].x, sums.pairs[p].y) < internal::kSteepLogDecay;
+    }
+  }
+  const internal::KeyScales scales = internal::FindKeyScales(stage.keys[0], rates, scratch);
+  steep = SyncWarpgroupOr(steep);
+  if (Thread() == 0) stage.steep = steep;
+  if (steep) {
+    internal::StoreDecays(spec, tokens, stage);
+    if (Lane() % 4 == 0) {
+      stage.shares[PairRow(0)] = scales.shares[0];
+      stage.shares[PairRow(1)] = scales.shares[1];
+    }
+    sums = {};
+    reinterpret_cast<float2*>(scratch.log_decay[Warp() + 1])[Lane()] = {};
+    SyncWarpgroup();
+  }
+  if (Thread() < kTile) stage.chunk_decay[Thread()] = Exp2(scratch.log_decay[kBlocks][Thread()]);
+  internal::DecayInputs(spec.q_scale, sums, rates, scales, stage, scratch);
+  if (!steep) internal::FindMatrices(scales.shares, stage);
+}
+
+// The last three lines, transposed as in scan.cuh. `rounded` is `state` as an operand.
+template <typename T>
+__device__ __forceinline__ void AdvanceErasure(Stage<T>& stage, Operand& rounded,
+                                               Accumulator& state, Accumulator& output) {
+  WaitProducts(state);  // Nothing is pending, but the assembler cannot tell.
+  if (stage.steep) return internal::AdvanceByTokens(stage, state, output);
+  Operand values;
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) values.blocks[b] = LoadTransposedBlock(stage.values[0], b);
+  Accumulator updates;
+  BeginProducts(rounded, values);
+  MultiplyTransposed(updates, rounded, stage.gates[0], Write::kReplace);
+  MultiplyTransposed(updates, values, stage.value_weights, Write::kAdd);
+  MultiplyTransposed(output, rounded, stage.queries[0], Write::kReplace);
+  CommitProducts();
+  WaitProducts(updates, output);
+
+  Operand errors = Round(updates);
+  BeginProducts(errors, state);
+  MultiplyTransposed(updates, errors, stage.matrices.inverse, Write::kReplace);
+  CommitProducts();
+  MultiplyTransposed(output, values, stage.matrices.value_scores, Write::kAdd);
+  Multiply(state, values, stage.keys[0]);
+  CommitProducts();
+  WaitProducts<1>(updates);
+
+  Operand rounded_updates = Round(updates);
+  BeginProducts(rounded_updates);
+  MultiplyTransposed(output, rounded_updates, stage.matrices.update_scores, Write::kAdd);
+  Multiply(state, rounded_updates, stage.rates[0]);
+  CommitProducts();
+  WaitProducts(output, state);
+  ScaleColumns(state, stage.chunk_decay);
+}
+
+}  // namespace rondo::cuda::chunk
