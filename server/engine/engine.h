@@ -71,6 +71,9 @@ class Engine {
   // call only repeats the result. One thread at a time.
   absl::Status Drain();
 
+  // After Drain: waits for whatever the tasks posted since then have started.
+  void AwaitIdle() { RunUntilIdle(&Scheduler::Tick); }
+
   const Backend& backend() const { return *backend_; }
   const Disk* disk() const { return disk_.get(); }
   bool has_disk() const { return disk_ != nullptr; }

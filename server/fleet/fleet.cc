@@ -84,6 +84,8 @@ Fleet::Fleet(const FleetFlags& flags, std::string password, std::string secret,
 Fleet::~Fleet() {
   replica_.engine.Drain().IgnoreError();
   peers_.StopListening();
+  // A peer may have asked since for a session whose last save failed. Its release needs the pools.
+  replica_.engine.AwaitIdle();
 }
 
 void Fleet::Start(FleetJob job) {
