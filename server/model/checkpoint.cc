@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/range_check.h"
 #include "kernels/cpu/vectors.h"
+#include "server/base/task_pool.h"
 #include "server/model/model.h"
 
 namespace rondo {
@@ -225,12 +226,16 @@ absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
     std::optional<int64_t> not_finite;
     Fingerprint fingerprint;
   };
-  std::vector<std::packaged_task<Scanned()>> tasks;
+  // More threads than this would only wait for memory or for the disk.
+  constexpr unsigned kMaxThreads = 16;
+  std::atomic<bool> refused = false;
+  TaskPool pool("rondo-scan", std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads));
   std::vector<std::future<Scanned>> results;
   int64_t total = 0;
   for (const auto& entry : read_) {
     total += std::ssize(entry.second.data);
-    tasks.emplace_back([this, &entry] {
+    std::packaged_task<Scanned()> task([this, &entry, &refused] {
+      if (refused) return Scanned{};
       const auto& [name, tensor] = entry;
       const std::optional<DType> dtype = tensor.dtype.AsDType();
       std::string format(dtype ? NameOf(*dtype) : tensor.dtype.name());
@@ -239,18 +244,8 @@ absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
       scanned.fingerprint.AddTensor(name, format, tensor.data);
       return scanned;
     });
-    results.push_back(tasks.back().get_future());
-  }
-
-  // More threads than this would only wait for memory or for the disk.
-  constexpr unsigned kMaxThreads = 16;
-  std::atomic<size_t> next = 0;
-  std::vector<std::jthread> threads(
-      std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads));
-  for (std::jthread& thread : threads) {
-    thread = std::jthread([&](const std::stop_token& stop) {
-      for (size_t i = next++; i < tasks.size() && !stop.stop_requested(); i = next++) tasks[i]();
-    });
+    results.push_back(task.get_future());
+    pool.Post(std::move(task));
   }
 
   int64_t done = 0;
@@ -259,6 +254,7 @@ absl::Status Checkpoint::Scan(Fingerprint& fingerprint,
     Scanned scanned = (result++)->get();
     if (scanned.not_finite) {
       Refuse(name, absl::StrCat("is not finite at index ", *scanned.not_finite));
+      refused = true;
       break;
     }
     fingerprint.Merge(std::move(scanned.fingerprint));

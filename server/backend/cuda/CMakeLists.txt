@@ -25,4 +25,4 @@ add_library(
 target_link_libraries(
   rondo_backend_cuda
   PUBLIC rondo_backend rondo_kernels_cuda absl::status_macros
-  PRIVATE rondo_kernels_cpu CUDA::cublasLt absl::flat_hash_map absl::str_format absl::strings spdlog::spdlog)
+  PRIVATE rondo_base rondo_kernels_cpu CUDA::cublasLt absl::flat_hash_map absl::str_format absl::strings spdlog::spdlog)

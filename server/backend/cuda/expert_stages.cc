@@ -1,13 +1,13 @@
 #include "server/backend/cuda/expert_stages.h"
 
 #include <algorithm>
-#include <future>
 #include <thread>
 #include <variant>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "kernels/round_up.h"
+#include "server/base/task_pool.h"
 
 namespace rondo::cuda {
 namespace {
@@ -88,9 +88,11 @@ absl::StatusOr<ExpertPanels> AddPanels(std::span<const Matrix* const> matrices, 
     }
     return error;
   };
-  std::vector<std::future<cudaError_t>> shares(threads);
-  for (size_t i = 0; i < threads; ++i) shares[i] = std::async(std::launch::async, copy_share, i);
-  for (std::future<cudaError_t>& share : shares) ABSL_RETURN_IF_ERROR(Check(share.get(), kAction));
+  std::vector<cudaError_t> errors(threads);
+  TaskPool("rondo-experts", threads - 1).Share(threads, threads - 1, [&](size_t share) {
+    errors[share] = copy_share(share);
+  });
+  for (const cudaError_t error : errors) ABSL_RETURN_IF_ERROR(Check(error, kAction));
   for (const Matrix* matrix : matrices) progress(WeightBytes(*matrix, dtype));
   return ExpertPanels{layout, data};
 }
