@@ -1,23 +1,26 @@
 """Three of Rondo's operators, as their authors' Triton kernels compute them.
 
-Each function takes the operator's inputs with [batch, tokens] in front, its parameters and a state,
-and returns the output and the next state. Gates and norms are applied as in the authors' layers. A
-single token takes the authors' step kernel, and several their chunk scan.
+Each function takes the operator's inputs with [batch, tokens] in front, its parameters and a state.
+It applies gates and norms as the authors' layers do, and returns the call of their kernel, which
+gives the output and the next state. A single token takes their step kernel, and several their chunk
+scan.
 """
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.nn import functional
 
 Tensors = dict[str, Tensor]
 State = tuple[Tensor, ...]
+Kernel = Callable[[], tuple[Tensor, State]]
 
 RWKV7_LEAST_LOG_DECAY = -math.exp(-0.5)
 MAMBA3_A_FLOOR = 1e-4
 
 
-def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
+def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
     """The state is one tensor, [batch, heads, K, V]."""
     from fla.modules.norm.l2norm import l2_norm
     from fla.ops.rwkv7 import chunk_rwkv7, fused_mul_recurrent_rwkv7
@@ -30,14 +33,19 @@ def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, S
     k = fused_k_rwkv7(k.flatten(2), a.flatten(2), k_a.flatten()).view_as(k)
     options = {"initial_state": state[0], "output_final_state": True}
     if r.shape[1] == 1:
-        output, matrix = fused_mul_recurrent_rwkv7(r, w, k, v, kk, a, **options)
+        kernel, erasure = fused_mul_recurrent_rwkv7, (kk, a)
     else:
-        bounds = {"safe_gate": True, "lower_bound": RWKV7_LEAST_LOG_DECAY}
-        output, matrix = chunk_rwkv7(r, w, k, v, -kk, kk * a, **options, **bounds)
-    return output, (matrix,)
+        kernel, erasure = chunk_rwkv7, (-kk, kk * a)
+        options |= {"safe_gate": True, "lower_bound": RWKV7_LEAST_LOG_DECAY}
+
+    def run() -> tuple[Tensor, State]:
+        output, matrix = kernel(r, w, k, v, *erasure, **options)
+        return output, (matrix,)
+
+    return run
 
 
-def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
+def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
     """Single-input. The state is the angles, the matrix, the last key and the last value."""
     from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
     from mamba_ssm.ops.triton.mamba3.mamba3_siso_step import mamba3_siso_step
@@ -54,25 +62,30 @@ def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, 
         "D": parameters["D"],
         "Input_States": state,
     }
-    if x.shape[1] == 1:
+
+    def step() -> tuple[Tensor, State]:
         token = {name: tensor[:, 0] for name, tensor in (by_token | by_head).items()}
         output, after = mamba3_siso_step(**token, **fixed)
         return output[:, None], tuple(after)
-    by_head = {name: tensor.transpose(1, 2) for name, tensor in by_head.items()}
-    output, *after = mamba3_siso_combined(**by_token, **by_head, **fixed, return_final_states=True)
-    return output, tuple(after)
+
+    def scan() -> tuple[Tensor, State]:
+        tokens = by_token | {name: tensor.transpose(1, 2) for name, tensor in by_head.items()}
+        output, *after = mamba3_siso_combined(**tokens, **fixed, return_final_states=True)
+        return output, tuple(after)
+
+    return step if x.shape[1] == 1 else scan
 
 
-def mamba1(inputs: Tensors, parameters: Tensors, state: State) -> tuple[Tensor, State]:
+def mamba1(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
     """Only a step, for one head. It updates the state, [batch, V, K], in place."""
     from mamba_ssm.ops.triton.selective_state_update import selective_state_update
 
-    output = selective_state_update(
-        state[0],
-        **{name: inputs[name][:, 0, 0] for name in ("x", "dt", "B", "C")},
-        A=-parameters["A_log"][0].exp(),
-        D=parameters["D"][0],
-        dt_bias=parameters["dt_bias"][0],
-        dt_softplus=True,
-    )
-    return output[:, None, None], state
+    token = {name: inputs[name][:, 0, 0] for name in ("x", "dt", "B", "C")}
+    fixed = {name: parameters[name][0] for name in ("D", "dt_bias")}
+    fixed["A"] = -parameters["A_log"][0].exp()
+
+    def step() -> tuple[Tensor, State]:
+        output = selective_state_update(state[0], **token, **fixed, dt_softplus=True)
+        return output[:, None, None], state
+
+    return step

@@ -305,30 +305,44 @@ PREFILL_SIZES = {"1x8192": (1, 8192), "8x1024": (8, 1024)}
 class LowRankLayer:
     """An operator of authors.py, by the shapes of one token's inputs and of one session's state."""
 
-    kernel: Callable[..., object]
+    prepare: Callable[..., Call]
     peer: str
     heads: int
     inputs: dict[str, tuple[int, ...]]
     parameters: dict[str, tuple[int, ...]]
     state: list[tuple[int, ...]]
+    weights: Callable[..., torch.Tensor] = fp32  # Makes a parameter as the authors keep it.
 
     def arguments(self, sessions: int, tokens: int) -> Arguments:
         return {
             "inputs": {name: bf16(sessions, tokens, *shape) for name, shape in self.inputs.items()},
-            "parameters": {name: fp32(*shape) for name, shape in self.parameters.items()},
+            "parameters": {name: self.weights(*shape) for name, shape in self.parameters.items()},
             "state": tuple(fp32(sessions, *shape) for shape in self.state),
         }
 
+    def prepared(self, sessions: int, tokens: int) -> Arguments:
+        return {"call": self.prepare(**self.arguments(sessions, tokens))}
+
     def cases(self, phase: str, sizes: Sizes) -> Iterator[Case]:
+        """Their gates and norms are launches of their own, so the kernel is also timed alone."""
         token = sum(map(math.prod, self.inputs.values())) + self.heads * LOW_RANK_VALUE_DIM
         state = sum(map(math.prod, self.state))
         for size, (sessions, tokens) in sizes.items():
+            name = f"{self.prepare.__name__} {phase} H={self.heads} {size}"
+            least_bytes = sessions * (2 * tokens * token + 8 * state)
             yield Case(
-                f"{self.kernel.__name__} {phase} H={self.heads} {size}",
+                name,
                 self.peer,
-                sessions * (2 * tokens * token + 8 * state),
-                self.kernel,
+                least_bytes,
+                lambda **arguments: self.prepare(**arguments)(),
                 partial(self.arguments, sessions, tokens),
+            )
+            yield Case(
+                name,
+                f"{self.peer} kernel alone",
+                least_bytes,
+                lambda call: call(),
+                partial(self.prepared, sessions, tokens),
             )
 
 
@@ -341,6 +355,7 @@ def rwkv7_layer(heads: int) -> LowRankLayer:
         inputs=dict.fromkeys("rkvwa", vector),
         parameters={"k_k": vector, "k_a": vector},
         state=[(*vector, LOW_RANK_VALUE_DIM)],
+        weights=bf16,
     )
 
 

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 import authors
 import pytest
+import served
 import torch
 from safetensors.torch import save_file
-from served import MIXED
 from servers import Server
 
 import rondo
@@ -31,6 +31,8 @@ STATES = {
 }
 DECAY_INPUTS = {"rwkv7": "w", "mamba3": "A", "mamba1": "dt"}
 DECAY_SHIFTS = {"strong decay": 6, "slow decay": -6}
+# The authors round gates, keys and products to bf16, except in mamba1.
+TOLERANCES = {"rwkv7": 8e-3, "mamba3": 1.2e-2, "mamba1": 5e-4}
 
 
 def make_inputs(model, family, kind):
@@ -47,7 +49,7 @@ def run_authors(family, inputs, parameters, piece):
     state, outputs = tuple(torch.zeros(shape).cuda() for shape in STATES[family]), []
     for first in range(0, TOKENS, piece):
         tokens = {name: x[None, first : first + piece].cuda() for name, x in inputs.items()}
-        output, state = getattr(authors, family)(tokens, parameters, state)
+        output, state = getattr(authors, family)(tokens, parameters, state)()
         outputs.append(output[0].cpu())
     return torch.cat(outputs).double()
 
@@ -68,15 +70,15 @@ def test_matches_its_authors_kernels(family, kind, tmp_path, no_gpu):
     (tmp_path / "server.json").write_text(json.dumps(config))
 
     with (
-        Server("--config", tmp_path / "server.json", device="auto") as server,
+        Server("--config", tmp_path / "server.json", device=served.DEVICE) as server,
         rondo.Client(server.address) as client,
         client.open(family) as session,
     ):
         inputs = make_inputs(session.model, family, kind)
-        actual = session.append(inputs, split=MIXED)["output"].double()
+        actual = session.append(inputs, split=served.MIXED)["output"].double()
 
     for piece in (1,) if family == "mamba1" else (1, 100):
         expected = run_authors(family, inputs, parameters, piece)
         error = (actual - expected).norm() / expected.norm()
         print(f"{family}, {kind}, {piece} at a time: relative error {error:.1e}")
-        assert error < 2e-2  # The authors round gates, keys and products to bf16.
+        assert error < TOLERANCES[family]
