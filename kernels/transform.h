@@ -67,16 +67,20 @@ struct Rwkv7Output {
   int out;
 };
 
-// gate = sigmoid(gate + sensitivity * mean(min((actual - predicted)², 10))), in place. The
-// parameters are each gate's sensitivity.
-struct SurpriseGate {
-  Columns actual;
-  int predicted;
+// The inputs of one of Echo-DSRN's memories, in place:
+//
+//   gate = sigmoid(gate + sensitivity * mean(min((actual - predicted)², 10)))   value = tanh(value)
+//
+// The parameters are each gate's sensitivity. With no `actual` columns, there is no such term.
+struct MemoryInputs {
   Columns gate;
+  int value;
+  Columns actual;
+  int predicted = 0;
 };
 
 struct Transform {
-  using Kind = std::variant<LayerNorm, Pointwise, Mix, Interpolate, Rwkv7Output, SurpriseGate>;
+  using Kind = std::variant<LayerNorm, Pointwise, Mix, Interpolate, Rwkv7Output, MemoryInputs>;
 
   Kind kind;
   std::vector<float> parameters;

@@ -2,6 +2,8 @@
 // independent parts, and Apply has a team do one. Shared by the CPU and CUDA kernels.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <numbers>
@@ -21,7 +23,7 @@ constexpr int NumParts(const LayerNorm& /*kind*/) { return 1; }
 constexpr int NumParts(const Pointwise& kind) { return CeilDiv(kind.columns.count, kPartColumns); }
 constexpr int NumParts(const Mix& kind) { return CeilDiv(kind.width, kPartColumns); }
 constexpr int NumParts(const Rwkv7Output& kind) { return kind.heads; }
-constexpr int NumParts(const SurpriseGate& kind) { return CeilDiv(kind.gate.count, kPartColumns); }
+constexpr int NumParts(const MemoryInputs& kind) { return CeilDiv(kind.gate.count, kPartColumns); }
 constexpr int NumParts(const Interpolate& kind) {
   return CeilDiv(kind.columns.count, kPartColumns);
 }
@@ -41,28 +43,29 @@ class Part {
   }
 
   RONDO_HOST_DEVICE void Apply(const Pointwise& kind) const {
-    for (int c = Begin(); c < End(kind.columns.count); c += T::kSize) {
-      Set(kind.columns.first + c, Evaluate(kind.function, Get(kind.columns.first + c)));
-    }
+    Share x = GetShare(kind.columns);
+    for (float& value : x) value = Evaluate(kind.function, value);
+    SetShare(kind.columns, x);
   }
 
   RONDO_HOST_DEVICE void Apply(const Mix& kind) const {
-    for (int c = Begin(); c < End(kind.width); c += T::kSize) {
-      for (int i = 0; i < kind.outputs; ++i) {
-        float sum = 0;
-        for (int j = 0; j < kind.inputs; ++j) {
-          sum += parameters_[(i * kind.inputs + j) * kind.width + c] * Get(kind.in[j] + c);
-        }
-        Set(kind.out[i] + c, sum);
+    for (int i = 0; i < kind.outputs; ++i) {
+      Share sums = {};
+      for (int j = 0; j < kind.inputs; ++j) {
+        const Share weights = ParameterShare((i * kind.inputs + j) * kind.width, kind.width);
+        const Share x = GetShare({kind.in[j], kind.width});
+        for (int n = 0; n < kShare; ++n) sums[n] += weights[n] * x[n];
       }
+      SetShare({kind.out[i], kind.width}, sums);
     }
   }
 
   RONDO_HOST_DEVICE void Apply(const Interpolate& kind) const {
-    for (int c = Begin(); c < End(kind.columns.count); c += T::kSize) {
-      const float x = Get(kind.columns.first + c);
-      Set(kind.columns.first + c, x + (Get(kind.target + c) - x) * Sigmoid(Get(kind.gate + c)));
-    }
+    Share x = GetShare(kind.columns);
+    const Share targets = GetShare({kind.target, kind.columns.count});
+    const Share gates = GetShare({kind.gate, kind.columns.count});
+    for (int n = 0; n < kShare; ++n) x[n] += (targets[n] - x[n]) * Sigmoid(gates[n]);
+    SetShare(kind.columns, x);
   }
 
   RONDO_HOST_DEVICE void Apply(const Rwkv7Output& kind) const {
@@ -92,20 +95,26 @@ class Part {
     }
   }
 
-  RONDO_HOST_DEVICE void Apply(const SurpriseGate& kind) const {
-    constexpr float kLargestError = 10;
-    float errors = 0;
-    for (int c = T::Member(); c < kind.actual.count; c += T::kSize) {
-      const float miss = Get(kind.actual.first + c) - Get(kind.predicted + c);
-      errors += fminf(miss * miss, kLargestError);
+  RONDO_HOST_DEVICE void Apply(const MemoryInputs& kind) const {
+    Share gates = GetShare(kind.gate);
+    Share values = GetShare({kind.value, kind.gate.count});
+    if (kind.actual.count > 0) {
+      const Share sensitivities = ParameterShare(0, kind.gate.count);
+      const float surprise = SurpriseOf(kind);
+      for (int n = 0; n < kShare; ++n) gates[n] += sensitivities[n] * surprise;
     }
-    const float surprise = T::Sum(errors) / static_cast<float>(kind.actual.count);
-    for (int c = Begin(); c < End(kind.gate.count); c += T::kSize) {
-      Set(kind.gate.first + c, Sigmoid(Get(kind.gate.first + c) + parameters_[c] * surprise));
-    }
+    for (float& gate : gates) gate = Sigmoid(gate);
+    for (float& value : values) value = tanhf(value);
+    SetShare(kind.gate, gates);
+    SetShare({kind.value, kind.gate.count}, values);
   }
 
  private:
+  // A member's columns of a part. It loads all of them before it stores any, so that a GPU waits
+  // for memory once.
+  static constexpr int kShare = kPartColumns / T::kSize;
+  using Share = std::array<float, kShare>;
+
   struct Moments {
     constexpr float Standardize(float x) const { return (x - mean) * inverse_deviation; }
 
@@ -127,17 +136,57 @@ class Part {
     return {mean, 1 / sqrtf(T::Sum(squares) / static_cast<float>(count) + epsilon)};
   }
 
+  RONDO_HOST_DEVICE float SurpriseOf(const MemoryInputs& kind) const {
+    constexpr float kLargestError = 10;
+    constexpr int kLoads = 16;  // In flight together.
+    float errors = 0;
+    for (int first = T::Member(); first < kind.actual.count; first += kLoads * T::kSize) {
+      std::array<float, kLoads> actual = {};
+      std::array<float, kLoads> predicted = {};
+      for (int n = 0; n < kLoads; ++n) {
+        const int c = std::min(first + n * T::kSize, kind.actual.count - 1);
+        actual[n] = Get(kind.actual.first + c);
+        predicted[n] = Get(kind.predicted + c);
+      }
+      for (int n = 0; n < kLoads; ++n) {
+        const float miss = actual[n] - predicted[n];
+        errors += first + n * T::kSize < kind.actual.count ? fminf(miss * miss, kLargestError) : 0;
+      }
+    }
+    return T::Sum(errors) / static_cast<float>(kind.actual.count);
+  }
+
   static RONDO_HOST_DEVICE float Evaluate(Pointwise::Function function, float x) {
     if (function == Pointwise::Function::kSigmoid) return Sigmoid(x);
     if (function == Pointwise::Function::kTanh) return tanhf(x);
     return x * erfcf(-x / std::numbers::sqrt2_v<float>) / 2;
   }
 
-  // The member's first column of a part of kPartColumns, and the end of that part.
-  RONDO_HOST_DEVICE int Begin() const { return index_ * kPartColumns + T::Member(); }
-  RONDO_HOST_DEVICE int End(int columns) const {
-    const int end = (index_ + 1) * kPartColumns;
-    return end < columns ? end : columns;
+  RONDO_HOST_DEVICE int ColumnOfShare(int n) const {
+    return index_ * kPartColumns + n * T::kSize + T::Member();
+  }
+
+  // Past the end of the range, a share has zeros.
+  template <typename Read>
+  RONDO_HOST_DEVICE Share ReadShare(int count, Read read) const {
+    Share share;
+    for (int n = 0; n < kShare; ++n)
+      share[n] = ColumnOfShare(n) < count ? read(ColumnOfShare(n)) : 0;
+    return share;
+  }
+
+  RONDO_HOST_DEVICE Share GetShare(Columns columns) const {
+    return ReadShare(columns.count, [&](int c) { return Get(columns.first + c); });
+  }
+
+  RONDO_HOST_DEVICE Share ParameterShare(int first, int count) const {
+    return ReadShare(count, [&](int c) { return parameters_[first + c]; });
+  }
+
+  RONDO_HOST_DEVICE void SetShare(Columns columns, const Share& share) const {
+    for (int n = 0; n < kShare; ++n) {
+      if (ColumnOfShare(n) < columns.count) Set(columns.first + ColumnOfShare(n), share[n]);
+    }
   }
 
   RONDO_HOST_DEVICE const std::byte* At(int column) const { return row_ + column * SizeOf(dtype_); }

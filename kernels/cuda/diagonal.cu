@@ -13,6 +13,7 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda {
@@ -75,13 +76,15 @@ __global__ void __launch_bounds__(kChannels) Diagonal(const __grid_constant__ Ba
     return StateIn(batch.pool, slot)[op.slot.updates + place * op.spec.width + channel];
   };
 
-#pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) fetch(stage * kStageTokens);
+  if (batch.overlaps) AdmitSuccessor();
   float c = 0;
   if (exists && segment.read_slot != kNoSlot) {
     c = segment.journal_length > 0 ? entry(segment.read_slot, segment.journal_length - 1)
                                    : checkpoint(segment.read_slot);
   }
+  if (batch.overlaps) AwaitResults();
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) fetch(stage * kStageTokens);
   if (exists && segment.persist == Persist::kStateThenEntries) checkpoint(segment.write_slot) = c;
 
   std::byte* output = batch.output + segment.first_token * op.record.output_bytes;
@@ -126,8 +129,13 @@ template <DType Type>
 cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
   const int blocks = batch.num_segments * CeilDiv(batch.op.spec.width, kChannels);
   const int staged_tokens = std::min(batch.longest_segment, kStages * kStageTokens);
-  Diagonal<Type><<<blocks, kChannels, staged_tokens * sizeof(Token<Type>), stream>>>(batch);
-  return cudaGetLastError();
+  return LaunchKernel(Diagonal<Type>,
+                      {.grid = dim3(blocks),
+                       .block = kChannels,
+                       .shared_bytes = staged_tokens * sizeof(Token<Type>),
+                       .stream = stream,
+                       .overlaps = batch.overlaps},
+                      batch);
 }
 
 }  // namespace

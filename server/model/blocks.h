@@ -91,14 +91,14 @@ struct TimeMix {
 
 // Echo-DSRN's two memories, each a `diagonal` recurrence. It is the first branch of its step.
 //
-//   fast   = recurrence(fast_gate, fast_value)
-//   gate   = SurpriseGate(the residual, prediction · the token before's fast, slow_gate · fast)
-//   slow   = recurrence(gate, slow_value(fast))
+//   fast   = recurrence(MemoryInputs(fast_gate, fast_value))
+//   slow   = recurrence(MemoryInputs(slow_gate · fast, slow_value · fast, the residual,
+//                                    the token before's prediction · fast))
 //   result = output · up(norm(fast)) + read · slow
 struct DualMemory {
   Feature fast_gate;
   Feature fast_value;
-  Linear prediction;
+  Feature prediction;  // Without a bias, so that the first token's is 0.
   std::vector<float> sensitivities;
   Feature slow_gate;
   Feature slow_value;

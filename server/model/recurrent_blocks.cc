@@ -209,13 +209,15 @@ void AddBlock(StageBuilder& builder, const std::string& prefix, const DualMemory
   builder.Add(Normalize{.out = residual});
   std::vector<Columns> columns =
       builder.AddFeatures(builder.input(), std::array{&block.fast_gate, &block.fast_value});
+  builder.Add(Transform{MemoryInputs{.gate = columns[0], .value = columns[1].first}});
   const Columns fast = AddDiagonal(builder, prefix + "fast_state", columns[0], columns[1]);
 
-  const Columns predicted = builder.Take(width);
-  builder.AddProjection(builder.AddDelay(prefix + "last_fast_state", fast), block.prediction,
-                        predicted);
-  columns = builder.AddFeatures(fast, std::array{&block.slow_gate, &block.slow_value});
-  builder.Add(Transform{SurpriseGate{residual, predicted.first, columns[0]}, block.sensitivities});
+  // Delaying the prediction, and not its input, lets one product make all three.
+  columns =
+      builder.AddFeatures(fast, std::array{&block.slow_gate, &block.slow_value, &block.prediction});
+  const Columns predicted = builder.AddDelay(prefix + "last_prediction", columns[2]);
+  builder.Add(Transform{MemoryInputs{columns[0], columns[1].first, residual, predicted.first},
+                        block.sensitivities});
   const Columns slow = AddDiagonal(builder, prefix + "slow_state", columns[0], columns[1]);
   const Columns read = builder.Take(width);
   builder.AddProjection(slow, block.read, read);

@@ -13,16 +13,16 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * WarpTeam::kSize;
 
-template <typename Kind>
-__global__ void __launch_bounds__(kThreads)
+// With a dtype known only at run time, each load would wait for the one before it.
+template <DType Type, typename Kind>
+__global__ void __launch_bounds__(kThreads, 4)
     TransformParts(const __grid_constant__ Kind kind, const Rows rows, const float* parameters) {
   AdmitSuccessor();
   const int parts = transform::NumParts(kind);
   const int task = blockIdx.x * kWarps + threadIdx.x / WarpTeam::kSize;
   AwaitPredecessor();
   if (task >= rows.count * parts) return;
-  transform::Part<WarpTeam>(rows.dtype, rows.At(task / parts, 0), parameters, task % parts)
-      .Apply(kind);
+  transform::Part<WarpTeam>(Type, rows.At(task / parts, 0), parameters, task % parts).Apply(kind);
 }
 
 }  // namespace
@@ -30,7 +30,10 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t LaunchTransform(const Rows& rows, const Transform::Kind& kind, const float* parameters,
                             Queue queue) {
   const auto launch = [&]<typename Kind>(const Kind& which) {
-    return LaunchKernel(TransformParts<Kind>,
+    auto* kernel = TransformParts<DType::kFp32, Kind>;
+    if (rows.dtype == DType::kBf16) kernel = TransformParts<DType::kBf16, Kind>;
+    if (rows.dtype == DType::kFp16) kernel = TransformParts<DType::kFp16, Kind>;
+    return LaunchKernel(kernel,
                         {.grid = dim3(CeilDiv(rows.count * transform::NumParts(which), kWarps)),
                          .block = kThreads,
                          .stream = queue.stream,

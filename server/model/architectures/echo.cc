@@ -34,13 +34,12 @@ DualMemory ReadDualMemory(const Module& block, int heads) {
   block.Ignore("gru_cell");
 
   DualMemory memory = {
-      .fast_gate = {.projection = cell.Rows(0, width), .activation = kSigmoid},
-      .fast_value = {.projection = cell.Rows(2 * width, width), .activation = kTanh},
-      .prediction = block.Projection("linear_pred", width),
+      .fast_gate = {.projection = cell.Rows(0, width)},
+      .fast_value = {.projection = cell.Rows(2 * width, width)},
+      .prediction = {.projection = block.Projection("linear_pred", width)},
       .sensitivities = block.Values("surprise_lambda", slow),
       .slow_gate = {.projection = block.Projection("linear_gate", slow, /*has_bias=*/true)},
-      .slow_value = {.projection = block.Projection("linear_memory", slow, /*has_bias=*/true),
-                     .activation = kTanh},
+      .slow_value = {.projection = block.Projection("linear_memory", slow, /*has_bias=*/true)},
       .read = block.Weights("linear_read", width, slow),
       .norm = block.ReadNorm("norm_ff", kEchoEpsilon),
       .up = {.projection = block.Projection("mlp_up", inner, has_bias), .activation = kGelu},
