@@ -12,6 +12,8 @@
 //           output[i] = s . queries[i] + D * updates[i]
 //
 // So a checkpoint of `mamba3` comes with a carry: the keys, updates and angles of its last step.
+// Its journal holds steps. A step of `rwkv7` is large beside its state, so its journal holds only
+// the four vectors from which the step follows.
 #pragma once
 
 #include <cmath>
@@ -68,6 +70,24 @@ constexpr Step StepAt(float* scratch, const SlotLayout& slot, int rows) {
           .update_stride = rows};
 }
 
+// A view of a band's part of a journal entry of `rwkv7`: a token's inputs, after their gates.
+struct Rwkv7Entry {
+  float* key;
+  float* rate;
+  float* decay;
+  float* values;
+};
+
+// In a slot the four lie end to end, each from a 16-byte boundary.
+constexpr int Rwkv7EntryFloats(int pitch, int value_dim) {
+  return 3 * pitch + RoundUp(value_dim, kFloatsPerVector);
+}
+
+// Where DeriveRwkv7Step expects an entry.
+constexpr Rwkv7Entry EntryIn(const Step& step) {
+  return {.key = step.Key(1), .rate = step.Key(0), .decay = step.decay, .values = step.Updates(1)};
+}
+
 // The band's part of what a segment finds, or leaves, in one slot.
 class BandInSlot {
  public:
@@ -88,9 +108,17 @@ class BandInSlot {
             .update_stride = op_.spec.value_dim};
   }
 
-  constexpr Step Entry(int entry) const {
+  constexpr Rwkv7Entry EntryOfRwkv7(int entry) const {
     const SlotLayout& layout = op_.slot;
-    const int place = (journal_start_ + entry) & (layout.ring - 1);
+    const int64_t pitch = layout.pitch;
+    const int64_t index = int64_t{band_.head} * layout.ring + Place(entry);
+    float* key = slot_ + layout.keys + index * Rwkv7EntryFloats(layout.pitch, op_.spec.value_dim);
+    return {key, key + pitch, key + 2 * pitch, key + 3 * pitch + band_.first_row};
+  }
+
+  constexpr Step EntryOfMamba3(int entry) const {
+    const SlotLayout& layout = op_.slot;
+    const int place = Place(entry);
     const int64_t of_head = int64_t{band_.head} * layout.ring;
     const int64_t first = of_head * layout.rank + place;
     return {.keys = slot_ + layout.keys + first * layout.pitch,
@@ -101,6 +129,8 @@ class BandInSlot {
   }
 
  private:
+  constexpr int Place(int entry) const { return (journal_start_ + entry) & (op_.slot.ring - 1); }
+
   const OperatorView& op_;
   const Band band_;
   float* const slot_;
@@ -125,12 +155,68 @@ RONDO_HOST_DEVICE void CopyUpdates(const OperatorView& op, Band band, const Step
   }
 }
 
+template <Team T>
+RONDO_HOST_DEVICE void CopyEntry(const OperatorView& op, Band band, const Rwkv7Entry& from,
+                                 const Rwkv7Entry& to) {
+  for (int c = T::Member(); c < op.spec.key_dim; c += T::kSize) {
+    to.key[c] = from.key[c];
+    to.rate[c] = from.rate[c];
+    to.decay[c] = from.decay[c];
+  }
+  for (int r = T::Member(); r < band.rows; r += T::kSize) to.values[r] = from.values[r];
+}
+
 // A GPU's expf errs to one side near 1, which adds up over a long memory. This does not.
 RONDO_HOST_DEVICE float DecayOf(float log_decay) { return 1 + expm1f(log_decay); }
 
 // The key under which `rwkv7` adds its value, for a channel that erases at `rate`.
 RONDO_HOST_DEVICE float AddedKey(float key, float rate, float k_a) {
   return key * (1 + (rate - 1) * k_a);
+}
+
+// Turns EntryIn(step) into the step, in place, but for queries[0] and for updates[0], which needs
+// the state.
+template <Team T>
+RONDO_HOST_DEVICE void DeriveRwkv7Step(const OperatorView& op, int head, const Step& step) {
+  const Rwkv7Entry entry = EntryIn(step);
+  const int first = head * op.spec.key_dim;
+  float squares = 0;
+  for (int c = T::Member(); c < op.spec.key_dim; c += T::kSize) {
+    const float x = entry.key[c] * op.k_k[first + c];
+    squares += x * x;
+  }
+  const float norm = fmaxf(sqrtf(T::Sum(squares)), kLeastKeyNorm);
+
+  for (int c = T::Member(); c < op.spec.key_dim; c += T::kSize) {
+    const float key = entry.key[c];
+    const float rate = entry.rate[c];
+    const float unit_key = key * op.k_k[first + c] / norm;
+    step.Query(1)[c] = unit_key;
+    step.Key(0)[c] = unit_key * rate;
+    step.Key(1)[c] = AddedKey(key, rate, op.k_a[first + c]);
+  }
+}
+
+// Fills in the weights of a `mamba3` step of this size, from its inputs `A` and `trap`.
+RONDO_HOST_DEVICE void WeighStep(const OperatorSpec& spec, float size, float a, float trap,
+                                 float* weights) {
+  const float heavy_tail = a >= 0 ? 1 + a : 1 / (1 - a);
+  const float rate = fmaxf(spec.gate == Gate::kSoftplus ? Softplus(a) : heavy_tail, spec.min_rate);
+  const float decay = DecayOf(-rate * size);
+  const float share = Beta(spec, trap);
+  weights[kStateWeight] = decay;
+  weights[kLastTokenWeight] = (1 - share) * size * decay;
+  weights[kTokenWeight] = share * size;
+}
+
+// How far a step of this size turns a pair of channels.
+RONDO_HOST_DEVICE float TurnOf(float angle_input, float size) {
+  return std::numbers::pi_v<float> * tanhf(angle_input) * size;
+}
+
+// Angles stay within a half turn of 0, where they are most precise.
+RONDO_HOST_DEVICE float AddTurn(float angle, float turn) {
+  return remainderf(angle + turn, 2 * std::numbers::pi_v<float>);
 }
 
 // One token's inputs, as a band sees them.
@@ -144,28 +230,18 @@ class TokenReader {
         record_(record),
         key_head_(band.head / (spec_.value_heads / spec_.key_heads)) {}
 
-  // Fills in all but updates[0], which needs the state.
+  // Fills in queries[0] and EntryIn(step).
   RONDO_HOST_DEVICE void ReadRwkv7(const Step& step) const {
+    const Rwkv7Entry entry = EntryIn(step);
     const int first = band_.head * spec_.key_dim;
-    float squares = 0;
     for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
-      const float x = OfKeyHead(op_.record.key, 0, c) * op_.k_k[first + c];
-      squares += x * x;
-    }
-    const float norm = fmaxf(sqrtf(T::Sum(squares)), kLeastKeyNorm);
-
-    for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
-      const float key = OfKeyHead(op_.record.key, 0, c);
-      const float unit_key = key * op_.k_k[first + c] / norm;
-      const float rate = Beta(spec_, At(op_.record.beta, first + c));
       const float w = At(op_.record.gate, first + c);
       step.Query(0)[c] = OfKeyHead(op_.record.query, 0, c) * spec_.q_scale;
-      step.Query(1)[c] = unit_key;
-      step.Key(0)[c] = unit_key * rate;
-      step.Key(1)[c] = AddedKey(key, rate, op_.k_a[first + c]);
-      step.decay[c] = DecayOf(spec_.gate == Gate::kLog ? w : kLeastLogDecay * Sigmoid(w));
+      entry.key[c] = OfKeyHead(op_.record.key, 0, c);
+      entry.rate[c] = Beta(spec_, At(op_.record.beta, first + c));
+      entry.decay[c] = DecayOf(spec_.gate == Gate::kLog ? w : kLeastLogDecay * Sigmoid(w));
     }
-    for (int r = T::Member(); r < band_.rows; r += T::kSize) step.Updates(1)[r] = Value(r);
+    for (int r = T::Member(); r < band_.rows; r += T::kSize) entry.values[r] = Value(r);
   }
 
   // Leaves the angles as this token's own turns, for Turn to finish.
@@ -173,15 +249,11 @@ class TokenReader {
     const int head = band_.head;
     const float size = ClampedStep(spec_, At(op_.record.gate, head) + op_.dt_bias[head]);
     if (T::Member() == 0) {
-      const float decay = DecayOf(-Rate() * size);
-      const float share = Beta(spec_, At(op_.record.beta, head));
-      float* weights = step.decay + spec_.angles;
-      weights[kStateWeight] = decay;
-      weights[kLastTokenWeight] = (1 - share) * size * decay;
-      weights[kTokenWeight] = share * size;
+      WeighStep(spec_, size, At(op_.record.rate, head), At(op_.record.beta, head),
+                step.decay + spec_.angles);
     }
     for (int j = T::Member(); j < spec_.angles; j += T::kSize) {
-      step.decay[j] = std::numbers::pi_v<float> * tanhf(At(op_.record.angle, j)) * size;
+      step.decay[j] = TurnOf(At(op_.record.angle, j), size);
     }
 
     for (int i = 0; i < op_.slot.rank; ++i) {
@@ -211,12 +283,6 @@ class TokenReader {
     return At(op_.record.value, band_.head * spec_.value_dim + band_.first_row + row);
   }
 
-  RONDO_HOST_DEVICE float Rate() const {
-    const float a = At(op_.record.rate, band_.head);
-    const float heavy_tail = a >= 0 ? 1 + a : 1 / (1 - a);
-    return fmaxf(spec_.gate == Gate::kSoftplus ? Softplus(a) : heavy_tail, spec_.min_rate);
-  }
-
   const OperatorView& op_;
   const OperatorSpec& spec_;
   const Band band_;
@@ -225,9 +291,9 @@ class TokenReader {
 };
 
 // Adds the last step's angle `j` to this one's, and turns that pair of channels of each key and
-// query by the sum. Angles stay within a half turn of 0, where they are most precise.
+// query by the sum.
 RONDO_HOST_DEVICE void Turn(const OperatorView& op, int j, const Step& last, const Step& step) {
-  const float angle = remainderf(last.decay[j] + step.decay[j], 2 * std::numbers::pi_v<float>);
+  const float angle = AddTurn(last.decay[j], step.decay[j]);
   step.decay[j] = angle;
   const float cosine = cosf(angle);
   const float sine = sinf(angle);

@@ -1,5 +1,6 @@
 #include "kernels/slot.h"
 
+#include "kernels/low_rank.h"
 #include "kernels/round_up.h"
 
 namespace rondo {
@@ -30,6 +31,12 @@ SlotLayout SlotLayoutOf(const OperatorSpec& spec) {
   layout.rank = ErasesAndAdds(spec.family) ? 2 : spec.readouts();
   layout.entry_keys =
       HasLowRankUpdate(spec.family) ? spec.value_heads * layout.rank : spec.key_heads;
+
+  if (ErasesAndAdds(spec.family)) {
+    const int entry_floats = low_rank::Rwkv7EntryFloats(layout.pitch, spec.value_dim);
+    layout.end = layout.keys + ring * spec.value_heads * entry_floats;
+    return layout;
+  }
 
   const int64_t key_floats = int64_t{layout.entry_keys} * layout.pitch;
   const int64_t update_floats = layout.rank * layout.rows;

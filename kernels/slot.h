@@ -4,7 +4,7 @@
 // the checkpoint with the journal replayed on it. A step's entry has its key k, decay and update u
 // in fp32, and replaying it repeats the step's own arithmetic, s = fma(k, u, s * decay), so the
 // moment at which a checkpoint is rewritten changes no bit. An entry of a higher rank has several
-// keys, and an update for each.
+// keys, and an update for each. Those of `rwkv7` lie whole, from `keys` on: see low_rank.h.
 #pragma once
 
 #include <cstdint>

@@ -46,7 +46,9 @@ class LowRankHead {
     const low_rank::BandInSlot source = In(segment_.read_slot);
     std::copy_n(source.Checkpoint(), size_, state_.data);
     if (trapezoidal_) last_ = source.Carry();
-    for (int entry = 0; entry < segment_.journal_length; ++entry) Apply(source.Entry(entry));
+    for (int entry = 0; entry < segment_.journal_length; ++entry) {
+      Apply(trapezoidal_ ? source.EntryOfMamba3(entry) : Derive(source.EntryOfRwkv7(entry)));
+    }
   }
 
   void Store() const {
@@ -56,22 +58,23 @@ class LowRankHead {
   }
 
   void Record(int index) const {
-    KeepLast(op_.slot.decay_pitch, In(segment_.write_slot).Entry(index));
+    const low_rank::BandInSlot target = In(segment_.write_slot);
+    if (trapezoidal_) return KeepLast(op_.slot.decay_pitch, target.EntryOfMamba3(index));
+    low_rank::CopyEntry<ThreadTeam>(op_, band_, EntryIn(steps_[0]), target.EntryOfRwkv7(index));
   }
 
   void Consume(int token) {
-    const low_rank::Step& step = steps_[token % 2];
+    const low_rank::Step& step = steps_[trapezoidal_ ? token % 2 : 0];
     const low_rank::TokenReader<ThreadTeam> reader(
         op_, band_, arguments_.input + token * op_.record.input_bytes);
     if (trapezoidal_) {
       reader.ReadMamba3(step);
       for (int j = 0; j < spec_.angles; ++j) low_rank::Turn(op_, j, last_, step);
+      Apply(step);
     } else {
       reader.ReadRwkv7(step);
-      MultiplyRows(state_, step.Query(1), step.Updates(0));
-      for (float& recalled : std::span(step.Updates(0), band_.rows)) recalled = -recalled;
+      Apply(Derive(EntryIn(step)));
     }
-    Apply(step);
 
     const DType dtype = op_.record.fp32_output ? DType::kFp32 : spec_.dtype;
     for (int64_t i = 0; i < spec_.readouts(); ++i) {
@@ -97,6 +100,16 @@ class LowRankHead {
   void KeepLast(int decays, const low_rank::Step& place) const {
     low_rank::CopyKeys<ThreadTeam>(op_, decays, last_, place);
     low_rank::CopyUpdates<ThreadTeam>(op_, band_, last_, place);
+  }
+
+  // The step that an entry of `rwkv7` takes from the present state.
+  const low_rank::Step& Derive(const low_rank::Rwkv7Entry& entry) {
+    const low_rank::Step& step = steps_[1];
+    low_rank::CopyEntry<ThreadTeam>(op_, band_, entry, EntryIn(step));
+    low_rank::DeriveRwkv7Step<ThreadTeam>(op_, band_.head, step);
+    MultiplyRows(state_, step.Query(1), step.Updates(0));
+    for (float& recalled : std::span(step.Updates(0), band_.rows)) recalled = -recalled;
+    return step;
   }
 
   // As so many entries of rank one, of which only the first decays the state.
@@ -126,7 +139,8 @@ class LowRankHead {
   const int64_t size_;
   const bool trapezoidal_;
   HeadState state_;
-  std::array<low_rank::Step, 2> steps_;  // Tokens take turns in them.
+  // Tokens of `mamba3` take turns in them. `rwkv7` has its token in one, and its step in the other.
+  std::array<low_rank::Step, 2> steps_;
   low_rank::Step last_;
   Vector no_decay_;
 };

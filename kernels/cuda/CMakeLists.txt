@@ -38,6 +38,8 @@ add_library(
   experts/route.cu
   finite.cu
   low_rank.cu
+  mamba1.cu
+  mamba3.cu
   network/convolve.cu
   network/decode_plan.cc
   network/elementwise.cu
@@ -48,6 +50,7 @@ add_library(
   pack.cu
   quantized.cu
   recurrent.cu
+  rwkv7.cu
   selective_scan.cu
   transfer.cu
   wide_product/launch.cc)

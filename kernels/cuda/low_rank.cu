@@ -1,12 +1,14 @@
-// `rwkv7` and `mamba3`, token by token, in decode and prefill. kernels/low_rank.h has the
-// recurrences.
+// `rwkv7` and `mamba3` of any shape, token by token, in decode and prefill. kernels/low_rank.h has
+// the recurrences. The shapes of published models have quicker kernels, in rwkv7.cu and mamba3.cu.
 //
 // Work. A block takes one head of one segment, a band of rows at a time, and holds the band in
-// registers. The usual heads are one band. It replays the journal straight from the slot. Then each
-// warp turns one of the next few tokens into a step in shared memory, and all take those in order.
+// registers. It replays the journal. Then each warp turns one of the next few tokens into a step in
+// shared memory, and all take those in order.
 //
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/published_shapes.h"
+#include "kernels/cuda/state_tile.cuh"
 #include "kernels/cuda/team.cuh"
 #include "kernels/low_rank.h"
 
@@ -26,98 +28,6 @@ __device__ __forceinline__ void Prefetch(const Element* array, int64_t count) {
   const int first = WarpTeam::Member() * (kSectorBytes / static_cast<int>(sizeof(Element)));
   if (first < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(array + first));
 }
-
-// A thread's part of a band: 16 columns of some rows, which it shares with RowLanes - 1 others.
-template <int RowLanes, int Rows>
-class Tile {
- public:
-  static constexpr int kQuads = 4;
-  static constexpr int kColumns = RowLanes * kQuads * kFloatsPerVector;
-  static constexpr int kBandRows = kThreads / RowLanes * Rows;
-  static constexpr int kResidentBlocks = Rows < 4 ? 4 : 3;
-
-  __device__ Tile(int rows, int pitch) : rows_(rows), pitch_(pitch) {}
-
-  __device__ void Load(const float* band) {
-    ForEachQuad([&](float4& s, int r, int column) {
-      if (Row(r) < rows_) s = QuadAt(band + Row(r) * pitch_ + column);
-    });
-  }
-
-  __device__ void Store(float* band) {
-    ForEachQuad([&](const float4& s, int r, int column) {
-      if (Row(r) < rows_) *reinterpret_cast<float4*>(band + Row(r) * pitch_ + column) = s;
-    });
-  }
-
-  // The state changes through these alone, in operations that the compiler may not fuse.
-  __device__ void Decay(float factor) {
-    ForEachQuad([&](float4& s, int, int) { s = Times(s, {factor, factor, factor, factor}); });
-  }
-
-  __device__ void Decay(const float* factors) {
-    ForEachQuad([&](float4& s, int, int column) { s = Times(s, QuadAt(factors + column)); });
-  }
-
-  __device__ void AddProduct(const float* key, const float* updates, float weight) {
-    float u[Rows];
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) u[r] = Row(r) < rows_ ? __fmul_rn(weight, updates[Row(r)]) : 0;
-    ForEachQuad([&](float4& s, int r, int column) {
-      const float4 k = QuadAt(key + column);
-      s = {__fmaf_rn(k.x, u[r], s.x), __fmaf_rn(k.y, u[r], s.y), __fmaf_rn(k.z, u[r], s.z),
-           __fmaf_rn(k.w, u[r], s.w)};
-    });
-  }
-
-  // Calls use(row, the row's product with `vector`) in one thread for each row.
-  template <typename Use>
-  __device__ void Multiply(const float* vector, Use use) {
-    float sums[Rows] = {};
-    ForEachQuad([&](const float4& s, int r, int column) {
-      const float4 x = QuadAt(vector + column);
-      sums[r] = fmaf(s.w, x.w, fmaf(s.z, x.z, fmaf(s.y, x.y, fmaf(s.x, x.x, sums[r]))));
-    });
-    float mine = 0;
-#pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-#pragma unroll
-      for (int lanes = 1; lanes < RowLanes; lanes *= 2) {
-        sums[r] += __shfl_xor_sync(~0U, sums[r], lanes);
-      }
-      if (r == Lane()) mine = sums[r];
-    }
-    if (Lane() < Rows && Row(Lane()) < rows_) use(Row(Lane()), mine);
-  }
-
- private:
-  static_assert(Rows <= RowLanes && RowLanes <= WarpTeam::kSize);
-
-  static __device__ int Lane() { return threadIdx.x % RowLanes; }
-  static __device__ int Row(int r) { return threadIdx.x / RowLanes * Rows + r; }
-
-  static __device__ float4 QuadAt(const float* at) { return *reinterpret_cast<const float4*>(at); }
-
-  static __device__ float4 Times(float4 a, float4 b) {
-    return {__fmul_rn(a.x, b.x), __fmul_rn(a.y, b.y), __fmul_rn(a.z, b.z), __fmul_rn(a.w, b.w)};
-  }
-
-  // Calls visit(quad, its row among the thread's, its first column) for those within the pitch.
-  template <typename Visit>
-  __device__ void ForEachQuad(Visit visit) {
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const int column = (quad * RowLanes + Lane()) * kFloatsPerVector;
-      if (column >= pitch_) continue;
-#pragma unroll
-      for (int r = 0; r < Rows; ++r) visit(quads_[r][quad], r, column);
-    }
-  }
-
-  const int rows_;
-  const int pitch_;
-  float4 quads_[Rows][kQuads] = {};
-};
 
 // Takes one band through a segment.
 template <bool Trapezoidal, typename Tile>
@@ -142,9 +52,14 @@ class BandRun {
       PrefetchJournal();
     }
     ClearScratch();
-    ReadGroup(0);  // Its loads overlap those of the checkpoint.
-    for (int entry = 0; entry < segment_.journal_length; ++entry) {
-      Apply(In(segment_.read_slot).Entry(entry));
+    if constexpr (Trapezoidal) {
+      ReadGroup(0);  // Its loads overlap those of the checkpoint.
+      for (int entry = 0; entry < segment_.journal_length; ++entry) {
+        Apply(In(segment_.read_slot).EntryOfMamba3(entry));
+      }
+    } else {
+      for (int first = 0; first < segment_.journal_length; first += kGroup) ReplayRwkv7(first);
+      ReadGroup(0);
     }
     if (segment_.persist == Persist::kStateThenEntries) Store();
 
@@ -154,7 +69,7 @@ class BandRun {
       if (Trapezoidal) TurnGroup(first, end);
       for (int token = first; token < end; ++token) Consume(token);
       __syncthreads();
-      if (segment_.persist != Persist::kState) RecordGroup(first);
+      if (Trapezoidal && segment_.persist != Persist::kState) RecordGroup(first);
       ReadGroup(first + kGroup);
     }
     if (segment_.persist == Persist::kState) Store();
@@ -195,7 +110,12 @@ class BandRun {
     };
     if (Trapezoidal && WarpIndex() == kGroup - 1) prefetch(last_, op_.spec.angles);
     for (int entry = WarpIndex(); entry < segment_.journal_length; entry += kGroup) {
-      prefetch(In(segment_.read_slot).Entry(entry), op_.slot.decay_pitch);
+      if constexpr (Trapezoidal) {
+        prefetch(In(segment_.read_slot).EntryOfMamba3(entry), op_.slot.decay_pitch);
+      } else {
+        Prefetch(In(segment_.read_slot).EntryOfRwkv7(entry).key,
+                 low_rank::Rwkv7EntryFloats(op_.slot.pitch, op_.spec.value_dim));
+      }
     }
   }
 
@@ -220,7 +140,31 @@ class BandRun {
     if (token >= segment_.num_tokens) return;
     PrefetchGroup(first + kGroup);
     const low_rank::TokenReader<WarpTeam> reader(op_, band_, RecordOf(token));
-    Trapezoidal ? reader.ReadMamba3(StepOf(token)) : reader.ReadRwkv7(StepOf(token));
+    const Step step = StepOf(token);
+    if constexpr (Trapezoidal) {
+      reader.ReadMamba3(step);
+    } else {
+      reader.ReadRwkv7(step);
+      if (segment_.persist != Persist::kState) {
+        low_rank::CopyEntry<WarpTeam>(
+            op_, band_, EntryIn(step),
+            In(segment_.write_slot).EntryOfRwkv7(segment_.journal_length + token));
+      }
+      low_rank::DeriveRwkv7Step<WarpTeam>(op_, band_.head, step);
+    }
+  }
+
+  // A group of entries, which become steps as tokens do.
+  __device__ void ReplayRwkv7(int first) {
+    const int end = min(first + kGroup, static_cast<int>(segment_.journal_length));
+    if (const int entry = first + WarpIndex(); entry < end) {
+      low_rank::CopyEntry<WarpTeam>(op_, band_, In(segment_.read_slot).EntryOfRwkv7(entry),
+                                    EntryIn(StepOf(entry)));
+      low_rank::DeriveRwkv7Step<WarpTeam>(op_, band_.head, StepOf(entry));
+    }
+    __syncthreads();
+    for (int entry = first; entry < end; ++entry) Apply(StepOf(entry));
+    __syncthreads();
   }
 
   // A thread an angle.
@@ -237,7 +181,7 @@ class BandRun {
   __device__ void RecordGroup(int first) const {
     const int token = first + WarpIndex();
     if (token < segment_.num_tokens) {
-      const Step entry = In(segment_.write_slot).Entry(segment_.journal_length + token);
+      const Step entry = In(segment_.write_slot).EntryOfMamba3(segment_.journal_length + token);
       low_rank::CopyKeys<WarpTeam>(op_, op_.slot.decay_pitch, StepOf(token), entry);
       low_rank::CopyUpdates<WarpTeam>(op_, band_, StepOf(token), entry);
     }
@@ -258,7 +202,8 @@ class BandRun {
   }
 
   __device__ void AddProducts(const Step& step, float weight) {
-    for (int i = 0; i < op_.slot.rank; ++i) tile_.AddProduct(step.Key(i), step.Updates(i), weight);
+    for (int i = 0; i < op_.slot.rank; ++i)
+      tile_.AddProduct(step.Key(i), tile_.OfRows(step.Updates(i)), weight);
   }
 
   __device__ void Apply(const Step& step) {
@@ -269,24 +214,22 @@ class BandRun {
       AddProducts(step, weights[kTokenWeight]);
       last_ = step;
     } else {
-      tile_.Decay(step.decay);
-      AddProducts(step, 1);
+      const auto recalled = tile_.Multiply(step.Query(1));
+      tile_.DecayAndAdd(step.decay, step.Key(0),
+                        MakeStrip<Tile::kRows>([&](int r) { return -recalled[r]; }), step.Key(1),
+                        tile_.OfRows(step.Updates(1)));
     }
   }
 
   __device__ void Consume(int token) {
     const OperatorSpec& spec = op_.spec;
     const Step step = StepOf(token);
-    if (!Trapezoidal) {
-      tile_.Multiply(step.Query(1), [&](int row, float sum) { step.Updates(0)[row] = -sum; });
-      __syncwarp();  // A row's threads are of one warp.
-    }
     Apply(step);
 
     std::byte* output = batch_.output + (segment_.first_token + token) * op_.record.output_bytes;
     for (int i = 0; i < spec.readouts(); ++i) {
       const int first = (i * spec.value_heads + band_.head) * spec.value_dim + band_.first_row;
-      tile_.Multiply(step.Query(i), [&](int row, float sum) {
+      tile_.ForEachRow(tile_.Multiply(step.Query(i)), [&](int row, float sum) {
         if (Trapezoidal) sum = fmaf(op_.d[band_.head], step.Updates(i)[row], sum);
         StoreFloat(op_.record.fp32_output ? DType::kFp32 : spec.dtype, sum, output, first + row);
       });
@@ -303,7 +246,7 @@ class BandRun {
 };
 
 template <bool Trapezoidal, typename Tile>
-__global__ void __launch_bounds__(kThreads, Tile::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, Tile::kRows < 4 ? 4 : 3)
     LowRank(const __grid_constant__ Batch batch) {
   extern __shared__ __align__(16) float scratch[];
   const Segment segment = batch.SegmentAt(blockIdx.y);
@@ -337,9 +280,11 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t LaunchLowRank(const Batch& batch, cudaStream_t stream) {
-  using Narrow = Tile<4, 2>;
-  using Usual = Tile<8, 4>;
-  using Widest = Tile<32, 4>;
+  if (IsPublishedRwkv7(batch.op.spec)) return LaunchRwkv7(batch, stream);
+  if (IsPublishedMamba3(batch.op.spec)) return LaunchMamba3(batch, stream);
+  using Narrow = StateTile<kThreads, 4, 2>;
+  using Usual = StateTile<kThreads, 8, 4>;
+  using Widest = StateTile<kThreads, 32, 4>;
   static_assert(Widest::kColumns == kMaxHeadDim);
   const int columns = batch.op.slot.columns;
   if (columns <= Narrow::kColumns) return Launch<Narrow>(batch, stream);

@@ -1,4 +1,5 @@
-// Mamba-1's selective scan, in decode and prefill.
+// Mamba-1's selective scan of any shape, in decode and prefill. The shape of published models has
+// quicker kernels, in mamba1.cu.
 //
 // Recurrence, for each row s of the state, with its step size d and its rates A along the row:
 //
@@ -14,7 +15,8 @@
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/quick_gates.cuh"
+#include "kernels/cuda/published_shapes.h"
+#include "kernels/cuda/selective_step.cuh"
 #include "kernels/round_up.h"
 
 namespace rondo::cuda {
@@ -69,27 +71,6 @@ struct Inputs {
   uint32_t key[T::kColumnShare];
   uint32_t query[T::kColumnShare];
 };
-
-// 2^y for y <= 0. Near 0 the hardware's result is biased, which a slow decay would add up over
-// thousands of steps, so there a series takes over.
-__device__ __forceinline__ float DecayFactor(float y) {
-  constexpr float kLn2 = 1 / kLog2E;
-  const float series = __fmaf_rn(y, __fmaf_rn(y, kLn2 * kLn2 / 2, kLn2), 1);
-  return y > -1.0F / 256 ? series : Exp2(y);
-}
-
-// log(1 + e^x), to fp32's accuracy in a third of log1pf's instructions. With e = e^-|x|, log(1 + e)
-// is 2 artanh(z), where z = e / (2 + e) is at most a third.
-__device__ __forceinline__ float QuickSoftplus(float x) {
-  const float e = Exp2(__fmul_rn(fabsf(x), -kLog2E));
-  const float z = __fdividef(e, 2 + e);
-  float series = 0;
-#pragma unroll
-  for (int power = 13; power > 0; power -= 2) {
-    series = __fmaf_rn(series, __fmul_rn(z, z), 2 / static_cast<float>(power));
-  }
-  return __fmaf_rn(series, z, fmaxf(x, 0));
-}
 
 template <typename T>
 class Band {
@@ -267,8 +248,7 @@ class Band {
   // Also records the tokens' entries, if the segment keeps them.
   __device__ void StageTokens(int first, const Inputs<T>& inputs, float bias) {
     ForRowShare(T::kTokens, [&](int i, int token, int row) {
-      const float raw = QuickSoftplus(ToFloat(Type(), inputs.dt[i]) + bias);
-      const float size = fminf(fmaxf(raw, op_.spec.dt_min), op_.spec.dt_max);
+      const float size = RowStepSize(op_.spec, ToFloat(Type(), inputs.dt[i]) + bias);
       tile_.steps[token][row] = {size, __fmul_rn(size, ToFloat(Type(), inputs.x[i]))};
     });
     ForColumnShare(T::kTokens, [&](int i, int token, int column) {
@@ -333,8 +313,7 @@ class Band {
       const RowStep step = tile_.steps[token][Row(r)];
 #pragma unroll
       for (int c = 0; c < T::kQuads * 4; ++c) {
-        const float decay = DecayFactor(__fmul_rn(rates_[r][c], step.size));
-        state_[r][c] = __fmaf_rn(key[c], step.update, __fmul_rn(state_[r][c], decay));
+        state_[r][c] = Stepped(state_[r][c], rates_[r][c], step.size, key[c], step.update);
         sums[r] = __fmaf_rn(state_[r][c], query[c], sums[r]);
       }
     }
@@ -401,6 +380,7 @@ cudaError_t LaunchNarrow(const Batch& batch, cudaStream_t stream) {
 
 cudaError_t LaunchSelectiveScan(const Batch& batch, cudaStream_t stream) {
   const OperatorSpec& spec = batch.op.spec;
+  if (IsPublishedMamba1(spec)) return LaunchMamba1(batch, stream);
   if (spec.key_dim > DecodeTiling<2>::kColumns) return Launch<WideTiling>(batch, stream);
   return spec.dtype == DType::kFp32 ? LaunchNarrow<4>(batch, stream)
                                     : LaunchNarrow<2>(batch, stream);

@@ -1,11 +1,27 @@
 #include "server/backend/journal_planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "kernels/round_up.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo {
+namespace {
+
+// The entries of a low-rank update are large enough to pay for an earlier write-back. With a period
+// of p, a step writes 1 / p of the state and 1 - 1 / p of an entry, and reads (p - 1) / 2 entries.
+int PeriodOf(const Program& program, int longest) {
+  const std::optional<Family> family = FamilyOf(program);
+  if (!family || !HasLowRankUpdate(*family)) return longest;
+  const SlotLayout slot = SlotLayoutOf(StateLayout(program).recurrences().front().spec);
+  const double entries_per_state = 1.0 * slot.keys * slot.ring / (slot.end - slot.keys);
+  const double cheapest = std::sqrt(2 * std::max(entries_per_state - 1, 0.0));
+  return std::clamp(static_cast<int>(std::lround(cheapest)), 1, longest);
+}
+
+}  // namespace
 
 Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes) {
   int64_t largest = least_bytes;
@@ -28,11 +44,12 @@ std::vector<Segment> CutAtCheckpoints(const Segment& segment,
   return pieces;
 }
 
-JournalPlanner::JournalPlanner(const BackendOptions& options) : period_(options.write_back_period) {
+JournalPlanner::JournalPlanner(const BackendOptions& options) {
   for (const Program& program : options.programs) {
     const std::optional<Family> family = FamilyOf(program);
-    models_.push_back(
-        {.slot_bytes = SlotBytes(program), .defers = !family || IsLinearAttention(*family)});
+    models_.push_back({.slot_bytes = SlotBytes(program),
+                       .defers = !family || IsLinearAttention(*family),
+                       .period = PeriodOf(program, options.write_back_period)});
   }
 }
 
@@ -46,7 +63,7 @@ Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
 
   const bool defer = in_place && run.phase == Phase::kDecode && models_[model].defers;
   // A write-back covers an ordinary run's own tokens, but can only precede those of a draft.
-  const int room = period_ - before.head_start - before.length - (run.draft ? 0 : 1);
+  const int room = models_[model].period - before.head_start - before.length - (run.draft ? 0 : 1);
 
   segment.num_tokens = run.num_tokens;
   segment.draft = run.draft;
@@ -115,8 +132,9 @@ JournalPlanner::Cursor& JournalPlanner::Renew(int model, Slot slot) {
     cursors_.erase(*old);
   }
   slots_.insert(slot);
-  next_head_start_ = (next_head_start_ + 1) % period_;
-  return cursors_[slot] = {.head_start = next_head_start_};
+  int& head_start = models_[model].next_head_start;
+  head_start = (head_start + 1) % models_[model].period;
+  return cursors_[slot] = {.head_start = head_start};
 }
 
 }  // namespace rondo

@@ -47,6 +47,8 @@ class JournalPlanner {
   struct Model {
     int64_t slot_bytes;
     bool defers;  // Whether an ordinary decode gains from writing entries in place of the state.
+    int period;   // Decode rewrites a state once in this many tokens.
+    int next_head_start = 0;
   };
 
   struct Cursor {
@@ -62,8 +64,6 @@ class JournalPlanner {
   Cursor& Renew(int model, Slot slot);
 
   std::vector<Model> models_;
-  int period_;
-  int next_head_start_ = 0;
   absl::flat_hash_map<Slot, Cursor> cursors_;
   absl::btree_set<Slot> slots_;  // The keys of that, in order.
 };

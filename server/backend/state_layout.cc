@@ -5,6 +5,7 @@
 #include <utility>
 #include <variant>
 
+#include "kernels/low_rank.h"
 #include "kernels/page.h"
 #include "kernels/round_up.h"
 #include "kernels/slot.h"
@@ -65,6 +66,15 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
   };
   if (HasVectorState(spec.family)) {
     return add_entries(".draft_states", {spec.width}, slot.updates, spec.width);
+  }
+  if (ErasesAndAdds(spec.family)) {
+    const int step = low_rank::Rwkv7EntryFloats(slot.pitch, spec.value_dim);
+    int64_t array = slot.keys;
+    for (const char* suffix : {".draft_keys", ".draft_rates", ".draft_decays"}) {
+      add_entries(suffix, {spec.value_heads, spec.key_dim}, array, step);
+      array += slot.pitch;
+    }
+    return add_entries(".draft_values", {spec.value_heads, spec.value_dim}, array, step);
   }
   add_entries(".draft_keys", {slot.entry_keys, spec.key_dim}, slot.keys, slot.pitch);
   add_entries(".draft_decays", {spec.value_heads, slot.decay_columns}, slot.decays,

@@ -37,6 +37,25 @@ TEST(JournalPlannerTest, SessionsThatStartTogetherWriteBackApart) {
   }
 }
 
+TEST(JournalPlannerTest, LargerEntriesAreWrittenBackSooner) {
+  const auto write_backs_in_40_steps = [](const OperatorSpec& spec) {
+    JournalPlanner planner({.programs = {Operator{spec}}});
+    planner.PlanImport(0, {.slot = Slot{0}});
+    int count = 0;
+    for (int step = 0; step < 40; ++step) {
+      const TokenRun run = {.read_slot = Slot{0}, .write_slot = Slot{0}, .num_tokens = 1};
+      count += planner.PlanRun(0, run).persist == Persist::kState;
+    }
+    return count;
+  };
+  OperatorSpec mamba3 = TunedSpec(Family::kMamba3, DType::kBf16, 1, 8);
+  EXPECT_EQ(write_backs_in_40_steps(mamba3), 5);
+  mamba3.mimo_rank = 4;
+  EXPECT_EQ(write_backs_in_40_steps(mamba3), 10);
+  EXPECT_EQ(write_backs_in_40_steps(TunedSpec(Family::kRwkv7, DType::kBf16, 8, 8)), 8);
+  EXPECT_EQ(write_backs_in_40_steps(MakeSpec(Family::kRwkv7, DType::kBf16, 1, 1, 2, 2)), 40);
+}
+
 TEST(JournalPlannerTest, NewEntriesNeverOverwriteThoseBeingReplayed) {
   for (const bool drafts : {false, true}) {
     OperatorSpec spec = kSpec;

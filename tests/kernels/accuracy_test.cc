@@ -133,9 +133,9 @@ TEST_P(AccuracyTest, EveryGateAndOption) {
 }
 
 TEST_P(AccuracyTest, EveryFormOfMamba3) {
-  for (const int key_dim : {128, 6, 512}) {
+  for (const auto& [key_dim, value_dim] : {std::pair{128, 64}, {128, 40}, {6, 40}, {512, 40}}) {
     for (int rank = 0; rank <= kMaxMimoRank; ++rank) {
-      OperatorSpec spec = MakeSpec(Family::kMamba3, DType::kBf16, 2, 4, key_dim, 40);
+      OperatorSpec spec = MakeSpec(Family::kMamba3, DType::kBf16, 2, 4, key_dim, value_dim);
       spec.mimo_rank = rank;
       spec.angles = key_dim / 2;
       spec.gate = Gate::kHeavyTail;
@@ -282,19 +282,31 @@ TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
   }
 }
 
-// This many rows take many bands, and each key head ends in part of one.
-TEST_P(AccuracyTest, AWideScanHasTheSameBitsInACrowd) {
+// With 2,600 rows, each key head of `mamba1` ends in part of a band. A crowd of `rwkv7` takes
+// another tiling than one session does.
+TEST_P(AccuracyTest, AWideLayerHasTheSameBitsInACrowd) {
   constexpr int kCrowd = 6;
-  const OperatorSpec spec = MakeSpec(Family::kMamba1, DType::kBf16, 2, 2, 16, 2600);
-  Rig rig(GetParam(), RandomOperator(spec, 1), {.slots = kCrowd + 1});
-  for (const auto& [phase, count] : {std::pair{Phase::kDecode, 5}, {Phase::kPrefill, 37}}) {
-    const Tokens tokens(spec, count, 2);
-    std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
-    for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
-    const Bytes alone = rig.Advance(phase, {{Rig::kZeros, kCrowd, tokens}})[0];
-    EXPECT_TRUE(rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(phase)));
-    EXPECT_TRUE(rig.Advance(phase, crowd).back() == alone);
-    EXPECT_TRUE(rig.Export(kCrowd - 1) == rig.Export(kCrowd));
+  for (const OperatorSpec& spec : {MakeSpec(Family::kMamba1, DType::kBf16, 2, 2, 16, 2600),
+                                   MakeSpec(Family::kMamba1, DType::kFp16, 2, 4, 16, 640),
+                                   TunedSpec(Family::kRwkv7, DType::kBf16, 32, 384)}) {
+    SCOPED_TRACE(Describe(spec));
+    Rig rig(GetParam(), RandomOperator(spec, 1), {.slots = kCrowd + 1});
+    for (const auto& [phase, count] : {std::pair{Phase::kDecode, 5}, {Phase::kPrefill, 37}}) {
+      const Tokens tokens(spec, count, 2);
+      std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
+      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
+      const Bytes alone = rig.Advance(phase, {{Rig::kZeros, kCrowd, tokens}})[0];
+      EXPECT_TRUE(rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(phase)));
+      EXPECT_TRUE(rig.Advance(phase, crowd).back() == alone);
+      EXPECT_TRUE(rig.Export(kCrowd - 1) == rig.Export(kCrowd));
+
+      // The second of these drafts replays the first.
+      const Tokens few = tokens.Slice(0, 3);
+      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot] = {slot, slot, few, true};
+      for (int draft = 0; draft < 2; ++draft) {
+        EXPECT_TRUE(rig.Advance(Phase::kDecode, crowd).back() == rig.Decode(kCrowd, few));
+      }
+    }
   }
 }
 

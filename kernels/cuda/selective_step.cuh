@@ -1,0 +1,39 @@
+// The arithmetic of a `mamba1` step, which selective_scan.cu defines.
+#pragma once
+
+#include "kernels/cuda/quick_gates.cuh"
+
+namespace rondo::cuda {
+
+// 2^y for y <= 0. Near 0 the hardware's result is biased, which a slow decay would add up over
+// thousands of steps, so there a series takes over.
+__device__ __forceinline__ float DecayFactor(float y) {
+  constexpr float kLn2 = 1 / kLog2E;
+  const float series = __fmaf_rn(y, __fmaf_rn(y, kLn2 * kLn2 / 2, kLn2), 1);
+  return y > -1.0F / 256 ? series : Exp2(y);
+}
+
+// log(1 + e^x), to fp32's accuracy in a third of log1pf's instructions. With e = e^-|x|, log(1 + e)
+// is 2 artanh(z), where z = e / (2 + e) is at most a third.
+__device__ __forceinline__ float QuickSoftplus(float x) {
+  const float e = Exp2(__fmul_rn(fabsf(x), -kLog2E));
+  const float z = __fdividef(e, 2 + e);
+  float series = 0;
+#pragma unroll
+  for (int power = 13; power > 0; power -= 2) {
+    series = __fmaf_rn(series, __fmul_rn(z, z), 2 / static_cast<float>(power));
+  }
+  return __fmaf_rn(series, z, fmaxf(x, 0));
+}
+
+__device__ __forceinline__ float RowStepSize(const OperatorSpec& spec, float biased_dt) {
+  return fminf(fmaxf(QuickSoftplus(biased_dt), spec.dt_min), spec.dt_max);
+}
+
+// One element of the state after a step. Its `rate` is -A, in base 2.
+__device__ __forceinline__ float Stepped(float state, float rate, float size, float key,
+                                         float update) {
+  return __fmaf_rn(key, update, __fmul_rn(state, DecayFactor(__fmul_rn(rate, size))));
+}
+
+}  // namespace rondo::cuda
