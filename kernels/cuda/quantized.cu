@@ -1,5 +1,6 @@
 // Makes a QuantizedMatrix of a checkpoint's rows, and dense rows of a QuantizedMatrix.
 #include "kernels/cuda/element.cuh"
+#include "kernels/cuda/mma/trade.cuh"
 #include "kernels/cuda/quantized.cuh"
 
 namespace rondo::cuda {
@@ -56,9 +57,45 @@ __global__ void __launch_bounds__(kThreads) PackWeights(const PackWeightsArgumen
       code = ScaleWord(arguments, from_row, column / group_columns * group_columns) &
              QuantizedMatrix::kZeroPointMask;
     }
-    word |= code << CodePlace(matrix.encoding, row, column).shift;
+    word |= (fp8 ? SpreadFp8(code, i / 2) : code << i / 2 * 4) << i % 2 * 16;
   }
   unit[CodePlace(matrix.encoding, row, first).word] = word;
+}
+
+// A warp takes a unit. Each lane widens one pair in every 8 columns of its row, as the decode
+// product does, and then four lanes trade pairs until each has whole runs of 8.
+template <Encoding Format, bool Fp16>
+__global__ void __launch_bounds__(kThreads) WidenFragments(const WidenWeightsArguments arguments) {
+  using Widener = FragmentWidener<Format, Fp16>;
+  const QuantizedMatrix& matrix = arguments.matrix;
+  const int lane = threadIdx.x % 32;
+  const int first_row = (blockIdx.x * (kThreads / 32) + threadIdx.x / 32) * kUnitRows;
+  if (first_row >= matrix.rows) return;
+  const int row = first_row + lane / 4;
+  const int first_column = blockIdx.y * kUnitColumns;
+  const auto* unit = reinterpret_cast<const uint4*>(matrix.UnitOf(row, first_column));
+  const uint4 low = __ldcs(unit + lane);
+  const uint4 high = Format == Encoding::kFp8 ? __ldcs(unit + 32 + lane) : uint4{};
+  const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    Widener widener;
+    widener.SetScale(
+        __ldg(reinterpret_cast<const uint32_t*>(unit) + ScalePlace(matrix, row, quarter * 32)));
+    const auto widen = [&](int i) {
+      const int pair = 4 * quarter + i;
+      return widener.Widen(words[pair / Widener::kPairsPerWord], pair % Widener::kPairsPerWord);
+    };
+    uint4 run = {widen(0), widen(1), widen(2), widen(3)};
+    Trade(run.x, run.y, 1);
+    Trade(run.z, run.w, 1);
+    Trade(run.x, run.z, 2);
+    Trade(run.y, run.w, 2);
+    const int column = first_column + quarter * 32 + lane % 4 * 8;
+    if (row < matrix.rows && column < matrix.columns) {
+      *reinterpret_cast<uint4*>(arguments.out + (int64_t{row} * matrix.columns + column) * 2) = run;
+    }
+  }
 }
 
 // A thread takes 8 columns of a row, and a block 16 rows of 128.
@@ -76,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) WidenWeights(const WidenWeightsArgum
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) {
     // The next pair of columns is the next lane's.
-    const uint32_t codes = __ldg(unit + place.word + 4 * i) >> place.shift;
+    const uint32_t codes = PairOf(matrix.encoding, __ldg(unit + place.word + 4 * i), place.pair);
     pairs[i] = {WidenCode(matrix.encoding, codes, scale),
                 WidenCode(matrix.encoding, codes >> 16, scale)};
   }
@@ -112,8 +149,19 @@ cudaError_t LaunchPackWeights(const PackWeightsArguments& arguments, cudaStream_
 }
 
 cudaError_t LaunchWidenWeights(const WidenWeightsArguments& arguments, cudaStream_t stream) {
-  const dim3 grid(CeilDiv(arguments.matrix.rows, 2 * kUnitRows), arguments.matrix.units_across());
-  WidenWeights<<<grid, kThreads, 0, stream>>>(arguments);
+  using enum Encoding;
+  const QuantizedMatrix& matrix = arguments.matrix;
+  if (!matrix.has_fragments || arguments.dtype == DType::kFp32 || matrix.columns % 8 != 0) {
+    const dim3 grid(CeilDiv(matrix.rows, 2 * kUnitRows), matrix.units_across());
+    WidenWeights<<<grid, kThreads, 0, stream>>>(arguments);
+    return cudaGetLastError();
+  }
+  const bool fp16 = arguments.dtype == DType::kFp16;
+  auto* kernel = fp16 ? WidenFragments<kFp8, true> : WidenFragments<kFp8, false>;
+  if (matrix.encoding == kInt4)
+    kernel = fp16 ? WidenFragments<kInt4, true> : WidenFragments<kInt4, false>;
+  const dim3 grid(CeilDiv(matrix.units_down(), kThreads / 32), matrix.units_across());
+  kernel<<<grid, kThreads, 0, stream>>>(arguments);
   return cudaGetLastError();
 }
 

@@ -14,15 +14,15 @@ namespace rondo::cuda {
 // Where a unit has the code of a weight.
 struct CodePlace {
   __device__ CodePlace(Encoding encoding, int row, int column) {
-    const int pair = column % QuantizedMatrix::kUnitColumns / 8;
+    const int index = column % QuantizedMatrix::kUnitColumns / 8;  // Of the lane's pairs.
     const int lane = row % QuantizedMatrix::kUnitRows * 4 + column % 8 / 2;
     const bool fp8 = encoding == Encoding::kFp8;
-    word = fp8 ? (pair / 8 * 32 + lane) * 4 + pair % 8 / 2 : lane * 4 + pair / 4;
-    shift = column % 2 * 16 + (fp8 ? 8 - pair % 2 * 8 : pair % 4 * 4);
+    word = fp8 ? (index / 8 * 32 + lane) * 4 + index % 8 / 2 : lane * 4 + index / 4;
+    pair = index % (fp8 ? 2 : 4);
   }
 
   int word;
-  int shift;
+  int pair;  // Of that word.
 };
 
 // The word of a unit that has a weight's scale.
@@ -33,13 +33,35 @@ __device__ __forceinline__ int ScalePlace(const QuantizedMatrix& matrix, int row
          row % QuantizedMatrix::kUnitRows;
 }
 
-// From a code in the lowest bits, and the word with its scale.
+// (bits & mask) | more. With two constants the compiler would take two instructions.
+__device__ __forceinline__ uint32_t Select(uint32_t bits, uint32_t mask, uint32_t more) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(more));
+  return result;
+}
+
+// A word's pair of FP8 codes, as the bf16 or fp16 with the same fields. For the wider exponent's
+// bias, those stand for 2^-120 or 2^-8 of the codes' values.
+template <bool Fp16>
+__device__ __forceinline__ uint32_t GatherFp8(uint32_t word, int pair) {
+  if constexpr (Fp16) {
+    if (pair == 0) return Select(word << 3, 0x3F803F80, word & 0x80008000);
+    return Select(word << 7, 0x07800780, Select(word >> 1, 0x38003800, word << 4 & 0x80008000));
+  } else {
+    return pair == 0 ? word & 0x87F087F0 : Select(word << 4, 0x80F080F0, word >> 4 & 0x07000700);
+  }
+}
+
+// A word's pair of codes, with one in each half.
+__device__ __forceinline__ uint32_t PairOf(Encoding encoding, uint32_t word, int pair) {
+  return encoding == Encoding::kFp8 ? GatherFp8<false>(word, pair) : word >> 4 * pair;
+}
+
+// From the lower half of such a pair, and the word with its scale.
 __device__ __forceinline__ float WidenCode(Encoding encoding, uint32_t code, uint32_t scale) {
   constexpr uint32_t kZero = QuantizedMatrix::kZeroPointMask;
   if (encoding == Encoding::kFp8) {
-    // As fp32, the same fields stand for 2^-120 of the value.
-    const float tiny = __uint_as_float((code & 0x80) << 24 | (code & 0x7F) << 20);
-    return __fmul_rn(__fmul_rn(tiny, 0x1p120F), __uint_as_float(scale));
+    return __fmul_rn(__fmul_rn(__uint_as_float(code << 16), 0x1p120F), __uint_as_float(scale));
   }
   // 2^23 + n has n in its lowest bits.
   const float steps =
@@ -72,11 +94,7 @@ class FragmentWidener {
   __device__ uint32_t Widen(uint32_t word, int pair) const {
     Pair weights;
     if constexpr (Format == Encoding::kFp8) {
-      constexpr int kShift = Fp16 ? 1 : 4;
-      constexpr uint32_t kFields = 0x7F007F00 >> kShift;
-      const uint32_t fields = pair == 0 ? word >> kShift : word << (8 - kShift);
-      const uint32_t signs = (pair == 0 ? word : word << 8) & 0x80008000;
-      const Pair tiny = AsPair(Select(fields, kFields, signs));
+      const Pair tiny = AsPair(GatherFp8<Fp16>(word, pair));
       weights = __hfma2(tiny, scale_, __hmul2_rn(tiny, other_));
     } else {
       const Pair integers = AsPair(Select(word >> (4 * pair), 0x000F000F, kIntegers));
@@ -99,13 +117,6 @@ class FragmentWidener {
     } else {
       return __float2bfloat162_rn(x);
     }
-  }
-
-  // (bits & mask) | more. With two constants the compiler would take two instructions.
-  static __device__ uint32_t Select(uint32_t bits, uint32_t mask, uint32_t more) {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(more));
-    return result;
   }
 
   Pair scale_;

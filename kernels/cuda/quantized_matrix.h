@@ -7,8 +7,9 @@
 // and 8p + 2t + 1. Two pairs in turn are what that lane gives to a 16-bit MMA for that row. A unit
 // is
 //
-//   FP8     [2, lanes, 4] words. Word w of half h has pair 8h + 2w in the upper bytes of its two
-//           halves, and the next pair in the lower bytes
+//   FP8     [2, lanes, 4] words. Word w of half h has pairs 8h + 2w and 8h + 2w + 1, with one code
+//   of
+//           each in either of its halves: see SpreadFp8
 //   4 bits  [lanes, 4] words. Word w has pair 4w + j in nibble j of its two halves
 //
 // and then [groups, 8 rows] fp32 scales, each for an equal share of the columns. The lowest four
@@ -53,6 +54,22 @@ struct QuantizedMatrix {
 
 inline constexpr float kMaxFragmentScale = 128;
 
+// Where an FP8 code lies in its half of a word, for the word's first or second pair. The first is
+// where bf16 has the same fields, so a mask is all that it needs. The second fills the gaps, with
+// two parts that each need a shift by 4.
+constexpr uint32_t SpreadFp8(uint32_t code, int pair) {
+  if (pair == 0) return (code & 0x80) << 8 | (code & 0x7F) << 4;
+  return (code & 0x80) << 4 | (code & 0x70) << 8 | (code & 0x0F);
+}
+
+// Rows in any other format, which replace those of the codes. Qwen3.5, for one, leaves the few rows
+// of its gates in bf16. A patch starts at a multiple of 8 rows, and ends at one or at the end.
+struct MatrixPatch {
+  int first_row = 0;
+  int rows = 0;
+  const std::byte* data = nullptr;  // Dense and row-major, in the network's dtype.
+};
+
 // Fills some rows of a matrix from a block whose pointers are the device's, and aligned.
 struct PackWeightsArguments {
   QuantizedMatrix matrix;
@@ -62,7 +79,8 @@ struct PackWeightsArguments {
 };
 cudaError_t LaunchPackWeights(const PackWeightsArguments& arguments, cudaStream_t stream);
 
-// Writes a matrix densely in `dtype`, with the values that ReadRows gives it.
+// Writes a matrix densely in `dtype`. In 16 bits, one that `has_fragments` gets the values that the
+// decode product multiplies by. Any other gets those of ReadRows.
 struct WidenWeightsArguments {
   QuantizedMatrix matrix;
   DType dtype;

@@ -36,6 +36,15 @@ TEST(FusionPlanTest, LeavesOnlyProductsMixersAndTheOuterNorms) {
   EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("mamba2")}).network()), 2 * 3 + 2);
 }
 
+TEST(FusionPlanTest, ExpertsTakeOnTheNormAfterThem) {
+  const Subject subject({{.model_type = "qwen3_5_moe_text", .dtype = DType::kBf16, .experts = 4}});
+  const std::vector<Stage>& stages = subject.network().stages;
+  const auto experts = std::ranges::find_if(
+      stages, [](const Stage& stage) { return std::holds_alternative<Experts>(stage); });
+  EXPECT_EQ(cuda::PlanFusion(subject.network(), {90, 132}).at(experts - stages.begin() + 1),
+            cuda::Fused::kIntoPrevious);
+}
+
 TEST(FusionPlanTest, DefersNoNormInFp16AndFusesNothingOnOtherGpus) {
   const Subject subject({WideSpec("mamba2", DType::kFp16)});
   EXPECT_EQ(KernelsOfDecode(subject.network()), 2 * 5 + 1);

@@ -78,8 +78,9 @@ class ExpertsTest : public DeviceTest {
     const Bytes whole = Run(rig, input);
     EXPECT_EQ(FindMismatch(Widen(dtype, whole), expected, tokens, limit), std::nullopt);
 
-    // These batches take other kernels on a GPU.
-    for (const int count : {1, 13, 37}) {
+    // These batches take other kernels on a GPU, or other widths of a tile.
+    for (const int count : {1, 3, 6, 13, 37, 70, 90, 110, 125}) {
+      if (count > tokens) break;
       const int64_t bytes = int64_t{count} * spec.columns * SizeOf(dtype);
       const Bytes last = Run(rig, {input.end() - bytes, input.end()});
       EXPECT_TRUE(last == Bytes(whole.end() - bytes, whole.end())) << count << " tokens";

@@ -19,6 +19,7 @@ namespace {
 class QuantizedProduct {
  public:
   static constexpr int kRows = 67;
+  static constexpr int kLongPrefill = 16 * kRows;  // It repeats them.
 
   QuantizedProduct(const RandomMatrix& weights, DType dtype, cuda::Gemm& gemm,
                    bool may_widen = true)
@@ -37,12 +38,16 @@ class QuantizedProduct {
       StoreElement(dtype, std::normal_distribution<float>()(random), in.data(), at);
       values[i] = LoadElement(dtype, in.data(), at);
     }
+    in.resize(in.size() / kRows * kLongPrefill);
+    const int64_t period = kRows * in_stride_ * SizeOf(dtype);
+    for (int64_t at = period; at < std::ssize(in); at += period)
+      std::copy_n(in.begin(), period, in.begin() + at);
     in_ = cuda::Upload<std::byte>(in, "a test").value();
     expected_ = weights.Multiply(values);
   }
 
-  // Returns the first row's results.
-  std::vector<double> Check(int rows, Phase phase) const {
+  // Returns the results of the first `kept` rows.
+  std::vector<double> Check(int rows, Phase phase, int kept = 1) const {
     Bytes bytes((rows + 1) * out_stride_ * SizeOf(dtype_), std::byte{0xff});
     const auto out = cuda::Upload<std::byte>(bytes, "a test").value();
     const cuda::Product product = {.in = {dtype_, in_.get(), in_stride_, rows},
@@ -56,11 +61,12 @@ class QuantizedProduct {
     std::vector<double> got = Widen(dtype_, bytes);
     std::erase_if(got, [](double y) { return std::isnan(y); });
     EXPECT_EQ(std::ssize(got), int64_t{rows} * outputs_);
+    rows = std::min(rows, kRows);
     got.resize(int64_t{rows} * outputs_);
     const double limit = dtype_ == DType::kFp32 ? 1e-5 : dtype_ == DType::kFp16 ? 6e-4 : 4e-3;
     EXPECT_EQ(FindMismatch(got, std::span(expected_).first(got.size()), rows, limit), std::nullopt)
         << rows << " rows";
-    got.resize(outputs_);
+    got.resize(int64_t{kept} * outputs_);
     return got;
   }
 
@@ -156,6 +162,31 @@ TEST_F(QuantizedProductTest, LongAndTallMatricesDoToo) {
   }
 }
 
+// The long one widens the weights. The short ones cannot, and have tiles of several sizes.
+TEST_F(QuantizedProductTest, AShortPrefillReadsTheCodesWithTheBitsOfALongOne) {
+  if (!cuda::HasDecodeProduct(DType::kBf16, TheGpu())) GTEST_SKIP() << "needs Hopper";
+  constexpr int kRows = QuantizedProduct::kRows;
+  const WeightFormat asymmetric = {"", Encoding::kInt4, DType::kFp32, 1, 32, true};
+  cuda::Gemm gemm({90, 8}, /*same_bits=*/true);
+  for (const WeightFormat& format : {kFp8BlockWeights, kInt4GroupWeights, asymmetric}) {
+    RandomMatrix weights(1000, 0);
+    weights.Add(format, 200);
+    weights.Add(kBf16Weights, 72);
+    weights.Add(format, 104);
+    for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+      SCOPED_TRACE(absl::StrCat(format.name, " in ", NameOf(dtype)));
+      const std::vector<double> widened =
+          QuantizedProduct(weights, dtype, gemm)
+              .Check(QuantizedProduct::kLongPrefill, kPrefill, kRows);
+      const QuantizedProduct product(weights, dtype, gemm, /*may_widen=*/false);
+      for (const int rows : {1, 20, kRows, 3 * kRows}) {
+        const std::vector<double> got = product.Check(rows, kPrefill, std::min(rows, kRows));
+        EXPECT_TRUE(std::equal(got.begin(), got.end(), widened.begin())) << rows << " rows";
+      }
+    }
+  }
+}
+
 TEST_F(QuantizedProductTest, RowsOfOtherFormatsKeepTheirValues) {
   RandomMatrix weights(256, 0);
   weights.Add(kFp8BlockWeights, 130);
@@ -192,6 +223,32 @@ TEST_F(QuantizedProductTest, WholeModelsMatchTheCpuAndHaveTheSameBitsInAnyCrowd)
         EXPECT_TRUE(gpu.Advance(steps).back() == alone) << sessions << " sessions";
       }
     }
+
+    // Only the whole prompt is long enough for its products to widen their weights.
+    const Bytes prompt = subject.Tokens(896, 1);
+    Bytes sliced;
+    for (int first = 0; first < 896; first += 128) {
+      Extend(sliced, gpu.Advance({{first == 0 ? kZeros : 0, 0, kPrefill,
+                                   subject.Slice(prompt, first, 128)}})[0]);
+    }
+    EXPECT_TRUE(sliced == gpu.Advance({{kZeros, 0, kPrefill, prompt}})[0]);
+  }
+}
+
+// Every token chooses both experts, since in 16 bits a close choice can go either way on two
+// devices.
+TEST_F(QuantizedProductTest, AMixtureOfExpertsMatchesTheCpuToo) {
+  const Subject subject({{.model_type = "qwen3_5_moe_text",
+                          .dtype = DType::kBf16,
+                          .hidden_size = 320,
+                          .mlp_size = 128,
+                          .experts = 2,
+                          .quantization = UsualQuantizations().at("fp8")}});
+  ProgramRig cpu(Device::kCpu, subject.program(), {});
+  ProgramRig gpu(Device::kCuda, subject.program(), {});
+  for (const auto& [phase, tokens] : {std::pair{kDecode, 3}, {kPrefill, 40}}) {
+    const Step step = {kZeros, 0, phase, subject.Tokens(tokens, 0)};
+    EXPECT_TRUE(subject.Close(gpu.Advance({step})[0], cpu.Advance({step})[0], step.readout));
   }
 }
 

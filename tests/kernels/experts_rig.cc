@@ -34,6 +34,18 @@ absl::Status ExpertsRig::SetBatch(std::span<const std::byte> inputs,
   return absl::OkStatus();
 }
 
+absl::Status ExpertsRig::SetNorm(std::span<const float> residual, std::span<const float> weight,
+                                 float addend_scale, float epsilon) {
+  ABSL_ASSIGN_OR_RETURN(residual_, cuda::Upload(residual, "a residual"));
+  ABSL_ASSIGN_OR_RETURN(norm_weight_, cuda::Upload(weight, "a norm"));
+  batch_.normalize = {.residual = residual_.get(),
+                      .addend_scale = addend_scale,
+                      .out = {layers_.front().out, static_cast<int>(weight.size())},
+                      .weight = norm_weight_.get(),
+                      .epsilon = epsilon};
+  return absl::OkStatus();
+}
+
 absl::Status ExpertsRig::Enqueue(const cuda::Gpu& gpu, cudaStream_t stream) {
   batch_.gpu = gpu;
   const cuda::ExpertsLayer& layer = layers_[launches_++ % layers_.size()];
@@ -49,6 +61,15 @@ absl::StatusOr<std::vector<std::byte>> ExpertsRig::Outputs() const {
                    rows.stride * SizeOf(rows.dtype), bytes, rows.count, cudaMemcpyDeviceToHost),
       "read the outputs"));
   return outputs;
+}
+
+absl::StatusOr<std::vector<float>> ExpertsRig::Residual() const {
+  std::vector<float> residual(int64_t{batch_.rows.count} * batch_.normalize.out.count);
+  ABSL_RETURN_IF_ERROR(
+      cuda::Check(cudaMemcpy(residual.data(), residual_.get(), residual.size() * sizeof(float),
+                             cudaMemcpyDeviceToHost),
+                  "read the residual"));
+  return residual;
 }
 
 }  // namespace rondo::test

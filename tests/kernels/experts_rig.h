@@ -22,8 +22,13 @@ class ExpertsRig {
   // Both are dense, and have a row for each token.
   absl::Status SetBatch(std::span<const std::byte> inputs, std::span<const float> logits);
 
+  // Makes the launches add their outputs to `residual`, which is dense, and output its RMS norm.
+  absl::Status SetNorm(std::span<const float> residual, std::span<const float> weight,
+                       float addend_scale, float epsilon);
+
   absl::Status Enqueue(const cuda::Gpu& gpu, cudaStream_t stream);
   absl::StatusOr<std::vector<std::byte>> Outputs() const;
+  absl::StatusOr<std::vector<float>> Residual() const;
 
  private:
   cuda::Weights weights_;
@@ -32,6 +37,8 @@ class ExpertsRig {
   cuda::ExpertsBatch batch_ = {};
   cuda::DeviceArray<std::byte> rows_;
   cuda::DeviceArray<float> logits_;
+  cuda::DeviceArray<float> residual_;
+  cuda::DeviceArray<float> norm_weight_;
   cuda::DeviceArray<std::byte> workspace_;
 };
 

@@ -1,4 +1,5 @@
 // The experts' kernels for each kind of GPU. tests/backend/experts_test.cc has the whole stage.
+#include <cmath>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -41,6 +42,50 @@ TEST_P(CudaExpertsTest, EveryKindOfGpuMatchesTheReference) {
                              dtype == DType::kBf16 ? 1e-2 : 1.5e-3),
                 std::nullopt);
     }
+  }
+}
+
+// A token's columns take two warps and a part of a third.
+TEST_P(CudaExpertsTest, AlsoRunsTheNormAfterThem) {
+  constexpr int64_t kColumns = 648;
+  constexpr int64_t kTokens = 11;
+  constexpr float kScale = 0.7;
+  constexpr float kEpsilon = 0.1;
+  cudaDeviceProp properties = {};
+  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
+  const RandomExperts experts({{.experts = 12, .chosen = 10}, kColumns, 32, true, GetParam()});
+  const auto floats = [](DType dtype, int64_t count, uint32_t seed) {
+    const std::vector<double> wide = Widen(dtype, RandomElements(dtype, count, seed));
+    return std::vector<float>(wide.begin(), wide.end());
+  };
+  const std::vector<float> residual = floats(DType::kFp32, kTokens * kColumns, 2);
+  const std::vector<float> weight = floats(DType::kFp32, kColumns, 3);
+  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+    SCOPED_TRACE(NameOf(dtype));
+    const std::vector<float> in = floats(dtype, kTokens * kColumns, 1);
+    std::vector<double> sums = experts.Apply(in);
+    std::vector<double> squares(kTokens);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i] = residual[i] + kScale * sums[i];
+      squares[i / kColumns] += sums[i] * sums[i] / kColumns;
+    }
+    std::vector<double> normalized(sums.size());
+    for (size_t i = 0; i < sums.size(); ++i) {
+      normalized[i] = sums[i] * weight[i % kColumns] / std::sqrt(squares[i / kColumns] + kEpsilon);
+    }
+
+    ExpertsRig rig;
+    ASSERT_EQ(rig.Load(experts, dtype), absl::OkStatus());
+    ASSERT_EQ(rig.SetBatch(RandomElements(dtype, kTokens * kColumns, 1), experts.Logits(in)),
+              absl::OkStatus());
+    ASSERT_EQ(rig.SetNorm(residual, weight, kScale, kEpsilon), absl::OkStatus());
+    ASSERT_EQ(rig.Enqueue(cuda::GpuOf(properties), nullptr), absl::OkStatus());
+    const std::vector<float> added = rig.Residual().value();
+    const double limit = dtype == DType::kBf16 ? 5e-3 : 1e-3;
+    EXPECT_EQ(FindMismatch(std::vector<double>(added.begin(), added.end()), sums, kTokens, limit),
+              std::nullopt);
+    EXPECT_EQ(FindMismatch(Widen(dtype, rig.Outputs().value()), normalized, kTokens, limit),
+              std::nullopt);
   }
 }
 

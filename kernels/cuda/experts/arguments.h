@@ -57,7 +57,7 @@ struct ProductArguments {
   const int* tokens;
   const std::byte* in;
   int in_row_bytes;
-  std::byte* out;  // Without a gate, its rows have room for an even number of outputs.
+  std::byte* out;  // Its rows have room for a multiple of four outputs.
   int out_row_bytes;
   // From one head's columns to the next's.
   int in_head_bytes = 0;
@@ -67,7 +67,7 @@ struct ProductArguments {
 // The tile sizes of the three kernels.
 inline constexpr int kPortableTile = 64;
 inline constexpr int kNarrowTile = 16;
-inline constexpr int kWideTile = 128;
+inline constexpr int kWideTile = 144;
 
 cudaError_t LaunchPortableProduct(const ProductArguments& arguments, Queue queue);
 template <DType Type>
@@ -80,6 +80,7 @@ struct CombineArguments {
   int64_t result_row_bytes;
   Rows rows;
   Columns out;
+  NormalizeArguments normalize;  // As in ExpertsBatch.
 };
 cudaError_t LaunchCombine(const CombineArguments& arguments, Queue queue);
 

@@ -149,6 +149,18 @@ struct InputPiece {
   int offset;
 };
 
+__device__ __forceinline__ void StoreWordIf(bool wanted, std::byte* to, uint32_t word) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to),
+               "r"(word), "r"(int{wanted}));
+}
+
+__device__ __forceinline__ void StoreWordsIf(bool wanted, std::byte* to, uint32_t first,
+                                             uint32_t second) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to),
+      "r"(first), "r"(second), "r"(int{wanted}));
+}
+
 template <typename Element>
 __device__ __forceinline__ void StoreIf(bool wanted, std::byte* to, float value) {
   if constexpr (std::is_same_v<Element, float>) {
@@ -165,10 +177,14 @@ __device__ __forceinline__ void StoreIf(bool wanted, std::byte* to, float first,
   if constexpr (std::is_same_v<Element, float>) {
     if (wanted) *reinterpret_cast<float2*>(to) = {first, second};
   } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to),
-                 "r"(PackPair<Element>(first, second)), "r"(int{wanted}));
+    StoreWordIf(wanted, to, PackPair<Element>(first, second));
   }
 }
+
+__device__ __forceinline__ float SwiGlu(float gate, float up) {
+  return gate * QuickSigmoid(gate) * up;
+}
+__device__ __forceinline__ float ReluSquared(float x) { return x < 0 ? 0 : x * x; }
 
 // Finishes a thread's sums for the first Tokens of a tile. They lie as an MMA leaves them: for
 // every 8 tokens, two tokens of its pair's first row and then of its second.
@@ -191,11 +207,11 @@ __device__ __forceinline__ void StoreSums(const ProductArguments& arguments, con
   };
   if (arguments.epilogue == Epilogue::kSwiGlu) {
     for_each_token([](bool wanted, std::byte* to, float gate, float up) {
-      StoreIf<Element>(wanted, to, gate * QuickSigmoid(gate) * up);
+      StoreIf<Element>(wanted, to, SwiGlu(gate, up));
     });
   } else if (arguments.epilogue == Epilogue::kReluSquared) {
     for_each_token([](bool wanted, std::byte* to, float a, float b) {
-      StoreIf<Element>(wanted, to, a < 0 ? 0 : a * a, b < 0 ? 0 : b * b);
+      StoreIf<Element>(wanted, to, ReluSquared(a), ReluSquared(b));
     });
   } else {
     for_each_token(

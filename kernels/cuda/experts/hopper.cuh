@@ -18,7 +18,7 @@
 #include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
 #include "kernels/cuda/experts/fragments.cuh"
-#include "kernels/cuda/mma/warpgroup.cuh"
+#include "kernels/cuda/experts/wgmma.cuh"
 
 namespace rondo::cuda::experts {
 
@@ -50,6 +50,7 @@ struct HopperShape {
   struct Shared {
     Stage ring[kStages];
     cutlass::arch::ClusterTransactionBarrier loaded[kStages];
+    // Every thread that reads a stage arrives itself, since racecheck follows no other order.
     cutlass::arch::ClusterBarrier consumed[kStages];
   };
 };
@@ -165,25 +166,96 @@ class Feeder {
   int rows_[kCopies];
 };
 
-// By a warpgroup: its bands of a task, for the tile's first Tokens.
-template <typename S, int Tokens>
+// Calls run<Tokens>() with the least of Least, Least + Step and so on that holds `count`.
+template <int Least, int Step, int Most, typename Run>
+__device__ __forceinline__ void WithTokens(int count, Run run) {
+  if constexpr (Least < Most) {
+    if (count <= Most - Step) return WithTokens<Least, Step, Most - Step>(count, run);
+  }
+  run.template operator()<Most>();
+}
+
+// With still fewer tokens, the time would be that of widening the weights.
+inline constexpr int kLeastWideTokens = 32;
+
+// Which of a wide task's row pairs a thread multiplies. It takes two neighbouring ones, so that it
+// can store their results at once. Some threads take the second first, or their loads would meet in
+// a bank.
+template <typename S>
+struct OwnPairs {
+  // The thread of panels.h whose weights go to the i-th sums.
+  __device__ int Thread(int i) const {
+    return (first % kBandPairs + (i ^ swapped)) * 4 + threadIdx.x % 4;
+  }
+
+  const int first = threadIdx.x / 4 * 2;
+  const int swapped = threadIdx.x * 2 * sizeof(typename S::Codes::Vector) / 128 % 2;
+};
+
+// As StoreSums.
+template <typename S>
+__device__ __forceinline__ void StoreWideSums(const ProductArguments& arguments, const Tile& tile,
+                                              int part, const Accumulator<S::kTile> (&sums)[2]) {
+  using Element = typename S::Element;
+  const PanelLayout& layout = arguments.weights.layout;
+  const OwnPairs<S> pairs;
+  const int output = (part * S::kBands * kBandPairs + pairs.first) * (layout.gated ? 1 : 2);
+  const int first_token = threadIdx.x % 4 * 2;
+  const int count = output < layout.outputs ? tile.count - first_token : 0;
+  std::byte* to = arguments.out + tile.expert * arguments.out_head_bytes +
+                  int64_t{tile.first + first_token} * arguments.out_row_bytes +
+                  output * sizeof(Element);
+  const auto for_each_token = [&](auto store) {
+#pragma unroll
+    for (int i = 0; i < S::kTile / 4; ++i) {
+      const int token = i / 2 * 8 + i % 2;
+      if (token % 16 == 0 && token >= tile.count) return;
+      const float* a = sums[0].values + i / 2 * 4 + i % 2;
+      const float* b = sums[1].values + i / 2 * 4 + i % 2;
+      store(token < count, to, float2{a[0], a[2]}, float2{b[0], b[2]});
+      to += (i % 2 == 0 ? 1 : 7) * arguments.out_row_bytes;
+      asm volatile("" : "+l"(to));  // Or every row's offset would be kept in registers.
+    }
+  };
+  if (arguments.epilogue == Epilogue::kSwiGlu) {
+    const uint32_t order = pairs.swapped ? 0x1032 : 0x3210;
+    for_each_token([=](bool wanted, std::byte* to, float2 a, float2 b) {
+      StoreWordIf(wanted, to,
+                  __byte_perm(PackPair<Element>(SwiGlu(a.x, a.y), SwiGlu(b.x, b.y)), 0, order));
+    });
+    return;
+  }
+  const auto store = [=](bool wanted, std::byte* to, float2 a, float2 b) {
+    const uint32_t x = PackPair<Element>(a.x, a.y);
+    const uint32_t y = PackPair<Element>(b.x, b.y);
+    StoreWordsIf(wanted, to, pairs.swapped ? y : x, pairs.swapped ? x : y);
+  };
+  if (arguments.epilogue == Epilogue::kNone) return for_each_token(store);
+  for_each_token([=](bool wanted, std::byte* to, float2 a, float2 b) {
+    store(wanted, to, {ReluSquared(a.x), ReluSquared(a.y)}, {ReluSquared(b.x), ReluSquared(b.y)});
+  });
+}
+
+// By a warpgroup: its two bands of a task, for a tile of `count` tokens. A loop for each width
+// would cost so many registers that ptxas would wait for every wgmma.
+template <typename S>
 __device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
-                                              typename S::Shared& shared, const Tile& tile,
-                                              int part, RingTurn<S::kStages>& turn) {
+                                              typename S::Shared& shared, int count,
+                                              RingTurn<S::kStages>& turn,
+                                              Accumulator<S::kTile> (&sums)[2]) {
   using Element = typename S::Element;
   using Codes = typename S::Codes;
   constexpr int kOwn = S::kBands / S::kWarpgroups;
   // Floats go straight into an operand's registers, which the slab before last may still be using.
   constexpr bool kLoadsAhead = S::kEncoding != Encoding::kFloat;
   const PanelLayout& layout = arguments.weights.layout;
-  const int thread = threadIdx.x % kBandThreads;
-  const int first_band = threadIdx.x / kBandThreads * kOwn;
+  static_assert(kOwn == 2);
+  const OwnPairs<S> pairs;
   const auto release = [&] {
     const int previous = (turn.stage == 0 ? S::kStages : turn.stage) - 1;
-    if (thread % 32 == 0) shared.consumed[previous].arrive();
+    shared.consumed[previous].arrive();
   };
 
-  Accumulator<Tokens> sums[kOwn];
   Operand<kSlabColumns> weights[2][kOwn];
   SlabWidener<Element, S::kEncoding> wideners[kOwn];
 #pragma unroll
@@ -196,7 +268,8 @@ __device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
     for (int slab = 0; slab < Codes::kPerPanel; ++slab) {
 #pragma unroll
       for (int band = 0; band < kOwn; ++band) {
-        const std::byte* panel = stage.panels[first_band + band];
+        const std::byte* panel = stage.panels[pairs.first / kBandPairs];
+        const int thread = pairs.Thread(band);
         if (slab == 0 || !kLoadsAhead) codes[band] = Codes::Load(panel, slab, thread);
         wideners[band].ReadScales(layout, panel, slab, thread);
 #pragma unroll
@@ -207,15 +280,17 @@ __device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
           codes[band] = Codes::Load(panel, slab + 1, thread);
         wgmma::Pin(weights[slab % 2][band]);
       }
-      cute::warpgroup_arrive();
+      WithTokens<kLeastWideTokens, 16, S::kTile>(count, [&]<int Tokens>() {
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < 2 * kOwn; ++i) {
-        const int column = i / kOwn * 16;
-        wgmma::FromRegisters<Element, wgmma::Major::K>(
-            sums[i % kOwn], true, &weights[slab % 2][i % kOwn].pairs[column / 4],
-            stage.inputs.Describe(0, slab * kSlabColumns + column));
-      }
-      cute::warpgroup_commit_batch();
+        for (int i = 0; i < 2 * kOwn; ++i) {
+          const int column = i / kOwn * 16;
+          MultiplyFirstColumns<Element, Tokens>(
+              sums[i % kOwn], &weights[slab % 2][i % kOwn].pairs[column / 4],
+              stage.inputs.Describe(0, slab * kSlabColumns + column));
+        }
+        cute::warpgroup_commit_batch();
+      });
       cute::warpgroup_wait<1>();
       if (slab == 0 && step > 0) release();
     }
@@ -223,14 +298,11 @@ __device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
   cute::warpgroup_wait<0>();
   release();
 #pragma unroll
-  for (int band = 0; band < kOwn; ++band) {
-    wgmma::Pin(sums[band]);
-    StoreSums<Element, Tokens>(arguments, tile, part * S::kBands + first_band + band, thread,
-                               sums[band].values);
-  }
+  for (int band = 0; band < kOwn; ++band) wgmma::Pin(sums[band]);
 }
 
-// The same for a narrow tile. A warp's own MMAs have less latency than a warpgroup's.
+// The same for the first Tokens of a narrow tile. A warp's own MMAs have less latency than a
+// warpgroup's.
 template <typename S, int Tokens>
 __device__ __forceinline__ void MultiplyNarrowBand(const ProductArguments& arguments,
                                                    typename S::Shared& shared, const Tile& tile,
@@ -243,8 +315,7 @@ __device__ __forceinline__ void MultiplyNarrowBand(const ProductArguments& argum
     MultiplyPanel<typename S::Element, S::kEncoding, Tokens>(
         layout, stage.panels[0], Tokens,
         [&](int token, int column) { return stage.inputs.At(token, column); }, sums);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) shared.consumed[turn.stage].arrive();
+    shared.consumed[turn.stage].arrive();
   }
   StoreSums<typename S::Element, Tokens>(arguments, tile, band, threadIdx.x, sums);
 }
@@ -259,18 +330,15 @@ __device__ __forceinline__ void MultiplyTasks(const ProductArguments& arguments,
   for (int task = blockIdx.x; next.count > 0; task += gridDim.x) {
     const Tile tile = next;
     next = LoadTile(arguments, (task + gridDim.x) / per_tile);
-    const auto multiply = [&]<int Tokens>() {
-      if constexpr (S::kWide) {
-        MultiplyBands<S, Tokens>(arguments, shared, tile, task % per_tile, turn);
-      } else {
-        MultiplyNarrowBand<S, Tokens>(arguments, shared, tile, task % per_tile, turn);
-      }
-    };
-    // With still fewer tokens, the time would be that of widening the weights.
-    if (__shfl_sync(~0U, tile.count, 0) <= S::kTile / 2) {
-      multiply.template operator()<S::kTile / 2>();
+    const int count = __shfl_sync(~0U, tile.count, 0);
+    if constexpr (S::kWide) {
+      Accumulator<S::kTile> sums[2];
+      MultiplyBands<S>(arguments, shared, count, turn, sums);
+      StoreWideSums<S>(arguments, tile, task % per_tile, sums);
     } else {
-      multiply.template operator()<S::kTile>();
+      WithTokens<8, 8, S::kTile>(count, [&]<int Tokens>() {
+        MultiplyNarrowBand<S, Tokens>(arguments, shared, tile, task % per_tile, turn);
+      });
     }
   }
 }
@@ -283,7 +351,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
   if (arguments.tokens == nullptr) AdmitSuccessor();
   if (threadIdx.x < S::kStages) {
     shared.loaded[threadIdx.x].init(S::kFeeders + S::kBands);
-    shared.consumed[threadIdx.x].init(S::kWarpgroups * kBandThreads / 32);
+    shared.consumed[threadIdx.x].init(S::kWarpgroups * kBandThreads);
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();

@@ -110,13 +110,15 @@ cudaError_t LaunchExperts(const ExpertsLayer& layer, const ExpertsBatch& batch, 
                                  .results = down.out,
                                  .result_row_bytes = down.out_row_bytes,
                                  .rows = rows,
-                                 .out = {layer.out, layer.down.layout.outputs}},
+                                 .out = {layer.out, layer.down.layout.outputs},
+                                 .normalize = batch.normalize},
                                 queue);
 }
 
 cudaError_t LaunchProjectHeads(const HeadsLayer& layer, const Rows& rows, const Gpu& gpu,
                                Queue queue) {
-  const int tile_size = experts::TileSize(rows.count, rows.dtype, gpu);
+  // The heads are few, so wide tiles need more rows to fill the GPU than the experts' do.
+  const int tile_size = experts::TileSize(rows.count / 4, rows.dtype, gpu);
   const auto size = static_cast<int>(SizeOf(rows.dtype));
   return experts::LaunchProduct({.weights = layer.weights,
                                  .epilogue = experts::Epilogue::kNone,

@@ -41,7 +41,17 @@ struct ExpertsBatch {
   // Or null. Rows of padding then take no experts, and give zeros.
   const TokenPlace* places;
   std::byte* workspace;  // Aligned to 256 bytes. Layers may share it.
+  // With a residual, also runs this stage, whose addend is the layer's output. That output is then
+  // not stored, and must suit CanNormalize. The stage's `rows` are ignored.
+  NormalizeArguments normalize = {};
 };
+
+inline constexpr int kMaxNormalizedColumns = 8192;
+
+constexpr bool CanNormalize(Columns out, DType dtype) {
+  return dtype != DType::kFp32 && out.count % kColumnAlignment == 0 &&
+         out.count <= kMaxNormalizedColumns;
+}
 
 // For batches of up to so many rows.
 int64_t ExpertsWorkspaceBytes(const ExpertsLayer& layer, int rows);

@@ -98,7 +98,7 @@ class Band {
           const std::byte* item = ItemOf(from, thread, first + i, Bits / 4);
           const auto low = std::to_integer<uint32_t>(item[0]);
           if constexpr (Bits == 8) {
-            word |= (low | std::to_integer<uint32_t>(item[1]) << 16) << (8 - 8 * i);
+            word |= SpreadFp8(low, i) | SpreadFp8(std::to_integer<uint32_t>(item[1]), i) << 16;
           } else {
             word |= ((low & 15) | low >> 4 << 16) << 4 * i;
           }

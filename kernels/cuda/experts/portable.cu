@@ -22,8 +22,8 @@ __device__ __forceinline__ float2 Fp32Item(const Slab<float, Codes>& codes, int 
   if constexpr (Codes == Encoding::kFloat) {
     return {__uint_as_float(codes.words[2 * item]), __uint_as_float(codes.words[2 * item + 1])};
   } else {
-    const uint32_t bits = Codes == Encoding::kFp8 ? codes.words[item / 2] >> (8 - item % 2 * 8)
-                                                  : codes.words[item / 4] >> item % 4 * 4;
+    constexpr int kPairs = Codes == Encoding::kFp8 ? 2 : 4;  // Of a word.
+    const uint32_t bits = PairOf(Codes, codes.words[item / kPairs], item % kPairs);
     return {WidenCode(Codes, bits, scale_word), WidenCode(Codes, bits >> 16, scale_word)};
   }
 }

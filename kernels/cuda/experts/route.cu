@@ -7,12 +7,12 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/cuda/experts/arguments.h"
+#include "kernels/cuda/experts/lanes.cuh"
 #include "kernels/cuda/overlap.cuh"
 
 namespace rondo::cuda::experts {
 namespace {
 
-constexpr unsigned kAllLanes = ~0U;
 constexpr int kRouteWarps = 4;
 constexpr int kFewTokens = 8;
 constexpr int kSortThreads = 1024;
@@ -31,14 +31,6 @@ __device__ __forceinline__ float ValueOf(uint32_t key) {
 
 __device__ __forceinline__ float ExactSigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-__device__ __forceinline__ float SumOfLanes(float value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
 // A token's experts. Lane l has experts l, l + 32 and so on, PerLane of them.
 template <int PerLane>
 class Candidates {
@@ -50,17 +42,20 @@ class Candidates {
 
   __device__ Candidates(const Routing& routing, const float* logits, const float* bias) {
     const bool sigmoid = routing.scoring == Scoring::kSigmoid;
+    // All loads come first, so that they are in flight together.
+    float biases[PerLane] = {};
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
-      keys_[i] = __float_as_uint(__ldcg(logits + min(ExpertAt(i), routing.experts - 1)));
+      const int expert = min(ExpertAt(i), routing.experts - 1);
+      keys_[i] = __float_as_uint(__ldcg(logits + expert));
+      if (bias != nullptr) biases[i] = bias[expert];
     }
 #pragma unroll
     for (int i = 0; i < PerLane; ++i) {
       const bool present = ExpertAt(i) < routing.experts;
       float value = __uint_as_float(keys_[i]);
       if (sigmoid) value = ExactSigmoid(value);
-      if (bias != nullptr && present) value += bias[ExpertAt(i)];
-      keys_[i] = present ? KeyOf(value) : kExcluded;
+      keys_[i] = present ? KeyOf(value + biases[i]) : kExcluded;
     }
   }
 
@@ -195,12 +190,14 @@ class Sorter {
   // tiles.
   __device__ void Cut(const RouteArguments& arguments, const Counts& earlier) {
     const int size = arguments.tile_size;
-    const int shift = __ffs(size) - 1;  // It is a power of two.
     const Counts counts = CountsSoFar();
     uint64_t sums[kPerThread];  // Tiles in the upper half, and choices in the lower.
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      sums[i] = static_cast<uint64_t>((counts.of[i] + size - 1) >> shift) << 32 | counts.of[i];
+      const int count = counts.of[i];
+      const uint64_t tiles =
+          count <= size ? min(count, 1) : CeilDiv(count, size);  // Seldom divides.
+      sums[i] = tiles << 32 | count;
     }
     uint64_t total = 0;
     Scan(scan_).ExclusiveSum(sums, sums, total);

@@ -16,6 +16,8 @@ using Instruction =
 template <int Rows>
 class Span {
  public:
+  static constexpr int kArrivalsOfWarp = 1;  // At a stage that it has consumed.
+
   __device__ Span(const Arguments& arguments, std::byte* ring, Control<Rows>& control)
       : arguments_(arguments),
         ring_(ring),

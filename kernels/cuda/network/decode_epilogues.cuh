@@ -146,6 +146,17 @@ class Finisher {
   __device__ int first() const { return first_; }
   __device__ int stride() const { return stride_; }
 
+  // The first output of the thread's strip, or one past all if a patch gives it to another tile.
+  __device__ int Output() const {
+    const Columns patch = arguments_.patch;
+    const int past = blockIdx.z - arguments_.tiling.tiles;
+    const int output = column_ + (past < 0 ? blockIdx.z * arguments_.tiling.outputs
+                                           : patch.first + past * kWarpgroupOutputs);
+    const bool patched = static_cast<unsigned>(output - patch.first) < patch.count;
+    const bool own = past < 0 ? !patched : patched && column_ < kWarpgroupOutputs;
+    return own ? output : arguments_.product.out_columns.count + column_;
+  }
+
   static __device__ int BatchRow(int row) { return blockIdx.y * Rows + row; }
 
   __device__ Values Bias(int output) const {
@@ -248,7 +259,7 @@ template <int Rows>
 __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
   constexpr int kAtOnce = Finisher<Rows>::kRowsAtOnce;
   const Columns out = f.arguments().product.out_columns;
-  const int output = blockIdx.z * f.arguments().tiling.outputs + f.column();
+  const int output = f.Output();
   const Values bias = f.Bias(output);
   const Destination to = f.To(out.first + output, out.count - output);
   AwaitPredecessor();
@@ -342,9 +353,10 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   float* const parts =
       deferred.SquaresOf(f.BatchRow(0)) + blockIdx.z * tile_parts + f.column() / (32 * kStrip);
   const int parts_pitch = deferred.SquaresOf(1) - deferred.SquaresOf(0);
-  const bool leads = (f.thread() & (lanes - 1)) == 0;
+  const bool normalizes = norm.weight != nullptr;
+  const bool leads = normalizes && (f.thread() & (lanes - 1)) == 0;
   const Values bias = f.Bias(output);
-  const Values weight = exists ? LoadFloats(norm.weight + output) : Values{};
+  const Values weight = exists && normalizes ? LoadFloats(norm.weight + output) : Values{};
   const Destination to = f.To(norm.out.first + output);
   float* const residual = norm.residual + int64_t{f.BatchRow(0)} * norm.out.count + output;
 
@@ -379,7 +391,7 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
       if (exists && row < f.rows()) {
         StoreFloats(x[i], residual + row * norm.out.count);
         Values weighted = MakeStrip<kStrip>([&](int j) { return x[i][j] * weight[j]; });
-        to.StoreRounded(weighted, row);
+        if (normalizes) to.StoreRounded(weighted, row);
         for (const float value : x[i].values) squares = __fmaf_rn(value, value, squares);
       }
       static_assert(kWarpgroupOutputs / kStrip == 16, "the smallest team");
@@ -482,7 +494,7 @@ template <int Rows>
 __device__ __forceinline__ void FinishByConvolving(const Finisher<Rows>& f) {
   const Windows& windows = f.arguments().fusion.convolve.windows;
   const Columns out = f.arguments().product.out_columns;
-  const int output = blockIdx.z * f.arguments().tiling.outputs + f.column();
+  const int output = f.Output();
   const int count = output < out.count ? windows.num_segments : 0;
   Segment* segments = f.shared().segments;
   if (f.thread() < windows.num_segments) segments[f.thread()] = windows.segments[f.thread()];

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "kernels/cuda/mma/sizes.h"
+#include "kernels/cuda/network/unsplit_product.h"
 #include "kernels/cuda/tensor_map.h"
 #include "kernels/round_up.h"
 
@@ -71,8 +73,10 @@ void PlanRing(Arguments& arguments) {
   const int columns = dense ? kBoxColumns : QuantizedMatrix::kUnitColumns;
   const int weight_bytes = dense ? outputs * kBoxRowBytes
                                  : outputs / QuantizedMatrix::kUnitRows * quantized.unit_bytes();
+  const int patch_bytes = arguments.patch.count > 0 ? kWarpgroupOutputs * columns * 2 : 0;
   const int stage_bytes = arguments.stage_bytes =
-      RoundUp(weight_bytes, kBoxAlignment) + arguments.block_rows * columns * 2;
+      RoundUp(std::max(weight_bytes, patch_bytes), kBoxAlignment) +
+      arguments.block_rows * columns * 2;
   const int boxes = CeilDiv(CeilDiv(arguments.product.in_columns.count, columns), spans);
   // A warpgroup releases a stage only once its next has arrived, so each shift needs two.
   const int shifts = arguments.shifts;
@@ -96,19 +100,52 @@ bool AdmitsEarly(const ProductTiling& tiling, int inputs, const Gpu& gpu) {
          int64_t{2} * tiling.outputs * inputs / tiling.spans <= kSmallShareBytes;
 }
 
-// All that follows from the product and its fusion, but for the map of a dense weight.
+int BlockRowsFor(int rows) {
+  return *std::lower_bound(std::begin(kBlockRows), std::end(kBlockRows) - 1, rows);
+}
+
+void ChooseTiles(Arguments& arguments, const Gpu& gpu) {
+  const Product& product = arguments.product;
+  int rows = product.in.count;
+  arguments.tiling = ProductTiling::For(product.out_columns.count, product.in_columns.count,
+                                        arguments.fusion.epilogue, gpu);
+  if (arguments.quantized.data != nullptr) {
+    rows = std::min(rows, kMaxQuantizedRows);
+    arguments.always_clustered = true;
+    PlanWidening(arguments);
+  }
+  arguments.block_rows = BlockRowsFor(rows);
+}
+
+// With one span the tiles change no bit, so they can follow the batch. A block's time is that of
+// its products, unless it has too few to hide the widening of their weights.
+void ChooseUnsplitTiles(Arguments& arguments, const Gpu& gpu) {
+  constexpr int kLeastRows = 48;
+  constexpr int kLeastSums = 96 * kWarpgroupOutputs;
+  const int rows = arguments.product.in.count;
+  arguments.always_clustered = true;
+  int least = std::numeric_limits<int>::max();
+  for (int outputs = kWarpgroupOutputs; outputs <= ProductTiling::kMaxOutputs;
+       outputs += kWarpgroupOutputs) {
+    for (const int block_rows : kBlockRows) {
+      if (arguments.quantized.data != nullptr && block_rows > kMaxQuantizedRows) break;
+      const int tiles = CeilDiv(arguments.product.out_columns.count, outputs);
+      const int time = CeilDiv(tiles * CeilDiv(rows, block_rows), gpu.multiprocessors) *
+                       (kLeastSums + outputs * std::max(block_rows, kLeastRows));
+      if (time >= least) continue;
+      least = time;
+      arguments.tiling = {outputs, tiles, 1};
+      arguments.block_rows = block_rows;
+    }
+  }
+}
+
+// All that follows from the product, its fusion and its tiles, but for the map of a dense weight.
 cudaError_t Plan(Arguments& arguments, const Gpu& gpu) {
   const Product& product = arguments.product;
   const Epilogue epilogue = arguments.fusion.epilogue;
   const int inputs = product.in_columns.count;
-  int rows = product.in.count;
-  arguments.tiling = ProductTiling::For(product.out_columns.count, inputs, epilogue, gpu);
-  if (arguments.quantized.data != nullptr) {
-    rows = std::min(rows, kMaxQuantizedRows);
-    PlanWidening(arguments);
-  }
   const ProductTiling& tiling = arguments.tiling;
-  arguments.block_rows = *std::lower_bound(std::begin(kBlockRows), std::end(kBlockRows) - 1, rows);
   arguments.warpgroups = arguments.shifts * CeilDiv(tiling.outputs, kWarpgroupOutputs);
   arguments.finishing_threads = FinishingThreads(arguments.block_rows, arguments.warpgroups);
   arguments.team = TeamOf(tiling, epilogue);
@@ -120,6 +157,47 @@ cudaError_t Plan(Arguments& arguments, const Gpu& gpu) {
                     .row_bytes = product.in.stride * SizeOf(product.in.dtype),
                     .box_rows = arguments.block_rows},
                    arguments.in);
+}
+
+using TileChooser = void (*)(Arguments&, const Gpu&);
+
+cudaError_t LaunchWith(TileChooser choose_tiles, const Product& product,
+                       const ProductFusion& fusion, const Gpu& gpu, Queue queue) {
+  Arguments arguments = {.product = product, .fusion = fusion};
+  choose_tiles(arguments, gpu);
+  cudaError_t error = Plan(arguments, gpu);
+  if (error != cudaSuccess) return error;
+  const int inputs = product.in_columns.count;
+  error = MapMatrix(
+      {.data = product.weight,
+       .rows = product.out_columns.count,
+       .columns = inputs,
+       .row_bytes = inputs * SizeOf(product.in.dtype),
+       .box_rows = arguments.tiling.outputs / (fusion.epilogue == Epilogue::kGate ? 2 : 1),
+       .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B},
+      arguments.weight);
+  return error == cudaSuccess ? Launch(arguments, queue) : error;
+}
+
+cudaError_t LaunchWith(TileChooser choose_tiles, const QuantizedWeight& weight,
+                       const Product& product, const ProductFusion& fusion, const Gpu& gpu,
+                       Queue queue) {
+  const MatrixPatch& patch = weight.patch;
+  Arguments arguments = {.quantized = weight.codes,
+                         .patch = {patch.first_row, patch.rows},
+                         .product = product,
+                         .fusion = fusion};
+  choose_tiles(arguments, gpu);
+  cudaError_t error = Plan(arguments, gpu);
+  if (error == cudaSuccess && patch.rows > 0) {
+    error = MapMatrix({.data = patch.data,
+                       .rows = patch.rows,
+                       .columns = weight.codes.columns,
+                       .row_bytes = weight.codes.columns * SizeOf(product.in.dtype),
+                       .box_rows = kWarpgroupOutputs},
+                      arguments.weight);
+  }
+  return error == cudaSuccess ? LaunchQuantized(arguments, queue) : error;
 }
 
 }  // namespace
@@ -144,26 +222,23 @@ int ProductTiling::NormParts() const {
 
 cudaError_t LaunchDecodeProduct(const Product& product, const ProductFusion& fusion, const Gpu& gpu,
                                 Queue queue) {
-  decode_product::Arguments arguments = {.product = product, .fusion = fusion};
-  cudaError_t error = decode_product::Plan(arguments, gpu);
-  if (error != cudaSuccess) return error;
-  const int inputs = product.in_columns.count;
-  error = MapMatrix(
-      {.data = product.weight,
-       .rows = product.out_columns.count,
-       .columns = inputs,
-       .row_bytes = inputs * SizeOf(product.in.dtype),
-       .box_rows = arguments.tiling.outputs / (fusion.epilogue == Epilogue::kGate ? 2 : 1),
-       .promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B},
-      arguments.weight);
-  return error == cudaSuccess ? decode_product::Launch(arguments, queue) : error;
+  return decode_product::LaunchWith(decode_product::ChooseTiles, product, fusion, gpu, queue);
 }
 
-cudaError_t LaunchQuantizedProduct(const QuantizedMatrix& weight, const Product& product,
+cudaError_t LaunchUnsplitProduct(const Product& product, const Gpu& gpu, Queue queue) {
+  return decode_product::LaunchWith(decode_product::ChooseUnsplitTiles, product, {}, gpu, queue);
+}
+
+cudaError_t LaunchQuantizedProduct(const QuantizedWeight& weight, const Product& product,
                                    const ProductFusion& fusion, const Gpu& gpu, Queue queue) {
-  decode_product::Arguments arguments = {.quantized = weight, .product = product, .fusion = fusion};
-  const cudaError_t error = decode_product::Plan(arguments, gpu);
-  return error == cudaSuccess ? decode_product::LaunchQuantized(arguments, queue) : error;
+  return decode_product::LaunchWith(decode_product::ChooseTiles, weight, product, fusion, gpu,
+                                    queue);
+}
+
+cudaError_t LaunchUnsplitProduct(const QuantizedWeight& weight, const Product& product,
+                                 const ProductFusion& fusion, const Gpu& gpu, Queue queue) {
+  return decode_product::LaunchWith(decode_product::ChooseUnsplitTiles, weight, product, fusion,
+                                    gpu, queue);
 }
 
 }  // namespace rondo::cuda

@@ -31,6 +31,9 @@ struct Arguments {
   CUtensorMap weight;
   CUtensorMap in;
   QuantizedMatrix quantized;  // In place of `weight`, if it has data.
+  // Its outputs whose weights are in `weight` after all. Each kWarpgroupOutputs of them are one
+  // more tile, after those of the tiling.
+  Columns patch = {};
   Product product;
   ProductFusion fusion;
   ProductTiling tiling;
@@ -44,6 +47,9 @@ struct Arguments {
   int stages_in_flight;
   int ring_bytes;
   bool admits_early;  // Lets the kernel behind start before the one ahead has ended.
+  // Even with one span. compute-sanitizer misreads the barrier that replaces a cluster's in a lone
+  // block of these products.
+  bool always_clustered = false;
 };
 
 cudaError_t Launch(const Arguments& arguments, Queue queue);

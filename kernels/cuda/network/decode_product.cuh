@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     control.weights_loaded[threadIdx.x].init(1);
     control.inputs_loaded[threadIdx.x].init(1);
     control.consumed[threadIdx.x].init(arguments.warpgroups / arguments.shifts * kWarpgroupThreads /
-                                       32);
+                                       32 * Span<Rows>::kArrivalsOfWarp);
     cutlass::arch::fence_view_async_shared();
   }
   if ((threadIdx.x == 32 && arguments.quantized.data == nullptr) || threadIdx.x == 64) {
@@ -130,15 +130,15 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     }
     JoinCluster();
   } else if (role < kLoadingThreads / 32) {
-    __cluster_barrier_arrive_relaxed();
     if (role == 0) {
       if (threadIdx.x % 32 == 0) span.LoadWeights();
     } else {
       AwaitPredecessor();
       if (threadIdx.x % 32 == 0) span.LoadInputs();
     }
-    __syncwarp();
-    __cluster_barrier_wait();
+    // It must not arrive before its loads: compute-sanitizer can hold a warp at the arrival, while
+    // the others wait for what it loads.
+    JoinCluster();
   } else {
     Finish(Finisher<Rows>(arguments, reinterpret_cast<float*>(memory), control.finishers,
                           role * 32 - kLoadingThreads + threadIdx.x % 32));
@@ -154,7 +154,8 @@ cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
   const cudaError_t error = cudaFuncSetAttribute(
       DecodeProduct<Span, Rows>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   if (error != cudaSuccess) return error;
-  const auto& [outputs, tiles, spans] = arguments.tiling;
+  const int spans = arguments.tiling.spans;
+  const int tiles = arguments.tiling.tiles + CeilDiv(arguments.patch.count, kWarpgroupOutputs);
   return LaunchKernel(
       DecodeProduct<Span, Rows>,
       {.grid = dim3(spans, CeilDiv(arguments.product.in.count, Rows), tiles),
@@ -163,7 +164,7 @@ cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
        .shared_bytes = static_cast<size_t>(arguments.ring_bytes) + ControlBytes(Rows),
        .stream = queue.stream,
        .overlaps = queue.overlaps,
-       .cluster = spans > 1 ? static_cast<unsigned>(spans) : 0},
+       .cluster = spans > 1 || arguments.always_clustered ? static_cast<unsigned>(spans) : 0},
       arguments);
 }
 

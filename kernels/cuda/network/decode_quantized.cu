@@ -1,5 +1,6 @@
 // The decode product (decode_product.cuh) of a QuantizedMatrix. The weights reach shared memory as
 // they are stored. Each lane widens and scales its own, and gives them to wgmma in registers.
+// The blocks of a patch have 16-bit weights in their stages, which wgmma reads there.
 #include <utility>
 
 #include "kernels/cuda/network/decode_product.cuh"
@@ -11,11 +12,16 @@ namespace {
 constexpr int kUnitRows = QuantizedMatrix::kUnitRows;
 constexpr int kUnitColumns = QuantizedMatrix::kUnitColumns;
 constexpr int kBoxes = kUnitColumns / kBoxColumns;  // Of a stage's inputs.
-constexpr int kBoxSteps = kBoxColumns / 16;         // Instructions of wgmma.
+constexpr int kPatchBoxBytes = kWarpgroupOutputs * kRowBytes;
+constexpr int kBoxSteps = kBoxColumns / 16;  // Instructions of wgmma.
 
 template <bool Fp16, int Rows>
 using Instruction =
     decltype(cute::SM90::GMMA::rs_op_selector<Half<Fp16>, Half<Fp16>, float, wgmma::Shape<Rows>>());
+
+template <bool Fp16, int Rows>
+using PatchInstruction =
+    decltype(cute::SM90::GMMA::ss_op_selector<Half<Fp16>, Half<Fp16>, float, wgmma::Shape<Rows>>());
 
 // One of the two rows of weights that a lane gives to wgmma, through a stage. With `Grouped`, each
 // quarter of the stage may have a scale of its own.
@@ -58,6 +64,9 @@ class WeightRow {
 template <int Rows>
 class QuantizedSpan {
  public:
+  // Every lane reads a stage, and racecheck sees that as done only if that lane says so.
+  static constexpr int kArrivalsOfWarp = 32;
+
   __device__ QuantizedSpan(const Arguments& arguments, std::byte* ring, Control<Rows>& control)
       : arguments_(arguments),
         matrix_(arguments.quantized),
@@ -68,6 +77,7 @@ class QuantizedSpan {
 
   // By one thread. Units past the matrix's end are not loaded, and their sums are dropped.
   __device__ void LoadWeights() const {
+    if (is_patch()) return LoadPatch();
     const int parts = arguments_.fusion.epilogue == Epilogue::kGate ? 2 : 1;
     const int part_units = arguments_.tiling.outputs / parts / kUnitRows;
     const int all_units = matrix_.units_down() / parts;
@@ -99,15 +109,8 @@ class QuantizedSpan {
     Turn turn;
     for (int i = 0; i < count_; ++i, turn.Advance(arguments_.stages)) {
       AwaitRoom(i, turn);
-      auto& loaded = control_.inputs_loaded[turn.stage];
-      loaded.arrive_and_expect_tx(kInputBytes);
-      for (int box = 0; box < kBoxes; ++box) {
-        cute::SM90_TMA_LOAD_2D::copy(&arguments_.in, reinterpret_cast<uint64_t*>(&loaded),
-                                     static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                     Stage(turn) + box * kBoxBytes,
-                                     (first_ + i) * kUnitColumns + box * kBoxColumns,
-                                     blockIdx.y * Rows);
-      }
+      CopyBoxes(arguments_.in, i, blockIdx.y * Rows, Stage(turn), kBoxBytes,
+                control_.inputs_loaded[turn.stage]);
     }
   }
 
@@ -116,7 +119,9 @@ class QuantizedSpan {
   __device__ void Multiply(int warpgroup) const {
     const int shift = arguments_.shifts > 1 ? warpgroup : 0;
     float sums[Rows / 2] = {};
-    if (matrix_.encoding == Encoding::kFp8) {
+    if (is_patch()) {
+      SumPatch<Fp16>(shift, sums);
+    } else if (matrix_.encoding == Encoding::kFp8) {
       Sum<Encoding::kFp8, Fp16, false>(shift, sums);
     } else if (matrix_.groups == 1) {
       Sum<Encoding::kInt4, Fp16, false>(shift, sums);
@@ -131,6 +136,62 @@ class QuantizedSpan {
   static constexpr int kBoxBytes = Rows * kRowBytes;
   static constexpr int kInputBytes = kBoxes * kBoxBytes;
 
+  __device__ bool is_patch() const { return blockIdx.z >= arguments_.tiling.tiles; }
+
+  __device__ void LoadPatch() const {
+    Turn turn;
+    for (int i = 0; i < count_; ++i, turn.Advance(arguments_.stages)) {
+      AwaitRoom(i, turn);
+      CopyBoxes(arguments_.weight, i, (blockIdx.z - arguments_.tiling.tiles) * kWarpgroupOutputs,
+                Stage(turn) + kInputBytes, kPatchBoxBytes, control_.weights_loaded[turn.stage]);
+    }
+  }
+
+  // The columns of the span's unit `index`, from a row on.
+  __device__ void CopyBoxes(const CUtensorMap& map, int index, int row, std::byte* to,
+                            int box_bytes, cutlass::arch::ClusterTransactionBarrier& loaded) const {
+    loaded.arrive_and_expect_tx(kBoxes * box_bytes);
+    for (int box = 0; box < kBoxes; ++box) {
+      cute::SM90_TMA_LOAD_2D::copy(&map, reinterpret_cast<uint64_t*>(&loaded),
+                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   to + box * box_bytes,
+                                   (first_ + index) * kUnitColumns + box * kBoxColumns, row);
+    }
+  }
+
+  // The warpgroups of a shift all find the same sums, and those of the first count.
+  template <bool Fp16>
+  __device__ __forceinline__ void SumPatch(int shift, float (&sums)[Rows / 2]) const {
+    Turn turn = {.stage = shift};
+    for (int i = shift; i < count_; i += arguments_.shifts, Advance(turn, shift)) {
+      const uint64_t inputs = DescribeRows(Stage(turn));
+      const uint64_t weights = DescribeRows(Stage(turn) + kInputBytes);
+      control_.weights_loaded[turn.stage].wait(turn.phase);
+      control_.inputs_loaded[turn.stage].wait(turn.phase);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int step = 0; step < kBoxes * kBoxSteps; ++step) {
+        const int box = step / kBoxSteps;
+        const int bytes = step % kBoxSteps * 32;
+        [&]<int... I>(std::integer_sequence<int, I...>) {
+          PatchInstruction<Fp16, Rows>::fma(weights + (box * kPatchBoxBytes + bytes) / 16,
+                                            inputs + (box * kBoxBytes + bytes) / 16, sums[I]...);
+        }(std::make_integer_sequence<int, Rows / 2>{});
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+#pragma unroll
+      for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+      control_.consumed[turn.stage].arrive();
+    }
+  }
+
+  // To a shift's next stage. The shifts divide the ring's stages.
+  __device__ void Advance(Turn& turn, int shift) const {
+    turn.stage += arguments_.shifts;
+    if (turn.stage >= arguments_.stages) turn = {shift, turn.phase ^ 1};
+  }
+
   // Each box's weights are widened while wgmma has those of the box before.
   template <Encoding Format, bool Fp16, bool Grouped>
   __device__ __forceinline__ void Sum(int shift, float (&sums)[Rows / 2]) const {
@@ -141,10 +202,9 @@ class QuantizedSpan {
     };
     const int first_unit = (threadIdx.x - shift * kWarpgroupThreads) / 32 * 2;
     const int offsets[] = {offset_of(first_unit), offset_of(first_unit + 1)};
-    const int shifts = arguments_.shifts;  // They divide the ring's stages.
     Turn turn = {.stage = shift};
     int previous = -1;
-    for (int i = shift; i < count_; i += shifts) {
+    for (int i = shift; i < count_; i += arguments_.shifts, Advance(turn, shift)) {
       control_.weights_loaded[turn.stage].wait(turn.phase);
       WeightRow<Format, Fp16, Grouped> rows[] = {{Stage(turn) + offsets[0], matrix_.groups},
                                                  {Stage(turn) + offsets[1], matrix_.groups}};
@@ -169,12 +229,9 @@ class QuantizedSpan {
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (box == 0 && previous >= 0 && threadIdx.x % 32 == 0)
-          control_.consumed[previous].arrive();
+        if (box == 0 && previous >= 0) control_.consumed[previous].arrive();
       }
       previous = turn.stage;
-      turn.stage += shifts;
-      if (turn.stage >= arguments_.stages) turn = {shift, turn.phase ^ 1};
     }
     cute::warpgroup_wait<0>();
 #pragma unroll

@@ -9,8 +9,14 @@ namespace rondo::cuda {
 // need.
 inline constexpr int kMaxQuantizedRows = 64;
 
-// As LaunchDecodeProduct, with a matrix that `has_fragments` in place of the product's weight.
-cudaError_t LaunchQuantizedProduct(const QuantizedMatrix& weight, const Product& product,
+// What takes the place of a product's weight.
+struct QuantizedWeight {
+  QuantizedMatrix codes;  // It `has_fragments`.
+  MatrixPatch patch;      // With any rows, the epilogue must be kStore or kConvolve.
+};
+
+// As LaunchDecodeProduct.
+cudaError_t LaunchQuantizedProduct(const QuantizedWeight& weight, const Product& product,
                                    const ProductFusion& fusion, const Gpu& gpu, Queue queue);
 
 }  // namespace rondo::cuda

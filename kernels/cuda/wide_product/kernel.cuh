@@ -16,6 +16,7 @@
 #include "cute/arch/copy_sm90_tma.hpp"
 #include "cutlass/arch/barrier.h"
 #include "cutlass/arch/reg_reconfig.h"
+#include "kernels/cuda/mma/trade.cuh"
 #include "kernels/cuda/mma/warpgroup.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
@@ -162,15 +163,6 @@ __device__ __forceinline__ void FeedInputs(const Arguments& arguments, Schedule<
       }
     }
   });
-}
-
-// Of two lanes that are `distance` apart, the lower gets both their `low`s and the upper both their
-// `high`s. So lanes that hold pairs of columns come to hold longer runs of them.
-__device__ __forceinline__ void Trade(uint32_t& low, uint32_t& high, int distance) {
-  const bool upper = (Lane() & distance) != 0;
-  const uint32_t received = __shfl_xor_sync(~0U, upper ? low : high, distance);
-  low = upper ? received : low;
-  high = upper ? high : received;
 }
 
 // A warpgroup's finished tile, on its way out.

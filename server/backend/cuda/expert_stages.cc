@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/network/unsplit_product.h"
 #include "kernels/round_up.h"
 #include "server/base/task_pool.h"
 
@@ -48,7 +49,8 @@ int64_t SharedWorkspaceBytes(const Network& network, int tokens) {
   return bytes;
 }
 
-// Each phase has its own product, as in a Project.
+// Each phase has its own product, as in a Project. The wide product has no fp32 outputs, and
+// cuBLASLt's one algorithm for any batch takes three times as long as this for a long prefill.
 absl::Status ScoreExperts(const Product& all, const Pass& pass) {
   Product part = all;
   part.in.count = part.out.count = pass.fused_rows;
@@ -58,7 +60,11 @@ absl::Status ScoreExperts(const Product& all, const Pass& pass) {
   part.in.data = all.in.At(pass.fused_rows, 0);
   part.out.data = all.out.At(pass.fused_rows, 0);
   part.in.count = part.out.count = all.in.count - pass.fused_rows;
-  return part.in.count > 0 ? pass.gemm.EnqueuePrefill(part, pass.queue) : absl::OkStatus();
+  if (part.in.count == 0) return absl::OkStatus();
+  if (!HasDecodeProduct(all.in.dtype, pass.gpu) || all.in_columns.count % kColumnAlignment != 0) {
+    return pass.gemm.EnqueuePrefill(part, pass.queue);
+  }
+  return Check(LaunchUnsplitProduct(part, pass.gpu, pass.queue), "multiply matrices");
 }
 
 }  // namespace
@@ -122,7 +128,7 @@ int64_t ExpertsBinder::MostBytes(const Network& network, int max_tokens) {
   return bytes;
 }
 
-absl::StatusOr<BoundStage> ExpertsBinder::Bind(const Experts& stage) {
+absl::StatusOr<BoundStage> ExpertsBinder::Bind(const Experts& stage, const ProductFusion& fusion) {
   if (workspace_ == nullptr) {
     ABSL_ASSIGN_OR_RETURN(workspace_,
                           weights_.Reserve(SharedWorkspaceBytes(network_, max_tokens_)));
@@ -136,14 +142,19 @@ absl::StatusOr<BoundStage> ExpertsBinder::Bind(const Experts& stage) {
   ABSL_ASSIGN_OR_RETURN(const ExpertsLayer layer,
                         AddExperts(stage, network_.dtype, weights_, progress_));
 
-  return [=, in = stage.router_in, workspace = workspace_](const Pass& pass) -> absl::Status {
+  return [=, &fusion, in = stage.router_in,
+          workspace = workspace_](const Pass& pass) -> absl::Status {
     const Rows logits = {DType::kFp32, workspace, stride, pass.rows.count};
     ABSL_RETURN_IF_ERROR(ScoreExperts({router, nullptr, pass.rows, in, logits, {0, stride}}, pass));
-    const ExpertsBatch batch = {.gpu = pass.gpu,
-                                .rows = pass.rows,
-                                .logits = logits,
-                                .places = pass.attention.places,
-                                .workspace = workspace + LogitsBytes(layer.routing, logits.count)};
+    ExpertsBatch batch = {.gpu = pass.gpu,
+                          .rows = pass.rows,
+                          .logits = logits,
+                          .places = pass.attention.places,
+                          .workspace = workspace + LogitsBytes(layer.routing, logits.count)};
+    if (fusion.epilogue == Epilogue::kAddToResidual) {
+      batch.normalize = fusion.normalize;
+      batch.normalize.residual = pass.residual;
+    }
     return Check(LaunchExperts(layer, batch, pass.queue), "launch a kernel");
   };
 }

@@ -29,10 +29,11 @@ absl::Status Fusion::Allocate(int max_rows) {
 
 bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
   if (plan_[index] == Fused::kNo) return false;
-  const auto& project = std::get<Project>(network_.stages[index - 1]);
   ProductFusion& fusion = products_[index - 1].fusion;
   fusion.epilogue = Epilogue::kAddToResidual;
   fusion.normalize = arguments;
+  if (FollowsExperts(index)) return true;
+  const auto& project = std::get<Project>(network_.stages[index - 1]);
   FusePrefill(index, Epilogue::kAddToResidual);
   const int parts =
       ProductTiling::For(project.out.count, project.in.count, fusion.epilogue, gpu_).NormParts();

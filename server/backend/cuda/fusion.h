@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -28,8 +29,8 @@ class Fusion {
   static int64_t MostBytes(int max_rows);
   absl::Status Allocate(int max_rows);
 
-  // What the kernels of a Project and of a Recur take on, once all stages are noted. The arguments
-  // that follow from a batch are left out.
+  // What the kernels of a Project or Experts, and of a Recur, take on, once all stages are noted.
+  // The arguments that follow from a batch are left out.
   const FusedProduct& OfProject(size_t index) const { return products_[index]; }
   const OutputNorm& OfRecur(size_t index) const { return output_norms_[index]; }
 
@@ -42,6 +43,11 @@ class Fusion {
   // a Normalize, that is only the addition.
   bool FusesPrefill(size_t index) const {
     return index > 0 && products_[index - 1].prefill_epilogue != Epilogue::kStore;
+  }
+
+  // Experts take on a fused Normalize whole, for every row.
+  bool FollowsExperts(size_t index) const {
+    return std::holds_alternative<Experts>(network_.stages[index - 1]);
   }
 
  private:

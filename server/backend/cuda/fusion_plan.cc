@@ -5,6 +5,7 @@
 #include <span>
 #include <variant>
 
+#include "kernels/cuda/experts/launch.h"
 #include "kernels/cuda/network/product.h"
 #include "kernels/cuda/output_norm.h"
 
@@ -72,6 +73,9 @@ class FusionPlanner {
       if (const auto* gate = std::get_if<Modulate>(&stage)) return Plan(*project, *gate, index);
       if (const auto* norm = std::get_if<Normalize>(&stage)) return Plan(*project, *norm, index);
     }
+    if (const auto* mixture = std::get_if<Experts>(&network_.stages[index - 1])) {
+      if (const auto* norm = std::get_if<Normalize>(&stage)) return Plan(*mixture, *norm, index);
+    }
     const auto* recur = std::get_if<Recur>(&network_.stages[index - 1]);
     const auto* norm = std::get_if<Modulate>(&stage);
     return recur != nullptr && norm != nullptr ? Plan(*recur, *norm, index) : Fused::kNo;
@@ -136,6 +140,12 @@ class FusionPlanner {
                       !Overlap(norm.out, project.in) && IsDead(project.out, index) &&
                       CanDefer(norm.out, parts, index);
     return fits ? Fused::kIntoBoth : Fused::kNo;
+  }
+
+  Fused Plan(const Experts& mixture, const Normalize& norm, size_t index) const {
+    const bool fits = !norm.weight.empty() && norm.addend && Same(*norm.addend, mixture.out) &&
+                      CanNormalize(mixture.out, network_.dtype) && IsDead(mixture.out, index);
+    return fits ? Fused::kIntoPrevious : Fused::kNo;
   }
 
   Fused Plan(const Recur& recur, const Modulate& norm, size_t index) const {

@@ -13,6 +13,7 @@ enum class Fused {
   // The kernel of the stage before does its work:
   //
   //   Project, Convolve   Project, Modulate (SwiGLU)   Recur, Modulate (a norm of each head)
+  //   Experts, Normalize
   kIntoPrevious,
   // It is a DeferredNorm, which the stage before starts and the Project after finishes:
   //

@@ -1,26 +1,24 @@
 #include "server/backend/cuda/quantized_gemm.h"
 
 #include <algorithm>
+#include <ranges>
 #include <string_view>
 
 #include "absl/status/status_macros.h"
-#include "kernels/cuda/network/quantized_product.h"
+#include "kernels/cuda/network/unsplit_product.h"
 
 namespace rondo::cuda {
 
 absl::Status QuantizedGemm::Enqueue(Product product, Queue queue,
                                     const ProductFusion& fusion) const {
-  if (!HasDecodeProduct(product.in.dtype, gemm_.gpu()) ||
-      product.in_columns.count % kColumnAlignment != 0 || !matrix_.codes.has_fragments ||
-      !CanPatch(product, fusion)) {
+  if (!CanReadCodes(product, fusion)) {
     ABSL_RETURN_IF_ERROR(Widen(product, queue.stream));
     // A product that overlapped would start to read its weights before they were written.
     return gemm_.Enqueue(product, {.stream = queue.stream}, fusion);
   }
-  ABSL_RETURN_IF_ERROR(
-      Check(LaunchQuantizedProduct(matrix_.codes, product, fusion, gemm_.gpu(), queue),
-            "multiply matrices"));
-  for (const DeviceMatrix::Patch& patch : matrix_.patches) {
+  ABSL_RETURN_IF_ERROR(Check(LaunchQuantizedProduct(Weight(), product, fusion, gemm_.gpu(), queue),
+                             "multiply matrices"));
+  for (const MatrixPatch& patch : matrix_.patches | std::views::drop(1)) {
     Product part = product;
     part.weight = patch.data;
     if (part.bias != nullptr) part.bias += patch.first_row * SizeOf(part.out.dtype);
@@ -32,16 +30,42 @@ absl::Status QuantizedGemm::Enqueue(Product product, Queue queue,
 
 absl::Status QuantizedGemm::EnqueuePrefill(Product product, Queue queue,
                                            const WideFusion& fusion) const {
+  // With more rows, the wide product's speed makes up for the widening.
+  constexpr int kMaxUnsplitRows = 384;
+  const Columns out = product.out_columns;
+  const int half = out.count / 2;
+  const ProductFusion unsplit = {
+      .epilogue = fusion.epilogue,
+      .gate = {.in = {out.first + half, half},
+               .out = out.first + half,
+               .activation = Activation::kSilu},
+      .normalize = {.residual = fusion.residual, .addend_scale = 1, .out = out}};
+  // The two products would round a scaled addend differently.
+  if (product.in.count <= kMaxUnsplitRows && fusion.addend_scale == 1 &&
+      matrix_.patches.size() <= 1 &&
+      HasWideProduct(product.in.dtype, product.in_columns, out, gemm_.gpu()) &&
+      CanReadCodes(product, unsplit)) {
+    return Check(LaunchUnsplitProduct(Weight(), product, unsplit, gemm_.gpu(), queue),
+                 "multiply matrices");
+  }
   ABSL_RETURN_IF_ERROR(Widen(product, queue.stream));
   return gemm_.EnqueuePrefill(product, {.stream = queue.stream}, fusion);
 }
 
-// A patch's outputs come after the epilogue, which so must only store them. A fused convolution
+QuantizedWeight QuantizedGemm::Weight() const {
+  return {matrix_.codes, matrix_.patches.empty() ? MatrixPatch{} : matrix_.patches.front()};
+}
+
+// A patch's outputs may come after the epilogue, which so must only store them. A fused convolution
 // counts even in a batch that is too large for the epilogue to run it.
-bool QuantizedGemm::CanPatch(const Product& product, const ProductFusion& fusion) const {
+bool QuantizedGemm::CanReadCodes(const Product& product, const ProductFusion& fusion) const {
+  if (!HasDecodeProduct(product.in.dtype, gemm_.gpu()) ||
+      product.in_columns.count % kColumnAlignment != 0 || !matrix_.codes.has_fragments) {
+    return false;
+  }
   const bool stores = fusion.epilogue == Epilogue::kStore || fusion.epilogue == Epilogue::kConvolve;
   const Columns convolved = fusion.convolve.windows.in;
-  return std::ranges::all_of(matrix_.patches, [&](const DeviceMatrix::Patch& patch) {
+  return std::ranges::all_of(matrix_.patches, [&](const MatrixPatch& patch) {
     const int first = product.out_columns.first + patch.first_row;
     return stores &&
            (first >= convolved.first + convolved.count || first + patch.rows <= convolved.first);
@@ -54,7 +78,7 @@ absl::Status QuantizedGemm::Widen(Product& product, cudaStream_t stream) const {
   ABSL_RETURN_IF_ERROR(
       Check(LaunchWidenWeights({matrix_.codes, dtype, scratch_}, stream), kAction));
   const int64_t row_bytes = matrix_.codes.columns * SizeOf(dtype);
-  for (const DeviceMatrix::Patch& patch : matrix_.patches) {
+  for (const MatrixPatch& patch : matrix_.patches) {
     ABSL_RETURN_IF_ERROR(
         Check(cudaMemcpyAsync(scratch_ + patch.first_row * row_bytes, patch.data,
                               patch.rows * row_bytes, cudaMemcpyDeviceToDevice, stream),

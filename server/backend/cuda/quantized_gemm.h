@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "absl/status/status.h"
+#include "kernels/cuda/network/quantized_product.h"
 #include "server/backend/cuda/gemm.h"
 #include "server/backend/cuda/quantized_weights.h"
 
@@ -10,9 +11,9 @@ namespace rondo::cuda {
 
 // Gemm's products, with a quantised matrix as the weight of each.
 //
-// Decode on Hopper reads the codes themselves. Any other product first widens the whole matrix into
-// scratch memory, which costs a prefill little, and works on any GPU and in any dtype. Which way a
-// product goes never depends on its rows, so Gemm's promise of the same bits holds.
+// On Hopper, decode and a short prefill read the codes themselves. Any other product first widens
+// the whole matrix into scratch memory, which costs a long prefill little, and works on any GPU and
+// in any dtype. A prefill has the same bits either way, and decode's way never depends on its rows.
 class QuantizedGemm {
  public:
   QuantizedGemm(Gemm& gemm, const DeviceMatrix& matrix, std::byte* scratch)
@@ -22,7 +23,8 @@ class QuantizedGemm {
   absl::Status EnqueuePrefill(Product product, Queue queue, const WideFusion& fusion = {}) const;
 
  private:
-  bool CanPatch(const Product& product, const ProductFusion& fusion) const;
+  QuantizedWeight Weight() const;  // With the first patch. Any other needs a product of its own.
+  bool CanReadCodes(const Product& product, const ProductFusion& fusion) const;
   // Makes the scratch memory the product's weight.
   absl::Status Widen(Product& product, cudaStream_t stream) const;
 

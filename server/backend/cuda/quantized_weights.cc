@@ -80,13 +80,13 @@ class CodePacker {
   Staged zero_points_;
 };
 
-int64_t PatchBytes(const DeviceMatrix& matrix, const DeviceMatrix::Patch& patch, DType dtype) {
+int64_t PatchBytes(const DeviceMatrix& matrix, const MatrixPatch& patch, DType dtype) {
   return int64_t{patch.rows} * matrix.codes.columns * SizeOf(dtype);
 }
 
 int64_t AllBytes(const DeviceMatrix& matrix, DType dtype) {
   int64_t bytes = matrix.codes.bytes();
-  for (const DeviceMatrix::Patch& patch : matrix.patches) bytes += PatchBytes(matrix, patch, dtype);
+  for (const MatrixPatch& patch : matrix.patches) bytes += PatchBytes(matrix, patch, dtype);
   return bytes;
 }
 
@@ -115,7 +115,7 @@ DeviceMatrix QuantizedWeights::Plan(const Matrix& matrix) {
           plan.patches.back().first_row + plan.patches.back().rows < first) {
         plan.patches.push_back({.first_row = first});
       }
-      DeviceMatrix::Patch& patch = plan.patches.back();
+      MatrixPatch& patch = plan.patches.back();
       patch.rows = std::min(RoundUp(end, kUnitRows), codes.rows) - patch.first_row;
     }
   }
@@ -152,7 +152,7 @@ absl::StatusOr<DeviceMatrix> QuantizedWeights::Add(const Matrix& matrix, DType d
   }
 
   std::byte* next = copy.codes.data + copy.codes.bytes();
-  for (DeviceMatrix::Patch& patch : copy.patches) {
+  for (MatrixPatch& patch : copy.patches) {
     std::vector<std::byte> dense(PatchBytes(copy, patch, dtype));
     ReadRows(matrix, patch.first_row, patch.rows, dtype, dense);
     ABSL_RETURN_IF_ERROR(

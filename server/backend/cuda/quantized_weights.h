@@ -15,17 +15,8 @@ namespace rondo::cuda {
 
 // A matrix of which some rows, and usually all, are quantised in one format.
 struct DeviceMatrix {
-  // Rows in any other format, which are zeros among the codes. Qwen3.5, for one, leaves the few
-  // rows of its gates in bf16. A patch starts at a multiple of 8 rows, and ends at one or at the
-  // end.
-  struct Patch {
-    int first_row;
-    int rows;
-    const std::byte* data;  // Dense and row-major, in the network's dtype.
-  };
-
   QuantizedMatrix codes;
-  std::vector<Patch> patches;
+  std::vector<MatrixPatch> patches;
 };
 
 // Copies quantised matrices to the current device, and owns the copies.

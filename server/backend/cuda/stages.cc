@@ -141,6 +141,8 @@ class Binder {
                                 .weight = weight,
                                 .epsilon = stage.epsilon};
     const bool fused = fusion_.Note(index_, bound);
+    if (fused && fusion_.FollowsExperts(index_))
+      return [](const Pass&) { return absl::OkStatus(); };
     if (fusion_.FusesPrefill(index_)) bound.addend = kNoColumn;
     return [bound, fused](const Pass& pass) {
       const int first = fused ? pass.fused_rows : 0;
@@ -246,7 +248,9 @@ class Binder {
   }
 
   absl::StatusOr<BoundStage> operator()(const ProjectHeads& stage) { return experts_.Bind(stage); }
-  absl::StatusOr<BoundStage> operator()(const Experts& stage) { return experts_.Bind(stage); }
+  absl::StatusOr<BoundStage> operator()(const Experts& stage) {
+    return experts_.Bind(stage, fusion_.OfProject(index_).fusion);
+  }
 
  private:
   const Network& network_;
