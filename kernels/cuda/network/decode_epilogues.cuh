@@ -50,9 +50,13 @@ __device__ __forceinline__ uint2 Round(DType dtype, Values& x) {
 }
 
 // The cluster's barrier, for what threads have written to their own shared memory. The usual one
-// also waits for a round trip to the L2 cache.
+// also waits for a round trip to the L2 cache. A product with one span has no cluster.
 __device__ __forceinline__ void JoinCluster() {
   __syncwarp();
+  if (gridDim.x == 1) {
+    asm volatile("bar.sync 3, %0;" ::"r"(blockDim.x) : "memory");
+    return;
+  }
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
       "barrier.cluster.arrive.relaxed;\n"

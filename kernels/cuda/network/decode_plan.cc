@@ -111,7 +111,6 @@ void ChooseTiles(Arguments& arguments, const Gpu& gpu) {
                                         arguments.fusion.epilogue, gpu);
   if (arguments.quantized.data != nullptr) {
     rows = std::min(rows, kMaxQuantizedRows);
-    arguments.always_clustered = true;
     PlanWidening(arguments);
   }
   arguments.block_rows = BlockRowsFor(rows);
@@ -123,7 +122,6 @@ void ChooseUnsplitTiles(Arguments& arguments, const Gpu& gpu) {
   constexpr int kLeastRows = 48;
   constexpr int kLeastSums = 96 * kWarpgroupOutputs;
   const int rows = arguments.product.in.count;
-  arguments.always_clustered = true;
   int least = std::numeric_limits<int>::max();
   for (int outputs = kWarpgroupOutputs; outputs <= ProductTiling::kMaxOutputs;
        outputs += kWarpgroupOutputs) {

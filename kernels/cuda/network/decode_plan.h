@@ -47,9 +47,6 @@ struct Arguments {
   int stages_in_flight;
   int ring_bytes;
   bool admits_early;  // Lets the kernel behind start before the one ahead has ended.
-  // Even with one span. compute-sanitizer misreads the barrier that replaces a cluster's in a lone
-  // block of these products.
-  bool always_clustered = false;
 };
 
 cudaError_t Launch(const Arguments& arguments, Queue queue);

@@ -164,7 +164,7 @@ cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
        .shared_bytes = static_cast<size_t>(arguments.ring_bytes) + ControlBytes(Rows),
        .stream = queue.stream,
        .overlaps = queue.overlaps,
-       .cluster = spans > 1 || arguments.always_clustered ? static_cast<unsigned>(spans) : 0},
+       .cluster = spans > 1 ? static_cast<unsigned>(spans) : 0},
       arguments);
 }
 
