@@ -50,18 +50,28 @@ __device__ __forceinline__ uint2 Round(DType dtype, Values& x) {
 }
 
 // The cluster's barrier, for what threads have written to their own shared memory. The usual one
-// also waits for a round trip to the L2 cache. A product with one span has no cluster.
+// also waits for a round trip to the L2 cache.
 __device__ __forceinline__ void JoinCluster() {
   __syncwarp();
-  if (gridDim.x == 1) {
-    asm volatile("bar.sync 3, %0;" ::"r"(blockDim.x) : "memory");
-    return;
-  }
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
       "barrier.cluster.arrive.relaxed;\n"
       "barrier.cluster.wait;" ::
           : "memory");
+}
+
+// The multiplying warps announce their sums, and the finishing warps await them. A product with one
+// span has no cluster, and uses a barrier of the block's that leaves out the loading warps.
+__device__ __forceinline__ void AnnounceSums() {
+  if (gridDim.x > 1) return JoinCluster();
+  __syncwarp();
+  asm volatile("bar.arrive 3, %0;" ::"r"(blockDim.x - kLoadingThreads) : "memory");
+}
+
+__device__ __forceinline__ void AwaitSums() {
+  if (gridDim.x > 1) return JoinCluster();
+  __syncwarp();
+  asm volatile("bar.sync 3, %0;" ::"r"(blockDim.x - kLoadingThreads) : "memory");
 }
 
 // What a block of the cluster has at the place where this one has `own`.
@@ -200,9 +210,6 @@ class Finisher {
     }
   }
 
-  // Waits until every block of the cluster has left its sums. Every finishing thread calls it once.
-  static __device__ void AwaitSums() { JoinCluster(); }
-
   // The product's outputs at a column of the tile, for rows from `first` on, stride() apart. Rows
   // past the end repeat the last. The spans are added in order.
   template <int Count>
@@ -268,7 +275,7 @@ __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
   const Destination to = f.To(out.first + output, out.count - output);
   AwaitPredecessor();
   f.FindScales();
-  f.AwaitSums();
+  AwaitSums();
   if (output >= out.count) return;
   for (int first = f.first(); first < f.rows(); first += kAtOnce * f.stride()) {
     Values x[kAtOnce];
@@ -292,7 +299,7 @@ __device__ __forceinline__ void FinishBySummarizing(const Finisher<Rows>& f) {
     f.shared().greedy[f.thread()] = predictions[f.BatchRow(f.thread())].greedy;
   }
   f.FindScales();
-  f.AwaitSums();
+  AwaitSums();
 
   if (const int id = first_id + f.column(); id < logits.vocabulary) {
     const Destination to = f.To(id, logits.vocabulary - id);
@@ -323,7 +330,7 @@ __device__ __forceinline__ void FinishByGating(const Finisher<Rows>& f) {
   const Destination to = f.To(gate.out + output);
   AwaitPredecessor();
   f.FindScales();
-  f.AwaitSums();
+  AwaitSums();
   if (output >= gate.in.count) return;
   for (int first = f.first(); first < f.rows(); first += kAtOnce * f.stride()) {
     Values gates[kAtOnce];
@@ -375,7 +382,7 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   AwaitPredecessor();
   load(f.first());
   f.FindScales();
-  f.AwaitSums();
+  AwaitSums();
 
   // All lanes take the same number of turns, for the sake of the shuffles.
   for (int first = f.first(); __any_sync(~0U, first < f.rows()); first += kAtOnce * f.stride()) {
@@ -517,7 +524,7 @@ __device__ __forceinline__ void FinishByConvolving(const Finisher<Rows>& f) {
   }
   AwaitPredecessor();
   f.template FindScales<2>();  // There are no registers for more.
-  f.AwaitSums();
+  AwaitSums();
 
   for (int index = first; index < count; index += f.stride()) {
     const Segment& segment = segments[index];

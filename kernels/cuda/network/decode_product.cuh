@@ -98,7 +98,8 @@ __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
   }
 }
 
-// Every thread passes the cluster's barrier twice: once the sums are there, and once they are read.
+// In a cluster, every thread passes its barrier twice: once the sums are there, and once they are
+// read.
 template <template <int> class Span, int Rows>
 __global__ void __launch_bounds__(MostThreads(Rows), 1)
     DecodeProduct(const __grid_constant__ Arguments arguments) {
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     } else {
       span.template Multiply<false>(warp / 4);
     }
-    JoinCluster();
+    AnnounceSums();
   } else if (role < kLoadingThreads / 32) {
     if (role == 0) {
       if (threadIdx.x % 32 == 0) span.LoadWeights();
@@ -138,13 +139,14 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     }
     // It must not arrive before its loads: compute-sanitizer can hold a warp at the arrival, while
     // the others wait for what it loads.
-    JoinCluster();
+    if (gridDim.x > 1) JoinCluster();
   } else {
     Finish(Finisher<Rows>(arguments, reinterpret_cast<float*>(memory), control.finishers,
                           role * 32 - kLoadingThreads + threadIdx.x % 32));
   }
-  if (gridDim.x == 1) return;
   __syncwarp();
+  // No warp exits while a barrier that counts it is open.
+  if (gridDim.x == 1) return __syncthreads();
   __cluster_barrier_arrive_relaxed();
   __cluster_barrier_wait();
 }
