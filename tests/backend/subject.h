@@ -75,7 +75,10 @@ inline std::vector<Case> Cases() {
       {{.model_type = "mamba3", .dtype = DType::kBf16}, true},
       {{.model_type = "rwkv7", .dtype = DType::kBf16, .hidden_size = 128, .attention_dim = 64}},
       {{.model_type = "rwkv7", .dtype = DType::kFp16, .attention_dim = 64}},
-      // One layer, since a second would sum the first's rounding errors into its angles.
+      // These have one layer. A second would sum the first's rounding errors into its angles, which
+      // turn its state but not its outputs. On the CPU alone, changing the first layer's out_proj
+      // by 2^-8 changes the turned channels by 14% after 400 tokens. Turned back, they differ by
+      // 0.8%, as the outputs do.
       {{.model_type = "mamba3",
         .dtype = DType::kFp16,
         .layers = 1,
