@@ -12,10 +12,10 @@ namespace {
 
 class AccuracyTest : public DeviceTest {
  protected:
-  // From a random state, in one prefill and in decode steps.
-  void ExpectBothPhasesMatch(const Operator& op, const Tokens& tokens) {
+  // In one prefill and in decode steps.
+  void ExpectBothPhasesMatch(const Operator& op, const Tokens& tokens,
+                             const std::vector<float>& initial) {
     Rig rig(GetParam(), op);
-    const std::vector<float> initial = RandomState(op.spec, 7);
     rig.Import(0, initial);
     EXPECT_TRUE(rig.MatchesReference(initial, tokens, rig.Prefill(0, 1, tokens), 1,
                                      rig.ToleranceOf(Phase::kPrefill)))
@@ -29,6 +29,10 @@ class AccuracyTest : public DeviceTest {
     }
     EXPECT_TRUE(rig.MatchesReference(initial, tokens, output, 0, rig.ToleranceOf(Phase::kDecode)))
         << "in decode";
+  }
+
+  void ExpectBothPhasesMatch(const Operator& op, const Tokens& tokens) {
+    ExpectBothPhasesMatch(op, tokens, RandomState(op.spec, 7));
   }
 
   void ExpectBothPhasesMatch(const OperatorSpec& spec, const Tokens& tokens) {
@@ -46,11 +50,20 @@ OperatorSpec WithLogGate(Family family) {
   return spec;
 }
 
-void RepeatFirst(Role role, Tokens& tokens) {
-  const Bytes first = tokens.Slice(0, 1).Dense(role);
+void RepeatFirst(Role role, Tokens& tokens, int period = 1) {
   Bytes all;
-  for (int64_t i = 0; i < tokens.count(); ++i) Extend(all, first);
+  for (int64_t i = 0; i < tokens.count(); ++i) Extend(all, tokens.Slice(i % period, 1).Dense(role));
   tokens.SetDense(role, all.data());
+}
+
+constexpr Family kErasingFamilies[] = {Family::kKda, Family::kGdn, Family::kRwkv7};
+
+// The k_k and k_a that training starts from. With them, `rwkv7` adds under the key that it erases.
+Operator WithParallelKeys(const OperatorSpec& spec) {
+  Operator op = RandomOperator(spec, 1);
+  std::ranges::fill(op.parameters.k_k, 0.85F);
+  std::ranges::fill(op.parameters.k_a, 1);
+  return op;
 }
 
 TEST_P(AccuracyTest, AnyShape) {
@@ -205,7 +218,7 @@ TEST_P(AccuracyTest, HugeRawGates) {
 }
 
 TEST_P(AccuracyTest, RepeatedKey) {
-  for (const Family family : {Family::kKda, Family::kGdn, Family::kRwkv7}) {
+  for (const Family family : kErasingFamilies) {
     const OperatorSpec spec = WithLogGate(family);
     for (const float g : {0.0F, -0.004F}) {
       SCOPED_TRACE(g);
@@ -218,12 +231,34 @@ TEST_P(AccuracyTest, RepeatedKey) {
   }
 }
 
-// With the parameters that training starts from, each token erases just what the last one added.
+// Each update takes back an earlier one, so a chunk's updates cancel. The state starts from zero,
+// since the outputs of a random one would be large enough to hide the errors.
+TEST_P(AccuracyTest, RepeatedKeysOverwriteTheirValues) {
+  struct Repeats {
+    int keys;
+    float g;
+    float beta;
+  };
+  constexpr Repeats kCases[] = {{1, 0, 8},       {1, 0, 7},      {1, 0, 5},       {1, -1e-4F, 8},
+                                {1, -0.004F, 8}, {1, -0.03F, 8}, {1, -0.001F, 3}, {1, -0.001F, 0},
+                                {2, -0.004F, 8}, {5, -0.004F, 8}};
+  for (const Family family : kErasingFamilies) {
+    const OperatorSpec spec = WithLogGate(family);
+    for (const auto& [keys, g, beta] : kCases) {
+      SCOPED_TRACE(testing::Message() << keys << " keys, g " << g << ", beta " << beta);
+      Tokens tokens(spec, 190, 2);
+      RepeatFirst(Role::kKey, tokens, keys);
+      tokens.Fill(Role::kGate, g);
+      tokens.Fill(Role::kBeta, beta);
+      ExpectBothPhasesMatch(WithParallelKeys(spec), tokens, std::vector<float>(StateFloats(spec)));
+    }
+  }
+}
+
+// Each token erases just what the last one added.
 TEST_P(AccuracyTest, Rwkv7RepeatsAToken) {
   const OperatorSpec spec = WithLogGate(Family::kRwkv7);
-  Operator op = RandomOperator(spec, 1);
-  std::ranges::fill(op.parameters.k_k, 0.85F);
-  std::ranges::fill(op.parameters.k_a, 1);
+  const Operator op = WithParallelKeys(spec);
   for (const float g : {0.0F, -0.004F}) {
     SCOPED_TRACE(g);
     Tokens tokens(spec, 500, 2);
@@ -247,7 +282,7 @@ TEST_P(AccuracyTest, Rwkv7WithOneSteepChannel) {
 }
 
 TEST_P(AccuracyTest, ZeroKeysAndQueries) {
-  for (const Family family : {Family::kKda, Family::kGdn, Family::kRwkv7}) {
+  for (const Family family : kErasingFamilies) {
     const OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 1);
     Tokens tokens(spec, 70, 2);
     for (const int token : {0, 17, 64}) tokens.Fill(Role::kKey, token, 0);
@@ -350,6 +385,45 @@ TEST_F(CudaWindowTest, SeveralWindowsOfGdn) {
 
 TEST_F(CudaWindowTest, SeveralWindowsOfRwkv7) {
   ExpectSameBitsBesideAShortRun(TunedSpec(Family::kRwkv7, DType::kFp16, 2, 32), 3000);
+}
+
+// A chunk whose keys repeat takes other steps. Alone, this run is prepared ahead. In the crowd it
+// is not, and a block takes two bands.
+TEST_F(CudaWindowTest, SomeKeysRepeat) {
+  constexpr int kCrowd = 20;
+  for (const Family family : kErasingFamilies) {
+    for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+      const OperatorSpec spec = TunedSpec(family, dtype, 1, 4);
+      Rig rig(Device::kCuda, WithParallelKeys(spec), {.slots = kCrowd + 1, .batch_tokens = 8000});
+      Tokens tokens(spec, 390, 2);
+      for (int token = 100; token < 250; ++token) {
+        tokens.Fill(Role::kKey, token, 1);
+        tokens.Fill(Role::kGate, token, -4);
+      }
+      const Bytes alone = rig.Prefill(Rig::kZeros, kCrowd, tokens);
+      EXPECT_TRUE(
+          rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(Phase::kPrefill)));
+      std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
+      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
+      EXPECT_TRUE(rig.Advance(Phase::kPrefill, crowd)[0] == alone) << NameOf(family);
+      EXPECT_TRUE(rig.Export(0) == rig.Export(kCrowd)) << NameOf(family);
+    }
+  }
+}
+
+// `kda` and `gdn` are split in time.
+TEST_F(CudaWindowTest, AKeyRepeatsForThousandsOfTokens) {
+  for (const Family family : kErasingFamilies) {
+    const OperatorSpec spec = WithLogGate(family);
+    Rig rig(Device::kCuda, WithParallelKeys(spec), {.batch_tokens = 2200});
+    Tokens tokens(spec, 2200, 2);
+    RepeatFirst(Role::kKey, tokens);
+    tokens.SetDense(Role::kQuery, tokens.Dense(Role::kKey).data());
+    tokens.Fill(Role::kGate, -0.004F);
+    tokens.Fill(Role::kBeta, 3);
+    EXPECT_TRUE(rig.MatchesReference({}, tokens, rig.Prefill(Rig::kZeros, 0, tokens), 0,
+                                     rig.ToleranceOf(Phase::kPrefill)));
+  }
 }
 
 class LongPrefillTest : public testing::TestWithParam<Family> {

@@ -20,18 +20,29 @@ __device__ __forceinline__ float2 ShuffleXor(float2 pair, int lanes) {
   return {__shfl_xor_sync(~0U, pair.x, lanes), __shfl_xor_sync(~0U, pair.y, lanes)};
 }
 
+template <typename Factor>
+__device__ __forceinline__ Fragment Scaled(const Fragment& x, Factor factor) {
+  return MakeFragment([&](int p) { return Unpack(x.pairs[p]) * factor(p); });
+}
+
+// The second term of that.
+template <typename Factor>
+__device__ __forceinline__ Fragment ScaledRemainder(const Fragment& x, Factor factor) {
+  return MakeFragment([&](int p) { return Remainder(Unpack(x.pairs[p]) * factor(p)); });
+}
+
 // An 8 x 8 square of both products.
 struct Square {
   float2 scores;
   float2 overlaps;
 
-  // Adds rows `row_half` of q and k times rows `column_half` of k. The two matrices are stacked
+  // Adds rows `row_half` of q and k times rows `column_half` of `columns`. q and k are stacked
   // into one operand, since only the squares on the diagonal are wanted.
-  __device__ __forceinline__ void Add(const Fragment& q, const Fragment& k, int row_half,
-                                      int column_half) {
+  __device__ __forceinline__ void Add(const Fragment& q, const Fragment& k, const Fragment& columns,
+                                      int row_half, int column_half) {
     const int h = row_half;
-    MultiplyHalf(scores, overlaps, {q.pairs[h], k.pairs[h], q.pairs[h + 2], k.pairs[h + 2]}, k,
-                 column_half);
+    MultiplyHalf(scores, overlaps, {q.pairs[h], k.pairs[h], q.pairs[h + 2], k.pairs[h + 2]},
+                 columns, column_half);
   }
 };
 
@@ -45,8 +56,9 @@ struct DiagonalBlock {
   __device__ __forceinline__ float2 Pair(int p, float2 Square::* matrix) const {
     if (p == 1) return across_eights.*matrix;
     if (p == 2) return {};
+    const unsigned lane = Fresh(Lane());
+    const int row = lane / 4;
     const auto entry = [&](int column, float float2::* part) {
-      const int row = Lane() / 4;
       float value = same_token[p / 2].*matrix.*part;
 #pragma unroll
       for (int level = 0; level < 3; ++level) {
@@ -54,7 +66,7 @@ struct DiagonalBlock {
       }
       return column <= row ? value : 0;
     };
-    return {entry(PairColumn(0), &float2::x), entry(PairColumn(0) + 1, &float2::y)};
+    return {entry(lane % 4 * 2, &float2::x), entry(lane % 4 * 2 + 1, &float2::y)};
   }
 };
 
@@ -76,10 +88,10 @@ __device__ __forceinline__ void DecayOver(const ChannelScratch& scratch, int blo
 }
 
 // Adds 16 channels to the diagonal block, and leaves q and k decayed within the block.
-template <Gate Kind, typename T>
-__device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, float rate,
-                                                     int tokens, int slab, Stage<T>& stage,
-                                                     ChannelScratch& scratch,
+template <bool TwoTerms, typename T>
+__device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, Gate gate,
+                                                     float rate, int tokens, int slab,
+                                                     Stage<T>& stage, ChannelScratch& scratch,
                                                      DiagonalBlock& diagonal, Products& products) {
   const Fragment g = LoadSlab(stage.gates, Warp(), slab);
   const Fragment q = T::kOutputs ? LoadSlab(stage.queries, Warp(), slab) : Fragment{};
@@ -93,8 +105,8 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, f
   for (int p = 0; p < 4; ++p) {
     const float2 raw = UnpackInput(spec, g.pairs[p]);
     const float2 bias = AtColumns(scratch.biases + slab * kBlock, p);
-    logs[p] = {LogDecay2(Kind, spec, rate, bias.x, raw.x),
-               LogDecay2(Kind, spec, rate, bias.y, raw.y)};
+    logs[p] = {LogDecay2(gate, spec, rate, bias.x, raw.x),
+               LogDecay2(gate, spec, rate, bias.y, raw.y)};
   }
 
   // For the group of tokens that a token is in so far: the decay from the group's start through the
@@ -108,29 +120,50 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, f
     before[p] = whole[p] = {Exp2(logs[p].x), Exp2(logs[p].y)};
     after[p] = {1, 1};
   }
-  const auto scaled = [](const Fragment& x, auto factor) {
-    return MakeFragment([&](int p) { return Unpack(x.pairs[p]) * factor(p); });
+
+  // The state's own decay comes from the logarithms: products round at every token, which would
+  // add up over a long sequence of slow gates.
+  const auto at_channel = [&](auto& of_blocks, int p) -> float2& {
+    return reinterpret_cast<float2&>(of_blocks[Warp()][slab * kBlock + PairColumn(p)]);
   };
+#pragma unroll
+  for (int p = 0; p < 4; p += 2) {
+    float2 log = logs[p] + logs[p + 1];
+#pragma unroll
+    for (int lanes = 4; lanes < 32; lanes *= 2) log = log + ShuffleXor(log, lanes);
+    if (Lane() < 4) at_channel(scratch.block_log_decay, p) = log;
+  }
+
   const auto decayed_q = [&] {
-    return T::kOutputs ? scaled(q, [&](int p) { return before[p]; }) : q;
+    return T::kOutputs ? Scaled(q, [&](int p) { return before[p]; }) : q;
   };
-  constexpr bool kProducts = T::kOutputs || T::kDelta;
+  // Calls add(q, k, columns) for each product of a level's terms.
+  const auto multiply = [&](auto key_factor, auto add) {
+    if (!T::kOutputs && !T::kDelta) return;
+    const Fragment level_q = decayed_q();
+    const Fragment level_k = Scaled(k, key_factor);
+    add(level_q, level_k, level_k);
+    // Always taken. Without a branch, the assembler mixes the levels and runs out of registers.
+    if (TwoTerms && Fresh(tokens) > 0) {
+      const Fragment k_remainder = ScaledRemainder(k, key_factor);
+      add(level_q, level_k, k_remainder);
+      add(ScaledRemainder(q, [&](int p) { return before[p]; }), k_remainder, level_k);
+    }
+  };
 
   if (T::kOutputs) {
-    diagonal.same_token[0].Add(q, k, 0, 0);
-    diagonal.same_token[1].Add(q, k, 1, 1);
+    diagonal.same_token[0].Add(q, k, k, 0, 0);
+    diagonal.same_token[1].Add(q, k, k, 1, 1);
   }
 #pragma unroll
   for (int level = 0; level < 3; ++level) {
     const int lanes = 4 << level;
     const bool later = (Lane() & lanes) != 0;
     const auto to_boundary = [&](int p) { return later ? before[p] : after[p]; };
-    if (kProducts) {
-      const Fragment level_q = decayed_q();
-      const Fragment level_k = scaled(k, to_boundary);
-      diagonal.within_eight[level][0].Add(level_q, level_k, 0, 0);
-      diagonal.within_eight[level][1].Add(level_q, level_k, 1, 1);
-    }
+    multiply(to_boundary, [&](const auto&... terms) {
+      diagonal.within_eight[level][0].Add(terms..., 0, 0);
+      diagonal.within_eight[level][1].Add(terms..., 1, 1);
+    });
 #pragma unroll
     for (int p = 0; p < 4; ++p) {
       const float2 other = ShuffleXor(whole[p], lanes);
@@ -145,26 +178,16 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, f
 
   // Odd pairs are the later eight tokens.
   const auto to_middle = [&](int p) { return p % 2 == 1 ? before[p] : after[p]; };
-  if (kProducts) diagonal.across_eights.Add(decayed_q(), scaled(k, to_middle), 1, 0);
+  multiply(to_middle, [&](const auto&... terms) { diagonal.across_eights.Add(terms..., 1, 0); });
 #pragma unroll
   for (int p = 0; p < 4; p += 2) {
     before[p + 1] = before[p + 1] * whole[p];
     after[p] = after[p] * whole[p + 1];
-
-    // The state's own decay comes from the logarithms: products round at every token, which would
-    // add up over a long sequence of slow gates.
-    float2 log = logs[p] + logs[p + 1];
-#pragma unroll
-    for (int lanes = 4; lanes < 32; lanes *= 2) log = log + ShuffleXor(log, lanes);
-    if (Lane() < 4) {
-      const int channel = slab * kBlock + PairColumn(p);
-      reinterpret_cast<float2&>(scratch.block_decay[Warp()][channel]) = whole[p] * whole[p + 1];
-      reinterpret_cast<float2&>(scratch.block_log_decay[Warp()][channel]) = log;
-    }
+    if (Lane() < 4) at_channel(scratch.block_decay, p) = whole[p] * whole[p + 1];
   }
 
   if (T::kOutputs) StoreSlab(decayed_q(), stage.queries, slab);
-  if (T::kDelta) StoreSlab(scaled(k, [&](int p) { return before[p]; }), stage.gates, slab);
+  if (T::kDelta) StoreSlab(Scaled(k, [&](int p) { return before[p]; }), stage.gates, slab);
   StoreKeys(stage, slab, [&](int p) { return Unpack(k.pairs[p]) * after[p]; });
 }
 
@@ -194,19 +217,48 @@ __device__ __forceinline__ void DecaySlabAcrossBlocks(int slab, Stage<T>& stage,
   }
 }
 
+// Adds what the function above will lose by rounding the columns, and q.
+template <int Block, typename T>
+__device__ __forceinline__ void AddRemaindersAcrossBlocks(int slab, Stage<T>& stage,
+                                                          ChannelScratch& scratch,
+                                                          Products& products) {
+  const Fragment q = LoadSlab(stage.queries, Warp(), slab);
+  const Fragment k = LoadSlab(stage.gates, Warp(), slab);
+  float2 earlier[2] = {{1, 1}, {1, 1}};
+  const auto factor = [&](int p) { return earlier[p / 2]; };
+#pragma unroll
+  for (int block = Block - 1; block >= 0; --block) {
+    const Fragment remainders = LoadSlab(stage.key_remainders, block, slab);
+    MultiplyBlocks(&products.overlaps.pairs[4 * block], Scaled(k, factor), remainders);
+    if constexpr (T::kOutputs) {
+      float2* scores = &products.scores.pairs[4 * block];
+      MultiplyBlocks(scores, Scaled(q, factor), remainders);
+      if (block < Block - 1)
+        MultiplyBlocks(scores, ScaledRemainder(q, factor), LoadSlab(stage.keys, block, slab));
+    }
+    DecayOver(scratch, block, slab, earlier);
+  }
+}
+
 // A copy for each warp has no branches, so its loads all start early.
 template <int Block, typename T>
-__device__ __forceinline__ void FinishBlock(int slabs, const DiagonalBlock& diagonal,
+__device__ __forceinline__ void FinishBlock(int slabs, const DiagonalBlock& diagonal, bool repeats,
                                             Stage<T>& stage, ChannelScratch& scratch,
                                             Products& products) {
   if constexpr (Block + 1 < kBlocks) {
-    if (Warp() != Block) return FinishBlock<Block + 1>(slabs, diagonal, stage, scratch, products);
+    if (Warp() != Block)
+      return FinishBlock<Block + 1>(slabs, diagonal, repeats, stage, scratch, products);
   }
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) {
     const bool mine = p / 4 == Block;
     products.scores.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::scores) : float2{};
     products.overlaps.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::overlaps) : float2{};
+  }
+  if constexpr (T::kDelta) {
+#pragma unroll 1
+    for (int slab = 0; repeats && slab < slabs; ++slab)
+      AddRemaindersAcrossBlocks<Block>(slab, stage, scratch, products);
   }
 #pragma unroll 1
   for (int slab = 0; slab < slabs; ++slab)
@@ -217,26 +269,29 @@ __device__ __forceinline__ void FinishBlock(int slabs, const DiagonalBlock& diag
 
 using internal::DiagonalBlock;
 
-// The first of three steps. No warp may still be using `scratch`.
+// The first of three steps. No warp may still be using `scratch`. If keys repeat (repeats.cuh), the
+// products' factors have two terms.
 template <typename T>
 __device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& spec, float rate,
-                                                           int tokens, Stage<T>& stage,
-                                                           ChannelScratch& scratch,
+                                                           int tokens, bool repeats,
+                                                           Stage<T>& stage, ChannelScratch& scratch,
                                                            Products& products) {
   DiagonalBlock diagonal{};
-  const auto within_block = [&]<Gate Kind>() {
+  const auto within_block = [&](Gate gate, auto two_terms) {
 #pragma unroll 1
     for (int slab = 0; slab < SlabsOf<T>(spec); ++slab) {
-      internal::DecaySlabWithinBlock<Kind>(spec, rate, tokens, slab, stage, scratch, diagonal,
-                                           products);
+      internal::DecaySlabWithinBlock<two_terms.value>(spec, gate, rate, tokens, slab, stage,
+                                                      scratch, diagonal, products);
     }
   };
-  if (!T::kDelta || spec.gate == Gate::kLog) {
-    within_block.template operator()<Gate::kLog>();
+  if (T::kDelta && repeats) {
+    within_block(spec.gate, std::true_type{});
+  } else if (!T::kDelta || spec.gate == Gate::kLog) {
+    within_block(Gate::kLog, std::false_type{});
   } else if (spec.gate == Gate::kSoftplus) {
-    within_block.template operator()<Gate::kSoftplus>();
+    within_block(Gate::kSoftplus, std::false_type{});
   } else {
-    within_block.template operator()<Gate::kBounded>();
+    within_block(Gate::kBounded, std::false_type{});
   }
   if constexpr (T::kDelta) {
 #pragma unroll 1
@@ -250,15 +305,16 @@ __device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& s
 // stage's queries, K * exp(G) in its gates, and exp(G_C) in its chunk_decay.
 template <typename T>
 __device__ __forceinline__ void DecayAcrossBlocks(const OperatorSpec& spec,
-                                                  const DiagonalBlock& diagonal, Stage<T>& stage,
-                                                  ChannelScratch& scratch, Products& products) {
+                                                  const DiagonalBlock& diagonal, bool repeats,
+                                                  Stage<T>& stage, ChannelScratch& scratch,
+                                                  Products& products) {
   SyncWarpgroup();
 
   float log_decay = 0;
 #pragma unroll
   for (const auto& block : scratch.block_log_decay) log_decay += block[Thread()];
   stage.chunk_decay[Thread()] = Thread() < T::KeyDim(spec) ? Exp2(log_decay) : 0;
-  internal::FinishBlock<0>(SlabsOf<T>(spec), diagonal, stage, scratch, products);
+  internal::FinishBlock<0>(SlabsOf<T>(spec), diagonal, repeats, stage, scratch, products);
 }
 
 // The last step leaves K * exp(G_C - G) in the stage's keys. Every warp must have finished the

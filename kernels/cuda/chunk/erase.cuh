@@ -8,9 +8,12 @@
 //
 //   T = (I + A ~ B^T)^-1
 //   N = diag(c) - A ~ E^T
-//   U = T (N V - (A exp G') S^T)
-//   O = (R exp G) S^T + (R ~ B^T) U + (R ~ E^T) V
-//   S = (S + U^T (B exp -G) + V^T (E exp -G)) exp(G_C)
+//   W = N V - (A exp G') S^T
+//   O = (R exp G) S^T + ((R ~ B^T) T) W + (R ~ E^T) V
+//   S = (S + W^T (T^T (B exp -G)) + V^T (E exp -G)) exp(G_C)
+//
+// The updates T W are never formed, because they cancel when keys repeat (repeats.cuh). Preparation
+// multiplies T into its other neighbours instead, with each factor as a sum of two bf16 terms.
 //
 // The sigmoid gate cannot decay a channel below 2^-57 in a chunk. So each decay is shared out as
 // exp(G_i) exp(-G_j), and the second factor stays in range. Only the `log` gate can make a chunk
@@ -18,6 +21,7 @@
 #pragma once
 
 #include "kernels/cuda/chunk/inverse.cuh"
+#include "kernels/cuda/chunk/repeats.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
 #include "kernels/cuda/quick_gates.cuh"
 #include "kernels/low_rank.h"
@@ -43,9 +47,11 @@ __device__ __forceinline__ float2 LowerPair(int row, int p, float2 below, float2
 // The `row` of LowerPair: how far a thread's first pair lies below the diagonal.
 __device__ __forceinline__ int BelowDiagonal() { return Fresh(PairRow(0) - PairColumn(0)); }
 
-__device__ __forceinline__ Operand RoundLower(const Accumulator& tile) {
+__device__ __forceinline__ Accumulator Lower(Accumulator tile) {
   const int row = BelowDiagonal();
-  return MakeOperand([&](int p) { return LowerPair(row, p, tile.pairs[p], tile.pairs[p]); });
+#pragma unroll
+  for (int p = 0; p < kPairs; ++p) tile.pairs[p] = LowerPair(row, p, tile.pairs[p], tile.pairs[p]);
+  return tile;
 }
 
 // gate(x) of each input in a panel, and 0 for tokens past the end.
@@ -177,6 +183,7 @@ __device__ __forceinline__ void DecayInputs(float q_scale, const Accumulator& su
     Fragment queries;
     Fragment unit_keys;
     Fragment erasing_keys;
+    Fragment erasing_remainders;
     Fragment other_keys;
     float2 upper;  // exp(G), whose last row lies just above the pair's eight.
 #pragma unroll
@@ -193,46 +200,62 @@ __device__ __forceinline__ void DecayInputs(float q_scale, const Accumulator& su
       queries.pairs[i] = Pack(query);
       unit_keys.pairs[i] = Pack(unit * -1);
       erasing_keys.pairs[i] = Pack(erasing * growth);
+      erasing_remainders.pairs[i] = Pack(Remainder(erasing * growth));
       other_keys.pairs[i] = Pack((k.added - erasing * scales.shares[p]) * growth);
     }
     StoreBlock(queries, stage.queries[0], Warp(), b);
     StoreBlock(unit_keys, stage.gates[0], Warp(), b);
     StoreBlock(erasing_keys, stage.rates[0], Warp(), b);
+    StoreBlock(erasing_remainders, stage.value_weights, Warp(), b);
     StoreBlock(other_keys, stage.keys[0], Warp(), b);
   }
 }
 
 template <typename T>
 __device__ __forceinline__ void FindMatrices(const RowValues& shares, Stage<T>& stage) {
-  const auto multiply = [&](const Panel& by, Accumulator& erasing, Accumulator& other) {
+  const Panel& erasing_keys = stage.rates[0];
+  const Panel& erasing_remainders = stage.value_weights;
+  const auto with_erasing_keys = [&](const Panel& panel) {
+    Accumulator product;
     BeginProducts();
-    MultiplyTransposed(erasing, by, stage.rates[0], Write::kReplace);
-    MultiplyTransposed(other, by, stage.keys[0], Write::kReplace);
+    MultiplyTransposed(product, panel, erasing_remainders, Write::kReplace);
+    MultiplyTransposed(product, panel, erasing_keys, Write::kAdd);
     CommitProducts();
+    WaitProducts(product);
+    return product;
   };
   FenceAsync();
   SyncWarpgroup();
-  Accumulator inverse;
+  Accumulator inverse = with_erasing_keys(stage.gates[0]);
+  Apply(inverse, [](float x) { return -x; });
+  InvertUnitLower<Spare::kSome>(inverse, stage.scratch);
+  SyncWarpgroup();  // The terms replace the scratch.
+  StoreTwoTerms(inverse, stage.inverse);
+  Operand error_scores = FoldInverse(Lower(with_erasing_keys(stage.queries[0])), stage.inverse);
+
+  Accumulator product = {};
+  BeginProducts(product, error_scores);
+  MultiplyColumns(product, stage.inverse[0], erasing_remainders);
+  MultiplyColumns(product, stage.inverse[1], erasing_keys);
+  MultiplyColumns(product, stage.inverse[0], erasing_keys);
+  CommitProducts();
+  WaitProducts(product);
+  SyncWarpgroup();  // The results replace their factors.
+  Store(error_scores, stage.matrices.error_scores);
+  Store(Round(product), stage.rates[0]);
+
   Accumulator overlaps;
-  multiply(stage.gates[0], inverse, overlaps);
-  WaitProducts(inverse, overlaps);
+  Accumulator value_scores;
+  BeginProducts();
+  MultiplyTransposed(overlaps, stage.gates[0], stage.keys[0], Write::kReplace);
+  MultiplyTransposed(value_scores, stage.queries[0], stage.keys[0], Write::kReplace);
+  CommitProducts();
+  WaitProducts(overlaps, value_scores);
+  Store(Round(Lower(value_scores)), stage.matrices.value_scores);
   const int row = BelowDiagonal();
   Store(MakeOperand(
             [&](int p) { return LowerPair(row, p, overlaps.pairs[p], {shares[p], shares[p]}); }),
         stage.value_weights);
-  Apply(inverse, [](float x) { return -x; });
-  InvertUnitLower<false>(inverse, stage.scratch);
-  Operand rounded = Round(inverse);
-  Finish(rounded);
-
-  Accumulator update_scores;
-  Accumulator value_scores;
-  multiply(stage.queries[0], update_scores, value_scores);
-  SyncWarpgroup();  // The matrices replace the scratch.
-  Store(rounded, stage.matrices.inverse);
-  WaitProducts(update_scores, value_scores);
-  Store(RoundLower(update_scores), stage.matrices.update_scores);
-  Store(RoundLower(value_scores), stage.matrices.value_scores);
 }
 
 // The scan of a steep chunk, whose panels hold no decay.
@@ -333,27 +356,21 @@ __device__ __forceinline__ void AdvanceErasure(Stage<T>& stage, Operand& rounded
   Operand values;
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) values.blocks[b] = LoadTransposedBlock(stage.values[0], b);
-  Accumulator updates;
-  BeginProducts(rounded, values);
-  MultiplyTransposed(updates, rounded, stage.gates[0], Write::kReplace);
-  MultiplyTransposed(updates, values, stage.value_weights, Write::kAdd);
+  Accumulator errors;
+  BeginProducts(rounded, values, state);
+  MultiplyTransposed(errors, rounded, stage.gates[0], Write::kReplace);
+  MultiplyTransposed(errors, values, stage.value_weights, Write::kAdd);
   MultiplyTransposed(output, rounded, stage.queries[0], Write::kReplace);
-  CommitProducts();
-  WaitProducts(updates, output);
-
-  Operand errors = Round(updates);
-  BeginProducts(errors, state);
-  MultiplyTransposed(updates, errors, stage.matrices.inverse, Write::kReplace);
   CommitProducts();
   MultiplyTransposed(output, values, stage.matrices.value_scores, Write::kAdd);
   Multiply(state, values, stage.keys[0]);
   CommitProducts();
-  WaitProducts<1>(updates);
+  WaitProducts<1>(errors);
 
-  Operand rounded_updates = Round(updates);
-  BeginProducts(rounded_updates);
-  MultiplyTransposed(output, rounded_updates, stage.matrices.update_scores, Write::kAdd);
-  Multiply(state, rounded_updates, stage.rates[0]);
+  Operand rounded_errors = Round(errors);
+  BeginProducts(rounded_errors);
+  MultiplyTransposed(output, rounded_errors, stage.matrices.error_scores, Write::kAdd);
+  Multiply(state, rounded_errors, stage.rates[0]);
   CommitProducts();
   WaitProducts(output, state);
   ScaleColumns(state, stage.chunk_decay);

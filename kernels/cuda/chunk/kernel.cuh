@@ -10,7 +10,8 @@
 //   O = (Q exp G) S^T + P U
 //   S = S exp(G_C) + U^T (K exp(G_C - G))
 //
-// erase.cuh and trapezoid.cuh say how `rwkv7` and `mamba3` differ.
+// erase.cuh and trapezoid.cuh say how `rwkv7` and `mamba3` differ, and repeats.cuh how a chunk does
+// whose keys repeat.
 //
 // Work. A block takes one or two bands of 64 rows of S through a whole segment. Its warpgroups form
 // a pipeline over a ring of stages: one loads (load.cuh), one finds P and T (prepare.cuh), and one
@@ -51,12 +52,12 @@ constexpr Registers RegistersOf() {
   if (T::kCramped) return {.load = 32, .prepare = 64, .scan = 160};
   if (T::kPreparers == 2 && T::kErases) return {.load = 24, .prepare = 160, .scan = 168};
   if (T::kPreparers == 2 && T::kTrapezoid) return {.load = 32, .prepare = 144, .scan = 192};
-  if (T::kPreparers == 2 && !T::kChannelDecay) return {.load = 32, .prepare = 128, .scan = 224};
+  if (T::kPreparers == 2 && !T::kChannelDecay) return {.load = 32, .prepare = 136, .scan = 208};
   if (T::kPreparers == 2) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
   if (T::kBands == 1) return {.load = 56, .prepare = 216, .scan = 232};
   if (T::kChannelDecay) return {.load = 24, .prepare = 136, .scan = 176};
-  if (T::kDelta) return {.load = 32, .prepare = 112, .scan = 184};
+  if (T::kDelta) return {.load = 32, .prepare = 128, .scan = 176};
   return {.load = 40, .prepare = 104, .scan = 184};
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/cuda/chunk/channel_decay.cuh"
 #include "kernels/cuda/chunk/erase.cuh"
 #include "kernels/cuda/chunk/inverse.cuh"
+#include "kernels/cuda/chunk/repeats.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
 #include "kernels/cuda/chunk/trapezoid.cuh"
 #include "kernels/cuda/chunk/turn.cuh"
@@ -70,7 +71,9 @@ __device__ __forceinline__ void FindInverse(Accumulator& overlaps, const RowValu
   ScaleEntries(vectors.beta, norms);
   ScaleEntries(vectors.key_scale, norms);
 
-  InvertUnitLower<T::kCramped>(overlaps, stage.inverse.scratch);
+  constexpr bool kAmple = T::kBands == 2 && !T::kChannelDecay;
+  constexpr Spare kSpare = T::kCramped ? Spare::kFew : kAmple ? Spare::kAmple : Spare::kSome;
+  InvertUnitLower<kSpare>(overlaps, stage.inverse.scratch);
   ScaleColumns(overlaps, vectors.beta);
 }
 
@@ -83,13 +86,25 @@ __device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
   return diagonal;
 }
 
+// For `kda`, which must know before it decays the keys. Synchronises the warpgroup.
+template <typename T>
+__device__ __forceinline__ bool RawKeysRepeat(Stage<T>& stage) {
+  Accumulator overlaps;
+  BeginProducts();
+  MultiplyTransposed(overlaps, stage.keys, stage.keys);
+  CommitProducts();
+  WaitProducts(overlaps);
+  return SyncWarpgroupOr(HasRepeats(overlaps, InverseNorms(DiagonalOf(overlaps)), stage.heads[0]));
+}
+
 // With one decay a head, the products need no decay until afterwards.
 template <typename T>
 __device__ __forceinline__ void MultiplyInputs(Stage<T>& stage, Products& products) {
   if constexpr (T::kDelta && T::kOutputs) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab)
-      AddSquares(products.query_squares, LoadSlab(stage.queries, Warp(), slab));
+      AddSquares(products.query_squares,
+                 LoadBlock(stage.queries[slab / kBlocks], Warp(), slab % kBlocks));
     __syncwarp();  // First, while the scan of the last chunk has the tensor cores.
   }
   BeginProducts();
@@ -103,28 +118,38 @@ __device__ __forceinline__ void MultiplyInputs(Stage<T>& stage, Products& produc
   if (T::kOutputs) WaitProducts(products.scores);
 }
 
-// P, for each head of the block. Also decays K K^T, since that takes the same mask.
+// Without the delta rule: P, for each head of the block.
 template <typename T>
-__device__ __forceinline__ void PrepareScores(float q_scale, Products& products, Stage<T>& stage) {
-  RowValues scales = {1, 1};
-  if constexpr (T::kDelta) {
-    scales = InverseNorms(products.query_squares);
-    ScaleEntries(stage.heads[0].query_scale, scales);
-  }
-  scales = {scales[0] * q_scale, scales[1] * q_scale};
+__device__ __forceinline__ void StoreScores(float q_scale, const Accumulator& scores,
+                                            Stage<T>& stage) {
 #pragma unroll
   for (int head = 0; head < T::kHeads; ++head) {
     const HeadVectors& vectors = stage.heads[head];
     Store(MakeOperand([&](int p) {
-            const float2 score = products.scores.pairs[p] * scales[p];
+            const float2 score = scores.pairs[p] * q_scale;
             if (T::kChannelDecay) return score;
-            const float2 mask = DecayMask(vectors, p);
-            if (!T::kDelta) return score * mask * AtColumns(vectors.beta, p);
-            products.overlaps.pairs[p] = products.overlaps.pairs[p] * mask;
-            return score * mask;
+            return score * DecayMask(vectors, p) * AtColumns(vectors.beta, p);
           }),
           stage.scores[head]);
   }
+}
+
+// With the delta rule: turns the scores into P, and decays K K^T, which takes the same mask.
+template <typename T>
+__device__ __forceinline__ void WeighProducts(float q_scale, Products& products, Stage<T>& stage) {
+  RowValues norms = {};
+  if constexpr (T::kOutputs) {
+    norms = InverseNorms(products.query_squares);
+    ScaleEntries(stage.heads[0].query_scale, norms);
+  }
+#pragma unroll
+  for (int p = 0; p < kPairs; ++p) {
+    const float2 mask = T::kChannelDecay ? float2{1, 1} : DecayMask(stage.heads[0], p);
+    products.overlaps.pairs[p] = products.overlaps.pairs[p] * mask;
+    if (T::kOutputs)
+      products.scores.pairs[p] = products.scores.pairs[p] * mask * (norms[p] * q_scale);
+  }
+  if (T::kOutputs) Finish(products.scores);
 }
 
 // Calls `pass_turn` once the part that is heaviest in arithmetic is over.
@@ -134,10 +159,13 @@ __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rat
                                              PassTurn pass_turn) {
   Products products;
   products.query_squares = products.key_squares = {};
+  bool repeats = false;
   if constexpr (T::kChannelDecay) {
-    const DiagonalBlock diagonal = DecayWithinBlocks(spec, rate, tokens, stage, scratch, products);
+    if constexpr (T::kDelta) repeats = RawKeysRepeat(stage);
+    const DiagonalBlock diagonal =
+        DecayWithinBlocks(spec, rate, tokens, repeats, stage, scratch, products);
     pass_turn();
-    DecayAcrossBlocks(spec, diagonal, stage, scratch, products);
+    DecayAcrossBlocks(spec, diagonal, repeats, stage, scratch, products);
   } else if constexpr (T::kDelta || T::kOutputs) {
     MultiplyInputs(stage, products);
     pass_turn();
@@ -145,23 +173,27 @@ __device__ __forceinline__ void PrepareChunk(const OperatorSpec& spec, float rat
 
   if constexpr (T::kTrapezoid) {
     Store(WeighScores(spec.q_scale, products.scores, stage), stage.scores[0]);
+  } else if constexpr (T::kDelta) {
+    WeighProducts(spec.q_scale, products, stage);
   } else if constexpr (T::kOutputs) {
-    PrepareScores(spec.q_scale, products, stage);
-  } else if constexpr (T::kDelta && !T::kChannelDecay) {
-#pragma unroll
-    for (int p = 0; p < kPairs; ++p) {
-      products.overlaps.pairs[p] = products.overlaps.pairs[p] * DecayMask(stage.heads[0], p);
-    }
+    StoreScores(spec.q_scale, products.scores, stage);
   }
 
   // The keys' last step needs a barrier on each side. The inversion has both, and idle warps
   // between.
   if constexpr (T::kDelta) {
-    FindInverse(products.overlaps, InverseNorms(products.key_squares), stage);
+    const RowValues norms = InverseNorms(products.key_squares);
+    if (!T::kChannelDecay) repeats = HasRepeats(products.overlaps, norms, stage.heads[0]);
+    FindInverse(products.overlaps, norms, stage);
     if constexpr (T::kChannelDecay) DecayKeysToEnd(spec, stage, scratch);
 
-    SyncWarpgroup();  // The terms replace the scratch.
+    repeats = SyncWarpgroupOr(repeats);  // Also since the terms replace the scratch.
+    if (Thread() == 0) stage.keys_repeat = repeats;
     StoreTwoTerms(products.overlaps, stage.inverse.terms);
+    if constexpr (T::kOutputs) {
+      Store(repeats ? FoldInverse(products.scores, stage.inverse.terms) : Round(products.scores),
+            stage.scores[0]);
+    }
   } else if constexpr (T::kChannelDecay) {
     SyncWarpgroup();
     DecayKeysToEnd(spec, stage, scratch);

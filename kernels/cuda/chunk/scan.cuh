@@ -139,6 +139,17 @@ class Scanner {
     return MakeOperand([&](int p) { return update_at(p) * AtColumns(scales, p); });
   }
 
+  // Starts S += U^T K.
+  __device__ __forceinline__ void AddToState(Stage<T>& stage, const Operand& decayed) {
+    Multiply(state_[0], decayed, stage.keys[0]);
+    Multiply(state_[1], decayed, stage.keys[1]);
+    if constexpr (T::kDelta && T::kChannelDecay) {
+      Multiply(state_[0], decayed, stage.key_remainders[0]);
+      Multiply(state_[1], decayed, stage.key_remainders[1]);
+    }
+    CommitProducts();
+  }
+
   // Starts O += U^T P^T and S += U^T K, and waits for the first.
   __device__ __forceinline__ void ApplyUpdates(Stage<T>& stage, Operand& updates, Operand& scaled,
                                                Accumulator& output) {
@@ -150,13 +161,7 @@ class Scanner {
     } else {
       BeginProducts(decayed, state_[0], state_[1]);
     }
-    Multiply(state_[0], decayed, stage.keys[0]);
-    Multiply(state_[1], decayed, stage.keys[1]);
-    if constexpr (T::kDelta && T::kChannelDecay) {
-      Multiply(state_[0], decayed, stage.key_remainders[0]);
-      Multiply(state_[1], decayed, stage.key_remainders[1]);
-    }
-    CommitProducts();
+    AddToState(stage, decayed);
     if (T::kOutputs) WaitProducts<1>(output);
   }
 
@@ -235,10 +240,35 @@ class Scanner {
     if (kAtOnce) DecayState(stage);
     WaitProducts(updates);
 
-    Operand rounded = Round(updates);
     if (T::kChannelDecay) DecayState(stage);
+    if (stage.keys_repeat) ApplyRepeatedUpdates(stage, errors, updates, output);
+    Operand rounded = Round(updates);
     Operand decayed = DecayUpdates(stage, rounded, [&](int p) { return updates.pairs[p]; });
     ApplyUpdates(stage, rounded, decayed, output);
+  }
+
+  // See repeats.cuh. Leaves no updates, so that the caller can go on as for any chunk: with two
+  // ways out, the assembler would run all products one by one. The steps take turns to save
+  // registers.
+  __device__ __forceinline__ void ApplyRepeatedUpdates(Stage<T>& stage, Operand& errors,
+                                                       Accumulator& updates, Accumulator& output) {
+    if constexpr (T::kOutputs) {
+      BeginProducts(errors, output);
+      MultiplyTransposed(output, errors, stage.scores[0], Write::kAdd);
+      CommitProducts();
+      WaitProducts(output, updates);
+    }
+    if (!T::kChannelDecay) ScaleColumns(updates, stage.heads[0].update_scale);
+#pragma unroll 1
+    for (int term = 0; term < 2; ++term) {
+      Operand rounded = Round(updates);
+      BeginProducts(rounded, state_);
+      AddToState(stage, rounded);
+      WaitProducts(state_, rounded);
+#pragma unroll
+      for (int p = 0; p < kPairs; ++p) updates.pairs[p] = updates.pairs[p] - Unpack(rounded[p]);
+    }
+    updates = {};
   }
 
   // Eight threads hold a token's 128 bytes of output, so that they leave together.

@@ -28,7 +28,7 @@ __device__ __forceinline__ float2 UnpackInput(const OperatorSpec& spec, uint32_t
 
 // A 16-token block of one of the 64 x 128 matrices. `slab` counts 16 channels.
 __device__ __forceinline__ Fragment LoadSlab(Panel (&panels)[2], int block, int slab) {
-  return LoadBlock(panels[slab / kBlocks], block, slab % kBlocks);
+  return LoadBlock(panels[slab / kBlocks], block, slab % kBlocks, Fresh(Lane()));
 }
 
 template <typename PairAt>
@@ -37,7 +37,7 @@ __device__ __forceinline__ Fragment MakeFragment(PairAt pair_at) {
 }
 
 __device__ __forceinline__ void StoreSlab(const Fragment& fragment, Panel (&panels)[2], int slab) {
-  StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks);
+  StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks, Fresh(Lane()));
 }
 
 // As a sum of two bf16 matrices.
@@ -96,7 +96,7 @@ struct Prepared {
   static constexpr bool kHasQueries = T::kOutputs || T::kChannelDecay;
   Optional<kHasQueries, Panel[2]> queries;
   Panel keys[2];
-  Optional<kHasQueries, Panel[T::kHeads]> scores;  // P.
+  Optional<kHasQueries, Panel[T::kHeads]> scores;  // P, or P T if `keys_repeat`.
   Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
   // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel,
@@ -105,6 +105,7 @@ struct Prepared {
 
   HeadVectors heads[T::kHeads];
   float chunk_decay[T::kChannelDecay ? kMaxKeyDim : T::kHeads];  // exp(G_C).
+  bool keys_repeat;  // With the delta rule: see repeats.cuh.
 
   Optional<T::kTrapezoid, TrapezoidVectors> trapezoid;
 
@@ -125,15 +126,15 @@ struct Prepared<T> {
   Panel queries[1];     // r, then R exp(G).
   Panel keys[1];        // k, then E exp(-G).
   Panel gates[1];       // w, then -A exp(G').
-  Panel rates[1];       // a, then B exp(-G).
-  Panel value_weights;  // N.
+  Panel rates[1];       // a, then T^T (B exp -G), or in a steep chunk B.
+  Panel value_weights;  // The second term of B exp(-G), then N.
   union {
     Panel gate_terms[2];     // First the log-decays, as a sum of two bf16 matrices.
     InverseScratch scratch;  // Then this, where a steep chunk keeps its decays.
+    Panel inverse[2];        // Then T, as two terms.
     struct {
-      Panel inverse;        // T.
-      Panel update_scores;  // R ~ B^T.
-      Panel value_scores;   // R ~ E^T.
+      Panel error_scores;  // (R ~ B^T) T.
+      Panel value_scores;  // R ~ E^T.
     } matrices;
   };
   float chunk_decay[kTile];  // exp(G_C).

@@ -82,8 +82,18 @@ __device__ __forceinline__ float2 UnpackFp16(uint32_t fp16s) {
   return __half22float2(__builtin_bit_cast(__half2_raw, fp16s));
 }
 
-// The tensor core would truncate instead.
+// What Pack drops.
+__device__ __forceinline__ float2 Remainder(float2 pair) { return pair - Unpack(Pack(pair)); }
+
+// As an operand of the tensor core, which ignores the last 13 bits.
 __device__ __forceinline__ uint32_t RoundToTf32(float x) { return __float_as_uint(x) + 0x1000; }
+
+// As a number.
+__device__ __forceinline__ float NearestTf32(float x) {
+  uint32_t bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+}
 
 // Over the four threads that share a row.
 __device__ __forceinline__ float SumOverRow(float x) {
@@ -140,6 +150,12 @@ __device__ __forceinline__ Operand MakeOperand(PairAt pair_at) {
   return operand;
 }
 
+// The second term of that tile.
+template <typename PairAt>
+__device__ __forceinline__ Operand MakeRemainder(PairAt pair_at) {
+  return MakeOperand([&](int p) { return Remainder(pair_at(p)); });
+}
+
 __device__ __forceinline__ Operand Round(const Accumulator& tile) {
   return MakeOperand([&](int p) { return tile.pairs[p]; });
 }
@@ -176,21 +192,25 @@ __device__ __forceinline__ void AddSquares(RowValues& sums, const Fragment& bloc
 
 // Blocks between a panel and a warp. `row` and `column` count blocks of the panel.
 
-__device__ __forceinline__ cute::uint128_t& LaneAddress(Panel& panel, int row, int column) {
+__device__ __forceinline__ cute::uint128_t& LaneAddress(Panel& panel, int row, int column,
+                                                        unsigned lane = Lane()) {
+  // Panel::At, in a form which shows the compiler that all rows of blocks share their swizzle.
   return reinterpret_cast<cute::uint128_t&>(
-      panel.At(row * kBlock + Lane() % 16, column * kBlock + Lane() / 16 * 8));
+      panel.pieces[row * kBlock + lane % 16][(column * 2 + lane / 16) ^ lane % 8]);
 }
 
-__device__ __forceinline__ Fragment LoadBlock(Panel& panel, int row, int column) {
+__device__ __forceinline__ Fragment LoadBlock(Panel& panel, int row, int column,
+                                              int lane = Lane()) {
   Fragment f;
-  cute::SM75_U32x4_LDSM_N::copy(LaneAddress(panel, row, column), f.pairs[0], f.pairs[1], f.pairs[2],
-                                f.pairs[3]);
+  cute::SM75_U32x4_LDSM_N::copy(LaneAddress(panel, row, column, lane), f.pairs[0], f.pairs[1],
+                                f.pairs[2], f.pairs[3]);
   return f;
 }
 
-__device__ __forceinline__ void StoreBlock(const Fragment& f, Panel& panel, int row, int column) {
+__device__ __forceinline__ void StoreBlock(const Fragment& f, Panel& panel, int row, int column,
+                                           int lane = Lane()) {
   cute::SM90_U32x4_STSM_N::copy(f.pairs[0], f.pairs[1], f.pairs[2], f.pairs[3],
-                                LaneAddress(panel, row, column));
+                                LaneAddress(panel, row, column, lane));
 }
 
 __device__ __forceinline__ void Store(const Operand& tile, Panel& panel) {
@@ -310,9 +330,22 @@ __device__ __forceinline__ void WaitProducts(Tiles&... results) {
   (internal::Pin(results), ...);
 }
 
-// sum += a * b.
-__device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, const Panel& b) {
-  internal::Multiply<internal::Major::MN>(sum, a, b, Write::kAdd);
+// sum += a * b, or = .
+__device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, const Panel& b,
+                                         Write write = Write::kAdd) {
+  internal::Multiply<internal::Major::MN>(sum, a, b, write);
+}
+
+// sum += a^T * b.
+__device__ __forceinline__ void MultiplyColumns(Accumulator& sum, const Panel& a, const Panel& b) {
+  using internal::Major;
+  constexpr int kStep = sizeof(Panel) / kBlocks;
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    internal::Issue<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<Major::MN, Major::MN>>(
+        sum, true, internal::Values{}, internal::Describe(a, i * kStep),
+        internal::Describe(b, i * kStep));
+  }
 }
 
 // sum = a * b^T, or += .
