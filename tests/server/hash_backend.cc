@@ -158,6 +158,8 @@ void HashBackend::Start(int lane, Job job) {
   if (const auto* batch = std::get_if<BatchJob>(&job)) CheckBatch(*batch);
   SlotUse slots = SlotsOf(job);
   PageUse pages = PagesOf(job);
+  // Hopper's attention would read any other page from the wrong place, and report no error.
+  for (const Page page : pages.written) EXPECT_EQ(static_cast<int64_t>(page) % kSlotAlignment, 0);
   lanes_[lane] = {.job = std::move(job), .slots = std::move(slots), .pages = std::move(pages)};
   CheckNothingWrittenIsShared(&Lane::slots);
   CheckNothingWrittenIsShared(&Lane::pages);

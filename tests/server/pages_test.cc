@@ -84,6 +84,17 @@ TEST_F(PagesTest, ForksThatFillThePoolGoOnToTheHostAndComeBack) {
   for (int child = 0; child < 20; ++child) EXPECT_EQ(Grow(absl::StrCat(child), 1), std::nullopt);
 }
 
+// The back end checks each page that it is given.
+TEST_F(PagesTest, StayAlignedInAPoolOfAnySize) {
+  SetRoom(/*device=*/8, /*host=*/40);
+  limits_.state_pool_bytes += 192;
+  limits_.host_tier_bytes += 1;
+  for (int round = 0; round < 2; ++round) {
+    for (int id = 0; id < 6; ++id) ASSERT_EQ(Grow(absl::StrCat(id), kPageTokens), std::nullopt);
+  }
+  EXPECT_GT(DevicePages(), 0);
+}
+
 TEST_F(PagesTest, ARewindFreesThePageThatOnlyItsDraftHad) {
   Grow("a", kPageTokens - 1);
   SendDraft("a", 4);

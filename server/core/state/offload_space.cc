@@ -4,13 +4,16 @@
 #include <iterator>
 #include <utility>
 
+#include "server/backend/backend.h"
+
 namespace rondo {
 
+// Pages are taken from the end of the host's memory, so that must be aligned too.
 OffloadSpace::OffloadSpace(std::span<const ModelPlan> models, const Limits& limits, bool has_disk)
     : models_(models),
       host_capacity_(limits.host_tier_bytes),
       disk_capacity_(has_disk ? limits.disk_tier_bytes : 0),
-      host_(host_capacity_) {}
+      host_(host_capacity_ - host_capacity_ % kStagingAlignment) {}
 
 bool OffloadSpace::Reserve(std::optional<Reservation>& reservation, int model, int64_t pages,
                            bool may_use_disk) {
