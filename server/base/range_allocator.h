@@ -10,8 +10,8 @@
 namespace rondo {
 
 // Divides the offsets [0, capacity) into ranges: best fit, and free neighbours merge. It touches no
-// memory, so it serves the device's pool as well as the host's staging. If every size is a multiple
-// of some alignment, so is every offset. Not thread-safe.
+// memory, so it serves the device's pool as well as the host's staging. If the capacity and every
+// size are multiples of some alignment, so is every offset. Not thread-safe.
 class RangeAllocator {
  public:
   explicit RangeAllocator(int64_t capacity);

@@ -4,9 +4,8 @@
 // and nothing decays. A sum over a chunk's updates is then as small as one of them, but the
 // rounding errors of its 64 terms do not cancel, and reach 2%. So in a chunk whose keys repeat:
 //
-// - The outputs come from (P T) W, where W = V - (K exp G) S^T. The cancellation happens within P
-// T,
-//   whose factors are each a sum of two bf16 terms.
+// - The outputs come from (P T) W, where W = V - (K exp G) S^T. The cancellation happens
+//   within P T, whose factors are each a sum of two bf16 terms.
 // - U reaches the state as two terms.
 // - With a decay for each channel, so do the factors of P (channel_decay.cuh).
 //
