@@ -8,8 +8,7 @@
 // is
 //
 //   FP8     [2, lanes, 4] words. Word w of half h has pairs 8h + 2w and 8h + 2w + 1, with one code
-//   of
-//           each in either of its halves: see SpreadFp8
+//           of each in either of its halves: see SpreadFp8
 //   4 bits  [lanes, 4] words. Word w has pair 4w + j in nibble j of its two halves
 //
 // and then [groups, 8 rows] fp32 scales, each for an equal share of the columns. The lowest four
