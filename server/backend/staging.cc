@@ -4,15 +4,15 @@
 #include <iterator>
 #include <optional>
 
-#include "kernels/round_up.h"
 #include "server/backend/backend.h"
 
 namespace rondo {
 
-Staging::Staging(std::span<std::byte> memory) : base_(memory.data()), ranges_(std::ssize(memory)) {}
+Staging::Staging(std::span<std::byte> memory)
+    : base_(memory.data()), ranges_(std::ssize(memory), kStagingAlignment) {}
 
 Lease Staging::Allocate(int64_t bytes) {
-  const int64_t size = RoundUp(std::max<int64_t>(bytes, 1), kStagingAlignment);
+  const int64_t size = std::max<int64_t>(bytes, 1);
   std::unique_lock lock(mutex_);
   const std::optional<int64_t> offset = ranges_.Allocate(size);
   lock.unlock();

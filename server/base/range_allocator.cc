@@ -3,11 +3,17 @@
 #include <algorithm>
 #include <iterator>
 
+#include "kernels/round_up.h"
+
 namespace rondo {
 
-RangeAllocator::RangeAllocator(int64_t capacity) { AddGap(0, capacity); }
+RangeAllocator::RangeAllocator(int64_t capacity, int64_t alignment)
+    : alignment_(alignment), capacity_(capacity - capacity % alignment) {
+  AddGap(0, capacity_);
+}
 
 std::optional<int64_t> RangeAllocator::Allocate(int64_t size) {
+  size = RoundUp(size, alignment_);
   const auto fit = gaps_by_size_.lower_bound({size, 0});
   if (fit == gaps_by_size_.end()) return std::nullopt;
   const auto [gap_size, offset] = *fit;
@@ -18,6 +24,7 @@ std::optional<int64_t> RangeAllocator::Allocate(int64_t size) {
 }
 
 std::optional<int64_t> RangeAllocator::AllocateLast(int64_t size) {
+  size = RoundUp(size, alignment_);
   if (!CanAllocate(size)) return std::nullopt;
   const auto [offset, gap_size] =
       *std::find_if(gap_size_at_.rbegin(), gap_size_at_.rend(),
@@ -33,6 +40,7 @@ bool RangeAllocator::CanAllocate(int64_t size) const {
 }
 
 void RangeAllocator::Free(int64_t offset, int64_t size) {
+  size = RoundUp(size, alignment_);
   used_ -= size;
   int64_t begin = offset;
   int64_t end = offset + size;

@@ -10,11 +10,11 @@
 namespace rondo {
 
 // Divides the offsets [0, capacity) into ranges: best fit, and free neighbours merge. It touches no
-// memory, so it serves the device's pool as well as the host's staging. If the capacity and every
-// size are multiples of some alignment, so is every offset. Not thread-safe.
+// memory, so it serves the device's pool as well as the host's staging. Not thread-safe.
 class RangeAllocator {
  public:
-  explicit RangeAllocator(int64_t capacity);
+  // Every offset is a multiple of `alignment`: sizes are rounded up to it, and the capacity down.
+  RangeAllocator(int64_t capacity, int64_t alignment);
 
   // The offset of a new range, unless no free range is long enough. Requires size > 0.
   std::optional<int64_t> Allocate(int64_t size);
@@ -25,12 +25,16 @@ class RangeAllocator {
   // Requires a range that either returned, whole.
   void Free(int64_t offset, int64_t size);
 
+  int64_t capacity() const { return capacity_; }
   int64_t used() const { return used_; }
+  int64_t unused() const { return capacity_ - used_; }
 
  private:
   void AddGap(int64_t offset, int64_t size);
   void RemoveGap(int64_t offset, int64_t size);
 
+  const int64_t alignment_;
+  const int64_t capacity_;
   int64_t used_ = 0;
   absl::btree_map<int64_t, int64_t> gap_size_at_;
   absl::btree_set<std::pair<int64_t, int64_t>> gaps_by_size_;  // Size, then offset.

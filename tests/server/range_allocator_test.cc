@@ -12,16 +12,28 @@ namespace rondo {
 namespace {
 
 TEST(RangeAllocatorTest, TakesTheSmallestGapThatFits) {
-  RangeAllocator ranges(100);
+  RangeAllocator ranges(100, /*alignment=*/1);
   for (const int64_t size : {30, 10, 20, 10}) ranges.Allocate(size);
   ranges.Free(0, 30);
   ranges.Free(40, 20);
   EXPECT_EQ(ranges.Allocate(15), 40);
 }
 
+TEST(RangeAllocatorTest, AlignsRangesFromEitherEnd) {
+  RangeAllocator ranges(100, /*alignment=*/16);
+  EXPECT_EQ(ranges.Allocate(1), 0);
+  EXPECT_EQ(ranges.Allocate(17), 16);
+  EXPECT_EQ(ranges.AllocateLast(5), 80);
+  EXPECT_EQ(ranges.unused(), 32);
+  EXPECT_FALSE(ranges.CanAllocate(33));
+
+  ranges.Free(16, 17);
+  EXPECT_EQ(ranges.Allocate(64), 16);
+}
+
 TEST(RangeAllocatorTest, AgreesWithAMapOfEveryByte) {
   constexpr int64_t kCapacity = 300;
-  RangeAllocator ranges(kCapacity);
+  RangeAllocator ranges(kCapacity, /*alignment=*/1);
   std::string map(kCapacity, '.');
   std::vector<std::pair<int64_t, int64_t>> held;
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): it must repeat.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/backend/backend.h"
+
 namespace rondo {
 namespace {
 
@@ -20,7 +22,7 @@ CacheEntries::CacheEntries(const Context& context, PrefixTree& tree, DevicePool&
       tree_(tree),
       pool_(pool),
       host_memory_(host_memory),
-      host_(std::ssize(host_memory)) {}
+      host_(std::ssize(host_memory), kStagingAlignment) {}
 
 std::optional<Page> CacheEntries::DevicePage(const Prefix& prefix) {
   const Prefix::Copy& copy = CopyOf(prefix, Tier::kDevice);
@@ -162,7 +164,7 @@ void CacheEntries::Trim() {
 bool CacheEntries::ReserveOnHost(Prefix& prefix) {
   const ModelPlan& model = context_.models[prefix.model];
   const int64_t first_page = FirstPage(prefix);
-  if (model.OffloadedBytes(prefix.blocks - first_page) > std::ssize(host_memory_)) return false;
+  if (model.OffloadedBytes(prefix.blocks - first_page) > host_.capacity()) return false;
   const std::optional<int64_t> slot = AllocateOnHost(model.offloaded_bytes);
   if (!slot) return false;
   PrefixTree::Hold(prefix);

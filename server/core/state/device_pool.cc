@@ -4,12 +4,8 @@
 
 namespace rondo {
 
-// Pages are taken from the pool's end, so that must be as aligned as they are.
 DevicePool::DevicePool(std::span<const ModelPlan> models, int64_t capacity)
-    : models_(models),
-      capacity_(capacity - capacity % kSlotAlignment),
-      ranges_(capacity_),
-      slots_(models.size()) {
+    : models_(models), ranges_(capacity, kSlotAlignment), slots_(models.size()) {
   for (int model = 0; model < std::ssize(models); ++model) {
     for (int64_t count = 0; count < models[model].spare_slots(); ++count) AddFreeSlot(model);
     spare_bytes_ += models[model].spare_slots() * models[model].slot_bytes;

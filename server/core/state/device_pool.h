@@ -56,9 +56,9 @@ class DevicePool {
   void CachePage(Page page) { pages_.at(page).cached = true; }
   void UncachePage(int model, Page page);
 
-  int64_t free_bytes() const { return capacity_ - ranges_.used(); }
+  int64_t free_bytes() const { return ranges_.unused(); }
   // What is neither pinned nor spare.
-  int64_t unpinned_bytes() const { return capacity_ - spare_bytes_ - pinned_bytes_; }
+  int64_t unpinned_bytes() const { return ranges_.capacity() - spare_bytes_ - pinned_bytes_; }
 
   // Adds the sessions' pages and the spare slots.
   void Count(SchedulerStats& stats) const;
@@ -83,7 +83,6 @@ class DevicePool {
   void CountPin(int model, Holders& holders, int change);
 
   const std::span<const ModelPlan> models_;
-  const int64_t capacity_;
   RangeAllocator ranges_;
   std::function<bool()> reclaim_ = [] { return false; };
   std::vector<Slots> slots_;  // By model.

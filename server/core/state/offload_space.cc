@@ -8,12 +8,10 @@
 
 namespace rondo {
 
-// Pages are taken from the end of the host's memory, so that must be aligned too.
 OffloadSpace::OffloadSpace(std::span<const ModelPlan> models, const Limits& limits, bool has_disk)
     : models_(models),
-      host_capacity_(limits.host_tier_bytes),
       disk_capacity_(has_disk ? limits.disk_tier_bytes : 0),
-      host_(host_capacity_ - host_capacity_ % kStagingAlignment) {}
+      host_(limits.host_tier_bytes, kStagingAlignment) {}
 
 bool OffloadSpace::Reserve(std::optional<Reservation>& reservation, int model, int64_t pages,
                            bool may_use_disk) {
@@ -132,7 +130,7 @@ void OffloadSpace::RemoveHeadroom(int model, int64_t pages) {
 }
 
 bool OffloadSpace::CouldHold(int model, int64_t pages) const {
-  return models_[model].OffloadedBytes(pages) <= std::max(host_capacity_, disk_capacity_);
+  return models_[model].OffloadedBytes(pages) <= std::max(host_.capacity(), disk_capacity_);
 }
 
 }  // namespace rondo

@@ -41,7 +41,7 @@ class OffloadSpace {
 
   // Whether an empty tier could hold a state of so many pages.
   bool CouldHold(int model, int64_t pages) const;
-  int64_t free_host_bytes() const { return host_capacity_ - host_.used(); }
+  int64_t free_host_bytes() const { return host_.unused(); }
   int64_t free_disk_bytes() const { return disk_capacity_ - disk_used_; }  // May be negative.
 
  private:
@@ -52,7 +52,6 @@ class OffloadSpace {
   void SetDiskBytes(Reservation& reservation, int64_t bytes);
 
   const std::span<const ModelPlan> models_;
-  const int64_t host_capacity_;
   const int64_t disk_capacity_;
   RangeAllocator host_;
   int64_t disk_used_ = 0;
