@@ -1,6 +1,6 @@
 rondo_test(
   kernels_test
-  SOURCES accuracy_test.cc range_check_test.cc
+  SOURCES accuracy_test.cc long_prefill_test.cc range_check_test.cc
   LIBRARIES rondo_test_rig rondo_kernels_cpu
   LABELS gpu)
 rondo_test(

@@ -1,9 +1,9 @@
 // Every kernel against the float64 reference.
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "tests/kernels/repeated_keys.h"
 #include "tests/support/rig.h"
 #include "tests/support/specs.h"
 
@@ -43,28 +43,6 @@ RONDO_ON_EACH_DEVICE(AccuracyTest);
 
 constexpr Family kLogGateFamilies[] = {Family::kKda, Family::kGdn, Family::kGla, Family::kSimpleGla,
                                        Family::kRwkv7};
-
-OperatorSpec WithLogGate(Family family) {
-  OperatorSpec spec = TunedSpec(family, DType::kBf16, 1, 1);
-  spec.gate = Gate::kLog;
-  return spec;
-}
-
-void RepeatFirst(Role role, Tokens& tokens, int period = 1) {
-  Bytes all;
-  for (int64_t i = 0; i < tokens.count(); ++i) Extend(all, tokens.Slice(i % period, 1).Dense(role));
-  tokens.SetDense(role, all.data());
-}
-
-constexpr Family kErasingFamilies[] = {Family::kKda, Family::kGdn, Family::kRwkv7};
-
-// The k_k and k_a that training starts from. With them, `rwkv7` adds under the key that it erases.
-Operator WithParallelKeys(const OperatorSpec& spec) {
-  Operator op = RandomOperator(spec, 1);
-  std::ranges::fill(op.parameters.k_k, 0.85F);
-  std::ranges::fill(op.parameters.k_a, 1);
-  return op;
-}
 
 TEST_P(AccuracyTest, AnyShape) {
   struct Sizes {
@@ -344,146 +322,6 @@ TEST_P(AccuracyTest, AWideLayerHasTheSameBitsInACrowd) {
     }
   }
 }
-
-class CudaWindowTest : public testing::Test {
-  void SetUp() override { NeedGpu(); }
-
- protected:
-  static void ExpectSameBitsBesideAShortRun(const OperatorSpec& spec, int count) {
-    Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 3, .batch_tokens = 8000});
-    const Tokens tokens(spec, count, 2);
-    const auto alone = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, tokens}});
-    const auto crowd = rig.Advance(
-        Phase::kPrefill, {{Rig::kZeros, 1, tokens}, {Rig::kZeros, 2, tokens.Slice(5, 70)}});
-    EXPECT_TRUE(alone[0] == crowd[0]);
-    EXPECT_TRUE(rig.Export(0) == rig.Export(1));
-  }
-};
-
-// Too short to split in time, and too few heads to fill the GPU: they are prepared ahead, in
-// windows. In a crowd they are not.
-TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
-  const OperatorSpec spec = TunedSpec(Family::kKda, DType::kFp16, 2, 16);
-  Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 6, .batch_tokens = 4000});
-  const Tokens tokens(spec, 2400, 2);
-  const Tokens few = tokens.Slice(5, 70);
-  const auto pair = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, few}, {Rig::kZeros, 1, tokens}});
-  const auto crowd = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 2, few},
-                                                   {Rig::kZeros, 3, tokens},
-                                                   {Rig::kZeros, 4, few},
-                                                   {Rig::kZeros, 5, few}});
-  EXPECT_TRUE(rig.MatchesReference({}, tokens, pair[1], 1, rig.ToleranceOf(Phase::kPrefill)));
-  for (const int run : {0, 1}) {
-    EXPECT_TRUE(pair[run] == crowd[run]);
-    EXPECT_TRUE(rig.Export(run) == rig.Export(2 + run));
-  }
-}
-
-TEST_F(CudaWindowTest, SeveralWindowsOfGdn) {
-  ExpectSameBitsBesideAShortRun(TunedSpec(Family::kGdn, DType::kFp16, 2, 32), 7500);
-}
-
-TEST_F(CudaWindowTest, SeveralWindowsOfRwkv7) {
-  ExpectSameBitsBesideAShortRun(TunedSpec(Family::kRwkv7, DType::kFp16, 2, 32), 3000);
-}
-
-// A chunk whose keys repeat takes other steps. Alone, this run is prepared ahead. In the crowd it
-// is not, and a block takes two bands.
-TEST_F(CudaWindowTest, SomeKeysRepeat) {
-  constexpr int kCrowd = 20;
-  for (const Family family : kErasingFamilies) {
-    for (const DType dtype : {DType::kBf16, DType::kFp16}) {
-      const OperatorSpec spec = TunedSpec(family, dtype, 1, 4);
-      Rig rig(Device::kCuda, WithParallelKeys(spec), {.slots = kCrowd + 1, .batch_tokens = 8000});
-      Tokens tokens(spec, 390, 2);
-      for (int token = 100; token < 250; ++token) {
-        tokens.Fill(Role::kKey, token, 1);
-        tokens.Fill(Role::kGate, token, -4);
-      }
-      const Bytes alone = rig.Prefill(Rig::kZeros, kCrowd, tokens);
-      EXPECT_TRUE(
-          rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(Phase::kPrefill)));
-      std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
-      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
-      EXPECT_TRUE(rig.Advance(Phase::kPrefill, crowd)[0] == alone) << NameOf(family);
-      EXPECT_TRUE(rig.Export(0) == rig.Export(kCrowd)) << NameOf(family);
-    }
-  }
-}
-
-// `kda` and `gdn` are split in time.
-TEST_F(CudaWindowTest, AKeyRepeatsForThousandsOfTokens) {
-  for (const Family family : kErasingFamilies) {
-    const OperatorSpec spec = WithLogGate(family);
-    Rig rig(Device::kCuda, WithParallelKeys(spec), {.batch_tokens = 2200});
-    Tokens tokens(spec, 2200, 2);
-    RepeatFirst(Role::kKey, tokens);
-    tokens.SetDense(Role::kQuery, tokens.Dense(Role::kKey).data());
-    tokens.Fill(Role::kGate, -0.004F);
-    tokens.Fill(Role::kBeta, 3);
-    EXPECT_TRUE(rig.MatchesReference({}, tokens, rig.Prefill(Rig::kZeros, 0, tokens), 0,
-                                     rig.ToleranceOf(Phase::kPrefill)));
-  }
-}
-
-class LongPrefillTest : public testing::TestWithParam<Family> {
-  void SetUp() override { NeedGpu(); }
-};
-
-// Layers with so few heads are split in time. The short run shares the batch but not the split.
-TEST_P(LongPrefillTest, SplitBesideAShortRun) {
-  for (const auto& [dtype, most_key_dim] : {std::pair{DType::kBf16, 128},
-                                            {DType::kFp16, 128},
-                                            {DType::kBf16, 96},
-                                            {DType::kBf16, 64}}) {
-    OperatorSpec spec = TunedSpec(GetParam(), dtype, 2, 4);
-    spec.key_dim = std::min(spec.key_dim, most_key_dim);
-    Operator op = RandomOperator(spec, 1);
-    for (float& bias : op.parameters.dt_bias) bias -= 3;  // So that a span remembers the last.
-    Tokens tokens(spec, 4171, 2);
-    if (spec.gate == Gate::kLog && !IsStateSpace(spec.family) && !HasVectorState(spec.family)) {
-      tokens.Fill(Role::kGate, -0.002F);
-    }
-    const Tokens few = tokens.Slice(7, 100);
-    const std::vector<float> initial = RandomState(spec, 3);
-    Rig rig(Device::kCuda, op, {.batch_tokens = 4300});
-    rig.Import(0, initial);
-    const Bytes alone = rig.Prefill(0, 2, tokens);
-
-    const std::vector<Bytes> outputs =
-        rig.Advance(Phase::kPrefill, {{Rig::kZeros, 1, few}, {0, 0, tokens}});
-    const Tolerance tolerance = rig.ToleranceOf(Phase::kPrefill);
-    EXPECT_TRUE(rig.MatchesReference({}, few, outputs[0], 1, tolerance));
-    EXPECT_TRUE(rig.MatchesReference(initial, tokens, outputs[1], 0, tolerance));
-    EXPECT_TRUE(outputs[1] == alone);
-  }
-}
-
-// The first token still counts for a third at the end, so any drift in the decay shows.
-TEST_P(LongPrefillTest, SlowDecay) {
-  constexpr int kTokens = 65536;
-  constexpr float kLogDecay = -1.0F / kTokens;
-  OperatorSpec spec = MakeSpec(GetParam(), DType::kBf16, 1, 1,
-                               TunedSpec(GetParam(), DType::kBf16, 1, 1).key_dim, 64);
-  if (ErasesAndAdds(spec.family)) spec.gate = Gate::kLog;
-  Operator op = RandomOperator(spec, 1);
-  Tokens tokens(spec, kTokens, 2);
-  if (op.parameters.dt_bias.empty()) {
-    tokens.Fill(Role::kGate, HasVectorState(spec.family) ? -kLogDecay : kLogDecay);
-  } else {
-    std::ranges::fill(op.parameters.a_log, 0);
-    for (float& bias : op.parameters.dt_bias) bias = std::log(-kLogDecay);
-  }
-  if (HasDeltaRule(spec.family) || ErasesAndAdds(spec.family)) tokens.Fill(Role::kBeta, -6);
-
-  Rig rig(Device::kCuda, op, {.batch_tokens = kTokens});
-  const std::vector<float> initial = RandomState(spec, 3);
-  rig.Import(0, initial);
-  EXPECT_TRUE(rig.MatchesReference(initial, tokens, rig.Prefill(0, 1, tokens), 1,
-                                   rig.ToleranceOf(Phase::kPrefill)));
-}
-INSTANTIATE_TEST_SUITE_P(Cuda, LongPrefillTest, testing::ValuesIn(kFamilies),
-                         [](const auto& info) { return std::string(NameOf(info.param)); });
 
 }  // namespace
 }  // namespace rondo::test
