@@ -54,6 +54,15 @@ class Client {
     return Send(std::ssize(tokens), StageWords(engine_.append_staging(), tokens));
   }
 
+  std::shared_ptr<BlockingCall> Send(const Tokens& tokens, const OperatorSpec& spec) {
+    const int64_t input_bytes = std::ssize(tokens.records());
+    const int64_t output_bytes = tokens.count() * OutputBytesPerToken(spec);
+    const Lease lease = engine_.append_staging().Allocate(input_bytes + output_bytes);
+    std::ranges::copy(tokens.records(), lease.get());
+    const std::span output(lease.get() + input_bytes, output_bytes);
+    return Send(tokens.count(), std::make_shared<Payload>(lease, lease.get(), output));
+  }
+
   // Goes on from where the session stands, if it exists.
   void CatchUp() {
     std::promise<Answer> promise;
@@ -177,13 +186,7 @@ std::string RunSession(Engine& engine, const OperatorSpec& spec, int seed) {
   std::string outputs;
   for (const int count : {150 + seed, 1, 1, 8, 0, 9, 1, 3, 70, 1}) {
     const Tokens tokens(spec, count, seed * 1000 + static_cast<int>(outputs.size()));
-    const int64_t input_bytes = std::ssize(tokens.records());
-    const int64_t output_bytes = count * OutputBytesPerToken(spec);
-    const Lease lease = engine.append_staging().Allocate(input_bytes + output_bytes);
-    std::ranges::copy(tokens.records(), lease.get());
-    const std::span output(lease.get() + input_bytes, output_bytes);
-    const AppendOutcome outcome =
-        client.Await(client.Send(count, std::make_shared<Payload>(lease, lease.get(), output)));
+    const AppendOutcome outcome = client.Await(client.Send(tokens, spec));
     EXPECT_EQ(ReasonOf(outcome.answer), std::nullopt);
     if (outcome.payload != nullptr) outputs += outcome.payload->ReadOutput();
   }
@@ -192,7 +195,8 @@ std::string RunSession(Engine& engine, const OperatorSpec& spec, int seed) {
 
 // With a folder, the device and the host tier each have room for one session.
 Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes,
-                     const std::optional<std::filesystem::path>& path = std::nullopt) {
+                     const std::optional<std::filesystem::path>& path = std::nullopt,
+                     std::function<void(FleetJob)> start_fleet_job = nullptr) {
   ModelPlan plan = ModelPlan::Of(op);
   plan.slice_tokens = slice_tokens;
   plan.prefill_slots = 3;
@@ -218,7 +222,9 @@ Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes,
     auto folder = StateFolder::Open(*path, {{"model", "fingerprint", op}}, inventory);
     disk = std::make_unique<Disk>(std::move(folder).value(), std::move(inventory), Disk::Options{});
   }
-  return {std::move(backend).value(), {.models = {plan}, .limits = limits}, std::move(disk)};
+  return {std::move(backend).value(),
+          {.models = {plan}, .limits = limits, .start_fleet_job = std::move(start_fleet_job)},
+          std::move(disk)};
 }
 
 TEST(CpuEngineTest, SessionsInACrowdGetTheBitsThatTheyGetAloneAndUnsliced) {
@@ -246,6 +252,36 @@ TEST(CpuEngineTest, SessionsKeepTheirBitsThroughEveryTierAndARestart) {
     EXPECT_TRUE(tiered.Drain().ok());
     EXPECT_GE(tiered.CollectStats().tiers[static_cast<int>(Tier::kDisk)].sessions, kClients - 2);
   }
+}
+
+// A replica that stops relies on this, before it destroys the threads that run its fleet jobs.
+TEST(CpuEngineTest, AwaitIdleWaitsForAReleaseThatStartsAfterTheDrain) {
+  const Operator op = RandomOperator(MakeSpec(Family::kKda, DType::kBf16, 1, 2, 32, 16), 1);
+  const TemporaryFolder folder;
+  const std::filesystem::path state = folder.path() / "state";
+  const std::filesystem::path hidden = folder.path() / "hidden";
+  int releases = 0;  // Counted on the engine's thread, as each ends.
+  Engine engine = MakeCpuEngine(op, kChunkTokens, /*lanes=*/1, state, [&](FleetJob job) {
+    engine.Post([&, job = std::move(job)](Scheduler& scheduler, absl::Time now) {
+      if (job.kind == FleetJob::Kind::kClaim) return scheduler.FinishClaim(job.key, Claimed{}, now);
+      if (job.kind == FleetJob::Kind::kResize) return;
+      releases += job.kind == FleetJob::Kind::kRelease ? 1 : 0;
+      scheduler.FinishLeaving(job.key, absl::OkStatus(), now);
+    });
+  });
+
+  // The drain keeps a session that it cannot save.
+  std::filesystem::rename(state, hidden);
+  const Tokens token(op.spec, 1, 2);
+  Client client(engine, "a");
+  ASSERT_EQ(ReasonOf(client.Await(client.Send(token, op.spec)).answer), std::nullopt);
+  EXPECT_TRUE(absl::IsDataLoss(engine.Drain()));
+  EXPECT_EQ(releases, 0);
+
+  std::filesystem::rename(hidden, state);
+  engine.Post([](Scheduler& scheduler, absl::Time now) { scheduler.Release({0, "a"}, now); });
+  engine.AwaitIdle();
+  EXPECT_EQ(releases, 1);
 }
 
 }  // namespace
