@@ -25,7 +25,7 @@ enum class Update {
   // Two products. One erases what a second key recalled before the decay, at a rate for each
   // channel, and the other adds the value.
   kEraseAndAdd,
-  // A weighted sum of the token's products and the last token's. Keys and queries are first turned
+  // A weighted sum of the token's products and the last token's. Keys and queries are first rotated
   // by angles that accumulate.
   kTrapezoid,
 };

@@ -11,7 +11,7 @@
 //             + decay[kTokenWeight] * the sum of updates[i] * keys[i]
 //           output[i] = s . queries[i] + D * updates[i]
 //
-// So a checkpoint of `mamba3` comes with a carry: the keys, updates and angles of its last step.
+// So a base state of `mamba3` comes with a carry: the keys, updates and angles of its last step.
 // Its journal holds steps. A step of `rwkv7` is large beside its state, so its journal holds only
 // the four vectors from which the step follows.
 #pragma once
@@ -29,7 +29,7 @@
 
 namespace rondo::low_rank {
 
-// Of `rwkv7`.
+// Constants of `rwkv7`.
 inline constexpr float kLeastLogDecay = -0.60653066F;  // -exp(-1/2), with the sigmoid gate.
 inline constexpr float kLeastKeyNorm = 1e-12F;
 
@@ -40,7 +40,7 @@ struct Band {
   int rows;
 };
 
-// A view of a band's step, in a slot or in a kernel's scratch. Only the latter has queries. Keys
+// A view of a band's step, in a slot or in a kernel's scratch. Only scratch has queries. Keys
 // and queries have the slot's pitch, and their padding holds zeros.
 struct Step {
   constexpr float* Key(int64_t i) const { return keys + i * key_stride; }
@@ -55,7 +55,7 @@ struct Step {
   int update_stride;
 };
 
-// The scratch for one step of a band of at most so many rows.
+// The size of the scratch for one step of a band of at most `rows` rows.
 constexpr int StepFloats(const SlotLayout& slot, int rows) {
   return RoundUp(slot.rank * (2 * slot.pitch + rows) + slot.decay_pitch, kFloatsPerVector);
 }
@@ -83,7 +83,7 @@ constexpr int Rwkv7EntryFloats(int pitch, int value_dim) {
   return 3 * pitch + RoundUp(value_dim, kFloatsPerVector);
 }
 
-// Where DeriveRwkv7Step expects an entry.
+// The places within a step's scratch where DeriveRwkv7Step expects to find an entry.
 constexpr Rwkv7Entry EntryIn(const Step& step) {
   return {.key = step.Key(1), .rate = step.Key(0), .decay = step.decay, .values = step.Updates(1)};
 }
@@ -94,7 +94,7 @@ class BandInSlot {
   constexpr BandInSlot(const OperatorView& op, Band band, float* slot, int journal_start)
       : op_(op), band_(band), slot_(slot), journal_start_(journal_start) {}
 
-  constexpr float* Checkpoint() const {
+  constexpr float* BaseState() const {
     return slot_ + (int64_t{band_.head} * op_.spec.value_dim + band_.first_row) * op_.slot.pitch;
   }
 
@@ -137,7 +137,7 @@ class BandInSlot {
   const int journal_start_;
 };
 
-// Copies what all bands of a head share: the keys, and the first `decays` of the decay.
+// Copies what all bands of a head share: the keys, and the first `decays` floats of `decay`.
 template <Team T>
 RONDO_HOST_DEVICE void CopyKeys(const OperatorView& op, int decays, const Step& from,
                                 const Step& to) {
@@ -174,8 +174,8 @@ RONDO_HOST_DEVICE float AddedKey(float key, float rate, float k_a) {
   return key * (1 + (rate - 1) * k_a);
 }
 
-// Turns EntryIn(step) into the step, in place, but for queries[0] and for updates[0], which needs
-// the state.
+// Turns EntryIn(step) into the step, in place. It does not set queries[0], which comes from the
+// token, or updates[0], which needs the state.
 template <Team T>
 RONDO_HOST_DEVICE void DeriveRwkv7Step(const OperatorView& op, int head, const Step& step) {
   const Rwkv7Entry entry = EntryIn(step);
@@ -209,14 +209,14 @@ RONDO_HOST_DEVICE void WeighStep(const OperatorSpec& spec, float size, float a, 
   weights[kTokenWeight] = share * size;
 }
 
-// How far a step of this size turns a pair of channels.
-RONDO_HOST_DEVICE float TurnOf(float angle_input, float size) {
+// How far a step of this size rotates a pair of channels.
+RONDO_HOST_DEVICE float RotationOf(float angle_input, float size) {
   return std::numbers::pi_v<float> * tanhf(angle_input) * size;
 }
 
 // Angles stay within a half turn of 0, where they are most precise.
-RONDO_HOST_DEVICE float AddTurn(float angle, float turn) {
-  return remainderf(angle + turn, 2 * std::numbers::pi_v<float>);
+RONDO_HOST_DEVICE float AddAngles(float angle, float rotation) {
+  return remainderf(angle + rotation, 2 * std::numbers::pi_v<float>);
 }
 
 // One token's inputs, as a band sees them.
@@ -244,7 +244,7 @@ class TokenReader {
     for (int r = T::Member(); r < band_.rows; r += T::kSize) entry.values[r] = Value(r);
   }
 
-  // Leaves the angles as this token's own turns, for Turn to finish.
+  // Leaves the angles as this token's own rotations, for Rotate to finish.
   RONDO_HOST_DEVICE void ReadMamba3(const Step& step) const {
     const int head = band_.head;
     const float size = ClampedStep(spec_, At(op_.record.gate, head) + op_.dt_bias[head]);
@@ -253,7 +253,7 @@ class TokenReader {
                 step.decay + spec_.angles);
     }
     for (int j = T::Member(); j < spec_.angles; j += T::kSize) {
-      step.decay[j] = TurnOf(At(op_.record.angle, j), size);
+      step.decay[j] = RotationOf(At(op_.record.angle, j), size);
     }
 
     for (int i = 0; i < op_.slot.rank; ++i) {
@@ -290,10 +290,10 @@ class TokenReader {
   const int key_head_;
 };
 
-// Adds the last step's angle `j` to this one's, and turns that pair of channels of each key and
+// Adds the last step's angle `j` to this one's, and rotates that pair of channels of each key and
 // query by the sum.
-RONDO_HOST_DEVICE void Turn(const OperatorView& op, int j, const Step& last, const Step& step) {
-  const float angle = AddTurn(last.decay[j], step.decay[j]);
+RONDO_HOST_DEVICE void Rotate(const OperatorView& op, int j, const Step& last, const Step& step) {
+  const float angle = AddAngles(last.decay[j], step.decay[j]);
   step.decay[j] = angle;
   const float cosine = cosf(angle);
   const float sine = sinf(angle);

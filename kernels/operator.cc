@@ -11,7 +11,7 @@
 namespace rondo {
 namespace {
 
-constexpr int64_t kTensorAlignment = 16;   // A vector load, and the copy engine's unit.
+constexpr int64_t kTensorAlignment = 16;   // A vector load, and TMA's unit.
 constexpr int64_t kRecordAlignment = 128;  // A cache line of the GPU.
 
 Shape GateShape(const OperatorSpec& spec) {

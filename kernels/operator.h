@@ -56,7 +56,7 @@ struct OperatorSpec {
   int width = 0;
 
   // `mamba3`.
-  int angles = 0;     // How many pairs of a key's channels turn. At most key_dim / 2.
+  int angles = 0;     // How many pairs of a key's channels rotate. At most key_dim / 2.
   int mimo_rank = 0;  // 0 in the single-input form. Otherwise key_dim is even.
   float min_rate = 0;
 

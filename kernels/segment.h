@@ -22,9 +22,9 @@ inline constexpr int kChunkTokens = 64;
 
 // What a segment leaves in its write slot.
 enum class Persist : int16_t {
-  kState,             // A checkpoint of the state after its tokens.
-  kEntries,           // An entry for each token, after those replayed. The two slots are one.
-  kStateThenEntries,  // A checkpoint of the state before its tokens, and entries as above.
+  kState,             // A new base state: that after its tokens.
+  kEntries,           // An entry for each token, after those replayed. Both slots are the same.
+  kStateThenEntries,  // A new base state, that before its tokens, and entries as above.
 };
 
 // No two segments of a batch share a slot.
@@ -38,9 +38,9 @@ struct alignas(16) Segment {
   int16_t journal_length = 0;
   Persist persist = Persist::kState;
 
-  // A network also keeps windows, each with a row for the last few tokens. In the read slot they
-  // start at this row. They are written from row 0: as they stand after the tokens, or for a draft
-  // as they stood before, followed by a row for each token.
+  // A network also keeps each convolution's window: a row for each of the last few tokens. In the
+  // read slot, windows start at this row. They are written from row 0: as they stand after the
+  // tokens, or for a draft as they stood before, followed by a row for each token.
   int8_t window_start = 0;
   bool draft = false;
 };

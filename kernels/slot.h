@@ -1,10 +1,10 @@
 // Where a session's state lives in the pool, and in what form.
 //
-// A slot holds a checkpoint of the state and a journal of the steps taken since. The true state is
-// the checkpoint with the journal replayed on it. A step's entry has its key k, decay and update u
-// in fp32, and replaying it repeats the step's own arithmetic, s = fma(k, u, s * decay), so the
-// moment at which a checkpoint is rewritten changes no bit. An entry of a higher rank has several
-// keys, and an update for each. Those of `rwkv7` lie whole, from `keys` on: see low_rank.h.
+// A slot holds a base state and a journal of the steps taken since. The true state is the base
+// state with the journal replayed on it. To flush the journal is to store that as the base state.
+// A step's entry has its key k, decay and update u in fp32. Replay repeats the step's arithmetic,
+// s = fma(k, u, s * decay), so the moment of a flush changes no bit. An entry of a higher rank has
+// several keys, each with an update. Those of `rwkv7` lie whole, from `keys` on: see low_rank.h.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ inline constexpr int kJournalSteps = 8;
 
 // Offsets and sizes count floats. The parts of a slot are
 //
-//   checkpoint   [rows, pitch]                          at 0
+//   base state   [rows, pitch]                          at 0
 //   keys         [entry_keys, ring, pitch]
 //   last_keys    [entry_keys, pitch]
 //   decays       [value_heads, ring, decay_pitch]
@@ -38,7 +38,7 @@ inline constexpr int kJournalSteps = 8;
 //   last_values  [value_heads, rank, value_dim]
 //   angles       [value_heads, angles]
 //
-// Only `mamba3` has last_keys, last_values and angles, which are the carry of its checkpoint.
+// Only `mamba3` has last_keys, last_values and angles, the carry of its base state: see low_rank.h.
 // Where each element has a decay of its own, an entry holds the rows' step sizes in their place.
 // `diagonal` has one row, and its entries are whole states: updates is [ring, width].
 struct SlotLayout {

@@ -44,7 +44,7 @@ class LowRankHead {
       return;
     }
     const low_rank::BandInSlot source = In(segment_.read_slot);
-    std::copy_n(source.Checkpoint(), size_, state_.data);
+    std::copy_n(source.BaseState(), size_, state_.data);
     if (trapezoidal_) last_ = source.Carry();
     for (int entry = 0; entry < segment_.journal_length; ++entry) {
       Apply(trapezoidal_ ? source.EntryOfMamba3(entry) : Derive(source.EntryOfRwkv7(entry)));
@@ -53,7 +53,7 @@ class LowRankHead {
 
   void Store() const {
     const low_rank::BandInSlot target = In(segment_.write_slot);
-    std::copy_n(state_.data, size_, target.Checkpoint());
+    std::copy_n(state_.data, size_, target.BaseState());
     if (trapezoidal_) KeepLast(spec_.angles, target.Carry());
   }
 
@@ -69,7 +69,7 @@ class LowRankHead {
         op_, band_, arguments_.input + token * op_.record.input_bytes);
     if (trapezoidal_) {
       reader.ReadMamba3(step);
-      for (int j = 0; j < spec_.angles; ++j) low_rank::Turn(op_, j, last_, step);
+      for (int j = 0; j < spec_.angles; ++j) low_rank::Rotate(op_, j, last_, step);
       Apply(step);
     } else {
       reader.ReadRwkv7(step);

@@ -164,8 +164,8 @@ void AdvanceBand(const PartArguments& arguments) {
     std::copy_n(StateIn(pool, segment.read_slot) + first, size, band.begin());
   }
 
-  float* checkpoint = StateIn(pool, segment.write_slot) + first;
-  if (segment.persist == Persist::kStateThenEntries) std::ranges::copy(band, checkpoint);
+  float* base_state = StateIn(pool, segment.write_slot) + first;
+  if (segment.persist == Persist::kStateThenEntries) std::ranges::copy(band, base_state);
   for (int token = 0; token < segment.num_tokens; ++token) {
     const std::byte* record = input + token * op.record.input_bytes + first * SizeOf(dtype);
     Widen(dtype, record + op.record.gate, std::span(g).first(size));
@@ -176,7 +176,7 @@ void AdvanceBand(const PartArguments& arguments) {
       std::ranges::copy(band, entry(segment.write_slot, segment.journal_length + token));
     }
   }
-  if (segment.persist == Persist::kState) std::ranges::copy(band, checkpoint);
+  if (segment.persist == Persist::kState) std::ranges::copy(band, base_state);
 }
 
 }  // namespace

@@ -38,11 +38,11 @@ class ScanBand {
       std::fill_n(state_.data, size_, 0);
       return;
     }
-    std::copy_n(CheckpointIn(segment_.read_slot), size_, state_.data);
+    std::copy_n(BaseStateIn(segment_.read_slot), size_, state_.data);
     for (int i = 0; i < segment_.journal_length; ++i) Apply(EntryIn(segment_.read_slot, i));
   }
 
-  void Store() const { std::copy_n(state_.data, size_, CheckpointIn(segment_.write_slot)); }
+  void Store() const { std::copy_n(state_.data, size_, BaseStateIn(segment_.write_slot)); }
 
   void Record(int index) const {
     const Entry entry = EntryIn(segment_.write_slot, index);
@@ -89,7 +89,7 @@ class ScanBand {
     float* updates;
   };
 
-  float* CheckpointIn(Slot slot) const {
+  float* BaseStateIn(Slot slot) const {
     return StateIn(arguments_.pool, slot) + first_row_ * op_.slot.pitch;
   }
 

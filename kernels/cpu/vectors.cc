@@ -211,12 +211,12 @@ HWY_INLINE Vector Updated(Vector s, Vector decay, Vector key, float update) {
   return hn::MulAdd(key, hn::Set(Floats(), update), hn::Mul(s, decay));
 }
 
-void Replay(HeadState state, const float* checkpoint, std::span<const JournalEntry> entries) {
+void Replay(HeadState state, const float* base_state, std::span<const JournalEntry> entries) {
   ForEachBlockOfRows<8>(state.rows, [&]<int Rows>(int64_t first) HWY_ATTR {
-    const float* from = checkpoint + first * state.pitch;
+    const float* from = base_state + first * state.pitch;
     float* to = state.data + first * state.pitch;
     ForEachVector(state.pitch, [&](auto lanes) HWY_ATTR {
-      // The checkpoint comes from memory, in an order that the hardware would not foresee.
+      // The base state comes from memory, in an order that the hardware would not foresee.
       const float* coming = from + Rows * (2 * state.pitch + lanes.first);
       for (size_t i = 0; i < Rows * lanes.count; i += kLineFloats) hwy::Prefetch(coming + i);
 
@@ -376,8 +376,8 @@ IntegerScale TakeIntegers(std::span<float> values, int16_t* integers) {
   return HWY_DYNAMIC_DISPATCH(TakeIntegers)(values, integers);
 }
 
-void Replay(HeadState state, const float* checkpoint, std::span<const JournalEntry> entries) {
-  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Replay)(state, checkpoint, entries);
+void Replay(HeadState state, const float* base_state, std::span<const JournalEntry> entries) {
+  HWY_EXPORT_AND_DYNAMIC_DISPATCH_T(Replay)(state, base_state, entries);
 }
 
 void MultiplyRows(HeadState state, const float* vector, float* products) {

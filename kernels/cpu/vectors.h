@@ -64,9 +64,9 @@ struct JournalEntry {
   float* updates;
 };
 
-// Sets the state to what the entries, in turn, make of the one at `checkpoint`, which may be its
+// Sets the state to what the entries, in turn, make of the one at `base_state`, which may be its
 // own data.
-void Replay(HeadState state, const float* checkpoint, std::span<const JournalEntry> entries);
+void Replay(HeadState state, const float* base_state, std::span<const JournalEntry> entries);
 
 // The product of each row with `vector`.
 void MultiplyRows(HeadState state, const float* vector, float* products);

@@ -12,7 +12,12 @@
 
 namespace rondo::cuda {
 
-// Apart from ToFloat, so that several loads can be in flight before the first is needed.
+// For a dtype that is known not to be fp32. The compiler then drops the fp32 branches below.
+constexpr DType Assume16Bit(DType dtype) {
+  return dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
+}
+
+// Separate from ToFloat, so that several loads can be in flight before the first is needed.
 __device__ __forceinline__ uint32_t LoadBits(DType dtype, const std::byte* data, int index) {
   if (dtype == DType::kFp32) return __ldg(reinterpret_cast<const uint32_t*>(data) + index);
   return __ldg(reinterpret_cast<const uint16_t*>(data) + index);

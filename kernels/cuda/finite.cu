@@ -20,7 +20,8 @@ __device__ bool HasFullExponent(DType dtype, uint32_t word) {
 }
 
 __global__ void __launch_bounds__(kThreads) CheckFinite(FiniteCheck* checks) {
-  __shared__ alignas(FiniteCheck) std::byte copy[sizeof(FiniteCheck)];  // Read over the bus once.
+  // The check is in host memory, so one thread reads it for the block.
+  __shared__ alignas(FiniteCheck) std::byte copy[sizeof(FiniteCheck)];
   if (threadIdx.x == 0) *reinterpret_cast<FiniteCheck*>(copy) = checks[blockIdx.x];
   __syncthreads();
   const auto [data, bytes, dtype, failed] = *reinterpret_cast<const FiniteCheck*>(copy);
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) CheckFinite(FiniteCheck* checks) {
       found |= HasFullExponent(dtype, word);
     }
   }
-  // An fp32 value's exponent is in the second of its halves.
+  // What is left goes by 16-bit halves. An fp32 value's exponent is in the second of its two.
   const auto* halves = reinterpret_cast<const uint16_t*>(data);
   for (int64_t half = pieces * 8 + first; half < bytes / 2; half += step) {
     if (dtype != DType::kFp32 || half % 2 == 1) {

@@ -3,17 +3,18 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/key_heads.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/round_up.h"
 
 namespace rondo::cuda {
 
 struct HeadGrid {
-  __device__ int KeyHead() const { return blockIdx.x * key_heads_per_head >> 32; }
+  __device__ int KeyHead() const { return key_heads.Of(blockIdx.x); }
 
-  uint64_t key_heads_per_head;  // In units of 2^-32, rounded up, so that no block has to divide.
-  // A grid that is resident all at once can have its states ready before the kernel ahead ends.
+  KeyHeadMap key_heads;
+  // Whether the whole grid is resident at once. Its blocks then load and replay their states while
+  // the previous kernel is still running: see overlap.cuh.
   bool starts_early;
 };
 
@@ -23,7 +24,7 @@ inline cudaError_t LaunchHeadGrid(void (*kernel)(Batch, HeadGrid), int threads, 
   const OperatorSpec& spec = batch.op.spec;
   const int64_t blocks = int64_t{batch.num_segments} * spec.value_heads;
   const HeadGrid grid = {
-      .key_heads_per_head = CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads),
+      .key_heads = KeyHeadMap::For(spec),
       .starts_early = batch.overlaps && blocks <= int64_t{resident} * batch.gpu.multiprocessors};
   return LaunchKernel(kernel,
                       {.grid = dim3(spec.value_heads, batch.num_segments),

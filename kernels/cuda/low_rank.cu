@@ -3,7 +3,7 @@
 //
 // Work. A block takes one head of one segment, a band of rows at a time, and holds the band in
 // registers. It replays the journal. Then each warp turns one of the next few tokens into a step in
-// shared memory, and all take those in order.
+// shared memory, and the whole block applies those steps in order.
 //
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
 #include "kernels/cuda/launch.h"
@@ -19,7 +19,7 @@ using low_rank::Step;
 
 constexpr int kThreads = 128;
 constexpr int kGroup = kThreads / WarpTeam::kSize;  // Tokens that are read at a time.
-constexpr int kSteps = kGroup + 1;                  // With the one before them.
+constexpr int kSteps = kGroup + 1;                  // In scratch: a group, and the step before it.
 
 // A warp asks the cache for the first kilobyte or less of an array.
 template <typename Element>
@@ -47,15 +47,15 @@ class BandRun {
   __device__ void Advance() {
     PrefetchGroup(0);
     if (segment_.read_slot != kNoSlot) {
-      tile_.Load(In(segment_.read_slot).Checkpoint());
-      if (Trapezoidal) last_ = In(segment_.read_slot).Carry();
+      tile_.Load(BandIn(segment_.read_slot).BaseState());
+      if (Trapezoidal) last_ = BandIn(segment_.read_slot).Carry();
       PrefetchJournal();
     }
     ClearScratch();
     if constexpr (Trapezoidal) {
-      ReadGroup(0);  // Its loads overlap those of the checkpoint.
+      ReadGroup(0);  // Its loads overlap those of the base state.
       for (int entry = 0; entry < segment_.journal_length; ++entry) {
-        Apply(In(segment_.read_slot).EntryOfMamba3(entry));
+        Apply(BandIn(segment_.read_slot).EntryOfMamba3(entry));
       }
     } else {
       for (int first = 0; first < segment_.journal_length; first += kGroup) ReplayRwkv7(first);
@@ -66,7 +66,7 @@ class BandRun {
     for (int first = 0; first < segment_.num_tokens; first += kGroup) {
       const int end = min(first + kGroup, segment_.num_tokens);
       __syncthreads();
-      if (Trapezoidal) TurnGroup(first, end);
+      if (Trapezoidal) RotateGroup(first, end);
       for (int token = first; token < end; ++token) Consume(token);
       __syncthreads();
       if (Trapezoidal && segment_.persist != Persist::kState) RecordGroup(first);
@@ -78,7 +78,7 @@ class BandRun {
  private:
   static __device__ int WarpIndex() { return threadIdx.x / WarpTeam::kSize; }
 
-  __device__ low_rank::BandInSlot In(Slot slot) const {
+  __device__ low_rank::BandInSlot BandIn(Slot slot) const {
     return {op_, band_, StateIn(batch_.pool, slot), segment_.journal_start};
   }
 
@@ -99,7 +99,8 @@ class BandRun {
     return batch_.input + (segment_.first_token + token) * op_.record.input_bytes;
   }
 
-  // Without these two, a block would wait for memory once for each vector that it reads.
+  // Without this and PrefetchGroup, a block would wait for memory once for each vector that it
+  // reads.
   __device__ void PrefetchJournal() const {
     const auto prefetch = [&](const Step& step, int decays) {
       Prefetch(step.decay, decays);
@@ -111,9 +112,9 @@ class BandRun {
     if (Trapezoidal && WarpIndex() == kGroup - 1) prefetch(last_, op_.spec.angles);
     for (int entry = WarpIndex(); entry < segment_.journal_length; entry += kGroup) {
       if constexpr (Trapezoidal) {
-        prefetch(In(segment_.read_slot).EntryOfMamba3(entry), op_.slot.decay_pitch);
+        prefetch(BandIn(segment_.read_slot).EntryOfMamba3(entry), op_.slot.decay_pitch);
       } else {
-        Prefetch(In(segment_.read_slot).EntryOfRwkv7(entry).key,
+        Prefetch(BandIn(segment_.read_slot).EntryOfRwkv7(entry).key,
                  low_rank::Rwkv7EntryFloats(op_.slot.pitch, op_.spec.value_dim));
       }
     }
@@ -135,6 +136,7 @@ class BandRun {
     prefetch(op_.record.beta, band_.head, Trapezoidal ? 1 : spec.key_dim);
   }
 
+  // Each warp turns one of the tokens from `first` on into a step.
   __device__ void ReadGroup(int first) const {
     const int token = first + WarpIndex();
     if (token >= segment_.num_tokens) return;
@@ -148,17 +150,17 @@ class BandRun {
       if (segment_.persist != Persist::kState) {
         low_rank::CopyEntry<WarpTeam>(
             op_, band_, EntryIn(step),
-            In(segment_.write_slot).EntryOfRwkv7(segment_.journal_length + token));
+            BandIn(segment_.write_slot).EntryOfRwkv7(segment_.journal_length + token));
       }
       low_rank::DeriveRwkv7Step<WarpTeam>(op_, band_.head, step);
     }
   }
 
-  // A group of entries, which become steps as tokens do.
+  // Replays a group of journal entries. Each warp first turns one into a step.
   __device__ void ReplayRwkv7(int first) {
     const int end = min(first + kGroup, static_cast<int>(segment_.journal_length));
     if (const int entry = first + WarpIndex(); entry < end) {
-      low_rank::CopyEntry<WarpTeam>(op_, band_, In(segment_.read_slot).EntryOfRwkv7(entry),
+      low_rank::CopyEntry<WarpTeam>(op_, band_, BandIn(segment_.read_slot).EntryOfRwkv7(entry),
                                     EntryIn(StepOf(entry)));
       low_rank::DeriveRwkv7Step<WarpTeam>(op_, band_.head, StepOf(entry));
     }
@@ -167,21 +169,22 @@ class BandRun {
     __syncthreads();
   }
 
-  // A thread an angle.
-  __device__ void TurnGroup(int first, int end) const {
+  // Each thread takes one angle through the group's tokens, since angles accumulate.
+  __device__ void RotateGroup(int first, int end) const {
     for (int j = threadIdx.x; j < op_.spec.angles; j += kThreads) {
       for (int token = first; token < end; ++token) {
-        low_rank::Turn(op_, j, token == first ? last_ : StepOf(token - 1), StepOf(token));
+        low_rank::Rotate(op_, j, token == first ? last_ : StepOf(token - 1), StepOf(token));
       }
     }
     __syncthreads();
   }
 
-  // The next group is about to be read into the same steps, so all must wait.
+  // Writes the group's journal entries. The barrier keeps the next group from overwriting them
+  // in scratch.
   __device__ void RecordGroup(int first) const {
     const int token = first + WarpIndex();
     if (token < segment_.num_tokens) {
-      const Step entry = In(segment_.write_slot).EntryOfMamba3(segment_.journal_length + token);
+      const Step entry = BandIn(segment_.write_slot).EntryOfMamba3(segment_.journal_length + token);
       low_rank::CopyKeys<WarpTeam>(op_, op_.slot.decay_pitch, StepOf(token), entry);
       low_rank::CopyUpdates<WarpTeam>(op_, band_, StepOf(token), entry);
     }
@@ -189,8 +192,8 @@ class BandRun {
   }
 
   __device__ void Store() {
-    const low_rank::BandInSlot target = In(segment_.write_slot);
-    tile_.Store(target.Checkpoint());
+    const low_rank::BandInSlot target = BandIn(segment_.write_slot);
+    tile_.Store(target.BaseState());
     if (!Trapezoidal) return;
     // The old carry may be in the same place. Other threads, and later bands, read its keys.
     __syncthreads();
@@ -221,6 +224,7 @@ class BandRun {
     }
   }
 
+  // Applies a token's step, and writes its outputs.
   __device__ void Consume(int token) {
     const OperatorSpec& spec = op_.spec;
     const Step step = StepOf(token);
@@ -242,7 +246,7 @@ class BandRun {
   const low_rank::Band band_;
   float* const scratch_;
   Tile tile_;
-  Step last_;  // Only `mamba3` follows it.
+  Step last_;  // The previous step, which only `mamba3` needs.
 };
 
 template <bool Trapezoidal, typename Tile>

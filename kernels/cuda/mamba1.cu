@@ -1,9 +1,11 @@
 // `mamba1` with K = 16 and 16-bit inputs. selective_scan.cu has the recurrence.
 //
 // Work. Four lanes share a few rows, with four columns of each, in registers. Decode is bound by
-// memory, so its warps work apart, with no barrier. Prefill is bound by instructions, eight for
-// each element and step. It takes the tokens a tile at a time, and each thread prepares and
+// memory, so its warps work independently, with no barrier. Prefill is bound by instructions, eight
+// for each element and step. It takes the tokens a tile at a time, and each thread prepares and
 // finishes four neighbouring rows of two tokens, with vector loads and stores.
+//
+// To prepare a row is to find its step size and update, and to finish it is to write its output.
 //
 // Precision. fp32. The two kernels have the same bits, since the end of a long append may reach
 // either.
@@ -24,17 +26,6 @@ constexpr int kDecodeRows = kThreads;  // Of a block.
 constexpr int kPrefillRows = 64;
 constexpr int kTileTokens = 16;
 
-using Quad = Strip<4>;
-
-__device__ __forceinline__ Quad LoadQuad(const float* from) {
-  const float4 quad = *reinterpret_cast<const float4*>(from);
-  return {quad.x, quad.y, quad.z, quad.w};
-}
-
-__device__ __forceinline__ float4 Float4Of(const Quad& quad) {
-  return {quad[0], quad[1], quad[2], quad[3]};
-}
-
 template <typename Element>
 __device__ __forceinline__ Quad Widen(uint2 bits) {
   const auto* elements = reinterpret_cast<const Element*>(&bits);
@@ -45,8 +36,8 @@ __device__ __forceinline__ int KeyHead(const OperatorSpec& spec) {
   return spec.key_heads == 1 ? 0 : blockIdx.z / (spec.value_heads / spec.key_heads);
 }
 
-// One quad of `Rows` rows, which are `Spacing` apart. A grid has segments along x, then the bands
-// of a head, then heads.
+// A thread's part of the state: four columns of each of `Rows` rows, which are `Spacing` apart. A
+// grid has segments along x, then the bands of a head, then heads.
 template <int Rows, int Spacing>
 class RowQuads {
  public:
@@ -59,14 +50,14 @@ class RowQuads {
         quad_(quad),
         offset_((head * op_.spec.value_dim + row) * kKeyDim + quad * kFloatsPerVector) {}
 
-  // The checkpoint, with the journal replayed.
+  // Loads the rates and the base state, and replays the journal.
   __device__ void Load() {
 #pragma unroll
     for (int r = 0; r < Rows; ++r) rates_[r] = LoadQuad(op_.rate + Offset(r));
     if (segment_.read_slot != kNoSlot) {
-      const float* checkpoint = StateIn(batch_.pool, segment_.read_slot);
+      const float* base_state = StateIn(batch_.pool, segment_.read_slot);
 #pragma unroll
-      for (int r = 0; r < Rows; ++r) state_[r] = LoadQuad(checkpoint + Offset(r));
+      for (int r = 0; r < Rows; ++r) state_[r] = LoadQuad(base_state + Offset(r));
     }
 #pragma unroll
     for (Quad& rates : rates_) rates = MakeStrip<4>([&](int c) { return -kLog2E * rates[c]; });
@@ -83,17 +74,17 @@ class RowQuads {
   }
 
   __device__ void Store() const {
-    float* checkpoint = StateIn(batch_.pool, segment_.write_slot);
+    float* base_state = StateIn(batch_.pool, segment_.write_slot);
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      *reinterpret_cast<float4*>(checkpoint + Offset(r)) = Float4Of(state_[r]);
+      *reinterpret_cast<float4*>(base_state + Offset(r)) = ToFloat4(state_[r]);
     }
   }
 
   __device__ void Step(int r, float size, const Quad& key, float update) {
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      state_[r][c] = Stepped(state_[r][c], rates_[r][c], size, key[c], update);
+      state_[r][c] = StepElement(state_[r][c], rates_[r][c], size, key[c], update);
     }
   }
 
@@ -104,7 +95,7 @@ class RowQuads {
     return sum;
   }
 
-  // Of the whole head.
+  // A journal entry of the whole head.
   struct Entry {
     float* key;
     float* sizes;
@@ -134,10 +125,6 @@ class RowQuads {
   Quad state_[Rows] = {};
   Quad rates_[Rows];  // -A, in base 2.
 };
-
-__device__ __forceinline__ float Output(const OperatorSpec& spec, float sum, float skip, float x) {
-  return __fmaf_rn(skip, x, __fmul_rn(sum, spec.q_scale));
-}
 
 // The four lanes that share four rows each prepare and finish one of them.
 template <typename Element>
@@ -193,7 +180,7 @@ __global__ void __launch_bounds__(kThreads, 7) Decode(const __grid_constant__ Ba
       entry.sizes[row] = size;
       entry.updates[row] = update;
       // Value heads that share a key all write it.
-      if (first_row == 0) reinterpret_cast<float4*>(entry.key)[quad] = Float4Of(key);
+      if (first_row == 0) reinterpret_cast<float4*>(entry.key)[quad] = ToFloat4(key);
     }
 
     float mine = 0;
@@ -206,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, 7) Decode(const __grid_constant__ Ba
       sum += __shfl_xor_sync(~0U, sum, 2);
       if (r == quad) mine = sum;
     }
-    const float output = Output(op.spec, mine, skip, x);
+    const float output = RowOutput(op.spec, mine, skip, x);
     std::byte* outputs = batch.output + (segment.first_token + token) * layout.output_bytes;
     if (layout.fp32_output) {
       reinterpret_cast<float*>(outputs)[channel] = output;
@@ -224,7 +211,7 @@ constexpr int kShare = kTileTokens * kRowQuads / kThreads;  // Tokens that a thr
 struct Inputs {
   uint2 x[kShare];
   uint2 dt[kShare];
-  uint2 vector;
+  uint2 key_or_query;
 };
 
 struct alignas(16) Tile {
@@ -282,7 +269,8 @@ class Band {
   static_assert(kTileTokens * 2 * kRowLanes == kThreads &&
                 kPrefillRows / 2 * kRowLanes == kThreads);
 
-  // Neighbouring lanes read the same key, and lanes two apart the same steps.
+  // The columns and the pair of rows whose state the thread holds. Neighbouring lanes read the same
+  // key, and lanes two apart the same steps.
   static __device__ int HeldQuad() { return threadIdx.x / 2 % kRowLanes; }
   static __device__ int HeldPair() { return threadIdx.x / (2 * kRowLanes) * 2 + threadIdx.x % 2; }
 
@@ -305,7 +293,7 @@ class Band {
       copy(inputs.x[i], PreparedToken(i), layout.value, channel_);
       copy(inputs.dt[i], PreparedToken(i), layout.gate, channel_);
     }
-    copy(inputs.vector, threadIdx.x / (2 * kRowLanes),
+    copy(inputs.key_or_query, threadIdx.x / (2 * kRowLanes),
          threadIdx.x / kRowLanes % 2 == 0 ? layout.key : layout.query, key_column_);
     __pipeline_commit();
   }
@@ -323,10 +311,11 @@ class Band {
             sizes[r], sizes[r + 1], __fmul_rn(sizes[r], x[r]), __fmul_rn(sizes[r + 1], x[r + 1])};
       }
     }
-    reinterpret_cast<float4*>(tile_.vectors)[threadIdx.x] = Float4Of(Widen<Element>(inputs.vector));
+    reinterpret_cast<float4*>(tile_.vectors)[threadIdx.x] =
+        ToFloat4(Widen<Element>(inputs.key_or_query));
   }
 
-  // The sums are stored last, since no load of a later step could be moved ahead of that.
+  // The sums are stored last, since the compiler would not move a later step's loads above a store.
   template <int Count>
   __device__ void TakeSteps(int first) {
     float2 sums[Count];
@@ -358,12 +347,12 @@ class Band {
       const Quad x = Widen<Element>(inputs.x[i]);
       const Quad outputs = MakeStrip<4>([&](int r) {
         const float sum = (parts[0][r] + parts[1][r]) + (parts[2][r] + parts[3][r]);
-        return Output(op_.spec, sum, skips[r], x[r]);
+        return RowOutput(op_.spec, sum, skips[r], x[r]);
       });
       std::byte* record = batch_.output + int64_t{segment_.first_token + token} *
                                               static_cast<int>(op_.record.output_bytes);
       if (op_.record.fp32_output) {
-        *reinterpret_cast<float4*>(record + channel_ * sizeof(float)) = Float4Of(outputs);
+        *reinterpret_cast<float4*>(record + channel_ * sizeof(float)) = ToFloat4(outputs);
       } else {
         uint2 bits;
 #pragma unroll

@@ -25,7 +25,8 @@ constexpr int kPairs = kKeyDim / 2;
 constexpr int kThreads = 2 * kPairs;
 constexpr int kWarps = kThreads / WarpTeam::kSize;
 constexpr int kMimoRank = 4;
-// A token is staged while other threads may still be taking the one before it, and that one's last.
+// A token is staged while other threads may still be applying the one before it, which also reads
+// its own predecessor.
 constexpr int kTokenSteps = 3;
 
 using Tile = StateTile<kThreads, 8, 4, 4, true>;
@@ -40,7 +41,7 @@ struct alignas(16) Step {
 
 template <int Rank>
 struct Shared {
-  Step<Rank> journal[1 + kJournalSteps];  // After the carry.
+  Step<Rank> journal[1 + kJournalSteps];  // The carry, and then the entries.
   Step<Rank> tokens[kTokenSteps];
   float queries[2][Rank][kKeyDim];
 };
@@ -69,12 +70,12 @@ class Head {
   __device__ void Advance() {
     const bool early = grid_.starts_early;
     if (early) AdmitSuccessor();
-    // Loads return in order, so those with arithmetic ahead of them go first.
+    // Loads return in order. The inputs go first, since they need arithmetic before they are used.
     Inputs<Rank> inputs = {};
     if (!early) inputs = AwaitInputs();
     LoadParameters();
     FetchJournal();
-    if (segment_.read_slot != kNoSlot) tile_.Load(Checkpoint(segment_.read_slot));
+    if (segment_.read_slot != kNoSlot) tile_.Load(BaseState(segment_.read_slot));
     const float angle_before = angle_;
     if (!early) Stage(0, inputs);
     __pipeline_wait_prior(0);
@@ -105,22 +106,21 @@ class Head {
   static __device__ int Channel(int side) {
     return Rank == 1 ? 2 * Pair() + side : Pair() + side * kPairs;
   }
-  // Those that have the keys also have a row each, and the last warp has the weights.
+  // The first half of the block stages the keys, and a value each. The second stages the queries,
+  // and its last thread the weights.
   static __device__ bool HasKeys() { return threadIdx.x < kPairs; }
   static __device__ bool HasWeights() { return threadIdx.x == kThreads - 1; }
   static_assert(kPairs == kValueDim);
 
-  __device__ bool Turns() const { return Pair() < op_.spec.angles; }
+  __device__ bool Rotates() const { return Pair() < op_.spec.angles; }
 
-  __device__ DType Type() const {
-    return op_.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
-  }
+  __device__ DType Type() const { return Assume16Bit(op_.spec.dtype); }
 
-  __device__ float* Checkpoint(Slot slot) const {
+  __device__ float* BaseState(Slot slot) const {
     return StateIn(batch_.pool, slot) + int64_t{blockIdx.x} * kValueDim * kKeyDim;
   }
 
-  // The carry as entry -1, whose decay is only angles.
+  // Entry -1 is the carry, whose `decay` has the angles and no weights.
   __device__ low_rank::Step StepIn(Slot slot, int entry) const {
     const SlotLayout& layout = op_.slot;
     float* floats = StateIn(batch_.pool, slot);
@@ -141,7 +141,7 @@ class Head {
     dt_bias_ = op_.dt_bias[blockIdx.x];
     skip_ = op_.d[blockIdx.x];
     if constexpr (Rank == 1) LoadBiases(0, biases_);
-    if (segment_.read_slot != kNoSlot && Turns()) {
+    if (segment_.read_slot != kNoSlot && Rotates()) {
       angle_ = StepIn(segment_.read_slot, segment_.journal_length - 1).decay[Pair()];
     }
   }
@@ -152,7 +152,7 @@ class Head {
     biases[1] = all[Channel(1)];
   }
 
-  // A warp an entry.
+  // Each warp copies whole entries to shared memory, starting with the carry.
   __device__ void FetchJournal() {
     if (segment_.read_slot == kNoSlot) {
       for (int i = 0; i < Rank; ++i) {
@@ -182,7 +182,7 @@ class Head {
     __pipeline_commit();
   }
 
-  // Of the first token.
+  // Loads the first token, once the previous kernel has written it.
   __device__ Inputs<Rank> AwaitInputs() const {
     if (batch_.overlaps) AwaitPredecessor();
     return Fetch(0);
@@ -197,7 +197,7 @@ class Head {
       return reinterpret_cast<const uint16_t*>(record + tensor)[index];
     };
     inputs.dt = load(layout.gate, blockIdx.x);
-    if (Turns()) inputs.angle = load(layout.angle, Pair());
+    if (Rotates()) inputs.angle = load(layout.angle, Pair());
     if (HasKeys()) inputs.x = load(layout.value, blockIdx.x * kValueDim + Pair());
     if (HasWeights()) {
       inputs.a = load(layout.rate, blockIdx.x);
@@ -212,7 +212,8 @@ class Head {
     return inputs;
   }
 
-  // Also records the token's entry, if the segment keeps them.
+  // Rotates a token into a step in shared memory, and writes its journal entry if the segment keeps
+  // entries.
   __device__ void Stage(int token, const Inputs<Rank>& inputs) {
     if (token >= segment_.num_tokens) return;
     const OperatorSpec& spec = op_.spec;
@@ -220,9 +221,9 @@ class Head {
     const float size = ClampedStep(spec, ToFloat(Type(), inputs.dt) + dt_bias_);
     float sine = 0;
     float cosine = 1;
-    if (Turns()) {
-      const float turn = low_rank::TurnOf(ToFloat(Type(), inputs.angle), size);
-      angle_ = low_rank::AddTurn(angle_, turn);
+    if (Rotates()) {
+      const float rotation = low_rank::RotationOf(ToFloat(Type(), inputs.angle), size);
+      angle_ = low_rank::AddAngles(angle_, rotation);
       sincospif(angle_ * std::numbers::inv_pi_v<float>, &sine, &cosine);
     }
     if (HasWeights()) {
@@ -246,25 +247,25 @@ class Head {
 
     if (segment_.persist == Persist::kState || !(HasKeys() || HasWeights())) return;
     const low_rank::Step entry = StepIn(segment_.write_slot, segment_.journal_length + token);
-    if (HasKeys()) return Keep(step, angle_, entry);
+    if (HasKeys()) return CopyToSlot(step, angle_, entry);
 #pragma unroll
     for (int i = 0; i < kNumTrapezoidWeights; ++i) entry.decay[spec.angles + i] = step.weights[i];
   }
 
   // Copies the thread's share of the keys, updates and angles to a slot.
-  __device__ void Keep(const Step<Rank>& step, float angle, const low_rank::Step& to) const {
+  __device__ void CopyToSlot(const Step<Rank>& step, float angle, const low_rank::Step& to) const {
 #pragma unroll
     for (int i = 0; i < Rank; ++i) {
       to.Key(i)[Channel(0)] = step.keys[i][Channel(0)];
       to.Key(i)[Channel(1)] = step.keys[i][Channel(1)];
       to.Updates(i)[Pair()] = step.updates[i][Pair()];
     }
-    if (Turns()) to.decay[Pair()] = angle;
+    if (Rotates()) to.decay[Pair()] = angle;
   }
 
   __device__ void Store(const Step<Rank>& last, float angle) {
-    tile_.Store(Checkpoint(segment_.write_slot));
-    if (HasKeys()) Keep(last, angle, StepIn(segment_.write_slot, -1));
+    tile_.Store(BaseState(segment_.write_slot));
+    if (HasKeys()) CopyToSlot(last, angle, StepIn(segment_.write_slot, -1));
   }
 
   __device__ void AddProducts(const Step<Rank>& step, float weight) {

@@ -59,7 +59,7 @@ class alignas(16) BandNorm {
                          int column) {
     __pipeline_wait_prior(0);
     __syncthreads();
-    const DType dtype = batch.op.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
+    const DType dtype = Assume16Bit(batch.op.spec.dtype);
     const bool deferred = norm.deferred.parts > 0;
     const auto for_each_part = [&](auto visit) {
 #pragma unroll 1

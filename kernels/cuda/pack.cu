@@ -16,7 +16,11 @@ __device__ uint32_t MixValue(float value, int index) {
   return bits ^ bits >> 16;
 }
 
-// Returns what this thread saw.
+__device__ bool AreAligned(const std::byte* from, const std::byte* to) {
+  return (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to)) % sizeof(uint4) == 0;
+}
+
+// Copies the thread's share of the block's row, and returns what it found in those values.
 template <typename F>
 __device__ PackArguments::Finding MoveRow(const PackArguments::Tensor& tensor, std::byte* record) {
   using Element = F::Element;
@@ -42,10 +46,7 @@ template <typename F>
 __global__ void __launch_bounds__(kThreads) Pack(const __grid_constant__ PackArguments arguments) {
   const PackArguments::Tensor& tensor = arguments.tensors[blockIdx.y];
   std::byte* record = arguments.records + blockIdx.x * arguments.record_bytes;
-  const bool wide = tensor.elements % F::kWidth == 0 && (reinterpret_cast<uintptr_t>(tensor.data) |
-                                                         reinterpret_cast<uintptr_t>(record)) %
-                                                                sizeof(uint4) ==
-                                                            0;
+  const bool wide = tensor.elements % F::kWidth == 0 && AreAligned(tensor.data, record);
   __shared__ uint32_t digest;
   if (threadIdx.x == 0) digest = 0;
   const PackArguments::Finding own =

@@ -7,8 +7,8 @@
 // q and k stay as they arrived; their norms go into u and the output, which are scalars.
 //
 // Work. A block takes a band of rows of one head of one segment, and holds it in registers. A few
-// lanes share kRows rows, with 16 columns of each. The block reads the checkpoint, replays the
-// journal (kernels/slot.h), runs the tokens, and then writes either a checkpoint or, far more
+// lanes share kRows rows, with 16 columns of each. The block reads the base state, replays the
+// journal (kernels/slot.h), runs the tokens, and then writes either a base state or, far more
 // often, only the new entries.
 //
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
@@ -18,6 +18,7 @@
 #include <variant>
 
 #include "kernels/cuda/element.cuh"
+#include "kernels/cuda/key_heads.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/output_norm.cuh"
 #include "kernels/cuda/overlap.cuh"
@@ -55,7 +56,7 @@ struct Traits : Tiling {
 
 // What the host works out so that no block has to divide.
 struct GridConstants {
-  uint64_t key_heads_per_head;  // In units of 2^-32, rounded up.
+  KeyHeadMap key_heads;
   // How far ahead in the grid a block prefetches.
   unsigned segments_ahead;
   unsigned bands_ahead;
@@ -115,7 +116,7 @@ class Band {
         shared_(shared),
         segment_(batch.SegmentAt(blockIdx.z)),
         head_(blockIdx.y),
-        key_head_(blockIdx.y * grid.key_heads_per_head >> 32),
+        key_head_(grid.key_heads.Of(blockIdx.y)),
         first_row_(blockIdx.x * T::kBandRows) {}
 
   __device__ void Advance() {
@@ -129,7 +130,7 @@ class Band {
     // Otherwise the tokens go first: loads return in order, and they have arithmetic ahead of them.
     Inputs inputs = {};
     if (!early) inputs = AwaitInputs();
-    LoadCheckpoint();
+    LoadBaseState();
     FetchJournal();
     if (T::kExact && !T::kShort && threadIdx.x == kThreads / 2) PrefetchAhead();
     if (!early) StageGroup(0, inputs);
@@ -137,7 +138,7 @@ class Band {
     __syncthreads();
 
     for (int entry = 0; entry < segment_.journal_length; ++entry) Replay(shared_.journal[entry]);
-    if (segment_.persist == Persist::kStateThenEntries) StoreCheckpoint();
+    if (segment_.persist == Persist::kStateThenEntries) StoreBaseState();
     if (early) {
       StageGroup(0, AwaitInputs());
       __syncthreads();
@@ -153,7 +154,7 @@ class Band {
       }
       TakeStep(token);
     }
-    if (segment_.persist == Persist::kState) StoreCheckpoint();
+    if (segment_.persist == Persist::kState) StoreBaseState();
     WithNorm([&](auto& norm) { norm.Finish(norm_, batch_, segment_, FirstOutput()); });
   }
 
@@ -190,7 +191,7 @@ class Band {
     return T::kExact || first_row_ + row < op_.spec.value_dim;
   }
   __device__ DType Type() const {
-    if (T::kExact) return op_.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
+    if (T::kExact) return Assume16Bit(op_.spec.dtype);
     return op_.spec.dtype;
   }
 
@@ -228,12 +229,12 @@ class Band {
     }
   }
 
-  __device__ void LoadCheckpoint() {
+  __device__ void LoadBaseState() {
     if (segment_.read_slot == kNoSlot) return;
     ForEachQuad(segment_.read_slot, [](const float4* from, float* s) { Spread(*from, s); });
   }
 
-  __device__ void StoreCheckpoint() {
+  __device__ void StoreBaseState() {
     ForEachQuad(segment_.write_slot, [](float4* to, const float* s) {
       // Streaming, since a whole step's traffic will pass through the cache before this is read.
       asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(s[0]), "f"(s[1]),
@@ -514,7 +515,7 @@ cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stre
   const dim3 grid(CeilDiv(spec.value_dim, T::kBandRows), spec.value_heads, batch.num_segments);
   const unsigned ahead = 2 * batch.gpu.multiprocessors;
   const GridConstants constants = {
-      .key_heads_per_head = CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads),
+      .key_heads = KeyHeadMap::For(spec),
       .segments_ahead = ahead / (grid.x * grid.y),
       .bands_ahead = ahead % (grid.x * grid.y),
       .first_wave = static_cast<unsigned>(T::kResidentBlocks * batch.gpu.multiprocessors)};

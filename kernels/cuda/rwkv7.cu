@@ -22,7 +22,7 @@ constexpr int kPairs = kDim / 2;
 constexpr int kEntryFloats = low_rank::Rwkv7EntryFloats(kDim, kDim);
 static_assert(kPairs == WarpTeam::kSize);
 
-// As in a slot.
+// A journal entry, as it lies in a slot: see low_rank::Rwkv7Entry.
 struct Entry {
   float2 key[kPairs];
   float2 rate[kPairs];
@@ -31,7 +31,7 @@ struct Entry {
 };
 static_assert(sizeof(Entry) == kEntryFloats * sizeof(float));
 
-// It starts as an entry, whose key and rate are then replaced.
+// An Entry is copied over its first four vectors. DeriveKeys then replaces the key and the rate.
 struct alignas(16) Step {
   float added_key[kDim];
   float erased_key[kDim];  // Negated.
@@ -77,21 +77,21 @@ class Head {
     if (early) AdmitSuccessor();
     if (threadIdx.x == 0) shared_.segment = batch_.SegmentAt(blockIdx.y);
     __syncthreads();
-    // Loads return in order, so those with arithmetic ahead of them go first.
+    // Loads return in order. The inputs go first, since they need arithmetic before they are used.
     Inputs inputs = {};
     if (!early) {
       if (batch_.overlaps) AwaitPredecessor();
       inputs = Fetch(0);
     }
     FetchJournal();
-    if (segment_.read_slot != kNoSlot) tile_.Load(Checkpoint(segment_.read_slot));
+    if (segment_.read_slot != kNoSlot) tile_.Load(BaseState(segment_.read_slot));
     if (!early) Stage(0, inputs);
     DeriveJournal();
     __syncthreads();
 
 #pragma unroll 1
     for (int entry = 0; entry < segment_.journal_length; ++entry) Apply(shared_.journal[entry]);
-    if (segment_.persist == Persist::kStateThenEntries) StoreCheckpoint();
+    if (segment_.persist == Persist::kStateThenEntries) StoreBaseState();
     if (early) AwaitPredecessor();
 #pragma unroll 1
     for (int first = 0; first < segment_.num_tokens; first += kWarps) {
@@ -105,7 +105,7 @@ class Head {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) Consume(first, i);
     }
-    if (segment_.persist == Persist::kState) StoreCheckpoint();
+    if (segment_.persist == Persist::kState) StoreBaseState();
   }
 
  private:
@@ -115,11 +115,9 @@ class Head {
     return reinterpret_cast<float2*>(vector)[Lane()];
   }
 
-  __device__ DType Type() const {
-    return op_.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
-  }
+  __device__ DType Type() const { return Assume16Bit(op_.spec.dtype); }
 
-  __device__ float* Checkpoint(Slot slot) const {
+  __device__ float* BaseState(Slot slot) const {
     return StateIn(batch_.pool, slot) + int64_t{blockIdx.x} * kDim * kDim;
   }
 
@@ -129,9 +127,9 @@ class Head {
     return StateIn(batch_.pool, slot) + op_.slot.keys + index * kEntryFloats;
   }
 
-  __device__ void StoreCheckpoint() { tile_.Store(Checkpoint(segment_.write_slot)); }
+  __device__ void StoreBaseState() { tile_.Store(BaseState(segment_.write_slot)); }
 
-  // The first warp, which has the only token of most segments, comes last.
+  // Entries are dealt out from the last warp, since the first has the only token of most segments.
   __device__ void ForEntriesOfWarp(auto visit) const {
 #pragma unroll 1
     for (int entry = kWarps - 1 - Warp(); entry < segment_.journal_length; entry += kWarps) {
@@ -171,7 +169,7 @@ class Head {
                               low_rank::AddedKey(key.y, rate.y, k_a_.y)};
   }
 
-  // The warp's token of the group from `first` on.
+  // Loads the warp's token, of the kWarps tokens from `first` on.
   __device__ Inputs Fetch(int first) const {
     const int token = first + Warp();
     if (token >= segment_.num_tokens) return {};
@@ -187,7 +185,8 @@ class Head {
             .a = load(layout.beta, blockIdx.x)};
   }
 
-  // Also records the token's entry, if the segment keeps them.
+  // Turns the warp's token into a step in shared memory, and writes its journal entry if the
+  // segment keeps entries.
   __device__ void Stage(int first, const Inputs& inputs) {
     const int token = first + Warp();
     if (token >= segment_.num_tokens) return;
@@ -196,9 +195,7 @@ class Head {
     };
     const OperatorSpec& spec = op_.spec;
     const auto as_given = [](float x) { return x; };
-    const float2 rate = widen(inputs.a, [&](float a) {
-      return spec.beta_as_given ? a : __fmul_rn(spec.beta_scale, QuickSigmoid(a));
-    });
+    const float2 rate = widen(inputs.a, [&](float a) { return QuickBeta(spec, a); });
     const float2 decay = widen(inputs.w, [&](float w) {
       return low_rank::DecayOf(
           spec.gate == Gate::kLog ? w : low_rank::kLeastLogDecay * QuickSigmoid(w));
@@ -227,6 +224,7 @@ class Head {
                       recalled);
   }
 
+  // Applies the i-th staged token, and writes its output.
   __device__ void Consume(int first, int i) {
     Apply(shared_.tokens[i]);
     std::byte* output =

@@ -8,8 +8,8 @@
 // Work. A block holds a band of one key head's rows in registers, a few lanes to a row, and takes
 // the tokens a tile at a time. Each thread prepares a few of the tile's step sizes, all run the
 // tile, and each then finishes the outputs whose step sizes it prepared. Every element needs an
-// exponential of its own at every step, so arithmetic sets the pace of a prefill,
-// and time is never split: the bits do not depend on how the tokens were cut.
+// exponential of its own at every step, so arithmetic sets the pace of a prefill. Tokens are taken
+// in order, so the bits do not depend on how they were sliced.
 //
 // Precision. fp32. The order of a row's sum depends on key_dim alone.
 #include "kernels/cuda/element.cuh"
@@ -24,8 +24,8 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// `RowLanes` threads share `Rows` rows, with `Quads` float4s of each. An input has `InputBytes`,
-// which 0 leaves open.
+// `RowLanes` threads share `Rows` rows, with `Quads` float4s of each. `InputBytes` is the size of
+// an input's elements, or 0 if that is known only at run time.
 template <int RowLanes, int Quads, int Rows, int Tokens, int InputBytes>
 struct Tiling {
   static constexpr int kRowLanes = RowLanes;
@@ -84,19 +84,19 @@ class Band {
         rows_(min(T::kBandRows, key_head_rows - static_cast<int>(blockIdx.y) * T::kBandRows)) {}
 
   __device__ void Advance() {
-    // Loads return in order, and the tokens have arithmetic ahead of them, so they go first.
+    // Loads return in order. The inputs go first, since they need arithmetic before they are used.
     Inputs<T> next = {};
     if (!batch_.overlaps) next = Fetch(0);
     const float bias = op_.dt_bias[PreparedRow()];
     const float skip = op_.d[PreparedRow()];
-    LoadRatesAndCheckpoint();
+    LoadRatesAndBaseState();
 #pragma unroll 1
     for (int first = 0; first < segment_.journal_length; first += T::kTokens) {
       const int count = min(T::kTokens, segment_.journal_length - first);
       StageEntries(first, count);
       RunTile<false>(count);
     }
-    if (segment_.persist == Persist::kStateThenEntries) StoreCheckpoint();
+    if (segment_.persist == Persist::kStateThenEntries) StoreBaseState();
 
     if (batch_.overlaps) {
       AwaitPredecessor();
@@ -110,13 +110,13 @@ class Band {
       RunTile<true>(TokensFrom(first));
       WriteOutputs(first, inputs, skip);
     }
-    if (segment_.persist == Persist::kState) StoreCheckpoint();
+    if (segment_.persist == Persist::kState) StoreBaseState();
   }
 
  private:
   using RowPart = float[T::kQuads * 4];
 
-  // Of those that the thread holds, within the band.
+  // The thread's r-th row within the band, and the first column of one of its quads.
   static __device__ int Row(int r) {
     return r * (kThreads / T::kRowLanes) + threadIdx.x / T::kRowLanes;
   }
@@ -124,7 +124,8 @@ class Band {
     return (quad * T::kRowLanes + threadIdx.x % T::kRowLanes) * 4;
   }
 
-  // Among the rows of all heads. Threads past the band's end repeat its last row.
+  // The row whose step sizes and outputs the thread computes, among those of all heads. Threads
+  // past the band's end repeat its last row.
   __device__ int PreparedRow() const {
     return first_row_ + min(static_cast<int>(threadIdx.x % T::kBandRows), rows_ - 1);
   }
@@ -132,7 +133,7 @@ class Band {
   __device__ DType Type() const {
     if (T::kInputBytes == 0) return op_.spec.dtype;
     if (T::kInputBytes == 4) return DType::kFp32;
-    return op_.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
+    return Assume16Bit(op_.spec.dtype);
   }
 
   __device__ int TokensFrom(int first) const {
@@ -177,31 +178,31 @@ class Band {
     to[3] = scale * quad.w;
   }
 
-  __device__ void LoadRatesAndCheckpoint() {
+  __device__ void LoadRatesAndBaseState() {
     if (segment_.read_slot != kNoSlot) {
-      const float* checkpoint = StateIn(batch_.pool, segment_.read_slot);
-      ForEachQuad([&](int r, int c, int at) { ReadQuad(checkpoint + at, state_[r] + c); });
+      const float* base_state = StateIn(batch_.pool, segment_.read_slot);
+      ForEachQuad([&](int r, int c, int at) { ReadQuad(base_state + at, state_[r] + c); });
     }
     ForEachQuad([&](int r, int c, int at) { ReadQuad(op_.rate + at, rates_[r] + c, -kLog2E); });
   }
 
-  __device__ void StoreCheckpoint() const {
-    float* checkpoint = StateIn(batch_.pool, segment_.write_slot);
+  __device__ void StoreBaseState() const {
+    float* base_state = StateIn(batch_.pool, segment_.write_slot);
     ForEachQuad([&](int r, int c, int at) {
       const float* s = state_[r] + c;
-      *reinterpret_cast<float4*>(checkpoint + at) = {s[0], s[1], s[2], s[3]};
+      *reinterpret_cast<float4*>(base_state + at) = {s[0], s[1], s[2], s[3]};
     });
   }
 
-  // The parts of a journal entry in a slot.
+  // The parts of a journal entry in a slot. `part` is SlotLayout::decays or SlotLayout::updates.
   __device__ int RingIndex(int entry) const {
     return (segment_.journal_start + entry) & (op_.slot.ring - 1);
   }
-  __device__ float* Key(Slot slot, int entry) const {
+  __device__ float* EntryKey(Slot slot, int entry) const {
     return StateIn(batch_.pool, slot) + op_.slot.keys +
            (blockIdx.z * op_.slot.ring + RingIndex(entry)) * op_.slot.pitch;
   }
-  __device__ float& OfRow(Slot slot, int64_t part, int entry, int row) const {
+  __device__ float& EntryValue(Slot slot, int64_t part, int entry, int row) const {
     const int head = (first_row_ + row) / op_.spec.value_dim;
     const int skipped = (head * (op_.slot.ring - 1) + RingIndex(entry)) * op_.spec.value_dim;
     return StateIn(batch_.pool, slot)[part + skipped + first_row_ + row];
@@ -210,13 +211,14 @@ class Band {
   __device__ void StageEntries(int first, int count) {
     const Slot slot = segment_.read_slot;
     ForRowShare(count, [&](int /*i*/, int entry, int row) {
-      tile_.steps[entry][row] = row < rows_
-                                    ? RowStep{OfRow(slot, op_.slot.decays, first + entry, row),
-                                              OfRow(slot, op_.slot.updates, first + entry, row)}
-                                    : RowStep{};
+      tile_.steps[entry][row] =
+          row < rows_ ? RowStep{EntryValue(slot, op_.slot.decays, first + entry, row),
+                                EntryValue(slot, op_.slot.updates, first + entry, row)}
+                      : RowStep{};
     });
     ForColumnShare(count, [&](int /*i*/, int entry, int column) {
-      tile_.keys[entry][column] = column < op_.slot.pitch ? Key(slot, first + entry)[column] : 0;
+      tile_.keys[entry][column] =
+          column < op_.slot.pitch ? EntryKey(slot, first + entry)[column] : 0;
       tile_.queries[entry][column] = 0;
     });
   }
@@ -245,7 +247,7 @@ class Band {
     return inputs;
   }
 
-  // Also records the tokens' entries, if the segment keeps them.
+  // Puts the tokens' steps in the tile, and writes their journal entries if the segment keeps them.
   __device__ void StageTokens(int first, const Inputs<T>& inputs, float bias) {
     ForRowShare(T::kTokens, [&](int i, int token, int row) {
       const float size = RowStepSize(op_.spec, ToFloat(Type(), inputs.dt[i]) + bias);
@@ -264,12 +266,12 @@ class Band {
     const int first_entry = segment_.journal_length + first;
     ForRowShare(TokensFrom(first), [&](int /*i*/, int token, int row) {
       if (row >= rows_) return;
-      OfRow(slot, op_.slot.decays, first_entry + token, row) = tile_.steps[token][row].size;
-      OfRow(slot, op_.slot.updates, first_entry + token, row) = tile_.steps[token][row].update;
+      EntryValue(slot, op_.slot.decays, first_entry + token, row) = tile_.steps[token][row].size;
+      EntryValue(slot, op_.slot.updates, first_entry + token, row) = tile_.steps[token][row].update;
     });
     ForColumnShare(blockIdx.y == 0 ? TokensFrom(first) : 0, [&](int /*i*/, int token, int column) {
       if (column < op_.slot.pitch)
-        Key(slot, first_entry + token)[column] = tile_.keys[token][column];
+        EntryKey(slot, first_entry + token)[column] = tile_.keys[token][column];
     });
   }
 
@@ -287,7 +289,7 @@ class Band {
     __syncthreads();
   }
 
-  // The sums are stored last, since no load of a later step could be moved ahead of that.
+  // The sums are stored last, since the compiler would not move a later step's loads above a store.
   template <int Count>
   __device__ void TakeSteps(int first) {
     float sums[Count][T::kRows] = {};
@@ -313,7 +315,7 @@ class Band {
       const RowStep step = tile_.steps[token][Row(r)];
 #pragma unroll
       for (int c = 0; c < T::kQuads * 4; ++c) {
-        state_[r][c] = Stepped(state_[r][c], rates_[r][c], step.size, key[c], step.update);
+        state_[r][c] = StepElement(state_[r][c], rates_[r][c], step.size, key[c], step.update);
         sums[r] = __fmaf_rn(state_[r][c], query[c], sums[r]);
       }
     }
@@ -334,8 +336,7 @@ class Band {
         sum += (parts[0] + parts[1]) + (parts[2] + parts[3]);
       }
       const float x = ToFloat(Type(), inputs.x[i]);
-      StoreFloat(dtype, __fmaf_rn(skip, x, __fmul_rn(sum, op_.spec.q_scale)),
-                 outputs + int64_t{token} * stride, 0);
+      StoreFloat(dtype, RowOutput(op_.spec, sum, skip, x), outputs + int64_t{token} * stride, 0);
     });
   }
 

@@ -31,9 +31,15 @@ __device__ __forceinline__ float RowStepSize(const OperatorSpec& spec, float bia
 }
 
 // One element of the state after a step. Its `rate` is -A, in base 2.
-__device__ __forceinline__ float Stepped(float state, float rate, float size, float key,
-                                         float update) {
+__device__ __forceinline__ float StepElement(float state, float rate, float size, float key,
+                                             float update) {
   return __fmaf_rn(key, update, __fmul_rn(state, DecayFactor(__fmul_rn(rate, size))));
+}
+
+// From a row's product with the query. `skip` is the row's D.
+__device__ __forceinline__ float RowOutput(const OperatorSpec& spec, float sum, float skip,
+                                           float x) {
+  return __fmaf_rn(skip, x, __fmul_rn(sum, spec.q_scale));
 }
 
 }  // namespace rondo::cuda

@@ -14,7 +14,8 @@
 
 namespace rondo::cuda {
 
-// As it lies in memory. It is plain words, which the compiler moves with the widest instructions.
+// A strip as it lies in memory. It is plain words, which the compiler moves with the widest
+// instructions.
 template <typename Element, int Width>
 struct Packed {
   using Word = std::conditional_t<Width != 1, uint4,
@@ -39,6 +40,17 @@ __device__ __forceinline__ Strip<Width> MakeStrip(At at) {
   return strip;
 }
 
+// Four floats, which one instruction loads or stores.
+using Quad = Strip<4>;
+
+__device__ __forceinline__ Quad ToQuad(float4 x) { return {x.x, x.y, x.z, x.w}; }
+__device__ __forceinline__ float4 ToFloat4(const Quad& x) { return {x[0], x[1], x[2], x[3]}; }
+
+__device__ __forceinline__ Quad LoadQuad(const float* from) {
+  return ToQuad(*reinterpret_cast<const float4*>(from));
+}
+
+// How strips of one element type and width move between memory and fp32.
 template <typename ElementType, int Width>
 struct Format {
   using Element = ElementType;
@@ -47,7 +59,7 @@ struct Format {
   using Fp32 = Format<float, Width>;
   static constexpr int kWidth = Width;
 
-  // Apart from Widen, so that several loads can be in flight before the first is needed.
+  // Separate from Widen, so that several loads can be in flight before the first is needed.
   static __device__ Bits Fetch(const void* from) { return *static_cast<const Bits*>(from); }
 
   static __device__ Values Widen(const Bits& bits) {

@@ -1,4 +1,4 @@
-// Describes a matrix in global memory to Hopper's copy engine (TMA).
+// Describes a matrix in global memory to Hopper's Tensor Memory Accelerator (TMA).
 #pragma once
 
 #include <cuda.h>

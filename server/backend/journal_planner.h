@@ -12,7 +12,7 @@
 namespace rondo {
 
 // Slots past the end of the pool, large enough for any program's state, in which an export can
-// settle a journal without touching the session. A pool with n of them ends at ScratchSlot(n).
+// flush a journal without touching the session. A pool with n of them ends at ScratchSlot(n).
 Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes = 0);
 
 // Cuts a run's segment at its checkpoints. Taken in order, each piece reads the slot that the one
@@ -20,7 +20,7 @@ Slot ScratchSlot(const BackendOptions& options, int index, int64_t least_bytes =
 std::vector<Segment> CutAtCheckpoints(const Segment& segment,
                                       std::span<const Checkpoint> checkpoints);
 
-// Knows what the journal of every slot holds (see kernels/slot.h), and decides when a checkpoint
+// Knows what the journal of every slot holds (see kernels/slot.h), and decides when a base state
 // is rewritten. Back ends plan each job as it starts, on the thread that starts it.
 class JournalPlanner {
  public:
@@ -33,11 +33,11 @@ class JournalPlanner {
   // The same for runs whose tokens lie end to end, from `first_token` on.
   std::vector<Segment> PlanRuns(int model, std::span<const TokenRun> runs, int first_token = 0);
 
-  // A segment of no tokens that leaves the state, less its draft tokens, as a checkpoint in a
+  // A segment of no tokens that leaves the state, less its draft tokens, as a base state in a
   // scratch slot. It is also the `before` of the export's StateLayout::Copies.
   Segment PlanExport(const StateTransfer& transfer, Slot scratch) const;
 
-  // Notes that the slot now holds a checkpoint, and the draft from the start of its journal.
+  // Notes that the slot now holds a base state, and the draft from the start of its journal.
   void PlanImport(int model, const StateTransfer& transfer);
 
   // Notes that the child's slot is now a copy of the parent's, byte for byte.

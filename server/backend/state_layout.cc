@@ -40,18 +40,18 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
   const SlotLayout slot = SlotLayoutOf(spec);
   const int64_t offset = TakeFloats(slot.end);
   recurrences_.push_back({name, spec, offset});
-  const auto add_checkpoint = [&](const char* suffix, Shape shape, int64_t array, int64_t pitch) {
-    parts_.push_back({.kind = Part::Kind::kCheckpoint,
+  const auto add_base_state = [&](const char* suffix, Shape shape, int64_t array, int64_t pitch) {
+    parts_.push_back({.kind = Part::Kind::kBaseState,
                       .name = name + suffix,
                       .shape = std::move(shape),
                       .offset = offset + array,
                       .pitch = pitch});
   };
-  add_checkpoint("", StateShape(spec), 0, slot.pitch);
+  add_base_state("", StateShape(spec), 0, slot.pitch);
   if (const std::optional<CarryShapes> carry = CarryShapesOf(spec)) {
-    add_checkpoint(".last_keys", carry->keys, slot.last_keys, slot.pitch);
-    add_checkpoint(".last_values", carry->values, slot.last_values, spec.value_dim);
-    add_checkpoint(".angles", carry->angles, slot.angles, spec.angles);
+    add_base_state(".last_keys", carry->keys, slot.last_keys, slot.pitch);
+    add_base_state(".last_values", carry->values, slot.last_values, spec.value_dim);
+    add_base_state(".angles", carry->angles, slot.angles, spec.angles);
   }
 
   // Each array of the journal is [heads, ring, step].
@@ -139,7 +139,7 @@ std::vector<StateCopy> StateLayout::Copies(int draft_tokens, const Segment& befo
                         .rows = floats / part.shape.back(),
                         .columns = part.shape.back(),
                         .pitch = part.pitch,
-                        .is_checkpoint = part.kind == Part::Kind::kCheckpoint});
+                        .is_base_state = part.kind == Part::Kind::kBaseState});
     }
   }
   return copies;

@@ -28,7 +28,7 @@ struct StateCopy {
   int64_t rows;
   int64_t columns;
   int64_t pitch;
-  bool is_checkpoint;  // Of a recurrence. An export must first replay the journal onto it.
+  bool is_base_state;  // Of a recurrence. An export must first replay the journal onto it.
 };
 
 class StateLayout {
@@ -80,7 +80,7 @@ class StateLayout {
  private:
   // A canonical tensor, or for the last two kinds one token's part of it.
   struct Part {
-    enum class Kind { kCheckpoint, kWindow, kJournalEntry, kDraftRow };
+    enum class Kind { kBaseState, kWindow, kJournalEntry, kDraftRow };
 
     bool per_draft_token() const { return kind == Kind::kJournalEntry || kind == Kind::kDraftRow; }
 

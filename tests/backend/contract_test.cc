@@ -205,7 +205,7 @@ TEST_P(ContractTest, ADraftOutlastsAnExportAndAFork) {
   });
 }
 
-// They are more than a GPU settles at once.
+// They are more than a GPU flushes at once.
 TEST_P(ContractTest, ManyStatesMoveInOneJob) {
   constexpr int kSlots = 40;
   const OperatorSpec spec = TunedSpec(Family::kKda, DType::kBf16, 32, 32);

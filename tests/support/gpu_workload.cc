@@ -177,16 +177,16 @@ absl::Status GpuWorkload::Verify(int steps) {
                                           stride, head_bytes, count * readouts, cudaMemcpyDefault),
                              "read the outputs"));
 
-  // A prefill of no tokens settles the journal.
+  // A prefill of no tokens flushes the journal.
   const Slot slot = SlotOf(options_.copies - 1, options_.lengths.size() - 1);
-  const Segment settle =
+  const Segment flush =
       planner_.PlanRun(0, {.read_slot = slot, .write_slot = slot, .phase = Phase::kPrefill});
-  ABSL_ASSIGN_OR_RETURN(const auto segments, cuda::Upload<Segment>({&settle, 1}, "segments"));
+  ABSL_ASSIGN_OR_RETURN(const auto segments, cuda::Upload<Segment>({&flush, 1}, "segments"));
   ABSL_RETURN_IF_ERROR(
       Check(cuda::LaunchRecurrent(
                 {.op = view_, .segments = segments.get(), .num_segments = 1, .pool = pool_.get()},
                 nullptr),
-            "settle the state"));
+            "flush the state"));
   std::vector<float> final_state(state.size());
   ABSL_RETURN_IF_ERROR(Check(
       cudaMemcpy(final_state.data(), StateIn(pool_.get(), slot) + initial_.size() - state.size(),

@@ -7,7 +7,7 @@ inline constexpr int kMmaRows = 16;  // Of a warp's product.
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
 
-// Of a row in the layout of shared memory that wgmma and the copy engine share.
+// The bytes of a row in the layout of shared memory that wgmma and TMA share.
 inline constexpr int kSwizzleBytes = 128;
 
 }  // namespace rondo::cuda

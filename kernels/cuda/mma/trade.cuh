@@ -6,8 +6,8 @@
 
 namespace rondo::cuda {
 
-// Of two lanes that are `distance` apart, the lower gets both their `low`s and the upper both their
-// `high`s. So lanes that hold pairs of columns come to hold longer runs of them.
+// A 2 x 2 transpose between lanes that are `distance` apart: the lower lane gets both `low`s, and
+// the upper both `high`s. So lanes that hold pairs of columns come to hold longer runs of them.
 __device__ __forceinline__ void Trade(uint32_t& low, uint32_t& high, int distance) {
   const bool upper = (Lane() & distance) != 0;
   const uint32_t received = __shfl_xor_sync(~0U, upper ? low : high, distance);

@@ -15,8 +15,8 @@ namespace rondo::cuda {
 
 inline constexpr int kPanelChannels = kSwizzleBytes / 2;
 
-// A matrix in shared memory: panels of 64 channels, in the 128-byte swizzle that wgmma and the copy
-// engine share.
+// A matrix in shared memory: panels of 64 channels, in the 128-byte swizzle that wgmma and TMA
+// share.
 template <typename Element, int Rows, int Dim>
 struct alignas(1024) SwizzledTile {
   static constexpr int kPanels = Dim / kPanelChannels;
@@ -50,7 +50,7 @@ __device__ __forceinline__ uint64_t DescribeRows(const void* rows) {
   return kSwizzle128 | kToNextEightRows | (SharedAddress(rows) & kWithinBlock) / 16;
 }
 
-// Starts the copy engine on a range of bytes, whose arrival counts towards the barrier `loaded`.
+// Starts a TMA copy of a range of bytes, whose arrival counts towards the barrier `loaded`.
 __device__ __forceinline__ void CopyBulk(void* to, const void* from, int bytes, void* loaded,
                                          Reads how) {
   using cute::TMA::CacheHintSm90;

@@ -1,4 +1,4 @@
-// The stages in which every column of a token stands alone. A thread takes one strip, in fp32.
+// The elementwise stages of a network. A thread takes one strip, in fp32.
 #include "kernels/cuda/network/launch.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"

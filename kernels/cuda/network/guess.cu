@@ -1,4 +1,5 @@
-// A block takes one run. It finds the best candidate, and then copies two rows.
+// A block takes one run. It finds the last pass's best candidate, and then writes the next pass's
+// input: that token's embedding, and the last pass's hidden state.
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/network/guess.h"
 #include "kernels/cuda/network/logit_row.cuh"
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kRowThreads) Guess(const GuessArguments argume
         if (first + i < arguments.candidates) best = Larger()(best, KeyOf(scores[i], first + i));
       }
     }
-    id = IdOf(OverBlock(best, Larger()));
+    id = IdOf(ReduceBlock(best, Larger()));
     if (threadIdx.x == 0) run.ids[arguments.passes] = run.guesses[arguments.passes - 1] = id;
   }
 

@@ -11,9 +11,9 @@
 
 namespace rondo::cuda {
 
-// A run whose tokens but the first are to be guessed.
+// A run whose first token is known, and whose next `count` tokens are to be guessed.
 struct alignas(16) GuessedRun {
-  const float* kept;  // The output before its first token. Null for zeros.
+  const float* kept;  // The model's hidden state before the first token. Null for zeros.
   int32_t* ids;       // Its tokens, among the batch's.
   int32_t* guesses;   // Also gets the guesses. May be pinned host memory.
   int32_t count;
@@ -21,9 +21,9 @@ struct alignas(16) GuessedRun {
 
 struct GuessArguments {
   const GuessedRun* runs;
-  int passes;  // That the head has made.
+  int passes;  // How many the head has made so far.
   Rows rows;   // One for each run.
-  int input;   // This and the next are first columns.
+  int input;   // The first columns of the head's input and output.
   int output;
   int hidden_size;
   int candidates;

@@ -1,6 +1,7 @@
 // What a block can find out about one row of logits without sorting it.
 //
-// Filters. Each keeps the tokens whose keys (logit_summary.cuh) are at least some floor.
+// Filters. A token's key orders it by logit (logit_summary.cuh). So min_p, top_k and top_p each
+// keep the tokens whose keys are at least some threshold, which is called a floor.
 //
 // Work. A row is cut into at most a part for each thread, which holds that part's largest key. A
 // pass over the row skips the parts that lie wholly below the floor: for top_k = 20, all but 20.
@@ -22,7 +23,7 @@ inline constexpr unsigned kWholeWarp = ~0U;
 
 // Each of these gives every thread of the warp, or of the block, the same result.
 template <typename T, typename Combine>
-__device__ T OverWarp(T value, Combine combine) {
+__device__ T ReduceWarp(T value, Combine combine) {
   for (int lanes = 1; lanes < 32; lanes *= 2) {
     value = combine(value, __shfl_xor_sync(kWholeWarp, value, lanes));
   }
@@ -30,17 +31,17 @@ __device__ T OverWarp(T value, Combine combine) {
 }
 
 template <typename T, typename Combine>
-__device__ T OverBlock(T value, Combine combine) {
+__device__ T ReduceBlock(T value, Combine combine) {
   __shared__ T of_warp[32];
-  value = OverWarp(value, combine);
+  value = ReduceWarp(value, combine);
   __syncthreads();
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return OverWarp(of_warp[threadIdx.x % 32], combine);
+  return ReduceWarp(of_warp[threadIdx.x % 32], combine);
 }
 
-// Over the lanes of a warp, up to and with this one.
-__device__ inline uint64_t RunningSum(uint64_t value) {
+// The sum over the lanes of a warp, up to and including this one.
+__device__ inline uint64_t InclusiveScan(uint64_t value) {
   for (unsigned lanes = 1; lanes < 32; lanes *= 2) {
     const uint64_t earlier = __shfl_up_sync(kWholeWarp, value, lanes);
     if (threadIdx.x % 32 >= lanes) value += earlier;
@@ -55,7 +56,7 @@ struct Sum {
   }
 };
 
-// A row's parts. A warp reads one together.
+// A row, cut into at most kRowThreads parts of `size` logits. A whole warp reads each part.
 struct Parts {
   static constexpr int kWarpLogits = 32 * 4;
 
@@ -75,8 +76,7 @@ struct Parts {
     const int end = min((part + 1) * size, vocabulary);
 #pragma unroll 2
     for (int id = part * size + threadIdx.x % 32 * 4; id < end; id += kWarpLogits) {
-      const float4 quad = *reinterpret_cast<const float4*>(row + id);
-      const float logits[] = {quad.x, quad.y, quad.z, quad.w};
+      const Quad logits = LoadQuad(row + id);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (id + i < end) visit(id + i, logits[i]);
@@ -84,7 +84,7 @@ struct Parts {
     }
   }
 
-  // From the row's summaries. 0 for a part past the end.
+  // A part's largest key, from the row's summaries. 0 for a part past the end.
   __device__ Key BestOf(int part, const LogitSummary* summaries) const {
     static_assert(kWarpLogits % LogitSummary::kLogits == 0);
     const int end = LogitSummary::CountFor(min((part + 1) * size, vocabulary));
@@ -103,8 +103,8 @@ struct Parts {
 
 // A token's probability at a temperature, unnormalised.
 struct Weight {
-  // So many temperatures below the largest logit, a weight has been rounded down to 0.
-  static constexpr float kReach = 28;
+  // A weight rounds down to 0 once (largest - logit) / temperature reaches this.
+  static constexpr float kUnderflow = 28;
 
   __device__ uint64_t operator()(Key key) const {
     return __float2ull_rz(__expf((LogitOf(key) - largest) * inverse_temperature) * 0x1p40F);
@@ -117,9 +117,9 @@ struct Weight {
 // Every thread of the block calls each method, and gets the same result.
 class LogitRow {
  public:
-  // `mine` is the largest key of Parts::Mine().
-  __device__ LogitRow(const Parts& parts, Key mine)
-      : parts_(parts), mine_(mine), best_(OverBlock(mine, Larger())) {}
+  // `part_best` is the largest key of Parts::Mine().
+  __device__ LogitRow(const Parts& parts, Key part_best)
+      : parts_(parts), part_best_(part_best), best_(ReduceBlock(part_best, Larger())) {}
 
   __device__ Key best() const { return best_; }
 
@@ -130,25 +130,27 @@ class LogitRow {
   }
 
   // Raises the floor until it keeps `count` tokens, and with `ties` any that equal the last.
-  __device__ Key KeepCount(Key floor, int count, bool ties) const {
+  __device__ Key TopKFloor(Key floor, int count, bool ties) const {
     const Key compared = ties ? ~kIdBits : ~Key{0};
     const auto one = [](Key /*key*/) { return uint64_t{1}; };
     const auto wanted = [&](uint64_t /*total*/) { return static_cast<uint64_t>(count); };
     const auto rounded_up = [&](Key key) { return (key + ~compared) & compared; };
-    // The best tokens of `count` parts are that many already, so no other part needs reading.
-    floor = rounded_up(
-        Select(floor, one, wanted, [&](Key /*low*/, auto visit) { visit(mine_ & compared); }));
-    return rounded_up(Select(floor, one, wanted, [&](Key low, auto visit) {
+    // First by the parts' best tokens. The best `count` parts hold that many tokens between them,
+    // so no other part needs reading.
+    floor = rounded_up(RadixSelect(floor, one, wanted,
+                                   [&](Key /*low*/, auto visit) { visit(part_best_ & compared); }));
+    return rounded_up(RadixSelect(floor, one, wanted, [&](Key low, auto visit) {
       ForEachToken(low, [&](Key key) { visit(key & compared); });
     }));
   }
 
   // Raises the floor until it keeps the fewest tokens that hold `share` of the weight above it.
-  __device__ Key KeepShare(Key floor, float share, Weight weight) const {
+  __device__ Key TopPFloor(Key floor, float share, Weight weight) const {
     const auto wanted = [&](uint64_t total) {
       return static_cast<uint64_t>(ceil(static_cast<double>(total) * share));
     };
-    return Select(floor, weight, wanted, [&](Key low, auto visit) { ForEachToken(low, visit); });
+    return RadixSelect(floor, weight, wanted,
+                       [&](Key low, auto visit) { ForEachToken(low, visit); });
   }
 
   // The first id at which the running sum of the kept weights exceeds `uniform` times their total.
@@ -159,30 +161,33 @@ class LogitRow {
     ForEachPart(floor, [&](int part) {
       uint64_t sum = 0;
       ForEachOfPart(part, floor, [&](Key key) { sum += weight(key); });
-      sum = OverWarp(sum, Sum());
+      sum = ReduceWarp(sum, Sum());
       if (threadIdx.x % 32 == 0) of_part[part] = sum;
     });
     __syncthreads();
-    Crossing found = Cross(of_part[threadIdx.x], [&](uint64_t total) {
+    Crossing found = FindCrossing(of_part[threadIdx.x], [&](uint64_t total) {
       return static_cast<uint64_t>(static_cast<double>(total) * uniform) + 1;
     });
     for (int first = found.thread * parts_.size;; first += kRowThreads) {
       const int id = first + static_cast<int>(threadIdx.x);
       const Key key = id < parts_.vocabulary ? KeyOf(parts_.row[id], id) : 0;
-      found = Cross(key >= floor ? weight(key) : 0, [&](uint64_t /*total*/) { return found.left; });
+      found = FindCrossing(key >= floor ? weight(key) : 0,
+                           [&](uint64_t /*total*/) { return found.remaining; });
       if (found.thread != Crossing::kNone) return first + found.thread;
     }
   }
 
  private:
+  // Where a running sum over the threads reaches a wanted amount.
   struct Crossing {
     static constexpr int kNone = -1;
 
     int thread;
-    uint64_t left;  // Of the amount wanted, after the threads before that one, or after all.
+    uint64_t remaining;  // What is still wanted before that thread, or with kNone, after all.
   };
 
-  // A bin of a histogram. Shared memory adds only 32 bits at once without a loop.
+  // A bin of a histogram. Its sum is in two halves, since a 64-bit atomicAdd on shared memory
+  // compiles to a loop.
   struct Bin {
     __device__ void Add(uint64_t amount) {
       const auto low_half = static_cast<uint32_t>(amount);
@@ -211,7 +216,7 @@ class LogitRow {
 
   template <typename Visit>
   __device__ void ForEachPart(Key floor, Visit visit) const {
-    for (unsigned lanes = __ballot_sync(kWholeWarp, mine_ >= floor); lanes != 0;
+    for (unsigned lanes = __ballot_sync(kWholeWarp, part_best_ >= floor); lanes != 0;
          lanes &= lanes - 1) {
       visit(Parts::OfLane(__ffs(static_cast<int>(lanes)) - 1));
     }
@@ -226,32 +231,32 @@ class LogitRow {
 
   // The first thread at which the running sum of the amounts reaches wanted(total), at least 1.
   template <typename Wanted>
-  __device__ static Crossing Cross(uint64_t amount, Wanted wanted) {
-    const uint64_t in_warp = RunningSum(amount);
+  __device__ static Crossing FindCrossing(uint64_t amount, Wanted wanted) {
+    const uint64_t in_warp = InclusiveScan(amount);
     if (threadIdx.x % 32 == 31) shared().of_warp[threadIdx.x / 32] = in_warp;
     __syncthreads();
     const uint64_t of_warp = shared().of_warp[threadIdx.x % 32];
-    const uint64_t of_warps = RunningSum(of_warp);
+    const uint64_t of_warps = InclusiveScan(of_warp);
     const uint64_t total = __shfl_sync(kWholeWarp, of_warps, 31);
     const uint64_t before =
         __shfl_sync(kWholeWarp, of_warps - of_warp, threadIdx.x / 32) + in_warp - amount;
-    const uint64_t mark = wanted(total);
-    if (before < mark && mark <= before + amount) {
-      shared().crossing = {static_cast<int>(threadIdx.x), mark - before};
+    const uint64_t target = wanted(total);
+    if (before < target && target <= before + amount) {
+      shared().crossing = {static_cast<int>(threadIdx.x), target - before};
     }
     __syncthreads();
-    return total < mark ? Crossing{Crossing::kNone, mark - total} : shared().crossing;
+    return total < target ? Crossing{Crossing::kNone, target - total} : shared().crossing;
   }
 
   // A floor, from `low` up, that keeps the fewest keys whose measures add up to wanted(total), or
   // `low` if all fall short. for_each(low, visit) gives at least the keys from `low` up. Each round
   // narrows the range to one bin of a histogram, until that bin has only one key.
   template <typename Measure, typename Wanted, typename ForEach>
-  __device__ Key Select(Key low, Measure measure, Wanted wanted, ForEach for_each) const {
+  __device__ Key RadixSelect(Key low, Measure measure, Wanted wanted, ForEach for_each) const {
     constexpr int kBinBits = 10;
     static_assert(kRowThreads == 1 << kBinBits);
     Bin* const bins = shared().bins;
-    uint64_t left = 0;
+    uint64_t remaining = 0;
     for (Key high = best_;;) {
       const int shift = max(64 - __clzll(static_cast<int64_t>(high - low)) - kBinBits, 0);
       __syncthreads();
@@ -261,19 +266,20 @@ class LogitRow {
         if (key >= low && key <= high) bins[(key - low) >> shift].Add(measure(key));
       });
       __syncthreads();
-      const Crossing found = Cross(bins[kRowThreads - 1 - threadIdx.x].sum(),
-                                   [&](uint64_t total) { return left > 0 ? left : wanted(total); });
+      const Crossing found =
+          FindCrossing(bins[kRowThreads - 1 - threadIdx.x].sum(),
+                       [&](uint64_t total) { return remaining > 0 ? remaining : wanted(total); });
       if (found.thread == Crossing::kNone) return low;
       const int bin = kRowThreads - 1 - found.thread;
       low += static_cast<Key>(bin) << shift;
       if (shift == 0 || bins[bin].keys == 1) return low;
       high = low + (Key{1} << shift) - 1;
-      left = found.left;
+      remaining = found.remaining;
     }
   }
 
   Parts parts_;
-  Key mine_;
+  Key part_best_;
   Key best_;
 };
 

@@ -1,4 +1,4 @@
-// Keys of tokens, and the LogitSummary of a few of them.
+// Sort keys of tokens, and the LogitSummary of a range of logits.
 //
 // A token's key has its logit in the high half and its complemented id in the low half, so keys
 // order tokens from the least likely up, and no two are equal.
@@ -33,8 +33,8 @@ struct Larger {
   __device__ Key operator()(Key a, Key b) const { return a > b ? a : b; }
 };
 
-// Of the logits from `first` on, which end at `vocabulary` if that comes sooner. quad_at(offset)
-// gives four of them.
+// Summarises LogitSummary::kLogits logits from `first` on, or fewer at the vocabulary's end.
+// quad_at(offset) gives four of them.
 template <typename QuadAt>
 __device__ __forceinline__ LogitSummary Summarize(int first, int vocabulary, QuadAt quad_at) {
   const int count = min(LogitSummary::kLogits, vocabulary - first);
@@ -42,7 +42,7 @@ __device__ __forceinline__ LogitSummary Summarize(int first, int vocabulary, Qua
     int offset = 0;
 #pragma unroll 4
     for (; offset + 4 <= count; offset += 4) {
-      const Strip<4> quad = quad_at(offset);
+      const Quad quad = quad_at(offset);
 #pragma unroll
       for (int i = 0; i < 4; ++i) visit(offset + i, quad[i]);
     }

@@ -1,8 +1,9 @@
 // From a row of logits to log-probabilities and a drawn token, as kernels/readout.h defines them.
 //
 // Work. The head's product summarises every row, or else a kernel here does. Then a block takes one
-// row and joins its summaries, which settles a greedy choice. logit_row.cuh has the rest. A draw
-// with rules first makes a changed copy of its row, since log-probabilities need the model's.
+// row and joins its summaries, which is all that a greedy choice needs. logit_row.cuh has the other
+// filters. A draw with rules first makes a changed copy of its row, since log-probabilities need
+// the model's.
 //
 // Precision. fp32, with every sum exact or in a fixed order, so a seed always gives the same token.
 #include <cfloat>
@@ -38,10 +39,8 @@ __global__ void __launch_bounds__(kThreads) SummarizeRows(const Logits logits) {
   const int first = index * LogitSummary::kLogits;
   if (first >= logits.vocabulary) return;
   const float* row = logits.data + blockIdx.y * logits.stride + first;
-  logits.SummariesOf(blockIdx.y)[index] = Summarize(first, logits.vocabulary, [&](int offset) {
-    const float4 quad = *reinterpret_cast<const float4*>(row + offset);
-    return Strip<4>{quad.x, quad.y, quad.z, quad.w};
-  });
+  logits.SummariesOf(blockIdx.y)[index] =
+      Summarize(first, logits.vocabulary, [&](int offset) { return LoadQuad(row + offset); });
 }
 
 // Calls visit(element) in some thread of a row's block, and then waits for them all.
@@ -51,9 +50,11 @@ __device__ void ForEachOf(std::span<const T> list, Visit visit) {
   __syncthreads();
 }
 
+// Penalises the tokens in `rules.seen`, and those that this batch has drawn since that list was
+// made.
 __device__ void Penalize(const Prediction& prediction, const LogitRules& rules, float* row) {
   const int32_t* recent = prediction.id - rules.drawn_since;
-  __shared__ bool done[kMaxDecodeTokens];  // With each recent token.
+  __shared__ bool done[kMaxDecodeTokens];  // Whether each recent token has been penalised.
   if (threadIdx.x < kMaxDecodeTokens) done[threadIdx.x] = false;
   __syncthreads();
   const auto penalize = [&](SeenToken token) {
@@ -71,7 +72,7 @@ __device__ void Penalize(const Prediction& prediction, const LogitRules& rules, 
   __syncthreads();
 }
 
-// Step 1 of Sampling, into `row`.
+// Copies the logits to `row`, and applies step 1 of Sampling to the copy.
 __device__ LogitRow ApplyRules(const Prediction& prediction, const LogitRules& rules,
                                const Parts& logits, float* row) {
 #pragma unroll 4
@@ -95,28 +96,28 @@ __device__ LogitRow ApplyRules(const Prediction& prediction, const LogitRules& r
         row[id] = -INFINITY;
       }
     });
-    best = OverWarp(best, Larger());
+    best = ReduceWarp(best, Larger());
     if (threadIdx.x % 32 == lane) mine = best;
   }
   return {parts, mine};
 }
 
-// Steps 2 to 6.
+// Steps 2 to 6 of Sampling.
 __device__ int Sample(const LogitRow& row, const Sampling& sampling, float uniform) {
   if (row.best() < FloorOf(-FLT_MAX)) return kNoToken;
   if (sampling.temperature == 0) return IdOf(row.best());
   const Weight weight = {LogitOf(row.best()), fminf(1 / sampling.temperature, FLT_MAX)};
-  const float reach = fminf(-logf(sampling.min_p), Weight::kReach);
-  Key floor = FloorOf(fmaxf(weight.largest - reach * sampling.temperature, -FLT_MAX));
-  if (sampling.top_k > 0) floor = row.KeepCount(floor, sampling.top_k, /*ties=*/true);
-  if (sampling.top_p < 1) floor = row.KeepShare(floor, sampling.top_p, weight);
+  const float span = fminf(-logf(sampling.min_p), Weight::kUnderflow);
+  Key floor = FloorOf(fmaxf(weight.largest - span * sampling.temperature, -FLT_MAX));
+  if (sampling.top_k > 0) floor = row.TopKFloor(floor, sampling.top_k, /*ties=*/true);
+  if (sampling.top_p < 1) floor = row.TopPFloor(floor, sampling.top_p, weight);
   return row.Draw(floor, uniform, weight);
 }
 
 // The model's own probabilities.
 class Softmax {
  public:
-  // Every thread of the block joins the summaries of the first row.
+  // Every thread of the block must call it. `logits` has one row.
   __device__ explicit Softmax(const Logits& logits) : row_(logits.data) {
     const auto for_each = [&](auto visit) {
 #pragma unroll 4
@@ -125,11 +126,11 @@ class Softmax {
       }
     };
     for_each([&](LogitSummary part) { best_ = Larger()(best_, part.best); });
-    best_ = OverBlock(best_, Larger());
+    best_ = ReduceBlock(best_, Larger());
     float mass = 0;
     for_each(
         [&](LogitSummary part) { mass += part.mass * __expf(LogitOf(part.best) - largest()); });
-    log_sum_ = logf(OverBlock(mass, Sum()));
+    log_sum_ = logf(ReduceBlock(mass, Sum()));
   }
 
   __device__ bool finite() const { return !isnan(log_sum_); }
@@ -139,7 +140,7 @@ class Softmax {
     return {id, fmaxf(row_[id] - largest() - log_sum_, -FLT_MAX)};
   }
 
-  // It does not read the row.
+  // Needs only the summaries, so the row may never have been written.
   __device__ SampledToken ScoreLikeliest() const {
     return finite() ? SampledToken{IdOf(best_), 0 - log_sum_} : Score(kNoToken);
   }
@@ -152,13 +153,14 @@ class Softmax {
   float log_sum_;  // Of exp(logit - largest).
 };
 
+// Writes the `count` likeliest tokens, in order.
 __device__ void FindLikeliest(const LogitRow& row, const Softmax& softmax, int count,
                               SampledToken* top) {
   __shared__ Key keys[kMaxTopTokens];
   __shared__ int found;
   if (threadIdx.x == 0) found = 0;
   if (softmax.finite()) {
-    row.ForEachToken(row.KeepCount(FloorOf(-FLT_MAX), count, /*ties=*/false),
+    row.ForEachToken(row.TopKFloor(FloorOf(-FLT_MAX), count, /*ties=*/false),
                      [&](Key key) { keys[atomicAdd(&found, 1)] = key; });
   }
   __syncthreads();

@@ -169,10 +169,10 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void Export(int model, const StateTransfer& transfer, const Segment& settle) {
-    models_[model].runner->Run({settle}, {TokenRun{}});
-    for (const StateCopy& piece : models_[model].layout.Copies(transfer.draft_tokens, settle)) {
-      const float* slot = StateIn(pool(), piece.is_checkpoint ? export_slot_ : transfer.slot);
+  void Export(int model, const StateTransfer& transfer, const Segment& flush) {
+    models_[model].runner->Run({flush}, {TokenRun{}});
+    for (const StateCopy& piece : models_[model].layout.Copies(transfer.draft_tokens, flush)) {
+      const float* slot = StateIn(pool(), piece.is_base_state ? export_slot_ : transfer.slot);
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
                     slot + piece.in_slot + row * piece.pitch, piece.columns * sizeof(float));

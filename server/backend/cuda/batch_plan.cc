@@ -25,21 +25,22 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
   if (phase == Phase::kPrefill) {
     std::ranges::sort(std::span(segments_).first(num_runs_), std::greater(), &Segment::num_tokens);
   } else {
-    // Sorting them all would bunch the write-backs, which memory takes better spread out.
+    // Only the last few are sorted. Sorting all would bunch together those that rewrite their
+    // states, and memory is quicker when writes are spread among reads.
     const std::span tail = std::span(segments_).last(std::min(num_runs_, kJournalSteps));
     std::ranges::sort(tail, std::greater(), &Segment::journal_length);
   }
   if (!chunk_scan_) return;
 
-  // A chunk scan reads plain checkpoints. Settling into the write slot spares the read slot, which
-  // stays the session's if the append is cancelled.
+  // A chunk scan cannot replay a journal. Flushing that into the write slot spares the read slot,
+  // which stays the session's if the append is cancelled.
   for (int i = 0; i < num_runs_; ++i) {
     if (segments_[i].journal_length == 0) continue;
-    Segment settle = segments_[i];
-    settle.num_tokens = 0;
-    segments_[i].read_slot = settle.write_slot;
+    Segment flush = segments_[i];
+    flush.num_tokens = 0;
+    segments_[i].read_slot = flush.write_slot;
     segments_[i].journal_length = 0;
-    segments_.push_back(settle);
+    segments_.push_back(flush);
   }
 }
 
@@ -91,8 +92,8 @@ cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
     return error;
   }
 
-  if (const int settling = static_cast<int>(segments_.size()) - num_runs_; settling > 0) {
-    const cudaError_t error = LaunchRecurrent(batch_of(num_runs_, settling), stream);
+  if (const int flushing = static_cast<int>(segments_.size()) - num_runs_; flushing > 0) {
+    const cudaError_t error = LaunchRecurrent(batch_of(num_runs_, flushing), stream);
     if (error != cudaSuccess) return error;
   }
   // A split segment fills the GPU by itself. They are the longest, so they come first.

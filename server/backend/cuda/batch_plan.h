@@ -49,7 +49,7 @@ class BatchPlan {
   int num_tokens_;
 
   std::optional<int> forced_spans_;
-  // One for each run. Then, with a chunk scan, one for each journal that must be settled first, and
+  // One for each run. Then, with a chunk scan, one for each journal that must be flushed first, and
   // without, the later rounds.
   std::vector<Segment> segments_;
   std::vector<int> later_rounds_;  // How many segments each has.

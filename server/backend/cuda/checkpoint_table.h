@@ -11,14 +11,14 @@
 
 namespace rondo::cuda {
 
-// Tells the kernels of a network's batch where its prefills leave checkpoints.
+// Tells the kernels of a network's batch where its prefills leave checkpoints: see Checkpoints.
 class CheckpointTable {
  public:
   absl::Status Allocate(int max_batch_tokens) {
     return slots_.Allocate(Checkpoints::IndexOf(max_batch_tokens) + 1, "checkpoints");
   }
 
-  // There is a segment for each run. Returns what brings the device's copy up to date.
+  // There is a segment for each run. Returns the copy that updates the device's table.
   Transfer Plan(std::span<const TokenRun> runs, std::span<const Segment> segments) {
     std::vector<Slot> table;
     for (size_t i = 0; i < runs.size(); ++i) {

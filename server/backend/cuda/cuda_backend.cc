@@ -86,7 +86,7 @@ class CudaBackend final : public Backend {
                             cuda::MakeDeviceMemory(device_, options.device_staging_bytes));
     }
     if (ProductsMustNotOverlap(gpu_) && std::ranges::count_if(options.programs, NetworkOf) > 1) {
-      ABSL_RETURN_IF_ERROR(networks_turn_.emplace().Allocate());
+      ABSL_RETURN_IF_ERROR(network_turnstile_.emplace().Allocate());
     }
     for (int lane = 0; lane < options.lanes; ++lane) ABSL_RETURN_IF_ERROR(AddLane(options));
     for (const Program& program : options.programs)
@@ -94,16 +94,17 @@ class CudaBackend final : public Backend {
     return absl::OkStatus();
   }
 
-  // Runs every model on next to nothing, which loads the kernels of small batches and shows that
-  // they run.
+  // Runs a tiny decode and prefill of every model, which loads the kernels of small batches and
+  // shows that they run.
   absl::Status WarmUp(const BackendOptions& options) {
     for (int model = 0; model < std::ssize(models_); ++model) {
       if (models_[model].network) {
         ABSL_RETURN_IF_ERROR(models_[model].network->CaptureUsualGraphs());
       }
-      const Page page{static_cast<int64_t>(tools_[0].scratch) + models_[model].bound.slot_bytes()};
+      const Page page{static_cast<int64_t>(resources_[0].scratch) +
+                      models_[model].bound.slot_bytes()};
       const TokenRun empty = {
-          .read_slot = kNoSlot, .write_slot = tools_[0].scratch, .pages = {&page, 1}};
+          .read_slot = kNoSlot, .write_slot = resources_[0].scratch, .pages = {&page, 1}};
       std::vector runs(2, empty);
       runs[1].phase = Phase::kPrefill;
       if (const Network* network = NetworkOf(options.programs[model]);
@@ -158,12 +159,12 @@ class CudaBackend final : public Backend {
 
   void Start(int lane, Job job) override {
     lanes_[lane].Start(
-        std::visit([&](auto& kind) { return Plan(tools_[lane], std::move(kind)); }, job));
+        std::visit([&](auto& kind) { return Plan(resources_[lane], std::move(kind)); }, job));
   }
 
   std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override {
     std::optional<absl::StatusOr<JobTimes>> outcome = lanes_[lane].Poll();
-    if (outcome) tools_[lane].results.Report();
+    if (outcome) resources_[lane].results.Report();
     return outcome;
   }
 
@@ -174,8 +175,8 @@ class CudaBackend final : public Backend {
     std::unique_ptr<cuda::NetworkRunner> network;  // Null for an operator.
   };
 
-  // What a lane's job may use.
-  struct Tools {
+  // The buffers that belong to one lane.
+  struct LaneResources {
     Slot scratch;
     cuda::OperatorRunner operators;
     cuda::StateCopier states;
@@ -188,15 +189,15 @@ class CudaBackend final : public Backend {
     const int64_t scratch_bytes =
         static_cast<int64_t>(ScratchOf(options, index + 1)) - static_cast<int64_t>(scratch);
     const auto device_staging = device_memory_ ? device_memory_->staging() : std::span<std::byte>();
-    Tools& tools =
-        tools_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch, device_staging),
-                            cuda::StateCopier(gpu_, pool_.get(), scratch, scratch_bytes),
-                            cuda::ResultChecker(staging()));
+    LaneResources& resources =
+        resources_.emplace_back(scratch, cuda::OperatorRunner(pool_.get(), scratch, device_staging),
+                                cuda::StateCopier(gpu_, pool_.get(), scratch, scratch_bytes),
+                                cuda::ResultChecker(staging()));
     if (HasOperators(options)) {
-      ABSL_RETURN_IF_ERROR(tools.operators.Allocate(options));
+      ABSL_RETURN_IF_ERROR(resources.operators.Allocate(options));
     }
-    ABSL_RETURN_IF_ERROR(tools.states.Allocate(options));
-    ABSL_RETURN_IF_ERROR(tools.results.Allocate(options));
+    ABSL_RETURN_IF_ERROR(resources.states.Allocate(options));
+    ABSL_RETURN_IF_ERROR(resources.results.Allocate(options));
     ABSL_ASSIGN_OR_RETURN(cuda::Lane lane, cuda::Lane::Make(device_));
     lanes_.push_back(std::move(lane));
     return absl::OkStatus();
@@ -220,37 +221,37 @@ class CudaBackend final : public Backend {
     return models_[model].bound.recurrences.front().spec;
   }
 
-  cuda::Work Plan(Tools& tools, BatchJob job) {
+  cuda::Work Plan(LaneResources& resources, BatchJob job) {
     const Model& model = models_[job.model];
     cuda::Work work;
     if (model.network) {
-      tools.results.Plan(model.probes, job.runs);
-      work = model.network->Advance(std::move(job), planner_, tools.scratch);
-      if (networks_turn_) networks_turn_->AddTo(work);
+      resources.results.Plan(model.probes, job.runs);
+      work = model.network->Advance(std::move(job), planner_, resources.scratch);
+      if (network_turnstile_) network_turnstile_->AddTo(work);
     } else {
       const OperatorView& op = model.bound.recurrences.front();
-      work = tools.operators.Advance(op, job,
-                                     cuda::BatchPlan(op.spec, gpu_, job.runs.front().phase,
-                                                     planner_.PlanRuns(job.model, job.runs)));
-      tools.results.Plan(model.probes, job.runs, tools.operators.downloads());
+      work = resources.operators.Advance(op, job,
+                                         cuda::BatchPlan(op.spec, gpu_, job.runs.front().phase,
+                                                         planner_.PlanRuns(job.model, job.runs)));
+      resources.results.Plan(model.probes, job.runs, resources.operators.downloads());
     }
-    tools.results.AddTo(work);
+    resources.results.AddTo(work);
     return work;
   }
 
-  cuda::Work Plan(Tools& tools, ExportJob job) {
+  cuda::Work Plan(LaneResources& resources, ExportJob job) {
     const cuda::BoundLayout& bound = models_[job.model].bound;
-    return tools.states.Export(bound, std::move(job), planner_);
+    return resources.states.Export(bound, std::move(job), planner_);
   }
 
-  cuda::Work Plan(Tools& tools, ImportJob job) {
+  cuda::Work Plan(LaneResources& resources, ImportJob job) {
     const cuda::BoundLayout& bound = models_[job.model].bound;
-    return tools.states.Import(bound, std::move(job), planner_);
+    return resources.states.Import(bound, std::move(job), planner_);
   }
 
-  cuda::Work Plan(Tools& tools, ForkJob job) {
+  cuda::Work Plan(LaneResources& resources, ForkJob job) {
     const cuda::BoundLayout& bound = models_[job.model].bound;
-    return tools.states.Fork(bound, std::move(job), planner_);
+    return resources.states.Fork(bound, std::move(job), planner_);
   }
 
   const int device_;
@@ -263,8 +264,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<DeviceMemory> device_memory_;
   cuda::Weights parameters_;
   std::vector<Model> models_;
-  std::optional<cuda::Turnstile> networks_turn_;
-  std::vector<Tools> tools_;
+  std::optional<cuda::Turnstile> network_turnstile_;
+  std::vector<LaneResources> resources_;
   std::vector<cuda::Lane> lanes_;
 };
 

@@ -45,7 +45,7 @@ class Guesser {
   // Of the planned batch: how many of its runs have guesses.
   int rows() const { return runs_.size(); }
 
-  // Comes before the model's stages. `pass` is as they would have it for so many rows of a decode.
+  // Call it before the model's stages, with the `pass` of a decode of rows() tokens.
   absl::Status Enqueue(Pass pass) const;
 
  private:
@@ -59,7 +59,7 @@ class Guesser {
   // The batch in flight.
   int passes_ = 0;
   Mirror<GuessedRun> runs_;
-  Mirror<TokenPlace> places_;  // For each pass, one for each of those.
+  Mirror<TokenPlace> places_;  // [passes_, runs_.size()].
 };
 
 }  // namespace rondo::cuda

@@ -35,7 +35,7 @@ absl::Status OperatorRunner::Allocate(const BackendOptions& options) {
   return segments_.Allocate(runs * BatchPlan::kSegmentsPerRun, "a lane");
 }
 
-bool OperatorRunner::CanStayPut(const OperatorView& op, std::span<const TokenRun> runs) const {
+bool OperatorRunner::CanRunInPlace(const OperatorView& op, std::span<const TokenRun> runs) const {
   const auto address = [](const std::byte* data) { return reinterpret_cast<uintptr_t>(data); };
   const auto gap_between = [&](const TokenRun& run, const TokenRun& next) {
     return next.input != run.input + run.num_tokens * op.record.input_bytes ||
@@ -55,8 +55,8 @@ Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchP
     };
   };
   downloads_ = {};
-  // For a lone token, two more launches would take longer than reaching across the bus. Its segment
-  // travels among the kernel's arguments.
+  // A lone token is read and written in pinned host memory, which is quicker than launching two
+  // copies. Its segment travels among the kernel's arguments.
   const TokenRun& first = job.runs.front();
   if (job.runs.size() == 1 && first.num_tokens == 1 && first.phase == Phase::kDecode) {
     return {.priority = Priority::kHigh,
@@ -70,7 +70,7 @@ Work OperatorRunner::Advance(const OperatorView& op, const BatchJob& job, BatchP
   segments_.Add(plan.segments());
   uploads[runs] = segments_.Upload();
 
-  if (first.phase == Phase::kDecode && CanStayPut(op, job.runs)) {
+  if (first.phase == Phase::kDecode && CanRunInPlace(op, job.runs)) {
     return {.priority = Priority::kHigh,
             .upload = Copy(Phase::kDecode, uploads.last(1)),
             .compute = compute({.segments = segments_.device(),

@@ -30,8 +30,8 @@ class OperatorRunner {
   std::span<const Transfer> downloads() const { return downloads_; }
 
  private:
-  // Whether a kernel can take a batch's tokens where they lie.
-  bool CanStayPut(const OperatorView& op, std::span<const TokenRun> runs) const;
+  // Whether the inputs and outputs are already on the device, aligned and end to end.
+  bool CanRunInPlace(const OperatorView& op, std::span<const TokenRun> runs) const;
 
   float* pool_;
   Slot workspace_;

@@ -14,17 +14,17 @@
 
 namespace rondo::cuda {
 
-// Sets TokenRun::not_finite for one lane's batches. A kernel looks at the results after they have
-// been copied out. If they are few and on the host, the host looks instead, which is quicker than a
-// launch.
+// Sets TokenRun::not_finite for one lane's batches. A kernel checks the results after they have
+// been copied out. If they are few and in host memory, the host checks them instead, which is
+// quicker than a launch.
 class ResultChecker {
  public:
   explicit ResultChecker(std::span<const std::byte> staging) : staging_(staging) {}
 
   absl::Status Allocate(const BackendOptions& options);
 
-  // Call these in order for each batch, and the last once its work has ended. `downloads` is empty,
-  // or has each run's copy from the device to its output.
+  // For each batch, call Plan and AddTo, and then Report once its work has ended. `downloads` is
+  // empty, or has each run's copy from the device to its output.
   void Plan(const ResultProbes& model, std::span<const TokenRun> runs,
             std::span<const Transfer> downloads = {});
   void AddTo(Work& work) const;
@@ -32,7 +32,7 @@ class ResultChecker {
 
  private:
   std::span<const std::byte> staging_;
-  PinnedArray<FiniteCheck> checks_;  // One for each probe, unless the host looks.
+  PinnedArray<FiniteCheck> checks_;  // One for each probe, unless the host checks.
   std::vector<Probe> probes_;
   bool on_host_ = true;
 };

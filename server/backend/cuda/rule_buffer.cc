@@ -55,15 +55,15 @@ absl::StatusOr<std::span<const LogitRules>> RuleBuffer::Upload(std::span<const R
   std::vector<LogitRules> all;
   for (size_t i = 0; i < draws.size() && HasRoom(draws[i], i + 1); ++i) {
     LogitRules& rules = all.emplace_back();
-    const auto& [of, draw] = draws[i];
-    if (of == nullptr) continue;
-    const bool same_run = i > 0 && draws[i - 1].draws == of;
+    const auto& [run, draw] = draws[i];
+    if (run == nullptr) continue;
+    const bool same_run = i > 0 && draws[i - 1].draws == run;
     rules = {.any = true,
              .drawn_since = draw,
-             .seen = same_run ? all[i - 1].seen : Add(of->seen),
-             .biases = same_run ? all[i - 1].biases : Add(of->biases)};
-    if (draw < of->banned_draws) rules.banned = Add(of->banned);
-    if (of->masks != nullptr) rules.mask = Add(of->masks->Wait(draw).first(mask_words_)).data();
+             .seen = same_run ? all[i - 1].seen : Add(run->seen),
+             .biases = same_run ? all[i - 1].biases : Add(run->biases)};
+    if (draw < run->banned_draws) rules.banned = Add(run->banned);
+    if (run->masks != nullptr) rules.mask = Add(run->masks->Wait(draw).first(mask_words_)).data();
   }
   if (all.empty()) return absl::InternalError("a draw's rules name too many tokens");
   const std::span uploaded = Add<LogitRules>(all);

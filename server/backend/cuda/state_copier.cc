@@ -44,36 +44,36 @@ absl::Status CopyPages(float* pool, int64_t page_bytes, std::span<const PageCopy
 }
 
 absl::Status StateCopier::Allocate(const BackendOptions& options) {
-  return settles_.Allocate(options.max_batch_runs, "a lane");
+  return flushes_.Allocate(options.max_batch_runs, "a lane");
 }
 
-// As many states as the scratch holds are settled at once, so that their copies follow without
-// gaps.
+// As many journals as the scratch has room for are flushed at once, so that their copies follow
+// without gaps.
 Work StateCopier::Export(const BoundLayout& bound, ExportJob job, const JournalPlanner& planner) {
   const size_t group = scratch_bytes_ / bound.slot_bytes();
-  std::vector<Segment> settles;
+  std::vector<Segment> flushes;
   for (const StateTransfer& transfer : job.states) {
-    const auto place = static_cast<int64_t>(settles.size() % group) * bound.slot_bytes();
-    settles.push_back(planner.PlanExport(transfer, Slot{static_cast<int64_t>(scratch_) + place}));
+    const auto place = static_cast<int64_t>(flushes.size() % group) * bound.slot_bytes();
+    flushes.push_back(planner.PlanExport(transfer, Slot{static_cast<int64_t>(scratch_) + place}));
   }
-  settles_.Clear();
-  settles_.Add(settles);
+  flushes_.Clear();
+  flushes_.Add(flushes);
 
   return {.lengthy = IsLengthy(bound.layout, job.states.size(), job.pages.size()),
           .upload =
-              [upload = settles_.Upload()](cudaStream_t stream) {
+              [upload = flushes_.Upload()](cudaStream_t stream) {
                 return Check(cudaMemcpyAsync(upload.to, upload.from, upload.bytes,
                                              cudaMemcpyDefault, stream),
                              "copy to the GPU");
               },
           .download = [this, &bound, group, states = std::move(job.states),
                        pages = std::move(job.pages),
-                       settles = std::move(settles)](cudaStream_t stream) -> absl::Status {
+                       flushes = std::move(flushes)](cudaStream_t stream) -> absl::Status {
             for (size_t first = 0; first < states.size(); first += group) {
               const size_t count = std::min(group, states.size() - first);
               ABSL_RETURN_IF_ERROR(ExportGroup(bound, std::span(states).subspan(first, count),
-                                               std::span(settles).subspan(first, count),
-                                               settles_.device() + first, stream));
+                                               std::span(flushes).subspan(first, count),
+                                               flushes_.device() + first, stream));
             }
             for (const auto& [page, host] : pages) {
               ABSL_RETURN_IF_ERROR(
@@ -85,7 +85,7 @@ Work StateCopier::Export(const BoundLayout& bound, ExportJob job, const JournalP
 
 absl::Status StateCopier::ExportGroup(const BoundLayout& bound,
                                       std::span<const StateTransfer> states,
-                                      std::span<const Segment> settles, const Segment* on_device,
+                                      std::span<const Segment> flushes, const Segment* on_device,
                                       cudaStream_t stream) const {
   for (size_t i = 0; i < bound.recurrences.size(); ++i) {
     const Batch batch = {.gpu = gpu_,
@@ -93,12 +93,12 @@ absl::Status StateCopier::ExportGroup(const BoundLayout& bound,
                          .segments = on_device,
                          .num_segments = static_cast<int>(states.size()),
                          .pool = pool_ + bound.layout.recurrences()[i].offset};
-    ABSL_RETURN_IF_ERROR(Check(LaunchRecurrent(batch, stream), "settle a state"));
+    ABSL_RETURN_IF_ERROR(Check(LaunchRecurrent(batch, stream), "flush a journal"));
   }
   for (size_t i = 0; i < states.size(); ++i) {
-    for (const StateCopy& piece : bound.layout.Copies(states[i].draft_tokens, settles[i])) {
+    for (const StateCopy& piece : bound.layout.Copies(states[i].draft_tokens, flushes[i])) {
       const float* slot =
-          StateIn(pool_, piece.is_checkpoint ? settles[i].write_slot : states[i].slot);
+          StateIn(pool_, piece.is_base_state ? flushes[i].write_slot : states[i].slot);
       ABSL_RETURN_IF_ERROR(CopyPiece(piece, states[i].state + piece.in_state * sizeof(float),
                                      piece.columns, slot + piece.in_slot, piece.pitch, stream));
     }

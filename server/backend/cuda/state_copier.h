@@ -40,9 +40,9 @@ class StateCopier {
   Work Fork(const BoundLayout& bound, ForkJob job, JournalPlanner& planner) const;
 
  private:
-  // `settles` are those of the states, and `on_device` is a copy of them.
+  // `flushes` has the segment that flushes each state's journal, and `on_device` is a copy of them.
   absl::Status ExportGroup(const BoundLayout& bound, std::span<const StateTransfer> states,
-                           std::span<const Segment> settles, const Segment* on_device,
+                           std::span<const Segment> flushes, const Segment* on_device,
                            cudaStream_t stream) const;
   absl::Status ImportOne(const BoundLayout& bound, const StateTransfer& transfer,
                          cudaStream_t stream) const;
@@ -51,7 +51,7 @@ class StateCopier {
   float* pool_;
   Slot scratch_;
   int64_t scratch_bytes_;
-  Mirror<Segment> settles_;
+  Mirror<Segment> flushes_;
 };
 
 }  // namespace rondo::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/operator.h"
+#include "kernels/round_up.h"
+
+namespace rondo::cuda {
+
+// Finds the key head of a value head. The host makes it, so that no block has to divide.
+struct KeyHeadMap {
+  static KeyHeadMap For(const OperatorSpec& spec) {
+    return {CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads)};
+  }
+
+  __device__ int Of(unsigned value_head) const { return value_head * ratio >> 32; }
+
+  uint64_t ratio;  // key_heads / value_heads in units of 2^-32, rounded up.
+};
+
+}  // namespace rondo::cuda
