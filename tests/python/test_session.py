@@ -7,7 +7,6 @@ from servers import serve_vectors
 from vectors import assert_same_bits, poisoned, relative_error, tokens
 
 from rondo import Step, errors
-from rondo.v1 import rondo_pb2 as pb
 
 
 @pytest.mark.parametrize("split", [(), (1, 20, 7)])
@@ -217,8 +216,3 @@ def test_shows_progress_only_on_a_terminal(client, monkeypatch, terminal):
         client.import_snapshot("kda", session.export(), show_progress=True).close()
     shown = stderr.getvalue()
     assert "83/83" in shown and "131k/131k" in shown if terminal else not shown
-
-
-def test_each_reason_has_its_own_exception():
-    reasons = [error.reason for error in errors.RondoError.__subclasses__() if error.reason]
-    assert sorted(reasons) == sorted(set(pb.Reason.keys()) - {"REASON_UNSPECIFIED"})

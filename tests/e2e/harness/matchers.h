@@ -9,6 +9,7 @@
 #include "client/reason.h"
 #include "client/session.h"
 #include "gmock/gmock.h"
+#include "proto/reasons.h"
 #include "tests/e2e/harness/process.h"
 
 namespace rondo::client {
@@ -39,24 +40,10 @@ absl::Status StatusIn(const absl::StatusOr<Value>& value) {
 
 // The code that the wire contract gives each reason.
 inline absl::StatusCode CodeOf(client::Reason reason) {
-  using enum client::Reason;
-  using Code = absl::StatusCode;
-  if (reason <= kTooLarge || (reason >= kBadSnapshot && reason <= kNewerSnapshot)) {
-    return Code::kInvalidArgument;
-  }
-  if (reason <= kSessionExpired) return Code::kNotFound;
-  if (reason <= kReplyLost) return Code::kAlreadyExists;
-  if (reason == kEarlierAppendFailed) return Code::kAborted;
-  if (reason == kPoolFull || reason == kOverloaded || reason == kQuotaExceeded) {
-    return Code::kResourceExhausted;
-  }
-  if (reason == kCancelled) return Code::kCancelled;
-  if (reason == kDeadlineExceeded) return Code::kDeadlineExceeded;
-  if (reason == kShuttingDown || reason == kSessionUnavailable) return Code::kUnavailable;
-  if (reason == kDeviceFailed || reason == kDiskFailed) return Code::kInternal;
-  if (reason == kContextFull || reason == kNotFinite) return Code::kOutOfRange;
-  if (reason == kSessionLost) return Code::kDataLoss;
-  return reason == kUnauthenticated ? Code::kUnauthenticated : Code::kFailedPrecondition;
+#define RONDO_CODE(enumerator, name, code, ...) absl::StatusCode::code,
+  constexpr absl::StatusCode kCodes[] = {absl::StatusCode::kUnknown, RONDO_REASONS(RONDO_CODE)};
+#undef RONDO_CODE
+  return kCodes[static_cast<int>(reason)];
 }
 
 MATCHER(IsOk, "") { return StatusIn(arg).ok(); }
