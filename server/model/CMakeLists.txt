@@ -43,4 +43,4 @@ add_library(
 target_link_libraries(
   rondo_model
   PUBLIC rondo_backend absl::statusor
-  PRIVATE rondo_base rondo_kernels_cpu rondo_text rondo_safetensors absl::strings RapidJSON Threads::Threads ${XXHASH_LIBRARY})
+  PRIVATE rondo_base rondo_kernels_cpu rondo_text rondo_safetensors absl::strings RapidJSON spdlog::spdlog Threads::Threads ${XXHASH_LIBRARY})

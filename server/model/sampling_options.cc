@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "server/model/settings.h"
+#include "spdlog/spdlog.h"
 
 namespace rondo {
 
@@ -13,11 +15,18 @@ Sampling ReadDefaultSampling(const std::filesystem::path& folder, int vocabulary
   Sampling sampling{.temperature = 1};
   for (const SamplingOption& option : kSamplingOptions) {
     const float value = config->Number(option.name, sampling.*option.member);
-    if (option.Allows(value)) sampling.*option.member = value;
+    if (option.Allows(value)) {
+      sampling.*option.member = value;
+    } else {
+      config->Refuse(option.name, absl::StrCat("must be ", option.rule));
+    }
   }
   sampling.top_k = static_cast<int32_t>(
       std::clamp(config->Number("top_k", 0), 0.0F, static_cast<float>(vocabulary_size)));
   if (!config->Flag("do_sample", config->Has("temperature"))) sampling.temperature = 0;
+  if (!config->status().ok()) {
+    spdlog::warn("ignoring a default for sampling: {}", config->status().message());
+  }
   return sampling;
 }
 

@@ -10,5 +10,5 @@ add_dependencies(gpu_tests rondo-random-checkpoint)
 rondo_test(
   model_test
   SOURCES cpu_attention_test.cc fingerprint_test.cc load_test.cc quantized_test.cc weight_budget_test.cc
-  LIBRARIES rondo_config rondo_model rondo_random_checkpoint rondo_kernels_cpu rondo_test_support
+  LIBRARIES rondo_config rondo_model rondo_random_checkpoint rondo_kernels_cpu rondo_test_support spdlog::spdlog
   LABELS asan)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <filesystem>
 #include <limits>
+#include <memory>
+#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +12,9 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/page.h"
+#include "spdlog/sinks/ostream_sink.h"
+#include "spdlog/spdlog.h"
 #include "tests/e2e/harness/temporary_folder.h"
 #include "tests/model/load_fixture.h"
 
@@ -281,6 +286,25 @@ TEST_F(LoadTest, PrefersTheStopIdsOfTheGenerationConfig) {
   EXPECT_THAT(Load().stop_ids, ElementsAre(7));
   WriteFile(folder_ / "generation_config.json", R"({"eos_token_id": [0, 100, 101]})");
   EXPECT_THAT(Load().stop_ids, ElementsAre(0, 100));
+}
+
+TEST_F(LoadTest, WarnsOfADefaultForSamplingThatItIgnores) {
+  Write({});
+  const auto log_of = [&](const std::string& temperature, float expected) {
+    WriteFile(folder_ / "generation_config.json",
+              absl::StrCat(R"({"top_k": 5, "temperature": )", temperature, "}"));
+    std::ostringstream log;
+    auto& sinks = spdlog::default_logger()->sinks();
+    sinks.push_back(std::make_shared<spdlog::sinks::ostream_sink_mt>(log));
+    const Sampling sampling = Load().default_sampling;
+    sinks.pop_back();
+    EXPECT_EQ(sampling.temperature, expected);
+    EXPECT_EQ(sampling.top_k, 5);
+    return log.str();
+  };
+  EXPECT_THAT(log_of("0.5", 0.5F), IsEmpty());
+  EXPECT_THAT(log_of(R"("0.5")", 1), HasSubstr("'temperature' must be a finite number"));
+  EXPECT_THAT(log_of("-2", 1), HasSubstr("'temperature' must be finite and at least 0"));
 }
 
 TEST_F(LoadTest, ReportsProgressOverTheLayersOwnBytes) {
