@@ -5,6 +5,7 @@ channels:
 dependencies:
   - docker-compose=5.5
   - etcd=3.4
+  - grpcurl=1.9
   - kubernetes-helm=4.2
   - kubernetes-server=1.34
   - pytest=9.1
