@@ -67,16 +67,16 @@ struct Rwkv7Output {
   int out;
 };
 
-// The inputs of one of Echo-DSRN's memories, in place:
+// The inputs of Echo-DSRN's slow memory, in place:
 //
 //   gate = sigmoid(gate + sensitivity * mean(min((actual - predicted)², 10)))   value = tanh(value)
 //
-// The parameters are each gate's sensitivity. With no `actual` columns, there is no such term.
+// The parameters are each gate's sensitivity.
 struct MemoryInputs {
   Columns gate;
   int value;
   Columns actual;
-  int predicted = 0;
+  int predicted;
 };
 
 struct Transform {

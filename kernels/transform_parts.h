@@ -28,6 +28,12 @@ constexpr int NumParts(const Interpolate& kind) {
   return CeilDiv(kind.columns.count, kPartColumns);
 }
 
+RONDO_HOST_DEVICE float Evaluate(Pointwise::Function function, float x) {
+  if (function == Pointwise::Function::kSigmoid) return Sigmoid(x);
+  if (function == Pointwise::Function::kTanh) return tanhf(x);
+  return x * erfcf(-x / std::numbers::sqrt2_v<float>) / 2;
+}
+
 template <Team T>
 class Part {
  public:
@@ -98,11 +104,9 @@ class Part {
   RONDO_HOST_DEVICE void Apply(const MemoryInputs& kind) const {
     Share gates = GetShare(kind.gate);
     Share values = GetShare({kind.value, kind.gate.count});
-    if (kind.actual.count > 0) {
-      const Share sensitivities = ParameterShare(0, kind.gate.count);
-      const float surprise = SurpriseOf(kind);
-      for (int n = 0; n < kShare; ++n) gates[n] += sensitivities[n] * surprise;
-    }
+    const Share sensitivities = ParameterShare(0, kind.gate.count);
+    const float surprise = SurpriseOf(kind);
+    for (int n = 0; n < kShare; ++n) gates[n] += sensitivities[n] * surprise;
     for (float& gate : gates) gate = Sigmoid(gate);
     for (float& value : values) value = tanhf(value);
     SetShare(kind.gate, gates);
@@ -154,12 +158,6 @@ class Part {
       }
     }
     return T::Sum(errors) / static_cast<float>(kind.actual.count);
-  }
-
-  static RONDO_HOST_DEVICE float Evaluate(Pointwise::Function function, float x) {
-    if (function == Pointwise::Function::kSigmoid) return Sigmoid(x);
-    if (function == Pointwise::Function::kTanh) return tanhf(x);
-    return x * erfcf(-x / std::numbers::sqrt2_v<float>) / 2;
   }
 
   RONDO_HOST_DEVICE int ColumnOfShare(int n) const {

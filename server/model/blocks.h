@@ -89,9 +89,10 @@ struct TimeMix {
   Linear output;
 };
 
-// Echo-DSRN's two memories, each a `diagonal` recurrence. It is the first branch of its step.
+// Echo-DSRN's two memories, each a `diagonal` recurrence. It is the first branch of its step,
+// and has no scale or output norm, because it adds `read · slow` straight to the residual.
 //
-//   fast   = recurrence(MemoryInputs(fast_gate, fast_value))
+//   fast   = recurrence(fast_gate, fast_value)
 //   slow   = recurrence(MemoryInputs(slow_gate · fast, slow_value · fast, the residual,
 //                                    the token before's prediction · fast))
 //   result = output · up(norm(fast)) + read · slow

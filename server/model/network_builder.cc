@@ -135,6 +135,10 @@ class StackBuilder {
 
   void AddStep(const ResidualStep& step) {
     const std::string prefix = absl::StrCat("layers.", step.layer, ".");
+    // That block also reads the residual itself.
+    if (std::holds_alternative<DualMemory>(step.branches.front().block)) {
+      AddNormalize({}, builder_.output());
+    }
     AddNormalize(step.norm, builder_.input());
     for (const Branch& branch : step.branches) {
       if (const auto* mixture = std::get_if<ExpertMixture>(&branch.block)) {
@@ -163,11 +167,8 @@ class StackBuilder {
  private:
   void AddBranch(const std::string& prefix, const Branch& branch) {
     const Columns output = builder_.output();
-    if (output_scale_) {
-      // The branch before must join the residual, while the input that the two share stays.
-      builder_.StartBlock();
-      AddNormalize({}, builder_.Take(output.count));
-    }
+    // The branch before must join the residual, while the input that the two share stays.
+    if (output_scale_) AddNormalize({}, output);
     builder_.StartBlock();
     std::visit([&](const auto& block) { AddBlock(builder_, prefix, block); }, branch.block);
     builder_.AddNormInPlace(branch.output_norm, output, output.count);

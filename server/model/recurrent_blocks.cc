@@ -205,27 +205,23 @@ void AddBlock(StageBuilder& builder, const std::string& prefix, const TimeMix& b
 
 void AddBlock(StageBuilder& builder, const std::string& prefix, const DualMemory& block) {
   const int width = builder.input().count;
-  const Columns residual = builder.Take(width);
-  builder.Add(Normalize{.out = residual});
+  const Columns out = builder.output();  // It starts with a copy of the residual.
   std::vector<Columns> columns =
       builder.AddFeatures(builder.input(), std::array{&block.fast_gate, &block.fast_value});
-  builder.Add(Transform{MemoryInputs{.gate = columns[0], .value = columns[1].first}});
   const Columns fast = AddDiagonal(builder, prefix + "fast_state", columns[0], columns[1]);
 
   // Delaying the prediction, and not its input, lets one product make all three.
   columns =
       builder.AddFeatures(fast, std::array{&block.slow_gate, &block.slow_value, &block.prediction});
   const Columns predicted = builder.AddDelay(prefix + "last_prediction", columns[2]);
-  builder.Add(Transform{MemoryInputs{columns[0], columns[1].first, residual, predicted.first},
+  builder.Add(Transform{MemoryInputs{columns[0], columns[1].first, out, predicted.first},
                         block.sensitivities});
   const Columns slow = AddDiagonal(builder, prefix + "slow_state", columns[0], columns[1]);
-  const Columns read = builder.Take(width);
-  builder.AddProjection(slow, block.read, read);
+  builder.AddProjection(slow, block.read, out);
+  builder.Add(Normalize{.addend = out, .out = out});
 
   builder.AddNormInPlace(block.norm, fast, width);
-  const Columns out = builder.output();
   builder.AddProjection(builder.AddFeatures(fast, std::array{&block.up})[0], block.output, out);
-  builder.AddMix(width, {out.first, read.first}, {out.first}, Repeated({1}, 2 * width));
 }
 
 }  // namespace rondo

@@ -22,7 +22,8 @@ CheckpointSpec WideSpec(const std::string& model_type, DType dtype = DType::kBf1
           .value_heads = gdn ? 4 : 10,
           .key_dim = 128,
           .value_dim = gdn ? 128 : 64,
-          .mlp_size = 1400};
+          .mlp_size = 1400,
+          .window = 40};
 }
 
 int KernelsOfDecode(const Network& network, const cuda::Gpu& gpu = {90, 132}) {
@@ -34,6 +35,12 @@ TEST(FusionPlanTest, LeavesOnlyProductsMixersAndTheOuterNorms) {
     EXPECT_EQ(KernelsOfDecode(Subject({WideSpec(type)}).network()), 2 * 5 + 2) << type;
   }
   EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("mamba2")}).network()), 2 * 3 + 2);
+}
+
+// What is left of a block is seven products, two recurrences, attention, the surprise and two
+// norms.
+TEST(FusionPlanTest, ProductsTakeOnActivationsAndAdditionsToTheResidual) {
+  EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("echo")}).network()), 2 * 13 + 2);
 }
 
 TEST(FusionPlanTest, ExpertsTakeOnTheNormAfterThem) {
@@ -72,7 +79,7 @@ class CudaDecodeTest : public testing::Test {
 TEST_F(CudaDecodeTest, ASessionHasTheSameBitsInAnyCrowd) {
   constexpr int kTokens = 5;
   constexpr int kMostSessions = 150;
-  for (const char* type : {"qwen3_5_text", "granitemoehybrid"}) {
+  for (const char* type : {"qwen3_5_text", "granitemoehybrid", "echo"}) {
     SCOPED_TRACE(type);
     const Subject subject({WideSpec(type)});
     const Bytes tokens = subject.Tokens(kTokens, 0);

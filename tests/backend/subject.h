@@ -97,6 +97,7 @@ inline std::vector<Case> Cases() {
         .key_dim = 96,
         .value_dim = 192}},
       {{.model_type = "echo", .attention_heads = 2, .window = 40}},
+      {{.model_type = "echo", .dtype = DType::kBf16, .attention_heads = 2, .window = 40}},
       {{.model_type = "lfm2", .taps = 3}},
       {{.model_type = "olmo_hybrid"}},
       {{.model_type = "qwen3", .dtype = DType::kFp16, .attention_dim = 64, .window = 40}},

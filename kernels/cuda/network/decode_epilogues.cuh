@@ -12,6 +12,7 @@
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
 #include "kernels/operator_view.h"
+#include "kernels/transform_parts.h"
 
 namespace rondo::cuda::decode_product {
 
@@ -288,6 +289,44 @@ __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
   }
 }
 
+template <int Rows>
+__device__ __forceinline__ void FinishByActivating(const Finisher<Rows>& f) {
+  const Product& product = f.arguments().product;
+  const int output = f.Output();
+  const int column = product.out_columns.first + output;
+  const Values bias = f.Bias(output);
+  const Destination to = f.To(column);
+  bool activates = false;
+  Pointwise::Function function = {};
+#pragma unroll
+  for (const Pointwise& stage : f.arguments().fusion.activations) {
+    if (static_cast<unsigned>(column - stage.columns.first) >= stage.columns.count) continue;
+    activates = true;
+    function = stage.function;
+  }
+  AwaitPredecessor();
+  f.FindScales();
+  AwaitSums();
+  if (output >= product.out_columns.count) return;
+#pragma unroll 1
+  for (int row = f.first(); row < f.rows(); row += f.stride()) {
+    Values x[1];
+    f.Outputs(row, f.column(), bias, x);
+    if (activates) {
+      Round(product.out.dtype, x[0]);
+      // A constant function lets the strip's four evaluations overlap.
+      const auto apply = [&](Pointwise::Function known) {
+        return MakeStrip<kStrip>([&](int i) { return transform::Evaluate(known, x[0][i]); });
+      };
+      using enum Pointwise::Function;
+      x[0] = function == kSigmoid ? apply(kSigmoid)
+             : function == kTanh  ? apply(kTanh)
+                                  : apply(kGelu);
+    }
+    to.StoreRounded(x[0], row);
+  }
+}
+
 // A thread makes a whole summary, from the block's own sums: the inputs are not split.
 template <int Rows>
 __device__ __forceinline__ void FinishBySummarizing(const Finisher<Rows>& f) {
@@ -367,7 +406,8 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   const bool normalizes = norm.weight != nullptr;
   const bool leads = normalizes && (f.thread() & (lanes - 1)) == 0;
   const Values bias = f.Bias(output);
-  const Values weight = exists && normalizes ? LoadFloats(norm.weight + output) : Values{};
+  const Values weight =
+      exists && normalizes ? LoadFloats(norm.weight + output) : Values{1, 1, 1, 1};
   const Destination to = f.To(norm.out.first + output);
   float* const residual = norm.residual + int64_t{f.BatchRow(0)} * norm.out.count + output;
 
@@ -402,7 +442,7 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
       if (exists && row < f.rows()) {
         StoreFloats(x[i], residual + row * norm.out.count);
         Values weighted = MakeStrip<kStrip>([&](int j) { return x[i][j] * weight[j]; });
-        if (normalizes) to.StoreRounded(weighted, row);
+        if (norm.out.first != kNoColumn) to.StoreRounded(weighted, row);
         for (const float value : x[i].values) squares = __fmaf_rn(value, value, squares);
       }
       static_assert(kWarpgroupOutputs / kStrip == 16, "the smallest team");

@@ -91,6 +91,8 @@ __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
       return FinishBySummarizing(finisher);
     case Epilogue::kConvolve:
       return FinishByConvolving(finisher);
+    case Epilogue::kActivate:
+      return FinishByActivating(finisher);
     case Epilogue::kGate:
       return FinishByGating(finisher);
     case Epilogue::kAddToResidual:

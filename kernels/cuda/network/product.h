@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstddef>
 
 #include "kernels/cuda/deferred_norm.h"
@@ -32,9 +33,12 @@ enum class Epilogue {
   kSummarize,
   // Stores them, and runs a Convolve on some. The bits are those of LaunchConvolve.
   kConvolve,
+  // Stores them, and runs Pointwise transforms on some. The bits are those of LaunchTransform.
+  kActivate,
   // The first half gate the second, as in LaunchGate, and only the result is stored.
   kGate,
-  // Adds them to the residual, and starts a DeferredNorm of that. They are not stored.
+  // Adds them to the residual, and starts a DeferredNorm of that, or with no weight copies it.
+  // They are not stored.
   kAddToResidual,
 };
 
@@ -56,6 +60,7 @@ struct ProductTiling {
 
 // The work of neighbouring stages that a decode product takes on.
 struct ProductFusion {
+  static constexpr int kMaxActivations = 2;
   static constexpr int kMaxTaps = 4;
   static constexpr int kMaxConvolvedRows = 128;
   static constexpr int MostConvolvedSegments(int rows) { return rows > 32 ? rows : 32; }
@@ -67,9 +72,10 @@ struct ProductFusion {
   // of kColumnAlignment.
   Epilogue epilogue = Epilogue::kStore;
   ConvolveArguments convolve;
+  std::array<Pointwise, kMaxActivations> activations;  // Of columns that do not overlap.
   ModulateArguments gate;
-  NormalizeArguments normalize;
-  float* squares;  // For `normalize`.
+  NormalizeArguments normalize;  // If its `out` starts at kNoColumn, only the residual is written.
+  float* squares;                // For `normalize`.
   PredictArguments predict;
 };
 

@@ -35,6 +35,7 @@ bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
   if (FollowsExperts(index)) return true;
   const auto& project = std::get<Project>(network_.stages[index - 1]);
   FusePrefill(index, Epilogue::kAddToResidual);
+  if (plan_[index] == Fused::kIntoPrevious) return true;
   const int parts =
       ProductTiling::For(project.out.count, project.in.count, fusion.epilogue, gpu_).NormParts();
   fusion.squares = Defer(index, parts, arguments.out.count, arguments.epsilon).squares;
@@ -69,6 +70,16 @@ bool Fusion::Note(size_t index, const ConvolveArguments& arguments, int64_t wind
   const bool quantized = std::get<Project>(network_.stages[index - 1]).weight.IsQuantized();
   products_[index - 1].convolved_rows =
       quantized ? kMaxQuantizedRows : ProductFusion::kMaxConvolvedRows;
+  return true;
+}
+
+bool Fusion::Note(size_t index, const Transform& stage) {
+  if (plan_[index] == Fused::kNo) return false;
+  size_t product = index - 1;
+  while (plan_[product] != Fused::kNo) --product;
+  ProductFusion& fusion = products_[product].fusion;
+  fusion.epilogue = Epilogue::kActivate;
+  fusion.activations.at(index - 1 - product) = std::get<Pointwise>(stage.kind);
   return true;
 }
 

@@ -38,6 +38,7 @@ class Fusion {
   bool Note(size_t index, const NormalizeArguments& arguments);
   bool Note(size_t index, const ModulateArguments& arguments);
   bool Note(size_t index, const ConvolveArguments& arguments, int64_t window_offset);
+  bool Note(size_t index, const Transform& stage);
 
   // Whether the product before a stage that has been noted takes it on for a prefill's rows too. Of
   // a Normalize, that is only the addition.

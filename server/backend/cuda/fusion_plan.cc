@@ -1,6 +1,7 @@
 #include "server/backend/cuda/fusion_plan.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <span>
 #include <variant>
@@ -68,6 +69,7 @@ class FusionPlanner {
 
   Fused Plan(size_t index) const {
     const Stage& stage = network_.stages[index];
+    if (PointwiseAt(index) != nullptr) return PlanPointwise(index);
     if (const Project* project = ProjectAt(index - 1)) {
       if (const auto* convolve = std::get_if<Convolve>(&stage)) return Plan(*project, *convolve);
       if (const auto* gate = std::get_if<Modulate>(&stage)) return Plan(*project, *gate, index);
@@ -87,6 +89,11 @@ class FusionPlanner {
     if (index >= network_.stages.size()) return nullptr;
     const auto* project = std::get_if<Project>(&network_.stages[index]);
     return project != nullptr && project->in.count % kColumnAlignment == 0 ? project : nullptr;
+  }
+
+  const Pointwise* PointwiseAt(size_t index) const {
+    const auto* transform = std::get_if<Transform>(&network_.stages[index]);
+    return transform != nullptr ? std::get_if<Pointwise>(&transform->kind) : nullptr;
   }
 
   // Whether what some columns hold after a stage is never read.
@@ -124,6 +131,26 @@ class FusionPlanner {
     return fits ? Fused::kIntoPrevious : Fused::kNo;
   }
 
+  // The stage, and any Pointwise between it and the product, must fit. A quantised product may
+  // write some outputs after its epilogue.
+  Fused PlanPointwise(size_t index) const {
+    std::vector<Columns> ranges;
+    for (; index > 0 && PointwiseAt(index) != nullptr; --index) {
+      ranges.push_back(PointwiseAt(index)->columns);
+    }
+    const Project* project = ProjectAt(index);
+    const auto fits = [&](Columns range) {
+      return Within(range, project->out) && range.count % kColumnAlignment == 0 &&
+             std::ranges::count_if(ranges, std::bind_front(Overlap, range)) == 1;
+    };
+    return project != nullptr && !project->weight.IsQuantized() &&
+                   project->out.count % kColumnAlignment == 0 &&
+                   ranges.size() <= ProductFusion::kMaxActivations &&
+                   std::ranges::all_of(ranges, fits)
+               ? Fused::kIntoPrevious
+               : Fused::kNo;
+  }
+
   Fused Plan(const Project& project, const Modulate& gate, size_t index) const {
     const Columns gates = {project.out.first, project.out.count / 2};
     const Columns values = {EndOf(gates), project.out.count - gates.count};
@@ -133,13 +160,18 @@ class FusionPlanner {
   }
 
   Fused Plan(const Project& project, const Normalize& norm, size_t index) const {
+    const bool adds = norm.addend && Same(*norm.addend, project.out) &&
+                      !Overlap(norm.out, project.in) &&
+                      (Same(norm.out, project.out) || IsDead(project.out, index));
+    if (!adds) return Fused::kNo;
+    if (norm.weight.empty()) {
+      const bool fits = network_.dtype == DType::kBf16 && norm.out.count % kColumnAlignment == 0;
+      return fits ? Fused::kIntoPrevious : Fused::kNo;
+    }
     const int parts =
         ProductTiling::For(project.out.count, project.in.count, Epilogue::kAddToResidual, gpu_)
             .NormParts();
-    const bool fits = !norm.weight.empty() && norm.addend && Same(*norm.addend, project.out) &&
-                      !Overlap(norm.out, project.in) && IsDead(project.out, index) &&
-                      CanDefer(norm.out, parts, index);
-    return fits ? Fused::kIntoBoth : Fused::kNo;
+    return CanDefer(norm.out, parts, index) ? Fused::kIntoBoth : Fused::kNo;
   }
 
   Fused Plan(const Experts& mixture, const Normalize& norm, size_t index) const {

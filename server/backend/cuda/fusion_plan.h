@@ -10,10 +10,10 @@ namespace rondo::cuda {
 
 enum class Fused {
   kNo,
-  // The kernel of the stage before does its work:
+  // The last kernel before it does its work:
   //
   //   Project, Convolve   Project, Modulate (SwiGLU)   Recur, Modulate (a norm of each head)
-  //   Experts, Normalize
+  //   Experts, Normalize   Project, Normalize (with no weight)   Project, Pointwise, Pointwise
   kIntoPrevious,
   // It is a DeferredNorm, which the stage before starts and the Project after finishes:
   //

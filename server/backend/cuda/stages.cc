@@ -242,8 +242,10 @@ class Binder {
 
   absl::StatusOr<BoundStage> operator()(const Transform& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* parameters, weights_.Add(stage.parameters));
-    return [parameters, kind = stage.kind](const Pass& pass) {
-      return Launched(LaunchTransform(pass.rows, kind, parameters, pass.queue));
+    return [parameters, kind = stage.kind, fused = fusion_.Note(index_, stage)](const Pass& pass) {
+      const Rows rows = From(pass.rows, fused ? pass.fused_rows : 0);
+      if (rows.count == 0) return absl::OkStatus();
+      return Launched(LaunchTransform(rows, kind, parameters, pass.queue));
     };
   }
 

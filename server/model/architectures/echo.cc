@@ -34,8 +34,8 @@ DualMemory ReadDualMemory(const Module& block, int heads) {
   block.Ignore("gru_cell");
 
   DualMemory memory = {
-      .fast_gate = {.projection = cell.Rows(0, width)},
-      .fast_value = {.projection = cell.Rows(2 * width, width)},
+      .fast_gate = {.projection = cell.Rows(0, width), .activation = kSigmoid},
+      .fast_value = {.projection = cell.Rows(2 * width, width), .activation = kTanh},
       .prediction = {.projection = block.Projection("linear_pred", width)},
       .sensitivities = block.Values("surprise_lambda", slow),
       .slow_gate = {.projection = block.Projection("linear_gate", slow, /*has_bias=*/true)},
