@@ -1,13 +1,13 @@
 // Where a session's keys and values live in the pool.
 //
 // A state is a slot of fixed size (kernels/slot.h) and a list of pages. Page i has the keys and
-// values of tokens 64 i to 64 i + 63, for every attention layer, in the network's dtype. Each layer
+// values of tokens 64 i to 64 i + 63, for every full attention layer, in the network's dtype. Each
 // has its own offset in the page, and there lie
 //
 //   keys    [key_heads, kPageTokens, head_dim]    already normalised and rotated
 //   values  [key_heads, kPageTokens, head_dim]    absent in latent attention
 //
-// A state whose attention has a window drops its earliest pages: see server/backend/page_counts.h.
+// A layer with a sliding window has its pages within the slot instead: see kernels/window_ring.h.
 //
 // Rows past a session's last token may hold anything, NaN included. Kernels must leave them out by
 // selection, and not by a product with zero.

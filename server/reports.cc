@@ -27,15 +27,11 @@ std::string DescribeCapacity(const Capacity& capacity, int model) {
     return absl::StrFormat("%d sessions fit, with %s of state each", capacity.sessions[model],
                            Size(plan.state_bytes));
   }
-  const std::string window =
-      plan.window_pages == 0
-          ? ""
-          : absl::StrFormat(" of its last %d", (plan.window_pages + 1) * kPageTokens);
   return absl::StrFormat(
-      "%d sessions fit, or %d tokens, with %s of state each and %s for each token%s, up to a "
+      "%d sessions fit, or %d tokens, with %s of state each and %s for each token, up to a "
       "max_context_tokens of %d",
       capacity.sessions[model], capacity.tokens[model], Size(plan.state_bytes),
-      Size(plan.page_bytes / kPageTokens), window, plan.max_context_tokens);
+      Size(plan.page_bytes / kPageTokens), plan.max_context_tokens);
 }
 
 }  // namespace

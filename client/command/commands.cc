@@ -31,9 +31,11 @@ void PrintModel(const client::ModelInfo& model) {
             model.live_sessions, model.session_capacity, model.max_append_tokens,
             model.max_draft_tokens > 0 ? absl::StrCat("drafts of up to ", model.max_draft_tokens)
                                        : "no drafts");
-  if (model.max_context_tokens > 0) {
+  if (model.state_bytes_per_token > 0) {
     PrintLine("  context of up to %d tokens, at %d bytes each; %d fit on the device",
               model.max_context_tokens, model.state_bytes_per_token, model.token_capacity);
+  } else if (model.max_context_tokens > 0) {
+    PrintLine("  context of up to %d tokens", model.max_context_tokens);
   }
   if (model.is_language_model()) {
     PrintLine("  input   token_ids from 0 to %d", model.vocabulary_size - 1);

@@ -28,6 +28,7 @@ add_library(
   attention/launch.cc
   attention/merge.cu
   attention/prefill.cu
+  attention/ring.cu
   chunk/launch.cc
   chunk/split.cc
   diagonal.cu

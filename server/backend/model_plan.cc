@@ -45,8 +45,7 @@ ModelPlan ModelPlan::Of(const Program& program) {
                  .network = network != nullptr,
                  .page_bytes = layout.page_bytes(),
                  .pages_per_part = PagesPerPart(layout.page_bytes())};
-  if (plan.page_bytes > 0) {
-    plan.window_pages = WindowPages(AttentionLayersOf(*network));
+  if (!layout.kv_caches().empty()) {
     plan.max_context_tokens = network->max_context_tokens;
     plan.attention_parity_tokens = AttentionParityTokens(*network);
     plan.head_guesses = network->mtp ? MtpHead::kGuesses : 0;

@@ -35,12 +35,11 @@ struct ModelPlan {
   // Of a state at this position.
   PageCounts PagesAt(Position position, int64_t rewindable_tokens = 0) const {
     if (page_bytes == 0) return {};
-    return PageCounts::At(static_cast<int64_t>(position), rewindable_tokens, window_pages);
+    return PageCounts::At(static_cast<int64_t>(position), rewindable_tokens);
   }
 
-  // The pages that a save or an export has in memory at once, if it streams `part` at a time.
-  int64_t TransferPages(int64_t part) const {
-    return window_pages > 0 ? MostPagesWithSlot(window_pages) : kMaxTailPages + part;
+  bool has_context_limit() const {
+    return max_context_tokens < std::numeric_limits<int64_t>::max();
   }
 
   // What a state with so many pages takes of a tier below the device.
@@ -59,13 +58,10 @@ struct ModelPlan {
   int64_t offloaded_bytes = 0;  // The same with room for any draft.
   bool network = false;
 
-  // These keep their defaults unless the model has attention.
+  // These keep their defaults unless the model has attention. Only full attention has pages.
   int64_t page_bytes = 0;
   int64_t pages_per_part = 0;
-  int64_t window_pages = 0;  // See WindowPages.
   int64_t max_context_tokens = std::numeric_limits<int64_t>::max();
-  // A window lets a context outgrow the pool, but an append holds pages for all of its tokens.
-  int64_t max_append_tokens = std::numeric_limits<int64_t>::max();
   // The length of context at which a token's attention takes as long as the rest of its work.
   double attention_parity_tokens = std::numeric_limits<double>::infinity();
 

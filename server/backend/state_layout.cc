@@ -25,6 +25,7 @@ StateLayout::StateLayout(const Program& program) {
       }
     }
     if (network->vocabulary) AddWindow("last_hidden", 1, network->output.count, network->drafts);
+    ring_.offset = TakeFloats(ring_.bytes() / SizeOf(DType::kFp32)) * SizeOf(DType::kFp32);
   } else {
     AddRecurrence("state", std::get<Operator>(program).spec);
   }
@@ -103,15 +104,30 @@ void StateLayout::AddWindow(const std::string& name, int length, int columns, bo
 void StateLayout::AddKvCache(const std::string& name, const AttentionSpec& spec) {
   static_assert(int64_t{2} * kPageTokens * kLatentDimMultiple % kSlotAlignment == 0,
                 "needs no padding");
-  kv_caches_.push_back({name, spec, page_bytes_});
-  page_bytes_ += int64_t{spec.cached_heads()} * kPageTokens * spec.head_dim * SizeOf(page_dtype_);
+  int64_t& page_bytes = spec.window == 0 ? page_bytes_ : ring_.page_bytes;
+  const int64_t offset = page_bytes;
+  page_bytes += int64_t{spec.cached_heads()} * kPageTokens * spec.head_dim * SizeOf(page_dtype_);
+  kv_caches_.push_back({name, spec, offset});
+  if (spec.window == 0) return;
+
+  ring_.window_pages = std::max(ring_.window_pages, PagesFor(spec.window));
+  parts_.push_back({.kind = Part::Kind::kRing,
+                    .name = name,
+                    .shape = {spec.window, spec.cached_heads(), spec.head_dim},
+                    .offset = offset});
+  parts_.push_back({.kind = Part::Kind::kRingDraft,
+                    .name = name + ".draft_rows",
+                    .shape = {spec.cached_heads(), spec.head_dim},
+                    .offset = offset});
 }
 
 std::vector<StateTensor> StateLayout::Tensors(int draft_tokens) const {
   std::vector<StateTensor> tensors;
   for (const Part& part : parts_) {
     if (part.per_draft_token() && draft_tokens == 0) break;
-    Shape& shape = tensors.emplace_back(part.name, part.shape).shape;
+    Shape& shape =
+        tensors.emplace_back(part.name, part.shape, part.in_ring() ? page_dtype_ : DType::kFp32)
+            .shape;
     if (part.per_draft_token()) shape.insert(shape.begin(), draft_tokens);
   }
   return tensors;
@@ -130,7 +146,12 @@ std::vector<StateCopy> StateLayout::Copies(int draft_tokens, const Segment& befo
   int64_t in_state = 0;
   for (const Part& part : parts_) {
     const int64_t floats = NumElements(part.shape);
-    for (int token = 0; token < (part.per_draft_token() ? draft_tokens : 1); ++token) {
+    const int tokens = part.per_draft_token() ? draft_tokens : 1;
+    if (part.in_ring()) {
+      in_state += floats * tokens;
+      continue;
+    }
+    for (int token = 0; token < tokens; ++token) {
       const int index = part.kind == Part::Kind::kJournalEntry
                             ? (before.journal_start + before.journal_length + token) % part.ring
                             : before.window_start + token;
@@ -141,6 +162,30 @@ std::vector<StateCopy> StateLayout::Copies(int draft_tokens, const Segment& befo
                         .pitch = part.pitch,
                         .is_base_state = part.kind == Part::Kind::kBaseState});
     }
+  }
+  return copies;
+}
+
+std::vector<RingCopy> StateLayout::RingCopies(int draft_tokens, Slot slot, int64_t position) const {
+  const int64_t before_draft = position - draft_tokens;
+  std::vector<RingCopy> copies;
+  int64_t in_state = 0;
+  for (const Part& part : parts_) {
+    const bool draft = part.per_draft_token();
+    if (draft && draft_tokens == 0) break;
+    if (part.in_ring()) {
+      const int64_t tokens = draft ? draft_tokens : part.shape.front();
+      copies.push_back({{.ring = ring_,
+                         .slot = slot,
+                         .dtype = page_dtype_,
+                         .layer_offset = part.offset,
+                         .heads = static_cast<int>(part.shape.end()[-2]),
+                         .head_dim = static_cast<int>(part.shape.back()),
+                         .first_position = draft ? before_draft : before_draft - tokens,
+                         .tokens = tokens},
+                        in_state});
+    }
+    in_state += NumElements(part.shape) * (draft ? draft_tokens : 1);
   }
   return copies;
 }

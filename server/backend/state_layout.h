@@ -10,6 +10,7 @@
 #include "kernels/dtype.h"
 #include "kernels/operator.h"
 #include "kernels/segment.h"
+#include "kernels/window_ring.h"
 #include "server/backend/program.h"
 
 namespace rondo {
@@ -18,6 +19,7 @@ namespace rondo {
 struct StateTensor {
   std::string name;
   Shape shape;
+  DType dtype_in_slot = DType::kFp32;  // An import rounds its values to this.
 };
 
 // A strided copy between a slot and its canonical form: `rows` runs of `columns` floats, which are
@@ -29,6 +31,12 @@ struct StateCopy {
   int64_t columns;
   int64_t pitch;
   bool is_base_state;  // Of a recurrence. An export must first replay the journal onto it.
+};
+
+// The same for part of a slot's window ring.
+struct RingCopy {
+  RingTokens in_slot;
+  int64_t in_state;  // In floats.
 };
 
 class StateLayout {
@@ -53,7 +61,8 @@ class StateLayout {
   struct KvCache {
     std::string name;
     AttentionSpec spec;
-    int64_t offset;  // In bytes, from the start of each page.
+    int64_t
+        offset;  // In bytes, from the start of each page, or with a window of each of the ring's.
   };
 
   explicit StateLayout(const Program& program);
@@ -62,9 +71,10 @@ class StateLayout {
   const std::vector<Recurrence>& recurrences() const { return recurrences_; }
   const std::vector<Window>& windows() const { return windows_; }
   const std::vector<KvCache>& kv_caches() const { return kv_caches_; }
+  const WindowRing& ring() const { return ring_; }
 
   int64_t slot_bytes() const { return slot_floats_ * SizeOf(DType::kFp32); }
-  int64_t page_bytes() const { return page_bytes_; }  // 0 if there is no attention.
+  int64_t page_bytes() const { return page_bytes_; }  // 0 unless some layer has full attention.
   DType page_dtype() const { return page_dtype_; }
 
   // A slot's canonical tensors, in the order in which they lie end to end. With `draft_tokens`,
@@ -76,18 +86,21 @@ class StateLayout {
   // The copies that make up those tensors, for a slot from which `before` would read the state that
   // precedes the draft tokens.
   std::vector<StateCopy> Copies(int draft_tokens, const Segment& before) const;
+  // And those of the layers with a window, for a state of `position` tokens, the draft's included.
+  std::vector<RingCopy> RingCopies(int draft_tokens, Slot slot, int64_t position) const;
 
  private:
-  // A canonical tensor, or for the last two kinds one token's part of it.
+  // A canonical tensor, or for the last three kinds one token's part of it.
   struct Part {
-    enum class Kind { kBaseState, kWindow, kJournalEntry, kDraftRow };
+    enum class Kind { kBaseState, kWindow, kRing, kJournalEntry, kDraftRow, kRingDraft };
 
-    bool per_draft_token() const { return kind == Kind::kJournalEntry || kind == Kind::kDraftRow; }
+    bool per_draft_token() const { return kind >= Kind::kJournalEntry; }
+    bool in_ring() const { return kind == Kind::kRing || kind == Kind::kRingDraft; }
 
     Kind kind;
     std::string name;
     Shape shape;
-    int64_t offset;
+    int64_t offset;    // In the ring, it is the KvCache's.
     int64_t pitch;     // Between its rows.
     int64_t step = 0;  // Between consecutive tokens.
     int ring = 0;      // A journal wraps round after this many tokens.
@@ -101,6 +114,7 @@ class StateLayout {
   std::vector<Recurrence> recurrences_;
   std::vector<Window> windows_;
   std::vector<KvCache> kv_caches_;
+  WindowRing ring_;
   std::vector<Part> parts_;  // Ordered by kind.
   int64_t slot_floats_ = 0;
   int64_t page_bytes_ = 0;

@@ -88,7 +88,7 @@ absl::StatusOr<ModelPlan> PlanModel(const Config& config, const Model& model) {
   const int64_t transfer_bytes =
       plan.page_bytes == 0
           ? plan.state_bytes
-          : RoundUp(plan.state_bytes, kStagingAlignment) + plan.TransferPages(1) * plan.page_bytes;
+          : RoundUp(plan.state_bytes, kStagingAlignment) + (kMaxTailPages + 1) * plan.page_bytes;
   if (limits.transfer_bytes < transfer_bytes) {
     return TooSmall("transfer_bytes", limits.transfer_bytes, model, transfer_bytes, "one state");
   }
@@ -175,19 +175,13 @@ absl::StatusOr<Capacity> PlanCapacity(const Config& config) {
     tokens = (bytes - plan.slot_bytes) / plan.page_bytes * kPageTokens;
     const int64_t room = tokens - int64_t{kMaxTailPages} * kPageTokens;  // For one session.
     if (plan.max_context_tokens <= room) continue;
-
-    const int64_t beside_window = room - MostPagesWithSlot(plan.window_pages) * kPageTokens;
-    if (plan.window_pages > 0 && beside_window > 0) {
-      plan.max_append_tokens = beside_window;
-      capacity.append_tokens[index] = std::min(capacity.append_tokens[index], beside_window);
-    } else if (config.fixed_contexts.contains(config.models[index].name)) {
+    if (config.fixed_contexts.contains(config.models[index].name)) {
       return TooSmall(
           "state_pool_bytes", limits.state_pool_bytes, config.models[index],
           spare_bytes + plan.slot_bytes + plan.BytesToRestore(PagesFor(plan.max_context_tokens)),
           "one session of its max_context_tokens");
-    } else {
-      plan.max_context_tokens = room;
     }
+    plan.max_context_tokens = room;
   }
   return capacity;
 }

@@ -54,7 +54,7 @@ void RaiseDefaults(const std::set<std::string>& given, Config& config) {
     raise("max_batch_bytes", limits.max_batch_bytes, StagedBytes(model, kChunkTokens));
     const ModelPlan plan = ModelPlan::Of(model.program);
     const int64_t one_export = RoundUp(plan.state_bytes, kStagingAlignment) +
-                               plan.TransferPages(plan.pages_per_part) * plan.page_bytes;
+                               (kMaxTailPages + plan.pages_per_part) * plan.page_bytes;
     raise("transfer_bytes", limits.transfer_bytes, 2 * one_export);
   }
 }

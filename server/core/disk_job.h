@@ -61,7 +61,7 @@ struct DiskJob {
 
   // This memory belongs to the job until it ends.
   std::byte* state = nullptr;    // The slot's canonical form.
-  std::vector<std::byte*> tail;  // Goes with the `state`: the pages that are not streamed.
+  std::vector<std::byte*> tail;  // Goes with the `state`: the pages that are not sealed.
   int64_t first_page = 0;
   std::vector<std::byte*> sealed;  // Consecutive pages, from that one on.
 };

@@ -16,8 +16,7 @@ namespace rondo {
 namespace {
 
 // The scheduler gives the state and the tail pages first, as the session stood at one moment. The
-// sealed pages, which never change, are then fetched a part at a time as the client reads. With a
-// window, all pages come first: see PageCounts.
+// sealed pages, which never change, are then fetched a part at a time as the client reads.
 class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionResponse> {
  public:
   ExportReactor(Call call, const v1::ExportSessionRequest& request) : call_(std::move(call)) {
@@ -40,8 +39,7 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
     layout_ = SnapshotLayout::Of(model().fingerprint, model().program);
     if (auto refusal = state_.Allocate(environment_, claim_, StateBytes(model().program)))
       return refusal;
-    return tail_.Allocate(environment_, claim_,
-                          MostPagesWithSlot(layout_.pages.window_pages()) * layout_.pages.bytes());
+    return tail_.Allocate(environment_, claim_, kMaxTailPages * layout_.pages.bytes());
   }
 
   // Goes on with `next` on a thread that has time to hash what came.
@@ -76,7 +74,7 @@ class ExportReactor final : public grpc::ServerWriteReactor<v1::ExportSessionRes
     if (const int64_t page_bytes = layout_.pages.bytes(); page_bytes > 0) {
       pages_ = layout_.PagesAt(position).held;
       sealed_pages_ =
-          layout_.pages.At(position, static_cast<int>(first_answer_.rewindable_tokens)).streamed;
+          layout_.pages.At(position, static_cast<int>(first_answer_.rewindable_tokens)).sealed;
       part_pages_ = std::min(
           sealed_pages_,
           PagesPerTransferPart(environment_.config.limits, std::ssize(state_.bytes), page_bytes));

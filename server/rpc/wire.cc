@@ -57,8 +57,8 @@ v1::ModelInfo DescribeModel(const Model& model, const Limits& limits) {
     info.set_speculation(model.speculation);
   }
   *info.add_outputs() = DescribeOutput(model, Readout::kOutput);
-  for (const auto& [name, shape] : StateLayout(model.program).Tensors()) {
-    *info.add_state() = DescribeTensor(name, v1::DATA_TYPE_FP32, shape);
+  for (const StateTensor& tensor : StateLayout(model.program).Tensors()) {
+    *info.add_state() = DescribeTensor(tensor.name, v1::DATA_TYPE_FP32, tensor.shape);
   }
   return info;
 }
@@ -160,7 +160,7 @@ v1::ListModelsResponse DescribeServer(const Config& config, const Capacity& capa
       info.set_max_draft_tokens(std::min<int64_t>(kMaxDecodeTokens, capacity.append_tokens[index]));
     }
     info.set_session_capacity(capacity.sessions[index]);
-    if (const ModelPlan& plan = capacity.plans[index]; plan.page_bytes > 0) {
+    if (const ModelPlan& plan = capacity.plans[index]; plan.has_context_limit()) {
       info.set_max_context_tokens(plan.max_context_tokens);
       info.set_state_bytes_per_token(plan.page_bytes / kPageTokens);
       info.set_token_capacity(capacity.tokens[index]);

@@ -10,13 +10,15 @@ namespace rondo {
 
 PageLayout PageLayout::Of(const StateLayout& state) {
   PageLayout layout{.dtype = state.page_dtype()};
-  for (const StateLayout::KvCache& cache : state.kv_caches()) layout.layers.push_back(cache.spec);
+  for (const StateLayout::KvCache& cache : state.kv_caches()) {
+    if (cache.spec.window == 0) layout.layers.push_back(cache.spec);
+  }
   return layout;
 }
 
 PageCounts PageLayout::At(uint64_t position, int draft_tokens) const {
   if (empty()) return {};
-  return PageCounts::At(static_cast<int64_t>(position), draft_tokens, window_pages());
+  return PageCounts::At(static_cast<int64_t>(position), draft_tokens);
 }
 
 int64_t PageLayout::elements() const {

@@ -19,7 +19,6 @@ struct PageLayout {
   // That of the same model at another dtype.
   PageLayout As(DType other) const { return {other, layers}; }
 
-  int64_t window_pages() const { return WindowPages(layers); }
   // Of a state at this position, whose last `draft_tokens` can be taken back.
   PageCounts At(uint64_t position, int draft_tokens) const;
 

@@ -90,7 +90,7 @@ absl::StatusOr<SessionHeader> DecodeSessionHeader(const StoredModel& model, int 
   file.position = Position{extent->position};
   uint64_t sealed_checksum = 0;
   if (std::cmp_less(extent->position, file.draft_tokens) ||
-      extent->first_page != layout.PagesAt(extent->position).streamed ||
+      extent->first_page != layout.PagesAt(extent->position).sealed ||
       (extent->first_page > 0 &&
        !absl::SimpleHexAtoi(ValueOf(metadata, kSealedChecksumKey), &sealed_checksum))) {
     return NotASession();

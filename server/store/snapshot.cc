@@ -116,7 +116,9 @@ SnapshotLayout SnapshotLayout::Of(std::string fingerprint, const Program& progra
 
 Header SnapshotLayout::Places() const {
   Header header;
-  for (const auto& [name, shape] : tensors) AddEntry(name, DType::kFp32, shape, header);
+  for (const StateTensor& tensor : tensors) {
+    AddEntry(tensor.name, DType::kFp32, tensor.shape, header);
+  }
   return header;
 }
 
@@ -133,7 +135,7 @@ SnapshotEncoder::SnapshotEncoder(const SnapshotLayout& layout, SnapshotExtent ex
     : pages_(layout.pages),
       position_(extent.position),
       state_checksum_(layout.StateChecksum(state)),
-      next_page_(layout.PagesAt(extent.position).dropped + extent.first_page) {
+      next_page_(extent.first_page) {
   Header header = layout.Places();
   if (pages_.empty()) {
     metadata[kDataChecksumKey] = HexOf(state_checksum_);

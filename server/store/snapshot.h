@@ -63,7 +63,7 @@ struct SnapshotExtent {
   bool operator==(const SnapshotExtent&) const = default;
 
   uint64_t position = 0;
-  int64_t first_page = 0;  // The file of a saved session leaves out the streamed pages.
+  int64_t first_page = 0;  // The file of a saved session leaves out the sealed pages.
 };
 
 // A snapshot is header(), the state, each page from the extent's first on, and Trailer().

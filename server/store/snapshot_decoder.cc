@@ -1,6 +1,7 @@
 #include "server/store/snapshot_decoder.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <map>
 #include <utility>
@@ -9,6 +10,25 @@
 #include "absl/strings/str_cat.h"
 
 namespace rondo {
+namespace {
+
+// A window's keys and values may come from the same model in a dtype with a wider range.
+absl::Status CheckFitsFp16(const SnapshotLayout& layout, std::span<const std::byte> state) {
+  constexpr float kMaxFp16 = 65504;
+  for (const auto& [name, shape, dtype_in_slot] : layout.tensors) {
+    const int64_t count = NumElements(shape);
+    for (int64_t index = 0; dtype_in_slot == DType::kFp16 && index < count; ++index) {
+      const float value = LoadElement(DType::kFp32, state.data(), index);
+      if (!std::isfinite(value) || std::abs(value) <= kMaxFp16) continue;
+      return absl::OutOfRangeError(absl::StrCat("tensor '", name, "' has the value ", value,
+                                                ", which is not finite in fp16"));
+    }
+    state = state.subspan(count * SizeOf(DType::kFp32));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 SnapshotDecoder::SnapshotDecoder(SnapshotLayout layout, std::span<std::byte> state,
                                  int64_t first_page, int64_t max_header_bytes)
@@ -63,7 +83,6 @@ absl::Status SnapshotDecoder::FeedHeader(std::span<const std::byte>& bytes) {
                      extent.first_page, " pages are in another. Export the session instead"));
   }
   position_ = extent.position;
-  page_index_ += layout_.PagesAt(position_).dropped;
   header_ = std::move(header);
   prefix_ = std::vector<std::byte>();
   PlanRegions();
@@ -124,7 +143,8 @@ absl::Status SnapshotDecoder::Finish() const {
   const bool intact = layout_.pages.empty()
                           ? ValueOf(header_->metadata, kDataChecksumKey) == HexOf(actual.state)
                           : checksums_ == actual;
-  return intact ? absl::OkStatus() : CorruptSnapshot("its data does not match its checksum");
+  return intact ? CheckFitsFp16(layout_, state_)
+                : CorruptSnapshot("its data does not match its checksum");
 }
 
 }  // namespace rondo

@@ -276,11 +276,11 @@ absl::Status StateFolder::Commit(const DiskJob& job, const PageFile& pages) cons
   const int index = job.file.key.model;
   const PageLayout& layout = page_layouts_[index];
   const PageCounts counts = layout.At(Number(job.file.position), job.file.draft_tokens);
-  SessionHeader header{.file = job.file, .era = eras_[index], .sealed_pages = counts.streamed};
+  SessionHeader header{.file = job.file, .era = eras_[index], .sealed_pages = counts.sealed};
   const absl::StatusOr<uint64_t> checksum = pages.ChecksumOfFirst(header.sealed_pages);
   if (absl::IsDataLoss(checksum.status())) return absl::NotFoundError(checksum.status().message());
   ABSL_ASSIGN_OR_RETURN(header.sealed_checksum, checksum);
-  if (counts.streamed + std::ssize(job.tail) != counts.held) {
+  if (counts.sealed + std::ssize(job.tail) != counts.held) {
     return absl::InternalError("a save does not have the pages of its position");
   }
 

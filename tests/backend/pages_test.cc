@@ -13,7 +13,7 @@ class PagesTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(PagesTest);
 
 TEST_P(PagesTest, ARestoreBringsBackBothTheSlotAndThePages) {
-  ForEachNetworkWithPages([](const Subject& subject) {
+  ForEachNetworkWithAttention([](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
     rig.Advance({{kZeros, 0, kPrefill, subject.Tokens(50, 1)}});
     const std::vector<float> saved = rig.Export(0);
@@ -29,7 +29,7 @@ TEST_P(PagesTest, ARestoreBringsBackBothTheSlotAndThePages) {
 }
 
 TEST_P(PagesTest, StaleValuesInAReusedPageChangeNothing) {
-  ForEachNetworkWithPages([](const Subject& subject) {
+  ForEachNetworkWithAttention([](const Subject& subject) {
     ProgramRig used(GetParam(), subject.program(), {});
     ProgramRig fresh(GetParam(), subject.program(), {.stale = std::byte{0}});
     for (const int count : {1, 17}) {
@@ -44,7 +44,7 @@ TEST_P(PagesTest, StaleValuesInAReusedPageChangeNothing) {
 TEST_P(PagesTest, ADraftCanCrossTheEndOfAPageAndBeTakenBack) {
   constexpr int kTwin = 1;
   constexpr int kDraft = 4;
-  ForEachNetworkWithPages([](const Subject& subject) {
+  ForEachNetworkWithAttention([](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
     rig.Advance({{kZeros, 2, kPrefill, subject.Tokens(kPageTokens - 2, 1)}});
     const Bytes draft = subject.Tokens(kDraft, 2);
@@ -72,7 +72,7 @@ TEST_P(PagesTest, ADraftCanCrossTheEndOfAPageAndBeTakenBack) {
 // The first page is shared, and the second is copied: by a fork, and by a batch.
 TEST_P(PagesTest, CopiesOfASessionGoTheirOwnWays) {
   constexpr int kLoner = 3;
-  ForEachNetworkWithPages([](const Subject& subject) {
+  ForEachNetworkWithAttention([](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
     const Bytes history = subject.Tokens(kPageTokens + 30, 1);
     rig.Advance({{kZeros, 0, kPrefill, history}});

@@ -175,9 +175,9 @@ void ForEachNetwork(bool same_bits, Check check) {
 }
 
 template <typename Check>
-void ForEachNetworkWithPages(Check check) {
+void ForEachNetworkWithAttention(Check check) {
   ForEachNetwork(true, [&](const Subject& subject) {
-    if (StateLayout(subject.program()).page_bytes() > 0) check(subject);
+    if (!AttentionLayersOf(subject.network()).empty()) check(subject);
   });
 }
 

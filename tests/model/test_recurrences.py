@@ -52,7 +52,7 @@ def test_matches_the_reference(name, tmp_path):
     check_model(tmp_path, write_checkpoint(tmp_path, CONFIGS[name]))
 
 
-def test_echo_matches_the_reference_long_after_it_has_dropped_pages(tmp_path):
+def test_echo_matches_the_reference_when_its_ring_has_gone_round(tmp_path):
     check_model(tmp_path, write_checkpoint(tmp_path, ECHO), tokens=600)
 
 

@@ -50,6 +50,22 @@ def test_language_model(name, tmp_path):
     check_language_model(tmp_path, model, random_ids(TOKENS, VOCABULARY))
 
 
+@pytest.mark.parametrize("name", ["qwen3-window", "qwen3-window-old"])
+def test_a_session_far_longer_than_its_window_grows_only_by_the_full_layer(name, tmp_path):
+    model = write_random(tmp_path, LANGUAGE_MODELS[name])
+    ids = random_ids(500, VOCABULARY)
+    expected = model.base_model(ids[None], use_cache=False).last_hidden_state[0]
+    assert sorted(model.config.layer_types) == ["full_attention", "sliding_attention"]
+    token_bytes = 2 * model.config.num_key_value_heads * model.config.head_dim * 4
+
+    with serve(tmp_path, "language_model") as client:
+        for split in WHOLE, DECODED, (5, 70, 8, 200):
+            with client.open("model") as session:
+                assert session.model.state_bytes_per_token == token_bytes
+                hidden = session.append_tokens(ids, readout="hidden", split=split)["hidden"]
+            assert_close(f"split {split}", hidden, expected)
+
+
 @pytest.mark.parametrize("name", IN_MEMORY)
 def test_a_config_and_tensors_as_transformers_has_them_in_memory(name, tmp_path):
     model = randomize(build(tmp_path, LANGUAGE_MODELS[name]))

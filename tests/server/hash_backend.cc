@@ -92,10 +92,9 @@ ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t pr
   return model;
 }
 
-ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens, int64_t window_pages) {
+ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens) {
   model.page_bytes = kPageBytes;
   model.pages_per_part = 1;
-  model.window_pages = window_pages;
   model.max_context_tokens = max_context_tokens;
   return model;
 }
@@ -194,8 +193,7 @@ HashBackend::PageUse HashBackend::PagesOf(const Job& job) {
     add_copies(std::get<BatchJob>(job).copies);
     for (const TokenRun& run : std::get<BatchJob>(job).runs) {
       for (int64_t page = 0; page < std::ssize(run.pages); ++page) {
-        (run.first_page + page < run.position / kPageTokens ? use.read : use.written)
-            .push_back(run.pages[page]);
+        (page < run.position / kPageTokens ? use.read : use.written).push_back(run.pages[page]);
       }
     }
   }
@@ -251,45 +249,39 @@ Words HashBackend::TokensOf(const TokenRun& run, uint64_t state) const {
 
 void HashBackend::Run(int model, const TokenRun& run) {
   const uint64_t before = Load(model, run.read_slot, run.rewind);
+  const auto position = static_cast<uint64_t>(run.position);
+  EXPECT_EQ(LengthOf(run.read_slot, run.rewind), position);
   uint64_t state = before;
   Words states = AdvanceHash(state, TokensOf(run, before));
   ASSERT_EQ(std::ssize(states), run.num_tokens);
   std::ranges::copy(ReadoutOf(states, run.readout), reinterpret_cast<char*>(run.output));
-  if (models_[model].page_bytes > 0) UpdateRows(models_[model], run, before, states);
+  if (models_[model].page_bytes > 0) UpdateRows(run, before, states);
 
   states.insert(states.begin(), before);  // So it has the state after each count of tokens.
-  for (const auto [tokens, slot] : run.checkpoints) Store(model, slot, states.at(tokens));
+  for (const auto [tokens, slot] : run.checkpoints) {
+    Store(model, slot, states.at(tokens), position + tokens);
+  }
   for (int draw = 0; draw < run.draws.count; ++draw) {
     const int tokens = run.num_tokens - run.draws.count + 1 + draw;
     run.draws.output[draw].token = DrawToken(states.at(tokens), Position{} + run.position + tokens,
                                              run.draws.sampling, run.draws.seed);
   }
-  if (run.write_slot != kNoSlot) Store(model, run.write_slot, state);
+  if (run.write_slot != kNoSlot) Store(model, run.write_slot, state, position + run.num_tokens);
   states.pop_back();
   if (run.draft) drafts_[run.write_slot] = std::move(states);
 }
 
-void HashBackend::UpdateRows(const ModelPlan& model, const TokenRun& run, uint64_t before,
-                             const Words& states) {
+void HashBackend::UpdateRows(const TokenRun& run, uint64_t before, const Words& states) {
   if (run.position + run.num_tokens == 0) return;
-  ASSERT_LE(run.first_page, model.PagesAt(Position{} + run.position).dropped);
-  ASSERT_GE(run.first_page + std::ssize(run.pages), PagesFor(run.position + run.num_tokens));
-  EXPECT_EQ(SumOfRows(model, run, run.position), before) << "the pages do not go with the slot";
+  ASSERT_GE(std::ssize(run.pages), PagesFor(run.position + run.num_tokens));
+  EXPECT_EQ(SumOfRows(run, run.position), before) << "the pages do not go with the slot";
   int64_t position = run.position;
-  for (const uint64_t state : states) {
-    uint64_t& row = RowOf(run, position++);
-    row = state - std::exchange(before, state);
-    // A page's last row also makes up for the page that then leaves the window.
-    if (model.window_pages > 0 && position % kPageTokens == 0)
-      row += state - SumOfRows(model, run, position);
-  }
+  for (const uint64_t state : states) RowOf(run, position++) = state - std::exchange(before, state);
 }
 
-// Of those that a state at this position holds.
-uint64_t HashBackend::SumOfRows(const ModelPlan& model, const TokenRun& run, int64_t position) {
+uint64_t HashBackend::SumOfRows(const TokenRun& run, int64_t position) {
   uint64_t sum = 0;
-  for (int64_t first = model.PagesAt(Position{} + position).dropped * kPageTokens; first < position;
-       first += kPageTokens) {
+  for (int64_t first = 0; first < position; first += kPageTokens) {
     sum += SumOf(std::span(&RowOf(run, first), std::min<int64_t>(kPageTokens, position - first)));
   }
   return sum;
@@ -297,7 +289,8 @@ uint64_t HashBackend::SumOfRows(const ModelPlan& model, const TokenRun& run, int
 
 // In host memory a state is the hash before each token of its draft, and then the hash after all.
 void HashBackend::Run(const ExportJob& job) {
-  for (const auto& [slot, state, rewind, draft_tokens] : job.states) {
+  for (const auto& [slot, state, rewind, draft_tokens, position] : job.states) {
+    EXPECT_EQ(LengthOf(slot, rewind), static_cast<uint64_t>(position));
     Words words;
     for (int back = draft_tokens; back >= 0; --back) {
       words.push_back(Load(job.model, slot, rewind + back));
@@ -308,9 +301,9 @@ void HashBackend::Run(const ExportJob& job) {
 }
 
 void HashBackend::Run(const ImportJob& job) {
-  for (const auto& [slot, state, rewind, draft_tokens] : job.states) {
+  for (const auto& [slot, state, rewind, draft_tokens, position] : job.states) {
     Words words = LoadWords(state, draft_tokens + 1);
-    Store(job.model, slot, words.back());
+    Store(job.model, slot, words.back(), position);
     words.pop_back();
     drafts_[slot] = std::move(words);
   }
@@ -318,7 +311,7 @@ void HashBackend::Run(const ImportJob& job) {
 }
 
 void HashBackend::Run(const ForkJob& job) {
-  Store(job.model, job.to, Load(job.model, job.from, job.rewind));
+  Store(job.model, job.to, Load(job.model, job.from, job.rewind), LengthOf(job.from, job.rewind));
   Copy(job.copies);
 }
 
@@ -332,7 +325,7 @@ std::span<uint64_t> HashBackend::WordsOf(Page page) {
 }
 
 uint64_t& HashBackend::RowOf(const TokenRun& run, int64_t position) {
-  return WordsOf(run.pages[position / kPageTokens - run.first_page])[position % kPageTokens];
+  return WordsOf(run.pages[position / kPageTokens])[position % kPageTokens];
 }
 
 std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {
@@ -353,9 +346,10 @@ uint64_t HashBackend::Load(int op, Slot slot, int32_t rewind) {
   return words.front();
 }
 
-void HashBackend::Store(int op, Slot slot, uint64_t state) {
+void HashBackend::Store(int op, Slot slot, uint64_t state, uint64_t length) {
   std::ranges::fill(WordsOf(op, slot), state);
   drafts_.erase(slot);
+  lengths_[slot] = length;
 }
 
 }  // namespace rondo::test

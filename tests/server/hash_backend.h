@@ -56,9 +56,9 @@ ModelPlan HashLanguageModel(int64_t slot_bytes, int64_t slice_tokens, int64_t pr
 
 // With pages, the hash is not in the slot alone: a page has a word for each token, which is what
 // that token added to the hash. A run checks that its rows add up to its slot, and so notices any
-// row that is stale or another session's. With a window, the rows that a state holds still add up.
+// row that is stale or another session's.
 inline constexpr int64_t kPageBytes = kPageTokens * kWordBytes;
-ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens, int64_t window_pages = 0);
+ModelPlan WithPages(ModelPlan model, int64_t max_context_tokens);
 
 // Rows for a state that is to be imported, and the hash that any rows add up to.
 Words RowsFor(uint64_t state, int64_t tokens);
@@ -122,21 +122,23 @@ class HashBackend final : public Backend {
 
   std::span<uint64_t> WordsOf(Page page);
   uint64_t& RowOf(const TokenRun& run, int64_t position);
-  uint64_t SumOfRows(const ModelPlan& model, const TokenRun& run, int64_t position);
+  uint64_t SumOfRows(const TokenRun& run, int64_t position);
   void Copy(std::span<const PageCopy> copies);
-  void UpdateRows(const ModelPlan& model, const TokenRun& run, uint64_t before,
-                  const Words& states);
+  void UpdateRows(const TokenRun& run, uint64_t before, const Words& states);
 
   // A state fills its slot, so that slots which overlap spoil each other.
   std::span<uint64_t> WordsOf(int op, Slot slot);
   uint64_t Load(int op, Slot slot, int32_t rewind);
-  void Store(int op, Slot slot, uint64_t state);
+  void Store(int op, Slot slot, uint64_t state, uint64_t length);
+  // A real back end finds a window's tokens by their positions, so it must be told them rightly.
+  uint64_t LengthOf(Slot slot, int32_t rewind) { return lengths_[slot] - rewind; }
 
   const std::vector<ModelPlan> models_;
   const Limits limits_;
   const int polls_per_job_;
   Words pool_;
   std::map<Slot, Words> drafts_;  // Where a draft wrote last: the state before each of its tokens.
+  std::map<Slot, uint64_t> lengths_;
   mutable std::vector<std::byte> staging_;
   std::vector<std::optional<Lane>> lanes_;
   std::atomic<bool> broken_ = false;

@@ -190,21 +190,6 @@ TEST_F(PrefixCacheTest, MovesEntriesToHostMemoryAndBringsThemBack) {
   EXPECT_THAT(jobs_, testing::Not(testing::Contains("import 2: 2")));
 }
 
-TEST_F(PrefixCacheTest, EntriesWhoseWindowsOverlapComeBackFromHostMemory) {
-  limits_.prefix_cache_host_bytes = 128 * kSlot;
-  adjust_ = [usual = adjust_](std::vector<ModelPlan>& models) {
-    usual(models);
-    models[kLanguageModel].window_pages = 2;
-  };
-  for (int topic = 1; topic <= 60; ++topic) {
-    for (const int blocks : {5, 6}) Run(Text(topic, blocks * kPageTokens + 1));
-  }
-  for (const int blocks : {5, 6}) {
-    EXPECT_EQ(Run(Text(1, blocks * kPageTokens + 1)), blocks * kPageTokens);
-    EXPECT_EQ(jobs_.front(), "import 2: 2");
-  }
-}
-
 TEST_F(PrefixCacheTest, GivesAllItsRoomToSessions) {
   const auto fill = [&] {
     int sessions = 0;

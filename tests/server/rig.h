@@ -156,8 +156,7 @@ class Rig {
     auto result = std::make_shared<Recorded>();
     part.session = key;
     if (part.pages.count == 0) part.state = transfers.Allocate(kWordBytes);
-    const int64_t pages =
-        part.state ? MostPagesWithSlot(ModelOf(key).window_pages) : part.pages.count;
+    const int64_t pages = part.state ? kMaxTailPages : part.pages.count;
     if (HasPages(key)) part.pages.bytes = transfers.Allocate(pages * kPageBytes);
     part.on_answered = [=, state = part.state, rows = part.pages.bytes](Answer answer) {
       if (state) std::memcpy(&result->state, state.get(), kWordBytes);
@@ -176,7 +175,7 @@ class Rig {
     PageRange& pages = part.pages;
     const PageCounts all = ModelOf(part.session).PagesAt(part.position);
     if (pages.count > 0) {
-      Words rows = RowsFor(state, static_cast<int64_t>(part.position) - all.dropped * kPageTokens);
+      Words rows = RowsFor(state, static_cast<int64_t>(part.position));
       rows.resize(all.held * kPageTokens);
       pages.bytes = transfers.Allocate(pages.count * kPageBytes);
       std::memcpy(pages.bytes.get(), &rows[pages.first * kPageTokens], pages.count * kPageBytes);

@@ -123,7 +123,6 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "pages on the host",
                             "pages on the disk",
                             "export in parts",
-                            "export of a window",
                             "later part of an import",
                             "import taken over",
                             "aborted import",

@@ -56,16 +56,13 @@ bool Simulation::Continue(Download& download) {
   const Answer& first = *download.first_part->answer;
   const int64_t page = std::ssize(rows) / kPageTokens;
   const ModelPlan& model = rig_.ModelOf(download.session);
-  if (page < model.PagesAt(first.position, first.rewindable_tokens).streamed) {
+  if (page < model.PagesAt(first.position, first.rewindable_tokens).sealed) {
     download.part = rig_.SubmitExport(download.session, {.pages = {page, 1}, .epoch = first.epoch});
     return false;
   }
   if (page > 0) ++tally_["export in parts"];
   std::ranges::copy(download.first_part->rows, std::back_inserter(rows));
-  const int64_t dropped = model.PagesAt(first.position).dropped;
-  if (dropped > 0) ++tally_["export of a window"];
-  EXPECT_EQ(SumOf(std::span(rows).first(Number(first.position) - dropped * kPageTokens)),
-            download.first_part->state);
+  EXPECT_EQ(SumOf(std::span(rows).first(Number(first.position))), download.first_part->state);
   return true;
 }
 

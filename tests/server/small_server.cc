@@ -46,7 +46,7 @@ Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
   language_model.head_guesses = seed % 5 > 2 ? 4 : 0;
   const bool has_pages = seed / 8 % 3 > 0;
   if (has_pages) {
-    language_model = WithPages(language_model, kMaxContext, /*window_pages=*/seed / 24 % 4 % 3);
+    language_model = WithPages(language_model, kMaxContext);
     options.limits.host_tier_bytes *= 3;
     options.limits.disk_tier_bytes *= 3;
   }

@@ -141,6 +141,24 @@ TEST(PagedSnapshot, IsConvertedFromAnotherDtype) {
       DecodePaged(SnapshotOf(Hybrid(), 1, large), Hybrid(DType::kFp16)).status()));
 }
 
+TEST(PagedSnapshot, AWindowIsPartOfTheSlotAndMustFitTheDtype) {
+  const auto windowed = [](DType dtype) {
+    return StoredModel{"m", "f00d",
+                       PagedProgram(dtype, {{.key_heads = 1, .head_dim = 32, .window = 5},
+                                            {.key_heads = 1, .head_dim = 48}})};
+  };
+  EXPECT_EQ(windowed(DType::kBf16).Layout(0).pages.elements(), 2 * kPageTokens * 48);
+  PagedState state(windowed(DType::kBf16), MakeSession("", 1));
+  ASSERT_EQ(state.slot.size(), (3 + 5 * 2 * 32) * sizeof(float));
+  const auto decode = [&](int index, DType dtype) {
+    StoreElement(DType::kFp32, 1e6, state.slot.data(), index);
+    return DecodePaged(SnapshotOf(windowed(DType::kBf16), 1, state), windowed(dtype)).status();
+  };
+  EXPECT_EQ(decode(2, DType::kFp16), absl::OkStatus()) << "the convolution's inputs stay in fp32";
+  EXPECT_EQ(decode(3, DType::kBf16), absl::OkStatus());
+  EXPECT_TRUE(absl::IsOutOfRange(decode(3, DType::kFp16)));
+}
+
 TEST(PagedSnapshot, RefusesByName) {
   const std::string good = SnapshotAt(100);
   const auto flipped = [&](size_t from_end) {

@@ -128,7 +128,9 @@ std::vector<Bytes> ProgramRig::Advance(const std::vector<Run>& runs) {
 }
 
 StateTransfer ProgramRig::TransferOf(int slot, std::span<float> state) const {
-  return {.slot = SlotAt(slot), .state = std::as_writable_bytes(state).data()};
+  return {.slot = SlotAt(slot),
+          .state = std::as_writable_bytes(state).data(),
+          .position = pages_.length(slot)};
 }
 
 std::vector<PageTransfer> ProgramRig::PageTransfersOf(int slot, Bytes& pages) const {
@@ -149,14 +151,14 @@ void ProgramRig::FillWithStale(int lane, std::span<const Page> pages) {
 }
 
 void ProgramRig::Import(int slot, std::span<const float> state, int draft_tokens) {
-  std::vector<float> copy(state.begin(), state.end());
-  StateTransfer transfer = TransferOf(slot, copy);
-  transfer.draft_tokens = draft_tokens;
-
   const std::span tokens = state.subspan(layout_.CanonicalBytes(draft_tokens) / sizeof(float));
   RigPages::Preparation overwritten;
   pages_.Extend(kZeros, slot, 0, tokens.empty() ? 0 : std::ssize(tokens) / pages_.token_floats(),
                 overwritten);
+
+  std::vector<float> copy(state.begin(), state.end());
+  StateTransfer transfer = TransferOf(slot, copy);
+  transfer.draft_tokens = draft_tokens;
   Bytes pages;
   ImportJob job = {.states = {transfer}, .pages = PageTransfersOf(slot, pages)};
   pages_.Pack(tokens, pages);
@@ -168,6 +170,7 @@ std::vector<float> ProgramRig::Export(int slot, int rewind, int draft_tokens) {
   std::vector<float> state(slot_floats + (pages_.length(slot) - rewind) * pages_.token_floats());
   StateTransfer transfer = TransferOf(slot, state);
   transfer.rewind = rewind;
+  transfer.position -= rewind;
   transfer.draft_tokens = draft_tokens;
   Bytes pages;
   Do(ExportJob{.states = {transfer}, .pages = PageTransfersOf(slot, pages)});

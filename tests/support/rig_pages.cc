@@ -8,21 +8,27 @@
 namespace rondo::test {
 
 RigPages::RigPages(const StateLayout& layout, int64_t first_byte, int pages, int slots)
-    : dtype_(layout.page_dtype()),
+    : has_attention_(!layout.kv_caches().empty()),
+      dtype_(layout.page_dtype()),
       page_elements_(layout.page_bytes() / SizeOf(dtype_)),
       sessions_(slots) {
   for (const StateLayout::KvCache& cache : layout.kv_caches()) {
-    rows_.insert(rows_.end(), cache.spec.cached_heads(), cache.spec.head_dim);
+    if (cache.spec.window == 0)
+      rows_.insert(rows_.end(), cache.spec.cached_heads(), cache.spec.head_dim);
   }
   for (int i = 0; i < pages; ++i) all_.push_back(Page{first_byte + i * layout.page_bytes()});
   std::ranges::shuffle(all_, std::mt19937(1));
 }
 
 int64_t RigPages::Extend(int from, int to, int rewind, int64_t tokens, Preparation& preparation) {
-  if (rows_.empty()) return 0;
+  if (!has_attention_) return 0;
   Session session = from < 0 ? Session{} : sessions_[from];
   const int64_t position = session.length - rewind;
   session.length = position + tokens;
+  if (rows_.empty()) {
+    sessions_[to] = std::move(session);
+    return position;
+  }
   session.pages.resize(PagesFor(position));
   if (from != to) {
     const int64_t sealed = SealedPages(position, kMaxDecodeTokens);
@@ -39,9 +45,9 @@ int64_t RigPages::Extend(int from, int to, int rewind, int64_t tokens, Preparati
 }
 
 void RigPages::Share(int from, int to, int64_t tokens) {
-  if (rows_.empty()) return;
+  if (!has_attention_) return;
   sessions_[to] = {tokens, sessions_[from].pages};
-  sessions_[to].pages.resize(PagesFor(tokens));
+  if (!rows_.empty()) sessions_[to].pages.resize(PagesFor(tokens));
 }
 
 Page RigPages::Take(std::span<const Page> besides) {
@@ -57,7 +63,7 @@ Page RigPages::Take(std::span<const Page> besides) {
 
 template <typename Visit>
 void RigPages::ForEachElement(int64_t floats, Visit visit) const {
-  for (int64_t token = 0, next = 0; next < floats; ++token) {
+  for (int64_t token = 0, next = 0; next < floats && !rows_.empty(); ++token) {
     int64_t block = token / kPageTokens * page_elements_;
     for (const int64_t head_dim : rows_) {
       for (int i = 0; i < head_dim; ++i) visit(next++, block + token % kPageTokens * head_dim + i);

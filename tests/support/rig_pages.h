@@ -13,7 +13,7 @@ namespace rondo::test {
 // are handed out in a random order, and copies of a session share its sealed ones.
 class RigPages {
  public:
-  // The pages lie from `first_byte` on in the pool. Without attention there are none.
+  // The pages lie from `first_byte` on in the pool. Without full attention there are none.
   RigPages(const StateLayout& layout, int64_t first_byte, int pages, int slots);
 
   // What must be done on the device before the pages of a change are used.
@@ -32,8 +32,11 @@ class RigPages {
   int64_t length(int slot) const { return sessions_[slot].length; }
   std::span<const Page> pages(int slot) const { return sessions_[slot].pages; }
 
-  // Between the bytes of a session's pages and its keys and values in fp32, token by token.
-  int64_t token_floats() const { return rows_.empty() ? 0 : page_elements_ / kPageTokens; }
+  // Between the bytes of a session's pages and its keys and values in fp32, token by token. If all
+  // attention has windows, a token has one unused float, so that a state still shows its length.
+  int64_t token_floats() const {
+    return rows_.empty() ? has_attention_ : page_elements_ / kPageTokens;
+  }
   void Unpack(std::span<const std::byte> pages, std::span<float> tokens) const;
   void Pack(std::span<const float> tokens, std::span<std::byte> pages) const;
 
@@ -49,6 +52,7 @@ class RigPages {
   template <typename Visit>
   void ForEachElement(int64_t floats, Visit visit) const;
 
+  bool has_attention_;
   DType dtype_;
   int64_t page_elements_;
   std::vector<int> rows_;  // The head_dim of each [kPageTokens, head_dim] block of a page.

@@ -22,6 +22,7 @@
 #include "server/backend/journal_planner.h"
 #include "server/backend/result_probes.h"
 #include "server/backend/state_layout.h"
+#include "server/backend/window_plan.h"
 
 namespace rondo {
 namespace {
@@ -41,20 +42,40 @@ absl::StatusOr<Mapping> Map(int64_t bytes, std::string_view purpose) {
   return Mapping(static_cast<std::byte*>(data), Unmap(bytes));
 }
 
+// One scratch slot serves every job, and has room for a batch's windows.
+int64_t PoolBytesWithScratch(const BackendOptions& options) {
+  int64_t bytes = 0;
+  for (const Program& program : options.programs) {
+    bytes = std::max(bytes, WindowPlan::ScratchBytes(StateLayout(program).ring(), options));
+  }
+  return static_cast<int64_t>(ScratchSlot(options, 1, bytes));
+}
+
+// Calls visit(the tokens, one head's offset in the pool, that head in the canonical state).
+void ForEachRingHead(const StateLayout& layout, const StateTransfer& transfer, auto visit) {
+  for (const auto& [tokens, in_state] :
+       layout.RingCopies(transfer.draft_tokens, transfer.slot, transfer.position)) {
+    for (int64_t row = 0; row < tokens.tokens * tokens.heads; ++row) {
+      visit(tokens, tokens.OffsetOf(row / tokens.heads, static_cast<int>(row % tokens.heads)),
+            transfer.state + (in_state + row * tokens.head_dim) * sizeof(float));
+    }
+  }
+}
+
 // One thread takes the lanes' jobs in turn, and spreads each batch over the workers.
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const BackendOptions& options, int threads, Mapping pool, Mapping staging)
       : pool_(std::move(pool)),
         staging_(std::move(staging)),
-        export_slot_(ScratchSlot(options, 0)),
+        scratch_(ScratchSlot(options, 0)),
         planner_(options),
         workers_(threads),
         outcomes_(options.lanes) {
     for (const Program& program : options.programs) {
       const int model = static_cast<int>(models_.size());
       models_.push_back({StateLayout(program), ResultProbes(program, this->pool()),
-                         MakeRunner(program, this->pool(), workers_,
+                         MakeRunner(program, this->pool(), scratch_, workers_,
                                     [&](int64_t bytes) { options.on_loaded(model, bytes); })});
     }
     worker_ = std::jthread([this](const std::stop_token& stop) { Work(stop); });
@@ -130,7 +151,7 @@ class CpuBackend final : public Backend {
     std::vector<Segment> segments;
     segments.reserve(job.states.size());
     for (const StateTransfer& transfer : job.states) {
-      segments.push_back(planner_.PlanExport(transfer, export_slot_));
+      segments.push_back(planner_.PlanExport(transfer, scratch_));
     }
     return [this, job = std::move(job), segments = std::move(segments)] {
       for (size_t i = 0; i < segments.size(); ++i) Export(job.model, job.states[i], segments[i]);
@@ -172,12 +193,21 @@ class CpuBackend final : public Backend {
   void Export(int model, const StateTransfer& transfer, const Segment& flush) {
     models_[model].runner->Run({flush}, {TokenRun{}});
     for (const StateCopy& piece : models_[model].layout.Copies(transfer.draft_tokens, flush)) {
-      const float* slot = StateIn(pool(), piece.is_base_state ? export_slot_ : transfer.slot);
+      const float* slot = StateIn(pool(), piece.is_base_state ? scratch_ : transfer.slot);
       for (int64_t row = 0; row < piece.rows; ++row) {
         std::memcpy(transfer.state + (piece.in_state + row * piece.columns) * sizeof(float),
                     slot + piece.in_slot + row * piece.pitch, piece.columns * sizeof(float));
       }
     }
+    ForEachRingHead(models_[model].layout, transfer,
+                    [&](const RingTokens& tokens, int64_t offset, std::byte* head) {
+                      if (offset == RingTokens::kNoToken) {
+                        std::memset(head, 0, tokens.head_dim * sizeof(float));
+                      } else {
+                        ConvertElements(tokens.dtype, &pool_[offset], DType::kFp32, head,
+                                        tokens.head_dim);
+                      }
+                    });
   }
 
   void Import(int model, const StateTransfer& transfer) {
@@ -190,6 +220,12 @@ class CpuBackend final : public Backend {
                     piece.columns * sizeof(float));
       }
     }
+    ForEachRingHead(models_[model].layout, transfer,
+                    [&](const RingTokens& tokens, int64_t offset, const std::byte* head) {
+                      if (offset == RingTokens::kNoToken) return;
+                      ConvertElements(DType::kFp32, head, tokens.dtype, &pool_[offset],
+                                      tokens.head_dim);
+                    });
   }
 
   float* pool() const { return reinterpret_cast<float*>(pool_.get()); }
@@ -213,7 +249,7 @@ class CpuBackend final : public Backend {
 
   const Mapping pool_;
   const Mapping staging_;
-  const Slot export_slot_;
+  const Slot scratch_;
   std::function<void()> wake_;
   JournalPlanner planner_;
 
@@ -241,8 +277,7 @@ int64_t CpuWeightBytes(const Network& network) {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options,
                                                         int threads) {
-  absl::StatusOr<Mapping> pool =
-      Map(static_cast<int64_t>(ScratchSlot(options, 1)), "the state pool");
+  absl::StatusOr<Mapping> pool = Map(PoolBytesWithScratch(options), "the state pool");
   if (!pool.ok()) return pool.status();
   // Every decode reads whole states, and small pages would miss the TLB. It is only advice.
   madvise(pool->get(), pool->get_deleter().size, MADV_HUGEPAGE);

@@ -47,8 +47,7 @@ TokenRun Guesser::StartGuess(Draft& draft) const {
           .input = draft.input.data(),
           .output = draft.output.data(),
           .position = draft.run->position + std::ssize(draft.ids) - 1,
-          .pages = draft.run->pages,
-          .first_page = draft.run->first_page};
+          .pages = draft.run->pages};
 }
 
 void Guesser::FinishGuess(Draft& draft) const {

@@ -21,6 +21,7 @@
 #include "server/backend/journal_planner.h"
 #include "server/backend/predictions.h"
 #include "server/backend/state_layout.h"
+#include "server/backend/window_plan.h"
 
 namespace rondo {
 namespace {
@@ -65,17 +66,19 @@ class OperatorRunner final : public Runner {
 // Takes the whole batch through one stage after another.
 class NetworkRunner final : public Runner {
  public:
-  NetworkRunner(std::shared_ptr<const Network> network, float* pool, Workers& workers,
+  NetworkRunner(std::shared_ptr<const Network> network, float* pool, Slot scratch, Workers& workers,
                 std::shared_ptr<const CpuWeights> weights)
       : network_(std::move(network)),
         dtype_(network_->dtype),
         hidden_size_(network_->output.count),
         pool_(pool),
+        scratch_(scratch),
         workers_(workers),
         shared_weights_(std::move(weights)),
         weights_(*shared_weights_),
         head_(hidden_size_, [this](std::span<const float> in) { return Logits(in); }, workers) {
     const StateLayout layout = StateLayout(network_);
+    ring_ = layout.ring();
     for (const StateLayout::Recurrence& part : layout.recurrences()) {
       offsets_[part.name] = part.offset;
     }
@@ -96,8 +99,8 @@ class NetworkRunner final : public Runner {
       guesser_.emplace(*mtp, weights_.Of(network_->vocabulary->embedding),
                        std::make_unique<NetworkRunner>(
                            std::shared_ptr<const Network>(mtp, &mtp->network),
-                           pool + layout.kv_caches().back().offset / SizeOf(DType::kFp32), workers,
-                           shared_weights_));
+                           pool + layout.kv_caches().back().offset / SizeOf(DType::kFp32), kNoSlot,
+                           workers, shared_weights_));
     }
   }
 
@@ -133,10 +136,18 @@ class NetworkRunner final : public Runner {
     residuals_.assign(int64_t{tokens_} * hidden_size_, 0);
 
     for (size_t i = 0; i < runs_.size(); ++i) ReadInput(segments_[i], runs_[i]);
+    windows_ = WindowPlan(ring_, runs_, scratch_);
+    CopyInPool(windows_.copies_before());
     for (const Stage& stage : network_->stages) {
       std::visit([this](const auto& kind) { Apply(kind); }, stage);
     }
+    CopyInPool(windows_.copies_after());
     for (size_t i = 0; i < runs_.size(); ++i) WriteOutput(segments_[i], runs_[i]);
+  }
+
+  void CopyInPool(std::span<const PoolCopy> copies) const {
+    auto* pool = reinterpret_cast<std::byte*>(pool_);
+    for (const auto& [from, to, bytes] : copies) std::memcpy(pool + to, pool + from, bytes);
   }
 
   std::span<float> ResidualOf(int64_t token) {
@@ -242,12 +253,15 @@ class NetworkRunner final : public Runner {
     std::vector<std::pair<size_t, int>> tokens;  // Each with the index of its run.
     std::vector<std::pair<size_t, int>> parts;
     for (size_t i = 0; i < segments_.size(); ++i) {
+      const WindowPlan::Table table = stage.attention.spec.window > 0
+                                          ? windows_.TableOf(i)
+                                          : WindowPlan::Table{0, runs_[i].pages};
       runs.push_back({.stage = stage,
                       .rows = {rows_.At(segments_[i].first_token, 0), dtype_, rows_.width},
                       .num_tokens = segments_[i].num_tokens,
                       .position = runs_[i].position,
-                      .pages = runs_[i].pages,
-                      .first_page = runs_[i].first_page,
+                      .pages = table.pages,
+                      .first_page = table.first_page,
                       .cache = reinterpret_cast<std::byte*>(pool_) + offsets_.at(stage.name)});
       for (int token = 0; token < runs[i].num_tokens; ++token) tokens.emplace_back(i, token);
       for (int part = 0; part < cpu::NumParts(runs[i]); ++part) parts.emplace_back(i, part);
@@ -273,6 +287,7 @@ class NetworkRunner final : public Runner {
   const DType dtype_;
   const int hidden_size_;
   float* const pool_;
+  const Slot scratch_;
   Workers& workers_;
   const std::shared_ptr<const CpuWeights> shared_weights_;  // With the runner of an MTP head.
   const CpuWeights& weights_;
@@ -281,10 +296,12 @@ class NetworkRunner final : public Runner {
   std::map<std::string, int64_t> offsets_;          // Of each named state, as StateLayout has them.
   std::map<std::string, BoundOperator> operators_;  // Of each Recur.
   cpu::Window last_hidden_ = {};
+  WindowRing ring_;
 
   // The batch in hand.
   std::vector<Segment> segments_;
   std::vector<TokenRun> runs_;
+  WindowPlan windows_;
   int tokens_ = 0;
   std::vector<std::byte> row_bytes_;
   cpu::Rows rows_ = {};
@@ -293,14 +310,16 @@ class NetworkRunner final : public Runner {
 
 }  // namespace
 
-std::unique_ptr<Runner> MakeRunner(const Program& program, float* pool, Workers& workers,
+std::unique_ptr<Runner> MakeRunner(const Program& program, float* pool, Slot scratch,
+                                   Workers& workers,
                                    const std::function<void(int64_t)>& on_loaded) {
   if (const auto* op = std::get_if<Operator>(&program)) {
     return std::make_unique<OperatorRunner>(*op, pool, workers);
   }
   const auto& network = std::get<std::shared_ptr<const Network>>(program);
   return std::make_unique<NetworkRunner>(
-      network, pool, workers, std::make_shared<const CpuWeights>(*network, workers, on_loaded));
+      network, pool, scratch, workers,
+      std::make_shared<const CpuWeights>(*network, workers, on_loaded));
 }
 
 }  // namespace rondo

@@ -22,8 +22,8 @@ class Runner {
 };
 
 // `pool` and `workers` must outlive it. A network's weights are copied, and `on_loaded` is told of
-// each part of its WeightBytes.
-std::unique_ptr<Runner> MakeRunner(const Program& program, float* pool, Workers& workers,
-                                   const std::function<void(int64_t)>& on_loaded);
+// each part of its WeightBytes. A batch may use WindowPlan::ScratchBytes at `scratch`.
+std::unique_ptr<Runner> MakeRunner(const Program& program, float* pool, Slot scratch,
+                                   Workers& workers, const std::function<void(int64_t)>& on_loaded);
 
 }  // namespace rondo

@@ -21,6 +21,7 @@
 #include "server/backend/cuda/turnstile.h"
 #include "server/backend/cuda/weights.h"
 #include "server/backend/journal_planner.h"
+#include "server/backend/window_plan.h"
 
 namespace rondo {
 namespace {
@@ -43,13 +44,14 @@ absl::StatusOr<cudaDeviceProp> OpenDevice(int device) {
   return properties;
 }
 
-// A lane's scratch slot is also the workspace of its chunk scans, and has room for the slot and the
-// page of a warm-up.
+// A lane's scratch slot is also the workspace of its chunk scans, followed by the scratch pages of
+// a batch's windows. It has room for the slot and the page of a warm-up.
 Slot ScratchOf(const BackendOptions& options, int lane) {
   int64_t bytes = cuda::kWorkspaceBytes;
   for (const Program& program : options.programs) {
     const StateLayout layout(program);
-    bytes = std::max(bytes, layout.slot_bytes() + layout.page_bytes());
+    bytes = std::max({bytes, layout.slot_bytes() + layout.page_bytes(),
+                      cuda::kWorkspaceBytes + WindowPlan::ScratchBytes(layout.ring(), options)});
   }
   return ScratchSlot(options, lane, bytes);
 }

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/chunk/split.h"
 #include "server/backend/cuda/expert_stages.h"
 #include "server/backend/predictions.h"
 
@@ -14,7 +15,7 @@ namespace rondo::cuda {
 namespace {
 
 // The mirrors that go up with each batch.
-constexpr int kLists = 5 + Head::kUploads + Guesser::kUploads;
+constexpr int kLists = 3 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
 constexpr int kUsualSessions = 256;
 constexpr int kUsualDraftingSessions = 32;
 constexpr Segment kPadding = {
@@ -72,7 +73,8 @@ absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bou
                         BindStages(network, max_tokens_, bound, weights_, fusion_, progress));
   if (!bound.recurrences.empty()) recurrence_ = bound.recurrences.front().spec;
   page_bytes_ = bound.layout.page_bytes();
-  if (page_bytes_ > 0) {
+  ring_ = bound.layout.ring();
+  if (!bound.layout.kv_caches().empty()) {
     ABSL_RETURN_IF_ERROR(page_tables_.emplace().Allocate(network, options, gpu_));
   }
   constexpr std::string_view kPurpose = "a network's batch";
@@ -154,7 +156,10 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   }
   Extend(uploads_, checkpoints_.Plan(advancing, segments));
   if (page_tables_) {
-    for (const Transfer& list : page_tables_->Plan(job.runs, tokens_)) Extend(uploads_, list);
+    windows_ = WindowPlan(ring_, job.runs, Slot{static_cast<int64_t>(workspace) + kWorkspaceBytes});
+    for (const Transfer& list : page_tables_->Plan(job.runs, windows_, tokens_)) {
+      Extend(uploads_, list);
+    }
   }
   if (guesser_) {
     for (const Transfer& list : guesser_->Plan(job.runs, segments, *page_tables_)) {
@@ -167,6 +172,7 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
                      job.copies.size() > Work::kQuickCalls || (head_ && head_->waits()),
           .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
             ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
+            ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
             return CopyByKernel(uploads_)(stream);
           },
           .compute = [this](cudaStream_t stream) { return Compute(stream); },
@@ -237,7 +243,10 @@ absl::Status NetworkRunner::Compute(cudaStream_t stream) {
   if (tokens_ > 0) {
     ABSL_RETURN_IF_ERROR(ComputeStages(stream));
   }
-  return head_ ? head_->EnqueueAfter(rows_, gemm_, queue) : absl::OkStatus();
+  if (head_) {
+    ABSL_RETURN_IF_ERROR(head_->EnqueueAfter(rows_, gemm_, queue));
+  }
+  return CopyInPool(pool_, windows_.copies_after(), stream);
 }
 
 absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
@@ -250,7 +259,10 @@ absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
     // Without same_bits the two phases share their products, and read the weights once.
     pass.fused_rows = network_->same_bits ? std::min(pass.fused_rows, decode_rows_) : 0;
     pass.attention.decode_rows = decode_rows_;
-    if (page_tables_) pass.attention.prefills = page_tables_->prefills();
+    if (page_tables_) {
+      pass.attention.prefills = page_tables_->in_pages().prefills;
+      pass.in_rings = page_tables_->in_rings();
+    }
     return EnqueueStages(pass);
   }
   const GraphSize size = {decode_.count, tokens_};
@@ -268,7 +280,7 @@ Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
   AttentionBatch attention = {
       .gpu = gpu_, .rows = batch, .pool = reinterpret_cast<std::byte*>(pool_), .decode_rows = rows};
   if (page_tables_) {
-    attention.places = page_tables_->places();
+    attention.places = page_tables_->in_pages().places;
     attention.workspace = page_tables_->workspace();
   }
   return {.gpu = gpu_,
@@ -279,6 +291,7 @@ Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
           .scan = nullptr,
           .workspace = workspace_,
           .attention = attention,
+          .in_rings = {page_tables_ ? page_tables_->in_rings().places : nullptr},
           .gemm = gemm_,
           .queue = {.stream = stream, .overlaps = CanOverlap(gpu_)}};
 }

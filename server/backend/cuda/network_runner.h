@@ -75,6 +75,7 @@ class NetworkRunner {
   std::vector<BoundStage> stages_;
   std::optional<OperatorSpec> recurrence_;
   int64_t page_bytes_ = 0;
+  WindowRing ring_;
   const std::byte* embedding_ = nullptr;
   std::optional<Head> head_;
   std::optional<Guesser> guesser_;
@@ -95,6 +96,7 @@ class NetworkRunner {
   std::optional<BatchPlan> scan_;
   CheckpointTable checkpoints_;
   std::optional<PageTables> page_tables_;  // Only with attention.
+  WindowPlan windows_;
   Slot workspace_ = kNoSlot;
   Mirror<int32_t> ids_;
   PinnedArray<Transfer> transfers_;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -10,13 +10,22 @@
 #include "kernels/cuda/attention/launch.h"
 #include "server/backend/backend.h"
 #include "server/backend/cuda/mirror.h"
+#include "server/backend/window_plan.h"
 
 namespace rondo::cuda {
+
+// Where each row of a batch lies among some pages.
+struct RowPlaces {
+  const TokenPlace* places = nullptr;
+  std::span<const PrefillRun> prefills;
+};
 
 // What a network's attention layers share for a batch: each row's position and pages, and a
 // workspace. They lie at fixed addresses on the device, so one graph serves contexts of any length.
 class PageTables {
  public:
+  static constexpr int kUploads = 4;
+
   // Of the device's memory.
   static int64_t MostBytes(const Network& network, const BackendOptions& options);
 
@@ -24,22 +33,29 @@ class PageTables {
 
   // Describes `rows` rows: the tokens of the runs, of which those that decode come first, and then
   // padding. Returns what brings the device's copies up to date.
-  std::array<Transfer, 2> Plan(std::span<const TokenRun> runs, int rows);
+  std::vector<Transfer> Plan(std::span<const TokenRun> runs, const WindowPlan& windows, int rows);
 
-  // The last plan's.
-  std::span<const PrefillRun> prefills() const { return prefills_; }
-  TokenPlace PlaceOf(int row) const { return places_[row]; }
+  // The last plan's, for the layers without a window and for those with one.
+  RowPlaces in_pages() const { return pages_ ? pages_->Places() : RowPlaces{}; }
+  RowPlaces in_rings() const { return rings_ ? rings_->Places() : RowPlaces{}; }
+  TokenPlace PlaceOf(int row) const { return pages_->places[row]; }
 
-  const TokenPlace* places() const { return places_.device(); }
   std::span<std::byte> workspace() const { return {workspace_.get(), workspace_bytes_}; }
 
  private:
-  TokenPlace AddTable(const TokenRun& run);
+  struct Table {
+    absl::Status Allocate(int64_t most_pages, int most_rows);
+    void Add(const TokenRun& run, const WindowPlan::Table& seen);
+    RowPlaces Places() const { return {places.device(), prefills}; }
 
-  int64_t window_pages_ = 0;
-  Mirror<Page> pages_;
-  Mirror<TokenPlace> places_;
-  std::vector<PrefillRun> prefills_;
+    Mirror<Page> pages;
+    Mirror<TokenPlace> places;
+    std::vector<PrefillRun> prefills;
+  };
+
+  // Each is there only if some layer needs it.
+  std::optional<Table> pages_;
+  std::optional<Table> rings_;
   DeviceArray<std::byte> workspace_;
   size_t workspace_bytes_ = 0;
 };

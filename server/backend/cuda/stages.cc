@@ -201,7 +201,12 @@ class Binder {
     ABSL_ASSIGN_OR_RETURN(layer.frequencies, weights_.Add(attention.rotary.frequencies));
     return [layer](const Pass& pass) {
       const auto launch = layer.spec.latent_dim > 0 ? LaunchLatentAttention : LaunchAttention;
-      return Launched(launch(layer, pass.attention, pass.queue));
+      AttentionBatch batch = pass.attention;
+      if (layer.spec.window > 0) {
+        batch.places = pass.in_rings.places;
+        batch.prefills = pass.in_rings.prefills;
+      }
+      return Launched(launch(layer, batch, pass.queue));
     };
   }
 

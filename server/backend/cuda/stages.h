@@ -14,6 +14,7 @@
 #include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/fusion.h"
 #include "server/backend/cuda/gemm.h"
+#include "server/backend/cuda/page_tables.h"
 #include "server/backend/cuda/state_copier.h"
 #include "server/backend/cuda/weights.h"
 
@@ -41,6 +42,7 @@ struct Pass {
   Slot workspace;
   Checkpoints checkpoints;  // Of the prefill group.
   AttentionBatch attention;
+  RowPlaces in_rings;  // For a layer with a window, in place of those in `attention`.
   Gemm& gemm;
   Queue queue;
 };

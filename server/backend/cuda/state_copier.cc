@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "kernels/cuda/attention/ring.h"
 
 namespace rondo::cuda {
 namespace {
@@ -29,8 +30,13 @@ absl::Status CopyPage(void* to, const void* from, int64_t bytes, cudaStream_t st
 }
 
 bool IsLengthy(const StateLayout& layout, size_t states, size_t pages) {
-  return states * (layout.recurrences().size() + layout.windows().size()) + pages >
+  const size_t of_ring = layout.ring().empty() ? 0 : 2 * layout.kv_caches().size();
+  return states * (layout.recurrences().size() + layout.windows().size() + of_ring) + pages >
          Work::kQuickCalls;
+}
+
+int64_t BytesOf(const RingTokens& tokens) {
+  return tokens.tokens * tokens.token_floats() * SizeOf(DType::kFp32);
 }
 
 }  // namespace
@@ -39,6 +45,13 @@ absl::Status CopyPages(float* pool, int64_t page_bytes, std::span<const PageCopy
                        cudaStream_t stream) {
   for (const auto& [from, to] : copies) {
     ABSL_RETURN_IF_ERROR(CopyPage(PageIn(pool, to), PageIn(pool, from), page_bytes, stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CopyInPool(float* pool, std::span<const PoolCopy> copies, cudaStream_t stream) {
+  for (const auto& [from, to, bytes] : copies) {
+    ABSL_RETURN_IF_ERROR(CopyPage(PageIn(pool, Page{to}), PageIn(pool, Page{from}), bytes, stream));
   }
   return absl::OkStatus();
 }
@@ -74,6 +87,9 @@ Work StateCopier::Export(const BoundLayout& bound, ExportJob job, const JournalP
               ABSL_RETURN_IF_ERROR(ExportGroup(bound, std::span(states).subspan(first, count),
                                                std::span(flushes).subspan(first, count),
                                                flushes_.device() + first, stream));
+            }
+            for (const StateTransfer& transfer : states) {
+              ABSL_RETURN_IF_ERROR(ExportRing(bound, transfer, stream));
             }
             for (const auto& [page, host] : pages) {
               ABSL_RETURN_IF_ERROR(
@@ -125,8 +141,10 @@ Work StateCopier::Import(const BoundLayout& bound, ImportJob job, JournalPlanner
 absl::Status StateCopier::ImportOne(const BoundLayout& bound, const StateTransfer& transfer,
                                     cudaStream_t stream) const {
   float* slot = StateIn(pool_, transfer.slot);
+  // Kernels read a row's padding, and a ring's rows just before the window, so those must be
+  // finite.
   const auto is_padded = [](const OperatorView& op) { return op.slot.pitch != op.slot.columns; };
-  if (std::ranges::any_of(bound.recurrences, is_padded)) {
+  if (std::ranges::any_of(bound.recurrences, is_padded) || !bound.layout.ring().empty()) {
     ABSL_RETURN_IF_ERROR(
         Check(cudaMemsetAsync(slot, 0, bound.slot_bytes(), stream), "clear a slot"));
   }
@@ -134,6 +152,45 @@ absl::Status StateCopier::ImportOne(const BoundLayout& bound, const StateTransfe
     ABSL_RETURN_IF_ERROR(CopyPiece(piece, slot + piece.in_slot, piece.pitch,
                                    transfer.state + piece.in_state * sizeof(float), piece.columns,
                                    stream));
+  }
+  return ImportRing(bound, transfer, stream);
+}
+
+std::vector<RingCopy> StateCopier::RingPieces(const BoundLayout& bound,
+                                              const StateTransfer& transfer) const {
+  std::vector<RingCopy> pieces;
+  for (const auto& [all, in_state] :
+       bound.layout.RingCopies(transfer.draft_tokens, transfer.slot, transfer.position)) {
+    const int64_t most = scratch_bytes_ / (all.token_floats() * SizeOf(DType::kFp32));
+    for (int64_t first = 0; first < all.tokens; first += most) {
+      RingTokens& tokens = pieces.emplace_back(all, in_state + first * all.token_floats()).in_slot;
+      tokens.first_position += first;
+      tokens.tokens = std::min(most, all.tokens - first);
+    }
+  }
+  return pieces;
+}
+
+absl::Status StateCopier::ExportRing(const BoundLayout& bound, const StateTransfer& transfer,
+                                     cudaStream_t stream) const {
+  float* const scratch = StateIn(pool_, scratch_);
+  for (const auto& [tokens, in_state] : RingPieces(bound, transfer)) {
+    ABSL_RETURN_IF_ERROR(
+        Check(LaunchRingExport(tokens, PageIn(pool_, Page{0}), scratch, stream), "copy a window"));
+    ABSL_RETURN_IF_ERROR(
+        CopyPage(transfer.state + in_state * sizeof(float), scratch, BytesOf(tokens), stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StateCopier::ImportRing(const BoundLayout& bound, const StateTransfer& transfer,
+                                     cudaStream_t stream) const {
+  float* const scratch = StateIn(pool_, scratch_);
+  for (const auto& [tokens, in_state] : RingPieces(bound, transfer)) {
+    ABSL_RETURN_IF_ERROR(
+        CopyPage(scratch, transfer.state + in_state * sizeof(float), BytesOf(tokens), stream));
+    ABSL_RETURN_IF_ERROR(
+        Check(LaunchRingImport(tokens, scratch, PageIn(pool_, Page{0}), stream), "copy a window"));
   }
   return absl::OkStatus();
 }

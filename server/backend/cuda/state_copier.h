@@ -11,6 +11,7 @@
 #include "server/backend/cuda/mirror.h"
 #include "server/backend/journal_planner.h"
 #include "server/backend/state_layout.h"
+#include "server/backend/window_plan.h"
 
 namespace rondo::cuda {
 
@@ -25,6 +26,7 @@ struct BoundLayout {
 // Enqueues copies of whole pages within a pool.
 absl::Status CopyPages(float* pool, int64_t page_bytes, std::span<const PageCopy> copies,
                        cudaStream_t stream);
+absl::Status CopyInPool(float* pool, std::span<const PoolCopy> copies, cudaStream_t stream);
 
 // Exports, imports and forks for one lane. A layout must outlive the work.
 class StateCopier {
@@ -46,6 +48,12 @@ class StateCopier {
                            cudaStream_t stream) const;
   absl::Status ImportOne(const BoundLayout& bound, const StateTransfer& transfer,
                          cudaStream_t stream) const;
+  // A ring's canonical form passes through the scratch, which these need to themselves.
+  std::vector<RingCopy> RingPieces(const BoundLayout& bound, const StateTransfer& transfer) const;
+  absl::Status ExportRing(const BoundLayout& bound, const StateTransfer& transfer,
+                          cudaStream_t stream) const;
+  absl::Status ImportRing(const BoundLayout& bound, const StateTransfer& transfer,
+                          cudaStream_t stream) const;
 
   Gpu gpu_;
   float* pool_;

@@ -37,8 +37,8 @@ std::byte* CacheEntries::HostPage(const Prefix& prefix) const {
   return &host_memory_[CopyOf(prefix, Tier::kHost).page];
 }
 
-int64_t CacheEntries::FirstPage(const Prefix& prefix) const {
-  return prefix.blocks - context_.models[prefix.model].PagesAt(Position{} + prefix.tokens()).held;
+int64_t CacheEntries::PagesOf(const Prefix& prefix) const {
+  return context_.models[prefix.model].PagesAt(Position{} + prefix.tokens()).held;
 }
 
 void CacheEntries::BeginUse(Prefix& prefix) {
@@ -76,16 +76,12 @@ std::optional<Slot> CacheEntries::BeginWrite(Prefix& prefix) {
 void CacheEntries::FinishWrite(Prefix& prefix, const Allocation& room) {
   if (!Has(prefix)) ++entries_;
   CopyOf(prefix, Tier::kDevice).ready = true;
-  const int64_t first_page = FirstPage(prefix);
-  for (Prefix* part = &prefix; part->blocks > first_page; part = part->parent) {
+  for (Prefix* part = &prefix; PagesOf(*part) > 0; part = part->parent) {
     Prefix::Copy& copy = CopyOf(*part, Tier::kDevice);
-    if (copy.page_users++ == 0) {
-      copy.page = static_cast<int64_t>(room.pages[part->blocks - 1 - room.first_page]);
-      pool_.CachePage(Page{copy.page});
-      device_bytes_ += context_.models[prefix.model].page_bytes;
-    } else if (!HasWindow(prefix)) {
-      break;
-    }
+    if (copy.page_users++ > 0) break;
+    copy.page = static_cast<int64_t>(room.pages[part->blocks - 1]);
+    pool_.CachePage(Page{copy.page});
+    device_bytes_ += context_.models[prefix.model].page_bytes;
   }
   EndUse(prefix);
 }
@@ -99,10 +95,9 @@ double CacheEntries::Priority(const Prefix& prefix) const {
   const Prefix* shorter = prefix.parent;
   while (shorter->blocks > 0 && !Has(*shorter)) shorter = shorter->parent;
   const int64_t blocks = prefix.blocks - shorter->blocks;
-  const int64_t pages = std::min(blocks, prefix.blocks - FirstPage(prefix));
   const ModelPlan& model = context_.models[prefix.model];
   return prefix.last_used + static_cast<double>(blocks) /
-                                static_cast<double>(model.slot_bytes + pages * model.page_bytes);
+                                static_cast<double>(model.slot_bytes + blocks * model.page_bytes);
 }
 
 void CacheEntries::Rank(Prefix& prefix) {
@@ -139,7 +134,7 @@ bool CacheEntries::Reclaim() {
 bool CacheEntries::CancelOffload() {
   if (!std::exchange(waiting_offload_, std::nullopt)) return false;
   Prefix& prefix = *std::exchange(offloading_, nullptr);
-  FreePages(prefix, Tier::kHost, FirstPage(prefix));
+  FreePages(prefix, Tier::kHost);
   FreeSlot(prefix, Tier::kHost);
   Release(prefix);
   return true;
@@ -163,17 +158,18 @@ void CacheEntries::Trim() {
 
 bool CacheEntries::ReserveOnHost(Prefix& prefix) {
   const ModelPlan& model = context_.models[prefix.model];
-  const int64_t first_page = FirstPage(prefix);
-  if (model.OffloadedBytes(prefix.blocks - first_page) > host_.capacity()) return false;
+  if (model.OffloadedBytes(PagesOf(prefix)) > host_.capacity()) return false;
   const std::optional<int64_t> slot = AllocateOnHost(model.offloaded_bytes);
   if (!slot) return false;
   PrefixTree::Hold(prefix);
   CopyOf(prefix, Tier::kHost).slot = slot;
-  ExportJob job{.model = prefix.model,
-                .states = {{.slot = DeviceSlot(prefix), .state = HostSlot(prefix)}}};
+  ExportJob job{
+      .model = prefix.model,
+      .states = {
+          {.slot = DeviceSlot(prefix), .state = HostSlot(prefix), .position = prefix.tokens()}}};
 
   // Making room may free the pages of shorter prefixes, so each is looked at only in its turn.
-  for (Prefix* part = &prefix; part->blocks > first_page; part = part->parent) {
+  for (Prefix* part = &prefix; PagesOf(*part) > 0; part = part->parent) {
     Prefix::Copy& copy = CopyOf(*part, Tier::kHost);
     if (copy.page_users == 0) {
       const std::optional<int64_t> page = AllocateOnHost(model.page_bytes);
@@ -185,7 +181,7 @@ bool CacheEntries::ReserveOnHost(Prefix& prefix) {
       copy.page = *page;
       job.pages.push_back({.page = *DevicePage(*part), .host = HostPage(*part)});
     }
-    if (copy.page_users++ > 0 && !HasWindow(prefix)) break;
+    if (copy.page_users++ > 0) break;
   }
   Hold(prefix);
   offloading_ = &prefix;
@@ -216,7 +212,7 @@ void CacheEntries::Drop(Prefix& prefix, Tier tier) {
   unused_[static_cast<int>(tier)].erase(prefix.rank);
   CopyOf(prefix, tier).ready = false;
   if (!Has(prefix)) --entries_;
-  FreePages(prefix, tier, FirstPage(prefix));
+  FreePages(prefix, tier);
   FreeSlot(prefix, tier);
 }
 
@@ -235,11 +231,10 @@ void CacheEntries::FreeSlot(Prefix& prefix, Tier tier) {
 
 void CacheEntries::FreePages(Prefix& prefix, Tier tier, int64_t first_page) {
   const int64_t page_bytes = context_.models[prefix.model].page_bytes;
-  for (Prefix* part = &prefix; part->blocks > first_page; part = part->parent) {
+  for (Prefix* part = &prefix; PagesOf(*part) > first_page; part = part->parent) {
     Prefix::Copy& copy = CopyOf(*part, tier);
-    if (--copy.page_users > 0) {
-      if (!HasWindow(prefix)) return;
-    } else if (tier == Tier::kHost) {
+    if (--copy.page_users > 0) return;
+    if (tier == Tier::kHost) {
       host_.Free(copy.page, page_bytes);
     } else {
       pool_.UncachePage(prefix.model, Page{copy.page});

@@ -43,8 +43,8 @@ class CacheEntries {
   std::byte* HostSlot(const Prefix& prefix) const;
   std::byte* HostPage(const Prefix& prefix) const;
 
-  // An entry holds the pages of its blocks from this one on.
-  int64_t FirstPage(const Prefix& prefix) const;
+  // An entry holds a page for each of its blocks, unless the model has no pages.
+  int64_t PagesOf(const Prefix& prefix) const;
 
   // An entry is neither moved nor dropped between BeginUse and EndUse.
   void BeginUse(Prefix& prefix);
@@ -91,10 +91,7 @@ class CacheEntries {
   std::optional<int64_t> AllocateOnHost(int64_t bytes);
   void Drop(Prefix& prefix, Tier tier);
   void FreeSlot(Prefix& prefix, Tier tier);
-  void FreePages(Prefix& prefix, Tier tier, int64_t first_page);
-  bool HasWindow(const Prefix& prefix) const {
-    return context_.models[prefix.model].window_pages > 0;
-  }
+  void FreePages(Prefix& prefix, Tier tier, int64_t first_page = 0);
 
   const Context& context_;
   PrefixTree& tree_;

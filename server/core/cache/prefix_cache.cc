@@ -91,7 +91,7 @@ SessionList* PrefixCache::FindLeader(const Session& session) {
   return nullptr;
 }
 
-PrefixCache::HitPages PrefixCache::TakeHit(const Session& session) {
+std::vector<Page> PrefixCache::TakeHit(const Session& session) {
   Prompt* prompt = Find(session);
   if (prompt == nullptr) return {};
   prompt->hit = LongestHit(session, *prompt);
@@ -99,14 +99,13 @@ PrefixCache::HitPages PrefixCache::TakeHit(const Session& session) {
   entries_.BeginUse(*prompt->hit);
   prompt->hit_tier = CacheEntries::Has(*prompt->hit, Tier::kDevice) ? Tier::kDevice : Tier::kHost;
 
-  const Position end = Position{} + prompt->hit->tokens();
-  HitPages pages{.first_page = context_.ModelOf(session).PagesAt(end).dropped};
-  for (int64_t block = pages.first_page; block < prompt->hit->blocks; ++block) {
+  std::vector<Page> pages;
+  for (int64_t block = 0; block < prompt->hit->blocks; ++block) {
     const std::optional<Page> page = CacheEntries::DevicePage(*prompt->path[block]);
     if (!page) break;
-    pages.shared.push_back(*page);
+    pages.push_back(*page);
   }
-  prompt->shared_pages = pages.shared.size();
+  prompt->shared_pages = pages.size();
   return pages;
 }
 
@@ -139,14 +138,14 @@ void PrefixCache::AddRestore(const Session& session, std::vector<StateTransfer>&
   Prompt& prompt = *Find(session);
   const Allocation& room = session.state.allocation();
   std::byte* const state = entries_.HostSlot(*prompt.hit);
-  states.push_back({.slot = room.scratch, .state = state});
+  const int64_t position = prompt.hit->tokens();
+  states.push_back({.slot = room.scratch, .state = state, .position = position});
   if (const auto slot = BeginWrite(prompt, *prompt.hit)) {
-    states.push_back({.slot = *slot, .state = state});
+    states.push_back({.slot = *slot, .state = state, .position = position});
   }
-  const size_t end = prompt.hit->blocks - entries_.FirstPage(*prompt.hit);
+  const size_t end = entries_.PagesOf(*prompt.hit);
   for (size_t index = prompt.shared_pages; index < end; ++index) {
-    pages.push_back({.page = room.pages[index],
-                     .host = entries_.HostPage(*prompt.path[room.first_page + index])});
+    pages.push_back({.page = room.pages[index], .host = entries_.HostPage(*prompt.path[index])});
   }
 }
 

@@ -32,11 +32,6 @@ namespace rondo {
 //   Begin, then FindLeader and TakeHit until it has room, Start, jobs, End.
 class PrefixCache {
  public:
-  struct HitPages {
-    int64_t first_page = 0;    // Where the entry's pages start in the prompt.
-    std::vector<Page> shared;  // The first of them, as far as they are on the device.
-  };
-
   PrefixCache(Context& context, DevicePool& pool, std::span<std::byte> host_memory);
 
   // Call whenever the session's front work is about to ask for room.
@@ -48,7 +43,7 @@ class PrefixCache {
 
   // Holds the longest entry that the prompt can use. DropHit lets go of it, and says whether there
   // was one.
-  HitPages TakeHit(const Session& session);
+  std::vector<Page> TakeHit(const Session& session);
   bool DropHit(const Session& session);
 
   // The session has its room. Its prefill skips the tokens of its hit.

@@ -30,8 +30,7 @@ struct Prefix {
     std::optional<int64_t> slot;  // With the pages of its blocks, this is an entry.
     bool ready = false;           // The slot has been written.
     int64_t page = 0;             // Of its last block, while that has users.
-    // Counts its own entry, and each child whose page has users. With a window, it counts each
-    // entry that holds the page.
+    // Counts its own entry, and each child whose page has users.
     int32_t page_users = 0;
   };
 

@@ -55,8 +55,7 @@ std::optional<Refusal> Admission::Admit(Export& request) {
   if (auto refusal = RefusalIn(found)) return refusal;
   Session& session = *std::get<Session*>(found);
   if (request.state == nullptr) {
-    if (auto refusal =
-            CheckStillSealed(session, context_.PageCountsOf(session).streamed, request)) {
+    if (auto refusal = CheckStillSealed(session, context_.PageCountsOf(session).sealed, request)) {
       return refusal;
     }
   }

@@ -70,12 +70,8 @@ std::optional<Refusal> CheckRewind(const Append& append, int64_t rewindable_toke
 }
 
 std::optional<Refusal> CheckContext(const ModelPlan& model, Position start, int64_t tokens) {
-  if (tokens > model.max_append_tokens) {
-    return Refuse(Reason::kTooLarge, "state_pool_bytes has room for ", model.max_append_tokens,
-                  " tokens of this model at once, and not for ", tokens);
-  }
   const uint64_t limit = model.max_context_tokens;
-  if (model.page_bytes == 0 ||
+  if (!model.has_context_limit() ||
       (Number(start) <= limit && Number(tokens) <= limit - Number(start))) {
     return std::nullopt;
   }

@@ -101,8 +101,7 @@ void Dispatcher::AddRun(Session& session, RunResults& results, BatchJob& job) co
                .readout = Readout::kNone,
                .rewind = session.state.dropped_tokens(),
                .position = static_cast<int64_t>(session.position),
-               .pages = room.copies.empty() ? room.pages : room.pages_with_copies,
-               .first_page = room.first_page});
+               .pages = room.copies.empty() ? room.pages : room.pages_with_copies});
   session.front<Step>() ? PlanStep(session, results, run) : PlanSlice(session, run, job);
   run.draws.output = results.draws;
 }
@@ -159,15 +158,14 @@ void Dispatcher::AddTransfer(Session& session, std::vector<StateTransfer>& state
   const Lease& state = request != nullptr ? request->state : session.front<IncomingState>()->state;
   PageRange range = request != nullptr ? request->pages : session.front<IncomingState>()->pages;
   if (state != nullptr) {
-    states.push_back(
-        {.slot = room.slot, .state = state.get(), .rewind = session.state.dropped_tokens()});
+    states.push_back({.slot = room.slot,
+                      .state = state.get(),
+                      .rewind = session.state.dropped_tokens(),
+                      .position = static_cast<int64_t>(session.position)});
   }
   if (state != nullptr && request != nullptr) {
-    // A snapshot has no draft, so its window may start a page later than the session's.
     const PageCounts pages = context_.PageCountsOf(session);
-    const int64_t skipped =
-        context_.ModelOf(session).PagesAt(session.position).dropped - pages.dropped;
-    range.first = pages.streamed + skipped;
+    range.first = pages.sealed;
     range.count = pages.held - range.first;
   }
   for (int64_t index = 0; index < range.count; ++index) {

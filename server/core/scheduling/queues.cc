@@ -232,9 +232,7 @@ void Queues::Settle(Session& session) {
 
 bool Queues::AdvanceWithoutJob(Session& session) {
   if (session.live && context_.ModelOf(session).page_bytes > 0) {
-    const int64_t pages =
-        std::max(context_.PagesOf(session),
-                 PagesFor(LengthDuringWork(session)) - context_.PageCountsOf(session).dropped);
+    const int64_t pages = std::max(context_.PagesOf(session), PagesFor(LengthDuringWork(session)));
     if (const std::optional<Refusal> refusal = sessions_.ChargePages(session, pages)) {
       DropWithDependents(session, session.queue.begin(), *refusal);
       return true;

@@ -83,7 +83,7 @@ void Queues::AdvanceGenerator(Session& session) {
   if (session.queue.empty() &&
       generator->HasReader(context_.limits.max_unsent_tokens, context_.now)) {
     const ModelPlan& model = context_.ModelOf(session);
-    const int64_t room = model.page_bytes == 0
+    const int64_t room = !model.has_context_limit()
                              ? model.max_context_tokens
                              : model.max_context_tokens - static_cast<int64_t>(session.position);
     Push(session,

@@ -29,7 +29,6 @@ struct Allocation {
 
   Slot slot = kNoSlot;
   std::vector<Page> pages;  // For its committed tokens, and then for its current work.
-  int64_t first_page = 0;   // Where they start in the session, if there are any.
   Slot scratch = kNoSlot;   // Where a prefill builds the next state.
   // A prefill that starts with a rewind writes to copies of the pages that hold the rewound tokens,
   // so that they survive an abort. It runs on `pages_with_copies`.

@@ -17,7 +17,7 @@ SessionFile FileWithoutRecord(const Session& session) {
 int64_t Mover::BufferBytes(std::span<const ModelPlan> models) {
   int64_t bytes = 0;
   for (const ModelPlan& model : models) {
-    bytes = std::max(bytes, model.OffloadedBytes(model.TransferPages(model.pages_per_part)));
+    bytes = std::max(bytes, model.OffloadedBytes(kMaxTailPages + model.pages_per_part));
   }
   return bytes;
 }
@@ -138,9 +138,9 @@ void Mover::ReadOrWritePart(Session& session) {
   for (int64_t page = part.first; page < part.end; ++page) {
     job.sealed.push_back(PageMemory(session, page));
   }
-  if (reads ? lane.first_part : part.end == part.streamed) {
+  if (reads ? lane.first_part : part.end == part.sealed) {
     job.state = SlotMemory(session);
-    for (int64_t page = part.streamed; page < part.all; ++page) {
+    for (int64_t page = part.sealed; page < part.all; ++page) {
       job.tail.push_back(PageMemory(session, page));
     }
   }
@@ -162,13 +162,14 @@ void Mover::AddCopies(const Session& session, std::vector<StateTransfer>& states
     const Part part = PartOf(lane);
     add_pages(part.first, part.end);
     if (!lane.first_part) return;
-    first_with_slot = part.streamed;
+    first_with_slot = part.sealed;
   }
   add_pages(first_with_slot, context_.PagesOf(session));
   states.push_back({.slot = state.allocation_.slot,
                     .state = SlotMemory(session),
                     .rewind = state.dropped_tokens(),
-                    .draft_tokens = static_cast<int32_t>(session.rewindable_tokens)});
+                    .draft_tokens = static_cast<int32_t>(session.rewindable_tokens),
+                    .position = static_cast<int64_t>(session.position)});
 }
 
 void Mover::FinishCopies(Session& session) {
@@ -181,7 +182,7 @@ void Mover::FinishCopies(Session& session) {
   lane.first_part = false;
   if (phase == Phase::kRestoring) {
     const Part part = PartOf(lane);
-    if (part.end == part.streamed) return FinishRestore(session);
+    if (part.end == part.sealed) return FinishRestore(session);
     lane.next_page = part.end;
   } else if (phase == Phase::kSaveCopying) {
     SetPhase(session, Phase::kSaveWriting);
@@ -204,7 +205,7 @@ void Mover::FinishDiskJob(Session& session, const absl::Status& status) {
 
   ListHook& turn = session.state.move_.turn;
   if (was_read) return copies_in(session.key.model).PushBack(turn);
-  if (const Part part = PartOf(lane); part.end < part.streamed) {
+  if (const Part part = PartOf(lane); part.end < part.sealed) {
     lane.next_page = part.end;
     return copies_out(session.key.model).PushBack(turn);
   }
@@ -288,9 +289,9 @@ Mover::Part Mover::PartOf(const DiskLane& lane) const {
   const PageCounts pages = model.PagesAt(lane.file.position, lane.file.draft_tokens);
   const bool buffered = lane.session->state.tier() != Tier::kHost;
   return {.first = lane.next_page,
-          .end = buffered ? std::min(pages.streamed, lane.next_page + model.pages_per_part)
-                          : pages.streamed,
-          .streamed = pages.streamed,
+          .end = buffered ? std::min(pages.sealed, lane.next_page + model.pages_per_part)
+                          : pages.sealed,
+          .sealed = pages.sealed,
           .all = pages.held};
 }
 
@@ -310,7 +311,7 @@ std::byte* Mover::PageMemory(const Session& session, int64_t index) const {
   const DiskLane& lane = lanes_[*state.move_.disk_lane];
   const Part part = PartOf(lane);
   const int64_t place =
-      index >= part.streamed ? index - part.streamed : kMaxTailPages + index - part.first;
+      index >= part.sealed ? index - part.sealed : kMaxTailPages + index - part.first;
   return lane.buffer + context_.ModelOf(session).OffloadedBytes(place);
 }
 

@@ -86,7 +86,7 @@ class Mover {
     int64_t leaving_device_bytes = 0;
   };
 
-  // Its buffer holds a slot's canonical form, the pages that go with it, and then a part's streamed
+  // Its buffer holds a slot's canonical form, the tail, and then a part's sealed
   // pages: see PageCounts.
   struct DiskLane {
     std::byte* buffer;
@@ -105,7 +105,7 @@ class Mover {
   struct Part {
     int64_t first;
     int64_t end;
-    int64_t streamed;  // `streamed` and `all` count the whole state's pages.
+    int64_t sealed;  // `sealed` and `all` count the whole state's pages.
     int64_t all;
   };
 

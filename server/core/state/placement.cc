@@ -103,7 +103,6 @@ std::optional<Placement::Shortage> Placement::TakeBlocks(Allocation& allocation,
   }
   if (need.scratch) ++scratch_slots_[model];
 
-  allocation.first_page = need.first_page;
   std::vector<Page>& pages = allocation.pages;
   const int64_t page_bytes = models_[model].page_bytes;
   const int64_t new_pages = need.pages - std::ssize(pages) + need.end_copied - need.first_copied;
@@ -139,15 +138,6 @@ void Placement::SwapInPrefill(Allocation& allocation) {
   if (allocation.copies.empty()) return;
   std::swap(allocation.pages, allocation.pages_with_copies);
   for (PageCopy& copy : allocation.copies) std::swap(copy.from, copy.to);
-}
-
-void Placement::DropPagesBefore(Allocation& allocation, int64_t first_page) {
-  std::vector<Page>& pages = allocation.pages;
-  const int64_t count = first_page - std::exchange(allocation.first_page, first_page);
-  if (count <= 0) return;
-  for (const Page page : std::span(pages).first(count))
-    pool_.DropPage(allocation.model, page, allocation.pinned);
-  pages.erase(pages.begin(), pages.begin() + count);
 }
 
 void Placement::Trim(Allocation& allocation, Tier tier, int64_t pages) {

@@ -29,7 +29,6 @@ class Placement {
  public:
   // What a piece of work needs on the device, beyond a slot.
   struct Need {
-    int64_t first_page = 0;  // Of the session. The other members count from there.
     int64_t pages = 0;
     bool scratch = false;
     int64_t first_copied = 0;  // The pages from here up to `end_copied` are to be copied.
@@ -63,8 +62,6 @@ class Placement {
 
   // Puts a prefill's scratch slot and copies in place of the originals, which Trim then frees.
   static void SwapInPrefill(Allocation& allocation);
-  // For a state on the device whose window has moved on.
-  void DropPagesBefore(Allocation& allocation, int64_t first_page);
   // Frees whatever a state of `pages` pages does not need while it is in this tier. One below the
   // device keeps its slot and those pages there until Offload.
   void Trim(Allocation& allocation, Tier tier, int64_t pages);

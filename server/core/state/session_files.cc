@@ -101,7 +101,7 @@ void SessionFiles::EndSave(Session& session, const SessionFile& written, uint64_
   if (status.ok()) {
     file.saved_position = written.position;
     file.saved_pages =
-        context_.ModelOf(session).PagesAt(written.position, written.draft_tokens).streamed;
+        context_.ModelOf(session).PagesAt(written.position, written.draft_tokens).sealed;
     file.saved_version = version;
     file.unsaved.Unlink();
     file.unsaved.since = began;

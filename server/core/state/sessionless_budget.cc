@@ -5,16 +5,6 @@
 #include <utility>
 
 namespace rondo {
-namespace {
-
-// The most pages that a call holds at once, on its way from `prompt` tokens to `end`.
-int64_t MostPages(const ModelPlan& model, int64_t prompt, int64_t end) {
-  if (model.page_bytes == 0) return 0;
-  if (model.window_pages == 0) return PagesFor(end);
-  return std::min(PagesFor(end), std::max(PagesFor(prompt), MostPagesWithSlot(model.window_pages)));
-}
-
-}  // namespace
 
 std::optional<Refusal> SessionlessBudget::CheckWaitingLimit(const std::string& owner) const {
   const int64_t limit = context_.limits.max_queued_appends;
@@ -29,7 +19,7 @@ bool SessionlessBudget::Request(Session& call, const Demand& demand) {
   const ModelPlan& model = context_.ModelOf(call);
   const bool started = state.call_.age.linked();
   if (started && PagesToReach(call, demand.tokens) <= state.call_.promised_pages) return true;
-  if (!started) state.call_.most_pages = MostPages(model, demand.tokens, demand.most_tokens);
+  if (!started) state.call_.most_pages = model.PagesAt(Position{} + demand.most_tokens).held;
   state.demand_ = demand;
   (started ? waiting_to_grow_ : waiting_to_start_[call.key.owner]).PushBack(state.waiting_);
   return false;
@@ -85,15 +75,6 @@ void SessionlessBudget::Promise(Session& call) {
   Recount(call, pages);
   started_.PushBack(own.age);
   call.state.waiting_.Unlink();
-}
-
-void SessionlessBudget::ShrinkToWindow(Session& call) {
-  State::Call& own = call.state.call_;
-  if (!own.age.linked()) return;
-  unpromised_bytes_.erase(unpromised_bytes_.find(BytesBeyond(call, own.promised_pages)));
-  own.most_pages = std::min(own.most_pages, MostPagesWithSlot(context_.ModelOf(call).window_pages));
-  Recount(call, std::min(own.promised_pages, own.most_pages));
-  unpromised_bytes_.insert(BytesBeyond(call, own.promised_pages));
 }
 
 void SessionlessBudget::Recount(Session& call, int64_t promised_pages) {

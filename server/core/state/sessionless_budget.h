@@ -44,8 +44,6 @@ class SessionlessBudget {
   // Call after it has taken pages, and when it has ended.
   void NotePages(Session& call) { Recount(call, call.state.call_.promised_pages); }
   void Remove(Session& call);
-  // For a model with a window, once the prompt has committed and no longer needs all of its pages.
-  void ShrinkToWindow(Session& call);
 
  private:
   static int64_t NextPromise(const Session& call);

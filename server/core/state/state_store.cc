@@ -125,13 +125,9 @@ bool StateStore::WaitForLeader(Session& session) {
 Placement::Need StateStore::NeedOf(const Session& session, const Demand& demand) const {
   Placement::Need need{.scratch = demand.prefill};
   if (context_.ModelOf(session).page_bytes == 0) return need;
-  // A cache hit starts further on than its session's position.
-  const Allocation& room = session.state.allocation_;
-  need.first_page = room.pages.empty() ? context_.PageCountsOf(session).dropped : room.first_page;
-  need.pages = std::max(PagesFor(demand.tokens) - need.first_page, context_.PagesOf(session));
+  need.pages = std::max(PagesFor(demand.tokens), context_.PagesOf(session));
   if (demand.prefill && demand.rewind > 0) {
-    need.first_copied =
-        SealedPages(static_cast<int64_t>(session.position), demand.rewind) - need.first_page;
+    need.first_copied = SealedPages(static_cast<int64_t>(session.position), demand.rewind);
     need.end_copied = context_.PagesOf(session);
   }
   return need;
@@ -173,10 +169,8 @@ std::optional<StateStore::Shortage> StateStore::TryAcquire(Session& session) {
 std::optional<StateStore::Shortage> StateStore::AcquireWithHit(Session& session,
                                                                const Placement::Need& need) {
   Allocation& allocation = session.state.allocation_;
-  const PrefixCache::HitPages hit = cache_.TakeHit(session);
-  const Placement::Need after_hit{
-      .first_page = hit.first_page, .pages = need.pages - hit.first_page, .scratch = need.scratch};
-  std::optional<Shortage> shortage = placement_.AcquireSharing(allocation, after_hit, hit.shared);
+  std::optional<Shortage> shortage =
+      placement_.AcquireSharing(allocation, need, cache_.TakeHit(session));
   // The memory that the hit itself occupies may be all that is lacking.
   if (shortage && cache_.DropHit(session)) shortage = placement_.Acquire(allocation, need);
   if (!shortage) cache_.Start(session);
@@ -207,10 +201,6 @@ void StateStore::UpdateLists(Session& session, bool idle) {
 void StateStore::Commit(Session& session, int64_t tokens, int64_t rewind) {
   Allocation& allocation = session.state.allocation_;
   if (allocation.scratch != kNoSlot) Placement::SwapInPrefill(allocation);
-  if (context_.ModelOf(session).window_pages > 0) {
-    placement_.DropPagesBefore(allocation, context_.PageCountsOf(session).dropped);
-    if (session.is_sessionless()) calls_.ShrinkToWindow(session);
-  }
   Mover::NoteCommit(session, tokens, rewind);
   files_.MarkChanged(session);
 }
