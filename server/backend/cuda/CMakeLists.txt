@@ -24,5 +24,5 @@ add_library(
   weights.cc)
 target_link_libraries(
   rondo_backend_cuda
-  PUBLIC rondo_backend rondo_kernels_cuda absl::status_macros
-  PRIVATE rondo_base rondo_kernels_cpu CUDA::cublasLt absl::flat_hash_map absl::str_format absl::strings spdlog::spdlog)
+  PUBLIC rondo_backend rondo_base rondo_kernels_cuda absl::status_macros
+  PRIVATE rondo_kernels_cpu CUDA::cublasLt absl::flat_hash_map absl::str_format absl::strings spdlog::spdlog)

@@ -20,8 +20,10 @@ absl::StatusOr<Lane> Lane::Make(int device) {
 
 void Lane::Start(Work work) {
   if (work.lengthy) {
-    enqueueing_ =
-        worker_->Start(Worker::Task([this, work = std::move(work)] { return Enqueue(work); }));
+    std::packaged_task<absl::Status()> task(
+        [this, work = std::move(work)] { return Enqueue(work); });
+    enqueueing_ = task.get_future();
+    worker_->Post(std::move(task));
   } else {
     enqueued_ = Enqueue(work);
   }

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "server/backend/backend.h"
 #include "server/backend/cuda/handles.h"
-#include "server/backend/cuda/worker.h"
+#include "server/base/task_pool.h"
 
 namespace rondo::cuda {
 
@@ -52,8 +52,9 @@ class Lane {
   int compute_end_ = 0;  // Its mark.
   absl::Status enqueued_;
   std::future<absl::Status> enqueueing_;
-  // Last, since its destructor waits for a task that uses the rest.
-  std::unique_ptr<Worker> worker_ = std::make_unique<Worker>();
+  // Last, since its destructor waits for a task that uses the rest. The thread stays between jobs,
+  // because a new thread's first call to CUDA takes a good part of a millisecond.
+  std::unique_ptr<TaskPool> worker_ = std::make_unique<TaskPool>("rondo-lane", 1);
 };
 
 }  // namespace rondo::cuda
