@@ -60,7 +60,7 @@ constexpr std::string_view NameOf(Family family) {
   return kFamilyTraits[static_cast<int>(family)].name;
 }
 
-// A kernel cannot read the table, so each question about it is compiled to a bit for each family.
+// Device code cannot index the table, so each trait is compiled to a mask of the families with it.
 template <auto Trait, auto Value>
 inline constexpr unsigned kFamiliesWith = [] {
   unsigned bits = 0;

@@ -49,7 +49,7 @@ RONDO_HOST_DEVICE float LogDecay(const OperatorSpec& spec, GateParameters gate, 
   return spec.lower_bound * Sigmoid(gate.rate * (g + gate.bias));
 }
 
-// The weight of a step's update, unless the step size is.
+// The weight of a step's update, or in `mamba3` the token's share of it. 1 if there is no beta.
 RONDO_HOST_DEVICE float Beta(const OperatorSpec& spec, float beta) {
   if (!HasBeta(spec.family)) return 1;
   return spec.beta_as_given ? beta : spec.beta_scale * Sigmoid(beta);

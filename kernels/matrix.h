@@ -59,7 +59,7 @@ struct Matrix {
 
   int64_t rows() const;
   bool IsQuantized() const;  // In any block.
-  // As many of these rows as there are, without a copy of the weights.
+  // A view of `count` rows from `first` on, or fewer at the matrix's end.
   Matrix Rows(int64_t first, int64_t count) const;
   bool operator==(const Matrix&) const = default;
 

@@ -62,8 +62,8 @@ struct Convolve {
   Activation activation = Activation::kSilu;  // Or kIdentity.
 };
 
-// An operator, with the network's dtype and `drafts`. All those of a network have one spec, but for
-// the width of a `diagonal`. Its inputs are given by their first columns.
+// An operator, with the network's dtype and `drafts`. All of a network's have the same spec, except
+// for the width of a `diagonal`. Its inputs are given by their first columns.
 struct Recur {
   std::string name;  // Of its state.
   Operator op;
@@ -93,7 +93,7 @@ struct Attend {
   int key = 0;
   int value = 0;
   std::optional<int> gate;
-  Columns out;  // Apart from the inputs.
+  Columns out;  // Does not overlap the inputs.
 };
 
 // Where a Modulate takes the RMS norm of each group of columns.
@@ -103,14 +103,14 @@ enum class GateNorm {
   kBeforeGate,  // out = weight * norm(in) * f(gate).
 };
 
-// `out` is either `in` or apart from it.
+// `out` is either `in` or does not overlap it.
 struct Modulate {
   Columns in;
   std::optional<Columns> gate;  // Without it, f(gate) is 1.
   Columns out;
   Activation activation = Activation::kSilu;
   GateNorm norm = GateNorm::kNone;
-  int group = 0;              // Divides the columns. This and what follows go with a norm.
+  int group = 0;              // Divides the columns. It and the next two are for a norm.
   std::vector<float> weight;  // [columns].
   float epsilon = 0;
   bool fp32_in = false;  // `in` is the output of a Recur with `fp32_out`, and apart from `out`.
@@ -148,7 +148,7 @@ struct Expert {
 };
 
 // out = the weighted sum of expert(in) over the experts that `routing` chooses from the logits
-// router · router_in. `out` is as wide as `in`, and apart from both inputs.
+// router · router_in. `out` is as wide as `in`, and overlaps neither input.
 struct Experts {
   Columns router_in;
   Columns in;
@@ -200,10 +200,10 @@ struct Network {
   std::function<void()> release_files = [] {};
 };
 
-// Those of its stages and its vocabulary, without an embedding that is tied to the head.
+// The matrices of its stages and its vocabulary, without an embedding that is tied to the head.
 std::vector<const Matrix*> MatricesOf(const Network& network);
 
-// Of all those.
+// The size of those matrices.
 int64_t WeightBytes(const Network& network);
 
 }  // namespace rondo

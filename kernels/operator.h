@@ -23,7 +23,7 @@ std::vector<Gate> GatesOf(Family family);
 
 // The largest key_dim and value_dim.
 inline constexpr int kMaxHeadDim = 512;
-// Rows that decay apart need no heads. So `mamba1` has a limit on value_heads * value_dim instead.
+// The rows of `mamba1` are independent, so its limit is on value_heads * value_dim instead.
 inline constexpr int kMaxScanRows = 1 << 17;
 inline constexpr int kMaxMimoRank = 4;
 

@@ -12,7 +12,7 @@ enum class Readout : uint8_t {
   kNone,              // Nothing.
   kLastLogits,        // fp32 logits of the token that would follow the run.
   kLogProbabilities,  // For each token, in fp32, its log-probability given those before it.
-  kScoredTokens,      // The same as a ScoredToken, with all kMaxTopTokens of its likeliest.
+  kScoredTokens,      // For each token, a ScoredToken with all kMaxTopTokens alternatives.
 };
 
 // What becomes of one row of logits.

@@ -10,7 +10,7 @@
 namespace rondo {
 
 inline constexpr int kMaxExperts = 1024;
-inline constexpr int kMaxChosenExperts = 31;  // With a shared one, a lane of a warp for each.
+inline constexpr int kMaxChosenExperts = 31;  // So that, with a shared one, they fit a warp.
 inline constexpr int kMaxExpertGroups = 32;
 
 enum class Scoring { kSoftmax, kSigmoid };
@@ -35,7 +35,7 @@ struct Routing {
   float scale = 1;
 
   // Experts lie in equal groups. They compete only if theirs is among the `chosen_groups` whose two
-  // best biased scores have the largest sums. More than one group goes with kSigmoid.
+  // best biased scores have the largest sums. More than one group requires kSigmoid.
   int groups = 1;
   int chosen_groups = 1;
 

@@ -28,8 +28,8 @@ constexpr bool CanOverlap(const Gpu& gpu) { return gpu.compute_capability == 90;
 // What a chunk scan may use, whatever the length of its segments.
 inline constexpr int64_t kWorkspaceBytes = 96 << 20;
 
-// The slots in which a batch's prefills also leave their states, in passing. The table goes by the
-// row at which a whole chunk ends, over kChunkTokens: no two such ends are closer than that.
+// The slots in which a batch's prefills save their states on the way, for the prefix cache. Whole
+// chunks end at least kChunkTokens rows apart, so end_row / kChunkTokens identifies each.
 struct Checkpoints {
   static constexpr int IndexOf(int end_row) { return end_row / kChunkTokens; }
 
@@ -53,8 +53,8 @@ struct Batch {
   const std::byte* input;  // Records.
   std::byte* output;
   Slot workspace;  // Of kWorkspaceBytes, for a chunk scan.
-  // Copies of the first segments, if the caller has them. A launch of a few microseconds gains from
-  // finding them among its arguments.
+  // Copies of the first segments, if the caller has them. Reading them from the kernel's arguments
+  // saves a load from global memory, which matters to a launch of a few microseconds.
   int num_copied = 0;
   std::array<Segment, 4> copied_segments;
   // Lets the kernel start before those ahead of it end, which must then leave the segments and
@@ -82,7 +82,7 @@ bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu);
 // in the order of the segments, so the longest should come first.
 cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream);
 
-// Fills input records from dense tensors, and says what it saw in each token of each.
+// Fills input records from dense tensors, and reports a Finding for each token of each tensor.
 struct PackArguments {
   struct Tensor {
     const std::byte* data;
@@ -90,7 +90,7 @@ struct PackArguments {
     int64_t offset;  // In a record.
     float min;
     float max;
-    float ordinary_min;  // A value below this, or above ordinary_max, is outsized.
+    float ordinary_min;  // With ordinary_max, the OrdinaryRange. Values beyond it are outsized.
     float ordinary_max;
   };
 

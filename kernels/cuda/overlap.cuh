@@ -1,5 +1,5 @@
-// A decode step of a network is hundreds of kernels of a few microseconds each. On Hopper a kernel
-// can start, and load what is constant, while the one ahead of it in the stream is still running.
+// Programmatic dependent launch (PDL). A decode step is hundreds of kernels of a few microseconds.
+// On Hopper one can start, and load what is constant, while the one ahead of it is still running.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -64,7 +64,7 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const LaunchShape& shape
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// The same, for a kernel that takes more shared memory than it may have unasked.
+// The same, for a kernel that must opt in to more than 48 KiB of shared memory.
 template <typename... Parameters>
 cudaError_t LaunchWithShared(void (*kernel)(Parameters...), int blocks, int threads,
                              size_t shared_bytes, Queue queue, const Parameters&... arguments) {
