@@ -4,11 +4,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <condition_variable>
 #include <cstring>
-#include <deque>
+#include <functional>
 #include <mutex>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -23,6 +21,7 @@
 #include "server/backend/result_probes.h"
 #include "server/backend/state_layout.h"
 #include "server/backend/window_plan.h"
+#include "server/base/task_pool.h"
 
 namespace rondo {
 namespace {
@@ -78,7 +77,6 @@ class CpuBackend final : public Backend {
                          MakeRunner(program, this->pool(), scratch_, workers_,
                                     [&](int64_t bytes) { options.on_loaded(model, bytes); })});
     }
-    worker_ = std::jthread([this](const std::stop_token& stop) { Work(stop); });
   }
 
   std::string DescribeDevice() const override {
@@ -99,12 +97,8 @@ class CpuBackend final : public Backend {
   }
 
   void Start(int lane, Job job) override {
-    Task task = {lane, std::visit([this](auto& kind) { return Plan(std::move(kind)); }, job)};
-    {
-      const std::lock_guard lock(mutex_);
-      tasks_.push_back(std::move(task));
-    }
-    task_added_.notify_one();
+    Action action = std::visit([this](auto& kind) { return Plan(std::move(kind)); }, job);
+    job_thread_.Post([this, lane, action = std::move(action)] { RunJob(lane, action); });
   }
 
   std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override {
@@ -119,11 +113,6 @@ class CpuBackend final : public Backend {
     StateLayout layout;
     ResultProbes probes;
     std::unique_ptr<Runner> runner;
-  };
-
-  struct Task {
-    int lane;
-    Action action;
   };
 
   Action Plan(BatchJob job) {
@@ -230,21 +219,15 @@ class CpuBackend final : public Backend {
 
   float* pool() const { return reinterpret_cast<float*>(pool_.get()); }
 
-  void Work(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    while (task_added_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
-      const Task task = std::move(tasks_.front());
-      tasks_.pop_front();
-      lock.unlock();
-      const absl::Time start = absl::Now();
-      task.action();
-      const JobTimes times = {.kernel = absl::Now() - start};
-      lock.lock();
-      outcomes_[task.lane] = times;
-      lock.unlock();
-      if (wake_) wake_();
-      lock.lock();
+  void RunJob(int lane, const Action& action) {
+    const absl::Time start = absl::Now();
+    action();
+    const JobTimes times = {.kernel = absl::Now() - start};
+    {
+      const std::lock_guard lock(mutex_);
+      outcomes_[lane] = times;
     }
+    if (wake_) wake_();
   }
 
   const Mapping pool_;
@@ -253,16 +236,14 @@ class CpuBackend final : public Backend {
   std::function<void()> wake_;
   JournalPlanner planner_;
 
-  // The worker's own.
+  // Only the job thread uses these.
   Workers workers_;
   std::vector<LoadedModel> models_;
 
   std::mutex mutex_;
-  std::condition_variable_any task_added_;
-  std::deque<Task> tasks_;
   std::vector<std::optional<JobTimes>> outcomes_;
 
-  std::jthread worker_;  // Last, so that it ends before anything that it uses.
+  TaskPool job_thread_{"rondo-cpu", 1};  // Last, so that it ends before anything that it uses.
 };
 
 }  // namespace
