@@ -6,6 +6,7 @@
 // instructions, so addresses are worked out beforehand too.
 #pragma once
 
+#include "cutlass/arch/barrier.h"
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/network/decode_plan.h"
 #include "kernels/cuda/network/logit_summary.cuh"
@@ -61,19 +62,27 @@ __device__ __forceinline__ void JoinCluster() {
           : "memory");
 }
 
-// The multiplying warps announce their sums, and the finishing warps await them. A product with one
-// span has no cluster, and uses a barrier of the block's that leaves out the loading warps.
-__device__ __forceinline__ void AnnounceSums() {
-  if (gridDim.x > 1) return JoinCluster();
-  __syncwarp();
-  asm volatile("bar.arrive 3, %0;" ::"r"(blockDim.x - kLoadingThreads) : "memory");
-}
+// Where the multiplying warps hand their sums to the finishing warps. A product with one span has
+// no cluster, and uses an mbarrier, since racecheck does not follow a named barrier between warps
+// that run different code.
+class SumsBarrier {
+ public:
+  __device__ void Initialize() { barrier_.init((blockDim.x - kLoadingThreads) / 32); }
 
-__device__ __forceinline__ void AwaitSums() {
-  if (gridDim.x > 1) return JoinCluster();
-  __syncwarp();
-  asm volatile("bar.sync 3, %0;" ::"r"(blockDim.x - kLoadingThreads) : "memory");
-}
+  __device__ void Arrive() {
+    if (gridDim.x > 1) return JoinCluster();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier_.arrive();
+  }
+
+  __device__ void ArriveAndWait() {
+    Arrive();
+    if (gridDim.x == 1) barrier_.wait(0);
+  }
+
+ private:
+  cutlass::arch::ClusterBarrier barrier_;
+};
 
 // What a block of the cluster has at the place where this one has `own`.
 __device__ __forceinline__ float4 LoadFromBlock(int block, const float4* own) {
@@ -125,6 +134,7 @@ class Destination {
 // What the finishing warps keep in shared memory.
 template <int Rows>
 struct FinisherShared {
+  SumsBarrier sums;
   float scales[Rows];
   bool greedy[Rows];
   Segment segments[ProductFusion::MostConvolvedSegments(Rows)];
@@ -211,6 +221,9 @@ class Finisher {
     }
   }
 
+  // Also makes the scales visible to all finishing threads.
+  __device__ void AwaitSums() const { shared_.sums.ArriveAndWait(); }
+
   // The product's outputs at a column of the tile, for rows from `first` on, stride() apart. Rows
   // past the end repeat the last. The spans are added in order.
   template <int Count>
@@ -276,7 +289,7 @@ __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
   const Destination to = f.To(out.first + output, out.count - output);
   AwaitPredecessor();
   f.FindScales();
-  AwaitSums();
+  f.AwaitSums();
   if (output >= out.count) return;
   for (int first = f.first(); first < f.rows(); first += kAtOnce * f.stride()) {
     Values x[kAtOnce];
@@ -306,7 +319,7 @@ __device__ __forceinline__ void FinishByActivating(const Finisher<Rows>& f) {
   }
   AwaitPredecessor();
   f.FindScales();
-  AwaitSums();
+  f.AwaitSums();
   if (output >= product.out_columns.count) return;
 #pragma unroll 1
   for (int row = f.first(); row < f.rows(); row += f.stride()) {
@@ -338,7 +351,7 @@ __device__ __forceinline__ void FinishBySummarizing(const Finisher<Rows>& f) {
     f.shared().greedy[f.thread()] = predictions[f.BatchRow(f.thread())].greedy;
   }
   f.FindScales();
-  AwaitSums();
+  f.AwaitSums();
 
   if (const int id = first_id + f.column(); id < logits.vocabulary) {
     const Destination to = f.To(id, logits.vocabulary - id);
@@ -369,7 +382,7 @@ __device__ __forceinline__ void FinishByGating(const Finisher<Rows>& f) {
   const Destination to = f.To(gate.out + output);
   AwaitPredecessor();
   f.FindScales();
-  AwaitSums();
+  f.AwaitSums();
   if (output >= gate.in.count) return;
   for (int first = f.first(); first < f.rows(); first += kAtOnce * f.stride()) {
     Values gates[kAtOnce];
@@ -422,7 +435,7 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   AwaitPredecessor();
   load(f.first());
   f.FindScales();
-  AwaitSums();
+  f.AwaitSums();
 
   // All lanes take the same number of turns, for the sake of the shuffles.
   for (int first = f.first(); __any_sync(~0U, first < f.rows()); first += kAtOnce * f.stride()) {
@@ -564,7 +577,7 @@ __device__ __forceinline__ void FinishByConvolving(const Finisher<Rows>& f) {
   }
   AwaitPredecessor();
   f.template FindScales<2>();  // There are no registers for more.
-  AwaitSums();
+  f.AwaitSums();
 
   for (int index = first; index < count; index += f.stride()) {
     const Segment& segment = segments[index];

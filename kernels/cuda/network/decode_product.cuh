@@ -119,6 +119,7 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(
         threadIdx.x == 32 ? &arguments.weight : &arguments.in));
   }
+  if (threadIdx.x == 0) control.finishers.sums.Initialize();
   if (arguments.admits_early) AdmitSuccessor();
   __syncthreads();
 
@@ -131,7 +132,7 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     } else {
       span.template Multiply<false>(warp / 4);
     }
-    AnnounceSums();
+    control.finishers.sums.Arrive();
   } else if (role < kLoadingThreads / 32) {
     if (role == 0) {
       if (threadIdx.x % 32 == 0) span.LoadWeights();
