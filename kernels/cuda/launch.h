@@ -52,7 +52,7 @@ struct Batch {
   float* pool;
   const std::byte* input;  // Records.
   std::byte* output;
-  Slot workspace;  // Of kWorkspaceBytes, for a chunk scan.
+  Slot workspace;  // Of kWorkspaceBytes. A chunk scan that is not split can do without one.
   // Copies of the first segments, if the caller has them. Reading them from the kernel's arguments
   // saves a load from global memory, which matters to a launch of a few microseconds.
   int num_copied = 0;

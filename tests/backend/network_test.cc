@@ -119,8 +119,9 @@ TEST_P(NetworkTest, WithSameBitsBatchMatesChangeNothing) {
   constexpr int kSessions = 19;
   ForEachNetwork(true, [](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {.slots = 2 * kSessions, .batch_tokens = 1024});
-    for (int round = 0; round < 2; ++round) {
-      const std::vector<Step> runs = Crowd(subject, kSessions, round, round == 0);
+    // The last round's prefills follow decodes, and so start from a journal.
+    for (int round = 0; round < 3; ++round) {
+      const std::vector<Step> runs = Crowd(subject, kSessions, round, round != 1);
       const std::vector<Bytes> together = rig.Advance(runs);
       for (int i = 0; i < kSessions; ++i) {
         Step alone = runs[i];

@@ -86,6 +86,7 @@ cudaError_t LaunchMerge(const DecodeArguments& arguments, const Gpu& gpu, Queue 
 struct PrefillArguments : Arguments {
   static constexpr int kMaxRuns = 64;
 
+  const int32_t* lone_prefill_tokens;  // As in an AttentionBatch.
   int tile_rows;
   int tiles;  // Of all runs, for one key head.
   std::array<int, kMaxRuns> tile_ends;

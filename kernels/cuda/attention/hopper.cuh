@@ -227,6 +227,7 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   extern __shared__ __align__(1024) std::byte hopper_memory[];
   auto& shared = *reinterpret_cast<HopperShared<T>*>(hopper_memory);
   const QueryTile tile(arguments);
+  if (tile.is_padding()) return AwaitPredecessor();
   const int consumers = CeilDiv(tile.rows, kWarpgroupRows);
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&pool));

@@ -81,7 +81,7 @@ cudaError_t Prefill(const Arguments& all, const AttentionBatch& batch, Queue que
   std::ranges::sort(sorted, std::greater(),
                     [](const PrefillRun& run) { return run.first.position + run.num_tokens; });
 
-  PrefillArguments arguments = {all};
+  PrefillArguments arguments = {all, batch.lone_prefill_tokens};
   cudaError_t error = cudaSuccess;
   for (std::span rest(sorted); error == cudaSuccess && !rest.empty();) {
     const auto runs = rest.first(std::min<size_t>(rest.size(), PrefillArguments::kMaxRuns));

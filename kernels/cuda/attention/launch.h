@@ -64,6 +64,9 @@ struct AttentionBatch {
   int decode_rows;
   std::span<const PrefillRun> prefills;  // In host memory, and read only during the call.
   std::span<std::byte> workspace;        // Aligned to 16 bytes. Layers may share it.
+  // For a graph of one prefill that has all the rows but for padding: how many tokens it has. Its
+  // PrefillRun then only sizes the grids, and the kernels take its place from `places`.
+  const int32_t* lone_prefill_tokens = nullptr;
   int forced_splits = 0;  // For benchmarks: decode cuts a context into at most this many.
 };
 

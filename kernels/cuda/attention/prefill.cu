@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 2)
   auto& shared = *reinterpret_cast<PrefillShared<Element, Dim>*>(prefill_memory);
   const AttentionSpec& spec = arguments.layer.spec;
   const QueryTile tile(arguments);
+  if (tile.is_padding()) return AwaitPredecessor();
   const int first_row = threadIdx.x / 32 * kMmaRows;
   const WarpRows<Element, Dim> rows(arguments, tile, first_row);
   const int positions[2] = {tile.Position(first_row + LaneRow(0)),

@@ -13,7 +13,9 @@ struct QueryTile {
     const int index = blockIdx.x / spec.key_heads;
     int run_index = 0;
     while (arguments.tile_ends[run_index] <= index) ++run_index;
-    run = arguments.runs[run_index];
+    run = arguments.lone_prefill_tokens == nullptr
+              ? arguments.runs[run_index]
+              : PrefillRun{arguments.places[0], 0, *arguments.lone_prefill_tokens};
     key_head = blockIdx.x % spec.key_heads;
     group = GroupSize(spec);
     first = (arguments.tile_ends[run_index] - 1 - index) * arguments.tile_rows;
@@ -23,6 +25,8 @@ struct QueryTile {
     common_begin = FirstVisibleKey(spec, key_end - 1);
     common_end = Position(0) + 1;
   }
+
+  __device__ bool is_padding() const { return rows <= 0; }
 
   // Rows past the tile's end repeat its last.
   __device__ int Position(int row) const {

@@ -162,7 +162,7 @@ std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t str
   const int64_t bands = batch.num_segments * batch.op.slot.rows / kBandRows;
   const int chunks = CeilDiv(batch.longest_segment, kTile);
   const int preparers = std::min<int64_t>((batch.gpu.multiprocessors - bands) / heads, chunks);
-  if (preparers < 2 || chunks < kFewestChunks) return std::nullopt;
+  if (preparers < 2 || chunks < kFewestChunks || batch.workspace == kNoSlot) return std::nullopt;
 
   const int room = kWorkspaceBytes / sizeof(Handover<Scanning>) / heads;
   Window& window = arguments.window;

@@ -44,6 +44,15 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
   }
 }
 
+BatchPlan BatchPlan::ForGraph(const OperatorSpec& spec, const Gpu& gpu, int tokens,
+                              bool has_journal) {
+  BatchPlan plan(spec, gpu, Phase::kPrefill,
+                 {{.num_tokens = tokens, .journal_length = static_cast<int16_t>(has_journal)}});
+  plan.ForceSpans(1);
+  plan.for_graph_ = true;
+  return plan;
+}
+
 // The token-by-token kernel writes one slot for each segment. So a run with checkpoints takes a
 // launch for each of its pieces, which has the same bits.
 void BatchPlan::CutIntoRounds(std::span<const TokenRun> runs) {
@@ -79,7 +88,7 @@ cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
         .workspace = memory.workspace,
         .overlaps = memory.overlaps && chunk_scan_ && first < num_runs_,
         .checkpoints = memory.checkpoints};
-    batch.num_copied = std::min<int>(count, batch.copied_segments.size());
+    batch.num_copied = for_graph_ ? 0 : std::min<int>(count, batch.copied_segments.size());
     std::copy_n(&segments_[first], batch.num_copied, batch.copied_segments.begin());
     return batch;
   };

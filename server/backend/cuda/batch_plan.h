@@ -22,6 +22,10 @@ class BatchPlan {
   BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::vector<Segment> segments,
             std::span<const TokenRun> runs = {});
 
+  // For a CUDA graph. Its launches run any plan of one chunk scan of up to `tokens` tokens that is
+  // not split, and that replays a journal or not. They find its segments on the device alone.
+  static BatchPlan ForGraph(const OperatorSpec& spec, const Gpu& gpu, int tokens, bool has_journal);
+
   // Overrides ChooseSpans.
   void ForceSpans(int spans) { forced_spans_ = spans; }
 
@@ -49,6 +53,7 @@ class BatchPlan {
   int num_tokens_;
 
   std::optional<int> forced_spans_;
+  bool for_graph_ = false;
   // One for each run. Then, with a chunk scan, one for each journal that must be flushed first, and
   // without, the later rounds.
   std::vector<Segment> segments_;

@@ -19,12 +19,12 @@ class CheckpointTable {
   }
 
   // There is a segment for each run. Returns the copy that updates the device's table.
-  Transfer Plan(std::span<const TokenRun> runs, std::span<const Segment> segments) {
-    std::vector<Slot> table;
+  Transfer Plan(std::span<const TokenRun> runs, std::span<const Segment> segments, int rows) {
+    std::vector<Slot> table(Checkpoints::IndexOf(rows) + 1, kNoSlot);
+    empty_ = true;
     for (size_t i = 0; i < runs.size(); ++i) {
       for (const auto& [tokens, slot] : runs[i].checkpoints) {
-        const Segment& last = segments[runs.size() - 1];
-        table.resize(Checkpoints::IndexOf(last.first_token + last.num_tokens) + 1, kNoSlot);
+        empty_ = false;
         table[Checkpoints::IndexOf(segments[i].first_token + tokens)] = slot;
       }
     }
@@ -33,11 +33,13 @@ class CheckpointTable {
     return slots_.Upload();
   }
 
-  // The last plan's.
-  Checkpoints checkpoints() const { return {slots_.size() > 0 ? slots_.device() : nullptr}; }
+  // For the last plan, and for a graph that serves any.
+  Checkpoints checkpoints() const { return empty_ ? Checkpoints{} : for_graph(); }
+  Checkpoints for_graph() const { return {slots_.device()}; }
 
  private:
   Mirror<Slot> slots_;
+  bool empty_ = true;
 };
 
 }  // namespace rondo::cuda

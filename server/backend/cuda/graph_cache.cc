@@ -22,7 +22,7 @@ void GraphCache::Build(Size size, cudaStream_t stream, Enqueue enqueue) {
   }
   // Otherwise the next launch would report the error as its own.
   static_cast<void>(cudaGetLastError());
-  spdlog::warn("steps of {} sessions and {} tokens will be slower: {}", size.first, size.second,
+  spdlog::warn("batches of {} segments and {} rows will be slower: {}", size.first, size.second,
                status.message());
 }
 

@@ -13,7 +13,7 @@ namespace rondo::cuda {
 // whose graph cannot be built, as when the GPU's memory is full, is launched kernel by kernel.
 class GraphCache {
  public:
-  using Size = std::pair<int, int>;
+  using Size = std::pair<int, int>;  // Segments and rows.
   using Enqueue = absl::FunctionRef<absl::Status(cudaStream_t)>;
 
   bool Has(Size size) const;

@@ -18,6 +18,8 @@ namespace {
 constexpr int kLists = 3 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
 constexpr int kUsualSessions = 256;
 constexpr int kUsualDraftingSessions = 32;
+// Up to this length, launching a prefill's kernels can take the host longer than they run.
+constexpr int kShortPrefillTokens = 512;
 constexpr Segment kPadding = {
     .read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
 
@@ -118,7 +120,15 @@ absl::Status NetworkRunner::CaptureUsualGraphs() {
     const bool drafts = network_->drafts && runs <= kUsualDraftingSessions;
     for (int tokens = runs; tokens <= runs * (drafts ? kMaxDecodeTokens : 1); ++tokens) {
       const GraphSize size = SizeFor(runs, tokens);
-      graphs_.Build(size, stream.get(), std::bind_front(&NetworkRunner::EnqueueDecode, this, size));
+      decode_graphs_.Build(size, stream.get(),
+                           std::bind_front(&NetworkRunner::EnqueueDecode, this, size));
+    }
+  }
+  for (int rows = kChunkTokens; rows <= MostGraphPrefillRows(); rows += kChunkTokens) {
+    for (int segments = 1; segments <= (recurrence_ ? 2 : 1); ++segments) {
+      const GraphSize size = {segments, rows};
+      prefill_graphs_.Build(size, stream.get(),
+                            std::bind_front(&NetworkRunner::EnqueueShortPrefill, this, size));
     }
   }
   return absl::OkStatus();
@@ -126,6 +136,17 @@ absl::Status NetworkRunner::CaptureUsualGraphs() {
 
 NetworkRunner::GraphSize NetworkRunner::SizeFor(int runs, int tokens) const {
   return {std::min(RoundUpSize(runs), max_runs_), std::min(RoundUpSize(tokens), max_tokens_)};
+}
+
+// Without a chunk scan, the launches depend on the prefill's checkpoints.
+int NetworkRunner::MostGraphPrefillRows() const {
+  if (recurrence_ && !HasChunkScan(*recurrence_, gpu_)) return 0;
+  return std::min(kShortPrefillTokens, max_tokens_ / kChunkTokens * kChunkTokens);
+}
+
+bool NetworkRunner::HasGraph() const {
+  if (short_prefill_) return prefill_graphs_.Has(*short_prefill_);
+  return prefill_.count == 0 && decode_graphs_.Has({decode_.count, tokens_});
 }
 
 Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspace) {
@@ -137,6 +158,7 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   const std::vector<Segment> segments = planner.PlanRuns(job.model, job.runs);
   workspace_ = workspace;
   tokens_ = 0;
+  short_prefill_.reset();
   if (!advancing.empty()) {
     PlanSegments(advancing, std::span(segments).first(advancing.size()), num_decodes);
   }
@@ -154,7 +176,7 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   if (head_) {
     for (const Transfer& list : head_->Plan(job.runs, segments)) Extend(uploads_, list);
   }
-  Extend(uploads_, checkpoints_.Plan(advancing, segments));
+  Extend(uploads_, checkpoints_.Plan(advancing, segments, tokens_));
   if (page_tables_) {
     windows_ = WindowPlan(ring_, job.runs, Slot{static_cast<int64_t>(workspace) + kWorkspaceBytes});
     for (const Transfer& list : page_tables_->Plan(job.runs, windows_, tokens_)) {
@@ -167,16 +189,16 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
     }
   }
 
-  return {.priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
-          .lengthy = !prefills.empty() || !graphs_.Has({decode_.count, tokens_}) ||
-                     job.copies.size() > Work::kQuickCalls || (head_ && head_->waits()),
-          .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
-            ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
-            ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
-            return CopyByKernel(uploads_)(stream);
-          },
-          .compute = [this](cudaStream_t stream) { return Compute(stream); },
-          .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
+  return {
+      .priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
+      .lengthy = !HasGraph() || job.copies.size() > Work::kQuickCalls || (head_ && head_->waits()),
+      .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
+        ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
+        ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
+        return CopyByKernel(uploads_)(stream);
+      },
+      .compute = [this](cudaStream_t stream) { return Compute(stream); },
+      .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
 }
 
 void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const Segment> segments,
@@ -198,13 +220,18 @@ void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const
   decode_ = {segments_.device(), num_decodes, kMaxDecodeTokens};
   prefill_ = {segments_.device() + num_decodes, static_cast<int>(prefills.size()),
               std::ranges::max(prefills, {}, &Segment::num_tokens).num_tokens};
-  if (!recurrence_) return;
-  scan_.emplace(*recurrence_, gpu_, Phase::kPrefill, std::vector(prefills.begin(), prefills.end()),
-                runs.subspan(num_decodes));
-  // Slices change the bits of a split in time. And splits run one by one, so only a lone prefill
-  // gains from one.
-  if (network_->same_bits || prefills.size() > 1) scan_->ForceSpans(1);
-  segments_.Add(scan_->segments());
+  if (recurrence_) {
+    scan_.emplace(*recurrence_, gpu_, Phase::kPrefill,
+                  std::vector(prefills.begin(), prefills.end()), runs.subspan(num_decodes));
+    // Slices change the bits of a split in time. And splits run one by one, so only a lone prefill
+    // gains from one.
+    if (network_->same_bits || prefills.size() > 1) scan_->ForceSpans(1);
+    segments_.Add(scan_->segments());
+  }
+  if (segments.size() == 1 && tokens_ <= MostGraphPrefillRows()) {
+    tokens_ = RoundUp(tokens_, kChunkTokens);
+    short_prefill_ = {scan_ ? static_cast<int>(scan_->segments().size()) : 1, tokens_};
+  }
 }
 
 void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
@@ -250,6 +277,11 @@ absl::Status NetworkRunner::Compute(cudaStream_t stream) {
 }
 
 absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
+  if (short_prefill_) {
+    return prefill_graphs_.Launch(
+        *short_prefill_, stream,
+        std::bind_front(&NetworkRunner::EnqueueShortPrefill, this, *short_prefill_));
+  }
   if (prefill_.count > 0) {
     Pass pass = MakePass(tokens_, stream);
     pass.decode = decode_;
@@ -266,12 +298,31 @@ absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
     return EnqueueStages(pass);
   }
   const GraphSize size = {decode_.count, tokens_};
-  return graphs_.Launch(size, stream, std::bind_front(&NetworkRunner::EnqueueDecode, this, size));
+  return decode_graphs_.Launch(size, stream,
+                               std::bind_front(&NetworkRunner::EnqueueDecode, this, size));
 }
 
 absl::Status NetworkRunner::EnqueueDecode(GraphSize size, cudaStream_t stream) {
   Pass pass = MakePass(size.second, stream);
   pass.decode = {segments_.device(), size.first, kMaxDecodeTokens};
+  return EnqueueStages(pass);
+}
+
+absl::Status NetworkRunner::EnqueueShortPrefill(GraphSize size, cudaStream_t stream) {
+  const auto [segments, rows] = size;
+  Pass pass = MakePass(rows, stream);
+  pass.fused_rows = 0;
+  pass.prefill = {segments_.device(), 1, rows};
+  pass.checkpoints = checkpoints_.for_graph();
+  pass.workspace = kNoSlot;  // Each lane has its own, and a graph runs on any.
+  std::optional<BatchPlan> scan;
+  if (recurrence_) {
+    pass.scan = &scan.emplace(BatchPlan::ForGraph(*recurrence_, gpu_, rows, segments > 1));
+  }
+  const PrefillRun longest = {.num_tokens = rows};
+  pass.attention.decode_rows = 0;
+  pass.attention.prefills = pass.in_rings.prefills = {&longest, 1};
+  pass.attention.lone_prefill_tokens = &segments_.device()->num_tokens;
   return EnqueueStages(pass);
 }
 

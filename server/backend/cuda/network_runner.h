@@ -28,8 +28,8 @@ namespace rondo::cuda {
 //
 //   copy in → kept states' predictions → guesses → the stages → rows' predictions → copy out
 //
-// The stages of a batch with no prefill are a CUDA graph. Its sizes are rounded up, with segments
-// that touch no slot and rows that no segment reads.
+// The stages are a CUDA graph if the batch has no prefill, or nothing but a short one. Its sizes
+// are rounded up, with segments that touch no slot and rows that no segment reads.
 class NetworkRunner {
  public:
   NetworkRunner(std::shared_ptr<const Network> network, const BackendOptions& options,
@@ -42,18 +42,19 @@ class NetworkRunner {
   absl::Status Load(const BackendOptions& options, BoundLayout& bound,
                     const Weights::Progress& progress);
 
-  // Builds the graphs of one token a session, and of a few sessions' drafts, so that no client
-  // waits for them.
+  // Builds the graphs of one token a session, of a few sessions' drafts and of short prefills, so
+  // that no client waits for them.
   absl::Status CaptureUsualGraphs();
 
   // `workspace` is that of the lane that will run the work.
   Work Advance(BatchJob job, JournalPlanner& planner, Slot workspace);
 
  private:
-  // Segments and rows.
   using GraphSize = GraphCache::Size;
 
   GraphSize SizeFor(int runs, int tokens) const;
+  int MostGraphPrefillRows() const;
+  bool HasGraph() const;
   void PlanSegments(std::span<const TokenRun> runs, std::span<const Segment> segments,
                     int num_decodes);
   void PlanInputs(const TokenRun& run, const Segment& segment);
@@ -63,6 +64,7 @@ class NetworkRunner {
   absl::Status ComputeStages(cudaStream_t stream);
   absl::Status EnqueueStages(const Pass& pass);
   absl::Status EnqueueDecode(GraphSize size, cudaStream_t stream);
+  absl::Status EnqueueShortPrefill(GraphSize size, cudaStream_t stream);
   Pass MakePass(int rows, cudaStream_t stream);
 
   const std::shared_ptr<const Network> network_;
@@ -81,7 +83,8 @@ class NetworkRunner {
   std::optional<Guesser> guesser_;
   Gemm gemm_;
   Fusion fusion_;
-  GraphCache graphs_;
+  GraphCache decode_graphs_;
+  GraphCache prefill_graphs_;  // A second segment replays the session's journal first.
 
   DeviceArray<std::byte> activations_;
   Rows rows_ = {};
@@ -94,6 +97,7 @@ class NetworkRunner {
   Pass::Group prefill_;
   int decode_rows_ = 0;
   std::optional<BatchPlan> scan_;
+  std::optional<GraphSize> short_prefill_;
   CheckpointTable checkpoints_;
   std::optional<PageTables> page_tables_;  // Only with attention.
   WindowPlan windows_;

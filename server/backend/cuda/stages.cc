@@ -73,7 +73,10 @@ absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pa
 absl::Status Advance(const OperatorView& op, int64_t offset, int out, const OutputNorm& norm,
                      const Pass& pass) {
   // Slots count from the pool's start, which is moved here.
-  const Slot workspace{static_cast<int64_t>(pass.workspace) - offset * SizeOf(DType::kFp32)};
+  const Slot workspace =
+      pass.workspace == kNoSlot
+          ? kNoSlot
+          : Slot{static_cast<int64_t>(pass.workspace) - offset * SizeOf(DType::kFp32)};
   const BatchPlan::Memory memory = {.segments = pass.prefill.segments + pass.prefill.count,
                                     .pool = pass.pool + offset,
                                     .input = pass.rows.data,
