@@ -22,6 +22,7 @@ struct MappedTensor {
   std::span<const cuuint64_t> byte_strides;
   std::span<const cuuint32_t> box;
   CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
 };
 
 inline cudaError_t MapTensor(const MappedTensor& tensor, CUtensorMap& map) {
@@ -32,7 +33,7 @@ inline cudaError_t MapTensor(const MappedTensor& tensor, CUtensorMap& map) {
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, tensor.sizes.size(),
              const_cast<void*>(tensor.data), tensor.sizes.data(), tensor.byte_strides.data(),
-             tensor.box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             tensor.box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, tensor.swizzle,
              tensor.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

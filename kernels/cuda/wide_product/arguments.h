@@ -20,9 +20,15 @@ inline constexpr int kSharedBytes = 217 * 1024;
 // to multiply than a stage takes to change hands.
 constexpr int BoxesOfStage(int tile_outputs) { return tile_outputs <= 64 ? 2 : 1; }
 
-constexpr int StageBytes(const WideTiling& tiling) {
-  return BoxesOfStage(tiling.outputs) * (tiling.rows + tiling.outputs) * kBoxRowBytes;
-}
+// The parts of a WideNorm that one box of inputs has. They are mapped as 16-bit elements.
+inline constexpr int kBoxParts = kBoxColumns / WideNorm::kPartColumns;
+inline constexpr int kHalvesOfFloat = 2;
+
+// What a warp needs to add one piece to the residual.
+struct ResidualPiece {
+  float4 quads[2][2][32];  // By the half of its rows, the half of its columns, and the lane.
+  float4 norm_weights[kPieceColumns / 4];
+};
 
 struct Arguments {
   // The results of a tile. If gated, half of its weights are gates.
@@ -30,14 +36,22 @@ struct Arguments {
   // A tile's weights arrive in two copies if they come from two places, or from two blocks.
   constexpr int WeightCopies() const { return gated ? 2 : tiling.cluster_rows; }
   constexpr int ClusterSize() const { return tiling.cluster_rows * tiling.cluster_outputs; }
+  constexpr bool HasInputNorm() const { return input_norm.squares != nullptr; }
+  constexpr int ResidualBytes() const {
+    return residual == nullptr ? 0 : tiling.rows / kMmaRows * sizeof(ResidualPiece);
+  }
 
   CUtensorMap weight;
   CUtensorMap in;
-  Product product;  // Its out_columns are those of the results.
+  CUtensorMap squares;  // Of `input_norm`.
+  Product product;      // Its out_columns are those of the results.
   bool gated;
-  float* residual;  // If not null, the results are added to this instead.
+  float* residual;  // If not null, the outputs are added to this, and the results are its norm.
   float addend_scale;
+  WideNorm input_norm;
+  WideNorm output_norm;
   WideTiling tiling;
+  int stage_bytes;
   int stages;
   // A patch is the tiles of one cluster. So many cover the batch's rows, and so many the results.
   int patch_rows;

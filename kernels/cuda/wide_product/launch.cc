@@ -13,6 +13,8 @@ namespace {
 // The rows of a band's inputs stay in the L2 cache while the weights stream past them.
 constexpr int kBandRows = 2048;
 
+constexpr int kStageAlignment = 8 * kBoxRowBytes;  // The swizzle's period.
+
 // All but the tensor maps.
 Arguments Lay(Product product, const WideFusion& fusion, const WideTiling& tiling) {
   const bool gated = fusion.epilogue == Epilogue::kGate;
@@ -20,18 +22,43 @@ Arguments Lay(Product product, const WideFusion& fusion, const WideTiling& tilin
     product.out_columns.count /= 2;
     product.out_columns.first += product.out_columns.count;
   }
+  if (fusion.epilogue == Epilogue::kAddToResidual)
+    product.out_columns.first = fusion.output_norm.out;
   Arguments arguments = {
       .product = product,
       .gated = gated,
       .residual = fusion.epilogue == Epilogue::kAddToResidual ? fusion.residual : nullptr,
       .addend_scale = fusion.addend_scale,
+      .input_norm = fusion.input_norm,
+      .output_norm = fusion.output_norm,
       .tiling = tiling,
-      .stages = std::min((kSharedBytes - kBarrierBytes) / StageBytes(tiling), kMaxStages),
       .patch_rows = CeilDiv(product.in.count, tiling.rows * tiling.cluster_rows),
       .band_patches = kBandRows / (tiling.rows * tiling.cluster_rows)};
+  const int squares_bytes = arguments.HasInputNorm() ? kBoxParts * tiling.rows * sizeof(float) : 0;
+  const int box_bytes = (tiling.rows + tiling.outputs) * kBoxRowBytes + squares_bytes;
+  arguments.stage_bytes = RoundUp(BoxesOfStage(tiling.outputs) * box_bytes, kStageAlignment);
+  arguments.stages =
+      std::min((kSharedBytes - kBarrierBytes - arguments.ResidualBytes()) / arguments.stage_bytes,
+               kMaxStages);
   arguments.patch_columns =
       CeilDiv(product.out_columns.count, arguments.TileColumns() * tiling.cluster_outputs);
   return arguments;
+}
+
+cudaError_t MapSquares(Arguments& arguments) {
+  const Product& product = arguments.product;
+  const auto parts = CeilDiv<cuuint64_t>(product.in_columns.count, WideNorm::kPartColumns);
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(kHalvesOfFloat * product.in.count), parts};
+  const cuuint64_t pitch = WideNorm::PitchFor(product.in.count) * sizeof(float);
+  const cuuint32_t box[] = {
+      static_cast<cuuint32_t>(kHalvesOfFloat * arguments.tiling.rows),
+      static_cast<cuuint32_t>(BoxesOfStage(arguments.tiling.outputs) * kBoxParts)};
+  return MapTensor({.data = arguments.input_norm.squares,
+                    .sizes = sizes,
+                    .byte_strides = {&pitch, 1},
+                    .box = box,
+                    .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE},
+                   arguments.squares);
 }
 
 // In microseconds. The rates were fitted to a sweep of all tilings on an H100.
@@ -95,6 +122,7 @@ cudaError_t LaunchWideProduct(const Product& product, const WideFusion& fusion,
                      .row_bytes = product.in.stride * element_bytes,
                      .box_rows = tiling.rows / tiling.cluster_outputs},
                     arguments.in);
+  if (error == cudaSuccess && arguments.HasInputNorm()) error = wide::MapSquares(arguments);
   if (error != cudaSuccess) return error;
   const int clusters = std::min(arguments.patch_rows * arguments.patch_columns,
                                 gpu.multiprocessors / arguments.ClusterSize());

@@ -10,15 +10,31 @@
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/network/product.h"
+#include "kernels/round_up.h"
 
 namespace rondo::cuda {
 
-// The work of the next stage that a wide product takes on: none, Epilogue::kGate with silu, or
-// Epilogue::kAddToResidual without its norm.
+// A norm of the residual that two wide products share, as in a DeferredNorm. Its parts are the same
+// for any tiling, and its squares lie as [part, row].
+struct WideNorm {
+  static constexpr int kPartColumns = 32;
+  static constexpr int PitchFor(int rows) { return RoundUp(rows, 4); }
+
+  float* squares = nullptr;
+  const float* weight = nullptr;
+  int out = 0;  // The first column.
+  float epsilon = 0;
+};
+
+// The work of neighbouring stages that a wide product takes on.
 struct WideFusion {
+  // kStore, kGate with silu, or kAddToResidual.
   Epilogue epilogue = Epilogue::kStore;
   float* residual = nullptr;  // Dense, from the product's first row on.
   float addend_scale = 1;
+  // With squares, the product finishes the first of these, and starts the second.
+  WideNorm input_norm;
+  WideNorm output_norm;
 };
 
 // A block works on tiles of so many rows of the batch and of the weight. The blocks of a cluster,

@@ -4,9 +4,16 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/network/quantized_product.h"
-#include "kernels/cuda/wide_product/launch.h"
 
 namespace rondo::cuda {
+namespace {
+
+// A batch's decode rows have their squares first, and a WideNorm's follow.
+int64_t MostSquares(int max_rows) {
+  return int64_t{max_rows + WideNorm::PitchFor(1)} * DeferredNorm::kMaxParts;
+}
+
+}  // namespace
 
 Fusion::Fusion(const Network& network, const Gpu& gpu)
     : network_(network),
@@ -15,14 +22,11 @@ Fusion::Fusion(const Network& network, const Gpu& gpu)
       products_(plan_.size()),
       output_norms_(plan_.size()) {}
 
-int64_t Fusion::MostBytes(int max_rows) {
-  return int64_t{2} * max_rows * DeferredNorm::kMaxParts * SizeOf(DType::kFp32);
-}
+int64_t Fusion::MostBytes(int max_rows) { return 2 * MostSquares(max_rows) * SizeOf(DType::kFp32); }
 
 absl::Status Fusion::Allocate(int max_rows) {
   for (DeviceArray<float>& squares : squares_) {
-    ABSL_ASSIGN_OR_RETURN(
-        squares, AllocateDevice<float>(int64_t{max_rows} * DeferredNorm::kMaxParts, "norms"));
+    ABSL_ASSIGN_OR_RETURN(squares, AllocateDevice<float>(MostSquares(max_rows), "norms"));
   }
   return absl::OkStatus();
 }
@@ -35,10 +39,17 @@ bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
   if (FollowsExperts(index)) return true;
   const auto& project = std::get<Project>(network_.stages[index - 1]);
   FusePrefill(index, Epilogue::kAddToResidual);
+  WideFusion& prefill = products_[index - 1].prefill;
+  prefill.addend_scale = arguments.addend_scale;
   if (plan_[index] == Fused::kIntoPrevious) return true;
   const int parts =
       ProductTiling::For(project.out.count, project.in.count, fusion.epilogue, gpu_).NormParts();
   fusion.squares = Defer(index, parts, arguments.out.count, arguments.epsilon).squares;
+  if (arguments.out.count <= DeferredNorm::kMaxParts * WideNorm::kPartColumns &&
+      CanShareWideNorm(index - 1) && CanShareWideNorm(index + 1)) {
+    prefill.output_norm = products_[index + 1].prefill.input_norm = {
+        fusion.squares, arguments.weight, arguments.out.first, arguments.epsilon};
+  }
   return true;
 }
 
@@ -86,8 +97,15 @@ bool Fusion::Note(size_t index, const Transform& stage) {
 void Fusion::FusePrefill(size_t index, Epilogue epilogue) {
   const auto& project = std::get<Project>(network_.stages[index - 1]);
   if (HasWideProduct(network_.dtype, project.in, project.out, gpu_)) {
-    products_[index - 1].prefill_epilogue = epilogue;
+    products_[index - 1].prefill.epilogue = epilogue;
   }
+}
+
+// A short prefill with quantised weights takes the decode kernel, whose parts differ.
+bool Fusion::CanShareWideNorm(size_t index) const {
+  const auto& project = std::get<Project>(network_.stages[index]);
+  return HasWideProduct(network_.dtype, project.in, project.out, gpu_) &&
+         !project.weight.IsQuantized();
 }
 
 DeferredNorm Fusion::Defer(size_t index, int parts, int columns, float epsilon) {

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "kernels/cuda/network/product.h"
 #include "kernels/cuda/output_norm.h"
+#include "kernels/cuda/wide_product/launch.h"
 #include "server/backend/cuda/fusion_plan.h"
 #include "server/backend/cuda/handles.h"
 
@@ -17,7 +18,7 @@ struct FusedProduct {
   ProductFusion fusion;
   int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.
   int convolved_rows = 0;     // The most rows of a batch whose convolution it runs.
-  Epilogue prefill_epilogue = Epilogue::kStore;  // See WideFusion.
+  WideFusion prefill;         // Its residual is left out, and its squares are those of row 0.
 };
 
 // Carries out PlanFusion: hands the arguments of each fused stage to the kernels that take it on.
@@ -41,18 +42,23 @@ class Fusion {
   bool Note(size_t index, const Transform& stage);
 
   // Whether the product before a stage that has been noted takes it on for a prefill's rows too. Of
-  // a Normalize, that is only the addition.
+  // a Normalize, that may be only the addition.
   bool FusesPrefill(size_t index) const {
-    return index > 0 && products_[index - 1].prefill_epilogue != Epilogue::kStore;
+    return index > 0 && products_[index - 1].prefill.epilogue != Epilogue::kStore;
   }
 
-  // Experts take on a fused Normalize whole, for every row.
+  // Whether a fused Normalize needs no kernel of its own for any row.
+  bool TakesWholeNorm(size_t index) const {
+    return FollowsExperts(index) || products_[index - 1].prefill.output_norm.squares != nullptr;
+  }
+
+ private:
   bool FollowsExperts(size_t index) const {
     return std::holds_alternative<Experts>(network_.stages[index - 1]);
   }
 
- private:
   void FusePrefill(size_t index, Epilogue epilogue);
+  bool CanShareWideNorm(size_t index) const;
   DeferredNorm Defer(size_t index, int parts, int columns, float epsilon);
 
   const Network& network_;

@@ -62,10 +62,13 @@ absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pa
   }
   product.in = product.out = From(pass.rows, pass.fused_rows);
   if (product.in.count == 0) return absl::OkStatus();
-  WideFusion fusion = {.epilogue = fused.prefill_epilogue};
+  WideFusion fusion = fused.prefill;
   if (fusion.epilogue == Epilogue::kAddToResidual) {
     fusion.residual = pass.residual + int64_t{pass.fused_rows} * product.out_columns.count;
-    fusion.addend_scale = fused.fusion.normalize.addend_scale;
+  }
+  for (WideNorm* norm : {&fusion.input_norm, &fusion.output_norm}) {
+    if (norm->squares != nullptr)
+      norm->squares += int64_t{pass.fused_rows} * DeferredNorm::kMaxParts;
   }
   return gemm.EnqueuePrefill(product, pass.queue, fusion);
 }
@@ -144,7 +147,7 @@ class Binder {
                                 .weight = weight,
                                 .epsilon = stage.epsilon};
     const bool fused = fusion_.Note(index_, bound);
-    if (fused && fusion_.FollowsExperts(index_))
+    if (fused && fusion_.TakesWholeNorm(index_))
       return [](const Pass&) { return absl::OkStatus(); };
     if (fusion_.FusesPrefill(index_)) bound.addend = kNoColumn;
     return [bound, fused](const Pass& pass) {
