@@ -63,16 +63,15 @@ __device__ __forceinline__ void JoinCluster() {
 }
 
 // Where the multiplying warps hand their sums to the finishing warps. A product with one span has
-// no cluster, and uses an mbarrier, since racecheck does not follow a named barrier between warps
-// that run different code.
+// no cluster, and uses an mbarrier. racecheck follows neither a named barrier between warps that
+// run different code, nor one lane that arrives for its warp.
 class SumsBarrier {
  public:
-  __device__ void Initialize() { barrier_.init((blockDim.x - kLoadingThreads) / 32); }
+  __device__ void Initialize() { barrier_.init(blockDim.x - kLoadingThreads); }
 
   __device__ void Arrive() {
     if (gridDim.x > 1) return JoinCluster();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_.arrive();
+    barrier_.arrive();
   }
 
   __device__ void ArriveAndWait() {
