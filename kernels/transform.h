@@ -1,6 +1,6 @@
-// The light stages that only some architectures have. Each reads and writes one token's row, and
-// needs no state. Their arithmetic is written once, in transform_parts.h, and every back end runs
-// that. So a new one needs no kernel of its own.
+// The light stages that only some architectures have. Each works on one token's row, may read its
+// residual, and needs no state. Their arithmetic is written once, in transform_parts.h, and every
+// back end runs that. So a new one needs no kernel of its own.
 //
 // An `int` names the first column of an input whose width follows from the rest.
 #pragma once
@@ -69,14 +69,14 @@ struct Rwkv7Output {
 
 // The inputs of Echo-DSRN's slow memory, in place:
 //
-//   gate = sigmoid(gate + sensitivity * mean(min((actual - predicted)², 10)))   value = tanh(value)
+//   gate = sigmoid(gate + sensitivity * mean(min((residual - predicted)², 10)))
+//   value = tanh(value)
 //
 // The parameters are each gate's sensitivity.
 struct MemoryInputs {
   Columns gate;
   int value;
-  Columns actual;
-  int predicted;
+  Columns predicted;
 };
 
 struct Transform {

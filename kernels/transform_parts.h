@@ -37,8 +37,9 @@ RONDO_HOST_DEVICE float Evaluate(Pointwise::Function function, float x) {
 template <Team T>
 class Part {
  public:
-  RONDO_HOST_DEVICE Part(DType dtype, std::byte* row, const float* parameters, int index)
-      : dtype_(dtype), row_(row), parameters_(parameters), index_(index) {}
+  RONDO_HOST_DEVICE Part(DType dtype, std::byte* row, const float* residual,
+                         const float* parameters, int index)
+      : dtype_(dtype), row_(row), residual_(residual), parameters_(parameters), index_(index) {}
 
   RONDO_HOST_DEVICE void Apply(const LayerNorm& kind) const {
     const auto [first, count] = kind.columns;
@@ -144,20 +145,21 @@ class Part {
     constexpr float kLargestError = 10;
     constexpr int kLoads = 16;  // In flight together.
     float errors = 0;
-    for (int first = T::Member(); first < kind.actual.count; first += kLoads * T::kSize) {
+    for (int first = T::Member(); first < kind.predicted.count; first += kLoads * T::kSize) {
       std::array<float, kLoads> actual = {};
       std::array<float, kLoads> predicted = {};
       for (int n = 0; n < kLoads; ++n) {
-        const int c = std::min(first + n * T::kSize, kind.actual.count - 1);
-        actual[n] = Get(kind.actual.first + c);
-        predicted[n] = Get(kind.predicted + c);
+        const int c = std::min(first + n * T::kSize, kind.predicted.count - 1);
+        actual[n] = residual_[c];
+        predicted[n] = Get(kind.predicted.first + c);
       }
       for (int n = 0; n < kLoads; ++n) {
         const float miss = actual[n] - predicted[n];
-        errors += first + n * T::kSize < kind.actual.count ? fminf(miss * miss, kLargestError) : 0;
+        errors +=
+            first + n * T::kSize < kind.predicted.count ? fminf(miss * miss, kLargestError) : 0;
       }
     }
-    return T::Sum(errors) / static_cast<float>(kind.actual.count);
+    return T::Sum(errors) / static_cast<float>(kind.predicted.count);
   }
 
   RONDO_HOST_DEVICE int ColumnOfShare(int n) const {
@@ -193,6 +195,7 @@ class Part {
 
   const DType dtype_;
   std::byte* const row_;
+  const float* const residual_;
   const float* const parameters_;
   const int index_;
 };

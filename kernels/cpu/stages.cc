@@ -119,10 +119,12 @@ void Apply(const Scale& stage, const Rows& rows, int64_t token) {
   rows.Write(token, stage.columns, values);
 }
 
-void Apply(const Transform& stage, const Rows& rows, int64_t token) {
+void Apply(const Transform& stage, const Rows& rows, int64_t token,
+           std::span<const float> residual) {
   const auto apply = [&](const auto& kind) {
     for (int part = 0; part < transform::NumParts(kind); ++part) {
-      transform::Part<ThreadTeam>(rows.dtype, rows.At(token, 0), stage.parameters.data(), part)
+      transform::Part<ThreadTeam>(rows.dtype, rows.At(token, 0), residual.data(),
+                                  stage.parameters.data(), part)
           .Apply(kind);
     }
   };

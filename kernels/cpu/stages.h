@@ -52,6 +52,7 @@ void Apply(const Convolve& stage, const Rows& rows, int64_t token, std::span<con
 void Apply(const Modulate& stage, const Rows& rows, int64_t token);
 void Apply(const LogSigmoid& stage, const Rows& rows, int64_t token);
 void Apply(const Scale& stage, const Rows& rows, int64_t token);
-void Apply(const Transform& stage, const Rows& rows, int64_t token);
+void Apply(const Transform& stage, const Rows& rows, int64_t token,
+           std::span<const float> residual);
 
 }  // namespace rondo::cpu

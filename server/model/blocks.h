@@ -89,26 +89,6 @@ struct TimeMix {
   Linear output;
 };
 
-// Echo-DSRN's two memories, each a `diagonal` recurrence. It is the first branch of its step,
-// and has no scale or output norm, because it adds `read · slow` straight to the residual.
-//
-//   fast   = recurrence(fast_gate, fast_value)
-//   slow   = recurrence(MemoryInputs(slow_gate · fast, slow_value · fast, the residual,
-//                                    the token before's prediction · fast))
-//   result = output · up(norm(fast)) + read · slow
-struct DualMemory {
-  Feature fast_gate;
-  Feature fast_value;
-  Feature prediction;  // Without a bias, so that the first token's is 0.
-  std::vector<float> sensitivities;
-  Feature slow_gate;
-  Feature slow_value;
-  Linear read;
-  Norm norm;
-  Feature up;
-  Linear output;
-};
-
 // output · attention(query, key, value, gate). The features have no expansion and no filters.
 struct SelfAttention {
   Attention attention;
@@ -120,6 +100,28 @@ struct SelfAttention {
   Norm query_norm;
   Norm key_norm;
   Linear output;
+};
+
+// Echo-DSRN's block: two memories, each a `diagonal` recurrence, and attention. It reads the
+// residual and adds its first two terms straight to it, so it is the only branch of its step, with
+// no scale and no output norm.
+//
+//   fast   = recurrence(fast_gate, fast_value)
+//   slow   = recurrence(MemoryInputs(slow_gate · fast, slow_value · fast,
+//                                    the token before's prediction · fast))
+//   result = read · slow + output · up(norm(fast)) + attention
+struct DualMemory {
+  Feature fast_gate;
+  Feature fast_value;
+  Feature prediction;  // Without a bias, so that the first token's is 0.
+  std::vector<float> sensitivities;
+  Feature slow_gate;
+  Feature slow_value;
+  Linear read;
+  Norm norm;
+  Feature up;
+  Linear output;
+  SelfAttention attention;
 };
 
 // output · attention(query, key, value), with no rotation. A token has one small latent, from which

@@ -87,16 +87,17 @@ class Loader {
     ABSL_RETURN_IF_ERROR(checkpoint_.status());
     ResidualStack stack = architecture_.read_model(root_);
     checkpoint_.RefuseUnread("");
+    DropUnreachableWindows(stack);
     ABSL_RETURN_IF_ERROR(checkpoint_.status());
     return stack;
   }
 
   absl::StatusOr<Network> NetworkOf(const ResidualStack& stack, const LoadOptions& options) const {
     Network network = EmptyNetwork(options, OutputOf(stack.steps.front().branches.front().block));
-    if (stack.Find<SelfAttention>() != nullptr || stack.Find<LatentAttention>() != nullptr) {
+    BuildLanguageModel(stack, network);
+    if (!AttentionLayersOf(network).empty()) {
       ABSL_ASSIGN_OR_RETURN(network.max_context_tokens, ContextLimit(options));
     }
-    BuildLanguageModel(stack, network);
     if (stack.mtp) BuildMtpHead(stack, options.Speculates(), network);
     return network;
   }
@@ -138,9 +139,28 @@ class Loader {
                      absl::StrJoin(recurrent, ", "), "]"));
   }
 
+  std::string_view PositionsKey() const {
+    return config_.Either(architecture_.positions_key, "max_position_embeddings");
+  }
+
+  // A window that holds the checkpoint's longest context never slides. As full attention the layer
+  // gives the same results, and a short session does not pay for the whole window.
+  void DropUnreachableWindows(ResidualStack& stack) const {
+    for (ResidualStep& step : stack.steps) {
+      for (Branch& branch : step.branches) {
+        auto* block = std::get_if<SelfAttention>(&branch.block);
+        if (auto* memory = std::get_if<DualMemory>(&branch.block)) block = &memory->attention;
+        if (block == nullptr || block->attention.spec.window == 0) continue;
+        int& window = block->attention.spec.window;
+        if (window >= ReadContextLimit(config_, PositionsKey(), architecture_.default_positions)) {
+          window = 0;
+        }
+      }
+    }
+  }
+
   absl::StatusOr<int64_t> ContextLimit(const LoadOptions& options) const {
-    const std::string_view key =
-        config_.Either(architecture_.positions_key, "max_position_embeddings");
+    const std::string_view key = PositionsKey();
     const int64_t limit = ReadContextLimit(config_, key, architecture_.default_positions);
     ABSL_RETURN_IF_ERROR(config_.status());
     const int64_t wanted = options.max_context_tokens.value_or(limit);

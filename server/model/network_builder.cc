@@ -21,29 +21,7 @@ namespace {
 void AddBlock(StageBuilder& builder, const std::string& prefix, const SelfAttention& block) {
   const std::vector<Columns> columns = builder.AddFeatures(
       builder.input(), std::array{&block.query, &block.key, &block.value, &block.gate});
-  const Columns query = columns[0];
-  const Columns key = columns[1];
-  if (query.count == key.count && block.query_norm.epsilon == block.key_norm.epsilon) {
-    // The two lie end to end, so they can be the groups of one stage.
-    Norm both = block.query_norm;
-    both.weight.insert(both.weight.end(), block.key_norm.weight.begin(),
-                       block.key_norm.weight.end());
-    builder.AddNormInPlace(both, {query.first, 2 * query.count}, query.count);
-  } else {
-    builder.AddNormInPlace(block.query_norm, query, query.count);
-    builder.AddNormInPlace(block.key_norm, key, key.count);
-  }
-
-  const Columns out = builder.Take(query.count);
-  Attend attend = {.name = prefix + "attention",
-                   .attention = block.attention,
-                   .query = query.first,
-                   .key = key.first,
-                   .value = columns[2].first,
-                   .out = out};
-  if (columns[3].count > 0) attend.gate = columns[3].first;
-  builder.Add(std::move(attend));
-  builder.AddProjection(out, block.output, builder.output());
+  builder.AddAttention(prefix, block, columns);
 }
 
 void AddBlock(StageBuilder& builder, const std::string& prefix, const LatentAttention& block) {
@@ -135,10 +113,6 @@ class StackBuilder {
 
   void AddStep(const ResidualStep& step) {
     const std::string prefix = absl::StrCat("layers.", step.layer, ".");
-    // That block also reads the residual itself.
-    if (std::holds_alternative<DualMemory>(step.branches.front().block)) {
-      AddNormalize({}, builder_.output());
-    }
     AddNormalize(step.norm, builder_.input());
     for (const Branch& branch : step.branches) {
       if (const auto* mixture = std::get_if<ExpertMixture>(&branch.block)) {

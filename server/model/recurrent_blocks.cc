@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -205,23 +206,28 @@ void AddBlock(StageBuilder& builder, const std::string& prefix, const TimeMix& b
 
 void AddBlock(StageBuilder& builder, const std::string& prefix, const DualMemory& block) {
   const int width = builder.input().count;
-  const Columns out = builder.output();  // It starts with a copy of the residual.
-  std::vector<Columns> columns =
-      builder.AddFeatures(builder.input(), std::array{&block.fast_gate, &block.fast_value});
-  const Columns fast = AddDiagonal(builder, prefix + "fast_state", columns[0], columns[1]);
+  const auto add_to_residual = [&](Columns in, const Linear& linear) {
+    builder.AddProjection(in, linear, builder.output());
+    builder.Add(Normalize{.addend = builder.output(), .out = builder.output()});
+  };
+  const SelfAttention& attention = block.attention;
+  const std::vector<Columns> of_input = builder.AddFeatures(
+      builder.input(), std::array{&block.fast_gate, &block.fast_value, &attention.query,
+                                  &attention.key, &attention.value, &attention.gate});
+  const Columns fast = AddDiagonal(builder, prefix + "fast_state", of_input[0], of_input[1]);
 
   // Delaying the prediction, and not its input, lets one product make all three.
-  columns =
+  const std::vector<Columns> columns =
       builder.AddFeatures(fast, std::array{&block.slow_gate, &block.slow_value, &block.prediction});
   const Columns predicted = builder.AddDelay(prefix + "last_prediction", columns[2]);
-  builder.Add(Transform{MemoryInputs{columns[0], columns[1].first, out, predicted.first},
-                        block.sensitivities});
+  builder.Add(
+      Transform{MemoryInputs{columns[0], columns[1].first, predicted}, block.sensitivities});
   const Columns slow = AddDiagonal(builder, prefix + "slow_state", columns[0], columns[1]);
-  builder.AddProjection(slow, block.read, out);
-  builder.Add(Normalize{.addend = out, .out = out});
+  add_to_residual(slow, block.read);
 
   builder.AddNormInPlace(block.norm, fast, width);
-  builder.AddProjection(builder.AddFeatures(fast, std::array{&block.up})[0], block.output, out);
+  add_to_residual(builder.AddFeatures(fast, std::array{&block.up})[0], block.output);
+  builder.AddAttention(prefix, attention, std::span(of_input).subspan(2));
 }
 
 }  // namespace rondo

@@ -29,7 +29,10 @@ class SettingsAdder {
   void operator()(const Mixer& /*block*/) const {}
   void operator()(const GatedConvolution& /*block*/) const {}
 
-  void operator()(const DualMemory& block) const { Add("memory_norm", block.norm); }
+  void operator()(const DualMemory& block) const {
+    Add("memory_norm", block.norm);
+    (*this)(block.attention);
+  }
 
   void operator()(const TimeMix& block) const {
     Add("heads", block.op.spec.value_heads, 0);

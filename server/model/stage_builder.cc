@@ -76,6 +76,33 @@ void StageBuilder::AddMix(int width, const std::vector<int>& in, const std::vect
   Add(Transform{mix, std::move(weights)});
 }
 
+void StageBuilder::AddAttention(const std::string& prefix, const SelfAttention& block,
+                                std::span<const Columns> columns) {
+  const Columns query = columns[0];
+  const Columns key = columns[1];
+  if (query.count == key.count && block.query_norm.epsilon == block.key_norm.epsilon) {
+    // The two lie end to end, so they can be the groups of one stage.
+    Norm both = block.query_norm;
+    both.weight.insert(both.weight.end(), block.key_norm.weight.begin(),
+                       block.key_norm.weight.end());
+    AddNormInPlace(both, {query.first, 2 * query.count}, query.count);
+  } else {
+    AddNormInPlace(block.query_norm, query, query.count);
+    AddNormInPlace(block.key_norm, key, key.count);
+  }
+
+  const Columns out = Take(query.count);
+  Attend attend = {.name = prefix + "attention",
+                   .attention = block.attention,
+                   .query = query.first,
+                   .key = key.first,
+                   .value = columns[2].first,
+                   .out = out};
+  if (columns[3].count > 0) attend.gate = columns[3].first;
+  Add(std::move(attend));
+  AddProjection(out, block.output, output_);
+}
+
 std::vector<Columns> StageBuilder::AddFeatures(Columns in,
                                                std::span<const Feature* const> features) {
   std::vector<Columns> columns;

@@ -37,6 +37,9 @@ class StageBuilder {
   // Of the first columns of ranges as wide as `width`. See Mix for the weights.
   void AddMix(int width, const std::vector<int>& in, const std::vector<int>& out,
               std::vector<float> weights);
+  // From the `columns` of the block's query, key, value and gate, to the output.
+  void AddAttention(const std::string& prefix, const SelfAttention& block,
+                    std::span<const Columns> columns);
 
   // These take the columns of their results, and return them.
 

@@ -37,10 +37,9 @@ TEST(FusionPlanTest, LeavesOnlyProductsMixersAndTheOuterNorms) {
   EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("mamba2")}).network()), 2 * 3 + 2);
 }
 
-// What is left of a block is seven products, two recurrences, attention, the surprise and two
-// norms.
+// Each block is left with six products, two recurrences, attention, the surprise and a norm.
 TEST(FusionPlanTest, ProductsTakeOnActivationsAndAdditionsToTheResidual) {
-  EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("echo")}).network()), 2 * 13 + 2);
+  EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("echo")}).network()), 2 * 11 + 2);
 }
 
 TEST(FusionPlanTest, ExpertsTakeOnTheNormAfterThem) {

@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <initializer_list>
+#include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -118,6 +121,48 @@ class ProductTest : public testing::Test {
 
 TEST_F(ProductTest, DecodeMatchesFloat64AndWritesNothingElse) {
   CheckProducts(Phase::kDecode, {1, 8, 9, 33, 131});
+}
+
+// A batch's size decides which of the two kernels runs an activation, so they must agree on every
+// 16-bit value. Here the weights are zeros, and the bias has each value once.
+TEST_F(ProductTest, AFusedActivationHasTheBitsOfItsOwnKernel) {
+  constexpr Columns kOut = {kColumnAlignment, 1 << 16};
+  constexpr int kWidth = kOut.first + kOut.count;
+  cudaDeviceProp properties;
+  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
+  const cuda::Gpu gpu = cuda::GpuOf(properties);
+  if (!cuda::HasDecodeProduct(DType::kBf16, gpu)) GTEST_SKIP() << "only Hopper fuses";
+  const auto upload = [](const std::vector<uint16_t>& bits) {
+    return cuda::Upload(std::as_bytes(std::span(bits)), "a test").value();
+  };
+  std::vector<uint16_t> every_value(kOut.count);
+  std::iota(every_value.begin(), every_value.end(), 0);
+  const cuda::DeviceArray<std::byte> bias = upload(every_value);
+  const cuda::DeviceArray<std::byte> weight =
+      upload(std::vector<uint16_t>(int64_t{kOut.first} * kOut.count));
+
+  const auto run = [&](DType dtype, const rondo::Pointwise& stage, bool fused) {
+    std::vector<uint16_t> bits(kWidth);
+    const cuda::DeviceArray<std::byte> row = upload(bits);
+    const cuda::Rows rows = {dtype, row.get(), kWidth, 1};
+    cuda::ProductFusion fusion = {};
+    if (fused) fusion.activations.front() = stage;
+    EXPECT_EQ(cuda::LaunchDecodeProduct(
+                  {weight.get(), bias.get(), rows, {0, kOut.first}, rows, kOut}, fusion, gpu, {}),
+              cudaSuccess);
+    EXPECT_EQ(fused ? cudaSuccess : cuda::LaunchTransform(rows, nullptr, stage, nullptr, {}),
+              cudaSuccess);
+    EXPECT_EQ(cudaMemcpy(bits.data(), row.get(), kWidth * sizeof(uint16_t), cudaMemcpyDeviceToHost),
+              cudaSuccess);
+    return bits;
+  };
+  using enum rondo::Pointwise::Function;
+  for (const DType dtype : {DType::kBf16, DType::kFp16}) {
+    for (const auto function : {kSigmoid, kTanh, kGelu}) {
+      EXPECT_TRUE(run(dtype, {kOut, function}, true) == run(dtype, {kOut, function}, false))
+          << NameOf(dtype) << ", function " << static_cast<int>(function);
+    }
+  }
 }
 
 TEST_F(ProductTest, PrefillMatchesFloat64AndWritesNothingElse) {

@@ -45,6 +45,7 @@ TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
       {"qwen3",
        [](auto& c) {
          c.config["use_sliding_window"] = "true";
+         c.config["sliding_window"] = "100";
          c.config["max_window_layers"] = "1";
        }},
       {"olmo_hybrid", nullptr},

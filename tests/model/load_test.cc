@@ -103,6 +103,16 @@ TEST_F(LoadTest, TheContextIsAtMostTheCheckpoints) {
   EXPECT_EQ(limit(), 0);
 }
 
+TEST_F(LoadTest, AWindowIsPartOfTheSlotUnlessNoContextCanOutgrowIt) {
+  Write({.model_type = "qwen3", .window = 299, .max_context_tokens = 300});
+  EXPECT_THAT(StatesOf(Load()),
+              ElementsAre("last_hidden [1, 64]", "layers.1.attention [299, 4, 32]"));
+  options_.max_context_tokens = 100;
+  EXPECT_EQ(StatesOf(Load()).size(), 2) << "a snapshot fits whatever the config's limit";
+  Write({.model_type = "qwen3", .window = 300, .max_context_tokens = 300});
+  EXPECT_THAT(StatesOf(Load()), ElementsAre("last_hidden [1, 64]"));
+}
+
 TEST_F(LoadTest, SkipsOnlyTensorsThatAreKnownToBeUnused) {
   const std::pair<std::string, std::string> unused[] = {
       {"qwen3_5_text", "mtp.layers.0.mlp.up_proj.weight"},

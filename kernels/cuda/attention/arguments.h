@@ -103,7 +103,7 @@ constexpr int HopperWarpgroups(int head_dim) { return head_dim == 64 ? 3 : 2; }
 template <DType Type>
 cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue);
 
-// Describes the pool to the copy engine as [2^31 places, kPageTokens rows, channels]. Pages lie
+// Describes the pool to TMA as [2^31 places, kPageTokens rows, channels]. Pages lie
 // anywhere, so there is a place every kSwizzleBytes, and their rows overlap.
 cudaError_t MapPool(const Arguments& arguments, CUtensorMap& map);
 

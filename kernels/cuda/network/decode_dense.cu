@@ -122,8 +122,12 @@ class Span {
 }  // namespace
 
 cudaError_t Launch(const Arguments& arguments, Queue queue) {
-  if (arguments.block_rows == kBlockRows[0])
-    return LaunchFor<Span, kBlockRows[0]>(arguments, queue);
+  static_assert(ProductFusion::kMaxActivatedRows == kBlockRows[0]);
+  if (arguments.block_rows == kBlockRows[0]) {
+    return arguments.fusion.activations.front().columns.count > 0
+               ? LaunchFor<Span, kBlockRows[0], /*Activates=*/true>(arguments, queue)
+               : LaunchFor<Span, kBlockRows[0]>(arguments, queue);
+  }
   if (arguments.block_rows == kBlockRows[1])
     return LaunchFor<Span, kBlockRows[1]>(arguments, queue);
   if (arguments.block_rows == kBlockRows[2])

@@ -19,11 +19,9 @@ namespace rondo::cuda::decode_product {
 
 using Values = Strip<kStrip>;
 
-__device__ __forceinline__ Values Spread(float4 quad) { return {quad.x, quad.y, quad.z, quad.w}; }
-
 // Past the L1 cache, which may hold what an earlier kernel read there.
 __device__ __forceinline__ Values LoadFloats(const float* from) {
-  return Spread(__ldcg(reinterpret_cast<const float4*>(from)));
+  return ToQuad(__ldcg(reinterpret_cast<const float4*>(from)));
 }
 
 __device__ __forceinline__ void StoreFloats(const Values& x, float* to) {
@@ -230,7 +228,7 @@ class Finisher {
     const auto row = [&](int i) { return min(first + i * stride_, rows_ - 1); };
     if (gridDim.x == 1) {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) x[i] = Spread(*SumsAt(row(i), column));
+      for (int i = 0; i < Count; ++i) x[i] = ToQuad(*SumsAt(row(i), column));
     } else {
       float4 spans[Count][ProductTiling::kMaxSpans] = {};
 #pragma unroll
@@ -243,10 +241,10 @@ class Finisher {
       }
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        x[i] = Spread(spans[i][0]);
+        x[i] = ToQuad(spans[i][0]);
 #pragma unroll
         for (int span = 1; span < ProductTiling::kMaxSpans; ++span) {
-          x[i] = MakeStrip<kStrip>([&](int j) { return x[i][j] + Spread(spans[i][span])[j]; });
+          x[i] = MakeStrip<kStrip>([&](int j) { return x[i][j] + ToQuad(spans[i][span])[j]; });
         }
       }
     }
@@ -259,7 +257,7 @@ class Finisher {
 
   // The same for one row of a product with one span and no bias.
   __device__ Values OwnOutputs(int row, int column) const {
-    const Values sums = Spread(*SumsAt(row, column));
+    const Values sums = ToQuad(*SumsAt(row, column));
     return MakeStrip<kStrip>([&](int i) { return __fmul_rn(sums[i], shared_.scales[row]); });
   }
 
@@ -279,13 +277,45 @@ class Finisher {
   int first_;
 };
 
-template <int Rows>
+// The Pointwise transform of a strip, if it has one.
+class StripActivation {
+ public:
+  __device__ StripActivation(const ProductFusion& fusion, int column) {
+#pragma unroll
+    for (const Pointwise& stage : fusion.activations) {
+      if (static_cast<unsigned>(column - stage.columns.first) >= stage.columns.count) continue;
+      exists_ = true;
+      function_ = stage.function;
+    }
+  }
+
+  // Rounds first, as if the strip had been stored.
+  __device__ Values Apply(DType dtype, Values x) const {
+    if (!exists_) return x;
+    Round(dtype, x);
+    // A constant function lets the strip's four evaluations overlap.
+    const auto apply = [&](Pointwise::Function known) {
+      return MakeStrip<kStrip>([&](int i) { return transform::Evaluate(known, x[i]); });
+    };
+    using enum Pointwise::Function;
+    return function_ == kSigmoid ? apply(kSigmoid)
+           : function_ == kTanh  ? apply(kTanh)
+                                 : apply(kGelu);
+  }
+
+ private:
+  bool exists_ = false;
+  Pointwise::Function function_ = {};
+};
+
+template <bool Activates, int Rows>
 __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
   constexpr int kAtOnce = Finisher<Rows>::kRowsAtOnce;
   const Columns out = f.arguments().product.out_columns;
   const int output = f.Output();
   const Values bias = f.Bias(output);
   const Destination to = f.To(out.first + output, out.count - output);
+  const StripActivation activation(f.arguments().fusion, out.first + output);
   AwaitPredecessor();
   f.FindScales();
   f.AwaitSums();
@@ -296,46 +326,11 @@ __device__ __forceinline__ void FinishByStoring(const Finisher<Rows>& f) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int row = first + i * f.stride();
+      if constexpr (Activates) {
+        x[i] = activation.Apply(f.arguments().product.out.dtype, x[i]);
+      }
       if (row < f.rows()) to.Store(x[i], row);
     }
-  }
-}
-
-template <int Rows>
-__device__ __forceinline__ void FinishByActivating(const Finisher<Rows>& f) {
-  const Product& product = f.arguments().product;
-  const int output = f.Output();
-  const int column = product.out_columns.first + output;
-  const Values bias = f.Bias(output);
-  const Destination to = f.To(column);
-  bool activates = false;
-  Pointwise::Function function = {};
-#pragma unroll
-  for (const Pointwise& stage : f.arguments().fusion.activations) {
-    if (static_cast<unsigned>(column - stage.columns.first) >= stage.columns.count) continue;
-    activates = true;
-    function = stage.function;
-  }
-  AwaitPredecessor();
-  f.FindScales();
-  f.AwaitSums();
-  if (output >= product.out_columns.count) return;
-#pragma unroll 1
-  for (int row = f.first(); row < f.rows(); row += f.stride()) {
-    Values x[1];
-    f.Outputs(row, f.column(), bias, x);
-    if (activates) {
-      Round(product.out.dtype, x[0]);
-      // A constant function lets the strip's four evaluations overlap.
-      const auto apply = [&](Pointwise::Function known) {
-        return MakeStrip<kStrip>([&](int i) { return transform::Evaluate(known, x[0][i]); });
-      };
-      using enum Pointwise::Function;
-      x[0] = function == kSigmoid ? apply(kSigmoid)
-             : function == kTanh  ? apply(kTanh)
-                                  : apply(kGelu);
-    }
-    to.StoreRounded(x[0], row);
   }
 }
 
@@ -418,8 +413,7 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
   const bool normalizes = norm.weight != nullptr;
   const bool leads = normalizes && (f.thread() & (lanes - 1)) == 0;
   const Values bias = f.Bias(output);
-  const Values weight =
-      exists && normalizes ? LoadFloats(norm.weight + output) : Values{1, 1, 1, 1};
+  const Values weight = exists && normalizes ? LoadFloats(norm.weight + output) : Values{};
   const Destination to = f.To(norm.out.first + output);
   float* const residual = norm.residual + int64_t{f.BatchRow(0)} * norm.out.count + output;
 
@@ -454,7 +448,7 @@ __device__ __forceinline__ void FinishByAddingToResidual(const Finisher<Rows>& f
       if (exists && row < f.rows()) {
         StoreFloats(x[i], residual + row * norm.out.count);
         Values weighted = MakeStrip<kStrip>([&](int j) { return x[i][j] * weight[j]; });
-        if (norm.out.first != kNoColumn) to.StoreRounded(weighted, row);
+        if (normalizes) to.StoreRounded(weighted, row);
         for (const float value : x[i].values) squares = __fmaf_rn(value, value, squares);
       }
       static_assert(kWarpgroupOutputs / kStrip == 16, "the smallest team");

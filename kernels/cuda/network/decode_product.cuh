@@ -82,17 +82,18 @@ __device__ __forceinline__ void LeaveSums(const Arguments& arguments, float (&su
   }
 }
 
-template <int Rows>
+// Activations have a kernel of their own, with no other epilogue. In the usual kernel their code
+// slows every model by 1% to 2%, even where it never runs.
+template <bool Activates, int Rows>
 __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
+  if constexpr (Activates) return FinishByStoring<true>(finisher);
   switch (finisher.arguments().fusion.epilogue) {
     case Epilogue::kStore:
-      return FinishByStoring(finisher);
+      return FinishByStoring<false>(finisher);
     case Epilogue::kSummarize:
       return FinishBySummarizing(finisher);
     case Epilogue::kConvolve:
       return FinishByConvolving(finisher);
-    case Epilogue::kActivate:
-      return FinishByActivating(finisher);
     case Epilogue::kGate:
       return FinishByGating(finisher);
     case Epilogue::kAddToResidual:
@@ -102,7 +103,7 @@ __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
 
 // In a cluster, every thread passes its barrier twice: once the sums are there, and once they are
 // read.
-template <template <int> class Span, int Rows>
+template <template <int> class Span, int Rows, bool Activates>
 __global__ void __launch_bounds__(MostThreads(Rows), 1)
     DecodeProduct(const __grid_constant__ Arguments arguments) {
   static_assert(sizeof(Control<Rows>) <= ControlBytes(Rows));
@@ -144,8 +145,8 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
     // the others wait for what it loads.
     if (gridDim.x > 1) JoinCluster();
   } else {
-    Finish(Finisher<Rows>(arguments, reinterpret_cast<float*>(memory), control.finishers,
-                          role * 32 - kLoadingThreads + threadIdx.x % 32));
+    Finish<Activates>(Finisher<Rows>(arguments, reinterpret_cast<float*>(memory), control.finishers,
+                                     role * 32 - kLoadingThreads + threadIdx.x % 32));
   }
   __syncwarp();
   // No warp exits while a barrier that counts it is open.
@@ -154,15 +155,16 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
   __cluster_barrier_wait();
 }
 
-template <template <int> class Span, int Rows>
+template <template <int> class Span, int Rows, bool Activates = false>
 cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
-  const cudaError_t error = cudaFuncSetAttribute(
-      DecodeProduct<Span, Rows>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+  const cudaError_t error =
+      cudaFuncSetAttribute(DecodeProduct<Span, Rows, Activates>,
+                           cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   if (error != cudaSuccess) return error;
   const int spans = arguments.tiling.spans;
   const int tiles = arguments.tiling.tiles + CeilDiv(arguments.patch.count, kWarpgroupOutputs);
   return LaunchKernel(
-      DecodeProduct<Span, Rows>,
+      DecodeProduct<Span, Rows, Activates>,
       {.grid = dim3(spans, CeilDiv(arguments.product.in.count, Rows), tiles),
        .block = dim3(arguments.warpgroups * kWarpgroupThreads + kLoadingThreads +
                      arguments.finishing_threads),

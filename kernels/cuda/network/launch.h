@@ -71,8 +71,9 @@ cudaError_t LaunchScale(const Rows& rows, Columns columns, const float* factors,
 
 cudaError_t LaunchLogSigmoid(const Rows& rows, const LogSigmoid& stage, Queue queue);
 
-cudaError_t LaunchTransform(const Rows& rows, const Transform::Kind& kind, const float* parameters,
-                            Queue queue);
+// `residual` is that of the first row, if the network has one.
+cudaError_t LaunchTransform(const Rows& rows, const float* residual, const Transform::Kind& kind,
+                            const float* parameters, Queue queue);
 
 // The windows of a batch's sessions over some columns. A segment with no write slot is padding.
 struct Windows {

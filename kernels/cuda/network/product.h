@@ -33,12 +33,10 @@ enum class Epilogue {
   kSummarize,
   // Stores them, and runs a Convolve on some. The bits are those of LaunchConvolve.
   kConvolve,
-  // Stores them, and runs Pointwise transforms on some. The bits are those of LaunchTransform.
-  kActivate,
   // The first half gate the second, as in LaunchGate, and only the result is stored.
   kGate,
-  // Adds them to the residual, and starts a DeferredNorm of that, or with no weight copies it.
-  // They are not stored.
+  // Adds them to the residual, and starts a DeferredNorm of that if it has a weight. They are not
+  // stored.
   kAddToResidual,
 };
 
@@ -61,6 +59,7 @@ struct ProductTiling {
 // The work of neighbouring stages that a decode product takes on.
 struct ProductFusion {
   static constexpr int kMaxActivations = 2;
+  static constexpr int kMaxActivatedRows = 8;
   static constexpr int kMaxTaps = 4;
   static constexpr int kMaxConvolvedRows = 128;
   static constexpr int MostConvolvedSegments(int rows) { return rows > 32 ? rows : 32; }
@@ -72,11 +71,14 @@ struct ProductFusion {
   // of kColumnAlignment.
   Epilogue epilogue = Epilogue::kStore;
   ConvolveArguments convolve;
-  std::array<Pointwise, kMaxActivations> activations;  // Of columns that do not overlap.
   ModulateArguments gate;
-  NormalizeArguments normalize;  // If its `out` starts at kNoColumn, only the residual is written.
-  float* squares;                // For `normalize`.
+  NormalizeArguments normalize;
+  float* squares;  // For `normalize`.
   PredictArguments predict;
+  // With dense weights and up to kMaxActivatedRows rows, Epilogue::kStore first runs these on
+  // 16-bit outputs, with the bits of LaunchTransform. They do not overlap, and empty ones come
+  // last.
+  std::array<Pointwise, kMaxActivations> activations = {};
 };
 
 // Whether a GPU has the kernel for a dtype: 16-bit inputs, on Hopper.

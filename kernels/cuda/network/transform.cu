@@ -1,4 +1,5 @@
 // The stages of kernels/transform.h. A warp takes one part of one token.
+#include <type_traits>
 #include <variant>
 
 #include "kernels/cuda/network/launch.h"
@@ -16,19 +17,22 @@ constexpr int kThreads = kWarps * WarpTeam::kSize;
 // With a dtype known only at run time, each load would wait for the one before it.
 template <DType Type, typename Kind>
 __global__ void __launch_bounds__(kThreads, 4)
-    TransformParts(const __grid_constant__ Kind kind, const Rows rows, const float* parameters) {
+    TransformParts(const __grid_constant__ Kind kind, const Rows rows, const float* residual,
+                   const float* parameters) {
   AdmitSuccessor();
   const int parts = transform::NumParts(kind);
   const int task = blockIdx.x * kWarps + threadIdx.x / WarpTeam::kSize;
   AwaitPredecessor();
   if (task >= rows.count * parts) return;
-  transform::Part<WarpTeam>(Type, rows.At(task / parts, 0), parameters, task % parts).Apply(kind);
+  const int64_t row = task / parts;
+  if constexpr (std::is_same_v<Kind, MemoryInputs>) residual += row * kind.predicted.count;
+  transform::Part<WarpTeam>(Type, rows.At(row, 0), residual, parameters, task % parts).Apply(kind);
 }
 
 }  // namespace
 
-cudaError_t LaunchTransform(const Rows& rows, const Transform::Kind& kind, const float* parameters,
-                            Queue queue) {
+cudaError_t LaunchTransform(const Rows& rows, const float* residual, const Transform::Kind& kind,
+                            const float* parameters, Queue queue) {
   const auto launch = [&]<typename Kind>(const Kind& which) {
     auto* kernel = TransformParts<DType::kFp32, Kind>;
     if (rows.dtype == DType::kBf16) kernel = TransformParts<DType::kBf16, Kind>;
@@ -38,7 +42,7 @@ cudaError_t LaunchTransform(const Rows& rows, const Transform::Kind& kind, const
                          .block = kThreads,
                          .stream = queue.stream,
                          .overlaps = queue.overlaps},
-                        which, rows, parameters);
+                        which, rows, residual, parameters);
   };
   return std::visit(launch, kind);
 }

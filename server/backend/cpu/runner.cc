@@ -278,7 +278,13 @@ class NetworkRunner final : public Runner {
   void Apply(const ProjectHeads& stage) { ApplyProjectHeads(stage, Batch()); }
   void Apply(const Experts& stage) { ApplyExperts(stage, Batch()); }
 
-  // Modulate, LogSigmoid, Scale and Transform.
+  void Apply(const Transform& stage) {
+    workers_.ForEach(tokens_, [&](int64_t token, Floats&) {
+      cpu::Apply(stage, rows_, token, ResidualOf(token));
+    });
+  }
+
+  // Modulate, LogSigmoid and Scale.
   void Apply(const auto& stage) {
     workers_.ForEach(tokens_, [&](int64_t token, Floats&) { cpu::Apply(stage, rows_, token); });
   }

@@ -88,9 +88,7 @@ bool Fusion::Note(size_t index, const Transform& stage) {
   if (plan_[index] == Fused::kNo) return false;
   size_t product = index - 1;
   while (plan_[product] != Fused::kNo) --product;
-  ProductFusion& fusion = products_[product].fusion;
-  fusion.epilogue = Epilogue::kActivate;
-  fusion.activations.at(index - 1 - product) = std::get<Pointwise>(stage.kind);
+  products_[product].fusion.activations.at(index - 1 - product) = std::get<Pointwise>(stage.kind);
   return true;
 }
 

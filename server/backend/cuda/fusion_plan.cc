@@ -40,14 +40,22 @@ struct ColumnUseOf {
     return {{stage.in, stage.gate.value_or(Columns{})}, stage.out};
   }
 
-  // It is taken to read the whole row.
-  ColumnUse operator()(const Transform& /*stage*/) const { return {{{0, width}}}; }
+  // The other kinds are taken to read the whole row.
+  ColumnUse operator()(const Transform& stage) const {
+    if (const auto* kind = std::get_if<Pointwise>(&stage.kind)) return {{kind->columns}};
+    if (const auto* kind = std::get_if<MemoryInputs>(&stage.kind)) {
+      return {{kind->gate, {kind->value, kind->gate.count}, kind->predicted}};
+    }
+    return {{{0, width}}};
+  }
 
   // These two name their inputs by the first column. One stage wrote each input whole, so that
   // column stands for the rest.
   ColumnUse operator()(const Recur& stage) const {
-    ColumnUse use = {{{stage.query, 1}, {stage.key, 1}, {stage.value, 1}, {stage.gate, 1}},
-                     stage.out};
+    ColumnUse use = {{{stage.value, 1}, {stage.gate, 1}}, stage.out};
+    if (stage.op.spec.family != Family::kDiagonal) {
+      use.reads.insert(use.reads.end(), {{stage.query, 1}, {stage.key, 1}});
+    }
     if (HasBeta(stage.op.spec.family)) use.reads.push_back({stage.beta, 1});
     if (IsTrapezoidal(stage.op.spec.family)) {
       use.reads.insert(use.reads.end(), {{stage.rate, 1}, {stage.angle, 1}});
@@ -165,7 +173,8 @@ class FusionPlanner {
                       (Same(norm.out, project.out) || IsDead(project.out, index));
     if (!adds) return Fused::kNo;
     if (norm.weight.empty()) {
-      const bool fits = network_.dtype == DType::kBf16 && norm.out.count % kColumnAlignment == 0;
+      const bool fits = network_.dtype == DType::kBf16 && norm.out.count % kColumnAlignment == 0 &&
+                        IsDead(norm.out, index);
       return fits ? Fused::kIntoPrevious : Fused::kNo;
     }
     const int parts =

@@ -13,7 +13,7 @@ enum class Fused {
   // The last kernel before it does its work:
   //
   //   Project, Convolve   Project, Modulate (SwiGLU)   Recur, Modulate (a norm of each head)
-  //   Experts, Normalize   Project, Normalize (with no weight)   Project, Pointwise, Pointwise
+  //   Experts, Normalize   Project, Normalize (that only adds)   Project, Pointwise, Pointwise
   kIntoPrevious,
   // It is a DeferredNorm, which the stage before starts and the Project after finishes:
   //

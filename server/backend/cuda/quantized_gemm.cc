@@ -39,7 +39,7 @@ absl::Status QuantizedGemm::EnqueuePrefill(Product product, Queue queue,
       .gate = {.in = {out.first + half, half},
                .out = out.first + half,
                .activation = Activation::kSilu},
-      .normalize = {.residual = fusion.residual, .addend_scale = 1, .out = {kNoColumn, out.count}}};
+      .normalize = {.residual = fusion.residual, .addend_scale = 1, .out = out}};
   // The two products would round a scaled addend differently.
   if (product.in.count <= kMaxUnsplitRows && fusion.addend_scale == 1 &&
       matrix_.patches.size() <= 1 &&

@@ -254,9 +254,11 @@ class Binder {
   absl::StatusOr<BoundStage> operator()(const Transform& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* parameters, weights_.Add(stage.parameters));
     return [parameters, kind = stage.kind, fused = fusion_.Note(index_, stage)](const Pass& pass) {
-      const Rows rows = From(pass.rows, fused ? pass.fused_rows : 0);
+      const bool activated = fused && pass.fused_rows <= ProductFusion::kMaxActivatedRows;
+      const Rows rows = From(pass.rows, activated ? pass.fused_rows : 0);
       if (rows.count == 0) return absl::OkStatus();
-      return Launched(LaunchTransform(rows, kind, parameters, pass.queue));
+      // Only stages that are never fused read the residual.
+      return Launched(LaunchTransform(rows, pass.residual, kind, parameters, pass.queue));
     };
   }
 

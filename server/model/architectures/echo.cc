@@ -5,6 +5,7 @@
 // where attn has a sliding window. See DualMemory for the memories.
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/gates.h"
@@ -78,8 +79,9 @@ ResidualStack ReadEcho(const Module& model) {
   for (int i = 0; i < config.Size(config.Either("num_layers", "num_hidden_layers"), kMaxLayers);
        ++i) {
     const Module block = model / absl::StrCat("blocks.", i);
-    stack.Add(i, block.ReadNorm("norm_fast", kEchoEpsilon), {ReadDualMemory(block, heads)});
-    stack.steps.back().branches.push_back({ReadEchoAttention(block / "attn", heads)});
+    DualMemory memory = ReadDualMemory(block, heads);
+    memory.attention = ReadEchoAttention(block / "attn", heads);
+    stack.Add(i, block.ReadNorm("norm_fast", kEchoEpsilon), {std::move(memory)});
   }
   stack.final_norm = model.ReadNorm("final_norm", kEchoEpsilon);
   stack.vocabulary = model.ReadVocabulary("embedding", IsTied(model));
