@@ -12,6 +12,7 @@ add_library(
   chunk/ssd.cu
   experts/hopper_bf16.cu
   experts/hopper_fp16.cu
+  experts/lone_token.cu
   network/decode_dense.cu
   network/decode_quantized.cu
   wide_product/bf16.cu

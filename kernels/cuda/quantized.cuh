@@ -90,6 +90,12 @@ class FragmentWidener {
     }
   }
 
+  // For an FP8 scale that has been split as SetScale would. The word's halves are the two terms.
+  __device__ void SetTerms(uint32_t word) {
+    scale_ = Pair(AsPair(word).x, AsPair(word).x);
+    other_ = Pair(AsPair(word).y, AsPair(word).y);
+  }
+
   // `pair` must be a constant.
   __device__ uint32_t Widen(uint32_t word, int pair) const {
     Pair weights;

@@ -42,13 +42,14 @@ TEST(FusionPlanTest, ProductsTakeOnActivationsAndAdditionsToTheResidual) {
   EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("echo")}).network()), 2 * 11 + 2);
 }
 
-TEST(FusionPlanTest, ExpertsTakeOnTheNormAfterThem) {
+TEST(FusionPlanTest, ExpertsTakeOnTheNormsOnBothSides) {
   const Subject subject({{.model_type = "qwen3_5_moe_text", .dtype = DType::kBf16, .experts = 4}});
   const std::vector<Stage>& stages = subject.network().stages;
   const auto experts = std::ranges::find_if(
       stages, [](const Stage& stage) { return std::holds_alternative<Experts>(stage); });
-  EXPECT_EQ(cuda::PlanFusion(subject.network(), {90, 132}).at(experts - stages.begin() + 1),
-            cuda::Fused::kIntoPrevious);
+  const std::vector<cuda::Fused> plan = cuda::PlanFusion(subject.network(), {90, 132});
+  EXPECT_EQ(plan.at(experts - stages.begin() - 1), cuda::Fused::kIntoBoth);
+  EXPECT_EQ(plan.at(experts - stages.begin() + 1), cuda::Fused::kIntoPrevious);
 }
 
 TEST(FusionPlanTest, DefersNoNormInFp16AndFusesNothingOnOtherGpus) {

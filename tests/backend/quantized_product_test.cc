@@ -144,7 +144,8 @@ TEST_F(QuantizedProductTest, SoDoesATileOfTwoWarpgroups) {
   for (const WeightFormat& format : {kFp8BlockWeights, kInt4GroupWeights}) {
     RandomMatrix weights(512, 0);
     weights.Add(format, 4400);
-    QuantizedProduct(weights, DType::kBf16, gemm, /*may_widen=*/false).Check(9, kDecode);
+    const QuantizedProduct product(weights, DType::kBf16, gemm, /*may_widen=*/false);
+    EXPECT_TRUE(product.Check(9, kDecode) == product.Check(QuantizedProduct::kRows, kDecode));
   }
 }
 
@@ -246,9 +247,35 @@ TEST_F(QuantizedProductTest, AMixtureOfExpertsMatchesTheCpuToo) {
                           .quantization = UsualQuantizations().at("fp8")}});
   ProgramRig cpu(Device::kCpu, subject.program(), {});
   ProgramRig gpu(Device::kCuda, subject.program(), {});
-  for (const auto& [phase, tokens] : {std::pair{kDecode, 3}, {kPrefill, 40}}) {
+  for (const auto& [phase, tokens] : {std::pair{kDecode, 1}, {kDecode, 3}, {kPrefill, 40}}) {
     const Step step = {kZeros, 0, phase, subject.Tokens(tokens, 0)};
     EXPECT_TRUE(subject.Close(gpu.Advance({step})[0], cpu.Advance({step})[0], step.readout));
+  }
+}
+
+// A lone token, a few and many each have their own kernels for routing and for the norm before it.
+TEST_F(QuantizedProductTest, AMixtureHasTheSameBitsInAnyCrowd) {
+  const Subject subject({{.model_type = "qwen3_5_moe_text",
+                          .dtype = DType::kBf16,
+                          .hidden_size = 2176,
+                          .mlp_size = 128,
+                          .experts = 6,
+                          .quantization = UsualQuantizations().at("fp8")}});
+  ProgramRig gpu(Device::kCuda, subject.program(), {.slots = 70});
+  const Step step = {kZeros, 0, kDecode, subject.Tokens(1, 0)};
+  const Step prefill = {kZeros, 1, kPrefill, subject.Tokens(4, 1)};
+  const Bytes alone = gpu.Advance({step})[0];
+  const Bytes prefill_alone = gpu.Advance({prefill})[0];
+  for (const int sessions : {3, 12, 70}) {
+    SCOPED_TRACE(absl::StrCat(sessions, " sessions"));
+    std::vector<Step> steps = {prefill};
+    for (int slot = 2; slot < sessions; ++slot) {
+      steps.push_back({kZeros, slot, kDecode, subject.Tokens(1, slot)});
+    }
+    steps.push_back(step);
+    const std::vector<Bytes> outputs = gpu.Advance(steps);
+    EXPECT_TRUE(outputs.front() == prefill_alone);
+    EXPECT_TRUE(outputs.back() == alone);
   }
 }
 

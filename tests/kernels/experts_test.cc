@@ -27,7 +27,8 @@ TEST_P(CudaExpertsTest, EveryKindOfGpuMatchesTheReference) {
                                176,
                                true,
                                GetParam()});
-  for (const auto& [dtype, tokens] : {std::pair(DType::kBf16, 200), {DType::kFp16, 30}}) {
+  for (const auto& [dtype, tokens] :
+       {std::pair(DType::kBf16, 200), {DType::kFp16, 30}, {DType::kBf16, 1}}) {
     const std::vector<std::byte> input = RandomElements(dtype, int64_t{tokens} * kColumns, 1);
     const std::vector<double> wide = Widen(dtype, input);
     const std::vector<float> in(wide.begin(), wide.end());

@@ -9,7 +9,9 @@ import transformers
 from configs import MIXTURES, VOCABULARY
 from oracle import write_random
 from safetensors.torch import load_file, save_file
-from served import MIXED, assert_close, random_ids, serve
+from served import MIXED, assert_close, random_ids, serve, server_of
+
+import rondo
 
 pytestmark = pytest.mark.usefixtures("without_gpu_kernels")
 
@@ -51,7 +53,17 @@ def test_fp8_experts_equal_their_widened_twins(name, quantised, tmp_path):
     assert_close("hidden", hidden, expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe-text", "nemotron-h-latent", "kimi-linear"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3.5-moe-text",
+        "qwen3-next",
+        "granite-experts",
+        "nemotron-h-latent",
+        "lfm2-moe",
+        "kimi-linear",
+    ],
+)
 def test_the_cache_speculation_and_a_snapshot_change_no_token(name, tmp_path):
     write_random(tmp_path, MIXTURES[name])
     prompt = IDS % 5  # Phrases recur, so the server has guesses to try.
@@ -65,9 +77,13 @@ def test_the_cache_speculation_and_a_snapshot_change_no_token(name, tmp_path):
         snapshot = session.export()
         second = reply(session, prompt[:20])
 
-    with serve(tmp_path, "language_model", dtype="bf16") as client:
+    with (
+        server_of(tmp_path, "language_model", dtype="bf16") as server,
+        rondo.Client(server.address) as client,
+    ):
         for _ in "miss", "hit":
             with client.open("model") as session:
                 assert reply(session, prompt) == first
         with client.import_snapshot("model", snapshot) as session:
             assert reply(session, prompt[:20]) == second
+        assert server.process.metric("rondo_prefix_cache_hit_tokens_total") > 0

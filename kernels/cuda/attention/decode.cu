@@ -311,8 +311,16 @@ cudaError_t LaunchDecodeOf(const DecodeArguments& arguments, const Gpu& gpu, Que
     using Shared = DecodeShared<Element, Dim>;
     constexpr size_t kWithoutBundles = sizeof(Shared) - sizeof(Shared::bundle);
     static_assert(kWithoutBundles <= kPortableSharedBytes);
-    return LaunchWithShared(AttendSplits<Element, Dim>, blocks, kDecodeThreads,
-                            CanBundle(gpu) ? sizeof(Shared) : kWithoutBundles, queue, arguments);
+    // On Hopper, blocks start as the kernel ahead leaves each multiprocessor, and a small grid
+    // would pair up on the first half of them. Only one block with this much shared memory fits on
+    // each.
+    constexpr size_t kOverHalf = 114 << 10;
+    size_t bytes = CanBundle(gpu) ? sizeof(Shared) : kWithoutBundles;
+    if (gpu.compute_capability == 90 && blocks <= gpu.multiprocessors) {
+      bytes = std::max(bytes, kOverHalf);
+    }
+    return LaunchWithShared(AttendSplits<Element, Dim>, blocks, kDecodeThreads, bytes, queue,
+                            arguments);
   });
 }
 

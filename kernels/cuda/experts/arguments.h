@@ -13,8 +13,8 @@
 
 namespace rondo::cuda::experts {
 
-// The choices at positions `first` and on, which are all of one expert. A list of tiles is padded
-// to its most with tiles of none.
+// `count` choices of one expert, at the positions from `first` on. A list of tiles is padded with
+// empty ones, up to `most_tiles`.
 struct alignas(16) Tile {
   int expert;
   int first;
@@ -28,7 +28,14 @@ struct alignas(8) Choice {
   float weight;
 };
 
+// Routing has faster kernels for up to this many routed experts.
+inline constexpr int kUsualExperts = 256;
+
 struct RouteArguments {
+  constexpr bool IsPadding(int token) const {
+    return places != nullptr && places[token].pages == nullptr;
+  }
+
   Routing routing;
   const float* bias;
   Rows logits;
@@ -39,6 +46,8 @@ struct RouteArguments {
   Tile* tiles;
   int most_tiles;
   int tile_size;
+  InputNorm input_norm;
+  Rows in;  // The experts' input, which `input_norm` overwrites.
 };
 cudaError_t LaunchRouteAndSort(const RouteArguments& arguments, Queue queue);
 
@@ -52,8 +61,8 @@ struct ProductArguments {
   int most_tiles;
   int tile_size;
   int rows;
-  // Of each position. Null if the rows of `in` are positions. The tiles are then ready before the
-  // kernel ahead has ended.
+  // The row of `in` for each position, or null if that is the position itself. With null, the
+  // kernel may read the tiles before it waits for the one ahead.
   const int* tokens;
   const std::byte* in;
   int in_row_bytes;
@@ -72,6 +81,12 @@ inline constexpr int kWideTile = 144;
 cudaError_t LaunchPortableProduct(const ProductArguments& arguments, Queue queue);
 template <DType Type>
 cudaError_t LaunchHopperProduct(const ProductArguments& arguments, const Gpu& gpu, Queue queue);
+
+// On Hopper in 16 bits, a batch of one token routes within its two products: see lone_token.cu.
+bool SuitsLoneToken(const RouteArguments& route, const ProductArguments& up,
+                    const ProductArguments& down);
+cudaError_t LaunchLoneToken(const RouteArguments& route, const ProductArguments& up,
+                            const ProductArguments& down, const Gpu& gpu, Queue queue);
 
 struct CombineArguments {
   const Choice* choices;

@@ -1,10 +1,11 @@
 // out[token] = the sum of weight * result over the token's choices, in fp32 and in their order.
 //
-// Work. A thread takes a strip of one token. To normalise as well, a block takes all of a token.
+// Work. A thread takes a strip of one token's columns. To normalise as well, a block takes them
+// all.
 #include "kernels/cuda/experts/arguments.h"
-#include "kernels/cuda/experts/lanes.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
+#include "kernels/cuda/team.cuh"
 
 namespace rondo::cuda::experts {
 namespace {
@@ -13,8 +14,8 @@ constexpr int kCombineThreads = 128;
 constexpr int kMaxNormalizingThreads = kMaxNormalizedColumns / kColumnAlignment;
 constexpr int kResultsInFlight = 9;
 
-// Lane j returns choice j of the block's token. It need not wait: the second product has started,
-// so the first has seen the end of Sort.
+// Lane j returns choice j of the block's token. It may read before it waits, because this kernel
+// starts only once the kernel that wrote the choices has ended.
 __device__ __forceinline__ Choice LoadChoice(const CombineArguments& arguments) {
   const int lane = threadIdx.x % 32;
   if (lane >= arguments.chosen) return {Choice::kNone, 0};
@@ -34,14 +35,14 @@ __device__ __forceinline__ F::Values SumResults(const CombineArguments& argument
     typename F::Bits bits[kResultsInFlight] = {};
 #pragma unroll
     for (int j = 0; j < kResultsInFlight; ++j) {
-      const int position = __shfl_sync(kAllLanes, mine.position, first + j);
+      const int position = __shfl_sync(~0U, mine.position, first + j);
       if (inside && first + j < arguments.chosen && position != Choice::kNone) {
         bits[j] = F::Fetch(results + position * arguments.result_row_bytes);
       }
     }
 #pragma unroll
     for (int j = 0; j < kResultsInFlight; ++j) {
-      const float weight = __shfl_sync(kAllLanes, mine.weight, first + j);
+      const float weight = __shfl_sync(~0U, mine.weight, first + j);
       const typename F::Values values = F::Widen(bits[j]);
 #pragma unroll
       for (int i = 0; i < F::kWidth; ++i) sum[i] = fmaf(weight, values[i], sum[i]);
@@ -86,9 +87,9 @@ __global__ void __maxnreg__(64) CombineAndNormalize(const CombineArguments argum
     squares = __fmaf_rn(x[i], x[i], squares);
   }
   if (inside) F::Fp32::Store(x, residual);
-  warp_squares[threadIdx.x / 32] = SumOfLanes(squares);
+  warp_squares[threadIdx.x / 32] = WarpTeam::Sum(squares);
   __syncthreads();
-  squares = SumOfLanes(lane < blockDim.x / 32 ? warp_squares[lane] : 0);
+  squares = WarpTeam::Sum(lane < blockDim.x / 32 ? warp_squares[lane] : 0);
   if (!inside) return;
   const float scale = rsqrtf(squares / static_cast<float>(norm.out.count) + norm.epsilon);
   const typename F::Values weights = F::Fp32::Load(norm.weight + column);

@@ -1,5 +1,5 @@
-// What the products of this folder share: a thread's weights from a panel (see panels.h), and its
-// sums on their way out.
+// What the products of this folder share: how a thread reads its weights from a panel (see
+// panels.h), and how it stores its sums.
 //
 // Precision. A quantised weight is scaled and rounded to the activations' dtype, like that of a
 // checkpoint that was widened beforehand. Activations are never quantised.
@@ -18,6 +18,18 @@
 #include "kernels/cuda/strip.cuh"
 
 namespace rondo::cuda::experts {
+
+// A place in a ring of stages, and the parity at which that stage's barriers next complete.
+struct RingTurn {
+  __device__ void Advance(int stages) {
+    if (++stage < stages) return;
+    stage = 0;
+    phase ^= 1;
+  }
+
+  int stage = 0;
+  int phase = 0;
+};
 
 // A thread's codes of a slab.
 template <typename Element, Encoding Codes>
@@ -58,8 +70,13 @@ class SlabWidener {
                                              int slab, int thread) {
     if (Codes == Encoding::kFp8 && slab > 0) return;
     const uint2 words = LoadScales<Slab<Element, Codes>>(layout, panel, slab, thread / 4);
-    rows_[0].SetScale(words.x);
-    rows_[1].SetScale(words.y);
+    if constexpr (Codes == Encoding::kFp8) {
+      rows_[0].SetTerms(words.x);
+      rows_[1].SetTerms(words.y);
+    } else {
+      rows_[0].SetScale(words.x);
+      rows_[1].SetScale(words.y);
+    }
   }
 
   __device__ __forceinline__ uint32_t Item(const Slab<Element, Codes>& codes, int i) const {
@@ -134,8 +151,8 @@ struct InputPiece {
       : bytes(min(max(input_bytes - wanted_offset, 0), 16)),
         offset(bytes > 0 ? wanted_offset : 0) {}
 
-  // Starts the copy. Here and below a predicate spares the branch that the compiler would take. It
-  // would also keep each row's 64-bit offset in registers.
+  // Starts the copy. This and the stores below are in PTX because from C++ the compiler would
+  // branch around each one, and keep each row's 64-bit offset in registers.
   __device__ __forceinline__ void CopyIf(bool wanted, uint32_t to, const std::byte* rows, int row,
                                          int row_bytes) const {
     asm volatile(
@@ -148,6 +165,16 @@ struct InputPiece {
   int bytes;
   int offset;
 };
+
+// As InputPiece::CopyIf, for 16 bytes that lie within the inputs, so many `pieces` past `from`.
+__device__ __forceinline__ void CopyWholePieceIf(bool wanted, uint32_t to, const std::byte* from,
+                                                 int pieces) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 from; setp.ne.b32 p, %3, 0; mad.wide.u32 from, %2, 16, %1;"
+      "@p cp.async.cg.shared.global [%0], [from], 16; }" ::"r"(to),
+      "l"(from), "r"(pieces), "r"(int{wanted})
+      : "memory");
+}
 
 __device__ __forceinline__ void StoreWordIf(bool wanted, std::byte* to, uint32_t word) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to),

@@ -1,10 +1,10 @@
 // The experts' products on Hopper, for 16-bit activations.
 //
-// Work. Weights lie along the long side of wgmma, and a tile's tokens along the short one, so a few
-// tokens waste little. A task is a tile and a few bands, which the warpgroups share. Blocks
-// stay, and take tasks in turn. Their last warps feed a ring of stages: panels by bulk copies, and
-// the tokens' inputs by cp.async, which gathers them from their rows. A warpgroup widens one slab
-// in registers while the tensor cores multiply the slab before.
+// Work. Weights are the M side of the MMA and a tile's tokens the N side, so a few tokens waste
+// little. A task is a tile and a few bands (panels.h), which the warpgroups share. Blocks are
+// persistent, and take tasks round-robin. Their last warps feed a ring of stages: panels by TMA,
+// and the tokens' inputs by cp.async, which gathers them from their rows. A warpgroup dequantises
+// ("widens") weights in registers while the tensor cores multiply the ones before.
 //
 // Small blocks with narrow tiles serve decode, where the time is that of reading the weights. Large
 // ones with wide tiles serve prefill.
@@ -55,25 +55,13 @@ struct HopperShape {
   };
 };
 
-template <int Stages>
-struct RingTurn {
-  __device__ void Advance() {
-    if (++stage < Stages) return;
-    stage = 0;
-    phase ^= 1;
-  }
-
-  int stage = 0;
-  int phase = 0;
-};
-
 template <typename S>
 constexpr int TasksPerTile(const PanelLayout& layout) {
   return CeilDiv(layout.bands(), S::kBands);
 }
 
-// By the block's last warps. A lone warp issues slowly, so all that does not change from step to
-// step is worked out once for a task.
+// Fills the ring, on the block's last warps. They compete with the multiplying warps to issue
+// instructions, so what does not change from step to step is worked out once for a task.
 template <typename S>
 class Feeder {
  public:
@@ -86,18 +74,20 @@ class Feeder {
     if (arguments_.tokens != nullptr) AwaitPredecessor();
     Tile tile = LoadTile(arguments_, blockIdx.x / per_tile);
 
-    // The second product takes its first weights while the first product still runs.
+    // The down projection loads its first weights while the up projection still runs.
     int early = tile.count > 0 ? min(S::kStages, steps) : 0;
     FindWeights(tile, blockIdx.x % per_tile);
+#pragma unroll 1
     for (int step = 0; step < early; ++step) LoadWeights(step, step);
     AwaitPredecessor();
 
-    RingTurn<S::kStages> turn;
+    RingTurn turn;
     for (int task = blockIdx.x; tile.count > 0; early = 0) {
       task += gridDim.x;
       const Tile next = LoadTile(arguments_, task / per_tile);
       FindInputs(tile);
-      for (int step = 0; step < steps; ++step, turn.Advance()) {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, turn.Advance(S::kStages)) {
         shared_.consumed[turn.stage].wait(turn.phase ^ 1);
         if (step >= early) LoadWeights(step, turn.stage);
         LoadInputs(tile, step, turn.stage);
@@ -126,32 +116,46 @@ class Feeder {
   __device__ __forceinline__ void LoadWeights(int step, int stage) const {
     if (cute::elect_one_sync() == 0) return;
     shared_.loaded[stage].arrive_and_expect_tx(panel_bytes_);
-    // Few tokens read the weights once, which should not push states out of the L2 cache.
+    // Narrow tiles read most weights once, and should not push states out of the L2 cache.
     CopyBulk(shared_.ring[stage].panels[thread_ / 32], weights_ + step * panel_bytes_, panel_bytes_,
              &shared_.loaded[stage], S::kWide ? Reads::kOften : Reads::kOnce);
   }
 
   __device__ __forceinline__ void FindInputs(const Tile& tile) {
+    const int first = tile.first + thread_ / kPieces;
+    tokens_ = tile.count - thread_ / kPieces;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int token = min(i * kTokensAtOnce + thread_ / kPieces, tile.count - 1);
-      rows_[i] = InputRow(arguments_, tile.first + token);
+      rows_[i] = InputRow(arguments_, first + min(i * kTokensAtOnce, tokens_ - 1)) *
+                 (arguments_.in_row_bytes / 16);
     }
   }
 
   // The rows past the tile's tokens stay as they were: they reach only sums that are not stored.
   __device__ __forceinline__ void LoadInputs(const Tile& tile, int step, int stage) const {
     const int channel = thread_ % kPieces * kPieceChannels;
-    const InputPiece piece((step * S::kColumns + channel) * 2, layout_.inputs * 2);
+    const int offset = (step * S::kColumns + channel) * 2;
     const std::byte* in = arguments_.in + tile.expert * arguments_.in_head_bytes;
+    const auto for_each_copy = [&](auto copy) {
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const unsigned token = i * kTokensAtOnce + thread_ / kPieces;
-      // Rows that are 8 apart have the same swizzle.
-      const uint32_t to = SharedAddress(shared_.ring[stage].inputs.At(
-                              i * kTokensAtOnce % 8 + thread_ / kPieces, channel)) +
-                          i * kTokensAtOnce / 8 * 8 * kSwizzleBytes;
-      piece.CopyIf(token < tile.count, to, in, rows_[i], arguments_.in_row_bytes);
+      for (int i = 0; i < kCopies; ++i) {
+        // Rows that are 8 apart have the same swizzle.
+        const uint32_t to = SharedAddress(shared_.ring[stage].inputs.At(
+                                i * kTokensAtOnce % 8 + thread_ / kPieces, channel)) +
+                            i * kTokensAtOnce / 8 * 8 * kSwizzleBytes;
+        copy(i * kTokensAtOnce < tokens_, to, rows_[i]);
+      }
+    };
+    // Only the last step can reach past the inputs, and such a copy takes twice the instructions.
+    if ((step + 1) * S::kColumns <= layout_.inputs) {
+      for_each_copy([&](bool wanted, uint32_t to, int row) {
+        CopyWholePieceIf(wanted, to, in + offset, row);
+      });
+    } else {
+      const InputPiece piece(offset, layout_.inputs * 2);
+      for_each_copy([&](bool wanted, uint32_t to, int row) {
+        piece.CopyIf(wanted, to, in, row, sizeof(uint4));
+      });
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<const uint64_t*>(&shared_.loaded[stage]));
@@ -163,7 +167,8 @@ class Feeder {
   const int thread_ = threadIdx.x % S::kFeeders;
   const int panel_bytes_ = layout_.panel_bytes();
   const std::byte* weights_;
-  int rows_[kCopies];
+  int tokens_;         // Of the tile, from the thread's first on.
+  int rows_[kCopies];  // Where each of its tokens' inputs start, in pieces of 16 bytes.
 };
 
 // Calls run<Tokens>() with the least of Least, Least + Step and so on that holds `count`.
@@ -175,7 +180,7 @@ __device__ __forceinline__ void WithTokens(int count, Run run) {
   run.template operator()<Most>();
 }
 
-// With still fewer tokens, the time would be that of widening the weights.
+// A narrower wgmma would save nothing, because widening the weights would then take longer than it.
 inline constexpr int kLeastWideTokens = 32;
 
 // Which of a wide task's row pairs a thread multiplies. It takes two neighbouring ones, so that it
@@ -192,7 +197,7 @@ struct OwnPairs {
   const int swapped = threadIdx.x * 2 * sizeof(typename S::Codes::Vector) / 128 % 2;
 };
 
-// As StoreSums.
+// StoreSums for a thread's two neighbouring row pairs.
 template <typename S>
 __device__ __forceinline__ void StoreWideSums(const ProductArguments& arguments, const Tile& tile,
                                               int part, const Accumulator<S::kTile> (&sums)[2]) {
@@ -236,69 +241,70 @@ __device__ __forceinline__ void StoreWideSums(const ProductArguments& arguments,
   });
 }
 
-// By a warpgroup: its two bands of a task, for a tile of `count` tokens. A loop for each width
-// would cost so many registers that ptxas would wait for every wgmma.
-template <typename S>
-__device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
-                                              typename S::Shared& shared, int count,
-                                              RingTurn<S::kStages>& turn,
-                                              Accumulator<S::kTile> (&sums)[2]) {
+// By a warpgroup: one stage, for the first Tokens of a wide tile. `threads` are those of OwnPairs.
+template <typename S, int Tokens>
+__device__ __forceinline__ void MultiplyWideStage(const PanelLayout& layout,
+                                                  const typename S::Stage& stage,
+                                                  const int (&threads)[2],
+                                                  Accumulator<S::kTile> (&sums)[2]) {
   using Element = typename S::Element;
   using Codes = typename S::Codes;
-  constexpr int kOwn = S::kBands / S::kWarpgroups;
   // Floats go straight into an operand's registers, which the slab before last may still be using.
   constexpr bool kLoadsAhead = S::kEncoding != Encoding::kFloat;
-  const PanelLayout& layout = arguments.weights.layout;
-  static_assert(kOwn == 2);
-  const OwnPairs<S> pairs;
-  const auto release = [&] {
-    const int previous = (turn.stage == 0 ? S::kStages : turn.stage) - 1;
-    shared.consumed[previous].arrive();
-  };
-
-  Operand<kSlabColumns> weights[2][kOwn];
-  SlabWidener<Element, S::kEncoding> wideners[kOwn];
+  const std::byte* panel = stage.panels[OwnPairs<S>().first / kBandPairs];
+  SlabWidener<Element, S::kEncoding> wideners[2];
+  Codes codes[2];
 #pragma unroll
-  for (int band = 0; band < kOwn; ++band) wgmma::Pin(sums[band]);
-  for (int step = 0; step < layout.steps(); ++step, turn.Advance()) {
-    const typename S::Stage& stage = shared.ring[turn.stage];
-    shared.loaded[turn.stage].wait(turn.phase);
-    Codes codes[kOwn];
+  for (int slab = 0; slab < Codes::kPerPanel; ++slab) {
+    Operand<kSlabColumns> weights[2];
+    if (slab > 1) cute::warpgroup_wait<1>();
 #pragma unroll
-    for (int slab = 0; slab < Codes::kPerPanel; ++slab) {
+    for (int pair = 0; pair < 2; ++pair) {
+      if (slab == 0 || !kLoadsAhead) codes[pair] = Codes::Load(panel, slab, threads[pair]);
+      wideners[pair].ReadScales(layout, panel, slab, threads[pair]);
 #pragma unroll
-      for (int band = 0; band < kOwn; ++band) {
-        const std::byte* panel = stage.panels[pairs.first / kBandPairs];
-        const int thread = pairs.Thread(band);
-        if (slab == 0 || !kLoadsAhead) codes[band] = Codes::Load(panel, slab, thread);
-        wideners[band].ReadScales(layout, panel, slab, thread);
-#pragma unroll
-        for (int i = 0; i < kSlabItems; ++i) {
-          weights[slab % 2][band].pairs[i] = wideners[band].Item(codes[band], i);
-        }
-        if (kLoadsAhead && slab + 1 < Codes::kPerPanel)
-          codes[band] = Codes::Load(panel, slab + 1, thread);
-        wgmma::Pin(weights[slab % 2][band]);
+      for (int i = 0; i < kSlabItems; ++i) {
+        weights[pair].pairs[i] = wideners[pair].Item(codes[pair], i);
       }
-      WithTokens<kLeastWideTokens, 16, S::kTile>(count, [&]<int Tokens>() {
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < 2 * kOwn; ++i) {
-          const int column = i / kOwn * 16;
-          MultiplyFirstColumns<Element, Tokens>(
-              sums[i % kOwn], &weights[slab % 2][i % kOwn].pairs[column / 4],
-              stage.inputs.Describe(0, slab * kSlabColumns + column));
-        }
-        cute::warpgroup_commit_batch();
-      });
-      cute::warpgroup_wait<1>();
-      if (slab == 0 && step > 0) release();
+      if (kLoadsAhead && slab + 1 < Codes::kPerPanel) {
+        codes[pair] = Codes::Load(panel, slab + 1, threads[pair]);
+      }
+      wgmma::Pin(weights[pair]);
     }
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int column = i / 2 * 16;
+      MultiplyFirstColumns<Element, Tokens>(sums[i % 2], &weights[i % 2].pairs[column / 4],
+                                            stage.inputs.Describe(0, slab * kSlabColumns + column));
+    }
+    cute::warpgroup_commit_batch();
   }
   cute::warpgroup_wait<0>();
-  release();
-#pragma unroll
-  for (int band = 0; band < kOwn; ++band) wgmma::Pin(sums[band]);
+}
+
+// By a warpgroup: its two bands of a task, for a tile of `count` tokens. It chooses the width at
+// every stage: a loop for each width takes so many registers that ptxas would serialise the wgmmas.
+template <typename S>
+__device__ __forceinline__ void MultiplyWideBands(const PanelLayout& layout,
+                                                  typename S::Shared& shared, int count,
+                                                  RingTurn& turn,
+                                                  Accumulator<S::kTile> (&sums)[2]) {
+  static_assert(S::kBands == 2 * S::kWarpgroups);
+  const OwnPairs<S> pairs;
+  // The shuffles keep the compiler from computing these again at every stage.
+  const int threads[] = {__shfl_sync(~0U, pairs.Thread(0), Lane()),
+                         __shfl_sync(~0U, pairs.Thread(1), Lane())};
+  for (Accumulator<S::kTile>& of_pair : sums) wgmma::Pin(of_pair);
+#pragma unroll 1
+  for (int column = 0; column < layout.inputs; column += S::kColumns, turn.Advance(S::kStages)) {
+    WithTokens<kLeastWideTokens, 16, S::kTile>(count, [&]<int Tokens>() {
+      shared.loaded[turn.stage].wait(turn.phase);
+      MultiplyWideStage<S, Tokens>(layout, shared.ring[turn.stage], threads, sums);
+    });
+    shared.consumed[turn.stage].arrive();
+  }
+  for (Accumulator<S::kTile>& of_pair : sums) wgmma::Pin(of_pair);
 }
 
 // The same for the first Tokens of a narrow tile. A warp's own MMAs have less latency than a
@@ -306,10 +312,10 @@ __device__ __forceinline__ void MultiplyBands(const ProductArguments& arguments,
 template <typename S, int Tokens>
 __device__ __forceinline__ void MultiplyNarrowBand(const ProductArguments& arguments,
                                                    typename S::Shared& shared, const Tile& tile,
-                                                   int band, RingTurn<S::kStages>& turn) {
+                                                   int band, RingTurn& turn) {
   const PanelLayout& layout = arguments.weights.layout;
   float sums[Tokens / 2] = {};
-  for (int step = 0; step < layout.steps(); ++step, turn.Advance()) {
+  for (int step = 0; step < layout.steps(); ++step, turn.Advance(S::kStages)) {
     typename S::Stage& stage = shared.ring[turn.stage];
     shared.loaded[turn.stage].wait(turn.phase);
     MultiplyPanel<typename S::Element, S::kEncoding, Tokens>(
@@ -325,7 +331,7 @@ __device__ __forceinline__ void MultiplyTasks(const ProductArguments& arguments,
                                               typename S::Shared& shared) {
   AwaitPredecessor();
   const int per_tile = TasksPerTile<S>(arguments.weights.layout);
-  RingTurn<S::kStages> turn;
+  RingTurn turn;
   Tile next = LoadTile(arguments, blockIdx.x / per_tile);
   for (int task = blockIdx.x; next.count > 0; task += gridDim.x) {
     const Tile tile = next;
@@ -333,7 +339,7 @@ __device__ __forceinline__ void MultiplyTasks(const ProductArguments& arguments,
     const int count = __shfl_sync(~0U, tile.count, 0);
     if constexpr (S::kWide) {
       Accumulator<S::kTile> sums[2];
-      MultiplyBands<S>(arguments, shared, count, turn, sums);
+      MultiplyWideBands<S>(arguments.weights.layout, shared, count, turn, sums);
       StoreWideSums<S>(arguments, tile, task % per_tile, sums);
     } else {
       WithTokens<8, 8, S::kTile>(count, [&]<int Tokens>() {

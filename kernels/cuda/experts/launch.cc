@@ -42,8 +42,8 @@ struct WorkspaceOffsets {
   int64_t end = 0;
 };
 
-// For an expert's mean share of tokens. Narrow tiles keep the memory busy with few experts, but
-// each one widens its weights anew.
+// `tokens` is the mean for an expert. Narrow tiles keep the memory busy with few experts, but an
+// expert with several tiles dequantises its weights once for each.
 int TileSize(int tokens, DType dtype, const Gpu& gpu) {
   if (gpu.compute_capability != 90 || dtype == DType::kFp32) return kPortableTile;
   return tokens <= kNarrowTile * 3 / 4 ? kNarrowTile : kWideTile;
@@ -54,6 +54,14 @@ cudaError_t LaunchProduct(const ProductArguments& arguments, const Gpu& gpu, Que
   return arguments.weights.layout.dtype == DType::kBf16
              ? LaunchHopperProduct<DType::kBf16>(arguments, gpu, queue)
              : LaunchHopperProduct<DType::kFp16>(arguments, gpu, queue);
+}
+
+cudaError_t RouteAndMultiply(const RouteArguments& route, const ProductArguments& up,
+                             const ProductArguments& down, const Gpu& gpu, Queue queue) {
+  if (SuitsLoneToken(route, up, down)) return LaunchLoneToken(route, up, down, gpu, queue);
+  cudaError_t error = LaunchRouteAndSort(route, queue);
+  if (error == cudaSuccess) error = LaunchProduct(up, gpu, queue);
+  return error == cudaSuccess ? LaunchProduct(down, gpu, queue) : error;
 }
 
 }  // namespace
@@ -79,7 +87,9 @@ cudaError_t LaunchExperts(const ExpertsLayer& layer, const ExpertsBatch& batch, 
       .tokens = reinterpret_cast<int*>(batch.workspace + at.tokens),
       .tiles = reinterpret_cast<experts::Tile*>(batch.workspace + at.tiles),
       .most_tiles = experts::MostTiles(layer.routing, rows.count, tile_size),
-      .tile_size = tile_size};
+      .tile_size = tile_size,
+      .input_norm = batch.input_norm,
+      .in = {rows.dtype, rows.At(0, layer.in), rows.stride, rows.count}};
   const experts::ProductArguments up = {.weights = layer.up,
                                         .epilogue = layer.up.layout.gated ? kSwiGlu : kReluSquared,
                                         .tiles = route.tiles,
@@ -101,9 +111,7 @@ cudaError_t LaunchExperts(const ExpertsLayer& layer, const ExpertsBatch& batch, 
                                           .out = batch.workspace + at.results,
                                           .out_row_bytes = experts::OutRowBytes(layer.down.layout)};
 
-  cudaError_t error = experts::LaunchRouteAndSort(route, queue);
-  if (error == cudaSuccess) error = experts::LaunchProduct(up, batch.gpu, queue);
-  if (error == cudaSuccess) error = experts::LaunchProduct(down, batch.gpu, queue);
+  const cudaError_t error = experts::RouteAndMultiply(route, up, down, batch.gpu, queue);
   if (error != cudaSuccess) return error;
   return experts::LaunchCombine({.choices = route.choices,
                                  .chosen = layer.routing.all_chosen(),

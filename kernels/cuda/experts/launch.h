@@ -12,6 +12,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/deferred_norm.h"
 #include "kernels/cuda/experts/panels.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/network/launch.h"
@@ -34,6 +35,15 @@ struct ExpertsLayer {
   int out;
 };
 
+// A DeferredNorm of the layer's input, in bf16. The router's product finishes it for the logits.
+// For the experts it is computed from the residual, beside the routing.
+struct InputNorm {
+  DeferredNorm deferred;
+  const float* residual;
+  const float* weight;
+  int rows = 0;  // It applies to the batch's first so many. The others are already normalised.
+};
+
 struct ExpertsBatch {
   Gpu gpu;
   Rows rows;
@@ -44,6 +54,7 @@ struct ExpertsBatch {
   // With a residual, also runs this stage, whose addend is the layer's output. That output is then
   // not stored, and must suit CanNormalize. The stage's `rows` are ignored.
   NormalizeArguments normalize = {};
+  InputNorm input_norm = {};
 };
 
 inline constexpr int kMaxNormalizedColumns = 8192;

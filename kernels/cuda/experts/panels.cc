@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kWarpPairShift = 3;
 
-bool HasModerateScales(const Matrix::Block& block, int64_t columns) {
+bool ScalesFitFragments(const Matrix::Block& block, int64_t columns) {
   const Scales& scales = block.scales;
   for (int64_t row = 0; row < block.rows;) {
     for (int64_t column = 0; column < columns; column += scales.tile_columns) {
@@ -23,6 +23,16 @@ bool HasModerateScales(const Matrix::Block& block, int64_t columns) {
     row += scales.tile_rows - (scales.first_row + row) % scales.tile_rows;
   }
   return true;
+}
+
+// For 16-bit activations, the scale is split as FragmentWidener::SetTerms takes it.
+uint32_t Fp8ScaleWord(float scale, DType dtype) {
+  if (dtype == DType::kFp32) return std::bit_cast<uint32_t>(scale);
+  scale *= dtype == DType::kFp16 ? 0x1p8F : 0x1p120F;
+  std::array<std::byte, sizeof(uint32_t)> terms;
+  StoreElement(dtype, scale, terms.data(), 0);
+  StoreElement(dtype, scale - LoadElement(dtype, terms.data(), 0), terms.data(), 1);
+  return std::bit_cast<uint32_t>(terms);
 }
 
 // The rows of a band, each in a matrix of its own, and their codes padded to whole panels.
@@ -111,8 +121,9 @@ class Band {
   uint32_t ScaleWord(const Matrix& row, int64_t column) const {
     if (row.blocks.empty() || column >= row.columns) return 0;
     const Scales& scales = row.blocks.front().scales;
-    const auto bits = std::bit_cast<uint32_t>(scales.ScaleAt(0, column));
-    if (layout_.encoding == Encoding::kFp8) return bits;
+    const float scale = scales.ScaleAt(0, column);
+    if (layout_.encoding == Encoding::kFp8) return Fp8ScaleWord(scale, layout_.dtype);
+    const auto bits = std::bit_cast<uint32_t>(scale);
     return ((bits + 8) & ~QuantizedMatrix::kZeroPointMask) | scales.ZeroPointAt(0, column);
   }
 
@@ -149,7 +160,7 @@ PanelLayout PanelLayout::For(std::span<const Matrix* const> matrices, bool gated
   for (const Matrix* matrix : matrices) {
     for (const Matrix::Block& block : matrix->blocks) {
       if (block.encoding != layout.encoding) return widened;
-      if (block.encoding == Encoding::kFp8 && !HasModerateScales(block, layout.inputs)) {
+      if (block.encoding == Encoding::kFp8 && !ScalesFitFragments(block, layout.inputs)) {
         return widened;
       }
       const Scales& scales = block.scales;

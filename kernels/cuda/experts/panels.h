@@ -11,9 +11,10 @@
 // is a gate's row and up's row of one output, or else two neighbouring rows, so a thread can finish
 // its sums alone. Rows past the matrix are zeros.
 //
-// Words of codes, which hold two or four items, and of scales are those of quantized_matrix.h. Here
-// floats have the same order too, all that a block reads is one range of bytes, and rows share
-// their scales where they can.
+// A word of codes holds two or four items. It and a word of scale have the format of
+// quantized_matrix.h, except that for 16-bit activations an FP8 scale is two 16-bit terms. Unlike
+// there, unquantised weights have the same order, all that a block reads is one range of bytes, and
+// rows share their scales where they can.
 #pragma once
 
 #include <cstddef>
@@ -63,7 +64,7 @@ struct PanelLayout {
   bool gated;
   int inputs;
   int outputs;  // Half of the rows, if they are gated.
-  // 1 << these many slabs, and row pairs, share their scales.
+  // The logarithms, to base 2, of how many slabs and how many row pairs share their scales.
   int slab_shift = 0;
   int pair_shift = 0;
 };

@@ -78,13 +78,16 @@ void PlanRing(Arguments& arguments) {
       RoundUp(std::max(weight_bytes, patch_bytes), kBoxAlignment) +
       arguments.block_rows * columns * 2;
   const int boxes = CeilDiv(CeilDiv(arguments.product.in_columns.count, columns), spans);
-  // A warpgroup releases a stage only once its next has arrived, so each shift needs two.
+  // Most warpgroups release a stage only once their next has arrived, so each shift needs two.
+  const int least = !dense && arguments.block_rows > kMostPipelinedRows ? 1 : 2;
   const int shifts = arguments.shifts;
   arguments.stages =
-      shifts * std::clamp(std::min(room / stage_bytes / shifts, CeilDiv(boxes, shifts)), 2,
+      shifts * std::clamp(std::min(room / stage_bytes / shifts, CeilDiv(boxes, shifts)), least,
                           kMaxStages / shifts);
+  // Quantised weights take longer to multiply, and small kernels ahead would queue behind more.
+  const int bytes_in_flight = dense ? kBytesInFlight : kBytesInFlight / 2;
   arguments.stages_in_flight =
-      std::clamp(CeilDiv(kBytesInFlight, weight_bytes), 2, arguments.stages);
+      std::min(std::max(CeilDiv(bytes_in_flight, weight_bytes), 2), arguments.stages);
   // The last warpgroup reads a whole 64 rows of weights, and the sums replace the stages.
   const int overrun =
       !dense ? 0 : (arguments.warpgroups * kWarpgroupOutputs - outputs) * kBoxRowBytes;
@@ -106,14 +109,14 @@ int BlockRowsFor(int rows) {
 
 void ChooseTiles(Arguments& arguments, const Gpu& gpu) {
   const Product& product = arguments.product;
-  int rows = product.in.count;
   arguments.tiling = ProductTiling::For(product.out_columns.count, product.in_columns.count,
                                         arguments.fusion.epilogue, gpu);
-  if (arguments.quantized.data != nullptr) {
-    rows = std::min(rows, kMaxQuantizedRows);
-    PlanWidening(arguments);
-  }
-  arguments.block_rows = BlockRowsFor(rows);
+  if (arguments.quantized.data != nullptr) PlanWidening(arguments);
+  // A router, whose outputs are fp32 and few, spreads its rows over the idle multiprocessors.
+  const int spare = MostClusters(arguments.tiling.spans, gpu) / arguments.tiling.tiles;
+  const bool spreads = arguments.fusion.epilogue == Epilogue::kStore &&
+                       product.out.dtype == DType::kFp32 && spare > 1;
+  arguments.block_rows = BlockRowsFor(CeilDiv(product.in.count, spreads ? spare : 1));
 }
 
 // With one span the tiles change no bit, so they can follow the batch. A block's time is that of
@@ -126,7 +129,6 @@ void ChooseUnsplitTiles(Arguments& arguments, const Gpu& gpu) {
   for (int outputs = kWarpgroupOutputs; outputs <= ProductTiling::kMaxOutputs;
        outputs += kWarpgroupOutputs) {
     for (const int block_rows : kBlockRows) {
-      if (arguments.quantized.data != nullptr && block_rows > kMaxQuantizedRows) break;
       const int tiles = CeilDiv(arguments.product.out_columns.count, outputs);
       const int time = CeilDiv(tiles * CeilDiv(rows, block_rows), gpu.multiprocessors) *
                        (kLeastSums + outputs * std::max(block_rows, kLeastRows));

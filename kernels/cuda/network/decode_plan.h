@@ -16,6 +16,9 @@ inline constexpr int kMaxSharedBytes = 227 * 1024;
 // The widths of wgmma in use.
 inline constexpr int kBlockRows[] = {8, 32, 64, 128};
 
+// With more rows, the sums leave a quantised product the registers for only one wgmma's weights.
+inline constexpr int kMostPipelinedRows = 64;
+
 inline constexpr int kLoadingThreads = 64;
 
 // More than 20 warps would leave too few registers for 128 rows.

@@ -1,6 +1,7 @@
 // The decode product (decode_product.cuh) of a QuantizedMatrix. The weights reach shared memory as
 // they are stored. Each lane widens and scales its own, and gives them to wgmma in registers.
-// The blocks of a patch have 16-bit weights in their stages, which wgmma reads there.
+// Rows that are not quantised (a MatrixPatch) have blocks of their own, in which wgmma reads 16-bit
+// weights from shared memory. Arguments::shifts explains how warpgroups can take turns.
 #include <utility>
 
 #include "kernels/cuda/network/decode_product.cuh"
@@ -24,15 +25,16 @@ using PatchInstruction =
     decltype(cute::SM90::GMMA::ss_op_selector<Half<Fp16>, Half<Fp16>, float, wgmma::Shape<Rows>>());
 
 // One of the two rows of weights that a lane gives to wgmma, through a stage. With `Grouped`, each
-// quarter of the stage may have a scale of its own.
-template <Encoding Format, bool Fp16, bool Grouped>
+// quarter of the stage may have a scale of its own. Without `Ahead`, it saves registers by loading
+// the second half of FP8 codes only when they are needed.
+template <Encoding Format, bool Fp16, bool Grouped, bool Ahead>
 class WeightRow {
  public:
   __device__ WeightRow(const std::byte* unit, int groups)
       : words_(reinterpret_cast<const uint4*>(unit) + threadIdx.x % 32),
         scales_(reinterpret_cast<const uint32_t*>(unit + kCodeBytes) + threadIdx.x % 32 / 4),
         groups_(groups),
-        loaded_{words_[0], kFp8 ? words_[32] : uint4{}} {
+        loaded_{words_[0], kFp8 && Ahead ? words_[32] : uint4{}} {
     widener_.SetScale(scales_[0]);
   }
 
@@ -41,6 +43,7 @@ class WeightRow {
     if (Grouped && pair > 0 && pair % 4 == 0) {
       widener_.SetScale(scales_[pair / 4 * groups_ / 4 * kUnitRows]);
     }
+    if (kFp8 && !Ahead && pair == 8) loaded_[1] = words_[32];
     const int word = pair / Widener::kPairsPerWord;
     const uint4& quad = loaded_[word / 4];
     const uint32_t words[] = {quad.x, quad.y, quad.z, quad.w};
@@ -192,9 +195,12 @@ class QuantizedSpan {
     if (turn.stage >= arguments_.stages) turn = {shift, turn.phase ^ 1};
   }
 
-  // Each box's weights are widened while wgmma has those of the box before.
+  // Up to kMostPipelinedRows, each box's weights are widened while wgmma has those of the box
+  // before. With more rows, a warpgroup waits for each wgmma, and the others fill its gaps.
   template <Encoding Format, bool Fp16, bool Grouped>
   __device__ __forceinline__ void Sum(int shift, float (&sums)[Rows / 2]) const {
+    constexpr bool kPipelined = Rows <= kMostPipelinedRows;
+    constexpr int kGroupSteps = kPipelined ? kBoxSteps : 1;
     // A warp past the tile's end repeats its last unit.
     const auto offset_of = [&](int unit) {
       return kInputBytes +
@@ -206,31 +212,32 @@ class QuantizedSpan {
     int previous = -1;
     for (int i = shift; i < count_; i += arguments_.shifts, Advance(turn, shift)) {
       control_.weights_loaded[turn.stage].wait(turn.phase);
-      WeightRow<Format, Fp16, Grouped> rows[] = {{Stage(turn) + offsets[0], matrix_.groups},
-                                                 {Stage(turn) + offsets[1], matrix_.groups}};
+      WeightRow<Format, Fp16, Grouped, kPipelined> rows[] = {
+          {Stage(turn) + offsets[0], matrix_.groups}, {Stage(turn) + offsets[1], matrix_.groups}};
       const uint64_t inputs = DescribeRows(Stage(turn));
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        uint32_t weights[kBoxSteps][4];
+      for (int first = 0; first < kBoxes * kBoxSteps; first += kGroupSteps) {
+        uint32_t weights[kGroupSteps][4];
 #pragma unroll
-        for (int j = 0; j < 4 * kBoxSteps; ++j) {
-          weights[j / 4][j % 4] = rows[j % 2].Take(box * 2 * kBoxSteps + j / 2);
+        for (int j = 0; j < 4 * kGroupSteps; ++j) {
+          weights[j / 4][j % 4] = rows[j % 2].Take(2 * first + j / 2);
           cute::warpgroup_fence_operand(weights[j / 4][j % 4]);
         }
-        if (box == 0) control_.inputs_loaded[turn.stage].wait(turn.phase);
+        if (first == 0) control_.inputs_loaded[turn.stage].wait(turn.phase);
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int step = 0; step < kBoxSteps; ++step) {
-          const uint32_t (&a)[4] = weights[step];
+        for (int step = first; step < first + kGroupSteps; ++step) {
+          const uint32_t (&a)[4] = weights[step - first];
+          const int offset = step / kBoxSteps * kBoxBytes + step % kBoxSteps * 32;
           [&]<int... I>(std::integer_sequence<int, I...>) {
-            Instruction<Fp16, Rows>::fma(a[0], a[1], a[2], a[3],
-                                         inputs + (box * kBoxBytes + step * 32) / 16, sums[I]...);
+            Instruction<Fp16, Rows>::fma(a[0], a[1], a[2], a[3], inputs + offset / 16, sums[I]...);
           }(std::make_integer_sequence<int, Rows / 2>{});
         }
         cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
-        if (box == 0 && previous >= 0) control_.consumed[previous].arrive();
+        cute::warpgroup_wait<kPipelined ? 1 : 0>();
+        if (kPipelined && first == 0 && previous >= 0) control_.consumed[previous].arrive();
       }
+      if (!kPipelined) control_.consumed[turn.stage].arrive();
       previous = turn.stage;
     }
     cute::warpgroup_wait<0>();
@@ -281,7 +288,10 @@ cudaError_t LaunchQuantized(const Arguments& arguments, Queue queue) {
   if (arguments.block_rows == kBlockRows[1]) {
     return LaunchFor<QuantizedSpan, kBlockRows[1]>(arguments, queue);
   }
-  return LaunchFor<QuantizedSpan, kMaxQuantizedRows>(arguments, queue);
+  if (arguments.block_rows == kBlockRows[2]) {
+    return LaunchFor<QuantizedSpan, kBlockRows[2]>(arguments, queue);
+  }
+  return LaunchFor<QuantizedSpan, kBlockRows[3]>(arguments, queue);
 }
 
 }  // namespace rondo::cuda::decode_product

@@ -5,9 +5,9 @@
 
 namespace rondo::cuda {
 
-// Of one block, and so of Epilogue::kConvolve. Widened weights take the registers that more would
-// need.
-inline constexpr int kMaxQuantizedRows = 64;
+// For Epilogue::kConvolve. With more rows, its few finishing threads are slower than a kernel
+// apart.
+inline constexpr int kMaxQuantizedConvolvedRows = 64;
 
 // What takes the place of a product's weight.
 struct QuantizedWeight {

@@ -20,7 +20,7 @@ std::vector<const Matrix*> OfEachExpert(const Experts& stage, Matrix Expert::* p
   return matrices;
 }
 
-// Without its pointers.
+// The layer's sizes and layouts, with no weights yet.
 ExpertsLayer ShapeOfExperts(const Experts& stage, DType dtype) {
   const bool gated = stage.experts.front().gated();
   return {.routing = stage.routing,
@@ -49,21 +49,20 @@ int64_t SharedWorkspaceBytes(const Network& network, int tokens) {
   return bytes;
 }
 
-// Each phase has its own product, as in a Project. The wide product has no fp32 outputs, and
-// cuBLASLt's one algorithm for any batch takes three times as long as this for a long prefill.
-absl::Status ScoreExperts(const Product& all, const Pass& pass) {
+// Computes the router's logits. Decode's rows and prefill's have a product each, as in a Project.
+// Prefill's is the unsplit decode kernel, because the wide product has no fp32 outputs, and
+// cuBLASLt takes three times as long for a long prefill.
+absl::Status ScoreExperts(const Product& all, const DeferredNorm& input_norm, const Pass& pass) {
   Product part = all;
   part.in.count = part.out.count = pass.fused_rows;
   if (part.in.count > 0) {
-    ABSL_RETURN_IF_ERROR(pass.gemm.Enqueue(part, pass.queue));
+    ABSL_RETURN_IF_ERROR(pass.gemm.Enqueue(part, pass.queue, {.input_norm = input_norm}));
   }
   part.in.data = all.in.At(pass.fused_rows, 0);
   part.out.data = all.out.At(pass.fused_rows, 0);
   part.in.count = part.out.count = all.in.count - pass.fused_rows;
   if (part.in.count == 0) return absl::OkStatus();
-  if (!HasDecodeProduct(all.in.dtype, pass.gpu) || all.in_columns.count % kColumnAlignment != 0) {
-    return pass.gemm.EnqueuePrefill(part, pass.queue);
-  }
+  if (!pass.gemm.CanFuse(part)) return pass.gemm.EnqueuePrefill(part, pass.queue);
   return Check(LaunchUnsplitProduct(part, pass.gpu, pass.queue), "multiply matrices");
 }
 
@@ -128,7 +127,7 @@ int64_t ExpertsBinder::MostBytes(const Network& network, int max_tokens) {
   return bytes;
 }
 
-absl::StatusOr<BoundStage> ExpertsBinder::Bind(const Experts& stage, const ProductFusion& fusion) {
+absl::StatusOr<BoundStage> ExpertsBinder::Bind(const Experts& stage, const FusedProduct& fused) {
   if (workspace_ == nullptr) {
     ABSL_ASSIGN_OR_RETURN(workspace_,
                           weights_.Reserve(SharedWorkspaceBytes(network_, max_tokens_)));
@@ -142,21 +141,27 @@ absl::StatusOr<BoundStage> ExpertsBinder::Bind(const Experts& stage, const Produ
   ABSL_ASSIGN_OR_RETURN(const ExpertsLayer layer,
                         AddExperts(stage, network_.dtype, weights_, progress_));
 
-  return [=, &fusion, in = stage.router_in,
-          workspace = workspace_](const Pass& pass) -> absl::Status {
-    const Rows logits = {DType::kFp32, workspace, stride, pass.rows.count};
-    ABSL_RETURN_IF_ERROR(ScoreExperts({router, nullptr, pass.rows, in, logits, {0, stride}}, pass));
-    ExpertsBatch batch = {.gpu = pass.gpu,
-                          .rows = pass.rows,
-                          .logits = logits,
-                          .places = pass.attention.places,
-                          .workspace = workspace + LogitsBytes(layer.routing, logits.count)};
-    if (fusion.epilogue == Epilogue::kAddToResidual) {
-      batch.normalize = fusion.normalize;
-      batch.normalize.residual = pass.residual;
-    }
-    return Check(LaunchExperts(layer, batch, pass.queue), "launch a kernel");
-  };
+  return
+      [=, &fused, in = stage.router_in, workspace = workspace_](const Pass& pass) -> absl::Status {
+        const ProductFusion& fusion = fused.fusion;
+        const Rows logits = {DType::kFp32, workspace, stride, pass.rows.count};
+        ABSL_RETURN_IF_ERROR(ScoreExperts({router, nullptr, pass.rows, in, logits, {0, stride}},
+                                          fusion.input_norm, pass));
+        ExpertsBatch batch = {.gpu = pass.gpu,
+                              .rows = pass.rows,
+                              .logits = logits,
+                              .places = pass.attention.places,
+                              .workspace = workspace + LogitsBytes(layer.routing, logits.count)};
+        if (fusion.input_norm.parts > 0) {
+          batch.input_norm = {fusion.input_norm, pass.residual, fused.input_norm_weight,
+                              pass.fused_rows};
+        }
+        if (fusion.epilogue == Epilogue::kAddToResidual) {
+          batch.normalize = fusion.normalize;
+          batch.normalize.residual = pass.residual;
+        }
+        return Check(LaunchExperts(layer, batch, pass.queue), "launch a kernel");
+      };
 }
 
 absl::StatusOr<BoundStage> ExpertsBinder::Bind(const ProjectHeads& stage) {

@@ -32,8 +32,8 @@ class ExpertsBinder {
   // Of the device's memory, beyond the weights as they are stored: scales, padding and workspace.
   static int64_t MostBytes(const Network& network, int max_tokens);
 
-  // The stage reads `fusion` as it runs.
-  absl::StatusOr<BoundStage> Bind(const Experts& stage, const ProductFusion& fusion);
+  // The stage reads `fused` as it runs.
+  absl::StatusOr<BoundStage> Bind(const Experts& stage, const FusedProduct& fused);
   absl::StatusOr<BoundStage> Bind(const ProjectHeads& stage);
 
  private:

@@ -50,6 +50,7 @@ bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
     prefill.output_norm = products_[index + 1].prefill.input_norm = {
         fusion.squares, arguments.weight, arguments.out.first, arguments.epsilon};
   }
+  products_[index + 1].input_norm_weight = arguments.weight;
   return true;
 }
 
@@ -80,7 +81,7 @@ bool Fusion::Note(size_t index, const ConvolveArguments& arguments, int64_t wind
   products_[index - 1].window_offset = window_offset;
   const bool quantized = std::get<Project>(network_.stages[index - 1]).weight.IsQuantized();
   products_[index - 1].convolved_rows =
-      quantized ? kMaxQuantizedRows : ProductFusion::kMaxConvolvedRows;
+      quantized ? kMaxQuantizedConvolvedRows : ProductFusion::kMaxConvolvedRows;
   return true;
 }
 
@@ -101,9 +102,9 @@ void Fusion::FusePrefill(size_t index, Epilogue epilogue) {
 
 // A short prefill with quantised weights takes the decode kernel, whose parts differ.
 bool Fusion::CanShareWideNorm(size_t index) const {
-  const auto& project = std::get<Project>(network_.stages[index]);
-  return HasWideProduct(network_.dtype, project.in, project.out, gpu_) &&
-         !project.weight.IsQuantized();
+  const auto* project = std::get_if<Project>(&network_.stages[index]);
+  return project != nullptr && HasWideProduct(network_.dtype, project->in, project->out, gpu_) &&
+         !project->weight.IsQuantized();
 }
 
 DeferredNorm Fusion::Defer(size_t index, int parts, int columns, float epsilon) {

@@ -19,6 +19,7 @@ struct FusedProduct {
   int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.
   int convolved_rows = 0;     // The most rows of a batch whose convolution it runs.
   WideFusion prefill;         // Its residual is left out, and its squares are those of row 0.
+  const float* input_norm_weight = nullptr;  // Only Experts need it: see InputNorm.
 };
 
 // Carries out PlanFusion: hands the arguments of each fused stage to the kernels that take it on.

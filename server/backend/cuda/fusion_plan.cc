@@ -127,8 +127,21 @@ class FusionPlanner {
   // Whether the norm that a stage writes to `out` can be left to a product that follows it.
   bool CanDefer(Columns out, int parts, size_t index) const {
     const Project* next = ProjectAt(index + 1);
-    return network_.dtype == DType::kBf16 && parts <= DeferredNorm::kMaxParts && next != nullptr &&
-           Same(next->in, out) && IsDead(out, index + 1);
+    return next != nullptr && Same(next->in, out) && SuitsDeferredNorm(out, parts, index);
+  }
+
+  // The same for Experts, which can finish only a norm of the residual.
+  bool CanDeferToExperts(Columns out, int parts, size_t index) const {
+    if (index + 1 == network_.stages.size() || out.count % kColumnAlignment != 0) return false;
+    const auto* next = std::get_if<Experts>(&network_.stages[index + 1]);
+    return next != nullptr && Same(next->in, out) && Same(next->router_in, out) &&
+           SuitsDeferredNorm(out, parts, index);
+  }
+
+  // Whether a norm fits a DeferredNorm, and no stage after the next reads it.
+  bool SuitsDeferredNorm(Columns out, int parts, size_t index) const {
+    return network_.dtype == DType::kBf16 && parts <= DeferredNorm::kMaxParts &&
+           IsDead(out, index + 1);
   }
 
   static Fused Plan(const Project& project, const Convolve& convolve) {
@@ -180,7 +193,9 @@ class FusionPlanner {
     const int parts =
         ProductTiling::For(project.out.count, project.in.count, Epilogue::kAddToResidual, gpu_)
             .NormParts();
-    return CanDefer(norm.out, parts, index) ? Fused::kIntoBoth : Fused::kNo;
+    const bool defers =
+        CanDefer(norm.out, parts, index) || CanDeferToExperts(norm.out, parts, index);
+    return defers ? Fused::kIntoBoth : Fused::kNo;
   }
 
   Fused Plan(const Experts& mixture, const Normalize& norm, size_t index) const {

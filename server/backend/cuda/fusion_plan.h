@@ -15,9 +15,10 @@ enum class Fused {
   //   Project, Convolve   Project, Modulate (SwiGLU)   Recur, Modulate (a norm of each head)
   //   Experts, Normalize   Project, Normalize (that only adds)   Project, Pointwise, Pointwise
   kIntoPrevious,
-  // It is a DeferredNorm, which the stage before starts and the Project after finishes:
+  // It is a DeferredNorm, which the stage before starts and the stage after finishes:
   //
   //   Project, Normalize, Project   Recur, Modulate (one norm of all heads), Project
+  //   Project, Normalize, Experts
   kIntoBoth,
 };
 

@@ -39,10 +39,8 @@ absl::Status QuantizedGemm::EnqueuePrefill(Product product, Queue queue,
       .gate = {.in = {out.first + half, half},
                .out = out.first + half,
                .activation = Activation::kSilu},
-      .normalize = {.residual = fusion.residual, .addend_scale = 1, .out = out}};
-  // The two products would round a scaled addend differently.
-  if (product.in.count <= kMaxUnsplitRows && fusion.addend_scale == 1 &&
-      matrix_.patches.size() <= 1 &&
+      .normalize = {.residual = fusion.residual, .addend_scale = fusion.addend_scale, .out = out}};
+  if (product.in.count <= kMaxUnsplitRows && matrix_.patches.size() <= 1 &&
       HasWideProduct(product.in.dtype, product.in_columns, out, gemm_.gpu()) &&
       CanReadCodes(product, unsplit)) {
     return Check(LaunchUnsplitProduct(Weight(), product, unsplit, gemm_.gpu(), queue),
@@ -56,13 +54,11 @@ QuantizedWeight QuantizedGemm::Weight() const {
   return {matrix_.codes, matrix_.patches.empty() ? MatrixPatch{} : matrix_.patches.front()};
 }
 
-// A patch's outputs may come after the epilogue, which so must only store them. A fused convolution
-// counts even in a batch that is too large for the epilogue to run it.
+// A second patch has a product of its own, after the epilogue has run. So the epilogue must only
+// store a patch's outputs, and not convolve them. That holds even in a batch too large to fuse its
+// convolution, because the answer decides the bits and so must not depend on the batch.
 bool QuantizedGemm::CanReadCodes(const Product& product, const ProductFusion& fusion) const {
-  if (!HasDecodeProduct(product.in.dtype, gemm_.gpu()) ||
-      product.in_columns.count % kColumnAlignment != 0 || !matrix_.codes.has_fragments) {
-    return false;
-  }
+  if (!gemm_.CanFuse(product) || !matrix_.codes.has_fragments) return false;
   const bool stores = fusion.epilogue == Epilogue::kStore || fusion.epilogue == Epilogue::kConvolve;
   const Columns convolved = fusion.convolve.windows.in;
   return std::ranges::all_of(matrix_.patches, [&](const MatrixPatch& patch) {

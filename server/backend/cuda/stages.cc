@@ -264,7 +264,7 @@ class Binder {
 
   absl::StatusOr<BoundStage> operator()(const ProjectHeads& stage) { return experts_.Bind(stage); }
   absl::StatusOr<BoundStage> operator()(const Experts& stage) {
-    return experts_.Bind(stage, fusion_.OfProject(index_).fusion);
+    return experts_.Bind(stage, fusion_.OfProject(index_));
   }
 
  private:
