@@ -102,6 +102,9 @@ std::vector<Case> AllCases() {
   const OperatorSpec mamba3 = Spec(Family::kMamba3, 1, 64);
   AddDecode(cases, Spec(Family::kRwkv7, 64, 64));
   AddDecode(cases, mamba3);
+  OperatorSpec multi_input = mamba3;
+  multi_input.mimo_rank = 4;
+  AddDecode(cases, multi_input);
   AddDraft(cases, gdn);
   AddDraft(cases, ssd);
 
@@ -123,8 +126,6 @@ std::vector<Case> AllCases() {
   AddKdaPrefill(cases, Gate::kBounded);
   AddPrefill(cases, Spec(Family::kGla, 32, 32), 8, 1024);
   AddPrefill(cases, Spec(Family::kSimpleGla, 32, 32), 8, 1024);
-  OperatorSpec multi_input = mamba3;
-  multi_input.mimo_rank = 4;
   AddPrefill(cases, multi_input, 8, 1024);
   const OperatorSpec olmo = test::MakeSpec(Family::kGdn, DType::kBf16, 30, 30, 96, 192);
   AddPrefill(cases, olmo, 1, 8192);
