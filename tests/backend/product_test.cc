@@ -145,7 +145,7 @@ TEST_F(ProductTest, AFusedActivationHasTheBitsOfItsOwnKernel) {
     std::vector<uint16_t> bits(kWidth);
     const cuda::DeviceArray<std::byte> row = upload(bits);
     const cuda::Rows rows = {dtype, row.get(), kWidth, 1};
-    cuda::ProductFusion fusion = {};
+    cuda::ProductFusion fusion = {.may_activate = fused};
     if (fused) fusion.activations.front() = stage;
     EXPECT_EQ(cuda::LaunchDecodeProduct(
                   {weight.get(), bias.get(), rows, {0, kOut.first}, rows, kOut}, fusion, gpu, {}),

@@ -124,7 +124,7 @@ class Span {
 cudaError_t Launch(const Arguments& arguments, Queue queue) {
   static_assert(ProductFusion::kMaxActivatedRows == kBlockRows[0]);
   if (arguments.block_rows == kBlockRows[0]) {
-    return arguments.fusion.activations.front().columns.count > 0
+    return arguments.fusion.may_activate
                ? LaunchFor<Span, kBlockRows[0], /*Activates=*/true>(arguments, queue)
                : LaunchFor<Span, kBlockRows[0]>(arguments, queue);
   }

@@ -82,14 +82,13 @@ __device__ __forceinline__ void LeaveSums(const Arguments& arguments, float (&su
   }
 }
 
-// Activations have a kernel of their own, with no other epilogue. In the usual kernel their code
-// slows every model by 1% to 2%, even where it never runs.
+// Only one instantiation has activations. Their code slows a model by about 2%, even if it never
+// runs.
 template <bool Activates, int Rows>
 __device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
-  if constexpr (Activates) return FinishByStoring<true>(finisher);
   switch (finisher.arguments().fusion.epilogue) {
     case Epilogue::kStore:
-      return FinishByStoring<false>(finisher);
+      return FinishByStoring<Activates>(finisher);
     case Epilogue::kSummarize:
       return FinishBySummarizing(finisher);
     case Epilogue::kConvolve:

@@ -75,10 +75,13 @@ struct ProductFusion {
   NormalizeArguments normalize;
   float* squares;  // For `normalize`.
   PredictArguments predict;
-  // With dense weights and up to kMaxActivatedRows rows, Epilogue::kStore first runs these on
-  // 16-bit outputs, with the bits of LaunchTransform. They do not overlap, and empty ones come
-  // last.
+  // With `may_activate`, dense weights and up to kMaxActivatedRows rows, Epilogue::kStore first
+  // runs these on 16-bit outputs, with the bits of LaunchTransform. They do not overlap, and may be
+  // empty.
   std::array<Pointwise, kMaxActivations> activations = {};
+  // It picks another kernel. A change of kernel costs over a microsecond, so a network sets this
+  // for all of its products or for none.
+  bool may_activate = false;
 };
 
 // Whether a GPU has the kernel for a dtype: 16-bit inputs, on Hopper.

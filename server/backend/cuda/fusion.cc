@@ -90,6 +90,7 @@ bool Fusion::Note(size_t index, const Transform& stage) {
   size_t product = index - 1;
   while (plan_[product] != Fused::kNo) --product;
   products_[product].fusion.activations.at(index - 1 - product) = std::get<Pointwise>(stage.kind);
+  for (FusedProduct& each : products_) each.fusion.may_activate = true;
   return true;
 }
 
