@@ -14,7 +14,7 @@
 namespace rondo::test {
 namespace {
 
-class CudaWindowTest : public testing::Test {
+class CudaChunkScanTest : public testing::Test {
   void SetUp() override { NeedGpu(); }
 
  protected:
@@ -29,9 +29,9 @@ class CudaWindowTest : public testing::Test {
   }
 };
 
-// Too short to split in time, and too few heads to fill the GPU: they are prepared ahead, in
-// windows. In a crowd they are not.
-TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
+// Too short to split in time, and too few heads to fill the GPU: they are prepared ahead, a range
+// of chunks at a time. In a crowd they are not.
+TEST_F(CudaChunkScanTest, SeveralRangesOfKda) {
   const OperatorSpec spec = TunedSpec(Family::kKda, DType::kFp16, 2, 16);
   Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 6, .batch_tokens = 4000});
   const Tokens tokens(spec, 2400, 2);
@@ -48,17 +48,37 @@ TEST_F(CudaWindowTest, SeveralWindowsOfKda) {
   }
 }
 
-TEST_F(CudaWindowTest, SeveralWindowsOfGdn) {
+TEST_F(CudaChunkScanTest, SeveralRangesOfGdn) {
   ExpectSameBitsBesideAShortRun(TunedSpec(Family::kGdn, DType::kFp16, 2, 32), 7500);
 }
 
-TEST_F(CudaWindowTest, SeveralWindowsOfRwkv7) {
+TEST_F(CudaChunkScanTest, SeveralRangesOfRwkv7) {
   ExpectSameBitsBesideAShortRun(TunedSpec(Family::kRwkv7, DType::kFp16, 2, 32), 3000);
+}
+
+// With 132 multiprocessors, the crowd's 320 heads run as 132 pairs, and then as 56 single heads in
+// a second launch. The two launches divide the last run between them.
+TEST_F(CudaChunkScanTest, PairsOfSsdHeadsHaveTheBitsOfSingleOnes) {
+  const OperatorSpec spec = TunedSpec(Family::kSsd, DType::kBf16, 1, 80);
+  Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 5, .batch_tokens = 1400});
+  const Tokens tokens(spec, 330, 2);
+  const std::vector<int> lengths = {330, 320, 100, 70};
+  std::vector<Rig::Run> crowd;
+  crowd.reserve(lengths.size());
+  for (int run = 0; run < 4; ++run)
+    crowd.push_back({Rig::kZeros, run, tokens.Slice(0, lengths[run])});
+  const std::vector<Bytes> outputs = rig.Advance(Phase::kPrefill, crowd);
+  EXPECT_TRUE(
+      rig.MatchesReference({}, crowd[3].tokens, outputs[3], 3, rig.ToleranceOf(Phase::kPrefill)));
+  for (int run = 0; run < 4; ++run) {
+    EXPECT_TRUE(rig.Prefill(Rig::kZeros, 4, crowd[run].tokens) == outputs[run]) << run;
+    EXPECT_TRUE(rig.Export(4) == rig.Export(run)) << run;
+  }
 }
 
 // A chunk whose keys repeat takes other steps. Alone, this run is prepared ahead. In the crowd it
 // is not, and a block takes two bands.
-TEST_F(CudaWindowTest, SomeKeysRepeat) {
+TEST_F(CudaChunkScanTest, SomeKeysRepeat) {
   constexpr int kCrowd = 20;
   for (const Family family : kErasingFamilies) {
     for (const DType dtype : {DType::kBf16, DType::kFp16}) {
@@ -81,7 +101,7 @@ TEST_F(CudaWindowTest, SomeKeysRepeat) {
 }
 
 // `kda` and `gdn` are split in time.
-TEST_F(CudaWindowTest, AKeyRepeatsForThousandsOfTokens) {
+TEST_F(CudaChunkScanTest, AKeyRepeatsForThousandsOfTokens) {
   for (const Family family : kErasingFamilies) {
     const OperatorSpec spec = WithLogGate(family);
     Rig rig(Device::kCuda, WithParallelKeys(spec), {.batch_tokens = 2200});

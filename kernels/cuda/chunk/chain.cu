@@ -13,9 +13,10 @@ constexpr int kParts = 4;
 constexpr int kPartSize = kMaxKeyDim / kParts;
 constexpr int kRowsOfThread = kRows / kParts;
 
-struct Share {
-  float transition[kPartSize];
-  float response[kRowsOfThread];
+// What a thread needs of one summary.
+struct SummaryPart {
+  float transition[kPartSize];    // Of M.
+  float response[kRowsOfThread];  // Of E.
 };
 
 __global__ void __launch_bounds__(kMaxKeyDim* kParts) Chain(const Batch batch, const Split split) {
@@ -31,23 +32,23 @@ __global__ void __launch_bounds__(kMaxKeyDim* kParts) Chain(const Batch batch, c
 
   const auto load = [&](int span) {
     const float* summary = SummaryOf(batch, split, span, head) + column;
-    Share share = {};
-    if (is_padding) return share;
+    SummaryPart mine = {};
+    if (is_padding) return mine;
 #pragma unroll
     for (int i = 0; i < kPartSize; ++i) {
-      share.transition[i] = summary[(value_dim + part * kPartSize + i) * pitch];
+      mine.transition[i] = summary[(value_dim + part * kPartSize + i) * pitch];
     }
 #pragma unroll
     for (int r = 0; r < kRowsOfThread; ++r)
-      share.response[r] = summary[(own_row % value_dim + r) * pitch];
-    return share;
+      mine.response[r] = summary[(own_row % value_dim + r) * pitch];
+    return mine;
   };
   const auto publish = [&](int span, int r, float value) {
     state[part * kRowsOfThread + r][column] = value;
-    if (!is_padding) StartOf(batch, span)[(own_row + r) * pitch + column] = value;
+    if (!is_padding) SpanStart(batch, span)[(own_row + r) * pitch + column] = value;
   };
 
-  Share next = load(0);
+  SummaryPart next = load(0);
   const Slot initial = batch.SegmentAt(0).read_slot;
   for (int r = 0; r < kRowsOfThread; ++r) {
     publish(0, r,
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(kMaxKeyDim* kParts) Chain(const Batch batch, c
                 : StateIn(batch.pool, initial)[(own_row + r) * pitch + column]);
   }
   for (int span = 1; span < split.spans; ++span) {
-    const Share share = next;
+    const SummaryPart mine = next;
     if (span + 1 < split.spans) next = load(span);
     __syncthreads();
 #pragma unroll
@@ -64,13 +65,13 @@ __global__ void __launch_bounds__(kMaxKeyDim* kParts) Chain(const Batch batch, c
       float sum = 0;
 #pragma unroll
       for (int i = 0; i < kPartSize; ++i)
-        sum += state[r][part * kPartSize + i] * share.transition[i];
+        sum += state[r][part * kPartSize + i] * mine.transition[i];
       sums[part][r][column] = sum;
     }
     __syncthreads();
 #pragma unroll
     for (int r = 0; r < kRowsOfThread; ++r) {
-      float sum = share.response[r];
+      float sum = mine.response[r];
 #pragma unroll
       for (const auto& partial : sums) sum += partial[part * kRowsOfThread + r][column];
       publish(span, r, sum);

@@ -1,4 +1,5 @@
-// Q K^T and K K^T under a decay for each channel, for gates of any size.
+// Prepares a chunk of `kda` or `gla`: Q K^T and K K^T under a decay for each channel, for gates of
+// any size.
 //
 // The factor exp(G_i - G_j) differs by channel, so it has to be shared out between row i and column
 // j before the product. exp(G_i) and exp(-G_j) would overflow. Instead, halve the chunk again and
@@ -10,11 +11,20 @@
 // blocks then meet through shared memory.
 #pragma once
 
+#include "kernels/cuda/chunk/delta.cuh"
+#include "kernels/cuda/chunk/repeats.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
 #include "kernels/cuda/quick_gates.cuh"
 
 namespace rondo::cuda::chunk {
 namespace internal {
+
+// The decayed products. Only `kda` has the last two.
+struct Products {
+  Accumulator scores;       // Q K^T.
+  Accumulator gram;         // K K^T.
+  RowValues query_squares;  // A thread's share of each row's sum of squares.
+};
 
 __device__ __forceinline__ float2 ShuffleXor(float2 pair, int lanes) {
   return {__shfl_xor_sync(~0U, pair.x, lanes), __shfl_xor_sync(~0U, pair.y, lanes)};
@@ -25,7 +35,7 @@ __device__ __forceinline__ Fragment Scaled(const Fragment& x, Factor factor) {
   return MakeFragment([&](int p) { return Unpack(x.pairs[p]) * factor(p); });
 }
 
-// The second term of that.
+// What Scaled rounds away.
 template <typename Factor>
 __device__ __forceinline__ Fragment ScaledRemainder(const Fragment& x, Factor factor) {
   return MakeFragment([&](int p) { return Remainder(Unpack(x.pairs[p]) * factor(p)); });
@@ -34,15 +44,15 @@ __device__ __forceinline__ Fragment ScaledRemainder(const Fragment& x, Factor fa
 // An 8 x 8 square of both products.
 struct Square {
   float2 scores;
-  float2 overlaps;
+  float2 gram;
 
   // Adds rows `row_half` of q and k times rows `column_half` of `columns`. q and k are stacked
   // into one operand, since only the squares on the diagonal are wanted.
   __device__ __forceinline__ void Add(const Fragment& q, const Fragment& k, const Fragment& columns,
                                       int row_half, int column_half) {
     const int h = row_half;
-    MultiplyHalf(scores, overlaps, {q.pairs[h], k.pairs[h], q.pairs[h + 2], k.pairs[h + 2]},
-                 columns, column_half);
+    MultiplyHalf(scores, gram, {q.pairs[h], k.pairs[h], q.pairs[h + 2], k.pairs[h + 2]}, columns,
+                 column_half);
   }
 };
 
@@ -56,7 +66,7 @@ struct DiagonalBlock {
   __device__ __forceinline__ float2 Pair(int p, float2 Square::* matrix) const {
     if (p == 1) return across_eights.*matrix;
     if (p == 2) return {};
-    const unsigned lane = Fresh(Lane());
+    const unsigned lane = NoHoist(Lane());
     const int row = lane / 4;
     const auto entry = [&](int column, float float2::* part) {
       float value = same_token[p / 2].*matrix.*part;
@@ -93,13 +103,11 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, G
                                                      float rate, int tokens, int slab,
                                                      Stage<T>& stage, ChannelScratch& scratch,
                                                      DiagonalBlock& diagonal, Products& products) {
+  const int lane = NoHoist(Lane());
   const Fragment g = LoadSlab(stage.gates, Warp(), slab);
   const Fragment q = T::kOutputs ? LoadSlab(stage.queries, Warp(), slab) : Fragment{};
   const Fragment k = LoadSlab(stage.keys, Warp(), slab);
-  if constexpr (T::kDelta) {
-    AddSquares(products.query_squares, q);
-    AddSquares(products.key_squares, k);
-  }
+  if constexpr (T::kDelta && T::kOutputs) AddSquares(products.query_squares, q);
   float2 logs[4];
 #pragma unroll
   for (int p = 0; p < 4; ++p) {
@@ -131,7 +139,7 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, G
     float2 log = logs[p] + logs[p + 1];
 #pragma unroll
     for (int lanes = 4; lanes < 32; lanes *= 2) log = log + ShuffleXor(log, lanes);
-    if (Lane() < 4) at_channel(scratch.block_log_decay, p) = log;
+    if (lane < 4) at_channel(scratch.block_log_decay, p) = log;
   }
 
   const auto decayed_q = [&] {
@@ -143,8 +151,8 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, G
     const Fragment level_q = decayed_q();
     const Fragment level_k = Scaled(k, key_factor);
     add(level_q, level_k, level_k);
-    // Always taken. Without a branch, the assembler mixes the levels and runs out of registers.
-    if (TwoTerms && Fresh(tokens) > 0) {
+    if (TwoTerms) {
+      FenceSchedule();  // Otherwise ptxas mixes the levels, and runs out of registers.
       const Fragment k_remainder = ScaledRemainder(k, key_factor);
       add(level_q, level_k, k_remainder);
       add(ScaledRemainder(q, [&](int p) { return before[p]; }), k_remainder, level_k);
@@ -158,7 +166,7 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, G
 #pragma unroll
   for (int level = 0; level < 3; ++level) {
     const int lanes = 4 << level;
-    const bool later = (Lane() & lanes) != 0;
+    const bool later = (lane & lanes) != 0;
     const auto to_boundary = [&](int p) { return later ? before[p] : after[p]; };
     multiply(to_boundary, [&](const auto&... terms) {
       diagonal.within_eight[level][0].Add(terms..., 0, 0);
@@ -183,7 +191,7 @@ __device__ __forceinline__ void DecaySlabWithinBlock(const OperatorSpec& spec, G
   for (int p = 0; p < 4; p += 2) {
     before[p + 1] = before[p + 1] * whole[p];
     after[p] = after[p] * whole[p + 1];
-    if (Lane() < 4) at_channel(scratch.block_decay, p) = whole[p] * whole[p + 1];
+    if (lane < 4) at_channel(scratch.block_decay, p) = whole[p] * whole[p + 1];
   }
 
   if (T::kOutputs) StoreSlab(decayed_q(), stage.queries, slab);
@@ -205,7 +213,7 @@ __device__ __forceinline__ void DecaySlabAcrossBlocks(int slab, Stage<T>& stage,
   for (int block = Block - 1; block >= 0; --block) {
     const Fragment columns = LoadSlab(stage.keys, block, slab);
     if (T::kOutputs) MultiplyBlocks(&products.scores.pairs[4 * block], q, columns);
-    if (T::kDelta) MultiplyBlocks(&products.overlaps.pairs[4 * block], k, columns);
+    if (T::kDelta) MultiplyBlocks(&products.gram.pairs[4 * block], k, columns);
     DecayOver(scratch, block, slab, earlier);
     q = MakeFragment([&](int p) { return Unpack(block_q.pairs[p]) * earlier[p / 2]; });
     k = MakeFragment([&](int p) { return Unpack(block_k.pairs[p]) * earlier[p / 2]; });
@@ -217,7 +225,7 @@ __device__ __forceinline__ void DecaySlabAcrossBlocks(int slab, Stage<T>& stage,
   }
 }
 
-// Adds what the function above will lose by rounding the columns, and q.
+// Adds what DecaySlabAcrossBlocks will lose by rounding its columns and q.
 template <int Block, typename T>
 __device__ __forceinline__ void AddRemaindersAcrossBlocks(int slab, Stage<T>& stage,
                                                           ChannelScratch& scratch,
@@ -229,7 +237,7 @@ __device__ __forceinline__ void AddRemaindersAcrossBlocks(int slab, Stage<T>& st
 #pragma unroll
   for (int block = Block - 1; block >= 0; --block) {
     const Fragment remainders = LoadSlab(stage.key_remainders, block, slab);
-    MultiplyBlocks(&products.overlaps.pairs[4 * block], Scaled(k, factor), remainders);
+    MultiplyBlocks(&products.gram.pairs[4 * block], Scaled(k, factor), remainders);
     if constexpr (T::kOutputs) {
       float2* scores = &products.scores.pairs[4 * block];
       MultiplyBlocks(scores, Scaled(q, factor), remainders);
@@ -240,20 +248,16 @@ __device__ __forceinline__ void AddRemaindersAcrossBlocks(int slab, Stage<T>& st
   }
 }
 
-// A copy for each warp has no branches, so its loads all start early.
+// Completes the rows of both products that warp `Block` has.
 template <int Block, typename T>
-__device__ __forceinline__ void FinishBlock(int slabs, const DiagonalBlock& diagonal, bool repeats,
-                                            Stage<T>& stage, ChannelScratch& scratch,
-                                            Products& products) {
-  if constexpr (Block + 1 < kBlocks) {
-    if (Warp() != Block)
-      return FinishBlock<Block + 1>(slabs, diagonal, repeats, stage, scratch, products);
-  }
+__device__ __forceinline__ void CompleteRowOfBlocks(int slabs, const DiagonalBlock& diagonal,
+                                                    bool repeats, Stage<T>& stage,
+                                                    ChannelScratch& scratch, Products& products) {
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) {
     const bool mine = p / 4 == Block;
     products.scores.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::scores) : float2{};
-    products.overlaps.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::overlaps) : float2{};
+    products.gram.pairs[p] = mine ? diagonal.Pair(p % 4, &Square::gram) : float2{};
   }
   if constexpr (T::kDelta) {
 #pragma unroll 1
@@ -264,10 +268,6 @@ __device__ __forceinline__ void FinishBlock(int slabs, const DiagonalBlock& diag
   for (int slab = 0; slab < slabs; ++slab)
     DecaySlabAcrossBlocks<Block>(slab, stage, scratch, products);
 }
-
-}  // namespace internal
-
-using internal::DiagonalBlock;
 
 // The first of three steps. No warp may still be using `scratch`. If keys repeat (repeats.cuh), the
 // products' factors have two terms.
@@ -280,8 +280,8 @@ __device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& s
   const auto within_block = [&](Gate gate, auto two_terms) {
 #pragma unroll 1
     for (int slab = 0; slab < SlabsOf<T>(spec); ++slab) {
-      internal::DecaySlabWithinBlock<two_terms.value>(spec, gate, rate, tokens, slab, stage,
-                                                      scratch, diagonal, products);
+      DecaySlabWithinBlock<two_terms.value>(spec, gate, rate, tokens, slab, stage, scratch,
+                                            diagonal, products);
     }
   };
   if (T::kDelta && repeats) {
@@ -301,7 +301,7 @@ __device__ __forceinline__ DiagonalBlock DecayWithinBlocks(const OperatorSpec& s
   return diagonal;
 }
 
-// The second completes the products, decayed and lower-triangular. It leaves Q * exp(G) in the
+// The second step completes the products, decayed and lower-triangular. It leaves Q * exp(G) in the
 // stage's queries, K * exp(G) in its gates, and exp(G_C) in its chunk_decay.
 template <typename T>
 __device__ __forceinline__ void DecayAcrossBlocks(const OperatorSpec& spec,
@@ -314,7 +314,9 @@ __device__ __forceinline__ void DecayAcrossBlocks(const OperatorSpec& spec,
 #pragma unroll
   for (const auto& block : scratch.block_log_decay) log_decay += block[Thread()];
   stage.chunk_decay[Thread()] = Thread() < T::KeyDim(spec) ? Exp2(log_decay) : 0;
-  internal::FinishBlock<0>(SlabsOf<T>(spec), diagonal, repeats, stage, scratch, products);
+  SpecializeByWarp([&](auto warp) {
+    CompleteRowOfBlocks<warp.value>(SlabsOf<T>(spec), diagonal, repeats, stage, scratch, products);
+  });
 }
 
 // The last step leaves K * exp(G_C - G) in the stage's keys. Every warp must have finished the
@@ -331,12 +333,73 @@ __device__ __forceinline__ void DecayKeysToEnd(const OperatorSpec& spec, Stage<T
     float2 later[2] = {{1, 1}, {1, 1}};
 #pragma unroll
     for (int block = 1; block < kBlocks; ++block) {
-      if (block > Warp()) internal::DecayOver(scratch, block, slab, later);
+      if (block > Warp()) DecayOver(scratch, block, slab, later);
     }
-    internal::StoreKeys(stage, slab, [&](int p) {
+    StoreKeys(stage, slab, [&](int p) {
       const float2 key = Unpack(keys.pairs[p]);
       return (T::kDelta ? key + Unpack(remainders.pairs[p]) : key) * later[p / 2];
     });
+  }
+}
+
+// Puts the keys' inverse norms into key_scale, and returns whether keys repeat, which `kda` must
+// know before it decays them. Synchronises the warpgroup.
+template <typename T>
+__device__ __forceinline__ bool MeasureKeys(Stage<T>& stage) {
+  Accumulator gram;
+  BeginProducts();
+  MultiplyTransposed(gram, stage.keys, stage.keys);
+  CommitProducts();
+  WaitProducts(gram);
+  const RowValues norms = InverseNorms(DiagonalOf(gram));
+  StoreRows(norms, stage.heads[0].key_scale);
+  const RowValues beta = LoadRows(stage.heads[0].beta);
+  WeighGram(gram, beta, norms);
+  return SyncWarpgroupOr(HasRepeats(gram, beta));
+}
+
+}  // namespace internal
+
+// Calls `start_next_preparer` once the part that is heaviest in arithmetic is over.
+template <typename T, typename StartNextPreparer>
+__device__ __forceinline__ void PrepareChannelDecay(const OperatorSpec& spec, float rate,
+                                                    int tokens, Stage<T>& stage,
+                                                    ChannelScratch& scratch,
+                                                    StartNextPreparer start_next_preparer) {
+  internal::Products products;
+  products.query_squares = {};
+  bool repeats = false;
+  if constexpr (T::kDelta) repeats = internal::MeasureKeys(stage);
+  const internal::DiagonalBlock diagonal =
+      internal::DecayWithinBlocks(spec, rate, tokens, repeats, stage, scratch, products);
+  start_next_preparer();
+  internal::DecayAcrossBlocks(spec, diagonal, repeats, stage, scratch, products);
+
+  // DecayKeysToEnd needs a barrier on each side. With the delta rule, the steps around it have
+  // them.
+  if constexpr (T::kDelta) {
+    HeadVectors& vectors = stage.heads[0];
+    if constexpr (T::kOutputs) {
+      const RowValues norms = InverseNorms(SumOverRows(products.query_squares));
+      StoreRows(LoadRows(vectors.query_scale) * norms, vectors.query_scale);
+      ScaleRows(products.scores, norms * spec.q_scale);
+      ComputeNow(products.scores);
+    }
+    const RowValues beta = LoadRows(vectors.beta);
+    const RowValues norms = LoadRows(vectors.key_scale);
+    WeighGram(products.gram, beta, norms);
+    InvertUnitLower<T>(products.gram, stage.inverse.scratch);
+    ScaleRows(products.gram, beta * norms);
+    internal::DecayKeysToEnd(spec, stage, scratch);
+    StoreMatrices(products.gram, products.scores, repeats, stage);
+  } else {
+    if constexpr (T::kOutputs) {
+      Store(MakeOperand([&](int p) { return products.scores.pairs[p] * spec.q_scale; }),
+            stage.scores[0]);
+    }
+    SyncWarpgroup();
+    internal::DecayKeysToEnd(spec, stage, scratch);
+    SyncWarpgroup();
   }
 }
 

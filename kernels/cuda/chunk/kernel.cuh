@@ -10,13 +10,13 @@
 //   O = (Q exp G) S^T + P U
 //   S = S exp(G_C) + U^T (K exp(G_C - G))
 //
-// erase.cuh and trapezoid.cuh say how `rwkv7` and `mamba3` differ, and repeats.cuh how a chunk does
-// whose keys repeat.
+// rwkv7.cuh and trapezoid.cuh say how `rwkv7` and `mamba3` differ. repeats.cuh says what changes in
+// a chunk whose keys repeat.
 //
 // Work. A block takes one or two bands of 64 rows of S through a whole segment. Its warpgroups form
-// a pipeline over a ring of stages: one loads (load.cuh), one finds P and T (prepare.cuh), and one
-// for each band runs the last three lines (scan.cuh). Rows of S are independent, so the number of
-// bands in a block changes no bit.
+// a pipeline over a ring of stages: one loads and stores (load.cuh), one or two find P and T
+// (prepare.cuh), and one for each band computes U, O and S (scan.cuh). Rows of S are independent,
+// so the number of bands in a block changes no bit.
 //
 // Precision. Products take bf16 and accumulate in fp32; S itself is never rounded, only its copy as
 // an operand. T and the decayed keys of `kda` are sums of two terms. No exponent is ever positive,
@@ -40,7 +40,7 @@ namespace rondo::cuda::chunk {
 template <typename T>
 inline constexpr int kThreads = (1 + T::kPreparers + T::kBands) * kWarpgroup;
 
-// Registers a thread, by role.
+// Registers for each thread, by its warpgroup's role.
 struct Registers {
   int load;
   int prepare;
@@ -49,7 +49,7 @@ struct Registers {
 
 template <typename T>
 constexpr Registers RegistersOf() {
-  if (T::kCramped) return {.load = 32, .prepare = 64, .scan = 160};
+  if (T::kFewRegisters) return {.load = 32, .prepare = 64, .scan = 160};
   if (T::kPreparers == 2 && T::kErases) return {.load = 24, .prepare = 160, .scan = 168};
   if (T::kPreparers == 2 && T::kTrapezoid) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kPreparers == 2 && !T::kChannelDecay) return {.load = 32, .prepare = 136, .scan = 208};
@@ -75,42 +75,50 @@ __device__ __forceinline__ void SetRegisters() {
   }
 }
 
+// Whether the launch runs beside the one ahead of it. See ChunkScan.
+template <typename T>
+constexpr bool IsSecondLaunch(const Arguments& arguments) {
+  return !T::kPrepares || (T::kFamily == Family::kSsd && arguments.first_band > 0);
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads<T>, 1)
     ChunkScan(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte memory[];
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(memory);
   const Batch& batch = arguments.batch;
-  if (T::kScans) AdmitSuccessor();
+  // kScanOnly runs beside kPrepareOnly, and single heads beside the pairs of heads that they
+  // follow. The second launch of such a couple must not wait at its start, as that would wait for
+  // the first to end. So the first lets it start only after waiting for the kernels ahead of both.
+  constexpr bool kIsFirst = !T::kScans || T::kHeads > 1;
+  const bool is_second = IsSecondLaunch<T>(arguments);
+  if (!kIsFirst) AdmitSuccessor();
 
   if (threadIdx.x < Shared<T>::kStages) {
-    Stage<T>& stage = shared.stages[threadIdx.x];
-    stage.loaded.init(32);
-    stage.prepared.init(kWarpgroup);
-    stage.consumed.init(T::kScans ? T::kBands * kWarpgroup : 1);
+    StageSync& sync = shared.syncs[threadIdx.x];
+    sync.loaded.init(32);
+    sync.prepared.init(T::kLoadersNormalize ? 2 * kWarpgroup : kWarpgroup);
+    sync.consumed.init(T::kScans ? T::kBands * kWarpgroup : 1);
     FenceAsync();
   }
   if (threadIdx.x == 2 * kWarpgroup) PrefetchMaps<T>(arguments.maps);
   if (threadIdx.x == kWarpgroup) {
     shared.task = FindTask<T>(arguments, blockIdx.x);
-    shared.turn.init(kWarpgroup);
+    shared.stagger.init(kWarpgroup);
     if (T::kBands == 1 && T::kScans && shared.task.initial != nullptr) {
       PrefetchBand<T>(batch.op, shared.task.initial);
     }
+    PrefetchParameters<T>(batch.op, shared.task.head);
   }
-  if (kPrefetches<T> && threadIdx.x == 3 * kWarpgroup) {
-    const unsigned successor = blockIdx.x + batch.gpu.multiprocessors;
-    shared.successor = successor < gridDim.x ? FindTask<T>(arguments, successor) : Task{};
+  if (kPrefetchesNextWave<T> && threadIdx.x == 3 * kWarpgroup) {
+    const unsigned next_wave = blockIdx.x + batch.gpu.multiprocessors;
+    shared.next_wave = next_wave < gridDim.x ? FindTask<T>(arguments, next_wave) : Task{};
   }
   const Task& task = shared.task;
   __syncthreads();
-  // kScanOnly starts once all blocks of kPrepareOnly are past this, so it need not wait for the
-  // kernels before those.
-  if (T::kPrepares) AwaitResults();
-  if constexpr (!T::kScans) {
-    ClearHandovers<T>(task);
-    AdmitSuccessor();
-  }
+  if (!is_second) AwaitResults();
+  if constexpr (!T::kScans) ClearHandovers<T>(task);
+  if (kIsFirst) AdmitSuccessor();
 
   const int role = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
   if (role == 0) {
@@ -123,19 +131,19 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     SetRegisters<T, RegistersOf<T>().scan>();
     if constexpr (T::kScans) {
       // Where preparation is long, its first tiles should not have to queue behind the state.
-      if (T::kSlowToPrepare && task.tokens > 0) shared.stages[0].loaded.wait(0);
+      if (T::kSlowToPrepare && task.tokens > 0) shared.syncs[0].loaded.wait(0);
       Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
     } else {
       HandOver(task, shared);
     }
   }
-  if (!T::kPrepares) AwaitResults();
+  if (is_second) AwaitResults();
 }
 
 template <typename T>
 cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T>);
-  static_assert(kBytes <= 227 * 1024);
+  static_assert(kBytes <= kMostSharedBytes);
   const cudaError_t error =
       cudaFuncSetAttribute(ChunkScan<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (error != cudaSuccess) return error;
@@ -144,7 +152,7 @@ cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t strea
                        .block = kThreads<T>,
                        .shared_bytes = kBytes,
                        .stream = stream,
-                       .overlaps = arguments.batch.overlaps || !T::kPrepares},
+                       .overlaps = arguments.batch.overlaps || IsSecondLaunch<T>(arguments)},
                       arguments);
 }
 
@@ -152,7 +160,7 @@ cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t strea
 // in any order. So when the bands leave enough multiprocessors idle, those do the preparing.
 // Returns nothing if that would not pay.
 template <typename L>
-std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t stream) {
+std::optional<cudaError_t> LaunchPreparingAhead(Arguments arguments, cudaStream_t stream) {
   using Preparing = Traits<L, Pass::kPrepareOnly, 1>;
   using Scanning = Traits<L, Pass::kScanOnly, 1>;
   static_assert(sizeof(Handover<Preparing>) == sizeof(Handover<Scanning>));
@@ -165,14 +173,29 @@ std::optional<cudaError_t> LaunchInWindows(Arguments arguments, cudaStream_t str
   if (preparers < 2 || chunks < kFewestChunks || batch.workspace == kNoSlot) return std::nullopt;
 
   const int room = kWorkspaceBytes / sizeof(Handover<Scanning>) / heads;
-  Window& window = arguments.window;
-  window = {.chunks = std::min(room, chunks), .preparers = preparers};
+  ChunkRange& range = arguments.range;
+  range = {.chunks = std::min(room, chunks), .preparers = preparers};
   cudaError_t error = cudaSuccess;
-  for (; error == cudaSuccess && window.first_chunk < chunks; window.first_chunk += window.chunks) {
+  for (; error == cudaSuccess && range.first_chunk < chunks; range.first_chunk += range.chunks) {
     error = Launch<Preparing>(arguments, heads * preparers, stream);
     if (error == cudaSuccess) error = Launch<Scanning>(arguments, bands, stream);
   }
   return error;
+}
+
+// For heads of one band. A block with a pair of them is a little quicker than two blocks, but only
+// if the GPU is full. So the last wave has single heads if it has room for them.
+template <typename L>
+cudaError_t LaunchPairsOfHeads(Arguments arguments, int64_t heads, cudaStream_t stream) {
+  const int wave = arguments.batch.gpu.multiprocessors;
+  const int64_t last = heads % (2 * wave);
+  const int64_t singles = last <= wave ? last : 0;
+  cudaError_t error = cudaSuccess;
+  if (singles < heads)
+    error = Launch<Traits<L, Pass::kScan, 2, 2>>(arguments, heads - singles, stream);
+  if (singles == 0 || error != cudaSuccess) return error;
+  arguments.first_band = static_cast<int>(heads - singles);
+  return Launch<Traits<L, Pass::kScan, 1>>(arguments, singles, stream);
 }
 
 // In blocks of one band or two, whichever is quicker.
@@ -185,20 +208,20 @@ cudaError_t LaunchBands(const Arguments& arguments, int64_t bands, cudaStream_t 
       return Launch<Traits<L, Kind, 2>>(arguments, bands, stream);
   }
   if constexpr (L::kFamily == Family::kSsd && Kind == Pass::kScan) {
-    const bool pairs_heads =
-        spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0;
-    // Measured: a pair takes nearly twice as long as one head, so whole waves decide.
-    const auto waves = [&](int64_t blocks) { return CeilDiv(blocks, batch.gpu.multiprocessors); };
-    if (pairs_heads && 37 * waves(bands / 2) < 20 * waves(bands)) {
-      return Launch<Traits<L, Kind, 2, 2>>(arguments, bands, stream);
-    }
+    // A pair takes 1.7 times as long as one head, so the longest segment must not be most of the
+    // work.
+    const bool is_busy = int64_t{5} * batch.num_tokens * spec.value_heads >
+                         int64_t{6} * batch.longest_segment * batch.gpu.multiprocessors;
+    if (is_busy && spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0)
+      return LaunchPairsOfHeads<L>(arguments, bands, stream);
   }
   return Launch<Traits<L, Kind, 1>>(arguments, bands, stream);
 }
 
 template <typename L>
 cudaError_t LaunchLayer(const Arguments& arguments, Pass pass, cudaStream_t stream) {
-  const auto& [maps, batch, split, window] = arguments;
+  const Batch& batch = arguments.batch;
+  const Split& split = arguments.split;
   const OperatorSpec& spec = batch.op.spec;
   if (pass == Pass::kSummary) {
     if constexpr (L::kLowRank) {
@@ -210,7 +233,7 @@ cudaError_t LaunchLayer(const Arguments& arguments, Pass pass, cudaStream_t stre
   }
   if constexpr (L::kDelta || L::kErases) {
     if (split.spans == 1) {
-      if (const auto error = LaunchInWindows<L>(arguments, stream)) return *error;
+      if (const auto error = LaunchPreparingAhead<L>(arguments, stream)) return *error;
     }
   }
   const int64_t bands = batch.op.slot.rows / kBandRows * batch.num_segments * split.spans;

@@ -13,10 +13,10 @@ namespace {
 using chunk::kBandRows;
 using chunk::Pass;
 
-// The copy engine's strides are multiples of 16 bytes.
+// TMA's strides are multiples of 16 bytes.
 constexpr int kKeyDimStep = 8;
 
-cudaError_t MapInputs(const Batch& batch, chunk::Maps& maps) {
+cudaError_t MapTensors(const Batch& batch, chunk::Maps& maps) {
   static_assert(kBandRows == kBoxColumns);
   const OperatorSpec& spec = batch.op.spec;
   const RecordLayout& record = batch.op.record;
@@ -28,6 +28,14 @@ cudaError_t MapInputs(const Batch& batch, chunk::Maps& maps) {
                                  .row_bytes = record.input_bytes,
                                  .box_rows = kChunkTokens / rank},
                                 maps.records);
+  if (error == cudaSuccess && !record.fp32_output) {
+    error = MapMatrix({.data = batch.output,
+                       .rows = tokens,
+                       .columns = batch.op.slot.rows,
+                       .row_bytes = record.output_bytes,
+                       .box_rows = kChunkTokens},
+                      maps.outputs);
+  }
   if (!chunk::PadsKeys(spec)) return error;
 
   const auto map_heads = [&](int64_t offset, cuuint64_t heads, CUtensorMap& map) {
@@ -82,7 +90,7 @@ bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu) {
 
 cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream) {
   chunk::Arguments arguments = {.batch = batch};
-  const cudaError_t error = MapInputs(batch, arguments.maps);
+  const cudaError_t error = MapTensors(batch, arguments.maps);
   return error == cudaSuccess ? LaunchPass(arguments, Pass::kScan, stream) : error;
 }
 
@@ -92,7 +100,7 @@ cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, cudaStream_t str
   chunk::Arguments arguments = {
       .batch = batch,
       .split = {.spans = CeilDiv(batch.longest_segment, span_tokens), .span_tokens = span_tokens}};
-  cudaError_t error = MapInputs(batch, arguments.maps);
+  cudaError_t error = MapTensors(batch, arguments.maps);
   if (error == cudaSuccess) error = LaunchPass(arguments, Pass::kSummary, stream);
   if (error == cudaSuccess) error = chunk::LaunchChain(batch, arguments.split, stream);
   return error == cudaSuccess ? LaunchPass(arguments, Pass::kScan, stream) : error;

@@ -9,15 +9,16 @@
 namespace rondo::cuda::chunk {
 
 inline constexpr int kMaxKeyDim = 128;
+// A band is the rows of state that one warpgroup scans.
 inline constexpr int kBandRows = 64;
 
 constexpr int MaxKeyDimOf(Family family) {
   return ErasesAndAdds(family) ? kMaxKeyDim / 2 : kMaxKeyDim;
 }
 
-// Whether a layer takes the kernels for keys of any width. There, narrow keys arrive padded with
-// zeros, and the state's columns past them are never stored. Keys of kMaxKeyDim are a few percent
-// quicker without that.
+// Whether a layer takes the kernels for keys of any width, in which TMA pads narrow keys with zeros
+// and the state's columns past them are never stored. The kernels for keys of exactly kMaxKeyDim
+// are a few percent quicker.
 constexpr bool PadsKeys(const OperatorSpec& spec) {
   return HasLowRankUpdate(spec.family) || spec.key_dim < kMaxKeyDim;
 }
@@ -52,28 +53,31 @@ enum class Pass {
   kScanOnly,
 };
 
-// A block advances `Bands` bands of 64 rows of state. They belong to `Heads` value heads, which
-// share one key head.
+// One kernel. A block advances `Bands` bands of state, which belong to `Heads` value heads of one
+// key head.
 template <typename L, Pass Kind, int Bands, int Heads = 1>
 struct Traits : L {
   static constexpr bool kOutputs = Kind != Pass::kSummary;
   static constexpr bool kPrepares = Kind != Pass::kScanOnly;
   static constexpr bool kScans = Kind != Pass::kPrepareOnly;
-  // And queries, from the records.
+  // Whether keys and queries come from the records, and not from a handover.
   static constexpr bool kReadsKeys = kPrepares || !L::kChannelDecay;
   static constexpr int kBands = Bands;
   static constexpr int kHeads = Heads;
-  // These families' preparation is slower than their scan. A lone band, or a summary of `gdn`,
-  // leaves the registers for a second preparing warpgroup, and the two take chunks in turn.
+  // Preparation is slower than the scan. Where the registers allow, such a kernel has two preparing
+  // warpgroups, which take alternate chunks.
   static constexpr bool kSlowToPrepare = kPrepares && (L::kDelta || L::kLowRank);
   static constexpr int kPreparers =
       kSlowToPrepare && (Bands == 1 || (!kOutputs && !L::kChannelDecay)) ? 2 : 1;
-  static constexpr bool kCramped = kPreparers + Bands == 4;  // A preparer has only 64 registers.
+  // Preparation is the slowest step of `gdn`, so the loading warps find the queries' norms for it.
+  static constexpr bool kLoadersNormalize = L::kFamily == Family::kGdn && kPrepares && kOutputs;
+  static constexpr bool kFewRegisters = kPreparers + Bands == 4;  // 64 for a preparer.
   static_assert(Heads == 1 || (Heads == Bands && L::kFamily == Family::kSsd && kOutputs));
   static_assert(!L::kLowRank || (Bands == 1 && kOutputs));
 };
 
-// Two bands in a block share its preparation, but alone a band is quicker.
+// Whether blocks take two bands of a head. Two share their preparation, but one is quicker if every
+// band can have its own multiprocessor.
 constexpr bool PairsBands(const OperatorSpec& spec, const Gpu& gpu, int64_t bands) {
   return bands > gpu.multiprocessors && spec.value_dim % (2 * kBandRows) == 0;
 }
@@ -88,27 +92,28 @@ struct Split {
 // zero, and those of M start from the identity and see values of zero.
 constexpr int SummaryRows(const OperatorSpec& spec) { return spec.value_dim + kMaxKeyDim; }
 
-constexpr float* StartOf(const Batch& batch, int span) {
+constexpr float* SpanStart(const Batch& batch, int span) {
   return StateIn(batch.pool, batch.workspace) + span * batch.op.slot.rows * batch.op.slot.pitch;
 }
 
 constexpr float* SummaryOf(const Batch& batch, const Split& split, int span, int head) {
   const OperatorSpec& spec = batch.op.spec;
-  return StartOf(batch, split.spans) +
+  return SpanStart(batch, split.spans) +
          int64_t{span * spec.value_heads + head} * SummaryRows(spec) * batch.op.slot.pitch;
 }
 
-// The chunks of every segment that kPrepareOnly and kScanOnly cover: as many as the workspace
-// holds.
-struct Window {
+// The chunks of each segment that one pair of kPrepareOnly and kScanOnly launches covers: as many
+// as the workspace holds.
+struct ChunkRange {
   int first_chunk;
   int chunks;
-  int preparers;  // Blocks that take the chunks of one head of one segment in turn.
+  int preparers;  // The kPrepareOnly blocks that share each head of each segment.
 };
 
-// The inputs, in boxes of one chunk and 64 columns.
+// TMA descriptors, for boxes of one chunk and 64 columns.
 struct Maps {
   CUtensorMap records;  // [token, 16-bit element].
+  CUtensorMap outputs;  // The same, unless they are fp32.
   // [token, rank, head, channel], if PadsKeys, for the inputs that go by key channel.
   CUtensorMap queries;
   CUtensorMap keys;
@@ -120,7 +125,9 @@ struct Arguments {
   Maps maps;
   Batch batch;
   Split split;
-  Window window;
+  ChunkRange range;
+  // Positive if this launch takes the bands that the launch ahead of it left, from this one on.
+  int first_band = 0;
 };
 
 // `pass` is kScan or kSummary. The kernels of `ssd` also run `simple_gla`.

@@ -1,12 +1,17 @@
-// The loading warpgroup. Each warp keeps one stage filled: it starts the copies of a chunk's tiles,
-// and works out the gates that are one number a token.
+// The loading warpgroup. Each warp looks after one stage: it stores the last chunk's outputs,
+// starts the TMA copies of the next chunk's tiles, and computes the gates that are one number a
+// token. With `gdn`, all four warps also find the queries' norms of every chunk.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
+#include "kernels/cuda/chunk/delta.cuh"
+#include "kernels/cuda/chunk/handover.cuh"
 #include "kernels/cuda/chunk/stage.cuh"
+#include "kernels/cuda/chunk/store.cuh"
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/quick_gates.cuh"
 #include "kernels/gates.h"
+#include "kernels/round_up.h"
 
 namespace rondo::cuda::chunk {
 
@@ -14,15 +19,15 @@ namespace rondo::cuda::chunk {
 struct GatePair {
   float2 log_decay;  // Running sums, in base 2.
   float2 beta;
-  float2 share;  // Of `mamba3`: lambda. Its `beta` is the step size.
+  float2 lambda;  // Only of `mamba3`, whose `beta` is the step size.
 };
 
 template <typename T>
 __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task& task, int head,
                                                  int chunk) {
   const OperatorView& op = batch.op;
-  const DType dtype = op.spec.dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
-  const int first = chunk * kTile + 2 * Fresh(Lane());
+  const DType dtype = Assume16Bit(op.spec.dtype);
+  const int first = chunk * kTile + 2 * NoHoist(Lane());
   uint32_t g[2] = {};
   uint32_t beta[2] = {};
   uint32_t rate[2] = {};
@@ -54,7 +59,7 @@ __device__ __forceinline__ GatePair ComputeGates(const Batch& batch, const Task&
       gates.log_decay = LogDecay2(op.spec.gate, op.spec, gate.rate, gate.bias * kLog2E, raw);
     }
     // fp32 has no decay below 2^-128 anyway. The limit keeps the running sum small enough that the
-    // gates after a cliff still count in it.
+    // gates after a huge one are not rounded away.
     return {fmaxf(gates.log_decay, -128), gates.beta};
   };
   const HeadGates even = gates_of(0);
@@ -75,15 +80,16 @@ template <typename T>
 __device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scale, Stage<T>& stage,
                                              int head) {
   HeadVectors& vectors = stage.heads[head];
-  const auto put = [](float* vector, float2 pair) {
-    reinterpret_cast<float2*>(vector)[Lane()] = pair;
+  const int lane = NoHoist(Lane());
+  const auto put = [&](float* vector, float2 pair) {
+    reinterpret_cast<float2*>(vector)[lane] = pair;
   };
   const float2 sums = gates.log_decay;
   const float2 decays = {Exp2(sums.x), Exp2(sums.y)};
   float2 beta = gates.beta;
   if constexpr (T::kTrapezoid) {
-    const float2 own = gates.beta * gates.share;
-    const float2 of_last = gates.beta * (float2{1, 1} - gates.share);
+    const float2 own = gates.beta * gates.lambda;
+    const float2 of_last = gates.beta * (float2{1, 1} - gates.lambda);
     constexpr int kLanes = (T::kRank + 1) / 2;  // To the token after the lane's last.
     const float shuffled = __shfl_down_sync(~0U, of_last.x, kLanes);
     const float next = Lane() + kLanes < 32 ? shuffled : 0;
@@ -92,16 +98,20 @@ __device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scal
     put(stage.trapezoid.own_weight, own);
     if (Lane() == 0) stage.trapezoid.last_weight = of_last.x;
   }
-  put(vectors.beta, beta);
-  put(vectors.query_scale, decays * q_scale);
+  put(vectors.beta, T::kDelta || T::kTrapezoid ? beta : beta * q_scale);
+  put(vectors.query_scale, T::kFamily == Family::kGdn ? decays : decays * q_scale);
   if (T::kDelta) put(vectors.key_scale, decays);
   if (T::kChannelDecay) return;
 
   const float total = __shfl_sync(~0U, sums.y, 31);
   const float2 remaining = {Exp2(total - sums.x), Exp2(total - sums.y)};
   put(vectors.log_decay, sums);
-  put(vectors.update_scale, T::kDelta ? remaining : remaining * beta);
+  put(vectors.update_scale, T::kDelta ? remaining : SplitScales(remaining * beta));
   if (Lane() == 31) stage.chunk_decay[head] = decays.y;
+}
+
+__device__ __forceinline__ void PrefetchLine(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 template <typename T>
@@ -110,11 +120,20 @@ __device__ __forceinline__ void PrefetchMaps(const Maps& maps) {
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
   };
   prefetch(maps.records);
+  if (T::kScans && T::kOutputs) prefetch(maps.outputs);
   if (!T::kPadded || !T::kReadsKeys) return;
   prefetch(maps.keys);
   if (T::kOutputs) prefetch(maps.queries);
   if (T::kChannelDecay) prefetch(maps.gates);
   if (T::kErases) prefetch(maps.rates);
+}
+
+// Between two runs of a layer, the other layers' weights evict these from the L2 cache.
+template <typename T>
+__device__ __forceinline__ void PrefetchParameters(const OperatorView& op, int head) {
+  for (const float* parameter : {op.rate, op.dt_bias, op.d}) {
+    if (!T::kChannelDecay && parameter != nullptr) PrefetchLine(parameter + head);
+  }
 }
 
 // Calls visit(panel, bytes, map, coordinates...) for each of a chunk's tiles.
@@ -123,23 +142,26 @@ __device__ __forceinline__ void ForEachTile(const Arguments& arguments, const Ta
                                             Stage<T>& stage, Visit visit) {
   const Maps& maps = arguments.maps;
   const RecordLayout& record = arguments.batch.op.record;
+  const int row = RowOf<T>(task, chunk);
+  const int key_head = task.key_head;
+  const int first_row = task.first_row;
   const auto of_record = [&](Panel& panel, int64_t offset, int element) {
     visit(panel, sizeof(Panel) / T::kRank, maps.records, static_cast<int>(offset) / 2 + element,
-          RowOf<T>(task, chunk));
+          row);
   };
   const auto of_head = [&](auto& panels, const CUtensorMap& map, int64_t offset, int head) {
 #pragma unroll
     for (int i = 0; i < T::kKeyPanels; ++i) {
       if (T::kPadded) {
-        visit(panels[i], sizeof(Panel), map, i * kTile, head, 0, RowOf<T>(task, chunk));
+        visit(panels[i], sizeof(Panel), map, i * kTile, head, 0, row);
       } else {
         of_record(panels[i], offset, head * kMaxKeyDim + i * kTile);
       }
     }
   };
   if constexpr (T::kReadsKeys) {
-    if constexpr (T::kOutputs) of_head(stage.queries, maps.queries, record.query, task.key_head);
-    of_head(stage.keys, maps.keys, record.key, task.key_head);
+    if constexpr (T::kOutputs) of_head(stage.queries, maps.queries, record.query, key_head);
+    of_head(stage.keys, maps.keys, record.key, key_head);
     if constexpr (T::kChannelDecay) of_head(stage.gates, maps.gates, record.gate, task.head);
     if constexpr (T::kErases) of_head(stage.rates, maps.rates, record.beta, task.head);
     if constexpr (T::kTrapezoid) of_record(stage.scores[0], record.angle, 0);
@@ -147,69 +169,28 @@ __device__ __forceinline__ void ForEachTile(const Arguments& arguments, const Ta
   if (T::kScans && (T::kOutputs || task.transition_row < 0)) {
 #pragma unroll
     for (int i = 0; i < T::kBands; ++i)
-      of_record(stage.values[i], record.value, task.first_row + i * kTile);
+      of_record(stage.values[i], record.value, first_row + i * kTile);
   }
 }
 
 template <typename T>
 __device__ __forceinline__ void StartCopies(const Arguments& arguments, const Task& task, int chunk,
-                                            Stage<T>& stage) {
+                                            Stage<T>& stage, StageSync& sync) {
   ForEachTile(arguments, task, chunk, stage,
               [&](Panel& panel, int bytes, const CUtensorMap& map, auto... place) {
-                stage.loaded.expect_transaction(bytes);
+                sync.loaded.expect_transaction(bytes);
                 cute::SM90_TMA_LOAD::copy(
-                    &map, reinterpret_cast<uint64_t*>(&stage.loaded),
+                    &map, reinterpret_cast<uint64_t*>(&sync.loaded),
                     static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), &panel,
                     place...);
               });
   if constexpr (!T::kPrepares) {
     constexpr int kBytes = sizeof(Handover<T>::bytes);
-    stage.loaded.expect_transaction(kBytes);
+    sync.loaded.expect_transaction(kBytes);
     cute::SM90_BULK_COPY_G2S::copy(HandoverOf<T>(task, chunk).bytes,
-                                   reinterpret_cast<uint64_t*>(&stage.loaded),
+                                   reinterpret_cast<uint64_t*>(&sync.loaded),
                                    Handover<T>::PartOf(stage), kBytes);
   }
-}
-
-// Orders a thread's accesses to global memory with those of the copy engine.
-__device__ __forceinline__ void FenceAsyncGlobal() {
-  asm volatile("fence.proxy.async.global;" ::: "memory");
-}
-
-// By a whole block of kPrepareOnly, before it lets the scan start.
-template <typename T>
-__device__ __forceinline__ void ClearHandovers(const Task& task) {
-  for (int chunk = threadIdx.x; chunk * kTile < task.tokens; chunk += blockDim.x) {
-    HandoverOf<T>(task, chunk).flag().store(0, ::cuda::memory_order_relaxed);
-  }
-  __threadfence();
-  __syncthreads();
-}
-
-// In kPrepareOnly this takes the place of the scan, with one thread for each stage.
-template <typename T>
-__device__ __forceinline__ void HandOver(const Task& task, Shared<T>& shared) {
-  constexpr int kStages = Shared<T>::kStages;
-  if (Warp() >= kStages || Lane() != 0) return;
-  Stage<T>& stage = shared.stages[Warp()];
-  for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
-    Handover<T>& handover = HandoverOf<T>(task, chunk);
-    stage.prepared.wait(shared.ParityOf(chunk));
-    cute::SM90_BULK_COPY_S2G::copy(handover.PartOf(stage), handover.bytes, sizeof(handover.bytes));
-    cute::tma_store_arrive();
-    cute::tma_store_wait<0>();  // Until the stage has been read.
-    stage.consumed.arrive();
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-    FenceAsyncGlobal();
-    handover.flag().store(1, ::cuda::memory_order_release);
-  }
-}
-
-// The preparing blocks all started before this one, and wait for nothing, so this wait ends.
-template <typename T>
-__device__ __forceinline__ void AwaitHandover(const Task& task, int chunk) {
-  while (HandoverOf<T>(task, chunk).flag().load(::cuda::memory_order_acquire) == 0) continue;
-  FenceAsyncGlobal();
 }
 
 template <typename T>
@@ -239,8 +220,8 @@ __device__ __forceinline__ void PrefetchTiles(const Arguments& arguments, const 
 // its end, each loading warp asks the L2 cache for what the same warp of the next wave will need
 // first.
 template <typename T>
-__device__ __forceinline__ void PrefetchSuccessor(const Arguments& arguments, const Task& task,
-                                                  Stage<T>& stage) {
+__device__ __forceinline__ void PrefetchNextWave(const Arguments& arguments, const Task& task,
+                                                 Stage<T>& stage) {
   const int chunk = Warp();
   if (chunk * kTile >= task.tokens) return;
   const RecordLayout& layout = arguments.batch.op.record;
@@ -249,10 +230,10 @@ __device__ __forceinline__ void PrefetchSuccessor(const Arguments& arguments, co
        token += 32) {
     const std::byte* scalars =
         arguments.batch.input + (task.first_token + token) * layout.input_bytes + task.head * 2;
-    if (!T::kChannelDecay) asm volatile("prefetch.global.L2 [%0];" ::"l"(scalars + layout.gate));
-    if (T::kDelta) asm volatile("prefetch.global.L2 [%0];" ::"l"(scalars + layout.beta));
+    if (!T::kChannelDecay) PrefetchLine(scalars + layout.gate);
+    if (T::kDelta) PrefetchLine(scalars + layout.beta);
   }
-  if (Lane() != 0) return;
+  if (!ElectLane()) return;
   PrefetchTiles(arguments, task, chunk, stage);
   if (chunk < T::kBands && task.initial != nullptr) {
     PrefetchBand<T>(arguments.batch.op,
@@ -260,19 +241,48 @@ __device__ __forceinline__ void PrefetchSuccessor(const Arguments& arguments, co
   }
 }
 
+// Every loading warp takes its 16 queries of every chunk.
+template <typename T>
+__device__ __forceinline__ void NormalizeChunk(const OperatorSpec& spec, const Task& task,
+                                               int chunk, Shared<T>& shared) {
+  StageSync& sync = shared.SyncOf(chunk);
+  sync.loaded.wait(shared.ParityOf(chunk));
+  if (ArrivesClean(spec.dtype, task.tokens - chunk * kTile))
+    FindQueryNorms(spec.q_scale, shared.StageOf(chunk));
+  if (!T::kScans) FenceAsync();  // TMA hands them over.
+  sync.prepared.arrive();
+}
+
 template <typename T>
 __device__ __forceinline__ void Load(const Arguments& arguments, const Task& task,
                                      Shared<T>& shared) {
   constexpr int kStages = Shared<T>::kStages;
-  constexpr bool kHasGates = T::kPrepares && !T::kErases;
-  if (Warp() >= kStages) return;
+  constexpr bool kComputesGates = T::kPrepares && (T::kDelta || !T::kChannelDecay);
+  const bool has_stage = Warp() < kStages;
+  if (!has_stage && !T::kLoadersNormalize) return;
   Stage<T>& stage = shared.stages[Warp()];
-  for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
-    if (!T::kPrepares && Lane() == 0) AwaitHandover<T>(task, chunk);
+  StageSync& sync = shared.syncs[Warp()];
+  const auto drain = [&](int chunk) {
+    sync.consumed.wait(shared.ParityOf(chunk));
+    FenceAsync();  // For the scan's accesses too, which spares its serial chain a fence.
+    StoreStagedOutput(arguments, task, chunk, stage);
+  };
+  for (int chunk = Warp();; chunk += kStages) {
+    const bool is_done = !has_stage || chunk * kTile >= task.tokens;
+    if constexpr (T::kLoadersNormalize) {
+      // Before a warp waits for its stage to empty, it finds its norms up to the chunk after the
+      // one in that stage. So preparation and the scan never wait for a warp that waits for them.
+      const auto end_before = [](int chunk) { return chunk < kStages ? 0 : chunk - kStages + 2; };
+      const int end = is_done ? CeilDiv(task.tokens, kTile) : end_before(chunk);
+      for (int i = end_before(chunk - kStages); i < end; ++i)
+        NormalizeChunk(arguments.batch.op.spec, task, i, shared);
+    }
+    if (is_done) break;
+    if (!T::kPrepares && ElectLane()) AwaitHandover<T>(task, chunk);
     // The first chunk's copies get a head start. Later, the gates need not wait for the stage.
-    if (chunk == 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
+    if (chunk == 0 && ElectLane()) StartCopies(arguments, task, chunk, stage, sync);
     GatePair gates[T::kHeads];
-    if constexpr (kHasGates) {
+    if constexpr (kComputesGates) {
 #pragma unroll
       for (int head = 0; head < T::kHeads; ++head) {
         gates[head] = ComputeGates<T>(arguments.batch, task, task.head + head, chunk);
@@ -281,23 +291,28 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     if (chunk >= kStages) {
       // With few stages, or no preparation, the next warpgroup waits for these copies. From
       // the L2 cache they are quicker.
-      if ((kStages == 2 || T::kErases || !T::kPrepares) && Lane() == 0)
+      if ((kStages == 2 || T::kErases || !T::kPrepares) && ElectLane())
         PrefetchTiles(arguments, task, chunk, stage);
-      stage.consumed.wait(shared.ParityOf(chunk - kStages));
+      drain(chunk - kStages);
     }
-    if (chunk > 0 && Lane() == 0) StartCopies(arguments, task, chunk, stage);
-    if constexpr (kHasGates) {
+    if (chunk > 0 && ElectLane()) StartCopies(arguments, task, chunk, stage, sync);
+    if constexpr (kComputesGates) {
 #pragma unroll
       for (int head = 0; head < T::kHeads; ++head) {
         PublishGates(gates[head], arguments.batch.op.spec.q_scale, stage, head);
       }
     }
     if (T::kScans && T::kOutputs && Lane() == 0) {
-      stage.checkpoint = CheckpointAfter<T>(arguments.batch, task, chunk);
+      sync.checkpoint = CheckpointAfter<T>(arguments.batch, task, chunk);
     }
-    stage.loaded.arrive();
+    sync.loaded.arrive();
   }
-  if (kPrefetches<T>) PrefetchSuccessor(arguments, shared.successor, stage);
+  if (!has_stage) return;
+  if (kPrefetchesNextWave<T>) PrefetchNextWave(arguments, shared.next_wave, stage);
+  const int later_chunks = CeilDiv(task.tokens, kTile) - 1 - NoHoist(Warp());
+  if (T::kScans && T::kOutputs && later_chunks >= 0) {
+    drain(Warp() + later_chunks / kStages * kStages);
+  }
 }
 
 }  // namespace rondo::cuda::chunk

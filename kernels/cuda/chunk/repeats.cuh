@@ -16,25 +16,27 @@
 
 namespace rondo::cuda::chunk {
 
-// A token's repeats are the squared cosines between its key and the others, summed, times its beta.
-// Without the steps above, the relative error is about 0.003 times their square root.
+// A token's count of repeats is its beta times the sum of the squared cosines between its key and
+// the others. Without the steps above, the relative error is about 0.003 times the count's square
+// root.
 inline constexpr float kMostRepeats = 4;
 
-// Whether either of a thread's tokens has more. `overlaps` is K K^T, with or without its decay, and
-// `norms` are the keys' inverse norms. The other keys are taken to be about as long.
-__device__ __forceinline__ bool HasRepeats(const Accumulator& overlaps, const RowValues& norms,
-                                           const HeadVectors& vectors) {
+// Whether either of a thread's tokens exceeds kMostRepeats. `weighted` is from WeighGram, with or
+// without the decay. The other keys are taken to be about as
+// long as the token's.
+__device__ __forceinline__ bool HasRepeats(const Accumulator& weighted, const RowValues& beta) {
   RowValues squares = {};
 #pragma unroll
   for (int p = 0; p < kPairs; ++p) {
-    const float2 x = overlaps.pairs[p];
+    const float2 x = weighted.pairs[p];
     squares.of_half[p % 2] = fmaf(x.y, x.y, fmaf(x.x, x.x, squares[p]));
   }
-  const auto repeats = [&](int half) {
-    const float scale = norms[half] * norms[half];
-    return fmaf(SumOverRow(squares[half]) * scale, scale, -1) * vectors.beta[PairRow(half)];
+  // A row's squares sum to beta^2 times its squared cosines, one of which is the token's own.
+  const auto exceeds = [&](int half) {
+    return SumOverRow(squares[half]) > beta[half] * (beta[half] + kMostRepeats);
   };
-  return fmaxf(repeats(0), repeats(1)) > kMostRepeats;
+  const bool first = exceeds(0);
+  return exceeds(1) || first;
 }
 
 // P T, for T as two terms that the warpgroup has just stored.
@@ -42,7 +44,7 @@ __device__ __forceinline__ Operand FoldInverse(const Accumulator& scores,
                                                const Panel (&inverse)[2]) {
   Operand rounded = Round(scores);
   Operand remainder = MakeRemainder([&](int p) { return scores.pairs[p]; });
-  Finish(rounded, remainder);
+  ComputeNow(rounded, remainder);
   FenceAsync();
   SyncWarpgroup();
   Accumulator folded;

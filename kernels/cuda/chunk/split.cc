@@ -19,12 +19,12 @@ struct ChunkTimes {
 
 ChunkTimes ChunkTimesOf(Family family) {
   if (family == Family::kKda) return {6.3, 8.2};
-  if (family == Family::kGdn) return {2.3, 3.5};
+  if (family == Family::kGdn) return {2.2, 2.9};
   if (family == Family::kGla) return {4.2, 5.0};
   return {1.1, 1.5};
 }
 
-constexpr double kSummaryShare = 0.75;    // Of those, when there are no outputs.
+constexpr double kSummaryShare = 0.75;    // A summary's time over a scan's.
 constexpr double kBlockMicroseconds = 6;  // To load a state, fill the pipeline and store the state.
 constexpr double kChainMicroseconds = 1.5;  // For each span.
 

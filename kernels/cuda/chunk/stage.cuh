@@ -1,9 +1,8 @@
-// What the warpgroups of a block share: their task, and a ring of stages that each hold one chunk.
+// A block's shared memory: its task, and a ring of pipeline stages that each hold one chunk.
 // kernel.cuh has the legend.
 #pragma once
 
 #include <algorithm>
-#include <cuda/atomic>
 #include <type_traits>
 
 #include "cutlass/arch/barrier.h"
@@ -14,9 +13,10 @@ namespace rondo::cuda::chunk {
 
 static_assert(kChunkTokens == kTile && kBandRows == kTile && kMaxKeyDim == 2 * kTile);
 
+// A slab is 16 channels of the queries, keys or gates.
 inline constexpr int kSlabs = kMaxKeyDim / kBlock;
 
-// Those that hold more than padding.
+// The slabs that hold more than padding.
 template <typename T>
 __device__ __forceinline__ int SlabsOf(const OperatorSpec& spec) {
   return (T::KeyDim(spec) + kBlock - 1) / kBlock;
@@ -26,9 +26,9 @@ __device__ __forceinline__ float2 UnpackInput(const OperatorSpec& spec, uint32_t
   return spec.dtype == DType::kFp16 ? UnpackFp16(pair) : Unpack(pair);
 }
 
-// A 16-token block of one of the 64 x 128 matrices. `slab` counts 16 channels.
+// One slab of one block of 16 tokens.
 __device__ __forceinline__ Fragment LoadSlab(Panel (&panels)[2], int block, int slab) {
-  return LoadBlock(panels[slab / kBlocks], block, slab % kBlocks, Fresh(Lane()));
+  return LoadBlock(panels[slab / kBlocks], block, slab % kBlocks, NoHoist(Lane()));
 }
 
 template <typename PairAt>
@@ -37,19 +37,7 @@ __device__ __forceinline__ Fragment MakeFragment(PairAt pair_at) {
 }
 
 __device__ __forceinline__ void StoreSlab(const Fragment& fragment, Panel (&panels)[2], int slab) {
-  StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks, Fresh(Lane()));
-}
-
-// As a sum of two bf16 matrices.
-__device__ __forceinline__ void StoreTwoTerms(const Accumulator& tile, Panel (&terms)[2]) {
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) {
-    const float2* pairs = &tile.pairs[4 * b];
-    const Fragment high = MakeFragment([&](int p) { return pairs[p]; });
-    const Fragment low = MakeFragment([&](int p) { return pairs[p] - Unpack(high.pairs[p]); });
-    StoreBlock(high, terms[0], Warp(), b);
-    StoreBlock(low, terms[1], Warp(), b);
-  }
+  StoreBlock(fragment, panels[slab / kBlocks], Warp(), slab % kBlocks, NoHoist(Lane()));
 }
 
 struct Nothing {};
@@ -60,16 +48,15 @@ using Optional = std::conditional_t<Present, Type, Nothing>;
 // One value head's vectors for a chunk. Tokens past the end have g = 0 and beta = 0.
 struct alignas(16) HeadVectors {
   float log_decay[kTile];  // G in base 2, with one decay a head.
-  float beta[kTile];
-  // What the state's warpgroups must still apply to the columns of their products.
-  float query_scale[kTile];  // Of S Q^T.
-  float key_scale[kTile];    // Of S K^T.
-
-  float update_scale[kTile];  // Of U^T, before it meets K; with one decay a head.
+  float beta[kTile];       // Of `ssd`: the step size, times q_scale.
+  // The decays and norms that the scan applies to the columns of its products.
+  float query_scale[kTile];   // Of S Q^T.
+  float key_scale[kTile];     // Of S K^T.
+  float update_scale[kTile];  // Of U^T in U^T K. Without the delta rule, as SplitScales.
 };
 
-// Rows are padded so that neither phase of the inversion has bank conflicts.
-using InverseScratch = float[kTile][kTile + 4];
+// A 64 x 64 matrix in squares of 8 x 8.
+using InverseScratch = float[kTile / 8][kTile / 8][8][8];
 
 union Inverse {
   InverseScratch scratch;
@@ -79,14 +66,14 @@ union Inverse {
 // See trapezoid.cuh.
 struct alignas(16) TrapezoidVectors {
   float step[kTile];
-  float own_weight[kTile];  // Of a token's product in its own output. `beta` is for later ones.
+  float own_weight[kTile];  // A token's weight in its own output. In later ones it is `beta`.
   float own_score[kTile];   // q . k in fp32, in the single-input form.
   float angles[kTile];      // After the chunk.
-  // Of the token before the chunk, in tf32, as the scan shares them among its threads. The padding
-  // avoids bank conflicts.
+  // The token before the chunk, in tf32. The scan's threads exchange it here. The padding avoids
+  // bank conflicts.
   uint32_t last_keys[kMaxMimoRank][kMaxKeyDim + 8];
   uint32_t last_values[kMaxMimoRank][kBandRows + 8];
-  float last_weight;
+  float last_weight;  // The weight that this token gains from the chunk's first.
 };
 
 // All that the scan of a chunk needs but its values.
@@ -97,7 +84,7 @@ struct Prepared {
   Optional<kHasQueries, Panel[2]> queries;
   Panel keys[2];
   Optional<kHasQueries, Panel[T::kHeads]> scores;  // P, or P T if `keys_repeat`.
-  Optional<T::kDelta, Inverse> inverse;
+  [[no_unique_address]] Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
   // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel,
   // and those errors would not.
@@ -105,11 +92,13 @@ struct Prepared {
 
   HeadVectors heads[T::kHeads];
   float chunk_decay[T::kChannelDecay ? kMaxKeyDim : T::kHeads];  // exp(G_C).
+  // Of `gdn`: q_scale / |q|.
+  alignas(16) Optional<T::kDelta && !T::kChannelDecay, float[kTile]> query_norms;
   bool keys_repeat;  // With the delta rule: see repeats.cuh.
 
   Optional<T::kTrapezoid, TrapezoidVectors> trapezoid;
 
-  // The keys as they read the incoming state. With a decay for each channel, `gates` holds them.
+  // The keys of S K^T. With a decay for each channel, preparation leaves them in `gates`.
   __device__ auto& reading_keys() {
     if constexpr (T::kChannelDecay) {
       return gates;
@@ -119,7 +108,7 @@ struct Prepared {
   }
 };
 
-// erase.cuh has the legend.
+// rwkv7.cuh has the legend.
 template <typename T>
   requires(T::kErases)
 struct Prepared<T> {
@@ -129,52 +118,32 @@ struct Prepared<T> {
   Panel rates[1];       // a, then T^T (B exp -G), or in a steep chunk B.
   Panel value_weights;  // The second term of B exp(-G), then N.
   union {
-    Panel gate_terms[2];     // First the log-decays, as a sum of two bf16 matrices.
-    InverseScratch scratch;  // Then this, where a steep chunk keeps its decays.
-    Panel inverse[2];        // Then T, as two terms.
+    Panel gate_terms[2];         // First the log-decays, as a sum of two bf16 matrices.
+    float decays[kTile][kTile];  // Then these, in a steep chunk. Otherwise:
+    InverseScratch scratch;
+    Panel inverse[2];  // Then T, as two terms.
     struct {
-      Panel error_scores;  // (R ~ B^T) T.
-      Panel value_scores;  // R ~ E^T.
+      Panel residual_scores;  // (R ~ B^T) T.
+      Panel value_scores;     // R ~ E^T.
     } matrices;
   };
   float chunk_decay[kTile];  // exp(G_C).
   float shares[kTile];       // c.
-  bool steep;
-};
-
-// A prepared chunk in the workspace. With one decay a head, preparation leaves the queries and keys
-// as they are, so the scan reads those from the records.
-template <typename T>
-struct alignas(128) Handover {
-  static constexpr int kSkipped = T::kChannelDecay ? 0 : (T::kOutputs ? 2 : 1) * sizeof(Panel[2]);
-
-  static __device__ std::byte* PartOf(Prepared<T>& prepared) {
-    return reinterpret_cast<std::byte*>(&prepared) + kSkipped;
-  }
-
-  __device__ auto flag() { return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(ready); }
-
-  std::byte bytes[sizeof(Prepared<T>) - kSkipped];
-  int ready;
+  bool steep;                // Too much decay for the matrices above: the scan goes token by token.
 };
 
 template <typename T>
 struct Stage : Prepared<T> {
   Panel values[T::kBands];  // Then the outputs.
-  float* checkpoint;        // Where the block's rows of state also go after this chunk, or null.
+};
 
-  // A stage goes round these three, in this order.
+// A stage's barriers, which it passes in this order. Within the stage they would take a KiB, to
+// keep its panels aligned, and `gdn` and `gla` would have room for one stage fewer.
+struct StageSync {
   cutlass::arch::ClusterTransactionBarrier loaded;
   cutlass::arch::ClusterBarrier prepared;
   cutlass::arch::ClusterBarrier consumed;
-};
-
-// What preparation finds before it scales anything. Only the delta rule has the last three.
-struct Products {
-  Accumulator scores;       // Q K^T.
-  Accumulator overlaps;     // K K^T.
-  RowValues query_squares;  // A thread's share of each row's sum of squares.
-  RowValues key_squares;
+  float* checkpoint;  // Where the block's rows of state also go after this chunk, or null.
 };
 
 struct ChannelScratch {
@@ -183,17 +152,17 @@ struct ChannelScratch {
   float biases[kMaxKeyDim];  // dt_bias, in base 2.
 };
 
-struct EraseScratch {
+struct Rwkv7Scratch {
   float k_k[kTile];
   float k_a[kTile];
   float log_decay[kBlocks + 1][kTile];  // G before each warp's tokens, and then G_C.
 };
 
-struct TurnScratch {
+struct RotaryScratch {
   float half_turns[kBlocks][kTile];  // By how much each warp's tokens advance each angle.
 };
 
-// A block's share of a launch.
+// A block's part of a launch.
 struct Task {
   // The block's rows of state. With no `initial`, they start from zero, or from the identity.
   const float* initial;
@@ -205,10 +174,16 @@ struct Task {
   int first_row;  // Among the value_heads * value_dim rows of the state.
   // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
   int transition_row = -1;
-  // In a Window: the block's first chunk in the workspace, and how far apart its chunks are.
+  // In a ChunkRange: the block's first chunk in the workspace, and how far own_accumulator its
+  // chunks are.
   void* handovers;
   int chunk_stride;
 };
+
+// Whether a chunk's tiles can be used as they arrive: they are bf16, and the segment fills them.
+__device__ __forceinline__ bool ArrivesClean(DType dtype, int tokens_left) {
+  return dtype == DType::kBf16 && tokens_left >= kTile;
+}
 
 // The row of the batch at which one of the block's chunks starts.
 template <typename T>
@@ -216,33 +191,33 @@ __device__ __forceinline__ int RowOf(const Task& task, int chunk) {
   return task.first_token + chunk * (T::kScans ? 1 : task.chunk_stride) * (kTile / T::kRank);
 }
 
+// Blocks of one band mostly run in a single wave.
 template <typename T>
-__device__ __forceinline__ Handover<T>& HandoverOf(const Task& task, int chunk) {
-  return static_cast<Handover<T>*>(task.handovers)[chunk * task.chunk_stride];
-}
+inline constexpr bool kPrefetchesNextWave = T::kBands == 2 && T::kOutputs;
 
-// Only blocks of two bands come in several waves.
-template <typename T>
-inline constexpr bool kPrefetches = T::kBands == 2 && T::kOutputs;
+inline constexpr int kMostSharedBytes = 227 * 1024;
 
 template <typename T>
 struct Shared {
   using Scratch = std::conditional_t<
-      T::kErases, EraseScratch,
-      std::conditional_t<T::kTrapezoid, TurnScratch, Optional<T::kChannelDecay, ChannelScratch>>>;
+      T::kErases, Rwkv7Scratch,
+      std::conditional_t<T::kTrapezoid, RotaryScratch, Optional<T::kChannelDecay, ChannelScratch>>>;
 
   // As many as fit, up to one for each warp of the loading warpgroup.
+  static constexpr int kBytesBesideStages = T::kPreparers * sizeof(Scratch) + 512;
   static constexpr int kStages =
-      std::min<int>(4, (226 * 1024 - T::kPreparers * sizeof(Scratch)) / sizeof(Stage<T>));
+      std::min<int>(4, (kMostSharedBytes - kBytesBesideStages) / sizeof(Stage<T>));
   static_assert(kStages >= 2);
 
   Stage<T> stages[kStages];
   Scratch scratch[T::kPreparers];
-  cutlass::arch::ClusterBarrier turn;  // Keeps two preparers out of step.
-  Task task;                           // Here, it takes none of the scarce registers.
-  Task successor;                      // That of the block one wave later, if kPrefetches.
+  StageSync syncs[kStages];
+  cutlass::arch::ClusterBarrier stagger;  // Keeps two preparers half a chunk apart.
+  Task task;                              // In shared memory to save registers.
+  Task next_wave;  // The task of the block that will probably follow this one.
 
   __device__ Stage<T>& StageOf(int chunk) { return stages[static_cast<unsigned>(chunk) % kStages]; }
+  __device__ StageSync& SyncOf(int chunk) { return syncs[static_cast<unsigned>(chunk) % kStages]; }
   static __device__ int ParityOf(int chunk) { return static_cast<unsigned>(chunk) / kStages % 2; }
 };
 

@@ -10,8 +10,10 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
+#include "cute/arch/cluster_sm90.hpp"
 #include "cute/arch/copy_sm75.hpp"
 #include "cute/arch/copy_sm90.hpp"
 #include "cute/arch/mma_sm80.hpp"
@@ -29,9 +31,13 @@ __device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int Warp() { return threadIdx.x / 32 % 4; }
 __device__ __forceinline__ int Thread() { return threadIdx.x % kWarpgroup; }
 
-// Keeps the compiler from hoisting what follows from `x` out of the loop over chunks, which would
-// hold registers that cannot be spared.
-__device__ __forceinline__ int Fresh(int x) {
+// True in one lane, and always the same one. Under `Lane() == 0`, ptxas would wrap each TMA
+// instruction in a loop over the active lanes.
+__device__ __forceinline__ bool ElectLane() { return cute::elect_one_sync() != 0; }
+
+// Returns `x`, but keeps the compiler from hoisting what is computed from it out of the loop over
+// chunks, where it would hold registers.
+__device__ __forceinline__ int NoHoist(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
@@ -40,6 +46,19 @@ __device__ __forceinline__ int PairRow(int pair) {
   return Warp() * kBlock + pair % 2 * 8 + Lane() / 4;
 }
 __device__ __forceinline__ int PairColumn(int pair) { return pair / 2 * 8 + Lane() % 4 * 2; }
+
+// How far a thread's first element lies below the diagonal.
+__device__ __forceinline__ int BelowDiagonal() { return NoHoist(PairRow(0) - PairColumn(0)); }
+
+// Calls run(warp), with the warp's index as a constant. Each warp then has code of its own, which
+// can skip the zero blocks of a triangular matrix without a branch.
+template <int W = 0, typename Run>
+__device__ __forceinline__ void SpecializeByWarp(Run run) {
+  if constexpr (W + 1 < kBlocks) {
+    if (Warp() != W) return SpecializeByWarp<W + 1>(run);
+  }
+  run(std::integral_constant<int, W>{});
+}
 
 // Each warpgroup has a named barrier of its own.
 __device__ __forceinline__ void SyncWarpgroup() {
@@ -57,7 +76,7 @@ __device__ __forceinline__ bool SyncWarpgroupOr(bool vote) {
   return any != 0;
 }
 
-// Orders a thread's shared-memory accesses before those of wgmma and the copy engine.
+// Orders a thread's shared-memory accesses before those of wgmma and TMA.
 __device__ __forceinline__ void FenceAsync() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -82,20 +101,33 @@ __device__ __forceinline__ float2 UnpackFp16(uint32_t fp16s) {
   return __half22float2(__builtin_bit_cast(__half2_raw, fp16s));
 }
 
-// What Pack drops.
+// What Pack rounds away.
 __device__ __forceinline__ float2 Remainder(float2 pair) { return pair - Unpack(Pack(pair)); }
 
-// As an operand of the tensor core, which ignores the last 13 bits.
+// A pair of scales as two bf16 terms each, in the bits of a float2.
+__device__ __forceinline__ float2 SplitScales(float2 scales) {
+  return {__uint_as_float(Pack(scales)), __uint_as_float(Pack(Remainder(scales)))};
+}
+
+// Pack(Unpack(bf16s) * scales) in two instructions, not five, from SplitScales(scales).
+__device__ __forceinline__ uint32_t ScalePacked(uint32_t bf16s, float2 split) {
+  uint32_t scaled;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(scaled) : "r"(bf16s), "r"(__float_as_uint(split.y)));
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(scaled) : "r"(bf16s), "r"(__float_as_uint(split.x)));
+  return scaled;
+}
+
+// Only for an operand of the tensor core, which ignores the low 13 bits that this leaves.
 __device__ __forceinline__ uint32_t RoundToTf32(float x) { return __float_as_uint(x) + 0x1000; }
 
-// As a number.
+// The same, with those bits cleared.
 __device__ __forceinline__ float NearestTf32(float x) {
   uint32_t bits;
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
   return __uint_as_float(bits);
 }
 
-// Over the four threads that share a row.
+// Sums over the four threads that share a row.
 __device__ __forceinline__ float SumOverRow(float x) {
   x += __shfl_xor_sync(~0U, x, 1);
   return x + __shfl_xor_sync(~0U, x, 2);
@@ -108,7 +140,7 @@ __device__ __forceinline__ float2 AtColumns(const float* vector, int pair) {
 
 // Tiles.
 
-// 16-bit elements in shared memory, in the 128-byte swizzle that wgmma and the copy engine share.
+// 16-bit elements in shared memory, in the 128-byte swizzle that wgmma and TMA share.
 struct alignas(1024) Panel {
   uint4 pieces[kTile][8];
 
@@ -150,7 +182,7 @@ __device__ __forceinline__ Operand MakeOperand(PairAt pair_at) {
   return operand;
 }
 
-// The second term of that tile.
+// What MakeOperand rounds away. The two are the terms of a sum that keeps 16 bits.
 template <typename PairAt>
 __device__ __forceinline__ Operand MakeRemainder(PairAt pair_at) {
   return MakeOperand([&](int p) { return Remainder(pair_at(p)); });
@@ -165,6 +197,11 @@ __device__ __forceinline__ void ScaleColumns(Accumulator& tile, const float* sca
   for (int p = 0; p < kPairs; ++p) tile.pairs[p] = tile.pairs[p] * AtColumns(scales, p);
 }
 
+__device__ __forceinline__ void MultiplyEntries(Accumulator& tile, const Accumulator& factors) {
+#pragma unroll
+  for (int p = 0; p < kPairs; ++p) tile.pairs[p] = tile.pairs[p] * factors.pairs[p];
+}
+
 // A number for each of a thread's two rows.
 struct RowValues {
   float of_half[2];
@@ -172,12 +209,71 @@ struct RowValues {
   __device__ float operator[](int pair) const { return of_half[pair % 2]; }
 };
 
-// A thread's share of a block's diagonal, from its first and last pairs. One thread of a row has it
-// all.
-__device__ __forceinline__ RowValues OnDiagonal(float2 first, float2 last) {
-  const int row = Lane() / 4;
-  if (row / 2 != Lane() % 4) return {};
-  return row % 2 == 0 ? RowValues{first.x, last.x} : RowValues{first.y, last.y};
+__device__ __forceinline__ RowValues operator*(const RowValues& a, const RowValues& b) {
+  return {a[0] * b[0], a[1] * b[1]};
+}
+
+__device__ __forceinline__ RowValues operator*(const RowValues& a, float b) {
+  return {a[0] * b, a[1] * b};
+}
+
+__device__ __forceinline__ RowValues SumOverRows(const RowValues& shares) {
+  return {SumOverRow(shares[0]), SumOverRow(shares[1])};
+}
+
+__device__ __forceinline__ void ScaleRows(Accumulator& tile, const RowValues& scales) {
+#pragma unroll
+  for (int p = 0; p < kPairs; ++p) tile.pairs[p] = tile.pairs[p] * scales[p];
+}
+
+__device__ __forceinline__ RowValues LoadRows(const float* vector) {
+  return {vector[PairRow(0)], vector[PairRow(1)]};
+}
+
+// Waits until the warp has read what it replaces.
+__device__ __forceinline__ void StoreRows(const RowValues& rows, float* vector) {
+  __syncwarp();
+  const int half = Lane() % 2;
+  if (Lane() % 4 < 2) vector[PairRow(half)] = half == 0 ? rows[0] : rows[1];
+}
+
+// A vector's entries at all of a thread's columns.
+struct ColumnValues {
+  float2 of_eight[kPairs / 2];
+
+  __device__ float2 operator[](int pair) const { return of_eight[pair / 2]; }
+};
+
+__device__ __forceinline__ ColumnValues SameInAllColumns(float x) {
+  ColumnValues columns;
+#pragma unroll
+  for (int i = 0; i < kPairs / 2; ++i) columns.of_eight[i] = {x, x};
+  return columns;
+}
+
+__device__ __forceinline__ ColumnValues LoadColumns(const float* vector) {
+  ColumnValues columns;
+#pragma unroll
+  for (int p = 0; p < kPairs; p += 2) columns.of_eight[p / 2] = AtColumns(vector, p);
+  return columns;
+}
+
+__device__ __forceinline__ void ScaleColumns(Accumulator& tile, const ColumnValues& scales) {
+#pragma unroll
+  for (int p = 0; p < kPairs; ++p) tile.pairs[p] = tile.pairs[p] * scales[p];
+}
+
+// The diagonal's entries in a thread's rows.
+__device__ __forceinline__ RowValues DiagonalOf(const Accumulator& tile) {
+  const auto pick = [](float2 pair) { return Lane() / 4 % 2 == 0 ? pair.x : pair.y; };
+  RowValues mine;
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    const RowValues of_block = {pick(tile.pairs[4 * block]), pick(tile.pairs[4 * block + 3])};
+    if (block == 0 || block == Warp()) mine = of_block;
+  }
+  const int holder = Lane() / 8;  // Among the four threads of the row.
+  return {__shfl_sync(~0U, mine[0], holder, 4), __shfl_sync(~0U, mine[1], holder, 4)};
 }
 
 // Adds the squares of a thread's share of a block.
@@ -214,24 +310,36 @@ __device__ __forceinline__ void StoreBlock(const Fragment& f, Panel& panel, int 
 }
 
 __device__ __forceinline__ void Store(const Operand& tile, Panel& panel) {
+  const int lane = NoHoist(Lane());
 #pragma unroll
-  for (int b = 0; b < kBlocks; ++b) StoreBlock(tile.blocks[b], panel, Warp(), b);
+  for (int b = 0; b < kBlocks; ++b) StoreBlock(tile.blocks[b], panel, Warp(), b, lane);
 }
 
-// Warp w touches only columns 16w to 16w + 15 of the panel in these two.
-__device__ __forceinline__ Fragment LoadTransposedBlock(Panel& panel, int block) {
-  Fragment f;
-  cute::SM75_U16x8_LDSM_T::copy(LaneAddress(panel, block, Warp()), f.pairs[0], f.pairs[2],
-                                f.pairs[1], f.pairs[3]);
-  return f;
+// The lane's row of a block that moves transposed. Warp w has columns 16w to 16w + 15 of the panel.
+__device__ __forceinline__ cute::uint128_t& TransposedAddress(Panel& panel, int block,
+                                                              unsigned lane) {
+  return reinterpret_cast<cute::uint128_t&>(panel.pieces[block * kBlock + lane / 16 * 8 + lane % 8]
+                                                        [(Warp() * 2 + lane / 8 % 2) ^ lane % 8]);
 }
 
-__device__ __forceinline__ void StoreTransposed(const Operand& tile, Panel& panel) {
+__device__ __forceinline__ Operand LoadTransposed(Panel& panel) {
+  Operand tile;
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) {
-    const Fragment& f = tile.blocks[b];
-    cute::SM90_U16x8_STSM_T::copy(f.pairs[0], f.pairs[2], f.pairs[1], f.pairs[3],
-                                  LaneAddress(panel, b, Warp()));
+    uint32_t* pairs = tile.blocks[b].pairs;
+    cute::SM75_U16x8_LDSM_T::copy(TransposedAddress(panel, b, Lane()), pairs[0], pairs[1], pairs[2],
+                                  pairs[3]);
+  }
+  return tile;
+}
+
+__device__ __forceinline__ void StoreTransposed(const Operand& tile, Panel& panel,
+                                                int lane = Lane()) {
+#pragma unroll
+  for (int b = 0; b < kBlocks; ++b) {
+    const uint32_t* pairs = tile.blocks[b].pairs;
+    cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3],
+                                  TransposedAddress(panel, b, lane));
   }
 }
 
@@ -253,7 +361,9 @@ __device__ __forceinline__ void MultiplyBlocks(float2* sum, const Fragment& a, c
 }
 
 // A warpgroup's products. They run asynchronously: BeginProducts, products, CommitProducts, and
-// then WaitProducts before anything touches their registers.
+// then WaitProducts before anything touches their registers. Meanwhile the warps can do arithmetic,
+// but their loads, stores and shuffles queue behind the products. So whatever that arithmetic reads
+// from shared memory is loaded before BeginProducts.
 
 enum class Write { kReplace, kAdd };
 
@@ -265,15 +375,19 @@ using Major = cute::SM90::GMMA::Major;
 __device__ __forceinline__ uint64_t Describe(const Panel& panel, int offset) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightRows = uint64_t{sizeof(Panel) / 8 / 16} << 32;
-  return kSwizzle128 | kEightRows | (cute::cast_smem_ptr_to_uint(&panel) / 16 + offset / 16);
+  // Shared between products, descriptors would overflow the uniform registers.
+  const uint32_t start = NoHoist(cute::cast_smem_ptr_to_uint(&panel) / 16);
+  return kSwizzle128 | kEightRows | (start + offset / 16);
 }
 
 template <typename Instruction, int... I, typename... Inputs>
-__device__ __forceinline__ void Issue(Accumulator& sum, bool add,
+__device__ __forceinline__ void Issue(Accumulator* sums, bool add,
                                       std::integer_sequence<int, I...> /*values*/,
                                       const Inputs&... inputs) {
-  Instruction::fma(inputs..., (I % 2 == 0 ? sum.pairs[I / 2].x : sum.pairs[I / 2].y)...,
-                   static_cast<cute::SM90::GMMA::ScaleOut>(add));
+  Instruction::fma(
+      inputs...,
+      (I % 2 == 0 ? sums[I / 32].pairs[I / 2 % kPairs].x : sums[I / 32].pairs[I / 2 % kPairs].y)...,
+      static_cast<cute::SM90::GMMA::ScaleOut>(add));
 }
 
 using Values = std::make_integer_sequence<int, 2 * kPairs>;
@@ -286,7 +400,7 @@ __device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, con
   for (int i = 0; i < kBlocks; ++i) {
     const uint32_t* pairs = a.blocks[i].pairs;
     Issue<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_RS<Major::K, B>>(
-        sum, i > 0 || write == Write::kAdd, Values{}, pairs[0], pairs[1], pairs[2], pairs[3],
+        &sum, i > 0 || write == Write::kAdd, Values{}, pairs[0], pairs[1], pairs[2], pairs[3],
         Describe(b, i * kStep));
   }
 }
@@ -294,7 +408,8 @@ __device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, con
 // Keeps the compiler from moving a use of the registers across this point.
 __device__ __forceinline__ void Pin(Accumulator& tile) {
 #pragma unroll
-  for (float2& pair : tile.pairs) asm volatile("" : "+f"(pair.x), "+f"(pair.y)::"memory");
+  for (int p = 0; p < kPairs; ++p)
+    asm volatile("" : "+f"(tile.pairs[p].x), "+f"(tile.pairs[p].y)::"memory");
 }
 __device__ __forceinline__ void Pin(Operand& tile) {
 #pragma unroll
@@ -303,14 +418,14 @@ __device__ __forceinline__ void Pin(Operand& tile) {
 template <typename Tile, int N>
 __device__ __forceinline__ void Pin(Tile (&tiles)[N]) {
 #pragma unroll
-  for (Tile& tile : tiles) Pin(tile);
+  for (int i = 0; i < N; ++i) Pin(tiles[i]);
 }
 
 }  // namespace internal
 
-// Keeps the compiler from putting off the work on these tiles.
+// Keeps the compiler from moving the computation of these tiles to their next use.
 template <typename... Tiles>
-__device__ __forceinline__ void Finish(Tiles&... tiles) {
+__device__ __forceinline__ void ComputeNow(Tiles&... tiles) {
   (internal::Pin(tiles), ...);
 }
 
@@ -322,6 +437,11 @@ __device__ __forceinline__ void BeginProducts(Tiles&... inputs) {
 }
 
 __device__ __forceinline__ void CommitProducts() { cute::warpgroup_commit_batch(); }
+
+// ptxas moves no instruction across this. A pair of them holds work between the issue of products
+// and the wait for them. Otherwise ptxas puts it among the wgmma instructions, which delays those,
+// or after the wait. The instruction itself only signals a profiler's counter.
+__device__ __forceinline__ void FenceSchedule() { asm volatile("pmevent 0;" ::: "memory"); }
 
 // Waits until at most `Pending` commits are unfinished, which completes `results`.
 template <int Pending = 0, typename... Tiles>
@@ -336,6 +456,20 @@ __device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, con
   internal::Multiply<internal::Major::MN>(sum, a, b, write);
 }
 
+// The same over two tiles side by side.
+__device__ __forceinline__ void Multiply(Accumulator (&sum)[2], const Operand& a,
+                                         const Panel (&b)[2]) {
+  using internal::Major;
+  constexpr uint64_t kToSecondPanel = sizeof(Panel) / 16 << 16;
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    const uint32_t* pairs = a.blocks[i].pairs;
+    internal::Issue<cute::SM90::GMMA::MMA_64x128x16_F32BF16BF16_RS<Major::K, Major::MN>>(
+        sum, true, std::make_integer_sequence<int, 4 * kPairs>{}, pairs[0], pairs[1], pairs[2],
+        pairs[3], internal::Describe(b[0], i * sizeof(Panel) / kBlocks) | kToSecondPanel);
+  }
+}
+
 // sum += a^T * b.
 __device__ __forceinline__ void MultiplyColumns(Accumulator& sum, const Panel& a, const Panel& b) {
   using internal::Major;
@@ -343,7 +477,7 @@ __device__ __forceinline__ void MultiplyColumns(Accumulator& sum, const Panel& a
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     internal::Issue<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<Major::MN, Major::MN>>(
-        sum, true, internal::Values{}, internal::Describe(a, i * kStep),
+        &sum, true, internal::Values{}, internal::Describe(a, i * kStep),
         internal::Describe(b, i * kStep));
   }
 }
@@ -360,7 +494,7 @@ __device__ __forceinline__ void MultiplyTransposed(Accumulator& sum, const Panel
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {
     internal::Issue<cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_SS<Major::K, Major::K>>(
-        sum, i > 0 || write == Write::kAdd, internal::Values{},
+        &sum, i > 0 || write == Write::kAdd, internal::Values{},
         internal::Describe(a, i * kBlock * 2), internal::Describe(b, i * kBlock * 2));
   }
 }

@@ -1,4 +1,4 @@
-// What `mamba3` adds to the chunk scan of `ssd`, once turn.cuh has made its queries and keys.
+// What `mamba3` adds to the chunk scan of `ssd`, once rotary.cuh has rotated its queries and keys.
 //
 // The trapezoid rule changes only weights: token j counts with lambda_j dt_j in its own output, and
 // gains (1 - lambda_{j+1}) dt_{j+1} in later ones. For a chunk's last token, the next chunk adds
@@ -14,7 +14,8 @@
 
 namespace rondo::cuda::chunk {
 
-// A head's carry in the slot that has its state at `rows`.
+// The carry is what a head keeps beside its state: the last token's keys and values, and the
+// angles. This finds it in the slot that has the head's state at `rows`.
 template <typename Float>
 struct CarryInSlot {
   __device__ CarryInSlot(const OperatorView& op, const Task& task, Float* rows) {
@@ -34,7 +35,7 @@ template <typename T>
 __device__ __forceinline__ Operand WeighScores(float q_scale, const Accumulator& scores,
                                                const Stage<T>& stage) {
   const HeadVectors& vectors = stage.heads[0];
-  const int first_distance = Fresh(PairRow(0) / T::kRank - PairColumn(0) / T::kRank);
+  const int first_distance = NoHoist(PairRow(0) / T::kRank - PairColumn(0) / T::kRank);
   return MakeOperand([&](int p) {
     const float row = vectors.log_decay[PairRow(p)];
     const float2 columns = AtColumns(vectors.log_decay, p);
@@ -52,6 +53,19 @@ __device__ __forceinline__ Operand WeighScores(float q_scale, const Accumulator&
   });
 }
 
+// Finds P from the queries and keys that the warpgroup has just stored.
+template <typename T>
+__device__ __forceinline__ void PrepareTrapezoid(float q_scale, Stage<T>& stage) {
+  FenceAsync();
+  SyncWarpgroup();
+  Accumulator scores;
+  BeginProducts();
+  MultiplyTransposed(scores, stage.queries, stage.keys);
+  CommitProducts();
+  WaitProducts(scores);
+  Store(WeighScores(q_scale, scores, stage), stage.scores[0]);
+}
+
 // The scan's copy of the carry. Thread i has element i of each vector.
 template <typename T>
 class Carry {
@@ -65,11 +79,11 @@ class Carry {
     ForEachPart(op, task, rows, [](float mine, float& stored) { stored = mine; });
   }
 
-  // Adds to the state what the last token still owes it, and takes the carry of this chunk, from
-  // whose start the segment has `rows` left.
+  // Adds the second part of the previous chunk's last token to the state, and replaces the carry
+  // with this chunk's. The segment has `rows` left from the chunk's start.
   __device__ __forceinline__ void Exchange(int rows, Stage<T>& stage, Accumulator (&state)[2]) {
     TrapezoidVectors& vectors = stage.trapezoid;
-    const unsigned thread = Fresh(Thread());
+    const unsigned thread = NoHoist(Thread());
     const int last = min(rows, kTile) - T::kRank;
 #pragma unroll
     for (int rank = 0; rank < T::kRank; ++rank) {
@@ -101,7 +115,7 @@ class Carry {
   __device__ __forceinline__ void ForEachPart(const OperatorView& op, const Task& task, Float* rows,
                                               Visit visit) {
     const CarryInSlot carry(op, task, rows);
-    const int thread = Fresh(Thread());
+    const int thread = NoHoist(Thread());
 #pragma unroll
     for (int rank = 0; rank < T::kRank; ++rank) {
       if (rank >= op.slot.rank) break;

@@ -33,7 +33,7 @@ inline constexpr float kSteepLogDecay = -58;  // Over a chunk, in base 2.
 
 __device__ __forceinline__ float2 Exp2Pair(float2 x) { return {Exp2(x.x), Exp2(x.y)}; }
 
-// Pair p of a tile, with `diagonal` on the diagonal and zeros above it.
+// Pair p of a tile, with `diagonal` on the diagonal and zeros above it. `row` is BelowDiagonal().
 __device__ __forceinline__ float2 LowerPair(int row, int p, float2 below, float2 diagonal) {
   const int distance = row + p % 2 * 8 - p / 2 * 8;
   return {distance > 0    ? below.x
@@ -43,9 +43,6 @@ __device__ __forceinline__ float2 LowerPair(int row, int p, float2 below, float2
           : distance == 1 ? diagonal.y
                           : 0};
 }
-
-// The `row` of LowerPair: how far a thread's first pair lies below the diagonal.
-__device__ __forceinline__ int BelowDiagonal() { return Fresh(PairRow(0) - PairColumn(0)); }
 
 __device__ __forceinline__ Accumulator Lower(Accumulator tile) {
   const int row = BelowDiagonal();
@@ -89,7 +86,8 @@ __device__ __forceinline__ void Apply(Accumulator& tile, Function f) {
 template <typename T>
 __device__ __forceinline__ void StartRunningSums(const Accumulator& logs, Stage<T>& stage,
                                                  Operand& ones, Accumulator& sums) {
-  StoreTwoTerms(logs, stage.gate_terms);
+  Store(Round(logs), stage.gate_terms[0]);
+  Store(MakeRemainder([&](int p) { return logs.pairs[p]; }), stage.gate_terms[1]);
   const int row = BelowDiagonal();
   ones = MakeOperand([&](int p) { return LowerPair(row, p, {1, 1}, {1, 1}); });
   sums = {};
@@ -103,7 +101,7 @@ __device__ __forceinline__ void StartRunningSums(const Accumulator& logs, Stage<
 
 // Two channels of a token's keys. The first two still lack their inverse norm.
 struct KeyPairs {
-  __device__ KeyPairs(float2 key, float2 rate, const EraseScratch& scratch, int p) {
+  __device__ KeyPairs(float2 key, float2 rate, const Rwkv7Scratch& scratch, int p) {
     const float2 k_a = AtColumns(scratch.k_a, p);
     unit = key * AtColumns(scratch.k_k, p);
     erasing = unit * rate;
@@ -121,9 +119,9 @@ struct KeyScales {
 };
 
 __device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulator& rates,
-                                                   const EraseScratch& scratch) {
+                                                   const Rwkv7Scratch& scratch) {
   RowValues squares = {};
-  RowValues overlaps = {};
+  RowValues dots = {};  // Of the added key and the erasing key.
   RowValues erasing_squares = {};
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) {
@@ -135,7 +133,7 @@ __device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulato
         sums.of_half[p % 2] = fmaf(x.y, y.y, fmaf(x.x, y.x, sums[p]));
       };
       add(squares, k.unit, k.unit);
-      add(overlaps, k.added, k.erasing);
+      add(dots, k.added, k.erasing);
       add(erasing_squares, k.erasing, k.erasing);
     }
   }
@@ -145,7 +143,7 @@ __device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulato
     constexpr float kLeastSquare = low_rank::kLeastKeyNorm * low_rank::kLeastKeyNorm;
     const float n = rsqrtf(fmaxf(SumOverRow(squares[half]), kLeastSquare));
     // Any c gives the same sum, and a key that barely erases needs none.
-    const float share = __fdividef(SumOverRow(overlaps[half]) * n,
+    const float share = __fdividef(SumOverRow(dots[half]) * n,
                                    SumOverRow(erasing_squares[half]) * n * n + kNormEpsilon);
     scales.inverse_norms.of_half[half] = n;
     scales.shares.of_half[half] = Unpack(Pack({share, 0})).x;
@@ -157,10 +155,10 @@ __device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulato
 template <typename T>
 __device__ __forceinline__ void StoreDecays(const OperatorSpec& spec, int tokens, Stage<T>& stage) {
 #pragma unroll 1
-  for (int i = Fresh(Thread()); i < kTile * kTile; i += kWarpgroup) {
+  for (int i = NoHoist(Thread()); i < kTile * kTile; i += kWarpgroup) {
     const int token = i / kTile;
     const float log = UnpackInput(spec, stage.gates[0].BitsAt(token, i % kTile)).x;
-    stage.scratch[token][i % kTile] = token < tokens ? low_rank::DecayOf(log) : 1;
+    stage.decays[token][i % kTile] = token < tokens ? low_rank::DecayOf(log) : 1;
   }
 }
 
@@ -175,7 +173,7 @@ __device__ __forceinline__ float2 FromRowAbove(float2 pair, float2 wrapped) {
 template <typename T>
 __device__ __forceinline__ void DecayInputs(float q_scale, const Accumulator& sums,
                                             const Accumulator& rates, const KeyScales& scales,
-                                            Stage<T>& stage, const EraseScratch& scratch) {
+                                            Stage<T>& stage, const Rwkv7Scratch& scratch) {
 #pragma unroll
   for (int b = 0; b < kBlocks; ++b) {
     const Fragment raw_queries = LoadBlock(stage.queries[0], Warp(), b);
@@ -211,6 +209,7 @@ __device__ __forceinline__ void DecayInputs(float q_scale, const Accumulator& su
   }
 }
 
+// Finds N and the three other matrices that meet W and V, from the decayed inputs.
 template <typename T>
 __device__ __forceinline__ void FindMatrices(const RowValues& shares, Stage<T>& stage) {
   const Panel& erasing_keys = stage.rates[0];
@@ -227,34 +226,34 @@ __device__ __forceinline__ void FindMatrices(const RowValues& shares, Stage<T>& 
   FenceAsync();
   SyncWarpgroup();
   Accumulator inverse = with_erasing_keys(stage.gates[0]);
-  Apply(inverse, [](float x) { return -x; });
-  InvertUnitLower<Spare::kSome>(inverse, stage.scratch);
+  InvertUnitLower<T>(inverse, stage.scratch);
   SyncWarpgroup();  // The terms replace the scratch.
-  StoreTwoTerms(inverse, stage.inverse);
-  Operand error_scores = FoldInverse(Lower(with_erasing_keys(stage.queries[0])), stage.inverse);
+  StoreInverse(inverse, stage.inverse);
+  Operand residual_scores = FoldInverse(Lower(with_erasing_keys(stage.queries[0])), stage.inverse);
 
   Accumulator product = {};
-  BeginProducts(product, error_scores);
+  BeginProducts(product, residual_scores);
   MultiplyColumns(product, stage.inverse[0], erasing_remainders);
   MultiplyColumns(product, stage.inverse[1], erasing_keys);
   MultiplyColumns(product, stage.inverse[0], erasing_keys);
   CommitProducts();
   WaitProducts(product);
   SyncWarpgroup();  // The results replace their factors.
-  Store(error_scores, stage.matrices.error_scores);
+  Store(residual_scores, stage.matrices.residual_scores);
   Store(Round(product), stage.rates[0]);
 
-  Accumulator overlaps;
+  Accumulator value_weights;
   Accumulator value_scores;
   BeginProducts();
-  MultiplyTransposed(overlaps, stage.gates[0], stage.keys[0], Write::kReplace);
+  MultiplyTransposed(value_weights, stage.gates[0], stage.keys[0], Write::kReplace);
   MultiplyTransposed(value_scores, stage.queries[0], stage.keys[0], Write::kReplace);
   CommitProducts();
-  WaitProducts(overlaps, value_scores);
+  WaitProducts(value_weights, value_scores);
   Store(Round(Lower(value_scores)), stage.matrices.value_scores);
   const int row = BelowDiagonal();
-  Store(MakeOperand(
-            [&](int p) { return LowerPair(row, p, overlaps.pairs[p], {shares[p], shares[p]}); }),
+  Store(MakeOperand([&](int p) {
+          return LowerPair(row, p, value_weights.pairs[p], {shares[p], shares[p]});
+        }),
         stage.value_weights);
 }
 
@@ -273,11 +272,11 @@ __device__ __forceinline__ void AdvanceByTokens(Stage<T>& stage, Accumulator& st
     };
     const RowValues values = {Unpack(stage.values[0].BitsAt(token, PairRow(0))).x,
                               Unpack(stage.values[0].BitsAt(token, PairRow(1))).x};
-    const RowValues recalled = read_with(stage.gates[0]);
+    const RowValues predicted = read_with(stage.gates[0]);
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
-      const float update = fmaf(stage.shares[token], values[p], recalled[p]);
-      state.pairs[p] = state.pairs[p] * AtColumns(stage.scratch[token], p) +
+      const float update = fmaf(stage.shares[token], values[p], predicted[p]);
+      state.pairs[p] = state.pairs[p] * AtColumns(stage.decays[token], p) +
                        at(stage.rates[0], p) * update + at(stage.keys[0], p) * values[p];
     }
     const RowValues read = read_with(stage.queries[0]);
@@ -291,8 +290,8 @@ __device__ __forceinline__ void AdvanceByTokens(Stage<T>& stage, Accumulator& st
 
 }  // namespace internal
 
-__device__ __forceinline__ void LoadEraseParameters(const OperatorView& op, int head,
-                                                    EraseScratch& scratch) {
+__device__ __forceinline__ void LoadRwkv7Parameters(const OperatorView& op, int head,
+                                                    Rwkv7Scratch& scratch) {
   if (Thread() < kTile) {
     const int index = head * op.spec.key_dim + min(Thread(), op.spec.key_dim - 1);
     scratch.k_k[Thread()] = op.k_k[index];
@@ -302,11 +301,11 @@ __device__ __forceinline__ void LoadEraseParameters(const OperatorView& op, int 
   SyncWarpgroup();
 }
 
-// Calls `pass_turn` early, which measured a tenth quicker than after the heaviest part.
-template <typename T, typename PassTurn>
-__device__ __forceinline__ void PrepareErasure(const OperatorSpec& spec, int tokens,
-                                               Stage<T>& stage, EraseScratch& scratch,
-                                               PassTurn pass_turn) {
+// Calls `start_next_preparer` early: that measured a tenth quicker than after the heaviest part.
+template <typename T, typename StartNextPreparer>
+__device__ __forceinline__ void PrepareRwkv7(const OperatorSpec& spec, int tokens, Stage<T>& stage,
+                                             Rwkv7Scratch& scratch,
+                                             StartNextPreparer start_next_preparer) {
   using internal::Apply;
   const Accumulator logs = internal::ReadGates(spec, tokens, stage.gates[0], [&](Accumulator& w) {
     if (spec.gate == Gate::kLog) return Apply(w, [](float x) { return fmaxf(x * kLog2E, -128); });
@@ -315,7 +314,7 @@ __device__ __forceinline__ void PrepareErasure(const OperatorSpec& spec, int tok
   Operand ones;
   Accumulator sums;
   internal::StartRunningSums(logs, stage, ones, sums);
-  pass_turn();
+  start_next_preparer();
   const Accumulator rates = internal::ReadGates(spec, tokens, stage.rates[0], [&](Accumulator& a) {
     if (!spec.beta_as_given) Apply(a, [&](float x) { return QuickBeta(spec, x); });
   });
@@ -347,30 +346,28 @@ __device__ __forceinline__ void PrepareErasure(const OperatorSpec& spec, int tok
   if (!steep) internal::FindMatrices(scales.shares, stage);
 }
 
-// The last three lines, transposed as in scan.cuh. `rounded` is `state` as an operand.
+// W, O and S of the equations above, transposed as in scan.cuh. `rounded` is `state` as an operand.
 template <typename T>
-__device__ __forceinline__ void AdvanceErasure(Stage<T>& stage, Operand& rounded,
-                                               Accumulator& state, Accumulator& output) {
-  WaitProducts(state);  // Nothing is pending, but the assembler cannot tell.
+__device__ __forceinline__ void AdvanceRwkv7(Stage<T>& stage, Operand& rounded, Accumulator& state,
+                                             Accumulator& output) {
+  WaitProducts(state);  // Nothing is pending, but ptxas cannot tell.
   if (stage.steep) return internal::AdvanceByTokens(stage, state, output);
-  Operand values;
-#pragma unroll
-  for (int b = 0; b < kBlocks; ++b) values.blocks[b] = LoadTransposedBlock(stage.values[0], b);
-  Accumulator errors;
+  Operand values = LoadTransposed(stage.values[0]);
+  Accumulator residuals;
   BeginProducts(rounded, values, state);
-  MultiplyTransposed(errors, rounded, stage.gates[0], Write::kReplace);
-  MultiplyTransposed(errors, values, stage.value_weights, Write::kAdd);
+  MultiplyTransposed(residuals, rounded, stage.gates[0], Write::kReplace);
+  MultiplyTransposed(residuals, values, stage.value_weights, Write::kAdd);
   MultiplyTransposed(output, rounded, stage.queries[0], Write::kReplace);
   CommitProducts();
   MultiplyTransposed(output, values, stage.matrices.value_scores, Write::kAdd);
   Multiply(state, values, stage.keys[0]);
   CommitProducts();
-  WaitProducts<1>(errors);
+  WaitProducts<1>(residuals);
 
-  Operand rounded_errors = Round(errors);
-  BeginProducts(rounded_errors);
-  MultiplyTransposed(output, rounded_errors, stage.matrices.error_scores, Write::kAdd);
-  Multiply(state, rounded_errors, stage.rates[0]);
+  Operand rounded_residuals = Round(residuals);
+  BeginProducts(rounded_residuals);
+  MultiplyTransposed(output, rounded_residuals, stage.matrices.residual_scores, Write::kAdd);
+  Multiply(state, rounded_residuals, stage.rates[0]);
   CommitProducts();
   WaitProducts(output, state);
   ScaleColumns(state, stage.chunk_decay);

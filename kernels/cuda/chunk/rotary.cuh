@@ -1,5 +1,5 @@
 // The first step in preparing a chunk of `mamba3`: queries and keys gain their head's biases, and
-// are turned. Each warp takes 16 rows, and its lanes share out the channels.
+// are rotated. Each warp takes 16 rows, and its lanes share out the channels.
 #pragma once
 
 #include <numbers>
@@ -11,7 +11,7 @@
 namespace rondo::cuda::chunk {
 namespace internal {
 
-__device__ __forceinline__ float2 Turned(float2 pair, float angle) {
+__device__ __forceinline__ float2 Rotated(float2 pair, float angle) {
   const float sine = __sinf(angle);
   const float cosine = __cosf(angle);
   return {pair.x * cosine - pair.y * sine, pair.x * sine + pair.y * cosine};
@@ -21,12 +21,12 @@ __device__ __forceinline__ float2 Turned(float2 pair, float angle) {
 // inputs are in the stage's scores, a row for each token. Synchronises the warpgroup once.
 template <typename T>
 __device__ __forceinline__ void FindAngles(const OperatorView& op, const Task& task, int chunk,
-                                           int index, Shared<T>& shared, TurnScratch& scratch,
+                                           int index, Shared<T>& shared, RotaryScratch& scratch,
                                            float (&angles)[kBlock / T::kRank]) {
   constexpr int kTokens = kBlock / T::kRank;
   constexpr float kPi = std::numbers::pi_v<float>;
   Stage<T>& stage = shared.StageOf(chunk);
-  index = Fresh(index);
+  index = NoHoist(index);
   const bool exists = index < op.spec.angles;
   float start = 0;
   if (exists && chunk > 0) {
@@ -81,10 +81,10 @@ __device__ __forceinline__ void SumEachOverWarp(float* values) {
   if constexpr (Lanes > 1) SumEachOverWarp<std::max(kHalf, 1), Lanes / 2>(values);
 }
 
-// An angle turns neighbouring channels. A lane takes one pair of them in each panel. Under strong
+// An angle rotates neighbouring channels. A lane takes one pair of them in each panel. Under strong
 // decay an output is little but its own token's q . k, so that is summed before any rounding.
 template <typename T>
-class SingleInputTurner {
+class SingleInputRotator {
  public:
   __device__ __forceinline__ void LoadParameters(const OperatorView& op, int head) {
 #pragma unroll
@@ -95,34 +95,35 @@ class SingleInputTurner {
     }
   }
 
-  template <typename PassTurn>
-  __device__ __forceinline__ void Turn(const OperatorView& op, const Task& task, int chunk,
-                                       Shared<T>& shared, TurnScratch& scratch,
-                                       PassTurn pass_turn) const {
+  template <typename StartNextPreparer>
+  __device__ __forceinline__ void Rotate(const OperatorView& op, const Task& task, int chunk,
+                                         Shared<T>& shared, RotaryScratch& scratch,
+                                         StartNextPreparer start_next_preparer) const {
     Stage<T>& stage = shared.StageOf(chunk);
-    const bool turns_both = op.spec.angles > kTile / 2;
+    const bool rotates_both_panels = op.spec.angles > kTile / 2;
     float angles[kBlock] = {};
     float scores[kBlock] = {};
-    const auto turn = [&](float2 pair, int row) { return Turned(pair, angles[row]); };
-    if (turns_both) {
+    const auto rotate = [&](float2 pair, int row) { return Rotated(pair, angles[row]); };
+    if (rotates_both_panels) {
       FindAngles(op, task, chunk, kTile / 2 + Lane(), shared, scratch, angles);
-      Change(stage, 1, scores, turn);
+      Rewrite(stage, 1, scores, rotate);
     }
     FindAngles(op, task, chunk, Lane(), shared, scratch, angles);
-    pass_turn();
-    Change(stage, 0, scores, turn);
-    if (!turns_both) Change(stage, 1, scores, [](float2 pair, int /*row*/) { return pair; });
+    start_next_preparer();
+    Rewrite(stage, 0, scores, rotate);
+    if (!rotates_both_panels)
+      Rewrite(stage, 1, scores, [](float2 pair, int /*row*/) { return pair; });
     SumEachOverWarp<kBlock>(scores);
     if (Lane() % 2 == 0) stage.trapezoid.own_score[Warp() * kBlock + Lane() / 2] = scores[0];
   }
 
  private:
-  // Replaces the lane's pairs of a panel with turn(pair + bias, row among the warp's), and adds
+  // Replaces the lane's pairs of a panel with rotate(pair + bias, row among the warp's), and adds
   // their products to `scores`.
-  template <typename TurnPair>
-  __device__ __forceinline__ void Change(Stage<T>& stage, int panel, float (&scores)[kBlock],
-                                         TurnPair turn) const {
-    const int column = 2 * Fresh(Lane());
+  template <typename RotatePair>
+  __device__ __forceinline__ void Rewrite(Stage<T>& stage, int panel, float (&scores)[kBlock],
+                                          RotatePair rotate) const {
+    const int column = 2 * NoHoist(Lane());
     uint32_t queries[kBlock];
     uint32_t keys[kBlock];
 #pragma unroll
@@ -135,8 +136,8 @@ class SingleInputTurner {
       const float2 query = Unpack(queries[row]) + query_biases_[panel];
       const float2 key = Unpack(keys[row]) + key_biases_[panel];
       scores[row] = fmaf(query.y, key.y, fmaf(query.x, key.x, scores[row]));
-      stage.queries[panel].PairAt(Warp() * kBlock + row, column) = Pack(turn(query, row));
-      stage.keys[panel].PairAt(Warp() * kBlock + row, column) = Pack(turn(key, row));
+      stage.queries[panel].PairAt(Warp() * kBlock + row, column) = Pack(rotate(query, row));
+      stage.keys[panel].PairAt(Warp() * kBlock + row, column) = Pack(rotate(key, row));
     }
   }
 
@@ -144,10 +145,10 @@ class SingleInputTurner {
   float2 key_biases_[T::kKeyPanels];
 };
 
-// An angle turns a channel of each half of a key. A lane takes two neighbouring angles. This also
+// An angle rotates a channel of each half of a key. A lane takes two neighbouring angles. This also
 // spreads the values, which arrive as a row for each token, over the ranks.
 template <typename T>
-class MultiInputTurner {
+class MultiInputRotator {
  public:
   __device__ __forceinline__ void LoadParameters(const OperatorView& op, int head) {
     const OperatorSpec& spec = op.spec;
@@ -163,12 +164,12 @@ class MultiInputTurner {
     }
   }
 
-  template <typename PassTurn>
-  __device__ __forceinline__ void Turn(const OperatorView& op, const Task& task, int chunk,
-                                       Shared<T>& shared, TurnScratch& scratch,
-                                       PassTurn pass_turn) const {
+  template <typename StartNextPreparer>
+  __device__ __forceinline__ void Rotate(const OperatorView& op, const Task& task, int chunk,
+                                         Shared<T>& shared, RotaryScratch& scratch,
+                                         StartNextPreparer start_next_preparer) const {
     Stage<T>& stage = shared.StageOf(chunk);
-    const int first = 2 * Fresh(Lane());
+    const int first = 2 * NoHoist(Lane());
     uint32_t values[kTokens];
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
@@ -179,15 +180,15 @@ class MultiInputTurner {
     Angles angles;
     FindAngles(op, task, chunk, first, shared, scratch, angles[0]);
     FindAngles(op, task, chunk, first + 1, shared, scratch, angles[1]);
-    pass_turn();
+    start_next_preparer();
 #pragma unroll
     for (int row = 0; row < kBlock; ++row) {
       stage.values[0].PairAt(Warp() * kBlock + row, first) =
           Pack(Unpack(values[row / T::kRank]) * value_scales_[row % T::kRank]);
     }
     if (const int second = first + op.spec.key_dim / 2; second < op.spec.key_dim) {
-      Change(stage.queries, first, second, query_biases_, angles);
-      Change(stage.keys, first, second, key_biases_, angles);
+      Rewrite(stage.queries, first, second, query_biases_, angles);
+      Rewrite(stage.keys, first, second, key_biases_, angles);
     }
     __syncwarp();
   }
@@ -197,8 +198,9 @@ class MultiInputTurner {
   using Angles = float[2][kTokens];
   using Biases = float2[T::kRank][2];
 
-  static __device__ __forceinline__ void Change(Panel (&panels)[2], unsigned first, unsigned second,
-                                                const Biases& biases, const Angles& angles) {
+  static __device__ __forceinline__ void Rewrite(Panel (&panels)[2], unsigned first,
+                                                 unsigned second, const Biases& biases,
+                                                 const Angles& angles) {
     const auto at = [&](int row, int half) -> uint32_t& {
       Panel& panel = panels[half == 0 ? 0 : second / kTile];
       return panel.PairAt(Warp() * kBlock + row, half == 0 ? first : second % kTile);
@@ -213,8 +215,8 @@ class MultiInputTurner {
     for (int row = 0; row < kBlock; ++row) {
       const float2 x = Unpack(pairs[row][0]) + biases[row % T::kRank][0];
       const float2 y = Unpack(pairs[row][1]) + biases[row % T::kRank][1];
-      const float2 even = Turned({x.x, y.x}, angles[0][row / T::kRank]);
-      const float2 odd = Turned({x.y, y.y}, angles[1][row / T::kRank]);
+      const float2 even = Rotated({x.x, y.x}, angles[0][row / T::kRank]);
+      const float2 odd = Rotated({x.y, y.y}, angles[1][row / T::kRank]);
       at(row, 0) = Pack({even.x, odd.x});
       at(row, 1) = Pack({even.y, odd.y});
     }
@@ -227,9 +229,9 @@ class MultiInputTurner {
 
 }  // namespace internal
 
-// Its Turn calls `pass_turn` once the next chunk can find its starting angles.
+// Rotate calls `start_next_preparer` once the next chunk can find its starting angles.
 template <typename T>
-using Turner = std::conditional_t<T::kRank == 1, internal::SingleInputTurner<T>,
-                                  internal::MultiInputTurner<T>>;
+using Rotator = std::conditional_t<T::kRank == 1, internal::SingleInputRotator<T>,
+                                   internal::MultiInputRotator<T>>;
 
 }  // namespace rondo::cuda::chunk
