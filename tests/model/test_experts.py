@@ -66,10 +66,12 @@ def test_fp8_experts_equal_their_widened_twins(name, quantised, tmp_path):
 )
 def test_the_cache_speculation_and_a_snapshot_change_no_token(name, tmp_path):
     write_random(tmp_path, MIXTURES[name])
-    prompt = IDS % 5  # Phrases recur, so the server has guesses to try.
+    # With so few tokens phrases recur, and the server has guesses to try.
+    prompt = IDS % 5
+    controls = {"temperature": 0, "ignore_eos": True, "logit_bias": dict.fromkeys(range(5), 50)}
 
     def reply(session, ids):
-        return list(session.generate(ids, max_tokens=30, temperature=0, ignore_eos=True))
+        return list(session.generate(ids, max_tokens=30, **controls))
 
     plain = {"dtype": "bf16", "prefix_cache": False, "speculation": False}
     with serve(tmp_path, "language_model", **plain) as client, client.open("model") as session:
@@ -87,3 +89,4 @@ def test_the_cache_speculation_and_a_snapshot_change_no_token(name, tmp_path):
         with client.import_snapshot("model", snapshot) as session:
             assert reply(session, prompt[:20]) == second
         assert server.process.metric("rondo_prefix_cache_hit_tokens_total") > 0
+        assert server.process.metric("rondo_speculative_tokens_total") > 0
