@@ -231,9 +231,7 @@ class Band {
 
   __device__ void LoadBaseState() {
     if (segment_.read_slot == kNoSlot) return;
-    // Unless the batch is small, its states would push the activations out of the L2 cache.
-    ForEachQuad(segment_.read_slot,
-                [](const float4* from, float* s) { Spread(T::kShort ? *from : __ldcs(from), s); });
+    ForEachQuad(segment_.read_slot, [](const float4* from, float* s) { Spread(*from, s); });
   }
 
   __device__ void StoreBaseState() {
