@@ -43,8 +43,19 @@ TEST(SpeculationPolicyTest, GuessesLessAsAccuracyFallsOrLoadRises) {
   EXPECT_EQ(speculation.GuessesByLookup(0.9), kMaxDecodeTokens - 1);
   EXPECT_EQ(speculation.GuessesByLookup(0.3), 2);
   EXPECT_EQ(speculation.GuessesByLookup(0.05), 0);
-  speculation.NoteBatch(512);
+  speculation.NoteBatch(500);
   EXPECT_EQ(speculation.GuessesByLookup(0.9), 1);
+}
+
+TEST(SpeculationPolicyTest, LookupNeverAddsABlockOfRowsToABatch) {
+  const ModelPlan model{.weight_parity_tokens = 256};
+  Speculation speculation(model);
+  speculation.NoteBatch(128);
+  EXPECT_EQ(speculation.GuessesByLookup(1), 0);
+  speculation.NoteBatch(118);
+  EXPECT_EQ(speculation.GuessesByLookup(1), 7);
+  speculation.NoteLookup(7);
+  EXPECT_EQ(speculation.GuessesByLookup(1), 3);
 }
 
 class SpeculationTest : public SchedulerTest {

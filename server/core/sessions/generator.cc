@@ -84,6 +84,7 @@ Step Generator::NextStep(Speculation* speculation, int64_t room) {
   }
   step.ids.resize(1 + std::min(speculation->GuessesByLookup(lookup_->accuracy()), most));
   if (!lookup_->Guess(std::span(step.ids).subspan(1))) step.ids.resize(1);
+  speculation->NoteLookup(std::ssize(step.ids) - 1);
   return step;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/round_up.h"
 #include "kernels/segment.h"
 
 namespace rondo {
@@ -19,7 +20,8 @@ int Speculation::WorthGuessing(double accuracy, double cost_of_making, int most)
 
 int Speculation::GuessesByLookup(double accuracy) const {
   constexpr double kCostOfADraft = 0.05;  // Each guess runs its own recurrence and attention.
-  return WorthGuessing(accuracy, kCostOfADraft, kMaxDecodeTokens - 1);
+  return WorthGuessing(accuracy, kCostOfADraft,
+                       static_cast<int>(std::min<int64_t>(kMaxDecodeTokens - 1, spare_rows_)));
 }
 
 int Speculation::GuessesByHead() {
@@ -33,6 +35,7 @@ int Speculation::GuessesByHead() {
 
 void Speculation::NoteBatch(int64_t steps) {
   load_ = steps;
+  spare_rows_ = RoundUp(std::max<int64_t>(steps, 1), kBlockRows) - steps;
   ++batches_since_head_;
 }
 

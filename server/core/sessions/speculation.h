@@ -18,6 +18,8 @@ class Speculation {
 
   // How many tokens to guess by prompt lookup, if each is right with this probability.
   int GuessesByLookup(double accuracy) const;
+  // The next batch will have so many more of those.
+  void NoteLookup(int64_t guesses) { spare_rows_ -= guesses; }
   // Even a head that guesses badly is given a try now and then, in case the text has changed.
   int GuessesByHead();
 
@@ -28,10 +30,16 @@ class Speculation {
   int64_t guessed_right() const { return guessed_right_; }
 
  private:
+  // A GPU multiplies a decode's rows in blocks of this many, and one row past a block costs the
+  // whole batch as much as a full block. Few sessions may have something to look up at any one
+  // time, so their guesses take only the rows that the batch's last block has left.
+  static constexpr int64_t kBlockRows = 128;
+
   int WorthGuessing(double accuracy, double cost_of_making, int most) const;
 
   const ModelPlan& model_;
   int64_t load_ = 1;  // Steps in the latest batch.
+  int64_t spare_rows_ = kBlockRows - 1;
   double head_accuracy_ = 0.7;
   int64_t batches_since_head_ = 0;
   int64_t guessed_ = 0;
