@@ -2,25 +2,22 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <iterator>
 #include <thread>
 #include <utility>
 
 #include "absl/random/random.h"
 #include "client/reason.h"
-#include "rondo/v1/rondo.pb.h"
 
 namespace rondo::client {
 namespace {
 
-// The last column of proto/reasons.h.
+// proto/rondo/v1/rondo.proto explains the last two, above its reasons. The other reasons are final.
 enum class Finality { kFinal, kUndecided, kTransient };
 
 Finality FinalityOf(const absl::Status& status) {
 #define RONDO_FINALITY(enumerator, name, code, finality) Finality::finality,
   constexpr Finality kByReason[] = {RONDO_REASONS(RONDO_FINALITY)};
 #undef RONDO_FINALITY
-  static_assert(std::size(kByReason) == v1::Reason_MAX);
 
   if (status.ok()) return Finality::kFinal;
   const Reason reason = ReasonOf(status);

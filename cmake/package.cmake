@@ -12,7 +12,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/proto/rondo DESTINATION ${CMAKE_INSTALL_
 set(headers append_stream client controls credentials messages model pipeline reason retry session
             shared_memory snapshot tensor)
 list(TRANSFORM headers PREPEND client/)
-foreach(header IN LISTS headers ITEMS kernels/dtype proto/reasons)
+foreach(header IN LISTS headers ITEMS kernels/dtype)
   set(source ${PROJECT_SOURCE_DIR}/${header}.h)
   set(copy ${PROJECT_BINARY_DIR}/include/rondo/${header}.h)
   cmake_path(GET copy PARENT_PATH folder)
@@ -26,6 +26,7 @@ foreach(header IN LISTS headers ITEMS kernels/dtype proto/reasons)
 endforeach()
 add_custom_target(rondo_headers ALL DEPENDS ${copies})
 install(DIRECTORY ${PROJECT_BINARY_DIR}/include/rondo TYPE INCLUDE)
+install(FILES ${PROJECT_BINARY_DIR}/proto/reasons.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/rondo/proto)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/rondo)
 set_target_properties(rondo_client PROPERTIES EXPORT_NAME client)

@@ -26,3 +26,10 @@ rondo_proto_library(rondo_server_proto PROTOS grpc/health/v1/health.proto rondo/
 rondo_proto_library(rondo_inference_proto PROTOS inference/inference.proto)
 rondo_proto_library(rondo_reflection_proto PROTOS grpc/reflection/v1/reflection.proto)
 rondo_proto_library(rondo_vllm_proto PROTOS vllm/engine.proto)
+
+# Writes proto/reasons.h. It is done now, and not by the build, since nearly every target needs it.
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND ${Python3_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/tools/reasons.py cpp
+                OUTPUT_VARIABLE reasons COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT reasons.h CONTENT "${reasons}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS tools/reasons.py rondo/v1/rondo.proto)

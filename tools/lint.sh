@@ -7,7 +7,7 @@ files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 mapfile -t cxx < <(files '*.cc' '*.h' '*.cu' '*.cuh')
 mapfile -t python < <(files '*.py')
 # tools/test_python.sh checks the package's types, where its requirements are installed.
-mapfile -t scripts < <(files 'tools/*.py' 'tests/bench/*.py')
+mapfile -t scripts < <(files 'proto/*.py' 'tools/*.py' 'tests/bench/*.py')
 mapfile -t shell < <(files '*.sh' dev .ci/run)
 
 if [[ $1 == format ]]; then

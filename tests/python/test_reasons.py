@@ -1,63 +1,58 @@
-"""The contract, the exceptions and the manual must each agree with the table of reasons."""
+"""The contract's table of reasons, and the exceptions and the manual that follow from it."""
 
+import pickle
 import re
-from typing import NamedTuple
+import traceback
 
+import grpc
 import pytest
+from reasons import CONTRACT, read_reasons
 from vectors import ROOT
 
-from rondo import _retry, errors
+from rondo import errors
 from rondo.v1 import rondo_pb2 as pb
 
-
-class Row(NamedTuple):
-    camel_name: str
-    name: str
-    code: str
-    finality: str
+REFUSALS = [error for error in errors.RondoError.__subclasses__() if error.reason]
 
 
-def upper(camel):
-    return re.sub(r"\B([A-Z])", r"_\1", camel).upper()
+def test_each_reason_has_an_exception():
+    assert [error.reason for error in REFUSALS] == pb.Reason.keys()[1:]
+    assert errors.NoStateDirError.reason == "REASON_NO_STATE_DIR"
 
 
-def read(path):
-    return (ROOT / path).read_text()
+def test_only_the_reasons_that_the_manual_names_are_transient_or_undecided():
+    transient = {errors.OverloadedError, errors.ShuttingDownError, errors.SessionUnavailableError}
+    others = {errors.UnauthenticatedError, errors.CancelledError, errors.DeadlineExceededError}
+    assert {error for error in REFUSALS if error.transient} == transient
+    assert {error for error in REFUSALS if error.undecided} == transient | others
 
 
-ROWS = [
-    Row(camel, name.upper(), upper(code), finality)
-    for camel, name, code, finality in re.findall(
-        r'ROW\(k(\w+),[\s\\]+"(\w+)",[\s\\]+k(\w+),[\s\\]+k(\w+)\)', read("proto/reasons.h")
-    )
-]
-CODES = {row.name: row.code for row in ROWS}
-
-
-def test_the_contract_has_each_reason_in_order_with_its_code():
-    assert pb.Reason.items()[1:] == [(f"REASON_{row.name}", i) for i, row in enumerate(ROWS, 1)]
-    comment = r"// ([A-Z_]+)[:.].*\n(?: *//.*\n)* *REASON_(\w+) ="
-    stated = re.findall(comment, read("proto/rondo/v1/rondo.proto"))
-    assert {name: code for code, name in stated} == CODES
+@pytest.mark.parametrize(
+    "error", [errors.BadValueError("nan"), errors.TransportError(grpc.StatusCode.UNAVAILABLE, "")]
+)
+def test_an_exception_goes_by_its_public_name(error):
+    [line] = traceback.format_exception_only(error)
+    assert line.startswith(f"rondo.errors.{type(error).__name__}: ")
+    assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
 
 
 def test_the_manual_has_each_reason_under_its_code():
-    section = read("docs/api.md").partition("## Errors")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/api.md").read_text().partition("## Errors")[2].partition("\n## ")[0]
     stated, code = {}, None
     for first, names in re.findall(r"^\| (?:`(\w+)` )?\| (`.*?`) \|", section, re.MULTILINE):
         code = first or code
         stated |= dict.fromkeys(re.findall(r"\w+", names), code)
-    assert stated == CODES
+    assert stated == {reason.name: reason.code for reason in read_reasons(CONTRACT.read_text())}
 
 
-def test_each_exception_has_a_row():
-    found = {error.__name__ for error in errors.RondoError.__subclasses__() if error.reason}
-    assert found == {f"{row.camel_name}Error" for row in ROWS}
-
-
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
-def test_the_exception_is_retried_as_its_row_says(row):
-    error = getattr(errors, f"{row.camel_name}Error")()
-    assert error.reason == f"REASON_{row.name}"
-    assert _retry.is_transient(error) == (row.finality == "Transient")
-    assert _retry.leaves_doubt(error) == (row.finality != "Final")
+@pytest.mark.parametrize(
+    ("row", "complaint"),
+    [
+        ("REASON_NEW = 1;", "REASON_NEW needs a comment"),
+        ("// ABORTED, transeint: a cause.\n  REASON_NEW = 1;", "REASON_NEW needs a comment"),
+        ("// ABORTED: a cause.\n  REASON_NEW = 2;", "REASON_NEW must be 1"),
+    ],
+)
+def test_a_malformed_row_stops_the_build(row, complaint):
+    with pytest.raises(SystemExit, match=complaint):
+        read_reasons(f"enum Reason {{\n  REASON_UNSPECIFIED = 0;\n  {row}\n}}\n")

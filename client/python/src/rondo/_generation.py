@@ -11,7 +11,6 @@ import grpc
 from rondo._connection import Call, Connection, ResponseStream
 from rondo._exclusive import CLAIMS_LOCK, Exclusive
 from rondo._info import ModelInfo, top_tokens
-from rondo._retry import leaves_doubt
 from rondo._tokens import timeouts_needed
 from rondo._tracker import Tracker
 from rondo.errors import RondoError, TransportError
@@ -136,7 +135,7 @@ class AsyncGeneration(GenerationBase, ABC):
             )
             repeated = self._accept(response)
         except RondoError as error:
-            if not leaves_doubt(error):
+            if not error.undecided:
                 self._end()
             raise
         if not self.token_ids:
@@ -251,7 +250,7 @@ class SessionGeneration(AsyncGeneration):
         try:
             latest = await self._await_halt()
         except RondoError as error:
-            if not leaves_doubt(error):
+            if not error.undecided:
                 self._end()
             raise
         generation = latest.generation

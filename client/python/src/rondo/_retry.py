@@ -6,19 +6,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import grpc
-
 from rondo import errors
 from rondo._wire import Outcome
 
 _OUT_OF_ORDER = (errors.WrongPositionError, errors.EarlierAppendFailedError)
-_TRANSIENT = (errors.OverloadedError, errors.ShuttingDownError, errors.SessionUnavailableError)
-_REFUSED_UNREAD = (
-    *_TRANSIENT,
-    errors.UnauthenticatedError,
-    errors.CancelledError,
-    errors.DeadlineExceededError,
-)
 _jitter = random.SystemRandom()  # Leaves the caller's seeded generator alone.
 
 
@@ -85,9 +76,7 @@ class Attempts:
 
 
 def is_transient(outcome: Outcome) -> bool:
-    if isinstance(outcome, errors.TransportError):
-        return outcome.code == grpc.StatusCode.UNAVAILABLE
-    return isinstance(outcome, _TRANSIENT)
+    return isinstance(outcome, errors.RondoError) and outcome.transient
 
 
 def is_worth_resending(outcome: Outcome) -> bool:
@@ -95,14 +84,10 @@ def is_worth_resending(outcome: Outcome) -> bool:
     return is_transient(outcome) or isinstance(outcome, _OUT_OF_ORDER)
 
 
-def leaves_doubt(error: errors.RondoError) -> bool:
-    """Whether an earlier attempt at the request may have committed, despite this error."""
-    return isinstance(error, (errors.TransportError, *_REFUSED_UNREAD))
-
-
 def is_still_in_doubt(earlier: Outcome | None, later: Outcome) -> bool:
     """An attempt that got no answer may have committed.
 
     A server that turns the next one away without looking at its request id has not said otherwise.
     """
-    return isinstance(earlier, errors.TransportError) and isinstance(later, _REFUSED_UNREAD)
+    turned_away = isinstance(later, errors.RondoError) and bool(later.reason) and later.undecided
+    return isinstance(earlier, errors.TransportError) and turned_away

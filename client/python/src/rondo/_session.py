@@ -13,7 +13,6 @@ from rondo._generation import AsyncGeneration, SessionGeneration
 from rondo._info import GenerationInfo, SessionInfo, generation_info
 from rondo._message import Message, Piece, piece_of
 from rondo._progress import progress_bar
-from rondo._retry import leaves_doubt
 from rondo._snapshots import Snapshot
 from rondo._tokens import Readout, TokenIds, Tokens, check_context, check_token_ids, cut_messages
 from rondo._tracker import SessionBase, Tracker, new_id
@@ -195,7 +194,7 @@ class AsyncSession(SessionBase):
         try:
             at = await self._connection.fork_session(request)
         except BaseException as failure:
-            if not isinstance(failure, RondoError) or leaves_doubt(failure):
+            if not isinstance(failure, RondoError) or failure.undecided:
                 with CLAIMS_LOCK:
                     self._forks_in_doubt.setdefault(place, []).append(request)
             raise
