@@ -54,8 +54,23 @@ TEST(SpeculationPolicyTest, LookupNeverAddsABlockOfRowsToABatch) {
   EXPECT_EQ(speculation.GuessesByLookup(1), 0);
   speculation.NoteBatch(118);
   EXPECT_EQ(speculation.GuessesByLookup(1), 7);
-  speculation.NoteLookup(7);
+  speculation.NoteGuesses(7);
   EXPECT_EQ(speculation.GuessesByLookup(1), 3);
+  speculation.NoteGuesses(136);  // The head's guesses may add a block, which has rows to spare too.
+  EXPECT_EQ(speculation.GuessesByLookup(1), 7);
+}
+
+TEST(SpeculationPolicyTest, ATrialOfABadHeadWaitsForASpareRow) {
+  const ModelPlan model{.weight_parity_tokens = 256, .head_guesses = 3};
+  Speculation speculation(model);
+  for (int batch = 0; batch < 50; ++batch) {
+    speculation.NoteBatch(128);
+    speculation.NoteStep(/*guessed=*/1, /*right=*/0, /*by_head=*/true);
+  }
+  EXPECT_EQ(speculation.GuessesByHead(), 0);
+  speculation.NoteBatch(127);
+  EXPECT_EQ(speculation.GuessesByHead(), 1);
+  EXPECT_EQ(speculation.GuessesByHead(), 0);
 }
 
 class SpeculationTest : public SchedulerTest {

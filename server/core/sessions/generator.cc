@@ -80,11 +80,11 @@ Step Generator::NextStep(Speculation* speculation, int64_t room) {
   // A grammar must see the guesses before the step starts.
   if (speculation->has_head() && !has_grammar_) {
     step.head_guesses = std::min(speculation->GuessesByHead(), most);
-    return step;
+  } else {
+    step.ids.resize(1 + std::min(speculation->GuessesByLookup(lookup_->accuracy()), most));
+    if (!lookup_->Guess(std::span(step.ids).subspan(1))) step.ids.resize(1);
   }
-  step.ids.resize(1 + std::min(speculation->GuessesByLookup(lookup_->accuracy()), most));
-  if (!lookup_->Guess(std::span(step.ids).subspan(1))) step.ids.resize(1);
-  speculation->NoteLookup(std::ssize(step.ids) - 1);
+  speculation->NoteGuesses(step.tokens() - 1);
   return step;
 }
 

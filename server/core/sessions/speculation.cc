@@ -7,6 +7,10 @@
 
 namespace rondo {
 
+int Speculation::SpareRows() const {
+  return static_cast<int>(RoundUp(next_rows_, kBlockRows) - next_rows_);
+}
+
 // Costs are shares of the time that one more step of this generation would take.
 int Speculation::WorthGuessing(double accuracy, double cost_of_making, int most) const {
   const auto load = static_cast<double>(load_);
@@ -20,22 +24,21 @@ int Speculation::WorthGuessing(double accuracy, double cost_of_making, int most)
 
 int Speculation::GuessesByLookup(double accuracy) const {
   constexpr double kCostOfADraft = 0.05;  // Each guess runs its own recurrence and attention.
-  return WorthGuessing(accuracy, kCostOfADraft,
-                       static_cast<int>(std::min<int64_t>(kMaxDecodeTokens - 1, spare_rows_)));
+  return WorthGuessing(accuracy, kCostOfADraft, std::min(kMaxDecodeTokens - 1, SpareRows()));
 }
 
 int Speculation::GuessesByHead() {
   constexpr double kCostOfTheHead = 0.1;
-  constexpr int64_t kBatchesBetweenTries = 16;
+  constexpr int64_t kBatchesBetweenTrials = 16;
   const int guesses = WorthGuessing(head_accuracy_, kCostOfTheHead, model_.head_guesses);
-  if (guesses == 0 && batches_since_head_ < kBatchesBetweenTries) return 0;
+  if (guesses == 0 && (batches_since_head_ < kBatchesBetweenTrials || SpareRows() == 0)) return 0;
   batches_since_head_ = 0;
   return std::max(guesses, 1);
 }
 
 void Speculation::NoteBatch(int64_t steps) {
   load_ = steps;
-  spare_rows_ = RoundUp(std::max<int64_t>(steps, 1), kBlockRows) - steps;
+  next_rows_ = std::max<int64_t>(steps, 1);
   ++batches_since_head_;
 }
 

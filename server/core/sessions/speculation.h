@@ -18,11 +18,11 @@ class Speculation {
 
   // How many tokens to guess by prompt lookup, if each is right with this probability.
   int GuessesByLookup(double accuracy) const;
-  // The next batch will have so many more of those.
-  void NoteLookup(int64_t guesses) { spare_rows_ -= guesses; }
-  // Even a head that guesses badly is given a try now and then, in case the text has changed.
+  // Even a head that guesses badly is given a trial now and then, in case the text has changed.
   int GuessesByHead();
 
+  // Call it for each step that is queued, with how many guesses it has.
+  void NoteGuesses(int64_t guesses) { next_rows_ += guesses; }
   void NoteBatch(int64_t steps);
   void NoteStep(int guessed, int right, bool by_head);
 
@@ -31,15 +31,17 @@ class Speculation {
 
  private:
   // A GPU multiplies a decode's rows in blocks of this many, and one row past a block costs the
-  // whole batch as much as a full block. Few sessions may have something to look up at any one
-  // time, so their guesses take only the rows that the batch's last block has left.
+  // whole batch as much as a full block. A trial of the head is one session's, and few sessions
+  // may have something to look up at any one time. So those guesses take only spare rows: the ones
+  // that the next batch's last block has left.
   static constexpr int64_t kBlockRows = 128;
 
+  int SpareRows() const;
   int WorthGuessing(double accuracy, double cost_of_making, int most) const;
 
   const ModelPlan& model_;
-  int64_t load_ = 1;  // Steps in the latest batch.
-  int64_t spare_rows_ = kBlockRows - 1;
+  int64_t load_ = 1;       // Steps in the latest batch.
+  int64_t next_rows_ = 1;  // As many again, and the guesses since.
   double head_accuracy_ = 0.7;
   int64_t batches_since_head_ = 0;
   int64_t guessed_ = 0;
