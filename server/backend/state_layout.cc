@@ -125,9 +125,7 @@ std::vector<StateTensor> StateLayout::Tensors(int draft_tokens) const {
   std::vector<StateTensor> tensors;
   for (const Part& part : parts_) {
     if (part.per_draft_token() && draft_tokens == 0) break;
-    Shape& shape =
-        tensors.emplace_back(part.name, part.shape, part.in_ring() ? page_dtype_ : DType::kFp32)
-            .shape;
+    Shape& shape = tensors.emplace_back(part.name, part.shape, part.in_ring()).shape;
     if (part.per_draft_token()) shape.insert(shape.begin(), draft_tokens);
   }
   return tensors;

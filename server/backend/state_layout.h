@@ -19,7 +19,8 @@ namespace rondo {
 struct StateTensor {
   std::string name;
   Shape shape;
-  DType dtype_in_slot = DType::kFp32;  // An import rounds its values to this.
+  // It holds a sliding window's keys and values, which the slot keeps in the network's dtype.
+  bool in_ring = false;
 };
 
 // A strided copy between a slot and its canonical form: `rows` runs of `columns` floats, which are

@@ -117,7 +117,7 @@ std::optional<Refusal> CheckTokenIds(const Model& model, std::string_view field,
 }
 
 std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std::byte> state) {
-  for (const auto& [name, shape, dtype_in_slot] : StateLayout(model.program).Tensors()) {
+  for (const auto& [name, shape, in_ring] : StateLayout(model.program).Tensors()) {
     const auto values = state.first(NumElements(shape) * SizeOf(DType::kFp32));
     if (const auto element = cpu::FindOutOfRange(DType::kFp32, values, -kMaxFloat, kMaxFloat)) {
       return Refuse(Reason::kBadValue, "tensor '", name, "' has ",

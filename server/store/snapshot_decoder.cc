@@ -4,6 +4,8 @@
 #include <cmath>
 #include <functional>
 #include <map>
+#include <optional>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -12,20 +14,45 @@
 namespace rondo {
 namespace {
 
-// A window's keys and values may come from the same model in a dtype with a wider range.
-absl::Status CheckFitsFp16(const SnapshotLayout& layout, std::span<const std::byte> state) {
-  constexpr float kMaxFp16 = 65504;
-  for (const auto& [name, shape, dtype_in_slot] : layout.tensors) {
+// A value of a sliding window's keys and values, and the tensor that has it.
+struct WindowValue {
+  std::string_view tensor;
+  float value;
+};
+
+std::optional<WindowValue> FindInWindows(const SnapshotLayout& layout,
+                                         std::span<const std::byte> state, auto matches) {
+  for (const auto& [name, shape, in_ring] : layout.tensors) {
     const int64_t count = NumElements(shape);
-    for (int64_t index = 0; dtype_in_slot == DType::kFp16 && index < count; ++index) {
+    for (int64_t index = 0; in_ring && index < count; ++index) {
       const float value = LoadElement(DType::kFp32, state.data(), index);
-      if (!std::isfinite(value) || std::abs(value) <= kMaxFp16) continue;
-      return absl::OutOfRangeError(absl::StrCat("tensor '", name, "' has the value ", value,
-                                                ", which is not finite in fp16"));
+      if (matches(value)) return WindowValue{name, value};
     }
     state = state.subspan(count * SizeOf(DType::kFp32));
   }
-  return absl::OkStatus();
+  return std::nullopt;
+}
+
+// A file without metadata starts at position 0, so an import would drop its windows' tokens.
+absl::Status CheckWindowsAreEmpty(const SnapshotLayout& layout, std::span<const std::byte> state) {
+  const auto found = FindInWindows(layout, state, [](float value) { return value != 0; });
+  if (!found) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("tensor '", found->tensor, "' has the value ", found->value,
+                   ", but a sliding window is all zeros at position 0, where a file without "
+                   "metadata starts"));
+}
+
+// The snapshot may come from the same model in a dtype with a wider range.
+absl::Status CheckWindowsFitDType(const SnapshotLayout& layout, std::span<const std::byte> state) {
+  if (layout.pages.dtype != DType::kFp16) return absl::OkStatus();
+  constexpr float kMaxFp16 = 65504;
+  const auto found = FindInWindows(layout, state, [](float value) {
+    return std::isfinite(value) && std::abs(value) > kMaxFp16;
+  });
+  if (!found) return absl::OkStatus();
+  return absl::OutOfRangeError(absl::StrCat("tensor '", found->tensor, "' has the value ",
+                                            found->value, ", which is not finite in fp16"));
 }
 
 }  // namespace
@@ -138,12 +165,12 @@ absl::Status SnapshotDecoder::Finish() const {
     return absl::DataLossError(absl::StrCat("the snapshot is truncated: it lacks ", missing,
                                             " of its ", header_->data_bytes, " bytes of data"));
   }
-  if (IsBare(header_->metadata)) return absl::OkStatus();
+  if (IsBare(header_->metadata)) return CheckWindowsAreEmpty(layout_, state_);
   const SnapshotChecksums actual{layout_.StateChecksum(state_), pages_checksum_.value()};
   const bool intact = layout_.pages.empty()
                           ? ValueOf(header_->metadata, kDataChecksumKey) == HexOf(actual.state)
                           : checksums_ == actual;
-  return intact ? CheckFitsFp16(layout_, state_)
+  return intact ? CheckWindowsFitDType(layout_, state_)
                 : CorruptSnapshot("its data does not match its checksum");
 }
 

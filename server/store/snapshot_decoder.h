@@ -14,8 +14,9 @@
 namespace rondo {
 
 // Takes a snapshot in pieces of any size, and copies each straight to its place in the state or in
-// a page. Pages come out in the model's dtype, with zeros past the last token. It looks at
-// values only to see that they fit that dtype. Errors are as in snapshot.h.
+// a page. Pages come out in the model's dtype, with zeros past the last token. It checks
+// values only where an import would change them: that keys and values fit that dtype, and that a
+// file without metadata has no tokens in a sliding window. Errors are as in snapshot.h.
 //
 // One thread at a time; after an error, only destroy it.
 class SnapshotDecoder {

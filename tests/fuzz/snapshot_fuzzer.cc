@@ -69,7 +69,7 @@ void CheckDecoder(const StoredModel& model, std::span<const std::byte> file) {
   const SnapshotLayout layout = model.Layout(kDraftTokens);
   safetensors::Tensors tensors = safetensors::Parse(file).value().tensors;
   State expected;
-  for (const auto& [name, shape, dtype_in_slot] : layout.tensors) {
+  for (const auto& [name, shape, in_ring] : layout.tensors) {
     expected.insert(expected.end(), tensors[name].data.begin(), tensors[name].data.end());
   }
   Require(whole->state == expected);

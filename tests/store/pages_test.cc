@@ -159,6 +159,22 @@ TEST(PagedSnapshot, AWindowIsPartOfTheSlotAndMustFitTheDtype) {
   EXPECT_TRUE(absl::IsOutOfRange(decode(3, DType::kFp16)));
 }
 
+TEST(PagedSnapshot, AFileWithoutMetadataMustHaveEmptyWindows) {
+  const StoredModel model = {
+      "m", "f00d", PagedProgram(DType::kBf16, {{.key_heads = 1, .head_dim = 32, .window = 5}})};
+  const auto decode_with_one_at = [&](int64_t index) {
+    std::string data(StateBytes(model.program), '\0');
+    StoreElement(DType::kFp32, 1, reinterpret_cast<std::byte*>(data.data()), index);
+    return DecodePaged(FormatHeader(model.Layout(0).Places()) + data, model).status();
+  };
+  EXPECT_EQ(decode_with_one_at(2), absl::OkStatus()) << "the convolution's inputs are kept";
+  for (const int64_t index : {3, 3 + 5 * 2 * 32 - 1}) {
+    const absl::Status status = decode_with_one_at(index);
+    EXPECT_TRUE(absl::IsInvalidArgument(status)) << status;
+    EXPECT_THAT(status.message(), HasSubstr("all zeros at position 0"));
+  }
+}
+
 TEST(PagedSnapshot, RefusesByName) {
   const std::string good = SnapshotAt(100);
   const auto flipped = [&](size_t from_end) {
