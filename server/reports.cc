@@ -23,15 +23,18 @@ std::string Size(int64_t bytes) {
 
 std::string DescribeCapacity(const Capacity& capacity, int model) {
   const ModelPlan& plan = capacity.plans[model];
+  const std::string limit =
+      plan.has_context_limit()
+          ? absl::StrCat(", up to a max_context_tokens of ", plan.max_context_tokens)
+          : "";
   if (plan.page_bytes == 0) {
-    return absl::StrFormat("%d sessions fit, with %s of state each", capacity.sessions[model],
-                           Size(plan.state_bytes));
+    return absl::StrFormat("%d sessions fit, with %s of state each%s", capacity.sessions[model],
+                           Size(plan.state_bytes), limit);
   }
   return absl::StrFormat(
-      "%d sessions fit, or %d tokens, with %s of state each and %s for each token, up to a "
-      "max_context_tokens of %d",
+      "%d sessions fit, or %d tokens, with %s of state each and %s for each token%s",
       capacity.sessions[model], capacity.tokens[model], Size(plan.state_bytes),
-      Size(plan.page_bytes / kPageTokens), plan.max_context_tokens);
+      Size(plan.page_bytes / kPageTokens), limit);
 }
 
 }  // namespace

@@ -41,6 +41,7 @@ TEST_P(SlidingWindow, ASessionGrowsOnlyByItsLayersOfFullAttention) {
     SCOPED_TRACE(model);
     Serve(model);
     EXPECT_EQ(server_->Model(model).state_bytes_per_token, token_bytes);
+    EXPECT_THAT(server_->log(), testing::HasSubstr("up to a max_context_tokens of"));
     const auto on_device = [&] {
       return server_->Metric("rondo_tier_used_bytes", {"tier=\"device\""});
     };
