@@ -21,11 +21,12 @@ namespace rondo {
 struct WindowRing {
   constexpr bool empty() const { return page_bytes == 0; }
 
-  // A decode, or a draft that may be taken back, overwrites nothing that its first token sees.
+  // The ring is longer than the window, so that a decode or a draft overwrites nothing that its
+  // first token sees. A draft can therefore be taken back.
   constexpr int64_t pages() const { return window_pages + kMaxTailPages; }
   constexpr int64_t bytes() const { return pages() * page_bytes; }
 
-  // No token from this position on sees an earlier page of the session.
+  // The first page of the session that a token at this position, or a later one, can attend to.
   constexpr int64_t FirstSeenPage(int64_t position) const {
     return std::max<int64_t>(position / kPageTokens - window_pages, 0);
   }

@@ -69,13 +69,13 @@ struct TokenRun {
   // Leaves out this many tokens from the end of the draft that last wrote the read slot.
   int32_t rewind = 0;
 
-  // How many tokens precede the run, after its rewind. For a program with pages, the session's up
-  // to at least its last token's. The run writes only its own tokens' rows. The list stays valid
-  // until the job ends.
-  int64_t position = 0;
-  std::span<const Page> pages;
+  int64_t position = 0;  // How many tokens precede the run, after its rewind.
 
-  // The lists from here on stay valid until the job ends, too.
+  // The lists from here on stay valid until the job ends.
+
+  // For a program with pages: the session's page table, up to at least the page of the run's last
+  // token. The run writes only its own tokens' rows.
+  std::span<const Page> pages;
 
   // Only in a prefill of a language model, in order of length.
   std::span<const Checkpoint> checkpoints;
@@ -118,7 +118,9 @@ struct StateTransfer {
   // So many of the draft's tokens, the last that `rewind` leaves, are kept apart from the state.
   // After an import they are a draft again, with the same bits.
   int32_t draft_tokens = 0;
-  int64_t position = 0;  // The state's length after the rewind, with those tokens.
+  // The state's length after the rewind, `draft_tokens` included. It says where in their ring a
+  // sliding window's tokens lie.
+  int64_t position = 0;
 };
 
 // A page, and host memory of its size. It is copied as it is, stale rows included.

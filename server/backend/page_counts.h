@@ -6,14 +6,14 @@
 
 namespace rondo {
 
-// The pages of a state.
+// How many pages a state has. kernels/page.h defines the sealed ones and the tail.
 struct PageCounts {
   static constexpr PageCounts At(int64_t position, int64_t rewindable_tokens) {
     return {.held = PagesFor(position), .sealed = SealedPages(position, rewindable_tokens)};
   }
 
-  int64_t held = 0;
-  // A save or an export copies the first so many a part at a time, while the session carries on.
+  int64_t held = 0;  // All of them.
+  // A save or an export copies the sealed pages a part at a time, while the session carries on.
   // It copies the rest, which are the tail, together with the slot.
   int64_t sealed = 0;
 };

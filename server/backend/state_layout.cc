@@ -63,7 +63,7 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
                       .offset = offset + array,
                       .pitch = slot.ring * step,
                       .step = step,
-                      .ring = slot.ring});
+                      .journal_steps = slot.ring});
   };
   if (HasVectorState(spec.family)) {
     return add_entries(".draft_states", {spec.width}, slot.updates, spec.width);
@@ -133,9 +133,7 @@ std::vector<StateTensor> StateLayout::Tensors(int draft_tokens) const {
 
 int64_t StateLayout::CanonicalBytes(int draft_tokens) const {
   int64_t floats = 0;
-  for (const Part& part : parts_) {
-    floats += NumElements(part.shape) * (part.per_draft_token() ? draft_tokens : 1);
-  }
+  for (const Part& part : parts_) floats += NumElements(part.shape) * part.Repeats(draft_tokens);
   return floats * SizeOf(DType::kFp32);
 }
 
@@ -144,15 +142,16 @@ std::vector<StateCopy> StateLayout::Copies(int draft_tokens, const Segment& befo
   int64_t in_state = 0;
   for (const Part& part : parts_) {
     const int64_t floats = NumElements(part.shape);
-    const int tokens = part.per_draft_token() ? draft_tokens : 1;
+    const int tokens = part.Repeats(draft_tokens);
     if (part.in_ring()) {
       in_state += floats * tokens;
       continue;
     }
     for (int token = 0; token < tokens; ++token) {
-      const int index = part.kind == Part::Kind::kJournalEntry
-                            ? (before.journal_start + before.journal_length + token) % part.ring
-                            : before.window_start + token;
+      const int index =
+          part.kind == Part::Kind::kJournalEntry
+              ? (before.journal_start + before.journal_length + token) % part.journal_steps
+              : before.window_start + token;
       copies.push_back({.in_slot = part.offset + index * part.step,
                         .in_state = std::exchange(in_state, in_state + floats),
                         .rows = floats / part.shape.back(),
@@ -183,7 +182,7 @@ std::vector<RingCopy> StateLayout::RingCopies(int draft_tokens, Slot slot, int64
                          .tokens = tokens},
                         in_state});
     }
-    in_state += NumElements(part.shape) * (draft ? draft_tokens : 1);
+    in_state += NumElements(part.shape) * part.Repeats(draft_tokens);
   }
   return copies;
 }

@@ -34,7 +34,8 @@ struct StateCopy {
   bool is_base_state;  // Of a recurrence. An export must first replay the journal onto it.
 };
 
-// The same for part of a slot's window ring.
+// A copy between a slot's sliding-window ring and its canonical form, which also converts the
+// dtype.
 struct RingCopy {
   RingTokens in_slot;
   int64_t in_state;  // In floats.
@@ -50,7 +51,8 @@ class StateLayout {
     int64_t offset;  // In floats, from the start of the slot.
   };
 
-  // Rows of `columns` floats, one for each of the last `length` tokens: see Segment::window_start.
+  // The inputs that a convolution keeps: a row of `columns` floats for each of the last `length`
+  // tokens. See Segment::window_start. Attention's sliding windows are in ring() instead.
   struct Window {
     std::string name;
     int length;
@@ -62,8 +64,8 @@ class StateLayout {
   struct KvCache {
     std::string name;
     AttentionSpec spec;
-    int64_t
-        offset;  // In bytes, from the start of each page, or with a window of each of the ring's.
+    // In bytes, from the start of each page. With a sliding window, those are the ring's pages.
+    int64_t offset;
   };
 
   explicit StateLayout(const Program& program);
@@ -87,24 +89,27 @@ class StateLayout {
   // The copies that make up those tensors, for a slot from which `before` would read the state that
   // precedes the draft tokens.
   std::vector<StateCopy> Copies(int draft_tokens, const Segment& before) const;
-  // And those of the layers with a window, for a state of `position` tokens, the draft's included.
+  // Copies leaves out the layers with a sliding window. These are their copies, for a state of
+  // `position` tokens, the draft's included.
   std::vector<RingCopy> RingCopies(int draft_tokens, Slot slot, int64_t position) const;
 
  private:
-  // A canonical tensor, or for the last three kinds one token's part of it.
+  // A canonical tensor, or for the last three kinds one draft token's part of it.
   struct Part {
     enum class Kind { kBaseState, kWindow, kRing, kJournalEntry, kDraftRow, kRingDraft };
 
     bool per_draft_token() const { return kind >= Kind::kJournalEntry; }
     bool in_ring() const { return kind == Kind::kRing || kind == Kind::kRingDraft; }
+    // How often the part occurs in a state with so many draft tokens.
+    int Repeats(int draft_tokens) const { return per_draft_token() ? draft_tokens : 1; }
 
     Kind kind;
     std::string name;
     Shape shape;
-    int64_t offset;    // In the ring, it is the KvCache's.
+    int64_t offset;    // In floats from the start of the slot, or if in_ring(), KvCache::offset.
     int64_t pitch;     // Between its rows.
     int64_t step = 0;  // Between consecutive tokens.
-    int ring = 0;      // A journal wraps round after this many tokens.
+    int journal_steps = 0;  // A journal wraps round after this many tokens.
   };
 
   int64_t TakeFloats(int64_t floats);

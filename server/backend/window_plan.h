@@ -16,7 +16,7 @@
 
 namespace rondo {
 
-// Within the pool, in bytes.
+// A copy within the pool. All three are in bytes.
 struct PoolCopy {
   int64_t from;
   int64_t to;
@@ -25,9 +25,9 @@ struct PoolCopy {
 
 class WindowPlan {
  public:
-  // The pages that a run reads or writes.
+  // A run's page table: where each page that it reads or writes lies in the pool.
   struct Table {
-    int64_t first_page;  // Of the session.
+    int64_t first_page;  // Which page of the session is pages[0].
     std::span<const Page> pages;
   };
 
@@ -41,9 +41,9 @@ class WindowPlan {
 
   Table TableOf(size_t run) const;
 
-  // Before the batch, these bring the runs' earlier tokens from their read slots.
+  // To run before the batch. They bring each run's earlier tokens from its read slot.
   const std::vector<PoolCopy>& copies_before() const { return before_; }
-  // After it, these fill the rings of their checkpoints.
+  // To run after the batch. They fill the rings of the runs' checkpoints.
   const std::vector<PoolCopy>& copies_after() const { return after_; }
 
  private:

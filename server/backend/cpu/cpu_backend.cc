@@ -41,7 +41,8 @@ absl::StatusOr<Mapping> Map(int64_t bytes, std::string_view purpose) {
   return Mapping(static_cast<std::byte*>(data), Unmap(bytes));
 }
 
-// One scratch slot serves every job, and has room for a batch's windows.
+// Jobs run one at a time, so one scratch slot serves them all: an export flushes a journal into it,
+// and a batch keeps the scratch pages of its WindowPlan there.
 int64_t PoolBytesWithScratch(const BackendOptions& options) {
   int64_t bytes = 0;
   for (const Program& program : options.programs) {
@@ -50,7 +51,8 @@ int64_t PoolBytesWithScratch(const BackendOptions& options) {
   return static_cast<int64_t>(ScratchSlot(options, 1, bytes));
 }
 
-// Calls visit(the tokens, one head's offset in the pool, that head in the canonical state).
+// Calls visit(tokens, offset, head) for each head of each token in the sliding windows. `offset` is
+// its place in the pool, or kNoToken, and `head` points to its fp32 values in the canonical state.
 void ForEachRingHead(const StateLayout& layout, const StateTransfer& transfer, auto visit) {
   for (const auto& [tokens, in_state] :
        layout.RingCopies(transfer.draft_tokens, transfer.slot, transfer.position)) {

@@ -41,8 +41,8 @@ class PrefixCache {
   // wait for it. The session is marked dirty once that prefill has passed the prefix.
   SessionList* FindLeader(const Session& session);
 
-  // Holds the longest entry that the prompt can use. DropHit lets go of it, and says whether there
-  // was one.
+  // Holds the longest entry that the prompt can use, and returns its first pages, as far as they
+  // are on the device. DropHit lets go of the entry, and says whether there was one.
   std::vector<Page> TakeHit(const Session& session);
   bool DropHit(const Session& session);
 

@@ -86,8 +86,8 @@ class Mover {
     int64_t leaving_device_bytes = 0;
   };
 
-  // Its buffer holds a slot's canonical form, the tail, and then a part's sealed
-  // pages: see PageCounts.
+  // Its buffer holds a slot's canonical form, the tail, and then a part's sealed pages: see
+  // PageCounts.
   struct DiskLane {
     std::byte* buffer;
     Session* session = nullptr;
