@@ -40,8 +40,8 @@ struct AttentionSpec {
 };
 
 // Rotary position embedding. With R = 2 * frequencies.size(), channels j and j + R / 2 of each head
-// turn by the fp32 product position * frequencies[j], and are then multiplied by `scale`. Channels
-// from R on pass through.
+// rotate by the fp32 product position * frequencies[j], and are then multiplied by `scale`.
+// Channels from R on pass through.
 struct Rotary {
   std::vector<float> frequencies;  // Empty for none.
   float scale = 1;

@@ -1,4 +1,4 @@
-// The number formats of inputs and outputs. State and parameters are always fp32.
+// The number formats of inputs and outputs. Recurrent state and parameters are always fp32.
 #pragma once
 
 #include <cstddef>

@@ -10,7 +10,7 @@ namespace rondo {
 
 enum class Family { kKda, kGdn, kGla, kSimpleGla, kSsd, kDiagonal, kMamba1, kRwkv7, kMamba3 };
 
-// What shares one factor, as a step decays the state.
+// The granularity of the decay: which elements of the state share one factor in a step.
 enum class Decay {
   kPerHead,
   kPerKeyChannel,
@@ -107,9 +107,10 @@ constexpr bool HasLowRankUpdate(Family family) {
   return ErasesAndAdds(family) || IsTrapezoidal(family);
 }
 
-// Whether a step is a decay along the keys and some outer products. Many such steps together are
-// matrix products, and one's journal entry is far smaller, and cheaper to replay, than the state is
-// to write. The other families rewrite their state at every step, and keep entries only for drafts.
+// Whether a step is a decay along the keys and some outer products. A chunk of such steps can run
+// as matrix products, and a step's journal entry is far cheaper to write and replay than the state
+// is to rewrite. The other families rewrite their state at every step, and keep entries only for
+// drafts.
 constexpr bool IsLinearAttention(Family family) {
   return !HasVectorState(family) && !HasElementDecay(family);
 }

@@ -55,7 +55,7 @@ RONDO_HOST_DEVICE float Beta(const OperatorSpec& spec, float beta) {
   return spec.beta_as_given ? beta : spec.beta_scale * Sigmoid(beta);
 }
 
-// Of a state-space family.
+// The step size of a state-space family.
 RONDO_HOST_DEVICE float ClampedStep(const OperatorSpec& spec, float biased_dt) {
   return fminf(fmaxf(Softplus(biased_dt), spec.dt_min), spec.dt_max);
 }

@@ -35,7 +35,7 @@ struct Scales {
   const std::byte* zero_points = nullptr;
   int64_t first_row = 0;  // Where a block starts in the tensor that it was cut from.
 
-  // For a weight of the block.
+  // `row` counts from the start of the block.
   float ScaleAt(int64_t row, int64_t column) const;
   int ZeroPointAt(int64_t row, int64_t column) const;
 
@@ -44,7 +44,7 @@ struct Scales {
 
 // A [rows, columns] matrix, stacked from blocks of whole rows that still lie in a checkpoint's
 // files. The blocks may differ in format. A back end copies them as it loads them: floats rounded
-// to the network's dtype, and quantised weights as narrow as they are.
+// to the network's dtype, and quantised weights still quantised.
 struct Matrix {
   struct Block {
     int64_t rows = 0;
@@ -74,7 +74,7 @@ float WidenFp8(uint8_t e4m3);
 void ReadRows(const Matrix& matrix, int64_t first, int64_t count, DType dtype,
               std::span<std::byte> out);
 
-// With floats in `dtype`, and quantised weights as they are, without their scales.
+// The matrix's size, with floats in `dtype` and quantised weights as they are, less their scales.
 int64_t WeightBytes(const Matrix& matrix, DType dtype);
 
 }  // namespace rondo

@@ -24,13 +24,13 @@ int64_t EndOf(const InputTensor& tensor, DType dtype) {
   return tensor.offset + NumElements(tensor.shape) * SizeOf(dtype);
 }
 
-// With an axis in front for the rank of a multi-input operator.
+// Puts the rank in front of a shape, if the operator is multi-input.
 Shape ForEachReadout(const OperatorSpec& spec, Shape shape) {
   if (spec.mimo_rank > 0) shape.insert(shape.begin(), spec.mimo_rank);
   return shape;
 }
 
-// By Role, as far as kBeta.
+// What a family calls its inputs, in the order of Role up to kBeta.
 std::array<std::string_view, 5> InputNames(Family family) {
   if (IsStateSpace(family)) return {"C", "B", "x", "dt", "trap"};
   if (ErasesAndAdds(family)) return {"r", "k", "v", "w", "a"};

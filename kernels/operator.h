@@ -97,7 +97,8 @@ int64_t OutputBytesPerToken(const OperatorSpec& spec);
 // The canonical fp32 state: [value_heads, value_dim, key_dim], or [width].
 Shape StateShape(const OperatorSpec& spec);
 
-// What else a state has, if a step also needs the token before: see kernels/low_rank.h.
+// The carry: what a state also keeps of its last token, in a family whose steps need the token
+// before. See kernels/low_rank.h.
 struct CarryShapes {
   Shape keys;
   Shape values;
@@ -106,7 +107,7 @@ struct CarryShapes {
 
 std::optional<CarryShapes> CarryShapesOf(const OperatorSpec& spec);
 
-// Of the state and then its carry, which lie end to end in canonical form.
+// The size of the state and its carry, which lie end to end in canonical form.
 int64_t StateFloats(const OperatorSpec& spec);
 int64_t StateBytes(const OperatorSpec& spec);
 

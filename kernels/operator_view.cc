@@ -9,8 +9,8 @@
 namespace rondo {
 namespace {
 
-// Packed parameters start with the rates. Those that go with the elements of the state have its
-// padding too.
+// Packed parameters start with the decay rates. A family with a rate for each element of the state
+// pads their rows as it does the state's.
 struct RateLayout {
   explicit RateLayout(const OperatorSpec& spec) {
     const SlotLayout slot = SlotLayoutOf(spec);

@@ -1,4 +1,4 @@
-// The arithmetic of step 1 of Sampling, which both back ends share.
+// The arithmetic of biases and penalties, step 1 of Sampling in readout.h. Both back ends share it.
 #pragma once
 
 #include <algorithm>

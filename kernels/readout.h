@@ -71,7 +71,7 @@ struct LogitBias {
 
 struct SampledToken {
   int32_t id;
-  float log_probability;  // By the model itself, whatever the Sampling.
+  float log_probability;  // From the raw logits, whatever the Sampling.
 };
 
 // As a drawn id: the logits were not all finite, or no token was allowed.
@@ -81,7 +81,7 @@ inline constexpr SampledToken kUnscored = {kNoToken, std::numeric_limits<float>:
 
 inline constexpr int kMaxTopTokens = 20;
 
-// A token, and the likeliest at its place by the model itself: the likeliest first, and among
+// A token, and the top tokens at its position by the raw logits: the likeliest first, and among
 // equals the lowest id. Only as many are written as were asked for.
 struct ScoredToken {
   SampledToken token;

@@ -22,9 +22,9 @@ inline constexpr int kChunkTokens = 64;
 
 // What a segment leaves in its write slot.
 enum class Persist : int16_t {
-  kState,             // A new base state: that after its tokens.
-  kEntries,           // An entry for each token, after those replayed. Both slots are the same.
-  kStateThenEntries,  // A new base state, that before its tokens, and entries as above.
+  kState,             // The state after its tokens, as the new base state.
+  kEntries,           // One more journal entry for each token. Requires read_slot == write_slot.
+  kStateThenEntries,  // The state before its tokens as the base state, and an entry for each.
 };
 
 // No two segments of a batch share a slot.

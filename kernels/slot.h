@@ -4,7 +4,8 @@
 // state with the journal replayed on it. To flush the journal is to store that as the base state.
 // A step's entry has its key k, decay and update u in fp32. Replay repeats the step's arithmetic,
 // s = fma(k, u, s * decay), so the moment of a flush changes no bit. An entry of a higher rank has
-// several keys, each with an update. Those of `rwkv7` lie whole, from `keys` on: see low_rank.h.
+// several keys, each with an update. `rwkv7` stores each entry in one piece, from `keys` on: see
+// low_rank.h.
 #pragma once
 
 #include <cstdint>
@@ -39,7 +40,7 @@ inline constexpr int kJournalSteps = 8;
 //   angles       [value_heads, angles]
 //
 // Only `mamba3` has last_keys, last_values and angles, the carry of its base state: see low_rank.h.
-// Where each element has a decay of its own, an entry holds the rows' step sizes in their place.
+// Where each element has a decay of its own, `decays` holds each row's step size instead.
 // `diagonal` has one row, and its entries are whole states: updates is [ring, width].
 struct SlotLayout {
   int64_t rows;

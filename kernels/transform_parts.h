@@ -16,7 +16,7 @@
 
 namespace rondo::transform {
 
-// Of a part, where columns stand alone.
+// The width of a part, in the transforms whose columns are independent of each other.
 inline constexpr int kPartColumns = 128;
 
 constexpr int NumParts(const LayerNorm& /*kind*/) { return 1; }

@@ -27,7 +27,8 @@
 namespace rondo::cpu {
 namespace {
 
-// Enough to repay the widening of a page, and few enough to share a prefill among many cores.
+// The queries of a part: enough to repay converting each page to fp32, and few enough to share a
+// prefill among many cores.
 constexpr int kPartQueries = 64;
 
 enum class Half { kKeys, kValues };
@@ -64,7 +65,7 @@ struct Queries {
   float* outputs;                        // Not yet divided by `total`.
   std::array<float, kMaxLanes> largest;  // Score so far.
   std::array<float, kMaxLanes> total;    // Of the weights, each relative to the largest.
-  // The positions that each query sees, inclusive. Neither falls from one lane to the next.
+  // The range of positions that each query sees, inclusive. Both are non-decreasing across lanes.
   std::array<int32_t, kMaxLanes> first;
   std::array<int32_t, kMaxLanes> last;
 };
@@ -100,7 +101,7 @@ HWY_INLINE void AddProducts(const float* scalars, ptrdiff_t i_step, ptrdiff_t k_
   accumulate(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
 }
 
-// Highway's own turns NaN into 0, which would hide a broken key.
+// Highway's Exp turns NaN into 0, which would hide a key that is not finite.
 HWY_INLINE Vector ExpOrNan(Vector x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Floats(), x));
 }
@@ -275,7 +276,7 @@ HWY_AFTER_NAMESPACE();
 namespace rondo::cpu {
 namespace {
 
-// Turns every head by the angles of one position.
+// Applies the rotary embedding of one position to every head.
 void Rotate(const Rotary& rotary, int64_t position, size_t head_dim, std::span<float> heads) {
   const size_t half = rotary.frequencies.size();
   for (size_t j = 0; j < half; ++j) {

@@ -20,7 +20,7 @@ struct AttentionRun {
   int num_tokens;               // May be 0.
   int64_t position;             // Of the first token, in its session.
   std::span<const Page> pages;  // Enough for the last token.
-  int64_t first_page = 0;       // Where they start in the session. No token sees an earlier one.
+  int64_t first_page = 0;       // The session's page at pages[0]. No token sees an earlier one.
   std::byte* cache;             // The pool's address, plus the layer's offset within a page.
 };
 

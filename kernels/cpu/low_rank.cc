@@ -12,7 +12,7 @@
 namespace rondo::cpu {
 namespace {
 
-// It works on a copy of the head that stays in cache.
+// One value head of one segment, for RunSegment. It works on a copy that stays in cache.
 class LowRankHead {
  public:
   LowRankHead(const PartArguments& arguments, std::vector<float>& scratch)
@@ -102,7 +102,7 @@ class LowRankHead {
     low_rank::CopyUpdates<ThreadTeam>(op_, band_, last_, place);
   }
 
-  // The step that an entry of `rwkv7` takes from the present state.
+  // Expands a journal entry of `rwkv7` into a step, whose first update depends on the state.
   const low_rank::Step& Derive(const low_rank::Rwkv7Entry& entry) {
     const low_rank::Step& step = steps_[1];
     low_rank::CopyEntry<ThreadTeam>(op_, band_, entry, EntryIn(step));
@@ -112,7 +112,7 @@ class LowRankHead {
     return step;
   }
 
-  // As so many entries of rank one, of which only the first decays the state.
+  // Applies the step as a series of rank-one updates, of which only the first decays the state.
   void Apply(const low_rank::Step& step) {
     std::array<JournalEntry, kMaxProducts> products;
     std::array<Vector, kMaxProducts> updates;
@@ -139,7 +139,8 @@ class LowRankHead {
   const int64_t size_;
   const bool trapezoidal_;
   HeadState state_;
-  // Tokens of `mamba3` take turns in them. `rwkv7` has its token in one, and its step in the other.
+  // `mamba3` alternates between the two, since a step needs the one before it. `rwkv7` reads its
+  // token into the first, and derives its step in the second.
   std::array<low_rank::Step, 2> steps_;
   low_rank::Step last_;
   Vector no_decay_;

@@ -1,5 +1,5 @@
-// The CPU's own copy of a matrix: as narrow as it was stored, in the order in which a product
-// reads it.
+// The CPU's own copy of a matrix, repacked in the order in which a product reads it. Quantised
+// weights stay quantised.
 //
 // The rows are cut into panels, with a row for each lane of kPanelVectors vectors, and a panel's
 // columns into chunks. In memory a chunk has an fp32 scale for each row if it is quantised, then a
@@ -21,13 +21,13 @@ namespace rondo::cpu {
 inline constexpr int kPanelVectors = 8;
 inline constexpr int kMaxChunkColumns = 128;
 
-// With the instruction set in use.
+// The rows of a panel, which depend on the instruction set in use.
 int64_t PanelRows();
 
 struct PanelFormat {
   int64_t unit_columns() const { return encoding == Encoding::kInt4 ? 8 : 1; }
   int64_t unit_bytes() const;
-  // Of a chunk, for each row.
+  // These two count one row's bytes in a chunk.
   int64_t header_bytes() const { return encoding == Encoding::kFloat ? 0 : 4 + has_zero_points; }
   int64_t chunk_bytes() const {
     return header_bytes() + chunk_columns / unit_columns() * unit_bytes();

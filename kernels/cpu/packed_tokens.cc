@@ -34,12 +34,12 @@ void PackedTokens::Set(int64_t token, std::span<const float> values) {
 }
 
 void PackedTokens::SetIntegers(int64_t chunk, int64_t token, std::span<const float> values) {
-  float remainders[kMaxChunkColumns] = {};  // The zeros meet the padding of a row's last unit.
+  float remainders[kMaxChunkColumns] = {};  // Zeros for the padding of a row's last unit.
   std::ranges::copy(values, remainders);
   for (int term = 0; term < terms_; ++term) {
     const int64_t index = IndexOf(chunk, term, token);
     int16_t integers[kMaxChunkColumns];
-    scales_[index] = TakeIntegers(std::span(remainders, chunk_columns_), integers);
+    scales_[index] = QuantizeToInt16(std::span(remainders, chunk_columns_), integers);
     std::memcpy(&words_[index * chunk_words()], integers, chunk_columns_ * sizeof(int16_t));
   }
 }

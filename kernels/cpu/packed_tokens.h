@@ -1,8 +1,8 @@
-// The inputs of a product, in the form and the order in which a panel's chunks meet them.
+// The activations of a product, packed chunk by chunk in the order in which a panel reads them.
 //
-// Floats and FP8 weights meet floats. 4-bit weights meet 16-bit integers, to which each chunk of
-// each token is scaled. That is finer than bf16; with a dtype of fp32, a second integer, or term,
-// carries what the first left out.
+// For float and FP8 weights they stay fp32. For 4-bit weights they are quantised to 16-bit
+// integers, with a scale for each chunk of each token. That is more precise than bf16. In an fp32
+// network each value has a second integer, or term, which holds the first one's rounding error.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +35,7 @@ class PackedTokens {
   // The words of one token's chunk. A word is a float, or a pair of integers.
   int64_t chunk_words() const { return integers_ ? chunk_columns_ / 2 : chunk_columns_; }
 
-  // Those of the later tokens follow each. Only integers have a scale.
+  // Both point into arrays that go on with the later tokens. Scale is null for floats.
   const float* Words(int64_t chunk, int term, int64_t token) const {
     return &words_[IndexOf(chunk, term, token) * chunk_words()];
   }

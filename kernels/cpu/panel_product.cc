@@ -31,11 +31,11 @@ HWY_INLINE const T* As(const void* data) {
   return static_cast<const T*>(data);
 }
 
-// A step of a product takes one column in floats, or two in integers.
+// A step is one multiply-add instruction. It takes one column in floats, or two in 16-bit integers.
 struct FloatSteps {
   using Sum = Vector;
   static constexpr int64_t kStepColumns = 1;
-  static constexpr int kTileTokens = 6;  // Their 12 sums leave AVX2 four registers.
+  static constexpr int kTileTokens = 6;  // 12 accumulators, which leave 4 of AVX2's registers.
   static HWY_INLINE Sum Zero() { return hn::Zero(Floats()); }
   static HWY_INLINE Sum MulAdd(Vector weights, const float* x, Sum sum) {
     return hn::MulAdd(weights, hn::Set(Floats(), *x), sum);
@@ -57,7 +57,8 @@ struct Slice {
   Vector vectors[2];
 };
 
-// Each format widens one step of a slice's units. Its kScale makes up for what that leaves out.
+// Each weight format has a struct like this. Widen converts the weights of one step of a slice to
+// the type that is multiplied. The true weights are kScale times the result.
 template <typename T>
 struct FloatUnits : FloatSteps {
   static constexpr int kSteps = 1;
@@ -76,7 +77,8 @@ struct FloatUnits : FloatSteps {
   }
 };
 
-// With a zero above its exponent, E4M3 is the fp16 of 1/256 of its value, subnormal or not.
+// Moving an E4M3 value's bits into an fp16, with a zero as the top bit of the exponent, gives
+// exactly 1/256 of that value, even if it is subnormal.
 struct Fp8Units : FloatSteps {
   static constexpr int kSteps = 1;
   static constexpr int64_t kSliceBytes = 2 * kLanes;
@@ -106,7 +108,7 @@ struct Int4Units : IntegerSteps {
   }
 };
 
-// What another format's Widen gave, kept for many tokens.
+// Weights that another format's Widen has already converted, so that many tokens can reuse them.
 template <typename Steps>
 struct WidenedUnits : Steps {
   static constexpr int kSteps = 1;
@@ -195,7 +197,7 @@ HWY_INLINE void SkipSlices(Tile& tile, int64_t slices) {
   tile.sums += slices * 2 * kLanes;
 }
 
-// A few tokens wait for memory, so they take the weights as those arrive.
+// With few tokens a product is memory-bound, so it widens the weights in registers as they arrive.
 template <typename Units, int Tokens>
 HWY_NOINLINE void AddFewTokens(Tile tile) {
   for (int pass = 0; pass < Tokens; ++pass) {
@@ -221,7 +223,7 @@ HWY_NOINLINE void AddWidenedSlice(Tile tile, int64_t tokens, int64_t coming_byte
   }
 }
 
-// Many tokens share the work of widening.
+// With many tokens it is compute-bound, so each slice is widened once, into a buffer.
 template <typename Units>
 HWY_NOINLINE void AddManyTokens(Tile tile, int64_t tokens) {
   using Steps = std::conditional_t<Units::kStepColumns == 1, FloatSteps, IntegerSteps>;
@@ -258,7 +260,7 @@ void ReadChunkHeader(const PanelFormat& format, const std::byte* chunk, float* s
 template <typename Units>
 void AddPanelAs(const Panel& panel, const PackedTokens& in, int64_t first_token, int64_t tokens,
                 float* sums) {
-  // A lone token reads in order, and looks only as far ahead as hides the memory's latency.
+  // One token reads the weights in order, so it prefetches just far enough to hide the latency.
   constexpr int64_t kLatencyBytes = 2048;
   const PanelFormat& format = panel.format;
   const int64_t chunk_bytes = format.chunk_bytes() * kPanelRows;

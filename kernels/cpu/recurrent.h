@@ -25,7 +25,7 @@ struct PartArguments {
 // Different parts may run on different threads at once, each with its own `scratch`.
 void AdvancePart(const PartArguments& arguments, std::vector<float>& scratch);
 
-// Takes a part's working copy of its state through a segment, and persists what that asks for.
+// Loads a part's state, runs a segment's tokens on it, and stores what `segment.persist` asks for.
 template <typename Part>
 void RunSegment(const Segment& segment, Part&& part) {
   part.Load();

@@ -15,7 +15,8 @@ namespace {
 
 constexpr float kExcluded = -std::numeric_limits<float>::infinity();
 
-// NaN cannot be sorted, and nothing may tie with what is excluded.
+// Maps NaN, which cannot be sorted, and minus infinity, which marks an excluded expert, to a
+// finite key.
 float Sortable(float key) {
   constexpr float kLowest = std::numeric_limits<float>::lowest();
   return key > kLowest ? key : kLowest;

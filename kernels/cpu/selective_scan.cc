@@ -15,7 +15,7 @@ constexpr int kBandRows = 128;
 
 int BandsPerHead(const OperatorSpec& spec) { return CeilDiv(spec.value_dim, kBandRows); }
 
-// It works on a copy of the band that stays in cache.
+// One band of rows of one segment, for RunSegment. It works on a copy that stays in cache.
 class ScanBand {
  public:
   ScanBand(const PartArguments& arguments, std::vector<float>& scratch)

@@ -127,7 +127,7 @@ void ApplySigmoid(std::span<float> values, bool times_x) {
   const Vector one = hn::Set(tag, 1);
   ForEachVector(values.size(), [&](auto lanes) HWY_ATTR {
     const Vector x = lanes.Load(values.data());
-    // Of the magnitude, so that the exponential cannot overflow.
+    // exp(-|x|), which cannot overflow.
     const Vector small = hn::Exp(tag, hn::Neg(hn::Abs(x)));
     const Vector sigmoid =
         hn::Div(hn::IfThenElse(hn::IsNegative(x), small, one), hn::Add(one, small));
@@ -169,7 +169,7 @@ double SumOfExponentials(std::span<const float> values, double largest) {
   return sum;
 }
 
-IntegerScale TakeIntegers(std::span<float> values, int16_t* integers) {
+IntegerScale QuantizeToInt16(std::span<float> values, int16_t* integers) {
   const Floats tag;
   Vector largest = hn::Zero(tag);
   Vector poison = hn::Zero(tag);  // NaN unless all are finite.
@@ -216,7 +216,7 @@ void Replay(HeadState state, const float* base_state, std::span<const JournalEnt
     const float* from = base_state + first * state.pitch;
     float* to = state.data + first * state.pitch;
     ForEachVector(state.pitch, [&](auto lanes) HWY_ATTR {
-      // The base state comes from memory, in an order that the hardware would not foresee.
+      // The base state is not in cache, and the hardware prefetcher cannot follow this order.
       const float* coming = from + Rows * (2 * state.pitch + lanes.first);
       for (size_t i = 0; i < Rows * lanes.count; i += kLineFloats) hwy::Prefetch(coming + i);
 
@@ -371,9 +371,9 @@ double SumOfExponentials(std::span<const float> values, double largest) {
   return HWY_DYNAMIC_DISPATCH(SumOfExponentials)(values, largest);
 }
 
-IntegerScale TakeIntegers(std::span<float> values, int16_t* integers) {
-  HWY_EXPORT(TakeIntegers);
-  return HWY_DYNAMIC_DISPATCH(TakeIntegers)(values, integers);
+IntegerScale QuantizeToInt16(std::span<float> values, int16_t* integers) {
+  HWY_EXPORT(QuantizeToInt16);
+  return HWY_DYNAMIC_DISPATCH(QuantizeToInt16)(values, integers);
 }
 
 void Replay(HeadState state, const float* base_state, std::span<const JournalEntry> entries) {

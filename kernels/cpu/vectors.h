@@ -24,7 +24,8 @@ struct Extremes {
   float highest;
 };
 
-// Of at least one element, aligned or not. If any is NaN, so is one of the two.
+// `data` has at least one element, and need not be aligned. If any is NaN, so is one of the
+// results.
 Extremes FindExtremes(DType dtype, std::span<const std::byte> data);
 
 // In place: x * sigmoid(x), or with `times_x` false, sigmoid(x).
@@ -39,15 +40,15 @@ double SumOfSquares(std::span<const float> values);
 // The sum of exp(value - largest), all in double precision.
 double SumOfExponentials(std::span<const float> values, double largest);
 
-// Of some integers that stand for floats.
+// Describes a group of floats that has been quantised to integers.
 struct IntegerScale {
   float scale;  // NaN unless the floats were all finite, so that a product of them shows it.
   float sum;    // Of the integers.
 };
 
-// Writes the nearest multiples of a scale as integers, and leaves in `values` what they miss. Takes
-// at most 512 values, so that the sum is exact.
-IntegerScale TakeIntegers(std::span<float> values, int16_t* integers);
+// Quantises `values` with one scale, and replaces each by its rounding error. Takes at most 512
+// values, so that the sum is exact.
+IntegerScale QuantizeToInt16(std::span<float> values, int16_t* integers);
 
 // The state of one head: `rows` rows of `pitch` floats.
 struct HeadState {
@@ -64,8 +65,7 @@ struct JournalEntry {
   float* updates;
 };
 
-// Sets the state to what the entries, in turn, make of the one at `base_state`, which may be its
-// own data.
+// Sets `state` to `base_state` with the entries applied in order. `base_state` may be state.data.
 void Replay(HeadState state, const float* base_state, std::span<const JournalEntry> entries);
 
 // The product of each row with `vector`.

@@ -141,9 +141,9 @@ void EraseAndAdd(const Operator& op, const Token& token, std::span<double> state
   }
 }
 
-// One of a head's keys or queries: `role`, with its bias, turned by `angles`.
-Vector Turned(const Operator& op, const Token& token, Role role, int64_t head, int64_t readout,
-              std::span<const double> angles) {
+// One of a head's keys or queries: `role`, with its bias, rotated by `angles`.
+Vector Rotated(const Operator& op, const Token& token, Role role, int64_t head, int64_t readout,
+               std::span<const double> angles) {
   const OperatorSpec& spec = op.spec;
   const int64_t key_head = head / (spec.value_heads / spec.key_heads);
   Vector x = HeadOf(spec, token.at(role), readout * spec.key_heads + key_head, 1);
@@ -198,7 +198,7 @@ void StepByTrapezoid(const Operator& op, const Token& token, std::span<double> s
     add_carry((1 - share) * step);
     for (double& element : s) element *= decay;
     for (int64_t m = 0; m < rank; ++m) {
-      std::ranges::copy(Turned(op, token, Role::kKey, head, m, angles),
+      std::ranges::copy(Rotated(op, token, Role::kKey, head, m, angles),
                         &last_keys[(head * rank + m) * columns]);
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t index = (head * rank + m) * rows + row;
@@ -209,7 +209,7 @@ void StepByTrapezoid(const Operator& op, const Token& token, std::span<double> s
     add_carry(share * step);
 
     for (int64_t m = 0; m < rank; ++m) {
-      const Vector q = Turned(op, token, Role::kQuery, head, m, angles);
+      const Vector q = Rotated(op, token, Role::kQuery, head, m, angles);
       for (int64_t row = 0; row < rows; ++row) {
         y[(m * heads + head) * rows + row] =
             spec.q_scale * Dot(s.subspan(row * columns, columns), q) +
