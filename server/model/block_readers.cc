@@ -8,8 +8,8 @@
 
 namespace rondo {
 
-void Deal(const Linear& rows, Linear Feature::* part,
-          std::initializer_list<std::pair<Feature*, int>> shares) {
+void SplitRows(const Linear& rows, Linear Feature::* part,
+               std::initializer_list<std::pair<Feature*, int>> shares) {
   int first = 0;
   for (const auto& [feature, count] : shares) {
     (feature->*part).Append(rows.Rows(first, count));
@@ -20,10 +20,10 @@ void Deal(const Linear& rows, Linear Feature::* part,
 int KeyWidth(const OperatorSpec& spec) { return spec.key_heads * spec.key_dim; }
 int ValueWidth(const OperatorSpec& spec) { return spec.value_heads * spec.value_dim; }
 
-void DealQkv(const Linear& rows, Linear Feature::* part, Mixer& mixer) {
+void SplitQkvRows(const Linear& rows, Linear Feature::* part, Mixer& mixer) {
   const int keys = KeyWidth(mixer.op.spec);
-  Deal(rows, part,
-       {{&mixer.query, keys}, {&mixer.key, keys}, {&mixer.value, ValueWidth(mixer.op.spec)}});
+  SplitRows(rows, part,
+            {{&mixer.query, keys}, {&mixer.key, keys}, {&mixer.value, ValueWidth(mixer.op.spec)}});
 }
 
 void ReadQkv(const Module& module, int taps, Mixer& mixer) {
@@ -46,7 +46,7 @@ void ReadQkv(const Module& module, int taps, Mixer& mixer) {
     filters.Append(module.Filters("k_conv1d", first, taps));
     filters.Append(module.Filters("v_conv1d", std::max(channels - 2 * first, 1), taps));
   }
-  DealQkv(filters, &Feature::filters, mixer);
+  SplitQkvRows(filters, &Feature::filters, mixer);
 }
 
 Modulate HeadNorm(const OperatorSpec& spec, const std::vector<float>& weight, float epsilon) {
@@ -73,16 +73,16 @@ Mixer ReadMamba2Mixer(const Module& module, const Mamba2Settings& settings) {
   const int inner = ValueWidth(spec);
   const int keys = KeyWidth(spec);
   Mixer mixer = {.op = module.ReadOperator(spec)};
-  Deal(module.Projection("in_proj", 2 * inner + 2 * keys + spec.value_heads,
-                         settings.has_input_bias),
-       &Feature::projection,
-       {{&mixer.output_gate, inner},
-        {&mixer.value, inner},
-        {&mixer.key, keys},
-        {&mixer.query, keys},
-        {&mixer.gate, spec.value_heads}});
-  Deal(module.Filters("conv1d", inner + 2 * keys, settings.taps, settings.has_conv_bias),
-       &Feature::filters, {{&mixer.value, inner}, {&mixer.key, keys}, {&mixer.query, keys}});
+  SplitRows(module.Projection("in_proj", 2 * inner + 2 * keys + spec.value_heads,
+                              settings.has_input_bias),
+            &Feature::projection,
+            {{&mixer.output_gate, inner},
+             {&mixer.value, inner},
+             {&mixer.key, keys},
+             {&mixer.query, keys},
+             {&mixer.gate, spec.value_heads}});
+  SplitRows(module.Filters("conv1d", inner + 2 * keys, settings.taps, settings.has_conv_bias),
+            &Feature::filters, {{&mixer.value, inner}, {&mixer.key, keys}, {&mixer.query, keys}});
   if (settings.norm != GateNorm::kNone) {
     mixer.modulate = {.norm = settings.norm,
                       .group = inner / spec.key_heads,
@@ -154,8 +154,8 @@ SelfAttention ReadSelfAttention(const Module& module, const AttentionSpec& spec,
   if (tensors.has_gate) {
     const Linear both = project("q_proj", 2 * width);
     for (int first = 0; first < both.rows(); first += 2 * dim) {
-      Deal(both.Rows(first, 2 * dim), &Feature::projection,
-           {{&block.query, dim}, {&block.gate, dim}});
+      SplitRows(both.Rows(first, 2 * dim), &Feature::projection,
+                {{&block.query, dim}, {&block.gate, dim}});
     }
   } else {
     block.query.projection = project("q_proj", width);

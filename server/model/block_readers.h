@@ -14,17 +14,18 @@
 
 namespace rondo {
 
-// Deals consecutive rows out to the features' `part`, after any that they have.
-void Deal(const Linear& rows, Linear Feature::* part,
-          std::initializer_list<std::pair<Feature*, int>> shares);
+// Splits a fused tensor. Each feature in turn takes its count of `rows`, which are appended to its
+// `part`.
+void SplitRows(const Linear& rows, Linear Feature::* part,
+               std::initializer_list<std::pair<Feature*, int>> shares);
 
 // Recurrent mixers
 
 int KeyWidth(const OperatorSpec& spec);
 int ValueWidth(const OperatorSpec& spec);
 
-// Of rows that hold all queries, then all keys, then all values.
-void DealQkv(const Linear& rows, Linear Feature::* part, Mixer& mixer);
+// The same for rows that hold all queries, then all keys, then all values.
+void SplitQkvRows(const Linear& rows, Linear Feature::* part, Mixer& mixer);
 
 // q_proj, k_proj and v_proj. Their filters are q_conv1d and so on, or joined as conv1d.
 void ReadQkv(const Module& module, int taps, Mixer& mixer);
@@ -59,7 +60,7 @@ ResidualStack ReadMixerStack(const Module& model, Mixer (*read_mixer)(const Modu
 
 // Attention
 
-// Refuses a size of head that no kernel takes, in the name of the `key` that gave it.
+// Refuses a head size that no kernel takes. The error names `key`, the setting that gave it.
 AttentionSpec MakeAttentionSpec(const Settings& config, std::string_view key, int query_heads,
                                 int key_heads, int head_dim);
 
@@ -84,7 +85,7 @@ SelfAttention ReadSelfAttention(const Module& module, const AttentionSpec& spec,
 Mlp ReadSwiGlu(const Module& module, bool has_bias = false);
 Mlp ReadSwiGluOfWidth(const Module& module, int width, bool has_bias = false);
 
-// With the gate's rows and then up's in one tensor.
+// For one tensor that has gate_proj's rows and then up_proj's.
 Mlp ReadFusedSwiGlu(const Module& module, int width, const std::string& gate_and_up,
                     const std::string& down);
 

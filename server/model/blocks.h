@@ -29,8 +29,8 @@ struct Norm {
   std::vector<float> bias;
 };
 
-// Something that a block derives from its input, by these parts in turn. A part with no rows is
-// left out.
+// A tensor that a block derives from its input, such as its queries or a gate. The members apply in
+// order, and one with no rows is skipped.
 struct Feature {
   Linear projection;
   float scale = 1;
@@ -40,15 +40,16 @@ struct Feature {
   Linear filters;    // Of a causal convolution, which silu follows.
 };
 
-// output · modulate(recurrence(query, key, value, gate, beta), output_gate). All those of a model
-// have the same settings.
+// output · modulate(recurrence(query, key, value, gate, beta), output_gate). All of a model's
+// mixers have the same settings.
 struct Mixer {
   Operator op;
-  // The query, the key and the gate derive from the convolved value, and not from the block's
-  // input.
+  // As in Mamba-1: the query, the key and the gate derive from the convolved value, and not from
+  // the block's input.
   bool selects_by_value = false;
 
-  // Without that, these three have filters, or none of them does. They have no expansion.
+  // Unless `selects_by_value`, these three all have filters or none does, and none has an
+  // expansion.
   Feature query;
   Feature key;
   Feature value;
@@ -63,7 +64,7 @@ struct Mixer {
   std::vector<float> gate_scales;
   std::vector<float> output_weights;
 
-  // These two stages lack only their columns. The second's weight repeats to fill them.
+  // The builder fills in the columns of these two stages, and repeats modulate.weight to fit them.
   std::optional<LogSigmoid> gate_activation;
   Modulate modulate;
 
@@ -75,7 +76,7 @@ struct Mixer {
 };
 
 // RWKV-7's mixer: output · Rwkv7Output(recurrence(query, key, value, decay, rate), output_gate).
-// Each feature derives from the input as shifted by its own shares.
+// Each feature has its own token shift: an interpolation between the input and the token before's.
 struct TimeMix {
   enum Input : int { kQuery, kDecay, kKey, kValue, kRate, kOutputGate, kNumInputs };
 
@@ -136,8 +137,8 @@ struct LatentAttention {
   Norm query_norm;
   Linear query_expansion;
 
-  Feature latent;    // And then the shared channels.
-  Norm latent_norm;  // Leaves those out.
+  Feature latent;    // Gives the latent, and then the shared channels.
+  Norm latent_norm;  // Does not cover the shared channels.
   Linear expansion;  // For each head in turn, its key's rows and then its value's.
   Linear output;
 };
@@ -156,7 +157,7 @@ struct Mlp {
   Feature gate;
   Feature up;
   Linear output;
-  std::vector<float> shift;  // Or empty. The share by which the input moves to the token before.
+  std::vector<float> shift;  // RWKV's token shift, or empty: see TimeMix.
 };
 
 // output · experts(input · x) + sigmoid(shared_gate · x) * shared(x). The router reads x itself. A
@@ -194,7 +195,7 @@ struct ResidualStep {
 
 // hidden = final_norm(steps(join · pair_norm([embedding; an earlier output]))). See kernels/mtp.h.
 struct MtpBlocks {
-  Norm pair_norm;  // Of each half apart.
+  Norm pair_norm;  // Normalises each half on its own.
   Linear join;
   std::vector<ResidualStep> steps;  // The first has only a SelfAttention, and no other has a state.
   Norm final_norm;

@@ -32,7 +32,7 @@ bool Exists(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-// A cache of keys and values is never quantised here.
+// Rondo never quantises the KV cache, so it ignores a checkpoint's scales for that.
 bool IsCacheScale(std::string_view tensor) {
   return std::ranges::any_of(
       std::array{".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"},

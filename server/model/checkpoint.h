@@ -51,8 +51,8 @@ class Checkpoint {
 
   // Shapes are compared without their dimensions of 1.
   std::vector<float> ReadValues(const std::string& tensor, const Shape& shape);
-  // MODULE.weight, with its later dimensions as columns, and perhaps MODULE.bias. This and the next
-  // also read the scales of a quantised weight.
+  // MODULE.weight, flattened to [first dimension, all others], and perhaps MODULE.bias. This and
+  // the next also read the scales of a quantised weight.
   Linear ReadLinear(const std::string& module, const Shape& shape, bool has_bias = false);
   // Always `count` matrices, from a [count, rows, columns] tensor that is given by its whole name.
   std::vector<Linear> ReadStacked(const std::string& tensor, int count, int rows, int columns);
@@ -85,14 +85,14 @@ class Checkpoint {
   absl::Status ListTensors();
   bool IsIgnored(std::string_view tensor) const;
   absl::StatusOr<safetensors::Tensor> Find(const std::string& tensor);
-  // Without a type, any of the three that are a DType.
+  // Without a `type`, it takes bf16, fp16 and fp32.
   std::optional<safetensors::Tensor> Read(const std::string& tensor, const Shape& shape,
                                           std::optional<safetensors::ElementType> type = {});
 
   std::vector<Linear> ReadMatrices(const std::string& tensor, const Shape& shape, int64_t count,
                                    int64_t rows);
   void CheckPackedShape(const std::string& tensor, const Shape& shape);
-  // Those of the first of `count` matrices.
+  // Checks the scales of `count` stacked matrices, and returns those of the first.
   Scales ReadScales(const std::string& tensor, Encoding encoding, int64_t count, int64_t rows,
                     int64_t columns);
 
@@ -105,7 +105,7 @@ class Checkpoint {
   safetensors::Tensors in_memory_;
   safetensors::Tensors read_;
   std::map<std::string, Shape> shapes_read_;
-  std::map<std::string, std::string> tiles_of_;  // Each tensor of scales, for the fingerprint.
+  std::map<std::string, std::string> tiles_of_;  // Tile sizes by scale tensor, for the fingerprint.
   std::set<std::string, std::less<>> ignored_;
   absl::Status status_;
 };

@@ -112,7 +112,7 @@ Scales Checkpoint::ReadScales(const std::string& tensor, Encoding encoding, int6
                           .per_row = CeilDiv(columns, scheme.tile_columns)};
     const Shape shape = Stacked(count, CeilDiv(rows, tiles.tile_rows), tiles.per_row);
     implied.insert(DescribeShape(shape));
-    // With as many dimensions, even those of 1 must be in their places.
+    // Dimensions of 1 are ignored only if the two shapes differ in their number of dimensions.
     if (found.size() == shape.size() ? found != shape : Squeeze(found) != Squeeze(shape)) continue;
     if (scales && *scales != tiles) {
       Refuse(name, "has a shape that fits two of the config's quantisation schemes");

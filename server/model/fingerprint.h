@@ -21,7 +21,7 @@ class Fingerprint {
   void AddSetting(std::string_view name, float value);
   void RemoveSetting(const std::string& name) { entries_.erase(name); }
   void AddTensor(std::string_view name, DType dtype, std::span<const std::byte> data);
-  // One whose `format` is no DType.
+  // For a tensor in a format that is not a DType, such as FP8.
   void AddTensor(std::string_view name, std::string_view format, std::span<const std::byte> data);
   // All but `dtype` and `drafts`.
   void AddSpec(const OperatorSpec& spec);

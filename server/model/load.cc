@@ -42,7 +42,9 @@ std::string RootOf(const Checkpoint& checkpoint, const Architecture& architectur
   return std::string(architecture.root);
 }
 
-// A mixture of experts may have no output of its own, and its router may be wider than the rest.
+// The matrix whose dtype is the model's default. A mixture of experts may have no output
+// projection, and its router may be stored more precisely than the rest, so there it is an
+// expert's.
 const Matrix& OutputOf(const Block& block) {
   if (const auto* mixture = std::get_if<ExpertMixture>(&block)) return mixture->experts[0].down;
   return std::visit([](const auto& kind) -> const Matrix& { return kind.output.weight; }, block);

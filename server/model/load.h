@@ -30,7 +30,7 @@ struct LoadOptions {
   // Called on the loading thread as the weights are read for the fingerprint, once all are checked.
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress = [](int64_t, int64_t) {
   };
-  // Called before that. An error stops the load.
+  // Called before the weights are read, to check that they will fit. An error stops the load.
   std::function<absl::Status(const Network&)> reserve = [](const Network&) {
     return absl::OkStatus();
   };

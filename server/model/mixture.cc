@@ -14,7 +14,7 @@ Expert AsExpert(const Mlp& mlp) {
   return {.up = std::move(up.weight), .down = mlp.output.weight};
 }
 
-// A back end keeps a layer's experts narrow only if all are stored in one way.
+// A back end keeps a layer's experts quantised only if all of them have the same format.
 bool AreAlike(const Matrix& a, const Matrix& b) {
   return a.rows() == b.rows() && a.columns == b.columns &&
          a.blocks.front().encoding == b.blocks.front().encoding;
@@ -93,7 +93,7 @@ std::vector<Block> PlaceSharedExpert(ExpertMixture mixture) {
     return {std::move(mixture)};
   }
   if (gate.rows() == 0) return {std::move(mixture), *shared};
-  // Its gate is the router of a mixture of one.
+  // A shared expert with a gate is a mixture of one expert, with the gate as its router.
   const Routing alone = {
       .experts = 1, .chosen = 1, .scoring = Scoring::kSigmoid, .normalizes = false};
   return {std::move(mixture),

@@ -50,8 +50,9 @@ std::vector<Expert> ReadExperts(const Module& module, const ExpertShape& shape,
 std::vector<Expert> ReadStackedExperts(const Module& module, const ExpertShape& shape,
                                        const std::string& up, const std::string& down);
 
-// Blocks that have no `shared`, and whose sum is the mixture. A shared expert that is just like the
-// routed ones joins them, which spares a GPU several launches. Any other is a block of its own.
+// Rewrites a mixture as a sum of blocks that have no `shared`. A shared expert with the shape and
+// format of the routed ones joins them, which spares a GPU several launches. Any other becomes a
+// block of its own.
 std::vector<Block> PlaceSharedExpert(ExpertMixture mixture);
 
 }  // namespace rondo

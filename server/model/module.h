@@ -35,10 +35,10 @@ struct Module {
   std::vector<float> ValuesOfShape(const std::string& name, const Shape& shape) const;
   // An A_log, whose exponentials must be finite.
   std::vector<float> LogRates(const std::string& name, const Shape& shape) const;
-  // Of the hidden state.
+  // A norm that is as wide as the hidden state.
   Norm ReadNorm(const std::string& name, float epsilon) const;
 
-  // These three read NAME.weight, and perhaps NAME.bias. A projection is of the hidden state.
+  // These three read NAME.weight, and perhaps NAME.bias. A projection's input is the hidden state.
   Linear Weights(const std::string& name, int rows, int columns, bool has_bias = false) const;
   Linear Projection(const std::string& name, int rows, bool has_bias = false) const;
   Linear Filters(const std::string& name, int channels, int taps, bool has_bias = false) const;
@@ -66,11 +66,11 @@ float Positive(const Settings& config, std::string_view key,
                std::optional<float> fallback = std::nullopt);
 int Taps(const Settings& config, std::string_view key, int fallback = 4);
 
-// A count of heads that each serve an equal share of `heads` others.
+// Reads a count of heads that must divide `heads`, such as the key heads of grouped attention.
 int SharedHeads(const Settings& config, std::string_view key, int heads,
                 std::optional<int> fallback = std::nullopt);
 
-// The size of a head, where the config gives only its ratio to `base`.
+// Reads a head size that the config gives only as a multiple of `base`, such as `expand_v`.
 int ExpandedDim(const Settings& config, std::string_view key, float fallback, double base);
 
 }  // namespace rondo

@@ -14,7 +14,7 @@
 namespace rondo {
 namespace {
 
-constexpr int kLineColumns = 64;  // A cache line of the GPU, or two.
+constexpr int kLineColumns = 64;  // One GPU cache line in 16 bits, or two in fp32.
 
 Columns ColumnsAfter(Columns before, int count) {
   return {RoundUp(before.first + before.count, kLineColumns), count};
@@ -38,7 +38,8 @@ void AddCacheStages(const MtpBlocks& head, Network& network) {
   Linear projection = block.key.projection;
   projection.Append(block.value.projection);
 
-  // The embedding must outlast the model's stages, but the rest can take over their columns.
+  // The pair holds the embedding while the model's stages run, so it needs new columns. The head's
+  // other results come after those stages, and reuse theirs.
   const int size = network.output.count;
   const Columns joined = ColumnsAfter(network.output, size);
   const Columns keys_and_values = ColumnsAfter(joined, projection.rows());

@@ -79,7 +79,7 @@ void AddBlock(StageBuilder& builder, const std::string& prefix, const Mlp& mlp) 
   builder.AddProjection(up, mlp.output, builder.output());
 }
 
-// With no `shared`.
+// Requires a mixture with no `shared`: see PlaceSharedExpert.
 void AddBlock(StageBuilder& builder, const std::string& /*prefix*/, const ExpertMixture& mixture) {
   const int latent = mixture.input.rows();
   const Columns in = latent > 0 ? builder.Take(latent) : builder.input();
@@ -100,8 +100,9 @@ class StackBuilder {
  public:
   explicit StackBuilder(StageBuilder& builder) : builder_(builder) {}
 
-  // Replaces the residual, which is still an embedding, by its norm. An embedding is exact in the
-  // network's dtype, so taking it away leaves zeros.
+  // Replaces the residual, which is still an embedding, by its norm: copies it to the output,
+  // subtracts the copy, and adds the copy's norm. An embedding is exact in the network's dtype, so
+  // the subtraction leaves zeros.
   void AddEmbeddingNorm(const Norm& norm) {
     if (norm.weight.empty()) return;
     AddNormalize({}, builder_.output());
@@ -141,7 +142,8 @@ class StackBuilder {
  private:
   void AddBranch(const std::string& prefix, const Branch& branch) {
     const Columns output = builder_.output();
-    // The branch before must join the residual, while the input that the two share stays.
+    // Adds the step's previous branch to the residual. It writes to the output's columns, since
+    // this branch still needs the input.
     if (output_scale_) AddNormalize({}, output);
     builder_.StartBlock();
     std::visit([&](const auto& block) { AddBlock(builder_, prefix, block); }, branch.block);
@@ -150,7 +152,7 @@ class StackBuilder {
   }
 
   StageBuilder& builder_;
-  std::optional<float> output_scale_;  // While the output has yet to join the residual.
+  std::optional<float> output_scale_;  // Set until the output is added to the residual.
 };
 
 }  // namespace

@@ -62,8 +62,8 @@ QuantizationScheme ReadCompressedScheme(const Settings& weights) {
     weights.Refuse("num_bits", absl::StrCat("asks for weights of type ", type, bits,
                                             ", and only float8 and int4 are supported"));
   }
-  // Those two store each column's group, in weight_g_idx.
-  if (weights.Says("actorder", "group") || weights.Says("actorder", "dynamic")) {
+  // These two orders assign each column its group in a tensor of their own, weight_g_idx.
+  if (weights.IsText("actorder", "group") || weights.IsText("actorder", "dynamic")) {
     weights.Refuse("actorder", "reorders the columns of groups, which is not supported");
   }
 
@@ -113,13 +113,13 @@ Schemes ReadModelOptSchemes(const Settings& settings) {
   const Settings section = settings.Section("quantization");
   constexpr std::string_view kKey = "quant_algo";
   if (!section.Has(kKey)) section.Refuse(kKey, "is missing");
-  const std::vector<Settings> layers = section.Says(kKey, "MIXED_PRECISION")
+  const std::vector<Settings> layers = section.IsText(kKey, "MIXED_PRECISION")
                                            ? section.SectionsByName("quantized_layers")
                                            : std::vector{section};
   for (const Settings& layer : layers) {
     OneOf(layer, kKey, {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"});
   }
-  // Those three. The shape of a tensor's scales tells which it has.
+  // By tensor, by row or by block. The shape of a tensor's scales tells which it has.
   return {{}, {.tile_rows = 1}, {.tile_rows = 128, .tile_columns = 128}};
 }
 
@@ -127,9 +127,9 @@ Quantization ReadQuantization(const Settings& config) {
   Quantization quantization;
   for (const Settings& section : {config, config.Section("text_config")}) {
     const std::string_view key = section.Either("dtype", "torch_dtype");
-    if (section.Says(key, "bfloat16")) quantization.dtype = DType::kBf16;
-    if (section.Says(key, "float16")) quantization.dtype = DType::kFp16;
-    if (section.Says(key, "float32")) quantization.dtype = DType::kFp32;
+    if (section.IsText(key, "bfloat16")) quantization.dtype = DType::kBf16;
+    if (section.IsText(key, "float16")) quantization.dtype = DType::kFp16;
+    if (section.IsText(key, "float32")) quantization.dtype = DType::kFp32;
     if (!section.Has("quantization_config")) continue;
 
     const Settings settings = section.Section("quantization_config");

@@ -15,7 +15,7 @@ struct QuantizationScheme {
   static constexpr int64_t kAll = int64_t{1} << 32;
 
   Encoding encoding = Encoding::kFp8;
-  int64_t tile_rows = kAll;  // That a scale covers.
+  int64_t tile_rows = kAll;  // With tile_columns, the tile that one scale covers.
   int64_t tile_columns = kAll;
   bool has_zero_points = false;
 };

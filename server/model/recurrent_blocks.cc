@@ -53,7 +53,7 @@ MixerColumns AddMixerFeatures(StageBuilder& builder, const std::string& prefix,
               .first;
       for (size_t i = first; i < first + count; ++i) columns[i].first += to - from;
     };
-    // Padding between them must stay out of the state.
+    // One convolution serves all three, unless padding between them would become part of its state.
     if (columns[0].count % kColumnAlignment == 0 && columns[1].count % kColumnAlignment == 0) {
       convolve(prefix + "conv", 0, kConvolved);
     } else {
@@ -157,7 +157,7 @@ void AddBlock(StageBuilder& builder, const std::string& prefix, const Mixer& mix
 void AddBlock(StageBuilder& builder, const std::string& prefix, const TimeMix& block) {
   const OperatorSpec& spec = block.op.spec;
   const int channels = spec.value_heads * spec.value_dim;
-  const Columns first_value = builder.Lasting(channels);
+  const Columns first_value = builder.TakePersistent(channels);
   const std::vector<Columns> shifted = builder.AddTokenShifts(prefix + "shift", block.shifts);
 
   std::array<int, TimeMix::kNumInputs> at{};

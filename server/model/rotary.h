@@ -15,11 +15,11 @@ inline constexpr int64_t kMaxContextTokens = 1 << 24;
 
 struct RotaryDefaults {
   float theta = 1e4F;
-  // The share of a head that turns, in an architecture that lets the config choose it.
+  // The share of a head that is rotated, in an architecture that lets the config choose it.
   std::optional<float> partial_factor;
 };
 
-// Turns the first `channels` of each head, with no scaling.
+// Rotates the first `channels` of each head, with no scaling.
 Rotary PlainRotary(float theta, int channels);
 
 Rotary ReadRotary(const Settings& config, int head_dim, const RotaryDefaults& defaults = {});

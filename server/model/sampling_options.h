@@ -33,7 +33,7 @@ inline constexpr SamplingOption kSamplingOptions[] = {
 };
 
 // What `folder`/generation_config.json sets, if there is one. These are only its author's advice,
-// so a value that no request could have is left out, and does not stop the model from loading.
+// so a value that no request could have is ignored with a warning, and the model still loads.
 Sampling ReadDefaultSampling(const std::filesystem::path& folder, int vocabulary_size);
 
 }  // namespace rondo

@@ -151,7 +151,7 @@ bool Settings::IsNull(std::string_view key) const {
 
 bool Settings::Has(std::string_view key) const { return Find(key) != nullptr; }
 
-bool Settings::Says(std::string_view key, std::string_view text) const {
+bool Settings::IsText(std::string_view key, std::string_view text) const {
   const rapidjson::Value* value = Find(key);
   return value != nullptr && value->IsString() && TextOf(*value) == text;
 }

@@ -36,7 +36,7 @@ class Settings {
   // For the few keys whose null means something else than their absence.
   bool IsNull(std::string_view key) const;
   // Whether the value is this very string. Any other value is no error.
-  bool Says(std::string_view key, std::string_view text) const;
+  bool IsText(std::string_view key, std::string_view text) const;
   // For a setting that has been renamed: `key` if that is present, and otherwise `other`.
   std::string_view Either(std::string_view key, std::string_view other) const;
 

@@ -25,7 +25,8 @@ class SettingsAdder {
     if (!norm.weight.empty()) Add(name, norm.epsilon, plain_epsilon_);
   }
 
-  // All mixers have the settings of the first, and a convolution's all show in its tensors.
+  // Nothing to add. All mixers have the settings of the first, which AddSettingsOf adds once, and
+  // a convolution has none beyond the shapes of its tensors.
   void operator()(const Mixer& /*block*/) const {}
   void operator()(const GatedConvolution& /*block*/) const {}
 

@@ -28,7 +28,7 @@ std::vector<float> Transpose(const Matrix& filters) {
 }  // namespace
 
 void StageBuilder::StartBlock() {
-  const Columns last = lasting_.value_or(output_);
+  const Columns last = persistent_.value_or(output_);
   next_column_ = RoundUp(last.first + last.count, kRegionAlignment);
 }
 
@@ -39,9 +39,9 @@ Columns StageBuilder::Take(int count) {
   return columns;
 }
 
-Columns StageBuilder::Lasting(int count) {
-  if (!lasting_) lasting_ = Take(count);
-  return *lasting_;
+Columns StageBuilder::TakePersistent(int count) {
+  if (!persistent_) persistent_ = Take(count);
+  return *persistent_;
 }
 
 void StageBuilder::Add(Stage stage) { network_.stages.push_back(std::move(stage)); }
@@ -81,7 +81,7 @@ void StageBuilder::AddAttention(const std::string& prefix, const SelfAttention& 
   const Columns query = columns[0];
   const Columns key = columns[1];
   if (query.count == key.count && block.query_norm.epsilon == block.key_norm.epsilon) {
-    // The two lie end to end, so they can be the groups of one stage.
+    // The query and the key are adjacent, so one stage can normalise them as two groups.
     Norm both = block.query_norm;
     both.weight.insert(both.weight.end(), block.key_norm.weight.begin(),
                        block.key_norm.weight.end());

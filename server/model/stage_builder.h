@@ -24,32 +24,34 @@ class StageBuilder {
 
   // Frees the columns that the block before has taken.
   void StartBlock();
+  // Allocates columns, until the next StartBlock.
   Columns Take(int count);
-  // Columns that no block frees: the same ones at every call. A block asks before it takes any.
-  Columns Lasting(int count);
+  // Columns that carry a value from one block to later ones. Every call gives the same ones. A
+  // block must call this before Take.
+  Columns TakePersistent(int count);
 
   void Add(Stage stage);
   void AddProjection(Columns in, const Linear& linear, Columns out);
-  // Of each `group` of columns. A shorter weight repeats. A layer norm has one group.
+  // Normalises each `group` of columns. A shorter weight repeats. A layer norm has one group.
   void AddNormInPlace(const Norm& norm, Columns columns, int group);
   // Gives the operator the network's dtype and drafts.
   void AddRecurrence(Recur recur);
-  // Of the first columns of ranges as wide as `width`. See Mix for the weights.
+  // `in` and `out` list the first columns of ranges of `width` columns. See Mix for the weights.
   void AddMix(int width, const std::vector<int>& in, const std::vector<int>& out,
               std::vector<float> weights);
-  // From the `columns` of the block's query, key, value and gate, to the output.
+  // Adds attention and its output projection. `columns` hold the query, key, value and gate.
   void AddAttention(const std::string& prefix, const SelfAttention& block,
                     std::span<const Columns> columns);
 
-  // These take the columns of their results, and return them.
+  // The rest allocate the columns of their results, and return them.
 
   // One product for all the features' projections, and then one for each expansion.
   std::vector<Columns> AddFeatures(Columns in, std::span<const Feature* const> features);
-  // Of the columns from `first` on.
+  // Convolves the columns from `first` on, one for each row of `filters`.
   Columns AddConvolution(std::string name, Linear filters, int first, Activation activation);
   // What the columns held for the token before, or zeros.
   Columns AddDelay(std::string name, Columns in);
-  // For each vector of shares, the input moved by that share toward the token before.
+  // RWKV's token shift. For each vector of shares: input + share * (the token before's - input).
   std::vector<Columns> AddTokenShifts(std::string name, std::span<const std::vector<float>> shares);
 
  private:
@@ -57,7 +59,7 @@ class StageBuilder {
   int next_column_ = 0;
   const Columns input_;
   const Columns output_;
-  std::optional<Columns> lasting_;
+  std::optional<Columns> persistent_;
 };
 
 // Normalises each `group` of columns in place. A shorter weight repeats.

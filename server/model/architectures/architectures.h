@@ -14,13 +14,14 @@ struct Architecture {
   // Takes the module that holds "layers".
   ResidualStack (*read_model)(const Module&) = nullptr;
   std::string_view root = "model.";  // That module's usual prefix.
-  int default_positions = 2048;      // Where a config has no `max_position_embeddings`,
-  std::string_view positions_key = "max_position_embeddings";  // nor this other name for it.
+  // The context limit of a config that has neither `positions_key` nor `max_position_embeddings`.
+  int default_positions = 2048;
+  std::string_view positions_key = "max_position_embeddings";
 
   // Reads a layer's recurrent mixer. Null if there is none.
   Mixer (*read_mixer)(const Module&) = nullptr;
   std::string_view mixer_name;
-  std::string_view mixer_tensor = "A_log";  // One that no other block of that name has.
+  std::string_view mixer_tensor = "A_log";  // Tells a mixer from another block of that name.
 };
 
 // By the config's `model_type`. Null, with an error in the config's status, if it is unknown.

@@ -61,8 +61,8 @@ SelfAttention ReadEchoAttention(const Module& module, int heads) {
       .attention = {.spec = spec,
                     .rotary = PlainRotary(Positive(config, "rope_theta", 1e4F), spec.head_dim)},
       .output = module.Projection("out_proj", width)};
-  Deal(module.Projection("qkv_proj", 3 * width), &Feature::projection,
-       {{&block.query, width}, {&block.key, width}, {&block.value, width}});
+  SplitRows(module.Projection("qkv_proj", 3 * width), &Feature::projection,
+            {{&block.query, width}, {&block.key, width}, {&block.value, width}});
   return block;
 }
 

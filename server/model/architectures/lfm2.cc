@@ -20,8 +20,8 @@ GatedConvolution ReadLfmConvolution(const Module& module) {
   GatedConvolution block = {
       .filters = module.Filters("conv", width, Taps(module.config, "conv_L_cache", 3), has_bias),
       .output = module.Projection("out_proj", width, has_bias)};
-  Deal(module.Projection("in_proj", 3 * width, has_bias), &Feature::projection,
-       {{&block.input_gate, width}, {&block.output_gate, width}, {&block.value, width}});
+  SplitRows(module.Projection("in_proj", 3 * width, has_bias), &Feature::projection,
+            {{&block.input_gate, width}, {&block.output_gate, width}, {&block.value, width}});
   return block;
 }
 
@@ -36,7 +36,7 @@ SelfAttention ReadLfmAttention(const Module& module, float epsilon) {
   return block;
 }
 
-// Five keys of the config go into the width, so the tensor is the plainer source.
+// The width depends on five keys of the config, so it is simpler to read it from the tensor.
 Mlp ReadLfmMlp(const Module& module) {
   const int width = module.Has("w1.weight") ? module.RowsOf("w1.weight")
                                             : module.config.Size("intermediate_size", kMaxWidth, 1);

@@ -25,7 +25,7 @@ int ReadChannels(const Module& module) {
 int ReadStepRank(const Module& module) {
   constexpr int kHiddenPerRank = 16;
   const int automatic = CeilDiv(module.hidden_size, kHiddenPerRank);
-  if (module.config.Says("time_step_rank", "auto")) return automatic;
+  if (module.config.IsText("time_step_rank", "auto")) return automatic;
   return module.config.Size("time_step_rank", kMaxWidth, automatic);
 }
 
@@ -46,12 +46,12 @@ Mixer ReadMambaMixer(const Module& module) {
                                        .dt_bias = module.Values("dt_proj.bias", channels),
                                        .d = module.Values("D", channels)}},
                  .selects_by_value = true};
-  Deal(module.Projection("in_proj", 2 * channels, has_bias), &Feature::projection,
-       {{&mixer.value, channels}, {&mixer.output_gate, channels}});
+  SplitRows(module.Projection("in_proj", 2 * channels, has_bias), &Feature::projection,
+            {{&mixer.value, channels}, {&mixer.output_gate, channels}});
   mixer.value.filters = module.Filters("conv1d", channels, Taps(config, "conv_kernel"),
                                        config.Flag("use_conv_bias", true));
-  Deal(module.Weights("x_proj", rank + 2 * state_size, channels), &Feature::projection,
-       {{&mixer.gate, rank}, {&mixer.key, state_size}, {&mixer.query, state_size}});
+  SplitRows(module.Weights("x_proj", rank + 2 * state_size, channels), &Feature::projection,
+            {{&mixer.gate, rank}, {&mixer.key, state_size}, {&mixer.query, state_size}});
   mixer.gate.expansion = module.Weights("dt_proj", channels, rank);
   mixer.output = module.Weights("out_proj", module.hidden_size, channels, has_bias);
   return mixer;

@@ -71,16 +71,16 @@ Mixer ReadMamba3Mixer(const Module& module) {
     mixer.op.parameters.*tensor.values =
         module.ValuesOfShape(std::string(tensor.name), tensor.shape);
   }
-  Deal(module.Projection("in_proj", 2 * inner + 2 * keys + 3 * heads + spec.angles, has_bias),
-       &Feature::projection,
-       {{&mixer.output_gate, inner},
-        {&mixer.value, inner},
-        {&mixer.key, keys},
-        {&mixer.query, keys},
-        {&mixer.gate, heads},
-        {&mixer.rate, heads},
-        {&mixer.beta, heads},
-        {&mixer.angles, spec.angles}});
+  SplitRows(module.Projection("in_proj", 2 * inner + 2 * keys + 3 * heads + spec.angles, has_bias),
+            &Feature::projection,
+            {{&mixer.output_gate, inner},
+             {&mixer.value, inner},
+             {&mixer.key, keys},
+             {&mixer.query, keys},
+             {&mixer.gate, heads},
+             {&mixer.rate, heads},
+             {&mixer.beta, heads},
+             {&mixer.angles, spec.angles}});
   mixer.key.norm = {module.Values("B_norm.weight", spec.key_dim), epsilon};
   mixer.query.norm = {module.Values("C_norm.weight", spec.key_dim), epsilon};
   if (spec.mimo_rank > 0) {

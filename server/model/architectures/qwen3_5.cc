@@ -29,9 +29,9 @@ Mixer ReadQwenMixer(const Module& module) {
                              .value_dim = config.Size("linear_value_head_dim", kMaxHeadDim),
                              .gate = Gate::kSoftplus};
   Mixer mixer = {.op = module.ReadOperator(spec)};
-  DealQkv(module.Filters("conv1d", 2 * KeyWidth(spec) + ValueWidth(spec),
-                         Taps(config, "linear_conv_kernel_dim")),
-          &Feature::filters, mixer);
+  SplitQkvRows(module.Filters("conv1d", 2 * KeyWidth(spec) + ValueWidth(spec),
+                              Taps(config, "linear_conv_kernel_dim")),
+               &Feature::filters, mixer);
   mixer.modulate = HeadNorm(spec, module.Values("norm.weight", spec.value_dim),
                             Positive(config, "rms_norm_eps", 1e-6F));
   mixer.output = module.Weights("out_proj", module.hidden_size, ValueWidth(spec));
@@ -48,13 +48,13 @@ Mixer ReadQwen3NextMixer(const Module& module) {
   const Linear qkvz = module.Projection("in_proj_qkvz", spec.key_heads * stride);
   const Linear ba = module.Projection("in_proj_ba", 2 * spec.value_heads);
   for (int head = 0; head < spec.key_heads; ++head) {
-    Deal(qkvz.Rows(head * stride, stride), &Feature::projection,
-         {{&mixer.query, spec.key_dim},
-          {&mixer.key, spec.key_dim},
-          {&mixer.value, values},
-          {&mixer.output_gate, values}});
-    Deal(ba.Rows(head * 2 * heads, 2 * heads), &Feature::projection,
-         {{&mixer.beta, heads}, {&mixer.gate, heads}});
+    SplitRows(qkvz.Rows(head * stride, stride), &Feature::projection,
+              {{&mixer.query, spec.key_dim},
+               {&mixer.key, spec.key_dim},
+               {&mixer.value, values},
+               {&mixer.output_gate, values}});
+    SplitRows(ba.Rows(head * 2 * heads, 2 * heads), &Feature::projection,
+              {{&mixer.beta, heads}, {&mixer.gate, heads}});
   }
   return mixer;
 }
@@ -62,8 +62,8 @@ Mixer ReadQwen3NextMixer(const Module& module) {
 Mixer ReadQwen35Mixer(const Module& module) {
   Mixer mixer = ReadQwenMixer(module);
   const OperatorSpec& spec = mixer.op.spec;
-  DealQkv(module.Projection("in_proj_qkv", 2 * KeyWidth(spec) + ValueWidth(spec)),
-          &Feature::projection, mixer);
+  SplitQkvRows(module.Projection("in_proj_qkv", 2 * KeyWidth(spec) + ValueWidth(spec)),
+               &Feature::projection, mixer);
   mixer.gate.projection = module.Projection("in_proj_a", spec.value_heads);
   mixer.beta.projection = module.Projection("in_proj_b", spec.value_heads);
   mixer.output_gate.projection = module.Projection("in_proj_z", ValueWidth(spec));
