@@ -1,4 +1,4 @@
-// The seam between the engine and a device.
+// The interface between the engine and a device.
 #pragma once
 
 #include <cstddef>
@@ -44,7 +44,7 @@ struct BackendOptions {
 // Buffers in staging memory start at multiples of this.
 inline constexpr int64_t kStagingAlignment = 128;
 
-// Where a prefill also leaves its state, in passing, after its first `tokens` tokens.
+// Asks a prefill to also store its state after its first `tokens` tokens, for the prefix cache.
 struct Checkpoint {
   int32_t tokens;  // A positive multiple of kChunkTokens, and at most the run's length.
   Slot slot;       // Gets the very bits that a run of just those tokens would write.
@@ -92,7 +92,7 @@ struct TokenRun {
   int32_t* guesses = nullptr;  // Gets them. In staging memory.
 };
 
-// Of a whole page, within the device.
+// A copy of a whole page, within the device.
 struct PageCopy {
   Page from;
   Page to;
@@ -172,7 +172,7 @@ class Backend {
   // For example "cuda:0 (NVIDIA H100 80GB HBM3)".
   virtual std::string DescribeDevice() const = 0;
 
-  // Of the device's own memory, by any process. Nothing for a CPU.
+  // How much of the device's memory is in use, by any process. Nothing for a CPU.
   virtual std::optional<int64_t> DeviceBytesInUse() const { return std::nullopt; }
 
   // The kernel that a model's recurrences get in a phase, for example "tensor-core chunk scan".

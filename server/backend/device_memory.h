@@ -1,4 +1,4 @@
-// What a back end with memory of its own offers to clients that share theirs.
+// Access to a GPU's memory, for clients that pass their tensors by CUDA IPC.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +15,9 @@
 
 namespace rondo {
 
-// The values of an input with which no state overflows. An append with any other is outsized: see
-// Append::outsized. A gate may be as negative as it likes, since that only closes it.
+// The range of an input within which no state can overflow. An append with a value outside it has
+// its state checked: see Append::outsized. A gate has no such lower bound, since a very negative
+// value only closes it.
 struct OrdinaryRange {
   static constexpr OrdinaryRange Of(const InputTensor& input) {
     constexpr float kLargest = 1e6;
@@ -29,7 +30,7 @@ struct OrdinaryRange {
   float max;
 };
 
-// What packing saw in one token.
+// The result of checking one token's values while they were packed.
 struct PackedToken {
   const InputTensor* out_of_range = nullptr;  // A tensor that has such a value, if any does.
   bool outsized = false;
@@ -50,7 +51,7 @@ struct Packing {
   int64_t record_bytes;
 };
 
-// Thread-safe, and apart from the lanes. Each call returns when its work is done.
+// Thread-safe, and independent of the lanes. Each call returns when its work is done.
 class DeviceMemory {
  public:
   virtual ~DeviceMemory() = default;

@@ -10,8 +10,9 @@
 namespace rondo {
 namespace {
 
-// The entries of a low-rank update are large enough to pay for an earlier write-back. With a period
-// of p, a step writes 1 / p of the state and 1 - 1 / p of an entry, and reads (p - 1) / 2 entries.
+// How many tokens a decode takes between write-backs. The entries of a low-rank update are so large
+// that a period below the `longest` may move the fewest bytes. With a period of p, a step writes
+// 1 / p of the state and 1 - 1 / p of an entry, and reads (p - 1) / 2 entries.
 int PeriodOf(const Program& program, int longest) {
   const std::optional<Family> family = FamilyOf(program);
   if (!family || !HasLowRankUpdate(*family)) return longest;
@@ -57,13 +58,13 @@ Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
   if (run.write_slot == kNoSlot) return PlanCopy(run.read_slot, run.rewind, kNoSlot);
   const Cursor before = CursorOf(run.read_slot, run.rewind);
   const bool in_place = run.read_slot == run.write_slot;
-  for (const Checkpoint& checkpoint : run.checkpoints) Renew(model, checkpoint.slot);
+  for (const Checkpoint& checkpoint : run.checkpoints) ResetCursor(model, checkpoint.slot);
   Segment segment = PlanCopy(run.read_slot, run.rewind, run.write_slot);
-  Cursor& after = in_place ? cursors_[run.write_slot] : Renew(model, run.write_slot);
+  Cursor& after = in_place ? cursors_[run.write_slot] : ResetCursor(model, run.write_slot);
 
   const bool defer = in_place && run.phase == Phase::kDecode && models_[model].defers;
   // A write-back covers an ordinary run's own tokens, but can only precede those of a draft.
-  const int room = models_[model].period - before.head_start - before.length - (run.draft ? 0 : 1);
+  const int room = models_[model].period - before.stagger - before.length - (run.draft ? 0 : 1);
 
   segment.num_tokens = run.num_tokens;
   segment.draft = run.draft;
@@ -76,7 +77,7 @@ Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
   segment.persist = run.draft ? Persist::kStateThenEntries : Persist::kState;
   after.start = (before.start + before.length) % (2 * kJournalSteps);
   after.length = run.draft ? run.num_tokens : 0;
-  if (defer) after.head_start = 0;
+  if (defer) after.stagger = 0;
   return segment;
 }
 
@@ -105,14 +106,14 @@ Segment JournalPlanner::PlanExport(const StateTransfer& transfer, Slot scratch) 
 }
 
 void JournalPlanner::PlanImport(int model, const StateTransfer& transfer) {
-  Cursor& cursor = Renew(model, transfer.slot);
+  Cursor& cursor = ResetCursor(model, transfer.slot);
   cursor.length = cursor.draft = transfer.draft_tokens;
 }
 
 void JournalPlanner::NoteFork(const ForkJob& job) {
   const Cursor parent = CursorOf(job.from, job.rewind);
-  Cursor& child = Renew(job.model, job.to);
-  child = {parent.start, parent.length, parent.draft, child.head_start};
+  Cursor& child = ResetCursor(job.model, job.to);
+  child = {parent.start, parent.length, parent.draft, child.stagger};
 }
 
 JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const {
@@ -124,7 +125,7 @@ JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const
   return cursor;
 }
 
-JournalPlanner::Cursor& JournalPlanner::Renew(int model, Slot slot) {
+JournalPlanner::Cursor& JournalPlanner::ResetCursor(int model, Slot slot) {
   // Slots of other sizes may once have started within this one. Dropping them bounds the map.
   const Slot end{static_cast<int64_t>(slot) + models_[model].slot_bytes};
   for (auto old = slots_.lower_bound(slot); old != slots_.end() && *old < end;
@@ -132,9 +133,9 @@ JournalPlanner::Cursor& JournalPlanner::Renew(int model, Slot slot) {
     cursors_.erase(*old);
   }
   slots_.insert(slot);
-  int& head_start = models_[model].next_head_start;
-  head_start = (head_start + 1) % models_[model].period;
-  return cursors_[slot] = {.head_start = head_start};
+  int& stagger = models_[model].next_stagger;
+  stagger = (stagger + 1) % models_[model].period;
+  return cursors_[slot] = {.stagger = stagger};
 }
 
 }  // namespace rondo

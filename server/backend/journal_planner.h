@@ -48,24 +48,27 @@ class JournalPlanner {
     int64_t slot_bytes;
     bool defers;  // Whether an ordinary decode gains from writing entries in place of the state.
     int period;   // Decode rewrites a state once in this many tokens.
-    int next_head_start = 0;
+    int next_stagger = 0;
   };
 
+  // Which entries of a slot's circular journal are in use.
   struct Cursor {
     int start = 0;
     int length = 0;
     int draft = 0;  // How many of the last entries are a draft.
-    // Shortens a slot's first cycle, so that sessions that start together write back apart.
-    int head_start = 0;
+    // Shortens a slot's first period, so that sessions that start together do not all write their
+    // states back in the same step.
+    int stagger = 0;
   };
 
   Segment PlanCopy(Slot from, int32_t rewind, Slot to) const;
   Cursor CursorOf(Slot slot, int32_t rewind) const;
-  Cursor& Renew(int model, Slot slot);
+  // For a slot that is about to be overwritten.
+  Cursor& ResetCursor(int model, Slot slot);
 
   std::vector<Model> models_;
   absl::flat_hash_map<Slot, Cursor> cursors_;
-  absl::btree_set<Slot> slots_;  // The keys of that, in order.
+  absl::btree_set<Slot> slots_;  // The keys of `cursors_`, in order.
 };
 
 }  // namespace rondo

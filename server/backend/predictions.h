@@ -11,10 +11,10 @@
 
 namespace rondo {
 
-// Whether a run only draws from the output that its slot has kept. It takes no part in the stages.
+// Whether a run only samples from the last hidden state, which its slot keeps. It runs no stage.
 inline bool OnlyDraws(const TokenRun& run) { return run.write_slot == kNoSlot; }
 
-// One of the tokens that a language model's run consumes, but for the MTP head's guesses.
+// The id of one of a run's tokens. It does not know those that the MTP head has yet to guess.
 inline int32_t IdOf(const TokenRun& run, int token) {
   if (!run.ids.empty()) return run.ids[token];
   int32_t id = 0;

@@ -13,7 +13,7 @@
 
 namespace rondo::cpu {
 
-// Makes the `head_guesses` of a batch's runs.
+// Runs the MTP head (kernels/mtp.h), to make the `head_guesses` of a batch's runs.
 class Guesser {
  public:
   // `runner` runs the head's network on its layer of the model's pages.
@@ -27,7 +27,7 @@ class Guesser {
   struct Draft {
     TokenRun* run;
     std::vector<int32_t> ids;
-    std::vector<float> hidden;  // What precedes the last of those.
+    std::vector<float> hidden;  // The hidden state of the token before the last of `ids`.
     std::vector<std::byte> input;
     std::vector<std::byte> output;
   };

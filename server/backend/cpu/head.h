@@ -12,8 +12,9 @@
 
 namespace rondo::cpu {
 
-// A language model's way from hidden states to a batch's readouts and draws. It takes several at a
-// time, so that a batch reads the head's weights once, and its logits do not grow with it.
+// The LM head: turns hidden states into a batch's readouts and sampled tokens. It takes up to
+// kAtOnce rows at a time, so that they share one read of the weights and their logits take bounded
+// memory.
 class Head {
  public:
   // Gives a row of logits for each row of hidden states.

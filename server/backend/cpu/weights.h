@@ -20,7 +20,7 @@ class CpuWeights {
   CpuWeights(const Network& network, Workers& workers,
              const std::function<void(int64_t)>& on_loaded);
 
-  // Of a matrix within the network, and not a copy of one. Any thread may call it.
+  // Looks `matrix` up by its address, so it must be the network's own. Any thread may call it.
   const cpu::PackedMatrix& Of(const Matrix& matrix) const;
 
   // A matrix, and how many tokens it multiplies.

@@ -48,7 +48,7 @@ void Workers::ForEach(int64_t tasks, const Task& task) {
 
 void Workers::RunTasks(std::vector<float>& scratch) {
   for (int left = unclaimed_; left > 0; left = unclaimed_) {
-    // Runs of tasks read memory in order, and shorten so that the threads end together.
+    // Consecutive tasks read memory in order. Claims shrink so that the threads end together.
     const int run = std::max(left / (4 * count()), 1);
     if (!unclaimed_.compare_exchange_weak(left, left - run)) continue;
     for (int i = 0; i < run; ++i) (*task_)(tasks_ - left + i, scratch);

@@ -8,10 +8,10 @@
 
 namespace rondo {
 
-// The host's cores. One thread at a time may use them.
+// A parallel for loop over the host's cores. One thread at a time may use it.
 //
-// A decode step forks hundreds of times, so idle threads spin briefly before they sleep. And unlike
-// in the pools of Highway and OpenMP, a fork ends when its tasks have, not when every thread has
+// A decode step runs hundreds of loops, so idle threads spin briefly before they sleep. And unlike
+// in the pools of Highway and OpenMP, a loop ends when its tasks have, not when every thread has
 // checked in. So a thread whose core is busy with another process holds nobody up.
 class Workers {
  public:
@@ -29,7 +29,7 @@ class Workers {
  private:
   static constexpr int kStop = -1;
 
-  // Until none is left to claim.
+  // Claims and runs tasks until none is left.
   void RunTasks(std::vector<float>& scratch);
 
   std::vector<std::vector<float>> scratch_;
