@@ -94,7 +94,8 @@ TEST_P(SlidingWindow, TheHostTierAndTheDiskChangeNoBit) {
     SCOPED_TRACE(model);
     Serve(model, {{"host_tier_bytes", 2 << 20}, {"disk_tier_bytes", 64 << 20}});
     const auto start = [&](int index) { return Prefill(model, 270 + 7 * index); };
-    constexpr int kSessions = 24;
+    // More than the device and the host tier hold together, so some must have reached the disk.
+    constexpr int kSessions = 32;
     std::vector<client::Session> sessions;
     sessions.reserve(kSessions);
     for (int i = 0; i < kSessions; ++i) sessions.push_back(start(i));
