@@ -13,7 +13,8 @@ def tiny(tmp_path_factory):
     write_random_checkpoint(folder, f"--vocabulary-size={size}")
     tokenizer.save(str(folder / "tokenizer.json"))
     plain = TEMPLATE.replace("{% generation %}", "").replace("{% endgeneration %}\n", "")
-    (folder / "chat_template.jinja").write_text(plain.replace("{{ eos_token }}", END))
+    tools = "{% if tools %}{{ tools | length }} tools{% endif %}"
+    (folder / "chat_template.jinja").write_text(tools + plain.replace("{{ eos_token }}", END))
     return folder
 
 

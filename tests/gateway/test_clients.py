@@ -5,7 +5,9 @@ import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import jsonschema
+import openai
 import pytest
 from processes import reserved_address
 from serving import Served
@@ -142,6 +144,42 @@ def test_a_forced_tool_call(served):
     )
     assert (message.stop_reason, message.content[-1].name) == ("tool_use", "weather")
     jsonschema.validate(message.content[-1].input, WEATHER)
+
+
+def test_tools_that_the_template_would_not_show_are_refused_unless_forced(served):
+    refusal = "tools is not supported: use a tool_choice that forces a call"
+    function = {"name": "weather", "parameters": WEATHER}
+    with pytest.raises(openai.BadRequestError, match=refusal):
+        served.chat(QUESTION, tools=[{"type": "function", "function": function}])
+    options = {"model": MODEL, "input": QUESTION, "tools": [{"type": "function", **function}]}
+    with pytest.raises(openai.BadRequestError, match=refusal):
+        served.openai.responses.create(**options, tool_choice="auto")
+    options["tools"].append({"type": "web_search"})  # Each tool is still checked.
+    with pytest.raises(openai.BadRequestError, match="'web_search' is not supported"):
+        served.openai.responses.create(**options, tool_choice="required")
+    tools = [{"name": "weather", "input_schema": WEATHER}]
+    with pytest.raises(anthropic.BadRequestError, match=refusal):
+        served.anthropic.messages.create(model=MODEL, messages=MESSAGES, max_tokens=1, tools=tools)
+    assert served.chat(QUESTION, tools=[]).choices[0].message.content == ANSWER
+
+
+def test_a_calls_result_can_be_sent_back_under_a_template_that_writes_no_calls(served):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "It is sunny."}
+    turns = [*MESSAGES, {"role": "assistant", "content": None, "tool_calls": [call]}, result]
+    in_chat = served.chat(turns, max_tokens=1).usage.prompt_tokens
+    assert in_chat > served.chat(QUESTION, max_tokens=1).usage.prompt_tokens
+
+    call = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "a", "output": "It is sunny."}
+    response = served.openai.responses.create(
+        model=MODEL, input=[*MESSAGES, call, result], max_output_tokens=16
+    )
+    call = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "It is sunny."}
+    turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    message = served.anthropic.messages.create(model=MODEL, messages=MESSAGES + turns, max_tokens=1)
+    assert response.usage.input_tokens == message.usage.input_tokens == in_chat
 
 
 def random_schema(dice, depth=0):

@@ -189,9 +189,24 @@ def test_a_strict_tool_is_refused_where_no_grammar_would_hold_its_calls(served, 
     assert post(served, api, indent=1, tool_choice=none, tools=strict)[0] == 200
 
 
-def test_smgs_other_api_for_generation_is_closed(served):
-    status, text = fetch(f"{served.url}/generate", b'{"text": "a", "model": "tiny"}')
-    assert (status, "use /v1/completions" in text) == (422, True)
+@pytest.mark.parametrize("path", ["generate", "v1/embeddings", "v1/decisions", "v1/interactions"])
+def test_smgs_apis_whose_fields_are_not_checked_are_closed(served, path):
+    assert fetch(f"{served.url}/{path}", b'{"text": "a", "model": "tiny"}') == (404, "")
+
+
+def test_stored_conversations_are_refused(served):
+    with pytest.raises(openai.NotFoundError):
+        served.openai.conversations.create(items=TURNS)
+    for conversation in "conv_1", {"id": "conv_1"}:
+        with pytest.raises(openai.BadRequestError, match=r"conversation .* previous_response_id"):
+            served.openai.responses.create(model="tiny", input="a", conversation=conversation)
+
+
+def test_text_can_be_tokenized_and_back(served):
+    _, text = fetch(f"{served.url}/v1/tokenize", b'{"model": "tiny", "prompt": "zz"}')
+    assert json.loads(text)["tokens"] == [Z, Z]
+    body = json.dumps({"model": "tiny", "tokens": [Z, Z]}).encode()
+    assert json.loads(fetch(f"{served.url}/v1/detokenize", body)[1])["text"] == "zz"
 
 
 def test_the_stock_clients_raise_a_refusal(served):

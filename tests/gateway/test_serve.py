@@ -21,6 +21,7 @@ from serving import Served, fetch, serve_command
 
 from rondo._serve.gateway import Gateway
 from rondo._serve.listener import reserve, resolve
+from rondo._serve.middleware import middleware_source
 
 KEY, OTHER_KEY = "a-key-of-the-test-1", "a-key-of-the-test-2"
 ENDLESS = {"max_tokens": 32768, "extra_body": {"ignore_eos": True}}
@@ -193,21 +194,30 @@ def watched(tiny, tmp_path_factory):
         yield Watched(tiny, tmp_path_factory.mktemp("watched"), stack)
 
 
-def test_a_gateway_knows_no_server_until_it_has_its_middleware(tiny, watched, monkeypatch):
+@pytest.mark.parametrize("keys", [[], [KEY]])
+def test_a_request_that_the_middleware_has_not_checked_is_refused(tiny, watched, monkeypatch, keys):
+    def stalling_source(*arguments):
+        """Where the real middleware would refuse a field, this one runs until SMG stops it."""
+        return middleware_source(*arguments).replace(";; Refuse.\n", "(loop $stall (br $stall))\n")
+
+    def complete(**fields):
+        body = json.dumps({"model": "lm", "prompt": "a", "max_tokens": 1, **fields}).encode()
+        return fetch(f"http://{address}/v1/completions", body, KEY)[0]
+
     with ExitStack() as stack:
         address, metrics = (stack.enter_context(reserve(resolve("127.0.0.1", 0))) for _ in range(2))
-        gateway = Gateway(tiny, [watched.address] * 2, "json", address, metrics, [])
+        gateway = Gateway(tiny, "", [watched.address] * 2, "json", address, metrics, keys)
         process = stack.enter_context(gateway.running())
         stack.callback(process.kill)  # Spares the seconds for which SMG goes on listening.
         wait_for(gateway.is_listening)
-        with monkeypatch.context() as patch:
-            patch.setattr("rondo._serve.gateway.middleware_source", lambda _: "(broken")
-            with pytest.raises(OSError, match="refused its middleware"):
-                gateway.start_serving()
-        body = json.dumps({"model": "lm", "prompt": "a", "max_tokens": 1}).encode()
-        assert fetch(f"http://{address}/v1/completions", body)[0] == 404
+        monkeypatch.setattr("rondo._serve.gateway.middleware_source", lambda *_: "(broken")
+        with pytest.raises(OSError, match="refused its middleware"):
+            gateway.start_serving()
+        assert complete() == 401
+        monkeypatch.setattr("rondo._serve.gateway.middleware_source", stalling_source)
         gateway.start_serving()  # SMG would refuse a server that it had been given before.
         assert wait_for(gateway.served_models) == ["lm"]
+        assert [complete(cache_salt="a"), complete()] == [401, 200]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -81,7 +81,7 @@ def _tool(types: str, **inner: Fields) -> Fields:
             "defer_loading": [False],
             "format": [{"type": "text"}],
             "input_examples": [[]],
-            "strict": [False],
+            "strict": [False, True],
         },
         instead={
             "type": _OWN_TOOL,
@@ -157,10 +157,13 @@ _PART = _of_types("input_text output_text reasoning_text refusal", instead="inpu
 _RESPONSES = Fields(
     passed=f"""{_SHARED}
         instructions max_output_tokens parallel_tool_calls max_tool_calls previous_response_id
-        conversation store background
+        store background
     """,
     only=_NEUTRAL,
     special=_OPENAI_CHOICES,
+    # SMG leaves out of the prompt a conversation's initial items, its tool calls and their results,
+    # and all items after its first 100.
+    instead={"conversation": "previous_response_id"},
     inner={
         "input": Fields(inner={"content": _PART, "output": _PART}, others_pass=True),
         "reasoning": Fields(
@@ -205,12 +208,24 @@ _MESSAGES = Fields(
     },
 )
 
-# By the start of a request's path.
-APIS = {
-    "/v1/chat/completions": _CHAT,
-    "/v1/completions": _COMPLETIONS,
-    "/v1/responses": _RESPONSES,
-    "/v1/messages": _MESSAGES,
-    # SMG also has SGLang's API, which ignores fields in the same way.
-    "/generate": Fields(instead=dict.fromkeys(["text", "input_ids"], "/v1/completions")),
-}
+
+def _with_unseen_tools(api: Fields) -> Fields:
+    """A model that is not shown the tools cannot choose one, but a grammar can force a call."""
+    advice = "a tool_choice that forces a call or is none, since the chat template shows no tools"
+    return replace(
+        api,
+        special={**api.special, '"tools":[{': Verdict.NEEDS_CHOICE},
+        instead={**api.instead, "tools": advice},
+    )
+
+
+def fields_by_path(shows_tools: bool) -> dict[str, Fields]:
+    """By the start of a request's path. SMG has more APIs, which ignore fields in the same way."""
+    apis = {"/v1/chat/completions": _CHAT, "/v1/responses": _RESPONSES, "/v1/messages": _MESSAGES}
+    if not shows_tools:
+        apis = {path: _with_unseen_tools(api) for path, api in apis.items()}
+    return apis | {
+        "/v1/completions": _COMPLETIONS,
+        "/v1/tokenize": Fields(passed="model prompt"),
+        "/v1/detokenize": Fields(passed="model tokens skip_special_tokens"),
+    }

@@ -14,9 +14,10 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from rondo._serve.fields import APIS
+from rondo._serve.fields import fields_by_path
 from rondo._serve.listener import Address
 from rondo._serve.middleware import middleware_source
+from rondo._serve.template import adapt_to_calls, shows_tools
 from rondo._server import child
 
 _GRACE_SECONDS = 10  # For requests in progress, at a stop.
@@ -26,6 +27,7 @@ _A_YEAR = 365 * 24 * 3600
 @dataclass(frozen=True)
 class Gateway:
     checkpoint: Path
+    template: str  # The checkpoint's chat template. Empty if it has none.
     servers: Sequence[str]
     parser: str
     address: Address
@@ -33,22 +35,33 @@ class Gateway:
     api_keys: Sequence[str]
     # Only this process learns it, so nobody can register a worker or load a tokenizer.
     _admin_key: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+    # SMG skips a middleware that fails or takes over a second. So SMG knows each key only with this
+    # suffix, which the middleware adds, and refuses any request that the middleware has not checked.
+    _key_suffix: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
 
     @contextmanager
     def running(self) -> Iterator["subprocess.Popen[str]"]:
-        # A request may name an MCP server for SMG to call. The middleware refuses it, but SMG skips
-        # a middleware that is slow. No such call gets past a bad proxy.
+        # A request may name an MCP server for SMG to call. The middleware refuses it, and in case
+        # a request gets round its rules, no such call gets past a bad proxy.
         no_mcp = {"MCP_HTTP_PROXY": "://", "MCP_HTTPS_PROXY": "://", "MCP_NO_PROXY": ""}
-        with child(
-            [sys.executable, str(Path(__file__).with_name("smg_main.py"))],
-            grace=_GRACE_SECONDS + 5,
-            stdin=subprocess.PIPE,
-            stdout=sys.stderr,
-            env=os.environ | no_mcp | {"NO_COLOR": "1"},
-        ) as process:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            child(
+                [sys.executable, str(Path(__file__).with_name("smg_main.py"))],
+                grace=_GRACE_SECONDS + 5,
+                stdin=subprocess.PIPE,
+                stdout=sys.stderr,
+                env=os.environ | no_mcp | {"NO_COLOR": "1"},
+            ) as process,
+        ):
+            flags = self._flags()
+            if self.template and (adapted := adapt_to_calls(self.template)):
+                path = Path(folder) / "chat_template.jinja"
+                path.write_text(adapted, "utf-8")
+                flags.append(f"--chat-template={path}")
             assert process.stdin
             with process.stdin:  # On a command line, every user of the host could read the keys.
-                json.dump(self._flags(), process.stdin)
+                json.dump(flags, process.stdin)
             yield process
 
     def is_listening(self) -> bool:
@@ -57,15 +70,12 @@ class Gateway:
         return False
 
     def start_serving(self) -> None:
-        """The gateway must be listening.
-
-        SMG takes a middleware only once it listens. It learns of the servers after that, so that no
-        request reaches one unchecked.
-        """
+        """The gateway must be listening, since SMG takes a middleware only over HTTP."""
+        apis = fields_by_path(shows_tools(self.template))
         # SMG reads a module only under this suffix, and not under /root or /dev.
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:
             path = Path(folder) / "rondo.wasm"
-            path.write_text(middleware_source(APIS))
+            path.write_text(middleware_source(apis, self._key_suffix, bool(self.api_keys)))
             module = {"name": path.stem, "file_path": str(path), "module_type": "Middleware"}
             modules = [module | {"attach_points": [{"Middleware": "OnRequest"}]}]
             self._add("/wasm", {"modules": modules}, "its middleware")
@@ -113,6 +123,7 @@ class Gateway:
         }
         flags = [f"--{name}={value}" for name, value in values.items()]
         # Each key is a tenant, which cannot read another's stored responses.
-        flags += [f"--tenant-api-key=key{n}:{key}" for n, key in enumerate(self.api_keys)]
+        for number, key in enumerate(self.api_keys or [""]):
+            flags.append(f"--tenant-api-key=key{number}:{key}{self._key_suffix}")
         # Without --enable-igw, an SMG that starts with no workers speaks only HTTP to later ones.
         return [*flags, "--enable-igw", "--enable-wasm", "--disable-load-monitoring"]

@@ -14,15 +14,17 @@ _FIRST_ADDRESS = 256  # Of the tables, in the middleware's memory.
 
 
 class Verdict(IntEnum):
-    """The numbers are those of the middleware's `br_table`."""
+    """The numbers are those that middleware.wat tests for."""
 
     PASS = 0
     REFUSE = 1
     DESCEND = 2  # Another table applies to the object, or to each object of the list.
     CARRY = 3  # The field is copied into the request's id.
     SHORTEN_SEED = 4
-    NEEDS_CHOICE = 5  # Refused, unless the request also has a field with the next verdict.
-    MAKES_CHOICE = 6
+    MAKES_CHOICE = 5
+    NEEDS_CHOICE = (
+        6  # Refused unless some field makes a choice. The next rule that fits applies too.
+    )
 
 
 # A prefix, a verdict, and the table to descend to or a refusal's message. In a message, % stands
@@ -47,8 +49,12 @@ class Fields:
     others_pass: bool = False
 
 
-def middleware_source(apis: Mapping[str, Fields]) -> str:
-    """`apis` is by the start of a request's path. A request for any other path passes."""
+def middleware_source(apis: Mapping[str, Fields], key_suffix: str, needs_key: bool) -> str:
+    """`apis` is by the start of a request's path. A request for any other path is a 404.
+
+    SMG gets each request's key with `key_suffix`, 32 hex digits, added. Without `needs_key` it gets
+    the suffix alone.
+    """
     tables = bytearray()
 
     def add_table(rules: Sequence[_Rule]) -> int:
@@ -61,8 +67,9 @@ def middleware_source(apis: Mapping[str, Fields]) -> str:
         return _FIRST_ADDRESS + tables.index(table)
 
     paths = [(path, Verdict.DESCEND, list(_rules(fields, path))) for path, fields in apis.items()]
-    root = add_table([*paths, ("", Verdict.PASS, "")])
+    root = add_table([*paths, ("", Verdict.REFUSE, "")])
     source = Path(__file__).with_name("middleware.wat").read_text().replace("PATHS", str(root))
+    source = source.replace("KEY_SUFFIX", key_suffix).replace("NEEDS_KEY", str(int(needs_key)))
     return source.replace("TABLES", "".join(f"\\{byte:02x}" for byte in tables))
 
 

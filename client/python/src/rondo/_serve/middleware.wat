@@ -1,22 +1,27 @@
 ;; A middleware for SMG, in WebAssembly's text format, which SMG compiles itself. It sees each
-;; request before SMG checks the key. It passes `x-api-key` on as a bearer token, and treats each
-;; field of the body by the first rule that fits it. middleware.py makes and explains the rules.
+;; request before SMG checks the key. It adds a secret suffix to that key, and treats each field of
+;; the body by the first rule that fits it. middleware.py makes and explains the rules, and fills in
+;; the words in capitals.
 (component
   (core module $code
     (memory (export "memory") 1)
-    ;; The answer is a `modify` action, at address 0. Its list `headers-add` is at 16, with room for
+    ;; The answer is a `modify` action, at address 0. Its list `headers-set` is at 8, with its
     ;; one header at 64, and its optional `body-replace` is at 32.
-    (data (i32.const 0) "\02") (data (i32.const 16) "\40") (data (i32.const 64) "\80\00\00\00\0d")
-    (data (i32.const 128) "authorization")
+    (data (i32.const 0) "\02") (data (i32.const 8) "\40\00\00\00\01")
+    (data (i32.const 64) "\81\00\00\00\0d")
+    (data (i32.const 96) "\01\00\00\00\94\01") ;; The other answer: the action `reject`, with 404.
+    (data (i32.const 128) "\0dauthorization")
     (data (i32.const 144) "\09x-api-key")
     (data (i32.const 160) "Bearer ")
     (data (i32.const 176) "\05:null")
     (data (i32.const 192) "{\"rid\":\"")
     (data (i32.const 208) "}\",")
+    (data (i32.const 224) "KEY_SUFFIX") ;; 32 bytes.
     ;; Each rule is a prefix, a byte for its verdict, and an operand. A byte of length precedes the
     ;; first and the last. A table ends with an empty prefix, which fits all.
     (data (i32.const 256) "TABLES")
     (global $paths i32 (i32.const PATHS)) ;; The table for a request's path.
+    (global $needs_key i32 (i32.const NEEDS_KEY))
 
     (global $free (mut i32) (i32.const 65536))
     (global $out (mut i32) (i32.const 0)) ;; Where the functions named $put write next.
@@ -150,7 +155,7 @@
     ;; Applies a table to the fields of an object, or of each object in a list, up to the first
     ;; refusal. Either way the next quote starts a field. It puts the fields that are to be carried.
     (func $check_fields (param $at i32) (param $end i32) (param $table i32)
-        (local $field i32) (local $verdict i32)
+        (local $field i32) (local $rule i32) (local $verdict i32)
       (loop $each
         (if (global.get $refusal) (then (return)))
         (local.set $field (call $find (i32.const 0x22) (local.get $at) (local.get $end)))
@@ -158,10 +163,15 @@
         (local.set $at (call $find_field_end (local.get $field) (local.get $end)))
         (br_if $each (call $fits ;; A null, after the key.
           (call $next (call $find (i32.const 0x22) (call $next (local.get $field)) (local.get $at))) (i32.const 176)))
-        (local.set $verdict (call $find_verdict (local.get $field) (local.get $table)))
-        (block $makes_choice (block $needs_choice (block $shorten (block $carry (block $descend (block $refuse
-          (br_table $each $refuse $descend $carry $shorten $needs_choice $makes_choice
-                    (i32.load8_u (local.get $verdict))))
+        (local.set $rule (local.get $table))
+        (loop $rules
+          (local.set $verdict (call $find_verdict (local.get $field) (local.get $rule)))
+          (if (call $is (local.get $verdict) (i32.const 6)) ;; Needs a choice. A later rule applies too.
+            (then (global.set $needs_choice (call $next (local.get $verdict)))
+                  (local.set $rule (call $past_text (global.get $needs_choice)))
+                  (br $rules))))
+        (block $makes_choice (block $shorten (block $carry (block $descend (block $refuse
+          (br_table $each $refuse $descend $carry $shorten $makes_choice (i32.load8_u (local.get $verdict))))
         ;; Refuse.
         (global.set $refusal (call $next (local.get $verdict)))
         (br $each))
@@ -175,9 +185,6 @@
         (br $each))
         ;; Shorten a seed.
         (call $shorten_seed (global.get $fitted) (local.get $at))
-        (br $each))
-        ;; Needs a choice.
-        (global.set $needs_choice (call $next (local.get $verdict)))
         (br $each))
         ;; Makes a choice.
         (global.set $makes_choice (i32.const 1))
@@ -216,32 +223,44 @@
               (return (call $replace_body (local.get $new_body) (global.get $out)))))
       (call $replace_body (local.get $body) (local.get $end))) ;; Its seed may be shorter.
 
-    ;; The header is added last, and SMG reads the first, so a client's own Authorization wins.
+    ;; The first header called $name, or else the zeros at 48, which read as one with an empty value.
     ;; A header is four numbers: the address and the length of its name, and those of its value.
-    (func $pass_on_key (param $header i32) (param $count i32) (local $value i32)
+    (func $find_header (param $name i32) (param $header i32) (param $count i32) (result i32)
       (loop $each
-        (if (i32.eqz (local.get $count)) (then (return)))
-        (if (i32.eqz (i32.and (i32.eq (i32.load offset=4 (local.get $header)) (i32.const 9))
-                              (call $fits (i32.load (local.get $header)) (i32.const 144))))
-          (then (local.set $header (i32.add (local.get $header) (i32.const 16)))
-                (local.set $count (i32.sub (local.get $count) (i32.const 1)))
-                (br $each))))
-      (global.set $out (local.tee $value (call $allocate (i32.add (i32.load offset=12 (local.get $header)) (i32.const 7)))))
-      (call $put (i32.const 160) (i32.const 7))
+        (if (i32.eqz (local.get $count)) (then (return (i32.const 48))))
+        (if (i32.and (call $is (local.get $name) (i32.load offset=4 (local.get $header)))
+                     (call $fits (i32.load (local.get $header)) (local.get $name)))
+          (then (return (local.get $header))))
+        (local.set $header (i32.add (local.get $header) (i32.const 16)))
+        (local.set $count (i32.sub (local.get $count) (i32.const 1)))
+        (br $each))
+      (unreachable))
+
+    ;; Sets Authorization to the client's own, or else to its x-api-key as a bearer token, followed
+    ;; by the suffix. A gateway that needs no key reads no header, so its token is the suffix alone.
+    (func $set_key (param $headers i32) (param $count i32)
+        (local $header i32) (local $is_bare i32) (local $value i32)
+      (local.set $count (i32.mul (local.get $count) (global.get $needs_key)))
+      (local.set $header (call $find_header (i32.const 128) (local.get $headers) (local.get $count)))
+      (if (local.tee $is_bare (i32.eqz (i32.load offset=12 (local.get $header))))
+        (then (local.set $header (call $find_header (i32.const 144) (local.get $headers) (local.get $count)))))
+      (global.set $out (local.tee $value
+        (call $allocate (i32.add (i32.load offset=12 (local.get $header)) (i32.const 48)))))
+      (if (local.get $is_bare) (then (call $put (i32.const 160) (i32.const 7))))
       (call $put (i32.load offset=8 (local.get $header)) (i32.load offset=12 (local.get $header)))
+      (call $put (i32.const 224) (i32.const 32))
       (i32.store (i32.const 72) (local.get $value))
-      (i32.store (i32.const 76) (i32.sub (global.get $out) (local.get $value)))
-      (i32.store (i32.const 20) (i32.const 1)))
+      (i32.store (i32.const 76) (i32.sub (global.get $out) (local.get $value))))
 
     (func (export "on-request")
         (param i32 i32) (param $path i32) (param i32) (param i32 i32)
         (param $headers i32) (param $header_count i32) (param $body i32) (param $bytes i32)
         (param $id i32) (param $id_bytes i32) (param i64) (result i32) (local $verdict i32)
-      (call $pass_on_key (local.get $headers) (local.get $header_count))
       (local.set $verdict (call $find_verdict (local.get $path) (global.get $paths)))
-      (if (i32.load8_u (local.get $verdict)) ;; It is to pass, or to descend.
-        (then (call $check_body (local.get $body) (local.get $bytes) (i32.load offset=2 (local.get $verdict))
-                                (local.get $id) (local.get $id_bytes))))
+      (if (call $is (local.get $verdict) (i32.const 1)) (then (return (i32.const 96)))) ;; An unknown path.
+      (call $set_key (local.get $headers) (local.get $header_count))
+      (call $check_body (local.get $body) (local.get $bytes) (i32.load offset=2 (local.get $verdict))
+                        (local.get $id) (local.get $id_bytes))
       (i32.const 0))
 
     ;; SMG asks for this export, but never calls it. The zeros at 48 are the action `continue`.

@@ -15,6 +15,7 @@ from rondo import _terminal as terminal
 from rondo._serve.gateway import Gateway
 from rondo._serve.listener import read_keys, reserve, resolve
 from rondo._serve.parsers import choose_parser
+from rondo._serve.template import shows_tools
 from rondo._server import require_program, serve
 from rondo.text._checkpoint import check_checkpoint, fetch, load_template
 
@@ -40,7 +41,9 @@ def run(flags: Namespace) -> None:
         require_program(flags.server_program)
     check = partial(check_checkpoint, None if flags.server else flags.server_program)
     folder = fetch(flags.checkpoint, flags.revision, weights=not flags.server, check=check)
-    parser = _parser_for(flags, folder)
+    template = loaded.source if (loaded := load_template(folder, {})) else ""
+    parser = flags.parser or choose_parser(template)
+    terminal.tell(_describe(template, parser))
 
     with ExitStack() as stack:  # The gateway stops first, so that its requests can finish.
         children = {}
@@ -55,7 +58,7 @@ def run(flags: Namespace) -> None:
             flags.host if flags.metrics_port else "127.0.0.1", flags.metrics_port or 0
         )
         address, metrics = (stack.enter_context(reserve(each)) for each in (address, metrics))
-        gateway = Gateway(folder, servers, parser, address, metrics, keys)
+        gateway = Gateway(folder, template, servers, parser, address, metrics, keys)
         children["gateway"] = stack.enter_context(gateway.running())
         _await(gateway.is_listening, children, _START_SECONDS)
         gateway.start_serving()
@@ -69,13 +72,12 @@ def run(flags: Namespace) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-def _parser_for(flags: Namespace, folder: Path) -> str:
-    template = load_template(folder, {})
+def _describe(template: str, parser: str) -> str:
     if not template:
-        terminal.tell("the checkpoint has no chat template, so only /v1/completions will work")
-    parser: str = flags.parser or choose_parser(template.source if template else "")
-    terminal.tell(f"tool calls and reasoning are read by SMG's parser {parser}")
-    return parser
+        return "the checkpoint has no chat template, so only /v1/completions will work"
+    unseen = ". The chat template shows no tools, so a call must be forced"
+    parsing = f"tool calls and reasoning are read by SMG's parser {parser}"
+    return parsing if shows_tools(template) else parsing + unseen
 
 
 def _await(

@@ -1,0 +1,17 @@
+"""Chat templates that were written without tools in mind, such as SmolLM2's."""
+
+_SKIP_BARE_CALLS = "{% set messages = messages | rejectattr('content', 'none') | list %}"
+
+
+def shows_tools(template: str) -> bool:
+    """Whether the model learns from its prompt which tools a request offers."""
+    return "tools" in template
+
+
+def adapt_to_calls(template: str) -> str | None:
+    """A template to use in its place, if it has no way to write an earlier call of a tool.
+
+    A grammar can still force a call. When the client sends that turn back, SMG gives it a null
+    content, on which such a template fails, or which it writes as `none`.
+    """
+    return None if "tool_calls" in template else _SKIP_BARE_CALLS + template
