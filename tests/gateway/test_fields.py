@@ -1,6 +1,7 @@
 """Each field of a request either has its effect, or is refused by name."""
 
 import json
+import shutil
 
 import anthropic
 import openai
@@ -200,6 +201,13 @@ def test_stored_conversations_are_refused(served):
     for conversation in "conv_1", {"id": "conv_1"}:
         with pytest.raises(openai.BadRequestError, match=r"conversation .* previous_response_id"):
             served.openai.responses.create(model="tiny", input="a", conversation=conversation)
+
+
+def test_a_template_that_writes_no_calls_keeps_its_white_space(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "tiny")
+    (folder / "chat_template.jinja").write_text("\n{{ messages[0].content }}\\n ")
+    with Served(folder) as served:  # A token for each byte.
+        assert served.chat("a", max_tokens=1).usage.prompt_tokens == len("\na\\n ")
 
 
 def test_text_can_be_tokenized_and_back(served):

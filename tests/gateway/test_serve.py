@@ -88,6 +88,24 @@ def test_bad_flags_are_named_before_any_download(hub, flags, cause):
     assert not hub.fetched
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--api-key", KEY], "put the key in --api-key-file"),
+        ([f"--api-key={KEY}"], "put the key in --api-key-file"),
+        (["--server", "http://127.0.0.1:50051"], "is not HOST:PORT"),
+        (["--server", "127.0.0.1"], "is not HOST:PORT"),
+        (["--server", "127.0.0.1:1,127.0.0.1:2"], "is not HOST:PORT"),
+        (["--server", "[::1]:65536"], "is not from 0 to 65535"),
+    ],
+)
+def test_a_flag_in_another_servers_form_is_a_usage_error(tiny, flags, cause):
+    done = subprocess.run(
+        serve_command(tiny, *flags), capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
+    assert (done.returncode, cause in done.stderr, KEY in done.stderr) == (2, True, False)
+
+
 def test_no_two_reservations_get_the_same_port():
     with ExitStack() as stack:  # Of so many ports, each let go before the next, some would repeat.
         ports = {stack.enter_context(reserve(resolve("127.0.0.1", 0))).port for _ in range(500)}

@@ -160,6 +160,8 @@ def test_a_lost_session_starts_again_only_when_told_to(folder, tmp_path, loss):
         (["./absent"], None, "not a folder"),
         (["me/tiny", "--server-program", "absent"], None, "absent was not found"),
         (["me/tiny", "--reopen"], None, "needs --session"),
+        (["me/tiny", "--session", ""], None, "--session is empty"),
+        (["me/tiny", "--session", "a", "--state-dir", ""], None, "--state-dir is empty"),
         (["me/tiny", "--system", "a"], None, "needs a checkpoint with a chat template"),
         (["me/tiny", "--prompt", "caf\udce9"], None, "not valid UTF-8"),
         (["me/tiny", "--prompt", "a", "--top-p", "2"], None, "top_p"),

@@ -97,6 +97,17 @@ def test_the_state_gets_the_tokens_of_the_templates_conversation(tmp_path, token
     assert a + ended + b + ended + c + cut + d == tokenizer.encode(whole).ids
 
 
+def test_a_system_prompt_that_comes_too_late_gets_a_warning(tmp_path):
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens([START, END])
+    folder = write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "=xy"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    with watched(folder) as (flags, _):
+        for system, is_late in ("be brief", False), ("be brief", False), ("be long", True):
+            code, out, err = chat(*flags, "--session", "a", "--system", system, "--prompt", "a")
+            assert (code, out, "--system has no effect" in err) == (0, "xy\n", is_late)
+
+
 def test_a_template_that_fails_is_named(tmp_path):
     write_llama(tmp_path, context=64)
     byte_level().save(str(tmp_path / "tokenizer.json"))

@@ -62,6 +62,8 @@ def run(flags: Namespace) -> None:
         prompter = Prompter(tokenizer, template, model, named.known_tail if named else None)
         opening = Transcript.opening(None if history.unknown_tokens else flags.system)
         transcript = (named and named.transcript) or opening
+        if flags.system is not None and ("system", flags.system) not in transcript.messages[:1]:
+            terminal.tell("warning: --system has no effect on a conversation that has begun")
         conversation = ShownConversation(history, prompter, transcript)
         # A later run can still finish a named session's last character.
         stack.callback(conversation.end_line if named else conversation.end_reply)
@@ -69,6 +71,10 @@ def run(flags: Namespace) -> None:
 
 
 def _check(flags: Namespace) -> None:
+    # An unset variable in a script must not quietly lose the conversation.
+    for flag in ("session", "state_dir", "server"):
+        if getattr(flags, flag) == "":
+            raise ValueError(f"--{flag.replace('_', '-')} is empty")
     if flags.server and flags.state_dir:
         raise ValueError("--state-dir is for a server that rondo-chat starts, not for --server")
     for flag in ("reopen", "regenerate", "edit"):

@@ -1,6 +1,7 @@
 """`rondo-serve`: a model behind OpenAI's and Anthropic's APIs. docs/gateway.md is its manual."""
 
 import argparse
+import re
 import signal
 import sys
 from importlib.util import find_spec
@@ -14,6 +15,8 @@ def main() -> None:
     end = words.index("--") if "--" in words else len(words)
     parser = _parser()
     flags, unknown = parser.parse_known_args(words[:end])
+    if any(word.partition("=")[0] == "--api-key" for word in unknown):  # As vLLM takes it.
+        parser.error("other users can read a command line, so put the key in --api-key-file")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}. The server's flags go after --")
     flags.server_flags = words[end + 1 :]
@@ -36,6 +39,7 @@ def main() -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rondo-serve",
+        allow_abbrev=False,
         description="Serves a language model to OpenAI's and Anthropic's clients.",
         epilog="Flags after -- go to rondo-server, as in: -- --dtype fp32 --device cuda:1",
     )
@@ -52,12 +56,21 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--server-program", default="rondo-server", metavar="PATH")
     parser.add_argument(
         "--server",
+        type=_server,
         action="append",
         default=[],
         metavar="HOST:PORT",
         help="use this running server, and download no weights; give it once for each replica",
     )
     return parser
+
+
+def _server(text: str) -> str:
+    """The gateway would wait for ever for a server at any other kind of address."""
+    if not (match := re.fullmatch(r"(\[[^/]+\]|[^\s/:,]+):(\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    _port(match[2])
+    return text
 
 
 def _port(text: str) -> int:

@@ -36,7 +36,7 @@ class Gateway:
     # Only this process learns it, so nobody can register a worker or load a tokenizer.
     _admin_key: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
     # SMG skips a middleware that fails or takes over a second. So SMG knows each key only with this
-    # suffix, which the middleware adds, and refuses any request that the middleware has not checked.
+    # suffix, which the middleware adds, and refuses a request that the middleware has not checked.
     _key_suffix: str = field(default_factory=lambda: secrets.token_hex(16), repr=False)
 
     @contextmanager
@@ -56,8 +56,8 @@ class Gateway:
         ):
             flags = self._flags()
             if self.template and (adapted := adapt_to_calls(self.template)):
-                path = Path(folder) / "chat_template.jinja"
-                path.write_text(adapted, "utf-8")
+                path = Path(folder) / "chat_template.json"  # SMG would trim a .jinja file.
+                path.write_text(json.dumps({"chat_template": adapted}))
                 flags.append(f"--chat-template={path}")
             assert process.stdin
             with process.stdin:  # On a command line, every user of the host could read the keys.

@@ -1,6 +1,7 @@
 """Chat templates that were written without tools in mind, such as SmolLM2's."""
 
-_SKIP_BARE_CALLS = "{% set messages = messages | rejectattr('content', 'none') | list %}"
+# Jinja drops the newline after a tag, and the template then starts a line as it did before.
+_SKIP_BARE_CALLS = "{% set messages = messages | rejectattr('content', 'none') | list %}\n"
 
 
 def shows_tools(template: str) -> bool:
