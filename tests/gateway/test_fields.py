@@ -203,9 +203,10 @@ def test_stored_conversations_are_refused(served):
             served.openai.responses.create(model="tiny", input="a", conversation=conversation)
 
 
-def test_a_template_that_writes_no_calls_keeps_its_white_space(tiny, tmp_path):
+@pytest.mark.parametrize("calls", ["", "{{ messages[0].tool_calls or '' }}"])
+def test_a_template_keeps_its_white_space_and_backslashes(tiny, tmp_path, calls):
     folder = shutil.copytree(tiny, tmp_path / "tiny")
-    (folder / "chat_template.jinja").write_text("\n{{ messages[0].content }}\\n ")
+    (folder / "chat_template.jinja").write_text("\n{{ messages[0].content }}" + calls + "\\n ")
     with Served(folder) as served:  # A token for each byte.
         assert served.chat("a", max_tokens=1).usage.prompt_tokens == len("\na\\n ")
 

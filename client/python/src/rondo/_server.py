@@ -58,7 +58,8 @@ class Server:
 
 def require_program(program: str) -> None:
     if not shutil.which(program):
-        raise FileNotFoundError(f"{program} was not found: give --server-program or --server")
+        advice = "--server-program takes the path of rondo-server, and --server uses a running one"
+        raise FileNotFoundError(f"{program} was not found: {advice}")
 
 
 def check_architecture(program: str, folder: Path) -> None:

@@ -55,9 +55,10 @@ class Gateway:
             ) as process,
         ):
             flags = self._flags()
-            if self.template and (adapted := adapt_to_calls(self.template)):
-                path = Path(folder) / "chat_template.json"  # SMG would trim a .jinja file.
-                path.write_text(json.dumps({"chat_template": adapted}))
+            if self.template:
+                # As JSON, since SMG would trim a .jinja file, and make each \n in it a newline.
+                path = Path(folder) / "chat_template.json"
+                path.write_text(json.dumps({"chat_template": adapt_to_calls(self.template)}))
                 flags.append(f"--chat-template={path}")
             assert process.stdin
             with process.stdin:  # On a command line, every user of the host could read the keys.

@@ -22,9 +22,8 @@ class Verdict(IntEnum):
     CARRY = 3  # The field is copied into the request's id.
     SHORTEN_SEED = 4
     MAKES_CHOICE = 5
-    NEEDS_CHOICE = (
-        6  # Refused unless some field makes a choice. The next rule that fits applies too.
-    )
+    # Refused unless some field makes a choice. The next rule that fits applies too.
+    NEEDS_CHOICE = 6
 
 
 # A prefix, a verdict, and the table to descend to or a refusal's message. In a message, % stands

@@ -9,10 +9,10 @@ def shows_tools(template: str) -> bool:
     return "tools" in template
 
 
-def adapt_to_calls(template: str) -> str | None:
-    """A template to use in its place, if it has no way to write an earlier call of a tool.
+def adapt_to_calls(template: str) -> str:
+    """Makes a template skip earlier calls of tools, if it has no way to write them.
 
     A grammar can still force a call. When the client sends that turn back, SMG gives it a null
     content, on which such a template fails, or which it writes as `none`.
     """
-    return None if "tool_calls" in template else _SKIP_BARE_CALLS + template
+    return template if "tool_calls" in template else _SKIP_BARE_CALLS + template
