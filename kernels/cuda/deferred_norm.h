@@ -6,12 +6,12 @@
 
 namespace rondo::cuda {
 
-// An RMS norm with no kernel of its own. A product of the norm's result is
+// An RMS norm with no kernel of its own. A GEMM that reads the norm's result computes
 //
 //   W · (weight * x / rms(x)) = (W · (weight * x)) / rms(x)
 //
 // So the kernel that makes x writes weight * x, and each of its blocks leaves the sum of the
-// squares of its part of x. The product adds those up, and divides its outputs. Only bf16 has the
+// squares of its part of x. The GEMM adds those up, and divides its outputs. Only bf16 has the
 // range for x before the division.
 struct DeferredNorm {
   static constexpr int kMaxParts = 256;
@@ -19,7 +19,7 @@ struct DeferredNorm {
   constexpr float* SquaresOf(int row) const { return squares + int64_t{row} * RoundUp(parts, 4); }
 
   float* squares = nullptr;
-  int parts = 0;  // Of each row.
+  int parts = 0;  // The number of partial sums of squares that each row has.
   int columns;
   float epsilon;
 };

@@ -1,4 +1,5 @@
-// The `diagonal` family, in decode and prefill: c = (1 - g) * c + g * m, and every c is an output.
+// The `diagonal` family, in decode and prefill. The state c, the inputs g and m, and the output
+// each have `width` channels. A step is c = (1 - g) * c + g * m, and its output is the new c.
 //
 // Work. A block is one warp, with a channel in each lane. A step is a single dependent FMA, far
 // quicker than memory can supply its inputs, so time is never split: the warp only keeps enough
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(kChannels) Diagonal(const __grid_constant__ Ba
   const auto fetch = [&](int token) {
     FetchStage(batch, segment, first_channel, token, stage_of(token));
   };
-  const auto checkpoint = [&](Slot slot) -> float& { return StateIn(batch.pool, slot)[channel]; };
+  const auto base_state = [&](Slot slot) -> float& { return StateIn(batch.pool, slot)[channel]; };
+  // A journal entry is a whole state, so the last one is all that a replay needs.
   const auto entry = [&](Slot slot, int index) -> float& {
     const int64_t place = (segment.journal_start + index) & (op.slot.ring - 1);
     return StateIn(batch.pool, slot)[op.slot.updates + place * op.spec.width + channel];
@@ -80,12 +82,12 @@ __global__ void __launch_bounds__(kChannels) Diagonal(const __grid_constant__ Ba
   float c = 0;
   if (exists && segment.read_slot != kNoSlot) {
     c = segment.journal_length > 0 ? entry(segment.read_slot, segment.journal_length - 1)
-                                   : checkpoint(segment.read_slot);
+                                   : base_state(segment.read_slot);
   }
   if (batch.overlaps) AwaitResults();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) fetch(stage * kStageTokens);
-  if (exists && segment.persist == Persist::kStateThenEntries) checkpoint(segment.write_slot) = c;
+  if (exists && segment.persist == Persist::kStateThenEntries) base_state(segment.write_slot) = c;
 
   std::byte* output = batch.output + segment.first_token * op.record.output_bytes;
   const auto step = [&](uint32_t g_bits, uint32_t m_bits) {
@@ -122,7 +124,7 @@ __global__ void __launch_bounds__(kChannels) Diagonal(const __grid_constant__ Ba
     __syncwarp();
     fetch(first + kStages * kStageTokens);
   }
-  if (exists && segment.persist == Persist::kState) checkpoint(segment.write_slot) = c;
+  if (exists && segment.persist == Persist::kState) base_state(segment.write_slot) = c;
 }
 
 template <DType Type>

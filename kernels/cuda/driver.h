@@ -4,8 +4,8 @@
 
 namespace rondo::cuda {
 
-// A function of the driver as CUDA 12.0 has it, or null. Finding it through the runtime lets the
-// program load on a machine that has no driver.
+// Returns a driver API function with its CUDA 12.0 signature, or null. Finding it through the
+// runtime lets the program load on a machine that has no driver.
 template <typename Function>
 Function FindInDriver(const char* name) {
   void* function = nullptr;

@@ -12,7 +12,7 @@
 
 namespace rondo::cuda {
 
-// For a dtype that is known not to be fp32. The compiler then drops the fp32 branches below.
+// Tells the compiler that a dtype is not fp32, so that it drops the fp32 branches below.
 constexpr DType Assume16Bit(DType dtype) {
   return dtype == DType::kFp16 ? DType::kFp16 : DType::kBf16;
 }

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kThreads) CheckFinite(FiniteCheck* checks) {
       found |= HasFullExponent(dtype, word);
     }
   }
-  // What is left goes by 16-bit halves. An fp32 value's exponent is in the second of its two.
+  // The tail, or all of an unaligned range, is read 16 bits at a time. An fp32 value's exponent is
+  // in the second of its two.
   const auto* halves = reinterpret_cast<const uint16_t*>(data);
   for (int64_t half = pieces * 8 + first; half < bytes / 2; half += step) {
     if (dtype != DType::kFp32 || half % 2 == 1) {

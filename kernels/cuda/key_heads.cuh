@@ -7,7 +7,8 @@
 
 namespace rondo::cuda {
 
-// Finds the key head of a value head. The host makes it, so that no block has to divide.
+// Finds the key head that a value head reads. The host computes the ratio, so that no block has to
+// divide.
 struct KeyHeadMap {
   static KeyHeadMap For(const OperatorSpec& spec) {
     return {CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads)};

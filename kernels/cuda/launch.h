@@ -1,4 +1,5 @@
-// The CUDA kernels. A launcher only enqueues work, on the current device.
+// The launchers of the recurrences, and of two kernels that copy. A launcher only enqueues work, on
+// the current device.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -22,10 +23,16 @@ constexpr Gpu GpuOf(const cudaDeviceProp& properties) {
   return {10 * properties.major + properties.minor, properties.multiProcessorCount};
 }
 
-// See overlap.cuh. Later GPUs run code that was compiled for sm_80, which cannot wait.
+// Whether launches may use programmatic dependent launch (overlap.cuh). GPUs after Hopper run code
+// that was compiled for sm_80, which has no instruction to wait for the previous kernel.
 constexpr bool CanOverlap(const Gpu& gpu) { return gpu.compute_capability == 90; }
 
-// What a chunk scan may use, whatever the length of its segments.
+// The most shared memory that a block may have on every supported GPU (sm_86 is the limit), and on
+// Hopper.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+inline constexpr int kHopperSharedBytes = 227 * 1024;
+
+// The scratch memory that a chunk scan may use, whatever the length of its segments.
 inline constexpr int64_t kWorkspaceBytes = 96 << 20;
 
 // The slots in which a batch's prefills save their states on the way, for the prefix cache. Whole
@@ -33,7 +40,8 @@ inline constexpr int64_t kWorkspaceBytes = 96 << 20;
 struct Checkpoints {
   static constexpr int IndexOf(int end_row) { return end_row / kChunkTokens; }
 
-  // For the whole chunk that ends before `end_row`. Most have kNoSlot.
+  // The slot for the state after the whole chunk that ends before `end_row`. It is kNoSlot if that
+  // state is not wanted, as for most chunks.
   constexpr Slot At(int end_row) const {
     return table != nullptr ? table[IndexOf(end_row)] : kNoSlot;
   }
@@ -41,7 +49,7 @@ struct Checkpoints {
   const Slot* table = nullptr;  // On the device. Null if the batch has none.
 };
 
-// All pointers are the device's, and aligned to 128 bytes.
+// One launch of a recurrence. All pointers are device pointers, aligned to 128 bytes.
 struct Batch {
   Gpu gpu;
   OperatorView op;
@@ -50,15 +58,16 @@ struct Batch {
   int num_tokens;    // No segment reaches past this.
   int longest_segment;
   float* pool;
-  const std::byte* input;  // Records.
+  const std::byte* input;  // A record for each token: see RecordLayout.
   std::byte* output;
-  Slot workspace;  // Of kWorkspaceBytes. A chunk scan that is not split can do without one.
+  // kWorkspaceBytes of the pool. It may be kNoSlot, unless the scan is split in time.
+  Slot workspace;
   // Copies of the first segments, if the caller has them. Reading them from the kernel's arguments
   // saves a load from global memory, which matters to a launch of a few microseconds.
   int num_copied = 0;
   std::array<Segment, 4> copied_segments;
-  // Lets the kernel start before those ahead of it end, which must then leave the segments and
-  // their slots alone.
+  // Lets the kernel start before the earlier kernels of its stream end (overlap.cuh). Those must
+  // then not write the segments or their slots.
   bool overlaps = false;
   Checkpoints checkpoints;  // Only a chunk scan writes them.
 
@@ -86,11 +95,11 @@ cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream);
 struct PackArguments {
   struct Tensor {
     const std::byte* data;
-    int elements;    // Of a token.
-    int64_t offset;  // In a record.
+    int elements;    // For each token.
+    int64_t offset;  // In bytes, from the start of a record.
     float min;
     float max;
-    float ordinary_min;  // With ordinary_max, the OrdinaryRange. Values beyond it are outsized.
+    float ordinary_min;  // These two are the OrdinaryRange. Values beyond it are `outsized`.
     float ordinary_max;
   };
 

@@ -67,7 +67,7 @@ class BandRun {
       const int end = min(first + kGroup, segment_.num_tokens);
       __syncthreads();
       if (Trapezoidal) RotateGroup(first, end);
-      for (int token = first; token < end; ++token) Consume(token);
+      for (int token = first; token < end; ++token) RunToken(token);
       __syncthreads();
       if (Trapezoidal && segment_.persist != Persist::kState) RecordGroup(first);
       ReadGroup(first + kGroup);
@@ -225,7 +225,7 @@ class BandRun {
   }
 
   // Applies a token's step, and writes its outputs.
-  __device__ void Consume(int token) {
+  __device__ void RunToken(int token) {
     const OperatorSpec& spec = op_.spec;
     const Step step = StepOf(token);
     Apply(step);
@@ -267,7 +267,7 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
   const auto bytes_for = [](const SlotLayout& slot) constexpr {
     return kSteps * low_rank::StepFloats(slot, Tile::kBandRows) * sizeof(float);
   };
-  static_assert(bytes_for(kLargest) <= 99 * 1024, "the most that sm_86 gives a block");
+  static_assert(bytes_for(kLargest) <= kPortableSharedBytes);
 
   const auto kernel =
       IsTrapezoidal(batch.op.spec.family) ? LowRank<true, Tile> : LowRank<false, Tile>;

@@ -7,8 +7,8 @@
 //
 // To prepare a row is to find its step size and update, and to finish it is to write its output.
 //
-// Precision. fp32. The two kernels have the same bits, since the end of a long append may reach
-// either.
+// Precision. fp32. The two kernels must give the same bits, since either may run the short last
+// slice of a long append.
 #include <cuda_pipeline_primitives.h>
 
 #include "kernels/cuda/overlap.cuh"
@@ -22,7 +22,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kKeyDim = 16;
 constexpr int kRowLanes = kKeyDim / kFloatsPerVector;
-constexpr int kDecodeRows = kThreads;  // Of a block.
+constexpr int kDecodeRows = kThreads;  // In each block.
 constexpr int kPrefillRows = 64;
 constexpr int kTileTokens = 16;
 
@@ -215,8 +215,8 @@ struct Inputs {
 };
 
 struct alignas(16) Tile {
-  // Of the next tile. Loaded to registers, they would share a scoreboard with this tile's
-  // exponentials, which would then wait for them.
+  // The next tile's inputs. If they were loaded to registers, they would share a scoreboard with
+  // this tile's exponentials, which would then wait for them.
   Inputs inputs[kThreads];
   // Padded, so that the lanes of a row write to different banks.
   float sums[kTileTokens][kRowLanes][kPrefillRows + 8];
@@ -247,7 +247,7 @@ class Band {
     for (int first = 0; first < segment_.num_tokens; first += kTileTokens) {
       __pipeline_wait_prior(0);
       const Inputs inputs = tile_.inputs[threadIdx.x];
-      Stage(inputs, biases);
+      StageTile(inputs, biases);
       __syncthreads();
       Fetch(first + kTileTokens);
       const int count = segment_.num_tokens - first;
@@ -298,7 +298,7 @@ class Band {
     __pipeline_commit();
   }
 
-  __device__ void Stage(const Inputs& inputs, const Quad& biases) {
+  __device__ void StageTile(const Inputs& inputs, const Quad& biases) {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       const Quad x = Widen<Element>(inputs.x[i]);
@@ -366,8 +366,8 @@ class Band {
   const OperatorView& op_;
   Tile& tile_;
   const Segment segment_;
-  const int channel_;     // The first that the thread prepares, among those of all heads.
-  const int key_column_;  // Likewise.
+  const int channel_;     // The first row that the thread prepares, among those of all heads.
+  const int key_column_;  // The first column of the key or query that the thread copies.
   RowQuads<2, 1> rows_;
 };
 

@@ -77,7 +77,7 @@ class Head {
     FetchJournal();
     if (segment_.read_slot != kNoSlot) tile_.Load(BaseState(segment_.read_slot));
     const float angle_before = angle_;
-    if (!early) Stage(0, inputs);
+    if (!early) StageToken(0, inputs);
     __pipeline_wait_prior(0);
     __syncthreads();
 
@@ -88,7 +88,7 @@ class Head {
     if (early) inputs = AwaitInputs();
     for (int token = 0; token < segment_.num_tokens; ++token) {
       if (early || token > 0) {
-        Stage(token, inputs);
+        StageToken(token, inputs);
         __syncthreads();
       }
       inputs = Fetch(token + 1);
@@ -214,7 +214,7 @@ class Head {
 
   // Rotates a token into a step in shared memory, and writes its journal entry if the segment keeps
   // entries.
-  __device__ void Stage(int token, const Inputs<Rank>& inputs) {
+  __device__ void StageToken(int token, const Inputs<Rank>& inputs) {
     if (token >= segment_.num_tokens) return;
     const OperatorSpec& spec = op_.spec;
     Step<Rank>& step = shared_.tokens[token % kTokenSteps];
@@ -301,7 +301,7 @@ class Head {
   float dt_bias_ = 0;
   float skip_ = 0;  // D.
   float biases_[2] = {};
-  float angle_ = 0;  // Of the thread's pair, after the last token that was staged.
+  float angle_ = 0;  // The angle of the thread's pair, after the last token that was staged.
   Tile tile_;
 };
 

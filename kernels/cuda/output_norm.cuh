@@ -1,4 +1,5 @@
-// The OutputNorm of a band of recurrent.cu.
+// Applies an OutputNorm to the outputs of one block of recurrent.cu, which has a band of a head's
+// rows.
 //
 // Work. A warp takes a part of one token's outputs. For the norm of a head, the head's bands are a
 // cluster, and send each other their parts' squares.
@@ -16,11 +17,12 @@
 
 namespace rondo::cuda {
 
-// It lies in shared memory. Every thread of the block calls each method but Put, in their order.
+// The object lies in shared memory. Every thread of the block calls Start, FetchGates and Finish,
+// in that order. Before Finish, one thread calls Put for each output.
 template <int BandRows>
 class alignas(16) BandNorm {
  public:
-  // `column` is the band's first, among the outputs.
+  // `column` is the index of the band's first output in a token's record.
   __device__ void Start(const OutputNorm& norm, [[maybe_unused]] const Segment& segment,
                         int column) {
     if (threadIdx.x < BandRows / 4) {
@@ -40,7 +42,7 @@ class alignas(16) BandNorm {
 #endif
   }
 
-  // Once the kernel ahead has ended.
+  // The previous kernel writes the gates, so this must follow AwaitResults.
   __device__ void FetchGates(const OutputNorm& norm, const Batch& batch, const Segment& segment,
                              int column) {
     const int token = threadIdx.x / (BandRows / 8);
@@ -111,7 +113,8 @@ class alignas(16) BandNorm {
 #endif
   }
 
-  // Asynchronous stores, since a cluster's barrier would also wait for the stores to the journal.
+  // Gives a part's sum of squares to every block of the cluster. It uses asynchronous stores, since
+  // a cluster's barrier would also wait for the stores to the journal.
   __device__ void Send([[maybe_unused]] int token, [[maybe_unused]] int part,
                        [[maybe_unused]] float squares) {
 #if __CUDA_ARCH__ >= 900

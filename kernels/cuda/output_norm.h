@@ -12,7 +12,7 @@
 namespace rondo::cuda {
 
 struct OutputNorm {
-  static constexpr int kPartColumns = 32;  // Squares are first summed over so many outputs.
+  static constexpr int kPartColumns = 32;  // Squares are first summed in parts of this size.
   static constexpr int kMaxHeadParts = 8;
 
   const float* weight = nullptr;  // Null for no norm.
@@ -20,12 +20,13 @@ struct OutputNorm {
   Activation activation;
   GateNorm norm;
   float epsilon;
-  // With parts, the norm is of all heads together, and left to the next product. Otherwise it is of
-  // each head.
+  // If `deferred.parts` is positive, all heads are normalised together, and the next GEMM finishes
+  // the norm. Otherwise each head is normalised by itself.
   DeferredNorm deferred;
 };
 
-// On Hopper, for the tuned kernel of a family with one decay a head.
+// Whether the decode kernel can apply an OutputNorm. It can on Hopper for `gdn`, `ssd` and
+// `simple_gla`, with 16-bit inputs, K = 128 and V a multiple of 64.
 bool HasOutputNorm(const OperatorSpec& spec, const Gpu& gpu);
 
 // LaunchRecurrent for segments of at most kMaxDecodeTokens.

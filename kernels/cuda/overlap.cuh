@@ -1,5 +1,5 @@
 // Programmatic dependent launch (PDL). A decode step is hundreds of kernels of a few microseconds.
-// On Hopper one can start, and load what is constant, while the one ahead of it is still running.
+// On Hopper a kernel can start, and load what is constant, while the previous one is still running.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,24 +10,25 @@
 
 namespace rondo::cuda {
 
-// Lets the kernel behind start, once every block has called this or AwaitPredecessor. Kernels that
-// do so at once form a queue of any length, so until it has waited, a kernel may read only what no
-// kernel of the queue writes.
+// Lets the next kernel of the stream start, once every block has called this or AwaitPredecessor.
+// If each kernel calls it on entry, any number of them can be running at once. So until a kernel
+// has called AwaitResults, it may read only what none of the earlier ones writes.
 __device__ __forceinline__ void AdmitSuccessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-// Waits for the results of all kernels ahead. Every thread of a kernel that overlaps must call it,
-// or the one behind could take that kernel's end for the end of both.
+// Waits until the previous kernel has ended and its writes are visible. A kernel that overlaps must
+// call it in at least one thread, even if it has no work. Its own end then implies the end of all
+// earlier kernels, which the next kernel relies on.
 __device__ __forceinline__ void AwaitResults() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The same, and then lets the kernel behind start.
+// The same, and then lets the next kernel start.
 __device__ __forceinline__ void AwaitPredecessor() {
   AwaitResults();
   AdmitSuccessor();

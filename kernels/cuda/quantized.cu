@@ -1,4 +1,5 @@
-// Makes a QuantizedMatrix of a checkpoint's rows, and dense rows of a QuantizedMatrix.
+// Packs a checkpoint's rows into a QuantizedMatrix, and dequantises a QuantizedMatrix to dense
+// rows. quantized_matrix.h has the layout.
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/mma/trade.cuh"
 #include "kernels/cuda/quantized.cuh"

@@ -14,7 +14,7 @@ namespace rondo::cuda {
 // Where a unit has the code of a weight.
 struct CodePlace {
   __device__ CodePlace(Encoding encoding, int row, int column) {
-    const int index = column % QuantizedMatrix::kUnitColumns / 8;  // Of the lane's pairs.
+    const int index = column % QuantizedMatrix::kUnitColumns / 8;  // Among the lane's pairs.
     const int lane = row % QuantizedMatrix::kUnitRows * 4 + column % 8 / 2;
     const bool fp8 = encoding == Encoding::kFp8;
     word = fp8 ? (index / 8 * 32 + lane) * 4 + index % 8 / 2 : lane * 4 + index / 4;
@@ -22,7 +22,7 @@ struct CodePlace {
   }
 
   int word;
-  int pair;  // Of that word.
+  int pair;  // Within that word.
 };
 
 // The word of a unit that has a weight's scale.
@@ -40,8 +40,8 @@ __device__ __forceinline__ uint32_t Select(uint32_t bits, uint32_t mask, uint32_
   return result;
 }
 
-// A word's pair of FP8 codes, as the bf16 or fp16 with the same fields. For the wider exponent's
-// bias, those stand for 2^-120 or 2^-8 of the codes' values.
+// A word's pair of FP8 codes, as the bf16 or fp16 with the same fields. Since those have a larger
+// exponent bias, they equal 2^-120 or 2^-8 of the codes' values.
 template <bool Fp16>
 __device__ __forceinline__ uint32_t GatherFp8(uint32_t word, int pair) {
   if constexpr (Fp16) {
@@ -57,7 +57,7 @@ __device__ __forceinline__ uint32_t PairOf(Encoding encoding, uint32_t word, int
   return encoding == Encoding::kFp8 ? GatherFp8<false>(word, pair) : word >> 4 * pair;
 }
 
-// From the lower half of such a pair, and the word with its scale.
+// Dequantises the code in the lower half of such a pair. `scale` is the word at ScalePlace.
 __device__ __forceinline__ float WidenCode(Encoding encoding, uint32_t code, uint32_t scale) {
   constexpr uint32_t kZero = QuantizedMatrix::kZeroPointMask;
   if (encoding == Encoding::kFp8) {
@@ -112,7 +112,8 @@ class FragmentWidener {
  private:
   using Pair = std::conditional_t<Fp16, __half2, __nv_bfloat162>;
 
-  // Twice the power of two whose lowest bit counts ones.
+  // Two copies of 1024 in fp16, or of 128 in bf16. The lowest bit of either is worth 1, so an OR
+  // with a small integer adds that integer.
   static constexpr uint32_t kIntegers = Fp16 ? 0x64006400 : 0x43004300;
 
   static __device__ Pair AsPair(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }

@@ -42,12 +42,12 @@ struct QuantizedMatrix {
   }
 
   std::byte* data = nullptr;
-  Encoding encoding = Encoding::kFloat;  // Which means that there is no such matrix.
+  Encoding encoding = Encoding::kFloat;  // kFloat means that there is no such matrix.
   int rows = 0;
   int columns = 0;
-  int groups = 1;  // Of a unit: 1, 2, 4, 8 or 16.
-  // Whether the decode product can take it: with 4 bits, in at most 4 groups, and in FP8, in one
-  // group with every scale below kMaxFragmentScale.
+  int groups = 1;  // Scales in each row of a unit: 1, 2, 4, 8 or 16.
+  // Whether the decode GEMM can dequantise it in registers. A 4-bit matrix must have at most 4
+  // groups. An FP8 matrix must have one, and every scale below kMaxFragmentScale.
   bool has_fragments = false;
 };
 

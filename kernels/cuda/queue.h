@@ -7,7 +7,9 @@ namespace rondo::cuda {
 // Where to enqueue a kernel.
 struct Queue {
   cudaStream_t stream;
-  bool overlaps = false;  // See overlap.cuh. The kernels ahead must change nothing but activations.
+  // Lets the kernel start before earlier ones end (overlap.cuh). Those must write nothing but
+  // activations.
+  bool overlaps = false;
 };
 
 }  // namespace rondo::cuda

@@ -1,6 +1,7 @@
-// The fused token-by-token kernel: decode for every shape, and prefill where no chunk scan applies.
+// The token-by-token kernel: decode for every shape, and prefill where no chunk scan applies.
 //
-// Recurrence, for each row s of a head's state (q, k and the decay a run along the row):
+// It runs `kda`, `gdn`, `gla`, `simple_gla` and `ssd`. A head's state is value_dim x key_dim. For
+// each of its rows s, with vectors q, k and a (the decay) of key_dim channels, and a scalar v:
 //
 //   s = s * a      u = beta * (v - [delta rule] s . k)      s = s + u * k      output = s . q
 //
@@ -37,9 +38,9 @@ constexpr int kGroup = 4;  // Tokens staged in shared memory at a time.
 template <int RowLanes, int Rows, bool Exact = false>
 struct Tiling {
   static constexpr int kRowLanes = RowLanes;
-  static constexpr int kRows = Rows;  // Of a thread.
+  static constexpr int kRows = Rows;  // In each thread.
   static constexpr bool kExact = Exact;
-  static constexpr bool kShort = Rows < 4;  // For a grid that is resident all at once.
+  static constexpr bool kShort = Rows < 4;  // Only used if the whole grid is resident at once.
   static constexpr int kColumns = RowLanes * kQuads * 4;
   static constexpr int kBandRows = kThreads / RowLanes * Rows;
   static constexpr int kResidentBlocks = Exact ? 4 : 3;
@@ -68,7 +69,7 @@ template <typename T>
 struct alignas(16) Step {
   float key[T::kColumns];
   float decay[T::kDecays];
-  float update[T::kBandRows];  // Of a token, its values.
+  float update[T::kBandRows];  // For a new token, this holds v instead of u.
 };
 
 template <typename T>
@@ -120,14 +121,15 @@ class Band {
         first_row_(blockIdx.x * T::kBandRows) {}
 
   __device__ void Advance() {
-    // The first wave of blocks has its states ready before the kernel ahead ends.
+    // The first wave of blocks has its states ready before the previous kernel ends.
     const bool early =
         batch_.overlaps &&
         (T::kShort || blockIdx.z * gridDim.x * gridDim.y + BandIndex() < grid_.first_wave);
     if (T::kShort && early) AdmitSuccessor();
     if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
     WithNorm([&](auto& norm) { norm.Start(norm_, segment_, FirstOutput()); });
-    // Otherwise the tokens go first: loads return in order, and they have arithmetic ahead of them.
+    // Loads return in order. So unless the block is early, the inputs go first, since they need
+    // arithmetic before they are used.
     Inputs inputs = {};
     if (!early) inputs = AwaitInputs();
     LoadBaseState();
@@ -171,7 +173,7 @@ class Band {
     }
   }
 
-  // Of the first group of tokens.
+  // Loads the first group of tokens, once the previous kernel has written them.
   __device__ Inputs AwaitInputs() {
     if (batch_.overlaps) AwaitPredecessor();
     const Inputs inputs = FetchInputs(0, threadIdx.x);
@@ -195,10 +197,10 @@ class Band {
     return op_.spec.dtype;
   }
 
-  static __device__ void Read(const float* vector, RowPart& strip) {
+  static __device__ void Read(const float* vector, RowPart& part) {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
-      Spread(*reinterpret_cast<const float4*>(vector + Column(quad)), strip + quad * 4);
+      Spread(*reinterpret_cast<const float4*>(vector + Column(quad)), part + quad * 4);
     }
   }
 
@@ -236,13 +238,13 @@ class Band {
 
   __device__ void StoreBaseState() {
     ForEachQuad(segment_.write_slot, [](float4* to, const float* s) {
-      // Streaming, since a whole step's traffic will pass through the cache before this is read.
+      // A streaming store, for the reason given at StateTile::Store.
       asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(s[0]), "f"(s[1]),
                    "f"(s[2]), "f"(s[3]));
     });
   }
 
-  // Among the segment's.
+  // The index of the block's band among all the bands of its segment.
   static __device__ unsigned BandIndex() { return blockIdx.y * gridDim.x + blockIdx.x; }
 
   // Asks the L2 cache for a band of an exact tiling.
@@ -289,7 +291,7 @@ class Band {
     }
   }
 
-  // A warp an entry.
+  // Starts to copy the journal to shared memory. Each warp takes whole entries.
   __device__ void FetchJournal() {
     const Slot slot = segment_.read_slot;
     const int lane = threadIdx.x % 32;
@@ -310,7 +312,8 @@ class Band {
     __pipeline_commit();
   }
 
-  // A warp a token, of the group that starts at `first`.
+  // Writes the keys and decays of the group that starts at `first` to the journal. Each warp takes
+  // one token. TakeStep writes the updates.
   __device__ void RecordKeysAndDecays(int first) {
     static_assert(kGroup == kThreads / 32);
     const int token = first + threadIdx.x / 32;
@@ -409,7 +412,8 @@ class Band {
     }
   }
 
-  // Replay and TakeStep change the state through these two alone, which the compiler may not fuse.
+  // Replay and TakeStep change the state only through these two. Their roundings are explicit, so
+  // that a replayed step has the bits of the original one.
   __device__ void ApplyDecay(const Step<T>& step) {
     RowPart decay;
     if constexpr (T::kChannelDecay) Read(step.decay, decay);
@@ -444,29 +448,29 @@ class Band {
     const Step<T>& step = shared_.tokens[token % kGroup];
     ApplyDecay(step);
 
-    RowPart strip;
-    Read(step.key, strip);
-    const float key_norm = T::kDelta ? InverseNorm(Dot(strip, strip)) : 1;
+    RowPart part;
+    Read(step.key, part);
+    const float key_norm = T::kDelta ? InverseNorm(Dot(part, part)) : 1;
     const float weight = shared_.betas[token % kGroup] * key_norm;
     float update[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const float value = step.update[Row() + r];
-      update[r] = weight * (T::kDelta ? __fmaf_rn(-key_norm, Dot(state_[r], strip), value) : value);
+      update[r] = weight * (T::kDelta ? __fmaf_rn(-key_norm, Dot(state_[r], part), value) : value);
     }
-    ApplyUpdate(strip, update);
+    ApplyUpdate(part, update);
 
     // Lane r of a row's lanes writes the results of row r.
-    Read(shared_.queries[token % kGroup], strip);
+    Read(shared_.queries[token % kGroup], part);
     const int mine = threadIdx.x % T::kRowLanes;
     float output = 0;
     float my_update = 0;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const float sum = Dot(state_[r], strip);
+      const float sum = Dot(state_[r], part);
       if (r == mine) output = sum, my_update = update[r];
     }
-    output *= T::kDelta ? op_.spec.q_scale * InverseNorm(Dot(strip, strip)) : op_.spec.q_scale;
+    output *= T::kDelta ? op_.spec.q_scale * InverseNorm(Dot(part, part)) : op_.spec.q_scale;
 
     const int row = Row() + mine;
     if (mine >= kRows || !HasRow(row)) return;
@@ -505,7 +509,7 @@ __global__ void __launch_bounds__(kThreads, T::kResidentBlocks)
 template <typename T>
 cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T>);
-  static_assert(kBytes <= 99 * 1024, "the most that sm_86 gives a block");
+  static_assert(kBytes <= kPortableSharedBytes);
   if constexpr (kBytes > 48 * 1024) {
     const cudaError_t error =
         cudaFuncSetAttribute(Recurrent<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
@@ -529,6 +533,7 @@ cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stre
                       batch, norm, constants);
 }
 
+// The tilings for published shapes, with bands of 64 and of 32 rows.
 using Tall = Tiling<8, 4, true>;
 using Short = Tiling<8, 2, true>;
 
@@ -544,8 +549,8 @@ cudaError_t LaunchFamily(const Batch& batch, const OutputNorm& norm, cudaStream_
   };
   const OperatorSpec& spec = batch.op.spec;
   if (IsExact(spec)) {
-    // Short bands repeat more of the preparation, but finish sooner when there is room for them
-    // all.
+    // Short bands repeat more of the work on keys and gates, but finish sooner if they are all
+    // resident at once.
     const int64_t blocks = batch.num_segments * batch.op.slot.rows / Short::kBandRows;
     return blocks <= 4 * batch.gpu.multiprocessors ? launch(Short{}) : launch(Tall{});
   }

@@ -45,7 +45,7 @@ struct Shared {
   Step journal[kJournalSteps];
   Step tokens[Warps];
   float queries[Warps][kDim];
-  Segment segment;  // Registers have no room for it.
+  Segment segment;  // Here because the registers have no room for it.
 };
 
 // A lane's pairs of one token, as loaded.
@@ -85,7 +85,7 @@ class Head {
     }
     FetchJournal();
     if (segment_.read_slot != kNoSlot) tile_.Load(BaseState(segment_.read_slot));
-    if (!early) Stage(0, inputs);
+    if (!early) StageToken(0, inputs);
     DeriveJournal();
     __syncthreads();
 
@@ -98,12 +98,12 @@ class Head {
       if (early || first > 0) {
         inputs = Fetch(first);
         __syncthreads();
-        Stage(first, inputs);
+        StageToken(first, inputs);
         __syncthreads();
       }
       const int count = min(kWarps, segment_.num_tokens - first);
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) Consume(first, i);
+      for (int i = 0; i < count; ++i) RunToken(first, i);
     }
     if (segment_.persist == Persist::kState) StoreBaseState();
   }
@@ -187,7 +187,7 @@ class Head {
 
   // Turns the warp's token into a step in shared memory, and writes its journal entry if the
   // segment keeps entries.
-  __device__ void Stage(int first, const Inputs& inputs) {
+  __device__ void StageToken(int first, const Inputs& inputs) {
     const int token = first + Warp();
     if (token >= segment_.num_tokens) return;
     const auto widen = [&](uint32_t pair, auto gate) {
@@ -219,13 +219,13 @@ class Head {
 
   __device__ void Apply(const Step& step) {
     const typename Tile::PerRow recalled = tile_.Multiply(step.unit_key);
-    __syncwarp();  // Or the compiler starts the update first, and runs out of registers.
+    __syncwarp();  // Otherwise the compiler starts the update first, and runs out of registers.
     tile_.DecayAndAdd(step.decay, step.added_key, tile_.OfRows(step.values), step.erased_key,
                       recalled);
   }
 
   // Applies the i-th staged token, and writes its output.
-  __device__ void Consume(int first, int i) {
+  __device__ void RunToken(int first, int i) {
     Apply(shared_.tokens[i]);
     std::byte* output =
         batch_.output + (segment_.first_token + first + i) * op_.record.output_bytes;
@@ -267,7 +267,8 @@ bool IsPublishedRwkv7(const OperatorSpec& spec) {
 
 cudaError_t LaunchRwkv7(const Batch& batch, cudaStream_t stream) {
   const int64_t blocks = int64_t{batch.num_segments} * batch.op.spec.value_heads;
-  // More threads finish a head sooner, and fewer spend less on loading each step.
+  // 128 threads finish a head sooner, which suits a small batch. 64 threads read each step from
+  // shared memory half as often, which suits a large one.
   return blocks <= int64_t{16} * batch.gpu.multiprocessors
              ? Launch<StateTile<128, 8, 4, 2, true>, 6>(batch, stream)
              : Launch<StateTile<64, 8, 8, 2, true>, 8>(batch, stream);

@@ -31,7 +31,7 @@ struct Tiling {
   static constexpr int kRowLanes = RowLanes;
   static constexpr int kQuads = Quads;
   static constexpr int kRows = Rows;
-  static constexpr int kTokens = Tokens;  // Of a tile.
+  static constexpr int kTokens = Tokens;  // In each tile.
   static constexpr int kInputBytes = InputBytes;
   static constexpr int kColumns = RowLanes * Quads * 4;
   static constexpr int kBandRows = kThreads / RowLanes * Rows;
@@ -260,7 +260,8 @@ class Band {
     if (segment_.persist != Persist::kState) RecordEntries(first);
   }
 
-  // From the thread's own share of the tile.
+  // Writes journal entries. Each thread reads only its own share of the tile, so no barrier is
+  // needed.
   __device__ void RecordEntries(int first) const {
     const Slot slot = segment_.write_slot;
     const int first_entry = segment_.journal_length + first;
@@ -344,7 +345,7 @@ class Band {
   const OperatorView& op_;
   Tile<T>& tile_;
   const Segment segment_;
-  const int first_row_;  // Among those of all heads.
+  const int first_row_;  // Among the rows of all heads.
   const int rows_;
   RowPart state_[T::kRows] = {};
   RowPart rates_[T::kRows] = {};  // -A, in base 2.

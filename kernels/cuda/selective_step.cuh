@@ -1,4 +1,5 @@
-// The arithmetic of a `mamba1` step, which selective_scan.cu defines.
+// The arithmetic of a `mamba1` step, for mamba1.cu and selective_scan.cu. The latter has the
+// recurrence.
 #pragma once
 
 #include "kernels/cuda/quick_gates.cuh"
@@ -36,7 +37,7 @@ __device__ __forceinline__ float StepElement(float state, float rate, float size
   return __fmaf_rn(key, update, __fmul_rn(state, DecayFactor(__fmul_rn(rate, size))));
 }
 
-// From a row's product with the query. `skip` is the row's D.
+// A row's output, from `sum`, its product with the query. `skip` is the row's D.
 __device__ __forceinline__ float RowOutput(const OperatorSpec& spec, float sum, float skip,
                                            float x) {
   return __fmaf_rn(skip, x, __fmul_rn(sum, spec.q_scale));

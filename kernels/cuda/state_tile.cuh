@@ -28,7 +28,8 @@ class StateTile {
     });
   }
 
-  // Streaming, since a whole step's traffic will pass through the cache before this is read.
+  // A streaming store, since a whole decode step's traffic will pass through the cache before this
+  // is read again.
   __device__ void Store(float* band) {
     ForEachQuad([&](const float4& s, int r, int column) {
       if (!HasRow(r)) return;
@@ -38,7 +39,7 @@ class StateTile {
     });
   }
 
-  // From an array with a number for each row of the band.
+  // Picks the thread's rows from an array that has a number for each row of the band.
   __device__ PerRow OfRows(const float* values) const {
     if constexpr (Exact) values = static_cast<const float*>(__builtin_assume_aligned(values, 16));
     return MakeStrip<Rows>([&](int r) { return HasRow(r) ? values[Row(r)] : 0; });
@@ -55,7 +56,8 @@ class StateTile {
     if (Lane() < Rows && HasRow(Lane())) use(Row(Lane()), mine);
   }
 
-  // The state changes through these alone, in operations that the compiler may not fuse.
+  // Only the next three methods change the state. Their roundings are explicit, so that a replayed
+  // step has the bits of the original one.
   __device__ void Decay(float factor) {
     ForEachQuad([&](float4& s, int, int) { s = Times(s, {factor, factor, factor, factor}); });
   }

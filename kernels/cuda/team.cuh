@@ -19,7 +19,7 @@ struct WarpTeam {
     return value;
   }
 
-  // Not through the read-only cache, since some teams work in place.
+  // This avoids the read-only cache (__ldg), since some callers write what they have read.
   static __device__ float Load(DType dtype, const std::byte* data, int index) {
     if (dtype == DType::kFp32) return reinterpret_cast<const float*>(data)[index];
     return ToFloat(dtype, reinterpret_cast<const uint16_t*>(data)[index]);

@@ -1,4 +1,5 @@
-// The first launch of attention: norms and rotations, and each token's entry in its page.
+// The first launch of attention: normalises queries and keys, applies RoPE, and writes each token's
+// key and value to its page.
 //
 // Work. A thread has a strip of 8 channels of one query, key or value head of one row. A head takes
 // a power of two of lanes, so it lies within a warp.
@@ -29,8 +30,8 @@ template <typename Element>
 __global__ void __launch_bounds__(kAppendThreads)
     Append(const __grid_constant__ Arguments arguments, int decode_rows, int log_head_lanes) {
   using Io = Format<Element, kStrip>;
-  __shared__ float2 turns[kMaxAttentionDim / 2];
-  __shared__ float exchange[kStrip][kAppendThreads];  // For channels to find their partners.
+  __shared__ float2 rotations[kMaxAttentionDim / 2];
+  __shared__ float exchange[kStrip][kAppendThreads];  // Where RoPE finds a channel's partner.
 
   const AttentionLayer& layer = arguments.layer;
   const auto& [query_heads, key_heads, dim, scale, window, latent_dim] = layer.spec;
@@ -38,7 +39,8 @@ __global__ void __launch_bounds__(kAppendThreads)
   AdmitSuccessor();
   const TokenPlace place = arguments.places[row];
   if (place.pages == nullptr) return AwaitPredecessor();
-  // Two sessions with windows may have the same `pages`, but not at consecutive positions.
+  // A sliding window's page table is offset to leave out early pages, so two sessions may have the
+  // same `pages`. But they cannot also have consecutive positions.
   const auto continues = [&](const TokenPlace& next) {
     return next.pages == place.pages && next.position == place.position + 1;
   };
@@ -67,8 +69,8 @@ __global__ void __launch_bounds__(kAppendThreads)
   if (normalises) weights = MakeStrip<kStrip>([&](int i) { return norm[channel + i]; });
   const int pairs = layer.num_frequencies;
   if (threadIdx.x < pairs) {
-    const float2 turn = CosineAndSine(place.position * layer.frequencies[threadIdx.x]);
-    turns[threadIdx.x] = {turn.x * layer.rotary_scale, turn.y * layer.rotary_scale};
+    const float2 rotation = CosineAndSine(place.position * layer.frequencies[threadIdx.x]);
+    rotations[threadIdx.x] = {rotation.x * layer.rotary_scale, rotation.y * layer.rotary_scale};
   }
   AwaitPredecessor();
 
@@ -94,9 +96,9 @@ __global__ void __launch_bounds__(kAppendThreads)
       const int own = min(channel + i, 2 * pairs - 1);
       const unsigned other = own < pairs ? own + pairs : own - pairs;
       const float partner = exchange[other % kStrip][threadIdx.x - lane + other / kStrip];
-      const float2 turn = turns[own < pairs ? own : other];
-      const float turned = x[i] * turn.x + (own < pairs ? -partner : partner) * turn.y;
-      return own == channel + i ? turned : x[i];
+      const float2 rotation = rotations[own < pairs ? own : other];
+      const float rotated = x[i] * rotation.x + (own < pairs ? -partner : partner) * rotation.y;
+      return own == channel + i ? rotated : x[i];
     });
   }
   Io::Store(x, to + channel);

@@ -12,6 +12,7 @@
 
 namespace rondo::cuda::attention {
 
+// The two halves of a layer's part of a page.
 enum class Half { kKeys, kValues };
 
 struct Arguments {
@@ -55,19 +56,21 @@ cudaError_t LaunchFp32(const Arguments& arguments, Queue queue);
 // score, the sum of the weights, and padding.
 constexpr int PartFloats(int head_dim) { return head_dim + 8; }
 
-// It takes more shared memory than some GPUs have.
+// Whether decode may merge a bundle of splits within a block (see Bundles). That takes more shared
+// memory than some GPUs have.
 constexpr bool CanBundle(const Gpu& gpu) { return gpu.compute_capability == 90; }
 
 struct DecodeArguments : Arguments {
   static constexpr int kMaxRows = 512;
 
   constexpr float* PartAt(int row, int head, int split) const {
-    const int part = (row * layer.spec.query_heads + head) * rule.most_splits + split;
+    const int part = (row * layer.spec.query_heads + head) * rule.max_splits + split;
     return parts + int64_t{part} * PartFloats(layer.spec.head_dim);
   }
 
   // Whether one block takes a whole bundle of a row's splits, and leaves a merged part in the place
-  // of the first. Long splits gain little from that, and would leave too few items to go around.
+  // of the first. Long splits gain little from that, and would leave too few work items to fill the
+  // GPU.
   constexpr bool Bundles(const Splits& splits) const {
     return may_bundle && splits.keys <= 2 * StepKeys(PaddedDim(layer.spec.head_dim));
   }
@@ -81,14 +84,14 @@ struct DecodeArguments : Arguments {
 cudaError_t LaunchDecode(const DecodeArguments& arguments, const Gpu& gpu, Queue queue);
 cudaError_t LaunchMerge(const DecodeArguments& arguments, const Gpu& gpu, Queue queue);
 
-// A run's queries for one key head are a matrix with a row for each token and head of the group, by
-// token first. A block takes a tile of `tile_rows` of them.
+// A run's queries for one key head form a matrix. It has a row for each token and each query head
+// of the GQA group, with a token's heads side by side. A block takes a tile of `tile_rows` of them.
 struct PrefillArguments : Arguments {
   static constexpr int kMaxRuns = 64;
 
   const int32_t* lone_prefill_tokens;  // As in an AttentionBatch.
   int tile_rows;
-  int tiles;  // Of all runs, for one key head.
+  int tiles;  // The total of all runs, for one key head.
   std::array<int, kMaxRuns> tile_ends;
   std::array<PrefillRun, kMaxRuns> runs;
 };
@@ -103,8 +106,9 @@ constexpr int HopperWarpgroups(int head_dim) { return head_dim == 64 ? 3 : 2; }
 template <DType Type>
 cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue);
 
-// Describes the pool to TMA as [2^31 places, kPageTokens rows, channels]. Pages lie
-// anywhere, so there is a place every kSwizzleBytes, and their rows overlap.
+// Describes the pool to TMA as a tensor [2^31, kPageTokens, head_dim]. A page can lie anywhere, so
+// the first dimension has a stride of only kSwizzleBytes, and its entries overlap. It covers a pool
+// of 256 GiB.
 cudaError_t MapPool(const Arguments& arguments, CUtensorMap& map);
 
 }  // namespace rondo::cuda::attention

@@ -1,9 +1,10 @@
-// Decode attention in 16 bits, for every GPU from sm_80 up.
+// Split-KV decode attention in 16 bits, for every GPU from sm_80 up. It leaves a part (part.cuh)
+// for each split, and merge.cu finishes the outputs.
 //
-// Work. An item is one split (splits.h) of one head tile of one row, or in a large batch a bundle
-// of them. A fixed grid deals the batch's items out in turn. The tile's query heads are the rows of
-// one mma, so their keys are read once. Each warp streams a quarter of every step's keys through
-// buffers of its own, and the warps meet only at the end of a split, to merge their parts.
+// Work. A work item is one split (splits.h) of one head tile of one row, or in a large batch a
+// bundle of them. A fixed grid deals the batch's items out in turn. The tile's query heads are the
+// rows of one mma, so their keys are read once. Each warp streams a quarter of every step's keys
+// through buffers of its own, and the warps meet only at the end of a split, to merge their parts.
 //
 // Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32,
 // in an order that follows from the splits.
@@ -26,12 +27,12 @@ struct Item {
   int first_head;
   int heads;
   int first_split;
-  int begin;  // Keys.
+  int begin;  // The positions of its keys.
   int end;
   int split_keys;
 };
 
-// One split of an item, or with no item, none.
+// One split of an item. A null `item` means that the block has no more splits.
 struct Split {
   __device__ int End() const { return min(begin + item->split_keys, item->end); }
 
@@ -54,7 +55,7 @@ struct DecodeShared {
   float bundle[kMmaRows][PartFloats(Dim)];
 };
 
-// For one warp: item_ends[r] becomes the number of items in rows 0 to r.
+// One warp calls this. item_ends[r] becomes the number of items in rows 0 to r.
 __device__ void CountItems(const DecodeArguments& arguments, int* item_ends) {
   const AttentionSpec& spec = arguments.layer.spec;
   int total = 0;
@@ -122,10 +123,10 @@ class Decoder {
     if (channel >= spec_.head_dim) return;
 #pragma unroll
     for (int offset = 0; offset < kSteps * StepKeys(Dim); offset += kDecodeThreads / kKeyLines) {
-      const Chunk chunk = ChunkAt(item, first + offset);
-      if (chunk.count <= 0) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(chunk.keys + channel));
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(ValuesOf(chunk) + channel));
+      const KeyRange range = RangeAt(item, first + offset);
+      if (range.count <= 0) continue;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(range.keys + channel));
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(ValuesOf(range) + channel));
     }
   }
 
@@ -133,7 +134,7 @@ class Decoder {
     const Item* const last = &shared_.items[items - 1];
     Split split = {shared_.items, shared_.items[0].begin};
     CopyQueries(*split.item);
-    CopyBoth(FirstChunk(split));
+    CopyBoth(FirstRange(split));
     for (int index = 0; split.item != nullptr; ++index) {
       Split next = {split.item, split.End()};
       if (next.begin == split.item->end) {
@@ -146,7 +147,7 @@ class Decoder {
 
  private:
   // The keys of an item from some key on. A warp takes up to kWarpKeys of them.
-  struct Chunk {
+  struct KeyRange {
     const Element* keys = nullptr;
     int count = 0;
   };
@@ -156,31 +157,31 @@ class Decoder {
     return split.begin + Warp() * Shared::kWarpKeys;
   }
 
-  __device__ Chunk ChunkAt(const Item& item, int key) const {
+  __device__ KeyRange RangeAt(const Item& item, int key) const {
     return {arguments_.Cached<Element>(item.place.pages, Half::kKeys, item.key_head,
                                        min(key, item.end - 1)),
             item.end - key};
   }
 
-  __device__ Chunk FirstChunk(const Split& split) const {
-    return split.item == nullptr ? Chunk{} : ChunkAt(*split.item, FirstKey(split));
+  __device__ KeyRange FirstRange(const Split& split) const {
+    return split.item == nullptr ? KeyRange{} : RangeAt(*split.item, FirstKey(split));
   }
 
-  __device__ const Element* ValuesOf(const Chunk& chunk) const {
-    return chunk.keys + spec_.key_heads * kPageTokens * spec_.head_dim;
+  __device__ const Element* ValuesOf(const KeyRange& range) const {
+    return range.keys + spec_.key_heads * kPageTokens * spec_.head_dim;
   }
 
-  // It commits even an empty chunk, so that the waits can count.
-  __device__ __forceinline__ void Copy(Half half, const Chunk& chunk) const {
+  // It commits even an empty range, since WaitCopies counts commits.
+  __device__ __forceinline__ void Copy(Half half, const KeyRange& range) const {
     auto& tile = (half == Half::kKeys ? shared_.keys : shared_.values)[Warp()];
-    const Element* from = half == Half::kKeys ? chunk.keys : ValuesOf(chunk);
-    if (chunk.count > 0) tile.template Copy<32, Reads::kOnce>(from, chunk.count, spec_.head_dim);
+    const Element* from = half == Half::kKeys ? range.keys : ValuesOf(range);
+    if (range.count > 0) tile.template Copy<32, Reads::kOnce>(from, range.count, spec_.head_dim);
     CommitCopies();
   }
 
-  __device__ __forceinline__ void CopyBoth(const Chunk& chunk) const {
-    Copy(Half::kKeys, chunk);
-    Copy(Half::kValues, chunk);
+  __device__ __forceinline__ void CopyBoth(const KeyRange& range) const {
+    Copy(Half::kKeys, range);
+    Copy(Half::kValues, range);
   }
 
   __device__ __forceinline__ void CopyQueries(const Item& item) const {
@@ -190,7 +191,8 @@ class Decoder {
     CommitCopies();
   }
 
-  // The split's queries and first chunks are on their way. So will be those of `next`, if any.
+  // On entry, the copies of the split's queries and first ranges have started. On return, so have
+  // those of `next`, if there is one.
   __device__ __forceinline__ void Attend(const Split& split, const Split& next, int parity) const {
     const Item& item = *split.item;
     const int end = split.End();
@@ -198,10 +200,10 @@ class Decoder {
     __syncthreads();
     Softmax softmax(spec_.scale);
     Accumulator<Dim> out;
-    if (FirstKey(split) >= end) CopyBoth(FirstChunk(next));
+    if (FirstKey(split) >= end) CopyBoth(FirstRange(next));
     for (int key = FirstKey(split); key < end; key += StepKeys(Dim)) {
       const int next_key = key + StepKeys(Dim);
-      const Chunk ahead = next_key < end ? ChunkAt(item, next_key) : FirstChunk(next);
+      const KeyRange ahead = next_key < end ? RangeAt(item, next_key) : FirstRange(next);
       WaitCopies<1>();
       __syncwarp();
       auto scores = Score(shared_.queries, shared_.keys[Warp()]);
@@ -305,15 +307,15 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
 template <typename Element>
 cudaError_t LaunchDecodeOf(const DecodeArguments& arguments, const Gpu& gpu, Queue queue) {
   const int most_items =
-      arguments.rows.count * HeadTiles(arguments.layer.spec) * arguments.rule.most_splits;
+      arguments.rows.count * HeadTiles(arguments.layer.spec) * arguments.rule.max_splits;
   const int blocks = std::min(most_items, kDecodeBlocksPerSm * gpu.multiprocessors);
   return WithDim(arguments, [&]<int Dim> {
     using Shared = DecodeShared<Element, Dim>;
     constexpr size_t kWithoutBundles = sizeof(Shared) - sizeof(Shared::bundle);
     static_assert(kWithoutBundles <= kPortableSharedBytes);
-    // On Hopper, blocks start as the kernel ahead leaves each multiprocessor, and a small grid
-    // would pair up on the first half of them. Only one block with this much shared memory fits on
-    // each.
+    // On Hopper, blocks start as the previous kernel frees each multiprocessor, so a small grid
+    // would crowd two to a multiprocessor and leave half of them idle. Asking for over half of the
+    // shared memory prevents that.
     constexpr size_t kOverHalf = 114 << 10;
     size_t bytes = CanBundle(gpu) ? sizeof(Shared) : kWithoutBundles;
     if (gpu.compute_capability == 90 && blocks <= gpu.multiprocessors) {

@@ -1,10 +1,11 @@
-// Prefill attention in 16 bits on Hopper, for heads of 64, 128 and 256 channels.
+// Prefill attention in 16 bits on Hopper, for heads of 64, 128 and 256 channels. It has the design
+// of FlashAttention-3, on paged keys and values.
 //
 // Work. A block has a tile of queries, 64 rows for each consumer warpgroup. It walks the keys in
-// order, in tiles that start at multiples of their size. Two warps of a producer warpgroup keep
-// rings of keys and of values filled by TMA. A consumer issues the scores of tile j together with
-// the values of tile j - 1, and takes the softmax of the first while the second runs. Consumers
-// take turns to issue, so that one's softmax also runs under the others' products.
+// order, in tiles that start at multiples of their size. Two warps of a producer warpgroup keep one
+// pipeline of keys and one of values filled by TMA. A consumer issues the scores of tile j together
+// with the values of tile j - 1, and takes the softmax of the first while the second runs.
+// Consumers take turns to issue, so that one's softmax also runs under the others' products.
 //
 // Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32.
 #pragma once
@@ -26,7 +27,7 @@ struct Traits {
   using Element = ElementType;
   static constexpr int kDim = Dim;
   static constexpr int kKeys = Dim == 256 ? 64 : 128;                  // In a tile.
-  static constexpr int kStages = Dim == 256 ? 2 : Dim == 128 ? 3 : 4;  // In each ring.
+  static constexpr int kStages = Dim == 256 ? 2 : Dim == 128 ? 3 : 4;  // In each pipeline.
   static constexpr int kConsumers = HopperWarpgroups(Dim);
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
@@ -39,9 +40,10 @@ struct Traits {
   using Tile = SwizzledTile<Element, kKeys, Dim>;
 };
 
-// The barriers of a ring of buffers. A step counts the tiles that have passed through it.
+// The full and empty barriers of a circular queue of buffers. A step counts the tiles that have
+// passed through it.
 template <int Stages>
-class Ring {
+class Pipeline {
  public:
   static __device__ unsigned Stage(unsigned step) { return step % Stages; }
 
@@ -79,14 +81,15 @@ struct HopperShared {
   T::Queries queries[T::kConsumers];
   T::Tile keys[T::kStages];
   T::Tile values[T::kStages];
-  Ring<T::kStages> key_ring;
-  Ring<T::kStages> value_ring;
+  Pipeline<T::kStages> key_pipeline;
+  Pipeline<T::kStages> value_pipeline;
 };
 
-// Lets the consumers through in a circle. Named barrier 1 + c is where consumer c waits.
-class Turns {
+// Makes the consumer warpgroups take turns to issue their products. Named barrier 1 + c is where
+// consumer c waits.
+class PingPong {
  public:
-  __device__ Turns(int consumer, int consumers)
+  __device__ PingPong(int consumer, int consumers)
       : own_(1 + consumer), next_(1 + (consumer + 1) % consumers) {}
 
   // The last consumer gives the first its first turn, and in return passes once less at the end.
@@ -116,7 +119,7 @@ class Turns {
 template <typename T>
 __device__ __forceinline__ void Produce(const Arguments& arguments, const CUtensorMap& pool,
                                         const QueryTile& tile, Half half, typename T::Tile* buffers,
-                                        Ring<T::kStages>& ring) {
+                                        Pipeline<T::kStages>& pipeline) {
   using Element = T::Element;
   constexpr int kPanels = T::Tile::kPanels;
   static_assert(T::kKeys / kPageTokens * kPanels <= 32);
@@ -126,14 +129,15 @@ __device__ __forceinline__ void Produce(const Arguments& arguments, const CUtens
   unsigned step = 0;
   for (int key = tile.key_begin / T::kKeys * T::kKeys; key < tile.key_end;
        key += T::kKeys, ++step) {
-    const int place = arguments.PoolOffset<Element>(tile.run.first.pages, half, tile.key_head,
-                                                    key + row < tile.key_end ? key + row : key) /
-                      kSwizzleBytes;
-    uint64_t* filled = ring.Acquire(step, sizeof(typename T::Tile));
+    const int coordinate =
+        arguments.PoolOffset<Element>(tile.run.first.pages, half, tile.key_head,
+                                      key + row < tile.key_end ? key + row : key) /
+        kSwizzleBytes;
+    uint64_t* filled = pipeline.Acquire(step, sizeof(typename T::Tile));
     if (row < T::kKeys) {
       cute::SM90_TMA_LOAD_3D::copy(
           &pool, filled, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-          buffers[ring.Stage(step)].panels[panel][row], panel * kPanelChannels, 0, place);
+          buffers[pipeline.Stage(step)].panels[panel][row], panel * kPanelChannels, 0, coordinate);
     }
   }
 }
@@ -143,7 +147,7 @@ __device__ __forceinline__ void Consume(const Arguments& arguments, const QueryT
                                         int consumer, int consumers, HopperShared<T>& shared) {
   using Element = T::Element;
   const AttentionSpec& spec = arguments.layer.spec;
-  auto& [all_queries, keys, values, key_ring, value_ring] = shared;
+  auto& [all_queries, keys, values, key_pipeline, value_pipeline] = shared;
   typename T::Queries& queries = all_queries[consumer];
   struct {
     __device__ Element* At(int row, int channel) { return queries.At(first_row + row, channel); }
@@ -175,45 +179,46 @@ __device__ __forceinline__ void Consume(const Arguments& arguments, const QueryT
   const int first_key = tile.key_begin / T::kKeys * T::kKeys;
   const unsigned steps = CeilDiv(tile.key_end - first_key, T::kKeys);
   const auto weigh = [&](unsigned step) {
-    key_ring.Release(step);
+    key_pipeline.Release(step);
     const int key = first_key + step * T::kKeys;
     if (tile.NeedsMask(key, T::kKeys)) Mask(scores, key, positions, spec.window);
     softmax.Weigh(scores);
     wgmma::Pin(scores);
   };
 
-  const Turns turns(consumer, consumers);
+  const PingPong ping_pong(consumer, consumers);
   // Measured: three consumers are 4% faster this way, and two are up to 23% slower.
   const bool passes_early = T::kConsumers == 3 && consumers == 3;
-  if (turns.IsLast()) turns.Pass();
-  key_ring.Await(0);
+  if (ping_pong.IsLast()) ping_pong.Pass();
+  key_pipeline.Await(0);
   IssueScores(scores, held, queries, keys[0]);
   WaitProducts<0>(scores);
   weigh(0);
   Operand<T::kKeys> weights = Round<Element>(scores);
-  if (steps > 1) key_ring.Await(1);
+  if (steps > 1) key_pipeline.Await(1);
 
   for (unsigned step = 1; step < steps; ++step) {
-    turns.Take();
-    IssueScores(scores, held, queries, keys[key_ring.Stage(step)]);
-    if (passes_early) turns.Pass();
-    value_ring.Await(step - 1);
-    IssueValues(out, weights, values[value_ring.Stage(step - 1)]);
-    if (!passes_early) turns.Pass();
+    ping_pong.Take();
+    IssueScores(scores, held, queries, keys[key_pipeline.Stage(step)]);
+    if (passes_early) ping_pong.Pass();
+    value_pipeline.Await(step - 1);
+    IssueValues(out, weights, values[value_pipeline.Stage(step - 1)]);
+    if (!passes_early) ping_pong.Pass();
     WaitProducts<1>(scores);
     weigh(step);
-    // ptxas would wait for the values before the exponentials, but cannot move that across this.
-    key_ring.Await(min(step + 1, steps - 1) + softmax.LateZero());
+    // ptxas would wait for the values before the exponentials, but it cannot move that wait above
+    // this one.
+    key_pipeline.Await(min(step + 1, steps - 1) + softmax.LateZero());
     WaitProducts<0>(out);
-    value_ring.Release(step - 1);
+    value_pipeline.Release(step - 1);
     weights = Round<Element>(scores);
     softmax.Rescale(out);
   }
 
-  value_ring.Await(steps - 1);
-  turns.Take();
-  IssueValues(out, weights, values[value_ring.Stage(steps - 1)]);
-  if (!turns.IsLast()) turns.Pass();
+  value_pipeline.Await(steps - 1);
+  ping_pong.Take();
+  IssueValues(out, weights, values[value_pipeline.Stage(steps - 1)]);
+  if (!ping_pong.IsLast()) ping_pong.Pass();
   sync_warpgroup();
   rows.CopyGates(buffer);
   WaitProducts<0>(out);
@@ -231,8 +236,8 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   const int consumers = CeilDiv(tile.rows, kWarpgroupRows);
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&pool));
-    shared.key_ring.Initialize(consumers * kWarpgroupThreads / 32);
-    shared.value_ring.Initialize(consumers * kWarpgroupThreads / 32);
+    shared.key_pipeline.Initialize(consumers * kWarpgroupThreads / 32);
+    shared.value_pipeline.Initialize(consumers * kWarpgroupThreads / 32);
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();
@@ -242,9 +247,9 @@ __global__ void __launch_bounds__(T::kThreads, 1)
   const int consumer = warp / 4 - 1;
   if (consumer < 0) {
     cutlass::arch::warpgroup_reg_dealloc<T::kProducerRegisters>();
-    if (warp == 0) Produce<T>(arguments, pool, tile, Half::kKeys, shared.keys, shared.key_ring);
+    if (warp == 0) Produce<T>(arguments, pool, tile, Half::kKeys, shared.keys, shared.key_pipeline);
     if (warp == 1)
-      Produce<T>(arguments, pool, tile, Half::kValues, shared.values, shared.value_ring);
+      Produce<T>(arguments, pool, tile, Half::kValues, shared.values, shared.value_pipeline);
   } else {
     cutlass::arch::warpgroup_reg_alloc<T::kConsumerRegisters>();
     if (consumer < consumers) Consume<T>(arguments, tile, consumer, consumers, shared);
@@ -252,8 +257,8 @@ __global__ void __launch_bounds__(T::kThreads, 1)
 }
 
 template <typename T>
-cudaError_t LaunchTuned(const PrefillArguments& arguments, Queue queue) {
-  static_assert(sizeof(HopperShared<T>) <= 227 * 1024);
+cudaError_t LaunchHopperOf(const PrefillArguments& arguments, Queue queue) {
+  static_assert(sizeof(HopperShared<T>) <= kHopperSharedBytes);
   CUtensorMap pool;
   const cudaError_t error = MapPool(arguments, pool);
   if (error != cudaSuccess) return error;
@@ -265,7 +270,7 @@ template <DType Type>
 cudaError_t LaunchHopperPrefill(const PrefillArguments& arguments, Queue queue) {
   using Element = std::conditional_t<Type == DType::kFp16, __half, __nv_bfloat16>;
   return WithDim(arguments,
-                 [&]<int Dim> { return LaunchTuned<Traits<Element, Dim>>(arguments, queue); });
+                 [&]<int Dim> { return LaunchHopperOf<Traits<Element, Dim>>(arguments, queue); });
 }
 
 }  // namespace rondo::cuda::attention

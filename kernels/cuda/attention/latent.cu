@@ -1,5 +1,6 @@
-// Latent attention: all heads of a token attend to the same keys, whose first channels are also the
-// values. So one token's heads fill the rows of an MMA, and a key is read once for both products.
+// Multi-head latent attention (MLA): all heads of a token attend to the same keys, whose first
+// channels are also the values. So one token's heads fill the rows of an MMA, and a key is read
+// once for both products.
 //
 // Work. A block takes 32 heads of one row, and 32 keys a step. Each 16 heads have four warps. These
 // first score half of the keys on half of the channels each, from queries in registers. They add
@@ -21,21 +22,21 @@ namespace {
 constexpr int kBlockHeads = 32;
 constexpr int kStepKeys = 32;
 constexpr int kLatentThreads = 256;
-constexpr int kScoredChannels = kMaxLatentKeyDim / 2;  // By a warp.
+constexpr int kScoredChannels = kMaxLatentKeyDim / 2;  // In each warp.
 constexpr int kSummedChannels = kMaxLatentDim / 4;
 static_assert(kPageTokens % kStepKeys == 0);
 
 // A split's part is half as large as 128 keys, so shorter ones would cost more than they gain.
-constexpr int kLeastSplitKeys = 256;
-constexpr int kMostSplits = 64;
-constexpr int64_t kMostLatentWorkspaceBytes = 256 << 20;
+constexpr int kMinSplitKeys = 256;
+constexpr int kMaxSplits = 64;
+constexpr int64_t kMaxLatentWorkspaceBytes = 256 << 20;
 
 constexpr int SplitKeys(int keys) {
-  return std::max(int{kLeastSplitKeys}, RoundUp(CeilDiv(keys, kMostSplits), kStepKeys));
+  return std::max(int{kMinSplitKeys}, RoundUp(CeilDiv(keys, kMaxSplits), kStepKeys));
 }
 
 constexpr int64_t PartBytesPerRow(const AttentionSpec& spec) {
-  return int64_t{sizeof(float)} * spec.query_heads * kMostSplits * PartFloats(spec.latent_dim);
+  return int64_t{sizeof(float)} * spec.query_heads * kMaxSplits * PartFloats(spec.latent_dim);
 }
 
 struct LatentArguments {
@@ -52,7 +53,7 @@ struct LatentArguments {
   }
 
   __device__ float* PartOf(int row, int head, int split) const {
-    const int64_t index = (int64_t{row} * layer.spec.query_heads + head) * kMostSplits + split;
+    const int64_t index = (int64_t{row} * layer.spec.query_heads + head) * kMaxSplits + split;
     return parts + index * PartFloats(layer.spec.latent_dim);
   }
 
@@ -104,7 +105,7 @@ class LatentWarp {
     }
   }
 
-  // By all warps of the block.
+  // Attends to keys `begin` to `end` - 1. All warps of the block must call it.
   __device__ __forceinline__ void Attend(int split, int begin, int end) {
     Softmax softmax(spec_.scale);
     Accumulator<kSummedChannels> sums;
@@ -233,7 +234,7 @@ class LatentWarp {
   LatentShared<Element>& shared_;
   const int row_;
   const TokenPlace place_;
-  const int group_ = threadIdx.x / 128;  // Of 16 heads.
+  const int group_ = threadIdx.x / 128;  // Which 16 of the block's heads.
   const int quarter_ = threadIdx.x / 32 % 4;
   Operand<kScoredChannels> queries_;
 };
@@ -358,7 +359,7 @@ cudaError_t LaunchOnTensorCores(const LatentArguments& all, const AttentionBatch
     some.parts = decodes ? reinterpret_cast<float*>(batch.workspace.data()) : nullptr;
     const int ways = CeilDiv(2 * batch.gpu.multiprocessors, some.rows.count * head_blocks);
     error = LaunchOnRows(AttendToLatents<Element>, some,
-                         dim3(decodes ? std::min(ways, kMostSplits) : 1, head_blocks),
+                         dim3(decodes ? std::min(ways, kMaxSplits) : 1, head_blocks),
                          kLatentThreads, queue, kSharedBytes);
     if (error != cudaSuccess || !decodes) continue;
     error = LaunchOnRows(MergeLatentSplits<Element>, some, spec.query_heads,
@@ -374,7 +375,7 @@ namespace rondo::cuda {
 
 int64_t LatentAttentionWorkspaceBytes(const AttentionSpec& spec, int decode_rows) {
   return std::min(attention::PartBytesPerRow(spec) * decode_rows,
-                  attention::kMostLatentWorkspaceBytes);
+                  attention::kMaxLatentWorkspaceBytes);
 }
 
 cudaError_t LaunchLatentAttention(const AttentionLayer& layer, const AttentionBatch& batch,

@@ -13,10 +13,10 @@ namespace rondo::cuda {
 namespace attention {
 namespace {
 
-constexpr int64_t kMostWorkspaceBytes = 256 << 20;
+constexpr int64_t kMaxWorkspaceBytes = 256 << 20;
 
 int64_t WorkspaceBytesPerRow(const AttentionSpec& spec, const SplitRule& rule) {
-  return SizeOf(DType::kFp32) * PartFloats(spec.head_dim) * spec.query_heads * rule.most_splits;
+  return SizeOf(DType::kFp32) * PartFloats(spec.head_dim) * spec.query_heads * rule.max_splits;
 }
 
 // Takes as many rows at a time as the workspace has room for.
@@ -114,7 +114,7 @@ int64_t AttentionWorkspaceBytes(const AttentionSpec& spec, const Gpu& gpu, int d
   const int64_t row_bytes =
       attention::WorkspaceBytesPerRow(spec, attention::SplitRule::For(spec, gpu));
   return std::min(row_bytes * std::min(decode_rows, attention::DecodeArguments::kMaxRows),
-                  attention::kMostWorkspaceBytes);
+                  attention::kMaxWorkspaceBytes);
 }
 
 cudaError_t LaunchAttention(const AttentionLayer& layer, const AttentionBatch& batch, Queue queue) {

@@ -35,15 +35,17 @@ struct AttentionLayer {
   int num_frequencies;
   float rotary_scale;
 
-  int64_t page_offset;  // Of the layer's keys in a page, in bytes.
+  int64_t page_offset;  // Where the layer's keys start in a page, in bytes.
 };
 
-// A kernel reads keys from the last multiple of this at or before the first that a token sees.
+// A kernel may read keys and values before a sliding window, back to the last multiple of this. The
+// page table must reach that far, and those values must be finite, since they are multiplied by
+// zero.
 inline constexpr int kKeyAlignment = 256;
 
 // Where a row's token lies in its session. The default is a row of padding, which is left alone.
 struct alignas(16) TokenPlace {
-  const Page* pages = nullptr;  // The session's. Only those that the token reads must be there.
+  const Page* pages = nullptr;  // Its page table. Only the entries that it reads must exist.
   int32_t position = 0;
 };
 
@@ -64,8 +66,9 @@ struct AttentionBatch {
   int decode_rows;
   std::span<const PrefillRun> prefills;  // In host memory, and read only during the call.
   std::span<std::byte> workspace;        // Aligned to 16 bytes. Layers may share it.
-  // For a graph of one prefill that has all the rows but for padding: how many tokens it has. Its
-  // PrefillRun then only sizes the grids, and the kernels take its place from `places`.
+  // Set in a CUDA graph of a single prefill, which is followed only by padding. It points to that
+  // prefill's length. The PrefillRun then only sizes the grids, and the kernels read the page table
+  // and the position from places[0].
   const int32_t* lone_prefill_tokens = nullptr;
   int forced_splits = 0;  // For benchmarks: decode cuts a context into at most this many.
 };

@@ -12,9 +12,9 @@ namespace rondo::cuda::attention {
 namespace {
 
 constexpr int kMergeThreads = 64;
-constexpr int kMostMergeWays = 8;
+constexpr int kMaxMergeWays = 8;
 
-// All of the loads are in flight at once.
+// Merges `count` consecutive parts in order. All of their loads are in flight at once.
 __device__ __forceinline__ Part MergeBundle(const float* first, int count, int dim, int channel) {
   if (count == 1) return Part::Load(first, dim, channel);
   Part parts[kBundleSplits];
@@ -28,7 +28,7 @@ __device__ __forceinline__ Part MergeBundle(const float* first, int count, int d
 }
 
 template <typename Element>
-__global__ void __launch_bounds__(kMergeThreads* kMostMergeWays)
+__global__ void __launch_bounds__(kMergeThreads* kMaxMergeWays)
     MergeSplits(const __grid_constant__ DecodeArguments arguments) {
   extern __shared__ Part bundles[][kMergeThreads];
   const AttentionSpec& spec = arguments.layer.spec;
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMergeThreads* kMostMergeWays)
   const bool merged = arguments.Bundles(splits);
   const int ways = min(count, static_cast<int>(blockDim.y));
   const int way = threadIdx.y;
-  // Branching on the count keeps its divisions ahead of the wait.
+  // Branching on `count` makes the compiler do its divisions before the wait, not after.
   if (count == 0) return AwaitPredecessor();
   if (way >= ways) return;
   AwaitPredecessor();
@@ -74,9 +74,9 @@ cudaError_t LaunchMerge(const DecodeArguments& arguments, const Gpu& gpu, Queue 
   const dim3 grid(arguments.rows.count,
                   CeilDiv(spec.query_heads * spec.head_dim, kMergeThreads * Part::kChannels));
   // Threads share an output's bundles only if there are too few outputs to fill the GPU.
-  const int spare_ways = kMostMergeWays * gpu.multiprocessors / (grid.x * grid.y);
-  const int most_bundles = CeilDiv(arguments.rule.most_splits, kBundleSplits);
-  const int ways = std::clamp(std::min(spare_ways, most_bundles), 1, kMostMergeWays);
+  const int spare_ways = kMaxMergeWays * gpu.multiprocessors / (grid.x * grid.y);
+  const int max_bundles = CeilDiv(arguments.rule.max_splits, kBundleSplits);
+  const int ways = std::clamp(std::min(spare_ways, max_bundles), 1, kMaxMergeWays);
   return LaunchKernel(
       arguments.rows.dtype == DType::kBf16 ? MergeSplits<__nv_bfloat16> : MergeSplits<__half>,
       {.grid = grid,

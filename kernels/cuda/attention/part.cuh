@@ -1,4 +1,6 @@
-// Attention over some of a query's keys, in a form that merges with that over the others.
+// A part is a query's attention over some of its keys, not yet normalised: the weighted sum of
+// their values, their largest score, and the sum of their weights. Parts merge as in the online
+// softmax.
 #pragma once
 
 #include <cfloat>
@@ -58,7 +60,8 @@ class Output {
     const float sums[] = {part.out.x, part.out.y, part.out.z, part.out.w};
     const float inverse_sum = 1 / part.sum;
     Word loaded = gates_;
-    asm volatile("" : "+r"(loaded.x), "+r"(loaded.y));  // Or unpacking would stall on the load.
+    // Otherwise the compiler unpacks the gates right after their load, and stalls there.
+    asm volatile("" : "+r"(loaded.x), "+r"(loaded.y));
     const auto* gates = reinterpret_cast<const Element*>(&loaded);
     Word word;
 #pragma unroll

@@ -71,7 +71,7 @@ class WarpRows {
     CommitCopies();
   }
 
-  // Takes the place of the queries, which must no longer be needed.
+  // The gates overwrite the queries in the buffer, which must no longer be needed.
   template <typename Buffer>
   __device__ __forceinline__ void CopyGates(Buffer& buffer) const {
     if (arguments_.layer.gate != kNoColumn) Copy(arguments_.layer.gate, buffer);

@@ -1,3 +1,5 @@
+// Copies a sliding window's keys and values between a slot's ring and fp32 (kernels/window_ring.h).
+//
 // Work. A block takes one token, and its warps take the heads in turn. The copy to or from the host
 // that goes with it takes far longer.
 #include "kernels/cuda/attention/ring.h"

@@ -17,7 +17,7 @@ __device__ __forceinline__ void Mask(Accumulator<Keys>& scores, int first_key,
   const unsigned reach = window == 0 ? 1U << 31 : window;
 #pragma unroll
   for (int i = 0; i < scores.kValues; ++i) {
-    // A key in the future wraps around to a great age.
+    // For a key after the query, the unsigned age wraps around to a huge one.
     const unsigned age = positions[HalfOf(i)] - first_key - ColumnOf(0) - ColumnInFirstLane(i);
     if (age >= reach) scores.values[i] = -INFINITY;
   }
@@ -62,12 +62,13 @@ class Softmax {
     for (int i = 0; i < out.kValues; ++i) out.values[i] *= decay_[HalfOf(i)];
   }
 
-  // Zero, which a compiler cannot know until the last weight has been computed.
+  // Returns zero. An instruction that uses it cannot be scheduled before the last weight has been
+  // computed.
   __device__ unsigned LateZero() const { return sum_[0] + sum_[1] < 0; }
 
   __device__ float Max(int half) const { return max_[half]; }
 
-  // Of a whole row. All lanes must call it.
+  // The sum of a whole row's weights. All lanes must call it.
   __device__ float Sum(int half) const {
     const float pair = sum_[half] + __shfl_xor_sync(~0U, sum_[half], 1);
     return pair + __shfl_xor_sync(~0U, pair, 2);
@@ -76,7 +77,7 @@ class Softmax {
  private:
   float scale_;
   float max_[2] = {kNoScore, kNoScore};
-  float sum_[2] = {};  // Of the lane's own columns.
+  float sum_[2] = {};  // Over the lane's own columns.
   float decay_[2] = {};
 };
 

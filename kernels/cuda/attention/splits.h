@@ -1,5 +1,5 @@
-// How decode cuts a token's context into splits, which blocks attend to apart. The cuts follow from
-// the token's position, the layer and the GPU alone, so no batch changes a bit.
+// How decode cuts a token's context into splits, which different blocks attend to (split-KV). The
+// cuts follow from the token's position, the layer and the GPU alone, so no batch changes a bit.
 #pragma once
 
 #include <algorithm>
@@ -43,15 +43,16 @@ struct Splits {
   int count;
 };
 
-// Three quarters of the multiprocessors all but exhaust the memory's bandwidth. So a short context
-// is cut as finely as that takes, and no further, since each split adds to the merge. Once splits
-// have kCheapSteps their merge hardly counts, and they multiply until every multiprocessor has one.
+// Three quarters of the multiprocessors nearly saturate the memory's bandwidth. So a short context
+// is cut into at most `enough_splits`, which occupy that many, since each split adds to the merge.
+// Once a split is kCheapSteps long its merge hardly counts, so longer contexts get more splits, up
+// to `max_splits`, which occupy every multiprocessor.
 struct SplitRule {
   static constexpr int kCheapSteps = 4;
 
   static constexpr SplitRule For(const AttentionSpec& spec, const Gpu& gpu) {
     const int most = std::max(1, gpu.multiprocessors / HeadTiles(spec));
-    return {.enough_splits = CeilDiv(3 * most, 4), .most_splits = most};
+    return {.enough_splits = CeilDiv(3 * most, 4), .max_splits = most};
   }
 
   constexpr Splits At(const AttentionSpec& spec, int position) const {
@@ -59,12 +60,12 @@ struct SplitRule {
     const int begin = FirstVisibleKey(spec, position) / step * step;
     const int steps = CeilDiv(position + 1 - begin, step);
     const int split_steps = std::max(std::min(CeilDiv(steps, enough_splits), int{kCheapSteps}),
-                                     CeilDiv(steps, most_splits));
+                                     CeilDiv(steps, max_splits));
     return {.begin = begin, .keys = split_steps * step, .count = CeilDiv(steps, split_steps)};
   }
 
   int enough_splits;
-  int most_splits;
+  int max_splits;
 };
 
 }  // namespace rondo::cuda::attention

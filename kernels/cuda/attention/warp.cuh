@@ -9,8 +9,6 @@
 
 namespace rondo::cuda::attention {
 
-inline constexpr int kPortableSharedBytes = 99 * 1024;  // What a block may have on sm_86.
-
 // Queries, keys or values in shared memory. The padding spreads a column over the banks.
 template <typename Element, int Rows, int Dim>
 struct alignas(16) PaddedTile {

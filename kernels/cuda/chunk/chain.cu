@@ -1,5 +1,5 @@
-// Joins the spans of a split segment. A span takes a state S to S M + E, so from the summaries of
-// all spans but the last this finds the state at which each one starts, in fp32.
+// Joins the spans of a split segment (split.h). A span takes a state S to S M + E, so from the
+// summaries of all spans but the last this finds the state at which each one starts, in fp32.
 //
 // Work. Rows of S are independent: a block takes a few through all the spans. A thread takes one
 // column and a quarter of the sum, and loads the next span's M while it works on this one's.
@@ -15,8 +15,8 @@ constexpr int kRowsOfThread = kRows / kParts;
 
 // What a thread needs of one summary.
 struct SummaryPart {
-  float transition[kPartSize];    // Of M.
-  float response[kRowsOfThread];  // Of E.
+  float transition[kPartSize];    // From M.
+  float response[kRowsOfThread];  // From E.
 };
 
 __global__ void __launch_bounds__(kMaxKeyDim* kParts) Chain(const Batch batch, const Split split) {

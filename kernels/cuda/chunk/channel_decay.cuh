@@ -3,7 +3,7 @@
 //
 // The factor exp(G_i - G_j) differs by channel, so it has to be shared out between row i and column
 // j before the product. exp(G_i) and exp(-G_j) would overflow. Instead, halve the chunk again and
-// again: tokens j < i are first parted by exactly one boundary, and the decays from j to that
+// again: tokens j < i are first separated by exactly one boundary, and the decays from j to that
 // boundary and from there to i are both at most 1. Each level of halving is then an ordinary
 // product, and its factors are plain products of the tokens' decays, with no sum to cancel.
 //
@@ -35,7 +35,7 @@ __device__ __forceinline__ Fragment Scaled(const Fragment& x, Factor factor) {
   return MakeFragment([&](int p) { return Unpack(x.pairs[p]) * factor(p); });
 }
 
-// What Scaled rounds away.
+// The rounding error of Scaled.
 template <typename Factor>
 __device__ __forceinline__ Fragment ScaledRemainder(const Fragment& x, Factor factor) {
   return MakeFragment([&](int p) { return Remainder(Unpack(x.pairs[p]) * factor(p)); });
@@ -62,7 +62,7 @@ struct DiagonalBlock {
   Square within_eight[3][2];  // By level, and by half of the block.
   Square across_eights;
 
-  // Pair p of the block, from the level at which its tokens part.
+  // Pair p of the block. Each entry comes from the level of halving that separates its two tokens.
   __device__ __forceinline__ float2 Pair(int p, float2 Square::* matrix) const {
     if (p == 1) return across_eights.*matrix;
     if (p == 2) return {};

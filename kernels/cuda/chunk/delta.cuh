@@ -51,7 +51,7 @@ template <typename T>
 __device__ __forceinline__ void StoreMatrices(const Accumulator& inverse, const Accumulator& scores,
                                               bool repeats, Stage<T>& stage) {
   repeats = SyncWarpgroupOr(repeats);
-  // Each kind of kernel stores this where it has a register to spare.
+  // `keys_repeat` is stored here or below, wherever the kernel has a register to spare.
   if (!T::kOutputs && Thread() == 0) stage.keys_repeat = repeats;
   StoreInverse(inverse, stage.inverse.terms);
   if constexpr (T::kOutputs) {

@@ -9,8 +9,8 @@
 
 namespace rondo::cuda::chunk {
 
-// With one decay a head, preparation leaves the queries and keys as they are, so they are skipped
-// here, and the scan reads them from the records.
+// A prepared chunk in the workspace. If each head has a single decay, preparation leaves the
+// queries and keys as they are, so they are skipped here, and the scan reads them from the records.
 template <typename T>
 struct alignas(128) Handover {
   static constexpr int kSkipped = T::kChannelDecay ? 0 : (T::kOutputs ? 2 : 1) * sizeof(Panel[2]);
@@ -47,7 +47,7 @@ __device__ __forceinline__ void ClearHandovers(const Task& task) {
 
 // What kPrepareOnly runs in place of the scan: one thread for each stage copies it out.
 template <typename T>
-__device__ __forceinline__ void HandOver(const Task& task, Shared<T>& shared) {
+__device__ __forceinline__ void SendHandovers(const Task& task, Shared<T>& shared) {
   constexpr int kStages = Shared<T>::kStages;
   if (Warp() >= kStages || Lane() != 0) return;
   Stage<T>& stage = shared.stages[Warp()];

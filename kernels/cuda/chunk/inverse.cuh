@@ -48,15 +48,16 @@ __device__ __forceinline__ void InvertDiagonalSquares(InverseScratch& scratch, i
   for (int i = 0; i < 8; i += 2) square[i + is_second][column] = is_second ? x[i + 1] : x[i];
 }
 
-// Sixteen rows of 8 columns gain a * b^T, for a square b. The instruction wants a thread's two
-// columns four own_accumulator, not side by side, but the order of the sum is free.
+// sum += a * b^T, where sum and a are 16 x 8, and b is a square. The instruction wants a thread's
+// two columns four apart, not side by side, but the order of the sum is free.
 __device__ __forceinline__ void MultiplySquare(float2* sum, const float2* a, uint2 b) {
   cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(
       sum[0].x, sum[0].y, sum[1].x, sum[1].y, RoundToTf32(a[0].x), RoundToTf32(a[1].x),
       RoundToTf32(a[0].y), RoundToTf32(a[1].y), b.x, b.y, sum[0].x, sum[0].y, sum[1].x, sum[1].y);
 }
 
-// Warp `warp`'s rows of X^T. Until its turn comes, each square of `tile` holds its sum so far.
+// Finds warp `warp`'s rows of X^T. Until a square of `tile` is solved, it holds its partial sum of
+// N_im X_m.
 template <bool FewRegisters>
 __device__ __forceinline__ void Substitute(int warp, Accumulator& tile, InverseScratch& scratch) {
   const unsigned lane = NoHoist(Lane());

@@ -1,8 +1,9 @@
-// The fused chunk scan for Hopper: raw inputs to outputs and final state in one kernel.
+// The chunk scan, which is the chunkwise-parallel prefill of the linear attention families on
+// Hopper. One kernel takes raw inputs to outputs and the final state.
 //
-// Legend, for one chunk of 64 tokens. Q, K: 64 x key_dim. V, U, O: 64 x value_dim. S: the state.
-// G: the running sum of log-decays from the chunk's start; G_C: its last value. With ~ for a
-// product under the decay exp(G_i - G_j) that keeps only j <= i,
+// Legend, for one chunk of 64 tokens. Q, K: 64 x key_dim. V, U, O: 64 x value_dim. S: the state,
+// value_dim x key_dim. G: the running sum of log-decays from the chunk's start; G_C: its last
+// value. With ~ for a product under the decay exp(G_i - G_j) that keeps only j <= i,
 //
 //   P = Q ~ K^T
 //   T = (I + diag(beta) (K ~ K^T below the diagonal))^-1 diag(beta)
@@ -13,14 +14,14 @@
 // rwkv7.cuh and trapezoid.cuh say how `rwkv7` and `mamba3` differ. repeats.cuh says what changes in
 // a chunk whose keys repeat.
 //
-// Work. A block takes one or two bands of 64 rows of S through a whole segment. Its warpgroups form
-// a pipeline over a ring of stages: one loads and stores (load.cuh), one or two find P and T
-// (prepare.cuh), and one for each band computes U, O and S (scan.cuh). Rows of S are independent,
-// so the number of bands in a block changes no bit.
+// Work. A block takes one or two bands of 64 rows of S through a whole segment. Its warpgroups are
+// specialised, and form a pipeline over a ring of stages (stage.cuh): one loads and stores
+// (load.cuh), one or two find P and T (prepare.cuh), and one for each band computes U, O and S
+// (scan.cuh). Rows of S are independent, so the number of bands in a block changes no bit.
 //
 // Precision. Products take bf16 and accumulate in fp32; S itself is never rounded, only its copy as
-// an operand. T and the decayed keys of `kda` are sums of two terms. No exponent is ever positive,
-// but in `rwkv7`.
+// an operand. T and the decayed keys of `kda` are sums of two terms. Except in `rwkv7`, no exponent
+// is ever positive.
 #pragma once
 
 #include <algorithm>
@@ -38,7 +39,7 @@
 namespace rondo::cuda::chunk {
 
 template <typename T>
-inline constexpr int kThreads = (1 + T::kPreparers + T::kBands) * kWarpgroup;
+inline constexpr int kThreads = (1 + T::kPreparers + T::kBands) * kWarpgroupThreads;
 
 // Registers for each thread, by its warpgroup's role.
 struct Registers {
@@ -51,8 +52,8 @@ template <typename T>
 constexpr Registers RegistersOf() {
   if (T::kFewRegisters) return {.load = 32, .prepare = 64, .scan = 160};
   if (T::kPreparers == 2 && T::kErases) return {.load = 24, .prepare = 160, .scan = 168};
-  if (T::kPreparers == 2 && T::kTrapezoid) return {.load = 32, .prepare = 144, .scan = 192};
-  if (T::kPreparers == 2 && !T::kChannelDecay) return {.load = 32, .prepare = 136, .scan = 208};
+  if (T::kPreparers == 2 && T::kFamily == Family::kGdn)
+    return {.load = 32, .prepare = 136, .scan = 208};
   if (T::kPreparers == 2) return {.load = 32, .prepare = 144, .scan = 192};
   if (T::kBands == 2 && !T::kOutputs) return {.load = 40, .prepare = 136, .scan = 168};
   if (T::kBands == 1) return {.load = 56, .prepare = 216, .scan = 232};
@@ -61,13 +62,13 @@ constexpr Registers RegistersOf() {
   return {.load = 40, .prepare = 104, .scan = 184};
 }
 
-// Trades the warpgroup's equal share of the block's registers for `Count`.
+// Changes the warpgroup's registers for each thread from an equal share to `Count` (setmaxnreg).
 template <typename T, int Count>
 __device__ __forceinline__ void SetRegisters() {
   constexpr int kShare = 65536 / kThreads<T> / 8 * 8;
   constexpr Registers kAll = RegistersOf<T>();
   static_assert(kAll.load + T::kPreparers * kAll.prepare + T::kBands * kAll.scan <=
-                kShare * kThreads<T> / kWarpgroup);
+                kShare * kThreads<T> / kWarpgroupThreads);
   if constexpr (Count < kShare) {
     cutlass::arch::warpgroup_reg_dealloc<Count>();
   } else {
@@ -75,7 +76,7 @@ __device__ __forceinline__ void SetRegisters() {
   }
 }
 
-// Whether the launch runs beside the one ahead of it. See ChunkScan.
+// Whether the launch runs concurrently with the previous one. See ChunkScan.
 template <typename T>
 constexpr bool IsSecondLaunch(const Arguments& arguments) {
   return !T::kPrepares || (T::kFamily == Family::kSsd && arguments.first_band > 0);
@@ -87,9 +88,11 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(memory);
   const Batch& batch = arguments.batch;
-  // kScanOnly runs beside kPrepareOnly, and single heads beside the pairs of heads that they
-  // follow. The second launch of such a couple must not wait at its start, as that would wait for
-  // the first to end. So the first lets it start only after waiting for the kernels ahead of both.
+  // Two kinds of launch run concurrently with the launch before them: kScanOnly with kPrepareOnly,
+  // and the single heads of LaunchPairsOfHeads with its pairs. The second launch cannot call
+  // AwaitResults at its start, as that would wait for the first to end. So the first waits for the
+  // earlier kernels on behalf of both, and only then lets the second start. The second waits at its
+  // end instead, so that later kernels see the results of both.
   constexpr bool kIsFirst = !T::kScans || T::kHeads > 1;
   const bool is_second = IsSecondLaunch<T>(arguments);
   if (!kIsFirst) AdmitSuccessor();
@@ -97,20 +100,20 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   if (threadIdx.x < Shared<T>::kStages) {
     StageSync& sync = shared.syncs[threadIdx.x];
     sync.loaded.init(32);
-    sync.prepared.init(T::kLoadersNormalize ? 2 * kWarpgroup : kWarpgroup);
-    sync.consumed.init(T::kScans ? T::kBands * kWarpgroup : 1);
+    sync.prepared.init(T::kLoadersNormalize ? 2 * kWarpgroupThreads : kWarpgroupThreads);
+    sync.consumed.init(T::kScans ? T::kBands * kWarpgroupThreads : 1);
     FenceAsync();
   }
-  if (threadIdx.x == 2 * kWarpgroup) PrefetchMaps<T>(arguments.maps);
-  if (threadIdx.x == kWarpgroup) {
+  if (threadIdx.x == 2 * kWarpgroupThreads) PrefetchMaps<T>(arguments.maps);
+  if (threadIdx.x == kWarpgroupThreads) {
     shared.task = FindTask<T>(arguments, blockIdx.x);
-    shared.stagger.init(kWarpgroup);
+    shared.stagger.init(kWarpgroupThreads);
     if (T::kBands == 1 && T::kScans && shared.task.initial != nullptr) {
       PrefetchBand<T>(batch.op, shared.task.initial);
     }
     PrefetchParameters<T>(batch.op, shared.task.head);
   }
-  if (kPrefetchesNextWave<T> && threadIdx.x == 3 * kWarpgroup) {
+  if (kPrefetchesNextWave<T> && threadIdx.x == 3 * kWarpgroupThreads) {
     const unsigned next_wave = blockIdx.x + batch.gpu.multiprocessors;
     shared.next_wave = next_wave < gridDim.x ? FindTask<T>(arguments, next_wave) : Task{};
   }
@@ -120,7 +123,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   if constexpr (!T::kScans) ClearHandovers<T>(task);
   if (kIsFirst) AdmitSuccessor();
 
-  const int role = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
+  const int role = __shfl_sync(~0U, threadIdx.x / kWarpgroupThreads, 0);
   if (role == 0) {
     SetRegisters<T, RegistersOf<T>().load>();
     Load(arguments, task, shared);
@@ -134,7 +137,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
       if (T::kSlowToPrepare && task.tokens > 0) shared.syncs[0].loaded.wait(0);
       Scanner<T>(batch, task, T::kBands == 1 ? 0 : role - 1 - T::kPreparers).Run(shared);
     } else {
-      HandOver(task, shared);
+      SendHandovers(task, shared);
     }
   }
   if (is_second) AwaitResults();
@@ -143,7 +146,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
 template <typename T>
 cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T>);
-  static_assert(kBytes <= kMostSharedBytes);
+  static_assert(kBytes <= kHopperSharedBytes);
   const cudaError_t error =
       cudaFuncSetAttribute(ChunkScan<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (error != cudaSuccess) return error;
@@ -156,9 +159,9 @@ cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t strea
                       arguments);
 }
 
-// With an inverse to find, a chunk takes longer to prepare than to scan, but chunks can be prepared
-// in any order. So when the bands leave enough multiprocessors idle, those do the preparing.
-// Returns nothing if that would not pay.
+// If it needs a matrix inverse, a chunk takes longer to prepare than to scan, but chunks can be
+// prepared in any order. So when the bands leave enough multiprocessors idle, those do the
+// preparing. Returns nothing if that would not pay.
 template <typename L>
 std::optional<cudaError_t> LaunchPreparingAhead(Arguments arguments, cudaStream_t stream) {
   using Preparing = Traits<L, Pass::kPrepareOnly, 1>;
@@ -183,8 +186,9 @@ std::optional<cudaError_t> LaunchPreparingAhead(Arguments arguments, cudaStream_
   return error;
 }
 
-// For heads of one band. A block with a pair of them is a little quicker than two blocks, but only
-// if the GPU is full. So the last wave has single heads if it has room for them.
+// Launches `ssd` heads that have one band each. A block with a pair of them is a little quicker
+// than two blocks, but only if the GPU is full. So the last wave has single heads if it has room
+// for them.
 template <typename L>
 cudaError_t LaunchPairsOfHeads(Arguments arguments, int64_t heads, cudaStream_t stream) {
   const int wave = arguments.batch.gpu.multiprocessors;
@@ -198,7 +202,7 @@ cudaError_t LaunchPairsOfHeads(Arguments arguments, int64_t heads, cudaStream_t 
   return Launch<Traits<L, Pass::kScan, 1>>(arguments, singles, stream);
 }
 
-// In blocks of one band or two, whichever is quicker.
+// Launches blocks of one band or of two, whichever is quicker.
 template <typename L, Pass Kind>
 cudaError_t LaunchBands(const Arguments& arguments, int64_t bands, cudaStream_t stream) {
   const Batch& batch = arguments.batch;

@@ -81,7 +81,8 @@ cudaError_t LaunchPass(const chunk::Arguments& arguments, Pass pass, cudaStream_
 }  // namespace
 
 bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu) {
-  // A head's carry may be rewritten in place, so one block must take the whole head.
+  // A head's carry (trapezoid.cuh) may be rewritten in place, so one block must take the whole
+  // head.
   if (IsTrapezoidal(spec.family) && spec.value_dim != kBandRows) return false;
   return gpu.compute_capability == 90 && IsLinearAttention(spec.family) &&
          spec.dtype != DType::kFp32 && spec.key_dim <= chunk::MaxKeyDimOf(spec.family) &&

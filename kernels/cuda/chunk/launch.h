@@ -23,14 +23,14 @@ constexpr bool PadsKeys(const OperatorSpec& spec) {
   return HasLowRankUpdate(spec.family) || spec.key_dim < kMaxKeyDim;
 }
 
-// What a kernel knows of its layer at compile time. See trapezoid.cuh for `Rank`.
+// What a kernel knows about its layer at compile time. See trapezoid.cuh for `Rank`.
 template <Family F, bool Padded, int Rank = 1>
 struct Layer {
   static constexpr Family kFamily = F;
   static constexpr bool kDelta = HasDeltaRule(F);
-  static constexpr bool kErases = ErasesAndAdds(F);
-  static constexpr bool kTrapezoid = IsTrapezoidal(F);
-  static constexpr bool kLowRank = HasLowRankUpdate(F);
+  static constexpr bool kErases = ErasesAndAdds(F);      // `rwkv7`.
+  static constexpr bool kTrapezoid = IsTrapezoidal(F);   // `mamba3`.
+  static constexpr bool kLowRank = HasLowRankUpdate(F);  // Either of those.
   static constexpr bool kChannelDecay = HasChannelDecay(F);
   static constexpr bool kPadded = Padded;
   static constexpr int kKeyPanels = MaxKeyDimOf(F) / kBandRows;
@@ -38,7 +38,7 @@ struct Layer {
   static_assert(Padded || !kLowRank);
   static_assert(Rank == 1 || (Rank == kMaxMimoRank && kTrapezoid));
 
-  // Also the pitch of the state.
+  // This is also the pitch of the state's rows.
   static constexpr int KeyDim(const OperatorSpec& spec) {
     return Padded ? spec.key_dim : kMaxKeyDim;
   }
@@ -64,14 +64,15 @@ struct Traits : L {
   static constexpr bool kReadsKeys = kPrepares || !L::kChannelDecay;
   static constexpr int kBands = Bands;
   static constexpr int kHeads = Heads;
-  // Preparation is slower than the scan. Where the registers allow, such a kernel has two preparing
-  // warpgroups, which take alternate chunks.
+  // Whether preparing a chunk takes longer than scanning it. Where the registers allow, such a
+  // kernel has two preparing warpgroups, which take alternate chunks.
   static constexpr bool kSlowToPrepare = kPrepares && (L::kDelta || L::kLowRank);
   static constexpr int kPreparers =
       kSlowToPrepare && (Bands == 1 || (!kOutputs && !L::kChannelDecay)) ? 2 : 1;
   // Preparation is the slowest step of `gdn`, so the loading warps find the queries' norms for it.
   static constexpr bool kLoadersNormalize = L::kFamily == Family::kGdn && kPrepares && kOutputs;
-  static constexpr bool kFewRegisters = kPreparers + Bands == 4;  // 64 for a preparer.
+  // A block of five warpgroups leaves a preparing thread only 64 registers.
+  static constexpr bool kFewRegisters = kPreparers + Bands == 4;
   static_assert(Heads == 1 || (Heads == Bands && L::kFamily == Family::kSsd && kOutputs));
   static_assert(!L::kLowRank || (Bands == 1 && kOutputs));
 };
@@ -85,11 +86,12 @@ constexpr bool PairsBands(const OperatorSpec& spec, const Gpu& gpu, int64_t band
 // See split.h. The workspace holds each span's starting state, and then each span's summary.
 struct Split {
   int spans = 1;
-  int span_tokens;  // Of all but the last.
+  int span_tokens;  // The length of every span but the last.
 };
 
-// A head's summary is E above M. Each row of it is an ordinary row of state: those of E start from
-// zero, and those of M start from the identity and see values of zero.
+// A head's summary is the value_dim rows of E, and then the kMaxKeyDim rows of M. The scan treats
+// each as an ordinary row of state: those of E start from zero, and those of M start from the
+// identity and see values of zero.
 constexpr int SummaryRows(const OperatorSpec& spec) { return spec.value_dim + kMaxKeyDim; }
 
 constexpr float* SpanStart(const Batch& batch, int span) {
@@ -114,7 +116,8 @@ struct ChunkRange {
 struct Maps {
   CUtensorMap records;  // [token, 16-bit element].
   CUtensorMap outputs;  // The same, unless they are fp32.
-  // [token, rank, head, channel], if PadsKeys, for the inputs that go by key channel.
+  // [token, rank, head, channel]. These are set only if PadsKeys, for the inputs that have key_dim
+  // channels.
   CUtensorMap queries;
   CUtensorMap keys;
   CUtensorMap gates;
@@ -126,7 +129,7 @@ struct Arguments {
   Batch batch;
   Split split;
   ChunkRange range;
-  // Positive if this launch takes the bands that the launch ahead of it left, from this one on.
+  // The first band of this launch. It is positive only in the second launch of LaunchPairsOfHeads.
   int first_band = 0;
 };
 
@@ -134,6 +137,7 @@ struct Arguments {
 template <Family F>
 cudaError_t LaunchFamily(const Arguments& arguments, Pass pass, cudaStream_t stream);
 
+// Finds each span's starting state from the summaries: see chain.cu.
 cudaError_t LaunchChain(const Batch& batch, const Split& split, cudaStream_t stream);
 
 }  // namespace rondo::cuda::chunk

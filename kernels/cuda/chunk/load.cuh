@@ -1,6 +1,6 @@
 // The loading warpgroup. Each warp looks after one stage: it stores the last chunk's outputs,
-// starts the TMA copies of the next chunk's tiles, and computes the gates that are one number a
-// token. With `gdn`, all four warps also find the queries' norms of every chunk.
+// starts the TMA copies of the next chunk's tiles, and computes the gates that are a scalar for
+// each token and head. With `gdn`, all four warps also find the queries' norms of every chunk.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -15,11 +15,11 @@
 
 namespace rondo::cuda::chunk {
 
-// A lane's two rows of a chunk.
+// The gates of a lane's two rows of a chunk.
 struct GatePair {
   float2 log_decay;  // Running sums, in base 2.
   float2 beta;
-  float2 lambda;  // Only of `mamba3`, whose `beta` is the step size.
+  float2 lambda;  // Only for `mamba3`, whose `beta` is the step size.
 };
 
 template <typename T>
@@ -241,7 +241,7 @@ __device__ __forceinline__ void PrefetchNextWave(const Arguments& arguments, con
   }
 }
 
-// Every loading warp takes its 16 queries of every chunk.
+// Finds the norms of the warp's 16 queries of a chunk. Every loading warp does so for every chunk.
 template <typename T>
 __device__ __forceinline__ void NormalizeChunk(const OperatorSpec& spec, const Task& task,
                                                int chunk, Shared<T>& shared) {
@@ -249,7 +249,7 @@ __device__ __forceinline__ void NormalizeChunk(const OperatorSpec& spec, const T
   sync.loaded.wait(shared.ParityOf(chunk));
   if (ArrivesClean(spec.dtype, task.tokens - chunk * kTile))
     FindQueryNorms(spec.q_scale, shared.StageOf(chunk));
-  if (!T::kScans) FenceAsync();  // TMA hands them over.
+  if (!T::kScans) FenceAsync();  // A bulk copy will read them: see SendHandovers.
   sync.prepared.arrive();
 }
 
@@ -264,14 +264,16 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
   StageSync& sync = shared.syncs[Warp()];
   const auto drain = [&](int chunk) {
     sync.consumed.wait(shared.ParityOf(chunk));
-    FenceAsync();  // For the scan's accesses too, which spares its serial chain a fence.
+    // This also orders the scan's accesses before TMA's, so the scan needs no fence of its own.
+    FenceAsync();
     StoreStagedOutput(arguments, task, chunk, stage);
   };
   for (int chunk = Warp();; chunk += kStages) {
     const bool is_done = !has_stage || chunk * kTile >= task.tokens;
     if constexpr (T::kLoadersNormalize) {
-      // Before a warp waits for its stage to empty, it finds its norms up to the chunk after the
-      // one in that stage. So preparation and the scan never wait for a warp that waits for them.
+      // Preparation and the scan need this warp's norms, and this warp is about to wait for the
+      // scan to free its stage. So it first finds its norms for every chunk up to the one after the
+      // chunk in that stage, which rules out a deadlock.
       const auto end_before = [](int chunk) { return chunk < kStages ? 0 : chunk - kStages + 2; };
       const int end = is_done ? CeilDiv(task.tokens, kTile) : end_before(chunk);
       for (int i = end_before(chunk - kStages); i < end; ++i)
@@ -279,7 +281,8 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     }
     if (is_done) break;
     if (!T::kPrepares && ElectLane()) AwaitHandover<T>(task, chunk);
-    // The first chunk's copies get a head start. Later, the gates need not wait for the stage.
+    // The first chunk's copies start before its gates are computed. For later chunks the gates come
+    // first, since they do not need the stage to be free.
     if (chunk == 0 && ElectLane()) StartCopies(arguments, task, chunk, stage, sync);
     GatePair gates[T::kHeads];
     if constexpr (kComputesGates) {
@@ -289,8 +292,8 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       }
     }
     if (chunk >= kStages) {
-      // With few stages, or no preparation, the next warpgroup waits for these copies. From
-      // the L2 cache they are quicker.
+      // With few stages, or no preparation, the next warpgroup ends up waiting for these copies. So
+      // the tiles are prefetched to the L2 cache while the stage is still in use.
       if ((kStages == 2 || T::kErases || !T::kPrepares) && ElectLane())
         PrefetchTiles(arguments, task, chunk, stage);
       drain(chunk - kStages);

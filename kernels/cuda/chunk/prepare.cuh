@@ -18,7 +18,7 @@ __device__ __forceinline__ void CleanInputs(const OperatorSpec& spec, int tokens
   if (ArrivesClean(spec.dtype, tokens)) return;
   const auto clean = [&]<int N>(Panel(&panels)[N]) {
 #pragma unroll 2
-    for (int i = NoHoist(Thread()); i < N * kTile * 8; i += kWarpgroup) {
+    for (int i = NoHoist(Thread()); i < N * kTile * 8; i += kWarpgroupThreads) {
       uint4& piece = reinterpret_cast<uint4*>(panels)[i];
       if (i / 8 % kTile >= tokens) {
         piece = {};
@@ -34,8 +34,8 @@ __device__ __forceinline__ void CleanInputs(const OperatorSpec& spec, int tokens
   if (T::kScans) clean(stage.values);
   FenceAsync();
   SyncWarpgroup();
-  if constexpr (T::kLoadersNormalize)
-    FindQueryNorms(spec.q_scale, stage);  // The loaders skip such a chunk.
+  // The loading warps find the norms only for chunks that arrive clean.
+  if constexpr (T::kLoadersNormalize) FindQueryNorms(spec.q_scale, stage);
 }
 
 template <typename T>
@@ -49,7 +49,7 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
   } else if constexpr (T::kPrepares && T::kErases) {
     LoadRwkv7Parameters(op, task.head, scratch);
   } else if constexpr (T::kPrepares && T::kChannelDecay) {
-    static_assert(kMaxKeyDim == kWarpgroup);
+    static_assert(kMaxKeyDim == kWarpgroupThreads);
     const int channel = min(Thread(), T::KeyDim(op.spec) - 1);  // Any bias will do for padding.
     const GateParameters gate =
         LoadGateParameters(op, task.head, task.head * T::KeyDim(op.spec) + channel);
@@ -57,11 +57,12 @@ __device__ __forceinline__ void Prepare(const OperatorView& op, const Task& task
     scratch.biases[Thread()] = gate.bias * kLog2E;
     SyncWarpgroup();
   }
-  // A reference is read again from shared memory, which saves a register.
+  // With few registers this is a reference, so that each use reads it again from shared memory.
   std::conditional_t<T::kFewRegisters, const int&, const int> tokens = task.tokens;
   for (int chunk = preparer; chunk * kTile < tokens; chunk += T::kPreparers) {
     Stage<T>& stage = shared.StageOf(chunk);
-    // Two preparers in step would compete for the same units, and then both wait.
+    // Two preparers in lockstep would compete for the same execution units, and then both be idle.
+    // So each starts a chunk only once the other is part of the way through the previous one.
     if (T::kPreparers > 1 && chunk > 0) shared.stagger.wait((chunk - 1) % 2);
     shared.SyncOf(chunk).loaded.wait(shared.ParityOf(chunk));
     CleanInputs(op.spec, tokens - chunk * kTile, stage);

@@ -7,7 +7,7 @@
 // - The outputs come from (P T) W, where W = V - (K exp G) S^T. The cancellation happens
 //   within P T, whose factors are each a sum of two bf16 terms.
 // - U reaches the state as two terms.
-// - With a decay for each channel, so do the factors of P (channel_decay.cuh).
+// - With a decay for each channel, the factors of P have two terms too (channel_decay.cuh).
 //
 // The choice depends only on the chunk's own inputs.
 #pragma once
@@ -19,11 +19,10 @@ namespace rondo::cuda::chunk {
 // A token's count of repeats is its beta times the sum of the squared cosines between its key and
 // the others. Without the steps above, the relative error is about 0.003 times the count's square
 // root.
-inline constexpr float kMostRepeats = 4;
+inline constexpr float kMaxRepeats = 4;
 
-// Whether either of a thread's tokens exceeds kMostRepeats. `weighted` is from WeighGram, with or
-// without the decay. The other keys are taken to be about as
-// long as the token's.
+// Whether either of a thread's tokens exceeds kMaxRepeats. `weighted` is from WeighGram, with or
+// without the decay. The other keys are assumed to be about as long as the token's.
 __device__ __forceinline__ bool HasRepeats(const Accumulator& weighted, const RowValues& beta) {
   RowValues squares = {};
 #pragma unroll
@@ -33,7 +32,7 @@ __device__ __forceinline__ bool HasRepeats(const Accumulator& weighted, const Ro
   }
   // A row's squares sum to beta^2 times its squared cosines, one of which is the token's own.
   const auto exceeds = [&](int half) {
-    return SumOverRow(squares[half]) > beta[half] * (beta[half] + kMostRepeats);
+    return SumOverRow(squares[half]) > beta[half] * (beta[half] + kMaxRepeats);
   };
   const bool first = exceeds(0);
   return exceeds(1) || first;

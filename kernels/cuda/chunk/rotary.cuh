@@ -81,8 +81,9 @@ __device__ __forceinline__ void SumEachOverWarp(float* values) {
   if constexpr (Lanes > 1) SumEachOverWarp<std::max(kHalf, 1), Lanes / 2>(values);
 }
 
-// An angle rotates neighbouring channels. A lane takes one pair of them in each panel. Under strong
-// decay an output is little but its own token's q . k, so that is summed before any rounding.
+// For single-input `mamba3`, in which an angle rotates two neighbouring channels. A lane takes one
+// pair of them in each panel. Under strong decay an output is almost entirely its own token's q .
+// k, so that is summed before any rounding.
 template <typename T>
 class SingleInputRotator {
  public:
@@ -145,8 +146,9 @@ class SingleInputRotator {
   float2 key_biases_[T::kKeyPanels];
 };
 
-// An angle rotates a channel of each half of a key. A lane takes two neighbouring angles. This also
-// spreads the values, which arrive as a row for each token, over the ranks.
+// For multi-input `mamba3`, in which an angle rotates a channel of each half of a key. A lane takes
+// two neighbouring angles. This also spreads the values, which arrive as a row for each token, over
+// the ranks.
 template <typename T>
 class MultiInputRotator {
  public:

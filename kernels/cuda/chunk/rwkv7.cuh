@@ -12,8 +12,9 @@
 //   O = (R exp G) S^T + ((R ~ B^T) T) W + (R ~ E^T) V
 //   S = (S + W^T (T^T (B exp -G)) + V^T (E exp -G)) exp(G_C)
 //
-// The updates T W are never formed, because they cancel when keys repeat (repeats.cuh). Preparation
-// multiplies T into its other neighbours instead, with each factor as a sum of two bf16 terms.
+// The updates T W are never formed, because they cancel when keys repeat (repeats.cuh). Instead,
+// preparation multiplies T into the matrices that would multiply T W, with each factor as a sum of
+// two bf16 terms.
 //
 // The sigmoid gate cannot decay a channel below 2^-57 in a chunk. So each decay is shared out as
 // exp(G_i) exp(-G_j), and the second factor stays in range. Only the `log` gate can make a chunk
@@ -51,7 +52,8 @@ __device__ __forceinline__ Accumulator Lower(Accumulator tile) {
   return tile;
 }
 
-// gate(x) of each input in a panel, and 0 for tokens past the end.
+// Reads a panel of inputs, lets `gate` transform them in place, and clears the rows past the
+// segment's end.
 template <typename GateOf>
 __device__ __forceinline__ Accumulator ReadGates(const OperatorSpec& spec, int tokens, Panel& panel,
                                                  GateOf gate) {
@@ -115,7 +117,7 @@ struct KeyPairs {
 
 struct KeyScales {
   RowValues inverse_norms;
-  RowValues shares;  // c, which bf16 holds exactly.
+  RowValues shares;  // c, rounded so that bf16 holds it exactly.
 };
 
 __device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulator& rates,
@@ -151,11 +153,12 @@ __device__ __forceinline__ KeyScales FindKeyScales(Panel& keys, const Accumulato
   return scales;
 }
 
-// For a steep chunk, whose gates are log-decays.
+// Stores each token's decays, for a steep chunk. Only the `log` gate makes one, so its inputs are
+// log-decays.
 template <typename T>
 __device__ __forceinline__ void StoreDecays(const OperatorSpec& spec, int tokens, Stage<T>& stage) {
 #pragma unroll 1
-  for (int i = NoHoist(Thread()); i < kTile * kTile; i += kWarpgroup) {
+  for (int i = NoHoist(Thread()); i < kTile * kTile; i += kWarpgroupThreads) {
     const int token = i / kTile;
     const float log = UnpackInput(spec, stage.gates[0].BitsAt(token, i % kTile)).x;
     stage.decays[token][i % kTile] = token < tokens ? low_rank::DecayOf(log) : 1;
@@ -209,7 +212,7 @@ __device__ __forceinline__ void DecayInputs(float q_scale, const Accumulator& su
   }
 }
 
-// Finds N and the three other matrices that meet W and V, from the decayed inputs.
+// Finds N and the three other matrices that multiply W and V, from the decayed inputs.
 template <typename T>
 __device__ __forceinline__ void FindMatrices(const RowValues& shares, Stage<T>& stage) {
   const Panel& erasing_keys = stage.rates[0];
@@ -257,7 +260,7 @@ __device__ __forceinline__ void FindMatrices(const RowValues& shares, Stage<T>& 
         stage.value_weights);
 }
 
-// The scan of a steep chunk, whose panels hold no decay.
+// Scans a steep chunk token by token. Its queries and keys have not been decayed.
 template <typename T>
 __device__ __forceinline__ void AdvanceByTokens(Stage<T>& stage, Accumulator& state,
                                                 Accumulator& output) {
@@ -301,7 +304,8 @@ __device__ __forceinline__ void LoadRwkv7Parameters(const OperatorView& op, int 
   SyncWarpgroup();
 }
 
-// Calls `start_next_preparer` early: that measured a tenth quicker than after the heaviest part.
+// Calls `start_next_preparer` early, which measured 10% faster than calling it after the heaviest
+// part.
 template <typename T, typename StartNextPreparer>
 __device__ __forceinline__ void PrepareRwkv7(const OperatorSpec& spec, int tokens, Stage<T>& stage,
                                              Rwkv7Scratch& scratch,

@@ -1,6 +1,7 @@
-// A scanning warpgroup: the serial chain. It holds 64 rows of state in fp32 accumulators from the
-// first chunk to the last. Every product is transposed, with rows of V down and tokens across, so
-// that the state and the updates feed the next product straight from registers.
+// A scanning warpgroup, which does the work that depends on the state, one chunk after another.
+// kernel.cuh has the legend. It holds 64 rows of state in fp32 accumulators from the first chunk to
+// the last. Every product is transposed, with rows of V down and tokens across, so that the state
+// and the updates feed the next product straight from registers.
 //
 // The steps are ordered so that arithmetic runs beside a product, and each vector is loaded before
 // that product starts, as far as the registers allow. See BeginProducts.
@@ -109,7 +110,7 @@ class Scanner {
     return LoadTransposed(stage.values[band_]);
   }
 
-  // With one decay a head: exp(G_C), and each token's decay to the chunk's end.
+  // If the head has a single decay: exp(G_C), and each token's decay to the chunk's end.
   __device__ __forceinline__ float LoadHeadDecay(const Stage<T>& stage) const {
     return T::kChannelDecay ? 1 : stage.chunk_decay[head_];
   }
@@ -154,7 +155,8 @@ class Scanner {
       await_stage();
       carry_.Exchange(tokens_ - chunk * kTile, stage, state_);
     }
-    // Otherwise rounding the state needs nothing from the stage, so it goes ahead of the wait.
+    // Except in `mamba3`, rounding the state needs nothing from the stage, so it comes before the
+    // wait.
     Operand state[T::kKeyPanels];
 #pragma unroll
     for (int i = 0; i < T::kKeyPanels; ++i) state[i] = Round(state_[i]);
@@ -168,7 +170,7 @@ class Scanner {
     }
   }
 
-  // Without the delta rule. `state` is the incoming state as an operand.
+  // Scans a chunk without the delta rule. `state` is the incoming state as an operand.
   __device__ __forceinline__ void AdvanceAdditive(Stage<T>& stage, Operand (&state)[2], float skip,
                                                   Accumulator& output) {
     // Nothing is pending, but ptxas cannot tell that the state is free to be decayed below.
@@ -221,8 +223,8 @@ class Scanner {
     }
   }
 
-  // With the delta rule. `predicted` is S K^T, and `residuals` is W = V - (K exp G) S^T,
-  // transposed.
+  // Scans a chunk with the delta rule. `predicted` is S K^T, and `residuals` is W = V - (K exp G)
+  // S^T, transposed.
   __device__ __forceinline__ void AdvanceDelta(Stage<T>& stage, Operand (&state)[2],
                                                Accumulator& output) {
     const HeadVectors& vectors = stage.heads[0];
@@ -278,7 +280,7 @@ class Scanner {
     FenceSchedule();
     ScaleColumns(output, query_scales);
     if (T::kOutputs) ComputeNow(output);
-    if (kDecaysEarly) update_scales = LoadUpdateScales(stage);  // It had no registers until now.
+    if (kDecaysEarly) update_scales = LoadUpdateScales(stage);  // Registers are free only now.
     if (!kDecaysEarly && !T::kChannelDecay) DecayState(stage, head_decay);
     FenceSchedule();
     WaitProducts(updates);
@@ -310,9 +312,9 @@ class Scanner {
     if (kAppliesNorms) ScaleColumns(output, query_norms);
   }
 
-  // See repeats.cuh. The caller still runs its own products, on zeros: if it branched around those,
-  // ptxas would serialise all wgmma instructions. Each product here is waited for at once, to save
-  // registers.
+  // Updates the outputs and the state of a chunk whose keys repeat (repeats.cuh). The caller still
+  // runs its own products, on zeros: if it branched around those, ptxas would serialise all wgmma
+  // instructions. Each product here is waited for at once, to save registers.
   __device__ __forceinline__ void ApplyRepeatedUpdates(Stage<T>& stage, Operand& residuals,
                                                        Accumulator& updates, Accumulator& output) {
     if constexpr (T::kOutputs) {

@@ -54,9 +54,10 @@ bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu) {
 }
 
 int ShortestSplit(const OperatorSpec& spec) {
-  constexpr int kLeast = 2048;
-  // Unsplit `kda` is prepared ahead, and stays the quicker for longer the more heads it has.
-  return spec.family == Family::kKda ? std::max(kLeast, 512 * BandsOf(spec)) : kLeast;
+  constexpr int kMinTokens = 2048;
+  // Unsplit, `kda` prepares its chunks on idle multiprocessors (LaunchPreparingAhead). The more
+  // heads it has, the longer a segment must be before a split beats that.
+  return spec.family == Family::kKda ? std::max(kMinTokens, 512 * BandsOf(spec)) : kMinTokens;
 }
 
 int MostSpans(const OperatorSpec& spec) {

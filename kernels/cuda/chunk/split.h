@@ -15,13 +15,13 @@ namespace rondo::cuda {
 // `rwkv7` and `mamba3` never do.
 bool SplitsTime(const OperatorSpec& spec, const Gpu& gpu);
 
-// Shorter segments of such a layer are not split.
+// The length of the shortest segment that such a layer splits.
 int ShortestSplit(const OperatorSpec& spec);
 
 // The most spans whose workspace fits.
 int MostSpans(const OperatorSpec& spec);
 
-// The number of spans with the least predicted time, summaries and chain included. It is 1 just
+// The number of spans with the least predicted time, summaries and chain included. It is 1 exactly
 // when the layer does not split or the segment is too short.
 int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens);
 

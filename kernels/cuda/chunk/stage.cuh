@@ -47,12 +47,12 @@ using Optional = std::conditional_t<Present, Type, Nothing>;
 
 // One value head's vectors for a chunk. Tokens past the end have g = 0 and beta = 0.
 struct alignas(16) HeadVectors {
-  float log_decay[kTile];  // G in base 2, with one decay a head.
-  float beta[kTile];       // Of `ssd`: the step size, times q_scale.
+  float log_decay[kTile];  // G in base 2, if the head has a single decay.
+  float beta[kTile];       // For `ssd`: the step size, times q_scale.
   // The decays and norms that the scan applies to the columns of its products.
-  float query_scale[kTile];   // Of S Q^T.
-  float key_scale[kTile];     // Of S K^T.
-  float update_scale[kTile];  // Of U^T in U^T K. Without the delta rule, as SplitScales.
+  float query_scale[kTile];   // Scales S Q^T.
+  float key_scale[kTile];     // Scales S K^T.
+  float update_scale[kTile];  // Scales U^T in U^T K. As SplitScales, without the delta rule.
 };
 
 // A 64 x 64 matrix in squares of 8 x 8.
@@ -76,7 +76,7 @@ struct alignas(16) TrapezoidVectors {
   float last_weight;  // The weight that this token gains from the chunk's first.
 };
 
-// All that the scan of a chunk needs but its values.
+// Everything that the scan needs for a chunk, except V.
 template <typename T>
 struct Prepared {
   // With a decay for each channel, preparation folds the decays into queries, keys and gates.
@@ -86,13 +86,13 @@ struct Prepared {
   Optional<kHasQueries, Panel[T::kHeads]> scores;  // P, or P T if `keys_repeat`.
   [[no_unique_address]] Optional<T::kDelta, Inverse> inverse;
   Optional<T::kChannelDecay, Panel[2]> gates;
-  // What rounding took from the decayed keys. When keys repeat, the delta rule's updates cancel,
-  // and those errors would not.
+  // The rounding errors of the decayed keys. When keys repeat, the delta rule's updates cancel, and
+  // those errors would not.
   Optional<T::kDelta && T::kChannelDecay, Panel[2]> key_remainders;
 
   HeadVectors heads[T::kHeads];
   float chunk_decay[T::kChannelDecay ? kMaxKeyDim : T::kHeads];  // exp(G_C).
-  // Of `gdn`: q_scale / |q|.
+  // For `gdn`: q_scale / |q|.
   alignas(16) Optional<T::kDelta && !T::kChannelDecay, float[kTile]> query_norms;
   bool keys_repeat;  // With the delta rule: see repeats.cuh.
 
@@ -108,7 +108,8 @@ struct Prepared {
   }
 };
 
-// rwkv7.cuh has the legend.
+// The same for `rwkv7`, whose legend is in rwkv7.cuh. Preparation overwrites each input with what
+// the scan needs.
 template <typename T>
   requires(T::kErases)
 struct Prepared<T> {
@@ -134,11 +135,12 @@ struct Prepared<T> {
 
 template <typename T>
 struct Stage : Prepared<T> {
-  Panel values[T::kBands];  // Then the outputs.
+  Panel values[T::kBands];  // V, which the scan overwrites with the outputs.
 };
 
-// A stage's barriers, which it passes in this order. Within the stage they would take a KiB, to
-// keep its panels aligned, and `gdn` and `gla` would have room for one stage fewer.
+// A stage's mbarriers, in the order in which they complete for each chunk. They lie outside Stage,
+// because there the panels' alignment would pad them to a KiB, and `gdn` and `gla` would have room
+// for one stage fewer.
 struct StageSync {
   cutlass::arch::ClusterTransactionBarrier loaded;
   cutlass::arch::ClusterBarrier prepared;
@@ -172,10 +174,11 @@ struct Task {
   int head;    // The first value head.
   int key_head;
   int first_row;  // Among the value_heads * value_dim rows of the state.
-  // Where the block starts in a summary's M, whose rows see no values. Otherwise negative.
+  // The block's first row within a summary's M (see SummaryRows), or negative if its rows are not
+  // in M.
   int transition_row = -1;
-  // In a ChunkRange: the block's first chunk in the workspace, and how far own_accumulator its
-  // chunks are.
+  // Only for kPrepareOnly and kScanOnly: the Handover of the block's first chunk, and how many
+  // chunks apart the block's chunks are.
   void* handovers;
   int chunk_stride;
 };
@@ -191,11 +194,10 @@ __device__ __forceinline__ int RowOf(const Task& task, int chunk) {
   return task.first_token + chunk * (T::kScans ? 1 : task.chunk_stride) * (kTile / T::kRank);
 }
 
-// Blocks of one band mostly run in a single wave.
+// Whether a block prefetches for the next wave of blocks. Launches with one band in each block
+// mostly have a single wave.
 template <typename T>
 inline constexpr bool kPrefetchesNextWave = T::kBands == 2 && T::kOutputs;
-
-inline constexpr int kMostSharedBytes = 227 * 1024;
 
 template <typename T>
 struct Shared {
@@ -203,10 +205,10 @@ struct Shared {
       T::kErases, Rwkv7Scratch,
       std::conditional_t<T::kTrapezoid, RotaryScratch, Optional<T::kChannelDecay, ChannelScratch>>>;
 
-  // As many as fit, up to one for each warp of the loading warpgroup.
+  // There are as many stages as fit, up to one for each warp of the loading warpgroup.
   static constexpr int kBytesBesideStages = T::kPreparers * sizeof(Scratch) + 512;
   static constexpr int kStages =
-      std::min<int>(4, (kMostSharedBytes - kBytesBesideStages) / sizeof(Stage<T>));
+      std::min<int>(4, (kHopperSharedBytes - kBytesBesideStages) / sizeof(Stage<T>));
   static_assert(kStages >= 2);
 
   Stage<T> stages[kStages];

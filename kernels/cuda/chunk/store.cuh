@@ -1,6 +1,6 @@
 // Writes a chunk's outputs. A scanning warpgroup leaves 16-bit outputs in the stage, in place of
 // its values, and the stage's loading warp stores them before it refills the stage. So they cost
-// the serial chain no barrier and no global store.
+// the scan, which is the critical path, no barrier and no global store.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -9,7 +9,8 @@
 namespace rondo::cuda::chunk {
 namespace internal {
 
-// The output of row `row` of the task's chunks, at row `state_row` of the block's state.
+// The address of the output of row `row` of the task's chunks, at row `state_row` of the block's
+// state.
 template <typename T>
 __device__ __forceinline__ std::byte* OutputAt(const Batch& batch, const Task& task, unsigned row,
                                                int state_row, int element_bytes) {
@@ -46,7 +47,7 @@ __device__ __forceinline__ void StoreRowByRow(const Batch& batch, const Task& ta
 
 }  // namespace internal
 
-// By a scanning warpgroup.
+// A scanning warpgroup calls this to leave a chunk's outputs in the stage.
 __device__ __forceinline__ void StageOutput(DType dtype, const Accumulator& output, Panel& panel) {
   Operand packed;
   if (dtype == DType::kFp16) {
@@ -58,7 +59,7 @@ __device__ __forceinline__ void StageOutput(DType dtype, const Accumulator& outp
   StoreTransposed(packed, panel);
 }
 
-// By the stage's loading warp. Returns once the stage may be overwritten.
+// The stage's loading warp calls this to store them. It returns once the stage may be overwritten.
 template <typename T>
 __device__ __forceinline__ void StoreStagedOutput(const Arguments& arguments, const Task& task,
                                                   int chunk, Stage<T>& stage) {

@@ -6,7 +6,8 @@
 
 namespace rondo::cuda::chunk {
 
-// A block of kPrepareOnly or kScanOnly. Blocks go by segment, then head, then preparer or band.
+// The task of a kPrepareOnly or kScanOnly block. Blocks are ordered by segment, then head, then
+// preparer or band.
 template <typename T>
 __device__ __forceinline__ Task FindTaskInRange(const Batch& batch, const ChunkRange& range) {
   const OperatorSpec& spec = batch.op.spec;
@@ -41,7 +42,8 @@ __device__ __forceinline__ Task FindTaskInRange(const Batch& batch, const ChunkR
           .chunk_stride = stride};
 }
 
-// Blocks go by segment or span, and then by rows.
+// The task of any block. In kScan and kSummary, blocks are ordered by segment or span, and then by
+// rows.
 template <typename T>
 __device__ __forceinline__ Task FindTask(const Arguments& arguments, unsigned block) {
   const auto& [maps, batch, split, range, first_band] = arguments;

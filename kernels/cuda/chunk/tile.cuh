@@ -18,18 +18,19 @@
 #include "cute/arch/copy_sm90.hpp"
 #include "cute/arch/mma_sm80.hpp"
 #include "cute/arch/mma_sm90_gmma.hpp"
+#include "kernels/cuda/mma/sizes.h"
 
 namespace rondo::cuda::chunk {
 
 inline constexpr int kTile = 64;
-inline constexpr int kBlock = 16;
+inline constexpr int kBlock = 16;  // The side of a block of a tile, not a thread block.
 inline constexpr int kBlocks = kTile / kBlock;
-inline constexpr int kPairs = 16;
-inline constexpr int kWarpgroup = 128;
+inline constexpr int kPairs = 16;  // In each thread, for one tile.
 
+// Warp and Thread count within the warpgroup.
 __device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 __device__ __forceinline__ int Warp() { return threadIdx.x / 32 % 4; }
-__device__ __forceinline__ int Thread() { return threadIdx.x % kWarpgroup; }
+__device__ __forceinline__ int Thread() { return threadIdx.x % kWarpgroupThreads; }
 
 // True in one lane, and always the same one. Under `Lane() == 0`, ptxas would wrap each TMA
 // instruction in a loop over the active lanes.
@@ -62,7 +63,8 @@ __device__ __forceinline__ void SpecializeByWarp(Run run) {
 
 // Each warpgroup has a named barrier of its own.
 __device__ __forceinline__ void SyncWarpgroup() {
-  asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.x / kWarpgroup + 1), "n"(kWarpgroup) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.x / kWarpgroupThreads + 1), "n"(kWarpgroupThreads)
+               : "memory");
 }
 
 // The same, and returns whether any thread's `vote` is true.
@@ -71,7 +73,8 @@ __device__ __forceinline__ bool SyncWarpgroupOr(bool vote) {
   asm volatile(
       "{ .reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.s32 %0, 1, 0, p; }"
       : "=r"(any)
-      : "r"(static_cast<int>(vote)), "r"(threadIdx.x / kWarpgroup + 1), "n"(kWarpgroup)
+      : "r"(static_cast<int>(vote)), "r"(threadIdx.x / kWarpgroupThreads + 1),
+        "n"(kWarpgroupThreads)
       : "memory");
   return any != 0;
 }
@@ -101,7 +104,7 @@ __device__ __forceinline__ float2 UnpackFp16(uint32_t fp16s) {
   return __half22float2(__builtin_bit_cast(__half2_raw, fp16s));
 }
 
-// What Pack rounds away.
+// The rounding error of Pack.
 __device__ __forceinline__ float2 Remainder(float2 pair) { return pair - Unpack(Pack(pair)); }
 
 // A pair of scales as two bf16 terms each, in the bits of a float2.
@@ -117,10 +120,11 @@ __device__ __forceinline__ uint32_t ScalePacked(uint32_t bf16s, float2 split) {
   return scaled;
 }
 
-// Only for an operand of the tensor core, which ignores the low 13 bits that this leaves.
+// Rounds an operand of a tf32 mma. The low 13 bits are left as they are, since the mma ignores
+// them.
 __device__ __forceinline__ uint32_t RoundToTf32(float x) { return __float_as_uint(x) + 0x1000; }
 
-// The same, with those bits cleared.
+// Rounds to tf32 and clears those bits, for a value that fp32 arithmetic also reads.
 __device__ __forceinline__ float NearestTf32(float x) {
   uint32_t bits;
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
@@ -140,7 +144,7 @@ __device__ __forceinline__ float2 AtColumns(const float* vector, int pair) {
 
 // Tiles.
 
-// 16-bit elements in shared memory, in the 128-byte swizzle that wgmma and TMA share.
+// A tile of 16-bit elements in shared memory, in the 128-byte swizzle that wgmma and TMA share.
 struct alignas(1024) Panel {
   uint4 pieces[kTile][8];
 
@@ -158,7 +162,7 @@ struct alignas(1024) Panel {
   }
 };
 
-// fp32 in registers.
+// A tile of fp32 in registers.
 struct Accumulator {
   float2 pairs[kPairs];
 };
@@ -182,7 +186,8 @@ __device__ __forceinline__ Operand MakeOperand(PairAt pair_at) {
   return operand;
 }
 
-// What MakeOperand rounds away. The two are the terms of a sum that keeps 16 bits.
+// The rounding error of MakeOperand. A tile is kept "as two terms" by keeping both, whose sum has
+// 16 significant bits.
 template <typename PairAt>
 __device__ __forceinline__ Operand MakeRemainder(PairAt pair_at) {
   return MakeOperand([&](int p) { return Remainder(pair_at(p)); });
@@ -230,7 +235,8 @@ __device__ __forceinline__ RowValues LoadRows(const float* vector) {
   return {vector[PairRow(0)], vector[PairRow(1)]};
 }
 
-// Waits until the warp has read what it replaces.
+// Stores one number for each row. It first waits for the warp, which may still be reading the old
+// ones.
 __device__ __forceinline__ void StoreRows(const RowValues& rows, float* vector) {
   __syncwarp();
   const int half = Lane() % 2;
@@ -360,10 +366,11 @@ __device__ __forceinline__ void MultiplyBlocks(float2* sum, const Fragment& a, c
   MultiplyHalf(sum[2], sum[3], a, b, 1);
 }
 
-// A warpgroup's products. They run asynchronously: BeginProducts, products, CommitProducts, and
-// then WaitProducts before anything touches their registers. Meanwhile the warps can do arithmetic,
-// but their loads, stores and shuffles queue behind the products. So whatever that arithmetic reads
-// from shared memory is loaded before BeginProducts.
+// A warpgroup's products. These are wgmma instructions, which run asynchronously. Call
+// BeginProducts (wgmma.fence), the Multiply functions, CommitProducts (wgmma.commit_group), and
+// then WaitProducts (wgmma.wait_group) before anything touches their registers. Meanwhile the warps
+// can do arithmetic, but their loads, stores and shuffles queue behind the products. So whatever
+// that arithmetic reads from shared memory is loaded before BeginProducts.
 
 enum class Write { kReplace, kAdd };
 
@@ -371,11 +378,12 @@ namespace internal {
 
 using Major = cute::SM90::GMMA::Major;
 
-// Describes the slice of a panel that starts `offset` bytes in.
+// The wgmma descriptor of the slice of a panel that starts `offset` bytes in.
 __device__ __forceinline__ uint64_t Describe(const Panel& panel, int offset) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightRows = uint64_t{sizeof(Panel) / 8 / 16} << 32;
-  // Shared between products, descriptors would overflow the uniform registers.
+  // If the compiler kept descriptors from one product to the next, it would run out of uniform
+  // registers.
   const uint32_t start = NoHoist(cute::cast_smem_ptr_to_uint(&panel) / 16);
   return kSwizzle128 | kEightRows | (start + offset / 16);
 }
@@ -450,7 +458,7 @@ __device__ __forceinline__ void WaitProducts(Tiles&... results) {
   (internal::Pin(results), ...);
 }
 
-// sum += a * b, or = .
+// sum += a * b, or with kReplace, sum = a * b.
 __device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, const Panel& b,
                                          Write write = Write::kAdd) {
   internal::Multiply<internal::Major::MN>(sum, a, b, write);
@@ -482,7 +490,7 @@ __device__ __forceinline__ void MultiplyColumns(Accumulator& sum, const Panel& a
   }
 }
 
-// sum = a * b^T, or += .
+// sum += a * b^T, or with kReplace, sum = a * b^T.
 __device__ __forceinline__ void MultiplyTransposed(Accumulator& sum, const Operand& a,
                                                    const Panel& b, Write write) {
   internal::Multiply<internal::Major::K>(sum, a, b, write);

@@ -30,7 +30,7 @@ struct CarryInSlot {
   Float* angles;
 };
 
-// P from Q K^T.
+// Finds P from Q K^T.
 template <typename T>
 __device__ __forceinline__ Operand WeighScores(float q_scale, const Accumulator& scores,
                                                const Stage<T>& stage) {

@@ -1,7 +1,7 @@
 // The tiles of tensor-core products, as a lane holds them in registers.
 //
-// mma and wgmma spread a warp's 16 rows over its lanes alike. Each lane has two rows, 8 apart, and
-// in each of them two neighbouring columns of every 8.
+// mma and wgmma spread a warp's 16 rows over its lanes in the same way. Each lane has two rows, 8
+// apart, and in each of them two neighbouring columns of every 8.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -19,7 +19,7 @@ __device__ __forceinline__ int Lane() { return threadIdx.x % 32; }
 // The row of a lane's upper (0) or lower (1) values.
 __device__ __forceinline__ int LaneRow(int half) { return half * 8 + Lane() / 4; }
 
-// Of a lane's value i: which of its rows it lies in, and its column.
+// Which of the lane's two rows its value i lies in, and in which column.
 constexpr int HalfOf(int i) { return i / 2 % 2; }
 constexpr int ColumnInFirstLane(int i) { return i / 4 * 8 + i % 2; }
 __device__ __forceinline__ int ColumnOf(int i) { return ColumnInFirstLane(i) + Lane() % 4 * 2; }

@@ -3,7 +3,7 @@
 
 namespace rondo::cuda {
 
-inline constexpr int kMmaRows = 16;  // Of a warp's product.
+inline constexpr int kMmaRows = 16;  // The M of one warp's mma.
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kWarpgroupThreads = 128;
 

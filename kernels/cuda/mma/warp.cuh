@@ -45,7 +45,8 @@ __device__ __forceinline__ void WaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-// Four 8 x 8 matrices. Each eight lanes give the addresses of one's rows.
+// Loads four 8 x 8 matrices (ldmatrix). Each group of eight lanes gives the addresses of one
+// matrix's rows.
 template <bool Transpose = false>
 __device__ __forceinline__ void LoadMatrices(uint32_t* pairs, const void* row) {
   // NOLINTNEXTLINE(bugprone-branch-clone): it does not read the instructions.
