@@ -65,12 +65,19 @@ cudaError_t LaunchKernel(void (*kernel)(Parameters...), const LaunchShape& shape
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// The same, for a kernel that must opt in to more than 48 KiB of shared memory.
+// Opts a kernel in to more than 48 KiB of shared memory. The limit must not depend on the batch or
+// the model: lanes launch from their own threads, so one could lower it just before another's
+// launch.
+template <typename... Parameters>
+cudaError_t SetSharedLimit(void (*kernel)(Parameters...), size_t bytes) {
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+}
+
+// Does both, for a kernel whose every launch has the same `shared_bytes`.
 template <typename... Parameters>
 cudaError_t LaunchWithShared(void (*kernel)(Parameters...), int blocks, int threads,
                              size_t shared_bytes, Queue queue, const Parameters&... arguments) {
-  const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  const cudaError_t error = SetSharedLimit(kernel, shared_bytes);
   if (error != cudaSuccess) return error;
   return LaunchKernel(kernel,
                       {.grid = dim3(blocks),

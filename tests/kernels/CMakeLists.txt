@@ -16,4 +16,7 @@ if(RONDO_CUDA)
 
   target_sources(kernels_test PRIVATE attention_test.cc experts_test.cc scale_test.cc)
   target_link_libraries(kernels_test PRIVATE rondo_attention_rig rondo_experts_rig rondo_gpu_workload)
+
+  rondo_test(launch_test SOURCES launch_test.cc LIBRARIES rondo_kernels_cuda)
+  target_link_options(launch_test PRIVATE LINKER:--wrap=cudaFuncSetAttribute,--wrap=cudaLaunchKernelExC)
 endif()

@@ -317,12 +317,17 @@ cudaError_t LaunchDecodeOf(const DecodeArguments& arguments, const Gpu& gpu, Que
     // would crowd two to a multiprocessor and leave half of them idle. Asking for over half of the
     // shared memory prevents that.
     constexpr size_t kOverHalf = 114 << 10;
-    size_t bytes = CanBundle(gpu) ? sizeof(Shared) : kWithoutBundles;
-    if (gpu.compute_capability == 90 && blocks <= gpu.multiprocessors) {
-      bytes = std::max(bytes, kOverHalf);
-    }
-    return LaunchWithShared(AttendSplits<Element, Dim>, blocks, kDecodeThreads, bytes, queue,
-                            arguments);
+    const size_t needed = CanBundle(gpu) ? sizeof(Shared) : kWithoutBundles;
+    const size_t padded = gpu.compute_capability == 90 ? std::max(needed, kOverHalf) : needed;
+    const cudaError_t error = SetSharedLimit(AttendSplits<Element, Dim>, padded);
+    if (error != cudaSuccess) return error;
+    return LaunchKernel(AttendSplits<Element, Dim>,
+                        {.grid = dim3(blocks),
+                         .block = dim3(kDecodeThreads),
+                         .shared_bytes = blocks <= gpu.multiprocessors ? padded : needed,
+                         .stream = queue.stream,
+                         .overlaps = queue.overlaps},
+                        arguments);
   });
 }
 
