@@ -1,12 +1,13 @@
-// What the kernels of this folder take. In turn they are
+// The arguments of this folder's kernels. A choice is one of a token's experts. In order, they run
 //
 //   Route      chooses each token's experts
 //   Sort       orders those choices by expert, and cuts each expert's into tiles
-//   a product  hidden[position] = activation(up · in[its token])
-//   a product  results[position] = down · hidden[position]
+//   up GEMM    hidden[position] = activation(up[expert] · in[its token])
+//   down GEMM  results[position] = down[expert] · hidden[position]
 //   Combine    out[token] = the weighted sum of its results
 //
-// A position is a choice's place in that order. It varies from run to run, and changes no bit.
+// A position is a choice's index in the sorted order. Atomics make it vary from run to run, but it
+// changes no bit of the results.
 #pragma once
 
 #include "kernels/cuda/experts/launch.h"
@@ -29,7 +30,7 @@ struct alignas(8) Choice {
 };
 
 // Routing has faster kernels for up to this many routed experts.
-inline constexpr int kUsualExperts = 256;
+inline constexpr int kMaxFastExperts = 256;
 
 struct RouteArguments {
   constexpr bool IsPadding(int token) const {
@@ -56,13 +57,14 @@ enum class Epilogue { kSwiGlu, kReluSquared, kNone };
 struct ProductArguments {
   ExpertPanels weights;
   Epilogue epilogue;
-  // Or null for ProjectHeads, where every "expert" is a head, and takes all of `rows` in order.
+  // Null for ProjectHeads, where each head is an expert that takes all of `rows` in order.
   const Tile* tiles;
   int most_tiles;
   int tile_size;
   int rows;
   // The row of `in` for each position, or null if that is the position itself. With null, the
-  // kernel may read the tiles before it waits for the one ahead.
+  // kernel may read `tiles` before it waits for the previous kernel, so an earlier one must have
+  // written them.
   const int* tokens;
   const std::byte* in;
   int in_row_bytes;
@@ -73,7 +75,7 @@ struct ProductArguments {
   int out_head_bytes = 0;
 };
 
-// The tile sizes of the three kernels.
+// The most tokens in a tile, for the portable kernel and for the two shapes of Hopper's.
 inline constexpr int kPortableTile = 64;
 inline constexpr int kNarrowTile = 16;
 inline constexpr int kWideTile = 144;

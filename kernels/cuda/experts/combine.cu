@@ -1,7 +1,7 @@
 // out[token] = the sum of weight * result over the token's choices, in fp32 and in their order.
+// CombineAndNormalize adds that to the residual instead, and writes the residual's RMS norm.
 //
-// Work. A thread takes a strip of one token's columns. To normalise as well, a block takes them
-// all.
+// Work. A thread takes a strip of one token's columns. To normalise, one block takes all of them.
 #include "kernels/cuda/experts/arguments.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
@@ -14,8 +14,8 @@ constexpr int kCombineThreads = 128;
 constexpr int kMaxNormalizingThreads = kMaxNormalizedColumns / kColumnAlignment;
 constexpr int kResultsInFlight = 9;
 
-// Lane j returns choice j of the block's token. It may read before it waits, because this kernel
-// starts only once the kernel that wrote the choices has ended.
+// Lane j returns choice j of the block's token. This may come before the PDL wait: the down GEMM
+// lets this kernel start only after the kernel that wrote the choices has ended.
 __device__ __forceinline__ Choice LoadChoice(const CombineArguments& arguments) {
   const int lane = threadIdx.x % 32;
   if (lane >= arguments.chosen) return {Choice::kNone, 0};
@@ -24,7 +24,7 @@ __device__ __forceinline__ Choice LoadChoice(const CombineArguments& arguments) 
   return {words.x, __int_as_float(words.y)};
 }
 
-// By whole warps. Past the last column it is zeros.
+// Every lane of a warp must call it. Past the last column it returns zeros.
 template <typename F>
 __device__ __forceinline__ F::Values SumResults(const CombineArguments& arguments, Choice mine,
                                                 int column) {

@@ -1,8 +1,9 @@
-// What the products of this folder share: how a thread reads its weights from a panel (see
-// panels.h), and how it stores its sums.
+// What this folder's grouped GEMMs share: how a thread reads and dequantises ("widens") its weights
+// from a panel, gathers its inputs, and stores its sums. panels.h defines band, panel, slab and
+// item.
 //
-// Precision. A quantised weight is scaled and rounded to the activations' dtype, like that of a
-// checkpoint that was widened beforehand. Activations are never quantised.
+// Precision. A quantised weight is scaled and rounded to the activations' dtype, as if the
+// checkpoint had been dequantised beforehand. Activations are never quantised.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -18,18 +19,6 @@
 #include "kernels/cuda/strip.cuh"
 
 namespace rondo::cuda::experts {
-
-// A place in a ring of stages, and the parity at which that stage's barriers next complete.
-struct RingTurn {
-  __device__ void Advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    phase ^= 1;
-  }
-
-  int stage = 0;
-  int phase = 0;
-};
 
 // A thread's codes of a slab.
 template <typename Element, Encoding Codes>
@@ -65,7 +54,7 @@ __device__ __forceinline__ uint2 LoadScales(const PanelLayout& layout, const std
 template <typename Element, Encoding Codes>
 class SlabWidener {
  public:
-  // Before each slab, from the first of a panel on.
+  // Call it before each slab of a panel, in order.
   __device__ __forceinline__ void ReadScales(const PanelLayout& layout, const std::byte* panel,
                                              int slab, int thread) {
     if (Codes == Encoding::kFp8 && slab > 0) return;
@@ -104,16 +93,16 @@ class SlabWidener<Element, Encoding::kFloat> {
 template <typename Element, Encoding Codes, int MostTokens, typename Input>
 __device__ __forceinline__ void MultiplyPanel(const PanelLayout& layout, const std::byte* panel,
                                               int tokens, Input input, float* sums) {
-  using Codes16 = Slab<Element, Codes>;
+  using SlabCodes = Slab<Element, Codes>;
   const int lane = threadIdx.x % 32;
-  Codes16 codes[Codes16::kPerPanel];
+  SlabCodes codes[SlabCodes::kPerPanel];
 #pragma unroll
-  for (int slab = 0; slab < Codes16::kPerPanel; ++slab) {
-    codes[slab] = Codes16::Load(panel, slab, threadIdx.x);
+  for (int slab = 0; slab < SlabCodes::kPerPanel; ++slab) {
+    codes[slab] = SlabCodes::Load(panel, slab, threadIdx.x);
   }
   SlabWidener<Element, Codes> widener;
 #pragma unroll
-  for (int slab = 0; slab < Codes16::kPerPanel; ++slab) {
+  for (int slab = 0; slab < SlabCodes::kPerPanel; ++slab) {
     uint32_t weights[kSlabItems];
     widener.ReadScales(layout, panel, slab, threadIdx.x);
 #pragma unroll
@@ -144,8 +133,8 @@ __device__ __forceinline__ int InputRow(const ProductArguments& arguments, int p
   return arguments.tokens == nullptr ? position : __ldcg(arguments.tokens + position);
 }
 
-// 16 bytes from an offset in each token's inputs. Past their end they are zeros, since the columns
-// that follow may hold NaN.
+// The 16 bytes at an offset in each token's inputs. Bytes past the inputs' end become zeros,
+// because the columns that follow may hold NaN.
 struct InputPiece {
   __device__ InputPiece(int wanted_offset, int input_bytes)
       : bytes(min(max(input_bytes - wanted_offset, 0), 16)),
@@ -213,8 +202,9 @@ __device__ __forceinline__ float SwiGlu(float gate, float up) {
 }
 __device__ __forceinline__ float ReluSquared(float x) { return x < 0 ? 0 : x * x; }
 
-// Finishes a thread's sums for the first Tokens of a tile. They lie as an MMA leaves them: for
-// every 8 tokens, two tokens of its pair's first row and then of its second.
+// Applies the activation to a thread's sums for the first Tokens of a tile, and stores them. They
+// lie as an MMA leaves them: for every 8 tokens, two tokens of its pair's first row and then of its
+// second.
 template <typename Element, int Tokens>
 __device__ __forceinline__ void StoreSums(const ProductArguments& arguments, const Tile& tile,
                                           int band, int thread, const float* sums) {

@@ -1,13 +1,17 @@
-// The experts' products on Hopper, for 16-bit activations.
+// The experts' grouped GEMM on Hopper, for 16-bit activations. For each position of each tile
+// (arguments.h),
 //
-// Work. Weights are the M side of the MMA and a tile's tokens the N side, so a few tokens waste
-// little. A task is a tile and a few bands (panels.h), which the warpgroups share. Blocks are
-// persistent, and take tasks round-robin. Their last warps feed a ring of stages: panels by TMA,
-// and the tokens' inputs by cp.async, which gathers them from their rows. A warpgroup dequantises
-// ("widens") weights in registers while the tensor cores multiply the ones before.
+//   out[position] = epilogue(weights[the tile's expert] · in[the position's row])
 //
-// Small blocks with narrow tiles serve decode, where the time is that of reading the weights. Large
-// ones with wide tiles serve prefill.
+// Work. Weights are the M side of the MMA and a tile's tokens the N side, so a tile with few tokens
+// wastes little. A task is a tile and a few bands (panels.h), which the consumer warpgroups share.
+// Blocks are persistent, and take tasks round-robin. Their last warps are producers, which fill a
+// ring of stages: panels by TMA, and the tokens' inputs by cp.async, which gathers them from their
+// rows. A consumer dequantises weights in registers while the tensor cores multiply the ones
+// before.
+//
+// Decode, whose time is that of reading the weights, has small blocks with narrow tiles and mma.
+// Prefill has large blocks with wide tiles and wgmma.
 //
 // Precision. Each sum is fp32, and runs through its columns in order, 16 at a time. mma and wgmma
 // round such a step alike, so a sum has the same bits in a tile of any size.
@@ -19,6 +23,7 @@
 #include "cutlass/arch/reg_reconfig.h"
 #include "kernels/cuda/experts/fragments.cuh"
 #include "kernels/cuda/experts/wgmma.cuh"
+#include "kernels/cuda/mma/pipeline_state.cuh"
 
 namespace rondo::cuda::experts {
 
@@ -33,8 +38,8 @@ struct HopperShape {
 
   static constexpr int kBands = kWide ? 4 : 1;  // Of a task.
   static constexpr int kWarpgroups = kWide ? 2 : 1;
-  static constexpr int kFeeders = 32 * kBands;
-  static constexpr int kThreads = kWarpgroups * kBandThreads + kFeeders;
+  static constexpr int kProducerThreads = 32 * kBands;
+  static constexpr int kThreads = kWarpgroups * kBandThreads + kProducerThreads;
   static constexpr int kBlocksPerSm = kWide ? 1 : 4;
 
   static constexpr int kMostScaleBytes = (kEncoding == Encoding::kInt4  ? Codes::kPerPanel
@@ -50,7 +55,7 @@ struct HopperShape {
   struct Shared {
     Stage ring[kStages];
     cutlass::arch::ClusterTransactionBarrier loaded[kStages];
-    // Every thread that reads a stage arrives itself, since racecheck follows no other order.
+    // Every thread that reads a stage arrives, as compute-sanitizer's racecheck requires.
     cutlass::arch::ClusterBarrier consumed[kStages];
   };
 };
@@ -60,12 +65,12 @@ constexpr int TasksPerTile(const PanelLayout& layout) {
   return CeilDiv(layout.bands(), S::kBands);
 }
 
-// Fills the ring, on the block's last warps. They compete with the multiplying warps to issue
-// instructions, so what does not change from step to step is worked out once for a task.
+// Fills the ring, on the block's last warps. They compete with the consumers for issue slots, so
+// whatever does not change from step to step is computed once for each task.
 template <typename S>
-class Feeder {
+class Producer {
  public:
-  __device__ Feeder(const ProductArguments& arguments, typename S::Shared& shared)
+  __device__ Producer(const ProductArguments& arguments, typename S::Shared& shared)
       : arguments_(arguments), layout_(arguments.weights.layout), shared_(shared) {}
 
   __device__ __forceinline__ void Run() {
@@ -81,16 +86,16 @@ class Feeder {
     for (int step = 0; step < early; ++step) LoadWeights(step, step);
     AwaitPredecessor();
 
-    RingTurn turn;
+    PipelineState state;
     for (int task = blockIdx.x; tile.count > 0; early = 0) {
       task += gridDim.x;
       const Tile next = LoadTile(arguments_, task / per_tile);
       FindInputs(tile);
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, turn.Advance(S::kStages)) {
-        shared_.consumed[turn.stage].wait(turn.phase ^ 1);
-        if (step >= early) LoadWeights(step, turn.stage);
-        LoadInputs(tile, step, turn.stage);
+      for (int step = 0; step < steps; ++step, state.Advance(S::kStages)) {
+        shared_.consumed[state.stage].wait(state.phase ^ 1);
+        if (step >= early) LoadWeights(step, state.stage);
+        LoadInputs(tile, step, state.stage);
       }
       tile = next;
       FindWeights(tile, task % per_tile);
@@ -101,13 +106,13 @@ class Feeder {
 
  private:
   static constexpr int kPieces = S::kColumns / kPieceChannels;  // Of a token and step.
-  static constexpr int kTokensAtOnce = S::kFeeders / kPieces;
+  static constexpr int kTokensAtOnce = S::kProducerThreads / kPieces;
   static constexpr int kCopies = S::kTile / kTokensAtOnce;  // Of a thread.
 
   // Each warp has a band. A task that reaches past the last band multiplies that one again, and
   // stores nothing of it.
   __device__ __forceinline__ void FindWeights(const Tile& tile, int part) {
-    static_assert(S::kFeeders == 32 * S::kBands);
+    static_assert(S::kProducerThreads == 32 * S::kBands);
     const int band = min(part * S::kBands + thread_ / 32, layout_.bands() - 1);
     weights_ = arguments_.weights.data +
                int64_t{tile.expert * layout_.bands() + band} * (layout_.steps() * panel_bytes_);
@@ -164,7 +169,7 @@ class Feeder {
   const ProductArguments& arguments_;
   const PanelLayout& layout_;
   typename S::Shared& shared_;
-  const int thread_ = threadIdx.x % S::kFeeders;
+  const int thread_ = threadIdx.x % S::kProducerThreads;
   const int panel_bytes_ = layout_.panel_bytes();
   const std::byte* weights_;
   int tokens_;         // Of the tile, from the thread's first on.
@@ -180,12 +185,11 @@ __device__ __forceinline__ void WithTokens(int count, Run run) {
   run.template operator()<Most>();
 }
 
-// A narrower wgmma would save nothing, because widening the weights would then take longer than it.
-inline constexpr int kLeastWideTokens = 32;
+// A narrower wgmma would save nothing, because dequantising its weights would take longer than it.
+inline constexpr int kMinWideTokens = 32;
 
-// Which of a wide task's row pairs a thread multiplies. It takes two neighbouring ones, so that it
-// can store their results at once. Some threads take the second first, or their loads would meet in
-// a bank.
+// The two row pairs of a wide task that a thread multiplies. They are neighbours, so that one store
+// takes both results. Some threads take the second pair first, to avoid bank conflicts.
 template <typename S>
 struct OwnPairs {
   // The thread of panels.h whose weights go to the i-th sums.
@@ -219,7 +223,7 @@ __device__ __forceinline__ void StoreWideSums(const ProductArguments& arguments,
       const float* b = sums[1].values + i / 2 * 4 + i % 2;
       store(token < count, to, float2{a[0], a[2]}, float2{b[0], b[2]});
       to += (i % 2 == 0 ? 1 : 7) * arguments.out_row_bytes;
-      asm volatile("" : "+l"(to));  // Or every row's offset would be kept in registers.
+      asm volatile("" : "+l"(to));  // Or the compiler keeps every row's offset in registers.
     }
   };
   if (arguments.epilogue == Epilogue::kSwiGlu) {
@@ -249,7 +253,8 @@ __device__ __forceinline__ void MultiplyWideStage(const PanelLayout& layout,
                                                   Accumulator<S::kTile> (&sums)[2]) {
   using Element = typename S::Element;
   using Codes = typename S::Codes;
-  // Floats go straight into an operand's registers, which the slab before last may still be using.
+  // Unquantised weights are loaded straight into an operand's registers, which the wgmmas of the
+  // slab before last may still be reading. So only quantised ones are loaded a slab ahead.
   constexpr bool kLoadsAhead = S::kEncoding != Encoding::kFloat;
   const std::byte* panel = stage.panels[OwnPairs<S>().first / kBandPairs];
   SlabWidener<Element, S::kEncoding> wideners[2];
@@ -288,7 +293,7 @@ __device__ __forceinline__ void MultiplyWideStage(const PanelLayout& layout,
 template <typename S>
 __device__ __forceinline__ void MultiplyWideBands(const PanelLayout& layout,
                                                   typename S::Shared& shared, int count,
-                                                  RingTurn& turn,
+                                                  PipelineState& state,
                                                   Accumulator<S::kTile> (&sums)[2]) {
   static_assert(S::kBands == 2 * S::kWarpgroups);
   const OwnPairs<S> pairs;
@@ -297,31 +302,31 @@ __device__ __forceinline__ void MultiplyWideBands(const PanelLayout& layout,
                          __shfl_sync(~0U, pairs.Thread(1), Lane())};
   for (Accumulator<S::kTile>& of_pair : sums) wgmma::Pin(of_pair);
 #pragma unroll 1
-  for (int column = 0; column < layout.inputs; column += S::kColumns, turn.Advance(S::kStages)) {
-    WithTokens<kLeastWideTokens, 16, S::kTile>(count, [&]<int Tokens>() {
-      shared.loaded[turn.stage].wait(turn.phase);
-      MultiplyWideStage<S, Tokens>(layout, shared.ring[turn.stage], threads, sums);
+  for (int column = 0; column < layout.inputs; column += S::kColumns, state.Advance(S::kStages)) {
+    WithTokens<kMinWideTokens, 16, S::kTile>(count, [&]<int Tokens>() {
+      shared.loaded[state.stage].wait(state.phase);
+      MultiplyWideStage<S, Tokens>(layout, shared.ring[state.stage], threads, sums);
     });
-    shared.consumed[turn.stage].arrive();
+    shared.consumed[state.stage].arrive();
   }
   for (Accumulator<S::kTile>& of_pair : sums) wgmma::Pin(of_pair);
 }
 
-// The same for the first Tokens of a narrow tile. A warp's own MMAs have less latency than a
-// warpgroup's.
+// Multiplies and stores one band, for the first Tokens of a narrow tile. It uses mma, which has
+// less latency than wgmma.
 template <typename S, int Tokens>
 __device__ __forceinline__ void MultiplyNarrowBand(const ProductArguments& arguments,
                                                    typename S::Shared& shared, const Tile& tile,
-                                                   int band, RingTurn& turn) {
+                                                   int band, PipelineState& state) {
   const PanelLayout& layout = arguments.weights.layout;
   float sums[Tokens / 2] = {};
-  for (int step = 0; step < layout.steps(); ++step, turn.Advance(S::kStages)) {
-    typename S::Stage& stage = shared.ring[turn.stage];
-    shared.loaded[turn.stage].wait(turn.phase);
+  for (int step = 0; step < layout.steps(); ++step, state.Advance(S::kStages)) {
+    typename S::Stage& stage = shared.ring[state.stage];
+    shared.loaded[state.stage].wait(state.phase);
     MultiplyPanel<typename S::Element, S::kEncoding, Tokens>(
         layout, stage.panels[0], Tokens,
         [&](int token, int column) { return stage.inputs.At(token, column); }, sums);
-    shared.consumed[turn.stage].arrive();
+    shared.consumed[state.stage].arrive();
   }
   StoreSums<typename S::Element, Tokens>(arguments, tile, band, threadIdx.x, sums);
 }
@@ -331,7 +336,7 @@ __device__ __forceinline__ void MultiplyTasks(const ProductArguments& arguments,
                                               typename S::Shared& shared) {
   AwaitPredecessor();
   const int per_tile = TasksPerTile<S>(arguments.weights.layout);
-  RingTurn turn;
+  PipelineState state;
   Tile next = LoadTile(arguments, blockIdx.x / per_tile);
   for (int task = blockIdx.x; next.count > 0; task += gridDim.x) {
     const Tile tile = next;
@@ -339,11 +344,11 @@ __device__ __forceinline__ void MultiplyTasks(const ProductArguments& arguments,
     const int count = __shfl_sync(~0U, tile.count, 0);
     if constexpr (S::kWide) {
       Accumulator<S::kTile> sums[2];
-      MultiplyWideBands<S>(arguments.weights.layout, shared, count, turn, sums);
+      MultiplyWideBands<S>(arguments.weights.layout, shared, count, state, sums);
       StoreWideSums<S>(arguments, tile, task % per_tile, sums);
     } else {
       WithTokens<8, 8, S::kTile>(count, [&]<int Tokens>() {
-        MultiplyNarrowBand<S, Tokens>(arguments, shared, tile, task % per_tile, turn);
+        MultiplyNarrowBand<S, Tokens>(arguments, shared, tile, task % per_tile, state);
       });
     }
   }
@@ -356,7 +361,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
   auto& shared = *reinterpret_cast<typename S::Shared*>(memory);
   if (arguments.tokens == nullptr) AdmitSuccessor();
   if (threadIdx.x < S::kStages) {
-    shared.loaded[threadIdx.x].init(S::kFeeders + S::kBands);
+    shared.loaded[threadIdx.x].init(S::kProducerThreads + S::kBands);
     shared.consumed[threadIdx.x].init(S::kWarpgroups * kBandThreads);
     cutlass::arch::fence_view_async_shared();
   }
@@ -364,7 +369,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
 
   if (__shfl_sync(~0U, threadIdx.x / kBandThreads, 0) == S::kWarpgroups) {
     if constexpr (S::kWide) cutlass::arch::warpgroup_reg_dealloc<72>();
-    Feeder<S>(arguments, shared).Run();
+    Producer<S>(arguments, shared).Run();
   } else {
     if constexpr (S::kWide) cutlass::arch::warpgroup_reg_alloc<216>();
     MultiplyTasks<S>(arguments, shared);

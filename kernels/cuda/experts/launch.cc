@@ -42,8 +42,8 @@ struct WorkspaceOffsets {
   int64_t end = 0;
 };
 
-// `tokens` is the mean for an expert. Narrow tiles keep the memory busy with few experts, but an
-// expert with several tiles dequantises its weights once for each.
+// `tokens` is the mean for an expert. Narrow tiles keep memory busy even if few experts are chosen,
+// but an expert with several tiles dequantises its weights once for each.
 int TileSize(int tokens, DType dtype, const Gpu& gpu) {
   if (gpu.compute_capability != 90 || dtype == DType::kFp32) return kPortableTile;
   return tokens <= kNarrowTile * 3 / 4 ? kNarrowTile : kWideTile;

@@ -1,9 +1,10 @@
-// The Experts stage of kernels/network.h on the GPU, from the router's logits on, and ProjectHeads,
-// which has the same products. docs/experts.md explains the kernels.
+// The Experts stage of kernels/network.h (a mixture of experts) on the GPU, from the router's
+// logits on. ProjectHeads is here too, because it uses the same grouped GEMM. arguments.h lists the
+// kernels.
 //
 // Pointers are the device's, and the launcher only enqueues work. Its grids depend on the number of
-// rows alone, so a graph can replay it whatever the rows choose. A row's result does not depend on
-// the other rows.
+// rows alone, so a CUDA graph can replay it whichever experts the rows choose. A row's result does
+// not depend on the other rows.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -35,8 +36,8 @@ struct ExpertsLayer {
   int out;
 };
 
-// A DeferredNorm of the layer's input, in bf16. The router's product finishes it for the logits.
-// For the experts it is computed from the residual, beside the routing.
+// A DeferredNorm of the layer's input, in bf16. The router's GEMM finishes it for the logits. For
+// the experts' input, the kernel that routes computes it again from the residual.
 struct InputNorm {
   DeferredNorm deferred;
   const float* residual;
@@ -48,11 +49,11 @@ struct ExpertsBatch {
   Gpu gpu;
   Rows rows;
   Rows logits;  // In fp32, from the first column on.
-  // Or null. Rows of padding then take no experts, and give zeros.
+  // Marks the rows of padding, which take no experts and give zeros. May be null.
   const TokenPlace* places;
   std::byte* workspace;  // Aligned to 256 bytes. Layers may share it.
-  // With a residual, also runs this stage, whose addend is the layer's output. That output is then
-  // not stored, and must suit CanNormalize. The stage's `rows` are ignored.
+  // If it has a residual, the last kernel also runs this stage, whose addend is the layer's output.
+  // That output is then not stored, and must satisfy CanNormalize. The stage's `rows` are ignored.
   NormalizeArguments normalize = {};
   InputNorm input_norm = {};
 };

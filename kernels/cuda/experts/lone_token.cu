@@ -1,9 +1,9 @@
-// The experts' products on Hopper for a batch of one token, where a kernel costs more in latency
-// than in work. So no kernel routes or sorts beforehand: choice j simply has position j.
+// The experts' two GEMMs on Hopper for a batch of one token, where a kernel's latency costs more
+// than its work. So no kernel routes or sorts beforehand: choice j simply has position j.
 //
-// Work. A block takes one band of one choice. Its last warp finds that choice's expert from the
-// router's logits, and streams the band's panels through a ring. The other four hold the token's
-// whole input in shared memory, and multiply.
+// Work. A block takes one band (panels.h) of one choice. Its last warp is the producer: it finds
+// that choice's expert from the router's logits, and streams the band's panels through a ring of
+// stages. The other four hold the token's whole input in shared memory, and multiply.
 //
 // Precision. The sums have the same bits as those of hopper.cuh.
 #include <algorithm>
@@ -11,6 +11,7 @@
 #include "cutlass/arch/barrier.h"
 #include "kernels/cuda/experts/fragments.cuh"
 #include "kernels/cuda/experts/routing.cuh"
+#include "kernels/cuda/mma/pipeline_state.cuh"
 #include "kernels/cuda/mma/warpgroup.cuh"
 
 namespace rondo::cuda::experts {
@@ -24,11 +25,13 @@ constexpr int kMostInputBytes = 16 << 10;
 struct LoneArguments {
   RouteArguments route;
   ProductArguments product;
-  bool is_up;  // Otherwise it is the down projection, which starts once the logits are ready.
+  // Otherwise it is the down GEMM. That starts only after the up GEMM has waited for the logits, so
+  // it reads them without a wait.
+  bool is_up;
   int stages;
 };
 
-// With zeros up to a whole number of panels.
+// The input's size in shared memory, where zeros pad it to a whole number of panels.
 constexpr int InputBytes(const PanelLayout& layout) {
   return layout.steps() * PanelColumns(layout.encoding) * 2;
 }
@@ -50,11 +53,12 @@ __device__ __forceinline__ int FindExpert(const LoneArguments& arguments) {
   const RouteArguments& route = arguments.route;
   int expert = route.routing.experts;
   if (BlockChoice() == route.routing.chosen) return expert;
-  // A first pass before the wait, on logits that are not ready, warms the instruction cache.
+  // The up GEMM makes a first pass before its wait, only to warm the instruction cache. The logits
+  // are not ready then, and the result is dropped.
 #pragma unroll 1
   for (int pass = arguments.is_up ? 0 : 1; pass < 2; ++pass) {
     if (pass == 1 && arguments.is_up) AwaitResults();
-    Candidates<kUsualExperts / 32> candidates(route.routing, LogitsOf(route, 0), route.bias);
+    Candidates<kMaxFastExperts / 32> candidates(route.routing, LogitsOf(route, 0), route.bias);
     for (int i = 0; i <= pass * BlockChoice(); ++i) expert = candidates.TakeBest().expert;
   }
   return expert;
@@ -67,19 +71,19 @@ __device__ __forceinline__ void LoadPanels(const LoneArguments& arguments, Ring&
   const int steps = weights.layout.steps();
   const int bytes = weights.layout.panel_bytes();
   const int64_t band = FindExpert(arguments) * gridDim.x + blockIdx.x;
-  RingTurn turn;
-  for (int step = 0; step < steps && Lane() == 0; ++step, turn.Advance(arguments.stages)) {
-    Ring::Consumed::wait(&ring.consumed[turn.stage], turn.phase ^ 1);
-    Ring::Loaded::arrive_and_expect_tx(&ring.loaded[turn.stage], bytes);
-    CopyBulk(stages + turn.stage * bytes, weights.data + (band * steps + step) * bytes, bytes,
-             &ring.loaded[turn.stage], Reads::kOnce);
+  PipelineState state;
+  for (int step = 0; step < steps && Lane() == 0; ++step, state.Advance(arguments.stages)) {
+    Ring::Consumed::wait(&ring.consumed[state.stage], state.phase ^ 1);
+    Ring::Loaded::arrive_and_expect_tx(&ring.loaded[state.stage], bytes);
+    CopyBulk(stages + state.stage * bytes, weights.data + (band * steps + step) * bytes, bytes,
+             &ring.loaded[state.stage], Reads::kOnce);
   }
   __syncwarp();
 }
 
 // By a warp, for Combine.
 __device__ __forceinline__ void StoreChoices(const RouteArguments& route) {
-  const Routed routed = RouteToken<kUsualExperts / 32>(route, 0);
+  const Routed routed = RouteToken<kMaxFastExperts / 32>(route, 0);
   if (Lane() >= route.routing.all_chosen()) return;
   route.choices[Lane()] = {routed.expert == Choice::kNone ? Choice::kNone : Lane(), routed.weight};
 }
@@ -107,11 +111,11 @@ __device__ __forceinline__ void MultiplyBand(const LoneArguments& arguments, Rin
                                              const Element* input, const std::byte* stages) {
   const PanelLayout& layout = arguments.product.weights.layout;
   float sums[4] = {};
-  RingTurn turn;
+  PipelineState state;
   const auto await_panel = [&] {
-    const int stage = turn.stage;
-    Ring::Loaded::wait(&ring.loaded[stage], turn.phase);
-    turn.Advance(arguments.stages);
+    const int stage = state.stage;
+    Ring::Loaded::wait(&ring.loaded[stage], state.phase);
+    state.Advance(arguments.stages);
     return stage;
   };
   const auto multiply = [&](int stage) {
@@ -160,8 +164,9 @@ __global__ void __launch_bounds__(kLoneThreads, kMostBlocksPerSm)
 
 cudaError_t LaunchLoneProduct(const RouteArguments& route, const ProductArguments& product,
                               bool is_up, const Gpu& gpu, Queue queue) {
-  // Blocks share out the GPU's shared memory. With smaller rings they would crowd onto the
-  // multiprocessors that the kernels ahead leave first.
+  // The rings are made large enough to fill the GPU's shared memory, which spreads the blocks
+  // evenly. Smaller blocks would crowd onto the multiprocessors that the previous kernels leave
+  // first.
   constexpr int kBytesPerSm = 212 << 10;
   const PanelLayout& layout = product.weights.layout;
   const dim3 grid(layout.bands(), route.routing.all_chosen());
@@ -187,11 +192,11 @@ cudaError_t LaunchLoneProduct(const RouteArguments& route, const ProductArgument
 
 }  // namespace
 
-// So short an input leaves room for at least two stages.
+// An input of at most kMostInputBytes leaves room for the two stages that MultiplyBand needs.
 bool SuitsLoneToken(const RouteArguments& route, const ProductArguments& up,
                     const ProductArguments& down) {
   return route.logits.count == 1 && route.tile_size != kPortableTile &&
-         route.routing.experts <= kUsualExperts &&
+         route.routing.experts <= kMaxFastExperts &&
          std::max(InputBytes(up.weights.layout), InputBytes(down.weights.layout)) <=
              kMostInputBytes;
 }

@@ -12,7 +12,7 @@
 namespace rondo::cuda {
 namespace {
 
-constexpr int kWarpPairShift = 3;
+constexpr int kWarpPairShift = 3;  // A warp has 8 row pairs.
 
 bool ScalesFitFragments(const Matrix::Block& block, int64_t columns) {
   const Scales& scales = block.scales;
@@ -35,7 +35,8 @@ uint32_t Fp8ScaleWord(float scale, DType dtype) {
   return std::bit_cast<uint32_t>(terms);
 }
 
-// The rows of a band, each in a matrix of its own, and their codes padded to whole panels.
+// Packs one band at a time. It holds each row as a Matrix of its own, for its scales, and the rows'
+// codes padded to whole panels.
 class Band {
  public:
   explicit Band(const PanelLayout& layout)

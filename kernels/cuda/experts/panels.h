@@ -1,20 +1,26 @@
-// How the GPU keeps one projection of a layer's experts: as narrow as the checkpoint has it, and in
-// the order in which tensor cores take it, so that every load is wide and contiguous.
+// The GPU's layout of one projection of a layer's experts. Quantised weights stay quantised, and
+// all weights are in the order in which tensor cores take them, so that every load is wide and
+// contiguous.
 //
-// The order is [expert][band][step]. A band is 64 rows, and a panel is one step of a band:
+//   band   64 rows of an expert's matrix, as 32 row pairs. One warpgroup multiplies it
+//   panel  one step of a band along the columns: 64 of them, or 128 if the weights are quantised
+//   slab   32 columns of a panel, which is the depth of two MMAs
+//   item   two neighbouring weights of a row, which is one register of an MMA's A operand
+//   codes  the weights as they are stored, quantised or not
 //
-//   codes   [slab][vector][128 threads][up to 16 bytes]      a slab is 32 columns
-//   scales  [group of slabs][group of row pairs][2] words    if the weights are quantised
+// Panels lie in the order [expert][band][step], and each is
 //
-// Thread 4 p + t has row pair p. Its item i < 8 of a slab is the two weights at column
-// i / 2 * 8 + 2 t of the pair's row i % 2, which is the layout of the A operand of an MMA. A pair
-// is a gate's row and up's row of one output, or else two neighbouring rows, so a thread can finish
-// its sums alone. Rows past the matrix are zeros.
+//   codes   [slab][vector][128 threads][up to 16 bytes]
+//   scales  [group of slabs][group of row pairs][2] words, if the weights are quantised
 //
-// A word of codes holds two or four items. It and a word of scale have the format of
-// quantized_matrix.h, except that for 16-bit activations an FP8 scale is two 16-bit terms. Unlike
-// there, unquantised weights have the same order, all that a block reads is one range of bytes, and
-// rows share their scales where they can.
+// Thread 4 p + t has row pair p. Its item i < 8 of a slab is at column i / 2 * 8 + 2 t of the
+// pair's row i % 2. A pair is the gate's row and the up projection's row of one output, or else two
+// neighbouring rows, so a thread can apply the activation alone. Rows past the matrix are zeros.
+//
+// A word of codes holds two or four quantised items. Words of codes and of scales have the formats
+// of quantized_matrix.h, except that with 16-bit activations an FP8 scale is two 16-bit terms.
+// Unlike that layout, this one also holds unquantised weights, gives each block one range of bytes
+// to read, and lets rows share their scales.
 #pragma once
 
 #include <cstddef>
@@ -33,15 +39,15 @@ inline constexpr int kSlabItems = 8;
 
 constexpr int PanelColumns(Encoding encoding) { return encoding == Encoding::kFloat ? 64 : 128; }
 
-// A thread's share of a slab.
+// The bytes of a slab that one thread reads.
 constexpr int SlabBytes(Encoding encoding, int element_bytes) {
   if (encoding == Encoding::kFloat) return 2 * kSlabItems * element_bytes;
   return encoding == Encoding::kFp8 ? 2 * kSlabItems : kSlabItems;
 }
 
 struct PanelLayout {
-  // For matrices of one shape. They stay quantised if they share an encoding, and no scale splits
-  // a slab, or in FP8 a panel. Otherwise they are widened to `dtype`.
+  // For matrices of one shape. They stay quantised if they share an encoding, and no scale changes
+  // within a slab, or in FP8 within a panel. Otherwise they are dequantised to `dtype`.
   static PanelLayout For(std::span<const Matrix* const> matrices, bool gated, DType dtype);
 
   constexpr int bands() const { return CeilDiv(outputs, gated ? kBandPairs : 2 * kBandPairs); }

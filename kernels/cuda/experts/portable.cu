@@ -1,8 +1,8 @@
-// The experts' products on any GPU from sm_80 up, and on every GPU in fp32.
+// The experts' grouped GEMM (see hopper.cuh) on any GPU from sm_80 up, and on every GPU in fp32.
 //
-// Work. A block takes a band of a tile. For each panel it gathers the tokens' inputs into shared
-// memory, while its threads read their weights straight from global memory. 16-bit elements go to
-// the tensor cores.
+// Work. A block takes one band (panels.h) of one tile. For each panel it gathers the tokens' inputs
+// into shared memory, while its threads read their weights straight from global memory. 16-bit
+// elements go to the tensor cores, and fp32 ones to FMAs.
 //
 // Precision. Each sum is fp32, and runs through its columns in one fixed order.
 #include "kernels/cuda/experts/fragments.cuh"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kTileSums = kPortableTile / 2;
 
-// The padding spreads a column over the banks.
+// The padding avoids bank conflicts.
 template <typename Element, Encoding Codes>
 using Inputs = Element[kPortableTile][PanelColumns(Codes) + 16 / sizeof(Element)];
 
@@ -32,15 +32,15 @@ __device__ __forceinline__ float2 Fp32Item(const Slab<float, Codes>& codes, int 
 template <Encoding Codes>
 __device__ void MultiplyFp32(const PanelLayout& layout, const std::byte* panel,
                              const Inputs<float, Codes>& inputs, int tokens, float* sums) {
-  using Codes32 = Slab<float, Codes>;
+  using SlabCodes = Slab<float, Codes>;
   const int pair = threadIdx.x / 4;
 #pragma unroll 1
-  for (int part = 0; part < 4 * Codes32::kPerPanel; ++part) {
+  for (int part = 0; part < 4 * SlabCodes::kPerPanel; ++part) {
     const int slab = part / 4;
-    const Codes32 codes = Codes32::Load(panel, slab, pair * 4 + part % 4);
+    const SlabCodes codes = SlabCodes::Load(panel, slab, pair * 4 + part % 4);
     uint2 scales = {};
     if constexpr (Codes != Encoding::kFloat)
-      scales = LoadScales<Codes32>(layout, panel, slab, pair);
+      scales = LoadScales<SlabCodes>(layout, panel, slab, pair);
 #pragma unroll
     for (int i = 0; i < kTileSums / 2; ++i) {
       if (i / 2 * 8 >= tokens) break;

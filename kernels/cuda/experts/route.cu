@@ -15,9 +15,9 @@ constexpr int kRouteWarps = 4;
 constexpr int kFewTokens = 8;
 constexpr int kSortThreads = 1024;
 
-// A kernel that routes has one more block for each row of its InputNorm. This does the work of such
-// a block, and returns whether the block is one.
-__device__ __forceinline__ bool FinishesNorm(const RouteArguments& arguments) {
+// A kernel that routes has an extra block for each row of its InputNorm, at the end of the grid. If
+// this block is one of those, it normalises its row and returns true.
+__device__ __forceinline__ bool RunIfNormBlock(const RouteArguments& arguments) {
   const int token = gridDim.x - 1 - blockIdx.x;
   if (token >= arguments.input_norm.rows) return false;
   FinishNorm(arguments.input_norm, token, threadIdx.x, blockDim.x, arguments.in.At(token, 0));
@@ -28,7 +28,7 @@ template <int PerLane>
 __global__ void __launch_bounds__(32 * kRouteWarps, PerLane > 8 ? 4 : 8)
     Route(const RouteArguments arguments) {
   AwaitPredecessor();
-  if (FinishesNorm(arguments)) return;
+  if (RunIfNormBlock(arguments)) return;
   const int token = blockIdx.x * kRouteWarps + threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const int chosen = arguments.routing.all_chosen();
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(32 * kRouteWarps, PerLane > 8 ? 4 : 8)
   arguments.choices[token * chosen + lane].weight = routed.weight;
 }
 
-// A block's shared memory for a sort. It must Count every choice, then MakeTiles, then Place its
-// own.
+// A block's shared memory for the sort. Call Clear, Count for every choice of the batch, MakeTiles,
+// and then Place for the block's own choices.
 template <int Threads>
 class Sorter {
  public:
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(32 * kFewTokens) RouteAndSort(const RouteArgum
   __shared__ Sorter<32 * kFewTokens> sorter;
   sorter.Clear();
   AwaitPredecessor();
-  if (FinishesNorm(arguments)) return;
+  if (RunIfNormBlock(arguments)) return;
   const int token = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   const int chosen = arguments.routing.all_chosen();
@@ -189,8 +189,8 @@ cudaError_t LaunchRouting(const RouteArguments& arguments, Queue queue) {
 }  // namespace
 
 cudaError_t LaunchRouteAndSort(const RouteArguments& arguments, Queue queue) {
-  return arguments.routing.experts <= kUsualExperts
-             ? LaunchRouting<kUsualExperts / 32>(arguments, queue)
+  return arguments.routing.experts <= kMaxFastExperts
+             ? LaunchRouting<kMaxFastExperts / 32>(arguments, queue)
              : LaunchRouting<kMaxExperts / 32>(arguments, queue);
 }
 

@@ -1,5 +1,5 @@
-// What a warp does for one token: it chooses the experts, as kernels/routing.h defines it, and
-// finishes the norm of their input.
+// Top-k routing of one token by one warp, in fp32, as kernels/routing.h defines it. Also the RMS
+// norm of the experts' input, where that was deferred.
 #pragma once
 
 #include "kernels/cuda/experts/arguments.h"
@@ -12,8 +12,8 @@ __device__ __forceinline__ const float* LogitsOf(const RouteArguments& arguments
   return reinterpret_cast<const float*>(arguments.logits.data) + token * arguments.logits.stride;
 }
 
-// A score's key is an integer that compares as the score does, with NaN as minus infinity. This key
-// is below them all.
+// A score's key is an integer that compares as the score does, with NaN as minus infinity.
+// kExcluded is below every key.
 constexpr uint32_t kExcluded = 0;
 
 __device__ __forceinline__ uint32_t KeyOf(float value) {
@@ -96,8 +96,9 @@ class Candidates {
       if (lane == group) sum = KeyOf(ValueOf(first.key) + ValueOf(second.key));
     }
     for (int group = 0; group < routing.groups; ++group) {
-      const uint32_t its = __shfl_sync(~0U, sum, group);
-      const unsigned ahead = __ballot_sync(~0U, sum > its || (sum == its && lane < group));
+      const uint32_t group_sum = __shfl_sync(~0U, sum, group);
+      const unsigned ahead =
+          __ballot_sync(~0U, sum > group_sum || (sum == group_sum && lane < group));
       if (__popc(ahead) >= routing.chosen_groups) Exclude(in_group(group));
     }
   }

@@ -1,8 +1,10 @@
-// A step of wgmma at any width that a wide tile can have.
+// wgmma for every multiple of 16 tokens that a wide tile can have. CuTe's selector knows some of
+// those widths only with its extended shapes, so they are named here.
 #pragma once
 
 #include "kernels/cuda/mma/warpgroup.cuh"
-// It needs the headers above. CuTe's own switch for these widths would take far longer to compile.
+// This must follow the header above. Enabling all of CuTe's extended shapes instead would take far
+// longer to compile.
 #include "cute/arch/mma_sm90_gmma_ext.hpp"
 
 namespace rondo::cuda::experts {

@@ -1,8 +1,13 @@
-// The causal convolution, with its bias, its activation and its window in one kernel.
+// The causal depthwise convolution (conv1d) with its bias and activation. For token t and column c,
+//
+//   out[t, c] = f(bias[c] + Σⱼ weight[j, c] * in[t - (taps - 1) + j, c])
+//
+// Inputs before a segment's first token come from its session's window (conv state), which the
+// kernel also advances. SlideWindows only advances windows.
 //
 // Work. A thread takes one strip of columns through a tile of one segment's tokens. Only the thread
-// of the first tile touches the window, so a window can slide in place. Tiles go from the last to
-// the first, since the product before has left its last rows in the L2 cache.
+// of the first tile touches the window, so the window can be updated in place. Tiles go from the
+// last to the first, because the previous GEMM has left its last rows in the L2 cache.
 //
 // Precision. fp32, summed from the oldest tap to the newest, however the tokens are cut.
 #include <algorithm>
@@ -21,14 +26,14 @@ constexpr int kLongTile = 32;
 constexpr int kShortTile = 8;  // For batches too small to fill the GPU with long ones.
 constexpr int kFewTokens = 1024;
 constexpr int kLoadsAhead = 8;
-constexpr int kUsualTaps = 4;
+constexpr int kMaxVectorTaps = 4;
 static_assert(kShortTile >= kMaxTaps && kChunkTokens % kLongTile == 0);
 
 // One strip of a segment's inputs over time. Token -1 is the last of the window.
 template <typename F>
-class Timeline {
+class StripInputs {
  public:
-  __device__ explicit Timeline(const Windows& windows)
+  __device__ explicit StripInputs(const Windows& windows)
       : windows_(windows),
         segment_(windows.segments[gridDim.z - 1 - blockIdx.z]),
         column_((blockIdx.x * kThreads + threadIdx.x) * F::kWidth) {}
@@ -39,25 +44,26 @@ class Timeline {
   __device__ int column() const { return column_; }
   __device__ const Segment& segment() const { return segment_; }
 
-  __device__ std::byte* Place(int token, int first_column) const {
+  __device__ std::byte* Address(int token, int first_column) const {
     return windows_.rows.At(segment_.first_token + token, first_column + column_);
   }
 
   __device__ F::Values At(int token) const {
-    if (token >= 0) return F::Load(Place(token, windows_.in.first));
+    if (token >= 0) return F::Load(Address(token, windows_.in.first));
     if (token < -windows_.length || segment_.read_slot == kNoSlot) return {};
     return F::Fp32::Load(Row(segment_.read_slot, segment_.window_start + windows_.length + token));
   }
 
-  __device__ void Keep(int row, const F::Values& values) const {
+  __device__ void Save(int row, const F::Values& values) const {
     F::Fp32::Store(values, Row(segment_.write_slot, row));
   }
 
-  // A row is never read from below the one that it is written to, so they go upwards.
+  // Writes the new window, in the layout that Segment describes. In place, a row only ever moves to
+  // a lower index, so the rows are copied in ascending order.
   __device__ void Slide() const {
     const int first = segment_.draft ? 0 : segment_.num_tokens;
     const int rows = windows_.length + segment_.num_tokens - first;
-    for (int row = 0; row < rows; ++row) Keep(row, At(first - windows_.length + row));
+    for (int row = 0; row < rows; ++row) Save(row, At(first - windows_.length + row));
   }
 
   // The slot that is to get the window as it stands after so many tokens, or kNoSlot.
@@ -66,7 +72,7 @@ class Timeline {
     return checkpoints.At(segment_.first_token + tokens);
   }
 
-  __device__ void Keep(Slot checkpoint, int row, const F::Values& values) const {
+  __device__ void Save(Slot checkpoint, int row, const F::Values& values) const {
     F::Fp32::Store(values, Row(checkpoint, row));
   }
 
@@ -84,14 +90,14 @@ template <typename F>
 __global__ void __launch_bounds__(kThreads)
     SlideWindows(const __grid_constant__ Windows windows, const Checkpoints checkpoints) {
   AdmitSuccessor();
-  const Timeline<F> timeline(windows);
+  const StripInputs<F> strip(windows);
   AwaitPredecessor();
-  if (!timeline.exists()) return;
-  if (blockIdx.y == 0) return timeline.Slide();
+  if (!strip.exists()) return;
+  if (blockIdx.y == 0) return strip.Slide();
   const int tokens = blockIdx.y * kChunkTokens;
-  const Slot checkpoint = timeline.CheckpointAfter(checkpoints, tokens);
+  const Slot checkpoint = strip.CheckpointAfter(checkpoints, tokens);
   for (int row = 0; checkpoint != kNoSlot && row < windows.length; ++row) {
-    timeline.Keep(checkpoint, row, timeline.At(tokens - windows.length + row));
+    strip.Save(checkpoint, row, strip.At(tokens - windows.length + row));
   }
 }
 
@@ -103,35 +109,35 @@ __global__ void __launch_bounds__(kThreads)
   using Values = F::Values;
   AdmitSuccessor();
   const Windows& windows = arguments.windows;
-  const Timeline<F> timeline(windows);
-  const int tokens = timeline.segment().num_tokens;
+  const StripInputs<F> strip(windows);
+  const int tokens = strip.segment().num_tokens;
   const int first = (gridDim.y - 1 - blockIdx.y) * tile_tokens;
   const int end = min(first + tile_tokens, tokens);
   const int missing = Taps - 1 - windows.length;
-  if (!timeline.exists() || (first > 0 && first >= tokens)) return AwaitPredecessor();
+  if (!strip.exists() || (first > 0 && first >= tokens)) return AwaitPredecessor();
 
   Values weights[Taps] = {};
 #pragma unroll
   for (int tap = 0; tap < Taps; ++tap) {
     if (tap < missing) continue;
     weights[tap] =
-        F::Fp32::Load(arguments.weight + (tap - missing) * windows.in.count + timeline.column());
+        F::Fp32::Load(arguments.weight + (tap - missing) * windows.in.count + strip.column());
   }
-  const Values bias = F::Fp32::Load(arguments.bias + timeline.column());
-  const Slot checkpoint = timeline.CheckpointAfter(checkpoints, first + tile_tokens);
-  // The window, unlike the rows, is ready before the kernel ahead has ended.
+  const Values bias = F::Fp32::Load(arguments.bias + strip.column());
+  const Slot checkpoint = strip.CheckpointAfter(checkpoints, first + tile_tokens);
+  // No earlier kernel of the batch writes the window, so the first tile loads it before the wait.
   if (first > 0) AwaitPredecessor();
   Values past[Taps - 1] = {};
 #pragma unroll
   for (int tap = 0; tap < Taps - 1; ++tap) {
-    if (tap >= missing) past[tap] = timeline.At(first - (Taps - 1) + tap);
+    if (tap >= missing) past[tap] = strip.At(first - (Taps - 1) + tap);
   }
   if (first == 0) AwaitPredecessor();
 
   const bool silu = arguments.activation == Activation::kSilu;
   const int64_t row_bytes = windows.rows.stride * sizeof(typename F::Element);
-  const std::byte* from = timeline.Place(first, windows.in.first);
-  std::byte* to = timeline.Place(first, arguments.out);
+  const std::byte* from = strip.Address(first, windows.in.first);
+  std::byte* to = strip.Address(first, arguments.out);
   typename F::Bits inputs[kLoadsAhead] = {};
 #pragma unroll
   for (int t = 0; t < kLoadsAhead; ++t, from += row_bytes) {
@@ -161,19 +167,18 @@ __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int tap = 0; tap < Taps - 1; ++tap) {
-    if (checkpoint != kNoSlot && tap >= missing)
-      timeline.Keep(checkpoint, tap - missing, past[tap]);
+    if (checkpoint != kNoSlot && tap >= missing) strip.Save(checkpoint, tap - missing, past[tap]);
   }
   if (first > 0) return;
-  if (timeline.segment().draft) return timeline.Slide();
+  if (strip.segment().draft) return strip.Slide();
   // In a segment of one tile, the registers already hold the new window.
 #pragma unroll
   for (int tap = 0; tap < Taps - 1; ++tap) {
-    if (end < tokens && tap >= missing) past[tap] = timeline.At(tokens - (Taps - 1) + tap);
+    if (end < tokens && tap >= missing) past[tap] = strip.At(tokens - (Taps - 1) + tap);
   }
 #pragma unroll
   for (int tap = 0; tap < Taps - 1; ++tap) {
-    if (tap >= missing) timeline.Keep(tap - missing, past[tap]);
+    if (tap >= missing) strip.Save(tap - missing, past[tap]);
   }
 }
 
@@ -199,10 +204,10 @@ cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Checkpoints check
   const Windows& windows = arguments.windows;
   const int tile_tokens = windows.rows.count <= kFewTokens ? kShortTile : kLongTile;
   const int tiles = std::max(CeilDiv(windows.longest_segment, tile_tokens), 1);
-  // Long convolutions are rare, and have no registers for wide strips.
-  const int multiple = windows.length < kUsualTaps ? windows.in.count : 1;
+  // Convolutions with more taps are rare, and lack the registers for vector loads.
+  const int multiple = windows.length < kMaxVectorTaps ? windows.in.count : 1;
   return WithFormat(windows.rows.dtype, multiple, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(ConvolveTiles < F, F::kWidth == 1 ? kMaxTaps : kUsualTaps >,
+    return LaunchKernel(ConvolveTiles < F, F::kWidth == 1 ? kMaxTaps : kMaxVectorTaps >,
                         ShapeOf(windows, F::kWidth, tiles, queue), arguments, checkpoints,
                         tile_tokens);
   });

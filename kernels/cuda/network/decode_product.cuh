@@ -1,24 +1,30 @@
-// The matrix product of decode, on Hopper. Its time is that of reading the weights, so its first
-// aim is to keep memory busy, also while the kernels ahead of it still run.
+// The GEMM for a decode's rows, on Hopper:
 //
-// Work. A cluster takes a tile of outputs, which lie along the long side of wgmma, and up to 128 of
-// the batch's rows, which lie along the other. Its blocks each sum a span of the inputs. A block
-// has
+//   out[M, N] = epilogue(in[M, K] · weight[N, K]ᵀ)        M rows, K inputs and N outputs
 //
-//   a warp that feeds a ring of stages with weights, from before the kernel ahead has ended
-//   a warp that adds the rows' inputs to those stages, once it has
-//   a warpgroup that multiplies, for each 64 outputs of the tile
-//   finishing warps, which add up the cluster's sums and run the epilogue (decode_epilogues.cuh)
+// With few rows its time is that of reading the weights. So its first aim is to keep memory busy,
+// even while the previous kernel is still running (PDL: see overlap.cuh).
 //
-// A class Span, for each format of weights, does the first three.
+// Work. The operands are swapped: outputs are wgmma's M side, and rows are its N side. A cluster
+// takes a tile of up to 192 outputs and up to 128 rows, and its blocks split K. The grid is
+// (splits, blocks of rows, tiles). A block has
 //
-// Precision. fp32 sums, in an order that follows from the ProductTiling, and not from the rows.
+//   a producer warp that loads weights into a ring of stages, before the previous kernel has ended
+//   a producer warp that loads the rows' inputs into the same stages, once it has
+//   a consumer warpgroup for each 64 outputs of the tile, or for each slice of K
+//   epilogue warps, which add up the cluster's sums and finish them (decode_epilogues.cuh)
+//
+// The producers and consumers are a Mainloop class, from decode_dense.cu or decode_quantized.cu.
+//
+// Precision. 16-bit operands and fp32 sums, in an order that depends on the ProductTiling and not
+// on the rows.
 #pragma once
 
 #include <type_traits>
 
 #include "cute/arch/copy_sm90_tma.hpp"
 #include "cutlass/arch/barrier.h"
+#include "kernels/cuda/mma/pipeline_state.cuh"
 #include "kernels/cuda/mma/warpgroup.cuh"
 #include "kernels/cuda/network/decode_epilogues.cuh"
 #include "kernels/cuda/network/decode_plan.h"
@@ -28,40 +34,38 @@
 
 namespace rondo::cuda::decode_product {
 
-constexpr int kRowBytes = kBoxColumns * 2;  // Of a stage's weights or inputs.
-
-// It follows the ring.
+// A block's barriers and its epilogue's shared memory, which lie after the ring.
 template <int Rows>
 struct Control {
   cutlass::arch::ClusterTransactionBarrier weights_loaded[kMaxStages];
   cutlass::arch::ClusterTransactionBarrier inputs_loaded[kMaxStages];
   cutlass::arch::ClusterBarrier consumed[kMaxStages];
-  FinisherShared<Rows> finishers;
+  EpilogueShared<Rows> epilogue;
 };
 
-// A place in the ring.
-struct Turn {
-  __device__ void Advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    phase ^= 1;
-  }
-
-  int stage = 0;
-  int phase = 0;
-};
+// Waits until the consumers have released the stage that the mainloop's step `step` is to fill.
+template <int Rows>
+__device__ __forceinline__ void AwaitFreeStage(const Arguments& arguments, Control<Rows>& control,
+                                               int step, PipelineState state) {
+  if (step >= arguments.stages) control.consumed[state.stage].wait(state.phase ^ 1);
+}
 
 template <bool Fp16>
 using Half = std::conditional_t<Fp16, cute::half_t, cute::bfloat16_t>;
+
+// The wgmma that reads both operands from shared memory.
+template <bool Fp16, int Rows>
+using SharedWgmma =
+    decltype(cute::SM90::GMMA::ss_op_selector<Half<Fp16>, Half<Fp16>, float, wgmma::Shape<Rows>>());
 
 __device__ __forceinline__ void SyncWarpgroups(const Arguments& arguments) {
   asm volatile("bar.sync 1, %0;" ::"r"(arguments.warpgroups * kWarpgroupThreads) : "memory");
 }
 
-// Ends a warpgroup's work, and leaves its sums where the ring was, as [row, output].
+// Waits for a consumer's last wgmma, and writes its sums over the ring, as [row, output].
 template <int Rows>
-__device__ __forceinline__ void LeaveSums(const Arguments& arguments, float (&sums)[Rows / 2],
-                                          std::byte* ring) {
+__device__ __forceinline__ void StoreSumsInRing(const Arguments& arguments, float (&sums)[Rows / 2],
+                                                std::byte* ring) {
   cute::warpgroup_wait<0>();
 #pragma unroll
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
@@ -85,24 +89,24 @@ __device__ __forceinline__ void LeaveSums(const Arguments& arguments, float (&su
 // Only one instantiation has activations. Their code slows a model by about 2%, even if it never
 // runs.
 template <bool Activates, int Rows>
-__device__ __forceinline__ void Finish(const Finisher<Rows>& finisher) {
-  switch (finisher.arguments().fusion.epilogue) {
+__device__ __forceinline__ void RunEpilogue(const EpilogueThread<Rows>& thread) {
+  switch (thread.arguments().fusion.epilogue) {
     case Epilogue::kStore:
-      return FinishByStoring<Activates>(finisher);
+      return StoreEpilogue<Activates>(thread);
     case Epilogue::kSummarize:
-      return FinishBySummarizing(finisher);
+      return SummarizeEpilogue(thread);
     case Epilogue::kConvolve:
-      return FinishByConvolving(finisher);
+      return ConvolveEpilogue(thread);
     case Epilogue::kGate:
-      return FinishByGating(finisher);
+      return GateEpilogue(thread);
     case Epilogue::kAddToResidual:
-      return FinishByAddingToResidual(finisher);
+      return ResidualEpilogue(thread);
   }
 }
 
-// In a cluster, every thread passes its barrier twice: once the sums are there, and once they are
-// read.
-template <template <int> class Span, int Rows, bool Activates>
+// In a cluster, every thread passes the cluster's barrier twice: once all blocks have written their
+// sums, and once those have been read.
+template <template <int> class Mainloop, int Rows, bool Activates>
 __global__ void __launch_bounds__(MostThreads(Rows), 1)
     DecodeProduct(const __grid_constant__ Arguments arguments) {
   static_assert(sizeof(Control<Rows>) <= ControlBytes(Rows));
@@ -111,67 +115,84 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
   if (threadIdx.x < arguments.stages) {
     control.weights_loaded[threadIdx.x].init(1);
     control.inputs_loaded[threadIdx.x].init(1);
-    control.consumed[threadIdx.x].init(arguments.warpgroups / arguments.shifts * kWarpgroupThreads /
-                                       32 * Span<Rows>::kArrivalsOfWarp);
+    control.consumed[threadIdx.x].init(arguments.warpgroups / arguments.k_slices *
+                                       kWarpgroupThreads / 32 * Mainloop<Rows>::kArrivalsPerWarp);
     cutlass::arch::fence_view_async_shared();
   }
   if ((threadIdx.x == 32 && arguments.quantized.data == nullptr) || threadIdx.x == 64) {
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(
         threadIdx.x == 32 ? &arguments.weight : &arguments.in));
   }
-  if (threadIdx.x == 0) control.finishers.sums.Initialize();
+  if (threadIdx.x == 0) control.epilogue.sums.Initialize();
   if (arguments.admits_early) AdmitSuccessor();
   __syncthreads();
 
-  const Span<Rows> span(arguments, memory, control);
+  const Mainloop<Rows> mainloop(arguments, memory, control);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   const int role = warp - arguments.warpgroups * (kWarpgroupThreads / 32);
   if (role < 0) {
     if (arguments.product.in.dtype == DType::kFp16) {
-      span.template Multiply<true>(warp / 4);
+      mainloop.template Multiply<true>(warp / 4);
     } else {
-      span.template Multiply<false>(warp / 4);
+      mainloop.template Multiply<false>(warp / 4);
     }
-    control.finishers.sums.Arrive();
-  } else if (role < kLoadingThreads / 32) {
+    control.epilogue.sums.Arrive();
+  } else if (role < kProducerThreads / 32) {
     if (role == 0) {
-      if (threadIdx.x % 32 == 0) span.LoadWeights();
+      if (threadIdx.x % 32 == 0) mainloop.LoadWeights();
     } else {
       AwaitPredecessor();
-      if (threadIdx.x % 32 == 0) span.LoadInputs();
+      if (threadIdx.x % 32 == 0) mainloop.LoadInputs();
     }
-    // It must not arrive before its loads: compute-sanitizer can hold a warp at the arrival, while
-    // the others wait for what it loads.
-    if (gridDim.x > 1) JoinCluster();
+    // A producer must not arrive at the barrier before it has issued its loads. compute-sanitizer
+    // can hold a warp at its arrival, and the consumers would then wait for those loads forever.
+    if (gridDim.x > 1) SyncCluster();
   } else {
-    Finish<Activates>(Finisher<Rows>(arguments, reinterpret_cast<float*>(memory), control.finishers,
-                                     role * 32 - kLoadingThreads + threadIdx.x % 32));
+    RunEpilogue<Activates>(EpilogueThread<Rows>(arguments, reinterpret_cast<float*>(memory),
+                                                control.epilogue,
+                                                role * 32 - kProducerThreads + threadIdx.x % 32));
   }
   __syncwarp();
-  // No warp exits while a barrier that counts it is open.
+  // No warp may exit while a barrier that counts it is still open, and no block while another may
+  // still read its sums.
   if (gridDim.x == 1) return __syncthreads();
   __cluster_barrier_arrive_relaxed();
   __cluster_barrier_wait();
 }
 
-template <template <int> class Span, int Rows, bool Activates = false>
+template <template <int> class Mainloop, int Rows, bool Activates = false>
 cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
   const cudaError_t error =
-      cudaFuncSetAttribute(DecodeProduct<Span, Rows, Activates>,
+      cudaFuncSetAttribute(DecodeProduct<Mainloop, Rows, Activates>,
                            cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   if (error != cudaSuccess) return error;
-  const int spans = arguments.tiling.spans;
+  const int splits = arguments.tiling.splits;
   const int tiles = arguments.tiling.tiles + CeilDiv(arguments.patch.count, kWarpgroupOutputs);
   return LaunchKernel(
-      DecodeProduct<Span, Rows, Activates>,
-      {.grid = dim3(spans, CeilDiv(arguments.product.in.count, Rows), tiles),
-       .block = dim3(arguments.warpgroups * kWarpgroupThreads + kLoadingThreads +
-                     arguments.finishing_threads),
+      DecodeProduct<Mainloop, Rows, Activates>,
+      {.grid = dim3(splits, CeilDiv(arguments.product.in.count, Rows), tiles),
+       .block = dim3(arguments.warpgroups * kWarpgroupThreads + kProducerThreads +
+                     arguments.epilogue_threads),
        .shared_bytes = static_cast<size_t>(arguments.ring_bytes) + ControlBytes(Rows),
        .stream = queue.stream,
        .overlaps = queue.overlaps,
-       .cluster = spans > 1 ? static_cast<unsigned>(spans) : 0},
+       .cluster = splits > 1 ? static_cast<unsigned>(splits) : 0},
       arguments);
+}
+
+// Launches the instantiation for `arguments.block_rows`.
+template <template <int> class Mainloop>
+cudaError_t LaunchForBlockRows(const Arguments& arguments, Queue queue) {
+  switch (arguments.block_rows) {
+    case kBlockRows[0]:
+      return LaunchFor<Mainloop, kBlockRows[0]>(arguments, queue);
+    case kBlockRows[1]:
+      return LaunchFor<Mainloop, kBlockRows[1]>(arguments, queue);
+    case kBlockRows[2]:
+      return LaunchFor<Mainloop, kBlockRows[2]>(arguments, queue);
+    default:
+      return LaunchFor<Mainloop, kBlockRows[3]>(arguments, queue);
+  }
 }
 
 }  // namespace rondo::cuda::decode_product

@@ -1,4 +1,10 @@
-// The elementwise stages of a network. A thread takes one strip, in fp32.
+// The elementwise stages of a network:
+//
+//   Gate        out = in * f(gate)
+//   Scale       x = x * factors[column]
+//   LogSigmoid  x = max(scale * log(sigmoid(x)), least)
+//
+// A thread takes one strip (strip.cuh) of one row, and computes in fp32.
 #include "kernels/cuda/network/launch.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
@@ -10,11 +16,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Waits for the kernel ahead, and calls visit(row, column) if the thread has a strip.
+// Waits for the previous kernel, and calls visit(row, column) if the thread has a strip.
 template <typename F, typename Visit>
 __device__ __forceinline__ void WithStrip(int columns, Visit visit) {
   AdmitSuccessor();
-  const unsigned blocks = CeilDiv(columns, kThreads * F::kWidth);  // Of a row.
+  const unsigned blocks = CeilDiv(columns, kThreads * F::kWidth);  // For each row.
   const int row = blockIdx.x / blocks;
   const int column = (blockIdx.x % blocks * kThreads + threadIdx.x) * F::kWidth;
   AwaitPredecessor();

@@ -1,5 +1,5 @@
-// A block takes one run. It finds the last pass's best candidate, and then writes the next pass's
-// input: that token's embedding, and the last pass's hidden state.
+// A block takes one run. It picks the argmax of the last pass's logits as the next guess. Then it
+// writes the next pass's input: that token's embedding, followed by the last pass's hidden state.
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/network/guess.h"
 #include "kernels/cuda/network/logit_row.cuh"
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kRowThreads) Guess(const GuessArguments argume
 
 }  // namespace
 
-// It never overlaps: the next pass reads keys that the last has written.
+// This launch never uses PDL, because the next pass reads keys that the last one has written.
 cudaError_t LaunchGuess(const GuessArguments& arguments, cudaStream_t stream) {
   const DType dtype = arguments.rows.dtype;
   const auto kernel = dtype == DType::kFp32   ? Guess<float>

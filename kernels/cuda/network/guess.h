@@ -1,5 +1,6 @@
-// What comes before, between and after the passes of an MTP head: see kernels/mtp.h. Pointers are
-// the device's, and the launcher only enqueues work.
+// The step before, between and after the passes of a multi-token prediction (MTP) head, which
+// drafts tokens for speculation: see kernels/mtp.h. Pointers are the device's, and the launcher
+// only enqueues work.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -75,21 +75,22 @@ cudaError_t LaunchLogSigmoid(const Rows& rows, const LogSigmoid& stage, Queue qu
 cudaError_t LaunchTransform(const Rows& rows, const float* residual, const Transform::Kind& kind,
                             const float* parameters, Queue queue);
 
-// The windows of a batch's sessions over some columns. A segment with no write slot is padding.
+// The windows of a batch's sessions. A window holds the last `length` tokens' values in some
+// columns, such as a convolution's state. A segment with no write slot is padding.
 struct Windows {
   Rows rows;
   Columns in;
   int length;
-  float* pool;  // With the window's offset in a slot added.
+  float* pool;  // The state pool, plus the window's offset within a slot.
   const Segment* segments;
   int num_segments;
   int longest_segment;
 };
 
-// Moves the windows past the segments' tokens, and leaves them in the checkpoints on the way.
+// Advances the windows over the segments' tokens, and saves them in any checkpoints on the way.
 cudaError_t LaunchSlide(const Windows& windows, Checkpoints checkpoints, Queue queue);
 
-// Also slides the windows. There is one tap more than their length.
+// A causal depthwise convolution, which also advances the windows. It has `length + 1` taps.
 struct ConvolveArguments {
   Windows windows;
   int out;

@@ -1,13 +1,15 @@
-// What a block can find out about one row of logits without sorting it.
+// Sampling from one row of logits by one block, without sorting.
 //
 // Filters. A token's key orders it by logit (logit_summary.cuh). So min_p, top_k and top_p each
-// keep the tokens whose keys are at least some threshold, which is called a floor.
+// keep the tokens whose keys are at least some threshold, called a floor here. A radix select finds
+// it.
 //
-// Work. A row is cut into at most a part for each thread, which holds that part's largest key. A
-// pass over the row skips the parts that lie wholly below the floor: for top_k = 20, all but 20.
+// Work. The row is cut into at most one part for each thread, and the thread holds that part's
+// largest key. A pass over the row skips the parts that lie wholly below the floor: with top_k =
+// 20, it reads only 20.
 //
-// Precision. Weights are integers, in units of 2^-40 of the largest. Their sums are exact, so no
-// order of threads or atomics can change a draw.
+// Precision. Unnormalised probabilities (weights) are integers, in units of 2^-40 of the largest.
+// Their sums are exact, so no order of threads or atomics can change a draw.
 #pragma once
 
 #include <cfloat>
@@ -18,7 +20,8 @@
 
 namespace rondo::cuda {
 
-inline constexpr int kRowThreads = 32 * 32;  // One warp joins the results of all warps.
+// So that one warp can reduce the results of all warps.
+inline constexpr int kRowThreads = 32 * 32;
 inline constexpr unsigned kWholeWarp = ~0U;
 
 // Each of these gives every thread of the warp, or of the block, the same result.
@@ -135,8 +138,8 @@ class LogitRow {
     const auto one = [](Key /*key*/) { return uint64_t{1}; };
     const auto wanted = [&](uint64_t /*total*/) { return static_cast<uint64_t>(count); };
     const auto rounded_up = [&](Key key) { return (key + ~compared) & compared; };
-    // First by the parts' best tokens. The best `count` parts hold that many tokens between them,
-    // so no other part needs reading.
+    // The first select is over the parts' best tokens alone. The best `count` parts hold at least
+    // that many tokens between them, so the second needs to read no other part.
     floor = rounded_up(RadixSelect(floor, one, wanted,
                                    [&](Key /*low*/, auto visit) { visit(part_best_ & compared); }));
     return rounded_up(RadixSelect(floor, one, wanted, [&](Key low, auto visit) {

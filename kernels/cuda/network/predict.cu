@@ -1,9 +1,9 @@
 // From a row of logits to log-probabilities and a drawn token, as kernels/readout.h defines them.
 //
-// Work. The head's product summarises every row, or else a kernel here does. Then a block takes one
-// row and joins its summaries, which is all that a greedy choice needs. logit_row.cuh has the other
-// filters. A draw with rules first makes a changed copy of its row, since log-probabilities need
-// the model's.
+// Work. The head's GEMM summarises every row, or else SummarizeRows does. Then a block takes one
+// row and reduces its summaries, which is all that a greedy choice needs. logit_row.cuh has the
+// filters. A draw with rules applies them to a copy of its row, because log-probabilities come from
+// the unchanged logits.
 //
 // Precision. fp32, with every sum exact or in a fixed order, so a seed always gives the same token.
 #include <cfloat>
@@ -114,7 +114,7 @@ __device__ int Sample(const LogitRow& row, const Sampling& sampling, float unifo
   return row.Draw(floor, uniform, weight);
 }
 
-// The model's own probabilities.
+// The model's own probabilities, before temperature and rules.
 class Softmax {
  public:
   // Every thread of the block must call it. `logits` has one row.

@@ -14,7 +14,8 @@
 
 namespace rondo::cuda {
 
-// Where a hidden state lies: in a slot, or in a row, or with neither, it is zeros.
+// Where a hidden state is: in a row of the batch, or else `kept` in the session's slot from an
+// earlier batch. With neither, it is zeros.
 struct HiddenSource {
   static constexpr int kNoRow = -1;
 
@@ -31,11 +32,13 @@ struct alignas(16) Prediction {
   const int32_t* id;
   Sampling sampling;
   float uniform;
-  bool greedy;  // A draw of the likeliest token and no more, which the summaries alone settle.
+  // An argmax with no rules and no top tokens, which needs only the LogitSummary values.
+  bool greedy;
   std::byte* output;  // May be pinned host memory.
 };
 
-// What changes a draw's logits before it chooses: see Draws in server/backend/draws.h.
+// The penalties, biases, bans and grammar mask that change a draw's logits: see Draws in
+// server/backend/draws.h.
 struct LogitRules {
   bool any = false;
   int32_t drawn_since = 0;  // So many tokens before Prediction::id are missing from `seen`.
@@ -58,7 +61,7 @@ struct alignas(16) LogitSummary {
   float mass;     // The sum of exp(logit - the largest), or NaN unless they are all finite.
 };
 
-// Some rows of logits, and their summaries. A greedy prediction's row may have only those.
+// Some rows of logits, and their summaries. A greedy prediction's logits may never be written.
 struct Logits {
   constexpr Logits Subspan(int first, int rows) const {
     return {data + first * stride, stride, vocabulary, rows, SummariesOf(first)};
@@ -74,15 +77,15 @@ struct Logits {
   LogitSummary* summaries;
 };
 
-// Writes the summaries, for a product that cannot: see Epilogue::kSummarize.
+// Writes the summaries, where the GEMM has no Epilogue::kSummarize.
 cudaError_t LaunchSummarize(const Logits& logits, Queue queue);
 
 // Turns each summarised row into the output of its prediction.
 struct PredictArguments {
   Logits logits;
   const Prediction* predictions;
-  const LogitRules* rules = nullptr;  // One for each, if there are any.
-  float* scratch = nullptr;           // With those, as large as the logits.
+  const LogitRules* rules = nullptr;  // Null, or one for each prediction.
+  float* scratch = nullptr;           // For rules to work in. As large as the logits.
 };
 cudaError_t LaunchPredict(const PredictArguments& arguments, Queue queue);
 

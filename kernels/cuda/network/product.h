@@ -1,4 +1,5 @@
-// A matrix product of a network, and Rondo's own kernel for the rows of a decode.
+// The description of a network's GEMM ("product"), and the launcher of Rondo's own GEMM for a
+// decode's rows. decode_product.cuh has that kernel.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -25,38 +26,39 @@ struct Product {
   float scale = 1;
 };
 
-// What a decode product does with its outputs. All but the first two have 16-bit outputs, and
-// round them before they go on, as if they had been stored.
+// What the decode GEMM does with its outputs. All but the first two require 16-bit outputs, and
+// round them before any further arithmetic, as if they had been stored.
 enum class Epilogue {
   kStore,
   // Summarises them as fp32 logits, and stores those of the rows that are not greedy.
   kSummarize,
-  // Stores them, and runs a Convolve on some. The bits are those of LaunchConvolve.
+  // Stores them, and runs a Convolve on some of their columns, with the bits of LaunchConvolve.
   kConvolve,
-  // The first half gate the second, as in LaunchGate, and only the result is stored.
+  // The first half of the outputs gates the second, as in LaunchGate. Only the result is stored.
   kGate,
-  // Adds them to the residual, and starts a DeferredNorm of that if it has a weight. They are not
-  // stored.
+  // Adds them to the residual without storing them, and starts a DeferredNorm of the new residual
+  // if the norm has a weight. The decode GEMM has this in bf16 only.
   kAddToResidual,
 };
 
-// How blocks share a weight. The order of every sum follows from this, and this follows from the
-// weight's shape, the epilogue and the GPU. So no batch changes a bit.
+// How the decode GEMM divides a weight among its blocks. This fixes the order of every sum. It
+// depends only on the weight's shape, the epilogue and the GPU, so a row has the same bits in any
+// batch.
 struct ProductTiling {
   static constexpr int kMaxOutputs = 192;
-  static constexpr int kMaxSpans = 4;
+  static constexpr int kMaxSplits = 4;
 
   static ProductTiling For(int outputs, int inputs, Epilogue epilogue, const Gpu& gpu);
 
-  // Of a row's squares, that Epilogue::kAddToResidual leaves.
+  // How many partial sums of squares Epilogue::kAddToResidual writes for each row.
   int NormParts() const;
 
-  int outputs;  // Of a tile.
+  int outputs;  // In each tile.
   int tiles;
-  int spans;  // A block sums one span of the inputs for one tile.
+  int splits;  // Split-K: so many blocks, one cluster, each sum a range of the inputs for a tile.
 };
 
-// The work of neighbouring stages that a decode product takes on.
+// The work of neighbouring stages that is fused into a decode GEMM.
 struct ProductFusion {
   static constexpr int kMaxActivations = 2;
   static constexpr int kMaxActivatedRows = 8;
@@ -64,23 +66,23 @@ struct ProductFusion {
   static constexpr int kMaxConvolvedRows = 128;
   static constexpr int MostConvolvedSegments(int rows) { return rows > 32 ? rows : 32; }
 
-  // Finishes this norm of the inputs, if it has any parts.
+  // If it has any parts, the GEMM finishes this RMS norm of its inputs by scaling its outputs.
   DeferredNorm input_norm;
 
-  // Each has its own arguments below, whose `rows` are ignored. Their column counts are multiples
-  // of kColumnAlignment.
+  // Each epilogue has its own arguments below, whose `rows` are ignored. Their column counts are
+  // multiples of kColumnAlignment.
   Epilogue epilogue = Epilogue::kStore;
   ConvolveArguments convolve;
   ModulateArguments gate;
   NormalizeArguments normalize;
-  float* squares;  // For `normalize`.
+  float* squares;  // Where kAddToResidual writes the partial sums of its DeferredNorm.
   PredictArguments predict;
   // With `may_activate`, dense weights and up to kMaxActivatedRows rows, Epilogue::kStore first
   // runs these on 16-bit outputs, with the bits of LaunchTransform. They do not overlap, and may be
   // empty.
   std::array<Pointwise, kMaxActivations> activations = {};
-  // It picks another kernel. A change of kernel costs over a microsecond, so a network sets this
-  // for all of its products or for none.
+  // Selects the instantiation that has the activations. Switching between kernels costs over a
+  // microsecond, so a network sets this for all of its GEMMs or for none.
   bool may_activate = false;
 };
 

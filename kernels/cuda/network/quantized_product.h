@@ -5,14 +5,14 @@
 
 namespace rondo::cuda {
 
-// For Epilogue::kConvolve. With more rows, its few finishing threads are slower than a kernel
-// apart.
+// The most rows for Epilogue::kConvolve with quantised weights. With more, the kernel's few
+// epilogue threads are slower than a separate convolution kernel.
 inline constexpr int kMaxQuantizedConvolvedRows = 64;
 
-// What takes the place of a product's weight.
+// Replaces Product::weight.
 struct QuantizedWeight {
-  QuantizedMatrix codes;  // It `has_fragments`.
-  MatrixPatch patch;      // With any rows, the epilogue must be kStore or kConvolve.
+  QuantizedMatrix codes;  // Requires `has_fragments`.
+  MatrixPatch patch;      // If it has rows, the epilogue must be kStore or kConvolve.
 };
 
 // As LaunchDecodeProduct.

@@ -1,7 +1,11 @@
-// The embedding, and the stages that take the norm of each token's columns.
+// The embedding and the RMS norms, where norm(x) = x / sqrt(mean(x²) + epsilon):
 //
-// Work. A team of threads takes one group of columns of one token. A thread holds two strips while
-// the team sums squares; in a group too wide for that, it loads the others twice.
+//   Embed      residual = scale * table[id]
+//   Normalize  residual += addend_scale * addend, and then out = weight * norm(residual)
+//   GatedNorm  out = weight * norm(in * f(gate)) or weight * norm(in) * f(gate), for each group
+//
+// Work. A team of threads takes one group of columns of one token. A thread keeps two strips in
+// registers while the team sums squares. In a group too wide for that, it loads the others twice.
 //
 // Precision. fp32. The order of a sum depends on the group's width alone.
 #include <algorithm>
@@ -15,13 +19,13 @@
 namespace rondo::cuda {
 namespace {
 
-constexpr int kHeld = 2;
+constexpr int kHeldStrips = 2;
 constexpr int kMaxTeam = 512;
 constexpr int kSmallTeamsBlock = 256;
 
 // A team is the x dimension of a block: a part of a warp, or else whole warps and the whole block.
-LaunchShape TeamsOf(int tokens, int groups, int strips, Queue queue) {
-  const int wanted = CeilDiv(strips, kHeld);
+LaunchShape ShapeForTeams(int tokens, int groups, int strips, Queue queue) {
+  const int wanted = CeilDiv(strips, kHeldStrips);
   const int team = wanted <= 32 ? static_cast<int>(std::bit_ceil<unsigned>(wanted))
                                 : std::min(RoundUp(wanted, 32), kMaxTeam);
   const int teams = team <= 32 ? std::min(kSmallTeamsBlock, RoundUp(groups * team, 32)) / team : 1;
@@ -54,13 +58,13 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
   const int first = threadIdx.x * F::kWidth;
   const auto for_held = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
+    for (int i = 0; i < kHeldStrips; ++i) {
       if (first + i * step < size) visit(i, first + i * step);
     }
   };
   const auto for_others = [&](auto visit) {
 #pragma unroll 1
-    for (int column = first + kHeld * step; column < size; column += step) visit(column);
+    for (int column = first + kHeldStrips * step; column < size; column += step) visit(column);
   };
 
   AdmitSuccessor();
@@ -72,10 +76,10 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
     if (weight != nullptr) asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column));
   });
   AwaitPredecessor();
-  decltype(fetch(0)) held[kHeld];
+  decltype(fetch(0)) held[kHeldStrips];
   for_held([&](int i, int column) { held[i] = fetch(column); });
 
-  typename F::Values held_x[kHeld];
+  typename F::Values held_x[kHeldStrips];
   float squares = 0;
   const auto measure = [&](const F::Values& strip) {
     for (const float x : strip.values) squares += x * x;
@@ -97,8 +101,8 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
   });
 }
 
-// The norms go from the last token to the first, and their neighbours the other way. So each starts
-// with what the one before it has left in the L2 cache.
+// The norms go from the last token to the first, and the kernels around them go the other way. So
+// each kernel starts with the rows that the previous one has left in the L2 cache.
 __device__ int Token() { return gridDim.x - 1 - blockIdx.x; }
 
 template <typename F>
@@ -188,18 +192,18 @@ cudaError_t LaunchEmbed(const EmbedArguments& arguments, cudaStream_t stream) {
 
 cudaError_t LaunchNormalize(const NormalizeArguments& arguments, Queue queue) {
   return WithFormat(arguments.rows.dtype, arguments.out.count, [&]<typename F>(F /*format*/) {
-    return LaunchKernel(NormalizeRows<F>,
-                        TeamsOf(arguments.rows.count, 1, arguments.out.count / F::kWidth, queue),
-                        arguments);
+    return LaunchKernel(
+        NormalizeRows<F>,
+        ShapeForTeams(arguments.rows.count, 1, arguments.out.count / F::kWidth, queue), arguments);
   });
 }
 
 cudaError_t LaunchGatedNorm(const ModulateArguments& arguments, Queue queue) {
   const int groups = arguments.in.count / arguments.group;
   const auto launch = [&]<typename F, typename In>(F /*format*/, In /*input*/) {
-    return LaunchKernel(GatedNormRows<F, In>,
-                        TeamsOf(arguments.rows.count, groups, arguments.group / F::kWidth, queue),
-                        arguments);
+    return LaunchKernel(
+        GatedNormRows<F, In>,
+        ShapeForTeams(arguments.rows.count, groups, arguments.group / F::kWidth, queue), arguments);
   };
   return WithModulateFormats(arguments.rows.dtype, arguments.group, arguments.fp32_in, launch);
 }

@@ -1,4 +1,5 @@
-// The stages of kernels/transform.h. A warp takes one part of one token.
+// The stages of kernels/transform.h, whose arithmetic is in kernels/transform_parts.h and shared
+// with the CPU. A warp takes one part of one token, and computes in fp32.
 #include <type_traits>
 #include <variant>
 
@@ -14,7 +15,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * WarpTeam::kSize;
 
-// With a dtype known only at run time, each load would wait for the one before it.
+// The dtype is a template argument because a branch on it would keep the loads from overlapping.
 template <DType Type, typename Kind>
 __global__ void __launch_bounds__(kThreads, 4)
     TransformParts(const __grid_constant__ Kind kind, const Rows rows, const float* residual,

@@ -1,12 +1,13 @@
-// The decode product's kernel, for the rows of a prefill. Each output is summed in one piece, so
-// the tiles can follow the batch, and the bits are those of LaunchWideProduct.
+// The decode GEMM's kernel without split-K, for a prefill's rows. One block sums all the inputs of
+// an output in order, so the tiling may depend on the batch, and the bits are those of
+// LaunchWideProduct.
 #pragma once
 
 #include "kernels/cuda/network/quantized_product.h"
 
 namespace rondo::cuda {
 
-// Unlike the wide product's, its outputs may be fp32.
+// Unlike LaunchWideProduct, it can write fp32 outputs.
 cudaError_t LaunchUnsplitProduct(const Product& product, const Gpu& gpu, Queue queue);
 
 // It multiplies by the values that LaunchWidenWeights would write. Without a norm's weight,

@@ -1,12 +1,17 @@
-// The wide product's kernel.
+// The GEMM for a prefill's rows, on Hopper:
 //
-// Work. Clusters stay resident and take patches in turn. In a block, one warp feeds the weights
-// into a ring of stages by TMA, starting before the kernel ahead has ended, and another feeds the
-// inputs. One or two warpgroups multiply 64 rows each. A warpgroup rounds a finished tile into
-// spare registers and starts the next at once. It writes the finished one a piece at a time
-// (results.cuh), while the tensor cores work.
+//   out[M, N] = epilogue(in[M, K] · weight[N, K]ᵀ + bias)        M rows, K inputs and N outputs
 //
-// Precision. fp32 sums, 16 inputs at a time, from the first input to the last.
+// If the input has a WideNorm, each row's sums are divided by its RMS before the bias is added.
+//
+// Work. The kernel is persistent and warp-specialised, and clusters take their tiles round-robin
+// (schedule.cuh). A tile is 64 or 128 rows by 32 to 256 outputs. In a block, one producer warp
+// loads weights into a ring of stages by TMA, starting before the previous kernel has ended, and
+// another loads the inputs. One or two consumer warpgroups multiply 64 rows each. A consumer rounds
+// a finished tile into spare registers and starts the next at once. It writes the finished one a
+// piece at a time (results.cuh), between the wgmmas of the next.
+//
+// Precision. 16-bit operands and fp32 sums, 16 inputs at a time, from the first input to the last.
 #pragma once
 
 #include <cstddef>
@@ -24,50 +29,50 @@ namespace rondo::cuda::wide {
 
 // Copies a box to the same place in each of one or two blocks.
 __device__ __forceinline__ void CopyBox(const CUtensorMap& map, int column, int row, std::byte* to,
-                                        uint64_t* barrier, int sharers,
+                                        uint64_t* barrier, int multicast_blocks,
                                         cute::TMA::CacheHintSm90 hint) {
   const auto policy = static_cast<uint64_t>(hint);
-  if (sharers == 1) {
+  if (multicast_blocks == 1) {
     cute::SM90_TMA_LOAD_2D::copy(&map, barrier, policy, to, column, row);
   } else {
     cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, 0b11, policy, to, column, row);
   }
 }
 
-// Two blocks above each other load half of their weights each.
+// If a cluster's two blocks have different rows, each loads half of the weights for both.
 template <int Outputs>
-__device__ __forceinline__ void FeedWeights(const Arguments& arguments, Schedule<Outputs> ring) {
+__device__ __forceinline__ void ProduceWeights(const Arguments& arguments, Schedule<Outputs> ring) {
   using enum cute::TMA::CacheHintSm90;
-  const int sharers = arguments.tiling.cluster_rows;
+  const int multicast_blocks = arguments.tiling.cluster_rows;
   const int lower_half = arguments.gated ? arguments.product.out_columns.count : Outputs / 2;
   // Weights that are read once should not push the activations out of the L2 cache.
-  const auto hint = arguments.patch_rows == 1 ? EVICT_FIRST : EVICT_NORMAL;
+  const auto hint = arguments.cluster_tiles_down == 1 ? EVICT_FIRST : EVICT_NORMAL;
   const int copies = arguments.WeightCopies();
-  ring.ForEachPatch([&](int patch) {
-    const int first = ring.CornerOf(patch).y;
+  ring.ForEachClusterTile([&](int cluster_tile) {
+    const int first = ring.OriginOf(cluster_tile).y;
     for (int step = 0; step < ring.steps(); ++step, ring.Advance()) {
       uint64_t* barrier = ring.Acquire(Outputs * kBoxRowBytes);
 #pragma unroll 1
-      for (int half = ring.rank_down(); half < copies; half += sharers) {
+      for (int half = ring.rank_down(); half < copies; half += multicast_blocks) {
 #pragma unroll
         for (int box = 0; box < ring.kBoxes; ++box) {
           CopyBox(arguments.weight, (step * ring.kBoxes + box) * kBoxColumns,
                   first + half * lower_half, ring.Weights(box) + half * Outputs / 2 * kBoxRowBytes,
-                  barrier, sharers, hint);
+                  barrier, multicast_blocks, hint);
         }
       }
     }
   });
 }
 
-// Two blocks beside each other load half of their inputs each.
+// If a cluster's two blocks have different outputs, each loads half of the inputs for both.
 template <int Outputs>
-__device__ __forceinline__ void FeedInputs(const Arguments& arguments, Schedule<Outputs> ring) {
+__device__ __forceinline__ void ProduceInputs(const Arguments& arguments, Schedule<Outputs> ring) {
   const WideTiling& tiling = arguments.tiling;
   const int row_bytes = kBoxRowBytes + (arguments.HasInputNorm() ? kBoxParts * sizeof(float) : 0);
   const int own = tiling.rows / tiling.cluster_outputs * ring.rank_across();
-  ring.ForEachPatch([&](int patch) {
-    const int first = ring.CornerOf(patch).x;
+  ring.ForEachClusterTile([&](int cluster_tile) {
+    const int first = ring.OriginOf(cluster_tile).x;
     AwaitResults();
     for (int step = 0; step < ring.steps(); ++step, ring.Advance()) {
       uint64_t* barrier = ring.Acquire(tiling.rows * row_bytes);
@@ -78,24 +83,25 @@ __device__ __forceinline__ void FeedInputs(const Arguments& arguments, Schedule<
                 cute::TMA::CacheHintSm90::EVICT_NORMAL);
       }
       if (!arguments.HasInputNorm()) continue;
-      CopyBox(arguments.squares, first * kHalvesOfFloat, step * ring.kBoxes * kBoxParts,
+      CopyBox(arguments.squares, first * kElementsPerFloat, step * ring.kBoxes * kBoxParts,
               reinterpret_cast<std::byte*>(ring.Squares()), barrier, 1,
               cute::TMA::CacheHintSm90::EVICT_NORMAL);
     }
   });
 }
 
-// Finishes the norm of a warpgroup's inputs. Of the four lanes that share two rows, each sums the
-// even or the odd parts of one.
+// Finishes the RMS norm of a warpgroup's inputs. Four lanes share two rows, and each of them adds
+// up the even or the odd partial sums of one row.
 template <int Outputs>
 class InputNorm {
  public:
-  // The loads end while the stage is multiplied, and are added with the next.
+  // Loads this stage's partial sums, and adds those of the stage before, so that the loads overlap
+  // the wgmmas.
   __device__ __forceinline__ void LoadStage(const Arguments& arguments,
                                             const Schedule<Outputs>& ring) {
     AddLoaded();
     static_assert(kBoxParts == 2);
-    const int row = MultiplyingWarp() * kMmaRows + LaneRow(Lane() / 2 % 2);
+    const int row = ConsumerWarp() * kMmaRows + LaneRow(Lane() / 2 % 2);
 #pragma unroll
     for (int box = 0; box < ring.kBoxes; ++box) {
       loaded_[box] = ring.Squares()[(box * kBoxParts + Lane() % 2) * arguments.tiling.rows + row];
@@ -124,11 +130,11 @@ class InputNorm {
 };
 
 template <typename Element, int Outputs>
-__device__ __forceinline__ void Multiply(const Arguments& arguments, Schedule<Outputs> ring,
-                                         int warpgroup) {
-  Results<Element, Outputs> results(arguments, ring);
+__device__ __forceinline__ void Consume(const Arguments& arguments, Schedule<Outputs> ring,
+                                        int warpgroup) {
+  TileWriter<Element, Outputs> writer(arguments, ring);
   Accumulator<Outputs> sums;
-  ring.ForEachPatch([&](int patch) {
+  ring.ForEachClusterTile([&](int cluster_tile) {
     InputNorm<Outputs> norm;
 #pragma unroll 1
     for (int step = 0; step < ring.steps(); ++step, ring.Advance()) {
@@ -149,22 +155,22 @@ __device__ __forceinline__ void Multiply(const Arguments& arguments, Schedule<Ou
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (step > 0) ring.ReleasePrevious();
-      // The warpgroups take turns at this, so that one is always free to issue products.
-      if (step % 2 == warpgroup) results.Advance(patch);
+      // The warpgroups write on alternate steps, so that one is always free to issue wgmmas.
+      if (step % 2 == warpgroup) writer.Advance(cluster_tile);
     }
     WaitProducts<0>(sums);
     ring.ReleasePrevious();
     if (arguments.HasInputNorm()) norm.Divide(arguments, sums);
-    results.Take(sums, patch);
+    writer.Hold(sums, cluster_tile);
   });
-  results.Flush();
+  writer.Flush();
 }
 
 template <typename Element, int Outputs>
 __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
     WideProduct(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) std::byte wide_memory[];
-  constexpr bool kTradesRegisters = Outputs > 128;
+  constexpr bool kReallocatesRegisters = Outputs > 128;
   AdmitSuccessor();
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
   if (threadIdx.x < arguments.stages) {
@@ -182,17 +188,17 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
 
   const Schedule<Outputs> schedule(arguments, wide_memory);
   if (warp < 4) {
-    if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == 0 && cute::elect_one_sync()) FeedWeights(arguments, schedule);
-    if (warp == 1 && cute::elect_one_sync()) FeedInputs(arguments, schedule);
+    if constexpr (kReallocatesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 0 && cute::elect_one_sync()) ProduceWeights(arguments, schedule);
+    if (warp == 1 && cute::elect_one_sync()) ProduceInputs(arguments, schedule);
     __syncwarp();
     AwaitResults();
   } else {
-    if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (kReallocatesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
     AwaitResults();
-    Multiply<Element>(arguments, schedule, warp / 4 - 1);
+    Consume<Element>(arguments, schedule, warp / 4 - 1);
   }
-  // The others may still signal this block's barriers.
+  // A block must not exit while its partner may still arrive at its barriers.
   __cluster_barrier_arrive_relaxed();
   __cluster_barrier_wait();
 }

@@ -1,7 +1,8 @@
-// The matrix product of a prefill's rows on Hopper, with tiles of up to 128 x 256.
+// The launcher of Rondo's GEMM for a prefill's rows on Hopper (the "wide product"), with tiles of
+// up to 128 x 256. kernel.cuh has the kernel.
 //
-// Each output is summed over its inputs in one piece and in order. So a row's result depends
-// neither on the other rows nor on the tiling, which is free to follow the batch.
+// There is no split-K: one warpgroup sums all the inputs of an output in order. So a row's result
+// depends neither on the other rows nor on the tiling, which may be chosen for each batch.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,31 +15,32 @@
 
 namespace rondo::cuda {
 
-// A norm of the residual that two wide products share, as in a DeferredNorm. Its parts are the same
-// for any tiling, and its squares lie as [part, row].
+// An RMS norm of the residual that one GEMM starts and the next finishes, as in a DeferredNorm.
+// Each partial sum of squares covers kPartColumns columns, whatever the tiling. They lie as [part,
+// row].
 struct WideNorm {
   static constexpr int kPartColumns = 32;
   static constexpr int PitchFor(int rows) { return RoundUp(rows, 4); }
 
   float* squares = nullptr;
   const float* weight = nullptr;
-  int out = 0;  // The first column.
+  int out = 0;  // The first column of weight * residual, which the next GEMM reads.
   float epsilon = 0;
 };
 
-// The work of neighbouring stages that a wide product takes on.
+// The work of neighbouring stages that is fused into the GEMM.
 struct WideFusion {
   // kStore, kGate with silu, or kAddToResidual.
   Epilogue epilogue = Epilogue::kStore;
   float* residual = nullptr;  // Dense, from the product's first row on.
   float addend_scale = 1;
-  // With squares, the product finishes the first of these, and starts the second.
+  // The GEMM finishes the first of these norms and starts the second, if they have `squares`.
   WideNorm input_norm;
   WideNorm output_norm;
 };
 
-// A block works on tiles of so many rows of the batch and of the weight. The blocks of a cluster,
-// at most two, take neighbouring tiles, and load only once what those have in common.
+// A block works on tiles of so many rows and outputs. A cluster has one or two blocks, which take
+// neighbouring tiles and share one operand by TMA multicast.
 struct WideTiling {
   int rows;
   int outputs;
@@ -56,8 +58,8 @@ constexpr bool HasWideProduct(DType dtype, Columns in, Columns out, const Gpu& g
 std::vector<WideTiling> WideTilings(Epilogue epilogue);
 WideTiling ChooseTiling(const Product& product, Epilogue epilogue, const Gpu& gpu);
 
-// The product has one dtype and no scale. With `queue.overlaps` it starts to read the weight before
-// the kernels ahead have ended.
+// The inputs and outputs must have one dtype, and `scale` must be 1. With `queue.overlaps`, the
+// kernel starts to read the weight before the previous kernels have ended.
 cudaError_t LaunchWideProduct(const Product& product, const WideFusion& fusion,
                               const WideTiling& tiling, const Gpu& gpu, Queue queue);
 

@@ -1,4 +1,13 @@
-// The epilogues of the wide product: a warpgroup's finished tile, on its way out.
+// The epilogues of the prefill GEMM (kernel.cuh). With y = sum + bias, rounded to 16 bits:
+//
+//   kStore          out = y
+//   kGate           out = silu(y in the gate half) * y in the value half
+//   kAddToResidual  residual += addend_scale * y. For a WideNorm, also out = weight * residual
+//                   and partial sums of residual²
+//
+// Work. A consumer holds a finished tile in registers, and writes one piece of kPieceColumns
+// columns at a time while it multiplies the next tile. Lanes exchange values so that each stores 16
+// bytes.
 #pragma once
 
 #include <cstdint>
@@ -12,26 +21,27 @@
 namespace rondo::cuda::wide {
 
 template <typename Element, int Outputs>
-class Results {
+class TileWriter {
  public:
-  __device__ Results(const Arguments& arguments, const Schedule<Outputs>& schedule)
+  __device__ TileWriter(const Arguments& arguments, const Schedule<Outputs>& schedule)
       : arguments_(arguments), schedule_(schedule) {}
 
-  // A little work, to be done between the products of a patch: it writes a piece of the tile
-  // before, or after the last of those gets ready for this one.
-  __device__ __forceinline__ void Advance(int patch) {
+  // One step of work, for the gaps between the wgmmas of `cluster_tile`. It writes a piece of the
+  // previous tile, or once all are written, prepares to write this one.
+  __device__ __forceinline__ void Advance(int cluster_tile) {
     if (written_ < arguments_.TileColumns()) {
       WritePiece();
     } else if (written_ != kReady) {
-      corner_ = schedule_.CornerOf(patch);
+      origin_ = schedule_.OriginOf(cluster_tile);
       written_ = kReady;
       if (arguments_.residual != nullptr) FetchResidual(0);
     }
   }
 
-  __device__ __forceinline__ void Take(Accumulator<Outputs>& sums, int patch) {
+  // Writes what is left of the previous tile, and then holds this one.
+  __device__ __forceinline__ void Hold(Accumulator<Outputs>& sums, int cluster_tile) {
 #pragma unroll 1
-    while (written_ != kReady) Advance(patch);
+    while (written_ != kReady) Advance(cluster_tile);
     if (arguments_.product.bias != nullptr) AddBias(sums);
     held_ = Round<Element>(sums);
     written_ = 0;
@@ -58,7 +68,7 @@ class Results {
   }
 
   __device__ int Row(int half) const {
-    return corner_.x + MultiplyingWarp() * kMmaRows + LaneRow(half);
+    return origin_.x + ConsumerWarp() * kMmaRows + LaneRow(half);
   }
 
   __device__ bool Exists(int row, int column) const {
@@ -95,7 +105,7 @@ class Results {
       for (int half = 0; half < 2; ++half) AddToResidual(rows[half], half);
       if (written_ + kPieceColumns < Outputs) FetchResidual(written_ + kPieceColumns);
     }
-    const int column = corner_.y + written_ + Lane() % 4 * 8;
+    const int column = origin_.y + written_ + Lane() % 4 * 8;
     written_ += kPieceColumns;
     if (arguments_.residual != nullptr && arguments_.output_norm.squares == nullptr) return;
 #pragma unroll
@@ -120,18 +130,18 @@ class Results {
     return quad * 16 + Lane() % 2 * 8 + Lane() / 2 % 2 * 4;
   }
 
-  // Starts to copy what a piece needs to shared memory, since there are no registers to wait in.
+  // Prefetches a piece's residual and norm weights into shared memory, since no registers are free.
   __device__ __forceinline__ void FetchResidual(int first) const {
     ResidualPiece& piece = schedule_.residual_piece();
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = Row(i / 2);
-      const int column = corner_.y + first + QuadColumn(i % 2);
+      const int column = origin_.y + first + QuadColumn(i % 2);
       CopyPiece(&piece.quads[i / 2][i % 2][Lane()], Residual(row, column), Exists(row, column));
     }
     if (const float* weight = arguments_.output_norm.weight; weight != nullptr && Lane() < 8) {
-      const int column = corner_.y + first + Lane() * 4;
+      const int column = origin_.y + first + Lane() * 4;
       CopyPiece(&piece.norm_weights[Lane()], weight + column, Exists(0, column));
     }
     CommitCopies();
@@ -152,7 +162,7 @@ class Results {
                         __fmaf_rn(scale, b[0], before.z), __fmaf_rn(scale, b[1], before.w)};
       first = PackPair<Element>(x.x * weights.x, x.y * weights.y);
       second = PackPair<Element>(x.z * weights.z, x.w * weights.w);
-      const int column = corner_.y + written_ + QuadColumn(quad);
+      const int column = origin_.y + written_ + QuadColumn(quad);
       const bool exists = Exists(Row(half), column);
       const float sum = __fmaf_rn(
           x.w, x.w, __fmaf_rn(x.z, x.z, __fmaf_rn(x.y, x.y, __fmaf_rn(x.x, x.x, squares))));
@@ -161,23 +171,24 @@ class Results {
     };
     add(words.x, words.y, 0);
     add(words.z, words.w, 1);
-    LeaveSquares(squares, Row(half));
+    StoreSquares(squares, Row(half));
   }
 
-  // Adds up the squares of a row's four lanes, as the piece's part.
-  __device__ __forceinline__ void LeaveSquares(float squares, int row) const {
+  // Adds up the squares of a row's four lanes, and stores them as the piece's partial sum.
+  __device__ __forceinline__ void StoreSquares(float squares, int row) const {
     static_assert(kPieceColumns == WideNorm::kPartColumns);
     const WideNorm& norm = arguments_.output_norm;
     squares += __shfl_xor_sync(~0U, squares, 1);
     squares += __shfl_xor_sync(~0U, squares, 2);
-    const unsigned column = corner_.y + written_;
+    const unsigned column = origin_.y + written_;
     if (norm.squares == nullptr || Lane() % 4 != 0 || !Exists(row, column)) return;
     norm.squares[column / kPieceColumns * WideNorm::PitchFor(arguments_.product.in.count) + row] =
         squares;
   }
 
-  // Of those from a pair on. Registers cannot be indexed at run time, so each in turn
-  // is kept or passed over, in a form that the compiler cannot turn back into an index.
+  // The next piece to write, among the held registers from `First` on. An index at run time would
+  // move them to local memory, so this is a chain of selects, in PTX that the compiler cannot turn
+  // back into an index.
   template <int First>
   __device__ __forceinline__ Piece NextPiece() const {
     Piece piece;
@@ -213,7 +224,7 @@ class Results {
 #pragma unroll
     for (int i = 0; i < sums.kValues; i += 4) {
       constexpr int kHalf = Accumulator<Outputs>::kValues / 2;
-      const int output = corner_.y + i / kHalf * lower_half + ColumnOf(i % kHalf);
+      const int output = origin_.y + i / kHalf * lower_half + ColumnOf(i % kHalf);
       const Strip<2> pair = Widen(bias[min(output, last) / 2]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums.values[i + j] += pair[j % 2];
@@ -223,8 +234,8 @@ class Results {
   const Arguments& arguments_;
   const Schedule<Outputs>& schedule_;
   Operand<Outputs> held_ = {};
-  int2 corner_ = {};
-  int written_ = Outputs;  // Of the tile's results, or kReady for the next.
+  int2 origin_ = {};
+  int written_ = Outputs;  // Columns of the held tile, or kReady once the next can be held.
 };
 
 }  // namespace rondo::cuda::wide

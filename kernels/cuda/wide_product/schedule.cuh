@@ -1,4 +1,5 @@
-// A block's view of a wide product: its tiles, its shared memory, and its place in the ring.
+// A block's view of the prefill GEMM (kernel.cuh): its tile scheduler, the layout of its shared
+// memory, and its place in the ring of stages.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +7,7 @@
 
 #include "cutlass/arch/barrier.h"
 #include "kernels/cuda/mma/fragments.cuh"
+#include "kernels/cuda/mma/pipeline_state.cuh"
 #include "kernels/cuda/wide_product/arguments.h"
 #include "kernels/round_up.h"
 
@@ -17,8 +19,8 @@ struct Barriers {
 };
 static_assert(sizeof(Barriers) <= kBarrierBytes);
 
-// Among those that multiply.
-__device__ __forceinline__ int MultiplyingWarp() { return (threadIdx.x - kWarpgroupThreads) / 32; }
+// The warp's index among the consumers, which follow the producers' warpgroup.
+__device__ __forceinline__ int ConsumerWarp() { return (threadIdx.x - kWarpgroupThreads) / 32; }
 
 template <int Outputs>
 class Schedule {
@@ -35,20 +37,22 @@ class Schedule {
   }
 
   template <typename Visit>
-  __device__ __forceinline__ void ForEachPatch(Visit visit) const {
-    const int patches = arguments_.patch_rows * arguments_.patch_columns;
+  __device__ __forceinline__ void ForEachClusterTile(Visit visit) const {
+    const int cluster_tiles = arguments_.cluster_tiles_down * arguments_.cluster_tiles_across;
     const int clusters = __clusterGridDimInClusters().x;
-    for (int patch = __clusterIdx().x; patch < patches; patch += clusters) visit(patch);
+    for (int cluster_tile = __clusterIdx().x; cluster_tile < cluster_tiles;
+         cluster_tile += clusters)
+      visit(cluster_tile);
   }
 
-  // The first row and the first result of the block's tile in a patch.
-  __device__ int2 CornerOf(unsigned patch) const {
+  // The first row and the first column of the block's own tile.
+  __device__ int2 OriginOf(unsigned cluster_tile) const {
     const WideTiling& tiling = arguments_.tiling;
-    const unsigned band_size = arguments_.band_patches * arguments_.patch_columns;
-    const unsigned top = patch / band_size * arguments_.band_patches;
-    const unsigned height = min(arguments_.band_patches, arguments_.patch_rows - top);
-    const int down = top + patch % band_size % height;
-    const int across = patch % band_size / height;
+    const unsigned band_size = arguments_.band_height * arguments_.cluster_tiles_across;
+    const unsigned top = cluster_tile / band_size * arguments_.band_height;
+    const unsigned height = min(arguments_.band_height, arguments_.cluster_tiles_down - top);
+    const int down = top + cluster_tile % band_size % height;
+    const int across = cluster_tile % band_size / height;
     return {(down * tiling.cluster_rows + rank_down()) * tiling.rows,
             (across * tiling.cluster_outputs + rank_across()) * arguments_.TileColumns()};
   }
@@ -60,46 +64,43 @@ class Schedule {
   // The current stage has its boxes of weights, then those of inputs, and then any squares of those
   // inputs, as [part, row].
   __device__ std::byte* Weights(int box) const {
-    return memory_ + kBarrierBytes + stage_ * arguments_.stage_bytes + box * Outputs * kBoxRowBytes;
+    return memory_ + kBarrierBytes + state_.stage * arguments_.stage_bytes +
+           box * Outputs * kBoxRowBytes;
   }
   __device__ std::byte* Inputs(int box) const {
     return Weights(kBoxes) + box * arguments_.tiling.rows * kBoxRowBytes;
   }
   __device__ float* Squares() const { return reinterpret_cast<float*>(Inputs(kBoxes)); }
 
-  // The multiplying warp's own. They follow the ring.
+  // Each consumer warp has one. They lie after the ring.
   __device__ ResidualPiece& residual_piece() const {
     std::byte* const pieces = memory_ + kBarrierBytes + arguments_.stages * arguments_.stage_bytes;
-    return reinterpret_cast<ResidualPiece*>(pieces)[MultiplyingWarp()];
+    return reinterpret_cast<ResidualPiece*>(pieces)[ConsumerWarp()];
   }
 
-  // For the two feeding threads: waits for the stage, and returns what their copies complete.
+  // For the two producers: waits until the stage is free, and returns the mbarrier for their
+  // copies.
   __device__ uint64_t* Acquire(int bytes_of_box) const {
-    barriers().consumed[stage_].wait(phase_ ^ 1);
-    barriers().loaded[stage_].arrive_and_expect_tx(kBoxes * bytes_of_box);
-    return reinterpret_cast<uint64_t*>(&barriers().loaded[stage_]);
+    barriers().consumed[state_.stage].wait(state_.phase ^ 1);
+    barriers().loaded[state_.stage].arrive_and_expect_tx(kBoxes * bytes_of_box);
+    return reinterpret_cast<uint64_t*>(&barriers().loaded[state_.stage]);
   }
 
-  // For the multiplying warps.
-  __device__ void Await() const { barriers().loaded[stage_].wait(phase_); }
+  // For the consumers.
+  __device__ void Await() const { barriers().loaded[state_.stage].wait(state_.phase); }
   __device__ void ReleasePrevious() const {
-    const int stage = (stage_ == 0 ? arguments_.stages : stage_) - 1;
+    const int stage = (state_.stage == 0 ? arguments_.stages : state_.stage) - 1;
     barriers().consumed[stage].arrive(Lane(), Lane() < arguments_.ClusterSize());
   }
 
-  __device__ void Advance() {
-    if (++stage_ < arguments_.stages) return;
-    stage_ = 0;
-    phase_ ^= 1;
-  }
+  __device__ void Advance() { state_.Advance(arguments_.stages); }
 
  private:
   __device__ Barriers& barriers() const { return *reinterpret_cast<Barriers*>(memory_); }
 
   const Arguments& arguments_;
   std::byte* const memory_;
-  int stage_ = 0;
-  int phase_ = 0;
+  PipelineState state_;
 };
 
 }  // namespace rondo::cuda::wide

@@ -32,8 +32,9 @@ BatchPlan::BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase,
   }
   if (!chunk_scan_) return;
 
-  // A chunk scan cannot replay a journal. Flushing that into the write slot spares the read slot,
-  // which stays the session's if the append is cancelled.
+  // A chunk scan cannot replay a journal, so an earlier launch applies it and writes the result to
+  // the write slot. The read slot must not change, because the session returns to it if the append
+  // is cancelled.
   for (int i = 0; i < num_runs_; ++i) {
     if (segments_[i].journal_length == 0) continue;
     Segment flush = segments_[i];
@@ -53,8 +54,8 @@ BatchPlan BatchPlan::ForGraph(const OperatorSpec& spec, const Gpu& gpu, int toke
   return plan;
 }
 
-// The token-by-token kernel writes one slot for each segment. So a run with checkpoints takes a
-// launch for each of its pieces, which has the same bits.
+// The token-by-token kernel writes one slot for each segment. So a run is cut at its checkpoints,
+// which changes no bit, and launch (round) i has piece i of every run.
 void BatchPlan::CutIntoRounds(std::span<const TokenRun> runs) {
   std::vector<std::vector<Segment>> rounds;
   for (size_t i = 0; i < runs.size(); ++i) {

@@ -1,5 +1,5 @@
-// From a batch's runs to kernel launches. The back end and the benchmarks share it, so what is
-// timed is what is served.
+// Turns a batch's runs into the launches of a recurrence's kernels. The back end and the benchmarks
+// share it, so the benchmarks time what is served.
 #pragma once
 
 #include <cstdint>
@@ -22,8 +22,10 @@ class BatchPlan {
   BatchPlan(const OperatorSpec& spec, const Gpu& gpu, Phase phase, std::vector<Segment> segments,
             std::span<const TokenRun> runs = {});
 
-  // For a CUDA graph. Its launches run any plan of one chunk scan of up to `tokens` tokens that is
-  // not split, and that replays a journal or not. They find its segments on the device alone.
+  // A plan to capture in a CUDA graph. The graph can replay any prefill of one run of up to
+  // `tokens` tokens that is not split in time, and that has a journal to flush if and only if
+  // `has_journal`. So its kernels read their segments from device memory, and not from their
+  // arguments.
   static BatchPlan ForGraph(const OperatorSpec& spec, const Gpu& gpu, int tokens, bool has_journal);
 
   // Overrides ChooseSpans.
@@ -54,8 +56,8 @@ class BatchPlan {
 
   std::optional<int> forced_spans_;
   bool for_graph_ = false;
-  // One for each run. Then, with a chunk scan, one for each journal that must be flushed first, and
-  // without, the later rounds.
+  // One for each run. With a chunk scan, one follows for each journal that must be flushed first.
+  // Without, the segments of the later rounds follow: see CutIntoRounds.
   std::vector<Segment> segments_;
   std::vector<int> later_rounds_;  // How many segments each has.
 };

@@ -21,10 +21,10 @@ class CheckpointTable {
   // There is a segment for each run. Returns the copy that updates the device's table.
   Transfer Plan(std::span<const TokenRun> runs, std::span<const Segment> segments, int rows) {
     std::vector<Slot> table(Checkpoints::IndexOf(rows) + 1, kNoSlot);
-    empty_ = true;
+    has_checkpoints_ = false;
     for (size_t i = 0; i < runs.size(); ++i) {
       for (const auto& [tokens, slot] : runs[i].checkpoints) {
-        empty_ = false;
+        has_checkpoints_ = true;
         table[Checkpoints::IndexOf(segments[i].first_token + tokens)] = slot;
       }
     }
@@ -33,13 +33,15 @@ class CheckpointTable {
     return slots_.Upload();
   }
 
-  // For the last plan, and for a graph that serves any.
-  Checkpoints checkpoints() const { return empty_ ? Checkpoints{} : for_graph(); }
+  // For the last plan. It is null if that has no checkpoints, which spares the kernels their
+  // look-ups and LaunchSlide its extra blocks.
+  Checkpoints checkpoints() const { return has_checkpoints_ ? for_graph() : Checkpoints{}; }
+  // Never null, because a CUDA graph keeps its arguments for later batches.
   Checkpoints for_graph() const { return {slots_.device()}; }
 
  private:
   Mirror<Slot> slots_;
-  bool empty_ = true;
+  bool has_checkpoints_ = false;
 };
 
 }  // namespace rondo::cuda

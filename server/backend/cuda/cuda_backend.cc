@@ -44,8 +44,9 @@ absl::StatusOr<cudaDeviceProp> OpenDevice(int device) {
   return properties;
 }
 
-// A lane's scratch slot is also the workspace of its chunk scans, followed by the scratch pages of
-// a batch's windows. It has room for the slot and the page of a warm-up.
+// Where a lane's scratch memory starts in the pool. A batch uses it as the workspace of its chunk
+// scans, followed by the scratch pages of its sliding windows. Exports, imports and the warm-up use
+// it too, so it has room for a slot and a page of any model.
 Slot ScratchOf(const BackendOptions& options, int lane) {
   int64_t bytes = cuda::kWorkspaceBytes;
   for (const Program& program : options.programs) {

@@ -51,7 +51,7 @@ class CudaMemory final : public DeviceMemory {
     ABSL_RETURN_IF_ERROR(Select());
     void* base = nullptr;
     if (cudaIpcOpenMemHandle(&base, handle, cudaIpcMemLazyEnablePeerAccess) != cudaSuccess) {
-      // Taking the error keeps it from this thread's next launch.
+      // Clears the error, or this thread's next launch would report it.
       return Check(cudaGetLastError(), "open the CUDA IPC handle");
     }
     const std::shared_ptr<void> mapping(base, [device = device_](void* mapped) {
@@ -108,7 +108,8 @@ class CudaMemory final : public DeviceMemory {
         for (const Packing::Source& source : packing.sources) {
           if (found->out_of_range) token.out_of_range = source.tensor;
           token.outsized |= found->outsized;
-          // By the tensor's place in a record, since a message may list them in any order.
+          // The factor depends on the tensor's place in a record, and not on its place in the
+          // message, which may list tensors in any order.
           token.digest += found->digest * (2 * static_cast<uint64_t>(source.tensor->offset) + 1);
           ++found;
         }

@@ -8,7 +8,7 @@
 
 namespace rondo::cuda {
 
-// `device` must be current. What is mapped may outlive the result.
+// `device` must be current. Mappings of clients' memory may outlive the returned object.
 absl::StatusOr<std::unique_ptr<DeviceMemory>> MakeDeviceMemory(int device, int64_t staging_bytes);
 
 }  // namespace rondo::cuda

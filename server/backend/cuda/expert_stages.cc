@@ -49,9 +49,9 @@ int64_t SharedWorkspaceBytes(const Network& network, int tokens) {
   return bytes;
 }
 
-// Computes the router's logits. Decode's rows and prefill's have a product each, as in a Project.
-// Prefill's is the unsplit decode kernel, because the wide product has no fp32 outputs, and
-// cuBLASLt takes three times as long for a long prefill.
+// Computes the router's logits. Decode's rows and prefill's have a GEMM each, as in a Project.
+// Prefill's is the decode kernel without split-K, because the prefill kernel has no fp32 outputs,
+// and cuBLASLt takes three times as long for a long prefill.
 absl::Status ScoreExperts(const Product& all, const DeferredNorm& input_norm, const Pass& pass) {
   Product part = all;
   part.in.count = part.out.count = pass.fused_rows;

@@ -1,4 +1,5 @@
-// Binds the stages whose weights are panels: see kernels/cuda/experts/panels.h.
+// Binds Experts and ProjectHeads, the stages that run as grouped GEMMs.
+// kernels/cuda/experts/panels.h has the layout of their weights.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +19,7 @@ absl::StatusOr<ExpertPanels> AddPanels(std::span<const Matrix* const> matrices, 
                                        DType dtype, Weights& weights,
                                        const Weights::Progress& progress);
 
-// All but the router.
+// Copies all of a stage's weights to the device, except for the router's.
 absl::StatusOr<ExpertsLayer> AddExperts(const Experts& stage, DType dtype, Weights& weights,
                                         const Weights::Progress& progress);
 
@@ -29,10 +30,10 @@ class ExpertsBinder {
                 const Weights::Progress& progress)
       : network_(network), max_tokens_(max_tokens), weights_(weights), progress_(progress) {}
 
-  // Of the device's memory, beyond the weights as they are stored: scales, padding and workspace.
+  // The device memory needed beyond the weights as they are stored: scales, padding and workspace.
   static int64_t MostBytes(const Network& network, int max_tokens);
 
-  // The stage reads `fused` as it runs.
+  // The bound stage keeps a reference to `fused`, which binding later stages may still change.
   absl::StatusOr<BoundStage> Bind(const Experts& stage, const FusedProduct& fused);
   absl::StatusOr<BoundStage> Bind(const ProjectHeads& stage);
 

@@ -8,7 +8,7 @@
 namespace rondo::cuda {
 namespace {
 
-// A batch's decode rows have their squares first, and a WideNorm's follow.
+// The partial sums of a batch's decode rows come first, and then those of its prefill rows.
 int64_t MostSquares(int max_rows) {
   return int64_t{max_rows + WideNorm::PitchFor(1)} * DeferredNorm::kMaxParts;
 }
@@ -31,7 +31,7 @@ absl::Status Fusion::Allocate(int max_rows) {
   return absl::OkStatus();
 }
 
-bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
+bool Fusion::Fuse(size_t index, const NormalizeArguments& arguments) {
   if (plan_[index] == Fused::kNo) return false;
   ProductFusion& fusion = products_[index - 1].fusion;
   fusion.epilogue = Epilogue::kAddToResidual;
@@ -54,7 +54,7 @@ bool Fusion::Note(size_t index, const NormalizeArguments& arguments) {
   return true;
 }
 
-bool Fusion::Note(size_t index, const ModulateArguments& arguments) {
+bool Fusion::Fuse(size_t index, const ModulateArguments& arguments) {
   if (plan_[index] == Fused::kNo) return false;
   if (arguments.norm == GateNorm::kNone) {
     products_[index - 1].fusion.epilogue = Epilogue::kGate;
@@ -74,7 +74,7 @@ bool Fusion::Note(size_t index, const ModulateArguments& arguments) {
   return true;
 }
 
-bool Fusion::Note(size_t index, const ConvolveArguments& arguments, int64_t window_offset) {
+bool Fusion::Fuse(size_t index, const ConvolveArguments& arguments, int64_t window_offset) {
   if (plan_[index] == Fused::kNo) return false;
   products_[index - 1].fusion.epilogue = Epilogue::kConvolve;
   products_[index - 1].fusion.convolve = arguments;
@@ -85,7 +85,7 @@ bool Fusion::Note(size_t index, const ConvolveArguments& arguments, int64_t wind
   return true;
 }
 
-bool Fusion::Note(size_t index, const Transform& stage) {
+bool Fusion::Fuse(size_t index, const Transform& stage) {
   if (plan_[index] == Fused::kNo) return false;
   size_t product = index - 1;
   while (plan_[product] != Fused::kNo) --product;
@@ -101,7 +101,7 @@ void Fusion::FusePrefill(size_t index, Epilogue epilogue) {
   }
 }
 
-// A short prefill with quantised weights takes the decode kernel, whose parts differ.
+// A short prefill with quantised weights takes the decode kernel, which has no WideNorm.
 bool Fusion::CanShareWideNorm(size_t index) const {
   const auto* project = std::get_if<Project>(&network_.stages[index]);
   return project != nullptr && HasWideProduct(network_.dtype, project->in, project->out, gpu_) &&

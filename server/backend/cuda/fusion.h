@@ -14,16 +14,17 @@
 
 namespace rondo::cuda {
 
+// The work of its neighbours that a Project or an Experts stage takes on.
 struct FusedProduct {
-  ProductFusion fusion;
+  ProductFusion fusion;       // For decode's rows.
   int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.
   int convolved_rows = 0;     // The most rows of a batch whose convolution it runs.
-  WideFusion prefill;         // Its residual is left out, and its squares are those of row 0.
+  WideFusion prefill;  // For prefill's rows. Each batch sets its residual, and offsets its squares.
   const float* input_norm_weight = nullptr;  // Only Experts need it: see InputNorm.
 };
 
 // Carries out PlanFusion: hands the arguments of each fused stage to the kernels that take it on.
-// Stages are named by their index, and noted in order as they are bound.
+// Stages are named by their index. Call Fuse for each in order, as it is bound.
 class Fusion {
  public:
   Fusion(const Network& network, const Gpu& gpu);
@@ -31,25 +32,25 @@ class Fusion {
   static int64_t MostBytes(int max_rows);
   absl::Status Allocate(int max_rows);
 
-  // What the kernels of a Project or Experts, and of a Recur, take on, once all stages are noted.
-  // The arguments that follow from a batch are left out.
+  // What the kernels of a Project or Experts, and of a Recur, take on. The references stay valid,
+  // and are complete once all stages are bound. Arguments that depend on the batch are left out.
   const FusedProduct& OfProject(size_t index) const { return products_[index]; }
   const OutputNorm& OfRecur(size_t index) const { return output_norms_[index]; }
 
-  // These return whether the stage is fused.
-  bool Note(size_t index, const NormalizeArguments& arguments);
-  bool Note(size_t index, const ModulateArguments& arguments);
-  bool Note(size_t index, const ConvolveArguments& arguments, int64_t window_offset);
-  bool Note(size_t index, const Transform& stage);
+  // These return whether the stage is fused for decode's rows, and do nothing if it is not.
+  bool Fuse(size_t index, const NormalizeArguments& arguments);
+  bool Fuse(size_t index, const ModulateArguments& arguments);
+  bool Fuse(size_t index, const ConvolveArguments& arguments, int64_t window_offset);
+  bool Fuse(size_t index, const Transform& stage);
 
-  // Whether the product before a stage that has been noted takes it on for a prefill's rows too. Of
-  // a Normalize, that may be only the addition.
+  // After Fuse: whether the GEMM before the stage takes it on for prefill's rows too. For a
+  // Normalize, that may mean only the addition to the residual.
   bool FusesPrefill(size_t index) const {
     return index > 0 && products_[index - 1].prefill.epilogue != Epilogue::kStore;
   }
 
   // Whether a fused Normalize needs no kernel of its own for any row.
-  bool TakesWholeNorm(size_t index) const {
+  bool FusesWholeNorm(size_t index) const {
     return FollowsExperts(index) || products_[index - 1].prefill.output_norm.squares != nullptr;
   }
 
@@ -67,7 +68,8 @@ class Fusion {
   const std::vector<Fused> plan_;
   std::vector<FusedProduct> products_;  // This and the next have a place for every stage.
   std::vector<OutputNorm> output_norms_;
-  // Two buffers take turns, since a product may finish one norm and start the next.
+  // Partial sums of squares. Norms alternate between the two, because one GEMM may read those of
+  // one norm while it writes those of the next.
   DeviceArray<float> squares_[2];
   int deferred_norms_ = 0;
 };

@@ -104,24 +104,24 @@ class FusionPlanner {
     return transform != nullptr ? std::get_if<Pointwise>(&transform->kind) : nullptr;
   }
 
-  // Whether what some columns hold after a stage is never read.
+  // Whether no later stage reads the values that some columns hold after stage `index`.
   bool IsDead(Columns columns, size_t index) const {
-    std::vector<bool> held(network_.width);
+    std::vector<bool> live(network_.width);
     const auto range = [&](Columns of) {
-      return std::ranges::subrange(held.begin() + of.first, held.begin() + EndOf(of));
+      return std::ranges::subrange(live.begin() + of.first, live.begin() + EndOf(of));
     };
-    const auto any_held = [&](Columns of) {
+    const auto any_live = [&](Columns of) {
       return Overlap(of, columns) && std::ranges::any_of(range(of), [](bool is) { return is; });
     };
     std::fill_n(range(columns).begin(), columns.count, true);
     for (const Stage& stage : std::span(network_.stages).subspan(index + 1)) {
       const ColumnUse use = std::visit(ColumnUseOf{network_.width}, stage);
-      if (std::ranges::any_of(use.reads, any_held)) return false;
+      if (std::ranges::any_of(use.reads, any_live)) return false;
       if (!Overlap(use.writes, columns)) continue;
       std::fill_n(range(use.writes).begin(), use.writes.count, false);
-      if (!any_held(columns)) return true;
+      if (!any_live(columns)) return true;
     }
-    return !any_held(network_.output);
+    return !any_live(network_.output);
   }
 
   // Whether the norm that a stage writes to `out` can be left to a product that follows it.
@@ -152,8 +152,8 @@ class FusionPlanner {
     return fits ? Fused::kIntoPrevious : Fused::kNo;
   }
 
-  // The stage, and any Pointwise between it and the product, must fit. A quantised product may
-  // write some outputs after its epilogue.
+  // The stage must fit the GEMM's epilogue together with any Pointwise stages between the two. Only
+  // the kernel for unquantised weights has activations.
   Fused PlanPointwise(size_t index) const {
     std::vector<Columns> ranges;
     for (; index > 0 && PointwiseAt(index) != nullptr; --index) {

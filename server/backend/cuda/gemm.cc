@@ -8,7 +8,8 @@
 namespace rondo::cuda {
 namespace {
 
-// The batch for which the one algorithm of `same_bits` is chosen: between decode's and prefill's.
+// With `same_bits`, each weight's algorithm is chosen for so many rows, as a compromise between
+// decode and prefill.
 constexpr int kSameBitsRows = 256;
 
 absl::Status CheckBlas(cublasStatus_t status, std::string_view action) {
@@ -82,13 +83,14 @@ absl::Status Gemm::EnqueuePrefill(const Product& product, Queue queue, const Wid
 absl::Status Gemm::EnqueueByLibrary(const Product& product, Queue queue) {
   constexpr float kZero = 0;
   ABSL_ASSIGN_OR_RETURN(const cublasLtMatmulAlgo_t* algorithm, Choose(product));
-  Descriptors of = {};
-  ABSL_RETURN_IF_ERROR(of.Fill(product));
+  Descriptors descriptors = {};
+  ABSL_RETURN_IF_ERROR(descriptors.Fill(product));
   std::byte* out = product.out.At(0, product.out_columns.first);
   return CheckBlas(
-      cublasLtMatmul(library_.get(), &of.operation, &product.scale, product.weight, &of.weight,
-                     product.in.At(0, product.in_columns.first), &of.in, &kZero, out, &of.out, out,
-                     &of.out, algorithm, workspace_.get(), kWorkspaceBytes, queue.stream),
+      cublasLtMatmul(library_.get(), &descriptors.operation, &product.scale, product.weight,
+                     &descriptors.weight, product.in.At(0, product.in_columns.first),
+                     &descriptors.in, &kZero, out, &descriptors.out, out, &descriptors.out,
+                     algorithm, workspace_.get(), kWorkspaceBytes, queue.stream),
       "multiply matrices");
 }
 
@@ -101,32 +103,34 @@ absl::StatusOr<const cublasLtMatmulAlgo_t*> Gemm::Choose(Product product) {
   if (const auto found = algorithms_.find(key); found != algorithms_.end()) return &found->second;
 
   constexpr std::string_view kAction = "choose an algorithm for a product";
-  cublasLtMatmulPreferenceOpaque_t wishes = {};
-  absl::Status status = CheckBlas(cublasLtMatmulPreferenceInit(&wishes), kAction);
-  const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+  cublasLtMatmulPreferenceOpaque_t preference = {};
+  absl::Status status = CheckBlas(cublasLtMatmulPreferenceInit(&preference), kAction);
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     status.Update(CheckBlas(
-        cublasLtMatmulPreferenceSetAttribute(&wishes, attribute, &value, sizeof(value)), kAction));
+        cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
+        kAction));
   };
-  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
   // The other schemes would round partial sums to the output's dtype.
-  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-       uint32_t{same_bits_ ? CUBLASLT_REDUCTION_SCHEME_NONE
-                           : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         uint32_t{same_bits_ ? CUBLASLT_REDUCTION_SCHEME_NONE
+                             : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   for (const auto operand :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-    wish(operand, uint32_t{16});
+    prefer(operand, uint32_t{16});
   }
-  Descriptors of = {};
-  status.Update(of.Fill(product));
+  Descriptors descriptors = {};
+  status.Update(descriptors.Fill(product));
   ABSL_RETURN_IF_ERROR(status);
 
   cublasLtMatmulHeuristicResult_t best = {};
   int found = 0;
-  ABSL_RETURN_IF_ERROR(
-      CheckBlas(cublasLtMatmulAlgoGetHeuristic(library_.get(), &of.operation, &of.weight, &of.in,
-                                               &of.out, &of.out, &wishes, 1, &best, &found),
-                kAction));
+  ABSL_RETURN_IF_ERROR(CheckBlas(
+      cublasLtMatmulAlgoGetHeuristic(library_.get(), &descriptors.operation, &descriptors.weight,
+                                     &descriptors.in, &descriptors.out, &descriptors.out,
+                                     &preference, 1, &best, &found),
+      kAction));
   if (found == 0) return CheckBlas(CUBLAS_STATUS_NOT_SUPPORTED, kAction);
   return &algorithms_.emplace(key, best.algo).first->second;
 }

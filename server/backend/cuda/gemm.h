@@ -1,4 +1,4 @@
-// Matrix products: by Rondo's own kernels where a GPU has them, and otherwise by cuBLASLt.
+// A network's GEMMs: by Rondo's own kernels where a GPU has them, and otherwise by cuBLASLt.
 #pragma once
 
 #include <cublasLt.h>
@@ -16,13 +16,13 @@
 
 namespace rondo::cuda {
 
-// One thread at a time, and its products must not run at the same time: they share a workspace.
+// One thread at a time may use it. Its GEMMs share a workspace, so they must not run concurrently.
 class Gemm {
  public:
   static constexpr int64_t kWorkspaceBytes = 32 << 20;
 
-  // With `same_bits`, a row's result does not depend on how many rows there are: each shape has one
-  // algorithm of the library, which sums every row in one piece.
+  // With `same_bits`, a row's result does not depend on how many rows there are: cuBLASLt uses one
+  // algorithm for each shape of weight, and no split-K.
   Gemm(const Gpu& gpu, bool same_bits) : gpu_(gpu), same_bits_(same_bits) {}
 
   absl::Status Allocate();
@@ -35,7 +35,8 @@ class Gemm {
            product.in_columns.count % kColumnAlignment == 0;
   }
 
-  // The two phases sum in different orders. The head's product takes decode's in both.
+  // For decode's rows and for prefill's, which are summed in different orders. A language model's
+  // head uses the first in both phases.
   absl::Status Enqueue(const Product& product, Queue queue, const ProductFusion& fusion = {});
   absl::Status EnqueuePrefill(const Product& product, Queue queue, const WideFusion& fusion = {});
 

@@ -21,7 +21,8 @@ class GraphCache {
   // Builds a size's graph, unless that has been tried. It does not run the work.
   void Build(Size size, cudaStream_t stream, Enqueue enqueue);
 
-  // Puts the work on the stream. The first of a size builds its graph while it runs.
+  // Puts the work on the stream. The first call for a size launches kernel by kernel, and builds
+  // the graph while those kernels run.
   absl::Status Launch(Size size, cudaStream_t stream, Enqueue enqueue);
 
  private:

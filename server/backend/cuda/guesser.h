@@ -22,7 +22,7 @@ class Guesser {
  public:
   static constexpr int kUploads = 2;  // The most that Plan returns.
 
-  // Where the model and its batch lie on the device.
+  // Device addresses, which stay the same for every batch.
   struct Sources {
     const std::byte* embedding;
     float* kept_outputs;  // As for KeptOutput.
@@ -32,7 +32,7 @@ class Guesser {
 
   Guesser(const MtpHead& head, const Sources& sources, const Gpu& gpu);
 
-  // Of the device's memory, without the weights.
+  // The device memory that it needs besides the weights.
   static int64_t BufferBytes(const MtpHead& head, const BackendOptions& options);
   absl::Status Load(const BackendOptions& options, Weights& weights,
                     const Weights::Progress& progress);
@@ -42,7 +42,7 @@ class Guesser {
   std::vector<Transfer> Plan(std::span<const TokenRun> runs, std::span<const Segment> segments,
                              const PageTables& tables);
 
-  // Of the planned batch: how many of its runs have guesses.
+  // How many runs of the planned batch have guesses.
   int rows() const { return runs_.size(); }
 
   // Call it before the model's stages, with the `pass` of a decode of rows() tokens.

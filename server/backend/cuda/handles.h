@@ -18,7 +18,7 @@ namespace rondo::cuda {
 // `action` completes "cannot ...".
 absl::Status Check(cudaError_t error, std::string_view action);
 
-// A release can fail only once the device has, and that is reported where a job fails.
+// Errors are dropped: a release fails only after the device has failed, and a job reports that.
 template <auto Release>
 struct Releaser {
   void operator()(auto* handle) const { static_cast<void>(Release(handle)); }

@@ -25,10 +25,10 @@ Head::Head(const Network& network, const Sources& sources)
       scale_(network.vocabulary ? network.vocabulary->logit_scale : 1),
       hidden_{.dtype = network.dtype,
               .stride = RoundUp(output_.count, kColumnAlignment),
-              .count = kAtOnce},
+              .count = kMaxRows},
       logits_{.dtype = DType::kFp32,
               .stride = RoundUp(vocabulary_, kColumnAlignment),
-              .count = kAtOnce},
+              .count = kMaxRows},
       rule_buffer_(vocabulary_) {}
 
 int64_t Head::BufferBytes(const Network& network) {
@@ -51,7 +51,7 @@ absl::Status Head::Allocate(const BackendOptions& options) {
 
 std::vector<Transfer> Head::Plan(std::span<const TokenRun> runs,
                                  std::span<const Segment> segments) {
-  for (List* list : {&before_, &after_}) {
+  for (PredictionList* list : {&before_, &after_}) {
     list->predictions.Clear();
     list->rules.clear();
   }
@@ -75,7 +75,7 @@ void Head::Add(const TokenRun& run, const Segment& segment, const PredictionRequ
   }
   const bool draws = request.kind == PredictionKind::kDraw;
   const bool ruled = draws && HasRules(run.draws, request.draw);
-  List& list = request.after > 0 ? after_ : before_;
+  PredictionList& list = request.after > 0 ? after_ : before_;
   list.predictions.Add(
       {.source = source,
        .kind = request.kind,
@@ -96,11 +96,11 @@ absl::Status Head::EnqueueAfter(const Rows& rows, Gemm& gemm, Queue queue) {
   return Enqueue(after_, rows, gemm, queue);
 }
 
-absl::Status Head::Enqueue(const List& list, const Rows& rows, Gemm& gemm, Queue queue) {
+absl::Status Head::Enqueue(const PredictionList& list, const Rows& rows, Gemm& gemm, Queue queue) {
   const bool ruled =
       std::ranges::any_of(list.rules, [](RuledDraw each) { return each.draws != nullptr; });
   // Rules change a copy of the logits, in the second half of their buffer.
-  const int at_once = ruled ? kAtOnce / 2 : kAtOnce;
+  const int at_once = ruled ? kMaxRows / 2 : kMaxRows;
   for (int first = 0; first < list.predictions.size(); first += at_once) {
     Rows hidden = hidden_;
     hidden.count = std::min(at_once, list.predictions.size() - first);
@@ -138,7 +138,7 @@ absl::Status Head::Summarize(const Rows& hidden, const PredictArguments& argumen
 absl::Status Head::PredictWithRules(PredictArguments arguments, std::span<const RuledDraw> draws,
                                     Queue queue) {
   const Logits all = arguments.logits;
-  arguments.scratch = reinterpret_cast<float*>(logits_.At(kAtOnce / 2, 0));
+  arguments.scratch = reinterpret_cast<float*>(logits_.At(kMaxRows / 2, 0));
   for (int first = 0; first < all.count; first += arguments.logits.count) {
     ABSL_ASSIGN_OR_RETURN(const std::span<const LogitRules> rules,
                           rule_buffer_.Upload(draws.subspan(first), queue.stream));

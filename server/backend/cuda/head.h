@@ -19,17 +19,18 @@
 
 namespace rondo::cuda {
 
-// The output that precedes a segment's tokens, or null for zeros. `kept_outputs` is the pool, with
-// the last output's offset in a slot added.
+// The last hidden state before a segment's tokens, which its slot keeps, or null for zeros.
+// `kept_outputs` is the pool, plus that state's offset within a slot.
 const float* KeptOutput(float* kept_outputs, const Segment& segment, int hidden_size);
 
-// A language model's way from hidden states to a batch's readouts and draws. It takes a fixed
-// number at a time, so that its logits do not grow with the batch.
+// A language model's head (lm_head) and sampler, which turn hidden states into a batch's readouts
+// and draws. It takes up to kMaxRows predictions at a time, so that its logits do not grow with the
+// batch.
 class Head {
  public:
   static constexpr int kUploads = 2;  // The most that Plan returns.
 
-  // Where a batch lies on the device.
+  // Device addresses, which stay the same for every batch.
   struct Sources {
     const std::byte* weight;  // The vocabulary's head.
     float* kept_outputs;      // As for KeptOutput.
@@ -47,24 +48,25 @@ class Head {
 
   // Whether the planned batch has draws with rules. Enqueueing it then copies long lists and waits
   // for masks, so the thread that starts jobs must not do it.
-  bool waits() const { return !draws_.empty(); }
+  bool blocks_when_enqueued() const { return !draws_.empty(); }
 
-  // The first comes before the stages, which overwrite the slots' kept outputs.
+  // Predictions from the slots' kept outputs go before the stages, which overwrite those.
+  // Predictions from the batch's own rows go after them.
   absl::Status EnqueueBefore(const Rows& rows, Gemm& gemm, Queue queue);
   absl::Status EnqueueAfter(const Rows& rows, Gemm& gemm, Queue queue);
 
  private:
-  static constexpr int kAtOnce = 256;
+  static constexpr int kMaxRows = 256;
 
-  struct List {
+  struct PredictionList {
     Mirror<Prediction> predictions;
     std::vector<RuledDraw> rules;  // One for each.
   };
 
-  int64_t num_summaries() const { return int64_t{kAtOnce} * LogitSummary::CountFor(vocabulary_); }
+  int64_t num_summaries() const { return int64_t{kMaxRows} * LogitSummary::CountFor(vocabulary_); }
 
   void Add(const TokenRun& run, const Segment& segment, const PredictionRequest& request);
-  absl::Status Enqueue(const List& list, const Rows& rows, Gemm& gemm, Queue queue);
+  absl::Status Enqueue(const PredictionList& list, const Rows& rows, Gemm& gemm, Queue queue);
   absl::Status Summarize(const Rows& hidden, const PredictArguments& arguments, Gemm& gemm,
                          Queue queue) const;
   absl::Status PredictWithRules(PredictArguments arguments, std::span<const RuledDraw> draws,
@@ -81,9 +83,10 @@ class Head {
   RuleBuffer rule_buffer_;
 
   // The batch in flight.
-  List before_;
-  List after_;
-  std::deque<Draws> draws_;  // Copies of those that have rules, since the runs do not last.
+  PredictionList before_;
+  PredictionList after_;
+  // Copies of the draws that have rules, since the runs are gone when the batch is enqueued.
+  std::deque<Draws> draws_;
 };
 
 }  // namespace rondo::cuda

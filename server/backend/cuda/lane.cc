@@ -12,14 +12,14 @@ absl::StatusOr<Lane> Lane::Make(int device) {
   lane.device_ = device;
   ABSL_ASSIGN_OR_RETURN(lane.high_stream_, MakeStream(Priority::kHigh));
   ABSL_ASSIGN_OR_RETURN(lane.low_stream_, MakeStream(Priority::kLow));
-  for (Event& mark : lane.marks_) {
-    ABSL_ASSIGN_OR_RETURN(mark, MakeEvent());
+  for (Event& event : lane.events_) {
+    ABSL_ASSIGN_OR_RETURN(event, MakeEvent());
   }
   return lane;
 }
 
 void Lane::Start(Work work) {
-  if (work.lengthy) {
+  if (work.enqueue_on_worker) {
     std::packaged_task<absl::Status()> task(
         [this, work = std::move(work)] { return Enqueue(work); });
     enqueueing_ = task.get_future();
@@ -33,13 +33,13 @@ absl::Status Lane::Enqueue(const Work& work) {
   ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device_), "select the GPU"));
   cudaStream_t stream = (work.priority == Priority::kHigh ? high_stream_ : low_stream_).get();
   const auto record = [&] {
-    return Check(cudaEventRecord(marks_[marked_++].get(), stream), "record an event");
+    return Check(cudaEventRecord(events_[num_recorded_++].get(), stream), "record an event");
   };
-  marked_ = compute_end_ = 0;
+  num_recorded_ = compute_end_ = 0;
   ABSL_RETURN_IF_ERROR(record());
   for (const Work::Step* step : {&work.upload, &work.compute, &work.download}) {
     if (!*step) continue;
-    if (step == &work.compute) compute_end_ = marked_;
+    if (step == &work.compute) compute_end_ = num_recorded_;
     ABSL_RETURN_IF_ERROR((*step)(stream));
     ABSL_RETURN_IF_ERROR(record());
   }
@@ -57,15 +57,15 @@ std::optional<absl::StatusOr<JobTimes>> Lane::Poll() {
     static_cast<void>(cudaDeviceSynchronize());
     return enqueued_;
   }
-  const cudaError_t progress = cudaEventQuery(marks_[marked_ - 1].get());
+  const cudaError_t progress = cudaEventQuery(events_[num_recorded_ - 1].get());
   if (progress == cudaErrorNotReady) return std::nullopt;
   if (progress != cudaSuccess) return Check(progress, "finish a job");
 
   JobTimes times;
-  for (int end = 1; end < marked_; ++end) {
+  for (int end = 1; end < num_recorded_; ++end) {
     float milliseconds = 0;
     const cudaError_t error =
-        cudaEventElapsedTime(&milliseconds, marks_[end - 1].get(), marks_[end].get());
+        cudaEventElapsedTime(&milliseconds, events_[end - 1].get(), events_[end].get());
     if (error != cudaSuccess) return Check(error, "time a job");
     (end == compute_end_ ? times.kernel : times.copy) += absl::Milliseconds(milliseconds);
   }

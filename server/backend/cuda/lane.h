@@ -18,12 +18,12 @@ namespace rondo::cuda {
 struct Work {
   using Step = std::function<absl::Status(cudaStream_t)>;
 
-  // So many calls to CUDA take longer than handing them to another thread.
-  static constexpr size_t kQuickCalls = 32;
+  // More calls to CUDA than this take longer than handing them to another thread.
+  static constexpr size_t kMaxInlineCalls = 32;
 
   Priority priority = Priority::kLow;  // Or kHigh.
-  // Enqueueing takes too many calls to hold up the caller, so another thread does it.
-  bool lengthy = false;
+  // Set it if enqueueing makes many calls or may block, so that it does not hold up the engine.
+  bool enqueue_on_worker = false;
   Step upload;
   Step compute;
   Step download;
@@ -47,9 +47,9 @@ class Lane {
   int device_ = 0;
   Stream high_stream_;
   Stream low_stream_;
-  std::array<Event, 4> marks_;  // Around each step that the job has.
-  int marked_ = 0;
-  int compute_end_ = 0;  // Its mark.
+  std::array<Event, 4> events_;  // Recorded before the first step, and after each.
+  int num_recorded_ = 0;
+  int compute_end_ = 0;  // The index of the event after the compute step.
   absl::Status enqueued_;
   std::future<absl::Status> enqueueing_;
   // Last, since its destructor waits for a task that uses the rest. The thread stays between jobs,

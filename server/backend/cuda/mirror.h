@@ -10,7 +10,8 @@
 
 namespace rondo::cuda {
 
-// A list that the host fills for each job, with room for a copy of it on the device.
+// A list in pinned memory that the host fills for each job, and a copy of it at a fixed address on
+// the device. The caller keeps within the capacity.
 template <typename T>
 class Mirror {
  public:
@@ -30,7 +31,7 @@ class Mirror {
   const T& operator[](int index) const { return host_[index]; }
   T* device() const { return device_.get(); }
 
-  // What brings the copy up to date.
+  // Describes the copy to the device, which the caller enqueues.
   Transfer Upload() const { return {device_.get(), host_.get(), size_ * int64_t{sizeof(T)}}; }
 
  private:

@@ -14,10 +14,10 @@
 namespace rondo::cuda {
 namespace {
 
-// The mirrors that go up with each batch.
-constexpr int kLists = 3 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
-constexpr int kUsualSessions = 256;
-constexpr int kUsualDraftingSessions = 32;
+// The lists that are uploaded for each batch. The first three are segments, ids and checkpoints.
+constexpr int kMaxListUploads = 3 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
+constexpr int kMaxWarmSessions = 256;
+constexpr int kMaxWarmDraftingSessions = 32;
 // Up to this length, launching a prefill's kernels can take the host longer than they run.
 constexpr int kShortPrefillTokens = 512;
 constexpr Segment kPadding = {
@@ -106,7 +106,8 @@ absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bou
   rows_.data = activations_.get();
   ABSL_ASSIGN_OR_RETURN(residual_,
                         AllocateDevice<float>(max_tokens_ * ResidualFloats(network), kPurpose));
-  ABSL_ASSIGN_OR_RETURN(transfers_, AllocatePinned<Transfer>(kLists + 2 * max_tokens_, kPurpose));
+  ABSL_ASSIGN_OR_RETURN(transfers_,
+                        AllocatePinned<Transfer>(kMaxListUploads + 2 * max_tokens_, kPurpose));
   ABSL_RETURN_IF_ERROR(segments_.Allocate(
       int64_t{max_runs_} * (1 + BatchPlan::kSegmentsPerRun) + max_tokens_ / kChunkTokens,
       kPurpose));
@@ -116,8 +117,8 @@ absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bou
 
 absl::Status NetworkRunner::CaptureUsualGraphs() {
   ABSL_ASSIGN_OR_RETURN(const Stream stream, MakeStream(Priority::kHigh));
-  for (int runs = 1; runs <= std::min({kUsualSessions, max_runs_, max_tokens_}); ++runs) {
-    const bool drafts = network_->drafts && runs <= kUsualDraftingSessions;
+  for (int runs = 1; runs <= std::min({kMaxWarmSessions, max_runs_, max_tokens_}); ++runs) {
+    const bool drafts = network_->drafts && runs <= kMaxWarmDraftingSessions;
     for (int tokens = runs; tokens <= runs * (drafts ? kMaxDecodeTokens : 1); ++tokens) {
       const GraphSize size = SizeFor(runs, tokens);
       decode_graphs_.Build(size, stream.get(),
@@ -138,7 +139,7 @@ NetworkRunner::GraphSize NetworkRunner::SizeFor(int runs, int tokens) const {
   return {std::min(RoundUpSize(runs), max_runs_), std::min(RoundUpSize(tokens), max_tokens_)};
 }
 
-// Without a chunk scan, the launches depend on the prefill's checkpoints.
+// Without a chunk scan a prefill has no graph, because its launches depend on its checkpoints.
 int NetworkRunner::MostGraphPrefillRows() const {
   if (recurrence_ && !HasChunkScan(*recurrence_, gpu_)) return 0;
   return std::min(kShortPrefillTokens, max_tokens_ / kChunkTokens * kChunkTokens);
@@ -150,8 +151,8 @@ bool NetworkRunner::HasGraph() const {
 }
 
 Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspace) {
-  const auto lone_draws = std::ranges::stable_partition(job.runs, std::not_fn(OnlyDraws));
-  const std::span advancing(job.runs.begin(), lone_draws.begin());
+  const auto draw_only = std::ranges::stable_partition(job.runs, std::not_fn(OnlyDraws));
+  const std::span advancing(job.runs.begin(), draw_only.begin());
   const auto prefills = std::ranges::stable_partition(
       advancing, [](const TokenRun& run) { return run.phase == Phase::kDecode; });
   const int num_decodes = static_cast<int>(advancing.size() - prefills.size());
@@ -165,7 +166,7 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
 
   ids_.Clear();
   uploads_ = {transfers_.get(), 0};
-  downloads_ = {&transfers_[kLists + max_tokens_], 0};
+  downloads_ = {&transfers_[kMaxListUploads + max_tokens_], 0};
   for (size_t i = 0; i < advancing.size(); ++i) {
     PlanInputs(job.runs[i], segments[i]);
     PlanOutputs(job.runs[i], segments[i]);
@@ -189,16 +190,16 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
     }
   }
 
-  return {
-      .priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
-      .lengthy = !HasGraph() || job.copies.size() > Work::kQuickCalls || (head_ && head_->waits()),
-      .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
-        ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
-        ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
-        return CopyByKernel(uploads_)(stream);
-      },
-      .compute = [this](cudaStream_t stream) { return Compute(stream); },
-      .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
+  return {.priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
+          .enqueue_on_worker = !HasGraph() || job.copies.size() > Work::kMaxInlineCalls ||
+                               (head_ && head_->blocks_when_enqueued()),
+          .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
+            ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
+            ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
+            return CopyByKernel(uploads_)(stream);
+          },
+          .compute = [this](cudaStream_t stream) { return Compute(stream); },
+          .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
 }
 
 void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const Segment> segments,
@@ -223,8 +224,8 @@ void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const
   if (recurrence_) {
     scan_.emplace(*recurrence_, gpu_, Phase::kPrefill,
                   std::vector(prefills.begin(), prefills.end()), runs.subspan(num_decodes));
-    // Slices change the bits of a split in time. And splits run one by one, so only a lone prefill
-    // gains from one.
+    // If a prefill were split in time, its bits would depend on how the scheduler sliced it. And
+    // split prefills run one after another, so only a batch's lone prefill gains from splitting.
     if (network_->same_bits || prefills.size() > 1) scan_->ForceSpans(1);
     segments_.Add(scan_->segments());
   }
@@ -288,7 +289,7 @@ absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
     pass.prefill = prefill_;
     pass.checkpoints = checkpoints_.checkpoints();
     if (scan_) pass.scan = &*scan_;
-    // Without same_bits the two phases share their products, and read the weights once.
+    // Without same_bits, all rows take prefill's GEMMs, so that the weights are read only once.
     pass.fused_rows = network_->same_bits ? std::min(pass.fused_rows, decode_rows_) : 0;
     pass.attention.decode_rows = decode_rows_;
     if (page_tables_) {

@@ -28,22 +28,23 @@ namespace rondo::cuda {
 //
 //   copy in → kept states' predictions → guesses → the stages → rows' predictions → copy out
 //
-// The stages are a CUDA graph if the batch has no prefill, or nothing but a short one. Its sizes
-// are rounded up, with segments that touch no slot and rows that no segment reads.
+// The stages are a CUDA graph if the batch has no prefill, or nothing but one short prefill. A
+// graph's sizes are rounded up, and the padding is segments that touch no slot and rows that no
+// segment reads.
 class NetworkRunner {
  public:
   NetworkRunner(std::shared_ptr<const Network> network, const BackendOptions& options,
                 const Gpu& gpu, float* pool);
 
-  // Of the device's memory, weights included.
+  // An upper bound on the device memory that it needs, weights included.
   static int64_t MostBytes(const Network& network, const BackendOptions& options);
 
   // Also fills in bound.recurrences.
   absl::Status Load(const BackendOptions& options, BoundLayout& bound,
                     const Weights::Progress& progress);
 
-  // Builds the graphs of one token a session, of a few sessions' drafts and of short prefills, so
-  // that no client waits for them.
+  // Builds the graphs of plain decodes, of a few sessions' drafts and of short prefills at
+  // start-up, so that no client waits for them.
   absl::Status CaptureUsualGraphs();
 
   // `workspace` is that of the lane that will run the work.
@@ -84,7 +85,7 @@ class NetworkRunner {
   Gemm gemm_;
   Fusion fusion_;
   GraphCache decode_graphs_;
-  GraphCache prefill_graphs_;  // A second segment replays the session's journal first.
+  GraphCache prefill_graphs_;  // A size with two segments flushes the session's journal first.
 
   DeviceArray<std::byte> activations_;
   Rows rows_ = {};

@@ -14,7 +14,7 @@
 
 namespace rondo::cuda {
 
-// Where each row of a batch lies among some pages.
+// Each row's position and page table, and the prefills among those rows.
 struct RowPlaces {
   const TokenPlace* places = nullptr;
   std::span<const PrefillRun> prefills;
@@ -24,9 +24,9 @@ struct RowPlaces {
 // workspace. They lie at fixed addresses on the device, so one graph serves contexts of any length.
 class PageTables {
  public:
-  static constexpr int kUploads = 4;
+  static constexpr int kUploads = 4;  // The most that Plan returns.
 
-  // Of the device's memory.
+  // An upper bound on the device memory that it needs.
   static int64_t MostBytes(const Network& network, const BackendOptions& options);
 
   absl::Status Allocate(const Network& network, const BackendOptions& options, const Gpu& gpu);
@@ -35,7 +35,7 @@ class PageTables {
   // padding. Returns what brings the device's copies up to date.
   std::vector<Transfer> Plan(std::span<const TokenRun> runs, const WindowPlan& windows, int rows);
 
-  // The last plan's, for the layers without a window and for those with one.
+  // The last plan's tables, for layers with full attention and for those with a sliding window.
   RowPlaces in_pages() const { return pages_ ? pages_->Places() : RowPlaces{}; }
   RowPlaces in_rings() const { return rings_ ? rings_->Places() : RowPlaces{}; }
   TokenPlace PlaceOf(int row) const { return pages_->places[row]; }

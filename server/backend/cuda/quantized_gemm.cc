@@ -13,7 +13,7 @@ absl::Status QuantizedGemm::Enqueue(Product product, Queue queue,
                                     const ProductFusion& fusion) const {
   if (!CanReadCodes(product, fusion)) {
     ABSL_RETURN_IF_ERROR(Widen(product, queue.stream));
-    // A product that overlapped would start to read its weights before they were written.
+    // No PDL here, or the GEMM would start to read its weights before they were written.
     return gemm_.Enqueue(product, {.stream = queue.stream}, fusion);
   }
   ABSL_RETURN_IF_ERROR(Check(LaunchQuantizedProduct(Weight(), product, fusion, gemm_.gpu(), queue),

@@ -11,9 +11,10 @@ namespace rondo::cuda {
 
 // Gemm's products, with a quantised matrix as the weight of each.
 //
-// On Hopper, decode and a short prefill read the codes themselves. Any other product first widens
-// the whole matrix into scratch memory, which costs a long prefill little, and works on any GPU and
-// in any dtype. A prefill has the same bits either way, and decode's way never depends on its rows.
+// On Hopper, decode and a short prefill read the codes themselves. Any other GEMM first dequantises
+// ("widens") the whole matrix into scratch memory, which costs a long prefill little, and works on
+// any GPU and in any dtype. A prefill has the same bits either way, and for decode the choice never
+// depends on the batch.
 class QuantizedGemm {
  public:
   QuantizedGemm(Gemm& gemm, const DeviceMatrix& matrix, std::byte* scratch)

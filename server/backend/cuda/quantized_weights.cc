@@ -31,8 +31,8 @@ bool FitsFragments(const Matrix::Block& block) {
   return true;
 }
 
-// Device memory for one range of a checkpoint after another.
-class Staged {
+// A device buffer that is reused for one range of a checkpoint after another.
+class UploadBuffer {
  public:
   // The copy follows the default stream's kernels, which may still be reading the last range.
   absl::StatusOr<const std::byte*> Copy(const std::byte* data, int64_t bytes) {
@@ -54,7 +54,8 @@ class Staged {
 class CodePacker {
  public:
   absl::Status Pack(Matrix::Block block, int64_t first_row, const QuantizedMatrix& matrix) {
-    // Of the tensor's scales, those from the last word of zero points that starts before the block.
+    // Uploads only the block's own scales. A word packs the zero points of 8 rows of tiles, so the
+    // range starts at a multiple of 8 of them.
     Scales& scales = block.scales;
     const int64_t skipped_words = scales.first_row / scales.tile_rows / 8 * scales.per_row;
     scales.first_row %= 8 * scales.tile_rows;
@@ -75,9 +76,9 @@ class CodePacker {
   }
 
  private:
-  Staged codes_;
-  Staged scales_;
-  Staged zero_points_;
+  UploadBuffer codes_;
+  UploadBuffer scales_;
+  UploadBuffer zero_points_;
 };
 
 int64_t PatchBytes(const DeviceMatrix& matrix, const MatrixPatch& patch, DType dtype) {
@@ -97,7 +98,7 @@ DeviceMatrix QuantizedWeights::Plan(const Matrix& matrix) {
   DeviceMatrix plan = {.codes = {.rows = static_cast<int>(matrix.rows()),
                                  .columns = static_cast<int>(matrix.columns)}};
   QuantizedMatrix& codes = plan.codes;
-  int64_t fp8_lead = 0;  // The encoding with more rows wins.
+  int64_t fp8_lead = 0;  // FP8 rows minus 4-bit rows. The rarer encoding becomes patches.
   for (const Matrix::Block& block : matrix.blocks) {
     if (block.encoding == Encoding::kFp8) fp8_lead += block.rows;
     if (block.encoding == Encoding::kInt4) fp8_lead -= block.rows;

@@ -1,4 +1,4 @@
-// Quantised matrices on their way to a GPU, where they stay as narrow as they were stored.
+// Loads quantised matrices onto a GPU, where they stay quantised.
 #pragma once
 
 #include <cstddef>
@@ -27,11 +27,12 @@ class QuantizedWeights {
   // The device's memory that a matrix takes: by Add if it IsQuantized, and otherwise dense.
   static int64_t BytesFor(const Matrix& matrix, DType dtype);
 
-  // Tells `progress` of each part of its WeightBytes.
+  // Reports the matrix's WeightBytes to `progress`, a block at a time.
   absl::StatusOr<DeviceMatrix> Add(const Matrix& matrix, DType dtype,
                                    const std::function<void(int64_t)>& progress);
 
-  // Room for any one of the matrices, dense. It moves until the last is added.
+  // Room to dequantise any one of the matrices. Add may reallocate it, so do not keep the pointer
+  // until the last has been added.
   std::byte* scratch() const { return scratch_.get(); }
 
  private:

@@ -17,24 +17,25 @@ absl::Status Launched(cudaError_t error) { return Check(error, "launch a kernel"
 int FirstOf(const std::optional<Columns>& columns) { return columns ? columns->first : kNoColumn; }
 
 // The rows from `first` on.
-Rows From(const Rows& rows, int first) {
+Rows RowsFrom(const Rows& rows, int first) {
   return {rows.dtype, rows.At(first, 0), rows.stride, rows.count - first};
 }
 
-// The product before a Convolve takes on its decode group, if one block can have all its rows. The
-// bits are the same.
+// Whether the GEMM before a Convolve runs it for the decode group, which needs all those rows in
+// one block. The bits are the same either way.
 bool ProductConvolves(const Pass& pass, int most_rows) {
   return pass.fused_rows > 0 && pass.fused_rows <= most_rows &&
          pass.decode.count <= ProductFusion::MostConvolvedSegments(pass.fused_rows);
 }
 
-// The groups are launched apart, since a grid is as deep as its longest segment.
+// Binds a stage with a window. The decode and prefill groups have a launch each, because a grid's
+// size follows its longest segment.
 template <typename Launch>
-BoundStage ForWindows(Columns in, const StateLayout::Window& window, int fused_rows,
+BoundStage ForWindows(Columns in, const StateLayout::Window& window, int most_fused_rows,
                       Launch launch) {
   return [=, length = window.length, offset = window.offset](const Pass& pass) -> absl::Status {
     for (const Pass::Group* group : {&pass.decode, &pass.prefill}) {
-      if (group->count == 0 || (group == &pass.decode && ProductConvolves(pass, fused_rows))) {
+      if (group->count == 0 || (group == &pass.decode && ProductConvolves(pass, most_fused_rows))) {
         continue;
       }
       const Windows windows = {pass.rows,       in,           length,        pass.pool + offset,
@@ -45,7 +46,8 @@ BoundStage ForWindows(Columns in, const StateLayout::Window& window, int fused_r
   };
 }
 
-// `product` lacks its rows. `gemm` is the pass's own, or a QuantizedGemm.
+// Runs a Project, with one GEMM for decode's rows and one for prefill's. It fills in the rows of
+// `product`. `gemm` is the pass's own, or a QuantizedGemm.
 absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pass, auto&& gemm) {
   if (pass.fused_rows > 0) {
     product.in = product.out = {pass.rows.dtype, pass.rows.data, pass.rows.stride, pass.fused_rows};
@@ -60,7 +62,7 @@ absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pa
     }
     ABSL_RETURN_IF_ERROR(gemm.Enqueue(product, pass.queue, fusion));
   }
-  product.in = product.out = From(pass.rows, pass.fused_rows);
+  product.in = product.out = RowsFrom(pass.rows, pass.fused_rows);
   if (product.in.count == 0) return absl::OkStatus();
   WideFusion fusion = fused.prefill;
   if (fusion.epilogue == Epilogue::kAddToResidual) {
@@ -75,7 +77,8 @@ absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pa
 
 absl::Status Advance(const OperatorView& op, int64_t offset, int out, const OutputNorm& norm,
                      const Pass& pass) {
-  // Slots count from the pool's start, which is moved here.
+  // The kernels get the pool plus this recurrence's offset within a slot. The workspace has no such
+  // offset, so it is taken off again.
   const Slot workspace =
       pass.workspace == kNoSlot
           ? kNoSlot
@@ -88,7 +91,7 @@ absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Outp
                                     .checkpoints = pass.checkpoints,
                                     .overlaps = pass.queue.overlaps};
   if (pass.decode.count > 0) {
-    // No segments among the arguments, which a graph would keep.
+    // The segments are not copied into the kernel's arguments, because a graph would keep those.
     const Batch batch = {.gpu = pass.gpu,
                          .op = op,
                          .segments = pass.decode.segments,
@@ -105,7 +108,8 @@ absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Outp
   return Launched(pass.scan->Launch(op, memory, pass.queue.stream));
 }
 
-// Takes the stages in order, and with them the parts of the slot and of a page.
+// Binds the stages in order, and gives each the next of the slot's recurrences or windows, or of
+// the KV caches.
 class Binder {
  public:
   Binder(const Network& network, int max_tokens, BoundLayout& state, Weights& weights,
@@ -146,15 +150,15 @@ class Binder {
                                 .out = stage.out,
                                 .weight = weight,
                                 .epsilon = stage.epsilon};
-    const bool fused = fusion_.Note(index_, bound);
-    if (fused && fusion_.TakesWholeNorm(index_))
+    const bool fused = fusion_.Fuse(index_, bound);
+    if (fused && fusion_.FusesWholeNorm(index_))
       return [](const Pass&) { return absl::OkStatus(); };
     if (fusion_.FusesPrefill(index_)) bound.addend = kNoColumn;
     return [bound, fused](const Pass& pass) {
       const int first = fused ? pass.fused_rows : 0;
       if (first == pass.rows.count) return absl::OkStatus();
       NormalizeArguments arguments = bound;
-      arguments.rows = From(pass.rows, first);
+      arguments.rows = RowsFrom(pass.rows, first);
       arguments.residual = pass.residual + int64_t{first} * bound.out.count;
       return Launched(LaunchNormalize(arguments, pass.queue));
     };
@@ -164,7 +168,7 @@ class Binder {
     ABSL_ASSIGN_OR_RETURN(const float* weight, weights_.Add(stage.weight));
     ABSL_ASSIGN_OR_RETURN(const float* bias, weights_.Add(stage.bias));
     const StateLayout::Window& window = state_.layout.windows()[windows_++];
-    const bool fused = fusion_.Note(index_,
+    const bool fused = fusion_.Fuse(index_,
                                     {{.in = stage.in, .length = window.length},
                                      stage.out.first,
                                      weight,
@@ -227,11 +231,11 @@ class Binder {
                                      .weight = weight,
                                      .epsilon = stage.epsilon,
                                      .fp32_in = stage.fp32_in};
-    const bool fused = fusion_.Note(index_, bound);
+    const bool fused = fusion_.Fuse(index_, bound);
     if (fusion_.FusesPrefill(index_)) return [](const Pass&) { return absl::OkStatus(); };
     return [bound, fused](const Pass& pass) {
       ModulateArguments arguments = bound;
-      arguments.rows = From(pass.rows, fused ? pass.fused_rows : 0);
+      arguments.rows = RowsFrom(pass.rows, fused ? pass.fused_rows : 0);
       if (arguments.rows.count == 0) return absl::OkStatus();
       return Launched(bound.norm == GateNorm::kNone ? LaunchGate(arguments, pass.queue)
                                                     : LaunchGatedNorm(arguments, pass.queue));
@@ -253,9 +257,9 @@ class Binder {
 
   absl::StatusOr<BoundStage> operator()(const Transform& stage) {
     ABSL_ASSIGN_OR_RETURN(const float* parameters, weights_.Add(stage.parameters));
-    return [parameters, kind = stage.kind, fused = fusion_.Note(index_, stage)](const Pass& pass) {
+    return [parameters, kind = stage.kind, fused = fusion_.Fuse(index_, stage)](const Pass& pass) {
       const bool activated = fused && pass.fused_rows <= ProductFusion::kMaxActivatedRows;
-      const Rows rows = From(pass.rows, activated ? pass.fused_rows : 0);
+      const Rows rows = RowsFrom(pass.rows, activated ? pass.fused_rows : 0);
       if (rows.count == 0) return absl::OkStatus();
       // Only stages that are never fused read the residual.
       return Launched(LaunchTransform(rows, pass.residual, kind, parameters, pass.queue));
@@ -291,8 +295,8 @@ absl::StatusOr<std::vector<BoundStage>> BindStages(const Network& network, int m
     ABSL_ASSIGN_OR_RETURN(stages.emplace_back(), binder.Bind(i));
   }
   if (network.vocabulary)
-    stages.push_back(
-        ForWindows(network.output, state.layout.windows().back(), /*fused_rows=*/0, LaunchSlide));
+    stages.push_back(ForWindows(network.output, state.layout.windows().back(),
+                                /*most_fused_rows=*/0, LaunchSlide));
   return stages;
 }
 

@@ -30,14 +30,16 @@ struct Pass {
 
   Gpu gpu;
   Rows rows;
-  // The first rows, which take decode's products and fused kernels. They are those of the decode
-  // group, or none. The other rows take a prefill's kernels.
+  // So many rows, from the first, take decode's GEMMs and fused kernels, and the others take
+  // prefill's. They are the decode group's rows. It is 0 without HasDecodeProduct, and in a batch
+  // with a prefill if the network does not ask for `same_bits`.
   int fused_rows;
   float* residual;
   float* pool;
   Group decode;
   Group prefill;
-  // How the recurrences run the prefill group, if there are both. Its segments follow the group's.
+  // How the recurrences run the prefill group, or null if there is no recurrence or no prefill. On
+  // the device, its segments follow the group's.
   const BatchPlan* scan;
   Slot workspace;
   Checkpoints checkpoints;  // Of the prefill group.

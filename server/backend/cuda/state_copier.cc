@@ -25,14 +25,14 @@ std::byte* PageIn(float* pool, Page page) {
   return reinterpret_cast<std::byte*>(pool) + static_cast<int64_t>(page);
 }
 
-absl::Status CopyPage(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
+absl::Status CopyBytes(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
   return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy a page");
 }
 
-bool IsLengthy(const StateLayout& layout, size_t states, size_t pages) {
+bool NeedsManyCalls(const StateLayout& layout, size_t states, size_t pages) {
   const size_t of_ring = layout.ring().empty() ? 0 : 2 * layout.kv_caches().size();
   return states * (layout.recurrences().size() + layout.windows().size() + of_ring) + pages >
-         Work::kQuickCalls;
+         Work::kMaxInlineCalls;
 }
 
 int64_t BytesOf(const RingTokens& tokens) {
@@ -44,14 +44,15 @@ int64_t BytesOf(const RingTokens& tokens) {
 absl::Status CopyPages(float* pool, int64_t page_bytes, std::span<const PageCopy> copies,
                        cudaStream_t stream) {
   for (const auto& [from, to] : copies) {
-    ABSL_RETURN_IF_ERROR(CopyPage(PageIn(pool, to), PageIn(pool, from), page_bytes, stream));
+    ABSL_RETURN_IF_ERROR(CopyBytes(PageIn(pool, to), PageIn(pool, from), page_bytes, stream));
   }
   return absl::OkStatus();
 }
 
 absl::Status CopyInPool(float* pool, std::span<const PoolCopy> copies, cudaStream_t stream) {
   for (const auto& [from, to, bytes] : copies) {
-    ABSL_RETURN_IF_ERROR(CopyPage(PageIn(pool, Page{to}), PageIn(pool, Page{from}), bytes, stream));
+    ABSL_RETURN_IF_ERROR(
+        CopyBytes(PageIn(pool, Page{to}), PageIn(pool, Page{from}), bytes, stream));
   }
   return absl::OkStatus();
 }
@@ -72,7 +73,7 @@ Work StateCopier::Export(const BoundLayout& bound, ExportJob job, const JournalP
   flushes_.Clear();
   flushes_.Add(flushes);
 
-  return {.lengthy = IsLengthy(bound.layout, job.states.size(), job.pages.size()),
+  return {.enqueue_on_worker = NeedsManyCalls(bound.layout, job.states.size(), job.pages.size()),
           .upload =
               [upload = flushes_.Upload()](cudaStream_t stream) {
                 return Check(cudaMemcpyAsync(upload.to, upload.from, upload.bytes,
@@ -93,7 +94,7 @@ Work StateCopier::Export(const BoundLayout& bound, ExportJob job, const JournalP
             }
             for (const auto& [page, host] : pages) {
               ABSL_RETURN_IF_ERROR(
-                  CopyPage(host, PageIn(pool_, page), bound.layout.page_bytes(), stream));
+                  CopyBytes(host, PageIn(pool_, page), bound.layout.page_bytes(), stream));
             }
             return absl::OkStatus();
           }};
@@ -124,7 +125,7 @@ absl::Status StateCopier::ExportGroup(const BoundLayout& bound,
 
 Work StateCopier::Import(const BoundLayout& bound, ImportJob job, JournalPlanner& planner) const {
   for (const StateTransfer& transfer : job.states) planner.PlanImport(job.model, transfer);
-  return {.lengthy = IsLengthy(bound.layout, job.states.size(), job.pages.size()),
+  return {.enqueue_on_worker = NeedsManyCalls(bound.layout, job.states.size(), job.pages.size()),
           .upload = [this, &bound, states = std::move(job.states),
                      pages = std::move(job.pages)](cudaStream_t stream) -> absl::Status {
             for (const StateTransfer& transfer : states) {
@@ -132,7 +133,7 @@ Work StateCopier::Import(const BoundLayout& bound, ImportJob job, JournalPlanner
             }
             for (const auto& [page, host] : pages) {
               ABSL_RETURN_IF_ERROR(
-                  CopyPage(PageIn(pool_, page), host, bound.layout.page_bytes(), stream));
+                  CopyBytes(PageIn(pool_, page), host, bound.layout.page_bytes(), stream));
             }
             return absl::OkStatus();
           }};
@@ -178,7 +179,7 @@ absl::Status StateCopier::ExportRing(const BoundLayout& bound, const StateTransf
     ABSL_RETURN_IF_ERROR(
         Check(LaunchRingExport(tokens, PageIn(pool_, Page{0}), scratch, stream), "copy a window"));
     ABSL_RETURN_IF_ERROR(
-        CopyPage(transfer.state + in_state * sizeof(float), scratch, BytesOf(tokens), stream));
+        CopyBytes(transfer.state + in_state * sizeof(float), scratch, BytesOf(tokens), stream));
   }
   return absl::OkStatus();
 }
@@ -188,7 +189,7 @@ absl::Status StateCopier::ImportRing(const BoundLayout& bound, const StateTransf
   float* const scratch = StateIn(pool_, scratch_);
   for (const auto& [tokens, in_state] : RingPieces(bound, transfer)) {
     ABSL_RETURN_IF_ERROR(
-        CopyPage(scratch, transfer.state + in_state * sizeof(float), BytesOf(tokens), stream));
+        CopyBytes(scratch, transfer.state + in_state * sizeof(float), BytesOf(tokens), stream));
     ABSL_RETURN_IF_ERROR(
         Check(LaunchRingImport(tokens, scratch, PageIn(pool_, Page{0}), stream), "copy a window"));
   }

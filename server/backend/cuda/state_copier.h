@@ -15,7 +15,8 @@
 
 namespace rondo::cuda {
 
-// A state's layout, with the device's view of each recurrence, by which an export replays journals.
+// A state's layout, and the device's view of each recurrence, which an export needs to replay
+// journals.
 struct BoundLayout {
   int64_t slot_bytes() const { return layout.slot_bytes(); }
 
@@ -48,7 +49,8 @@ class StateCopier {
                            cudaStream_t stream) const;
   absl::Status ImportOne(const BoundLayout& bound, const StateTransfer& transfer,
                          cudaStream_t stream) const;
-  // A ring's canonical form passes through the scratch, which these need to themselves.
+  // A sliding window is converted to or from its canonical form in the scratch memory, in as many
+  // pieces as that takes. Nothing else may use the scratch meanwhile.
   std::vector<RingCopy> RingPieces(const BoundLayout& bound, const StateTransfer& transfer) const;
   absl::Status ExportRing(const BoundLayout& bound, const StateTransfer& transfer,
                           cudaStream_t stream) const;

@@ -28,7 +28,7 @@ class Turnstile {
 
   // The turnstile must outlive the work.
   void AddTo(Work& work) {
-    work.lengthy = true;  // It may wait while another lane enqueues a whole prefill.
+    work.enqueue_on_worker = true;  // It may wait while another lane enqueues a whole prefill.
     work.compute = [this, compute = std::move(work.compute)](cudaStream_t stream) -> absl::Status {
       const std::lock_guard lock(mutex_);
       ABSL_RETURN_IF_ERROR(Check(cudaStreamWaitEvent(stream, last_step_.get()), "wait for a turn"));

@@ -38,7 +38,7 @@ class Weights {
   std::vector<DeviceArray<std::byte>> arrays_;
 };
 
-// What the copies of a network's matrices take.
+// The device memory that a network's matrices take, with the scratch for dequantising one.
 int64_t DeviceWeightBytes(const Network& network);
 
 }  // namespace rondo::cuda
