@@ -67,7 +67,8 @@ struct Batch {
   int num_copied = 0;
   std::array<Segment, 4> copied_segments;
   // Lets the kernel start before the earlier kernels of its stream end (overlap.cuh). Those must
-  // then not write the segments or their slots.
+  // then not write the segments. Nor may they write the segments' slots, unless this is a chunk
+  // scan, which only prefetches a state until they have ended.
   bool overlaps = false;
   Checkpoints checkpoints;  // Only a chunk scan writes them.
 

@@ -7,6 +7,7 @@
 //
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/published_shapes.h"
 #include "kernels/cuda/state_tile.cuh"
 #include "kernels/cuda/team.cuh"
@@ -272,8 +273,7 @@ cudaError_t Launch(const Batch& batch, cudaStream_t stream) {
   const auto kernel =
       IsTrapezoidal(batch.op.spec.family) ? LowRank<true, Tile> : LowRank<false, Tile>;
   if constexpr (bytes_for(kLargest) > 48 * 1024) {
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes_for(kLargest));
+    const cudaError_t error = SetSharedLimit(kernel, bytes_for(kLargest));
     if (error != cudaSuccess) return error;
   }
   const dim3 grid(batch.op.spec.value_heads, batch.num_segments);

@@ -511,8 +511,7 @@ cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stre
   constexpr int kBytes = sizeof(Shared<T>);
   static_assert(kBytes <= kPortableSharedBytes);
   if constexpr (kBytes > 48 * 1024) {
-    const cudaError_t error =
-        cudaFuncSetAttribute(Recurrent<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+    const cudaError_t error = SetSharedLimit(Recurrent<T>, kBytes);
     if (error != cudaSuccess) return error;
   }
   const OperatorSpec& spec = batch.op.spec;

@@ -14,6 +14,7 @@
 
 #include "kernels/cuda/attention/latent.h"
 #include "kernels/cuda/attention/warp.cuh"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/strip.cuh"
 
 namespace rondo::cuda::attention {
@@ -346,8 +347,7 @@ cudaError_t LaunchOnTensorCores(const LatentArguments& all, const AttentionBatch
   const auto room = static_cast<int>(std::ssize(batch.workspace) / PartBytesPerRow(spec));
   if (room == 0) return cudaErrorInvalidValue;
 
-  cudaError_t error = cudaFuncSetAttribute(
-      AttendToLatents<Element>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+  cudaError_t error = SetSharedLimit(AttendToLatents<Element>, kSharedBytes);
   if (error == cudaSuccess) error = LaunchAppendLatents<Element>(all, queue);
   // Decoded rows, as many at a time as the workspace has room for, and then all the others.
   LatentArguments some = all;

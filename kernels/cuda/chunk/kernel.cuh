@@ -147,8 +147,7 @@ template <typename T>
 cudaError_t Launch(const Arguments& arguments, int64_t bands, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<T>);
   static_assert(kBytes <= kHopperSharedBytes);
-  const cudaError_t error =
-      cudaFuncSetAttribute(ChunkScan<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  const cudaError_t error = SetSharedLimit(ChunkScan<T>, kBytes);
   if (error != cudaSuccess) return error;
   return LaunchKernel(ChunkScan<T>,
                       {.grid = dim3(bands / T::kBands),

@@ -13,6 +13,7 @@
 #include "kernels/cuda/experts/routing.cuh"
 #include "kernels/cuda/mma/pipeline_state.cuh"
 #include "kernels/cuda/mma/warpgroup.cuh"
+#include "kernels/cuda/overlap.cuh"
 
 namespace rondo::cuda::experts {
 namespace {
@@ -176,8 +177,7 @@ cudaError_t LaunchLoneProduct(const RouteArguments& route, const ProductArgument
   return WithEncoding(product, [&]<Encoding Codes>() {
     auto* kernel = layout.dtype == DType::kBf16 ? LoneTokenProduct<__nv_bfloat16, Codes>
                                                 : LoneTokenProduct<__half, Codes>;
-    const cudaError_t error =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytesPerSm);
+    const cudaError_t error = SetSharedLimit(kernel, kBytesPerSm);
     if (error != cudaSuccess) return error;
     return LaunchKernel(
         kernel,

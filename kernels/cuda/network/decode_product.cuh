@@ -163,8 +163,7 @@ __global__ void __launch_bounds__(MostThreads(Rows), 1)
 template <template <int> class Mainloop, int Rows, bool Activates = false>
 cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
   const cudaError_t error =
-      cudaFuncSetAttribute(DecodeProduct<Mainloop, Rows, Activates>,
-                           cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
+      SetSharedLimit(DecodeProduct<Mainloop, Rows, Activates>, kMaxSharedBytes);
   if (error != cudaSuccess) return error;
   const int splits = arguments.tiling.splits;
   const int tiles = arguments.tiling.tiles + CeilDiv(arguments.patch.count, kWarpgroupOutputs);

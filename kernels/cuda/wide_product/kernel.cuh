@@ -206,8 +206,7 @@ __global__ void __launch_bounds__(3 * kWarpgroupThreads, 1)
 template <typename Element, int Outputs>
 cudaError_t LaunchTiles(const Arguments& arguments, int clusters, Queue queue) {
   const auto kernel = WideProduct<Element, Outputs>;
-  const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes);
+  const cudaError_t error = SetSharedLimit(kernel, kSharedBytes);
   if (error != cudaSuccess) return error;
   const int warpgroups = 1 + arguments.tiling.rows / kWarpgroupRows;
   const size_t shared_bytes =
