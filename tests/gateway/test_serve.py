@@ -224,7 +224,7 @@ def test_a_request_that_the_middleware_has_not_checked_is_refused(tiny, watched,
 
     with ExitStack() as stack:
         address, metrics = (stack.enter_context(reserve(resolve("127.0.0.1", 0))) for _ in range(2))
-        gateway = Gateway(tiny, "", [watched.address] * 2, "json", address, metrics, keys)
+        gateway = Gateway(tiny, None, [watched.address] * 2, "json", address, metrics, keys)
         process = stack.enter_context(gateway.running())
         stack.callback(process.kill)  # Spares the seconds for which SMG goes on listening.
         wait_for(gateway.is_listening)

@@ -17,8 +17,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 from rondo._serve.fields import fields_by_path
 from rondo._serve.listener import Address
 from rondo._serve.middleware import middleware_source
-from rondo._serve.template import adapt_to_calls, shows_tools
+from rondo._serve.template import adapt, shows_tools
 from rondo._server import child
+from rondo.text._template import ChatTemplate
 
 _GRACE_SECONDS = 10  # For requests in progress, at a stop.
 _A_YEAR = 365 * 24 * 3600
@@ -27,7 +28,7 @@ _A_YEAR = 365 * 24 * 3600
 @dataclass(frozen=True)
 class Gateway:
     checkpoint: Path
-    template: str  # The checkpoint's chat template. Empty if it has none.
+    template: ChatTemplate | None
     servers: Sequence[str]
     parser: str
     address: Address
@@ -58,7 +59,7 @@ class Gateway:
             if self.template:
                 # As JSON, since SMG would trim a .jinja file, and make each \n in it a newline.
                 path = Path(folder) / "chat_template.json"
-                path.write_text(json.dumps({"chat_template": adapt_to_calls(self.template)}))
+                path.write_text(json.dumps({"chat_template": adapt(self.template, self.parser)}))
                 flags.append(f"--chat-template={path}")
             assert process.stdin
             with process.stdin:  # On a command line, every user of the host could read the keys.

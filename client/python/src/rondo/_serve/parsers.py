@@ -11,12 +11,13 @@ parsers take a forced call, or JSON under a schema, for the reasoning of a model
 _FORMATS = (
     ("qwen3_tagged", ["<tool_call>", "<function="]),  # Qwen3.5 and Nemotron 3.
     ("qwen3", ["<tool_call>", "<think>"]),
-    ("qwen2.5", ["<tool_call>"]),  # Granite 4.0 too.
+    ("qwen2.5", ["<tool_call>"]),  # Granite 4.0 and Falcon-H1 too.
     ("lfm2.5", ["List of tools: "]),
-    ("olmo3", ["<function_calls>"]),
+    ("olmo3", ["<function_calls>", "tools"]),  # Not Olmo Think: this parser reads no reasoning.
     ("llama_nemotron", ["<TOOLCALL>"]),
-    ("kimik2", ["<|tool_calls_section_begin|>"]),  # This one has only an older parser.
-    ("qwen3", ["</think>"]),
+    ("kimik2", ["<|tool_calls_section_begin|>"]),  # An older parser.
+    ("llama", ["Environment: ipython"]),  # Older too. `json` misses a call after <|python_tag|>.
+    ("qwen3", ["think>"]),
 )
 
 

@@ -18,6 +18,7 @@ from rondo._serve.parsers import choose_parser
 from rondo._serve.template import shows_tools
 from rondo._server import require_program, serve
 from rondo.text._checkpoint import check_checkpoint, fetch, load_template
+from rondo.text._template import ChatTemplate
 
 _START_SECONDS = 120  # For the gateway, once its own server is up.
 _POLL_SECONDS = 0.1
@@ -41,8 +42,8 @@ def run(flags: Namespace) -> None:
         require_program(flags.server_program)
     check = partial(check_checkpoint, None if flags.server else flags.server_program)
     folder = fetch(flags.checkpoint, flags.revision, weights=not flags.server, check=check)
-    template = loaded.source if (loaded := load_template(folder, {})) else ""
-    parser = flags.parser or choose_parser(template)
+    template = load_template(folder, {})
+    parser = flags.parser or choose_parser(template.source if template else "")
     terminal.tell(_describe(template, parser))
 
     with ExitStack() as stack:  # The gateway stops first, so that its requests can finish.
@@ -72,7 +73,7 @@ def run(flags: Namespace) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-def _describe(template: str, parser: str) -> str:
+def _describe(template: ChatTemplate | None, parser: str) -> str:
     if not template:
         return "the checkpoint has no chat template, so only /v1/completions will work"
     unseen = ". The chat template shows no tools, so a call must be forced"

@@ -1,0 +1,126 @@
+"""Small chat templates with the habits of published ones, each under a scripted model."""
+
+import json
+from contextlib import contextmanager
+
+import openai
+import pytest
+from checkpoints import byte_level, write_scripted
+from serving import Served
+from test_parsers import END, EXPECTED, THOUGHT, TOOLS, chat
+
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+ARGUMENTS = {"city": 'L\'Aquila "é"', "days": [1, 2], "hourly": True}
+
+
+@contextmanager
+def scripted(folder, template, pieces):
+    """The model says `pieces` after a newline, and goes on from any of them."""
+    tokenizer = byte_level()
+    tokenizer.add_tokens(["<think>", *pieces])
+    tokenizer.add_special_tokens([END])
+    script = tokenizer.encode("\n").ids + [tokenizer.token_to_id(p) for p in [*pieces, END]]
+    write_scripted(folder, tokenizer.get_vocab_size(), script, eos_token_id=script[-1])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    # A template's exception is the only way to read a prompt through the gateway.
+    echo = "{{ raise_exception('PROMPT' + prompt + 'PROMPT') if echo else prompt }}"
+    (folder / "chat_template.jinja").write_text(f"{{% set prompt %}}{template}{{% endset %}}{echo}")
+    with Served(folder) as served:
+        yield served
+
+
+def prompt_after_calls(served, content, *arguments):
+    functions = [{"name": "weather", "arguments": json.dumps(each)} for each in arguments]
+    calls = [{"id": f"c{n}", "type": "function", "function": f} for n, f in enumerate(functions)]
+    turns = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": content, "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": call["id"], "content": "Sunny"} for call in calls),
+    ]
+    with pytest.raises(openai.BadRequestError) as refusal:
+        served.chat(turns, extra_body={"chat_template_kwargs": {"echo": True}})
+    return refusal.value.body["message"].split("PROMPT")[1]
+
+
+def replies(served, thinks=True, **options):
+    """Whole and streamed, which must agree."""
+    whole, streamed = (chat(served, stream, thinks, **options) for stream in (False, True))
+    assert whole == streamed
+    return whole
+
+
+def test_calls_in_python_are_read_and_written_back_as_for_lfm2(tmp_path):
+    template = "{% if tools %}List of tools: {{ tools }}{% endif %}" + TURNS + "{{ '\\n' }}"
+    call = ["<|tool_call_start|>", "[wea", 'ther(city="Pa', 'ris")]', "<|tool_call_end|>"]
+    with scripted(tmp_path, template, call) as served:
+        assert replies(served, tools=TOOLS) == ("", "", EXPECTED)
+        assert prompt_after_calls(served, None, {"city": "Paris"}) == (
+            f"<user>Hi<assistant>{''.join(call)}<tool>Sunny\n"
+        )
+        assert prompt_after_calls(served, "Wait.", ARGUMENTS, {}) == (
+            '<user>Hi<assistant>Wait.<|tool_call_start|>[weather(city="L\'Aquila \\"é\\"", '
+            "days=[1, 2], hourly=True), weather()]<|tool_call_end|><tool>Sunny<tool>Sunny\n"
+        )
+
+
+def test_calls_in_tags_are_written_back_as_for_falcon_h1_and_into_content_of_parts(tmp_path):
+    """SMG gives a list of parts to a template that loops over a message's content."""
+    template = """\
+{% if tools %}Call with <tool_call></tool_call>.{% endif %}
+{% for m in messages %}<{{ m.role }}>
+    {%- if m.content is string %}{{ m.content }}
+    {%- else %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}
+{% endfor %}{{ '\\n' }}"""
+    call = [
+        "<tool_call>",
+        '\n{"arguments": {"city": "Paris"}, "name": "weather"}\n',
+        "</tool_call>",
+    ]
+    with scripted(tmp_path, template, call) as served:
+        assert replies(served, tools=TOOLS) == ("", "", EXPECTED)
+        first = json.dumps({"name": "weather", "arguments": ARGUMENTS}, ensure_ascii=False)
+        assert prompt_after_calls(served, "Wait.", ARGUMENTS, {}) == (
+            f"<user>Hi<assistant>Wait.<tool_call>\n{first}\n</tool_call>\n"
+            '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
+            "<tool>Sunny<tool>Sunny\n"
+        )
+
+
+def test_reasoning_is_read_and_a_result_is_shown_as_for_olmo_think(tmp_path):
+    """The template has Olmo's tag for calls, but shows neither tools nor results."""
+    template = """\
+{% for m in messages if m.role in ['user', 'assistant'] %}<{{ m.role }}>{{ m.content }}
+    {%- if m.function_calls %}<function_calls>{{ m.function_calls }}</function_calls>{% endif %}
+{% endfor %}{{ '<think>\\n' }}"""
+    with scripted(tmp_path, template, [THOUGHT, "</think>", "Hello."]) as served:
+        assert replies(served) == (THOUGHT, "Hello.", [])
+        assert prompt_after_calls(served, None, {}).endswith("</tool_call><user>Sunny<think>\n")
+
+
+def test_reasoning_can_be_turned_off_as_for_nemotron_nano_2(tmp_path):
+    template = """\
+{% set ns = namespace(enable_thinking=true) %}
+{% for m in messages if '/no_think' in m.content %}{% set ns.enable_thinking = false %}{% endfor %}
+{% if tools %}Call with <TOOLCALL></TOOLCALL>.{% endif %}
+{{ '<think>\\n' if ns.enable_thinking else '<think></think>' }}"""
+    call = ["<TOOLCALL>", '[{"name": "weather", "arguments": {"city": "Paris"}}]', "</TOOLCALL>"]
+    with scripted(tmp_path, template, [THOUGHT, "</think>", *call]) as served:
+        for choice in ("auto", "required"):
+            options = {"tools": TOOLS, "tool_choice": choice}
+            assert replies(served, thinks=True, **options) == (THOUGHT, "", EXPECTED)
+            assert replies(served, thinks=False, **options) == ("", "", EXPECTED)
+        assert served.chat("Hi").choices[0].message.reasoning_content.strip() == THOUGHT
+
+
+def test_a_call_after_a_python_tag_is_read_as_for_llama_3_1(tmp_path):
+    template = "{% if tools %}Environment: ipython{% endif %}" + TURNS + "{{ '\\n' }}"
+    call = ["<|python_tag|>", '{"name": "wea', 'ther", "parameters": {"city": "Pa', 'ris"}}']
+    with scripted(tmp_path, template, call) as served:
+        assert replies(served, tools=TOOLS) == ("", "", EXPECTED)
+
+
+def test_calls_are_read_as_for_olmo_instruct(tmp_path):
+    template = "{% if tools %}Call with <function_calls></function_calls>.{% endif %}{{ '\\n' }}"
+    call = ["<function_calls>", 'weather(city="Pa', 'ris")', "</function_calls>"]
+    with scripted(tmp_path, template, call) as served:
+        assert replies(served, tools=TOOLS) == ("", "", EXPECTED)
