@@ -37,6 +37,10 @@ def prompt_after_calls(served, content, *arguments):
         {"role": "assistant", "content": content, "tool_calls": calls},
         *({"role": "tool", "tool_call_id": call["id"], "content": "Sunny"} for call in calls),
     ]
+    return prompt_of(served, turns)
+
+
+def prompt_of(served, turns):
     with pytest.raises(openai.BadRequestError) as refusal:
         served.chat(turns, extra_body={"chat_template_kwargs": {"echo": True}})
     return refusal.value.body["message"].split("PROMPT")[1]
@@ -61,6 +65,17 @@ def test_calls_in_python_are_read_and_written_back_as_for_lfm2(tmp_path):
             '<user>Hi<assistant>Wait.<|tool_call_start|>[weather(city="L\'Aquila \\"é\\"", '
             "days=[1, 2], hourly=True), weather()]<|tool_call_end|><tool>Sunny<tool>Sunny\n"
         )
+
+
+def test_earlier_reasoning_reaches_a_template_that_calls_it_thinking_as_for_lfm2_5(tmp_path):
+    template = """\
+{% for message in messages %}<{{ message.role }}>
+    {%- if message.thinking is defined %}({{ message.thinking }}){% endif %}{{ message.content }}
+{%- endfor %}"""
+    ask, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}
+    with scripted(tmp_path, template, []) as served:
+        prompt = prompt_of(served, [ask, reply, ask, reply | {"reasoning_content": "Hm."}, ask])
+    assert prompt == "<user>Hi<assistant>Hello.<user>Hi<assistant>(Hm.)Hello.<user>Hi"
 
 
 def test_calls_in_tags_are_written_back_as_for_falcon_h1_and_into_content_of_parts(tmp_path):

@@ -53,7 +53,7 @@ def adapt(template: ChatTemplate, parser: str) -> str:
     Templates such as LFM2's and Falcon-H1's expect an earlier call in the message's content, as the
     model wrote it. A client sends it back in `tool_calls`, so it is written into the content again.
     """
-    source = _obey_thinking_switch(template.source)
+    source = _rename_reasoning(_obey_thinking_switch(template.source))
     if "tool_calls" in source:
         return source
     prelude = _CALLS_AS_CONTENT.replace("CALLS", _CALLS_BY_PARSER.get(parser, _AS_JSON))
@@ -78,3 +78,10 @@ def _obey_thinking_switch(source: str) -> str:
     return re.sub(
         r"(namespace\(enable_thinking ?= ?)true\b", r"\1enable_thinking is not false", source
     )
+
+
+def _rename_reasoning(source: str) -> str:
+    """SMG gives earlier reasoning only as `reasoning_content`. LFM2.5 reads `thinking`."""
+    if "reasoning_content" in source:
+        return source
+    return re.sub(r"\bmessage\.thinking\b", "message.reasoning_content", source)
