@@ -1,4 +1,4 @@
-add_library(rondo_gateway STATIC calls.cc replies.cc requests.cc service.cc)
+add_library(rondo_gateway STATIC calls.cc reasoning.cc replies.cc requests.cc service.cc)
 target_link_libraries(
   rondo_gateway
   PUBLIC rondo_rpc

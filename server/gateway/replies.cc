@@ -8,20 +8,18 @@
 namespace rondo::gateway {
 namespace {
 
-template <typename LogProbs>
-void AddTopTokens(const google::protobuf::RepeatedPtrField<v1::TopTokens>& places, LogProbs& out) {
-  for (const v1::TopTokens& place : places) {
-    vllm::TopLogProbs& top = *out.add_top_logprobs();
-    top.mutable_token_ids()->Assign(place.token_ids().begin(), place.token_ids().end());
-    *top.mutable_values() = place.log_probabilities();
-  }
+void CopyTopTokens(const v1::TopTokens& place, vllm::TopLogProbs& top) {
+  top.mutable_token_ids()->Assign(place.token_ids().begin(), place.token_ids().end());
+  *top.mutable_values() = place.log_probabilities();
 }
 
-vllm::OutputLogProbs OutputLogProbsOf(const v1::GenerateResponse& response) {
+vllm::OutputLogProbs OutputLogProbsOf(const v1::GenerateResponse& response, int token) {
   vllm::OutputLogProbs logprobs;
-  logprobs.mutable_token_ids()->Assign(response.token_ids().begin(), response.token_ids().end());
-  *logprobs.mutable_token_logprobs() = response.log_probabilities();
-  AddTopTokens(response.top_tokens(), logprobs);
+  logprobs.add_token_ids(response.token_ids(token));
+  logprobs.add_token_logprobs(response.log_probabilities(token));
+  if (!response.top_tokens().empty()) {
+    CopyTopTokens(response.top_tokens(token), *logprobs.add_top_logprobs());
+  }
   return logprobs;
 }
 
@@ -43,34 +41,41 @@ ReplyEncoder::ReplyEncoder(RunningCalls& calls, const Call& call,
 
 void ReplyEncoder::Encode(int index, const v1::GenerateResponse& response,
                           std::deque<grpc::ByteBuffer>& messages) {
-  vllm::GenerateResponse message;
-  vllm::GenerateStreamChunk& chunk = *message.mutable_chunk();
   vllm::GenerateComplete& reply = replies_[index];
-  chunk.mutable_token_ids()->Assign(response.token_ids().begin(), response.token_ids().end());
-  reply.mutable_output_ids()->MergeFrom(chunk.token_ids());
-  if (wants_logprobs_) {
-    *chunk.mutable_output_logprobs() = OutputLogProbsOf(response);
-    reply.mutable_output_logprobs()->MergeFrom(chunk.output_logprobs());
-  }
   if (!response.prompt_log_probabilities().empty()) {
-    *reply.mutable_input_logprobs() = *chunk.mutable_input_logprobs() = InputLogProbsOf(response);
+    *reply.mutable_input_logprobs() = InputLogProbsOf(response);
   }
   reply.set_cached_tokens(
       std::max(reply.cached_tokens(), static_cast<uint32_t>(response.cached_tokens())));
-
   const auto count = [&](auto& part) {
     part.set_index(index);
     part.set_prompt_tokens(prompt_tokens_);
     part.set_completion_tokens(reply.output_ids_size());
     part.set_cached_tokens(reply.cached_tokens());
   };
-  if (streams_ && !chunk.token_ids().empty()) {
+
+  // Each token gets its own chunk. Some of SMG's parsers take one step for each chunk, so with
+  // several tokens in one, load or speculation could cost a tool call its arguments.
+  for (int token = 0; token < response.token_ids_size(); ++token) {
+    vllm::GenerateResponse message;
+    vllm::GenerateStreamChunk& chunk = *message.mutable_chunk();
+    if (reply.output_ids().empty() && reply.has_input_logprobs()) {
+      *chunk.mutable_input_logprobs() = reply.input_logprobs();
+    }
+    chunk.add_token_ids(response.token_ids(token));
+    reply.add_output_ids(response.token_ids(token));
+    if (wants_logprobs_) {
+      *chunk.mutable_output_logprobs() = OutputLogProbsOf(response, token);
+      reply.mutable_output_logprobs()->MergeFrom(chunk.output_logprobs());
+    }
     count(chunk);
-    messages.push_back(rondo::Encode(message));
+    if (streams_) messages.push_back(rondo::Encode(message));
   }
+
   if (response.finish_reason() == v1::FINISH_REASON_UNSPECIFIED) return;
   count(reply);
   Conclude(response, reply);
+  vllm::GenerateResponse message;
   *message.mutable_complete() = std::exchange(reply, {});
   messages.push_back(rondo::Encode(message));
 }
@@ -82,7 +87,9 @@ vllm::InputLogProbs ReplyEncoder::InputLogProbsOf(const v1::GenerateResponse& re
     logprobs.add_token_logprobs()->set_value(value);
   }
   logprobs.mutable_token_logprobs(0)->clear_value();
-  AddTopTokens(response.prompt_top_tokens(), logprobs);
+  for (const v1::TopTokens& place : response.prompt_top_tokens()) {
+    CopyTopTokens(place, *logprobs.add_top_logprobs());
+  }
   return logprobs;
 }
 

@@ -1,16 +1,15 @@
 #include "server/gateway/requests.h"
 
 #include <initializer_list>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/message.h"
+#include "server/gateway/reasoning.h"
 
 namespace rondo::gateway {
 namespace {
@@ -110,16 +109,6 @@ std::optional<Refusal> AddDroppedFields(std::string_view id, v1::GenerateRequest
   return std::nullopt;
 }
 
-// Whether the chat template has left the model at the start of its reasoning.
-bool OpensReasoning(const TokenTable& tokens, std::span<const uint32_t> prompt) {
-  constexpr size_t kTailTokens = 16;  // Enough even if each has one byte.
-  std::string tail;
-  for (const uint32_t id : prompt.last(std::min(prompt.size(), kTailTokens))) {
-    if (id < tokens.bytes().size()) tail += tokens.bytes()[id];
-  }
-  return absl::StripTrailingAsciiWhitespace(tail).ends_with("<think>");
-}
-
 }  // namespace
 
 std::optional<Refusal> Translate(const v1::ModelInfo& model, const TokenTable* tokens,
@@ -141,11 +130,9 @@ std::optional<Refusal> Translate(const v1::ModelInfo& model, const TokenTable* t
   request.set_top_tokens(params.logprobs());
   if (params.has_prompt_logprobs()) request.set_prompt_top_tokens(params.prompt_logprobs());
   AddGrammar(params, request);
-  // The gateway writes the reasoning into a structural tag, but passes a client's schema on as it
-  // is.
-  if (request.has_grammar() && !params.has_structural_tag() && !params.grammar_from_first_token() &&
-      tokens != nullptr && OpensReasoning(*tokens, prompt)) {
-    request.mutable_grammar()->set_after("</think>");
+  if (request.has_grammar() && !params.grammar_from_first_token() && tokens != nullptr &&
+      OpensReasoning(*tokens, prompt)) {
+    StartAfterReasoning(*request.mutable_grammar());
   }
   return AddDroppedFields(given.request_id(), request);
 }

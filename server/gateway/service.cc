@@ -91,7 +91,7 @@ class EngineService final : public GuardedService {
     AddUnary("GetServerInfo", [](const Call& call, const vllm::GetServerInfoRequest&,
                                  vllm::GetServerInfoResponse& response) {
       response.set_server_type("rondo");
-      // So the gateway writes a model's reasoning into the grammar of a forced tool call.
+      // So the gateway leaves room for a model's reasoning in the grammar of a forced tool call.
       response.set_constrained_decoding_start("first_token");
       return FinishNow(call);
     });

@@ -134,6 +134,14 @@ def test_the_chunks_of_each_reply_add_up_to_it(engine):
         assert [len(top.values) for top in logprobs.top_logprobs] == [2] * 300
 
 
+def test_each_chunk_has_one_token_even_if_the_reader_is_behind(engine):
+    stream = engine.Generate(request(stream=True, max_tokens=2000, prompt_logprobs=0))
+    complete(engine, max_tokens=2000)  # Meanwhile the stream's tokens pile up in the server.
+    *chunks, _ = (response.chunk for response in stream)
+    assert [len(chunk.token_ids) for chunk in chunks] == [1] * 2000
+    assert [chunk.HasField("input_logprobs") for chunk in chunks] == [True] + [False] * 1999
+
+
 def test_without_a_seed_or_a_temperature_replies_differ(engine):
     assert len({tuple(r.complete.output_ids) for r in engine.Generate(request(n=3))}) == 3
 

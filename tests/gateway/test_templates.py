@@ -139,3 +139,38 @@ def test_calls_are_read_as_for_olmo_instruct(tmp_path):
     call = ["<function_calls>", 'weather(city="Pa', 'ris")', "</function_calls>"]
     with scripted(tmp_path, template, call) as served:
         assert replies(served, tools=TOOLS) == ("", "", EXPECTED)
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "<tool_call><function=f></function></tool_call>{{ tools }}",  # As Qwen3.5's.
+        "<tool_call></tool_call>{{ tools }}",  # As Qwen3's.
+        "<TOOLCALL></TOOLCALL>{{ tools }}",  # As Nemotron Nano 2's.
+    ],
+)
+def test_a_forced_call_follows_the_reasoning_of_a_model_that_would_answer(tmp_path, opening):
+    named = {"type": "function", "function": {"name": "weather"}}
+    pieces = [THOUGHT, "</think>", "\n\n", "Sunny."]
+    with scripted(tmp_path, opening + "{{ '<think>\\n' }}", pieces) as served:
+        assert replies(served, tools=TOOLS) == (THOUGHT, "Sunny.", [])
+        assert replies(served, tools=TOOLS, tool_choice=named) == (THOUGHT, "", EXPECTED)
+
+
+def test_calls_are_read_as_for_kimi(tmp_path):
+    template = "{% if tools %}<|tool_calls_section_begin|>{% endif %}{{ '\\n' }}"
+    call = ["<|tool_calls_section_begin|>", "<|tool_call_begin|>", "functions.weather:0"]
+    call += ["<|tool_call_argument_begin|>", '{"city": "Pa', 'ris"}', "<|tool_call_end|>"]
+    with scripted(tmp_path, template, [*call, "<|tool_calls_section_end|>"]) as served:
+        assert replies(served, tools=TOOLS) == ("", "", EXPECTED)
+
+
+def test_a_forced_call_waits_for_reasoning_that_a_message_turns_on_as_for_nemotron_h(tmp_path):
+    """SMG cannot tell that the prompt opens the reasoning, so its grammar has no room for any."""
+    template = "{% if 'Hi' in messages[0].content %}{{ '<think>\\n' }}{% endif %}"
+    named = {"type": "function", "function": {"name": "weather"}}
+    with scripted(tmp_path, template, [THOUGHT, "</think>", "Sunny."]) as served:
+        message = served.chat("Hi", tools=TOOLS, tool_choice=named).choices[0].message
+    [call] = message.tool_calls
+    assert message.reasoning_content.strip() == THOUGHT
+    assert [(call.function.name, json.loads(call.function.arguments))] == EXPECTED
