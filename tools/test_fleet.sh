@@ -22,5 +22,5 @@ python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" client/python
 install --requirement tests/python/requirements.txt
 install --force-reinstall --no-deps "$scratch"/*.whl
 
-PATH=$bin:$PWD/.toolchain/fleet/bin:$PWD/.toolchain/debian/bin:$PATH \
+RONDO_SERVER=$bin/rondo-server PATH=$PWD/.toolchain/fleet/bin:$PWD/.toolchain/debian/bin:$PATH \
   "$venv/bin/python" -m pytest --quiet -p no:cacheprovider tests/fleet "${@:2}"

@@ -13,8 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 from gguf_twin import write_twin
 
 import rondo
+from rondo._server import serve
 
 SHAPES = Path(__file__).parent / "shapes"
 WIDTHS = {"16": [], "8": ["--quantize", "fp8"], "4": ["--quantize", "int4"]}
@@ -58,24 +58,6 @@ def write_model(programs: Path, config: dict[str, Any], width: list[str], folder
     write_twin(folder, folder / TWIN)
 
 
-@contextmanager
-def serve(flags: argparse.Namespace, folder: Path) -> Iterator[tuple[rondo.Client, int]]:
-    """Yields a client, and the server's process id."""
-    command = [flags.programs / "rondo-server", "--config", folder / "rondo.json", "--no-state-dir"]
-    command += ["--device", "cpu", "--threads", str(flags.threads)]
-    command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr is not None
-        try:
-            log = ""
-            while not (found := re.search(r"gRPC on ([^,]+),", log)):
-                log += server.stderr.readline() or sys.exit(f"the server did not start:\n{log}")
-            with rondo.Client(found[1]) as client:
-                yield client, server.pid
-        finally:
-            server.kill()
-
-
 def describe_memory(folder: Path, process: int) -> str:
     smaps = Path(f"/proc/{process}/smaps").read_text()
     mappings = re.findall(r"\nSize: *(\d+).*?\nRss: *(\d+).*?VmFlags:([^\n]*)", smaps, re.DOTALL)
@@ -91,7 +73,10 @@ def describe_memory(folder: Path, process: int) -> str:
 
 
 def time_rondo(flags: argparse.Namespace, folder: Path, name: str) -> Times:
-    with serve(flags, folder) as (client, process):
+    program = str(flags.programs / "rondo-server")
+    arguments = [f"--config={folder / 'rondo.json'}", "--no-state-dir"]
+    arguments += ["--device=cpu", f"--threads={flags.threads}"]
+    with serve(program, arguments, is_quiet=True) as server, rondo.Client(server.address) as client:
 
         def prefill() -> float:
             with client.open() as session:
@@ -110,7 +95,7 @@ def time_rondo(flags: argparse.Namespace, folder: Path, name: str) -> Times:
                 return (time.perf_counter() - start) / steps
 
         times = Times(*(1e3 * min(case() for _ in range(flags.runs)) for case in (prefill, step)))
-        print(f"# {name}: {describe_memory(folder, process)}")
+        print(f"# {name}: {describe_memory(folder, server.process.pid)}")
     return times
 
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from socketserver import UDPServer
 
 import yaml
-from processes import Process, get
-from programs import DEPLOY, attempt, new_address, run
+from processes import Process, get, new_host
+from programs import DEPLOY, attempt, run
 
 CHART = DEPLOY / "chart"
 NAMESPACE = "serving"
@@ -38,7 +38,7 @@ class Dns(UDPServer):
     """Answers queries for the addresses in `records`."""
 
     def __init__(self):
-        super().__init__((new_address(), 0), None)
+        super().__init__((new_host(), 0), None)
         self.records = {}
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -68,7 +68,7 @@ class Release(ExitStack):
         self.folder, self.secrets = folder, secrets
         self.objects = render({"device": "cpu", **values})
         self.dns = self.enter_context(Dns())
-        self.valkey_address = new_address()
+        self.valkey_address = new_host()
 
     def start_valkey(self):
         valkey = self._start("StatefulSet/rondo-valkey", self.valkey_address)
@@ -77,7 +77,7 @@ class Release(ExitStack):
         return valkey
 
     def start_server(self, ordinal=0, address=None):
-        server = self._start("StatefulSet/rondo", address or new_address())
+        server = self._start("StatefulSet/rondo", address or new_host())
         service = self.objects["StatefulSet/rondo"]["spec"]["serviceName"]
         assert self.objects[f"Service/{service}"]["spec"]["clusterIP"] == "None"
         name = f"rondo-{ordinal}.{service}.{NAMESPACE}.svc.cluster.local"
@@ -93,10 +93,10 @@ class Release(ExitStack):
         return server
 
     def start_proxy(self, address=None):
-        return self._start("Deployment/rondo-proxy", address or new_address())
+        return self._start("Deployment/rondo-proxy", address or new_host())
 
     def start_gateway(self):
-        address, pod = new_address(), self.objects["Deployment/rondo-gateway"]["spec"]["template"]
+        address, pod = new_host(), self.objects["Deployment/rondo-gateway"]["spec"]["template"]
         self._start("Deployment/rondo-gateway", address, pod["spec"]["initContainers"])
         gateway = self._start("Deployment/rondo-gateway", address)
         for kind in "readinessProbe", "livenessProbe":

@@ -37,23 +37,19 @@ class Container:
         return check.returncode == 0
 
     @contextmanager
-    def serving(self, *flags, sign="serving gRPC"):
+    def serving(self, *flags, ready_line="serving gRPC"):
         # The shell tells the server's process id, so that the signal goes where an engine sends it.
         command = ["buildah", "run", self.name, "--", "sh", "-c", 'echo $$ >&2 && exec "$@"', "sh"]
         command += [*self.config["Entrypoint"], *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            pid = int(server.stderr.readline())
+        with Process(*command) as server:
+            pid = int(server.await_log(r"\A(\d+)\n")[1])
             try:
-                log = ""
-                while sign not in log:
-                    line = server.stderr.readline()
-                    assert line, f"the server stopped:\n{log}"
-                    log += line
+                server.await_log(ready_line)
                 yield
             finally:
                 if server.poll() is None:
                     os.kill(pid, signal.SIGTERM)
-            assert server.wait(30) == 0, server.stderr.read()
+            assert server.exit_code() == 0, server.log
 
 
 def check_contents(container, target):
@@ -87,7 +83,7 @@ def check_gateway(container):
     write_checkpoint(checkpoint)
     (container.root / "etc/keys").write_text(TOKEN)
     flags = "/srv/model", "--server=127.0.0.1:50051", "--api-key-file=/etc/keys"
-    with container.serving(*flags, sign="waiting for a server"):
+    with container.serving(*flags, ready_line="waiting for a server"):
         assert not container.is_healthy()
         with Process(
             "rondo-server", "--checkpoint", checkpoint, "--name=chat", "--no-state-dir"

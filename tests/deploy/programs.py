@@ -1,26 +1,19 @@
-"""Runs the real programs that these tests use, each on a loopback address of its own."""
+"""Runs the commands that these tests share, and makes their checkpoints and certificates."""
 
-import itertools
 import json
-import os
 import subprocess
 from pathlib import Path
 from urllib.request import Request
 
-from processes import get
+from processes import PATIENCE_SECONDS, get
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
-# With an address each, programs keep the ports that the deployment files give them.
-_addresses = (f"127.{1 + os.getpid() % 250}.{n // 250}.{1 + n % 250}" for n in itertools.count())
-
-
-def new_address():
-    return next(_addresses)
-
 
 def attempt(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=PATIENCE_SECONDS, **options
+    )
 
 
 def run(*command, **options):

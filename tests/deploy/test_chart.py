@@ -7,8 +7,8 @@ from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 import pytest
 from chart import CHART, FLEET, GATEWAY, NAMESPACE, as_input, render, template
-from processes import Process
-from programs import make_certificate, new_address, run
+from processes import Process, new_host
+from programs import make_certificate, run
 
 SECURED = {
     "config": {"models": [{"name": "chat", "language_model": {"checkpoint": "/checkpoints/a"}}]},
@@ -166,7 +166,7 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder, address = tmp_path_factory.mktemp("cluster"), new_address()
+    folder, address = tmp_path_factory.mktemp("cluster"), new_host()
     files = make_certificate(f"IP:{address}") | {"tokens": "admin,admin,1,system:masters"}
     for name, text in files.items():
         (folder / name).write_text(text)

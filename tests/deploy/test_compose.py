@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from processes import Process
-from programs import DEPLOY, complete, new_address, run, write_checkpoint
+from processes import Process, new_host
+from programs import DEPLOY, complete, run, write_checkpoint
 
 KEY = "key-of-the-compose-test"
 
@@ -33,7 +33,7 @@ def test_the_gateway_serves_the_servers_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setenv("RONDO_CHECKPOINT", str(tmp_path / "model"))
     monkeypatch.setenv("RONDO_API_KEY_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv("RONDO_MODEL_NAME", "chat")
-    found, address = services("compose", "gpu", "gateway"), new_address()
+    found, address = services("compose", "gpu", "gateway"), new_host()
     [port] = found["gateway"]["ports"]
     assert (port["host_ip"], found["gateway"]["build"]["target"]) == ("127.0.0.1", "gateway")
 

@@ -4,14 +4,14 @@ import json
 import re
 import shlex
 
-from processes import Process
-from programs import DEPLOY, new_address, run, write_checkpoint
+from processes import Process, new_host
+from programs import DEPLOY, run, write_checkpoint
 
 
 def test_the_guides_command_generates(tmp_path):
     [command] = re.findall(r"^grpcurl .*", (DEPLOY.parent / "docs/guide.md").read_text(), re.M)
     write_checkpoint(tmp_path / "model")
-    host = new_address()
+    host = new_host()
     flags = f"--listen={host}:50051", f"--metrics-listen={host}:9464", "--no-state-dir"
     with Process("rondo-server", f"--checkpoint={tmp_path}/model", *flags) as server:
         server.await_log("serving gRPC")

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 from chart import FLEET, FLEET_SECRET, Release
-from processes import Process, get
-from programs import DEPLOY, attempt, new_address, run
+from processes import Process, get, new_host
+from programs import DEPLOY, attempt, run
 
 FILES = DEPLOY / "chart/files"
 DASHBOARD = json.loads((FILES / "dashboard.json").read_text())
@@ -48,7 +48,7 @@ class Prometheus(Process):
         self.job = endpoint["relabelings"][0]["replacement"]
         self.objects = release.objects
         self.rules = release.objects["PrometheusRule/rondo"]["spec"]
-        self.address = f"{new_address()}:9090"
+        self.address = f"{new_host()}:9090"
         self.time = ""  # The moment that queries are about, if not the present.
 
         config = yaml.safe_load((DEPLOY / "compose/prometheus.yaml").read_text())

@@ -8,8 +8,8 @@ from urllib.error import HTTPError
 
 import pytest
 from chart import FLEET, FLEET_SECRET, GATEWAY, NAMESPACE, Release
-from processes import get
-from programs import attempt, complete, make_certificate, new_address, run, write_checkpoint
+from processes import get, new_host
+from programs import attempt, complete, make_certificate, run, write_checkpoint
 
 TOKEN = "token-of-the-chart-test"
 KEY = "key-of-the-chart-test"
@@ -45,7 +45,7 @@ def wait_for_replicas(proxy, *ordinals):
 
 
 def test_one_server_keeps_a_session_across_a_restart_under_mutual_tls(tmp_path):
-    address = new_address()
+    address = new_host()
     values = secured(tmp_path, tls={"secretName": "tls", "clientCaSecretName": "clients"})
     tls, clients = make_certificate(f"IP:{address}"), make_certificate("DNS:client")
     for name, text in (clients | {"ca.crt": tls["ca.crt"]}).items():
@@ -69,7 +69,7 @@ def test_one_server_keeps_a_session_across_a_restart_under_mutual_tls(tmp_path):
 
 
 def test_a_fleet_under_tls_keeps_its_sessions_while_each_replica_is_replaced(tmp_path):
-    address = new_address()
+    address = new_host()
     values = secured(tmp_path, tls={"secretName": "tls"}, fleet=FLEET, replicas=2)
     tls = make_certificate(f"IP:{address}", f"DNS:rondo.{NAMESPACE}.svc")
     (tmp_path / "ca.crt").write_text(tls["ca.crt"])

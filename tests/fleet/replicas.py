@@ -1,4 +1,4 @@
-"""Runs Valkey, HAProxy and replicas on loopback, with the programs that are on PATH."""
+"""Runs replicas on loopback, with the Valkey and the HAProxy that are on PATH."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from processes import Process, reserved_address, scrape, wait_for
-from servers import ServerProcess, write_config
+from servers import ServerProcess, program, write_config
 
 import rondo
 
@@ -125,7 +125,7 @@ class Fleet:
             "peer_secret": self.folder / "secret",
         } | flags
         given = [f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if v is not None]
-        return self._run(Replica, ["rondo-server", *given])
+        return self._run(Replica, [program("rondo-server"), *given])
 
     def launch_alone(self, **flags):
         no_fleet = dict.fromkeys(["valkey", "valkey_password_file", "peer_listen", "peer_secret"])

@@ -4,6 +4,7 @@ import shutil
 
 import grpc
 import pytest
+from channels import plain_channel
 from processes import wait_for
 from replicas import tokens
 
@@ -44,7 +45,7 @@ def test_a_save_is_taken_over_only_from_a_replica_that_is_dead(fleet):
         with pytest.raises(errors.SessionLostError):
             attempt("op", "unsaved")
     close = pb.CloseSessionRequest(model="op", session="unsaved").SerializeToString()
-    with grpc.insecure_channel(b.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with plain_channel(b.address) as channel:
         channel.unary_unary("/rondo.v1.RondoService/CloseSession")(close)
     assert client.open("op", "unsaved").position == 0
 
@@ -111,7 +112,7 @@ def test_a_replica_with_another_secret_gets_no_session(fleet):
         fleet.client(b, max_attempts=1).resume("op", "s")
     assert a.metric("rondo_fleet_releases_total") == 0
 
-    with grpc.insecure_channel(a.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with plain_channel(a.address) as channel:
         call = channel.unary_unary("/rondo.v1.PeerService/Release").future(b"")
         assert call.code() == grpc.StatusCode.UNIMPLEMENTED
 

@@ -1,11 +1,10 @@
 """Sessions with pages, which stay in one place on the volume while their sessions move."""
 
-import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from processes import wait_for
+from servers import language_model, write_identities, write_random_checkpoint
 
 from rondo import errors
 
@@ -14,10 +13,8 @@ PAGE_BYTES = 64 << 10
 
 @pytest.fixture
 def fleet(fleet):
-    checkpoint = fleet.folder / "checkpoint"
-    subprocess.run(["rondo-random-checkpoint", checkpoint, "--model-type=llama"], check=True)
-    model = {"checkpoint": str(checkpoint), "same_bits": True}
-    fleet.configure([{"name": "lm", "language_model": model}])
+    checkpoint = write_random_checkpoint(fleet.folder / "checkpoint", "--model-type=llama")
+    fleet.configure([language_model(checkpoint)])
     return fleet
 
 
@@ -85,8 +82,7 @@ def test_a_fleet_takes_over_a_lone_servers_pages(fleet):
 def test_the_fleets_quota_follows_a_session_as_it_grows_and_moves(fleet):
     token = "a" * 16
     identities = [{"name": "ada", "tokens": [token], "max_state_bytes": int(5.5 * PAGE_BYTES)}]
-    file = fleet.folder / "identities.json"
-    file.write_text(json.dumps({"identities": identities}))
+    file = write_identities(fleet.folder, identities)
     a, b = (fleet.client(fleet.add(identities=file), token) for _ in range(2))
 
     def await_count(pages):
@@ -115,8 +111,7 @@ def test_the_fleets_quota_follows_a_session_as_it_grows_and_moves(fleet):
 def test_sessions_that_grow_at_once_on_two_replicas_keep_to_one_quota(fleet):
     token = "a" * 16
     identities = [{"name": "ada", "tokens": [token], "max_state_bytes": int(10.5 * PAGE_BYTES)}]
-    file = fleet.folder / "identities.json"
-    file.write_text(json.dumps({"identities": identities}))
+    file = write_identities(fleet.folder, identities)
     clients = [fleet.client(fleet.add(identities=file), token) for _ in range(2)]
     sessions = [client.open("lm") for client in clients]
     for session in sessions:
@@ -147,6 +142,5 @@ def test_sessions_follow_their_weights_through_a_rename(fleet, rolling):
     if not rolling:
         old.stop()
         (fleet.state / "models").unlink()  # Version 0.1 kept none.
-    model = {"checkpoint": str(fleet.folder / "checkpoint"), "same_bits": True}
-    fleet.configure([{"name": "renamed", "language_model": model}])
+    fleet.configure([language_model(fleet.folder / "checkpoint") | {"name": "renamed"}])
     assert fleet.client(fleet.add()).resume("renamed", "s").export().data == snapshot

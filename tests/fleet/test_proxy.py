@@ -1,10 +1,10 @@
 """What HAProxy passes on to clients."""
 
-import json
-
 import grpc
 import pytest
+from channels import plain_channel
 from replicas import tokens
+from servers import write_identities
 
 import rondo
 from rondo import errors
@@ -12,8 +12,7 @@ from rondo import errors
 
 def test_a_stream_that_is_refused_early_keeps_its_cause(fleet):
     token = "a" * 16
-    file = fleet.folder / "identities.json"
-    file.write_text(json.dumps({"identities": [{"name": "ada", "tokens": [token]}]}))
+    file = write_identities(fleet.folder, [{"name": "ada", "tokens": [token]}])
     fleet.start_proxy(1)
     fleet.add(0, identities=file)
     client = fleet.client(fleet, token)
@@ -26,7 +25,7 @@ def test_a_stream_that_is_refused_early_keeps_its_cause(fleet):
         pipeline.send([rondo.Step(session, tokens(session.model, 0))])
         assert isinstance(pipeline.receive()[0].error, errors.UnauthenticatedError)
 
-    with grpc.insecure_channel(fleet.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with plain_channel(fleet.address) as channel:
         append = channel.stream_stream("/rondo.v1.RondoService/AppendStream")
         for metadata, code in (
             ((), grpc.StatusCode.UNAUTHENTICATED),

@@ -1,13 +1,10 @@
 """What a session keeps as it moves. Each call goes straight to the replica that the test picks."""
 
-import json
-import subprocess
-
-import grpc
 import pytest
+from channels import plain_channel
 from processes import wait_for
 from replicas import MODEL, tokens
-from servers import MOST_GENERATE_TOKENS
+from servers import MOST_GENERATE_TOKENS, language_model, write_identities, write_random_checkpoint
 
 from rondo import errors
 from rondo.v1 import rondo_pb2 as pb
@@ -20,7 +17,7 @@ def append(replica, model, seed, **fields):
         for name, array in tokens(model, seed).items()
     ]
     request = pb.AppendRequest(appends=[pb.SessionAppend(model="op", inputs=inputs, **fields)])
-    with grpc.insecure_channel(replica.address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with plain_channel(replica.address) as channel:
         call = channel.unary_unary("/rondo.v1.RondoService/Append")
 
         def verdicts():
@@ -90,11 +87,9 @@ def test_drafts_forks_and_keeping_work_across_replicas(fleet):
 
 
 def test_a_generation_goes_on_when_its_session_is_taken_away(fleet):
-    checkpoint = fleet.folder / "checkpoint"
-    subprocess.run(["rondo-random-checkpoint", checkpoint], check=True)
-    model = {"checkpoint": str(checkpoint), "same_bits": True}
+    checkpoint = write_random_checkpoint(fleet.folder / "checkpoint")
     fleet.configure(
-        [{"name": "lm", "language_model": model}],
+        [language_model(checkpoint)],
         max_unsent_tokens=1,
         max_generate_tokens=MOST_GENERATE_TOKENS,
     )
@@ -119,8 +114,7 @@ def test_identities_and_quotas_hold_over_the_whole_fleet(fleet):
         {"name": "alice", "tokens": ["a" * 16], "max_sessions": 2},
         {"name": "bob", "tokens": ["b" * 16]},
     ]
-    file = fleet.folder / "identities.json"
-    file.write_text(json.dumps({"identities": identities}))
+    file = write_identities(fleet.folder, identities)
     fleet.start_proxy(replicas=2)
     a, b = (fleet.add(backend, identities=file) for backend in range(2))
     alice, bob = fleet.client(fleet, "a" * 16), fleet.client(fleet, "b" * 16)

@@ -3,6 +3,11 @@
 import grpc
 
 
+def plain_channel(address):
+    """It has no TLS, and ignores any HTTP proxy in the environment."""
+    return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+
+
 def narrow_channel(address):
     """Each of its streams takes in only 1 KiB unread, so a test that waits holds the server up.
 

@@ -1,5 +1,6 @@
 """Processes, ports and waiting, for every Python suite. It needs only the standard library."""
 
+import itertools
 import os
 import re
 import socket
@@ -11,6 +12,8 @@ from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, build_opener
 
 PATIENCE_SECONDS = 120  # Only so that a hang ends as a failure.
+
+_hosts = (f"127.{1 + os.getpid() % 250}.{n // 250}.{1 + n % 250}" for n in itertools.count())
 
 
 def wait_for(condition):
@@ -32,6 +35,11 @@ def reserved_address():
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
+def new_host():
+    """A loopback IP address of its own, for a program whose ports a deployment file has fixed."""
+    return next(_hosts)
 
 
 def get(url):

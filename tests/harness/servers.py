@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import vectors
-from processes import Process, reserved_address, scrape
+from processes import PATIENCE_SECONDS, Process, reserved_address, scrape
 
 # The greatest max_generate_tokens, for servers whose generations a test interrupts. A small model
 # can draw the default's worth of tokens in about a second.
@@ -83,6 +83,12 @@ def write_config(folder, models, **limits):
     return config
 
 
+def write_identities(folder, identities):
+    file = folder / "identities.json"
+    file.write_text(json.dumps({"identities": identities}))
+    return file
+
+
 def serve_vectors(folder, names, **limits):
     return serve("--config", write_config(folder, [vectors.model(n) for n in names], **limits))
 
@@ -97,5 +103,7 @@ def chat_command(*arguments):
 
 
 def chat(*arguments, text=""):
-    done = subprocess.run(chat_command(*arguments), input=text.encode(), capture_output=True)
+    done = subprocess.run(
+        chat_command(*arguments), input=text.encode(), capture_output=True, timeout=PATIENCE_SECONDS
+    )
     return done.returncode, done.stdout.decode(), done.stderr.decode()

@@ -3,7 +3,10 @@
 import json
 
 import transformers
-from served import DECODED, MIXED, WHOLE, check_greedy, check_readouts, randomize, serve
+from served import (
+    check_checkpoint,
+    randomize,
+)
 from transformers.models.auto import modeling_auto
 
 
@@ -37,8 +40,4 @@ def check_language_model(folder, model, ids):
         return model(ids[None], use_cache=False).logits[0]
 
     hidden = model.base_model(ids[None], use_cache=False).last_hidden_state[0]
-    logits = logits_of(ids)
-    with serve(folder, "language_model") as client:
-        for split in WHOLE, DECODED, MIXED:
-            check_readouts(client, ids, hidden, logits, split)
-        check_greedy(client, ids[:55], logits_of)  # It crosses the end of a page.
+    check_checkpoint(folder, ids, hidden, logits_of)

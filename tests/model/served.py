@@ -10,6 +10,7 @@ from servers import Server
 import rondo
 
 DEVICE = "auto"
+LIMITS = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}  # Not the whole of a GPU.
 
 # The lengths of the appends, the last repeating: whole, decode alone, and both phases mixed.
 WHOLE = ()
@@ -50,8 +51,7 @@ def server_of(folder, kind, device=None, flags=(), **options):
     """A server that has the checkpoint in `folder` as "model"."""
     config = folder / "server.json"
     model = {"name": "model", kind: {"checkpoint": ".", **options}}
-    limits = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}  # Not the whole of a GPU.
-    config.write_text(json.dumps({"models": [model], "limits": limits}))
+    config.write_text(json.dumps({"models": [model], "limits": LIMITS}))
     return Server("--config", config, *flags, device=device or DEVICE)
 
 
@@ -115,11 +115,16 @@ def check_greedy(client, prompt, logits_of, count=24, tolerance=1e-3):
     assert served == pytest.approx(expected.tolist(), abs=tolerance)
 
 
-def check_model(folder, reference, tokens=150):
-    """Serves the checkpoint, and compares all its results with those of a plain `Reference`."""
-    ids = random_ids(tokens, reference.config["vocab_size"])
-    hidden, logits = reference.hidden(ids), reference.logits(ids)
+def check_checkpoint(folder, ids, hidden, logits_of):
+    """Serves the checkpoint, and compares every readout and a greedy reply with a reference's."""
+    logits = logits_of(ids)
     with serve(folder, "language_model") as client:
         for split in WHOLE, DECODED, MIXED:
             check_readouts(client, ids, hidden, logits, split)
-        check_greedy(client, ids[:55], reference.logits)
+        check_greedy(client, ids[:55], logits_of)  # It crosses the end of a page.
+
+
+def check_model(folder, reference, tokens=150):
+    """`check_checkpoint` with a plain `Reference`."""
+    ids = random_ids(tokens, reference.config["vocab_size"])
+    check_checkpoint(folder, ids, reference.hidden(ids), reference.logits)

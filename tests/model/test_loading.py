@@ -11,7 +11,9 @@ import pytest
 import torch
 from configs import LLAMA, VOCABULARY
 from oracle import build, write_random
+from processes import PATIENCE_SECONDS
 from served import random_ids, serve, server_of
+from servers import program
 from smollm import download
 
 import rondo
@@ -41,9 +43,9 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_read(device, tmp_path
     size = write_sparse(
         tmp_path, LLAMA | {"vocab_size": 1 << 22, "hidden_size": 1 << 18, "head_dim": 64}
     )
-    command = [os.environ["RONDO_SERVER"], "--checkpoint", tmp_path, "--device", device]
+    command = [program("rondo-server"), "--checkpoint", tmp_path, "--device", device]
     command += ["--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    server = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    server = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
     assert server.returncode == 1
     refusal = re.search(r"weights need (\d+) MiB, but .+ has (\d+) MiB free", server.stderr)

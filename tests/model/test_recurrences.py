@@ -6,8 +6,8 @@ import pytest
 import torch
 from recurrent_references import Echo, Mamba3, Rwkv7
 from safetensors.torch import load_file, save_file
-from served import WHOLE, assert_close, check_model, check_readouts, random_ids, serve
-from servers import Server, write_random_checkpoint
+from served import LIMITS, WHOLE, assert_close, check_model, check_readouts, random_ids, serve
+from servers import Server, write_config, write_random_checkpoint
 
 import rondo
 
@@ -90,13 +90,12 @@ def test_operators_take_gates_as_logits_or_as_given(tmp_path):
         {"name": "logits", "operator": shared | {"gate": "sigmoid"}},
         {"name": "given", "operator": shared | {"gate": "log", "beta": "given"}},
     ]
-    limits = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}
-    (tmp_path / "server.json").write_text(json.dumps({"models": models, "limits": limits}))
+    config = write_config(tmp_path, models, **LIMITS)
     logits = {name: torch.randn(20, 2, 8) for name in "rkvwa"}
     given = logits | {"w": -0.60653066 * logits["w"].sigmoid(), "a": logits["a"].sigmoid()}
 
     with (
-        Server("--config", tmp_path / "server.json") as server,
+        Server("--config", config) as server,
         rondo.Client(server.address) as client,
     ):
         expected = client.open("logits").append(logits)["output"]

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from threading import Event, Thread
 
 import grpc
+from channels import plain_channel
 
 
 class Fault(Enum):
@@ -37,7 +38,7 @@ class Proxy(grpc.GenericRpcHandler):
         self.on_request = lambda: None  # Called for each message, before the next is read.
         self.holding = Event()
         self._scripts = {}
-        self._upstream = grpc.insecure_channel(upstream, [("grpc.enable_http_proxy", 0)])
+        self._upstream = plain_channel(upstream)
         # Without probes its receive window stays small, so that a slow reader slows the client.
         self._server = grpc.server(
             ThreadPoolExecutor(8), [self], options=[("grpc.http2.bdp_probe", 0)]

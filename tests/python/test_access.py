@@ -1,12 +1,11 @@
 """TLS and tokens, from the package and from the `rondo` command."""
 
-import json
 import os
 import subprocess
 
 import pytest
 import vectors
-from servers import program, serve, write_config
+from servers import program, serve, write_config, write_identities
 from vectors import tokens
 
 from rondo import Credentials, Step, errors
@@ -26,7 +25,7 @@ def keys(tmp_path_factory):
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
     identities = [{"name": name, "tokens": [token]} for name, token in TOKENS.items()]
     identities[1]["max_sessions"] = 1
-    (folder / "identities.json").write_text(json.dumps({"identities": identities}))
+    write_identities(folder, identities)
     (folder / "token").write_text(TOKENS["alice"] + "\n")
     write_config(folder, [vectors.model("kda")])
     return folder

@@ -4,14 +4,13 @@ import json
 import shutil
 import subprocess
 from collections import Counter
-from contextlib import closing
 
 import grpc
 import numpy as np
 import pytest
-from channels import narrow_channel
+from channels import narrow_channel, plain_channel
 from checkpoints import sentencepiece, write_scripted
-from proxy import Fault, Proxy
+from proxy import Fault
 from servers import Server, program, serve
 from worded import END, END_ID, VOCABULARY_SIZE, finished, id_of, text_of, write_worded
 
@@ -44,14 +43,8 @@ def address(worded):
         yield address
 
 
-@pytest.fixture
-def proxy(address):
-    with closing(Proxy(address)) as proxy:
-        yield proxy
-
-
 def raw_generate(address, request):
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with plain_channel(address) as channel:
         method = channel.unary_stream("/rondo.v1.RondoService/Generate")
         whole = pb.GenerateResponse()
         for response in method(request.SerializeToString()):

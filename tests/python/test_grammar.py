@@ -3,7 +3,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from servers import serve, write_config
+from servers import serve, write_config, write_identities
 from worded import END, END_ID, SPECIAL, THOUGHT_OVER, finished, id_of, text_of, write_worded
 
 from rondo import Client, Credentials, Grammar, RetryPolicy, errors
@@ -178,8 +178,8 @@ def test_an_endless_compilation_is_stopped_and_holds_up_nobody(address, client):
 def test_one_identity_cannot_occupy_every_compiler(tmp_path):
     tokens = {name: f"{name}-0123456789abcdef" for name in ("ann", "bob")}
     identities = [{"name": name, "tokens": [token]} for name, token in tokens.items()]
-    (tmp_path / "identities").write_text(json.dumps({"identities": identities}))
-    flags = ["--checkpoint", write_worded(tmp_path / "lm"), "--identities", tmp_path / "identities"]
+    file = write_identities(tmp_path, identities)
+    flags = ["--checkpoint", write_worded(tmp_path / "lm"), "--identities", file]
     once = RetryPolicy(max_attempts=1)
     with ThreadPoolExecutor(3) as threads, serve(*flags) as address:
         ann, bob = (

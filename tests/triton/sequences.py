@@ -6,6 +6,7 @@ import uuid
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+from processes import PATIENCE_SECONDS
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 
@@ -61,7 +62,7 @@ class Stream(Unary):
         self.client.async_stream_infer(**request)
 
     def receive(self):
-        reply = self.replies.get(timeout=30)
+        reply = self.replies.get(timeout=PATIENCE_SECONDS)
         if isinstance(reply, Exception):
             raise reply
         return reply

@@ -8,6 +8,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
+from processes import PATIENCE_SECONDS
 from sequences import Sequence, Unary, refused
 from servers import serve
 from vectors import ROOT
@@ -20,7 +21,7 @@ FIRST_IDS = itertools.count(1000, 1000)
 def analyze(address, *flags):
     command = [*shlex.split(os.environ["PERF_ANALYZER"]), "-i", "grpc", "-u", address, *flags]
     command += ["--concurrency-range", "2", "--sequence-length", "8", "--request-count", "100"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     return run.returncode, run.stdout + run.stderr
 
 

@@ -1,6 +1,5 @@
 """Sequences, each test once with unary calls and once on a stream."""
 
-import json
 import os
 import subprocess
 
@@ -9,7 +8,7 @@ import pytest
 import vectors
 from safetensors.numpy import save_file
 from sequences import Sequence, after, joined, parameter, refused
-from servers import Server, program, write_config
+from servers import Server, program, write_config, write_identities
 from tritonclient.grpc import InferRequestedOutput
 from vectors import assert_same_bits, poisoned, relative_error, tokens
 
@@ -206,10 +205,10 @@ def test_a_result_that_is_not_finite_is_refused(caller):
 def test_identities_and_quotas_apply(connect, tmp_path):
     secrets = {name: name * 8 for name in ("ada", "bob")}
     identities = [{"name": n, "tokens": [s], "max_sessions": 1} for n, s in secrets.items()]
-    (tmp_path / "identities.json").write_text(json.dumps({"identities": identities}))
+    file = write_identities(tmp_path, identities)
     config = write_config(tmp_path, [vectors.model("kda")])
     with (
-        Server("--config", config, "--identities", tmp_path / "identities.json") as server,
+        Server("--config", config, "--identities", file) as server,
         connect(server.address, {"authorization": f"Bearer {secrets['ada']}"}) as ada,
         connect(server.address, {"authorization": f"Bearer {secrets['bob']}"}) as bob,
         connect(server.address) as nobody,
