@@ -124,17 +124,20 @@ def test_every_variable_has_values(prometheus):
 
 
 def test_every_rule_reads_series_of_its_own_release(prometheus):
-    for group in prometheus.rules["groups"]:
-        for rule in group["rules"]:
-            selectors = re.findall(r"\b((?:rondo[\w:]+|up)\b(?:{.*?})?)", rule["expr"])
-            assert selectors
-            for selector in selectors:
-                assert f'job="{prometheus.job}"' in selector
-                assert prometheus.query(selector), selector
+    rules = [rule for group in prometheus.rules["groups"] for rule in group["rules"]]
+    assert len(rules) == len(RULES)
+    for rule in rules:
+        selectors = re.findall(r"\b((?:rondo[\w:]+|up)\b(?:{.*?})?)", rule["expr"])
+        assert selectors
+        for selector in selectors:
+            assert f'job="{prometheus.job}"' in selector
+            assert prometheus.query(selector), selector
 
 
 def test_the_autoscaler_reads_recorded_series(prometheus):
-    for metric in prometheus.objects["HorizontalPodAutoscaler/rondo"]["spec"]["metrics"]:
+    metrics = prometheus.objects["HorizontalPodAutoscaler/rondo"]["spec"]["metrics"]
+    assert metrics
+    for metric in metrics:
         assert len(prometheus.query(metric["pods"]["metric"]["name"])) == 2
 
 

@@ -161,11 +161,14 @@ def test_a_replica_that_is_set_up_wrongly_says_how_and_does_not_serve(fleet):
         "requires --state-dir": {"state_dir": None},
         "requires --peer-secret": {"peer_secret": None},
     }
+    replicas = []
     for complaint, flags in mistakes.items():
-        replica = fleet.launch(**flags)
-        replica.await_log(complaint)
-        assert "serving gRPC" not in replica.log
+        replicas.append(fleet.launch(**flags))
+        replicas[-1].await_log(complaint)
     fleet.ask_valkey("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
     waiting = fleet.launch()
     waiting.await_log("must be noeviction")
     waiting.stop()
+    # Checked last, since one that went on to serve would log that a little after its complaint.
+    for replica in (*replicas, waiting):
+        assert "serving gRPC" not in replica.log

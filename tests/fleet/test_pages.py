@@ -23,7 +23,7 @@ def ids(count, seed=0):
 
 
 def page_files(fleet):
-    return list((fleet.state / "pages").iterdir())
+    return set((fleet.state / "pages").iterdir())
 
 
 def test_a_handover_writes_only_new_pages_and_keeps_every_bit(fleet):
@@ -63,6 +63,7 @@ def test_a_dead_replicas_saves_keep_their_pages_and_no_others_remain(fleet):
             file.rename(file.with_suffix(".removed"))
         else:
             file.write_bytes(b"")
+    assert (len(kept), len(page_files(fleet))) == (1, 3)
     first.kill()
 
     assert fleet.client(second).resume("lm", "saved").export().data == snapshot

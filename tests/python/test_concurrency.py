@@ -61,9 +61,12 @@ def test_nothing_comes_between_the_messages_of_an_append(address, decoded):
         for call in (session.fork, lambda: session.append(tokens(50, 51))):
             with pytest.raises(RuntimeError, match="another call"):
                 call()
+        intruded_at.append(session.position)
 
+    intruded_at = []
     with Client(address) as client, client.open("kda") as session:
         outputs = session.append(tokens(0, 3), split=[1], should_stop=intrude)
+    assert intruded_at == [0, 1, 2]
     assert_same_bits(outputs["output"], decoded[:3])
 
 

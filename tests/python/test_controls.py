@@ -201,14 +201,22 @@ def test_a_broken_stream_gives_the_same_tokens(connect, client, proxy, fault):
     def results(generation):
         return list(generation), generation.log_probabilities, generation.top_tokens
 
+    def through_faults(target, faults, **controls):
+        """One response holds at most 256 tokens, so a cut always comes before the end."""
+        calls = proxy.count("Generate")
+        proxy.script("Generate", *faults)
+        received = results(target.generate(PROMPT, max_tokens=300, **controls))
+        assert proxy.count("Generate") > calls + 1
+        return received
+
     expected = results(client.generate(PROMPT, max_tokens=300, **EVERYTHING))
     lossy = connect(proxy.address)
     with lossy.open() as session:
         for target in (session, lossy):
-            proxy.script("Generate", fault, fault)
-            assert results(target.generate(PROMPT, max_tokens=300, **EVERYTHING)) == expected
-    proxy.script("Generate", fault)
-    assert len(list(lossy.generate(PROMPT, max_tokens=50, temperature=2, ignore_eos=True))) == 50
+            assert through_faults(target, [fault] * 2, **EVERYTHING) == expected
+    # Without a seed, the client must repeat the one that it chose, or it would see other tokens.
+    ids, *_ = through_faults(lossy, [fault], temperature=2, ignore_eos=True)
+    assert len(ids) == 300
 
 
 def test_a_raw_retry_keeps_its_random_seed_and_its_controls_across_a_restart(worded, tmp_path):
@@ -245,7 +253,7 @@ def test_a_raw_retry_keeps_its_random_seed_and_its_controls_across_a_restart(wor
     with serving("copy") as server:
         assert draw(server, len(resumed)) == resumed
         request.prompt[0] += 1
-        with pytest.raises(grpc.RpcError):
+        with pytest.raises(grpc.RpcError, match="already used for a generation"):
             draw(server, 1)
 
 

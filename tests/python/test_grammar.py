@@ -3,7 +3,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from servers import serve, write_config, write_identities
+from processes import wait_for
+from servers import Server, serve, write_config, write_identities
 from worded import END, END_ID, SPECIAL, THOUGHT_OVER, finished, id_of, text_of, write_worded
 
 from rondo import Client, Credentials, Grammar, RetryPolicy, errors
@@ -23,15 +24,20 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("worded")
     checkpoint = str(write_worded(folder / "lm"))
     models = [
         {"name": name, "language_model": {"checkpoint": checkpoint, "speculation": speculation}}
         for name, speculation in (("lm", True), ("plain", False))
     ]
-    with serve("--config", write_config(folder, models)) as address:
-        yield address
+    with Server("--config", write_config(folder, models)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def address(server):
+    return server.address
 
 
 @pytest.fixture(scope="module")
@@ -122,13 +128,16 @@ def test_min_tokens_and_ignore_eos_yield_to_the_end_of_a_grammar(client):
         {"logit_bias": {id_of("x"): 25}, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
     ],
 )
-def test_guessed_tokens_change_no_draw(client, controls):
+def test_guessed_tokens_change_no_draw(server, client, controls):
     """Each text repeats itself, so that guesses are made, and then stops doing so."""
     assert [model.speculation for model in client.info().models] == [True, False]
     settings = {"max_tokens": 300, "temperature": 1, "seed": 3} | controls
+    guesses = 'rondo_speculative_tokens_total{model="lm"}'
+    guesses_before = server.process.metric(guesses)
     guessed, plain = (
         finished(client.generate(PROMPT, model=m, **settings)) for m in ("lm", "plain")
     )
+    wait_for(lambda: server.process.metric(guesses) > guesses_before)
     assert len(plain.token_ids) > 50
     assert guessed.token_ids == plain.token_ids
     assert guessed.log_probabilities == plain.log_probabilities

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from checkpoints import write_scripted
 from proxy import Fault
-from servers import language_model, serve, write_config
+from servers import MOST_GENERATE_TOKENS, language_model, serve, write_config
 
 from rondo import AsyncClient, Client, Step, errors
 
@@ -49,7 +49,7 @@ def test_readouts_agree_with_what_is_drawn(client):
     assert logits.shape == result.outputs["logits"].shape == (1, 256)
     assert (ids[0], generation.finish) == (logits.argmax(), "length")
     np.testing.assert_allclose(
-        scores["log_probabilities"][150:], generation.log_probabilities, atol=1e-3
+        scores["log_probabilities"][150:], generation.log_probabilities, atol=1e-3, equal_nan=False
     )
 
 
@@ -144,6 +144,12 @@ def test_stops_on_request_and_still_yields_all(client, drawn):
         generation = session.generate(PROMPT, **DRAW, should_stop=lambda: True)
         assert list(generation) == generation.token_ids
         assert_holds(session, generation, drawn)
+
+        # The server may finish so short a generation before it is told to stop, but not this one.
+        start = session.position
+        longest = session.generate(max_tokens=MOST_GENERATE_TOKENS, should_stop=lambda: True)
+        count = len(list(longest))
+        assert (longest.finish, session.info().position) == (None, start + count)
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,9 @@ def test_a_lost_reply_is_replayed_for_every_step(connect, proxy, decoded):
     client = connect(proxy.address)
     with client.open("kda") as a, client.open("kda") as b:
         proxy.script("Append", Fault.LOSE_REPLY)
-        for result in client.append_all([Step(a, tokens(0, 1)), Step(b, tokens(0, 1))]):
-            assert result.replayed
+        results = client.append_all([Step(a, tokens(0, 1)), Step(b, tokens(0, 1))])
+        assert [result.replayed for result in results] == [True, True]
+        for result in results:
             assert_same_bits(result.outputs["output"], decoded[:1])
         assert proxy.calls[-1] == ("Append", a.id)
 

@@ -200,7 +200,7 @@ def test_a_step_behind_a_refused_rewind_does_not_run(client):
     with client.open("kda") as session:
         session.append(ONE)
         results = client.append_all([Step(session, ONE, rewind=1), Step(session, ONE)])
-        assert all(result.error for result in results)
+        assert [bool(result.error) for result in results] == [True, True]
         assert session.info().position == 1
 
 

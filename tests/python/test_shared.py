@@ -75,6 +75,7 @@ def test_two_batches_are_in_flight_through_a_broken_stream(connect, sharing, dec
         with pytest.raises(RuntimeError, match="of its own"):
             pipeline.send_shared(batches[1], [SharedStep(session)])
         assert_same_bits(np.concatenate(outputs), decoded[:10])
+        assert proxy.count("AppendStream") > 1
 
 
 def test_other_tokens_never_pass_for_those_in_doubt(connect, sharing):

@@ -90,9 +90,20 @@ def test_calls_ride_out_a_restart(connect, durable, decoded):
     generation = client.open("lm").generate([1], **DRAW)
     durable.stop(clean=True)
     with ThreadPoolExecutor() as threads:
-        threads.submit(durable.start)
+        starting = threads.submit(durable.start)
         assert_same_bits(session.append(tokens(2, 3))["output"], decoded[2:3])
+    starting.result()
     assert list(generation) == expected
+
+
+def test_a_generation_resumes_after_a_restart(connect, durable):
+    """The cut makes sure that most of its tokens have not reached the client by the restart."""
+    expected = list(connect(durable.address).open("lm").generate([1], **DRAW))
+    with closing(Proxy(durable.address)) as proxy:
+        proxy.script("Generate", Fault.CUT, lambda: durable.restart(clean=True))
+        first_run = durable.process
+        assert list(connect(proxy.address).open("lm").generate([1], **DRAW)) == expected
+    assert durable.process is not first_run
 
 
 def lose_second_reply_across_a_restart(proxy, durable):

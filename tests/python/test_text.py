@@ -134,7 +134,9 @@ def test_a_mark_outlasts_its_fork(rewriter, client):
         lost, released, messages = talk.mark(), talk.mark(), talk.messages
         expected = talk.say("b", **DRAW)
         talk.release(released)
-        for id in {session.id for session in client.sessions()} - others - {talk.session.id}:
+        forks = {session.id for session in client.sessions()} - others - {talk.session.id}
+        assert forks
+        for id in forks:
             client.close_session("lm", id)
         for mark in lost, released:
             talk.return_to(mark)

@@ -44,6 +44,7 @@ def test_every_field_and_constant_is_tritons(ours):
         theirs = THEIRS.FindMessageTypeByName(message.full_name)
         for field in message.fields:
             assert outline(field) == outline(theirs.fields_by_name[field.name]), field.full_name
+    assert ours.enum_types_by_name
     for enum in ours.enum_types_by_name.values():
         theirs = THEIRS.FindEnumTypeByName(enum.full_name)
         for value in enum.values:
