@@ -48,13 +48,15 @@ def includes() -> Iterator[tuple[Path, str]]:
 def links() -> Iterator[tuple[Path, str]]:
     """Each CMake file, with each layer whose library it names."""
     builds = files("CMakeLists.txt")
-    homes = {
+    layers = {
         library: layer_of(path)
         for path, text in builds.items()
         for library in re.findall(r"add_library\(\s*(rondo_\w+)", text)
     }
     for path, text in builds.items():
-        yield from ((path, homes[name]) for name in re.findall(r"rondo_\w+", text) if name in homes)
+        yield from (
+            (path, layers[name]) for name in re.findall(r"rondo_\w+", text) if name in layers
+        )
 
 
 def faults() -> Iterator[str]:

@@ -1,8 +1,8 @@
 """Times a published model as it rewrites a text of 1,000 tokens, with and without speculation.
 
-So small a model follows no instruction to edit, and strays into loops even when it only has to
-copy. So a grammar holds it to the edited text. Prints tokens a second. Needs the Python client with
-its `chat` extra.
+A grammar holds the model to the edited text, because so small a model follows no instruction to
+edit, and falls into loops even when it only has to copy. Prints tokens a second. Needs the Python
+client with its `chat` extra.
 """
 
 import argparse

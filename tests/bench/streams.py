@@ -49,13 +49,13 @@ SCHEMA = {
 def write_tokenizer(folder: Path) -> Tokenizer:
     """Words, and runs of punctuation. One token in about twenty can close a JSON string."""
     config = json.loads((folder / "config.json").read_text())
-    dice = random.Random(1)
+    rng = random.Random(1)
     pieces = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
     while len(pieces) < config["vocab_size"]:
-        word = "".join(dice.choices(string.ascii_lowercase, k=dice.randint(2, 8)))
-        marks = "".join(dice.choices('",:{}[]\\.-01', k=dice.randint(1, 3)))
+        word = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 8)))
+        marks = "".join(rng.choices('",:{}[]\\.-01', k=rng.randint(1, 3)))
         kinds = ["Ġ" + word, word, word + '"', word + marks, marks]  # Ġ is a space.
-        pieces[dice.choices(kinds, weights=[50, 38, 5, 2, 5])[0]] = None
+        pieces[rng.choices(kinds, weights=[50, 38, 5, 2, 5])[0]] = None
     tokenizer = Tokenizer(BPE({piece: id for id, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

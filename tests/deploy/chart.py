@@ -61,7 +61,10 @@ class Dns(UDPServer):
 
 
 class Release(ExitStack):
-    """Claims are folders in `folder`, under their names. Only paths and addresses are changed."""
+    """Runs a rendered chart's pods as processes, with only their paths and addresses changed.
+
+    Each persistent volume claim is a folder in `folder`, under the claim's name.
+    """
 
     def __init__(self, folder, values, secrets):
         super().__init__()
@@ -137,6 +140,7 @@ class Release(ExitStack):
         command = map(change, ["env", *variables, *container["command"], *container["args"]])
         daemon = self.enter_context(Process(*command, cwd=self.folder))
         daemon.address, daemon.container = address, container
+        # The HOST:PORT of each named port.
         daemon.at = {
             p["name"]: f"{address}:{p['containerPort']}" for p in container.get("ports", [])
         }

@@ -17,7 +17,7 @@ def services(*names):
 
 
 @pytest.mark.parametrize(("names", "target"), [(["compose"], "cpu"), (["compose", "gpu"], "gpu")])
-def test_it_builds_a_target_and_publishes_only_on_loopback(names, target):
+def test_it_names_a_dockerfile_target_and_publishes_only_on_loopback(names, target):
     found = services(*names)
     assert found.keys() == {"rondo", "prometheus", "grafana"}
     assert {port["host_ip"] for one in found.values() for port in one["ports"]} == {"127.0.0.1"}
@@ -53,7 +53,7 @@ def test_the_gateway_serves_the_servers_checkpoint(tmp_path, monkeypatch):
         gateway.stop()
 
 
-def test_each_config_leads_to_the_next():
+def test_grafana_prometheus_and_the_server_are_wired_together():
     found = services("compose")
 
     def mounted(service, folder):

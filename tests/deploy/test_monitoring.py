@@ -147,6 +147,6 @@ def test_the_rules_pass_their_tests():
 
 
 @pytest.mark.parametrize("alert", [rule["alert"] for rule in RULES if "alert" in rule])
-def test_every_alert_has_a_test_and_advice(alert):
+def test_every_alert_has_a_test_and_a_row_in_the_docs(alert):
     assert f'alertname="{alert}"' in (DEPLOY.parent / "tests/deploy/rules_test.yaml").read_text()
     assert f"| `{alert}` |" in (DEPLOY.parent / "docs/operations.md").read_text()

@@ -127,7 +127,7 @@ def test_proxies_agree_and_a_stop_moves_only_that_replicas_sessions(tmp_path):
         assert set(before) == {0, 1, 2}
         assert routes(late) == before
 
-        # A client that reads nothing keeps the replica's ports open through its grace.
+        # A client that reads nothing keeps the replica's ports open for its shutdown grace period.
         draining = servers.pop(1)
         with socket.create_connection(draining.at["grpc"].split(":")) as client:
             client.sendall(
@@ -167,7 +167,7 @@ def test_a_gateway_routes_by_prefix_among_replicas_that_come_and_go(tmp_path):
         usages = (complete(gateway.at["http"], KEY, c * 150 + question) for c in "abcdefghijklmnop")
         return {usage["prompt_tokens_details"]["cached_tokens"] for usage in usages}
 
-    def has_worked(server):
+    def has_generated(server):
         pattern = r"^rondo_finished_generations_total{.*} [1-9]"
         return re.search(pattern, get(f"http://{server.at['metrics']}/metrics"), re.M)
 
@@ -178,10 +178,10 @@ def test_a_gateway_routes_by_prefix_among_replicas_that_come_and_go(tmp_path):
         second = release.start_server(1)
         await_replicas(2)
         assert [cached_tokens(question) for question in "123"] == [{0}, {128}, {128}]
-        assert has_worked(first) and has_worked(second)
+        assert has_generated(first) and has_generated(second)
 
         second.stop()
         assert cached_tokens("4") == {0, 128}
         release.start_server(1)  # At a new address, which only DNS tells.
         first.stop()
-        gateway.wait_for(lambda: cached_tokens("5"))
+        gateway.wait_for(lambda: cached_tokens("5"))  # Until every request succeeds again.

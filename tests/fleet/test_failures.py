@@ -36,7 +36,7 @@ def test_a_save_is_taken_over_only_from_a_replica_that_is_dead(fleet):
     client = fleet.client(b)
     adopted = client.resume("op", "saved")
     assert adopted.info().rolled_back and adopted.epoch > saved.epoch
-    # Moving on changes neither its epoch nor the word of the crash.
+    # A second move keeps its epoch, and it is still marked as rolled back.
     moved = fleet.client(fleet.add()).resume("op", "saved")
     assert moved.info().rolled_back and moved.epoch == adopted.epoch
     assert moved.export().data == snapshot.data
@@ -117,14 +117,14 @@ def test_a_replica_with_another_secret_gets_no_session(fleet):
         assert call.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
-def test_a_replica_whose_folder_has_been_cleared_away_exits(fleet):
+def test_a_replica_whose_folder_has_been_deleted_exits(fleet):
     replica = fleet.add()
     shutil.rmtree(fleet.state / "replicas")
     assert replica.exit_code() == 1
     assert "lost its folder's lock" in replica.log
 
 
-def test_a_replica_that_answers_is_not_buried_though_its_lock_looks_free(fleet):
+def test_a_replica_that_answers_keeps_its_sessions_though_its_lock_looks_free(fleet):
     first = fleet.add()
     opened(fleet.client(first), "unsaved")
     [lock] = fleet.state.glob("folders/*/lock")
@@ -140,7 +140,7 @@ def test_a_replica_that_answers_is_not_buried_though_its_lock_looks_free(fleet):
     assert fleet.client(second).resume("op", "unsaved").position == 1
 
 
-def test_a_fleet_takes_over_the_folder_of_a_lone_server(fleet):
+def test_a_fleet_takes_over_the_folder_of_a_single_server(fleet):
     alone = fleet.launch_alone().ready()
     session = opened(fleet.client(alone), "s")
     fleet.launch().await_log("in use by another server")

@@ -15,7 +15,7 @@ GROUP = 10
 
 
 class Track:
-    """A session, and what its client has been told of it."""
+    """Tracks one session: the outputs that it has returned, and whether a crash affected it."""
 
     def __init__(self, client, number, pool):
         self.client, self.number, self._pool = client, number, pool
@@ -23,7 +23,7 @@ class Track:
         self.outputs = {}  # By the position before them.
         self.steps = 0
         self.saved_position = None
-        self.fate = "unharmed"
+        self.outcome = "intact"
 
     def inputs(self, position):
         return self._pool[(self.number + position * (self.number + 1)) % len(self._pool)]
@@ -31,14 +31,14 @@ class Track:
     def step(self, ahead=0):
         return Step(self.session, self.inputs(self.session.position + ahead))
 
-    def take(self, result):
+    def record(self, result):
         if isinstance(result.error, errors.SessionLostError):
             assert self.saved_position is None
-            self.fate = "lost"
+            self.outcome = "lost"
         elif isinstance(result.error, errors.RolledBackError):
             # A session that has moved was saved then, whether or not its client asked.
             assert result.error.position >= (self.saved_position or 0)
-            self.fate = "rolled back"
+            self.outcome = "rolled back"
             self.session = self.client.resume("op", self.session.id)
         else:
             output = result.outputs["output"].tobytes()
@@ -48,15 +48,15 @@ class Track:
 
 def one_by_one(client, tracks, _):
     for track in tracks:
-        track.take(*client.append_all([track.step()]))
+        track.record(*client.append_all([track.step()]))
 
 
 def in_one_message(client, tracks, _):
-    """Each message has another session first, so the proxy sends the group all over the fleet."""
+    """Rotates the first session, by which the proxy routes, so that the group keeps moving."""
     first = tracks[0].steps % len(tracks)
     tracks = tracks[first:] + tracks[:first]
     for track, result in zip(tracks, client.append_all(t.step() for t in tracks), strict=True):
-        track.take(result)
+        track.record(result)
 
 
 def on_a_stream(_, tracks, pipeline):
@@ -64,7 +64,7 @@ def on_a_stream(_, tracks, pipeline):
         pipeline.send(track.step(ahead) for track in tracks)
     for track, *results in zip(tracks, pipeline.receive(), pipeline.receive(), strict=True):
         for result in results:
-            track.take(result)
+            track.record(result)
             if result.error:
                 break
 
@@ -86,12 +86,14 @@ class Load:
 
     @contextmanager
     def running(self):
-        ways = [in_one_message, on_a_stream, on_a_stream] + [one_by_one] * (SESSIONS // GROUP - 3)
+        drivers = [in_one_message, on_a_stream, on_a_stream] + [one_by_one] * (
+            SESSIONS // GROUP - 3
+        )
         self._stop.clear()
-        with ThreadPoolExecutor(len(ways)) as threads:
+        with ThreadPoolExecutor(len(drivers)) as threads:
             self._workers = [
-                threads.submit(self._work, way, self.tracks[GROUP * i : GROUP * (i + 1)])
-                for i, way in enumerate(ways)
+                threads.submit(self._work, driver, self.tracks[GROUP * i : GROUP * (i + 1)])
+                for i, driver in enumerate(drivers)
             ]
             try:
                 yield
@@ -100,10 +102,12 @@ class Load:
         for worker in self._workers:
             worker.result()
 
-    def _work(self, way, tracks):
+    def _work(self, driver, tracks):
         with self._client.pipeline() as pipeline:
-            while not self._stop.is_set() and (tracks := [t for t in tracks if t.fate != "lost"]):
-                way(self._client, tracks, pipeline)
+            while not self._stop.is_set() and (
+                tracks := [t for t in tracks if t.outcome != "lost"]
+            ):
+                driver(self._client, tracks, pipeline)
 
     def await_progress(self):
         """Until every session that is left has taken two more steps."""
@@ -112,7 +116,7 @@ class Load:
         def progressed():
             for worker in filter(lambda worker: worker.done(), self._workers):
                 worker.result()
-            return all(t.fate == "lost" or t.steps >= goal for t, goal in goals)
+            return all(t.outcome == "lost" or t.steps >= goal for t, goal in goals)
 
         wait_for(progressed)
 
@@ -124,8 +128,9 @@ def assert_same_as_one_server(fleet, tracks):
     while left := [(track, twin, last) for track, twin, last in left if last >= position]:
         results = alone.append_all(Step(twin, track.inputs(position)) for track, twin, _ in left)
         for (track, _, _), result in zip(left, results, strict=True):
-            # Only a rollback can skip one: that which was saved, but whose reply died.
-            if position in track.outputs or track.fate != "rolled back":
+            # An output may be missing only after a rollback, if its step was saved but its reply
+            # was lost in the crash.
+            if position in track.outputs or track.outcome != "rolled back":
                 assert track.outputs[position] == result.outputs["output"].tobytes()
         position += 1
 
@@ -147,7 +152,7 @@ def test_a_fleet_changes_and_then_fails_under_load(fleet):
         for _ in range(2):
             replicas.pop().stop()
             load.await_progress()
-    assert {track.fate for track in load.tracks} == {"unharmed"}
+    assert {track.outcome for track in load.tracks} == {"intact"}
     assert sum(replica.metric('rondo_sessions{model="op"}') for replica in replicas) == SESSIONS
 
     # Every session has moved, and so has been saved. These new ones have not.
@@ -155,14 +160,14 @@ def test_a_fleet_changes_and_then_fails_under_load(fleet):
     for number in range(SESSIONS - 60, SESSIONS):
         track = load.reopen(number)
         if number % 2:
-            track.take(*track.client.append_all([track.step()]))
+            track.record(*track.client.append_all([track.step()]))
             track.session.save()
             track.saved_position = 1
 
     killed, paused, survivor = replicas
     with load.running():
         load.await_progress()
-        doomed = {session.id for session in fleet.client(killed).sessions()}
+        on_killed = {session.id for session in fleet.client(killed).sessions()}
         killed.kill()
         paused.pause()
         fleet.valkey.kill()
@@ -173,11 +178,11 @@ def test_a_fleet_changes_and_then_fails_under_load(fleet):
         paused.resume()
         load.await_progress()
 
-    fates = Counter(track.fate for track in load.tracks)
-    assert set(fates) == {"unharmed", "rolled back", "lost"}
-    # The first three groups roam, and so the list may be wrong about them.
+    outcomes = Counter(track.outcome for track in load.tracks)
+    assert set(outcomes) == {"intact", "rolled back", "lost"}
+    # The first three groups share messages, so they may have moved since that list was made.
     for track in load.tracks[3 * GROUP :]:
-        assert (track.fate != "unharmed") == (track.session.id in doomed)
+        assert (track.outcome != "intact") == (track.session.id in on_killed)
     counted = sum(r.metric("rondo_fleet_lost_sessions_total") for r in (paused, survivor))
-    assert counted == fates["lost"]
+    assert counted == outcomes["lost"]
     assert_same_as_one_server(fleet, load.tracks + load.closed)

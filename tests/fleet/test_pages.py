@@ -70,7 +70,7 @@ def test_a_dead_replicas_saves_keep_their_pages_and_no_others_remain(fleet):
     wait_for(lambda: page_files(fleet) == kept)
 
 
-def test_a_fleet_takes_over_a_lone_servers_pages(fleet):
+def test_a_fleet_takes_over_a_single_servers_pages(fleet):
     alone = fleet.launch_alone().ready()
     session = fleet.client(alone).open("lm", "s")
     session.append_tokens(ids(200))
@@ -142,6 +142,6 @@ def test_sessions_follow_their_weights_through_a_rename(fleet, rolling):
     snapshot = session.export().data
     if not rolling:
         old.stop()
-        (fleet.state / "models").unlink()  # Version 0.1 kept none.
+        (fleet.state / "models").unlink()  # As in a folder of version 0.1, which lacks it.
     fleet.configure([language_model(fleet.folder / "checkpoint") | {"name": "renamed"}])
     assert fleet.client(fleet.add()).resume("renamed", "s").export().data == snapshot

@@ -11,7 +11,7 @@ from rondo.v1 import rondo_pb2 as pb
 
 
 def append(replica, model, seed, **fields):
-    """The verdict on exactly this request. A replica gives none while a slow handover goes on."""
+    """The result of exactly this request, resent while a handover makes it unavailable."""
     inputs = [
         pb.Tensor(name=name, dtype=pb.DATA_TYPE_FP32, shape=array.shape, data=array.tobytes())
         for name, array in tokens(model, seed).items()
@@ -20,11 +20,11 @@ def append(replica, model, seed, **fields):
     with plain_channel(replica.address) as channel:
         call = channel.unary_unary("/rondo.v1.RondoService/Append")
 
-        def verdicts():
+        def final_results():
             results = pb.AppendResponse.FromString(call(request.SerializeToString())).results
             return [each for each in results if each.error.reason != pb.REASON_SESSION_UNAVAILABLE]
 
-        return wait_for(verdicts)[0]
+        return wait_for(final_results)[0]
 
 
 def test_a_retry_gets_its_reply_from_whichever_replica(fleet):
@@ -101,7 +101,7 @@ def test_a_generation_goes_on_when_its_session_is_taken_away(fleet):
         first = next(generation)
         taken = b.resume("lm", "moved").latest_generation().token_ids
         assert taken[0] == first
-        for _ in taken:  # The last is one that only the session's return can bring.
+        for _ in taken:  # Reading the last one makes the first replica take the session back.
             next(generation)
         assert replica.claims("handover") == 1
     moved = generation.token_ids
@@ -139,7 +139,7 @@ def test_identities_and_quotas_hold_over_the_whole_fleet(fleet):
     alice.open("op", "three")
 
 
-def test_sessions_that_nobody_asks_for_expire_and_leave_nothing_for_ever(fleet):
+def test_unclaimed_sessions_expire_and_their_records_are_cleaned_up(fleet):
     first = fleet.add()
     fleet.client(first).open("op", "drained")
     first.stop()

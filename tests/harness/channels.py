@@ -9,7 +9,7 @@ def plain_channel(address):
 
 
 def narrow_channel(address):
-    """Each of its streams takes in only 1 KiB unread, so a test that waits holds the server up.
+    """Each stream buffers only 1 KiB, so a test that stops reading blocks the server's writes.
 
     By default gRPC widens the window with the bandwidth that it measures, to tens of MiB.
     """

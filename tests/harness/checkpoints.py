@@ -72,7 +72,7 @@ def write_scripted(folder, vocabulary_size, script, **config):
 
 
 def write_llama(folder, context, vocabulary_size=256):
-    """Random. No token ends a text."""
+    """A Llama of one layer, with random weights and no EOS token."""
     random = np.random.default_rng(1)
     shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary_size, 64))
     shapes |= {f"model.layers.0.self_attn.{letter}_proj": (64, 64) for letter in "qkvo"}

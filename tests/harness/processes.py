@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, build_opener
 
-PATIENCE_SECONDS = 120  # Only so that a hang ends as a failure.
+PATIENCE_SECONDS = 120  # The timeout of every wait. It only turns a hang into a failure.
 
 _hosts = (f"127.{1 + os.getpid() % 250}.{n // 250}.{1 + n % 250}" for n in itertools.count())
 
@@ -29,7 +29,8 @@ def wait_for(condition):
 def reserved_address():
     """Yields a HOST:PORT on loopback that refuses connections until a server is told to use it.
 
-    While a socket is bound but not listening, the kernel gives its port to nobody by chance.
+    While a socket is bound but not listening, the kernel will not hand its port to another socket
+    that asks for any free port.
     """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

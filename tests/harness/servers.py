@@ -33,7 +33,7 @@ class ServerProcess(Process):
         return self
 
     def metric(self, name):
-        """Of one series, or without labels, the sum of all that have this name."""
+        """The value of one series. For a name without labels, the sum of all its series."""
         series = scrape(self._metrics_address).items()
         values = [value for key, value in series if name in (key, key.partition("{")[0])]
         assert values, f"the server has no series {name}"

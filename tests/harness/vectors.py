@@ -30,6 +30,7 @@ def tokens(start, stop):
 
 
 def poisoned(inputs, token):
+    """A copy with NaN in one token's `v`, which the server refuses."""
     inputs = {name: array.copy() for name, array in inputs.items()}
     inputs["v"][token] = np.nan
     return inputs

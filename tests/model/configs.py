@@ -1,4 +1,4 @@
-"""Small configs of each architecture, written by hand so that old spellings are tested too.
+"""Small configs of each architecture, not saved by transformers, so that they can use old keys.
 
 Epsilons and multipliers are far from their defaults, so that a wrong one shows.
 """

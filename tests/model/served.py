@@ -111,7 +111,7 @@ def check_greedy(client, prompt, logits_of, count=24, tolerance=1e-3):
     assert ids == predictions.argmax(-1).tolist()
     expected = predictions[range(count), ids]
     spread = expected.max() - expected.min()
-    assert spread > 20 * tolerance, "the model is too dull to show anything"
+    assert spread > 20 * tolerance, "the log-probabilities vary too little to show an error"
     assert served == pytest.approx(expected.tolist(), abs=tolerance)
 
 

@@ -1,4 +1,4 @@
-"""Mixtures of experts as they are quantised, and with the server's features for long sessions."""
+"""Mixtures of experts in FP8, and with the prefix cache, speculation and snapshots."""
 
 import json
 import re
@@ -27,7 +27,7 @@ IDS = random_ids(150, VOCABULARY)
     ],
     ids=["shared-in-fp8", "shared-in-floats", "latent-attention"],
 )
-def test_fp8_experts_equal_their_widened_twins(name, quantised, tmp_path):
+def test_fp8_experts_match_their_dequantised_weights(name, quantised, tmp_path):
     write_random(tmp_path, MIXTURES[name])
     path = tmp_path / "model.safetensors"
     wide, narrow = load_file(path), {}
@@ -41,9 +41,9 @@ def test_fp8_experts_equal_their_widened_twins(name, quantised, tmp_path):
         wide[tensor] = codes.float() * by_row
     assert narrow
     save_file(wide, path, {"format": "pt"})
-    twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     with torch.no_grad():
-        expected = twin.base_model(IDS[None], use_cache=False).last_hidden_state[0]
+        expected = reference.base_model(IDS[None], use_cache=False).last_hidden_state[0]
 
     save_file(wide | narrow, path)
     fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

@@ -1,4 +1,4 @@
-"""What loading a checkpoint takes of memory, and what it leaves of the checkpoint's files."""
+"""The memory that a checkpoint takes, and that a server no longer needs its files once loaded."""
 
 import json
 import os
@@ -68,7 +68,7 @@ def test_the_cpu_holds_the_weights_once_and_as_narrow_as_they_are_stored(tmp_pat
         status, log = Path(f"/proc/{server.process.pid}/status").read_text(), server.process.log
     resident = 1024 * int(re.search(r"VmRSS:\s*(\d+)", status)[1])
     assert resident < 1.2 * (folder / "model.safetensors").stat().st_size + 200 * MIB
-    assert re.search(r"loading weights: (.+) of \1\n", log)
+    assert re.search(r"loading weights: (.+) of \1\n", log)  # The progress reaches its total.
 
 
 def test_changing_the_files_under_a_server_changes_nothing(tmp_path):

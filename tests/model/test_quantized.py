@@ -1,4 +1,4 @@
-"""A quantised checkpoint gives the results of its widened twin, as transformers runs that."""
+"""A quantised checkpoint gives the results that transformers gets from its dequantised weights."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ CONFIG = {
 IDS = random_ids(90, VOCABULARY)
 
 
-def check_twin(folder, model, dtypes=("fp32",)):
+def check_hidden(folder, model, dtypes=("fp32",)):
     with torch.no_grad():
         expected = model(IDS[None], use_cache=False, output_hidden_states=True).hidden_states[-1][0]
     for dtype in dtypes:
@@ -41,14 +41,14 @@ def check_twin(folder, model, dtypes=("fp32",)):
 def test_qwens_fp8(scale_dtype, tmp_path):
     model = write_random(tmp_path, CONFIG)
     rewrite_as_qwen(model, tmp_path, scale_dtype)
-    check_twin(tmp_path, model, ("fp32", "bf16" if scale_dtype == torch.bfloat16 else "fp16"))
+    check_hidden(tmp_path, model, ("fp32", "bf16" if scale_dtype == torch.bfloat16 else "fp16"))
 
 
 @pytest.mark.parametrize("algorithm", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
 def test_modelopts_fp8(algorithm, tmp_path):
     model = write_random(tmp_path, CONFIG)
     rewrite_as_modelopt(model, tmp_path, algorithm)
-    check_twin(tmp_path, model)
+    check_hidden(tmp_path, model)
 
 
 SCHEMES = {
@@ -65,7 +65,7 @@ SCHEMES = {
 def test_compressed_tensors(name, tmp_path):
     model = randomize(build(tmp_path, CONFIG))
     compress(model, tmp_path, SCHEMES[name])
-    check_twin(tmp_path, model, ("fp32", "bf16") if "group" in name else ("fp32",))
+    check_hidden(tmp_path, model, ("fp32", "bf16") if "group" in name else ("fp32",))
 
 
 def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(tmp_path):

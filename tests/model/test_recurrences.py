@@ -52,7 +52,7 @@ def test_matches_the_reference(name, tmp_path):
     check_model(tmp_path, write_checkpoint(tmp_path, CONFIGS[name]))
 
 
-def test_echo_matches_the_reference_when_its_ring_has_gone_round(tmp_path):
+def test_echo_matches_the_reference_once_its_window_ring_has_wrapped(tmp_path):
     check_model(tmp_path, write_checkpoint(tmp_path, ECHO), tokens=600)
 
 

@@ -18,7 +18,8 @@ from served import (
 pytestmark = pytest.mark.usefixtures("without_gpu_kernels")
 
 TOKENS = 150  # Three pages.
-# Experts are then stacked in two tensors, where the published layout mostly has a module for each.
+# Also saved in the in-memory layout of transformers, which stacks the experts in two tensors. The
+# published layout mostly has a module for each expert.
 IN_MEMORY = [
     "olmo-hybrid",
     "qwen3.5-moe-text",

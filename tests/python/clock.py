@@ -14,14 +14,14 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = 0
-        self._racing_once = None
+        self._expiry_event = None
         for module in _retry, _snapshots:
             monkeypatch.setattr(module, "time", self)
         for waiter in _waiter.BlockingWaiter, _waiter.AsyncioWaiter:
             monkeypatch.setattr(waiter, "wait", self._on_this_clock(waiter.wait))
 
     def monotonic(self):
-        if self._racing_once and self._racing_once.is_set():
+        if self._expiry_event and self._expiry_event.is_set():
             self.now += TIMEOUT / 4
         return self.now
 
@@ -30,14 +30,14 @@ class Clock:
         time.sleep(2 * _POLL_SECONDS)  # Gives a client that is waiting the chance to notice.
 
     @contextmanager
-    def racing_once(self, event):
-        """Within the block, every timeout runs out from when the event is next set."""
+    def expiring_after(self, event):
+        """Within the block, time jumps ahead once the event is set, so every timeout expires."""
         event.clear()
-        self._racing_once = event
+        self._expiry_event = event
         try:
             yield
         finally:
-            self._racing_once = None
+            self._expiry_event = None
 
     def _on_this_clock(self, real_wait):
         async def wait(waiter, future, timeout):

@@ -70,7 +70,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lm_address(checkpoint, tmp_path_factory):
-    """With so few unsent tokens, a first response is never all of a generation that a test cuts."""
+    """A response holds at most 32 tokens, so a stream that is cut after one is still unfinished."""
     config = write_config(
         tmp_path_factory.mktemp("server"),
         [language_model(checkpoint)],

@@ -15,7 +15,7 @@ class Fault(Enum):
     NONE = auto()
     LOSE_REQUEST = auto()
     LOSE_REPLY = auto()
-    LOSE_STATUS = auto()  # As from a proxy whose server went before the trailers.
+    LOSE_STATUS = auto()  # As from a proxy whose server died before it sent the trailers.
     HOLD_REPLY = auto()  # Until the client gives up.
     EXPIRE = auto()  # The call ends as it would if its deadline passed before the reply.
     OVERLOAD = auto()
@@ -36,7 +36,7 @@ class Proxy(grpc.GenericRpcHandler):
         self.requests = defaultdict(list)  # By method, as bytes.
         self.timeouts = defaultdict(list)  # By method, the seconds that each call had left.
         self.on_request = lambda: None  # Called for each message, before the next is read.
-        self.holding = Event()
+        self.holding = Event()  # Set when HOLD_REPLY or STALL starts to withhold a reply.
         self._scripts = {}
         self._upstream = plain_channel(upstream)
         # Without probes its receive window stays small, so that a slow reader slows the client.
@@ -117,8 +117,8 @@ class Proxy(grpc.GenericRpcHandler):
         context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
 
 
-class Cable:
-    """Relays TCP. After `silence`, the connections made so far swallow all, with no reset."""
+class TcpProxy:
+    """After `silence`, the connections made so far drop every byte, and are not reset."""
 
     def __init__(self, upstream):
         host, port = upstream.split(":")

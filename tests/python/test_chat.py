@@ -44,8 +44,8 @@ def replies(address, tokenizer, *turns):
     return [tokenizer.decode(ids) + "\n" for ids in drawn]
 
 
-def unbroken(text):
-    """A named session's reply may end within a character, which a later run then shows."""
+def without_cuts(text):
+    """Drops the newlines between replies, and a last character that is still incomplete."""
     return text.replace("\n", "").rstrip("\ufffd")
 
 
@@ -79,7 +79,7 @@ def test_a_session_goes_on_in_a_later_run(hub, folder, lm_address, tokenizer, tm
     ):
         flags = [*source, "--session", "talk", "--max-tokens", "30"]
         shown = "".join(chat(*flags, "--prompt", turn)[1] for turn in ("one", "two"))
-        assert unbroken(shown) == unbroken(expected)
+        assert without_cuts(shown) == without_cuts(expected)
     assert hub.fetched == {"config.json", "tokenizer.json"}
 
 
@@ -101,7 +101,7 @@ def test_ctrl_c_leaves_the_session_with_what_was_printed(folder, lm_address, tok
     os.close(terminal)
     assert process.returncode == 0, err
     assert session.position == 2 + len(drawn) < longest
-    assert unbroken((out + rest).decode().removesuffix("> \n")) == unbroken(
+    assert without_cuts((out + rest).decode().removesuffix("> \n")) == without_cuts(
         f"> {tokenizer.decode(drawn)}"
     )
 

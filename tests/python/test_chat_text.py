@@ -38,7 +38,7 @@ def write_speaker(folder, tokenizer, script):
 
 
 @contextmanager
-def watched(folder):
+def serve_with_proxy(folder):
     """Yields the flags for a new server, and a function that gives all prompts sent so far."""
     with serve("--checkpoint", folder) as address, closing(Proxy(address)) as proxy:
         requests = proxy.requests["Generate"]
@@ -55,7 +55,10 @@ def test_a_stray_byte_spoils_no_other_text(tmp_path, tokenizer):
 
 
 def test_a_character_that_is_cut_is_shown_when_the_reply_goes_on(tmp_path, tokenizer):
-    with watched(write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "ax語y"))) as (flags, _):
+    with serve_with_proxy(write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "ax語y"))) as (
+        flags,
+        _,
+    ):
         assert chat(*flags, "--max-tokens", "3", text="a\n\n")[1] == "x語y\n"
         assert chat(*flags, "--max-tokens", "3", text="a\na\n")[1] == "x\ufffd\nx\ufffd\n"
         named = [*flags, "--session", "s", "--max-tokens"]
@@ -70,7 +73,10 @@ def test_the_decoder_agrees_with_the_bytes_of_any_tokens(tokenizer):
 
 
 def test_the_state_gets_the_tokens_of_the_whole_text(tmp_path, tokenizer):
-    with watched(write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "axy"))) as (flags, prompts):
+    with serve_with_proxy(write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "axy"))) as (
+        flags,
+        prompts,
+    ):
         code, out, err = chat(*flags, "--max-tokens", "2", text="\ufeffb a\r\nc a\r\n")
         first, second = prompts()
     assert (code, out) == (0, "xy\nxy\n"), err
@@ -84,7 +90,7 @@ def test_the_state_gets_the_tokens_of_the_templates_conversation(tmp_path, token
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": []}))
     settings = {"chat_template": TEMPLATE, "eos_token": {"content": END}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    with watched(folder) as (flags, prompts):
+    with serve_with_proxy(folder) as (flags, prompts):
         named = [*flags, "--session", "s"]
         assert chat(*named, "--system", "be brief", text="a\n\nb\n")[1] == "xy\nxy\n"
         assert chat(*named, "--max-tokens", "2", text="c\nd\n")[1] == "xy\nxy\n"
@@ -102,7 +108,7 @@ def test_a_system_prompt_that_comes_too_late_gets_a_warning(tmp_path):
     tokenizer.add_special_tokens([START, END])
     folder = write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "=xy"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    with watched(folder) as (flags, _):
+    with serve_with_proxy(folder) as (flags, _):
         for system, is_late in ("be brief", False), ("be brief", False), ("be long", True):
             code, out, err = chat(*flags, "--session", "a", "--system", system, "--prompt", "a")
             assert (code, out, "--system has no effect" in err) == (0, "xy\n", is_late)

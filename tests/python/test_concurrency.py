@@ -23,7 +23,7 @@ def test_threads_share_a_client(address, decoded):
 
 @pytest.fixture
 def threads():
-    """Eight, which take turns far more often than usual."""
+    """A pool of eight, between which Python switches far more often than usual."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     with ThreadPoolExecutor(8) as threads:
@@ -40,7 +40,7 @@ def test_threads_fork_one_parent(address, threads):
 
 
 @pytest.mark.parametrize("pipelined", [False, True])
-def test_threads_that_move_one_session_take_turns_or_raise(address, threads, pipelined):
+def test_threads_that_append_to_one_session_take_turns_or_raise(address, threads, pipelined):
     def step(_):
         with suppress(RuntimeError):
             if not pipelined:

@@ -1,4 +1,4 @@
-"""What steers a generation, but for grammars; and generation without a session."""
+"""Sampling, penalties and stop strings, and generation without a session."""
 
 import json
 import shutil
@@ -59,7 +59,7 @@ def logits_along(client, ids):
         return [session.append_tokens(piece, readout="logits")["logits"][0] for piece in pieces]
 
 
-def test_a_bare_prompt_is_enough_and_leaves_nothing(address, client):
+def test_a_bare_prompt_is_enough_and_leaves_no_session(address, client):
     response = raw_generate(address, pb.GenerateRequest(prompt=PROMPT, logit_bias={END_ID: 100}))
     assert (response.token_ids, response.finish_reason) == ([END_ID], pb.FINISH_REASON_STOP)
     with client.open() as session:
@@ -68,7 +68,7 @@ def test_a_bare_prompt_is_enough_and_leaves_nothing(address, client):
     assert client.sessions() == []
 
 
-def test_a_resent_prompt_reports_what_the_cache_spared(client, request):
+def test_a_resent_prompt_reports_its_cached_tokens(client, request):
     # Both kinds of client use one server, so each needs a prompt of its own.
     prompt = np.random.default_rng(list(request.node.name.encode())).integers(256, size=300)
     first, again = (finished(client.generate(prompt, max_tokens=3, **RANDOM)) for _ in range(2))
@@ -128,7 +128,7 @@ def test_min_p_keeps_only_likely_tokens(client):
     assert least_ratio(0) < 0.499 < least_ratio(0.5) < 1
 
 
-def test_top_tokens_are_the_models_own(client):
+def test_top_tokens_ignore_the_sampling_controls(client):
     generation = finished(client.generate(PROMPT, max_tokens=8, **EVERYTHING))
     ids = generation.token_ids
     for logits, top in zip(logits_along(client, ids), generation.top_tokens, strict=True):

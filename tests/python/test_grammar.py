@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from processes import wait_for
 from servers import Server, serve, write_config, write_identities
-from worded import END, END_ID, SPECIAL, THOUGHT_OVER, finished, id_of, text_of, write_worded
+from worded import END, END_ID, REASONING_END, SPECIAL, finished, id_of, text_of, write_worded
 
 from rondo import Client, Credentials, Grammar, RetryPolicy, errors
 
@@ -105,9 +105,9 @@ def test_a_structural_tag_may_use_special_tokens_and_a_regex_may_not(client):
 
 
 def test_a_grammar_can_wait_for_the_end_of_the_reasoning(client):
-    grammar = Grammar(choice=["yes", "no"], after=THOUGHT_OVER)
-    biases = {END_ID: 100, id_of(THOUGHT_OVER): 4}
-    parts = [draw(client, grammar, s, logit_bias=biases).split(THOUGHT_OVER) for s in range(10)]
+    grammar = Grammar(choice=["yes", "no"], after=REASONING_END)
+    biases = {END_ID: 100, id_of(REASONING_END): 4}
+    parts = [draw(client, grammar, s, logit_bias=biases).split(REASONING_END) for s in range(10)]
     assert {answer for _, answer in parts} <= {"yes", "no"}
     assert max(len(thought) for thought, _ in parts) > 10
 
@@ -128,7 +128,7 @@ def test_min_tokens_and_ignore_eos_yield_to_the_end_of_a_grammar(client):
         {"logit_bias": {id_of("x"): 25}, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
     ],
 )
-def test_guessed_tokens_change_no_draw(server, client, controls):
+def test_speculation_changes_no_token(server, client, controls):
     """Each text repeats itself, so that guesses are made, and then stops doing so."""
     assert [model.speculation for model in client.info().models] == [True, False]
     settings = {"max_tokens": 300, "temperature": 1, "seed": 3} | controls
@@ -184,7 +184,7 @@ def test_an_endless_compilation_is_stopped_and_holds_up_nobody(address, client):
             endless.result()
 
 
-def test_one_identity_cannot_occupy_every_compiler(tmp_path):
+def test_one_identity_cannot_occupy_every_grammar_helper_process(tmp_path):
     tokens = {name: f"{name}-0123456789abcdef" for name in ("ann", "bob")}
     identities = [{"name": name, "tokens": [token]} for name, token in tokens.items()]
     file = write_identities(tmp_path, identities)

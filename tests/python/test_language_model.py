@@ -53,7 +53,7 @@ def test_readouts_agree_with_what_is_drawn(client):
     )
 
 
-def test_a_long_prompt_is_cut_as_an_append_is(client):
+def test_a_long_prompt_is_split_as_an_append_is(client):
     with client.open() as a, client.open() as b:
         text = [i % 256 for i in range(2 * a.model.max_append_tokens + 3)]
         a.append_tokens(text)

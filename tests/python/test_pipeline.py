@@ -22,7 +22,7 @@ def decode(client, sessions, count):
     return [np.concatenate([r.outputs["output"] for r in results]) for results in by_session]
 
 
-def test_steps_sessions_ahead_of_their_results(client, decoded):
+def test_steps_can_be_sent_before_earlier_results_arrive(client, decoded):
     with client.open("kda") as a, client.open("kda") as b:
         for output in decode(client, [a, b], 83):
             assert_same_bits(output, decoded)
@@ -49,7 +49,7 @@ def test_gets_through_a_full_queue(connect, tmp_path, decoded):
             assert_same_bits(decode(client, [session], 40)[0], decoded[:40])
 
 
-def test_a_failure_takes_those_behind_it_and_no_more(client, decoded):
+def test_a_failure_also_fails_only_the_steps_already_in_flight(client, decoded):
     with client.open("kda") as session, client.pipeline() as pipeline:
         for inputs in (tokens(0, 1), poisoned(tokens(1, 2), 0), tokens(2, 3)):
             pipeline.send([Step(session, inputs)])
@@ -71,7 +71,7 @@ def test_a_late_answer_leaves_its_step_in_doubt(connect, proxy, clock, decoded):
     client = connect(proxy.address)
     proxy.script("AppendStream", Fault.HOLD_REPLY)
     with client.open("kda") as session, client.pipeline() as pipeline:
-        with clock.racing_once(proxy.holding):
+        with clock.expiring_after(proxy.holding):
             pipeline.send([Step(session, tokens(0, 1))])
             assert pipeline.receive()[0].error.code == grpc.StatusCode.DEADLINE_EXCEEDED
         pipeline.send([Step(session, tokens(0, 1))])

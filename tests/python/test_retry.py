@@ -6,7 +6,7 @@ import pytest
 import vectors
 from clock import TIMEOUT
 from processes import reserved_address
-from proxy import Cable, Fault, Proxy
+from proxy import Fault, Proxy, TcpProxy
 from servers import serve, serve_vectors, write_config
 from vectors import assert_same_bits, tokens
 
@@ -87,7 +87,7 @@ def test_other_tokens_never_get_the_reply_of_an_append_in_doubt(connect, proxy):
     ("first", "error"),
     [(Fault.LOSE_REPLY, errors.TransportError), (Fault.OVERLOAD, errors.OverloadedError)],
 )
-def test_overload_does_not_clear_a_doubt(connect, proxy, first, error):
+def test_an_append_stays_in_doubt_when_its_retries_meet_overload(connect, proxy, first, error):
     with connect(proxy.address, max_attempts=3).open("kda") as session:
         proxy.script("Append", first, Fault.OVERLOAD, Fault.OVERLOAD)
         with pytest.raises(error):
@@ -107,9 +107,9 @@ def test_goes_on_past_a_reply_that_is_no_longer_saved(connect, tmp_path, decoded
 
 
 def test_a_silent_connection_is_replaced(address, decoded):
-    with closing(Cable(address)) as cable, Client(cable.address) as client:
+    with closing(TcpProxy(address)) as proxy, Client(proxy.address) as client:
         session = client.open("kda")
-        cable.silence()
+        proxy.silence()
         assert_same_bits(session.append(tokens(0, 1))["output"], decoded[:1])
 
 
@@ -138,7 +138,7 @@ def test_a_snapshot_times_out_when_it_stalls(connect, proxy, clock, tmp_path):
             lambda: client.import_snapshot("kda", snapshot),
         ):
             stalled = pytest.raises(errors.TransportError, match="no progress")
-            with clock.racing_once(proxy.holding), stalled:
+            with clock.expiring_after(proxy.holding), stalled:
                 transfer()
     assert not list(tmp_path.iterdir())
 

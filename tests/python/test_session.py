@@ -57,7 +57,7 @@ def test_a_session_lasts_for_its_with_block(client):
         client.resume("kda", "never opened")
 
 
-def test_resuming_leaves_the_old_object_behind(client, decoded):
+def test_the_old_object_is_stale_once_a_resumed_one_appends(client, decoded):
     old = client.open("kda")
     old.append(tokens(0, 3), split=[1])
     with client.resume(old.model, old.id) as new:
@@ -68,7 +68,7 @@ def test_resuming_leaves_the_old_object_behind(client, decoded):
     new.close()
 
 
-def test_a_block_ends_only_a_session_that_it_created(client):
+def test_a_with_block_does_not_close_a_resumed_session(client):
     with client.open("kda") as session:
         with pytest.raises(KeyError), client.resume("kda", session.id) as resumed:
             resumed.append(tokens(0, 2))

@@ -34,7 +34,7 @@ def test_steps_take_their_rows_in_order(connect, sharing, decoded):
         batch = stack.enter_context(client.share("kda", 8))
         a, bad, b = (stack.enter_context(client.open("kda")) for _ in range(3))
         names = re.findall(r"/dev/shm/rondo-.*", Path("/proc/self/maps").read_text())
-        assert {name.endswith("(deleted)") for name in names} == {True}  # None can be left behind.
+        assert {name.endswith("(deleted)") for name in names} == {True}  # So a crash leaks no file.
         fill(batch, tokens(0, 2), poisoned(tokens(0, 1), 0), tokens(0, 5))
         steps = [SharedStep(a, 2), SharedStep(bad), SharedStep(b, 5, draft=True)]
         first, refused, last = client.append_shared(batch, steps)
@@ -78,7 +78,7 @@ def test_two_batches_are_in_flight_through_a_broken_stream(connect, sharing, dec
         assert proxy.count("AppendStream") > 1
 
 
-def test_other_tokens_never_pass_for_those_in_doubt(connect, sharing):
+def test_other_tokens_never_get_the_reply_of_a_step_in_doubt(connect, sharing):
     with closing(Proxy(sharing)) as proxy:
         client = connect(proxy.address, max_attempts=1)
         with client.share("kda", 1) as batch, client.open("kda") as session:
@@ -90,7 +90,7 @@ def test_other_tokens_never_pass_for_those_in_doubt(connect, sharing):
                 )
 
 
-def test_a_step_whose_region_went_before_its_retry_runs_once(connect, sharing):
+def test_a_step_whose_region_is_removed_before_its_retry_runs_once(connect, sharing):
     def remove_region():
         with Client(sharing) as other:
             other.share("kda", 1, name="one").close()

@@ -25,7 +25,7 @@ def durable(tmp_path, checkpoint):
         yield server
 
 
-def test_a_fork_goes_its_own_way(client, decoded):
+def test_a_fork_is_independent_of_its_parent(client, decoded):
     with client.open("kda") as parent:
         parent.append(tokens(0, 3), split=[1])
         parent.keep()
@@ -85,8 +85,8 @@ def test_calls_ride_out_a_restart(connect, durable, decoded):
     client = connect(durable.address, first_contact=0)
     session = client.open("kda")
     session.append(tokens(0, 2), split=[1])
-    with client.open("lm") as calm:
-        expected = list(calm.generate([1], **DRAW))
+    with client.open("lm") as undisturbed:
+        expected = list(undisturbed.generate([1], **DRAW))
     generation = client.open("lm").generate([1], **DRAW)
     durable.stop(clean=True)
     with ThreadPoolExecutor() as threads:
@@ -122,15 +122,20 @@ def test_the_rest_after_a_lost_reply_is_applied_once(connect, durable, decoded):
         assert session.info().position == 3
 
 
-def test_a_lost_reply_that_held_nothing_is_no_failure(connect, durable):
+def test_a_lost_reply_without_outputs_is_no_failure(connect, durable):
     with closing(Proxy(durable.address)) as proxy:
-        session, calm = connect(proxy.address).open("lm"), connect(durable.address).open("lm")
+        session, undisturbed = (
+            connect(proxy.address).open("lm"),
+            connect(durable.address).open("lm"),
+        )
         lose_second_reply_across_a_restart(proxy, durable)
-        logits = [s.append_tokens([1, 2, 3], split=[1], readout="logits") for s in (session, calm)]
+        logits = [
+            s.append_tokens([1, 2, 3], split=[1], readout="logits") for s in (session, undisturbed)
+        ]
         assert_same_bits(logits[0]["logits"], logits[1]["logits"])
 
 
-def test_a_crash_is_never_papered_over(connect, durable, decoded):
+def test_a_crash_is_reported_as_a_rollback_or_a_loss(connect, durable, decoded):
     client = connect(durable.address)
     session, unsaved = client.open("kda"), client.open("kda")
     session.append(tokens(0, 2), split=[1])
@@ -164,7 +169,9 @@ def test_a_crash_ends_a_generation_with_its_position(connect, durable, end):
     assert failure.value.position == 3
 
 
-def test_a_layer_keeps_its_bits_and_its_draft_wherever_it_goes(connect, checkpoint, tmp_path):
+def test_a_layer_keeps_its_bits_and_draft_through_a_restart_fork_and_import(
+    connect, checkpoint, tmp_path
+):
     layer = {"checkpoint": str(checkpoint), "index": 1, "same_bits": True}
     config = write_config(tmp_path, [{"name": "layer", "layer": layer}])
     hidden = np.random.default_rng(1).standard_normal((30, 64), np.float32)
@@ -174,11 +181,11 @@ def test_a_layer_keeps_its_bits_and_its_draft_wherever_it_goes(connect, checkpoi
 
     with Server("--config", config, "--state-dir", tmp_path / "state") as server:
         client = connect(server.address)
-        calm, moved = client.open("layer"), client.open("layer")
-        for session in (calm, moved):
+        undisturbed, moved = client.open("layer"), client.open("layer")
+        for session in (undisturbed, moved):
             append(session, 0, 20)
-        append(calm, 20, 22)
-        expected = append(calm, 25, 30)
+        append(undisturbed, 20, 22)
+        expected = append(undisturbed, 25, 30)
 
         append(moved, 20, 25, draft=True)
         server.restart(clean=True)

@@ -1,7 +1,7 @@
-"""`rondo.text`, and the turns that `rondo-chat` takes again.
+"""`rondo.text`, and editing and regenerating turns in `rondo-chat`.
 
-The model is random, so a reply depends on all that its session holds. The judge of each reply is a
-new session that is given the template's text of the whole conversation.
+The model is random, so a reply depends on all that its session holds. Each reply is compared with
+that of a new session that is given the template's text of the whole conversation.
 """
 
 import json
@@ -48,6 +48,7 @@ def with_template(checkpoint, folder, name):
 
 @pytest.fixture
 def rewriter(checkpoint, tmp_path):
+    """A checkpoint whose template rewrites earlier turns."""
     return with_template(checkpoint, tmp_path / "lm", "drops reasoning")
 
 
@@ -67,21 +68,21 @@ def fresh_reply(client, name, messages):
         return TOKENIZER.decode(list(session.generate(render(name, messages), **DRAW)))
 
 
-def whole(text):
-    """A chat keeps back a character that was cut."""
+def uncut(text):
+    """Drops an incomplete last character, which a chat holds back."""
     return text.rstrip("\ufffd")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_reply_follows_the_templates_whole_conversation(checkpoint, client, tmp_path, name):
-    folder, dice = with_template(checkpoint, tmp_path / "lm", name), random.Random(1)
+    folder, rng = with_template(checkpoint, tmp_path / "lm", name), random.Random(1)
     before = len(client.sessions())
     with Chat(client, folder, system="be brief") as talk:
         talk.say("hello", **DRAW)
         marks = [(talk.mark(), talk.messages)]
         for _ in range(30):
-            text, earlier = "".join(dice.choices("abc ", k=dice.choice([3, 90]))), talk.messages
-            match dice.choice(["say", "say", "say", "edit", "regenerate", "mark", "return"]):
+            text, earlier = "".join(rng.choices("abc ", k=rng.choice([3, 90]))), talk.messages
+            match rng.choice(["say", "say", "say", "edit", "regenerate", "mark", "return"]):
                 case "say":
                     reply, asked = talk.say(text, **DRAW), (*earlier, ("user", text))
                 case "edit":
@@ -92,14 +93,14 @@ def test_every_reply_follows_the_templates_whole_conversation(checkpoint, client
                     marks.append((talk.mark(), earlier))
                     continue
                 case _:
-                    mark, messages = dice.choice(marks)
+                    mark, messages = rng.choice(marks)
                     talk.return_to(mark)
                     assert talk.messages == messages
                     continue
             assert talk.messages[:-1] == asked
             assert talk.messages[-1].content.removeprefix("<think>") == reply
             assert talk.session.position == len(render(name, asked)) + DRAW["max_tokens"]
-            assert whole(reply) == whole(fresh_reply(client, name, asked))
+            assert uncut(reply) == uncut(fresh_reply(client, name, asked))
     assert len(client.sessions()) == before
 
 
@@ -127,7 +128,7 @@ def test_stop_token_ids_are_taken_in_each_form_that_generate_takes(rewriter, cli
         assert conversation.finish == "stop"
 
 
-def test_a_mark_outlasts_its_fork(rewriter, client):
+def test_a_mark_still_works_once_its_fork_is_closed(rewriter, client):
     others = {session.id for session in client.sessions()}
     with Chat(client, rewriter) as talk:
         talk.say("a" * 100, **DRAW)
@@ -158,7 +159,7 @@ def test_a_failed_turn_changes_nothing_and_a_stopped_one_is_kept(rewriter, clien
         with pytest.raises(ZeroDivisionError):
             talk.say("c", on_text=lambda _: 1 / 0, max_tokens=50)
         drawn = TOKENIZER.decode(talk.session.latest_generation().token_ids)
-        assert whole(talk.messages[-1].content) == whole(f"<think>{drawn}")
+        assert uncut(talk.messages[-1].content) == uncut(f"<think>{drawn}")
 
 
 def test_a_reply_goes_on_and_comes_in_pieces(rewriter, client):
@@ -182,11 +183,10 @@ def test_a_named_session_is_rewritten_and_edited_in_later_runs(rewriter, client,
     def take(*turn):
         code, out, err = chat(*flags, "--max-tokens", "6", *turn)
         assert code == 0, err
-        out = out.removeprefix(
-            "\ufffd\n"
-        )  # The last run's reply may have ended within a character.
+        # The last run's reply may have ended within a character.
+        out = out.removeprefix("\ufffd\n")
         *asked, _ = json.loads(bookmark_path().read_text())["transcript"]["messages"]
-        assert whole(out.removesuffix("\n")) == whole(fresh_reply(client, "drops reasoning", asked))
+        assert uncut(out.removesuffix("\n")) == uncut(fresh_reply(client, "drops reasoning", asked))
         return [text for role, text in asked if role == "user"]
 
     assert take("--prompt", "one") == ["one"]

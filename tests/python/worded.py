@@ -1,4 +1,4 @@
-"""A random language model with a tokenizer, which says anything that it is allowed to."""
+"""A random language model whose tokenizer has a few whole words, for tests of text controls."""
 
 import json
 
@@ -6,7 +6,7 @@ from servers import write_random_checkpoint
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 WORDS = ['{"', '":', '",', '"}', "true", "false", "null", "ab", "abc", "bca", "12", " the", "é"]
-END, SPECIAL, THOUGHT_OVER = "<|end|>", "<|special|>", "</think>"
+END, SPECIAL, REASONING_END = "<|end|>", "<|special|>", "</think>"
 VOCABULARY_SIZE = 277  # Some rows of the head are padding, and the last word of a mask is partial.
 
 
@@ -17,7 +17,7 @@ def make_tokenizer():
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
     tokenizer.add_special_tokens([END, SPECIAL])
-    tokenizer.add_tokens([AddedToken(THOUGHT_OVER, special=False)])
+    tokenizer.add_tokens([AddedToken(REASONING_END, special=False)])
     return tokenizer
 
 

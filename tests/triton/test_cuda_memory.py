@@ -12,7 +12,7 @@ from tritonclient.grpc import InferRequestedOutput
 from vectors import assert_same_bits, poisoned, tokens
 
 SIZE = 2 << 20
-OUTPUT = 1 << 20
+OUTPUT = 1 << 20  # The output's offset in the region.
 
 
 class Memory:

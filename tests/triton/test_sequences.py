@@ -46,7 +46,9 @@ IDS = {"token_ids": np.arange(20, dtype=np.int32)}
         ("lm", IDS, "hidden", True),
     ],
 )
-def test_every_kind_gives_the_native_bits(caller, native, model, inputs, output, requested):
+def test_every_kind_of_model_gives_the_native_bits(
+    caller, native, model, inputs, output, requested
+):
     sequence = Sequence(caller, model)
     sequence.append(cut(inputs, 0, 12), start=True)
     outputs = [InferRequestedOutput(output)] if requested else None
@@ -131,7 +133,7 @@ def test_a_bad_request_names_its_cause(sequence, change, why):
         sequence.position()
 
 
-def test_our_parameters_give_exactly_once(sequence, decoded):
+def test_rondos_parameters_make_a_request_run_exactly_once(sequence, decoded):
     start = {"start": True, "parameters": {"rondo_request_id": "a"}}
     first = sequence.append(tokens(0, 1), **start)
     second = sequence.append(tokens(1, 2), parameters=after(first, "b"))
@@ -157,7 +159,7 @@ def test_our_parameters_give_exactly_once(sequence, decoded):
     assert sequence.position() == 5
 
 
-def test_a_sequence_outlasts_a_restart_and_hears_of_a_crash(connect, tmp_path, decoded):
+def test_a_sequence_survives_a_restart_and_a_crash_is_reported(connect, tmp_path, decoded):
     config = write_config(tmp_path, [vectors.model("kda")], save_interval_seconds=0)
     with Server("--config", config, "--state-dir", tmp_path / "state") as server:
         with connect(server.address) as caller:

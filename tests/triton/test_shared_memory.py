@@ -15,7 +15,7 @@ from vectors import assert_same_bits, poisoned, tokens
 
 SIZE = 1 << 16
 SKIPPED = 24  # The region starts this far into its object.
-OUTPUT = 1 << 15
+OUTPUT = 1 << 15  # The output's offset in the region.
 
 
 class Region:
@@ -121,7 +121,7 @@ def test_regions_are_listed_and_unregistered(client, region):
     assert not client.get_system_shared_memory_status().regions
 
 
-def test_it_is_off_by_default(tmp_path, region):
+def test_shared_memory_is_off_by_default(tmp_path, region):
     with serve_vectors(tmp_path, vectors.NAMES[:1]) as address, closing(Unary(address)) as caller:
         assert "system_shared_memory" not in caller.client.get_server_metadata().extensions
         with refused("--shared-memory"):

@@ -14,7 +14,7 @@ from vectors import assert_same_bits, poisoned, tokens
 
 
 def settled_position(sequence):
-    """Gives a broken server time to go wrong. On a busy machine the position may yet move."""
+    """Waits until the position stands still. It may yet move, so callers must allow for that."""
     before, position = None, sequence.position()
     while position != before:
         time.sleep(0.3)
@@ -23,15 +23,15 @@ def settled_position(sequence):
 
 
 def test_replies_keep_the_order_of_requests(stream, decoded):
-    """Each id is used thrice without a pause: ended, then abandoned, then ended again."""
+    """Each id is used three times without a pause: ended, then abandoned, then ended again."""
     sequences = [Sequence(stream) for _ in range(3)]
-    plan = [(life, t, s) for life in range(3) for t in range(20) for s in range(3)]
-    for life, t, s in plan:
-        end = t == 19 and life != 1
-        sequences[s].send(tokens(t, t + 1), start=t == 0, end=end, request_id=f"{life} {t} {s}")
-    for life, t, s in plan:
+    plan = [(use, t, s) for use in range(3) for t in range(20) for s in range(3)]
+    for use, t, s in plan:
+        end = t == 19 and use != 1
+        sequences[s].send(tokens(t, t + 1), start=t == 0, end=end, request_id=f"{use} {t} {s}")
+    for use, t, s in plan:
         result = stream.receive()
-        assert result.get_response().id == f"{life} {t} {s}"
+        assert result.get_response().id == f"{use} {t} {s}"
         assert_same_bits(result.as_numpy("output"), decoded[t : t + 1])
 
 
@@ -51,7 +51,7 @@ def test_a_refusal_keeps_its_place_and_the_stream_goes_on(stream, decoded):
     assert parameter(last, "triton_final_response")
 
 
-def test_a_cancelled_stream_leaves_no_gap(stream, address):
+def test_a_cancelled_stream_commits_a_prefix_of_its_requests(stream, address):
     sequence = Sequence(stream)
     for t in range(80):
         sequence.send(tokens(t, t + 1), start=t == 0)
