@@ -86,9 +86,8 @@ class Load:
 
     @contextmanager
     def running(self):
-        drivers = [in_one_message, on_a_stream, on_a_stream] + [one_by_one] * (
-            SESSIONS // GROUP - 3
-        )
+        drivers = [in_one_message, on_a_stream, on_a_stream]
+        drivers += [one_by_one] * (SESSIONS // GROUP - len(drivers))
         self._stop.clear()
         with ThreadPoolExecutor(len(drivers)) as threads:
             self._workers = [
@@ -104,10 +103,8 @@ class Load:
 
     def _work(self, driver, tracks):
         with self._client.pipeline() as pipeline:
-            while not self._stop.is_set() and (
-                tracks := [t for t in tracks if t.outcome != "lost"]
-            ):
-                driver(self._client, tracks, pipeline)
+            while not self._stop.is_set() and (live := [t for t in tracks if t.outcome != "lost"]):
+                driver(self._client, live, pipeline)
 
     def await_progress(self):
         """Until every session that is left has taken two more steps."""

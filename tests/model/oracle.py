@@ -3,10 +3,7 @@
 import json
 
 import transformers
-from served import (
-    check_checkpoint,
-    randomize,
-)
+from served import check_checkpoint, randomize
 from transformers.models.auto import modeling_auto
 
 

@@ -55,10 +55,8 @@ def test_a_stray_byte_spoils_no_other_text(tmp_path, tokenizer):
 
 
 def test_a_character_that_is_cut_is_shown_when_the_reply_goes_on(tmp_path, tokenizer):
-    with serve_with_proxy(write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "ax語y"))) as (
-        flags,
-        _,
-    ):
+    folder = write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "ax語y"))
+    with serve_with_proxy(folder) as (flags, _):
         assert chat(*flags, "--max-tokens", "3", text="a\n\n")[1] == "x語y\n"
         assert chat(*flags, "--max-tokens", "3", text="a\na\n")[1] == "x\ufffd\nx\ufffd\n"
         named = [*flags, "--session", "s", "--max-tokens"]
@@ -73,10 +71,8 @@ def test_the_decoder_agrees_with_the_bytes_of_any_tokens(tokenizer):
 
 
 def test_the_state_gets_the_tokens_of_the_whole_text(tmp_path, tokenizer):
-    with serve_with_proxy(write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "axy"))) as (
-        flags,
-        prompts,
-    ):
+    folder = write_speaker(tmp_path, tokenizer, ids_of(tokenizer, "axy"))
+    with serve_with_proxy(folder) as (flags, prompts):
         code, out, err = chat(*flags, "--max-tokens", "2", text="\ufeffb a\r\nc a\r\n")
         first, second = prompts()
     assert (code, out) == (0, "xy\nxy\n"), err

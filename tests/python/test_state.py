@@ -124,14 +124,9 @@ def test_the_rest_after_a_lost_reply_is_applied_once(connect, durable, decoded):
 
 def test_a_lost_reply_without_outputs_is_no_failure(connect, durable):
     with closing(Proxy(durable.address)) as proxy:
-        session, undisturbed = (
-            connect(proxy.address).open("lm"),
-            connect(durable.address).open("lm"),
-        )
+        sessions = [connect(server.address).open("lm") for server in (proxy, durable)]
         lose_second_reply_across_a_restart(proxy, durable)
-        logits = [
-            s.append_tokens([1, 2, 3], split=[1], readout="logits") for s in (session, undisturbed)
-        ]
+        logits = [s.append_tokens([1, 2, 3], split=[1], readout="logits") for s in sessions]
         assert_same_bits(logits[0]["logits"], logits[1]["logits"])
 
 
@@ -169,9 +164,7 @@ def test_a_crash_ends_a_generation_with_its_position(connect, durable, end):
     assert failure.value.position == 3
 
 
-def test_a_layer_keeps_its_bits_and_draft_through_a_restart_fork_and_import(
-    connect, checkpoint, tmp_path
-):
+def test_a_layer_keeps_its_draft_through_restart_fork_and_import(connect, checkpoint, tmp_path):
     layer = {"checkpoint": str(checkpoint), "index": 1, "same_bits": True}
     config = write_config(tmp_path, [{"name": "layer", "layer": layer}])
     hidden = np.random.default_rng(1).standard_normal((30, 64), np.float32)

@@ -46,9 +46,7 @@ IDS = {"token_ids": np.arange(20, dtype=np.int32)}
         ("lm", IDS, "hidden", True),
     ],
 )
-def test_every_kind_of_model_gives_the_native_bits(
-    caller, native, model, inputs, output, requested
-):
+def test_every_model_gives_the_native_bits(caller, native, model, inputs, output, requested):
     sequence = Sequence(caller, model)
     sequence.append(cut(inputs, 0, 12), start=True)
     outputs = [InferRequestedOutput(output)] if requested else None
