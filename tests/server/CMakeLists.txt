@@ -17,7 +17,7 @@ rondo_test(
 
 rondo_test(
   simulation_test
-  SOURCES ledger.cc oracle.cc oracle_tokens.cc simulation.cc simulation_calls.cc
+  SOURCES ledger.cc oracle.cc oracle_tokens.cc simulation.cc simulation_sessionless.cc
           simulation_test.cc simulation_transfers.cc small_server.cc
   LIBRARIES rondo_hash_backend
   LABELS asan)

@@ -1,5 +1,5 @@
-// The sessions that clients should find, by what they have been told. It has no slots, tiers, lanes
-// or batches.
+// The Oracle's reference model: the sessions that should exist, given the answers that clients have
+// had. It has no slots, tiers, lanes or batches.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@
 
 namespace rondo::test {
 
-// How often each kind of thing has happened.
+// How often each kind of event has happened, to show what a simulation has covered.
 using Tally = std::map<std::string, int>;
 
 // An append or a generation as its client remembers it. Every retry and duplicate shares one.
@@ -40,7 +40,7 @@ struct Request {
 
   Append header;
   Words tokens;
-  std::optional<GenerateSettings> settings;  // With these, the rest is a generation's prompt.
+  std::optional<GenerateSettings> settings;  // Set for a generation, whose prompt is the above.
   Position max_context{};                    // Of its model, or 0 for no limit.
   std::optional<Commit> commit;
   std::vector<SampledToken> drawn;
@@ -48,23 +48,24 @@ struct Request {
 };
 
 // A session after some commit.
-struct Moment {
+struct CommittedState {
   Epoch epoch{};
   Position position{};
   uint64_t state = 0;
   Words undo;              // The state before each token that can be taken back.
   bool rewound = false;    // Since the last token.
-  std::string generation;  // The latest's request id, and how many tokens it has.
+  std::string generation;  // The latest generation's request id, and its token count.
   size_t drawn = 0;
 };
 
-// One life of a session id.
-struct Life : Moment {
-  // Once the queue has committed.
+// One session, from its open to its end. An id that is opened again gets a new one.
+struct ExpectedSession : CommittedState {
+  // What these will be once everything queued has committed.
   Position NextPosition() const;
   int64_t NextRewindable() const;
 
-  std::optional<Reason> WhyNotIn(Epoch named) const;
+  // The refusal due to a request that names this epoch, or this epoch and position, if any.
+  std::optional<Reason> WhyNotInEpoch(Epoch named) const;
   std::optional<Reason> WhyNotNext(Epoch named, Position expected, int64_t rewind = 0) const;
 
   SessionKey key;
@@ -81,8 +82,9 @@ struct Life : Moment {
   std::optional<uint64_t> upload;
   bool upload_aborted = false;
 
-  std::vector<Moment> history;  // From the last acknowledged save on, if there has been one.
-  bool must_survive = false;
+  std::vector<CommittedState>
+      history;                // From the last acknowledged save on, if there has been one.
+  bool must_survive = false;  // It has a file, so a crash may roll it back but not lose it.
 
   std::deque<Request*> queue;
   const Request* generating = nullptr;
@@ -98,32 +100,34 @@ class Ledger {
  public:
   explicit Ledger(Tally& tally) : tally_(tally) {}
 
-  std::shared_ptr<Life> FindLive(const SessionKey& key) const;
-  std::shared_ptr<Life> FindLatest(const SessionKey& key) const;
+  std::shared_ptr<ExpectedSession> FindLive(const SessionKey& key) const;
+  std::shared_ptr<ExpectedSession> FindLatest(const SessionKey& key) const;
   const std::vector<SessionKey>& keys() const { return keys_; }  // All that were ever used.
   int64_t CountLive(const std::string& owner) const;
 
   Reason WhyGone(const SessionKey& key) const;
-  // Nothing if the request may create the session, or has.
+  // Empty if the request may create the session, or already has.
   std::optional<Reason> WhyNotOpen(const SessionKey& key, const std::string& request_id) const;
 
-  std::shared_ptr<Life> Begin(const SessionKey& key, const std::string& request_id, Epoch epoch);
-  // It is as if a session whose opening has failed had never been.
-  void Unopen(Life& life);
-  void EnterEpoch(Life& life, Epoch epoch);
+  std::shared_ptr<ExpectedSession> Begin(const SessionKey& key, const std::string& request_id,
+                                         Epoch epoch);
+  // Forgets a session whose open, import or fork has failed.
+  void UndoOpen(ExpectedSession& session);
+  void EnterEpoch(ExpectedSession& session, Epoch epoch);
 
-  void Commit(Life& life, Request& request, Epoch next_epoch);
-  SampledToken Step(Life& life, Request& request);
+  void Commit(ExpectedSession& session, Request& request, Epoch next_epoch);
+  SampledToken Step(ExpectedSession& session, Request& request);
 
   // Fails the test unless the files are ones that a stop could have left, and takes every session
   // back to its file. Returns those that must now be in a new epoch.
-  std::vector<Life*> Restart(FakeDisk& disk, bool after_clean_stop);
+  std::vector<ExpectedSession*> Restart(FakeDisk& disk, bool after_clean_stop);
 
  private:
-  void Restore(Life& life, const FakeDisk::File& file, bool after_clean_stop);
+  void Restore(ExpectedSession& session, const FakeDisk::File& file, bool after_clean_stop);
 
   Tally& tally_;
-  absl::flat_hash_map<SessionKey, std::vector<std::shared_ptr<Life>>> lives_;  // The latest last.
+  absl::flat_hash_map<SessionKey, std::vector<std::shared_ptr<ExpectedSession>>>
+      sessions_;  // The latest last.
   std::vector<SessionKey> keys_;
   std::set<Epoch> used_epochs_;
 };

@@ -15,8 +15,8 @@
 
 namespace rondo::test {
 
-// The promises of the protocol. It is told what clients did and what they heard, and fails the test
-// if they could not have heard that.
+// Checks the protocol's guarantees. It is told every request and every answer, and fails the test
+// if the protocol does not allow that answer.
 //
 // oracle_tokens.cc judges appends and generations, and oracle.cc the rest.
 class Oracle {
@@ -24,7 +24,7 @@ class Oracle {
   Oracle(Rig& rig, Quotas quotas, Tally& tally)
       : rig_(rig), quotas_(std::move(quotas)), tally_(tally), ledger_(tally) {}
 
-  const Life* Find(const SessionKey& key) const { return ledger_.FindLive(key).get(); }
+  const ExpectedSession* Find(const SessionKey& key) const { return ledger_.FindLive(key).get(); }
 
   // Each reports an event that has just happened. Requests must outlive the oracle.
   void Submitted(const std::shared_ptr<RecordedCall>& call, const std::vector<Request*>& requests);
@@ -51,38 +51,44 @@ class Oracle {
   // accepted, which puts every cause before its effects.
   struct Pending {
     const Request* work;  // Null unless it is an append or a generation.
-    std::shared_ptr<Life> life;
+    std::shared_ptr<ExpectedSession> session;
     std::function<bool()> judge;  // Returns whether the call has had its last answer.
   };
 
   void Await(Pending pending);
-  // Judges the calls that have been answered, of one life or of all. Returns how many there were.
-  size_t JudgePending(const Life* only = nullptr);
-  void Await(const std::shared_ptr<Life>& life, const std::shared_ptr<Recorded>& result,
-             std::function<void(const Answer&)> judge);
+  void Await(const std::shared_ptr<ExpectedSession>& session,
+             const std::shared_ptr<Recorded>& result, std::function<void(const Answer&)> judge);
+  // Judges the answered calls of one session, or of all. Returns how many there were.
+  size_t JudgePending(const ExpectedSession* only = nullptr);
 
-  std::shared_ptr<Life> Begin(const SessionKey& key, const std::string& request_id);
+  std::shared_ptr<ExpectedSession> Begin(const SessionKey& key, const std::string& request_id);
   // The oracle does not model memory or queues, so it lets most such refusals pass.
   bool IsLackOfRoom(std::optional<Reason> reason, const SessionKey& key);
+  // Each WhyNot function gives the refusal that is due, or nothing if the request should pass.
   std::optional<Reason> WhyNotFound(const SessionKey& key) const;
-  std::optional<Reason> WhyNotEverIn(const SessionKey& key, Epoch epoch) const;
-  // Judges the answer to an import or a fork that is no new work. Returns false if it is new.
+  // For a Close or a Keep, which may name any epoch that the session has been in.
+  std::optional<Reason> WhyNotEverInEpoch(const SessionKey& key, Epoch epoch) const;
+  // Judges an import or a fork that is refused or is a retry. Returns false if it is new work.
   bool JudgeRepeat(const SessionKey& key, const std::string& request_id,
                    const std::shared_ptr<Recorded>& result);
-  void JudgeDrop(Life& life, Reason reason, bool caller_is_gone = false);
+  // Judges the failure of work that had been accepted.
+  void JudgeDrop(ExpectedSession& session, Reason reason, bool caller_is_gone = false);
   void JudgeSession(const SessionKey& key);
 
-  std::optional<Reason> WhyNotReach(const Append& header) const;
+  std::optional<Reason> WhyNotEvenAsRetry(const Append& header) const;
   std::optional<Reason> WhyNotAppend(const Request& request) const;
-  std::shared_ptr<Life> Accept(Request& request);
+  std::shared_ptr<ExpectedSession> Accept(Request& request);
   void JudgeAtOnce(const Request& request, const AppendOutcome& outcome);
-  void JudgeAnswer(Life& life, Request& request, const RecordedCall& call,
+  void JudgeAnswer(ExpectedSession& session, Request& request, const RecordedCall& call,
                    const AppendOutcome& outcome);
-  void JudgeLeaving(Life& life, Request& request, Reason reason, bool caller_is_gone);
+  void JudgeFailedCall(ExpectedSession& session, Request& request, Reason reason,
+                       bool caller_is_gone);
   void JudgeResumption(const std::shared_ptr<RecordedGeneration>& call, Request& request);
-  void Follow(const std::shared_ptr<Life>& life, const std::shared_ptr<RecordedGeneration>& call,
-              Request& request);
-  void JudgeTokens(Life& life, Request& request, const RecordedGeneration& call, size_t& judged);
+  // Judges the tokens of a generation as they come, and then its end.
+  void Follow(const std::shared_ptr<ExpectedSession>& session,
+              const std::shared_ptr<RecordedGeneration>& call, Request& request);
+  void JudgeTokens(ExpectedSession& session, Request& request, const RecordedGeneration& call,
+                   size_t& judged);
 
   Rig& rig_;
   const Quotas quotas_;
@@ -94,7 +100,7 @@ class Oracle {
   bool disk_has_failed_ = false;
   // Since the last Check.
   bool disk_just_failed_ = false;
-  std::set<const Life*> lost_work_;
+  std::set<const ExpectedSession*> lost_work_;
 };
 
 }  // namespace rondo::test

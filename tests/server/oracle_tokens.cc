@@ -11,8 +11,8 @@ namespace {
 
 bool IsAnswered(const AppendOutcome& outcome) { return outcome.answer.refusal || outcome.payload; }
 
-bool IsQueued(const Life& life, const Request& request) {
-  return std::ranges::count(life.queue, &request) > 0;
+bool IsQueued(const ExpectedSession& session, const Request& request) {
+  return std::ranges::count(session.queue, &request) > 0;
 }
 
 void ExpectResultOf(const Request& request, const AppendOutcome& outcome) {
@@ -32,30 +32,31 @@ void ExpectFinished(const Request& request, const RecordedGeneration& call) {
 
 }  // namespace
 
-// What stops a request before it matters whether it is a retry.
-std::optional<Reason> Oracle::WhyNotReach(const Append& header) const {
+// The refusals that apply to a new request and to a retry alike.
+std::optional<Reason> Oracle::WhyNotEvenAsRetry(const Append& header) const {
   if (failed_) return Reason::kDeviceFailed;
   if (header.refusal) return header.refusal->reason;
-  const Life* life = Find(header.session);
+  const ExpectedSession* session = Find(header.session);
   if (header.open) {
-    if (header.rewind > 0 && life == nullptr) return Reason::kBeyondDraft;
+    if (header.rewind > 0 && session == nullptr) return Reason::kBeyondDraft;
     if (const auto why = ledger_.WhyNotOpen(header.session, header.request_id)) return why;
   }
-  if (life == nullptr) return header.open ? std::nullopt : WhyNotFound(header.session);
+  if (session == nullptr) return header.open ? std::nullopt : WhyNotFound(header.session);
   const bool crashed =
-      life->crashed_epochs.contains(header.open ? life->first_epoch : header.epoch);
+      session->crashed_epochs.contains(header.open ? session->first_epoch : header.epoch);
   return crashed ? std::optional(Reason::kRolledBack) : std::nullopt;
 }
 
 std::optional<Reason> Oracle::WhyNotAppend(const Request& request) const {
   const Append& header = request.header;
-  if (const auto why = WhyNotReach(header)) return why;
-  const Life* life = Find(header.session);
+  if (const auto why = WhyNotEvenAsRetry(header)) return why;
+  const ExpectedSession* session = Find(header.session);
   if (header.open) return std::nullopt;
-  if ((request.waiters > 0 || request.commit) && life->epochs.contains(header.epoch)) {
+  if ((request.waiters > 0 || request.commit) && session->epochs.contains(header.epoch)) {
     return std::nullopt;
   }
-  if (const auto why = life->WhyNotNext(header.epoch, header.position, header.rewind)) return why;
+  if (const auto why = session->WhyNotNext(header.epoch, header.position, header.rewind))
+    return why;
   const Position end = request.end() + (request.settings ? 1 : 0);
   const bool grows = request.settings || !request.tokens.empty();
   if (grows && request.max_context != Position{} && end > request.max_context) {
@@ -64,29 +65,29 @@ std::optional<Reason> Oracle::WhyNotAppend(const Request& request) const {
   return std::nullopt;
 }
 
-std::shared_ptr<Life> Oracle::Accept(Request& request) {
+std::shared_ptr<ExpectedSession> Oracle::Accept(Request& request) {
   const Append& header = request.header;
   EXPECT_EQ(WhyNotAppend(request), std::nullopt) << "accepted " << header.request_id;
-  std::shared_ptr<Life> life = ledger_.FindLive(header.session);
+  std::shared_ptr<ExpectedSession> session = ledger_.FindLive(header.session);
   if (request.commit && request.waiters == 0) {
-    EXPECT_TRUE(request.changes_nothing() && life != nullptr &&
-                !life->WhyNotNext(header.epoch, header.position))
+    EXPECT_TRUE(request.changes_nothing() && session != nullptr &&
+                !session->WhyNotNext(header.epoch, header.position))
         << header.request_id << " would run twice";
   }
-  if (life == nullptr) {
-    life = Begin(header.session, header.request_id);
-    life->opened_by = &request;
+  if (session == nullptr) {
+    session = Begin(header.session, header.request_id);
+    session->opened_by = &request;
   }
   if (request.waiters++ == 0) {
-    ++tally_[life->queue.empty() ? "append" : "pipelined append"];
-    if (header.rewind > 0 && !life->queue.empty()) ++tally_["pipelined rewind"];
-    life->queue.push_back(&request);
+    ++tally_[session->queue.empty() ? "append" : "pipelined append"];
+    if (header.rewind > 0 && !session->queue.empty()) ++tally_["pipelined rewind"];
+    session->queue.push_back(&request);
   } else {
     ++tally_[request.settings    ? "attach to a prompt"
              : header.rewind > 0 ? "attach to a rewind"
                                  : "attach"];
   }
-  return life;
+  return session;
 }
 
 void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
@@ -97,7 +98,7 @@ void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
     // An open can make the scheduler drop work that has no room, in the middle of its message. An
     // append that is still waiting came after that. A refusal may have come before or after, so
     // only the drop is judged.
-    const Life* earlier = Find(request.header.session);
+    const ExpectedSession* earlier = Find(request.header.session);
     const bool refused = outcome.answer.refusal.has_value();
     if (requests.size() > 1 && earlier != nullptr && rig_.HasPages(earlier->key) &&
         (refused || !IsAnswered(outcome)) && JudgePending(earlier) > 0 && refused) {
@@ -109,23 +110,24 @@ void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
       JudgeAtOnce(request, outcome);
       continue;
     }
-    const std::shared_ptr<Life> life = Accept(request);
-    Await({.work = &request, .life = life, .judge = [this, life, call, &request, &outcome] {
-             if (IsAnswered(outcome)) JudgeAnswer(*life, request, *call, outcome);
-             return IsAnswered(outcome);
-           }});
+    const std::shared_ptr<ExpectedSession> session = Accept(request);
+    Await(
+        {.work = &request, .session = session, .judge = [this, session, call, &request, &outcome] {
+           if (IsAnswered(outcome)) JudgeAnswer(*session, request, *call, outcome);
+           return IsAnswered(outcome);
+         }});
   }
 }
 
 void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
   const std::optional<Reason> reason = ReasonOf(outcome.answer);
   const std::optional<Reason> expected = WhyNotAppend(request);
-  const Life* life = Find(request.header.session);
+  const ExpectedSession* session = Find(request.header.session);
   if (IsLackOfRoom(reason, request.header.session)) {
     EXPECT_TRUE(expected || request.changes_nothing() || !request.commit)
         << "a retry of a commit needs no room";
   } else if (reason == Reason::kEarlierAppendFailed) {
-    // A later append of its message has taken the last room that an earlier one could hope for.
+    // A later append of its message has taken the pages that an earlier one needed.
     EXPECT_TRUE(rig_.HasPages(request.header.session) && !request.commit);
   } else if (expected) {
     EXPECT_EQ(reason, expected);
@@ -137,57 +139,59 @@ void Oracle::JudgeAtOnce(const Request& request, const AppendOutcome& outcome) {
     EXPECT_TRUE(outcome.replayed);
     ExpectResultOf(request, outcome);
   }
-  if (request.commit && !expected && !request.header.open && request.header.epoch != life->epoch) {
+  if (request.commit && !expected && !request.header.open &&
+      request.header.epoch != session->epoch) {
     ++tally_[reason ? "retry from before a rewind, refused"
                     : "retry from before a rewind, replayed"];
   }
   if (reason && !failed_) {
-    EXPECT_EQ(outcome.answer.position, life ? life->position : Position{});
-    EXPECT_EQ(outcome.answer.epoch, life ? life->epoch : Epoch{});
+    EXPECT_EQ(outcome.answer.position, session ? session->position : Position{});
+    EXPECT_EQ(outcome.answer.epoch, session ? session->epoch : Epoch{});
   }
 }
 
-void Oracle::JudgeAnswer(Life& life, Request& request, const RecordedCall& call,
+void Oracle::JudgeAnswer(ExpectedSession& session, Request& request, const RecordedCall& call,
                          const AppendOutcome& outcome) {
   if (outcome.answer.refusal) {
-    return JudgeLeaving(life, request, outcome.answer.refusal->reason, call.GoneAt(rig_.now));
+    return JudgeFailedCall(session, request, outcome.answer.refusal->reason, call.GoneAt(rig_.now));
   }
   --request.waiters;
   EXPECT_FALSE(failed_);
-  const bool first_to_hear = IsQueued(life, request);
-  EXPECT_EQ(outcome.times.has_value(), first_to_hear);
-  if (first_to_hear) {
-    ledger_.Commit(life, request, outcome.answer.epoch);
-    life.last_active = rig_.now;
-    if (life.ended) ++tally_["commit despite close"];
+  const bool answered_first = IsQueued(session, request);
+  EXPECT_EQ(outcome.times.has_value(), answered_first);
+  if (answered_first) {
+    ledger_.Commit(session, request, outcome.answer.epoch);
+    session.last_active = rig_.now;
+    if (session.ended) ++tally_["commit despite close"];
     if (call.GoneAt(rig_.now)) ++tally_["commit despite cancel"];
   }
   ExpectResultOf(request, outcome);
 }
 
-void Oracle::JudgeLeaving(Life& life, Request& request, Reason reason, bool caller_is_gone) {
-  JudgeDrop(life, reason, caller_is_gone);
+void Oracle::JudgeFailedCall(ExpectedSession& session, Request& request, Reason reason,
+                             bool caller_is_gone) {
+  JudgeDrop(session, reason, caller_is_gone);
   if (--request.waiters > 0) {
     ++tally_["a caller leaves, another stays"];
     return;
   }
-  if (life.generating == &request) life.generating = nullptr;
-  if (std::erase(life.queue, &request) == 0) return;
+  if (session.generating == &request) session.generating = nullptr;
+  if (std::erase(session.queue, &request) == 0) return;
   if (request.header.rewind > 0) ++tally_["failed rewind"];
-  if (request.header.open) ledger_.Unopen(life);
+  if (request.header.open) ledger_.UndoOpen(session);
 }
 
 void Oracle::Submitted(const std::shared_ptr<RecordedGeneration>& call, Request& request) {
   const Append& header = request.header;
-  const Life* life = Find(header.session);
-  const bool remembered = life != nullptr && life->generation == header.request_id;
-  if (remembered && !WhyNotReach(header) && !IsQueued(*life, request)) {
+  const ExpectedSession* session = Find(header.session);
+  const bool remembered = session != nullptr && session->generation == header.request_id;
+  if (remembered && !WhyNotEvenAsRetry(header) && !IsQueued(*session, request)) {
     return JudgeResumption(call, request);
   }
 
   const std::optional<Reason> reason = call->answer ? ReasonOf(*call->answer) : std::nullopt;
-  if (!call->answer || call->told_of_prompt || reason == Reason::kDeadlineExceeded) {
-    const std::shared_ptr<Life> accepted = Accept(request);
+  if (!call->answer || call->prompt_committed || reason == Reason::kDeadlineExceeded) {
+    const std::shared_ptr<ExpectedSession> accepted = Accept(request);
     accepted->generating = &request;
     return Follow(accepted, call, request);
   }
@@ -196,7 +200,7 @@ void Oracle::Submitted(const std::shared_ptr<RecordedGeneration>& call, Request&
   const std::optional<Reason> expected = WhyNotAppend(request);
   if (reason == Reason::kBadRequest) {
     EXPECT_EQ(request.end(), Position{}) << "it has a prompt";
-  } else if (life == nullptr && call->skip_tokens > 0 && !failed_ && !header.refusal) {
+  } else if (session == nullptr && call->skip_tokens > 0 && !failed_ && !header.refusal) {
     EXPECT_EQ(reason, ledger_.WhyGone(header.session));
   } else {
     EXPECT_EQ(reason, expected.value_or(Reason::kReplyLost));
@@ -205,60 +209,62 @@ void Oracle::Submitted(const std::shared_ptr<RecordedGeneration>& call, Request&
 }
 
 void Oracle::JudgeResumption(const std::shared_ptr<RecordedGeneration>& call, Request& request) {
-  const std::shared_ptr<Life> life = ledger_.FindLive(request.header.session);
+  const std::shared_ptr<ExpectedSession> session = ledger_.FindLive(request.header.session);
   ASSERT_EQ(call->skip_tokens + call->tokens.size(), request.drawn.size());
   size_t judged = 0;
-  JudgeTokens(*life, request, *call, judged);
+  JudgeTokens(*session, request, *call, judged);
   if (request.finish() != FinishReason::kUnfinished) {
     ++tally_["replayed generation"];
     return ExpectFinished(request, *call);
   }
 
   const std::optional<Reason> reason = call->answer ? ReasonOf(*call->answer) : std::nullopt;
-  if (IsLackOfRoom(reason, life->key)) return;
-  if (life->generating != &request) {
+  if (IsLackOfRoom(reason, session->key)) return;
+  if (session->generating != &request) {
     const Position end = request.end() + std::ssize(request.drawn);
-    if (const auto why = life->WhyNotNext(request.commit->answer.epoch, end)) {
+    if (const auto why = session->WhyNotNext(request.commit->answer.epoch, end)) {
       ++tally_["generation too late to resume"];
       EXPECT_EQ(reason, why);
       return;
     }
   }
   ++tally_[request.waiters++ > 0 ? "attach to a generation" : "resumed generation"];
-  life->generating = &request;
-  Follow(life, call, request);
+  session->generating = &request;
+  Follow(session, call, request);
 }
 
-void Oracle::Follow(const std::shared_ptr<Life>& life,
+void Oracle::Follow(const std::shared_ptr<ExpectedSession>& session,
                     const std::shared_ptr<RecordedGeneration>& call, Request& request) {
-  const auto judge = [this, life, call, &request, judged = size_t{0}]() mutable {
-    const size_t commits = life->history.size();
-    if (std::exchange(call->told_of_prompt, false)) ledger_.Commit(*life, request, life->epoch);
-    JudgeTokens(*life, request, *call, judged);
-    if (life->history.size() > commits) life->last_active = rig_.now;
+  const auto judge = [this, session, call, &request, judged = size_t{0}]() mutable {
+    const size_t commits = session->history.size();
+    if (std::exchange(call->prompt_committed, false))
+      ledger_.Commit(*session, request, session->epoch);
+    JudgeTokens(*session, request, *call, judged);
+    if (session->history.size() > commits) session->last_active = rig_.now;
     if (!call->answer) return false;
     if (const auto reason = ReasonOf(*call->answer)) {
-      if (!IsQueued(*life, request)) ++tally_[absl::StrCat("generating, then ", NameOf(*reason))];
-      JudgeLeaving(*life, request, *reason, call->GoneAt(rig_.now));
+      if (!IsQueued(*session, request))
+        ++tally_[absl::StrCat("generating, then ", NameOf(*reason))];
+      JudgeFailedCall(*session, request, *reason, call->GoneAt(rig_.now));
       return true;
     }
     ++tally_[call->finish == FinishReason::kStop     ? "stop token"
              : call->finish == FinishReason::kLength ? "length limit"
                                                      : "context limit"];
     ExpectFinished(request, *call);
-    if (--request.waiters == 0) life->generating = nullptr;
+    if (--request.waiters == 0) session->generating = nullptr;
     return true;
   };
-  Await({.work = &request, .life = life, .judge = judge});
+  Await({.work = &request, .session = session, .judge = judge});
 }
 
-void Oracle::JudgeTokens(Life& life, Request& request, const RecordedGeneration& call,
+void Oracle::JudgeTokens(ExpectedSession& session, Request& request, const RecordedGeneration& call,
                          size_t& judged) {
   if (judged == call.tokens.size()) return;
   for (; judged < call.tokens.size(); ++judged) {
     const size_t index = call.skip_tokens + judged;
     const SampledToken token =
-        index == request.drawn.size() ? ledger_.Step(life, request) : request.drawn.at(index);
+        index == request.drawn.size() ? ledger_.Step(session, request) : request.drawn.at(index);
     EXPECT_EQ(call.tokens[judged].id, token.id);
     EXPECT_EQ(call.tokens[judged].log_probability, token.log_probability);
   }

@@ -41,7 +41,7 @@ struct RecordedCall final : AppendCall {
 };
 
 struct RecordedGeneration final : GenerateCall {
-  void OnPromptCommitted(const AppendTimes& /*times*/) override { told_of_prompt = true; }
+  void OnPromptCommitted(const AppendTimes& /*times*/) override { prompt_committed = true; }
 
   void OnTokens(const GeneratedTokens& report) override {
     EXPECT_FALSE(answer) << "tokens after the end";
@@ -57,7 +57,7 @@ struct RecordedGeneration final : GenerateCall {
 
   bool GoneAt(absl::Time now) const { return cancelled || now >= deadline; }
 
-  bool told_of_prompt = false;
+  bool prompt_committed = false;
   std::vector<SampledToken> tokens;
   Position position{};
   std::vector<absl::Duration> latencies;

@@ -33,7 +33,7 @@ void Simulation::Run(int steps) {
     break_next_job_ |= device_fails_ && step == steps * 9 / 10;
     Step();
     oracle_.Check();
-    JudgeCalls();
+    JudgeSessionless();
     const SchedulerStats stats = rig_.scheduler().CollectStats();
     EXPECT_LE(stats.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
     if (stats.prefix_cache_host_bytes > 0) ++tally_["cache entries on the host"];
@@ -67,8 +67,8 @@ absl::Duration Simulation::AnyTimeout() {
 
 void Simulation::Step() {
   const int roll = Below(1000);
-  if (roll < 560) return TurnAnyJob();
-  if (roll < 575) return SendCall();
+  if (roll < 560) return AdvanceAnyJob();
+  if (roll < 575) return SendSessionless();
   if (roll < 600) return ContinueAnyTransfer();
   if (roll < 745) return SendAppends();
   if (roll < 778) return SendGeneration();
@@ -87,12 +87,12 @@ void Simulation::Step() {
   Restart(/*after_clean_stop=*/false);
 }
 
-void Simulation::TurnAnyJob() {
-  if (rig_.StartDiskJobs() > 0 && Chance(35)) return TurnDisk();
-  TurnLane(Below(rig_.limits.lanes));
+void Simulation::AdvanceAnyJob() {
+  if (rig_.StartDiskJobs() > 0 && Chance(35)) return AdvanceDisk();
+  AdvanceLane(Below(rig_.limits.lanes));
 }
 
-void Simulation::TurnLane(int lane) {
+void Simulation::AdvanceLane(int lane) {
   if (!rig_.scheduler().lane_busy(lane)) {
     const std::optional<Job> job = rig_.Start(lane);
     const auto* restore = job ? std::get_if<ImportJob>(&*job) : nullptr;
@@ -111,7 +111,7 @@ void Simulation::TurnLane(int lane) {
 }
 
 // Failures come in runs, as they do when a disk is full.
-void Simulation::TurnDisk() {
+void Simulation::AdvanceDisk() {
   if (disk_fails_ && disk_failures_to_come_ == 0 && Chance(7)) disk_failures_to_come_ = Below(8);
   FakeDisk::Fate fate = FakeDisk::Fate::kSucceed;
   if (disk_failures_to_come_ > 0) {
@@ -142,19 +142,19 @@ Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request
 
   Append& header = request.header;
   header.session = key;
-  header.request_id = absl::StrCat("request ", ++names_);
+  header.request_id = absl::StrCat("request ", ++last_request_id_);
   if (key.model == kLanguageModel) header.readout = static_cast<Readout>(Below(4));
   if (rig_.HasPages(key)) request.max_context = Position{kMaxContext};
-  const Life* life = oracle_.Find(key);
-  header.open = Chance(life != nullptr ? 3 : 70);
+  const ExpectedSession* session = oracle_.Find(key);
+  header.open = Chance(session != nullptr ? 3 : 70);
   if (key.model == kLanguageModel &&
-      (header.open || life == nullptr || life->position == Position{})) {
+      (header.open || session == nullptr || session->position == Position{})) {
     if (Chance(40)) request.tokens = AnyPrompt();
     if (header.open && Chance(15)) request.tokens.clear();
   }
-  if (!header.open && life != nullptr) {
-    header.epoch = life->epoch;
-    header.position = life->NextPosition() + (Chance(4) ? 1 : 0);
+  if (!header.open && session != nullptr) {
+    header.epoch = session->epoch;
+    header.position = session->NextPosition() + (Chance(4) ? 1 : 0);
     for (const Request* other : earlier) {
       if (other->header.session == key) header.position = other->end();
     }
@@ -163,7 +163,7 @@ Request& Simulation::NewRequest(const SessionKey& key, const std::vector<Request
                                      kMaxContext - Number(header.position));
     if (rig_.HasPages(key) && to_edge > 4 && Chance(45))
       request.tokens.resize(to_edge - Below(4), random_());
-    const int64_t rewindable = life->NextRewindable();
+    const int64_t rewindable = session->NextRewindable();
     if (rewindable > 0 && Chance(70)) header.rewind = 1 + Below(rewindable);
     if (header.rewind > 0 && Chance(50)) request.tokens.clear();
     if (header.rewind > 0 && Chance(20)) request.tokens.resize(kMaxDecodeTokens + 1, random_());
@@ -215,12 +215,13 @@ void Simulation::SendGeneration() {
 void Simulation::SendCreation() {
   const bool retry = !creations_.empty() && Chance(35);
   if (!retry) {
-    Creation& creation = creations_.emplace_back(Creation{.session = AnyKey(),
-                                                          .request_id = absl::StrCat(++names_),
-                                                          .position = Position{} + Below(1000),
-                                                          .state = random_()});
+    Creation& creation =
+        creations_.emplace_back(Creation{.session = AnyKey(),
+                                         .request_id = absl::StrCat(++last_request_id_),
+                                         .position = Position{} + Below(1000),
+                                         .state = random_()});
     if (rig_.HasPages(creation.session)) creation.position = Position{1} + Below(kMaxContext);
-    const Life* parent = oracle_.Find(creation.session);
+    const ExpectedSession* parent = oracle_.Find(creation.session);
     const std::string child_id = absl::StrCat(Below(kIdsPerModel));
     if (parent != nullptr && child_id != creation.session.id) {
       creation.child_id = child_id;
@@ -281,7 +282,7 @@ void Simulation::ReadTokens() {
 // Everything accepted must finish by itself, with no time passing and no new request.
 void Simulation::RunUntilIdle() {
   for (int turn = 0; turn < 10'000 && !rig_.scheduler().idle(); ++turn) {
-    TurnAnyJob();
+    AdvanceAnyJob();
     oracle_.Check();
   }
   ASSERT_TRUE(rig_.scheduler().idle()) << "stuck";
@@ -318,9 +319,9 @@ void Simulation::Restart(bool after_clean_stop) {
   // Two kinds of old epoch are refused for either of two reasons, which the oracle does not model:
   // an earlier session's, and one from a crashed run that this run's epochs may yet overtake.
   const auto is_unclear = [this](const SessionKey& key, Epoch epoch) {
-    const Life* life = oracle_.Find(key);
-    if (life == nullptr || !life->epochs.contains(epoch)) return epoch != Epoch{};
-    return !life->rolled_back && epoch > life->epoch;
+    const ExpectedSession* session = oracle_.Find(key);
+    if (session == nullptr || !session->epochs.contains(epoch)) return epoch != Epoch{};
+    return !session->rolled_back && epoch > session->epoch;
   };
   const auto is_stale = [&](Request* old) {
     return is_unclear(old->header.session, old->header.epoch);
@@ -335,9 +336,9 @@ void Simulation::WindDown() {
   for (const Upload& upload : std::exchange(uploads_, {})) Abort(upload);
   for (int turn = 0; turn < 100'000 && !sessionless_.empty(); ++turn) {
     ReadTokens();
-    TurnAnyJob();
+    AdvanceAnyJob();
     oracle_.Check();
-    JudgeCalls();
+    JudgeSessionless();
   }
   ASSERT_TRUE(sessionless_.empty()) << "stuck";
   for (int round = 0; round < 10; ++round) {
@@ -363,6 +364,7 @@ void Simulation::WindDown() {
   ExpectAllRoomIsFree();
 }
 
+// Looks for leaks by filling every tier with imports, of which exactly the last must be refused.
 // Every size is a multiple of the smaller model's, so its sessions can fill any gap.
 void Simulation::ExpectAllRoomIsFree() {
   const SchedulerStats stats = rig_.scheduler().CollectStats();

@@ -13,10 +13,10 @@
 
 namespace rondo::test {
 
-// Seeded, unruly clients against a small scheduler, with jobs ending in any order, a disk that
-// fails and a server that crashes. The Oracle judges every answer. Sizes are tiny, so that every
-// limit is met often. The seed also chooses the tiers, the lanes, the faults, and whether the
-// language model has pages, a prefix cache and speculation.
+// Seeded clients that retry, cancel and stall, against a small scheduler, with jobs ending in any
+// order, a disk that fails and a server that crashes. The Oracle judges every answer. Sizes are
+// tiny, so that every limit is met often. The seed also chooses the tiers, the lanes, the faults,
+// and whether the language model has pages, a prefix cache and speculation.
 class Simulation {
  public:
   static constexpr int kLanguageModel = 1;
@@ -59,7 +59,7 @@ class Simulation {
 
   int Below(size_t bound) { return static_cast<int>(random_() % bound); }
   bool Chance(int percent) { return Below(100) < percent; }
-  // Usually one of the latest.
+  // A random element, usually one of the last eight.
   auto& Recent(auto& history);
   SessionKey AnyKey();
   // A key and an epoch, often those of an old request.
@@ -67,9 +67,10 @@ class Simulation {
   absl::Duration AnyTimeout();
 
   void Step();
-  void TurnAnyJob();
-  void TurnLane(int lane);
-  void TurnDisk();
+  // These start a job on a free lane, or finish one that is in flight.
+  void AdvanceAnyJob();
+  void AdvanceLane(int lane);
+  void AdvanceDisk();
   void PassTime();
   void DamageFile();
 
@@ -77,8 +78,8 @@ class Simulation {
   void SendAppends();
   void SendGeneration();
   Words AnyPrompt();
-  void SendCall();
-  void JudgeCalls();
+  void SendSessionless();
+  void JudgeSessionless();
   void SendCreation();
   void SendPart(Upload& upload);
   // Each returns whether the transfer is over.
@@ -87,7 +88,7 @@ class Simulation {
   void Abort(const Upload& upload);
   void ContinueAnyTransfer();
   void Close(const SessionKey& key, Epoch epoch);
-  void SendOther();
+  void SendOther();  // A close, a keep, a save or an export.
   void Cancel();
   void ReadTokens();
 
@@ -111,7 +112,7 @@ class Simulation {
   std::vector<Request*> appends_;
   std::vector<Request*> generations_;
   std::vector<Creation> creations_;
-  int names_ = 0;
+  int last_request_id_ = 0;
 
   std::vector<std::shared_ptr<RecordedCall>> calls_;
   std::vector<std::shared_ptr<RecordedGeneration>> streams_;

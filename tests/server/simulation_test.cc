@@ -66,12 +66,12 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "expiry",
                             "export",
                             "import",
-                            "repeated arrival",
-                            "attach to an arrival",
+                            "repeated import or fork",
+                            "attach to an import or fork",
                             "fork",
                             "fork behind appends",
                             "fork after a rewind",
-                            "cold fork",
+                            "fork of an offloaded parent",
                             "failed fork",
                             "step",
                             "step after a rewind",
@@ -135,9 +135,9 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "cache entries on the host",
                             "right guess",
                             "wrong guess",
-                            "call, finished",
-                            "call, cancelled",
-                            "call, pool_full"}) {
+                            "sessionless, finished",
+                            "sessionless, cancelled",
+                            "sessionless, pool_full"}) {
     EXPECT_GE(tally[event], 10) << event;
   }
 }

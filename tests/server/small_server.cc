@@ -5,8 +5,8 @@
 namespace rondo::test {
 namespace {
 
-// The language model has the room, and slices long enough, for many prompts to get through.
-bool IsBusyCache(uint32_t seed) { return seed % 9 > 6; }
+// These seeds exercise the prefix cache: the pool and the slices are large enough for many prompts.
+bool HasBusyCache(uint32_t seed) { return seed % 9 > 6; }
 
 }  // namespace
 
@@ -53,7 +53,7 @@ Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
   if (seed % 4 == 0) return options;
   // From no room but the spare slots to room for a few sessions.
   options.limits.state_pool_bytes = (4 + seed / 4 % 6 + (has_pages ? 6 : 0)) * kSmallSlot;
-  if (IsBusyCache(seed)) {
+  if (HasBusyCache(seed)) {
     options.limits.state_pool_bytes += (20 + seed % 13 * 3) * kSmallSlot;
     options.limits.max_batch_tokens = int64_t{4} * kPageTokens;
     options.limits.max_batch_bytes = 4096;

@@ -1,4 +1,4 @@
-// The simulation's calls without a session, and the prompts that give the prefix cache its work.
+// The simulation's generations without a session, and prompts that exercise the prefix cache.
 
 #include <algorithm>
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace rondo::test {
 
-// Each block is one of two, so prompts often share their first few.
+// Each block of 64 tokens is all ones or all twos, so prompts often share a prefix.
 Words Simulation::AnyPrompt() {
   Words tokens;
   for (int blocks = 1 + Below(3); blocks > 0; --blocks) {
@@ -18,7 +18,7 @@ Words Simulation::AnyPrompt() {
   return tokens;
 }
 
-void Simulation::SendCall() {
+void Simulation::SendSessionless() {
   const Words prompt = Chance(70) ? AnyPrompt() : Words(1 + Below(20), random_());
   const GenerateSettings settings{.max_tokens = 1 + Below(Chance(20) ? 100 : 8), .seed = random_()};
   const Append header{.session = {.model = kLanguageModel}, .readout = Readout::kNone};
@@ -28,14 +28,14 @@ void Simulation::SendCall() {
        .expected = DrawTokens(prompt, settings, std::min(settings.max_tokens, room))});
 }
 
-void Simulation::JudgeCalls() {
+void Simulation::JudgeSessionless() {
   std::erase_if(sessionless_, [this](const Sessionless& each) {
     const auto& [call, expected] = each;
     EXPECT_LE(call->tokens.size(), expected.size());
     EXPECT_TRUE(std::ranges::equal(call->tokens, expected | std::views::take(call->tokens.size())));
     if (!call->answer) return false;
     const std::optional<Reason> reason = ReasonOf(*call->answer);
-    ++tally_[absl::StrCat("call, ", reason ? NameOf(*reason) : "finished")];
+    ++tally_[absl::StrCat("sessionless, ", reason ? NameOf(*reason) : "finished")];
     if (call->answer->cached_tokens > 0) ++tally_["cache hit"];
     if (!reason) {
       EXPECT_EQ(call->tokens.size(), expected.size());
