@@ -16,7 +16,7 @@ class DirectoryTest : public SchedulerTest {
   void Crash() { rig().Restart(/*after_clean_stop=*/false, Epoch{1}); }
 };
 
-TEST_F(DirectoryTest, AnOpenThatComesAgainAfterARestartCannotBringItsSessionBack) {
+TEST_F(DirectoryTest, ADuplicateOpenAfterARestartCannotReviveAClosedSession) {
   const Append open = Next("closed");
   Send(open, 1);
   Send("expired", 1);

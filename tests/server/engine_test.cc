@@ -63,7 +63,7 @@ class Client {
     return Send(tokens.count(), std::make_shared<Payload>(lease, lease.get(), output));
   }
 
-  // Goes on from where the session stands, if it exists.
+  // Adopts the session's epoch and position, if it exists.
   void CatchUp() {
     std::promise<Answer> promise;
     std::future<Answer> future = promise.get_future();
@@ -227,15 +227,15 @@ Engine MakeCpuEngine(const Operator& op, int64_t slice_tokens, int lanes,
           std::move(disk)};
 }
 
-TEST(CpuEngineTest, SessionsInACrowdGetTheBitsThatTheyGetAloneAndUnsliced) {
+TEST(CpuEngineTest, ConcurrentSessionsGetTheBitsThatTheyGetAloneAndUnsliced) {
   const Operator op = RandomOperator(MakeSpec(Family::kKda, DType::kBf16, 1, 2, 32, 16), 1);
-  std::vector<std::string> in_a_crowd(kClients);
-  Engine crowded = MakeCpuEngine(op, kChunkTokens, /*lanes=*/3);
-  RunClients([&](int index) { in_a_crowd[index] = RunSession(crowded, op.spec, index); });
+  std::vector<std::string> concurrent(kClients);
+  Engine busy = MakeCpuEngine(op, kChunkTokens, /*lanes=*/3);
+  RunClients([&](int index) { concurrent[index] = RunSession(busy, op.spec, index); });
 
   Engine quiet = MakeCpuEngine(op, 1024, /*lanes=*/1);
   for (int index = 0; index < kClients; ++index) {
-    EXPECT_TRUE(RunSession(quiet, op.spec, index) == in_a_crowd[index]) << "session " << index;
+    EXPECT_TRUE(RunSession(quiet, op.spec, index) == concurrent[index]) << "session " << index;
   }
 }
 

@@ -32,8 +32,8 @@ class FakeDisk {
     Words state;
     std::vector<Words> tail;
     bool current = true;
-    bool damaged = false;
-    bool damage_shows_at_start = false;
+    bool damaged = false;                // A read fails.
+    bool damage_shows_at_start = false;  // Reopen lists it as unusable.
   };
 
   static std::string NameOf(const SessionKey& key) {
@@ -77,7 +77,7 @@ class FakeDisk {
   }
 
   std::map<std::string, File> files;
-  std::map<std::string, std::vector<Words>> sealed;  // Each file's, and perhaps some beyond.
+  std::map<std::string, std::vector<Words>> sealed;  // By file. A failed save may leave extra.
   std::vector<Tombstone> tombstones;
   std::vector<DiskJob> jobs;
   int64_t pages_written = 0;

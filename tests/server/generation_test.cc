@@ -1,4 +1,5 @@
-// Networks' batches and generation's pace, which the simulation cannot judge.
+// How a language model's work is batched and its generations are paced, which the simulation cannot
+// judge.
 
 #include <array>
 #include <cstdint>
@@ -32,7 +33,7 @@ class GenerationTest : public SchedulerTest {
   }
 };
 
-TEST_F(GenerationTest, ANetworkMixesPhasesInOneBatchAndLimitsPrefillOnlyForDecodesSake) {
+TEST_F(GenerationTest, ABatchMixesPhasesAndIsLimitedToOneSliceOnlyBesideDecodes) {
   limits_.max_batch_tokens = int64_t{3} * kSlice;
   for (const char* id : {"a", "b", "c", "d"}) Send(id, 2 * kSlice, kLanguageModel);
   EXPECT_EQ(Start(0), "prefill 2: 64 64 64");
@@ -71,7 +72,7 @@ TEST_F(GenerationTest, PausesWhileItsClientIsBehind) {
   EXPECT_EQ(call->finish, FinishReason::kLength);
 }
 
-TEST_F(GenerationTest, AClientThatNeverReadsCannotKeepItsSessionForGood) {
+TEST_F(GenerationTest, AClientThatNeverReadsCannotKeepItsSessionFromExpiring) {
   limits_.max_unsent_tokens = 1;
   const auto call = Generate(Prompt("a"), 1, 2);
   RunAll();
@@ -100,7 +101,7 @@ TEST_F(GenerationTest, CancellingStopsItAtTheEndOfTheStepInFlight) {
   EXPECT_EQ(RunOne(), "nothing");
 }
 
-TEST_F(GenerationTest, TimesTheFirstTokenFromTheRequestAndTheOthersFromTheLast) {
+TEST_F(GenerationTest, TimesTheFirstTokenFromTheRequestAndEachOtherFromThePrevious) {
   const auto call = Generate(Prompt("a"), 1, 2);
   for (const int seconds : {1, 2, 4}) {
     rig().now += absl::Seconds(seconds);

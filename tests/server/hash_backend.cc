@@ -328,26 +328,26 @@ uint64_t& HashBackend::RowOf(const TokenRun& run, int64_t position) {
   return WordsOf(run.pages[position / kPageTokens])[position % kPageTokens];
 }
 
-std::span<uint64_t> HashBackend::WordsOf(int op, Slot slot) {
+std::span<uint64_t> HashBackend::WordsOf(int model, Slot slot) {
   const int64_t first = static_cast<int64_t>(slot) / kWordBytes;
-  const int64_t count = models_.at(op).slot_bytes / kWordBytes;
+  const int64_t count = models_.at(model).slot_bytes / kWordBytes;
   return {&pool_.at(first), &pool_.at(first + count - 1) + 1};
 }
 
-uint64_t HashBackend::Load(int op, Slot slot, int32_t rewind) {
+uint64_t HashBackend::Load(int model, Slot slot, int32_t rewind) {
   if (rewind != 0) {
     const Words& draft = drafts_[slot];
     if (rewind > 0 && rewind <= std::ssize(draft)) return draft[draft.size() - rewind];
     ADD_FAILURE() << "a rewind of " << rewind << " in a draft of " << draft.size();
   }
   if (slot == kNoSlot) return 0;
-  const std::span<uint64_t> words = WordsOf(op, slot);
+  const std::span<uint64_t> words = WordsOf(model, slot);
   EXPECT_EQ(std::ranges::count(words, words.front()), std::ssize(words)) << "slots overlap";
   return words.front();
 }
 
-void HashBackend::Store(int op, Slot slot, uint64_t state, uint64_t length) {
-  std::ranges::fill(WordsOf(op, slot), state);
+void HashBackend::Store(int model, Slot slot, uint64_t state, uint64_t length) {
+  std::ranges::fill(WordsOf(model, slot), state);
   drafts_.erase(slot);
   lengths_[slot] = length;
 }

@@ -37,11 +37,12 @@ inline constexpr int64_t kWordBytes = sizeof(uint64_t);
 // Moves `state` over the tokens, and returns their outputs. A new session's state is 0.
 Words AdvanceHash(uint64_t& state, const Words& tokens);
 
-// What a readout gives of those outputs: all, nothing, the last, or half of each.
+// The bytes that a readout returns: every output, none, only the last (kLastLogits), or four bytes
+// of each (kLogProbabilities).
 std::string ReadoutOf(const Words& outputs, Readout readout);
 
-// The token that is drawn after a state, of kVocabulary. It is as good as random, unless the
-// sampling is kRepetitive: then it mostly follows from the position.
+// The token that is sampled after a state. Its id is below kVocabulary and as good as random,
+// unless the sampling is kRepetitive: then it mostly follows from the position.
 inline constexpr int kVocabulary = 16;
 inline constexpr Sampling kRepetitive{.top_k = 1};
 SampledToken DrawToken(uint64_t state, Position position, const Sampling& sampling, uint64_t seed);
@@ -70,7 +71,7 @@ std::shared_ptr<Payload> StageWords(Staging& staging, const Words& tokens,
 
 Words ReadWords(Payload& payload);
 
-// Fails the test if its caller breaks the contract of Backend. It cannot wake anyone.
+// Fails the test if its caller breaks the contract of Backend. It must be polled.
 class HashBackend final : public Backend {
  public:
   // A job takes effect, and ends, when it is polled for the `polls_per_job`th time.
@@ -83,7 +84,7 @@ class HashBackend final : public Backend {
   void Reset();
 
   std::string DescribeDevice() const override { return "hash"; }
-  std::string DescribeKernel(int /*op*/, Phase /*phase*/) const override { return "hash"; }
+  std::string DescribeKernel(int /*model*/, Phase /*phase*/) const override { return "hash"; }
   std::span<std::byte> staging() const override { return staging_; }
   bool WakeOnCompletion(std::function<void()> /*wake*/) override { return false; }
   void Start(int lane, Job job) override;
@@ -92,15 +93,13 @@ class HashBackend final : public Backend {
   int head_accuracy_percent = 70;
 
  private:
-  struct PageUse {
-    std::vector<Page> read;
-    std::vector<Page> written;
+  template <typename Place>
+  struct Use {
+    std::vector<Place> read;
+    std::vector<Place> written;
   };
-
-  struct SlotUse {
-    std::vector<Slot> read;
-    std::vector<Slot> written;
-  };
+  using PageUse = Use<Page>;
+  using SlotUse = Use<Slot>;
 
   struct Lane {
     Job job;
@@ -127,17 +126,17 @@ class HashBackend final : public Backend {
   void UpdateRows(const TokenRun& run, uint64_t before, const Words& states);
 
   // A state fills its slot, so that slots which overlap spoil each other.
-  std::span<uint64_t> WordsOf(int op, Slot slot);
-  uint64_t Load(int op, Slot slot, int32_t rewind);
-  void Store(int op, Slot slot, uint64_t state, uint64_t length);
-  // A real back end finds a window's tokens by their positions, so it must be told them rightly.
+  std::span<uint64_t> WordsOf(int model, Slot slot);
+  uint64_t Load(int model, Slot slot, int32_t rewind);
+  void Store(int model, Slot slot, uint64_t state, uint64_t length);
+  // To check each job's position, by which a real back end indexes a sliding window.
   uint64_t LengthOf(Slot slot, int32_t rewind) { return lengths_[slot] - rewind; }
 
   const std::vector<ModelPlan> models_;
   const Limits limits_;
   const int polls_per_job_;
   Words pool_;
-  std::map<Slot, Words> drafts_;  // Where a draft wrote last: the state before each of its tokens.
+  std::map<Slot, Words> drafts_;  // The state before each token of a slot's open draft.
   std::map<Slot, uint64_t> lengths_;
   mutable std::vector<std::byte> staging_;
   std::vector<std::optional<Lane>> lanes_;

@@ -1,4 +1,4 @@
-// States that grow: the policies and counts that the simulation cannot judge.
+// Models with a paged KV cache: the policies and counts that the simulation cannot judge.
 
 #include <cstdint>
 #include <string>
@@ -74,7 +74,7 @@ TEST_F(PagesTest, ForksOfALongPromptTakeRoomOnlyForWhatTheyDoNotShare) {
   }
 }
 
-TEST_F(PagesTest, ForksThatFillThePoolGoOnToTheHostAndComeBack) {
+TEST_F(PagesTest, ForksThatFillThePoolAreOffloadedAndRestored) {
   SetRoom(/*device=*/30, /*host=*/200);
   Grow("parent", 8 * kPageTokens);
   for (int child = 0; child < 20; ++child) {
@@ -84,7 +84,7 @@ TEST_F(PagesTest, ForksThatFillThePoolGoOnToTheHostAndComeBack) {
   for (int child = 0; child < 20; ++child) EXPECT_EQ(Grow(absl::StrCat(child), 1), std::nullopt);
 }
 
-// The back end checks each page that it is given.
+// HashBackend::Start checks the alignment of each page.
 TEST_F(PagesTest, StayAlignedInAPoolOfAnySize) {
   SetRoom(/*device=*/8, /*host=*/40);
   limits_.state_pool_bytes += 192;
@@ -149,14 +149,14 @@ TEST_F(PagesTest, GenerationsThatOutgrowTheDeviceTakeTurns) {
   limits_.max_unsent_tokens = 1000;
   const std::vector generations = {Generate("a", 1, 400), Generate("b", 1, 400),
                                    Generate("c", 1, 400)};
-  bool overtaken = false;  // The one that had to wait got a turn before the others ended.
+  bool took_turns = false;  // All three passed five pages, which cannot fit, before any ended.
   while (RunOne() != "nothing") {
     rig().now += StateStore::kTimeSlice / 20;
     const auto lengths = {generations[0]->tokens.size(), generations[1]->tokens.size(),
                           generations[2]->tokens.size()};
-    overtaken |= std::min(lengths) > size_t{5} * kPageTokens && std::max(lengths) < 400;
+    took_turns |= std::min(lengths) > size_t{5} * kPageTokens && std::max(lengths) < 400;
   }
-  EXPECT_TRUE(overtaken);
+  EXPECT_TRUE(took_turns);
   for (const auto& generation : generations) {
     EXPECT_EQ(ReasonOf(generation->answer.value()), std::nullopt) << generation->tokens.size();
   }

@@ -1,5 +1,5 @@
-// Where the prefix cache takes entries, and which it keeps. HashBackend checks at every run that
-// the pages go with the slot, and Run compares every reply with that of a cold model.
+// Where the prefix cache makes entries, and which it keeps. HashBackend checks at every run that
+// the pages go with the slot, and Run compares every reply with that of a model with no cache.
 
 #include <algorithm>
 #include <memory>
@@ -82,7 +82,7 @@ TEST_F(PrefixCacheTest, WhatFollowsAHitIsAPrefillHoweverShort) {
   EXPECT_EQ(Run(Text(1, 128)), 0) << "an entry at its very end is of no use";
 }
 
-TEST_F(PrefixCacheTest, AChangedTokenSpoilsEveryLaterEntryAndMarksWherePromptsPart) {
+TEST_F(PrefixCacheTest, AChangedTokenMissesEveryLaterEntryAndAddsOneWherePromptsDiverge) {
   Words prompt = Text(1, 200);
   Run(prompt);
   ++prompt[100];
@@ -136,7 +136,7 @@ TEST_F(PrefixCacheTest, IdentitiesShareNothing) {
   EXPECT_EQ(Run(Text(1, 200)), 0);
 }
 
-TEST_F(PrefixCacheTest, ServesASessionsFirstAppendUnlessItWantsARowForEachToken) {
+TEST_F(PrefixCacheTest, ServesASessionsFirstAppendUnlessItNeedsAnOutputForEachToken) {
   Run(Tokens(200));
   for (const auto [readout, hit] :
        {std::pair{Readout::kLastLogits, 192}, {Readout::kLogProbabilities, 0}}) {
@@ -165,7 +165,7 @@ TEST_F(PrefixCacheTest, ServesASessionThatWasOpenedEmptyButNotAStateImportedAtPo
   }
 }
 
-TEST_F(PrefixCacheTest, KeepsTheLatestConversationsAndNoPageWithoutAState) {
+TEST_F(PrefixCacheTest, KeepsTheLatestConversationsAndFreesThePagesOfEvictedEntries) {
   for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
   const SchedulerStats stats = CollectStats();
   EXPECT_LT(stats.prefix_cache_entries, 30);
@@ -206,7 +206,8 @@ TEST_F(PrefixCacheTest, GivesAllItsRoomToSessions) {
   EXPECT_EQ(CollectStats().prefix_cache_device_bytes, 0);
 }
 
-// The template drops the reasoning that each turn's prompt opens and its reply goes on with.
+// Each prompt ends with three tokens that open the reply's reasoning. The chat template drops those
+// from the history, so no prompt is a prefix of the next.
 TEST_F(PrefixCacheTest, AgentsComputeLittleOfWhatEarlierPromptsShare) {
   limits_.state_pool_bytes = 1024 * kSlot;
   limits_.staging_bytes = 1 << 24;

@@ -36,7 +36,7 @@ TEST(RangeAllocatorTest, AgreesWithAMapOfEveryByte) {
   RangeAllocator ranges(kCapacity, /*alignment=*/1);
   std::string map(kCapacity, '.');
   std::vector<std::pair<int64_t, int64_t>> held;
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): it must repeat.
+  std::mt19937 random(1);
   for (int step = 0; step < 20'000; ++step) {
     if (!held.empty() && random() % 5 < 2) {
       std::swap(held[random() % held.size()], held.back());

@@ -82,7 +82,7 @@ TEST(ReplyCache, ALargeReplyPushesOutThoseOfAnOwnerThatHoldsMore) {
   EXPECT_TRUE(cache.Find(busy, {}, "c"));
 }
 
-TEST(ReplyCache, RemembersOnlyWhereADeliveredOutputWent) {
+TEST(ReplyCache, KeepsOnlyThePlaceOfAnOutputInSharedMemory) {
   std::array<std::byte, 1> region{};
   ReplyCache cache(kEmptyReplyBytes);
   ReplyCache::Chain chain;

@@ -67,10 +67,10 @@ struct RecordedGeneration final : GenerateCall {
   bool cancelled = false;
 };
 
-// Of any other request.
+// The result of a request that is neither an append nor a generation.
 struct Recorded {
   std::optional<Answer> answer;
-  uint64_t state = 0;  // Of an export, as are the rows of the pages that it has had.
+  uint64_t state = 0;  // For an export: the hash, and the contents of the pages in this part.
   Words rows;
 };
 
@@ -91,7 +91,7 @@ class Rig {
 
   Scheduler& scheduler() { return *scheduler_; }
 
-  // Only the disk's files remain.
+  // Replaces the scheduler, as a new process would. Only what is on the disk survives.
   void Restart(bool after_clean_stop, Epoch first_epoch) {
     if (scheduler_ && !options_.in_fleet) {
       std::ranges::move(scheduler_->TakeTombstones(), std::back_inserter(disk.tombstones));
@@ -104,7 +104,7 @@ class Rig {
     scheduler_.emplace(options_, now);
   }
 
-  // Gives the append its payload, or the refusal that a reactor would.
+  // Gives the append its payload, or refuses it as the RPC layer does when staging memory is full.
   Append Stage(Append append, const Words& tokens) {
     append.tokens = std::ssize(tokens);
     if (!append.refusal) append.payload = StageWords(staging, tokens, append.readout);
@@ -170,7 +170,7 @@ class Rig {
     return result;
   }
 
-  // The part of an import that has the pages which it names. It is the last if no more follow.
+  // Fills in the pages that `part` names, and the state too if those are the last pages.
   std::shared_ptr<Recorded> SubmitImport(Import part, uint64_t state) {
     PageRange& pages = part.pages;
     const PageCounts all = ModelOf(part.session).PagesAt(part.position);
@@ -198,7 +198,7 @@ class Rig {
 
   void Finish(int lane) { scheduler_->Finish(lane, *backend.Poll(lane), now); }
 
-  // How many disk jobs are in flight.
+  // Returns how many disk jobs are then in flight.
   size_t StartDiskJobs() {
     for (DiskJob& job : scheduler_->TakeDiskJobs()) disk.Start(std::move(job));
     return disk.jobs.size();

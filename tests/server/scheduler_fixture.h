@@ -17,7 +17,7 @@ namespace rondo::test {
 inline constexpr int64_t kSlotBytes = 256;
 inline constexpr int kSlice = 64;
 
-inline constexpr int kUnsliced = 4 * kSlice;  // Of model 1.
+inline constexpr int kUnsliced = 4 * kSlice;  // Model 1's shortest_unsliced.
 inline constexpr int kLanguageModel = 2;      // Its slots are twice the size.
 
 inline Words Tokens(int count) {
@@ -109,7 +109,7 @@ class SchedulerTest : public testing::Test {
     return jobs;
   }
 
-  // The disk's jobs too.
+  // Like RunAll, but also runs the disk's jobs, which each end with `fate`.
   void RunUntilIdle(FakeDisk::Fate fate = FakeDisk::Fate::kSucceed) {
     for (RunAll(); rig().StartDiskJobs() > 0; RunAll()) rig().FinishDiskJob(0, fate);
     EXPECT_TRUE(rig().scheduler().idle());

@@ -22,7 +22,7 @@ TEST_F(SchedulerTest, BatchesWhoeverIsWaitingWithOneRunForEachSession) {
   EXPECT_THAT(RunAll(), ElementsAre("decode 0: 1 8 0", "decode 0: 2"));
 }
 
-TEST_F(SchedulerTest, AnAppendThatNamesNoPlaceGoesBehindWhatIsQueuedAndSavesNoReply) {
+TEST_F(SchedulerTest, AnAppendWithAnImplicitPositionQueuesLastAndCachesNoReply) {
   Send("a", 3);
   const Call call = Send({.session = {0, "a"}, .implicit_position = true, .request_id = "new"}, 2);
   RunOne();
@@ -33,29 +33,29 @@ TEST_F(SchedulerTest, AnAppendThatNamesNoPlaceGoesBehindWhatIsQueuedAndSavesNoRe
   EXPECT_EQ(rig().scheduler().CollectStats().reply_cache_bytes, cached);
 }
 
-TEST_F(SchedulerTest, ACloseMakesWayOnlyForASuccessorThatIsNewAndFitToRun) {
+TEST_F(SchedulerTest, ACloseWithASuccessorTakesEffectOnlyIfThatIsNoRetryAndCanRun) {
   limits_.max_queued_appends = 1;
-  const auto make_way = [&](const Append& successor) {
+  const auto close_for = [&](const Append& successor) {
     const auto close =
         rig().Ask(rondo::Close{.session = successor.session, .successor = successor});
     return ReasonOf(close->answer.value());
   };
   const Append first = Next("a");
   Append second = Next("a");
-  EXPECT_EQ(make_way(first), std::nullopt);
+  EXPECT_EQ(close_for(first), std::nullopt);
   Send(first, 1);
-  EXPECT_EQ(make_way(second), Reason::kOverloaded);
+  EXPECT_EQ(close_for(second), Reason::kOverloaded);
   RunAll();
   second.refusal = Refuse(Reason::kBadValue, "NaN");
-  EXPECT_EQ(make_way(second), Reason::kBadValue);
-  EXPECT_EQ(make_way(first), std::nullopt);
+  EXPECT_EQ(close_for(second), Reason::kBadValue);
+  EXPECT_EQ(close_for(first), std::nullopt);
   EXPECT_EQ(Describe("a").position, Position{1});
 
   second.refusal.reset();
-  EXPECT_EQ(make_way(second), std::nullopt);
+  EXPECT_EQ(close_for(second), std::nullopt);
   Send(second, 2);
   RunAll();
-  EXPECT_EQ(make_way(first), std::nullopt);
+  EXPECT_EQ(close_for(first), std::nullopt);
   EXPECT_EQ(Describe("a").position, Position{2});
 }
 
@@ -64,7 +64,7 @@ TEST(QuoteTest, KeepsWholeCharactersAndEscapesControls) {
   EXPECT_EQ(Quote(std::string(79, 'a') + "状態"), "'" + std::string(79, 'a') + "...'");
 }
 
-TEST_F(SchedulerTest, DecodeGoesFirstAndPassesBetweenTheSlicesOfAPrefill) {
+TEST_F(SchedulerTest, DecodeGoesFirstAndRunsBetweenTheSlicesOfAPrefill) {
   Send("long", 2 * kSlice + 3);
   Send("a", 1);
   EXPECT_EQ(RunOne(), "decode 0: 1");
@@ -120,7 +120,7 @@ TEST_F(SchedulerTest, AnAppendThatTheDeviceSplitsRunsWholeOrIsRefused) {
   EXPECT_THAT(RunAll(), ElementsAre("prefill 1: 256"));
 }
 
-TEST_F(SchedulerTest, PrefillsQueueForSparesEvenInAFullPool) {
+TEST_F(SchedulerTest, PrefillsQueueForASpareSlotEvenInAFullPool) {
   spares_ = 1;
   limits_.state_pool_bytes = 4 * kSlotBytes;
   Send("a", kSlice + 1);
@@ -160,7 +160,7 @@ TEST_F(SchedulerTest, RefusalsNameTheirLimit) {
   EXPECT_THAT(Message(Send("c", 1)), HasSubstr("max_sessions (2)"));
 }
 
-TEST_F(SchedulerTest, RetriesAttachToAFullQueueButNotWithoutEnd) {
+TEST_F(SchedulerTest, RetriesJoinTheirAppendInAFullQueueUpToMaxWaiters) {
   limits_.max_queued_appends = 1;
   const Append append = Next("a");
   std::vector<Call> calls(kMaxWaiters);
@@ -170,7 +170,7 @@ TEST_F(SchedulerTest, RetriesAttachToAFullQueueButNotWithoutEnd) {
   for (const Call& call : calls) EXPECT_EQ(call->outcomes[0].replayed, call != calls.front());
 }
 
-TEST_F(SchedulerTest, AnIdThatComesBackWithOtherTokensIsRefused) {
+TEST_F(SchedulerTest, ARequestIdReusedWithOtherTokensIsRefused) {
   const Append append = Next("a");
   Send(append, 2);
   EXPECT_EQ(Result(Send(append, 3)), Reason::kBadRequest);
@@ -192,7 +192,7 @@ TEST_F(SchedulerTest, ACommitTooOldToRememberStillNeverRunsAgain) {
   EXPECT_EQ(Result(Send(append, 1)), Reason::kWrongPosition);
 }
 
-TEST_F(SchedulerTest, RemembersOnlyTheLatestEndings) {
+TEST_F(SchedulerTest, KeepsOnlyTheLatestTombstones) {
   limits_.max_tombstones = 2;
   for (const char* id : {"a", "b", "a", "c"}) {
     Send(id, 1);
@@ -279,7 +279,7 @@ TEST_F(SchedulerTest, ARewindMayQueueBehindItsDraftButNothingBehindARewind) {
   EXPECT_EQ(Result(Send(behind, 1)), Reason::kWrongEpoch);
 }
 
-TEST_F(SchedulerTest, ACancelledPrefillTakesItsRewindWithIt) {
+TEST_F(SchedulerTest, CancellingAPrefillAlsoCancelsItsRewind) {
   SendDraft("a", 6);
   RunAll();
   Send(Rewinding("a", 1), 0);
@@ -298,7 +298,7 @@ TEST_F(SchedulerTest, ACancelledPrefillTakesItsRewindWithIt) {
   EXPECT_EQ(exported->state, state);
 }
 
-TEST_F(SchedulerTest, AnIdThatComesBackWithAnotherRewindIsRefused) {
+TEST_F(SchedulerTest, ARequestIdReusedWithAnotherRewindIsRefused) {
   SendDraft("a", 4);
   Append append = Rewinding("a", 1);
   Send(append, 0);

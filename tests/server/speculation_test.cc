@@ -1,4 +1,5 @@
-// How steps guess ahead. The simulation also runs with guesses, among everything else.
+// Speculative decoding, by prompt lookup and by a model's own head. The simulation also runs with
+// it.
 
 #include "server/core/sessions/speculation.h"
 

@@ -1,4 +1,4 @@
-// Room, moves, saves and identities: the policies that the simulation cannot judge.
+// Capacity, offloading, saves and quotas: the policies that the simulation cannot judge.
 
 #include <cstdint>
 #include <string>
@@ -31,7 +31,7 @@ class TiersTest : public SchedulerTest {
   }
 
   // Appends a token to each of the sessions from "0" on, in turn.
-  void Visit(int sessions, int model = 0) {
+  void AppendToEach(int sessions, int model = 0) {
     for (int id = 0; id < sessions; ++id) {
       rig().now += absl::Milliseconds(1);
       const Call call = Send(absl::StrCat(id), 1, model);
@@ -47,7 +47,7 @@ class TiersTest : public SchedulerTest {
   }
 };
 
-TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
+TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndCanStillRestoreEverySession) {
   SetRoom(2, 3, 4);
   for (int id = 0; id < 9; ++id) Send(absl::StrCat(id), 1);  // Faster than any of them can move.
   for (int run = 0; run < 2; ++run) {
@@ -55,7 +55,7 @@ TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
     EXPECT_EQ(Result(refused), Reason::kPoolFull);
     EXPECT_THAT(Message(refused), HasSubstr("disk_tier_bytes"));
     RunUntilIdle();
-    Visit(9);
+    AppendToEach(9);
     EXPECT_THAT(rig().scheduler().CollectStats().tiers,
                 ElementsAre(testing::FieldsAre(2, 2 * kSlotBytes, 0),
                             testing::FieldsAre(3, 3 * kOffloadedBytes, 0),
@@ -68,16 +68,16 @@ TEST_F(TiersTest, RefusesOnlyWhenEveryTierIsFullAndEveryoneCanStillComeBack) {
   EXPECT_EQ(Result(admitted), std::nullopt);
 }
 
-TEST_F(TiersTest, TheLongestIdleSinkFirst) {
+TEST_F(TiersTest, TheLongestIdleSessionsAreOffloadedFirst) {
   SetRoom(2, 3, 100);
-  Visit(6);
+  AppendToEach(6);
   EXPECT_THAT(TiersOf(6), ElementsAre(Tier::kDisk, Tier::kDisk, Tier::kHost, Tier::kHost,
                                       Tier::kDevice, Tier::kDevice));
 }
 
 TEST_F(TiersTest, RestoresAreBatchedOverlapEvictionsAndLeaveALaneToDecode) {
   SetRoom(16, 100, 0, /*restore_slots=*/16);
-  Visit(24);
+  AppendToEach(24);
   for (int id = 0; id < 8; ++id) Send(absl::StrCat(id), 1);
   EXPECT_EQ(Start(0), "import 0: 4") << "with no wait for room";
   rig().Finish(0);
@@ -88,7 +88,7 @@ TEST_F(TiersTest, RestoresAreBatchedOverlapEvictionsAndLeaveALaneToDecode) {
   EXPECT_EQ(Start(2), "decode 0: 1");
 }
 
-TEST_F(TiersTest, SessionsThatNeverRestTakeTurnsOnTheDevice) {
+TEST_F(TiersTest, SessionsThatAreNeverIdleTakeTurnsOnTheDevice) {
   SetRoom(0, 4, 0);
   for (int step = 0; step < 10; ++step) {
     for (const char* id : {"a", "b", "c"}) Send(id, 1);
@@ -104,16 +104,16 @@ TEST_F(TiersTest, SessionsThatNeverRestTakeTurnsOnTheDevice) {
 TEST_F(TiersTest, ThePoolGoesToTheModelThatIsInUse) {
   model_count_ = 3;
   SetRoom(8, 100, 0);
-  Visit(8);
-  for (int round = 0; round < 4; ++round) Visit(4, kLanguageModel);
+  AppendToEach(8);
+  for (int round = 0; round < 4; ++round) AppendToEach(4, kLanguageModel);
   EXPECT_THAT(TiersOf(4, kLanguageModel), testing::Each(Tier::kDevice));
-  for (int round = 0; round < 4; ++round) Visit(8);
+  for (int round = 0; round < 4; ++round) AppendToEach(8);
   EXPECT_THAT(TiersOf(8), testing::Each(Tier::kDevice));
 }
 
 TEST_F(TiersTest, AForkIsOneCopyEvenInAFullPool) {
   SetRoom(1, 5, 0);
-  Visit(1);
+  AppendToEach(1);
   const auto forked = Fork("0", "child");
   EXPECT_EQ(RunOne(), "fork");
   EXPECT_EQ(ReasonOf(forked->answer.value()), std::nullopt);
@@ -134,7 +134,7 @@ TEST_F(TiersTest, ParentsThatFillTheDeviceMakeRoomForTheirChildren) {
 TEST_F(TiersTest, AStateInTheHostTierStaysThereWhileItIsWritten) {
   limits_.save_interval = absl::Seconds(1);
   SetRoom(0, 2, 1);
-  Visit(1);
+  AppendToEach(1);
   rig().scheduler().Tick(rig().now += limits_.save_interval);
   Send("0", 1);
   EXPECT_EQ(RunOne(), "nothing");
@@ -145,9 +145,9 @@ TEST_F(TiersTest, AStateInTheHostTierStaysThereWhileItIsWritten) {
 TEST_F(TiersTest, ASaveOnTheIntervalHoldsItsSessionOnlyForTheCopy) {
   limits_.save_interval = absl::Seconds(2);
   SetRoom(1, 0, 1);
-  Visit(1);
+  AppendToEach(1);
   const absl::Time due = rig().now + absl::Seconds(2);
-  Visit(1);
+  AppendToEach(1);
   ASSERT_EQ(rig().scheduler().NextTick(), due) << "from the first change";
   rig().scheduler().Tick(rig().now = due);
   Send("0", 1);
@@ -186,20 +186,20 @@ TEST_F(TiersTest, AStopWaitsForNoMoreThanASliceOfAPrefill) {
   EXPECT_EQ(Result(nearly_done), std::nullopt);
 }
 
-TEST_F(TiersTest, AFullDiskRefusesThoseWhoNeedRoomUntilItMends) {
+TEST_F(TiersTest, WorkThatNeedsAnEvictionIsRefusedUntilTheDiskRecovers) {
   SetRoom(0, 0, 10);
   std::vector<Call> calls;
   for (const char* id : {"0", "1", "2", "3"}) calls.push_back(Send(id, 1));
   RunUntilIdle(FakeDisk::Fate::kFail);
   EXPECT_EQ(Result(calls[2]), std::nullopt);
   EXPECT_EQ(Result(calls[3]), Reason::kDiskFailed);
-  Visit(4);
+  AppendToEach(4);
   EXPECT_EQ(Describe("1").position, Position{2});
 }
 
 TEST_F(TiersTest, AfterTheDeviceFailsTheHostTierIsStillSaved) {
   SetRoom(1, 10, 10);
-  Visit(3);
+  AppendToEach(3);
   rig().backend.Break();
   Send("2", 1);
   StopAndRestart();
@@ -207,12 +207,12 @@ TEST_F(TiersTest, AfterTheDeviceFailsTheHostTierIsStillSaved) {
 }
 
 TEST_F(TiersTest, ASaveNeedsAFolder) {
-  Visit(1);
+  AppendToEach(1);
   EXPECT_EQ(ReasonOf(rig().Ask(Save{{0, "0"}})->answer.value()), Reason::kNoStateDir);
 }
 
-TEST_F(TiersTest, AKeptSessionStartsToAgeWhenItIsLetGo) {
-  Visit(1);
+TEST_F(TiersTest, TheIdleTimeoutStartsOnlyWhenASessionIsNoLongerKept) {
+  AppendToEach(1);
   rig().scheduler().Submit(Keep{.session = {0, "0"}}, rig().now);
   EXPECT_EQ(rig().scheduler().NextTick(), absl::InfiniteFuture());
   rig().now += absl::Hours(1);
@@ -222,21 +222,21 @@ TEST_F(TiersTest, AKeptSessionStartsToAgeWhenItIsLetGo) {
 
 TEST_F(TiersTest, AQuotaOfBytesCountsEveryModelAndOnlyItsOwner) {
   quotas_["ada"].max_state_bytes = 2 * kWordBytes;
-  Visit(3);
+  AppendToEach(3);
   owner_ = "ada";
-  Visit(1, /*model=*/0);
-  Visit(1, /*model=*/1);
+  AppendToEach(1, /*model=*/0);
+  AppendToEach(1, /*model=*/1);
   EXPECT_THAT(Message(Send("1", 1)), HasSubstr("max_state_bytes (16)"));
   EXPECT_THAT(rig().scheduler().SessionsOf("ada"), ElementsAre(1, 1));
   Close("0");
-  Visit(1);
+  AppendToEach(1);
 }
 
-TEST_F(TiersTest, ListsOneOwnersSessionsInPages) {
+TEST_F(TiersTest, PaginatesTheListOfOneOwnersSessions) {
   for (const char* owner : {"ad", "ada", "adam"}) {
     owner_ = owner;
-    Visit(3, /*model=*/0);
-    Visit(2, /*model=*/1);
+    AppendToEach(3, /*model=*/0);
+    AppendToEach(2, /*model=*/1);
   }
   const auto pages = [&](Listing listing) {
     std::string text;

@@ -1,4 +1,4 @@
-// Generations without a session.
+// Generations without a session, which SessionlessBudget names "calls".
 
 #include <memory>
 #include <vector>
@@ -10,9 +10,9 @@
 namespace rondo::test {
 namespace {
 
-class CallsTest : public SchedulerTest {
+class SessionlessTest : public SchedulerTest {
  protected:
-  CallsTest() {
+  SessionlessTest() {
     model_count_ = 3;
     limits_.max_unsent_tokens = 1 << 20;
     adjust_ = [](std::vector<ModelPlan>& models) {
@@ -27,7 +27,7 @@ class CallsTest : public SchedulerTest {
   }
 };
 
-TEST_F(CallsTest, ReportsEachTokenAsItIsDrawnAndLeavesNothingBehind) {
+TEST_F(SessionlessTest, ReportsEachTokenAsItIsDrawnAndLeavesNothingBehind) {
   has_disk_ = true;
   restore_slots_ = kMinRestoreSlots;
   limits_.save_interval = absl::Milliseconds(1);
@@ -44,14 +44,14 @@ TEST_F(CallsTest, ReportsEachTokenAsItIsDrawnAndLeavesNothingBehind) {
   EXPECT_THAT(rig().scheduler().CollectStats().tiers, testing::Each(testing::FieldsAre(0, 0, 0)));
 }
 
-TEST_F(CallsTest, CallsWaitForRoomInsteadOfBeingRefused) {
+TEST_F(SessionlessTest, CallsWaitForRoomInsteadOfBeingRefused) {
   std::vector<std::shared_ptr<RecordedGeneration>> calls(40);
   for (auto& call : calls) call = Submit(70, 100);
   RunAll();
   for (const auto& call : calls) EXPECT_EQ(call->tokens, DrawTokens(Tokens(70), {}, 100));
 }
 
-TEST_F(CallsTest, OneIdentitysFloodNeitherShutsOutNorStarvesAnother) {
+TEST_F(SessionlessTest, OneIdentitysFloodNeitherShutsOutNorStarvesAnother) {
   limits_.max_queued_appends = 100;
   limits_.staging_bytes = 1 << 20;
   std::vector<std::shared_ptr<RecordedGeneration>> flood(100);
@@ -65,7 +65,7 @@ TEST_F(CallsTest, OneIdentitysFloodNeitherShutsOutNorStarvesAnother) {
   EXPECT_FALSE(flood[10]->answer);
 }
 
-TEST_F(CallsTest, CallsThatTogetherOutgrowThePoolAllFinish) {
+TEST_F(SessionlessTest, CallsThatTogetherOutgrowThePoolAllFinish) {
   constexpr int64_t kTokens = SessionlessBudget::kPromisedTokens * 3 / 2;
   limits_.state_pool_bytes = 4 * kTokens * kWordBytes;
   std::vector<std::shared_ptr<RecordedGeneration>> calls(5);
@@ -75,7 +75,7 @@ TEST_F(CallsTest, CallsThatTogetherOutgrowThePoolAllFinish) {
   for (const auto& call : calls) EXPECT_EQ(call->finish, FinishReason::kLength);
 }
 
-TEST_F(CallsTest, IdleSessionsMoveToTheDiskToMakeRoomForACall) {
+TEST_F(SessionlessTest, IdleSessionsMoveToTheDiskToMakeRoomForACall) {
   has_disk_ = true;
   restore_slots_ = kMinRestoreSlots;
   for (int index = 0; index < 64; ++index) {
@@ -87,13 +87,13 @@ TEST_F(CallsTest, IdleSessionsMoveToTheDiskToMakeRoomForACall) {
   EXPECT_EQ(call->finish, FinishReason::kLength);
 }
 
-TEST_F(CallsTest, ACallIsRefusedIfSessionsThatCannotMoveFillThePool) {
+TEST_F(SessionlessTest, ACallIsRefusedIfSessionsThatCannotMoveFillThePool) {
   for (int index = 0; index < 64; ++index) Send(absl::StrCat(index), 1);
   RunAll();
   EXPECT_EQ(ReasonOf(Submit(1, 1)->answer.value()), Reason::kPoolFull);
 }
 
-TEST_F(CallsTest, ACallCountsAgainstItsIdentitysQuotaWhileItRuns) {
+TEST_F(SessionlessTest, ACallCountsAgainstItsIdentitysQuotaWhileItRuns) {
   owner_ = "guest";
   quotas_[owner_].max_sessions = 1;
   Submit(1, 1);
