@@ -97,6 +97,7 @@ TEST_F(GenerationTest, CancellingStopsItAtTheEndOfTheStepInFlight) {
   Start(0);
   rig().Cancel(*call);
   rig().Finish(0);
+  EXPECT_EQ(ReasonOf(call->answer.value()), Reason::kCancelled);
   EXPECT_EQ(call->answer.value().position, Position{2});
   EXPECT_EQ(RunOne(), "nothing");
 }
@@ -112,12 +113,14 @@ TEST_F(GenerationTest, TimesTheFirstTokenFromTheRequestAndEachOtherFromThePrevio
 
 TEST_F(GenerationTest, ARetryMayNotChangeItsSettingsOrSkipTokensThatDoNotExist) {
   const Append prompt = Prompt("a");
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 2, /*skip_tokens=*/1)->answer), Reason::kUnknownSession);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 2, /*skip_tokens=*/1)->answer.value()),
+            Reason::kUnknownSession);
   Generate(prompt, 1, 2);
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 3)->answer), Reason::kBadRequest);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 3)->answer.value()), Reason::kBadRequest);
   RunAll();
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 3)->answer), Reason::kBadRequest);
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 2, /*skip_tokens=*/3)->answer), Reason::kBadRequest);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 3)->answer.value()), Reason::kBadRequest);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 2, /*skip_tokens=*/3)->answer.value()),
+            Reason::kBadRequest);
 }
 
 // With the seed 0 it is SplitMix64 from the state 0, whose first outputs are published.

@@ -44,9 +44,7 @@ class PagesTest : public SchedulerTest {
     return rig().Generate(rig().Stage(append, Tokens(prompt)), {.max_tokens = max_tokens});
   }
 
-  int64_t DevicePages() {
-    return rig().scheduler().CollectStats().tiers[static_cast<int>(Tier::kDevice)].pages;
-  }
+  int64_t DevicePages() { return UseOf(Tier::kDevice).pages; }
 
   ModelPlan model_ = WithPages(HashLanguageModel(kPageBytes, kSlice, 1), int64_t{16} * kPageTokens);
 };
@@ -81,6 +79,7 @@ TEST_F(PagesTest, ForksThatFillThePoolAreOffloadedAndRestored) {
     Fork("parent", absl::StrCat(child));
     ASSERT_EQ(Grow(absl::StrCat(child), 1), std::nullopt) << child;
   }
+  EXPECT_GT(UseOf(Tier::kHost).sessions, 0);
   for (int child = 0; child < 20; ++child) EXPECT_EQ(Grow(absl::StrCat(child), 1), std::nullopt);
 }
 
@@ -166,6 +165,7 @@ TEST_F(PagesTest, ALongSessionEvictsShortOnesThoughItIsTooLongToBeEvictedItself)
   SetRoom(/*device=*/16, /*host=*/6);
   for (int id = 0; id < 4; ++id) Grow(absl::StrCat(id), 1);
   EXPECT_EQ(Grow("long", 10 * kPageTokens), std::nullopt);
+  EXPECT_GT(UseOf(Tier::kHost).sessions, 0);
   for (int id = 0; id < 4; ++id) EXPECT_EQ(Grow(absl::StrCat(id), 1), std::nullopt);
   EXPECT_EQ(Describe("long").tier, Tier::kDevice);
 }

@@ -200,8 +200,10 @@ TEST_F(PrefixCacheTest, GivesAllItsRoomToSessions) {
     }
   };
   const int without_entries = fill();
+  ASSERT_GT(without_entries, 0);
   rig().Restart(/*after_clean_stop=*/true, Epoch{1});
   for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
+  ASSERT_GT(CollectStats().prefix_cache_device_bytes, 0);
   EXPECT_EQ(fill(), without_entries);
   EXPECT_EQ(CollectStats().prefix_cache_device_bytes, 0);
 }

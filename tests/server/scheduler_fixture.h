@@ -77,6 +77,9 @@ class SchedulerTest : public testing::Test {
   Answer Describe(const std::string& id, int model = 0) {
     return rig().scheduler().Describe({model, id, owner_});
   }
+  SchedulerStats::TierUse UseOf(Tier tier) {
+    return rig().scheduler().CollectStats().tiers[static_cast<int>(tier)];
+  }
   auto Close(const std::string& id) { return rig().Ask(rondo::Close{{0, id, owner_}}); }
 
   // For example "decode 0: 1 8", for model 0 and two runs, or "import 0: 4" for four states.

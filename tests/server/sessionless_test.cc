@@ -60,7 +60,7 @@ TEST_F(SessionlessTest, OneIdentitysFloodNeitherShutsOutNorStarvesAnother) {
 
   owner_ = "another";
   const auto call = Submit(500, 2);
-  while (!call->answer) RunOne();
+  while (!call->answer) ASSERT_NE(RunOne(), "nothing");
   EXPECT_EQ(call->finish, FinishReason::kLength);
   EXPECT_FALSE(flood[10]->answer);
 }
@@ -82,8 +82,10 @@ TEST_F(SessionlessTest, IdleSessionsMoveToTheDiskToMakeRoomForACall) {
     Send(absl::StrCat(index), 1);
     RunUntilIdle();
   }
+  const int64_t on_disk = UseOf(Tier::kDisk).sessions;
   const auto call = Submit(200, 5);
   RunUntilIdle();
+  EXPECT_GT(UseOf(Tier::kDisk).sessions, on_disk);
   EXPECT_EQ(call->finish, FinishReason::kLength);
 }
 
