@@ -19,20 +19,20 @@
 
 namespace rondo::test {
 
-// Sessions differ by id alone.
+// Every session has the same model and identity, so the directory is keyed by id.
 class FakeFleet {
  public:
   struct Task {
     FleetJob job;
     int step = 0;
-    uint64_t ticket = 0;  // What a claim has read.
+    uint64_t ticket = 0;  // The owner's ticket, as a claim last read it.
   };
 
   struct Replica {
     explicit Replica(const Scheduler::Options& options) : rig(options, /*has_disk=*/true) {}
 
     Rig rig;
-    std::map<std::string, uint64_t> tickets;
+    std::map<std::string, uint64_t> tickets;  // Its claims, by session id.
     std::vector<Task> tasks;
     int crashes = 0;
   };
@@ -42,8 +42,8 @@ class FakeFleet {
     for (int index = 0; index < size; ++index) Restart(replicas.emplace_back(options));
   }
 
-  // Takes one job of the replica's one step further, if it has any.
-  void Turn(Replica& replica, bool may_fail) {
+  // Takes one of the replica's device, disk or fleet jobs one step further, if it has any.
+  void Advance(Replica& replica, bool may_fail) {
     Rig& rig = replica.rig;
     for (FleetJob& job : rig.scheduler().TakeFleetJobs()) {
       for (const Task& other : replica.tasks) EXPECT_NE(other.job.key, job.key);
@@ -51,7 +51,8 @@ class FakeFleet {
     }
     rig.StartDiskJobs();
     for (const DiskJob& job : rig.disk.jobs) {
-      EXPECT_TRUE(replica.tickets.contains(job.file.key.id)) << "it touches a file that is not its";
+      EXPECT_TRUE(replica.tickets.contains(job.file.key.id))
+          << "a disk job for a session that it does not own";
     }
     const bool fails = may_fail && random_() % 25 == 0;
     const size_t choice = random_() % 3;
@@ -110,7 +111,9 @@ class FakeFleet {
     return found != replica.tickets.end() && found->second == ticket;
   }
 
-  // Both return whether the job has ended.
+  // Claim and Leave each run one step of a job, and return whether the job has ended. A claim's
+  // steps are to have the owner release the session (0), to swap the ticket (1) and to take the
+  // file (2).
   bool Claim(Replica& replica, Task& task, bool fails) {
     const SessionKey key = task.job.key;
     Rig& rig = replica.rig;
@@ -148,6 +151,7 @@ class FakeFleet {
     return true;
   }
 
+  // Gives up the file (step 0), and then the claim (1).
   bool Leave(Replica& replica, Task& task, bool fails) {
     const FleetJob& job = task.job;
     Rig& rig = replica.rig;

@@ -68,25 +68,26 @@ bool IsTransient(const Answer& answer) {
 using Poll = std::function<std::optional<Answer>()>;
 using Send = std::function<Poll(Rig&)>;
 
+// One attempt at a request, on one replica.
 struct Copy {
   Replica* replica;
   int crashes;  // Of the replica, when it was sent.
   Poll poll;
 };
 
-// Has one request at a time, and repeats it until it gets a verdict.
+// Has one request at a time, and repeats it until it gets an answer that is not transient.
 struct Client {
   SessionKey key;
   Answer session;  // As it knows it. The epoch is 0 if there is none.
   uint64_t seed = 0;
   std::optional<Position> saved;
-  bool hurt = false;      // A replica has crashed while it had the key.
-  bool is_child = false;  // Another client's fork is to create its session.
+  bool owner_crashed = false;  // Since its last LookUp, so its requests may be refused.
+  bool is_child = false;       // Another client's fork is to create its session.
 
   Send send;
-  std::function<void(const Answer&)> conclude;
+  std::function<void(const Answer&)> on_final_answer;
   std::vector<Copy> copies;
-  std::optional<Answer> verdict;
+  std::optional<Answer> final_answer;
   std::deque<Send> committed;  // Its latest appends, whose duplicates may yet turn up.
 };
 
@@ -95,7 +96,7 @@ class Simulation {
   Simulation(uint32_t seed, Tally& tally)
       : random_(seed),
         tally_(tally),
-        crashes_(seed % 3 == 0),
+        has_crashes_(seed % 3 == 0),
         fleet_(SmallReplica(seed), kReplicas, random_) {
     for (int id = 0; id < kClients; ++id) {
       clients_.push_back({.key = {.model = 0, .id = absl::StrCat(id)}});
@@ -104,9 +105,9 @@ class Simulation {
 
   void Run(int steps) {
     for (int step = 0; step < steps && !testing::Test::HasFailure(); ++step) Step();
-    calm_ = true;
-    for (int step = 0; !IsAtRest() && !testing::Test::HasFailure(); ++step) {
-      ASSERT_LT(step, 100'000) << "it never comes to rest";
+    winding_down_ = true;
+    for (int step = 0; !IsIdle() && !testing::Test::HasFailure(); ++step) {
+      ASSERT_LT(step, 100'000) << "it never becomes idle";
       Step();
     }
     tally_["handover"] += fleet_.handovers;
@@ -119,30 +120,32 @@ class Simulation {
   void Step() {
     const uint64_t roll = Below(1000);
     if (roll < 850) {
-      fleet_.Turn(AnyReplica(), /*may_fail=*/!calm_);
+      fleet_.Advance(AnyReplica(), /*may_fail=*/!winding_down_);
     } else if (roll < 970) {
-      Tend(clients_[Below(kClients)]);
-    } else if (roll < 998 || calm_) {
+      StepClient(clients_[Below(kClients)]);
+    } else if (roll < 998 || winding_down_) {
       for (Replica& replica : fleet_.replicas) {
         replica.rig.scheduler().Tick(replica.rig.now += absl::Milliseconds(60));
       }
     } else if (roll == 998 && draining_ == nullptr) {
       draining_ = &AnyReplica();
       drain_ = {&Scheduler::StopAdmitting, &Scheduler::SaveAll, &Scheduler::ReleaseAll};
-    } else if (crashes_) {
+    } else if (has_crashes_) {
       Crash(AnyReplica());
     }
     Drain();
-    if (roll % 8 == 0) CheckHolds(AnyReplica(), clients_[Below(kClients)].key);
+    if (roll % 8 == 0) CheckOwnership(AnyReplica(), clients_[Below(kClients)].key);
   }
 
-  // Only one replica at a time has a key's file.
-  static void CheckHolds(Replica& replica, const SessionKey& key) {
+  // A replica serves only the sessions that it has claimed.
+  static void CheckOwnership(Replica& replica, const SessionKey& key) {
     if (replica.tickets.contains(key.id)) return;
-    EXPECT_TRUE(replica.rig.scheduler().Describe(key).refusal) << "it has kept what it gave up";
+    EXPECT_TRUE(replica.rig.scheduler().Describe(key).refusal)
+        << "it serves a session that it does not own";
   }
 
-  // What it then still holds, because a job has failed, goes as in a crash.
+  // Takes the draining replica through the steps of a clean stop, and then restarts it. Any session
+  // that it failed to release is orphaned, as in a crash.
   void Drain() {
     if (draining_ == nullptr) return;
     Rig& rig = draining_->rig;
@@ -160,13 +163,13 @@ class Simulation {
     const std::set<std::string> held = fleet_.Crash(replica);
     for (Client& client : clients_) {
       if (!held.contains(client.key.id)) continue;
-      client.hurt = true;
+      client.owner_crashed = true;
       client.committed.clear();
     }
   }
 
-  // No request is unanswered, and no key is held without a session.
-  bool IsAtRest() {
+  // No request is unanswered, and no replica has a claim without a session.
+  bool IsIdle() {
     if (std::ranges::any_of(clients_,
                             [](const Client& c) { return c.send || !c.copies.empty(); })) {
       return false;
@@ -185,21 +188,23 @@ class Simulation {
     client.copies.push_back({&replica, replica.crashes, send(replica.rig)});
   }
 
-  void Tend(Client& client) {
+  void StepClient(Client& client) {
     std::erase_if(client.copies, [&](const Copy& copy) {
       const std::optional<Answer> answer = copy.poll();
       if (!answer) return copy.replica->crashes != copy.crashes;
       ++tally_[answer->refusal ? std::string(NameOf(answer->refusal->reason)) : "ok"];
-      if (!IsTransient(*answer) && (!client.verdict || !answer->refusal)) client.verdict = answer;
+      if (!IsTransient(*answer) && (!client.final_answer || !answer->refusal))
+        client.final_answer = answer;
       return true;
     });
-    if (client.send && !client.verdict) {
-      if (client.copies.empty() || (!calm_ && Below(12) == 0)) SendCopy(client, client.send);
+    if (client.send && !client.final_answer) {
+      if (client.copies.empty() || (!winding_down_ && Below(12) == 0))
+        SendCopy(client, client.send);
     } else if (client.copies.empty()) {
-      const std::optional<Answer> verdict = std::exchange(client.verdict, std::nullopt);
+      const std::optional<Answer> final_answer = std::exchange(client.final_answer, std::nullopt);
       if (std::exchange(client.send, nullptr))
-        return std::exchange(client.conclude, nullptr)(*verdict);
-      if (!calm_ && !client.is_child) Begin(client);
+        return std::exchange(client.on_final_answer, nullptr)(*final_answer);
+      if (!winding_down_ && !client.is_child) Begin(client);
     }
   }
 
@@ -220,11 +225,12 @@ class Simulation {
   }
 
   // A request that a correct client sends can fail only because of a crash.
-  void Expect(Client& client, Send send, const std::function<void(const Answer&)>& on_success) {
+  void SendUntilAnswered(Client& client, Send send,
+                         const std::function<void(const Answer&)>& on_success) {
     client.send = std::move(send);
-    client.conclude = [this, &client, on_success](const Answer& answer) {
+    client.on_final_answer = [this, &client, on_success](const Answer& answer) {
       if (!answer.refusal) return on_success(answer);
-      EXPECT_TRUE(client.hurt) << answer.refusal->message;
+      EXPECT_TRUE(client.owner_crashed) << answer.refusal->message;
       LookUp(client);
     };
   }
@@ -233,7 +239,7 @@ class Simulation {
     const auto send = [make](Rig& rig) -> Poll {
       return [result = rig.Ask(make())] { return result->answer; };
     };
-    Expect(client, send, on_success);
+    SendUntilAnswered(client, send, on_success);
   }
 
   void BeginAppend(Client& client) {
@@ -261,15 +267,15 @@ class Simulation {
           EXPECT_EQ(ReadWords(*outcome.payload), outputs);
         }
         if (outcome.replayed) ++tally_["replay"];
-        if (outcome.times && !client.hurt) {
+        if (outcome.times && !client.owner_crashed) {
           EXPECT_EQ(++*runs, 1) << "it has run twice";
         }
         return std::optional(outcome.answer);
       };
     };
-    Expect(client, send, [&client, send](const Answer& answer) {
+    SendUntilAnswered(client, send, [&client, send](const Answer& answer) {
       client.session = answer;
-      if (!client.hurt) client.committed.push_back(send);
+      if (!client.owner_crashed) client.committed.push_back(send);
       if (client.committed.size() > 6) client.committed.pop_front();
     });
   }
@@ -291,23 +297,23 @@ class Simulation {
       return Fork{key, at.epoch, at.position, id, child};
     };
     Ask(parent, make, nullptr);
-    parent.conclude = [this, &parent, &child](const Answer& answer) {
+    parent.on_final_answer = [this, &parent, &child](const Answer& answer) {
       child.is_child = false;
       if (!answer.refusal) {
         ++tally_["fork"];
         child.session = answer;
         return;
       }
-      EXPECT_TRUE(parent.hurt || child.hurt) << answer.refusal->message;
-      child.hurt = true;
+      EXPECT_TRUE(parent.owner_crashed || child.owner_crashed) << answer.refusal->message;
+      child.owner_crashed = true;
       LookUp(child);
       LookUp(parent);
     };
   }
 
-  // Finds out where the session stands, and goes on from there.
+  // Asks for the session's epoch and position, and goes on from there.
   void LookUp(Client& client) {
-    const bool was_hurt = std::exchange(client.hurt, false);
+    const bool had_crashed = std::exchange(client.owner_crashed, false);
     client.send = [key = client.key](Rig& rig) -> Poll {
       const auto result = std::make_shared<std::optional<Answer>>();
       const auto visit = [=, &rig](const std::optional<Refusal>& refusal, absl::Time) {
@@ -316,36 +322,37 @@ class Simulation {
       rig.scheduler().WhenOwned(key, visit, rig.now);
       return [result] { return *result; };
     };
-    client.conclude = [this, &client, was_hurt](const Answer& answer) {
+    client.on_final_answer = [this, &client, had_crashed](const Answer& answer) {
       const auto place = [](const Answer& of) {
         return std::tuple(of.epoch, of.position, of.rewindable_tokens);
       };
-      if (!was_hurt && !client.hurt) {
+      if (!had_crashed && !client.owner_crashed) {
         EXPECT_EQ(place(answer), place(client.session));
         EXPECT_NE(ReasonOf(answer), Reason::kSessionLost);
       }
       if (client.saved) {
+        // A rewind since the save may have taken back a draft.
         EXPECT_GE(answer.position + kMaxDecodeTokens, *client.saved) << "a save is lost";
         EXPECT_FALSE(answer.refusal);
       }
       // A crash can take a tombstone with it, so this may be a late duplicate's session.
-      const bool is_strange = client.session.epoch == Epoch{} && !answer.refusal;
+      const bool is_unexpected = client.session.epoch == Epoch{} && !answer.refusal;
       client.session = answer;
-      if (ReasonOf(answer) != Reason::kSessionLost && !is_strange) return;
-      client.hurt = true;
+      if (ReasonOf(answer) != Reason::kSessionLost && !is_unexpected) return;
+      client.owner_crashed = true;
       BeginClose(client);
     };
   }
 
   std::mt19937_64 random_;
   Tally& tally_;
-  const bool crashes_;
-  bool calm_ = false;  // Nothing new begins, and nothing fails.
+  const bool has_crashes_;
+  bool winding_down_ = false;  // Nothing new begins, and nothing fails.
   FakeFleet fleet_;
   std::deque<Client> clients_;
   uint64_t requests_ = 0;
   Replica* draining_ = nullptr;
-  std::deque<void (Scheduler::*)(absl::Time)> drain_;  // Its steps that are left.
+  std::deque<void (Scheduler::*)(absl::Time)> drain_;  // The steps that are left.
 };
 
 TEST(FleetSimulation, NoSessionIsDoubledOrSilentlyLost) {
