@@ -21,8 +21,9 @@ namespace {
 
 using State = std::vector<std::byte>;
 
-// A draft gives a state a second tensor. No real head is so narrow, but it keeps a page short.
-constexpr int kDraftTokens = 2;
+constexpr int kDraftTokens = 2;  // A draft gives a state a second tensor.
+
+// No real head is so narrow, but it keeps a page short.
 const StoredModel kModels[] = {
     {"m", "f00d", Operator{{.family = Family::kDiagonal, .width = 6}}},
     {"m", "beef", test::PagedProgram(DType::kBf16, {{.key_heads = 1, .head_dim = 1}})}};
@@ -79,9 +80,10 @@ void CheckDecoder(const StoredModel& model, std::span<const std::byte> file) {
 void CheckSessionHeader(const StoredModel& model, std::span<const std::byte> file) {
   const absl::StatusOr<safetensors::Header> header = ParseSnapshotHeader(file);
   if (!header.ok()) return;
-  const SnapshotEncoder resealed(model.Layout(kDraftTokens), {7}, StateOf(model), header->metadata);
+  const SnapshotEncoder checksummed(model.Layout(kDraftTokens), {7}, StateOf(model),
+                                    header->metadata);
   const absl::StatusOr<SessionHeader> session = DecodeSessionHeader(
-      model, 0, ParseSnapshotHeader(std::as_bytes(std::span(resealed.header()))).value());
+      model, 0, ParseSnapshotHeader(std::as_bytes(std::span(checksummed.header()))).value());
   Require(!session.ok() || session->file.draft_tokens == kDraftTokens);
 }
 
@@ -93,7 +95,7 @@ void CheckRecord(std::string_view bytes) {
   Require(EncodeRecord(DecodeRecord(written).value()) == written);
 }
 
-// Of a state at position 7.
+// The snapshot of a state at position 7, which has one page.
 std::string WholeFile(const StoredModel& model, SnapshotEncoder encoder) {
   std::string page(model.Layout(0).pages.bytes(), 'p');
   encoder.AddPage(reinterpret_cast<std::byte*>(page.data()));

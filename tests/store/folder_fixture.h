@@ -30,7 +30,8 @@ inline SessionFile MakeSession(std::string id, uint64_t position = 1, int draft_
 }
 
 // Runs `action` with one of the process's limits lowered.
-inline absl::Status Under(int resource, rlim_t limit, const std::function<absl::Status()>& action) {
+inline absl::Status WithResourceLimit(int resource, rlim_t limit,
+                                      const std::function<absl::Status()>& action) {
   rlimit before{};
   EXPECT_EQ(getrlimit(resource, &before), 0);
   const rlimit lowered{limit, before.rlim_max};
@@ -42,7 +43,7 @@ inline absl::Status Under(int resource, rlim_t limit, const std::function<absl::
 
 class FolderFixture : public testing::Test {
  protected:
-  // Without a clean stop, as after a crash.
+  // Closes any open folder first. Unless the test has called MarkCleanStop, that is like a crash.
   absl::Status TryOpen(std::vector<StoredModel> models, const std::filesystem::path& pages = {}) {
     folder_.reset();
     auto opened = StateFolder::Open(path_, std::move(models), inventory_, pages);

@@ -66,7 +66,7 @@ class Folder : public FolderFixture {
     return found;
   }
 
-  // Opens the folder as a user whom its permissions bind, as they do not bind root.
+  // Root ignores permissions, so as root this opens the folder as the user "nobody".
   absl::Status TryOpenUnprivileged() {
     constexpr uid_t kNobody = 65534;
     const bool is_root = geteuid() == 0;
@@ -83,12 +83,13 @@ class Folder : public FolderFixture {
   }
 };
 
-TEST_F(Folder, AnyNameIsSavedApartAndInside) {
+TEST_F(Folder, AnyIdGetsItsOwnFileInsideTheFolder) {
   std::vector<SessionFile> sessions = {MakeSession("draft", 5, 3)};
   for (const std::string& id : {std::string("../../x"), std::string("a\0b", 3), std::string("a"),
                                 std::string("\xff\\n\"é"), std::string(5000, '/')}) {
     sessions.push_back(MakeSession(id, sessions.size()));
   }
+  // Joined, this owner and id spell the same as "owner" and "a".
   sessions.emplace_back(MakeSession("ra")).key.owner = "owne";
   const int64_t before = CountFiles();
   for (const SessionFile& session : sessions) Save(session);
@@ -109,7 +110,7 @@ TEST_F(Folder, AnyNameIsSavedApartAndInside) {
   EXPECT_EQ(CountFiles(), before);
 }
 
-TEST_F(Folder, OnlyItsHolderSweepsIt) {
+TEST_F(Folder, OnlyTheHolderOfTheLockRemovesUnfinishedFiles) {
   const std::string unfinished = Save(MakeSession("a")).string() + ".tmp";
   WriteFile(unfinished, "half");
   WriteFile(path_ / "notes.tmp", "someone else's");
@@ -159,7 +160,7 @@ TEST_F(Folder, LeavesOtherModelsFilesAlone) {
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-TEST_F(Folder, SessionsFollowTheirWeightsThroughRenames) {
+TEST_F(Folder, ARenamedModelKeepsItsSessions) {
   const SessionFile session = MakeSession("a");
   Save(session);
   ASSERT_EQ(folder_->MarkCleanStop(), absl::OkStatus());
@@ -184,8 +185,8 @@ TEST_F(Folder, SessionsFollowTheirWeightsThroughRenames) {
   EXPECT_THAT(inventory_.foreign, SizeIs(2));
 }
 
-// As when each of the Hub's commits gave the same weights another name.
-TEST_F(Folder, OfTheNamesInAFolderOfFormatOneTheLatestIsRenamed) {
+// A folder of format 1 has no list of models, and may hold the same weights under several names.
+TEST_F(Folder, WithNoListOfModelsARenamedOneTakesTheNameLastSavedUnder) {
   Reopen({MakeModel("m"), MakeModel("earlier")});
   SessionFile earlier = MakeSession("earlier");
   earlier.key.model = 1;
@@ -262,7 +263,7 @@ TEST_F(Folder, AnIntactFileThatCannotBeUsedStopsTheStartAndChangesNothing) {
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-TEST_F(Folder, ADraftIsSetAsideWhileItsModelHasNoDrafts) {
+TEST_F(Folder, AFileWithADraftIsUnusableOnlyWhileItsModelHasNoDrafts) {
   const SessionFile session = MakeSession("a", 5, 2);
   Save(session);
   Reopen({MakeModel("m", "f00d", /*drafts=*/false)});
@@ -272,7 +273,7 @@ TEST_F(Folder, ADraftIsSetAsideWhileItsModelHasNoDrafts) {
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-TEST_F(Folder, AReadOnlyFolderDoesNotOpenEvenIfItsLockDoes) {
+TEST_F(Folder, AReadOnlyFolderDoesNotOpenEvenIfItsLockFileIsWritable) {
   fs::permissions(path_, fs::perms::owner_write, fs::perm_options::remove);
   EXPECT_THAT(TryOpenUnprivileged().message(), HasSubstr("cannot write in"));
   fs::permissions(path_, fs::perms::owner_all);
@@ -286,14 +287,15 @@ TEST_F(Folder, AWriteThatRunsOutOfRoomLeavesTheLastSave) {
   const int64_t files = CountFiles();
   std::signal(SIGXFSZ, SIG_IGN);
   for (const rlim_t room : {0, 100, 100'000}) {
-    const absl::Status status = Under(RLIMIT_FSIZE, room, [&] { return Write(second); });
+    const absl::Status status =
+        WithResourceLimit(RLIMIT_FSIZE, room, [&] { return Write(second); });
     EXPECT_THAT(status.message(), HasSubstr("File too large"));
     EXPECT_EQ(ReadBack(first), absl::OkStatus());
     EXPECT_EQ(CountFiles(), files);
   }
 }
 
-TEST_F(Folder, AReadThatMayYetSucceedIsNotALoss) {
+TEST_F(Folder, ATransientReadErrorIsNotDataLoss) {
   const SessionFile session = MakeSession("a");
   const fs::path file = Save(session);
   fs::rename(file, path_ / "aside");

@@ -22,8 +22,8 @@ StoredModel Hybrid(DType dtype = DType::kBf16) {
       PagedProgram(dtype, {{.key_heads = 2, .head_dim = 32}, {.key_heads = 1, .head_dim = 48}})};
 }
 
-// A state whose values are exact in every dtype. Tokens from `fork` on differ from those of a state
-// without one.
+// A state whose values are exact in every dtype. Rows past the last token hold `stale`. Tokens from
+// `fork` on get other values, as if the session had been rolled back to there and gone another way.
 struct PagedState {
   PagedState(const StoredModel& model, const SessionFile& session, float stale = 0,
              int64_t fork = std::numeric_limits<int64_t>::max())
@@ -175,7 +175,7 @@ TEST(PagedSnapshot, AFileWithoutMetadataMustHaveEmptyWindows) {
   }
 }
 
-TEST(PagedSnapshot, RefusesByName) {
+TEST(PagedSnapshot, NamesWhatIsWrong) {
   const std::string good = SnapshotAt(100);
   const auto flipped = [&](size_t from_end) {
     std::string file = good;
@@ -297,7 +297,7 @@ TEST_F(PagedFolder, ASaveThatNeverCommitsLeavesTheLastOne) {
   EXPECT_EQ(ReadBack(saved), absl::OkStatus());
 
   std::signal(SIGXFSZ, SIG_IGN);
-  EXPECT_THAT(Under(RLIMIT_FSIZE, 80'000, [&] { return Save(longer, 1); }).message(),
+  EXPECT_THAT(WithResourceLimit(RLIMIT_FSIZE, 80'000, [&] { return Save(longer, 1); }).message(),
               HasSubstr("File too large"));
   EXPECT_EQ(ReadBack(saved), absl::OkStatus());
   ASSERT_EQ(Save(MakeSession("a", 300), 1), absl::OkStatus());
@@ -323,12 +323,12 @@ TEST_F(PagedFolder, AChangeOfDtypeLosesNothingEvenIfItsSaveIsCutShort) {
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-TEST_F(PagedFolder, NoPageOfAnotherPlaceOrLifePassesForTheSessions) {
-  SessionFile earlier_life = MakeSession("a", 300);
-  earlier_life.record.first_epoch = earlier_life.record.epoch = Epoch{7};
-  ASSERT_EQ(Save(earlier_life), absl::OkStatus());
-  const std::filesystem::path path = PageFileOf(earlier_life);
-  const std::string of_earlier_life = ReadFile(path);
+TEST_F(PagedFolder, AReadNoticesPagesThatAreDamagedMisplacedOrStale) {
+  SessionFile earlier_session = MakeSession("a", 300);
+  earlier_session.record.first_epoch = earlier_session.record.epoch = Epoch{7};
+  ASSERT_EQ(Save(earlier_session), absl::OkStatus());
+  const std::filesystem::path path = PageFileOf(earlier_session);
+  const std::string of_earlier_session = ReadFile(path);
   const SessionFile session = MakeSession("a", 300);
   ASSERT_EQ(Save(session, {model_, session, 0, /*fork=*/70}, 0), absl::OkStatus());
   const std::string rolled_back = ReadFile(path);
@@ -342,14 +342,14 @@ TEST_F(PagedFolder, NoPageOfAnotherPlaceOrLifePassesForTheSessions) {
   std::string flipped = good;
   flipped[stride + 9] ^= 1;
   for (const std::string& bytes :
-       {of_earlier_life, rolled_back, flipped, good.substr(0, 3 * stride), with_page(1, good, 2),
+       {of_earlier_session, rolled_back, flipped, good.substr(0, 3 * stride), with_page(1, good, 2),
         with_page(1, rolled_back, 1)}) {
     WriteFile(path, bytes);
     EXPECT_TRUE(absl::IsDataLoss(ReadBack(session))) << ReadBack(session);
   }
 }
 
-TEST_F(PagedFolder, ASaveSaysWhenEarlierPagesHaveGone) {
+TEST_F(PagedFolder, ASaveFailsWithNotFoundIfEarlierPagesAreMissing) {
   const SessionFile session = MakeSession("a", 130);
   ASSERT_EQ(Save(session), absl::OkStatus());
   std::filesystem::remove(PageFileOf(session));
@@ -361,7 +361,7 @@ TEST_F(PagedFolder, ASaveSaysWhenEarlierPagesHaveGone) {
   EXPECT_EQ(ReadBack(session), absl::OkStatus());
 }
 
-TEST_F(PagedFolder, PagesGoWithTheirSessionAndNoOthersDo) {
+TEST_F(PagedFolder, PageFilesAreRemovedExactlyWhenTheyHaveNoSession) {
   const int64_t when_empty = CountFiles();
   const SessionFile kept = MakeSession("kept", 130);
   const SessionFile half_removed = MakeSession("half removed", 130);

@@ -37,7 +37,7 @@ TEST(RecordTest, ReadsWhatItWroteAndTellsANewerVersionFromDamage) {
   EXPECT_TRUE(absl::IsUnimplemented(DecodeRecord(bytes).status()));
 }
 
-// Spelled out by the table in docs/formats.md.
+// The bytes follow the table in docs/formats.md.
 TEST(RecordTest, ReadsEveryFieldOfVersionOne) {
   std::string bytes;
   const auto put = [&](auto... fields) {

@@ -76,11 +76,11 @@ TEST(Snapshot, ReadsVersionOneAsDocumented) {
   EXPECT_EQ(Decode(file).value(), Decoded(77, kState));
 }
 
-TEST(Snapshot, ABareFileIsAtPositionZero) {
+TEST(Snapshot, AFileWithoutRondosMetadataIsAtPositionZero) {
   EXPECT_EQ(Decode(Bare(kTensors), 7).value(), Decoded(0, kState));
 }
 
-TEST(Snapshot, RefusesByName) {
+TEST(Snapshot, NamesWhatIsWrong) {
   const auto edited = [](std::string_view from, std::string_view to) {
     return absl::StrReplaceAll(Encode(), {{from, to}});
   };

@@ -30,7 +30,7 @@ class Tombstones : public testing::Test {
   std::vector<Tombstone> found_;
 };
 
-TEST_F(Tombstones, ComeBackWholeWhateverTheModelsOrder) {
+TEST_F(Tombstones, AreReadBackEvenIfTheModelsAreReordered) {
   const SessionKey key{.model = 1, .id = std::string("a\0\xff", 3), .owner = "owner"};
   TombstoneLog(folder_.path(), {{"other", "beef"}, {"m", "f00d"}}, kLimit, found_)
       .Append({{key, "open", Reason::kSessionExpired, Epoch{9}}});
