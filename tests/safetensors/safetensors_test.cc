@@ -135,6 +135,7 @@ TEST_F(Safetensors, DamagedFilesNeverYieldBytesFromOutside) {
   for (size_t size = 0; size < good.size(); ++size)
     EXPECT_FALSE(Parse(Bytes(good).first(size)).ok());
 
+  int accepted = 0;
   for (int seed = 0; seed < 5000; ++seed) {
     std::mt19937 random(seed);
     std::string damaged = good;
@@ -142,11 +143,13 @@ TEST_F(Safetensors, DamagedFilesNeverYieldBytesFromOutside) {
     const std::span<const std::byte> file = Bytes(damaged);
     const absl::StatusOr<Contents> contents = Parse(file);
     if (!contents.ok()) continue;
+    ++accepted;
     for (const auto& [name, tensor] : contents->tensors) {
       EXPECT_TRUE(tensor.data.data() >= file.data() &&
                   tensor.data.data() + tensor.data.size() <= file.data() + file.size());
     }
   }
+  EXPECT_GT(accepted, 0);
 }
 
 TEST_F(Safetensors, OnlyASuccessfulCommitReplacesAFile) {

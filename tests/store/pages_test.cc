@@ -334,6 +334,7 @@ TEST_F(PagedFolder, AReadNoticesPagesThatAreDamagedMisplacedOrStale) {
   const std::string rolled_back = ReadFile(path);
   ASSERT_EQ(Save(session), absl::OkStatus());
   const std::string good = ReadFile(path);
+  ASSERT_EQ(ReadBack(session), absl::OkStatus());
 
   const size_t stride = good.size() / 4;
   const auto with_page = [&](size_t index, std::string_view file, size_t from) {
