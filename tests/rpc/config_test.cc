@@ -1,10 +1,7 @@
 #include "server/config/config.h"
 
-#include <unistd.h>
-
 #include <cmath>
 #include <filesystem>
-#include <fstream>
 #include <limits>
 #include <map>
 #include <string>
@@ -17,6 +14,7 @@
 #include "safetensors/safetensors.h"
 #include "server/config/capacity.h"
 #include "server/model/examples.h"
+#include "tests/e2e/harness/temporary_folder.h"
 #include "tests/model/random_checkpoint.h"
 #include "tests/support/test_main.h"
 
@@ -43,11 +41,7 @@ Operator OperatorOf(const absl::StatusOr<Config>& config) {
 
 class ConfigTest : public testing::Test {
  protected:
-  ConfigTest() {
-    std::filesystem::create_directory(folder_);
-    WriteParameters({{"A_log", {0, 1}}, {"dt_bias", {2, 3}}, {"D", {4, 5}}});
-  }
-  ~ConfigTest() override { std::filesystem::remove_all(folder_); }
+  ConfigTest() { WriteParameters({{"A_log", {0, 1}}, {"dt_bias", {2, 3}}, {"D", {4, 5}}}); }
 
   void WriteParameters(const std::map<std::string, std::vector<float>>& parameters) {
     safetensors::Tensors tensors;
@@ -58,7 +52,7 @@ class ConfigTest : public testing::Test {
   }
 
   absl::StatusOr<Config> LoadText(std::string_view json) {
-    std::ofstream(folder_ / "config.json") << json;
+    WriteFile(folder_ / "config.json", json);
     return LoadFile(folder_ / "config.json", platform_);
   }
 
@@ -67,7 +61,7 @@ class ConfigTest : public testing::Test {
                                  R"(}}], "limits": {)", limits, "}}"));
   }
 
-  // Of the checkpoint in the folder `c`.
+  // Writes a random checkpoint to the folder `c`, and loads it as a model of this kind.
   absl::StatusOr<Config> LoadNetwork(std::string_view kind, std::string_view keys,
                                      std::string_view limits = "") {
     EXPECT_TRUE(RandomCheckpoint(CheckpointSpec{}).Write(folder_ / "c").ok());
@@ -84,7 +78,7 @@ class ConfigTest : public testing::Test {
   static std::string ErrorOf(const auto& result) { return std::string(result.status().message()); }
 
   Platform platform_;
-  const std::filesystem::path folder_ = absl::StrCat(testing::TempDir(), "rondo-config-", getpid());
+  const TemporaryFolder folder_;
 };
 
 TEST_F(ConfigTest, ReadsTheConfigOfEveryVector) {
@@ -114,7 +108,7 @@ TEST_F(ConfigTest, ReadsOptionsAndParameters) {
   EXPECT_THAT(ssd.parameters.d, ElementsAre(4, 5));
 }
 
-TEST_F(ConfigTest, EverySpellingOfNoStepLimitMeansNone) {
+TEST_F(ConfigTest, EverySpellingOfNoDtLimitMeansNone) {
   for (const char* limit : {"", R"(, "dt_limit": null)", R"(, "dt_limit": [0, "Infinity"])",
                             R"(, "dt_limit": [0, 1e308])"}) {
     EXPECT_TRUE(std::isinf(OperatorOf(Load(kSsd + limit)).spec.dt_max)) << limit;
@@ -156,7 +150,7 @@ TEST_F(ConfigTest, AnIdleTimeoutOfZeroMeansNever) {
 
 TEST_F(ConfigTest, NamesWhatIsWrongWithTheFile) {
   EXPECT_THAT(ErrorOf(LoadFile(folder_ / "absent.json")), HasSubstr("absent.json: cannot be read"));
-  EXPECT_THAT(ErrorOf(LoadFile(folder_)), HasSubstr("cannot be read"));
+  EXPECT_THAT(ErrorOf(LoadFile(folder_.path())), HasSubstr("cannot be read"));
   EXPECT_THAT(ErrorOf(LoadText("{")), HasSubstr("is not JSON"));
   EXPECT_THAT(ErrorOf(LoadText("{}")), HasSubstr("at least one model"));
   EXPECT_THAT(ErrorOf(LoadText(R"({"models": [{"name": "m"}]})")),
@@ -247,7 +241,7 @@ TEST_F(ConfigTest, NamesALimitThatLeavesAModelUnableToWork) {
   }
 }
 
-TEST_F(ConfigTest, SessionsAndSparesShareThePool) {
+TEST_F(ConfigTest, SessionsAndSpareSlotsShareThePool) {
   const int64_t slot_bytes = SlotBytes(OperatorOf(Load(kGla)).spec);
   const std::string pool = absl::StrCat(R"("state_pool_bytes": )", 10 * slot_bytes);
   EXPECT_THAT(Plan(pool).value().sessions, ElementsAre(9));

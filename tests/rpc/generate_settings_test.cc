@@ -33,7 +33,7 @@ class GenerateDigest : public testing::Test {
   const Append prompt_{.position = Position{9}, .tokens = 2};
 };
 
-TEST_F(GenerateDigest, CoversThePromptAndTheControlsButNotARandomSeed) {
+TEST_F(GenerateDigest, CoversThePromptAndTheSettingsButNotSkipTokensOrARandomSeed) {
   const uint64_t digest = DigestOf(prompt_, Read("prompt: [1, 2]"));
   EXPECT_TRUE(HasDigest(prompt_, Read("prompt: [1, 2] skip_tokens: 7"), digest));
   for (const char* other : {"prompt: [1, 3]", "prompt: [1, 2] ignore_eos: true",
@@ -42,8 +42,8 @@ TEST_F(GenerateDigest, CoversThePromptAndTheControlsButNotARandomSeed) {
   }
 }
 
-// The numbers are XXH3 of the bytes that version 0.1 hashed.
-TEST_F(GenerateDigest, ThoseOfFormatOneStillMatch) {
+// Saved records of format 1 hold digests like these, so the numbers must never change.
+TEST_F(GenerateDigest, StillMatchesADigestSavedInFormatOne) {
   constexpr uint64_t kPlain = 0x4d71359cac121628;
   constexpr uint64_t kSampled = 0x2aa070150c07152d;
   const GenerateSettings sampled = Read(

@@ -17,7 +17,7 @@ using ::testing::HasSubstr;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The parameter is the number of helpers.
+// The parameter is the number of helper threads.
 class Packing : public ::testing::TestWithParam<unsigned> {
  protected:
   struct Packed {
@@ -25,7 +25,7 @@ class Packing : public ::testing::TestWithParam<unsigned> {
     Append append;
   };
 
-  // Its tensors are in chunks that end within tokens, and within elements.
+  // Splits each tensor's bytes into chunks that end in the middle of tokens and of elements.
   v1::SessionAppend RequestOf(const Tokens& tokens) const {
     constexpr size_t kChunk = 5001;
     v1::SessionAppend request;

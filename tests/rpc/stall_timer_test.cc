@@ -16,7 +16,7 @@ class StallTimerTest : public testing::Test {
   StallTimer timer_{absl::Milliseconds(1), [stalled = stalled_] { stalled->Notify(); }};
 };
 
-TEST_F(StallTimerTest, ALimitThatPassesDuringTheStartStillEndsTheWait) {
+TEST_F(StallTimerTest, ALimitThatPassesWhileAWriteStartsIsReportedAfterwards) {
   timer_.Time([&] {
     absl::SleepFor(absl::Milliseconds(50));
     EXPECT_FALSE(stalled_->HasBeenNotified());
@@ -25,7 +25,7 @@ TEST_F(StallTimerTest, ALimitThatPassesDuringTheStartStillEndsTheWait) {
   EXPECT_FALSE(timer_.Stop());
 }
 
-TEST_F(StallTimerTest, AWaitThatEndsDuringItsStartHasNotStalled) {
+TEST_F(StallTimerTest, AWriteThatEndsWhileItStartsHasNotStalled) {
   timer_.Time([&] {
     absl::SleepFor(absl::Milliseconds(50));
     EXPECT_TRUE(timer_.Stop());

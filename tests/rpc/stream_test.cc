@@ -1,5 +1,5 @@
 // A stream whose messages are staged on different threads, and so out of order. Only a server with
-// a GPU has a thread that watches for them, so the end-to-end tests miss this without one.
+// a GPU has a spinning thread to hand them to, so the end-to-end tests miss this without one.
 #include <pthread.h>
 
 #include <algorithm>
@@ -25,8 +25,8 @@ namespace {
 
 using testing::ElementsAre;
 
-// What becomes of one message. The test says when its staging ends, and when it is answered.
-struct Fate {
+// Controls and records one message. The test says when its staging ends, and when it is answered.
+struct Script {
   std::optional<Refusal> refusal;
   absl::Notification staging;
   absl::Notification may_be_staged;
@@ -36,11 +36,11 @@ struct Fate {
   absl::AnyInvocable<void() &&> on_ready;
 };
 
-// It answers with the request.
-class FatedExchange final : public Exchange {
+// Echoes the request, at the pace of its script.
+class ScriptedExchange final : public Exchange {
  public:
-  FatedExchange(Fate& fate, Backlog& backlog, std::vector<std::string>& submissions)
-      : fate_(fate), message_(backlog.messages), submissions_(submissions) {
+  ScriptedExchange(Script& script, Backlog& backlog, std::vector<std::string>& submissions)
+      : script_(script), message_(backlog.messages), submissions_(submissions) {
     message_.Set(1);
   }
 
@@ -48,23 +48,23 @@ class FatedExchange final : public Exchange {
     response_.Swap(&bytes);
     std::array<char, 16> name{};
     pthread_getname_np(pthread_self(), name.data(), name.size());
-    fate_.staging_thread = name.data();
-    fate_.staging.Notify();
-    fate_.may_be_staged.WaitForNotification();
-    return fate_.refusal;
+    script_.staging_thread = name.data();
+    script_.staging.Notify();
+    script_.may_be_staged.WaitForNotification();
+    return script_.refusal;
   }
 
   void Submit(absl::AnyInvocable<void() &&> on_ready) override {
     submissions_.push_back(TextOf(response_));
-    fate_.on_ready = std::move(on_ready);
-    fate_.submitted.Notify();
+    script_.on_ready = std::move(on_ready);
+    script_.submitted.Notify();
   }
 
-  void Cancel() override { fate_.cancelled.Notify(); }
+  void Cancel() override { script_.cancelled.Notify(); }
   grpc::ByteBuffer& response() override { return response_; }
   int64_t payload_bytes() const override { return 0; }
 
-  // Without its padding.
+  // The text up to the first space, which is where padding starts.
   static std::string TextOf(const grpc::ByteBuffer& bytes) {
     grpc::Slice slice;
     EXPECT_TRUE(bytes.DumpToSingleSlice(&slice).ok());
@@ -72,14 +72,14 @@ class FatedExchange final : public Exchange {
   }
 
  private:
-  Fate& fate_;
+  Script& script_;
   Backlog::Part message_;
   std::vector<std::string>& submissions_;
   grpc::ByteBuffer response_;
 };
 
-// Each test starts with three messages: the first submitted, the second held in its staging, and
-// the third let through its own.
+// Each test starts with three messages: the first is submitted, the second is blocked in
+// Prepare, and the third is free to finish Prepare ahead of it.
 class StreamTest : public testing::Test, private grpc::CallbackGenericService {
  protected:
   void SetUp() override {
@@ -104,11 +104,11 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
     third_.may_be_staged.Notify();
   }
 
-  void Send(const Fate& fate, const std::string& text) {
+  void Send(const Script& script, const std::string& text) {
     const grpc::Slice slice(text);
     call_->Write(grpc::ByteBuffer(&slice, 1), this);
     ASSERT_TRUE(Completes());
-    fate.staging.WaitForNotification();
+    script.staging.WaitForNotification();
   }
 
   // Lets the second message go on, well after the third.
@@ -117,9 +117,9 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
     second_.may_be_staged.Notify();
   }
 
-  static void Respond(Fate& fate) {
-    fate.submitted.WaitForNotification();
-    std::move(fate.on_ready)();
+  static void Respond(Script& script) {
+    script.submitted.WaitForNotification();
+    std::move(script.on_ready)();
   }
 
   // Reads every response, and waits until the server has let go of the stream.
@@ -127,7 +127,7 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
     call_->WritesDone(this);
     Completes();
     for (grpc::ByteBuffer response; call_->Read(&response, this), Completes();) {
-      responses_.push_back(FatedExchange::TextOf(response));
+      responses_.push_back(ScriptedExchange::TextOf(response));
     }
     grpc::Status status;
     call_->Finish(&status, this);
@@ -137,9 +137,9 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
     return status;
   }
 
-  Fate first_;
-  Fate second_;
-  Fate third_;
+  Script first_;
+  Script second_;
+  Script third_;
   std::vector<std::string> submissions_;  // Written under the stream's mutex.
   std::vector<std::string> responses_;
   grpc::ClientContext context_;
@@ -149,9 +149,9 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
       grpc::GenericCallbackServerContext* context) override {
     return streams_.Start(
         {.environment = environment_, .context = *context},
-        [this, fates = std::array{&first_, &second_, &third_}, next = 0](const Call&) mutable {
-          return std::make_shared<FatedExchange>(*fates.at(next++), environment_.backlog,
-                                                 submissions_);
+        [this, scripts = std::array{&first_, &second_, &third_}, next = 0](const Call&) mutable {
+          return std::make_shared<ScriptedExchange>(*scripts.at(next++), environment_.backlog,
+                                                    submissions_);
         });
   }
 
@@ -171,7 +171,7 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
   Environment environment_{.config = config_,
                            .engine = engine_,
                            .metrics = metrics_,
-                           .replies = TaskPool("watcher", 1, std::chrono::hours(1)),
+                           .replies = TaskPool("spinner", 1, std::chrono::hours(1)),
                            .packers = TaskPool("unused", 0),
                            .snapshots = TaskPool("unused", 0)};
   std::unique_ptr<grpc::Server> server_;
@@ -181,17 +181,17 @@ class StreamTest : public testing::Test, private grpc::CallbackGenericService {
 
 TEST_F(StreamTest, KeepsTheOrderOfMessagesThatThreeThreadsStage) {
   StageTheSecond();
-  for (Fate* fate : {&third_, &second_, &first_}) Respond(*fate);
+  for (Script* script : {&third_, &second_, &first_}) Respond(*script);
   EXPECT_TRUE(Finish().ok());
   EXPECT_THAT(submissions_, ElementsAre("first", "second", "third"));
   EXPECT_EQ(responses_, submissions_);
 
   EXPECT_EQ(first_.staging_thread, "rondo-engine");
-  EXPECT_EQ(second_.staging_thread, "watcher");
-  EXPECT_THAT(third_.staging_thread, testing::Not(testing::AnyOf("rondo-engine", "watcher")));
+  EXPECT_EQ(second_.staging_thread, "spinner");
+  EXPECT_THAT(third_.staging_thread, testing::Not(testing::AnyOf("rondo-engine", "spinner")));
 }
 
-TEST_F(StreamTest, ARefusalStopsAMessageThatWasStagedBeforeIt) {
+TEST_F(StreamTest, ARefusalStopsALaterMessageThatWasStagedSooner) {
   second_.refusal = Refuse(Reason::kBadRequest, "the second is bad");
   StageTheSecond();
   Respond(first_);

@@ -14,7 +14,7 @@ namespace {
 
 using std::chrono_literals::operator""ms;
 
-TEST(TaskPool, RunsEveryTaskWhetherItsThreadsWatchOrSleep) {
+TEST(TaskPool, RunsEveryTaskWhetherItsThreadsSpinOrSleep) {
   for (const auto spin_time : {0ms, 1ms}) {
     std::atomic<int> done = 0;
     {
@@ -32,7 +32,7 @@ TEST(TaskPool, RunsEveryTaskWhetherItsThreadsWatchOrSleep) {
   }
 }
 
-TEST(TaskPool, ATaskThatBlocksTheWatcherHoldsUpNoOther) {
+TEST(TaskPool, ATaskThatBlocksTheSpinningThreadHoldsUpNoOther) {
   std::promise<void> first_started;
   std::promise<void> second_ran;
   std::future_status waited = std::future_status::timeout;

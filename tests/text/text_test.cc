@@ -51,8 +51,8 @@ TEST(TokenTable, NamesWhatIsWrong) {
   EXPECT_THAT(error(R"({"decoder": {"type": "ByteLevel"}, "model": 1})"), HasSubstr("vocabulary"));
 }
 
-TEST(Utf8, TakesWhatAValidatorTakes) {
-  // Those at either end of each range of bytes that matters.
+TEST(Utf8, AcceptsExactlyWhatAValidatorAccepts) {
+  // The bytes at either end of each range that UTF-8 tells apart.
   const std::string edges =
       "\x7f\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xdf\xe0\xe1\xec\xed\xee\xef"
       "\xf0\xf1\xf3\xf4\xf5";
