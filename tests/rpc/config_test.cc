@@ -339,12 +339,15 @@ TEST_F(ConfigTest, TheDefaultsMakeRoomForALargeState) {
 }
 
 TEST(ExampleModelsTest, HaveEveryParameterAtItsSize) {
+  int count = 0;
   for (const Model& model : ExampleModels()) {
     const auto& op = std::get<Operator>(model.program);
     for (const ParameterTensor& tensor : ParameterTensors(op.spec)) {
       EXPECT_EQ(std::ssize(op.parameters.*tensor.values), NumElements(tensor.shape));
+      ++count;
     }
   }
+  EXPECT_GT(count, 0);
 }
 
 }  // namespace

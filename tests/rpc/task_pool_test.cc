@@ -14,6 +14,13 @@ namespace {
 
 using std::chrono_literals::operator""ms;
 
+// Whether the condition comes to hold within 30 s.
+bool Eventually(const auto& condition) {
+  const auto limit = std::chrono::steady_clock::now() + 30'000ms;
+  while (!condition() && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
+  return condition();
+}
+
 TEST(TaskPool, RunsEveryTaskWhetherItsThreadsSpinOrSleep) {
   for (const auto spin_time : {0ms, 1ms}) {
     std::atomic<int> done = 0;
@@ -27,25 +34,37 @@ TEST(TaskPool, RunsEveryTaskWhetherItsThreadsSpinOrSleep) {
       };
       const std::jthread other(post);
       post();
+      // The destructor wakes every thread, so it would hide a lost wake-up.
+      EXPECT_TRUE(Eventually([&] { return done == 1000; }));
     }
     EXPECT_EQ(done, 1000);
   }
 }
 
+TEST(TaskPool, RunsTheRemainingTasksInOrderBeforeItIsDestroyed) {
+  std::vector<int> order;
+  {
+    TaskPool pool("test", 1);
+    pool.Post([] { std::this_thread::sleep_for(20ms); });  // So that the others are left over.
+    for (int i = 0; i < 3; ++i) pool.Post([&order, i] { order.push_back(i); });
+  }
+  EXPECT_THAT(order, ::testing::ElementsAre(0, 1, 2));
+}
+
 TEST(TaskPool, ATaskThatBlocksTheSpinningThreadHoldsUpNoOther) {
   std::promise<void> first_started;
-  std::promise<void> second_ran;
-  std::future_status waited = std::future_status::timeout;
-  {
-    TaskPool pool("test", 2, 50ms);
-    pool.Post([&] {
-      first_started.set_value();
-      waited = second_ran.get_future().wait_for(30'000ms);
-    });
-    first_started.get_future().wait();
-    pool.Post([&] { second_ran.set_value(); });
-  }
-  EXPECT_EQ(waited, std::future_status::ready);
+  std::promise<void> first_may_end;
+  std::atomic<bool> second_ran = false;
+  TaskPool pool("test", 2, std::chrono::hours(1));
+  ASSERT_TRUE(Eventually([&] { return pool.spinning(); }));
+  pool.Post([&] {
+    first_started.set_value();
+    first_may_end.get_future().wait();
+  });
+  first_started.get_future().wait();
+  pool.Post([&] { second_ran = true; });
+  EXPECT_TRUE(Eventually([&] { return second_ran.load(); }));
+  first_may_end.set_value();
 }
 
 TEST(TaskPool, SharedJobsRunOnceEachAndHaveEndedOnReturn) {
@@ -67,11 +86,9 @@ TEST(TaskPool, SharedJobsRunOnceEachAndHaveEndedOnReturn) {
 TEST(TaskPool, SharedJobsRunSideBySide) {
   TaskPool pool("test", 2);
   std::atomic<int> begun = 0;
-  const auto limit = std::chrono::steady_clock::now() + 30'000ms;
   pool.Share(3, 2, [&](size_t) {
     ++begun;
-    while (begun < 3 && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
-    EXPECT_EQ(begun, 3);
+    EXPECT_TRUE(Eventually([&] { return begun == 3; }));
   });
 }
 
