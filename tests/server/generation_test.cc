@@ -1,5 +1,4 @@
-// How a language model's work is batched and its generations are paced, which the simulation cannot
-// judge.
+// A language model's batches and the pace of its generations, which the simulation cannot judge.
 
 #include <array>
 #include <cstdint>

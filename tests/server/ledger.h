@@ -82,8 +82,8 @@ struct ExpectedSession : CommittedState {
   std::optional<uint64_t> upload;
   bool upload_aborted = false;
 
-  std::vector<CommittedState>
-      history;                // From the last acknowledged save on, if there has been one.
+  // From the last acknowledged save on, if there has been one.
+  std::vector<CommittedState> history;
   bool must_survive = false;  // It has a file, so a crash may roll it back but not lose it.
 
   std::deque<Request*> queue;
@@ -126,8 +126,8 @@ class Ledger {
   void Restore(ExpectedSession& session, const FakeDisk::File& file, bool after_clean_stop);
 
   Tally& tally_;
-  absl::flat_hash_map<SessionKey, std::vector<std::shared_ptr<ExpectedSession>>>
-      sessions_;  // The latest last.
+  // Each id's sessions, the latest last.
+  absl::flat_hash_map<SessionKey, std::vector<std::shared_ptr<ExpectedSession>>> sessions_;
   std::vector<SessionKey> keys_;
   std::set<Epoch> used_epochs_;
 };

@@ -1,5 +1,4 @@
-// Speculative decoding, by prompt lookup and by a model's own head. The simulation also runs with
-// it.
+// Speculative decoding, by prompt lookup and by a model's own head. The simulation covers it too.
 
 #include "server/core/sessions/speculation.h"
 
