@@ -1,4 +1,4 @@
-// Networks' batches and generation's pace, which the simulation cannot judge.
+// A language model's batches and the pace of its generations, which the simulation cannot judge.
 
 #include <array>
 #include <cstdint>
@@ -32,7 +32,7 @@ class GenerationTest : public SchedulerTest {
   }
 };
 
-TEST_F(GenerationTest, ANetworkMixesPhasesInOneBatchAndLimitsPrefillOnlyForDecodesSake) {
+TEST_F(GenerationTest, ABatchMixesPhasesAndIsLimitedToOneSliceOnlyBesideDecodes) {
   limits_.max_batch_tokens = int64_t{3} * kSlice;
   for (const char* id : {"a", "b", "c", "d"}) Send(id, 2 * kSlice, kLanguageModel);
   EXPECT_EQ(Start(0), "prefill 2: 64 64 64");
@@ -71,7 +71,7 @@ TEST_F(GenerationTest, PausesWhileItsClientIsBehind) {
   EXPECT_EQ(call->finish, FinishReason::kLength);
 }
 
-TEST_F(GenerationTest, AClientThatNeverReadsCannotKeepItsSessionForGood) {
+TEST_F(GenerationTest, AClientThatNeverReadsCannotKeepItsSessionFromExpiring) {
   limits_.max_unsent_tokens = 1;
   const auto call = Generate(Prompt("a"), 1, 2);
   RunAll();
@@ -96,11 +96,12 @@ TEST_F(GenerationTest, CancellingStopsItAtTheEndOfTheStepInFlight) {
   Start(0);
   rig().Cancel(*call);
   rig().Finish(0);
+  EXPECT_EQ(ReasonOf(call->answer.value()), Reason::kCancelled);
   EXPECT_EQ(call->answer.value().position, Position{2});
   EXPECT_EQ(RunOne(), "nothing");
 }
 
-TEST_F(GenerationTest, TimesTheFirstTokenFromTheRequestAndTheOthersFromTheLast) {
+TEST_F(GenerationTest, TimesTheFirstTokenFromTheRequestAndEachOtherFromThePrevious) {
   const auto call = Generate(Prompt("a"), 1, 2);
   for (const int seconds : {1, 2, 4}) {
     rig().now += absl::Seconds(seconds);
@@ -111,12 +112,14 @@ TEST_F(GenerationTest, TimesTheFirstTokenFromTheRequestAndTheOthersFromTheLast) 
 
 TEST_F(GenerationTest, ARetryMayNotChangeItsSettingsOrSkipTokensThatDoNotExist) {
   const Append prompt = Prompt("a");
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 2, /*skip_tokens=*/1)->answer), Reason::kUnknownSession);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 2, /*skip_tokens=*/1)->answer.value()),
+            Reason::kUnknownSession);
   Generate(prompt, 1, 2);
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 3)->answer), Reason::kBadRequest);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 3)->answer.value()), Reason::kBadRequest);
   RunAll();
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 3)->answer), Reason::kBadRequest);
-  EXPECT_EQ(ReasonOf(*Generate(prompt, 1, 2, /*skip_tokens=*/3)->answer), Reason::kBadRequest);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 3)->answer.value()), Reason::kBadRequest);
+  EXPECT_EQ(ReasonOf(Generate(prompt, 1, 2, /*skip_tokens=*/3)->answer.value()),
+            Reason::kBadRequest);
 }
 
 // With the seed 0 it is SplitMix64 from the state 0, whose first outputs are published.
