@@ -1,4 +1,4 @@
-// What the prefix cache relies on: the states that a prefill leaves in passing.
+// What the prefix cache relies on: checkpoints, the states that a prefill stores on its way.
 #include <algorithm>
 #include <utility>
 #include <vector>
@@ -53,8 +53,9 @@ TEST_P(PrefillCheckpointTest, HasTheBitsOfARunThatEndsThere) {
   });
 }
 
-// The prompt is long enough for the GPU to prepare its chunks ahead, and the rest of it is not.
-TEST_P(PrefillCheckpointTest, RunsThatShareOneHaveTheBitsOfUncutPrompts) {
+// The whole prompt is long enough for the GPU to prepare its chunks ahead (LaunchPreparingAhead).
+// The part after the checkpoint is not.
+TEST_P(PrefillCheckpointTest, RunsThatResumeFromItHaveTheBitsOfTheWholePrompt) {
   constexpr int kShared = 6 * kChunkTokens;
   constexpr int kCheckpoint = 0;
   constexpr int kUncut = 1;

@@ -47,7 +47,7 @@ TEST_P(ContractTest, AReusedSlotLeaksNothing) {
   });
 }
 
-TEST_P(ContractTest, PrefillIntoASpareKeepsTheReadSlot) {
+TEST_P(ContractTest, PrefillIntoAnotherSlotKeepsTheReadSlot) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     rig.Import(0, RandomState(spec, 2));
     rig.Advance(Phase::kDecode,
@@ -64,7 +64,7 @@ TEST_P(ContractTest, PrefillIntoASpareKeepsTheReadSlot) {
   });
 }
 
-TEST_P(ContractTest, NoTokensAmongOthersChangeNothing) {
+TEST_P(ContractTest, ARunOfNoTokensInABatchKeepsItsState) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
       rig.Import(1, RandomState(spec, 2));
@@ -89,28 +89,29 @@ TEST_P(ContractTest, SlicingAtChunksChangesNoBits) {
   });
 }
 
-// The crowd is large enough to change how a chunk scan shares out its blocks.
-TEST_P(ContractTest, BatchMatesChangeNoBits) {
-  constexpr int kCrowd = 70;
-  ForEachOperator({.slots = kCrowd + 1, .batch_tokens = 2048}, [](Rig& rig,
-                                                                  const OperatorSpec& spec) {
-    for (const Phase phase : {Phase::kPrefill, Phase::kDecode}) {
-      const bool prefill = phase == Phase::kPrefill;
-      const Tokens mine(spec, prefill ? 300 : 3, 2);
-      std::vector<Rig::Run> crowd;
-      crowd.reserve(kCrowd);
-      for (int slot = 0; slot < kCrowd; ++slot) {
-        crowd.push_back({prefill ? Rig::kZeros : slot, slot,
-                         slot == 40 ? mine : Tokens(spec, 1 + slot % 8, 100 + slot)});
-      }
-      const Bytes alone = rig.Advance(phase, {{prefill ? Rig::kZeros : kCrowd, kCrowd, mine}})[0];
-      EXPECT_TRUE(rig.Advance(phase, crowd)[40] == alone);
-      EXPECT_TRUE(rig.Export(40) == rig.Export(kCrowd));
-    }
-  });
+// The batch is large enough to change how a chunk scan shares out its blocks.
+TEST_P(ContractTest, OtherRunsInTheBatchChangeNoBits) {
+  constexpr int kSessions = 70;
+  ForEachOperator(
+      {.slots = kSessions + 1, .batch_tokens = 2048}, [](Rig& rig, const OperatorSpec& spec) {
+        for (const Phase phase : {Phase::kPrefill, Phase::kDecode}) {
+          const bool prefill = phase == Phase::kPrefill;
+          const Tokens mine(spec, prefill ? 300 : 3, 2);
+          std::vector<Rig::Run> batch;
+          batch.reserve(kSessions);
+          for (int slot = 0; slot < kSessions; ++slot) {
+            batch.push_back({prefill ? Rig::kZeros : slot, slot,
+                             slot == 40 ? mine : Tokens(spec, 1 + slot % 8, 100 + slot)});
+          }
+          const Bytes alone =
+              rig.Advance(phase, {{prefill ? Rig::kZeros : kSessions, kSessions, mine}})[0];
+          EXPECT_TRUE(rig.Advance(phase, batch)[40] == alone);
+          EXPECT_TRUE(rig.Export(40) == rig.Export(kSessions));
+        }
+      });
 }
 
-TEST_P(ContractTest, NanJustPastTheEndStaysOut) {
+TEST_P(ContractTest, NanInTheNextRunsTokensDoesNotReachAPrefill) {
   ForEachOperator({.batch_tokens = 1600}, [](Rig& rig, const OperatorSpec& spec) {
     Tokens poison(spec, kChunkTokens, 2);
     for (const InputTensor& input : InputTensors(spec)) poison.Fill(input.role, kNan);
@@ -124,7 +125,7 @@ TEST_P(ContractTest, NanJustPastTheEndStaysOut) {
   });
 }
 
-TEST_P(ContractTest, LanesOverlap) {
+TEST_P(ContractTest, JobsInFlightOnTwoLanesBothMatchTheReference) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     const Tokens prompt(spec, 200, 2);
     const Tokens step(spec, 1, 3);
@@ -205,7 +206,7 @@ TEST_P(ContractTest, ADraftOutlastsAnExportAndAFork) {
   });
 }
 
-// They are more than a GPU flushes at once.
+// There are more states than fit in a GPU lane's scratch memory, so it exports them in groups.
 TEST_P(ContractTest, ManyStatesMoveInOneJob) {
   constexpr int kSlots = 40;
   const OperatorSpec spec = TunedSpec(Family::kKda, DType::kBf16, 32, 32);
@@ -223,7 +224,7 @@ TEST_P(ContractTest, ManyStatesMoveInOneJob) {
   EXPECT_TRUE(rig.ExportFirst(kSlots) == states);
 }
 
-TEST_P(ContractTest, ADraftCanOpenASlot) {
+TEST_P(ContractTest, ADraftFromZerosRewindsToZeros) {
   ForEachOperator({}, [](Rig& rig, const OperatorSpec& spec) {
     rig.Import(0, RandomState(spec, 2));
     const Tokens tokens(spec, 8, 3);

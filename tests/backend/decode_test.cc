@@ -12,7 +12,8 @@
 namespace rondo::test {
 namespace {
 
-// Wide enough for several tiles and spans. Between them they have every kind of fusion.
+// Wide enough for a GEMM to have several tiles and to split K. Together, the model types in this
+// file have every kind of fusion.
 CheckpointSpec WideSpec(const std::string& model_type, DType dtype = DType::kBf16) {
   const bool gdn = model_type == "qwen3_5_text";
   return {.model_type = model_type,
@@ -37,12 +38,12 @@ TEST(FusionPlanTest, LeavesOnlyProductsMixersAndTheOuterNorms) {
   EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("mamba2")}).network()), 2 * 3 + 2);
 }
 
-// Each block is left with six products, two recurrences, attention, the surprise and a norm.
-TEST(FusionPlanTest, ProductsTakeOnActivationsAndAdditionsToTheResidual) {
+// Each block is left with six products, two recurrences, attention, MemoryInputs and a norm.
+TEST(FusionPlanTest, FusesActivationsAndResidualAdditionsIntoProducts) {
   EXPECT_EQ(KernelsOfDecode(Subject({WideSpec("echo")}).network()), 2 * 11 + 2);
 }
 
-TEST(FusionPlanTest, ExpertsTakeOnTheNormsOnBothSides) {
+TEST(FusionPlanTest, FusesTheNormsOnBothSidesOfExperts) {
   const Subject subject({{.model_type = "qwen3_5_moe_text", .dtype = DType::kBf16, .experts = 4}});
   const std::vector<Stage>& stages = subject.network().stages;
   const auto experts = std::ranges::find_if(
@@ -74,9 +75,9 @@ class CudaDecodeTest : public testing::Test {
   void SetUp() override { NeedGpu(); }
 };
 
-// The crowds take each width of the product, several blocks of rows, both heights of a recurrence's
-// bands, and convolutions with and without a kernel of their own.
-TEST_F(CudaDecodeTest, ASessionHasTheSameBitsInAnyCrowd) {
+// The batch sizes reach each of the decode GEMM's kBlockRows, several blocks of rows, both heights
+// of a recurrence's bands, and both fused and separate convolutions.
+TEST_F(CudaDecodeTest, ASessionHasTheSameBitsInAnyBatch) {
   constexpr int kTokens = 5;
   constexpr int kMostSessions = 150;
   for (const char* type : {"qwen3_5_text", "granitemoehybrid", "echo"}) {
@@ -92,7 +93,7 @@ TEST_F(CudaDecodeTest, ASessionHasTheSameBitsInAnyCrowd) {
     }
     const std::vector<float> state = rig.Export(0);
     const Step whole = {kZeros, 0, kDecode, tokens, Readout::kLastLogits};
-    EXPECT_TRUE(subject.Close(
+    EXPECT_TRUE(subject.IsClose(
         alone, ProgramRig(Device::kCpu, subject.program(), {}).Advance({whole})[0], whole.readout));
 
     for (const int sessions : {1, 4, 12, 20, 30, 50, kMostSessions}) {
@@ -118,7 +119,7 @@ TEST_F(CudaDecodeTest, WorkWhoseGraphCannotBeBuiltStillRuns) {
   cuda::GraphCache graphs;
   for (const bool capturable : {false, true}) {
     const auto enqueue = [&](cudaStream_t on) -> absl::Status {
-      // No graph can hold a wait of the host's.
+      // Synchronising the stream makes its capture fail.
       if (!capturable) {
         ABSL_RETURN_IF_ERROR(cuda::Check(cudaStreamSynchronize(on), "wait"));
       }

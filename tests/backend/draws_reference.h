@@ -1,4 +1,4 @@
-// Draws and log-probabilities by the plainest means, in float64.
+// A plain float64 reference for sampling and log-probabilities.
 #pragma once
 
 #include <cstdint>

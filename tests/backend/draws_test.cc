@@ -95,7 +95,8 @@ class GivenMasks final : public TokenMasks {
   std::shared_future<void> ready;
 };
 
-// A draft with a random choice of rules. They name likely tokens, so that they matter.
+// A draft with random sampling settings, penalties, biases, bans and masks. Its penalties, biases
+// and bans are for `likely` tokens, so that they change what is drawn.
 struct RandomDraft {
   RandomDraft(std::span<const int32_t> likely, int vocabulary, std::mt19937& random) {
     const auto pick = [&](std::initializer_list<float> values) {
@@ -164,7 +165,7 @@ void ExpectScores(const ScoredToken& scored, int top_tokens, const Row& logits) 
 }
 
 void ExpectDrawn(int32_t id, std::span<const double> chances, float uniform) {
-  constexpr double kSlack = 2e-5;  // For rounding, which may move top_p's cut by a slight token.
+  constexpr double kSlack = 2e-5;  // For rounding, which may move top_p's cut by a rare token.
   ASSERT_EQ(id == kNoToken, std::ranges::max(chances) == 0);
   if (id == kNoToken) return;
   const double before = std::accumulate(chances.begin(), chances.begin() + id, 0.0);
@@ -203,7 +204,7 @@ class DrawsTest : public DeviceTest {
     }
   }
 
-  // All that many seeds draw from these logits.
+  // The distinct tokens that 100 seeds draw from these logits.
   static std::set<int32_t> Outcomes(const Row& logits, Draws draws) {
     constexpr int kSeeds = 100;
     ProgramRig rig(GetParam(), WithLogits({logits}), {.slots = kSeeds});
@@ -231,8 +232,7 @@ TEST_P(DrawsTest, AgreeWithTheReferenceOnAVocabularyLikeQwens) {
   }
 }
 
-// The head does not store the logits of a plain greedy draw. One that lists the likeliest needs
-// them.
+// The head does not store the logits of a plain greedy draw, but does for one with `top_tokens`.
 TEST_P(DrawsTest, AGreedyDrawHasTheSameBitsWhetherOrNotItsLogitsAreStored) {
   const std::vector<Row> rows = VariedLogits(30'001, DType::kBf16);
   ProgramRig rig(GetParam(), WithLogits(rows, 1, DType::kBf16), {.slots = 40});
@@ -319,7 +319,7 @@ TEST_P(DrawsTest, APromptsTokensAreScoredAcrossSlices) {
   }
 }
 
-TEST_P(DrawsTest, ADraftAStepAndTheKeptOutputDrawTheSameBits) {
+TEST_P(DrawsTest, ADraftSingleStepsAndDrawOnlyRunsDrawTheSameBits) {
   constexpr int kVocabulary = 3001;
   const Subject subject({{.model_type = "qwen3_5_text", .vocabulary_size = kVocabulary}});
   ProgramRig rig(GetParam(), subject.program(), {});
@@ -373,7 +373,7 @@ TEST_P(DrawsTest, AJobStartsBeforeItsMasksAreReady) {
   EXPECT_EQ(As<ScoredToken>(rig.Finish(0)[0])[0].token.id, 37);
 }
 
-// More than the GPU has room for at once.
+// The lists of seen tokens are more than the GPU's RuleBuffer holds at once.
 TEST_P(DrawsTest, LongHistoriesAreAllPenalized) {
   constexpr int kVocabulary = 50'000;
   constexpr int kSessions = 30;

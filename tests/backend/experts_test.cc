@@ -96,7 +96,7 @@ TEST_P(ExpertsTest, ChoosesAmongLogitsThatAreAllNegative) {
               AreWeights({0, 0.731, 0, 0.269}));
 }
 
-TEST_P(ExpertsTest, ABiasChoosesButDoesNotWeigh) {
+TEST_P(ExpertsTest, ABiasChangesTheChoiceButNotTheWeights) {
   const Routing routing = {
       .experts = 3, .chosen = 2, .scoring = Scoring::kSigmoid, .epsilon = 1e-20F, .scale = 2.5};
   EXPECT_THAT(WeightsFor(routing, {-20, -21, -30}, {30, 30, 0}), AreWeights({1.828, 0.672, 0}));
@@ -154,7 +154,8 @@ TEST_P(ExpertsTest, ATokenOfNanChangesNoOther) {
   StoreElement(DType::kBf16, std::numeric_limits<float>::quiet_NaN(), input.data(), 0);
   const Bytes beside = Run(rig, input);
   EXPECT_TRUE(std::isnan(LoadElement(DType::kBf16, beside.data(), 0)));
-  EXPECT_TRUE(std::equal(clean.begin() + 40, clean.end(), beside.begin() + 40));
+  const int64_t token_bytes = 20 * SizeOf(DType::kBf16);
+  EXPECT_TRUE(std::equal(clean.begin() + token_bytes, clean.end(), beside.begin() + token_bytes));
 }
 
 // A row is each head's query, and then the key.
@@ -196,7 +197,7 @@ class LatentAttentionTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(LatentAttentionTest);
 
 // The draft crosses the end of a page, where a GPU's decode also gains a third split.
-TEST_P(LatentAttentionTest, MatchesTheReferenceAndKeepsOnlyKeys) {
+TEST_P(LatentAttentionTest, MatchesTheReferenceAndCachesOnlyKeys) {
   constexpr int kPrompt = 508;
   constexpr int kTokens = kPrompt + kMaxDecodeTokens;
   const AttentionSpec full = {

@@ -12,7 +12,7 @@ const OperatorSpec kSpec = TunedSpec(Family::kKda, DType::kBf16, 32, 32);
 
 Slot SlotAt(int number) { return Slot{number * SlotBytes(kSpec)}; }
 
-TEST(JournalPlannerTest, SessionsThatStartTogetherWriteBackApart) {
+TEST(JournalPlannerTest, SessionsThatStartTogetherWriteBackOnDifferentSteps) {
   constexpr int kSessions = 64;
   struct Case {
     int tokens;

@@ -35,8 +35,8 @@ Bytes GuessesIn(const Bytes& output, const Step& run) {
 class MtpTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(MtpTest);
 
-// The twin is a server with speculation off. It is given the guesses, and each takes over the
-// other's state in turn.
+// The twin has speculation off, and gets the head's guesses as its input. Every fourth step, the
+// two swap states.
 TEST_P(MtpTest, AGuessedDraftHasTheBitsOfAGivenOneWithoutTheHead) {
   for (const DType dtype : {DType::kFp32, DType::kBf16}) {
     const Subject subject({WithHead(dtype)});
@@ -70,7 +70,8 @@ TEST_P(MtpTest, AGuessedDraftHasTheBitsOfAGivenOneWithoutTheHead) {
   }
 }
 
-// What each of some sessions guesses over a few steps, beside a prompt and a plain step or alone.
+// The guesses of several sessions over three steps. If `together`, they share each batch with one
+// another and with two runs that do not guess. Otherwise each runs alone.
 std::vector<int32_t> AllGuesses(Device device, const Subject& subject, bool together) {
   constexpr int kSessions = 9;
   ProgramRig rig(device, subject.program(), {.slots = kSessions + 2});
@@ -104,10 +105,10 @@ TEST_P(MtpTest, ABatchGuessesAsLoneSessionsDoOnTheCpu) {
     const std::vector<int32_t> expected = AllGuesses(Device::kCpu, subject, /*together=*/false);
     size_t same = 0;
     for (size_t i = 0; i < got.size(); ++i) same += got[i] == expected[i] ? 1 : 0;
-    // Rounding to 16 bits turns some close calls.
+    // In 16 bits, a near tie between two tokens can go either way.
     EXPECT_GE(same, dtype == DType::kFp32 ? got.size() : got.size() * 4 / 5);
     EXPECT_GT(std::set(got.begin(), got.end()).size(), got.size() / 4)
-        << "too dull to show anything";
+        << "the guesses vary too little for the comparison to mean anything";
   }
 }
 

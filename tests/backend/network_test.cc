@@ -16,7 +16,7 @@ class NetworkTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(NetworkTest);
 
 // A batch of sessions of many lengths, which all start from zeros in round 0.
-std::vector<Step> Crowd(const Subject& subject, int sessions, int round, bool with_prefill) {
+std::vector<Step> MixedBatch(const Subject& subject, int sessions, int round, bool with_prefill) {
   std::vector<Step> runs;
   for (int slot = 0; slot < sessions; ++slot) {
     const bool prefill = with_prefill && slot % 4 == 1;
@@ -35,16 +35,16 @@ void ExpectGpuAgreesWithCpu(const Subject& subject, int sessions, int rounds) {
   ProgramRig gpu(Device::kCuda, subject.program(), options);
   ProgramRig cpu(Device::kCpu, subject.program(), options);
   for (int round = 0; round < rounds; ++round) {
-    const std::vector<Step> runs = Crowd(subject, sessions, round, round % 2 == 0);
+    const std::vector<Step> runs = MixedBatch(subject, sessions, round, round % 2 == 0);
     const std::vector<Bytes> got = gpu.Advance(runs);
     const std::vector<Bytes> expected = cpu.Advance(runs);
     for (int i = 0; i < sessions; ++i) {
-      ASSERT_TRUE(subject.Close(got[i], expected[i], runs[i].readout))
+      ASSERT_TRUE(subject.IsClose(got[i], expected[i], runs[i].readout))
           << "round " << round << ", run " << i;
     }
   }
   for (int slot = 0; slot < sessions; ++slot) {
-    ASSERT_TRUE(subject.Close(Widen(gpu.Export(slot)), Widen(cpu.Export(slot)))) << slot;
+    ASSERT_TRUE(subject.IsClose(Widen(gpu.Export(slot)), Widen(cpu.Export(slot)))) << slot;
   }
 }
 
@@ -70,7 +70,7 @@ TEST_F(CudaNetworkTest, AgreesOnRowsWiderThanABlockHolds) {
   ExpectGpuAgreesWithCpu(Subject({spec}), 3, 2);
 }
 
-// Only then are the recurrences of a network split in time.
+// A network's recurrences are split in time only without `same_bits`.
 TEST_F(CudaNetworkTest, AgreesOnALongPrefillWithoutSameBits) {
   const CheckpointSpec spec =
       Tuned({.model_type = "qwen3_5_text", .dtype = DType::kBf16, .layers = 3});
@@ -80,8 +80,8 @@ TEST_F(CudaNetworkTest, AgreesOnALongPrefillWithoutSameBits) {
   ProgramRig cpu(Device::kCpu, subject.program(), options);
   const std::vector<Step> runs = {{kZeros, 0, kPrefill, subject.Tokens(2300, 1)},
                                   {kZeros, 1, kDecode, subject.Tokens(2, 2)}};
-  EXPECT_TRUE(subject.Close(gpu.Advance(runs)[0], cpu.Advance(runs)[0], Readout::kOutput));
-  EXPECT_TRUE(subject.Close(Widen(gpu.Export(0)), Widen(cpu.Export(0))));
+  EXPECT_TRUE(subject.IsClose(gpu.Advance(runs)[0], cpu.Advance(runs)[0], Readout::kOutput));
+  EXPECT_TRUE(subject.IsClose(Widen(gpu.Export(0)), Widen(cpu.Export(0))));
 }
 
 TEST_F(CudaNetworkTest, PredictsMoreTokensThanTheHeadTakesAtOnce) {
@@ -91,12 +91,12 @@ TEST_F(CudaNetworkTest, PredictsMoreTokensThanTheHeadTakesAtOnce) {
                     .phase = kPrefill,
                     .input = subject.Tokens(500, 1),
                     .readout = Readout::kLogProbabilities};
-  EXPECT_TRUE(subject.Close(ProgramRig(Device::kCuda, subject.program(), {}).Advance({run})[0],
-                            ProgramRig(Device::kCpu, subject.program(), {}).Advance({run})[0],
-                            run.readout));
+  EXPECT_TRUE(subject.IsClose(ProgramRig(Device::kCuda, subject.program(), {}).Advance({run})[0],
+                              ProgramRig(Device::kCpu, subject.program(), {}).Advance({run})[0],
+                              run.readout));
 }
 
-TEST_P(NetworkTest, PiecesAgreeWithTheWhole) {
+TEST_P(NetworkTest, SeveralAppendsAgreeWithOne) {
   ForEachNetwork(false, [](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
     const Bytes tokens = subject.Tokens(90, 1);
@@ -109,19 +109,19 @@ TEST_P(NetworkTest, PiecesAgreeWithTheWhole) {
                                      subject.Slice(tokens, first, count), readout}})[0]);
         first += count;
       }
-      EXPECT_TRUE(subject.Close(pieces, whole, readout));
-      EXPECT_TRUE(subject.Close(Widen(rig.Export(1)), Widen(rig.Export(0))));
+      EXPECT_TRUE(subject.IsClose(pieces, whole, readout));
+      EXPECT_TRUE(subject.IsClose(Widen(rig.Export(1)), Widen(rig.Export(0))));
     }
   });
 }
 
-TEST_P(NetworkTest, WithSameBitsBatchMatesChangeNothing) {
+TEST_P(NetworkTest, WithSameBitsOtherRunsInTheBatchChangeNothing) {
   constexpr int kSessions = 19;
   ForEachNetwork(true, [](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {.slots = 2 * kSessions, .batch_tokens = 1024});
     // The last round's prefills follow decodes, and so start from a journal.
     for (int round = 0; round < 3; ++round) {
-      const std::vector<Step> runs = Crowd(subject, kSessions, round, round != 1);
+      const std::vector<Step> runs = MixedBatch(subject, kSessions, round, round != 1);
       const std::vector<Bytes> together = rig.Advance(runs);
       for (int i = 0; i < kSessions; ++i) {
         Step alone = runs[i];
@@ -148,8 +148,9 @@ TEST_P(NetworkTest, WithSameBitsSlicesChangeNothing) {
   });
 }
 
-// A graph for four sessions runs three, and the row of a session that has left stays behind.
-TEST_P(NetworkTest, ASessionThatSitsOutDoesNotMove) {
+// On a GPU, the second batch's three sessions are padded to the CUDA graph for four. The padding
+// row is the one that the fourth session had in the first batch.
+TEST_P(NetworkTest, ASessionLeftOutOfABatchKeepsItsState) {
   ForEachNetwork(false, [](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
     std::vector<Step> runs;
@@ -179,9 +180,9 @@ TEST_P(NetworkTest, NanStaysInItsOwnSession) {
   });
 }
 
-// One session drafts, rewinds, and moves from slot to slot in every way. Its twin gets only the
-// tokens that were kept.
-TEST_P(NetworkTest, DraftsCoverTheWindowsWhereverASessionGoes) {
+// One session drafts and rewinds, and changes slots by a prefill, a fork, and an export and import.
+// Its twin gets only the tokens that were kept.
+TEST_P(NetworkTest, DraftsRewindTheWholeStateAcrossChangesOfSlot) {
   ForEachNetwork(true, [](const Subject& subject) {
     constexpr int kTwin = 2;
     ProgramRig rig(GetParam(), subject.program(), {});

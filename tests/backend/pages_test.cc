@@ -70,8 +70,8 @@ TEST_P(PagesTest, ADraftCanCrossTheEndOfAPageAndBeTakenBack) {
 }
 
 // The first page is shared, and the second is copied: by a fork, and by a batch.
-TEST_P(PagesTest, CopiesOfASessionGoTheirOwnWays) {
-  constexpr int kLoner = 3;
+TEST_P(PagesTest, CopiesOfASessionContinueIndependently) {
+  constexpr int kUnshared = 3;
   ForEachNetworkWithAttention([](const Subject& subject) {
     ProgramRig rig(GetParam(), subject.program(), {});
     const Bytes history = subject.Tokens(kPageTokens + 30, 1);
@@ -84,10 +84,11 @@ TEST_P(PagesTest, CopiesOfASessionGoTheirOwnWays) {
     outputs.push_back(rig.Advance({runs.back()})[0]);
 
     for (size_t i = 0; i < runs.size(); ++i) {
-      rig.Advance({{kZeros, kLoner, kPrefill, history}});
-      EXPECT_TRUE(rig.Advance({{kLoner, kLoner, runs[i].phase, runs[i].input}})[0] == outputs[i])
+      rig.Advance({{kZeros, kUnshared, kPrefill, history}});
+      EXPECT_TRUE(rig.Advance({{kUnshared, kUnshared, runs[i].phase, runs[i].input}})[0] ==
+                  outputs[i])
           << i;
-      EXPECT_TRUE(rig.Export(kLoner) == rig.Export(runs[i].to)) << i;
+      EXPECT_TRUE(rig.Export(kUnshared) == rig.Export(runs[i].to)) << i;
     }
   });
 }

@@ -20,7 +20,7 @@
 namespace rondo::test {
 namespace {
 
-Bytes RandomElements(DType dtype, int64_t count) {
+Bytes UniformElements(DType dtype, int64_t count) {
   std::mt19937 random(count);
   std::uniform_real_distribution<float> uniform(-1, 1);
   Bytes bytes(count * SizeOf(dtype));
@@ -41,9 +41,9 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows, Phase phase)
   constexpr int kMargin = 16;  // Columns around the operands, which hold NaN.
   const int64_t in_stride = c.inputs + 2 * kMargin;
   const int64_t out_stride = RoundUp(c.outputs, kColumnAlignment) + 2 * kMargin;
-  const Bytes weight = RandomElements(c.dtype, int64_t{c.outputs} * c.inputs);
-  const Bytes bias = RandomElements(c.out_dtype, c.outputs);
-  const Bytes values = RandomElements(c.dtype, int64_t{rows} * c.inputs);
+  const Bytes weight = UniformElements(c.dtype, int64_t{c.outputs} * c.inputs);
+  const Bytes bias = UniformElements(c.out_dtype, c.outputs);
+  const Bytes values = UniformElements(c.dtype, int64_t{rows} * c.inputs);
   Bytes in((rows + 1) * in_stride * SizeOf(c.dtype), std::byte{0xff});
   Bytes out((rows + 1) * out_stride * SizeOf(c.out_dtype), std::byte{0xff});
   const int64_t row_bytes = c.inputs * SizeOf(c.dtype);
@@ -93,7 +93,7 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows, Phase phase)
             std::ssize(got));
 }
 
-// The inputs are summed in 1 to 4 spans, rings of stages wrap round, and tiles are left part full.
+// The shapes split K in 1 to 4, wrap round the ring of pipeline stages, and leave partial tiles.
 void CheckProducts(Phase phase, std::initializer_list<int> row_counts) {
   using enum DType;
   cudaDeviceProp properties;

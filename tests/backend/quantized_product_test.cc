@@ -15,11 +15,12 @@
 namespace rondo::test {
 namespace {
 
-// A matrix on the GPU, and some rows for it to multiply.
+// A matrix on the GPU, and some rows for it to multiply. To "widen" the matrix is to dequantise it
+// into scratch memory. Without `may_widen` there is none, so the kernel must read the codes.
 class QuantizedProduct {
  public:
   static constexpr int kRows = 67;
-  static constexpr int kLongPrefill = 16 * kRows;  // It repeats them.
+  static constexpr int kLongPrefill = 16 * kRows;  // Rows, which repeat the first kRows.
 
   QuantizedProduct(const RandomMatrix& weights, DType dtype, cuda::Gemm& gemm,
                    bool may_widen = true)
@@ -46,7 +47,8 @@ class QuantizedProduct {
     expected_ = weights.Multiply(values);
   }
 
-  // Returns the results of the first `kept` rows.
+  // Multiplies `rows` rows, compares up to kRows of them with float64, and returns the results of
+  // the first `kept`.
   std::vector<double> Check(int rows, Phase phase, int kept = 1) const {
     Bytes bytes((rows + 1) * out_stride_ * SizeOf(dtype_), std::byte{0xff});
     const auto out = cuda::Upload<std::byte>(bytes, "a test").value();
@@ -93,7 +95,7 @@ class QuantizedProductTest : public testing::Test {
     return cuda::GpuOf(properties);
   }
 
-  // Also as a GPU without the decode kernel would.
+  // Checks the kernels of this GPU, and then those of sm_80, which lacks the decode GEMM.
   static void CheckMatrix(const RandomMatrix& weights, std::initializer_list<DType> dtypes) {
     const cuda::Gpu gpu = TheGpu();
     for (const int capability : {gpu.compute_capability, 80}) {
@@ -123,7 +125,7 @@ TEST_F(QuantizedProductTest, EveryFormatMatchesFloat64WithTheSameBitsInAnyBatch)
   }
 }
 
-TEST_F(QuantizedProductTest, HoppersDecodeReadsTheUsualFormatsAsTheyAre) {
+TEST_F(QuantizedProductTest, HoppersDecodeReadsTheUsualFormatsWithoutWidening) {
   if (!cuda::HasDecodeProduct(DType::kBf16, TheGpu())) GTEST_SKIP() << "needs Hopper";
   cuda::Gemm gemm(TheGpu(), /*same_bits=*/true);
   const WeightFormat asymmetric = {"", Encoding::kInt4, DType::kBf16, 1, 32, true};
@@ -137,8 +139,8 @@ TEST_F(QuantizedProductTest, HoppersDecodeReadsTheUsualFormatsAsTheyAre) {
   }
 }
 
-// Each warpgroup has outputs of its own, where those of a smaller matrix work in shifts.
-TEST_F(QuantizedProductTest, SoDoesATileOfTwoWarpgroups) {
+// Here each warpgroup has outputs of its own. With a smaller matrix they share a tile by sliced-K.
+TEST_F(QuantizedProductTest, ATileOfTwoWarpgroupsDecodesWithoutWidening) {
   if (!cuda::HasDecodeProduct(DType::kBf16, TheGpu())) GTEST_SKIP() << "needs Hopper";
   cuda::Gemm gemm(TheGpu(), /*same_bits=*/true);
   for (const WeightFormat& format : {kFp8BlockWeights, kInt4GroupWeights}) {
@@ -149,8 +151,9 @@ TEST_F(QuantizedProductTest, SoDoesATileOfTwoWarpgroups) {
   }
 }
 
-// The ring of stages wraps round, and a tile has three warpgroups, or is two tiles merged.
-TEST_F(QuantizedProductTest, LongAndTallMatricesDoToo) {
+// With many inputs, the ring of pipeline stages wraps round. With many outputs, a tile has three
+// warpgroups, or PlanDequantization merges two tiles.
+TEST_F(QuantizedProductTest, MatricesWithManyInputsOrOutputsMatchFloat64) {
   for (const auto& [format, outputs, inputs] : {std::tuple{kFp8BlockWeights, 24, 36'000},
                                                 {kInt4GroupWeights, 24, 36'000},
                                                 {kFp8BlockWeights, 26'001, 136},
@@ -163,7 +166,7 @@ TEST_F(QuantizedProductTest, LongAndTallMatricesDoToo) {
   }
 }
 
-// The long one widens the weights. The short ones cannot, and have tiles of several sizes.
+// The long prefill widens the weights. The short ones cannot, and have tiles of several sizes.
 TEST_F(QuantizedProductTest, AShortPrefillReadsTheCodesWithTheBitsOfALongOne) {
   if (!cuda::HasDecodeProduct(DType::kBf16, TheGpu())) GTEST_SKIP() << "needs Hopper";
   constexpr int kRows = QuantizedProduct::kRows;
@@ -198,7 +201,7 @@ TEST_F(QuantizedProductTest, RowsOfOtherFormatsKeepTheirValues) {
   CheckMatrix(weights, {DType::kBf16, DType::kFp32});
 }
 
-TEST_F(QuantizedProductTest, WholeModelsMatchTheCpuAndHaveTheSameBitsInAnyCrowd) {
+TEST_F(QuantizedProductTest, WholeModelsMatchTheCpuAndHaveTheSameBitsInAnyBatch) {
   for (const auto& [name, quantization] : UsualQuantizations()) {
     SCOPED_TRACE(name);
     const Subject subject({{.model_type = "qwen3_5_text",
@@ -213,7 +216,7 @@ TEST_F(QuantizedProductTest, WholeModelsMatchTheCpuAndHaveTheSameBitsInAnyCrowd)
     for (const auto& [phase, tokens] : {std::pair{kDecode, 5}, {kPrefill, 70}}) {
       const Step step = {kZeros, 0, phase, subject.Tokens(tokens, 0), Readout::kLastLogits};
       const Bytes alone = gpu.Advance({step})[0];
-      EXPECT_TRUE(subject.Close(alone, cpu.Advance({step})[0], step.readout));
+      EXPECT_TRUE(subject.IsClose(alone, cpu.Advance({step})[0], step.readout));
       for (const int sessions : {10, 25, 70}) {
         std::vector<Step> steps;
         for (int slot = 1; slot < sessions; ++slot) {
@@ -238,7 +241,7 @@ TEST_F(QuantizedProductTest, WholeModelsMatchTheCpuAndHaveTheSameBitsInAnyCrowd)
 
 // Every token chooses both experts, since in 16 bits a close choice can go either way on two
 // devices.
-TEST_F(QuantizedProductTest, AMixtureOfExpertsMatchesTheCpuToo) {
+TEST_F(QuantizedProductTest, AMixtureOfExpertsMatchesTheCpu) {
   const Subject subject({{.model_type = "qwen3_5_moe_text",
                           .dtype = DType::kBf16,
                           .hidden_size = 320,
@@ -249,12 +252,12 @@ TEST_F(QuantizedProductTest, AMixtureOfExpertsMatchesTheCpuToo) {
   ProgramRig gpu(Device::kCuda, subject.program(), {});
   for (const auto& [phase, tokens] : {std::pair{kDecode, 1}, {kDecode, 3}, {kPrefill, 40}}) {
     const Step step = {kZeros, 0, phase, subject.Tokens(tokens, 0)};
-    EXPECT_TRUE(subject.Close(gpu.Advance({step})[0], cpu.Advance({step})[0], step.readout));
+    EXPECT_TRUE(subject.IsClose(gpu.Advance({step})[0], cpu.Advance({step})[0], step.readout));
   }
 }
 
 // A lone token, a few and many each have their own kernels for routing and for the norm before it.
-TEST_F(QuantizedProductTest, AMixtureHasTheSameBitsInAnyCrowd) {
+TEST_F(QuantizedProductTest, AMixtureHasTheSameBitsInAnyBatch) {
   const Subject subject({{.model_type = "qwen3_5_moe_text",
                           .dtype = DType::kBf16,
                           .hidden_size = 2176,

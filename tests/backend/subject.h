@@ -15,23 +15,25 @@
 
 namespace rondo::test {
 
-using Step = ProgramRig::Run;
+using Step = ProgramRig::Run;  // Within a test, `Run` would name testing::Test::Run.
 using enum Phase;
 inline constexpr int kZeros = ProgramRig::kZeros;
 
+// A checkpoint, and how to load it.
 struct Case {
   CheckpointSpec spec;
-  bool layer = false;
+  bool layer = false;  // Loads only layer 1, and not the whole language model.
   bool speculation = true;
 };
 
+// With the head sizes of published models, for which the GPU has quicker kernels.
 inline CheckpointSpec Tuned(CheckpointSpec spec) {
   spec.key_dim = spec.value_dim = 128;
   return spec;
 }
 
-// Between them they have every stage, each dtype, the tuned kernels, sizes that suit no vector, and
-// states with only a slot, only pages, or both.
+// Together these cover every stage, each dtype, the tuned kernels, sizes that are no multiple of a
+// SIMD vector, and states with only a slot, only pages, or both.
 inline std::vector<Case> Cases() {
   return {
       {{.model_type = "mamba2"}},
@@ -75,10 +77,10 @@ inline std::vector<Case> Cases() {
       {{.model_type = "mamba3", .dtype = DType::kBf16}, true},
       {{.model_type = "rwkv7", .dtype = DType::kBf16, .hidden_size = 128, .attention_dim = 64}},
       {{.model_type = "rwkv7", .dtype = DType::kFp16, .attention_dim = 64}},
-      // These have one layer. A second would sum the first's rounding errors into its angles, which
-      // turn its state but not its outputs. On the CPU alone, changing the first layer's out_proj
-      // by 2^-8 changes the turned channels by 14% after 400 tokens. Turned back, they differ by
-      // 0.8%, as the outputs do.
+      // The next two have one layer. A second would sum the first's rounding errors into its rotary
+      // angles, which rotate its state but not its outputs, so states could not be compared. Even
+      // on the CPU, changing the first layer's out_proj by 2^-8 changes the rotated channels by 14%
+      // after 400 tokens, and the outputs by 0.8%.
       {{.model_type = "mamba3",
         .dtype = DType::kFp16,
         .layers = 1,
@@ -102,11 +104,13 @@ inline std::vector<Case> Cases() {
       {{.model_type = "olmo_hybrid"}},
       {{.model_type = "qwen3", .dtype = DType::kFp16, .attention_dim = 64, .window = 40}},
       {{.model_type = "kimi_linear", .experts = 6}},
-      // All are chosen, since in 16 bits a close choice can go either way on two devices.
+      // Each token takes both experts, since in 16 bits two devices can route a near tie apart.
       {{.model_type = "qwen3_5_moe_text", .dtype = DType::kBf16, .mlp_size = 32, .experts = 2}},
   };
 }
 
+// The network under test, loaded from a random checkpoint. It also makes inputs for the network,
+// and compares its results.
 class Subject {
  public:
   explicit Subject(const Case& c, bool same_bits = true) {
@@ -121,6 +125,7 @@ class Subject {
   const Program& program() const { return program_; }
   const Network& network() const { return *NetworkOf(program_); }
 
+  // Random token ids for a language model, or random hidden states for a layer.
   Bytes Tokens(int count, uint32_t seed) const {
     std::mt19937 random(seed);
     Bytes bytes(count * InputBytesPerToken(program_));
@@ -143,22 +148,22 @@ class Subject {
     return {tokens.begin() + first * size, tokens.begin() + (first + count) * size};
   }
 
-  // The readouts take turns, where there are several.
+  // Cycles through the readouts of a language model. A layer has only kOutput.
   Readout ReadoutOf(int turn) const {
     constexpr Readout kAll[] = {Readout::kOutput, Readout::kLogProbabilities, Readout::kLastLogits};
     return kAll[network().vocabulary ? turn % 3 : 0];
   }
 
   // For results that differ only in the order of their sums and in when they were rounded.
-  testing::AssertionResult Close(std::span<const double> got,
-                                 std::span<const double> expected) const {
+  testing::AssertionResult IsClose(std::span<const double> got,
+                                   std::span<const double> expected) const {
     const auto mismatch =
         FindMismatch(got, expected, 1, network().dtype == DType::kFp32 ? 2e-5 : 3e-2);
     return mismatch ? testing::AssertionFailure() << *mismatch : testing::AssertionSuccess();
   }
-  testing::AssertionResult Close(const Bytes& got, const Bytes& expected, Readout readout) const {
+  testing::AssertionResult IsClose(const Bytes& got, const Bytes& expected, Readout readout) const {
     const DType dtype = readout == Readout::kOutput ? network().dtype : DType::kFp32;
-    return Close(Widen(dtype, got), Widen(dtype, expected));
+    return IsClose(Widen(dtype, got), Widen(dtype, expected));
   }
 
  private:

@@ -21,7 +21,7 @@ using cuda::Epilogue;
 
 struct Variant {
   Epilogue epilogue;
-  bool norms;  // Whether it finishes a norm of its inputs, and with a residual starts the next.
+  bool norms;  // Whether WideFusion has an input_norm and an output_norm.
 };
 
 // A row has the inputs, a margin, the outputs and another margin.
@@ -173,8 +173,9 @@ class WideProductTest : public testing::TestWithParam<Variant> {
   void SetUp() override { NeedGpu(); }
 };
 
-// No size fills its last tile. On a GPU that seems to have four multiprocessors, a block takes
-// several tiles: with fewer steps than it needs to write one, and with more than its ring holds.
+// No size fills its last tile. The launcher is told of only four multiprocessors, so that a block
+// takes several tiles. With 72 inputs a tile has fewer steps along K than the block needs to store
+// the previous tile, and with 1,288 it has more than the ring of pipeline stages holds.
 TEST_P(WideProductTest, EveryTilingMatchesFloat64WithTheSameBitsAndWritesNothingElse) {
   cudaDeviceProp properties;
   ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);

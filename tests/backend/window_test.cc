@@ -15,9 +15,10 @@ namespace {
 class WindowRingTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(WindowRingTest);
 
-constexpr ProgramRig::Options kRoomy = {.slots = 6, .batch_tokens = 1024, .slot_pages = 16};
+constexpr ProgramRig::Options kLargeRig = {.slots = 6, .batch_tokens = 1024, .slot_pages = 16};
 
-// Qwen3 has full attention in its first layer. The windows end on both sides of a page's end.
+// Qwen3 has full attention in its first layer. Two windows are whole pages, and two are one token
+// more than whole pages.
 template <typename Check>
 void ForEachWindow(Check check) {
   for (const CheckpointSpec& spec : std::vector<CheckpointSpec>{
@@ -45,14 +46,16 @@ TEST(WindowRingLayoutTest, OnlyLayersWithoutAWindowHavePages) {
   const int64_t of_layer = layout(1, 0).page_bytes();
   EXPECT_EQ(layout(3, 0).page_bytes(), 3 * of_layer);
   EXPECT_EQ(layout(3, 128).page_bytes(), of_layer);
+  // The ring has two pages for the window and two for the tail, each for two layers.
   EXPECT_EQ(layout(3, 128).slot_bytes(), layout(3, 0).slot_bytes() + (2 + 2) * (2 * of_layer));
 }
 
-// One run of everything overwrites no page, so it does not depend on the ring's going round.
+// The reference is one run of all the tokens. It overwrites no page, so it does not depend on the
+// ring wrapping round correctly.
 TEST_P(WindowRingTest, RunsOfAnyLengthBetweenAnySlotsAgreeWithOneRun) {
   ForEachWindow([](const Subject& subject) {
-    ProgramRig rig(GetParam(), subject.program(), kRoomy);
-    ProgramRig cpu(Device::kCpu, subject.program(), kRoomy);
+    ProgramRig rig(GetParam(), subject.program(), kLargeRig);
+    ProgramRig cpu(Device::kCpu, subject.program(), kLargeRig);
     for (const int slot : {0, 1}) Poison(subject, rig, slot);
     const Bytes tokens = subject.Tokens(1000, 1);
     const Bytes whole = cpu.Advance({{kZeros, 0, kPrefill, tokens}})[0];
@@ -66,18 +69,18 @@ TEST_P(WindowRingTest, RunsOfAnyLengthBetweenAnySlotsAgreeWithOneRun) {
              rig.Advance({{from, slot, PhaseOf(count), subject.Slice(tokens, first, count)}})[0]);
       first += count;
     }
-    EXPECT_TRUE(subject.Close(pieces, whole, Readout::kOutput));
-    EXPECT_TRUE(subject.Close(Widen(rig.Export(slot)), Widen(cpu.Export(0))));
+    EXPECT_TRUE(subject.IsClose(pieces, whole, Readout::kOutput));
+    EXPECT_TRUE(subject.IsClose(Widen(rig.Export(slot)), Widen(cpu.Export(0))));
   });
 }
 
-TEST_P(WindowRingTest, SlicesBatchMatesAndCheckpointsChangeNoBit) {
+TEST_P(WindowRingTest, SlicesOtherRunsAndCheckpointsChangeNoBit) {
   constexpr int kWhole = 0;
   constexpr int kSliced = 1;
   constexpr int kCheckpoint = 2;
-  constexpr int kMate = 3;
+  constexpr int kOther = 3;
   ForEachWindow([](const Subject& subject) {
-    ProgramRig rig(GetParam(), subject.program(), kRoomy);
+    ProgramRig rig(GetParam(), subject.program(), kLargeRig);
     for (const int slot : {kSliced, kCheckpoint}) Poison(subject, rig, slot);
     const Bytes tokens = subject.Tokens(900, 1);
     const Step all = {.from = kZeros,
@@ -89,8 +92,9 @@ TEST_P(WindowRingTest, SlicesBatchMatesAndCheckpointsChangeNoBit) {
 
     // The batches are full, and both of their runs need scratch pages.
     const auto slice = [&](int from, int first, int count) {
-      return rig.Advance({{kZeros, kMate, kPrefill, subject.Tokens(kRoomy.batch_tokens - count, 2)},
-                          {from, kSliced, kPrefill, subject.Slice(tokens, first, count)}})[1];
+      return rig.Advance(
+          {{kZeros, kOther, kPrefill, subject.Tokens(kLargeRig.batch_tokens - count, 2)},
+           {from, kSliced, kPrefill, subject.Slice(tokens, first, count)}})[1];
     };
     Bytes sliced = slice(kZeros, 0, 448);
     EXPECT_TRUE(rig.Export(kSliced) == rig.Export(kCheckpoint));
@@ -109,7 +113,7 @@ TEST_P(WindowRingTest, SlicesBatchMatesAndCheckpointsChangeNoBit) {
 TEST_P(WindowRingTest, DraftsAreTakenBackAfterAForkOrAnOffload) {
   constexpr int kTwin = 2;
   ForEachWindow([](const Subject& subject) {
-    ProgramRig rig(GetParam(), subject.program(), kRoomy);
+    ProgramRig rig(GetParam(), subject.program(), kLargeRig);
     Poison(subject, rig, 1);
     const Bytes history = subject.Tokens(240, 1);
     rig.Advance({{kZeros, 0, kPrefill, history}, {kZeros, kTwin, kPrefill, history}});

@@ -25,6 +25,7 @@ TEST(WorkersTest, EveryTaskRunsOnceAndHasEndedOnReturn) {
   }
 }
 
+// Each task waits for all the others, so the loop hangs unless every thread wakes and takes one.
 TEST(WorkersTest, ThreadsThatHaveGoneToSleepTakeTasksAgain) {
   Workers workers(3);
   for (int round = 0; round < 3; ++round) {
