@@ -151,7 +151,7 @@ TEST_P(AccuracyTest, EveryFormOfMamba3OverSeveralChunks) {
   }
 }
 
-TEST_P(AccuracyTest, Mamba3ForgetsAllOrNothing) {
+TEST_P(AccuracyTest, Mamba3WithExtremeDecayRates) {
   const OperatorSpec spec = TunedSpec(Family::kMamba3, DType::kBf16, 1, 2);
   for (const float rate : {-3e38F, 50.0F, 1e6F}) {
     SCOPED_TRACE(rate);
@@ -175,7 +175,7 @@ TEST_P(AccuracyTest, StrongOrNoDecay) {
   }
 }
 
-TEST_P(AccuracyTest, SmallGatesCountAfterCliffs) {
+TEST_P(AccuracyTest, SmallGatesStillCountAfterHugeOnes) {
   for (const Family family : kLogGateFamilies) {
     const OperatorSpec spec = WithLogGate(family);
     Tokens tokens(spec, 128, 2);
@@ -247,8 +247,9 @@ TEST_P(AccuracyTest, Rwkv7RepeatsAToken) {
   }
 }
 
-// Around the decay at which a chunk scan takes a chunk's tokens one by one. One channel decides.
-TEST_P(AccuracyTest, Rwkv7WithOneSteepChannel) {
+// If any channel decays below 2^-58 within a chunk, the scan takes that chunk's tokens one by one.
+// Over 64 tokens, a gate of -0.62 stays just above that limit, and -0.64 falls just below.
+TEST_P(AccuracyTest, Rwkv7WithOneStronglyDecayingChannel) {
   const OperatorSpec spec = WithLogGate(Family::kRwkv7);
   Tokens tokens(spec, 450, 2);
   for (int token = 0; token < tokens.count(); ++token) {
@@ -295,29 +296,29 @@ TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
   }
 }
 
-// With 2,600 rows, each key head of `mamba1` ends in part of a band. A crowd of `rwkv7` takes
+// With 2,600 rows, each key head of `mamba1` ends in part of a band. A batch of `rwkv7` takes
 // another tiling than one session does.
-TEST_P(AccuracyTest, AWideLayerHasTheSameBitsInACrowd) {
-  constexpr int kCrowd = 6;
+TEST_P(AccuracyTest, AWideLayerHasTheSameBitsInABatch) {
+  constexpr int kSessions = 6;
   for (const OperatorSpec& spec : {MakeSpec(Family::kMamba1, DType::kBf16, 2, 2, 16, 2600),
                                    MakeSpec(Family::kMamba1, DType::kFp16, 2, 4, 16, 640),
                                    TunedSpec(Family::kRwkv7, DType::kBf16, 32, 384)}) {
     SCOPED_TRACE(Describe(spec));
-    Rig rig(GetParam(), RandomOperator(spec, 1), {.slots = kCrowd + 1});
+    Rig rig(GetParam(), RandomOperator(spec, 1), {.slots = kSessions + 1});
     for (const auto& [phase, count] : {std::pair{Phase::kDecode, 5}, {Phase::kPrefill, 37}}) {
       const Tokens tokens(spec, count, 2);
-      std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
-      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
-      const Bytes alone = rig.Advance(phase, {{Rig::kZeros, kCrowd, tokens}})[0];
-      EXPECT_TRUE(rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(phase)));
-      EXPECT_TRUE(rig.Advance(phase, crowd).back() == alone);
-      EXPECT_TRUE(rig.Export(kCrowd - 1) == rig.Export(kCrowd));
+      std::vector<Rig::Run> batch(kSessions, {Rig::kZeros, 0, tokens});
+      for (int slot = 0; slot < kSessions; ++slot) batch[slot].to = slot;
+      const Bytes alone = rig.Advance(phase, {{Rig::kZeros, kSessions, tokens}})[0];
+      EXPECT_TRUE(rig.MatchesReference({}, tokens, alone, kSessions, rig.ToleranceOf(phase)));
+      EXPECT_TRUE(rig.Advance(phase, batch).back() == alone);
+      EXPECT_TRUE(rig.Export(kSessions - 1) == rig.Export(kSessions));
 
       // The second of these drafts replays the first.
       const Tokens few = tokens.Slice(0, 3);
-      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot] = {slot, slot, few, true};
+      for (int slot = 0; slot < kSessions; ++slot) batch[slot] = {slot, slot, few, true};
       for (int draft = 0; draft < 2; ++draft) {
-        EXPECT_TRUE(rig.Advance(Phase::kDecode, crowd).back() == rig.Decode(kCrowd, few));
+        EXPECT_TRUE(rig.Advance(Phase::kDecode, batch).back() == rig.Decode(kSessions, few));
       }
     }
   }

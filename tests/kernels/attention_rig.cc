@@ -55,7 +55,7 @@ AttentionRig::AttentionRig(const Options& options)
     : options_(options), attention_(RandomAttention(options.shape, options.unit_weights)) {
   const AttentionShape& shape = options.shape;
   int width = 0;
-  // A gap before each keeps it no better aligned than a network promises.
+  // A gap before each range of columns keeps it no better aligned than a network promises.
   const auto columns = [&](int heads) {
     width += kColumnAlignment + heads * shape.head_dim;
     return width - heads * shape.head_dim;

@@ -36,10 +36,10 @@ class AttentionRig {
     AttentionShape shape;
     int sessions = 1;
     int context = 0;  // The most tokens of a session.
-    int rows = 0;     // The most of a batch.
+    int rows = 0;     // The most rows of a batch.
     int layers = 2;   // Copies of the layer in a page.
     int64_t first_page_offset = 0;
-    std::optional<int> workspace_rows;  // Instead of `rows`.
+    std::optional<int> workspace_rows;  // Sizes the workspace, instead of `rows`.
     bool portable = false;              // Takes the kernels of a GPU older than Hopper.
     // Makes norms and rotations keep the queries' spread, however often a batch is launched.
     bool unit_weights = false;
@@ -60,7 +60,7 @@ class AttentionRig {
   // Waits for the GPU, and returns the outputs of some rows.
   absl::StatusOr<std::vector<double>> Outputs(int first_row, int count) const;
 
-  // All three for the last layer, with every row's output.
+  // Load, Launch of the last layer, and Outputs of every row.
   absl::StatusOr<std::vector<double>> Attend(std::span<const Run> runs);
 
   // What the float64 reference gives.

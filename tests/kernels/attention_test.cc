@@ -70,7 +70,7 @@ class CudaAttentionTest : public testing::TestWithParam<std::tuple<AttentionShap
 
   Outputs Attend(const std::vector<AttentionRun>& runs) { return rig_->Attend(runs).value(); }
 
-  // Runs a batch for each.
+  // Runs each in a batch of its own.
   Outputs AttendApart(const std::vector<AttentionRun>& runs) {
     Outputs outputs;
     for (const AttentionRun& run : runs) Extend(outputs, Attend({run}));
@@ -99,7 +99,7 @@ TEST_P(CudaAttentionTest, MatchesTheReference) {
   EXPECT_EQ(Mismatch(got, 0, 320), std::nullopt);
 }
 
-// It has more steps than splits, and lies past 4 GiB.
+// Each split of a decode takes several steps of keys, and the pages lie past 4 GiB in the pool.
 TEST_P(CudaAttentionTest, ALongContextMatchesTheReference) {
   const int context = shape().dtype == kFp32 ? 3000 : 36'000;
   MakeRig({.context = context + 12,
@@ -138,7 +138,7 @@ TEST_P(CudaAttentionTest, ADraftHasTheBitsOfLoneSteps) {
 }
 
 // The batch has more decodes than the workspace holds, and more prefills than one launch does.
-TEST_P(CudaAttentionTest, BatchMatesChangeNoBit) {
+TEST_P(CudaAttentionTest, OtherRunsInTheBatchChangeNoBit) {
   constexpr int kDecodes = 30;
   constexpr int kSessions = 100;
   MakeRig({.sessions = kSessions, .context = 1300, .rows = 3000, .workspace_rows = 50});

@@ -56,7 +56,7 @@ void AddEveryFormat(RandomMatrix& weights) {
   weights.Add(kBf16Weights, 150);
 }
 
-// Runs its tests with the best instruction set, and then without each of the best two.
+// Runs its tests with the best instruction set, then with at most AVX2, and then with at most SSE4.
 class CpuProductTest : public testing::TestWithParam<int64_t> {
  protected:
   CpuProductTest() { hwy::DisableTargets(GetParam()); }
@@ -77,11 +77,11 @@ TEST_P(CpuProductTest, MatchesTheExactProduct) {
   }
 }
 
-TEST_P(CpuProductTest, IntegersLoseFarLessThanBf16Rounding) {
+TEST_P(CpuProductTest, QuantisingInputsToInt16LosesFarLessThanBf16Rounding) {
   RandomMatrix weights(512, 0);
   weights.Add(kInt4GroupWeights, 64);
   std::vector<float> in = NormalTokens(3, 512);
-  in[7] = 1000;  // As language models have.
+  in[7] = 1000;  // An outlier, as language models have.
   EXPECT_EQ(FindMismatch(Widen(CpuProduct(Packed(weights.matrix(), DType::kBf16), in)),
                          weights.Multiply(in), 3, 2e-4),
             std::nullopt);

@@ -11,8 +11,8 @@
 namespace rondo::test {
 namespace {
 
-// Runs its tests with the best instruction set, and then without each of the best two. Their sizes
-// are no multiples of a vector or of a block of rows.
+// Runs its tests with the best instruction set, then with at most AVX2, and then with at most SSE4.
+// Their sizes are no multiples of a vector or of a block of rows.
 class CpuVectorsTest : public testing::TestWithParam<int64_t> {
  protected:
   CpuVectorsTest() { hwy::DisableTargets(GetParam()); }
@@ -60,8 +60,8 @@ TEST_P(CpuVectorsTest, AReplayHasTheBitsOfItsSteps) {
   constexpr int kRows = 19;
   constexpr int kPitch = 36;
   for (const bool channel_decay : {false, true}) {
-    const std::vector<float> checkpoint = Random(kRows * kPitch);
-    std::vector<float> stepped = checkpoint;
+    const std::vector<float> base_state = Random(kRows * kPitch);
+    std::vector<float> stepped = base_state;
     std::vector<cpu::JournalEntry> journal;
     std::vector entries = {Random(3 * kPitch), Random(3 * kPitch), Random(3 * kPitch)};
     for (std::vector<float>& floats : entries) {
@@ -80,9 +80,9 @@ TEST_P(CpuVectorsTest, AReplayHasTheBitsOfItsSteps) {
                      .delta_rule = true},
                     updates, outputs.data());
     }
-    std::vector<float> replayed(checkpoint.size());
-    cpu::Replay({replayed.data(), kRows, kPitch, channel_decay}, checkpoint.data(), journal);
-    EXPECT_NE(stepped, checkpoint);
+    std::vector<float> replayed(base_state.size());
+    cpu::Replay({replayed.data(), kRows, kPitch, channel_decay}, base_state.data(), journal);
+    EXPECT_NE(stepped, base_state);
     EXPECT_EQ(replayed, stepped);
   }
 }

@@ -16,7 +16,7 @@ namespace rondo::test {
 // The GPU's kernels for one mixture of experts, from the router's logits on.
 class ExpertsRig {
  public:
-  // With several `copies` of the weights, which launches take in turn so that none is in a cache.
+  // Launches cycle through `copies` of the weights, so that a benchmark finds none in the L2 cache.
   absl::Status Load(const RandomExperts& experts, DType dtype, int copies = 1);
 
   // Both are dense, and have a row for each token.

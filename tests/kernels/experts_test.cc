@@ -47,7 +47,7 @@ TEST_P(CudaExpertsTest, EveryKindOfGpuMatchesTheReference) {
 }
 
 // A token's columns take two warps and a part of a third.
-TEST_P(CudaExpertsTest, AlsoRunsTheNormAfterThem) {
+TEST_P(CudaExpertsTest, TheFusedResidualAndNormMatchTheReference) {
   constexpr int64_t kColumns = 648;
   constexpr int64_t kTokens = 11;
   constexpr float kScale = 0.7;

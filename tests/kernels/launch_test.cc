@@ -34,7 +34,8 @@ extern "C" cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* conf
 namespace rondo::cuda::attention {
 namespace {
 
-// Two models' lanes may launch it at the same time, and a launch fails if it exceeds the limit.
+// Two models' lanes may launch the decode kernel at the same time. If one lowered the kernel's
+// limit on shared memory, the other's launch could fail.
 TEST(AttentionLaunch, DecodesLimitOnSharedMemoryIsTheSameForEveryBatch) {
   constexpr Gpu kH100 = {.compute_capability = 90, .multiprocessors = 132};
   DecodeArguments arguments{};

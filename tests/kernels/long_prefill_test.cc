@@ -22,80 +22,82 @@ class CudaChunkScanTest : public testing::Test {
     Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 3, .batch_tokens = 8000});
     const Tokens tokens(spec, count, 2);
     const auto alone = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, tokens}});
-    const auto crowd = rig.Advance(
+    const auto batch = rig.Advance(
         Phase::kPrefill, {{Rig::kZeros, 1, tokens}, {Rig::kZeros, 2, tokens.Slice(5, 70)}});
-    EXPECT_TRUE(alone[0] == crowd[0]);
+    EXPECT_TRUE(alone[0] == batch[0]);
     EXPECT_TRUE(rig.Export(0) == rig.Export(1));
   }
 };
 
-// Too short to split in time, and too few heads to fill the GPU: they are prepared ahead, a range
-// of chunks at a time. In a crowd they are not.
-TEST_F(CudaChunkScanTest, SeveralRangesOfKda) {
+// In the next three tests, the run is not split in time and has too few heads to fill the GPU. So
+// its chunks are prepared ahead (LaunchPreparingAhead), in several ranges since the workspace
+// cannot hold them all. In the larger batch they are not prepared ahead.
+TEST_F(CudaChunkScanTest, PreparingKdaAheadChangesNoBits) {
   const OperatorSpec spec = TunedSpec(Family::kKda, DType::kFp16, 2, 16);
   Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 6, .batch_tokens = 4000});
   const Tokens tokens(spec, 2400, 2);
   const Tokens few = tokens.Slice(5, 70);
   const auto pair = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 0, few}, {Rig::kZeros, 1, tokens}});
-  const auto crowd = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 2, few},
+  const auto batch = rig.Advance(Phase::kPrefill, {{Rig::kZeros, 2, few},
                                                    {Rig::kZeros, 3, tokens},
                                                    {Rig::kZeros, 4, few},
                                                    {Rig::kZeros, 5, few}});
   EXPECT_TRUE(rig.MatchesReference({}, tokens, pair[1], 1, rig.ToleranceOf(Phase::kPrefill)));
   for (const int run : {0, 1}) {
-    EXPECT_TRUE(pair[run] == crowd[run]);
+    EXPECT_TRUE(pair[run] == batch[run]);
     EXPECT_TRUE(rig.Export(run) == rig.Export(2 + run));
   }
 }
 
-TEST_F(CudaChunkScanTest, SeveralRangesOfGdn) {
+TEST_F(CudaChunkScanTest, PreparingGdnAheadChangesNoBits) {
   ExpectSameBitsBesideAShortRun(TunedSpec(Family::kGdn, DType::kFp16, 2, 32), 7500);
 }
 
-TEST_F(CudaChunkScanTest, SeveralRangesOfRwkv7) {
+TEST_F(CudaChunkScanTest, PreparingRwkv7AheadChangesNoBits) {
   ExpectSameBitsBesideAShortRun(TunedSpec(Family::kRwkv7, DType::kFp16, 2, 32), 3000);
 }
 
-// With 132 multiprocessors, the crowd's 320 heads run as 132 pairs, and then as 56 single heads in
+// With 132 multiprocessors, the batch's 320 heads run as 132 pairs, and then as 56 single heads in
 // a second launch. The two launches divide the last run between them.
 TEST_F(CudaChunkScanTest, PairsOfSsdHeadsHaveTheBitsOfSingleOnes) {
   const OperatorSpec spec = TunedSpec(Family::kSsd, DType::kBf16, 1, 80);
   Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 5, .batch_tokens = 1400});
   const Tokens tokens(spec, 330, 2);
   const std::vector<int> lengths = {330, 320, 100, 70};
-  std::vector<Rig::Run> crowd;
-  crowd.reserve(lengths.size());
+  std::vector<Rig::Run> batch;
+  batch.reserve(lengths.size());
   for (int run = 0; run < 4; ++run)
-    crowd.push_back({Rig::kZeros, run, tokens.Slice(0, lengths[run])});
-  const std::vector<Bytes> outputs = rig.Advance(Phase::kPrefill, crowd);
+    batch.push_back({Rig::kZeros, run, tokens.Slice(0, lengths[run])});
+  const std::vector<Bytes> outputs = rig.Advance(Phase::kPrefill, batch);
   EXPECT_TRUE(
-      rig.MatchesReference({}, crowd[3].tokens, outputs[3], 3, rig.ToleranceOf(Phase::kPrefill)));
+      rig.MatchesReference({}, batch[3].tokens, outputs[3], 3, rig.ToleranceOf(Phase::kPrefill)));
   for (int run = 0; run < 4; ++run) {
-    EXPECT_TRUE(rig.Prefill(Rig::kZeros, 4, crowd[run].tokens) == outputs[run]) << run;
+    EXPECT_TRUE(rig.Prefill(Rig::kZeros, 4, batch[run].tokens) == outputs[run]) << run;
     EXPECT_TRUE(rig.Export(4) == rig.Export(run)) << run;
   }
 }
 
-// A chunk whose keys repeat takes other steps. Alone, this run is prepared ahead. In the crowd it
-// is not, and a block takes two bands.
+// A chunk whose keys repeat takes the path of chunk/repeats.cuh. Alone, this run is prepared ahead.
+// In the batch it is not, and a block takes two bands.
 TEST_F(CudaChunkScanTest, SomeKeysRepeat) {
-  constexpr int kCrowd = 20;
+  constexpr int kSessions = 20;
   for (const Family family : kErasingFamilies) {
     for (const DType dtype : {DType::kBf16, DType::kFp16}) {
       const OperatorSpec spec = TunedSpec(family, dtype, 1, 4);
-      Rig rig(Device::kCuda, WithParallelKeys(spec), {.slots = kCrowd + 1, .batch_tokens = 8000});
+      Rig rig(Device::kCuda, WithParallelKeys(spec),
+              {.slots = kSessions + 1, .batch_tokens = 8000});
       Tokens tokens(spec, 390, 2);
       for (int token = 100; token < 250; ++token) {
         tokens.Fill(Role::kKey, token, 1);
         tokens.Fill(Role::kGate, token, -4);
       }
-      const Bytes alone = rig.Prefill(Rig::kZeros, kCrowd, tokens);
+      const Bytes alone = rig.Prefill(Rig::kZeros, kSessions, tokens);
       EXPECT_TRUE(
-          rig.MatchesReference({}, tokens, alone, kCrowd, rig.ToleranceOf(Phase::kPrefill)));
-      std::vector<Rig::Run> crowd(kCrowd, {Rig::kZeros, 0, tokens});
-      for (int slot = 0; slot < kCrowd; ++slot) crowd[slot].to = slot;
-      EXPECT_TRUE(rig.Advance(Phase::kPrefill, crowd)[0] == alone) << NameOf(family);
-      EXPECT_TRUE(rig.Export(0) == rig.Export(kCrowd)) << NameOf(family);
+          rig.MatchesReference({}, tokens, alone, kSessions, rig.ToleranceOf(Phase::kPrefill)));
+      std::vector<Rig::Run> batch(kSessions, {Rig::kZeros, 0, tokens});
+      for (int slot = 0; slot < kSessions; ++slot) batch[slot].to = slot;
+      EXPECT_TRUE(rig.Advance(Phase::kPrefill, batch)[0] == alone) << NameOf(family);
+      EXPECT_TRUE(rig.Export(0) == rig.Export(kSessions)) << NameOf(family);
     }
   }
 }
@@ -128,7 +130,7 @@ TEST_P(LongPrefillTest, SplitBesideAShortRun) {
     OperatorSpec spec = TunedSpec(GetParam(), dtype, 2, 4);
     spec.key_dim = std::min(spec.key_dim, most_key_dim);
     Operator op = RandomOperator(spec, 1);
-    for (float& bias : op.parameters.dt_bias) bias -= 3;  // So that a span remembers the last.
+    for (float& bias : op.parameters.dt_bias) bias -= 3;  // So that state carries across spans.
     Tokens tokens(spec, 4171, 2);
     if (spec.gate == Gate::kLog && !IsStateSpace(spec.family) && !HasVectorState(spec.family)) {
       tokens.Fill(Role::kGate, -0.002F);

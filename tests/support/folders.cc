@@ -1,4 +1,4 @@
-// Apart from the main function, for programs that have their own.
+// Not in test_main.cc, so that a program with its own main function can link these.
 #include "tests/support/test_main.h"
 
 namespace rondo::test {

@@ -19,22 +19,22 @@ inline void Extend(Bytes& bytes, const Bytes& more) {
   bytes.insert(bytes.end(), more.begin(), more.end());
 }
 
-// A real back end with one program, driven synchronously. Slots go by number, and each has its
-// pages with it. A state is the slot's canonical floats, followed by each token's keys and values.
-// A failure of the back end throws, which fails the test.
+// A real back end with one program, driven synchronously. Slots are numbered from 0, and the rig
+// keeps a page table for each. A state is the slot's canonical floats, followed by each token's
+// keys and values. A failure of the back end throws, which fails the test.
 class ProgramRig {
  public:
-  static constexpr int kZeros = -1;
+  static constexpr int kZeros = -1;  // In place of a slot: the zero state of a new session.
 
   struct Options {
     int slots = 4;
     int batch_tokens = 512;
     int write_back_period = kJournalSteps;
-    int slot_pages = 8;     // On average.
+    int slot_pages = 8;     // Pages in the pool for each slot.
     std::byte stale{0xff};  // Fills a page before it is handed out: by default with NaN.
   };
 
-  // The slot's pages are the run's first.
+  // Stores the state after the run's first `tokens` in slot `to`, which shares the run's pages.
   struct Checkpoint {
     int tokens;
     int to;
@@ -48,10 +48,10 @@ class ProgramRig {
     Readout readout = Readout::kOutput;
     bool draft = false;
     int rewind = 0;
-    // The rig sets their `output`, and gives the ScoredTokens in place of the readout. With `to` =
-    // kZeros the run only draws.
+    // The rig sets `draws.output`, and returns the ScoredTokens in place of the readout. With `to`
+    // = kZeros the run only draws.
     Draws draws;
-    // With these the input has one token, and the guesses follow the ScoredTokens.
+    // If positive, the input is one token, and the output has the guesses after the ScoredTokens.
     int head_guesses = 0;
     std::vector<Checkpoint> checkpoints;
   };

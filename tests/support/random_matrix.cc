@@ -8,7 +8,7 @@
 namespace rondo::test {
 namespace {
 
-// By the definition of the format, and so apart from the code that is tested.
+// Written from the format's definition, to be independent of the code under test.
 double ValueOfE4m3(uint32_t bits) {
   const int exponent = static_cast<int>(bits >> 3) & 15;
   const double fraction = (bits & 7) / 8.0;

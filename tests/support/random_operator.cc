@@ -28,17 +28,17 @@ OperatorSpec MakeSpec(Family family, DType dtype, int key_heads, int value_heads
   if (family == Family::kDiagonal) {
     return {.family = family, .dtype = dtype, .width = value_heads * value_dim};
   }
-  const bool turns = IsTrapezoidal(family);
+  const bool rotates = IsTrapezoidal(family);
   const Gate learned = ErasesAndAdds(family) ? Gate::kSigmoid : Gate::kSoftplus;
   return {.family = family,
           .dtype = dtype,
           .key_heads = key_heads,
           .value_heads = value_heads,
-          .key_dim = turns ? std::max(key_dim, 2) : key_dim,
+          .key_dim = rotates ? std::max(key_dim, 2) : key_dim,
           .value_dim = value_dim,
           .q_scale = DefaultQueryScale(family, key_dim),
           .gate = HasBeta(family) ? learned : Gate::kLog,
-          .angles = turns ? std::max(key_dim / 4, 1) : 0};
+          .angles = rotates ? std::max(key_dim / 4, 1) : 0};
 }
 
 std::string Describe(const OperatorSpec& spec) {

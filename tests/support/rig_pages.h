@@ -9,8 +9,8 @@
 
 namespace rondo::test {
 
-// What the engine does about pages, for a rig whose sessions go by the number of their slot. Pages
-// are handed out in a random order, and copies of a session share its sealed ones.
+// Keeps page tables in the engine's place, for a rig in which a session is known by its slot
+// number. Pages are handed out in a random order, and copies of a session share its sealed ones.
 class RigPages {
  public:
   // The pages lie from `first_byte` on in the pool. Without full attention there are none.
