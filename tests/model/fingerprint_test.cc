@@ -72,6 +72,7 @@ TEST_F(LoadTest, TheFingerprintFollowsTheMathematics) {
   }
 }
 
+// These change the mathematics, but stored states must still fit: see docs/models.md#fingerprints.
 TEST_F(LoadTest, SettingsThatTheFirstReleaseIgnoredLeaveItsFingerprintsAsTheyWere) {
   const std::pair<std::string, Edit> variants[] = {
       {"mamba2", Set("dt_limit", "[0.001, 0.1]")},
@@ -91,7 +92,7 @@ TEST_F(LoadTest, SettingsThatTheFirstReleaseIgnoredLeaveItsFingerprintsAsTheyWer
 TEST_F(LoadTest, FingerprintsNeverChange) {
   struct Case {
     CheckpointSpec spec;
-    bool whole;
+    bool whole;  // The language model, or else its layer 0.
     std::string fingerprint;
   };
   const Case cases[] = {

@@ -84,7 +84,7 @@ TEST_F(LoadTest, AModelMayHaveNoRecurrence) {
   EXPECT_THAT(LoadLayer("layer", 0, options_).status().message(), HasSubstr("served only whole"));
 }
 
-TEST_F(LoadTest, TheContextIsAtMostTheCheckpoints) {
+TEST_F(LoadTest, TheContextLimitIsAtMostThatOfTheCheckpoint) {
   const auto limit = [&] { return NetworkOf(Load().program)->max_context_tokens; };
   Write({.model_type = "qwen3", .max_context_tokens = 300},
         Set("rope_scaling",
@@ -265,7 +265,7 @@ TEST_F(LoadTest, ListsTheLayersThatCanBeServed) {
   }
 }
 
-TEST_F(LoadTest, ReadsEverySpellingOfNoLimit) {
+TEST_F(LoadTest, ReadsEverySpellingOfNoTimeStepLimit) {
   for (const char* limit :
        {"[0, Infinity]", R"([0.0, {"__float__": "Infinity"}])", "[0, 1e308]", "null"}) {
     Write({}, Set("time_step_limit", limit));

@@ -47,9 +47,9 @@ class QuantizedLoadTest : public LoadTest {
  protected:
   void ExpectRefusals(const std::string& quantization,
                       const std::vector<std::pair<Edit, std::string>>& cases) {
-    const RandomCheckpoint sound(QuantizedLlama(quantization));
+    const RandomCheckpoint valid(QuantizedLlama(quantization));
     for (const auto& [edit, message] : cases) {
-      RandomCheckpoint checkpoint = sound;
+      RandomCheckpoint checkpoint = valid;
       edit(checkpoint);
       ASSERT_EQ(checkpoint.Write(folder_), absl::OkStatus());
       EXPECT_THAT(Error(), testing::HasSubstr(message));

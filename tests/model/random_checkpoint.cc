@@ -97,8 +97,9 @@ std::pair<float, float> RangeOf(const std::string& name, const Shape& shape, boo
   return {(tied && !in_layer ? -1.5F : 0.5F) - offset, 1.5F - offset};
 }
 
-// The config of a model with attention. Each architecture ignores the keys of the others.
-Object HybridConfig(const CheckpointSpec& spec) {
+// The config of any model that Generator does not write. Each architecture ignores the keys of the
+// others.
+Object GenericConfig(const CheckpointSpec& spec) {
   Object config = {{"model_type", Quote(spec.model_type)},
                    {"tie_word_embeddings", spec.tied ? "true" : "false"}};
   const auto set = [&](std::initializer_list<const char*> keys, double value) {
@@ -153,9 +154,9 @@ Object HybridConfig(const CheckpointSpec& spec) {
     config["is_mimo"] = "true";
     set({"mimo_rank"}, spec.mimo_rank);
   }
-  for (const char* layers_alike :
+  for (const char* without_layer_types :
        {"echo", "falcon_h1", "falcon_mamba", "llama", "mamba", "mamba3", "qwen3", "rwkv7"}) {
-    if (spec.model_type == layers_alike) return config;
+    if (spec.model_type == without_layer_types) return config;
   }
   std::vector<std::string> cycle = {
       spec.model_type.starts_with("lfm2") ? "conv" : "linear_attention", "full_attention"};
@@ -166,7 +167,8 @@ Object HybridConfig(const CheckpointSpec& spec) {
   return config;
 }
 
-// For the models without attention, whose tensors it names itself.
+// Writes "mamba2", "gated_deltanet", "gla" and "kimi_linear" without experts. It names their
+// tensors itself, whereas ForConfig asks the loader for the names.
 class Generator {
  public:
   Generator(const CheckpointSpec& spec, RandomCheckpoint& checkpoint)
@@ -332,7 +334,7 @@ RandomCheckpoint::RandomCheckpoint(const CheckpointSpec& spec) {
     tensors = ForConfig(Json(config), spec.dtype, spec.seed).value().tensors;
     return;
   }
-  config = HybridConfig(spec);
+  config = GenericConfig(spec);
   if (!spec.quantization.empty()) config["quantization_config"] = spec.quantization;
   tensors = ForConfig(Json(config), spec.dtype, spec.seed).value().tensors;
 }

@@ -16,11 +16,12 @@
 namespace rondo::test {
 
 struct CheckpointSpec {
-  // The language models "mamba2", "gated_deltanet" and "gla", or "kimi_linear", for layers only.
-  // Or with attention in the odd layers: "qwen3_5_text", "granitemoehybrid", "olmo_hybrid", "lfm2",
-  // or "nemotron_h", whose every third layer is an MLP. Or in all: "falcon_h1", "llama", "qwen3",
-  // "echo". Or in none: "mamba", "falcon_mamba", and "mamba3" and "rwkv7", whose heads have
-  // `attention_dim` channels.
+  // Without attention: "mamba2", "gated_deltanet", "gla", "mamba", "falcon_mamba", "mamba3" and
+  // "rwkv7". The heads of the last two have `attention_dim` channels.
+  // With attention in the odd layers: "qwen3_5_text", "granitemoehybrid", "olmo_hybrid" and "lfm2".
+  // With a cycle of a recurrence, attention and an MLP: "nemotron_h".
+  // With attention in every layer: "falcon_h1", "llama", "qwen3" and "echo".
+  // Only for loading single layers, unless it has experts: "kimi_linear".
   std::string model_type = "mamba2";
   DType dtype = DType::kFp32;
   int layers = 2;
@@ -58,7 +59,7 @@ struct RandomCheckpoint {
   struct Tensor {
     safetensors::ElementType dtype = DType::kFp32;
     Shape shape;
-    std::vector<std::byte> data;  // Repeats, in a tensor of more than 262,147 elements.
+    std::vector<std::byte> data;  // If shorter than the shape needs, Write repeats it.
   };
 
   // Weights are scaled so that activations stay near 1, and heads forget at many speeds. Throws

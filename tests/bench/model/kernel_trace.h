@@ -6,7 +6,7 @@
 namespace rondo::bench {
 
 // Prints a line of comment for each kernel and grid that `work` launches, in the order in which
-// they first start. Launches overlap, so a kernel is charged with the time from the end of the one
+// they first end. Launches overlap, so a kernel is charged with the time from the end of the one
 // before to its own end. Those times add up to the whole.
 absl::Status PrintKernelTimes(absl::FunctionRef<absl::Status()> work);
 

@@ -1,4 +1,4 @@
-// Times a language model at the Backend interface. Beside models.py it leaves out gRPC and the
+// Times a language model at the Backend interface. Unlike models.py it leaves out gRPC and the
 // scheduler, and takes seconds, not minutes.
 #include <algorithm>
 #include <cstdio>

@@ -110,8 +110,8 @@ class Stream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
   // False if no group is free.
   bool Send() {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty() || std::ssize(flying_) == spec_.most_flying || stopping_) return false;
-    Group& group = *flying_.emplace_back(idle_.front());
+    if (idle_.empty() || std::ssize(in_flight_) == spec_.max_in_flight || stopping_) return false;
+    Group& group = *in_flight_.emplace_back(idle_.front());
     idle_.pop_front();
     group.sent_at = absl::Now();
     const std::string request_id = absl::StrCat(++group.requests);
@@ -140,7 +140,7 @@ class Stream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
 
   bool AllIdle() {
     const std::lock_guard lock(mutex_);
-    return flying_.empty();
+    return in_flight_.empty();
   }
 
   // Returns the tokens that committed.
@@ -166,8 +166,8 @@ class Stream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
     if (!ok) return;
     {
       const std::lock_guard lock(mutex_);
-      Group& group = *idle_.emplace_back(flying_.front());
-      flying_.pop_front();
+      Group& group = *idle_.emplace_back(in_flight_.front());
+      in_flight_.pop_front();
       const int64_t committed = TakeResults(group);
       (committed > 0 ? tally_.latencies : tally_.refusal_latencies)
           .push_back(absl::Now() - group.sent_at);
@@ -210,7 +210,7 @@ class Stream final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byte
   std::mutex mutex_;
   std::vector<Group> groups_;
   std::deque<Group*> idle_;
-  std::deque<Group*> flying_;
+  std::deque<Group*> in_flight_;
   Outbox<Stream> outbox_;
   Tally tally_;
 };

@@ -25,7 +25,7 @@ struct LoadSpec {
   // of which has one stream.
   int groups = 1;
   int connections = 1;
-  int most_flying = std::numeric_limits<int>::max();  // On each connection.
+  int max_in_flight = std::numeric_limits<int>::max();  // On each connection.
   // Messages a second, or 0 to send each as soon as its group is free. One that is due while no
   // group is free is skipped.
   double rate = 0;

@@ -70,7 +70,7 @@ LoadSpec OnTheWire(const test::TestServer& server, int sessions, int tokens) {
   return spec;
 }
 
-// The region lasts as long as the process.
+// Appends whose tensors are in a region of GPU memory, which lasts as long as the process.
 LoadSpec OnTheGpu(const test::TestServer& server, int sessions) {
   LoadSpec spec = {.address = server.address(), .tokens_per_message = sessions};
   std::string bytes(sessions * OutputBytesPerToken(kSpec), '\0');
@@ -130,7 +130,8 @@ class Bench {
         "mib\n");
   }
 
-  // This and the next run several times, since the host's speed drifts by more than the difference.
+  // Lone and Saturated repeat, since the host's speed drifts by more than Rondo and the echo
+  // differ.
   void Lone() {
     for (int round = 0; round < 15; ++round) BesideEcho("1 session", OnTheWire(server_, 1, 1));
   }
@@ -147,8 +148,9 @@ class Bench {
   void Shared() const {
     const test::TestServer server = StartServer(kSharedMemory);
     const LoadSpec spec = OnTheGpu(server, 256);
-    for (const int flying : {2, 4}) {
-      BesideEcho(absl::StrFormat("shared, %d in flight", flying), Spread(spec, flying, 2), server);
+    for (const int in_flight : {2, 4}) {
+      BesideEcho(absl::StrFormat("shared, %d in flight", in_flight), Spread(spec, in_flight, 2),
+                 server);
     }
   }
 
@@ -168,14 +170,15 @@ class Bench {
     }
   }
 
-  // In shared memory, since one host cannot put on the wire twice what it can take off it.
+  // Tensors are in shared memory, since a client on the same host could not send them through gRPC
+  // at twice the rate that the server takes them.
   void Overload() const {
     constexpr int kGroups = 20;
     const test::TestServer server = StartServer(kSharedMemory, {{"max_queued_appends", 1024}});
     const LoadSpec spec = OnTheGpu(server, 256);
     // The same number of sessions as below, but only as many in flight as the queue holds.
     LoadSpec full = Spread(spec, kGroups, 4);
-    full.most_flying = 1;
+    full.max_in_flight = 1;
     const Tally peak = Measure("peak", full, server, overload_span_ / 8);
     const double messages = static_cast<double>(peak.committed) / peak.seconds / 256;
     std::optional<Load> load(Spread(spec, kGroups, kGroups, 2 * messages));
