@@ -45,6 +45,8 @@ std::optional<std::string> FindMismatch(std::span<const double> got,
   if (got.empty()) return std::nullopt;
 
   const Norms whole = NormsOf(got, expected);
+  // An infinite norm would make the limits below infinite too.
+  if (!std::isfinite(whole.expected)) return "the expected values are not all finite";
   const size_t row_size = got.size() / rows;
   for (int64_t row = 0; row < rows; ++row) {
     const Norms part =

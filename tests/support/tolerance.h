@@ -27,7 +27,7 @@ std::vector<double> Widen(std::span<const float> values);
 
 // Describes the mismatch, if there is one. `rows` equal parts (tokens, or heads) are also judged
 // one by one, at three times the limit, so that one bad token cannot hide among many good ones.
-// NaN never passes.
+// NaN and infinity never pass, on either side.
 std::optional<std::string> FindMismatch(std::span<const double> got,
                                         std::span<const double> expected, int64_t rows,
                                         double limit);
