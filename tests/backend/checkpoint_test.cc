@@ -12,13 +12,6 @@ namespace {
 class PrefillCheckpointTest : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(PrefillCheckpointTest);
 
-template <typename Check>
-void ForEachLanguageModel(Check check) {
-  ForEachNetwork(true, [&](const Subject& subject) {
-    if (subject.network().vocabulary) check(subject);
-  });
-}
-
 Step Prefill(int from, int to, Bytes input, std::vector<ProgramRig::Checkpoint> checkpoints = {}) {
   return {.from = from,
           .to = to,

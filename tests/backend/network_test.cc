@@ -1,6 +1,7 @@
 // What the engine relies on when a back end runs a network. tests/model checks the CPU's results
 // against transformers, and here the GPU's are checked against the CPU's.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <random>
 #include <utility>
@@ -130,6 +131,9 @@ TEST_P(NetworkTest, WithSameBitsOtherRunsInTheBatchChangeNothing) {
         ASSERT_TRUE(rig.Advance({alone})[0] == together[i]) << "round " << round << ", run " << i;
       }
     }
+    for (int i = 0; i < kSessions; ++i) {
+      ASSERT_TRUE(rig.Export(i) == rig.Export(kSessions + i)) << "session " << i;
+    }
   });
 }
 
@@ -175,6 +179,9 @@ TEST_P(NetworkTest, NanStaysInItsOwnSession) {
       rig.Import(1, poison);
       const Step mine = {kZeros, 1, PhaseOf(count), subject.Tokens(count, 1)};
       const Bytes beside = rig.Advance({mine, {0, 0, mine.phase, subject.Tokens(count, 2)}})[0];
+      // Equal bytes alone would pass if the NaN had reached both runs.
+      EXPECT_TRUE(std::ranges::all_of(Widen(subject.network().dtype, beside),
+                                      [](double value) { return std::isfinite(value); }));
       EXPECT_TRUE(beside == rig.Advance({{kZeros, 2, mine.phase, mine.input}})[0]);
     }
   });

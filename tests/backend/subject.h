@@ -179,11 +179,27 @@ void ForEachNetwork(bool same_bits, Check check) {
   }
 }
 
+// With `same_bits`. Fails if `select` accepts no network.
+template <typename Select, typename Check>
+void ForEachNetworkWhere(Select select, Check check) {
+  int selected = 0;
+  ForEachNetwork(true, [&](const Subject& subject) {
+    if (!select(subject.network())) return;
+    ++selected;
+    check(subject);
+  });
+  EXPECT_GT(selected, 0) << "no network was checked";
+}
+
+template <typename Check>
+void ForEachLanguageModel(Check check) {
+  ForEachNetworkWhere([](const Network& network) { return network.vocabulary.has_value(); }, check);
+}
+
 template <typename Check>
 void ForEachNetworkWithAttention(Check check) {
-  ForEachNetwork(true, [&](const Subject& subject) {
-    if (!AttentionLayersOf(subject.network()).empty()) check(subject);
-  });
+  ForEachNetworkWhere([](const Network& network) { return !AttentionLayersOf(network).empty(); },
+                      check);
 }
 
 template <typename T>

@@ -44,6 +44,7 @@ TEST(WindowRingLayoutTest, OnlyLayersWithoutAWindowHavePages) {
         Subject({{.model_type = "qwen3", .layers = layers, .window = window}}).program());
   };
   const int64_t of_layer = layout(1, 0).page_bytes();
+  ASSERT_GT(of_layer, 0);
   EXPECT_EQ(layout(3, 0).page_bytes(), 3 * of_layer);
   EXPECT_EQ(layout(3, 128).page_bytes(), of_layer);
   // The ring has two pages for the window and two for the tail, each for two layers.
