@@ -24,7 +24,10 @@ TEST(RangeCheckTest, FindsTheFirstBadValueAnywhereInUnalignedData) {
       for (const int64_t index : {0, 17, 2047, 2048, 4098}) {
         StoreElement(dtype, bad, data.data(), index);
         EXPECT_EQ(cpu::FindOutOfRange(dtype, data, 1, 2), index) << NameOf(dtype) << " " << bad;
+        StoreElement(dtype, bad, data.data(), kCount - 1);
+        EXPECT_EQ(cpu::FindOutOfRange(dtype, data, 1, 2), index) << "with a later bad value too";
         StoreElement(dtype, 1, data.data(), index);
+        StoreElement(dtype, 1, data.data(), kCount - 1);
       }
     }
   }

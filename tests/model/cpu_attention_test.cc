@@ -128,7 +128,9 @@ TEST_P(CpuAttentionTest, ANanReachesExactlyTheTokensThatSeeIt) {
       if (token >= kBroken && (spec_.window == 0 || token < kBroken + spec_.window)) {
         ASSERT_TRUE(std::isnan(outputs[first])) << "token " << token;
       } else {
-        ASSERT_EQ(outputs[first], clean[first]) << "token " << token;
+        for (int i = first; i < first + stage_.out.count; ++i) {
+          ASSERT_EQ(outputs[i], clean[i]) << "token " << token;
+        }
       }
     }
   }

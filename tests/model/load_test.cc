@@ -266,12 +266,14 @@ TEST_F(LoadTest, ListsTheLayersThatCanBeServed) {
 }
 
 TEST_F(LoadTest, ReadsEverySpellingOfNoTimeStepLimit) {
+  const auto dt_max = [&](const char* limit) {
+    Write({}, Set("time_step_limit", limit));
+    return std::get<Recur>(NetworkOf(Layer(0).program)->stages.at(2)).op.spec.dt_max;
+  };
+  EXPECT_EQ(dt_max("[0, 5]"), 5.0F);  // No limit is also the default, so show that the key is read.
   for (const char* limit :
        {"[0, Infinity]", R"([0.0, {"__float__": "Infinity"}])", "[0, 1e308]", "null"}) {
-    Write({}, Set("time_step_limit", limit));
-    EXPECT_EQ(std::get<Recur>(NetworkOf(Layer(0).program)->stages.at(2)).op.spec.dt_max,
-              std::numeric_limits<float>::infinity())
-        << limit;
+    EXPECT_EQ(dt_max(limit), std::numeric_limits<float>::infinity()) << limit;
   }
 }
 
