@@ -104,7 +104,8 @@ inline std::vector<Case> Cases() {
       {{.model_type = "olmo_hybrid"}},
       {{.model_type = "qwen3", .dtype = DType::kFp16, .attention_dim = 64, .window = 40}},
       {{.model_type = "kimi_linear", .experts = 6}},
-      // Each token takes both experts, since in 16 bits two devices can route a near tie apart.
+      // Each token takes both experts, since in 16 bits two devices can break a near tie
+      // differently.
       {{.model_type = "qwen3_5_moe_text", .dtype = DType::kBf16, .mlp_size = 32, .experts = 2}},
   };
 }

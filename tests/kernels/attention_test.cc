@@ -99,7 +99,7 @@ TEST_P(CudaAttentionTest, MatchesTheReference) {
   EXPECT_EQ(Mismatch(got, 0, 320), std::nullopt);
 }
 
-// Each split of a decode takes several steps of keys, and the pages lie past 4 GiB in the pool.
+// Without a window, each split of a decode takes several steps of keys. The pages lie past 4 GiB.
 TEST_P(CudaAttentionTest, ALongContextMatchesTheReference) {
   const int context = shape().dtype == kFp32 ? 3000 : 36'000;
   MakeRig({.context = context + 12,

@@ -48,8 +48,8 @@ class ProgramRig {
     Readout readout = Readout::kOutput;
     bool draft = false;
     int rewind = 0;
-    // The rig sets `draws.output`, and returns the ScoredTokens in place of the readout. With `to`
-    // = kZeros the run only draws.
+    // The rig sets `draws.output`, and returns the ScoredTokens in place of the readout. If `to` is
+    // kZeros, the run only draws.
     Draws draws;
     // If positive, the input is one token, and the output has the guesses after the ScoredTokens.
     int head_guesses = 0;
