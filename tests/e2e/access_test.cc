@@ -107,7 +107,7 @@ TEST_F(Access, TlsServesOnlyClientsThatSpeakIt) {
               IsInDoubt(absl::StatusCode::kUnavailable));
 }
 
-TEST_F(Access, AClientTakesFilesAsWindowsEditorsSaveThem) {
+TEST_F(Access, AClientAcceptsFilesWithAByteOrderMarkAndCrLf) {
   const TestServer server(SmallConfig(), Device::kCpu,
                           WithTls({{"--identities", WriteIdentities()}}));
   const std::string byte_order_mark = "\xEF\xBB\xBF";
@@ -145,7 +145,7 @@ TEST_F(Access, ListedIdentitiesAreTheOnlyOnesAndATokenOutranksACertificate) {
               IsRefused(Reason::kUnauthenticated));
 }
 
-TEST_F(Access, EveryCallButHealthNeedsATokenAndNoneIsLogged) {
+TEST_F(Access, EveryCallButHealthNeedsATokenAndNoTokenIsLogged) {
   TestServer server(language_model_, Device::kCpu,
                     {{"--identities", WriteIdentities()}, {"--log-level", "debug"}});
   client::Session session = SessionOf(Connect(server, {.token = kAlice}), "s");
@@ -181,11 +181,11 @@ TEST_F(Access, AnIdentityCannotSeeOrTouchTheSessionsOfAnother) {
   ASSERT_THAT(SessionOf(bob, "s").AppendTokens(std::vector{1, 2, 3}), IsOk());
   server.Stop();
   server.Restart();
-  const auto positions = [&](const char* token) {
+  const auto sessions_of = [&](const char* token) {
     return Client::Create(server.address(), {.token = token}).value().ListSessions().value();
   };
-  EXPECT_THAT(positions(kAlice), ElementsAre(Field(&client::SessionInfo::position, 0)));
-  EXPECT_THAT(positions(kBob), ElementsAre(Field(&client::SessionInfo::position, 3)));
+  EXPECT_THAT(sessions_of(kAlice), ElementsAre(Field(&client::SessionInfo::position, 0)));
+  EXPECT_THAT(sessions_of(kBob), ElementsAre(Field(&client::SessionInfo::position, 3)));
 }
 
 TEST_F(Access, AQuotaBindsOnlyItsIdentity) {

@@ -86,7 +86,7 @@ TEST_F(Command, AppendKeepsToTheGivenPosition) {
   EXPECT_THAT(Append({"--position", "20"}), Prints("position 40"));
 }
 
-TEST_F(Command, AppendTakesNoTokens) {
+TEST_F(Command, AppendAcceptsZeroTokens) {
   WriteInput(Random(0));
   EXPECT_THAT(Append(), Prints("position 0"));
   EXPECT_EQ(OutputTokens(), 0);
@@ -121,7 +121,7 @@ TEST_F(Command, InterruptOrHangUpKeepsTheOutputsSoFar) {
   std::signal(SIGHUP, inherited);
 }
 
-TEST_F(Command, UsersTextNeverDrivesTheTerminal) {
+TEST_F(Command, ControlCharactersInNamesAreEscaped) {
   const std::string name = "é\x1b[2J\u009b\n";
   const std::string shown = R"(é\033[2J\302\233\n)";
   ASSERT_THAT(safetensors::Write(state_, {{name, {DType::kFp32, {0}, {}}}}, {{name, name}}),
@@ -294,7 +294,7 @@ TEST_F(CommandUnderLimits, BenchClosesItsSessionsAfterAFailure) {
   EXPECT_EQ(server_.Model("m").live_sessions, 0);
 }
 
-TEST_F(CommandUnderLimits, AppendCutsLongInputs) {
+TEST_F(CommandUnderLimits, AppendSplitsLongInputs) {
   WriteInput(Random(1000));
   EXPECT_THAT(Append(), Prints("position 1000"));
   EXPECT_EQ(OutputTokens(), 1000);
@@ -305,7 +305,7 @@ class CommandWithExpiry : public Command {
   CommandWithExpiry() : Command(SmallConfig({{"idle_timeout_seconds", 0.001}})) {}
 };
 
-TEST_F(CommandWithExpiry, AppendRestartsASessionOnlyWhenTold) {
+TEST_F(CommandWithExpiry, AppendReopensAnExpiredSessionOnlyWithTheFlag) {
   ASSERT_THAT(Append(), Succeeds());
   ASSERT_TRUE(Eventually([&] { return Position() == -1; }));
   EXPECT_THAT(Append(), FailsWith("NOT_FOUND", "expired"));

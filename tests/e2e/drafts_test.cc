@@ -21,10 +21,10 @@ using client::Step;
 using testing::Each;
 using testing::ElementsAre;
 
-constexpr char kDrafted[] = "kda-fp32";
+constexpr char kModelWithDrafts[] = "kda-fp32";
 constexpr char kModelWithoutDrafts[] = "gla-no-drafts-fp32";
 constexpr int64_t kLongestDraft = 8;
-constexpr int64_t kTwoSlices = 140;  // Two slices.
+constexpr int64_t kTwoSlices = 140;  // The shared server's slices have 128 tokens.
 
 std::string Output(const auto& result) {
   EXPECT_THAT(result, IsOk());
@@ -48,12 +48,13 @@ class Twins {
     return text_.Slice(used_ - count, count);
   }
 
-  // The caller is to rewind all but the first `keep`.
+  // Drafts `count` tokens. The caller must then rewind all but the first `keep`.
   void Draft(int64_t count, int64_t keep, int64_t rewind = 0) {
     const auto draft = Fresh(count);
     Keep(draft, keep, Output(drafter_.Append(draft, {.draft = true, .rewind = rewind})));
   }
 
+  // Sends the first `keep` tokens of a draft to the plain twin, and compares their outputs.
   void Keep(const std::vector<client::TensorView>& draft, int64_t keep, const std::string& output) {
     const std::string kept =
         Output(plain_.Append(client::SliceTokens(draft, 0, keep), {.split = {1}}));
@@ -68,7 +69,7 @@ class Twins {
                 Output(plain_.Append(tokens)));
   }
 
-  void Export() const {
+  void ExpectSameSnapshots() const {
     const client::Snapshot drafted = drafter_.Export().value();
     EXPECT_EQ(drafted.position, plain_.position());
     EXPECT_TRUE(drafted.bytes == plain_.Export().value().bytes);
@@ -101,10 +102,10 @@ class Drafts : public DeviceTest {
     return append;
   }
 
-  // The Rewind call, for a session as it stands.
+  // A request to rewind from the session's current epoch and position.
   static client::SessionRewind Rewind(const RawSession& session, int64_t tokens) {
     const SessionInfo now = session.Get().value();
-    return {.model = kDrafted,
+    return {.model = kModelWithDrafts,
             .session = session.id(),
             .epoch = now.epoch,
             .position = now.position,
@@ -127,7 +128,7 @@ TEST_P(Drafts, TheNextAppendKeepsAnyPrefix) {
     twins.Append(1, /*rewind=*/3);
     twins.Draft(5, /*keep=*/2);
     twins.Append(kTwoSlices, /*rewind=*/3);
-    twins.Export();
+    twins.ExpectSameSnapshots();
   });
 }
 
@@ -139,9 +140,9 @@ TEST_P(Drafts, WhateverFollowsARewindSeesOnlyWhatWasKept) {
       EXPECT_THAT(twins.drafter().Export(), IsOk());
       EXPECT_THAT(twins.drafter().Append({}), IsOk());
       EXPECT_THAT(twins.drafter().Rewind(2), IsOk());
-      twins.Export();
+      twins.ExpectSameSnapshots();
       twins.Append(next);
-      twins.Export();
+      twins.ExpectSameSnapshots();
     }
   });
 }
@@ -171,12 +172,12 @@ TEST_P(Drafts, ManySessionsDraftInOneMessageOnAStream) {
   }
   for (int i = 0; i < kSessions; ++i) {
     EXPECT_THAT(all[i].drafter().Rewind(kDraft - i), IsOk());
-    all[i].Export();
+    all[i].ExpectSameSnapshots();
   }
 }
 
 TEST_P(Drafts, RetriesAndLateDuplicatesNeverRunAgain) {
-  const RawSession session(server(), kDrafted);
+  const RawSession session(server(), kModelWithDrafts);
   const SessionAppend draft = Draft(session, 0, 6);
   const std::string drafted = Output(session.Send(draft));
 
@@ -201,12 +202,12 @@ TEST_P(Drafts, RetriesAndLateDuplicatesNeverRunAgain) {
   }
   EXPECT_TRUE(Output(session.Send(draft)) == drafted);
   EXPECT_THAT(session.Send(session.Append(0, 1)), IsRefused(Reason::kWrongEpoch));
-  EXPECT_TRUE(session.Export() == RawSession(server(), kDrafted).Export());
-  EXPECT_THAT(session.Close(), IsOk()) << "by its first epoch";
+  EXPECT_TRUE(session.Export() == RawSession(server(), kModelWithDrafts).Export());
+  EXPECT_THAT(session.Close(), IsOk()) << "a close may name the epoch from before the rewinds";
 }
 
 TEST_P(Drafts, RefusalsChangeNothing) {
-  const RawSession session(server(), kDrafted);
+  const RawSession session(server(), kModelWithDrafts);
   const client::Client& client = server().client();
   EXPECT_THAT(client.Rewind(Rewind(session, 1)), IsRefused(Reason::kBeyondDraft, "no draft"));
   ASSERT_THAT(session.Send(session.Append(0, 5)), IsOk());
@@ -220,7 +221,7 @@ TEST_P(Drafts, RefusalsChangeNothing) {
   EXPECT_THAT(client.Rewind(Rewind(session, -1)), IsRefused(Reason::kBadRequest, "count"));
   EXPECT_THAT(client.Rewind({.model = "absent"}), IsRefused(Reason::kUnknownModel));
 
-  const OperatorSpec& spec = server().op(kDrafted).spec;
+  const OperatorSpec& spec = server().op(kModelWithDrafts).spec;
   Tokens bad(spec, 2, /*seed=*/1);
   bad.Set(Role::kGate, 1, 0, 1);
   const Inputs bad_inputs(spec, bad);
@@ -235,7 +236,7 @@ TEST_P(Drafts, RefusalsChangeNothing) {
 }
 
 TEST_P(Drafts, AStepBehindARefusedRewindIsRefusedToo) {
-  Twins twins(server(), kDrafted);
+  Twins twins(server(), kModelWithDrafts);
   Session* const session = &twins.drafter();
   twins.Draft(2, /*keep=*/2);
   const std::vector<Step> steps = {{.session = session, .inputs = twins.Fresh(3), .rewind = 3},
@@ -245,8 +246,8 @@ TEST_P(Drafts, AStepBehindARefusedRewindIsRefusedToo) {
   twins.Append(1);
 }
 
-TEST_P(Drafts, AModelCanHaveThemOff) {
-  EXPECT_EQ(server().Model(kDrafted).max_draft_tokens, kLongestDraft);
+TEST_P(Drafts, CanBeTurnedOffForAModel) {
+  EXPECT_EQ(server().Model(kModelWithDrafts).max_draft_tokens, kLongestDraft);
   EXPECT_EQ(server().Model(kModelWithoutDrafts).max_draft_tokens, 0);
   const RawSession session(server(), kModelWithoutDrafts);
   EXPECT_THAT(session.Send(Draft(session, 0, 1)),
@@ -260,7 +261,7 @@ TEST_P(Drafts, AreCountedOnce) {
   };
   const double drafted = count("rondo_draft_tokens_total");
   const double rewound = count("rondo_rewound_tokens_total");
-  const RawSession session(server(), kDrafted);
+  const RawSession session(server(), kModelWithDrafts);
   const SessionAppend draft = Draft(session, 0, 5);
   ASSERT_THAT(server().client().Append({{draft, draft}}), Each(IsOk()));
   const client::SessionRewind rewind = Rewind(session, 2);
@@ -275,7 +276,7 @@ TEST_P(Drafts, TheCommandDraftsAndRewinds) {
   const std::string input = folder / "input";
   const std::string id = client::NewRequestId();
   const auto run = [&](std::vector<std::string> arguments) {
-    arguments.insert(arguments.end(), {"--model", kDrafted, "--session", id});
+    arguments.insert(arguments.end(), {"--model", kModelWithDrafts, "--session", id});
     return server().Command(arguments);
   };
   const auto draft = [&](const std::string& output, const std::string& split = "8") {

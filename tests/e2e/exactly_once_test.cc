@@ -1,5 +1,5 @@
 // An append runs once, and whole or not at all. The appends of one message are admitted together,
-// which lets these tests meet queued work without a race.
+// so a test can put one append in the queue behind another without a race.
 #include <chrono>
 #include <future>
 #include <string>
@@ -39,7 +39,7 @@ auto Undisturbed(const std::vector<int64_t>& pieces) {
   return session.Export();
 }
 
-TEST(ExactlyOnce, CommittedRequestGetsItsSavedReply) {
+TEST(ExactlyOnce, CommittedRequestGetsItsCachedReply) {
   for (const int64_t count : {1, 70}) {
     const RawSession session(SharedServer(), kRetried);
     const SessionAppend append = session.Append(0, count);
@@ -67,14 +67,15 @@ TEST(ExactlyOnce, AnIdWithOtherValuesOfTheSameLengthIsRefused) {
   EXPECT_TRUE(session.Send(append).replayed);
 
   const std::vector<int32_t> ids = {1, 2, 3};
-  SessionAppend words{.model = "mamba2", .session = session.id(), .open = true, .request_id = "1"};
-  words.token_ids = std::span(ids).first(2);
-  EXPECT_THAT(session.Send(words), IsOk());
-  words.token_ids = std::span(ids).last(2);
-  EXPECT_THAT(session.Send(words), refused);
+  SessionAppend token_append{
+      .model = "mamba2", .session = session.id(), .open = true, .request_id = "1"};
+  token_append.token_ids = std::span(ids).first(2);
+  EXPECT_THAT(session.Send(token_append), IsOk());
+  token_append.token_ids = std::span(ids).last(2);
+  EXPECT_THAT(session.Send(token_append), refused);
 }
 
-TEST(ExactlyOnce, QueuedRequestIsJoined) {
+TEST(ExactlyOnce, ARetryOfAQueuedRequestSharesItsResult) {
   const RawSession session(SharedServer(), kRetried);
   const SessionAppend append = session.Append(0, 150);
   const std::vector<AppendResult> results = SendAll({append, append});
@@ -102,7 +103,7 @@ TEST(ExactlyOnce, RacingCopiesRunOnce) {
   }
 }
 
-TEST(ExactlyOnce, ForgottenReplyIsNeverComputedAgain) {
+TEST(ExactlyOnce, EvictedReplyIsNeverComputedAgain) {
   const TestServer server(SmallConfig({{"reply_cache_bytes", 4096}}));
   const RawSession session(server, "m");
   const SessionAppend append = session.Append(0, 100);
@@ -123,7 +124,7 @@ TEST(ExactlyOnce, OtherPositionsAreRefusedWithTheCurrentOne) {
   EXPECT_TRUE(session.Export() == Undisturbed({5}));
 }
 
-TEST(ExactlyOnce, LateDuplicatesSpareTheNextSessionOfThatId) {
+TEST(ExactlyOnce, LateDuplicatesDoNotAffectTheNextSessionOfThatId) {
   const RawSession first(SharedServer(), kRetried);
   const SessionAppend late = first.Append(0, 3);
   SessionAppend open = first.Append(0, 0);
@@ -196,11 +197,11 @@ class AllOrNothing : public DeviceTest {
 
   static void Race(const auto& abandon) {
     const TestServer& server = SharedServer(GetParam());
-    const RawSession calm(server, "ssd-bf16", 10 + kLength);
-    ASSERT_THAT(calm.Send(calm.Append(0, 10)), IsOk());
-    const auto before = calm.Export();
-    ASSERT_THAT(calm.Send(calm.Append(10, kLength)), IsOk());
-    const auto after = calm.Export();
+    const RawSession baseline(server, "ssd-bf16", 10 + kLength);
+    ASSERT_THAT(baseline.Send(baseline.Append(0, 10)), IsOk());
+    const auto before = baseline.Export();
+    ASSERT_THAT(baseline.Send(baseline.Append(10, kLength)), IsOk());
+    const auto after = baseline.Export();
 
     for (const int milliseconds : {1, 2, 3, 5, 8, 13, 21, 34}) {
       const RawSession session(server, "ssd-bf16", 10 + kLength);
@@ -210,7 +211,7 @@ class AllOrNothing : public DeviceTest {
       const auto found = session.Export();
       EXPECT_TRUE(found == before || found == after) << "at position " << found.first;
 
-      // The abandoned copy may arrive late, and take a retry that joins it down with it.
+      // The abandoned request may still be queued. A retry that joins it then fails with it.
       EXPECT_TRUE(Eventually([&] { return session.Send(append).status.ok(); }));
       EXPECT_TRUE(session.Export() == after);
     }

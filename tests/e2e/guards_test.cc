@@ -92,7 +92,7 @@ class Guards : public testing::Test {
     return {client, client::FindModel(client.ListModels().value(), model).value(), "s"};
   }
 
-  // A call of any form with one message.
+  // Sends one message to any method, unary or streaming.
   absl::Status Send(grpc::ClientContext* context, const std::string& method,
                     const std::string& bytes) const {
     const grpc::Slice slice(bytes);
@@ -182,7 +182,7 @@ TEST_F(Guards, EveryMethodChecksTheCallerAndTheSizeBeforeItParses) {
               IsRefused(Reason::kTooLarge, "dimensions"));
 }
 
-TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
+TEST_F(Guards, ACompressedMessageWithNoTokenIsNotParsed) {
   Start();
   const std::string fields = UnknownFields(8 << 20);  // 16 MiB, and over 400 if it is parsed.
   const int64_t before = PeakKibibytes();
@@ -199,7 +199,7 @@ TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
 }
 
 // Under the default limits: just within what gRPC takes, and beyond the cap once it is inflated.
-TEST_F(Guards, NoMessageWithoutATokenTakesAGibibyte) {
+TEST_F(Guards, AMessageWithNoTokenTakesUnderAGibibyteOfMemory) {
   Start();
   const client::Client ben = ClientOf(kBen);
   const int64_t idle = PeakKibibytes();
@@ -270,7 +270,7 @@ TEST_F(Guards, StalledImportsLeaveRoomForAnotherIdentity) {
   EXPECT_THAT(session.Export(), IsOk());
 }
 
-TEST_F(Guards, ARefusalIsLoggedWithFieldsAndAStoppedReplyIsNone) {
+TEST_F(Guards, ARefusalIsLoggedWithFieldsAndACancelledGenerationIsNoRefusal) {
   Start({}, {{"--log-format", "json"}, {"--log-level", "debug"}});
   grpc::ClientContext* context = As(kAnn);
   const auto reply = stub_->Generate(context, LongReply(1));
@@ -316,14 +316,15 @@ TEST_F(Guards, SilentConnectionsDoNotHoldUpAScrape) {
   Start();
   const std::vector<Descriptor> silent = ConnectSilently(server_->metrics_address(), 100);
   EXPECT_THAT(server_->Scrape(), HasSubstr("rondo_"));
-  // The oldest made way for it, and it did not wait for the server to give up on the others.
+  // The server keeps 32 connections, and closed the oldest for the scrape. The newest 31 are still
+  // open, so the scrape did not wait for them to time out.
   for (const Descriptor& connection : std::span(silent).last(31)) {
     char byte = 0;
     EXPECT_EQ(recv(connection.get(), &byte, 1, MSG_DONTWAIT), -1);
   }
 }
 
-TEST_F(Guards, StrangersConnectionsLeaveRoomForClientsAndTheStateFolder) {
+TEST_F(Guards, SilentConnectionsLeaveDescriptorsForClientsAndTheStateFolder) {
   const ReservedPort port;
   std::vector<std::string> arguments =
       ServerArguments({{"--config", WriteConfig(SmallConfig(), folder_.path())},
@@ -337,7 +338,8 @@ TEST_F(Guards, StrangersConnectionsLeaveRoomForClientsAndTheStateFolder) {
   client::Session session(client, client.ListModels().value().models.front(), "s");
   ASSERT_THAT(session.Append({}), IsOk());
 
-  client::AppendStream stream(client);  // It would not outlast its connection.
+  // The stream would end if the server dropped this client's connection.
+  client::AppendStream stream(client);
   const client::SessionAppend append{.model = "m", .session = "t", .open = true, .request_id = "1"};
   ASSERT_THAT(stream.Send({&append, 1}).get().front(), IsOk());
 

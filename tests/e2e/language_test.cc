@@ -127,7 +127,7 @@ TEST_P(Language, ReadoutsOfASlicedPromptAgreeWithSingleSteps) {
   EXPECT_TRUE(Eventually([] { return server().Metric("rondo_staging_used_bytes") == 0; }));
 }
 
-TEST_P(Language, ALayerTakesDraftsAndAnyCut) {
+TEST_P(Language, ALayerTakesDraftsAndAnySplit) {
   std::vector<float> values(140 * size_t{kHidden});
   for (size_t i = 0; i < values.size(); ++i) values[i] = std::sin(static_cast<float>(i));
   const std::vector<client::TensorView> input = {
@@ -168,7 +168,7 @@ TEST_P(Language, GreedyTurnsMatchAClientThatRunsTheLoop) {
   }
 }
 
-TEST_P(Language, EverySamplingSettingReachesTheSampler) {
+TEST_P(Language, TemperatureSeedTopKTopPAndStopTokensTakeEffect) {
   const auto draw = [&](const client::Sampling& sampling) {
     return NewSession()
         .Generate(prompt_, {.max_tokens = 30, .sampling = sampling, .ignore_eos = true})
@@ -284,7 +284,7 @@ TEST_P(Language, BadRequestsChangeNothing) {
                           IsRefused(Reason::kBadRequest, "readout")));
 }
 
-TEST_P(Language, ACheckpointNeedsNoConfigAndItsTokensAreTimed) {
+TEST_P(Language, ACheckpointNeedsNoConfigAndReportsTokenLatencies) {
   const TestServer alone({{"--checkpoint", SmallCheckpoint().folder / ""},
                           {"--device", GetParam() == Device::kCpu ? "cpu" : "cuda:0"}});
   EXPECT_THAT(alone.log(), HasSubstr("model mamba2: reading weights"));

@@ -109,7 +109,7 @@ Config LoadConfig(Device device) {
 class Load : public DeviceTest {};
 RONDO_ON_EACH_DEVICE(Load);
 
-TEST_P(Load, SessionsShareBatchesAndKeepTheirBits) {
+TEST_P(Load, SessionsShareBatchesWithTheSameBitsAsAlone) {
   const TestServer server(LoadConfig(GetParam()), GetParam());
   std::vector<Tokens> texts;
   std::vector<Inputs> inputs;

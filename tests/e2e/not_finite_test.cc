@@ -1,4 +1,4 @@
-// A result that is not finite is an error, and whatever exports also imports.
+// A result that is not finite is an error, and any state that can be exported can be imported.
 #include <cstdint>
 #include <numeric>
 #include <string>
@@ -42,13 +42,13 @@ class NotFinite : public DeviceTest {
 };
 RONDO_ON_EACH_DEVICE(NotFinite);
 
-TEST_P(NotFinite, ATokenOf1e20IsToldAndLeavesTheSessionAsItWas) {
+TEST_P(NotFinite, ATokenOf1e20FailsAndLeavesTheSessionAsItWas) {
   for (const std::string model : {"gla-fp32", "ssd-bf16"}) {
     CheckedSession checked(server(), model);
     const OperatorSpec& spec = checked.spec();
     checked.Append(Tokens(spec, 3, 1));
     for (const int64_t count : {1, 8, 130}) {
-      // With no query, the output need not show what the last token has done to the state.
+      // With a query of 0, the output may be finite although the last token overflows the state.
       for (const float query : {1.0F, 0.0F}) {
         Tokens tokens(spec, count, 2);
         tokens.Fill(Role::kQuery, count - 1, query);
@@ -64,7 +64,7 @@ TEST_P(NotFinite, ATokenOf1e20IsToldAndLeavesTheSessionAsItWas) {
   }
 }
 
-TEST_P(NotFinite, ALayerIsToldTooAndAnOpeningThatFailsOpensNothing) {
+TEST_P(NotFinite, ALayersFirstAppendFailsAndOpensNoSession) {
   client::Session session = server().NewSession("mamba2-layer");
   const client::Tensor hidden = Constant("hidden", {1, 64}, 1e20);
   EXPECT_THAT(session.Append({{hidden.view()}}), IsRefused(Reason::kNotFinite));
@@ -86,7 +86,7 @@ TEST_P(NotFinite, ADraftCommitsAndCanBeTakenBack) {
 }
 
 // The state is fp32, so it stays finite, and the session can go on.
-TEST_P(NotFinite, AnOutputBeyondFp16IsToldOfItsOwnDecodeEvenInARetry) {
+TEST_P(NotFinite, AnOutputBeyondFp16FailsOnlyItsOwnDecodeEvenInARetry) {
   const std::string model = "gla-fp16";
   const OperatorSpec spec = MakeSpec(Family::kGla, DType::kFp16, 1, 2, 32, 16);
   const TestServer own({.models = {{model, RandomOperator(spec, 1)}}}, GetParam());
@@ -94,7 +94,7 @@ TEST_P(NotFinite, AnOutputBeyondFp16IsToldOfItsOwnDecodeEvenInARetry) {
   for (const Role role : {Role::kQuery, Role::kKey, Role::kValue}) large.Fill(role, 1000);
   const Inputs bad(spec, large);
   const Inputs good(spec, Tokens(spec, 1, 1));
-  // A few outputs and many are checked in different ways.
+  // The server checks a small batch's outputs in one way, and a large batch's in another.
   for (const int count : {1, 400}) {
     std::vector<client::SessionAppend> appends(count);
     for (client::SessionAppend& append : appends) {
@@ -122,7 +122,7 @@ TEST_P(NotFinite, AnOutputBeyondFp16IsToldOfItsOwnDecodeEvenInARetry) {
   }
 }
 
-TEST_P(NotFinite, NoReadoutOfALanguageModelPassesAsAResult) {
+TEST_P(NotFinite, ALanguageModelFailsWithEveryReadout) {
   for (const Readout readout :
        {Readout::kLogits, Readout::kLogProbabilities, Readout::kHidden, Readout::kNone}) {
     client::Session session = ImportConstant("mamba2", 3e38);

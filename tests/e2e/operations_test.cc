@@ -92,15 +92,16 @@ TEST(Startup, AFailedStartDoesNotLookLikeACrash) {
   EXPECT_THAT(session.Send(session.Append(0, 1)), IsOk());
 }
 
-TEST(Startup, AStopWhileTheModelsLoadIsObeyed) {
+TEST(Startup, SigtermWhileTheConfigIsReadExitsCleanly) {
   const TemporaryFolder folder;
   const std::string config = folder / "pipe";
   ASSERT_EQ(mkfifo(config.c_str(), S_IRWXU), 0);
   Process server("rondo-server", ServerArguments({{"--config", config}}));
-  const std::ofstream writer(
-      config);  // Returns once the server is reading, which it does for good.
+  // Opening the pipe waits until the server has opened it. The server then blocks on reading it.
+  const std::ofstream writer(config);
   server.Signal(SIGTERM);
-  EXPECT_THAT(server.Wait(), Succeeds());  // By a handler, without which PID 1 would go on.
+  // Exit code 0 shows that a handler ran. Without one, a container's PID 1 would ignore the signal.
+  EXPECT_THAT(server.Wait(), Succeeds());
 }
 
 TEST(Startup, SessionsAreDurableByDefaultAndOutliveAHangUp) {
@@ -179,7 +180,7 @@ TEST_P(Lifecycle, SigtermAnswersTheWorkInFlight) {
   replies.front().wait();
   server.Stop();
 
-  // Commits, then one sign that the server is going, then only failures.
+  // The replies must be commits, then one UNAVAILABLE, and then only failures.
   bool stopped = false;
   for (auto& reply : replies) {
     const absl::Status status = reply.get().front().status;

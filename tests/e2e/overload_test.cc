@@ -20,8 +20,8 @@ TEST(Overload, AFloodIsShedAndNothingRunsTwice) {
   const TestServer server(SmallConfig({{"max_queued_appends", 4}}));
   std::deque<client::AppendStream> streams;
   while (streams.size() < 8) streams.emplace_back(server.client());
-  const RawSession calm(server, "m");
-  ASSERT_THAT(calm.Send(calm.Append(0, 200)), IsOk());
+  const RawSession baseline(server, "m");
+  ASSERT_THAT(baseline.Send(baseline.Append(0, 200)), IsOk());
 
   int64_t refused = 0;
   int64_t shed = 0;
@@ -44,14 +44,14 @@ TEST(Overload, AFloodIsShedAndNothingRunsTwice) {
           continue;
         }
         ++refused;
-        shed += result.epoch == 0;
+        shed += result.epoch == 0;  // The scheduler never saw it, or it would have an epoch.
         EXPECT_THAT(result, IsRefused(client::Reason::kOverloaded,
                                       result.epoch == 0 ? "max_queued_appends" : "already wait"));
       }
     }
     EXPECT_EQ(originals, 2);
     for (const RawSession* session : {&a, &b}) {
-      EXPECT_TRUE(session->Export() == calm.Export());
+      EXPECT_TRUE(session->Export() == baseline.Export());
       EXPECT_THAT(session->Close(), IsOk());
     }
     return shed > 0;

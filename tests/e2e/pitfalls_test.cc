@@ -1,5 +1,6 @@
-// Inputs that broke other systems, on the decode and the prefill path. The decay cliff and the
-// repeated key are among the vectors, and the busy session is in refusals_test.cc.
+// Inputs that broke other systems, on the decode and the prefill path. Two more, a sudden strong
+// decay and a repeated key, are kda-decay-cliff and gdn-repeated-key in tests/data/vectors. A
+// session that is busy past its idle timeout is in refusals_test.cc.
 #include <cmath>
 #include <deque>
 #include <string>
@@ -18,7 +19,7 @@ using client::Reason;
 using testing::Each;
 using testing::FloatNear;
 
-// Piece lengths that choose the path.
+// Piece lengths for CheckedSession::Append: token by token, or all at once.
 constexpr int64_t kDecode = 1;
 constexpr int64_t kPrefill = 0;
 
@@ -32,7 +33,7 @@ std::vector<float> Constant(const OperatorSpec& spec, float value) {
 }
 
 // Tokens that add nothing to a state, and only decay it.
-Tokens Silence(const OperatorSpec& spec, int64_t count, float gate) {
+Tokens DecayOnlyTokens(const OperatorSpec& spec, int64_t count, float gate) {
   Tokens tokens(spec, count, 1);
   tokens.Fill(Role::kValue, 0);
   tokens.Fill(Role::kGate, gate);
@@ -40,7 +41,7 @@ Tokens Silence(const OperatorSpec& spec, int64_t count, float gate) {
 }
 
 // Sends the sessions' tokens in one message, so that they can share a batch.
-class Together {
+class SharedMessage {
  public:
   void Add(CheckedSession& session, const Tokens& tokens) {
     parts_.push_back({&session, tokens, Inputs(session.spec(), tokens)});
@@ -89,7 +90,7 @@ class Pitfalls : public DeviceTest {
     }
   }
 
-  // The state after the tokens, from one of all ones.
+  // The state after the tokens, starting from a state of all ones.
   static std::vector<float> DecayOnes(const std::string& model, const Tokens& tokens,
                                       int64_t piece) {
     CheckedSession session(server(), model, Constant(server().op(model).spec, 1));
@@ -139,10 +140,10 @@ TEST_P(Pitfalls, PositiveGateIsRefused) {
 
 TEST_P(Pitfalls, StateKeepsMoreThanSixteenBits) {
   for (const int64_t piece : {kDecode, kPrefill}) {
-    // The second gate is the first, rounded.
+    // 0.999 to the power of 1000 is 0.3677. Rounding the gate to bf16 makes that 0.3681.
     for (const auto& [model, expected] :
          {std::pair("simple_gla-fp32", 0.3677F), {"simple_gla-bf16", 0.3681F}}) {
-      const Tokens tokens = Silence(server().op(model).spec, 1000, std::log(0.999F));
+      const Tokens tokens = DecayOnlyTokens(server().op(model).spec, 1000, std::log(0.999F));
       EXPECT_THAT(DecayOnes(model, tokens, piece), Each(FloatNear(expected, 2e-4))) << model;
     }
   }
@@ -151,14 +152,14 @@ TEST_P(Pitfalls, StateKeepsMoreThanSixteenBits) {
 TEST_P(Pitfalls, BetaIsNotRounded) {
   for (const auto& [model, count] :
        {std::pair("kda-fp32", 1), {"kda-fp32", 20}, {"gdn-fp32", 1}, {"kda-bf16", 1}}) {
-    Tokens tokens = Silence(server().op(model).spec, count, 0);
+    Tokens tokens = DecayOnlyTokens(server().op(model).spec, count, 0);
     tokens.Fill(Role::kKey, 0);
     tokens.Fill(Role::kBeta, 0.5);
     tokens.Set(Role::kKey, 0, 0, 1);
     tokens.Set(Role::kValue, 0, 0, 1);
     CheckedSession session(server(), model);
     session.Append(tokens);
-    EXPECT_NEAR(session.CheckState().front(), 0.622459, 2e-6) << model;
+    EXPECT_NEAR(session.CheckState().front(), 0.622459, 2e-6) << model;  // sigmoid(0.5)
   }
 }
 
@@ -169,9 +170,9 @@ TEST_P(Pitfalls, NeighboursGatesLeaveThisStateAlone) {
     const auto gate = [&](float g) { return TakesLogDecay(spec) ? g : std::log(std::expm1(-g)); };
     CheckedSession fast(server(), model, Constant(spec, 1));
     CheckedSession slow(server(), model, Constant(spec, 1));
-    Together batch;
-    batch.Add(fast, Silence(spec, 40, gate(-1)));
-    batch.Add(slow, Silence(spec, 100, gate(-0.01)));
+    SharedMessage batch;
+    batch.Add(fast, DecayOnlyTokens(spec, 40, gate(-1)));
+    batch.Add(slow, DecayOnlyTokens(spec, 100, gate(-0.01)));
     batch.SendAndCheck(server());
     const float margin = spec.dtype == DType::kFp32 ? 1e-4 : 5e-3;  // For the gate's rounding.
     EXPECT_THAT(slow.CheckState(), Each(FloatNear(0.3679, margin))) << model;
@@ -196,7 +197,7 @@ TEST_P(Pitfalls, EmptyAppendAmongOthersChangesNothing) {
     CheckedSession prefilling(server(), model);
     empty.Append(Tokens(spec, 3, 6), kDecode);
     const std::vector<float> before = empty.CheckState();
-    Together batch;
+    SharedMessage batch;
     batch.Add(decoding, Tokens(spec, 1, 7));
     batch.Add(empty, Tokens(spec, 0, 0));
     batch.Add(empty_and_new, Tokens(spec, 0, 0));
@@ -257,17 +258,17 @@ TEST_P(Pitfalls, ReusedSlotLeaksNothing) {
   const auto first_decode = run_fresh(1);
   const auto first_prefill = run_fresh(20);
 
-  // Soils the slot, the spare and both journals.
-  const auto soil = [&] {
+  // Leaves huge values in the session's slot, the spare slot for prefills, and both their journals.
+  const auto dirty_slots = [&] {
     CheckedSession huge(one_session, "m", Constant(op.spec, 1e30));
     Tokens tokens(op.spec, 26, 11);
-    tokens.Fill(Role::kValue, 9e5);  // Much more, and the decodes would run as prefills.
+    tokens.Fill(Role::kValue, 9e5);  // Above 1e6, the decodes would run as prefills.
     EXPECT_THAT(huge.session().Append(Inputs(op.spec, tokens).views(), {.split = {3, 20, 3}}),
                 IsOk());
   };
-  soil();
+  dirty_slots();
   EXPECT_TRUE(run_fresh(1) == first_decode);
-  soil();
+  dirty_slots();
   EXPECT_TRUE(run_fresh(20) == first_prefill);
 }
 
@@ -276,7 +277,7 @@ TEST_P(Pitfalls, SessionsOutsideTheBatchKeepTheirBits) {
     std::deque<CheckedSession> sessions;
     for (int i = 0; i < 9; ++i) sessions.emplace_back(server(), model, RandomState(spec, i));
     const auto step = [&](int first, int count) {
-      Together batch;
+      SharedMessage batch;
       for (int i = first; i < first + count; ++i) batch.Add(sessions[i], Tokens(spec, 1, i));
       batch.SendAndCheck(server());
     };
@@ -289,12 +290,12 @@ TEST_P(Pitfalls, SessionsOutsideTheBatchKeepTheirBits) {
   });
 }
 
-TEST_P(Pitfalls, EveryFirstLengthBesideRunningDecodes) {
+TEST_P(Pitfalls, FirstAppendsOf1To17TokensBesideARunningDecode) {
   ForEachFamily([](const std::string& model, const OperatorSpec& spec) {
     CheckedSession running(server(), model, RandomState(spec, 1));
     for (int64_t length = 1; length <= 17; ++length) {
       CheckedSession starting(server(), model);
-      Together batch;
+      SharedMessage batch;
       batch.Add(running, Tokens(spec, 1, length));
       batch.Add(starting, Tokens(spec, length, 100 + length));
       batch.SendAndCheck(server());
@@ -304,11 +305,11 @@ TEST_P(Pitfalls, EveryFirstLengthBesideRunningDecodes) {
   });
 }
 
-TEST_P(Pitfalls, TailsOfEveryLength) {
+TEST_P(Pitfalls, LengthsAroundAChunkBoundaryInOneMessage) {
   for (const std::string model : {"kda-fp32", "ssd-bf16"}) {
     const OperatorSpec& spec = server().op(model).spec;
     std::deque<CheckedSession> sessions;
-    Together batch;
+    SharedMessage batch;
     for (const int64_t length : {1, 63, 64, 65, 1500}) {
       batch.Add(sessions.emplace_back(server(), model), Tokens(spec, length, length));
     }
@@ -317,7 +318,7 @@ TEST_P(Pitfalls, TailsOfEveryLength) {
   }
 }
 
-// A GPU splits these few heads in time, and the CPU slices them.
+// With so few heads, a GPU splits the tokens among thread blocks. The CPU runs them in slices.
 TEST_P(Pitfalls, LongAppendToFewHeads) {
   for (const char* model : {"ssd-bf16", "kda-softplus-bf16"}) {
     CheckedSession session(SharedServer(GetParam()), model);
@@ -327,23 +328,23 @@ TEST_P(Pitfalls, LongAppendToFewHeads) {
   }
 }
 
-TEST_P(Pitfalls, RestoredSessionGoesOnBitForBit) {
+TEST_P(Pitfalls, ImportedSessionGoesOnBitForBit) {
   ForEachFamily([](const std::string& model, const OperatorSpec& spec) {
     for (const int64_t count : {4, 70}) {
       CheckedSession original(server(), model);
       original.Append(Tokens(spec, 13, 12), 5);
-      CheckedSession restored(server(), model, original.CheckState());
+      CheckedSession imported(server(), model, original.CheckState());
       const Tokens tokens(spec, count, 13);
-      EXPECT_TRUE(original.Append(tokens) == restored.Append(tokens));
-      EXPECT_EQ(original.CheckState(), restored.CheckState());
+      EXPECT_TRUE(original.Append(tokens) == imported.Append(tokens));
+      EXPECT_EQ(original.CheckState(), imported.CheckState());
     }
   });
 }
 
-TEST_P(Pitfalls, SmallStepsAreNotClamped) {
+TEST_P(Pitfalls, SmallTimeStepsAreNotClamped) {
   for (const auto& [model, op] : UnitSsdModels()) {
     for (const int64_t piece : {kDecode, kPrefill}) {
-      EXPECT_THAT(DecayOnes(model, Silence(op.spec, 1000, -12), piece),
+      EXPECT_THAT(DecayOnes(model, DecayOnlyTokens(op.spec, 1000, -12), piece),
                   Each(FloatNear(0.9939, 2e-4)))
           << model;
     }
@@ -365,18 +366,18 @@ TEST_P(Pitfalls, OverflowStaysInItsOwnSession) {
       Tokens huge(spec, count, 15);
       huge.Fill(Role::kKey, 1e38);
       huge.Fill(Role::kValue, 1e38);
-      const Tokens tame(spec, count, 16);
+      const Tokens ordinary(spec, count, 16);
       CheckedSession before(server(), model);
       CheckedSession overflowing(server(), model);
       CheckedSession after(server(), model);
-      Together batch;
-      batch.Add(before, tame);
+      SharedMessage batch;
+      batch.Add(before, ordinary);
       batch.Add(overflowing, huge);
-      batch.Add(after, tame);
+      batch.Add(after, ordinary);
       const std::vector<client::AppendResult> results = batch.Send(server());
       EXPECT_THAT(results[1], IsRefused(client::Reason::kNotFinite));
-      before.Check(tame, results[0]);
-      after.Check(tame, results[2]);
+      before.Check(ordinary, results[0]);
+      after.Check(ordinary, results[2]);
       EXPECT_EQ(before.CheckState(), after.CheckState());
     }
   }

@@ -25,7 +25,9 @@ using google::protobuf::Empty;
 using testing::HasSubstr;
 
 constexpr char kCheck[] = "/grpc.health.v1.Health/Check";
+// Serialised HealthCheckResponse messages.
 constexpr char kServing[] = "\x08\x01";
+constexpr char kNotServing[] = "\x08\x02";
 constexpr char kReflect[] = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
 constexpr int kListServices = 7;
 
@@ -174,7 +176,7 @@ TEST_F(Protocol, ImportIsOneHeaderThenData) {
   EXPECT_THAT(Import({header, start, rest}), IsOk()) << "a retry";
 }
 
-TEST_F(Protocol, PagesHaveTheSizeAskedForAndTokensAreChecked) {
+TEST_F(Protocol, ListSessionsHonoursPageSizeAndChecksPageToken) {
   const RawSession first(SharedServer(), "gdn-fp32");
   const RawSession second(SharedServer(), "gdn-fp32");
   v1::ListSessionsRequest request;
@@ -201,7 +203,8 @@ TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
   ASSERT_TRUE(reader->Read(&response));
   int64_t received = response.token_ids_size();
 
-  // Generations that run share their batches, so one that stands still beside another is paused.
+  // Running generations share their batches. So if this one does not advance while another draws
+  // 100 tokens, it is paused.
   const auto position = [&] {
     return server.client().GetSession("mamba2", request.session()).value().position;
   };
@@ -254,7 +257,7 @@ TEST_F(Protocol, ProbesFailWhileTheServerStops) {
   EXPECT_FALSE(writer->Finish().ok());
 }
 
-TEST_F(Protocol, AWatchOfTheHealthHearsOfTheStop) {
+TEST_F(Protocol, AHealthWatchReportsTheStop) {
   using grpc::internal::RpcMethod;
   TestServer server(SmallConfig());
   Connect(server.address());
@@ -272,7 +275,7 @@ TEST_F(Protocol, AWatchOfTheHealthHearsOfTheStop) {
   };
   EXPECT_EQ(next(), kServing);
   server.Stop();
-  EXPECT_EQ(next(), "\x08\x02");
+  EXPECT_EQ(next(), kNotServing);
   EXPECT_EQ(next(), "ended");
 }
 

@@ -34,7 +34,7 @@ class Sessions : public DeviceTest {
 };
 RONDO_ON_EACH_DEVICE(Sessions);
 
-TEST_P(Sessions, ImportsAndForksGoOnBitForBitAndSpareTheirSource) {
+TEST_P(Sessions, ImportsAndForksGoOnBitForBitAndLeaveTheirSourceUnchanged) {
   const client::GenerateOptions options{
       .max_tokens = 20, .sampling = {.temperature = 1, .seed = 0}, .ignore_eos = true};
   for (const char* model : {"mamba2", "gated_deltanet"}) {
@@ -98,7 +98,7 @@ TEST_P(Sessions, AStateOf256MiBMovesUnderTheDefaultLimits) {
       {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}));
 }
 
-TEST(Snapshots, ABadOneIsRefusedByNameAndCreatesNothing) {
+TEST(Snapshots, ABadOneIsRefusedWithItsCauseAndCreatesNothing) {
   constexpr char kModel[] = "ssd-fp32";
   const client::Client& client = SharedServer().client();
   const RawSession session(SharedServer(), kModel);
@@ -146,7 +146,7 @@ TEST(Snapshots, ABadOneIsRefusedByNameAndCreatesNothing) {
   EXPECT_EQ(client.ImportSession(kModel, "imported", snapshot).value().position, 9);
 }
 
-TEST(Expiry, SparesAKeptSession) {
+TEST(Expiry, SkipsAKeptSession) {
   const TestServer server(SmallConfig({{"idle_timeout_seconds", 0.05}}));
   const client::Client& client = server.client();
   const auto expires = [&](const std::string& id) {
@@ -167,10 +167,11 @@ TEST(Expiry, SparesAKeptSession) {
 TEST(Listing, GivesEachSessionOnceAcrossPages) {
   const TestServer server({.models = {{"a", FamilyModels().at("diagonal-fp32")},
                                       {"b", FamilyModels().at("diagonal-fp32")}}});
+  constexpr size_t kPerModel = 1001;  // More than a page of the listing.
   std::vector<std::string> opened;
   for (const std::string model : {"a", "b"}) {
     std::vector<client::SessionAppend> opens;
-    while (opens.size() < 1000 + model.size()) {
+    while (opens.size() < kPerModel) {
       const std::string id = absl::StrCat("two\nlines ", opens.size());
       opens.push_back({.model = model, .session = id, .open = true, .request_id = "o"});
       opened.push_back(model + id);
@@ -184,7 +185,7 @@ TEST(Listing, GivesEachSessionOnceAcrossPages) {
   std::ranges::sort(opened);
   std::ranges::sort(listed);
   EXPECT_EQ(listed, opened);
-  EXPECT_EQ(server.client().ListSessions("b").value().size(), 1001);
+  EXPECT_EQ(server.client().ListSessions("b").value().size(), kPerModel);
   EXPECT_THAT(server.client().ListSessions("nope"), IsRefused(Reason::kUnknownModel));
 }
 

@@ -170,7 +170,7 @@ class SharedMemory : public DeviceTest {
 };
 RONDO_ON_EACH_DEVICE(SharedMemory);
 
-TEST_P(SharedMemory, GivesTheBitsOfTheWireAtAnyAlignment) {
+TEST_P(SharedMemory, GivesTheSameBitsAsInlineTensorsAtAnyAlignment) {
   for (const std::string model : {"tuned", "odd"}) {
     const OperatorSpec& spec = server_->op(model).spec;
     for (const int shift : {0, 4, 1}) {
@@ -209,7 +209,7 @@ TEST_P(SharedMemory, ADecodeWritesOnlyTheRowsOfItsCommits) {
   }
 }
 
-TEST_P(SharedMemory, InputsAndOutputCanBeSharedApart) {
+TEST_P(SharedMemory, InputsCanBeSharedWithoutTheOutput) {
   const Tokens tokens(kSpec, 3, 1);
   const std::string expected = OverTheWire("tuned", tokens);
   v1::AppendRequest request = Opening("tuned", tokens, {3});
@@ -222,7 +222,7 @@ TEST_P(SharedMemory, InputsAndOutputCanBeSharedApart) {
   EXPECT_TRUE(memory_->Get(0, std::ssize(expected)) == expected);
 }
 
-TEST_P(SharedMemory, ABadValueLeavesItsSessionAndSparesTheOthers) {
+TEST_P(SharedMemory, ABadValueFailsOnlyItsAppendAndLeavesItsSessionAsItWas) {
   const Tokens good(kSpec, 6, 1);
   v1::AppendRequest request = Opening("tuned", good, {2, 2, 2});
   const v1::AppendResponse opened = Send(request).value();
@@ -260,7 +260,7 @@ TEST_P(SharedMemory, ARetryNeverRunsAgain) {
   const v1::AppendResult again = Send(request).value().results(0);
   EXPECT_TRUE(again.replayed() && !again.has_error() && again.position() == 1);
 
-  // Only outputs that passed through the host were kept.
+  // The reply cache has only outputs that passed through the host, which a CUDA region's do not.
   request.mutable_shared_output()->set_offset(4096);
   const v1::AppendResult elsewhere = Send(request).value().results(0);
   EXPECT_EQ(elsewhere.error().reason(),
@@ -313,7 +313,7 @@ TEST_P(SharedMemory, AShrunkRegionFailsOnlyItsMessage) {
               IsRefused(Reason::kUnknownSession));
 }
 
-// The next test runs this one as its client.
+// ADeadClientsRegionIsReleased runs this in a child process, as its client.
 TEST(DyingClient, DISABLED_RegistersAndIsKilled) {
   // NOLINTBEGIN(concurrency-mt-unsafe): nothing changes the environment.
   const Memory memory(std::getenv("RONDO_TEST_CUDA") != nullptr ? Device::kCuda : Device::kCpu,
@@ -344,7 +344,8 @@ TEST_P(SharedMemory, ADeadClientsRegionIsReleased) {
   for (v1::SharedTensor& input : *own.mutable_shared_inputs()) input.set_region("alive");
   EXPECT_EQ(Send(own).value().results(0).position(), 20);
 
-  if (GetParam() == Device::kCuda) absl::SleepFor(absl::Seconds(7));  // A use would keep it mapped.
+  // The server unmaps a CUDA region only once it has gone unused, so polling would keep it mapped.
+  if (GetParam() == Device::kCuda) absl::SleepFor(absl::Seconds(7));
   EXPECT_TRUE(Eventually([&] { return GetParam() == Device::kCuda || !Send(request).ok(); }));
   EXPECT_THAT(Send(request), IsRefused(Reason::kUnknownRegion, "no region"));
   const v1::AppendResult again = Send(own).value().results(0);

@@ -10,7 +10,7 @@
 
 namespace rondo::test {
 
-// What cannot be made throws, which fails the test.
+// Throws if OpenSSL fails, which fails the test.
 class Authority {
  public:
   // The paths of PEM files.
@@ -23,7 +23,8 @@ class Authority {
 
   const std::string& certificate() const { return root_.certificate; }
 
-  // Good for a client or a server. An empty common name is left out.
+  // Good for a client or a server. An empty common name is left out. `alternative` is the subject
+  // alternative name.
   Issued Issue(const std::string& common_name, const std::string& alternative = "IP:127.0.0.1");
 
  private:

@@ -26,7 +26,7 @@ class Inputs {
   std::vector<client::Tensor> tensors_;
 };
 
-// The accuracy owed to a session whose longest append had that many tokens.
+// The tolerance for a session whose longest append had that many tokens.
 Tolerance ToleranceFor(Device device, DType dtype, int64_t longest_append);
 
 // Any mismatch with the reference fails the test.
@@ -43,10 +43,10 @@ class CheckedSession {
   // Appends in pieces of that length, or whole. Returns the bytes of the outputs.
   std::string Append(const Tokens& tokens, int64_t piece = 0);
 
-  // Accounts for an append made through session().
+  // Checks the result of an append made through session(), and advances the reference.
   void Check(const Tokens& tokens, const client::AppendResult& result);
 
-  // Exports the state.
+  // Exports the state, checks it against the reference, and returns it.
   std::vector<float> CheckState();
 
  private:

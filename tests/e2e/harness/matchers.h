@@ -57,12 +57,12 @@ MATCHER_P2(IsRefused, reason, cause, "") {
 
 inline auto IsRefused(client::Reason reason) { return IsRefused(reason, ""); }
 
-// A failure with that code and no reason.
+// A failure with that code and no reason, after which the request may or may not have committed.
 MATCHER_P(IsInDoubt, code, "") {
   return StatusIn(arg).code() == code && client::ReasonOf(StatusIn(arg)) == client::Reason::kNone;
 }
 
-// For an Exit.
+// These match an Exit. FailsWith needs both of its strings in standard error.
 MATCHER_P(Prints, text, "") { return arg.code == 0 && absl::StrContains(arg.out, text); }
 MATCHER(Succeeds, "") { return arg.code == 0; }
 MATCHER_P2(FailsWith, first, second, "") {

@@ -1,4 +1,4 @@
-// A session whose appends a test spells out and may spoil, unlike those of client::Session.
+// A session whose appends a test builds itself, so that it can repeat them or make them invalid.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ class RawSession {
 
   const std::string& id() const { return id_; }
 
-  // With a new request id. Its inputs last as long as this object.
+  // Builds an append with a new request id, for Send. Its inputs last as long as this object.
   client::SessionAppend Append(int64_t position, int64_t count) const {
     return {.model = model_,
             .session = id_,

@@ -21,7 +21,7 @@ inline constexpr int kMostGenerateTokens = 1 << 18;
 // Starts it on first use, and stops it after the last test. It serves all the models below.
 TestServer& SharedServer(Device device = Device::kCpu);
 
-// Each holds the config of a model that is named after it.
+// The folders of tests/data/vectors. Each holds the config of a model that is named after it.
 std::vector<std::filesystem::path> VectorFolders();
 
 // Every family and gate, as FAMILY-DTYPE. A plain `kda` or `gdn` takes the log-decay as it is.
