@@ -126,21 +126,21 @@ class Bench : public DeviceTest {
   static int Size(int on_gpu, int on_cpu) { return GetParam() == Device::kCuda ? on_gpu : on_cpu; }
 
   // The host tier holds all that the pool does not.
-  static Config KdaConfig(int slots, int parked) {
+  static Config KdaConfig(int slots, int offloaded) {
     const Operator op = RandomOperator(TunedSpec(Family::kKda, DType::kBf16, 32, 32), 1);
     return {.models = {{kModel, op}},
             .limits = {{"state_pool_bytes", slots * SlotBytes(op)},
                        {"max_batch_bytes", 192 << 20},
-                       {"host_tier_bytes", parked * StateBytes(op, kMaxDecodeTokens)}}};
+                       {"host_tier_bytes", offloaded * StateBytes(op, kMaxDecodeTokens)}}};
   }
 };
 RONDO_ON_EACH_DEVICE(Bench);
 
 // Checks and closes every session, a pool's worth at a time, so that each wave finds the pool
-// empty. An append of no tokens calls a session back without loading the wire. Returns sessions a
+// empty. An append of no tokens restores a session and sends almost no bytes. Returns restores per
 // second.
-double BringBackInWaves(const TestServer& server, const std::vector<client::Client>& clients,
-                        const std::vector<std::vector<Follower>>& groups, size_t wave_size) {
+double RestoreInWaves(const TestServer& server, const std::vector<client::Client>& clients,
+                      const std::vector<std::vector<Follower>>& groups, size_t wave_size) {
   const auto check_and_close = [&](std::span<const Follower> followers) {
     InParallel(static_cast<int>(clients.size()), [&](int index) {
       for (size_t i = index; i < followers.size(); i += clients.size()) {
@@ -150,15 +150,15 @@ double BringBackInWaves(const TestServer& server, const std::vector<client::Clie
     });
   };
   std::vector<Follower> resident;
-  std::vector<Follower> parked;
+  std::vector<Follower> offloaded;
   for (const Follower& follower : groups | std::views::join) {
-    (follower.Get(server.client()).value().tier == client::Tier::kDevice ? resident : parked)
+    (follower.Get(server.client()).value().tier == client::Tier::kDevice ? resident : offloaded)
         .push_back(follower);
   }
   check_and_close(resident);
 
   std::vector<double> seconds_each;
-  for (std::span rest(parked); !rest.empty();
+  for (std::span rest(offloaded); !rest.empty();
        rest = rest.subspan(std::min(wave_size, rest.size()))) {
     const std::span wave = rest.first(std::min(wave_size, rest.size()));
     std::vector<client::SessionAppend> appends;
@@ -167,7 +167,7 @@ double BringBackInWaves(const TestServer& server, const std::vector<client::Clie
                          .session = follower.id,
                          .epoch = follower.epoch,
                          .position = follower.position(),
-                         .request_id = "return"});
+                         .request_id = "restore"});
     }
     const double seconds =
         SecondsOf([&] { EXPECT_THAT(server.client().Append(appends), testing::Each(IsOk())); });
@@ -189,7 +189,7 @@ TEST_P(Bench, Tiers) {
   // With a prime number of scripts, hardly any mix-up of two sessions can go unseen.
   std::deque<Script> scripts;
   for (int seed = 0; seed < Size(61, 7); ++seed) {
-    scripts.emplace_back(server, kModel, seed, std::vector<Move>(1 + rounds),
+    scripts.emplace_back(server, kModel, seed, std::vector<ScriptStep>(1 + rounds),
                          Script::Snapshots::kAtTheEnd);
   }
   const int64_t capacity = server.Model(kModel).session_capacity;
@@ -216,28 +216,28 @@ TEST_P(Bench, Tiers) {
   const std::vector<double> idle =
       residents.DecodeUntil([](int done) { return done == Size(5000, 200); });
 
-  const auto count_returns = [&] {
+  const auto count_restores = [&] {
     return server.Metric("rondo_move_duration_seconds_count", {R"(from="host")", R"(to="device")"});
   };
-  const double returns_before = count_returns();
+  const double restores_before = count_restores();
   std::atomic<bool> swept = false;
   std::vector<double> busy;
   std::jthread decoder([&] { busy = residents.DecodeUntil([&](int) { return swept.load(); }); });
   const double seconds = SecondsOf([&] { sweep(rounds); });
   swept = true;
   decoder.join();
-  const double returns = count_returns() - returns_before;
-  EXPECT_GT(returns, 0);
+  const double restores = count_restores() - restores_before;
+  EXPECT_GT(restores, 0);
 
   absl::PrintF("%d live sessions on a pool of %d\n", server.Model(kModel).live_sessions, capacity);
-  absl::PrintF("returns to a pool with room, median of its waves: %.2f GB/s of state\n",
-               BringBackInWaves(server, clients, groups, capacity - Size(4, 1)) *
+  absl::PrintF("restores to a pool with room, median of its waves: %.2f GB/s of state\n",
+               RestoreInWaves(server, clients, groups, capacity - Size(4, 1)) *
                    StateBytes(server.op(kModel).spec) / 1e9);
   absl::PrintF(
-      "%.0f returns to a full pool, each with an eviction, in %.2f s: %.0f a second, %.2f GB/s of "
+      "%.0f restores to a full pool, each with an eviction, in %.2f s: %.0f a second, %.2f GB/s of "
       "state\n",
-      returns, seconds, returns / seconds,
-      returns * StateBytes(server.op(kModel).spec) / seconds / 1e9);
+      restores, seconds, restores / seconds,
+      restores * StateBytes(server.op(kModel).spec) / seconds / 1e9);
   for (const double quantile : {0.5, 0.99}) {
     absl::PrintF("resident decode p%.0f: %.0f us idle, %.0f us meanwhile (%d samples)\n",
                  100 * quantile, Microseconds(idle, quantile), Microseconds(busy, quantile),
@@ -247,7 +247,7 @@ TEST_P(Bench, Tiers) {
 
 TEST_P(Bench, Fork) {
   const TestServer server(KdaConfig(16, 0), GetParam());
-  const Script script(server, kModel, 1, MixedMoves(2));
+  const Script script(server, kModel, 1, MixedSteps(2));
   const client::Client& client = server.client();
   Follower parent{&script};
   ASSERT_THAT(parent.Advance(client), IsOk());
@@ -255,7 +255,7 @@ TEST_P(Bench, Fork) {
   std::vector<double> forks;
   std::vector<double> round_trips;
   for (int index = 0; index < Size(1000, 50); ++index) {
-    Follower child{.script = &script, .moves = parent.moves};
+    Follower child{.script = &script, .steps = parent.steps};
     const client::SessionFork fork = {kModel,   parent.id, parent.epoch, parent.position(),
                                       child.id, child.id};
     round_trips.push_back(SecondsOf([&] { EXPECT_THAT(parent.Get(client), IsOk()); }));
@@ -280,7 +280,7 @@ TEST_P(Bench, Cycles) {
                          .limits = {{"max_tombstones", Size(1 << 16, 500)},
                                     {"reply_cache_bytes", Size(16 << 20, 128 << 10)}}};
   const TestServer server(config, GetParam(), {{"--state-dir", state_dir.path()}});
-  const Script script(server, kModel, 1, std::vector<Move>(2));
+  const Script script(server, kModel, 1, std::vector<ScriptStep>(2));
   const std::vector<client::Client> clients = Connect(server, Size(8, 2));
 
   for (int stage = 1; stage <= kStages && !HasFailure(); ++stage) {

@@ -23,25 +23,25 @@ using client::Reason;
 
 struct Outcomes {
   int intact = 0;
-  int fell_back = 0;
+  int rolled_back = 0;
   int lost = 0;  // Never saved.
   int stayed_closed = 0;
 };
 
-// One id, which lives many lives, each by another script. So a file that came back from an earlier
-// life would have the wrong bits.
-class Ledger {
+// What the server has acknowledged for one session id. After each close or loss, the id is opened
+// again with another script, so a file that came back from an earlier session has the wrong bits.
+class TrackedSession {
  public:
-  Ledger(std::span<const Script* const> scripts, size_t first)
-      : scripts_(scripts), life_(first), follower_{scripts[first % scripts.size()]} {}
+  TrackedSession(std::span<const Script* const> scripts, size_t first)
+      : scripts_(scripts), script_index_(first), follower_{scripts[first % scripts.size()]} {}
 
   // Makes one call. A failure leaves it in doubt, until Recover.
   absl::Status Act(const client::Client& client, std::mt19937& random) {
-    const int dice = follower_.moves == 0 ? 100 : random() % 100;
+    const int dice = follower_.steps == 0 ? 100 : random() % 100;
     if (follower_.finished() || dice < 4) {
       doubt_ = Doubt::kClose;
       ABSL_RETURN_IF_ERROR(follower_.Close(client));
-      BeginNextLife();
+      StartNextScript();
     } else if (dice < 20) {
       ABSL_ASSIGN_OR_RETURN(const client::SessionInfo info,
                             dice < 12 ? follower_.Save(client) : follower_.Get(client));
@@ -67,10 +67,10 @@ class Ledger {
                                IsRefused(Reason::kSessionClosed), IsRefused(Reason::kSessionLost)));
       ASSERT_TRUE(!saved_position_ || doubt == Doubt::kClose) << "a saved session is gone";
       const Reason why = client::ReasonOf(info.status());
-      const bool was_open = follower_.moves > 0 && doubt != Doubt::kClose;
+      const bool was_open = follower_.steps > 0 && doubt != Doubt::kClose;
       ASSERT_TRUE(crashed || (!was_open && why != Reason::kSessionLost)) << "a stop lost a session";
-      ASSERT_TRUE(!was_open || why == Reason::kSessionLost) << "a loss was not told";
-      ASSERT_TRUE(why != Reason::kSessionLost || follower_.moves > 0 || doubt == Doubt::kAppend)
+      ASSERT_TRUE(!was_open || why == Reason::kSessionLost) << "a loss was not reported";
+      ASSERT_TRUE(why != Reason::kSessionLost || follower_.steps > 0 || doubt == Doubt::kAppend)
           << "a close was forgotten";
       if (why == Reason::kSessionLost) {
         Follower successor{follower_.script, follower_.id};
@@ -79,24 +79,24 @@ class Ledger {
         ASSERT_THAT(client.CloseSession(follower_.script->model(), follower_.id, 0), IsOk());
       }
       ++(why == Reason::kSessionLost ? outcomes.lost : outcomes.stayed_closed);
-      return BeginNextLife();
+      return StartNextScript();
     }
 
-    const std::optional<int> moves = follower_.script->MovesAt(info->position);
-    ASSERT_TRUE(moves) << "part of an append was saved, up to " << info->position;
+    const std::optional<int> steps = follower_.script->StepsAt(info->position);
+    ASSERT_TRUE(steps) << "part of an append was saved, up to " << info->position;
     ASSERT_GE(info->position, saved_position_.value_or(0)) << "a save was lost";
-    ASSERT_LE(*moves, follower_.moves + (doubt == Doubt::kAppend)) << "it was never that far";
+    ASSERT_LE(*steps, follower_.steps + (doubt == Doubt::kAppend)) << "it was never that far";
     ASSERT_TRUE(epochs_.insert(info->epoch).second || !crashed) << "an epoch came twice";
-    ASSERT_TRUE(*moves >= follower_.moves || crashed) << "a stop lost tokens";
-    ++(*moves < follower_.moves ? outcomes.fell_back : outcomes.intact);
-    if (crashed && follower_.moves > 0 && !follower_.finished()) {
+    ASSERT_TRUE(*steps >= follower_.steps || crashed) << "a stop lost tokens";
+    ++(*steps < follower_.steps ? outcomes.rolled_back : outcomes.intact);
+    if (crashed && follower_.steps > 0 && !follower_.finished()) {
       // Even a request that fits the position is refused, so a client always hears of the crash.
-      const client::AppendResult told = client.Append({{follower_.Next()}}).front();
-      ASSERT_THAT(told, IsRefused(Reason::kRolledBack));
-      ASSERT_EQ(told.position, info->position);
+      const client::AppendResult refused = client.Append({{follower_.Next()}}).front();
+      ASSERT_THAT(refused, IsRefused(Reason::kRolledBack));
+      ASSERT_EQ(refused.position, info->position);
     }
 
-    follower_.moves = *moves;
+    follower_.steps = *steps;
     follower_.epoch = info->epoch;
     saved_position_ = info->position;
     ASSERT_THAT(follower_.CheckState(client), IsOk());
@@ -106,13 +106,13 @@ class Ledger {
   enum class Doubt { kNone, kAppend, kClose };
 
   // The scripts share a model.
-  void BeginNextLife() {
-    follower_ = {scripts_[++life_ % scripts_.size()], follower_.id};
+  void StartNextScript() {
+    follower_ = {scripts_[++script_index_ % scripts_.size()], follower_.id};
     saved_position_.reset();
   }
 
   std::span<const Script* const> scripts_;
-  size_t life_;
+  size_t script_index_;
   Follower follower_;                      // As acknowledged.
   std::optional<int64_t> saved_position_;  // The last that the server reported.
   std::set<uint64_t> epochs_;
@@ -125,13 +125,13 @@ class Crashes : public StateTest {
   static constexpr size_t kSessionsPerClient = 5;
 
   // Lets the clients make some calls, and signals the server while they make more.
-  void EndUnderLoad(int signal, std::span<Ledger> ledgers, std::mt19937& random) {
+  void EndUnderLoad(int signal, std::span<TrackedSession> tracked, std::mt19937& random) {
     std::atomic<int> calls_left = random() % 150;
     std::atomic<bool> killed = false;
     std::vector<std::jthread> clients;
     clients.reserve(kClients);
     for (size_t index = 0; index < kClients; ++index) {
-      const std::span own = ledgers.subspan(index * kSessionsPerClient, kSessionsPerClient);
+      const std::span own = tracked.subspan(index * kSessionsPerClient, kSessionsPerClient);
       clients.emplace_back([&, own, choices = std::mt19937(random())]() mutable {
         absl::Status status;
         for (; status.ok(); --calls_left)
@@ -151,13 +151,15 @@ class Crashes : public StateTest {
     EXPECT_EQ(server_->End(signal).code, signal == SIGKILL ? 128 + SIGKILL : 0);
   }
 
-  // Ends the server that many times, each with one of the signals.
-  void Endure(const Limits& limits, int endings, const std::vector<int>& signals, uint32_t seed);
+  // Ends the server that many times, each with one of the signals, and checks every session after
+  // each restart.
+  void RestartRepeatedly(const Limits& limits, int restarts, const std::vector<int>& signals,
+                         uint32_t seed);
 };
 RONDO_ON_EACH_DEVICE(Crashes);
 
-void Crashes::Endure(const Limits& limits, int endings, const std::vector<int>& signals,
-                     uint32_t seed) {
+void Crashes::RestartRepeatedly(const Limits& limits, int restarts, const std::vector<int>& signals,
+                                uint32_t seed) {
   Config config = MakeConfig(limits);
   config.checkpoints[kHybrid] = SmallCheckpoint(kHybrid);
   Start(config);
@@ -167,28 +169,28 @@ void Crashes::Endure(const Limits& limits, int endings, const std::vector<int>& 
   for (const Script*& script : operators) script = NewScript(kOperator, 18);
   for (const Script*& script : language_models) script = NewScript(kLanguageModel, 18);
   for (const Script*& script : hybrids) script = NewScript(kHybrid, 18);
-  std::vector<Ledger> ledgers;
-  while (ledgers.size() < kClients * kSessionsPerClient) {
-    const size_t kind = ledgers.size() % kSessionsPerClient;
-    ledgers.emplace_back(kind == 0   ? language_models
+  std::vector<TrackedSession> tracked;
+  while (tracked.size() < kClients * kSessionsPerClient) {
+    const size_t kind = tracked.size() % kSessionsPerClient;
+    tracked.emplace_back(kind == 0   ? language_models
                          : kind <= 2 ? hybrids
                                      : operators,
-                         ledgers.size());
+                         tracked.size());
   }
 
   std::mt19937 random(seed);
   Outcomes outcomes;
-  for (int ending = 0; ending < endings && !HasFailure(); ++ending) {
-    SCOPED_TRACE(ending);
+  for (int restart = 0; restart < restarts && !HasFailure(); ++restart) {
+    SCOPED_TRACE(restart);
     const int signal = signals[random() % signals.size()];
-    EndUnderLoad(signal, ledgers, random);
+    EndUnderLoad(signal, tracked, random);
     server_->Restart();
-    for (Ledger& ledger : ledgers) ledger.Recover(client(), signal == SIGKILL, outcomes);
+    for (TrackedSession& session : tracked) session.Recover(client(), signal == SIGKILL, outcomes);
   }
-  std::cout << outcomes.intact << " intact, " << outcomes.fell_back << " fell back, "
-            << outcomes.lost << " told as lost, " << outcomes.stayed_closed << " stayed closed\n";
+  std::cout << outcomes.intact << " intact, " << outcomes.rolled_back << " rolled back, "
+            << outcomes.lost << " reported lost, " << outcomes.stayed_closed << " stayed closed\n";
   EXPECT_GT(outcomes.intact, 0);
-  EXPECT_GT(outcomes.fell_back, 0);
+  EXPECT_GT(outcomes.rolled_back, 0);
   EXPECT_GT(outcomes.stayed_closed, 0);
 
   // No crash has leaked a page, in memory or on the disk.
@@ -200,14 +202,15 @@ void Crashes::Endure(const Limits& limits, int endings, const std::vector<int>& 
   EXPECT_TRUE(std::filesystem::is_empty(state_dir_ / "pages"));
 }
 
-TEST_P(Crashes, KillsAmidConstantSavesBreakNoPromise) {
-  Endure({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}}, 35, {SIGKILL}, 1);
+TEST_P(Crashes, KillsAmidConstantSavesLoseOnlyUnsavedTokens) {
+  RestartRepeatedly({{"host_tier_bytes", RoomFor(4)}, {"save_interval_seconds", 0.02}}, 35,
+                    {SIGKILL}, 1);
 }
 
 // Each run under --gtest_repeat has the next seed, counting from --gtest_random_seed.
-TEST_P(Crashes, KillsStopsAndHangUpsBreakNoPromiseByDefault) {
+TEST_P(Crashes, KillsStopsAndHangUpsLoseOnlyUnsavedTokensByDefault) {
   static uint32_t seed = GTEST_FLAG_GET(random_seed);
-  Endure({}, 20, {SIGKILL, SIGKILL, SIGTERM, SIGHUP}, ++seed);
+  RestartRepeatedly({}, 20, {SIGKILL, SIGKILL, SIGTERM, SIGHUP}, ++seed);
 }
 
 }  // namespace

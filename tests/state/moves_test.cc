@@ -30,7 +30,7 @@ class Forks : public StateTest {
   }
 
   Follower Fork(const Follower& parent, const client::SessionFork& fork) const {
-    return {parent.script, fork.child, client().ForkSession(fork).value().epoch, parent.moves};
+    return {parent.script, fork.child, client().ForkSession(fork).value().epoch, parent.steps};
   }
 };
 class Tiers : public StateTest {
@@ -46,7 +46,7 @@ RONDO_ON_EACH_DEVICE(Snapshots);
 RONDO_ON_EACH_DEVICE(Forks);
 RONDO_ON_EACH_DEVICE(Tiers);
 
-TEST_P(Snapshots, ARestoredSessionContinuesBitForBit) {
+TEST_P(Snapshots, AnImportedSessionContinuesBitForBit) {
   Start(MakeConfig());
   const TestServer other(MakeConfig({{"state_pool_bytes", 8 << 20}}), GetParam());
   for (const std::string model : kModels) {
@@ -59,7 +59,8 @@ TEST_P(Snapshots, ARestoredSessionContinuesBitForBit) {
 }
 
 TEST_P(Snapshots, ACpuServerContinuesWithinTolerance) {
-  if (GetParam() == Device::kCpu) GTEST_SKIP() << "the CPU continues its own bit for bit";
+  if (GetParam() == Device::kCpu)
+    GTEST_SKIP() << "from one CPU server to another, every bit is the same";
   Start(MakeConfig());
   const TestServer cpu(MakeConfig(), Device::kCpu);
   for (const std::string model : kModels) {
@@ -75,7 +76,7 @@ TEST_P(Snapshots, ACpuServerContinuesWithinTolerance) {
   }
 }
 
-TEST_P(Snapshots, ABadFileIsRefusedByNameAndChangesNothing) {
+TEST_P(Snapshots, ABadFileIsRefusedWithItsCauseAndChangesNothing) {
   Config config = MakeConfig({{"state_pool_bytes", 8 << 20}});
   config.models["other weights"] = MakeOperator(/*seed=*/2);
   Start(config);
@@ -105,7 +106,7 @@ TEST_P(Snapshots, ABadFileIsRefusedByNameAndChangesNothing) {
   EXPECT_THAT(follower.Finish(client()), IsOk());
 }
 
-TEST_P(Snapshots, AStateOf256MiBPassesUnderAMessageLimitOf4) {
+TEST_P(Snapshots, AStateOf256MiBPassesUnderAMessageLimitOf4MiB) {
   OperatorSpec spec = MakeSpec(Family::kSimpleGla, DType::kBf16, 256, 256, 512, 512);
   spec.drafts = false;
   ASSERT_EQ(StateBytes(spec), 256 << 20);
@@ -190,7 +191,7 @@ TEST_P(Forks, AKeptPromptIsForkedFromAnyTier) {
   EXPECT_TRUE(prompt.Get(client()).value().kept);
 }
 
-TEST_P(Tiers, TenTimesThePoolLivesAcrossThemAllWithTheSameBits) {
+TEST_P(Tiers, TenTimesThePoolsSessionsUseEveryTierWithTheSameBits) {
   Start(MakeConfig({{"host_tier_bytes", RoomFor(20)}}));
   constexpr int kClients = 4;
   std::vector<std::vector<Follower>> groups(kClients);
@@ -230,7 +231,7 @@ TEST_P(Tiers, OneBudgetBoundsTheFolderWhereverItsSessionsAre) {
   Follower extra{scripts[0]};
   EXPECT_THAT(extra.Advance(client()), IsRefused(Reason::kPoolFull, "disk_tier_bytes"));
 
-  // Every session that was accepted can be saved, and they can still trade places.
+  // Every session that was accepted can be saved, and they can still be offloaded and restored.
   for (const Follower& follower : followers) EXPECT_THAT(follower.Save(client()), IsOk());
   int64_t bytes = 0;
   for (const std::filesystem::path& file : SessionFiles()) bytes += file_size(file);

@@ -132,7 +132,7 @@ TEST_P(PageTransfers, ARetryOfAnImportTakesOverOrFindsItDone) {
   EXPECT_EQ(PagesIn("device"), 2 * PagesFor(700));
 }
 
-TEST_P(PageTransfers, AnotherDtypeOrAShorterContextGetsWhatItCanTake) {
+TEST_P(PageTransfers, AnotherDtypeConvertsPagesAndAShorterContextRefusesALongSnapshot) {
   Start(PagedConfig());
   client::Session original = Prefill(kAttentionOnly, 300);
   client::Session saved = original.Fork("saved").value();

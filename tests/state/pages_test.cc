@@ -23,7 +23,7 @@ using client::Tier;
 using Pages = PagesTest;
 RONDO_ON_EACH_DEVICE(Pages);
 
-TEST_P(Pages, TheServerSaysWhatFits) {
+TEST_P(Pages, TheServerReportsItsContextLimitAndTokenCapacity) {
   Start(PagedConfig());
   const client::ModelInfo model = server_->Model(kAttentionOnly);
   EXPECT_EQ(model.max_context_tokens, kContext);
@@ -34,7 +34,7 @@ TEST_P(Pages, TheServerSaysWhatFits) {
   EXPECT_THAT(server_->log(), testing::HasSubstr(std::to_string(model.token_capacity) + " tokens"));
 }
 
-TEST_P(Pages, ADraftAcrossAPagesEndHasTheBitsOfLoneSteps) {
+TEST_P(Pages, ADraftAcrossAPageBoundaryHasTheSameBitsAsSingleDecodes) {
   Start(PagedConfig());
   const std::vector<int32_t> kept = Ids(6, 7);
   for (const std::string model : kPagedModels) {
@@ -102,15 +102,15 @@ TEST_P(Pages, AForkSharesSealedPagesAndNothingThatChanges) {
   }
 }
 
-// llama.cpp#18552 restored one of a hybrid's two memories.
-TEST_P(Pages, EveryRestoreGivesTheSameBits) {
+// A hybrid model's import must bring back both its slot and its pages.
+TEST_P(Pages, EveryImportGivesTheSameBits) {
   Start(PagedConfig());
   for (const std::string model : kPagedModels) {
     for (const int64_t tokens : {0, 50, 64, 700}) {
       client::Session original = Prefill(model, tokens);
       const client::Snapshot snapshot = original.Export().value();
       const std::string expected = Scores(original, Ids(20));
-      for (int restore = 0; restore < 5; ++restore) {
+      for (int repeat = 0; repeat < 5; ++repeat) {
         client::Session copy =
             client::Session::Import(client(), original.model(), "copy", snapshot).value();
         EXPECT_TRUE(Exported(copy) == snapshot.bytes) << model << " " << tokens;
@@ -122,7 +122,7 @@ TEST_P(Pages, EveryRestoreGivesTheSameBits) {
   }
 }
 
-// vllm#35219 read the stale values of a reused page. No import takes a NaN, so this fills pages
+// Nothing may read the stale values of a reused page. No import takes a NaN, so this fills pages
 // with the largest finite value, and then makes NaN from that.
 TEST_P(Pages, WhatAFreedPageHeldReachesNoResultAndNoSnapshot) {
   Start(PagedConfig());
@@ -186,14 +186,14 @@ TEST_P(Pages, GrowingSessionsLiveAcrossAllTiersAndRestartsWithTheSameBits) {
     std::vector<Follower>& group = groups.emplace_back();
     for (int index = 0; index < 12; ++index) group.push_back({scripts[index % 2]});
   }
-  for (int move = 0; move < 12; ++move) {
+  for (int step = 0; step < 12; ++step) {
     std::vector<std::jthread> clients;
     clients.reserve(groups.size());
     for (std::vector<Follower>& group : groups) {
       clients.emplace_back([&] { EXPECT_THAT(AdvanceTogether(client(), group), IsOk()); });
     }
     clients.clear();
-    if (move != 2) continue;
+    if (step != 2) continue;
     server_->Stop();  // With every draft open, across the end of a page.
     server_->Restart();
   }
@@ -227,7 +227,7 @@ TEST_P(Pages, ASaveWritesOnlyWhatIsNew) {
   ASSERT_THAT(session.AppendTokens(Ids(64)), IsOk());
   EXPECT_EQ(pages_written_by_save(), 2);
 
-  // A save must not vouch for pages that are no longer there.
+  // If the page file has gone, a save must write those pages again before it succeeds.
   std::filesystem::remove(std::filesystem::directory_iterator(state_dir_ / "pages")->path());
   ASSERT_THAT(session.AppendTokens(Ids(1)), IsOk());
   EXPECT_TRUE(Eventually([&] { return session.Save().ok(); }));

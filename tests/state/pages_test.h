@@ -40,6 +40,7 @@ class PagesTest : public StateTest {
     return session;
   }
 
+  // Appends the tokens, and returns the bytes of their log-probabilities.
   static std::string Scores(client::Session& session, std::span<const int32_t> ids,
                             client::AppendOptions options = {}) {
     options.readout = client::Readout::kLogProbabilities;

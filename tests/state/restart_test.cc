@@ -35,17 +35,18 @@ class Restart : public StateTest {
     server_->Restart();
   }
 
-  // Checks that the client is told where the session fell back to, and follows it there.
-  void ExpectRollBack(Follower& follower, int moves) const {
-    const client::AppendResult told = Send(follower.Next());
-    EXPECT_THAT(told, IsRefused(Reason::kRolledBack));
-    EXPECT_EQ(told.position, follower.script->PositionAfter(moves));
-    EXPECT_NE(told.epoch, follower.epoch);
-    follower.epoch = told.epoch;
-    follower.moves = moves;
+  // Checks that the client is told that the session was rolled back to this many steps, and
+  // takes the follower back there too.
+  void ExpectRollBack(Follower& follower, int steps) const {
+    const client::AppendResult refused = Send(follower.Next());
+    EXPECT_THAT(refused, IsRefused(Reason::kRolledBack));
+    EXPECT_EQ(refused.position, follower.script->PositionAfter(steps));
+    EXPECT_NE(refused.epoch, follower.epoch);
+    follower.epoch = refused.epoch;
+    follower.steps = steps;
   }
 
-  // Returns the file, which must be the session's first.
+  // Saves a session that has no file yet, and returns its new file.
   fs::path SaveToNewFile(const Follower& follower) const {
     const std::set<fs::path> before = SessionFiles();
     EXPECT_THAT(follower.Save(client()), IsOk());
@@ -85,7 +86,7 @@ TEST_P(Restart, AStopKeepsEverySessionAndNoRetryRunsTwice) {
   ASSERT_THAT(client().KeepSession(kOperator, followers[0].id, 0, true), IsOk());
 
   StopAndStart();
-  StopAndStart();  // This time it has touched none of them.
+  StopAndStart();  // This run has restored none of them.
   EXPECT_THAT(closed.Get(client()), IsRefused(Reason::kSessionClosed));
   EXPECT_THAT(Send(opening), IsRefused(Reason::kSessionClosed));  // A late duplicate.
   EXPECT_TRUE(followers[0].Get(client()).value().kept);
@@ -118,7 +119,7 @@ TEST_P(Restart, AGenerationGoesOnAfterAStop) {
   EXPECT_THAT(tokens, testing::AllOf(testing::SizeIs(12), unbroken));
 }
 
-TEST_P(Restart, ACrashFallsBackToTheLastSave) {
+TEST_P(Restart, ACrashRollsBackToTheLastSave) {
   Start(MakeConfig({{"save_interval_seconds", 0}}));
   std::vector<Follower> saved;
   for (const std::string model : kModels) {
@@ -144,7 +145,7 @@ TEST_P(Restart, ACrashFallsBackToTheLastSave) {
   }
 }
 
-TEST_P(Restart, ByDefaultAnIdleSessionIsWholeAfterACrash) {
+TEST_P(Restart, ByDefaultAnIdleSessionLosesNoTokenInACrash) {
   Start(MakeConfig());
   Follower follower = Open(NewScript(kOperator), 3);
   ASSERT_TRUE(Eventually([&] { return server_->Metric("rondo_unsaved_sessions") == 0; }));
@@ -197,7 +198,7 @@ TEST_P(Restart, AFullDiskLosesNoLiveSession) {
   }
   EXPECT_THAT(status, testing::AnyOf(IsRefused(Reason::kPoolFull), IsRefused(Reason::kDiskFailed)));
   for (Follower& follower : followers) {
-    if (follower.moves == 0) continue;
+    if (follower.steps == 0) continue;
     EXPECT_THAT(follower.Advance(client(), 2), IsOk());
   }
 
@@ -265,7 +266,7 @@ TEST_P(Restart, ANewerFileStopsTheStartAndCostsNothing) {
   EXPECT_THAT(follower.Finish(client()), IsOk());
 }
 
-TEST_P(Restart, OtherWeightsLeaveTheSessionsForLater) {
+TEST_P(Restart, SessionsAreUnknownUnderOtherWeightsAndReturnWithTheirOwn) {
   Start(MakeConfig());
   Follower follower = Open(NewScript(kOperator), 3);
   Config retrained = MakeConfig();

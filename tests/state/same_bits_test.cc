@@ -16,7 +16,7 @@
 namespace rondo::test {
 namespace {
 
-using Tokens = std::vector<int32_t>;
+using TokenIds = std::vector<int32_t>;
 
 struct Reply {
   bool operator==(const Reply&) const = default;
@@ -25,14 +25,14 @@ struct Reply {
     *out << testing::PrintToString(std::tie(reply.ids, reply.log_probabilities));
   }
 
-  Tokens ids;
+  TokenIds ids;
   std::vector<float> log_probabilities;
 };
 
 class SameBits : public DeviceTest {
  protected:
   static constexpr char kModel[] = "m";
-  // So few that phrases recur, and guesses are sometimes right.
+  // So few that phrases recur, and speculative tokens are sometimes accepted.
   static constexpr int kVocabulary = 6;
 
   // The sizes are those of the GPU's tuned kernels.
@@ -64,15 +64,16 @@ class SameBits : public DeviceTest {
                       GetParam());
   }
 
-  Tokens Text(size_t length) {
-    Tokens ids(length);
+  TokenIds Text(size_t length) {
+    TokenIds ids(length);
     for (int32_t& id : ids) id = static_cast<int32_t>(random_() % kVocabulary);
     return ids;
   }
 
   static constexpr client::Sampling kSampling{.temperature = 0.4, .seed = 5};
 
-  static Reply Call(const TestServer& server, const Tokens& prompt, int64_t tokens) {
+  // A generation with no session.
+  static Reply Call(const TestServer& server, const TokenIds& prompt, int64_t tokens) {
     Reply reply;
     const client::SessionGenerate request{
         .model = kModel, .prompt = prompt, .max_tokens = tokens, .sampling = kSampling};
@@ -85,14 +86,14 @@ class SameBits : public DeviceTest {
     return reply;
   }
 
-  static Reply Turn(client::Session& session, const Tokens& prompt, int64_t tokens) {
+  static Reply Turn(client::Session& session, const TokenIds& prompt, int64_t tokens) {
     const client::Generated generated =
         session.Generate(prompt, {.max_tokens = tokens, .sampling = kSampling});
     EXPECT_THAT(generated.status, IsOk());
     return {generated.token_ids, generated.log_probabilities};
   }
 
-  static void ExpectHitsAndGuesses(const TestServer& server) {
+  static void ExpectCacheHitsAndSpeculation(const TestServer& server) {
     EXPECT_GT(server.Metric("rondo_prefix_cache_hit_tokens_total"), 0);
     const double accepted = server.Metric("rondo_speculative_accepted_tokens_total");
     EXPECT_GT(accepted, 0);
@@ -117,11 +118,11 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
     const TestServer cached = WithDefaults({{"state_pool_bytes", has_large_slots ? 3e6 : 1.2e6},
                                             {"prefill_slots", 2},
                                             {"prefix_cache_host_bytes", 1e6}});
-    std::vector<Tokens> conversations = {Text(100)};
+    std::vector<TokenIds> conversations = {Text(100)};
     for (int round = 0; round < 8; ++round) {
-      std::vector<Tokens> prompts(4);
+      std::vector<TokenIds> prompts(4);
       std::vector<std::future<Reply>> replies;
-      for (Tokens& prompt : prompts) {
+      for (TokenIds& prompt : prompts) {
         prompt = conversations[random_() % conversations.size()];
         if (prompt.size() > 300 || random_() % 3 == 0) prompt.resize(random_() % prompt.size());
         std::ranges::copy(Text(1 + random_() % 130), std::back_inserter(prompt));
@@ -134,7 +135,7 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
                           std::back_inserter(conversations.emplace_back(prompts[index])));
       }
     }
-    ExpectHitsAndGuesses(cached);
+    ExpectCacheHitsAndSpeculation(cached);
     EXPECT_GT(cached.Metric("rondo_prefix_cache_bytes", {"tier=\"host\""}), 0)
         << "none was evicted";
     EXPECT_TRUE(Eventually([&] { return cached.Metric("rondo_tier_used_bytes") == 0; }))
@@ -144,14 +145,14 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
 
 TEST_P(SameBits, AConversationIsTheSameAloneAndAmong127Others) {
   WriteCheckpoint("qwen3_5_text");
-  const Tokens first = Text(333);
-  const Tokens second = Text(150);
+  const TokenIds first = Text(333);
+  const TokenIds second = Text(150);
   const TestServer plain = Plain();
   client::Session alone = plain.NewSession(kModel);
   const Reply first_reply = Turn(alone, first, 60);
   const Reply second_reply = Turn(alone, second, 60);
 
-  // Other slices, and a pool that holds one crowd of others but not two.
+  // Another slice length, and a pool that holds 127 other sessions but not twice as many.
   const TestServer busy = WithDefaults(
       {{"state_pool_bytes", 48e6}, {"host_tier_bytes", 96e6}, {"prefill_slice_tokens", 64}});
   const auto among_others = [&](auto work) {
@@ -164,13 +165,13 @@ TEST_P(SameBits, AConversationIsTheSameAloneAndAmong127Others) {
     }
     return work();
   };
-  Call(busy, Tokens(first.begin(), first.begin() + 200), 1);
+  Call(busy, TokenIds(first.begin(), first.begin() + 200), 1);
   client::Session session = busy.NewSession(kModel);
   EXPECT_EQ(among_others([&] { return Turn(session, first, 60); }), first_reply);
-  for (int crowd = 0; crowd < 2; ++crowd) among_others([] {});
+  for (int group = 0; group < 2; ++group) among_others([] {});
   ASSERT_EQ(busy.client().GetSession(kModel, session.id()).value().tier, client::Tier::kHost);
   EXPECT_EQ(among_others([&] { return Turn(session, second, 60); }), second_reply);
-  ExpectHitsAndGuesses(busy);
+  ExpectCacheHitsAndSpeculation(busy);
 }
 
 }  // namespace

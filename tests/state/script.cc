@@ -16,27 +16,28 @@ size_t HashOf(const std::string& bytes) { return std::hash<std::string>()(bytes)
 
 absl::Status Mismatch(std::string_view what, const Follower& follower) {
   return absl::UnknownError(absl::StrCat(what, " of session ", follower.id,
-                                         " is not the script's, after move ", follower.moves));
+                                         " is not the script's, after step ", follower.steps));
 }
 
 }  // namespace
 
-std::vector<Move> MixedMoves(int count, int64_t prefill_tokens) {
-  const Move cycle[] = {{.tokens = prefill_tokens},   {.tokens = 1},
-                        {.tokens = 5, .draft = true}, {.tokens = 8, .draft = true, .rewind = 2},
-                        {.tokens = 4, .rewind = 3},   {.tokens = 2}};
-  std::vector<Move> moves(count);
-  for (int index = 0; index < count; ++index) moves[index] = cycle[index % std::size(cycle)];
-  return moves;
+std::vector<ScriptStep> MixedSteps(int count, int64_t prefill_tokens) {
+  const ScriptStep cycle[] = {
+      {.tokens = prefill_tokens},   {.tokens = 1},
+      {.tokens = 5, .draft = true}, {.tokens = 8, .draft = true, .rewind = 2},
+      {.tokens = 4, .rewind = 3},   {.tokens = 2}};
+  std::vector<ScriptStep> steps(count);
+  for (int index = 0; index < count; ++index) steps[index] = cycle[index % std::size(cycle)];
+  return steps;
 }
 
 Script::Script(const TestServer& server, const std::string& model, uint32_t seed,
-               std::span<const Move> moves, Snapshots snapshots)
+               std::span<const ScriptStep> steps, Snapshots snapshots)
     : model_(model) {
   int64_t tokens = 0;
-  for (const Move& move : moves) {
-    steps_.push_back({move, tokens, PositionAfter(size()) + move.tokens - move.rewind});
-    tokens += move.tokens;
+  for (const ScriptStep& step : steps) {
+    recorded_.push_back({step, tokens, PositionAfter(size()) + step.tokens - step.rewind});
+    tokens += step.tokens;
   }
   if (const client::ModelInfo info = server.Model(model); info.is_language_model()) {
     std::mt19937 random(seed);
@@ -49,38 +50,39 @@ Script::Script(const TestServer& server, const std::string& model, uint32_t seed
 
   const client::Client& client = server.client();
   Follower leader{this};
-  for (Step& step : steps_) {
+  for (Recorded& recorded : recorded_) {
     const client::AppendResult result = client.Append({{leader.Next()}}).front();
     EXPECT_EQ(result.status, absl::OkStatus());
-    step.output = HashOf(result.outputs.at(0).data);
+    recorded.output_hash = HashOf(result.outputs.at(0).data);
     EXPECT_EQ(leader.Settle(result), absl::OkStatus());
-    if (snapshots == Snapshots::kAfterEachMove || leader.finished()) {
-      step.snapshot = HashOf(client.ExportSession(model, leader.id).value().bytes);
+    if (snapshots == Snapshots::kAfterEachStep || leader.finished()) {
+      recorded.snapshot_hash = HashOf(client.ExportSession(model, leader.id).value().bytes);
     }
   }
   EXPECT_EQ(leader.Close(client), absl::OkStatus());
 }
 
-std::optional<int> Script::MovesAt(int64_t position) const {
-  const auto found = std::ranges::find(steps_, position, &Step::end);
-  if (found == steps_.end()) return std::nullopt;
-  return found - steps_.begin() + 1;
+std::optional<int> Script::StepsAt(int64_t position) const {
+  const auto found = std::ranges::find(recorded_, position, &Recorded::end);
+  if (found == recorded_.end()) return std::nullopt;
+  return found - recorded_.begin() + 1;
 }
 
 client::SessionAppend Follower::Next() const {
-  const Script::Step& step = script->steps_.at(moves);
+  const Script::Recorded& recorded = script->recorded_.at(steps);
   client::SessionAppend append{.model = script->model(),
                                .session = id,
                                .open = epoch == 0,
                                .epoch = epoch,
                                .position = position(),
-                               .request_id = absl::StrCat(request_prefix, "-", moves),
-                               .draft = step.move.draft,
-                               .rewind = step.move.rewind};
+                               .request_id = absl::StrCat(request_prefix, "-", steps),
+                               .draft = recorded.step.draft,
+                               .rewind = recorded.step.rewind};
   if (script->inputs_) {
-    append.inputs = script->inputs_->Slice(step.first_token, step.move.tokens);
+    append.inputs = script->inputs_->Slice(recorded.first_token, recorded.step.tokens);
   } else {
-    append.token_ids = std::span(script->token_ids_).subspan(step.first_token, step.move.tokens);
+    append.token_ids =
+        std::span(script->token_ids_).subspan(recorded.first_token, recorded.step.tokens);
     append.readout = client::Readout::kLogProbabilities;
   }
   return append;
@@ -88,10 +90,11 @@ client::SessionAppend Follower::Next() const {
 
 absl::Status Follower::Settle(const client::AppendResult& result) {
   ABSL_RETURN_IF_ERROR(result.status);
-  const Script::Step& step = script->steps_[moves++];
+  const Script::Recorded& recorded = script->recorded_[steps++];
   epoch = result.epoch;
-  if (result.position != step.end) return Mismatch("the position", *this);
-  if (HashOf(result.outputs.at(0).data) != step.output) return Mismatch("the output", *this);
+  if (result.position != recorded.end) return Mismatch("the position", *this);
+  if (HashOf(result.outputs.at(0).data) != recorded.output_hash)
+    return Mismatch("the output", *this);
   return absl::OkStatus();
 }
 
@@ -109,7 +112,8 @@ absl::Status Follower::Finish(const client::Client& client) {
 
 absl::Status Follower::CheckState(const client::Client& client) const {
   ABSL_ASSIGN_OR_RETURN(const client::Snapshot snapshot, client.ExportSession(script->model(), id));
-  if (HashOf(snapshot.bytes) == script->steps_.at(moves - 1).snapshot) return absl::OkStatus();
+  if (HashOf(snapshot.bytes) == script->recorded_.at(steps - 1).snapshot_hash)
+    return absl::OkStatus();
   return Mismatch("the state", *this);
 }
 

@@ -17,61 +17,63 @@
 
 namespace rondo::test {
 
-struct Move {
+// One append of a script.
+struct ScriptStep {
   int64_t tokens = 1;
   bool draft = false;
-  int64_t rewind = 0;  // Less than `tokens`, so that a position tells how many moves were made.
+  int64_t rewind = 0;  // Less than `tokens`, so that a position tells how many steps were taken.
 };
 
-// Prefills, decodes and drafts, over and over. After 3 and after 4 moves a draft is open, which the
-// next move rewinds. With a prefill of 61 tokens, those two drafts first cross the end of a page.
-std::vector<Move> MixedMoves(int count, int64_t prefill_tokens = 11);
+// Prefills, decodes and drafts, over and over. After 3 and after 4 steps a draft is open, which the
+// next step rewinds. With a prefill of 61 tokens, those two drafts first cross the end of a page.
+std::vector<ScriptStep> MixedSteps(int count, int64_t prefill_tokens = 11);
 
 class Script {
  public:
-  enum class Snapshots { kAfterEachMove, kAtTheEnd };
+  enum class Snapshots { kAfterEachStep, kAtTheEnd };
 
   // Scripts with different seeds have different tokens. A model that is no operator must be a
   // language model with `same_bits`.
   Script(const TestServer& server, const std::string& model, uint32_t seed,
-         std::span<const Move> moves, Snapshots snapshots = Snapshots::kAfterEachMove);
+         std::span<const ScriptStep> steps, Snapshots snapshots = Snapshots::kAfterEachStep);
 
   const std::string& model() const { return model_; }
-  int size() const { return static_cast<int>(steps_.size()); }
+  int size() const { return static_cast<int>(recorded_.size()); }
 
-  int64_t PositionAfter(int moves) const { return moves == 0 ? 0 : steps_[moves - 1].end; }
-  std::optional<int> MovesAt(int64_t position) const;
+  int64_t PositionAfter(int steps) const { return steps == 0 ? 0 : recorded_[steps - 1].end; }
+  // The number of steps that end at this position, or nothing if it is in the middle of one.
+  std::optional<int> StepsAt(int64_t position) const;
 
  private:
   friend struct Follower;
 
-  struct Step {
-    Move move;
+  struct Recorded {
+    ScriptStep step;
     int64_t first_token = 0;
-    int64_t end = 0;    // The position after it.
-    size_t output = 0;  // A hash, as is the next.
-    size_t snapshot = 0;
+    int64_t end = 0;  // The position after it.
+    size_t output_hash = 0;
+    size_t snapshot_hash = 0;
   };
 
   std::string model_;
   std::optional<Inputs> inputs_;
   std::vector<int32_t> token_ids_;
-  std::vector<Step> steps_;
+  std::vector<Recorded> recorded_;
 };
 
 // A session that follows a script, which must outlive it. To follow a copy of the session, copy
 // this and set the id and the epoch.
 struct Follower {
-  bool finished() const { return moves == script->size(); }
-  int64_t position() const { return script->PositionAfter(moves); }
+  bool finished() const { return steps == script->size(); }
+  int64_t position() const { return script->PositionAfter(steps); }
 
-  // The append of the next move, which is the same request until that move has been made.
+  // The append of the next step, which is the same request until that step has committed.
   client::SessionAppend Next() const;
 
   // Takes the result of Next. Returns its failure, or an error if its bits are not the script's.
   absl::Status Settle(const client::AppendResult& result);
 
-  // Makes that many moves, or all that are left.
+  // Takes that many steps, or all that are left.
   absl::Status Advance(const client::Client& client, int count = 1);
   absl::Status Finish(const client::Client& client);  // And checks the state.
 
@@ -84,12 +86,12 @@ struct Follower {
 
   const Script* script;
   std::string id = client::NewRequestId();
-  uint64_t epoch = 0;  // 0 until the first move has opened it.
-  int moves = 0;
+  uint64_t epoch = 0;  // 0 until the first step has opened it.
+  int steps = 0;
   std::string request_prefix = client::NewRequestId();
 };
 
-// Makes the next move of each, in one message. Returns the first error.
+// Takes the next step of each, in one message. Returns the first error.
 absl::Status AdvanceTogether(const client::Client& client, std::span<Follower> followers);
 
 }  // namespace rondo::test

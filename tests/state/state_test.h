@@ -53,17 +53,17 @@ class StateTest : public DeviceTest {
 
   const client::Client& client() const { return server_->client(); }
 
-  // Each has tokens of its own.
-  const Script* NewScript(const std::string& model, int moves = 6) {
+  // Each script has different tokens.
+  const Script* NewScript(const std::string& model, int steps = 6) {
     const bool has_pages = server_->Model(model).max_context_tokens > 0;
     return &scripts_.emplace_back(*server_, model, scripts_.size(),
-                                  has_pages ? MixedMoves(moves, 61) : MixedMoves(moves));
+                                  has_pages ? MixedSteps(steps, 61) : MixedSteps(steps));
   }
 
-  // A new session that has made some moves of a script.
-  Follower Open(const Script* script, int moves, std::string id = client::NewRequestId()) const {
+  // A new session that has taken some steps of a script.
+  Follower Open(const Script* script, int steps, std::string id = client::NewRequestId()) const {
     Follower follower{script, std::move(id)};
-    EXPECT_THAT(follower.Advance(client(), moves), IsOk());
+    EXPECT_THAT(follower.Advance(client(), steps), IsOk());
     return follower;
   }
 

@@ -59,7 +59,7 @@ TEST_P(SlidingWindow, ASessionGrowsOnlyByItsLayersOfFullAttention) {
   }
 }
 
-TEST_P(SlidingWindow, ADraftAcrossAPagesEndSurvivesAForkAnExportAndACrash) {
+TEST_P(SlidingWindow, ADraftAcrossAPageBoundarySurvivesAForkAnExportAndACrash) {
   for (const std::string model : {kEcho, kMixed}) {
     SCOPED_TRACE(model);
     Serve(model);
@@ -109,7 +109,8 @@ TEST_P(SlidingWindow, TheHostTierAndTheDiskChangeNoBit) {
   }
 }
 
-// The entry lies in the middle of a slice, and far enough from its end to have left the ring.
+// The cached prefix ends in the middle of a prefill slice, so far from the slice's end that its
+// last keys and values have by then been overwritten in the window's ring.
 TEST_P(SlidingWindow, AHitInThePrefixCacheHasTheBitsOfAMiss) {
   for (const std::string model : {kEcho, kMixed}) {
     SCOPED_TRACE(model);
@@ -119,7 +120,7 @@ TEST_P(SlidingWindow, AHitInThePrefixCacheHasTheBitsOfAMiss) {
       for (const int32_t id : Ids(400, ending)) ids.push_back(id);
       return ids;
     };
-    // The second prompt shows where they part, and leaves an entry there.
+    // The second prompt shows the cache where the prompts diverge, and it adds an entry there.
     for (const int32_t ending : {1, 2}) {
       ASSERT_THAT(server_->NewSession(model).AppendTokens(prompt(ending)), IsOk());
     }
