@@ -53,7 +53,7 @@ TEST_F(ClientTest, RetriesAreBoundedAndVerdictsAreFinal) {
   EXPECT_EQ(proxy_.TakeSeen().size(), 1);
 }
 
-TEST_F(ClientTest, OverloadDoesNotDispelDoubt) {
+TEST_F(ClientTest, AnAppendStaysInDoubtIfItsRetriesMeetOverload) {
   proxy_.Plan({kLoseReply, kOverload, kOverload});
   EXPECT_THAT(NewSession(3).Append(text_.Slice(0, 1)), IsInDoubt(kUnavailable));
 }
@@ -114,7 +114,7 @@ TEST_F(ClientTest, EqualTokensInARowAreSeparateAppends) {
   EXPECT_EQ(session.position(), 2);
 }
 
-TEST_F(ClientTest, TimeoutsLeaveDoubt) {
+TEST_F(ClientTest, ATimeoutLeavesAnAppendInDoubt) {
   const client::Client client = Connect(3, milliseconds(200));
   Session session(client, model_, "s");
   proxy_.Plan({kStall, kStall});
@@ -202,7 +202,8 @@ TEST_F(ClientTest, AForkInDoubtCanBeRepeated) {
   Session session = NewSession(1);
   EXPECT_THAT(session.Fork("child"), IsRefused(Reason::kUnknownSession, "not open"));
   const std::string outputs = Output(session.Append(text_.Slice(0, 10)));
-  for (int round = 0; round < 2; ++round) {  // The second is a new request, in the same place.
+  for (int round = 0; round < 2;
+       ++round) {  // The second is a new request, with the same arguments.
     proxy_.Plan({kLoseReply});
     EXPECT_THAT(session.Fork("child"), IsInDoubt(kUnavailable));
     const Session child = session.Fork("child").value();
@@ -250,7 +251,7 @@ TEST(Retry, AServerThatIsStoppingIsWaitedForPastTheTimeout) {
               IsOk());
 }
 
-TEST_F(ClientTest, KeepalivesFindASilentConnection) {
+TEST_F(ClientTest, KeepalivesDetectASilentConnection) {
   ASSERT_EQ(kill(server_.pid(), SIGSTOP), 0);
   // Its threads go on answering until the signal has reached them all.
   ASSERT_EQ(waitpid(server_.pid(), nullptr, WUNTRACED), server_.pid());
@@ -274,7 +275,7 @@ TEST_F(ClientTest, ASnapshotTimesOutOnlyIfItStalls) {
   EXPECT_THAT(hasty.ImportSession("m", "copy", snapshot), timed_out);
 }
 
-TEST_F(ClientTest, SessionThatFailedToOpenLeavesItsNamesakeAlone) {
+TEST_F(ClientTest, ASessionThatFailedToOpenDoesNotCloseAnotherWithItsId) {
   Session owner = NewSession(1);
   ASSERT_THAT(owner.Append({}), IsOk());
   Session latecomer = NewSession(1);
@@ -350,12 +351,12 @@ TEST_F(ClientTest, CommandTellsHowToGoOnAfterDoubt) {
   EXPECT_GT(proxy_.TakeDeadlines().at(2), start + minutes(9)) << "--timeout was not applied";
 }
 
-class ClientWithoutSavedReplies : public ClientTest {
+class ClientWithoutReplyCache : public ClientTest {
  protected:
-  ClientWithoutSavedReplies() : ClientTest(SmallConfig({{"reply_cache_bytes", 0}})) {}
+  ClientWithoutReplyCache() : ClientTest(SmallConfig({{"reply_cache_bytes", 0}})) {}
 };
 
-TEST_F(ClientWithoutSavedReplies, LostOutputStillMovesThePosition) {
+TEST_F(ClientWithoutReplyCache, LostOutputStillMovesThePosition) {
   Session session = NewSession(2);
   proxy_.Plan({kLoseReply});
   const Progress progress = session.Append(text_.Slice(0, 100));
@@ -366,7 +367,7 @@ TEST_F(ClientWithoutSavedReplies, LostOutputStillMovesThePosition) {
   EXPECT_THAT(session.Append(text_.Slice(100, 1)), IsOk());
 }
 
-TEST_F(ClientWithoutSavedReplies, CommandCountsTheTokensOfALostReply) {
+TEST_F(ClientWithoutReplyCache, CommandCountsTheTokensOfALostReply) {
   const TemporaryFolder folder;
   ASSERT_THAT(server_.Command({"sample", "--tokens", "12", "--output", folder / "in"}), Succeeds());
   proxy_.Plan({kNone, kLoseReply});
@@ -375,7 +376,7 @@ TEST_F(ClientWithoutSavedReplies, CommandCountsTheTokensOfALostReply) {
   EXPECT_EQ(safetensors::File::Open(folder / "out").value().Find("output").value().shape[0], 4);
 }
 
-TEST_F(ClientWithoutSavedReplies, ALostReplyToARewindStillGivesTheEpoch) {
+TEST_F(ClientWithoutReplyCache, ALostReplyToARewindStillGivesTheEpoch) {
   Session session = NewSession(2);
   ASSERT_THAT(session.Append(text_.Slice(0, 5), {.draft = true}), IsOk());
   proxy_.Plan({kLoseReply, kNone, kLoseReply});

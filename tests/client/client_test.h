@@ -37,12 +37,12 @@ class ClientTest : public testing::Test {
   // Checks a session, and the outputs that it got, against one that met no faults.
   void ExpectAppliedOnce(const Session& session, const std::string& outputs, int64_t tokens,
                          std::vector<int64_t> split) const {
-    Session calm = server_.NewSession("m");
-    const Progress expected = calm.Append(text_.Slice(0, tokens), {.split = std::move(split)});
+    Session baseline = server_.NewSession("m");
+    const Progress expected = baseline.Append(text_.Slice(0, tokens), {.split = std::move(split)});
     EXPECT_EQ(session.position(), tokens);
     EXPECT_TRUE(outputs == expected.outputs.at(0).data);
     EXPECT_TRUE(server_.client().ExportSession("m", session.id()).value().bytes ==
-                calm.Export().value().bytes);
+                baseline.Export().value().bytes);
   }
 
   // Sends the folder's file `in` through the proxy, four tokens at a time, and writes `out`.

@@ -49,11 +49,11 @@ class Generation : public testing::Test {
 
   // The session holds the prompt and these tokens, which are those of an undisturbed generation.
   void ExpectHolds(Session& session, const Ids& ids) const {
-    Session calm = Direct();
-    EXPECT_EQ(calm.Generate(kPrompt, Draw(std::ssize(ids))).token_ids, ids);
-    EXPECT_EQ(session.position(), calm.position());
-    EXPECT_EQ(session.Generate({}, Draw(3)).token_ids, calm.Generate({}, Draw(3)).token_ids);
-    EXPECT_TRUE(session.Export().value().bytes == calm.Export().value().bytes);
+    Session baseline = Direct();
+    EXPECT_EQ(baseline.Generate(kPrompt, Draw(std::ssize(ids))).token_ids, ids);
+    EXPECT_EQ(session.position(), baseline.position());
+    EXPECT_EQ(session.Generate({}, Draw(3)).token_ids, baseline.Generate({}, Draw(3)).token_ids);
+    EXPECT_TRUE(session.Export().value().bytes == baseline.Export().value().bytes);
   }
 
   const TemporaryFolder state_;
@@ -92,7 +92,7 @@ TEST_F(Generation, ResumesWithoutLosingOrRepeatingAToken) {
   }
 }
 
-TEST_F(Generation, OneWithoutASessionSaysThatItsStreamStalled) {
+TEST_F(Generation, WithoutASessionAStalledStreamIsReported) {
   const client::Client client(proxy_.address(), {.timeout = milliseconds(300), .max_attempts = 1});
   proxy_.Plan({kStall});
   EXPECT_EQ(client::Generate(client, model_, kPrompt, Draw(model_.max_generate_tokens)).status,
@@ -140,7 +140,7 @@ TEST_F(Generation, RecoverFindsNothingOfARequestThatWasLost) {
   ExpectHolds(session, ids);
 }
 
-TEST_F(Generation, LongPromptsAreCutAlikeAndGiveOneRowOfLogits) {
+TEST_F(Generation, LongPromptsAreSplitLikeAppendsAndGiveOneRowOfLogits) {
   Ids text(2 * model_.max_append_tokens + 3, 5);
   Session appended = Direct();
   Session prompted = Direct();
@@ -171,7 +171,7 @@ TEST_F(Generation, StopsAtTheEndOfTheTextUnlessToldNotTo) {
   EXPECT_EQ(generated.token_ids, expected);
 }
 
-TEST_F(Generation, WithNoSeedEachIsRandomAndItsRepeatIsAlike) {
+TEST_F(Generation, WithNoSeedARetryGetsTheSameTokensAndANewRequestDoesNot) {
   const GenerateOptions options{
       .max_tokens = 30, .sampling = {.temperature = 10}, .ignore_eos = true};
   Session session = NewSession(1);
@@ -222,7 +222,7 @@ TEST_F(Generation, RidesOutARestart) {
   ExpectHolds(session, result.token_ids);
 }
 
-TEST_F(Generation, ACrashIsReportedWithThePositionItFellBackTo) {
+TEST_F(Generation, ACrashIsReportedWithThePositionOfTheLastSave) {
   Session session = Direct();
   const Ids saved = session.Generate(kPrompt, Draw(4)).token_ids;
   ASSERT_THAT(session.Save(), IsOk());

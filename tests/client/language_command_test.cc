@@ -81,12 +81,12 @@ TEST_F(LanguageCommand, ASessionGoesOnFromTurnToTurn) {
   EXPECT_THAT(Run({"sessions"}), Prints("m\ts\t12\tdevice\t7\tno"));
 }
 
-TEST_F(LanguageCommand, ASessionThatIsGoneStartsAgainOnlyWhenTold) {
+TEST_F(LanguageCommand, ALostSessionIsReopenedOnlyWithTheFlag) {
   const Arguments generate = {"generate", "--session", "s", "--token-ids", "1"};
   const Arguments reopen = {"generate", "--session", "s", "--token-ids", "1", "--reopen"};
-  const auto restart_after = [&](const auto& mishap) {
+  const auto restart_after = [&](const auto& change_files) {
     server_.Stop();
-    mishap();
+    change_files();
     server_.Restart();
   };
   ASSERT_THAT(Run(generate), Succeeds());

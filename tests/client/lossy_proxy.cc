@@ -46,7 +46,8 @@ Status Relay(ServerContext& context, Fault fault, Forward forward) {
   return status;
 }
 
-// A response that is held back shows that the server is ahead of the client.
+// A fault that cuts the stream delivers the first response only once a second has come, which it
+// drops. So the server is sure to be ahead of the client.
 template <typename Response>
 Status RelayResponses(Fault fault, ClientContext& upstream, grpc::ClientReader<Response>& reader,
                       grpc::ServerWriter<Response>& writer) {

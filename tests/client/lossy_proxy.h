@@ -13,7 +13,7 @@ enum class Fault {
   kNone,
   kLoseRequest,  // UNAVAILABLE, and the server sees nothing.
   kLoseReply,    // UNAVAILABLE, after the server has done the work.
-  kLoseStatus,   // UNKNOWN, likewise, as from a proxy whose server went before the trailers.
+  kLoseStatus,   // Like kLoseReply, but UNKNOWN, as when a proxy gets no trailers.
   kOverload,     // Every append of the message, or the call, is refused with REASON_OVERLOADED.
   kStall,        // The server does the work, and no answer comes until the client gives up.
   kCut,          // Like kLoseReply, but a stream's first response arrives.
@@ -37,14 +37,15 @@ class LossyProxy {
 
   const std::string& address() const;
 
-  // The fates of the next append messages, generations, forks, imports, exports and closes. Later
-  // ones pass. A stalled generation or export delivers its first response.
+  // The faults for the next append messages, generations, forks, imports, exports and closes, one
+  // each. Later ones pass. A stalled generation or export delivers its first response.
   void Plan(std::vector<Fault> faults);
 
   // The appends since the last call.
   std::vector<Seen> TakeSeen();
 
-  // Likewise the deadline of everything that has met a fate. None is earlier than its client's.
+  // The deadlines of the requests that Plan covers, since the last call. None is earlier than the
+  // deadline that its client set.
   std::vector<std::chrono::system_clock::time_point> TakeDeadlines();
 
  private:

@@ -73,7 +73,7 @@ TEST_F(ClientWithSharedMemory, ARetryOfSomeStepsFindsTheirRows) {
   }
 }
 
-TEST_F(ClientWithSharedMemory, NothingPassesForAStepInDoubtOrOverrunsItsBatch) {
+TEST_F(ClientWithSharedMemory, BadStepsAreRefusedAndAStepInDoubtNeverRunsTwice) {
   Session session = NewSession(1);
   const auto step = [&](int64_t tokens, const client::SharedBatch* batch) {
     return client::AppendAll(Connect(1), {{Step{.session = &session, .shared_tokens = tokens}}},

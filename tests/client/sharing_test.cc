@@ -22,14 +22,14 @@ void OnThreads(const auto& work) {
 TEST_F(Sharing, EveryForkGetsAChildOfItsOwn) {
   Session root = NewSession(1);
   ASSERT_THAT(root.Append(text_.Slice(0, 5)), IsOk());
-  std::atomic<int> namesakes = 0;
+  std::atomic<int> contested_forks = 0;
   OnThreads([&](int thread) {
     for (int i = 0; i < 8; ++i) {
-      namesakes += root.Fork(absl::StrCat("contested-", i)).ok();
+      contested_forks += root.Fork(absl::StrCat("contested-", i)).ok();
       EXPECT_THAT(root.Fork(absl::StrCat(thread, "-", i)), IsOk());
     }
   });
-  EXPECT_EQ(namesakes, 8);
+  EXPECT_EQ(contested_forks, 8);
   EXPECT_EQ(server_.Model("m").live_sessions, 1 + 8 + 64);
 }
 
