@@ -44,6 +44,7 @@ TestServer& SharedServer(Device device) { return shared_servers->Get(device); }
 std::vector<std::filesystem::path> VectorFolders() {
   std::vector<std::filesystem::path> folders(
       std::filesystem::directory_iterator(DataFolder() / "vectors"), {});
+  EXPECT_FALSE(folders.empty());
   std::ranges::sort(folders);
   return folders;
 }

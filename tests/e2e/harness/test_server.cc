@@ -12,6 +12,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 
 namespace rondo::test {
@@ -131,14 +132,18 @@ std::string TestServer::Scrape() const {
 
 double TestServer::Metric(std::string_view name, const std::vector<std::string>& labels) const {
   const std::string text = Scrape();
-  double sum = 0;
+  std::optional<double> sum;
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
     const auto has = [&](const std::string& label) { return absl::StrContains(line, label); };
     if (line.substr(0, line.find_first_of("{ ")) == name && std::ranges::all_of(labels, has)) {
-      sum += std::stod(std::string(line.substr(line.rfind(' '))));
+      sum = sum.value_or(0) + std::stod(std::string(line.substr(line.rfind(' '))));
     }
   }
-  return sum;
+  if (!sum) {
+    throw std::runtime_error(
+        absl::StrCat("no sample of ", name, "{", absl::StrJoin(labels, ","), "}"));
+  }
+  return *sum;
 }
 
 }  // namespace rondo::test

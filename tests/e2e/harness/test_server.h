@@ -63,6 +63,7 @@ class TestServer {
   std::string Scrape() const;
 
   // The sum of a metric's samples that have all of the labels, each given as `key="value"`.
+  // Throws if there is none, so that a misspelt or renamed metric cannot pass for 0.
   double Metric(std::string_view name, const std::vector<std::string>& labels = {}) const;
 
  private:
