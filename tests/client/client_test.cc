@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <iterator>
 #include <random>
 #include <set>
 #include <string>
@@ -33,7 +34,7 @@ constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
 
 TEST_F(ClientTest, RetriesRepeatTheRequestId) {
   Session session = NewSession(5);
-  proxy_.Plan({kLoseRequest, kOverload, Fault::kLoseStatus, kLoseReply});
+  proxy_.Plan({kLoseRequest, kOverload, kLoseStatus, kLoseReply});
   const std::string outputs = Output(session.Append(text_.Slice(0, 20)));
   const std::vector<Seen> seen = proxy_.TakeSeen();
   ASSERT_EQ(seen.size(), 5);
@@ -285,10 +286,13 @@ TEST_F(ClientTest, ASessionThatFailedToOpenDoesNotCloseAnotherWithItsId) {
 }
 
 TEST_F(ClientTest, PipelineAppliesEveryTokenOnceThroughRandomFaults) {
+  constexpr Fault kFaults[] = {kLoseRequest, kLoseReply, kLoseStatus, kOverload};
   for (int seed = 0; seed < 4; ++seed) {
     std::mt19937 random(seed);
     std::vector<Fault> faults(300);
-    for (Fault& fault : faults) fault = static_cast<Fault>(random() % 4 == 0 ? random() % 4 : 0);
+    for (Fault& fault : faults) {
+      fault = random() % 5 == 0 ? kFaults[random() % std::size(kFaults)] : kNone;
+    }
     proxy_.Plan(faults);
 
     Session a = NewSession(20, client::NewRequestId());
