@@ -198,9 +198,10 @@ TEST_F(Guards, ACompressedMessageWithNoTokenIsNotParsed) {
   EXPECT_LT(PeakKibibytes() - before, 200 << 10);
 }
 
-// Under the default limits: just within what gRPC takes, and beyond the cap once it is inflated.
+// With the default max_message_bytes, gRPC takes messages of up to 128 MiB. Once inflated, the
+// first two messages are just within that, and the third is far beyond it.
 TEST_F(Guards, AMessageWithNoTokenTakesUnderAGibibyteOfMemory) {
-  Start();
+  Start({{"max_message_bytes", 64 << 20}, {"staging_bytes", 256 << 20}});
   const client::Client ben = ClientOf(kBen);
   const int64_t idle = PeakKibibytes();
   const grpc::Slice mebibyte(UnknownFields(1 << 19));
