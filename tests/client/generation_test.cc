@@ -205,21 +205,27 @@ TEST_F(Generation, WithoutASessionABrokenStreamStartsAgainAndRepeatsNothing) {
 }
 
 TEST_F(Generation, RidesOutARestart) {
-  Session session = Direct();
-  GenerateOptions options = Draw(1000);
-  std::promise<void> started;
-  options.on_tokens = [&, first = true](auto) mutable {
-    if (std::exchange(first, false)) started.set_value();
-  };
-  std::future<Generated> generated =
-      std::async(std::launch::async, [&] { return session.Generate(kPrompt, options); });
-  started.get_future().wait();
-  server_.Stop();
-  server_.Restart();
-  const Generated result = generated.get();
-  EXPECT_THAT(result.status, IsOk());
-  EXPECT_EQ(result.token_ids.size(), 1000);
-  ExpectHolds(session, result.token_ids);
+  // The generation may finish before the stop, so this repeats until the new server has drawn part
+  // of it.
+  EXPECT_TRUE(Eventually([&] {
+    Session session = Direct();
+    GenerateOptions options = Draw(1000);
+    std::promise<void> started;
+    options.on_tokens = [&, first = true](auto) mutable {
+      if (std::exchange(first, false)) started.set_value();
+    };
+    std::future<Generated> generated =
+        std::async(std::launch::async, [&] { return session.Generate(kPrompt, options); });
+    started.get_future().wait();
+    server_.Stop();
+    server_.Restart();
+    const Generated result = generated.get();
+    EXPECT_THAT(result.status, IsOk());
+    EXPECT_EQ(result.token_ids.size(), 1000);
+    const bool resumed = server_.Metric("rondo_batch_tokens_sum") > 0;
+    ExpectHolds(session, result.token_ids);
+    return resumed;
+  }));
 }
 
 TEST_F(Generation, ACrashIsReportedWithThePositionOfTheLastSave) {

@@ -107,18 +107,21 @@ TEST_F(Command, FailurePartWayKeepsTheOutputsSoFar) {
 
 TEST_F(Command, InterruptOrHangUpKeepsTheOutputsSoFar) {
   WriteInput(Random(20'000));
-  const auto inherited = std::signal(SIGHUP, SIG_DFL);  // The tests may be running under nohup.
-  for (const int signal : {SIGINT, SIGHUP}) {
+  // Returns whether the signal came before the command had finished.
+  const auto interrupt = [&](int signal) {
     Process append = server_.StartCommand(
         {"append", "--session", "s", "--input", input_, "--output", output_, "--split", "1"});
-    ASSERT_TRUE(Eventually([&] { return Position() > 0; }));
+    EXPECT_TRUE(Eventually([&] { return Position() > 0; }));
     append.Signal(signal);
-    EXPECT_THAT(append.Wait(),
-                testing::AnyOf(FailsWith("CANCELLED", "reached position"), Succeeds()));
+    const Exit exit = append.Wait();
+    EXPECT_THAT(exit, testing::AnyOf(FailsWith("CANCELLED", "reached position"), Succeeds()));
     EXPECT_EQ(OutputTokens(), Position());
-    ASSERT_THAT(Run({"close"}), Succeeds());
+    EXPECT_THAT(Run({"close"}), Succeeds());
+    return exit.code != 0;
+  };
+  for (const int signal : {SIGINT, SIGHUP}) {
+    EXPECT_TRUE(Eventually([&] { return interrupt(signal); })) << "it ignores signal " << signal;
   }
-  std::signal(SIGHUP, inherited);
 }
 
 TEST_F(Command, ControlCharactersInNamesAreEscaped) {
@@ -250,16 +253,23 @@ BenchRow ReadRow(const Exit& exit, const std::string& phase) {
 }
 
 TEST_F(Command, BenchReportsWhatTheServerDid) {
-  const Exit exit = server_.Command({"bench", "--duration", "0.3", "--sessions", "5", "--rate", "0",
-                                     "--tokens", "2", "--sessions-per-message", "2",
-                                     "--prefill-rate", "100", "--prefill-tokens", "50"});
-  ASSERT_THAT(exit, Prints("p99"));
+  int64_t decodes = 0;
+  int64_t prefills = 0;
+  // On a busy machine, so short a run may end before it has sent anything.
+  ASSERT_TRUE(Eventually([&] {
+    const Exit exit = server_.Command({"bench", "--duration", "0.3", "--sessions", "5", "--rate",
+                                       "0", "--tokens", "2", "--sessions-per-message", "2",
+                                       "--prefill-rate", "100", "--prefill-tokens", "50"});
+    EXPECT_THAT(exit, Prints("p99"));
+    decodes += ReadRow(exit, "decode").appends;
+    prefills += ReadRow(exit, "prefill").appends;
+    return decodes > 0 && prefills > 0;
+  }));
   EXPECT_TRUE(Eventually([&] {
-    return server_.Metric("rondo_tokens_total", {"decode"}) ==
-               2 * ReadRow(exit, "decode").appends &&
-           server_.Metric("rondo_tokens_total", {"prefill"}) ==
-               50 * ReadRow(exit, "prefill").appends;
-  })) << exit.out;
+    return server_.Metric("rondo_tokens_total", {"decode"}) == 2 * decodes &&
+           server_.Metric("rondo_tokens_total", {"prefill"}) == 50 * prefills;
+  })) << decodes
+      << " decodes and " << prefills << " prefills";
   EXPECT_EQ(server_.Model("m").live_sessions, 0);
 }
 
@@ -281,11 +291,17 @@ class CommandUnderLimits : public Command {
 };
 
 TEST_F(CommandUnderLimits, BenchCountsRefusals) {
-  const Exit exit = server_.Command({"bench", "--duration", "0.3", "--sessions", "4",
-                                     "--sessions-per-message", "4", "--prefill-sessions", "0"});
-  ASSERT_THAT(exit, Succeeds());
-  EXPECT_EQ(ReadRow(exit, "decode").refused, ReadRow(exit, "decode").appends);
-  EXPECT_EQ(ReadRow(exit, "decode").refused, server_.Metric("rondo_refusals_total"));
+  BenchRow row;
+  // On a busy machine, so short a run may end before it has sent anything.
+  ASSERT_TRUE(Eventually([&] {
+    const Exit exit = server_.Command({"bench", "--duration", "0.3", "--sessions", "4",
+                                       "--sessions-per-message", "4", "--prefill-sessions", "0"});
+    EXPECT_THAT(exit, Succeeds());
+    row = ReadRow(exit, "decode");
+    return row.appends + row.refused > 0;
+  }));
+  EXPECT_EQ(row.refused, row.appends);  // Two of each message's four appends fit in the queue.
+  EXPECT_EQ(row.refused, server_.Metric("rondo_refusals_total"));
 }
 
 TEST_F(CommandUnderLimits, BenchClosesItsSessionsAfterAFailure) {

@@ -243,28 +243,34 @@ TEST(Cancellation, FailsTheAppendsBehind) {
                            .limits = {{"max_message_bytes", 32 << 20},
                                       {"staging_bytes", 128 << 20},
                                       {"prefill_slice_tokens", 64}}});
-  const RawSession session(server, "m", kLength + 1);
-  const auto submit = [&](client::AppendStream& stream, int64_t position, int64_t count) {
-    const SessionAppend append = session.Append(position, count);
-    auto results = stream.Send({&append, 1});
-    EXPECT_TRUE(Eventually([&] {
-      const client::SessionInfo info = session.Get().value();
-      return info.position + info.queued_tokens == position + count;
-    }));
-    return results;
-  };
-  client::AppendStream abandoned(server.client());
-  client::AppendStream patient(server.client());
-  submit(abandoned, 0, kLength);
-  auto behind = submit(patient, kLength, 1);
-  abandoned.Cancel(absl::CancelledError());
+  // A cancellation that comes too late is no fault, but one of them must come in time.
+  EXPECT_TRUE(Eventually([&] {
+    const RawSession session(server, "m", kLength + 1);
+    const auto submit = [&](client::AppendStream& stream, int64_t position, int64_t count) {
+      const SessionAppend append = session.Append(position, count);
+      auto results = stream.Send({&append, 1});
+      EXPECT_TRUE(Eventually([&] {
+        const client::SessionInfo info = session.Get().value();
+        return info.position + info.queued_tokens == position + count;
+      }));
+      return results;
+    };
+    client::AppendStream abandoned(server.client());
+    client::AppendStream patient(server.client());
+    submit(abandoned, 0, kLength);
+    auto behind = submit(patient, kLength, 1);
+    abandoned.Cancel(absl::CancelledError());
 
-  const AppendResult result = behind.get().front();
-  if (session.Export().first == 0) {
-    EXPECT_THAT(result, AllOf(IsRefused(Reason::kEarlierAppendFailed), At(0)));
-  } else {
-    EXPECT_THAT(result, AllOf(IsOk(), At(kLength + 1)));
-  }
+    const AppendResult result = behind.get().front();
+    const bool cancelled = session.Export().first == 0;
+    if (cancelled) {
+      EXPECT_THAT(result, AllOf(IsRefused(Reason::kEarlierAppendFailed), At(0)));
+    } else {
+      EXPECT_THAT(result, AllOf(IsOk(), At(kLength + 1)));
+    }
+    EXPECT_THAT(session.Close(), IsOk());
+    return cancelled;
+  }));
 }
 
 }  // namespace
