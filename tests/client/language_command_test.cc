@@ -152,6 +152,8 @@ TEST_F(LanguageCommand, InterruptPrintsExactlyWhatTheSessionHolds) {
   const Exit exit = generate.Wait();
   EXPECT_THAT(exit, FailsWith("CANCELLED", "reached position"));
   EXPECT_EQ(exit.out, Run({"recall", "--session", "s"}).out);
+  const int64_t printed = std::ranges::count(exit.out, ',') + 1;
+  EXPECT_EQ(server_.client().GetSession("m", "s").value().position, 1 + printed);
 }
 
 TEST_F(LanguageCommand, AppendWritesTheReadoutOrTheLayersOutput) {

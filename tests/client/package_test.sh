@@ -35,4 +35,5 @@ until address=$(grep -oP 'serving gRPC on \K[^,]+(?=,)' "$scratch/server.log" 2>
   sleep 0.05
 done
 "$prefix/bin/rondo" status --server "$address"
-diff <("$scratch/build/example" "$address") - <<<'100 outputs, and a fork at position 100'
+"$scratch/build/example" "$address" >"$scratch/output"
+diff "$scratch/output" - <<<'100 outputs, and a fork at position 100'

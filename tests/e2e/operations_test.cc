@@ -177,7 +177,8 @@ TEST_P(Lifecycle, SigtermAnswersTheWorkInFlight) {
     const client::SessionAppend append = session.Append(i * kPiece, kPiece);
     replies[i] = stream.Send({&append, 1});
   }
-  replies.front().wait();
+  ASSERT_THAT(replies.front().get(), ElementsAre(IsOk()));
+  replies.erase(replies.begin());
   server.Stop();
 
   // The replies must be commits, then one UNAVAILABLE, and then only failures.

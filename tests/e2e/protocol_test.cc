@@ -128,6 +128,7 @@ TEST_F(Protocol, UnknownDataTypesAreRefused) {
     v1::AppendResponse response;
     ASSERT_TRUE(stub_->Append(&context, request, &response).ok());
     EXPECT_EQ(response.results().at(0).error().reason(), v1::REASON_BAD_TENSOR);
+    EXPECT_THAT(response.results().at(0).error().message(), HasSubstr("has dtype"));
   }
 }
 

@@ -279,8 +279,10 @@ TEST_P(Pages, ASessionThatNoLongerFitsIsRefusedAndKept) {
   client::Session resumed =
       client::Session::Resume(client(), session.model(), session.id()).value();
   EXPECT_THAT(resumed.AppendTokens(Ids(1)), IsRefused(Reason::kContextFull));
-  EXPECT_THAT(resumed.Export(), testing::AnyOf(IsOk(), IsRefused(Reason::kPoolFull),
-                                               IsRefused(Reason::kContextFull)));
+  const absl::StatusOr<client::Snapshot> exported = resumed.Export();
+  EXPECT_THAT(exported, testing::AnyOf(IsOk(), IsRefused(Reason::kPoolFull),
+                                       IsRefused(Reason::kContextFull)));
+  EXPECT_TRUE(!exported.ok() || exported->bytes == before);
   EXPECT_THAT(resumed.Fork("child"),
               testing::AnyOf(IsRefused(Reason::kPoolFull), IsRefused(Reason::kContextFull)));
   Start(PagedConfig());
