@@ -23,6 +23,7 @@
 #include "server/base/descriptor.h"
 #include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/matchers.h"
+#include "tests/e2e/harness/raw_requests.h"
 #include "tests/e2e/harness/shared_server.h"
 
 namespace rondo::test::guards {
@@ -111,31 +112,13 @@ class Guards : public testing::Test {
 
   // Opens the session with this many tokens, and asks for their hidden states.
   static v1::AppendRequest Prefill(const std::string& session, int tokens) {
-    v1::AppendRequest request;
-    v1::SessionAppend& append = *request.add_appends();
-    append.set_model("lm");
-    append.set_session(session);
-    append.set_open(true);
-    append.set_request_id("1");
-    append.set_readout(v1::READOUT_HIDDEN);
-    v1::Tensor& ids = *append.add_inputs();
-    ids.set_name("token_ids");
-    ids.set_dtype(v1::DATA_TYPE_INT32);
-    ids.add_shape(tokens);
-    ids.set_data(std::string(tokens * sizeof(int32_t), '\0'));
+    v1::AppendRequest request = RawPrefill("lm", session, tokens);
+    request.mutable_appends(0)->set_readout(v1::READOUT_HIDDEN);
     return request;
   }
 
   static v1::GenerateRequest LongReply(int64_t prompt_tokens) {
-    v1::GenerateRequest request;
-    request.set_model("lm");
-    request.set_session("reply");
-    request.set_open(true);
-    request.set_request_id("1");
-    request.mutable_prompt()->resize(static_cast<int>(prompt_tokens), 1);
-    request.set_max_tokens(30'000);
-    request.set_ignore_eos(true);
-    return request;
+    return RawLongGeneration("lm", "reply", prompt_tokens);
   }
 
   int64_t PeakKibibytes() const {
@@ -256,10 +239,7 @@ TEST_F(Guards, StalledImportsLeaveRoomForAnotherIdentity) {
   client::Session session = SessionOf(kBen, "m");
   ASSERT_THAT(session.Append({}), IsOk());
 
-  v1::ImportSessionRequest header;
-  header.mutable_header()->set_model("m");
-  header.mutable_header()->set_session("stalled");
-  header.mutable_header()->set_request_id("1");
+  const v1::ImportSessionRequest header = RawImportHeader("m", "stalled");
   v1::ImportSessionResponse response;
   std::vector<std::unique_ptr<grpc::ClientWriter<v1::ImportSessionRequest>>> imports;
   const auto refusals = [&] { return server_->Metric("rondo_refusals_total"); };

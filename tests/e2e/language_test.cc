@@ -24,7 +24,6 @@ using client::SessionGenerate;
 using testing::DoubleNear;
 using testing::ElementsAre;
 using testing::ElementsAreArray;
-using testing::Field;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Pointwise;
@@ -84,21 +83,18 @@ class Language : public DeviceTest {
 RONDO_ON_EACH_DEVICE(Language);
 
 TEST_P(Language, ModelsDescribeThemselves) {
-  const auto tensor = [](const std::string& name, const Shape& shape) {
-    return AllOf(Field(&client::TensorInfo::name, name), Field(&client::TensorInfo::shape, shape));
-  };
   const client::ModelInfo model = server().Model(kLanguageModel);
   EXPECT_EQ(model.kind, "language_model");
   EXPECT_EQ(model.family, "ssd");
   EXPECT_EQ(model.vocabulary_size, kVocabulary);
   EXPECT_THAT(model.stop_token_ids, ElementsAre(kStopId));
   EXPECT_THAT(model.outputs,
-              ElementsAre(tensor("logits", {kVocabulary}), tensor("log_probabilities", {}),
-                          tensor("hidden", {kHidden})));
+              ElementsAre(IsTensor("logits", {kVocabulary}), IsTensor("log_probabilities", {}),
+                          IsTensor("hidden", {kHidden})));
   const client::ModelInfo layer = server().Model("mamba2-layer");
   EXPECT_EQ(layer.kind, "layer");
-  EXPECT_THAT(layer.inputs, ElementsAre(tensor("hidden", {kHidden})));
-  EXPECT_THAT(layer.outputs, ElementsAre(tensor("output", {kHidden})));
+  EXPECT_THAT(layer.inputs, ElementsAre(IsTensor("hidden", {kHidden})));
+  EXPECT_THAT(layer.outputs, ElementsAre(IsTensor("output", {kHidden})));
   EXPECT_NE(layer.fingerprint, model.fingerprint);
 }
 

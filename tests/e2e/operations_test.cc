@@ -22,7 +22,6 @@ namespace rondo::test {
 namespace {
 
 using testing::ElementsAre;
-using testing::Field;
 using testing::HasSubstr;
 using testing::Not;
 using testing::StartsWith;
@@ -148,18 +147,15 @@ TEST_P(Lifecycle, ServerDescribesItself) {
   const TestServer& server = SharedServer(GetParam());
   EXPECT_THAT(server.client().ListModels().value().device,
               StartsWith(GetParam() == Device::kCpu ? "cpu" : "cuda:0"));
-  const auto tensor = [](const std::string& name, const Shape& shape) {
-    return AllOf(Field(&client::TensorInfo::name, name), Field(&client::TensorInfo::shape, shape));
-  };
   const client::ModelInfo model = server.Model("gla-fp32");
   EXPECT_EQ(model.kind, "operator");
   EXPECT_EQ(model.family, "gla");
-  ASSERT_THAT(model.inputs, ElementsAre(tensor("q", {1, 32}), tensor("k", {1, 32}),
-                                        tensor("v", {2, 16}), tensor("g", {2, 32})));
+  ASSERT_THAT(model.inputs, ElementsAre(IsTensor("q", {1, 32}), IsTensor("k", {1, 32}),
+                                        IsTensor("v", {2, 16}), IsTensor("g", {2, 32})));
   EXPECT_EQ(model.inputs[0].max, std::nullopt);
   EXPECT_EQ(model.inputs[3].max, 0);
-  EXPECT_THAT(model.outputs, ElementsAre(tensor("output", {2, 16})));
-  EXPECT_THAT(model.state, ElementsAre(tensor("state", {2, 16, 32})));
+  EXPECT_THAT(model.outputs, ElementsAre(IsTensor("output", {2, 16})));
+  EXPECT_THAT(model.state, ElementsAre(IsTensor("state", {2, 16, 32})));
 }
 
 TEST_P(Lifecycle, SigtermAnswersTheWorkInFlight) {

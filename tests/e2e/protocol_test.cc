@@ -14,6 +14,7 @@
 #include "tests/e2e/harness/authority.h"
 #include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/matchers.h"
+#include "tests/e2e/harness/raw_requests.h"
 #include "tests/e2e/harness/raw_session.h"
 #include "tests/e2e/harness/shared_server.h"
 
@@ -39,26 +40,6 @@ class Protocol : public testing::Test {
   }
 
   void SetUp() override { Connect(SharedServer().address()); }
-
-  static v1::GenerateRequest Opening(uint64_t max_tokens) {
-    v1::GenerateRequest request;
-    request.set_model("mamba2");
-    request.set_session(client::NewRequestId());
-    request.set_open(true);
-    request.set_request_id("g");
-    request.add_prompt(1);
-    request.set_max_tokens(max_tokens);
-    request.set_ignore_eos(true);
-    return request;
-  }
-
-  static v1::ImportSessionRequest ImportHeader(const std::string& model) {
-    v1::ImportSessionRequest request;
-    request.mutable_header()->set_model(model);
-    request.mutable_header()->set_session("parts");
-    request.mutable_header()->set_request_id("1");
-    return request;
-  }
 
   // Sends a message of one string field, and returns the bytes of the answer.
   absl::StatusOr<std::string> Call(const std::string& method, int field,
@@ -134,17 +115,7 @@ TEST_F(Protocol, UnknownDataTypesAreRefused) {
 
 TEST_F(Protocol, AStreamAnswersWhenItsSecondResponseIsReadyBeforeItsFirst) {
   constexpr int kTokens = 2000;
-  v1::AppendRequest slow;
-  v1::SessionAppend& append = *slow.add_appends();
-  append.set_model("mamba2");
-  append.set_session(client::NewRequestId());
-  append.set_open(true);
-  append.set_request_id("1");
-  v1::Tensor& ids = *append.add_inputs();
-  ids.set_name("token_ids");
-  ids.set_dtype(v1::DATA_TYPE_INT32);
-  ids.add_shape(kTokens);
-  ids.set_data(std::string(kTokens * sizeof(int32_t), '\0'));
+  const v1::AppendRequest slow = RawPrefill("mamba2", client::NewRequestId(), kTokens);
 
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
@@ -160,7 +131,7 @@ TEST_F(Protocol, AStreamAnswersWhenItsSecondResponseIsReadyBeforeItsFirst) {
 }
 
 TEST_F(Protocol, ImportIsOneHeaderThenData) {
-  const v1::ImportSessionRequest header = ImportHeader("diagonal-fp32");
+  const v1::ImportSessionRequest header = RawImportHeader("diagonal-fp32", "parts");
   const std::string file = RawSession(SharedServer(), "diagonal-fp32").Export().second;
   v1::ImportSessionRequest start;
   v1::ImportSessionRequest rest;
@@ -197,7 +168,7 @@ TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
   TestServer server({.checkpoints = {{"mamba2", SmallCheckpoint()}},
                      .limits = {{"max_unsent_tokens", 8}, {"shutdown_grace_seconds", 50}}});
   Connect(server.address());
-  const v1::GenerateRequest request = Opening(30'000);
+  const v1::GenerateRequest request = RawLongGeneration("mamba2", "s", /*prompt_tokens=*/1);
   grpc::ClientContext context;
   const auto reader = stub_->Generate(&context, request);
   v1::GenerateResponse response;
@@ -248,7 +219,7 @@ TEST_F(Protocol, ProbesFailWhileTheServerStops) {
   grpc::ClientContext context;
   v1::ImportSessionResponse response;
   const auto writer = stub_->ImportSession(&context, &response);
-  ASSERT_TRUE(writer->Write(ImportHeader("m")));
+  ASSERT_TRUE(writer->Write(RawImportHeader("m", "parts")));
   ASSERT_TRUE(Eventually([&] { return server.Metric("rondo_transfer_used_bytes") > 0; }));
 
   kill(server.pid(), SIGTERM);

@@ -8,6 +8,7 @@
 #include "rondo/v1/rondo.grpc.pb.h"
 #include "safetensors/header.h"
 #include "tests/e2e/harness/channel.h"
+#include "tests/e2e/harness/raw_requests.h"
 #include "tests/state/pages_test.h"
 #include "tests/support/tolerance.h"
 
@@ -24,11 +25,7 @@ class PageTransfers : public PagesTest {
     Upload(const TestServer& server, const std::string& request_id, std::string_view bytes)
         : stub_(v1::RondoService::NewStub(OpenChannel(server.address()))) {
       writer_ = stub_->ImportSession(&context_, &response_);
-      v1::ImportSessionRequest message;
-      message.mutable_header()->set_model(kHybrid);
-      message.mutable_header()->set_session("copy");
-      message.mutable_header()->set_request_id(request_id);
-      writer_->Write(message);
+      writer_->Write(RawImportHeader(kHybrid, "copy", request_id));
       Send(bytes);
     }
 

@@ -167,7 +167,7 @@ TEST_P(Pages, WhatAFreedPageHeldReachesNoResultAndNoSnapshot) {
 
 TEST_P(Pages, EachForkCountsItsSharedPagesAgainstTheFoldersBudget) {
   Start(PagedConfig());
-  const int64_t page_bytes = server_->Model(kAttentionOnly).state_bytes_per_token * kPageTokens;
+  const int64_t page_bytes = PageBytes(kAttentionOnly);
   Start(PagedConfig({{"disk_tier_bytes", 12 * page_bytes}}));
   client::Session parent = Prefill(kAttentionOnly, int64_t{4} * kPageTokens);
   const client::Session child = parent.Fork("first").value();

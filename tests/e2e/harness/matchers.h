@@ -1,11 +1,15 @@
 #pragma once
 
+#include <cstdint>
 #include <ostream>
+#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
 #include "client/messages.h"
+#include "client/model.h"
 #include "client/reason.h"
 #include "client/session.h"
 #include "gmock/gmock.h"
@@ -60,6 +64,12 @@ inline auto IsRefused(client::Reason reason) { return IsRefused(reason, ""); }
 // A failure with that code and no reason, after which the request may or may not have committed.
 MATCHER_P(IsInDoubt, code, "") {
   return StatusIn(arg).code() == code && client::ReasonOf(StatusIn(arg)) == client::Reason::kNone;
+}
+
+// For a client::TensorInfo.
+inline auto IsTensor(const std::string& name, const std::vector<int64_t>& shape) {
+  return testing::AllOf(testing::Field(&client::TensorInfo::name, name),
+                        testing::Field(&client::TensorInfo::shape, shape));
 }
 
 // These match an Exit. FailsWith needs both of its strings in standard error.
