@@ -81,12 +81,12 @@ TEST_F(LanguageCommand, ASessionGoesOnFromTurnToTurn) {
   EXPECT_THAT(Run({"sessions"}), Prints("m\ts\t12\tdevice\t7\tno"));
 }
 
-TEST_F(LanguageCommand, ASessionThatIsGoneStartsAgainOnlyWhenTold) {
+TEST_F(LanguageCommand, ALostSessionIsReopenedOnlyWithTheFlag) {
   const Arguments generate = {"generate", "--session", "s", "--token-ids", "1"};
   const Arguments reopen = {"generate", "--session", "s", "--token-ids", "1", "--reopen"};
-  const auto restart_after = [&](const auto& mishap) {
+  const auto restart_after = [&](const auto& change_files) {
     server_.Stop();
-    mishap();
+    change_files();
     server_.Restart();
   };
   ASSERT_THAT(Run(generate), Succeeds());
@@ -152,6 +152,8 @@ TEST_F(LanguageCommand, InterruptPrintsExactlyWhatTheSessionHolds) {
   const Exit exit = generate.Wait();
   EXPECT_THAT(exit, FailsWith("CANCELLED", "reached position"));
   EXPECT_EQ(exit.out, Run({"recall", "--session", "s"}).out);
+  const int64_t printed = std::ranges::count(exit.out, ',') + 1;
+  EXPECT_EQ(server_.client().GetSession("m", "s").value().position, 1 + printed);
 }
 
 TEST_F(LanguageCommand, AppendWritesTheReadoutOrTheLayersOutput) {

@@ -23,6 +23,7 @@
 #include "server/base/descriptor.h"
 #include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/matchers.h"
+#include "tests/e2e/harness/raw_requests.h"
 #include "tests/e2e/harness/shared_server.h"
 
 namespace rondo::test::guards {
@@ -92,7 +93,7 @@ class Guards : public testing::Test {
     return {client, client::FindModel(client.ListModels().value(), model).value(), "s"};
   }
 
-  // A call of any form with one message.
+  // Sends one message to any method, unary or streaming.
   absl::Status Send(grpc::ClientContext* context, const std::string& method,
                     const std::string& bytes) const {
     const grpc::Slice slice(bytes);
@@ -111,31 +112,13 @@ class Guards : public testing::Test {
 
   // Opens the session with this many tokens, and asks for their hidden states.
   static v1::AppendRequest Prefill(const std::string& session, int tokens) {
-    v1::AppendRequest request;
-    v1::SessionAppend& append = *request.add_appends();
-    append.set_model("lm");
-    append.set_session(session);
-    append.set_open(true);
-    append.set_request_id("1");
-    append.set_readout(v1::READOUT_HIDDEN);
-    v1::Tensor& ids = *append.add_inputs();
-    ids.set_name("token_ids");
-    ids.set_dtype(v1::DATA_TYPE_INT32);
-    ids.add_shape(tokens);
-    ids.set_data(std::string(tokens * sizeof(int32_t), '\0'));
+    v1::AppendRequest request = RawPrefill("lm", session, tokens);
+    request.mutable_appends(0)->set_readout(v1::READOUT_HIDDEN);
     return request;
   }
 
   static v1::GenerateRequest LongReply(int64_t prompt_tokens) {
-    v1::GenerateRequest request;
-    request.set_model("lm");
-    request.set_session("reply");
-    request.set_open(true);
-    request.set_request_id("1");
-    request.mutable_prompt()->resize(static_cast<int>(prompt_tokens), 1);
-    request.set_max_tokens(30'000);
-    request.set_ignore_eos(true);
-    return request;
+    return RawLongGeneration("lm", "reply", prompt_tokens);
   }
 
   int64_t PeakKibibytes() const {
@@ -182,7 +165,7 @@ TEST_F(Guards, EveryMethodChecksTheCallerAndTheSizeBeforeItParses) {
               IsRefused(Reason::kTooLarge, "dimensions"));
 }
 
-TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
+TEST_F(Guards, ACompressedMessageWithNoTokenIsNotParsed) {
   Start();
   const std::string fields = UnknownFields(8 << 20);  // 16 MiB, and over 400 if it is parsed.
   const int64_t before = PeakKibibytes();
@@ -198,9 +181,10 @@ TEST_F(Guards, ACompressedMessageWithNoTokenCostsAboutItsSize) {
   EXPECT_LT(PeakKibibytes() - before, 200 << 10);
 }
 
-// Under the default limits: just within what gRPC takes, and beyond the cap once it is inflated.
-TEST_F(Guards, NoMessageWithoutATokenTakesAGibibyte) {
-  Start();
+// With the default max_message_bytes, gRPC takes messages of up to 128 MiB. Once inflated, the
+// first two messages are just within that, and the third is far beyond it.
+TEST_F(Guards, AMessageWithNoTokenTakesUnderAGibibyteOfMemory) {
+  Start({{"max_message_bytes", 64 << 20}, {"staging_bytes", 256 << 20}});
   const client::Client ben = ClientOf(kBen);
   const int64_t idle = PeakKibibytes();
   const grpc::Slice mebibyte(UnknownFields(1 << 19));
@@ -255,10 +239,7 @@ TEST_F(Guards, StalledImportsLeaveRoomForAnotherIdentity) {
   client::Session session = SessionOf(kBen, "m");
   ASSERT_THAT(session.Append({}), IsOk());
 
-  v1::ImportSessionRequest header;
-  header.mutable_header()->set_model("m");
-  header.mutable_header()->set_session("stalled");
-  header.mutable_header()->set_request_id("1");
+  const v1::ImportSessionRequest header = RawImportHeader("m", "stalled");
   v1::ImportSessionResponse response;
   std::vector<std::unique_ptr<grpc::ClientWriter<v1::ImportSessionRequest>>> imports;
   const auto refusals = [&] { return server_->Metric("rondo_refusals_total"); };
@@ -270,7 +251,7 @@ TEST_F(Guards, StalledImportsLeaveRoomForAnotherIdentity) {
   EXPECT_THAT(session.Export(), IsOk());
 }
 
-TEST_F(Guards, ARefusalIsLoggedWithFieldsAndAStoppedReplyIsNone) {
+TEST_F(Guards, ARefusalIsLoggedWithFieldsAndACancelledGenerationIsNoRefusal) {
   Start({}, {{"--log-format", "json"}, {"--log-level", "debug"}});
   grpc::ClientContext* context = As(kAnn);
   const auto reply = stub_->Generate(context, LongReply(1));
@@ -316,14 +297,15 @@ TEST_F(Guards, SilentConnectionsDoNotHoldUpAScrape) {
   Start();
   const std::vector<Descriptor> silent = ConnectSilently(server_->metrics_address(), 100);
   EXPECT_THAT(server_->Scrape(), HasSubstr("rondo_"));
-  // The oldest made way for it, and it did not wait for the server to give up on the others.
+  // The server keeps 32 connections, and closed the oldest for the scrape. The newest 31 are still
+  // open, so the scrape did not wait for them to time out.
   for (const Descriptor& connection : std::span(silent).last(31)) {
     char byte = 0;
     EXPECT_EQ(recv(connection.get(), &byte, 1, MSG_DONTWAIT), -1);
   }
 }
 
-TEST_F(Guards, StrangersConnectionsLeaveRoomForClientsAndTheStateFolder) {
+TEST_F(Guards, SilentConnectionsLeaveDescriptorsForClientsAndTheStateFolder) {
   const ReservedPort port;
   std::vector<std::string> arguments =
       ServerArguments({{"--config", WriteConfig(SmallConfig(), folder_.path())},
@@ -337,7 +319,8 @@ TEST_F(Guards, StrangersConnectionsLeaveRoomForClientsAndTheStateFolder) {
   client::Session session(client, client.ListModels().value().models.front(), "s");
   ASSERT_THAT(session.Append({}), IsOk());
 
-  client::AppendStream stream(client);  // It would not outlast its connection.
+  // The stream would end if the server dropped this client's connection.
+  client::AppendStream stream(client);
   const client::SessionAppend append{.model = "m", .session = "t", .open = true, .request_id = "1"};
   ASSERT_THAT(stream.Send({&append, 1}).get().front(), IsOk());
 

@@ -24,7 +24,6 @@ using client::SessionGenerate;
 using testing::DoubleNear;
 using testing::ElementsAre;
 using testing::ElementsAreArray;
-using testing::Field;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Pointwise;
@@ -84,21 +83,18 @@ class Language : public DeviceTest {
 RONDO_ON_EACH_DEVICE(Language);
 
 TEST_P(Language, ModelsDescribeThemselves) {
-  const auto tensor = [](const std::string& name, const Shape& shape) {
-    return AllOf(Field(&client::TensorInfo::name, name), Field(&client::TensorInfo::shape, shape));
-  };
   const client::ModelInfo model = server().Model(kLanguageModel);
   EXPECT_EQ(model.kind, "language_model");
   EXPECT_EQ(model.family, "ssd");
   EXPECT_EQ(model.vocabulary_size, kVocabulary);
   EXPECT_THAT(model.stop_token_ids, ElementsAre(kStopId));
   EXPECT_THAT(model.outputs,
-              ElementsAre(tensor("logits", {kVocabulary}), tensor("log_probabilities", {}),
-                          tensor("hidden", {kHidden})));
+              ElementsAre(IsTensor("logits", {kVocabulary}), IsTensor("log_probabilities", {}),
+                          IsTensor("hidden", {kHidden})));
   const client::ModelInfo layer = server().Model("mamba2-layer");
   EXPECT_EQ(layer.kind, "layer");
-  EXPECT_THAT(layer.inputs, ElementsAre(tensor("hidden", {kHidden})));
-  EXPECT_THAT(layer.outputs, ElementsAre(tensor("output", {kHidden})));
+  EXPECT_THAT(layer.inputs, ElementsAre(IsTensor("hidden", {kHidden})));
+  EXPECT_THAT(layer.outputs, ElementsAre(IsTensor("output", {kHidden})));
   EXPECT_NE(layer.fingerprint, model.fingerprint);
 }
 
@@ -127,7 +123,7 @@ TEST_P(Language, ReadoutsOfASlicedPromptAgreeWithSingleSteps) {
   EXPECT_TRUE(Eventually([] { return server().Metric("rondo_staging_used_bytes") == 0; }));
 }
 
-TEST_P(Language, ALayerTakesDraftsAndAnyCut) {
+TEST_P(Language, ALayerTakesDraftsAndAnySplit) {
   std::vector<float> values(140 * size_t{kHidden});
   for (size_t i = 0; i < values.size(); ++i) values[i] = std::sin(static_cast<float>(i));
   const std::vector<client::TensorView> input = {
@@ -168,7 +164,7 @@ TEST_P(Language, GreedyTurnsMatchAClientThatRunsTheLoop) {
   }
 }
 
-TEST_P(Language, EverySamplingSettingReachesTheSampler) {
+TEST_P(Language, TemperatureSeedTopKTopPAndStopTokensTakeEffect) {
   const auto draw = [&](const client::Sampling& sampling) {
     return NewSession()
         .Generate(prompt_, {.max_tokens = 30, .sampling = sampling, .ignore_eos = true})
@@ -284,7 +280,7 @@ TEST_P(Language, BadRequestsChangeNothing) {
                           IsRefused(Reason::kBadRequest, "readout")));
 }
 
-TEST_P(Language, ACheckpointNeedsNoConfigAndItsTokensAreTimed) {
+TEST_P(Language, ACheckpointNeedsNoConfigAndReportsTokenLatencies) {
   const TestServer alone({{"--checkpoint", SmallCheckpoint().folder / ""},
                           {"--device", GetParam() == Device::kCpu ? "cpu" : "cuda:0"}});
   EXPECT_THAT(alone.log(), HasSubstr("model mamba2: reading weights"));

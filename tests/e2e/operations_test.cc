@@ -22,7 +22,6 @@ namespace rondo::test {
 namespace {
 
 using testing::ElementsAre;
-using testing::Field;
 using testing::HasSubstr;
 using testing::Not;
 using testing::StartsWith;
@@ -92,15 +91,16 @@ TEST(Startup, AFailedStartDoesNotLookLikeACrash) {
   EXPECT_THAT(session.Send(session.Append(0, 1)), IsOk());
 }
 
-TEST(Startup, AStopWhileTheModelsLoadIsObeyed) {
+TEST(Startup, SigtermWhileTheConfigIsReadExitsCleanly) {
   const TemporaryFolder folder;
   const std::string config = folder / "pipe";
   ASSERT_EQ(mkfifo(config.c_str(), S_IRWXU), 0);
   Process server("rondo-server", ServerArguments({{"--config", config}}));
-  const std::ofstream writer(
-      config);  // Returns once the server is reading, which it does for good.
+  // Opening the pipe waits until the server has opened it. The server then blocks on reading it.
+  const std::ofstream writer(config);
   server.Signal(SIGTERM);
-  EXPECT_THAT(server.Wait(), Succeeds());  // By a handler, without which PID 1 would go on.
+  // Exit code 0 shows that a handler ran. Without one, a container's PID 1 would ignore the signal.
+  EXPECT_THAT(server.Wait(), Succeeds());
 }
 
 TEST(Startup, SessionsAreDurableByDefaultAndOutliveAHangUp) {
@@ -147,18 +147,15 @@ TEST_P(Lifecycle, ServerDescribesItself) {
   const TestServer& server = SharedServer(GetParam());
   EXPECT_THAT(server.client().ListModels().value().device,
               StartsWith(GetParam() == Device::kCpu ? "cpu" : "cuda:0"));
-  const auto tensor = [](const std::string& name, const Shape& shape) {
-    return AllOf(Field(&client::TensorInfo::name, name), Field(&client::TensorInfo::shape, shape));
-  };
   const client::ModelInfo model = server.Model("gla-fp32");
   EXPECT_EQ(model.kind, "operator");
   EXPECT_EQ(model.family, "gla");
-  ASSERT_THAT(model.inputs, ElementsAre(tensor("q", {1, 32}), tensor("k", {1, 32}),
-                                        tensor("v", {2, 16}), tensor("g", {2, 32})));
+  ASSERT_THAT(model.inputs, ElementsAre(IsTensor("q", {1, 32}), IsTensor("k", {1, 32}),
+                                        IsTensor("v", {2, 16}), IsTensor("g", {2, 32})));
   EXPECT_EQ(model.inputs[0].max, std::nullopt);
   EXPECT_EQ(model.inputs[3].max, 0);
-  EXPECT_THAT(model.outputs, ElementsAre(tensor("output", {2, 16})));
-  EXPECT_THAT(model.state, ElementsAre(tensor("state", {2, 16, 32})));
+  EXPECT_THAT(model.outputs, ElementsAre(IsTensor("output", {2, 16})));
+  EXPECT_THAT(model.state, ElementsAre(IsTensor("state", {2, 16, 32})));
 }
 
 TEST_P(Lifecycle, SigtermAnswersTheWorkInFlight) {
@@ -176,10 +173,11 @@ TEST_P(Lifecycle, SigtermAnswersTheWorkInFlight) {
     const client::SessionAppend append = session.Append(i * kPiece, kPiece);
     replies[i] = stream.Send({&append, 1});
   }
-  replies.front().wait();
+  ASSERT_THAT(replies.front().get(), ElementsAre(IsOk()));
+  replies.erase(replies.begin());
   server.Stop();
 
-  // Commits, then one sign that the server is going, then only failures.
+  // The replies must be commits, then one UNAVAILABLE, and then only failures.
   bool stopped = false;
   for (auto& reply : replies) {
     const absl::Status status = reply.get().front().status;

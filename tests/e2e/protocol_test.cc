@@ -14,6 +14,7 @@
 #include "tests/e2e/harness/authority.h"
 #include "tests/e2e/harness/channel.h"
 #include "tests/e2e/harness/matchers.h"
+#include "tests/e2e/harness/raw_requests.h"
 #include "tests/e2e/harness/raw_session.h"
 #include "tests/e2e/harness/shared_server.h"
 
@@ -25,7 +26,9 @@ using google::protobuf::Empty;
 using testing::HasSubstr;
 
 constexpr char kCheck[] = "/grpc.health.v1.Health/Check";
+// Serialised HealthCheckResponse messages.
 constexpr char kServing[] = "\x08\x01";
+constexpr char kNotServing[] = "\x08\x02";
 constexpr char kReflect[] = "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
 constexpr int kListServices = 7;
 
@@ -37,26 +40,6 @@ class Protocol : public testing::Test {
   }
 
   void SetUp() override { Connect(SharedServer().address()); }
-
-  static v1::GenerateRequest Opening(uint64_t max_tokens) {
-    v1::GenerateRequest request;
-    request.set_model("mamba2");
-    request.set_session(client::NewRequestId());
-    request.set_open(true);
-    request.set_request_id("g");
-    request.add_prompt(1);
-    request.set_max_tokens(max_tokens);
-    request.set_ignore_eos(true);
-    return request;
-  }
-
-  static v1::ImportSessionRequest ImportHeader(const std::string& model) {
-    v1::ImportSessionRequest request;
-    request.mutable_header()->set_model(model);
-    request.mutable_header()->set_session("parts");
-    request.mutable_header()->set_request_id("1");
-    return request;
-  }
 
   // Sends a message of one string field, and returns the bytes of the answer.
   absl::StatusOr<std::string> Call(const std::string& method, int field,
@@ -126,22 +109,13 @@ TEST_F(Protocol, UnknownDataTypesAreRefused) {
     v1::AppendResponse response;
     ASSERT_TRUE(stub_->Append(&context, request, &response).ok());
     EXPECT_EQ(response.results().at(0).error().reason(), v1::REASON_BAD_TENSOR);
+    EXPECT_THAT(response.results().at(0).error().message(), HasSubstr("has dtype"));
   }
 }
 
 TEST_F(Protocol, AStreamAnswersWhenItsSecondResponseIsReadyBeforeItsFirst) {
   constexpr int kTokens = 2000;
-  v1::AppendRequest slow;
-  v1::SessionAppend& append = *slow.add_appends();
-  append.set_model("mamba2");
-  append.set_session(client::NewRequestId());
-  append.set_open(true);
-  append.set_request_id("1");
-  v1::Tensor& ids = *append.add_inputs();
-  ids.set_name("token_ids");
-  ids.set_dtype(v1::DATA_TYPE_INT32);
-  ids.add_shape(kTokens);
-  ids.set_data(std::string(kTokens * sizeof(int32_t), '\0'));
+  const v1::AppendRequest slow = RawPrefill("mamba2", client::NewRequestId(), kTokens);
 
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(30));
@@ -157,7 +131,7 @@ TEST_F(Protocol, AStreamAnswersWhenItsSecondResponseIsReadyBeforeItsFirst) {
 }
 
 TEST_F(Protocol, ImportIsOneHeaderThenData) {
-  const v1::ImportSessionRequest header = ImportHeader("diagonal-fp32");
+  const v1::ImportSessionRequest header = RawImportHeader("diagonal-fp32", "parts");
   const std::string file = RawSession(SharedServer(), "diagonal-fp32").Export().second;
   v1::ImportSessionRequest start;
   v1::ImportSessionRequest rest;
@@ -174,7 +148,7 @@ TEST_F(Protocol, ImportIsOneHeaderThenData) {
   EXPECT_THAT(Import({header, start, rest}), IsOk()) << "a retry";
 }
 
-TEST_F(Protocol, PagesHaveTheSizeAskedForAndTokensAreChecked) {
+TEST_F(Protocol, ListSessionsHonoursPageSizeAndChecksPageToken) {
   const RawSession first(SharedServer(), "gdn-fp32");
   const RawSession second(SharedServer(), "gdn-fp32");
   v1::ListSessionsRequest request;
@@ -194,14 +168,15 @@ TEST_F(Protocol, AGenerationWaitsForItsReaderAndEndsWithTheServer) {
   TestServer server({.checkpoints = {{"mamba2", SmallCheckpoint()}},
                      .limits = {{"max_unsent_tokens", 8}, {"shutdown_grace_seconds", 50}}});
   Connect(server.address());
-  const v1::GenerateRequest request = Opening(30'000);
+  const v1::GenerateRequest request = RawLongGeneration("mamba2", "s", /*prompt_tokens=*/1);
   grpc::ClientContext context;
   const auto reader = stub_->Generate(&context, request);
   v1::GenerateResponse response;
   ASSERT_TRUE(reader->Read(&response));
   int64_t received = response.token_ids_size();
 
-  // Generations that run share their batches, so one that stands still beside another is paused.
+  // Running generations share their batches. So if this one does not advance while another draws
+  // 100 tokens, it is paused.
   const auto position = [&] {
     return server.client().GetSession("mamba2", request.session()).value().position;
   };
@@ -244,7 +219,7 @@ TEST_F(Protocol, ProbesFailWhileTheServerStops) {
   grpc::ClientContext context;
   v1::ImportSessionResponse response;
   const auto writer = stub_->ImportSession(&context, &response);
-  ASSERT_TRUE(writer->Write(ImportHeader("m")));
+  ASSERT_TRUE(writer->Write(RawImportHeader("m", "parts")));
   ASSERT_TRUE(Eventually([&] { return server.Metric("rondo_transfer_used_bytes") > 0; }));
 
   kill(server.pid(), SIGTERM);
@@ -254,7 +229,7 @@ TEST_F(Protocol, ProbesFailWhileTheServerStops) {
   EXPECT_FALSE(writer->Finish().ok());
 }
 
-TEST_F(Protocol, AWatchOfTheHealthHearsOfTheStop) {
+TEST_F(Protocol, AHealthWatchReportsTheStop) {
   using grpc::internal::RpcMethod;
   TestServer server(SmallConfig());
   Connect(server.address());
@@ -272,7 +247,7 @@ TEST_F(Protocol, AWatchOfTheHealthHearsOfTheStop) {
   };
   EXPECT_EQ(next(), kServing);
   server.Stop();
-  EXPECT_EQ(next(), "\x08\x02");
+  EXPECT_EQ(next(), kNotServing);
   EXPECT_EQ(next(), "ended");
 }
 
