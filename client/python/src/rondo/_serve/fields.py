@@ -160,7 +160,7 @@ _RESPONSES = Fields(
         store background
     """,
     only=_NEUTRAL,
-    special=_OPENAI_CHOICES,
+    special=_OPENAI_CHOICES | {'"previous_response_id":"': Verdict.CONTINUES},
     # SMG leaves out of the prompt a conversation's initial items, its tool calls and their results,
     # and all items after its first 100.
     instead={"conversation": "previous_response_id"},

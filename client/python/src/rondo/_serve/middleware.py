@@ -10,7 +10,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
-_FIRST_ADDRESS = 256  # Of the tables, in the middleware's memory.
+_FIRST_ADDRESS = 512  # Of the tables, in the middleware's memory.
+
+# SMG replays a chain of responses only for its last 100, and only as far back as it still has them,
+# with no error. So a request that continues a chain gets this user's message at the start of its
+# input. A replay that starts with one has lost its beginning, and the chat template refuses it.
+CONTINUATION_MARKER = "[rondo-serve: this input continues an earlier response]"
 
 
 class Verdict(IntEnum):
@@ -24,6 +29,7 @@ class Verdict(IntEnum):
     MAKES_CHOICE = 5
     # Refused unless some field makes a choice. The next rule that fits applies too.
     NEEDS_CHOICE = 6
+    CONTINUES = 7  # The request's input gets the CONTINUATION_MARKER.
 
 
 # A prefix, a verdict, and the table to descend to or a refusal's message. In a message, % stands
@@ -67,9 +73,11 @@ def middleware_source(apis: Mapping[str, Fields], key_suffix: str, needs_key: bo
 
     paths = [(path, Verdict.DESCEND, list(_rules(fields, path))) for path, fields in apis.items()]
     root = add_table([*paths, ("", Verdict.REFUSE, "")])
+    marked_input = f'"input":[{{"role":"user","content":"{CONTINUATION_MARKER}"}},{{'
     source = Path(__file__).with_name("middleware.wat").read_text().replace("PATHS", str(root))
     source = source.replace("KEY_SUFFIX", key_suffix).replace("NEEDS_KEY", str(int(needs_key)))
-    return source.replace("TABLES", "".join(f"\\{byte:02x}" for byte in tables))
+    source = source.replace("MARKED_INPUT", _escaped(_sized(marked_input.encode())))
+    return source.replace("TABLES", _escaped(tables))
 
 
 def _rules(fields: Fields, path: str, parents: str = "") -> Iterator[_Rule]:
@@ -98,6 +106,10 @@ def _rules(fields: Fields, path: str, parents: str = "") -> Iterator[_Rule]:
     if not fields.others_pass:
         yield '"', Verdict.REFUSE, refusal("", "%")
     yield "", Verdict.PASS, ""
+
+
+def _escaped(data: bytes | bytearray) -> str:
+    return "".join(f"\\{byte:02x}" for byte in data)
 
 
 def _sized(data: bytes) -> bytes:

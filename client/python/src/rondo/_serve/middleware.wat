@@ -17,9 +17,14 @@
     (data (i32.const 192) "{\"rid\":\"")
     (data (i32.const 208) "}\",")
     (data (i32.const 224) "KEY_SUFFIX") ;; 32 bytes.
+    (data (i32.const 256) "\0a\"input\":[{")
+    (data (i32.const 272) "\09\"input\":\"")
+    (data (i32.const 288) "\19\"role\":\"user\",\"content\":\"")
+    (data (i32.const 320) "\02}]")
+    (data (i32.const 336) "MARKED_INPUT") ;; A list with the marker, up to its second item's brace.
     ;; Each rule is a prefix, a byte for its verdict, and an operand. A byte of length precedes the
     ;; first and the last. A table ends with an empty prefix, which fits all.
-    (data (i32.const 256) "TABLES")
+    (data (i32.const 512) "TABLES")
     (global $paths i32 (i32.const PATHS)) ;; The table for a request's path.
     (global $needs_key i32 (i32.const NEEDS_KEY))
 
@@ -32,6 +37,7 @@
     (global $needs_choice (mut i32) (i32.const 0))
     (global $makes_choice (mut i32) (i32.const 0))
     (global $carries (mut i32) (i32.const 0))
+    (global $continues (mut i32) (i32.const 0))
 
     ;; Each request gets a new instance, so nothing is freed. A page to spare keeps reads in bounds.
     (func $allocate (param $bytes i32) (result i32)
@@ -116,6 +122,12 @@
       (memory.copy (global.get $out) (local.get $at) (local.get $bytes))
       (global.set $out (i32.add (global.get $out) (local.get $bytes))))
 
+    (func $put_range (param $at i32) (param $end i32)
+      (call $put (local.get $at) (i32.sub (local.get $end) (local.get $at))))
+
+    (func $put_text (param $text i32) ;; The text follows its byte of length.
+      (call $put_range (call $next (local.get $text)) (call $past_text (local.get $text))))
+
     ;; For the inside of a JSON string: a quote or a backslash becomes an apostrophe, and white space
     ;; is left out.
     (func $put_quoted (param $at i32) (param $end i32)
@@ -139,6 +151,24 @@
                                   (call $find (i32.const 0x22) (global.get $fitted) (local.get $body_end))))
           (else (call $put (local.get $message) (i32.const 1))))
         (br $each)))
+
+    ;; Puts the body, whose fields start at $at, with the marker as the first item of its input:
+    ;;   "input":"Hi"   becomes   "input":[{the marker},{"role":"user","content":"Hi"}]
+    ;; A body with no input, or with an empty list, stays as it is for SMG to refuse.
+    (func $put_marked (param $body i32) (param $at i32) (param $end i32) (local $field i32) (local $is_text i32)
+      (loop $each
+        (local.set $field (call $find (i32.const 0x22) (local.get $at) (local.get $end)))
+        (if (i32.eq (local.get $field) (local.get $end))
+          (then (return (call $put_range (local.get $body) (local.get $end)))))
+        (local.set $at (call $find_field_end (local.get $field) (local.get $end)))
+        (local.set $is_text (call $fits (local.get $field) (i32.const 272)))
+        (br_if $each (i32.eqz (i32.or (local.get $is_text) (call $fits (local.get $field) (i32.const 256))))))
+      (call $put_range (local.get $body) (local.get $field))
+      (call $put_text (i32.const 336))
+      (if (local.get $is_text) (then (call $put_text (i32.const 288))))
+      (call $put_range (global.get $fitted) (local.get $at))
+      (if (local.get $is_text) (then (call $put_text (i32.const 320))))
+      (call $put_range (local.get $at) (local.get $end)))
 
     ;; Blanks all but the last nine digits of the number from $at to $end.
     (func $shorten_seed (param $at i32) (param $end i32) (local $digit i32)
@@ -170,8 +200,9 @@
             (then (global.set $needs_choice (call $next (local.get $verdict)))
                   (local.set $rule (call $past_text (global.get $needs_choice)))
                   (br $rules))))
-        (block $makes_choice (block $shorten (block $carry (block $descend (block $refuse
-          (br_table $each $refuse $descend $carry $shorten $makes_choice (i32.load8_u (local.get $verdict))))
+        (block $continues (block $makes_choice (block $shorten (block $carry (block $descend (block $refuse
+          (br_table $each $refuse $descend $carry $shorten $makes_choice $each $continues
+                    (i32.load8_u (local.get $verdict))))
         ;; Refuse.
         (global.set $refusal (call $next (local.get $verdict)))
         (br $each))
@@ -188,6 +219,9 @@
         (br $each))
         ;; Makes a choice.
         (global.set $makes_choice (i32.const 1))
+        (br $each))
+        ;; Continues a chain of responses.
+        (global.set $continues (i32.const 1))
         (br $each)))
 
     (func $replace_body (param $at i32) (param $end i32)
@@ -219,7 +253,11 @@
               (return (call $replace_body (local.get $new_body) (global.get $out)))))
       (if (global.get $carries)
         (then (call $put (i32.const 208) (i32.const 3))
-              (call $put (local.get $first) (i32.sub (local.get $end) (local.get $first)))
+              (call $put_range (local.get $first) (local.get $end))
+              (return (call $replace_body (local.get $new_body) (global.get $out)))))
+      (if (global.get $continues) ;; Only in Responses, which carries no field.
+        (then (global.set $out (local.get $new_body))
+              (call $put_marked (local.get $body) (local.get $first) (local.get $end))
               (return (call $replace_body (local.get $new_body) (global.get $out)))))
       (call $replace_body (local.get $body) (local.get $end))) ;; Its seed may be shorter.
 

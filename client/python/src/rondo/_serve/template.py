@@ -1,10 +1,26 @@
-"""Adapts chat templates that would lose a part of a request. Most go to SMG as they are."""
+"""Adapts a chat template, so that no part of a request is left out of its prompt unnoticed."""
 
 import re
 from contextlib import suppress
 
+from rondo._serve.middleware import CONTINUATION_MARKER
 from rondo._tracker import new_id
 from rondo.text._template import ChatTemplate, Message
+
+# A prelude goes before a template, and writes nothing itself. Jinja drops the newline after its
+# last tag, so the template starts a line as it did before.
+
+# The prelude of every template. SMG gives a message's content as a text, or as a list of parts.
+_CHECK_CHAIN = """\
+{% set marker_contents = ['MARKER', [{'type': 'text', 'text': 'MARKER'}]] %}
+{% set first_turn = messages | rejectattr('role', 'eq', 'system') | first %}
+{% if first_turn and first_turn.content in marker_contents %}
+    {% set refusal = raise_exception(
+        'previous_response_id leads back through more than 100 responses, or to one that is no '
+        'longer stored: send all of the items of the conversation as input') %}
+{% endif %}
+{% set messages = messages | rejectattr('content', 'in', marker_contents) | list %}
+""".replace("MARKER", CONTINUATION_MARKER)
 
 # Each of these writes the functions in `calls` as a model does. SMG has parsed their arguments.
 _AS_JSON = "{{ calls | tojson }}"
@@ -22,8 +38,7 @@ _AS_PYTHON = """<|tool_call_start|>[
     {%- endfor %}]<|tool_call_end|>"""
 _CALLS_BY_PARSER = {"qwen2.5": _IN_TAGS, "qwen3": _IN_TAGS, "lfm2.5": _AS_PYTHON}
 
-# Goes before a template that reads only a message's role and content, and writes nothing itself.
-# Jinja drops the newline after its last tag, so the template starts a line as it did before.
+# The prelude of a template that reads only a message's role and content.
 _CALLS_AS_CONTENT = """\
 {% set adapted = namespace(messages=[]) %}
 {% for message in messages %}
@@ -48,16 +63,20 @@ def shows_tools(template: ChatTemplate | None) -> bool:
 
 
 def adapt(template: ChatTemplate, parser: str) -> str:
-    """The source to give SMG.
-
-    Templates such as LFM2's and Falcon-H1's expect an earlier call in the message's content, as the
-    model wrote it. A client sends it back in `tool_calls`, so it is written into the content again.
-    """
+    """The source to give SMG."""
     source = _rename_reasoning(_obey_thinking_switch(template.source))
-    if "tool_calls" in source:
-        return source
+    return _CHECK_CHAIN + _prelude_for_calls(template, parser) + source
+
+
+def _prelude_for_calls(template: ChatTemplate, parser: str) -> str:
+    """Templates such as LFM2's and Falcon-H1's expect an earlier call in the message's content.
+
+    A client sends it back in `tool_calls`, so it is written into the content as the model wrote it.
+    """
+    if "tool_calls" in template.source:
+        return ""
     prelude = _CALLS_AS_CONTENT.replace("CALLS", _CALLS_BY_PARSER.get(parser, _AS_JSON))
-    return prelude.replace("RESULT_ROLE", "tool" if _shows_results(template) else "user") + source
+    return prelude.replace("RESULT_ROLE", "tool" if _shows_results(template) else "user")
 
 
 def _shows_results(template: ChatTemplate) -> bool:
