@@ -40,8 +40,9 @@ def served():
 
 def test_the_manuals_examples_run(served, capsys):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/gateway.md").read_text(), re.S)
-    exec(example.replace("http://127.0.0.1:8000", served.url), {})
-    assert len(capsys.readouterr().out.splitlines()) >= 2
+    greedy = example.replace('"max_tokens": 20,', '"max_tokens": 20, "extra_body": {"top_k": 1},')
+    exec(greedy.replace("http://127.0.0.1:8000", served.url), {})
+    assert capsys.readouterr().out.splitlines() == [ANSWER, ANSWER]
 
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1]
     exec(example.replace("127.0.0.1:50051", served.native_address), {})
@@ -104,7 +105,8 @@ def test_n_and_log_probabilities(served):
         for choice in chunk.choices:
             streamed[choice.index] += choice.logprobs.content if choice.logprobs else []
     for tokens, choice in zip(streamed, sorted(whole.choices, key=lambda c: c.index), strict=True):
-        assert tokens[0].token == choice.logprobs.content[0].token
+        drawn = [(token.token, token.logprob) for token in choice.logprobs.content]
+        assert [(token.token, token.logprob) for token in tokens] == drawn
 
 
 def test_a_shared_system_prompt_is_reported_as_cached(served):
@@ -182,27 +184,27 @@ def test_a_calls_result_can_be_sent_back_under_a_template_that_writes_no_calls(s
     assert response.usage.input_tokens == message.usage.input_tokens == in_chat
 
 
-def random_schema(dice, depth=0):
+def random_schema(rng, depth=0):
     """Every value of it is short."""
     leaves = [
         {"type": "boolean"},
-        {"type": "integer", "minimum": dice.randint(-20, 5), "maximum": dice.randint(6, 99)},
-        {"enum": dice.sample(["red", "grün", 'a "b"', "語", 7, None], 3)},
+        {"type": "integer", "minimum": rng.randint(-20, 5), "maximum": rng.randint(6, 99)},
+        {"enum": rng.sample(["red", "grün", 'a "b"', "語", 7, None], 3)},
         {"type": "string", "minLength": 1, "maxLength": 4},
         {"type": "string", "pattern": "^[A-F]{2}-[0-9]$"},
     ]
-    if depth == 1 and dice.random() < 0.4:
-        inner = random_schema(dice, 2)
-        return dice.choice(
+    if depth == 1 and rng.random() < 0.4:
+        inner = random_schema(rng, 2)
+        return rng.choice(
             [
                 {"type": "array", "items": inner, "minItems": 1, "maxItems": 2},
                 {"anyOf": [inner, {"type": "null"}]},
             ]
         )
     if depth:
-        return dice.choice(leaves)
-    names = dice.sample(["a", "id", "name", "size"], dice.randint(1, 2))
-    properties = {name: random_schema(dice, 1) for name in names}
+        return rng.choice(leaves)
+    names = rng.sample(["a", "id", "name", "size"], rng.randint(1, 2))
+    properties = {name: random_schema(rng, 1) for name in names}
     return {
         "type": "object",
         "properties": properties,

@@ -10,7 +10,7 @@ import pytest
 from channels import narrow_channel
 from checkpoints import byte_level, write_llama
 from google.protobuf import descriptor_pb2, descriptor_pool
-from servers import language_model, serve, write_config
+from servers import language_model, serve, write_config, write_identities
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto import vllm_engine_pb2_grpc
 from vectors import ROOT
@@ -230,8 +230,8 @@ def test_callers_need_an_identity_and_can_abort_only_their_own(tiny, tmp_path):
     tokens = {name: f"token-of-{name}-0123456789" for name in ("ann", "bob")}
     ann, bob = ({"metadata": [("authorization", f"Bearer {t}")]} for t in tokens.values())
     identities = [{"name": name, "tokens": [token]} for name, token in tokens.items()]
-    (tmp_path / "identities.json").write_text(json.dumps({"identities": identities}))
-    with engine_at("--checkpoint", tiny, "--identities", tmp_path / "identities.json") as engine:
+    file = write_identities(tmp_path, identities)
+    with engine_at("--checkpoint", tiny, "--identities", file) as engine:
         assert engine.HealthCheck(pb.HealthCheckRequest()).healthy
         with refused("UNAUTHENTICATED", ""):
             complete(engine)

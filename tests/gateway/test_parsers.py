@@ -3,11 +3,8 @@
 import json
 
 import pytest
-from checkpoints import byte_level, write_scripted
-from serving import Served
+from scripted import EXPECTED, FUNCTION, SCHEMA, THOUGHT, TOOLS, chat, serve_scripted
 
-END = "<|im_end|>"
-THOUGHT = "I should look."
 # The pieces are tokens. They cut through tags and values, as a real tokenizer's do.
 CALLS = {
     "xml": [
@@ -23,64 +20,23 @@ EXAMPLES = {
     "json": "<tool_call>{}</tool_call>",
 }
 TEMPLATE = """\
-{%- if tools %}<|im_start|>system {{ tools | tojson }} Call them as EXAMPLE<|im_end|>{% endif %}
+{%- if tools %}<|start|>system {{ tools | tojson }} Call them as EXAMPLE<|end|>{% endif %}
 {%- if reasoning_effort is defined %}{{ reasoning_effort }}{% endif %}
-{%- for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}
-{{- '<|im_start|>assistant\\n<think>\\n' }}
+{%- for m in messages %}<|start|>{{ m.role }} {{ m.content }}<|end|>{% endfor %}
+{{- '<|start|>assistant\\n<think>\\n' }}
 {%- if enable_thinking is defined and enable_thinking is false %}
 {{- '</think>\\n\\n' }}
 {%- endif %}"""
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Paris"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-FUNCTION = {"name": "weather", "parameters": SCHEMA}
-TOOLS = [{"type": "function", "function": FUNCTION}]
 NAMED = {"type": "function", "name": "weather"}
-EXPECTED = [("weather", {"city": "Paris"})]
 
 
 @pytest.fixture(scope="module", params=CALLS)
 def served(request, tmp_path_factory):
     """It thinks if the prompt ends within its reasoning, and then calls the tool."""
     pieces = [THOUGHT, "</think>", "\n\n", "<tool_call>", *CALLS[request.param], "</tool_call>"]
-    tokenizer = byte_level()
-    tokenizer.add_tokens(["<think>", *pieces])
-    tokenizer.add_special_tokens(["<|im_start|>", END])
-    script = tokenizer.encode("\n").ids + [tokenizer.token_to_id(p) for p in [*pieces, END]]
-    folder = tmp_path_factory.mktemp("scripted") / "model"
-    write_scripted(folder, tokenizer.get_vocab_size(), script, eos_token_id=script[-1])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(
-        TEMPLATE.replace("EXAMPLE", EXAMPLES[request.param])
-    )
-    with Served(folder) as served:
+    template = TEMPLATE.replace("EXAMPLE", EXAMPLES[request.param])
+    with serve_scripted(tmp_path_factory.mktemp("scripted") / "model", template, pieces) as served:
         yield served
-
-
-def chat(served, stream, thinks, **options):
-    """Returns the reasoning, the text and the calls."""
-    options |= {
-        "max_tokens": 100,
-        "extra_body": {"chat_template_kwargs": {"enable_thinking": thinks}},
-    }
-    if not stream:
-        messages = [served.chat("Hi", **options).choices[0].message]
-    else:
-        messages = [chunk.choices[0].delta for chunk in served.chat("Hi", **options, stream=True)]
-    calls = {}
-    for message in messages:
-        for index, part in enumerate(message.tool_calls or []):
-            call = calls.setdefault(part.index if stream else index, ["", ""])
-            call[0] += part.function.name or ""
-            call[1] += part.function.arguments or ""
-    return (
-        "".join(getattr(message, "reasoning_content", None) or "" for message in messages).strip(),
-        "".join(message.content or "" for message in messages).strip(),
-        [(name, json.loads(arguments)) for name, arguments in calls.values()],
-    )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
@@ -15,7 +16,7 @@ import openai
 import pytest
 from checkpoints import write_llama
 from hub import serve_hub
-from processes import PATIENCE_SECONDS, Process, reserved_address, wait_for
+from processes import PATIENCE_SECONDS, Process, reserved_address, scrape, wait_for
 from servers import Server, language_model, write_config
 from serving import Served, fetch, serve_command
 
@@ -73,7 +74,8 @@ def test_a_model_that_cannot_be_served_is_not_downloaded(hub, change, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--host", "0.0.0.0"], "needs --api-key-file"),
+        # With no server to start, it could not listen there even if it missed the fault.
+        (["--host", "0.0.0.0", "--server-program", "absent"], "needs --api-key-file"),
         (["--api-key-file", ""], "Is a directory"),
         (["--api-key-file", "/dev/null"], "holds no API key"),
         (["--api-key-file", __file__], "line 1: an API key must be at least 16"),
@@ -107,7 +109,8 @@ def test_a_flag_in_another_servers_form_is_a_usage_error(tiny, flags, cause):
 
 
 def test_no_two_reservations_get_the_same_port():
-    with ExitStack() as stack:  # Of so many ports, each let go before the next, some would repeat.
+    """If a reservation did not hold its port, some of so many would repeat."""
+    with ExitStack() as stack:
         ports = {stack.enter_context(reserve(resolve("127.0.0.1", 0))).port for _ in range(500)}
     assert len(ports) == 500
 
@@ -152,11 +155,27 @@ def test_ctrl_c_ends_a_download(hub):
 
 
 def test_a_stop_lets_a_reply_finish(tiny):
-    with Served(tiny, "--name", "other name") as served:
-        stream = served.chat("a", stream=True, **ENDLESS | {"max_tokens": 500})
-        assert next(stream).model == "other name"
-        served.terminate()
-        assert list(stream)[-1].choices[0].finish_reason == "length"
+    """The server is paused, so that the request is still in progress when the stop begins."""
+
+    def has_request():
+        return any("/v1/chat/completions" in series for series in scrape(metrics))
+
+    with (
+        reserved_address() as metrics,
+        Served(tiny, "--name", "other name", "--metrics-port", metrics.split(":")[1]) as served,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        server, _ = served.children()
+        os.kill(server, signal.SIGSTOP)
+        try:
+            reply = thread.submit(served.chat, "a", **ENDLESS | {"max_tokens": 50})
+            wait_for(has_request)
+            served.terminate()
+            wait_for(lambda: fetch(f"{served.url}/readiness")[0] == 503)
+            assert not reply.done()
+        finally:
+            os.kill(server, signal.SIGCONT)
+        assert (reply.result().model, reply.result().usage.completion_tokens) == ("other name", 50)
         assert served.exit_code() == 0
 
 
@@ -192,7 +211,7 @@ def test_only_a_key_opens_the_api_and_nothing_opens_the_rest(tiny, tmp_path):
                     assert KEY.encode() not in Path(f"/proc/{pid}/{shown}").read_bytes()
 
 
-class Watched:
+class ServerWithGateway:
     """A server with a context of 40,000 tokens and room for two calls, behind a gateway."""
 
     def __init__(self, tiny, folder, stack):
@@ -207,13 +226,13 @@ class Watched:
 
 
 @pytest.fixture(scope="module")
-def watched(tiny, tmp_path_factory):
+def pair(tiny, tmp_path_factory):
     with ExitStack() as stack:
-        yield Watched(tiny, tmp_path_factory.mktemp("watched"), stack)
+        yield ServerWithGateway(tiny, tmp_path_factory.mktemp("pair"), stack)
 
 
 @pytest.mark.parametrize("keys", [[], [KEY]])
-def test_a_request_that_the_middleware_has_not_checked_is_refused(tiny, watched, monkeypatch, keys):
+def test_a_request_that_the_middleware_has_not_checked_is_refused(tiny, pair, monkeypatch, keys):
     def stalling_source(*arguments):
         """Where the real middleware would refuse a field, this one runs until SMG stops it."""
         return middleware_source(*arguments).replace(";; Refuse.\n", "(loop $stall (br $stall))\n")
@@ -224,7 +243,7 @@ def test_a_request_that_the_middleware_has_not_checked_is_refused(tiny, watched,
 
     with ExitStack() as stack:
         address, metrics = (stack.enter_context(reserve(resolve("127.0.0.1", 0))) for _ in range(2))
-        gateway = Gateway(tiny, None, [watched.address] * 2, "json", address, metrics, keys)
+        gateway = Gateway(tiny, None, [pair.address] * 2, "json", address, metrics, keys)
         process = stack.enter_context(gateway.running())
         stack.callback(process.kill)  # Spares the seconds for which SMG goes on listening.
         wait_for(gateway.is_listening)
@@ -239,31 +258,31 @@ def test_a_request_that_the_middleware_has_not_checked_is_refused(tiny, watched,
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_dropped_connection_frees_its_work(watched, stream):
-    finished = watched.read("rondo_finished_generations_total")
+def test_a_dropped_connection_frees_its_work(pair, stream):
+    finished = pair.read("rondo_finished_generations_total")
     body = {"model": "lm", "prompt": "a", "n": 2, "max_tokens": 32768, "stream": stream}
-    with closing(HTTPConnection(watched.gateway.url.removeprefix("http://"))) as connection:
+    with closing(HTTPConnection(pair.gateway.url.removeprefix("http://"))) as connection:
         headers = {"Content-Type": "application/json"}
         connection.request("POST", "/v1/completions", json.dumps(body), headers)
-        watched.await_generations(2)
-    watched.await_generations(0)
-    assert watched.read("rondo_finished_generations_total") == finished
-    assert watched.read("rondo_sessions") == 0
+        pair.await_generations(2)
+    pair.await_generations(0)
+    assert pair.read("rondo_finished_generations_total") == finished
+    assert pair.read("rondo_sessions") == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_overload_is_a_429_that_passes(watched, stream):
-    with watched.gateway.chat("a", n=2, stream=True, **ENDLESS):
-        watched.await_generations(2)
+def test_overload_is_a_429_that_passes(pair, stream):
+    with pair.gateway.chat("a", n=2, stream=True, **ENDLESS):
+        pair.await_generations(2)
         with pytest.raises(openai.RateLimitError, match="max_sessions"):
-            watched.gateway.chat("b", max_tokens=1, stream=stream)
-    watched.await_generations(0)
-    assert watched.gateway.chat("b", max_tokens=1).usage.completion_tokens == 1
+            pair.gateway.chat("b", max_tokens=1, stream=stream)
+    pair.await_generations(0)
+    assert pair.gateway.chat("b", max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_that_is_too_long_is_a_400_that_names_the_limit(watched, stream):
-    served = watched.gateway
+def test_a_prompt_that_is_too_long_is_a_400_that_names_the_limit(pair, stream):
+    served = pair.gateway
     for length in 40_000, 40_001:  # The server refuses the first, and the gateway the second.
         with pytest.raises(openai.BadRequestError, match=r"context(_tokens| length) is 40000"):
             served.openai.completions.create(model="lm", prompt="a" * length, stream=stream)
@@ -272,23 +291,23 @@ def test_a_prompt_that_is_too_long_is_a_400_that_names_the_limit(watched, stream
         served.anthropic.messages.create(model="lm", messages=messages, max_tokens=1, stream=stream)
 
 
-def test_what_cannot_be_honoured_is_a_400(watched):
-    served = watched.gateway
+def test_what_cannot_be_honoured_is_a_400(pair):
+    served = pair.gateway
     with pytest.raises(openai.BadRequestError, match="max_generate_tokens"):
         served.chat("a", max_tokens=32769)
     with pytest.raises(openai.BadRequestError, match="parenthesis"):
         served.chat("a", stream=True, extra_body={"regex": "(", "stop_token_ids": [257]})
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    with pytest.raises(openai.BadRequestError):
+    with pytest.raises(openai.BadRequestError, match=r"(?i)multimodal|image"):
         served.chat([{"role": "user", "content": [image]}])
 
 
-def test_a_request_cannot_make_the_gateway_call_an_mcp_server(watched):
+def test_a_request_cannot_make_the_gateway_call_an_mcp_server(pair):
     with socket.create_server(("127.0.0.1", 0)) as mock:
         url = f"http://127.0.0.1:{mock.getsockname()[1]}/mcp"
         tool = {"type": "mcp", "server_label": "mock", "server_url": url}
         with pytest.raises(openai.BadRequestError, match="'mcp' is not supported"):
-            watched.gateway.openai.responses.create(model="lm", input="a", tools=[tool])
+            pair.gateway.openai.responses.create(model="lm", input="a", tools=[tool])
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):
             mock.accept()

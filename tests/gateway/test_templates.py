@@ -1,32 +1,19 @@
 """Small chat templates with the habits of published ones, each under a scripted model."""
 
 import json
-from contextlib import contextmanager
 
 import openai
 import pytest
-from checkpoints import byte_level, write_scripted
-from serving import Served
-from test_parsers import END, EXPECTED, THOUGHT, TOOLS, chat
+from scripted import EXPECTED, THOUGHT, TOOLS, chat, serve_scripted
 
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 ARGUMENTS = {"city": 'L\'Aquila "é"', "days": [1, 2], "hourly": True}
 
 
-@contextmanager
 def scripted(folder, template, pieces):
-    """The model says `pieces` after a newline, and goes on from any of them."""
-    tokenizer = byte_level()
-    tokenizer.add_tokens(["<think>", *pieces])
-    tokenizer.add_special_tokens([END])
-    script = tokenizer.encode("\n").ids + [tokenizer.token_to_id(p) for p in [*pieces, END]]
-    write_scripted(folder, tokenizer.get_vocab_size(), script, eos_token_id=script[-1])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    # A template's exception is the only way to read a prompt through the gateway.
+    """A template's exception is the only way to read a prompt through the gateway."""
     echo = "{{ raise_exception('PROMPT' + prompt + 'PROMPT') if echo else prompt }}"
-    (folder / "chat_template.jinja").write_text(f"{{% set prompt %}}{template}{{% endset %}}{echo}")
-    with Served(folder) as served:
-        yield served
+    return serve_scripted(folder, f"{{% set prompt %}}{template}{{% endset %}}{echo}", pieces)
 
 
 def prompt_after_calls(served, content, *arguments):
