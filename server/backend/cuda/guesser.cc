@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "absl/status/status_macros.h"
+#include "server/backend/cuda/expert_stages.h"
 #include "server/backend/cuda/head.h"
 
 namespace rondo::cuda {
@@ -13,6 +14,10 @@ namespace {
 // A run with guesses has at least two tokens.
 int MostGuessedRuns(const BackendOptions& options) {
   return std::clamp(options.max_batch_tokens / 2, 1, options.max_batch_runs);
+}
+
+int64_t ActivationBytes(const Network& network, int rows) {
+  return rows * RowStride(network) * SizeOf(network.dtype);
 }
 
 }  // namespace
@@ -24,7 +29,9 @@ Guesser::Guesser(const MtpHead& head, const Sources& sources, const Gpu& gpu)
       fusion_(head.network, gpu) {}
 
 int64_t Guesser::BufferBytes(const MtpHead& head, const BackendOptions& options) {
-  return MostGuessedRuns(options) * RowStride(head.network) * SizeOf(head.network.dtype);
+  const int rows = MostGuessedRuns(options);
+  return ActivationBytes(head.network, rows) + Fusion::MostBytes(rows) +
+         ExpertsBinder::MostBytes(head.network, rows);
 }
 
 absl::Status Guesser::Load(const BackendOptions& options, Weights& weights,
@@ -35,7 +42,7 @@ absl::Status Guesser::Load(const BackendOptions& options, Weights& weights,
   ABSL_ASSIGN_OR_RETURN(stages_,
                         BindStages(head_.network, rows, layout_, weights, fusion_, progress));
   ABSL_ASSIGN_OR_RETURN(activations_,
-                        AllocateDevice<std::byte>(BufferBytes(head_, options), kPurpose));
+                        AllocateDevice<std::byte>(ActivationBytes(head_.network, rows), kPurpose));
   ABSL_RETURN_IF_ERROR(runs_.Allocate(rows, kPurpose));
   return places_.Allocate(int64_t{rows} * kMaxDecodeTokens, kPurpose);
 }
