@@ -81,8 +81,12 @@ TEST_F(CudaNetworkTest, AgreesOnALongPrefillWithoutSameBits) {
   ProgramRig cpu(Device::kCpu, subject.program(), options);
   const std::vector<Step> runs = {{kZeros, 0, kPrefill, subject.Tokens(2300, 1)},
                                   {kZeros, 1, kDecode, subject.Tokens(2, 2)}};
-  EXPECT_TRUE(subject.IsClose(gpu.Advance(runs)[0], cpu.Advance(runs)[0], Readout::kOutput));
-  EXPECT_TRUE(subject.IsClose(Widen(gpu.Export(0)), Widen(cpu.Export(0))));
+  const std::vector<Bytes> got = gpu.Advance(runs);
+  const std::vector<Bytes> expected = cpu.Advance(runs);
+  for (const int run : {0, 1}) {
+    EXPECT_TRUE(subject.IsClose(got[run], expected[run], Readout::kOutput)) << run;
+    EXPECT_TRUE(subject.IsClose(Widen(gpu.Export(run)), Widen(cpu.Export(run)))) << run;
+  }
 }
 
 TEST_F(CudaNetworkTest, PredictsMoreTokensThanTheHeadTakesAtOnce) {

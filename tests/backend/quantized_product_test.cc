@@ -47,8 +47,8 @@ class QuantizedProduct {
     expected_ = weights.Multiply(values);
   }
 
-  // Multiplies `rows` rows, compares up to kRows of them with float64, and returns the results of
-  // the first `kept`.
+  // Multiplies `rows` rows, compares them with float64, and returns the results of the first
+  // `kept`.
   std::vector<double> Check(int rows, Phase phase, int kept = 1) const {
     Bytes bytes((rows + 1) * out_stride_ * SizeOf(dtype_), std::byte{0xff});
     const auto out = cuda::Upload<std::byte>(bytes, "a test").value();
@@ -63,11 +63,11 @@ class QuantizedProduct {
     std::vector<double> got = Widen(dtype_, bytes);
     std::erase_if(got, [](double y) { return std::isnan(y); });
     EXPECT_EQ(std::ssize(got), int64_t{rows} * outputs_);
-    rows = std::min(rows, kRows);
     got.resize(int64_t{rows} * outputs_);
+    std::vector<double> expected(got.size());
+    for (size_t i = 0; i < got.size(); ++i) expected[i] = expected_[i % expected_.size()];
     const double limit = dtype_ == DType::kFp32 ? 1e-5 : dtype_ == DType::kFp16 ? 6e-4 : 4e-3;
-    EXPECT_EQ(FindMismatch(got, std::span(expected_).first(got.size()), rows, limit), std::nullopt)
-        << rows << " rows";
+    EXPECT_EQ(FindMismatch(got, expected, rows, limit), std::nullopt) << rows << " rows";
     got.resize(int64_t{kept} * outputs_);
     return got;
   }

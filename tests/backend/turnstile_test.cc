@@ -14,6 +14,13 @@ class CudaTurnstileTest : public testing::Test {
   void SetUp() override { NeedGpu(); }
 };
 
+absl::Status Finish(cuda::Lane& lane) {
+  while (true) {
+    if (const auto result = lane.Poll()) return result->status();
+    std::this_thread::yield();
+  }
+}
+
 TEST_F(CudaTurnstileTest, ALanesComputeStepWaitsForAnothers) {
   cuda::Turnstile turnstile;
   ASSERT_EQ(turnstile.Allocate(), absl::OkStatus());
@@ -36,8 +43,10 @@ TEST_F(CudaTurnstileTest, ALanesComputeStepWaitsForAnothers) {
   held = false;
   held.notify_one();
   EXPECT_FALSE(overtook);
-  while (!first.Poll()) std::this_thread::yield();
-  while (!overtook && !second.Poll()) std::this_thread::yield();
+  EXPECT_EQ(Finish(first), absl::OkStatus());
+  if (!overtook) {
+    EXPECT_EQ(Finish(second), absl::OkStatus());
+  }
 }
 
 }  // namespace

@@ -131,10 +131,13 @@ TEST_P(CudaAttentionTest, SlicesAndStaleRowsChangeNoBit) {
 TEST_P(CudaAttentionTest, ADraftHasTheBitsOfLoneSteps) {
   MakeRig({.context = 1100, .rows = 1020});
   Attend({Prefill(0, 0, 1020)});  // The draft crosses the end of a page, a step and a split.
+  const Outputs draft = Attend({Decode(0, 1020, kMaxDecodeTokens)});
+
+  ASSERT_EQ(rig_->FillPool(0xff), absl::OkStatus());  // So the steps find none of the draft's keys.
+  Attend({Prefill(0, 0, 1020)});
   std::vector<AttentionRun> steps(kMaxDecodeTokens);
   for (int i = 0; i < kMaxDecodeTokens; ++i) steps[i] = Decode(0, 1020 + i);
-  const Outputs lone = AttendApart(steps);
-  EXPECT_TRUE(Attend({Decode(0, 1020, kMaxDecodeTokens)}) == lone);
+  EXPECT_TRUE(AttendApart(steps) == draft);
 }
 
 // The batch has more decodes than the workspace holds, and more prefills than one launch does.
