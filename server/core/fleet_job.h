@@ -61,8 +61,8 @@ struct FleetJob {
 
   Kind kind;
   SessionKey key;
-  History history;                         // For kRelease, kLose and kDeleteClaim.
-  std::vector<ReplyCache::Reply> replies;  // For a release.
+  History history;                         // For kLose and kDeleteClaim.
+  std::vector<ReplyCache::Reply> replies;  // For kRelease.
 
   // For kResize. If `grant` is not 0, the session waits for permission to grow, which is refused if
   // its identity would then have more than `max_state_bytes` in the whole fleet. The answer goes to
