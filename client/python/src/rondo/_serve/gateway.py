@@ -52,7 +52,7 @@ class Gateway:
                 grace=_GRACE_SECONDS + 5,
                 stdin=subprocess.PIPE,
                 stdout=sys.stderr,
-                env=os.environ | no_mcp | {"NO_COLOR": "1"},
+                env=os.environ | no_mcp,
             ) as process,
         ):
             flags = self._flags()
