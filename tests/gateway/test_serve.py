@@ -157,6 +157,10 @@ def test_ctrl_c_ends_a_download(hub):
 def test_a_stop_lets_a_reply_finish(tiny):
     """The server is paused, so that the request is still in progress when the stop begins."""
 
+    def read_stream():
+        options = ENDLESS | {"max_tokens": 500, "stream_options": {"include_usage": True}}
+        return list(served.chat("a", stream=True, **options))
+
     def has_request():
         return any("/v1/chat/completions" in series for series in scrape(metrics))
 
@@ -168,14 +172,16 @@ def test_a_stop_lets_a_reply_finish(tiny):
         server, _ = served.children()
         os.kill(server, signal.SIGSTOP)
         try:
-            reply = thread.submit(served.chat, "a", **ENDLESS | {"max_tokens": 50})
+            reply = thread.submit(read_stream)
             wait_for(has_request)
             served.terminate()
             wait_for(lambda: fetch(f"{served.url}/readiness")[0] == 503)
             assert not reply.done()
         finally:
             os.kill(server, signal.SIGCONT)
-        assert (reply.result().model, reply.result().usage.completion_tokens) == ("other name", 50)
+        first, *_, last, usage = reply.result()
+        assert (first.model, last.choices[0].finish_reason) == ("other name", "length")
+        assert usage.usage.completion_tokens == 500
         assert served.exit_code() == 0
 
 

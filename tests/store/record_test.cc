@@ -20,11 +20,12 @@ std::vector<std::pair<int32_t, float>> PairsOf(const std::vector<SampledToken>& 
 // To compare records without EncodeRecord, which would hide any field that it leaves out.
 auto FieldsOf(const SessionRecord& record) {
   const Generation& generation = record.generation.value();
-  return std::tuple(
-      record.opening_request, record.first_epoch, record.epoch, record.kept, record.saved_by_client,
-      record.resumed_epoch, record.resumed_position, record.recent_commits, generation.request_id,
-      generation.request_digest, generation.epoch, generation.start, PairsOf(generation.tokens),
-      PairsOf(generation.top), generation.finish, generation.seed, generation.stop_string);
+  return std::tuple(record.opening_request, record.first_epoch, record.epoch, record.kept,
+                    record.saved_by_client, record.resumed_epoch, record.resumed_position,
+                    record.recent_commits, record.oldest_commit, generation.request_id,
+                    generation.request_digest, generation.epoch, generation.start,
+                    PairsOf(generation.tokens), PairsOf(generation.top), generation.finish,
+                    generation.seed, generation.stop_string);
 }
 
 TEST(RecordTest, GoesOnForgettingTheOldestCommitAfterItIsReadBack) {
