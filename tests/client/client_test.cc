@@ -203,8 +203,8 @@ TEST_F(ClientTest, AForkInDoubtCanBeRepeated) {
   Session session = NewSession(1);
   EXPECT_THAT(session.Fork("child"), IsRefused(Reason::kUnknownSession, "not open"));
   const std::string outputs = Output(session.Append(text_.Slice(0, 10)));
-  for (int round = 0; round < 2;
-       ++round) {  // The second is a new request, with the same arguments.
+  // The second round is a new request, with the same arguments.
+  for (int round = 0; round < 2; ++round) {
     proxy_.Plan({kLoseReply});
     EXPECT_THAT(session.Fork("child"), IsInDoubt(kUnavailable));
     const Session child = session.Fork("child").value();

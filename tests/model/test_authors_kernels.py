@@ -66,7 +66,7 @@ def test_matches_its_authors_kernels(family, kind, tmp_path, no_gpu):
     operator = {"family": family, "dtype": "bf16", "parameters": "parameters"}
     operator |= {"value_heads": HEADS, "value_dim": 64} | OPERATORS[family]
     config = {"models": [{"name": family, "operator": operator}]}
-    config["limits"] = {"state_pool_bytes": 1 << 28, "host_tier_bytes": 0}
+    config["limits"] = served.LIMITS
     (tmp_path / "server.json").write_text(json.dumps(config))
 
     with (

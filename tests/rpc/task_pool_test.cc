@@ -8,18 +8,14 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "tests/support/eventually.h"
 
 namespace rondo::test {
 namespace {
 
 using std::chrono_literals::operator""ms;
 
-// Whether the condition comes to hold within 30 s.
-bool Eventually(const auto& condition) {
-  const auto limit = std::chrono::steady_clock::now() + 30'000ms;
-  while (!condition() && std::chrono::steady_clock::now() < limit) std::this_thread::yield();
-  return condition();
-}
+constexpr std::chrono::seconds kPatience(30);
 
 TEST(TaskPool, RunsEveryTaskWhetherItsThreadsSpinOrSleep) {
   for (const auto spin_time : {0ms, 1ms}) {
@@ -35,7 +31,7 @@ TEST(TaskPool, RunsEveryTaskWhetherItsThreadsSpinOrSleep) {
       const std::jthread other(post);
       post();
       // The destructor wakes every thread, so it would hide a lost wake-up.
-      EXPECT_TRUE(Eventually([&] { return done == 1000; }));
+      EXPECT_TRUE(Eventually([&] { return done == 1000; }, kPatience));
     }
     EXPECT_EQ(done, 1000);
   }
@@ -56,14 +52,14 @@ TEST(TaskPool, ATaskThatBlocksTheSpinningThreadHoldsUpNoOther) {
   std::promise<void> first_may_end;
   std::atomic<bool> second_ran = false;
   TaskPool pool("test", 2, std::chrono::hours(1));
-  ASSERT_TRUE(Eventually([&] { return pool.spinning(); }));
+  ASSERT_TRUE(Eventually([&] { return pool.spinning(); }, kPatience));
   pool.Post([&] {
     first_started.set_value();
     first_may_end.get_future().wait();
   });
   first_started.get_future().wait();
   pool.Post([&] { second_ran = true; });
-  EXPECT_TRUE(Eventually([&] { return second_ran.load(); }));
+  EXPECT_TRUE(Eventually([&] { return second_ran.load(); }, kPatience));
   first_may_end.set_value();
 }
 
@@ -88,7 +84,7 @@ TEST(TaskPool, SharedJobsRunSideBySide) {
   std::atomic<int> begun = 0;
   pool.Share(3, 2, [&](size_t) {
     ++begun;
-    EXPECT_TRUE(Eventually([&] { return begun == 3; }));
+    EXPECT_TRUE(Eventually([&] { return begun == 3; }, kPatience));
   });
 }
 

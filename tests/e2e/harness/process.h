@@ -3,17 +3,14 @@
 
 #include <sys/types.h>
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "tests/e2e/harness/temporary_folder.h"
+#include "tests/support/eventually.h"
 
 namespace rondo::test {
-
-// Polls for up to a minute.
-bool Eventually(const std::function<bool()>& condition);
 
 struct Exit {
   int code;  // 128 + N after signal N.
