@@ -1,4 +1,4 @@
-"""Three of Rondo's operators, as their authors' Triton kernels compute them.
+"""Three of Rondo's operators, as their authors' GPU kernels compute them.
 
 Each function takes the operator's inputs with [batch, tokens] in front, its parameters and a state.
 It applies gates and norms as the authors' layers do, and returns the call of their kernel, which
@@ -18,6 +18,7 @@ Kernel = Callable[[], tuple[Tensor, State]]
 
 RWKV7_LEAST_LOG_DECAY = -math.exp(-0.5)
 MAMBA3_A_FLOOR = 1e-4
+MAMBA3_MIMO_CHUNK_ROWS = 64  # Tokens times rank, as the authors recommend.
 
 
 def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
@@ -45,17 +46,22 @@ def rwkv7(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
     return run
 
 
-def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
-    """Single-input. The state is the angles, the matrix, the last key and the last value."""
-    from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
-    from mamba_ssm.ops.triton.mamba3.mamba3_siso_step import mamba3_siso_step
-
+def mamba3_arguments(inputs: Tensors, parameters: Tensors) -> tuple[Tensors, Tensors]:
+    """For both forms: the vectors, and the gates, which a scan takes as [batch, heads, tokens]."""
     x = inputs["x"]
     dt = functional.softplus(inputs["dt"] + parameters["dt_bias"])
     log_decay = -functional.softplus(inputs["A"].float()).clamp_min(MAMBA3_A_FLOOR) * dt
     by_head = {"ADT": log_decay, "DT": dt, "Trap": inputs["trap"]}
     angles = inputs["angles"][:, :, None].expand(-1, -1, x.shape[2], -1)
-    by_token = {"Q": inputs["C"], "K": inputs["B"], "V": x, "Angles": angles}
+    return {"Q": inputs["C"], "K": inputs["B"], "V": x, "Angles": angles}, by_head
+
+
+def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
+    """Single-input. The state is the angles, the matrix, the last key and the last value."""
+    from mamba_ssm.ops.triton.mamba3.mamba3_siso_combined import mamba3_siso_combined
+    from mamba_ssm.ops.triton.mamba3.mamba3_siso_step import mamba3_siso_step
+
+    by_token, by_head = mamba3_arguments(inputs, parameters)
     fixed = {
         "Q_bias": parameters["C_bias"][:, 0],
         "K_bias": parameters["B_bias"][:, 0],
@@ -73,7 +79,32 @@ def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
         output, *after = mamba3_siso_combined(**tokens, **fixed, return_final_states=True)
         return output, tuple(after)
 
-    return step if x.shape[1] == 1 else scan
+    return step if inputs["x"].shape[1] == 1 else scan
+
+
+def mamba3_mimo(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
+    """Only a scan, in TileLang. It always starts from zero, so the state is empty."""
+    from mamba_ssm.ops.tilelang.mamba3.mamba3_mimo import mamba3_mimo as kernel
+
+    by_token, by_head = mamba3_arguments(inputs, parameters)
+    by_token["Angles"] = by_token["Angles"].float()
+    _, rank, key_dim = parameters["B_bias"].shape
+    fixed = {
+        "Q_bias": parameters["C_bias"],
+        "K_bias": parameters["B_bias"],
+        "MIMO_V": parameters["mimo_x"],
+        "D": parameters["D"],
+        "chunk_size": MAMBA3_MIMO_CHUNK_ROWS // rank,
+        "rotary_dim_divisor": key_dim // inputs["angles"].shape[-1],
+        "dtype": inputs["x"].dtype,
+    }
+
+    def scan() -> tuple[Tensor, State]:
+        tokens = by_token | {name: tensor.transpose(1, 2) for name, tensor in by_head.items()}
+        # Like Rondo's operator, it then leaves the ranks ungated and apart.
+        return kernel(**tokens, **fixed, Z=None, MIMO_Z=None, MIMO_Out=None), state
+
+    return scan
 
 
 def mamba1(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
