@@ -28,8 +28,12 @@ constexpr int kTileTokens = 16;
 
 template <typename Element>
 __device__ __forceinline__ Quad Widen(uint2 bits) {
-  const auto* elements = reinterpret_cast<const Element*>(&bits);
-  return MakeStrip<4>([&](int i) { return static_cast<float>(elements[i]); });
+  return MakeStrip<4>([&](int i) {
+    // The library's conversion takes two instructions for the upper half of a word.
+    if (std::is_same_v<Element, __nv_bfloat16> && i % 2 == 1)
+      return __uint_as_float((i == 1 ? bits.x : bits.y) & 0xffff0000U);
+    return static_cast<float>(reinterpret_cast<const Element*>(&bits)[i]);
+  });
 }
 
 __device__ __forceinline__ int KeyHead(const OperatorSpec& spec) {
@@ -252,8 +256,7 @@ class Band {
       Fetch(first + kTileTokens);
       const int count = segment_.num_tokens - first;
       if (count >= kTileTokens) {
-#pragma unroll
-        for (int token = 0; token < kTileTokens; token += kGroup) TakeSteps<kGroup>(token);
+        TakeSteps<kTileTokens>(0);
       } else {
 #pragma unroll 1
         for (int token = 0; token < count; ++token) TakeSteps<1>(token);
@@ -265,7 +268,6 @@ class Band {
   }
 
  private:
-  static constexpr int kGroup = 4;
   static_assert(kTileTokens * 2 * kRowLanes == kThreads &&
                 kPrefillRows / 2 * kRowLanes == kThreads);
 
@@ -277,14 +279,20 @@ class Band {
   static __device__ int PreparedRow() { return threadIdx.x % kRowQuads * 4; }
   static __device__ int PreparedToken(int i) { return (i * kThreads + threadIdx.x) / kRowQuads; }
 
+  // With unsigned 32-bit factors, this is one instruction.
+  template <typename Byte>
+  __device__ Byte* RecordOf(Byte* records, uint32_t record_bytes, int token) const {
+    return records + uint64_t{record_bytes} * static_cast<uint32_t>(segment_.first_token + token);
+  }
+
   // To spare branches, a tile that is not full is filled with copies of the last token.
   __device__ void Fetch(int first) {
     if (first >= segment_.num_tokens) return;
     const RecordLayout& layout = op_.record;
     const auto copy = [&](uint2& to, int token, int64_t tensor, int index) {
-      const int record = segment_.first_token + min(first + token, segment_.num_tokens - 1);
-      const std::byte* from = batch_.input + tensor + index * sizeof(Element);
-      __pipeline_memcpy_async(&to, from + int64_t{record} * static_cast<int>(layout.input_bytes),
+      const std::byte* record =
+          RecordOf(batch_.input, layout.input_bytes, min(first + token, segment_.num_tokens - 1));
+      __pipeline_memcpy_async(&to, record + static_cast<uint32_t>(tensor + index * sizeof(Element)),
                               sizeof(to));
     };
     Inputs& inputs = tile_.inputs[threadIdx.x];
@@ -349,8 +357,7 @@ class Band {
         const float sum = (parts[0][r] + parts[1][r]) + (parts[2][r] + parts[3][r]);
         return RowOutput(op_.spec, sum, skips[r], x[r]);
       });
-      std::byte* record = batch_.output + int64_t{segment_.first_token + token} *
-                                              static_cast<int>(op_.record.output_bytes);
+      std::byte* record = RecordOf(batch_.output, op_.record.output_bytes, token);
       if (op_.record.fp32_output) {
         *reinterpret_cast<float4*>(record + channel_ * sizeof(float)) = ToFloat4(outputs);
       } else {

@@ -19,9 +19,9 @@ __device__ __forceinline__ float DecayFactor(float y) {
 __device__ __forceinline__ float QuickSoftplus(float x) {
   const float e = Exp2(__fmul_rn(fabsf(x), -kLog2E));
   const float z = __fdividef(e, 2 + e);
-  float series = 0;
+  float series = 2.0F / 13;
 #pragma unroll
-  for (int power = 13; power > 0; power -= 2) {
+  for (int power = 11; power > 0; power -= 2) {
     series = __fmaf_rn(series, __fmul_rn(z, z), 2 / static_cast<float>(power));
   }
   return __fmaf_rn(series, z, fmaxf(x, 0));

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention/warp.cuh"
+#include "kernels/cuda/prefetch.cuh"
 
 namespace rondo::cuda::attention {
 namespace {
@@ -125,8 +126,8 @@ class Decoder {
     for (int offset = 0; offset < kSteps * StepKeys(Dim); offset += kDecodeThreads / kKeyLines) {
       const KeyRange range = RangeAt(item, first + offset);
       if (range.count <= 0) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(range.keys + channel));
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(ValuesOf(range) + channel));
+      PrefetchToL2(range.keys + channel);
+      PrefetchToL2(ValuesOf(range) + channel);
     }
   }
 

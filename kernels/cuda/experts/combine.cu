@@ -4,6 +4,7 @@
 // Work. A thread takes a strip of one token's columns. To normalise, one block takes all of them.
 #include "kernels/cuda/experts/arguments.h"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/strip.cuh"
 #include "kernels/cuda/team.cuh"
 
@@ -72,11 +73,11 @@ __global__ void __maxnreg__(64) CombineAndNormalize(const CombineArguments argum
   const bool inside = column < norm.out.count;
   float* const residual = norm.residual + int64_t{blockIdx.x} * norm.out.count + column;
   AdmitSuccessor();
-  if (inside) asm volatile("prefetch.global.L1 [%0];" ::"l"(norm.weight + column));
+  if (inside) PrefetchToL1(norm.weight + column);
   const Choice mine = LoadChoice(arguments);
   AwaitResults();
 
-  if (inside) asm volatile("prefetch.global.L1 [%0];" ::"l"(residual));
+  if (inside) PrefetchToL1(residual);
   const typename F::Values sum = SumResults<F>(arguments, mine, column);
   typename F::Values x = {};
   if (inside) x = F::Fp32::Load(residual);

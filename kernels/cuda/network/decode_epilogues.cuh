@@ -16,6 +16,7 @@
 #include "kernels/cuda/network/decode_epilogue_thread.cuh"
 #include "kernels/cuda/network/logit_summary.cuh"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/strip.cuh"
 #include "kernels/operator_view.h"
 #include "kernels/transform_parts.h"
@@ -252,7 +253,7 @@ class StripConvolver {
     if (!exists() || segment.read_slot == kNoSlot) return;
     const float* rows = StateIn(arguments_.windows.pool, segment.read_slot);
     for (int row = 0; row < arguments_.windows.length; ++row) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(rows + Offset(segment.window_start + row)));
+      PrefetchToL2(rows + Offset(segment.window_start + row));
     }
   }
 

@@ -13,6 +13,7 @@
 
 #include "kernels/cuda/network/launch.h"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/strip.cuh"
 #include "kernels/round_up.h"
 
@@ -73,7 +74,7 @@ __device__ __forceinline__ void NormalizeGroup(int size, const float* weight, fl
                              : MakeStrip<F::kWidth>([](int) { return 1.0F; });
   };
   for_held([&](int /*i*/, int column) {
-    if (weight != nullptr) asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column));
+    if (weight != nullptr) PrefetchToL1(weight + column);
   });
   AwaitPredecessor();
   decltype(fetch(0)) held[kHeldStrips];
