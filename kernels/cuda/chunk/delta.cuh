@@ -26,17 +26,20 @@ __device__ __forceinline__ RowValues InverseNorms(RowValues squares) {
   return squares;
 }
 
-// For `gdn`: finds the inverse norms of the warp's queries, times q_scale.
+// For `gdn`: one warp finds the inverse norms of a block of 16 queries, times q_scale.
 template <typename T>
-__device__ __forceinline__ void FindQueryNorms(float q_scale, Stage<T>& stage) {
+__device__ __forceinline__ void FindQueryNorms(float q_scale, int block, Stage<T>& stage) {
   const int lane = NoHoist(Lane());
   RowValues squares = {};
 #pragma unroll 1
   for (Panel& panel : stage.queries) {
 #pragma unroll
-    for (int b = 0; b < kBlocks; ++b) AddSquares(squares, LoadBlock(panel, Warp(), b, lane));
+    for (int b = 0; b < kBlocks; ++b) AddSquares(squares, LoadBlock(panel, block, b, lane));
   }
-  StoreRows(InverseNorms(SumOverRows(squares)) * q_scale, stage.query_norms);
+  const RowValues norms = InverseNorms(SumOverRows(squares)) * q_scale;
+  const int half = lane % 4;
+  if (half < 2)
+    stage.query_norms[block * kBlock + half * 8 + lane / 4] = half == 0 ? norms[0] : norms[1];
 }
 
 // Turns K K^T into -diag(beta n^2) K K^T, which is the N of inverse.cuh.

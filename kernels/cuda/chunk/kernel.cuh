@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   if (threadIdx.x < Shared<T>::kStages) {
     StageSync& sync = shared.syncs[threadIdx.x];
     sync.loaded.init(32);
-    sync.prepared.init(T::kLoadersNormalize ? 2 * kWarpgroupThreads : kWarpgroupThreads);
+    sync.prepared.init(kWarpgroupThreads + (T::kLoadersNormalize ? 32 : 0));
     sync.consumed.init(T::kScans ? T::kBands * kWarpgroupThreads : 1);
     FenceAsync();
   }

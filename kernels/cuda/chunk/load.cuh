@@ -1,6 +1,6 @@
 // The loading warpgroup. Each warp looks after one stage: it stores the last chunk's outputs,
 // starts the TMA copies of the next chunk's tiles, and computes the gates that are a scalar for
-// each token and head. With `gdn`, all four warps also find the queries' norms of every chunk.
+// each token and head. With `gdn`, it also finds the queries' norms, while the chunk is prepared.
 #pragma once
 
 #include "cute/arch/copy_sm90_tma.hpp"
@@ -9,6 +9,7 @@
 #include "kernels/cuda/chunk/stage.cuh"
 #include "kernels/cuda/chunk/store.cuh"
 #include "kernels/cuda/element.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/quick_gates.cuh"
 #include "kernels/gates.h"
 #include "kernels/round_up.h"
@@ -110,10 +111,6 @@ __device__ __forceinline__ void PublishGates(const GatePair& gates, float q_scal
   if (Lane() == 31) stage.chunk_decay[head] = decays.y;
 }
 
-__device__ __forceinline__ void PrefetchLine(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 template <typename T>
 __device__ __forceinline__ void PrefetchMaps(const Maps& maps) {
   const auto prefetch = [](const CUtensorMap& map) {
@@ -132,7 +129,7 @@ __device__ __forceinline__ void PrefetchMaps(const Maps& maps) {
 template <typename T>
 __device__ __forceinline__ void PrefetchParameters(const OperatorView& op, int head) {
   for (const float* parameter : {op.rate, op.dt_bias, op.d}) {
-    if (!T::kChannelDecay && parameter != nullptr) PrefetchLine(parameter + head);
+    if (!T::kChannelDecay && parameter != nullptr) PrefetchToL2(parameter + head);
   }
 }
 
@@ -203,8 +200,7 @@ __device__ __forceinline__ float* CheckpointAfter(const Batch& batch, const Task
 
 template <typename T>
 __device__ __forceinline__ void PrefetchBand(const OperatorView& op, const float* rows) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows),
-               "r"(kBandRows * T::KeyDim(op.spec) * 4));
+  PrefetchRangeToL2(rows, kBandRows * T::KeyDim(op.spec));
 }
 
 template <typename T>
@@ -230,8 +226,8 @@ __device__ __forceinline__ void PrefetchNextWave(const Arguments& arguments, con
        token += 32) {
     const std::byte* scalars =
         arguments.batch.input + (task.first_token + token) * layout.input_bytes + task.head * 2;
-    if (!T::kChannelDecay) PrefetchLine(scalars + layout.gate);
-    if (T::kDelta) PrefetchLine(scalars + layout.beta);
+    if (!T::kChannelDecay) PrefetchToL2(scalars + layout.gate);
+    if (T::kDelta) PrefetchToL2(scalars + layout.beta);
   }
   if (!ElectLane()) return;
   PrefetchTiles(arguments, task, chunk, stage);
@@ -241,14 +237,14 @@ __device__ __forceinline__ void PrefetchNextWave(const Arguments& arguments, con
   }
 }
 
-// Finds the norms of the warp's 16 queries of a chunk. Every loading warp does so for every chunk.
 template <typename T>
 __device__ __forceinline__ void NormalizeChunk(const OperatorSpec& spec, const Task& task,
-                                               int chunk, Shared<T>& shared) {
-  StageSync& sync = shared.SyncOf(chunk);
-  sync.loaded.wait(shared.ParityOf(chunk));
-  if (ArrivesClean(spec.dtype, task.tokens - chunk * kTile))
-    FindQueryNorms(spec.q_scale, shared.StageOf(chunk));
+                                               int chunk, Stage<T>& stage, StageSync& sync) {
+  sync.loaded.wait(Shared<T>::ParityOf(chunk));
+  if (ArrivesClean(spec.dtype, task.tokens - chunk * kTile)) {
+#pragma unroll 1
+    for (int block = 0; block < kBlocks; ++block) FindQueryNorms(spec.q_scale, block, stage);
+  }
   if (!T::kScans) FenceAsync();  // A bulk copy will read them: see SendHandovers.
   sync.prepared.arrive();
 }
@@ -258,8 +254,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
                                      Shared<T>& shared) {
   constexpr int kStages = Shared<T>::kStages;
   constexpr bool kComputesGates = T::kPrepares && (T::kDelta || !T::kChannelDecay);
-  const bool has_stage = Warp() < kStages;
-  if (!has_stage && !T::kLoadersNormalize) return;
+  if (Warp() >= kStages) return;
   Stage<T>& stage = shared.stages[Warp()];
   StageSync& sync = shared.syncs[Warp()];
   const auto drain = [&](int chunk) {
@@ -268,18 +263,7 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
     FenceAsync();
     StoreStagedOutput(arguments, task, chunk, stage);
   };
-  for (int chunk = Warp();; chunk += kStages) {
-    const bool is_done = !has_stage || chunk * kTile >= task.tokens;
-    if constexpr (T::kLoadersNormalize) {
-      // Preparation and the scan need this warp's norms, and this warp is about to wait for the
-      // scan to free its stage. So it first finds its norms for every chunk up to the one after the
-      // chunk in that stage, which rules out a deadlock.
-      const auto end_before = [](int chunk) { return chunk < kStages ? 0 : chunk - kStages + 2; };
-      const int end = is_done ? CeilDiv(task.tokens, kTile) : end_before(chunk);
-      for (int i = end_before(chunk - kStages); i < end; ++i)
-        NormalizeChunk(arguments.batch.op.spec, task, i, shared);
-    }
-    if (is_done) break;
+  for (int chunk = Warp(); chunk * kTile < task.tokens; chunk += kStages) {
     if (!T::kPrepares && ElectLane()) AwaitHandover<T>(task, chunk);
     // The first chunk's copies start before its gates are computed. For later chunks the gates come
     // first, since they do not need the stage to be free.
@@ -292,10 +276,11 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       }
     }
     if (chunk >= kStages) {
-      // With few stages, or no preparation, the next warpgroup ends up waiting for these copies. So
-      // the tiles are prefetched to the L2 cache while the stage is still in use.
-      if ((kStages == 2 || T::kErases || !T::kPrepares) && ElectLane())
-        PrefetchTiles(arguments, task, chunk, stage);
+      // With few stages, no preparation or a slow one, the next warpgroup ends up waiting for these
+      // copies. So the tiles are prefetched to the L2 cache while the stage is still in use.
+      constexpr bool kPrefetches =
+          kStages == 2 || T::kErases || !T::kPrepares || (T::kLoadersNormalize && T::kBands == 2);
+      if (kPrefetches && ElectLane()) PrefetchTiles(arguments, task, chunk, stage);
       drain(chunk - kStages);
     }
     if (chunk > 0 && ElectLane()) StartCopies(arguments, task, chunk, stage, sync);
@@ -309,8 +294,9 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       sync.checkpoint = CheckpointAfter<T>(arguments.batch, task, chunk);
     }
     sync.loaded.arrive();
+    if constexpr (T::kLoadersNormalize)
+      NormalizeChunk(arguments.batch.op.spec, task, chunk, stage, sync);
   }
-  if (!has_stage) return;
   if (kPrefetchesNextWave<T>) PrefetchNextWave(arguments, shared.next_wave, stage);
   const int later_chunks = CeilDiv(task.tokens, kTile) - 1 - NoHoist(Warp());
   if (T::kScans && T::kOutputs && later_chunks >= 0) {

@@ -35,7 +35,7 @@ __device__ __forceinline__ void CleanInputs(const OperatorSpec& spec, int tokens
   FenceAsync();
   SyncWarpgroup();
   // The loading warps find the norms only for chunks that arrive clean.
-  if constexpr (T::kLoadersNormalize) FindQueryNorms(spec.q_scale, stage);
+  if constexpr (T::kLoadersNormalize) FindQueryNorms(spec.q_scale, Warp(), stage);
 }
 
 template <typename T>

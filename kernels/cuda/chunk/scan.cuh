@@ -213,9 +213,13 @@ class Scanner {
       FenceSchedule();
       ScaleColumns(output, query_scales);
       if constexpr (!T::kChannelDecay) {
+        // Explicit, or each instantiation could fuse a different one of the two multiplications.
 #pragma unroll
-        for (int p = 0; p < kPairs; ++p)
-          output.pairs[p] = output.pairs[p] + Unpack(values[p]) * skip;
+        for (int p = 0; p < kPairs; ++p) {
+          const float2 x = Unpack(values[p]);
+          output.pairs[p] = {fmaf(x.x, skip, output.pairs[p].x),
+                             fmaf(x.y, skip, output.pairs[p].y)};
+        }
       }
       BeginProducts(output);
       AddToOutput(stage, values, output);
@@ -274,8 +278,8 @@ class Scanner {
     if (!kDecaysEarly) update_scales = LoadUpdateScales(stage);
     if (!kDecaysEarly) FenceSchedule();
     BeginProducts(residuals);
-    MultiplyTransposed(updates, residuals, stage.inverse.terms[0], Write::kReplace);
-    MultiplyTransposed(updates, residuals, stage.inverse.terms[1], Write::kAdd);
+    MultiplyTriangle(updates, residuals, stage.inverse.terms[0], Write::kReplace);
+    MultiplyTriangle(updates, residuals, stage.inverse.terms[1], Write::kAdd);
     CommitProducts();
     FenceSchedule();
     ScaleColumns(output, query_scales);

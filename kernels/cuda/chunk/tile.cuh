@@ -413,6 +413,18 @@ __device__ __forceinline__ void Multiply(Accumulator& sum, const Operand& a, con
   }
 }
 
+// Block `i` of a's columns, for the left (0) or right (1) half of a * b^T.
+template <int Half, int... I>
+__device__ __forceinline__ void MultiplyIntoHalf(Accumulator& sum, const Operand& a, const Panel& b,
+                                                 int i, Write write,
+                                                 std::integer_sequence<int, I...> /*values*/) {
+  const uint32_t* pairs = a.blocks[i].pairs;
+  Issue<cute::SM90::GMMA::MMA_64x32x16_F32BF16BF16_RS<Major::K, Major::K>>(
+      &sum, i > 0 || write == Write::kAdd, std::integer_sequence<int, Half * kPairs + I...>{},
+      pairs[0], pairs[1], pairs[2], pairs[3],
+      Describe(b, Half * sizeof(Panel) / 2 + i * kBlock * 2));
+}
+
 // Keeps the compiler from moving a use of the registers across this point.
 __device__ __forceinline__ void Pin(Accumulator& tile) {
 #pragma unroll
@@ -494,6 +506,18 @@ __device__ __forceinline__ void MultiplyColumns(Accumulator& sum, const Panel& a
 __device__ __forceinline__ void MultiplyTransposed(Accumulator& sum, const Operand& a,
                                                    const Panel& b, Write write) {
   internal::Multiply<internal::Major::K>(sum, a, b, write);
+}
+
+// The same for a lower-triangular b, without its quarter that is all zeros. The left and right
+// halves of `sum` are separate products, which must not be in flight beside one over all of it.
+__device__ __forceinline__ void MultiplyTriangle(Accumulator& sum, const Operand& a, const Panel& b,
+                                                 Write write) {
+#pragma unroll
+  for (int i = 0; i < kBlocks; ++i) {
+    constexpr std::make_integer_sequence<int, kPairs> kValues;
+    if (i < kBlocks / 2) internal::MultiplyIntoHalf<0>(sum, a, b, i, write, kValues);
+    internal::MultiplyIntoHalf<1>(sum, a, b, i, write, kValues);
+  }
 }
 
 __device__ __forceinline__ void MultiplyTransposed(Accumulator& sum, const Panel& a, const Panel& b,
