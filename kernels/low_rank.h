@@ -12,8 +12,9 @@
 //           output[i] = s . queries[i] + D * updates[i]
 //
 // So a base state of `mamba3` comes with a carry: the keys, updates and angles of its last step.
-// Its journal holds steps. A step of `rwkv7` is large beside its state, so its journal holds only
-// the four vectors from which the step follows.
+//
+// A step is large beside the state, so a journal entry holds only the vectors from which the step
+// follows, and replay derives it again.
 #pragma once
 
 #include <cmath>
@@ -88,6 +89,21 @@ constexpr Rwkv7Entry EntryIn(const Step& step) {
   return {.key = step.Key(1), .rate = step.Key(0), .decay = step.decay, .values = step.Updates(1)};
 }
 
+// A view of a band's part of a journal entry of `mamba3`. Its keys and values are the token's B and
+// x as they arrived, so the value heads of one key head share their keys.
+struct Mamba3Entry {
+  constexpr float* Key(int64_t i) const { return keys + i * key_stride; }
+
+  float* keys;
+  float* decay;  // As in the step.
+  float* values;
+  int key_stride;
+};
+
+constexpr int HeadsPerKeyHead(const OperatorSpec& spec) {
+  return spec.value_heads / spec.key_heads;
+}
+
 // The band's part of what a segment finds, or leaves, in one slot.
 class BandInSlot {
  public:
@@ -116,16 +132,15 @@ class BandInSlot {
     return {key, key + pitch, key + 2 * pitch, key + 3 * pitch + band_.first_row};
   }
 
-  constexpr Step EntryOfMamba3(int entry) const {
+  constexpr Mamba3Entry EntryOfMamba3(int entry) const {
     const SlotLayout& layout = op_.slot;
-    const int place = Place(entry);
-    const int64_t of_head = int64_t{band_.head} * layout.ring;
-    const int64_t first = of_head * layout.rank + place;
-    return {.keys = slot_ + layout.keys + first * layout.pitch,
-            .decay = slot_ + layout.decays + (of_head + place) * layout.decay_pitch,
-            .updates = slot_ + layout.updates + first * op_.spec.value_dim + band_.first_row,
-            .key_stride = layout.ring * layout.pitch,
-            .update_stride = layout.ring * op_.spec.value_dim};
+    const auto index = [&](int64_t head) { return head * layout.ring + Place(entry); };
+    const int key_head = band_.head / HeadsPerKeyHead(op_.spec);
+    return {
+        .keys = slot_ + layout.keys + index(key_head) * layout.pitch,
+        .decay = slot_ + layout.decays + index(band_.head) * layout.decay_pitch,
+        .values = slot_ + layout.updates + index(band_.head) * op_.spec.value_dim + band_.first_row,
+        .key_stride = op_.spec.key_heads * layout.ring * layout.pitch};
   }
 
  private:
@@ -137,14 +152,13 @@ class BandInSlot {
   const int journal_start_;
 };
 
-// Copies what all bands of a head share: the keys, and the first `decays` floats of `decay`.
+// Copies the part of a carry that all bands of a head share.
 template <Team T>
-RONDO_HOST_DEVICE void CopyKeys(const OperatorView& op, int decays, const Step& from,
-                                const Step& to) {
+RONDO_HOST_DEVICE void CopyKeysAndAngles(const OperatorView& op, const Step& from, const Step& to) {
   for (int i = 0; i < op.slot.rank; ++i) {
     for (int c = T::Member(); c < op.slot.pitch; c += T::kSize) to.Key(i)[c] = from.Key(i)[c];
   }
-  for (int c = T::Member(); c < decays; c += T::kSize) to.decay[c] = from.decay[c];
+  for (int c = T::Member(); c < op.spec.angles; c += T::kSize) to.decay[c] = from.decay[c];
 }
 
 template <Team T>
@@ -219,6 +233,34 @@ RONDO_HOST_DEVICE float AddAngles(float angle, float rotation) {
   return remainderf(angle + rotation, 2 * std::numbers::pi_v<float>);
 }
 
+// Fills in a `mamba3` step's updates, and its keys before their rotation. key_at(rank, channel) and
+// value_at(row) give the token's B and x.
+template <Team T, typename KeyAt, typename ValueAt>
+RONDO_HOST_DEVICE void DeriveMamba3Products(const OperatorView& op, Band band, KeyAt key_at,
+                                            ValueAt value_at, const Step& step) {
+  const OperatorSpec& spec = op.spec;
+  for (int i = 0; i < op.slot.rank; ++i) {
+    const int of_head = band.head * op.slot.rank + i;
+    for (int c = T::Member(); c < spec.key_dim; c += T::kSize) {
+      step.Key(i)[c] = key_at(i, c) + op.b_bias[of_head * spec.key_dim + c];
+    }
+    const int first_weight = of_head * spec.value_dim + band.first_row;
+    for (int r = T::Member(); r < band.rows; r += T::kSize) {
+      step.Updates(i)[r] = value_at(r) * (spec.mimo_rank > 0 ? op.mimo_x[first_weight + r] : 1);
+    }
+  }
+}
+
+// Turns an entry into its step, without queries. RotateKeys finishes it.
+template <Team T>
+RONDO_HOST_DEVICE void DeriveMamba3Step(const OperatorView& op, Band band, const Mamba3Entry& entry,
+                                        const Step& step) {
+  for (int c = T::Member(); c < op.slot.decay_pitch; c += T::kSize) step.decay[c] = entry.decay[c];
+  DeriveMamba3Products<T>(
+      op, band, [&](int i, int c) { return entry.Key(i)[c]; },
+      [&](int r) { return entry.values[r]; }, step);
+}
+
 // One token's inputs, as a band sees them.
 template <Team T>
 class TokenReader {
@@ -228,7 +270,7 @@ class TokenReader {
         spec_(op.spec),
         band_(band),
         record_(record),
-        key_head_(band.head / (spec_.value_heads / spec_.key_heads)) {}
+        key_head_(band.head / HeadsPerKeyHead(spec_)) {}
 
   // Fills in queries[0] and EntryIn(step).
   RONDO_HOST_DEVICE void ReadRwkv7(const Step& step) const {
@@ -256,17 +298,26 @@ class TokenReader {
       step.decay[j] = RotationOf(At(op_.record.angle, j), size);
     }
 
+    DeriveMamba3Products<T>(
+        op_, band_, [&](int i, int c) { return OfKeyHead(op_.record.key, i, c); },
+        [&](int r) { return Value(r); }, step);
     for (int i = 0; i < op_.slot.rank; ++i) {
-      const int of_head = head * op_.slot.rank + i;
+      const float* biases = op_.c_bias + (head * op_.slot.rank + i) * spec_.key_dim;
       for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
-        const int bias = of_head * spec_.key_dim + c;
-        step.Key(i)[c] = OfKeyHead(op_.record.key, i, c) + op_.b_bias[bias];
-        step.Query(i)[c] = (OfKeyHead(op_.record.query, i, c) + op_.c_bias[bias]) * spec_.q_scale;
+        step.Query(i)[c] = (OfKeyHead(op_.record.query, i, c) + biases[c]) * spec_.q_scale;
       }
-      const int first_weight = of_head * spec_.value_dim + band_.first_row;
-      for (int r = T::Member(); r < band_.rows; r += T::kSize) {
-        step.Updates(i)[r] = Value(r) * (spec_.mimo_rank > 0 ? op_.mimo_x[first_weight + r] : 1);
-      }
+    }
+  }
+
+  // Writes the token's journal entry. `step` is the token's, after Rotate.
+  RONDO_HOST_DEVICE void RecordMamba3(const Step& step, const Mamba3Entry& entry) const {
+    for (int c = T::Member(); c < op_.slot.decay_pitch; c += T::kSize)
+      entry.decay[c] = step.decay[c];
+    for (int r = T::Member(); r < band_.rows; r += T::kSize) entry.values[r] = Value(r);
+    if (band_.head % HeadsPerKeyHead(spec_) > 0) return;
+    for (int i = 0; i < op_.slot.rank; ++i) {
+      for (int c = T::Member(); c < spec_.key_dim; c += T::kSize)
+        entry.Key(i)[c] = OfKeyHead(op_.record.key, i, c);
     }
   }
 
@@ -290,22 +341,45 @@ class TokenReader {
   const int key_head_;
 };
 
+// The rotation of one pair of channels of `mamba3`.
+class PairRotation {
+ public:
+  RONDO_HOST_DEVICE PairRotation(const OperatorSpec& spec, int pair, float angle)
+      : first_(spec.mimo_rank == 0 ? 2 * pair : pair),
+        second_(first_ + (spec.mimo_rank == 0 ? 1 : spec.key_dim / 2)),
+        cosine_(cosf(angle)),
+        sine_(sinf(angle)) {}
+
+  // The roundings are explicit, so that a replayed step has the bits of the original one.
+  RONDO_HOST_DEVICE void Apply(float* vector) const {
+    const float x = vector[first_];
+    const float y = vector[second_];
+    vector[first_] = fmaf(x, cosine_, -y * sine_);
+    vector[second_] = fmaf(x, sine_, y * cosine_);
+  }
+
+ private:
+  const int first_;
+  const int second_;
+  const float cosine_;
+  const float sine_;
+};
+
 // Adds the last step's angle `j` to this one's, and rotates that pair of channels of each key and
 // query by the sum.
 RONDO_HOST_DEVICE void Rotate(const OperatorView& op, int j, const Step& last, const Step& step) {
-  const float angle = AddAngles(last.decay[j], step.decay[j]);
-  step.decay[j] = angle;
-  const float cosine = cosf(angle);
-  const float sine = sinf(angle);
-  const bool adjacent = op.spec.mimo_rank == 0;
-  const int first = adjacent ? 2 * j : j;
-  const int second = first + (adjacent ? 1 : op.spec.key_dim / 2);
-  for (int i = 0; i < 2 * op.slot.rank; ++i) {
-    float* x = i % 2 == 0 ? step.Key(i / 2) : step.Query(i / 2);
-    const float turned = x[first] * cosine - x[second] * sine;
-    x[second] = x[first] * sine + x[second] * cosine;
-    x[first] = turned;
+  step.decay[j] = AddAngles(last.decay[j], step.decay[j]);
+  const PairRotation rotation(op.spec, j, step.decay[j]);
+  for (int i = 0; i < op.slot.rank; ++i) {
+    rotation.Apply(step.Key(i));
+    rotation.Apply(step.Query(i));
   }
+}
+
+// The same for a replayed step, whose angles are already sums.
+RONDO_HOST_DEVICE void RotateKeys(const OperatorView& op, int j, const Step& step) {
+  const PairRotation rotation(op.spec, j, step.decay[j]);
+  for (int i = 0; i < op.slot.rank; ++i) rotation.Apply(step.Key(i));
 }
 
 }  // namespace rondo::low_rank

@@ -29,8 +29,7 @@ SlotLayout SlotLayoutOf(const OperatorSpec& spec) {
   const bool carries = IsTrapezoidal(spec.family);
   if (carries) layout.decay_columns = layout.decay_pitch = spec.angles + kNumTrapezoidWeights;
   layout.rank = ErasesAndAdds(spec.family) ? 2 : spec.readouts();
-  layout.entry_keys =
-      HasLowRankUpdate(spec.family) ? spec.value_heads * layout.rank : spec.key_heads;
+  layout.entry_keys = spec.readouts() * spec.key_heads;
 
   if (ErasesAndAdds(spec.family)) {
     const int entry_floats = low_rank::Rwkv7EntryFloats(layout.pitch, spec.value_dim);
@@ -38,13 +37,12 @@ SlotLayout SlotLayoutOf(const OperatorSpec& spec) {
     return layout;
   }
 
-  const int64_t key_floats = int64_t{layout.entry_keys} * layout.pitch;
-  const int64_t update_floats = layout.rank * layout.rows;
-  layout.last_keys = layout.keys + ring * key_floats;
-  layout.decays = layout.last_keys + (carries ? key_floats : 0);
+  const int64_t carried_rank = carries ? layout.rank : 0;
+  layout.last_keys = layout.keys + ring * layout.entry_keys * layout.pitch;
+  layout.decays = layout.last_keys + carried_rank * spec.value_heads * layout.pitch;
   layout.updates = layout.decays + ring * spec.value_heads * layout.decay_pitch;
-  layout.last_values = layout.updates + ring * update_floats;
-  layout.angles = layout.last_values + (carries ? update_floats : 0);
+  layout.last_values = layout.updates + ring * layout.rows;
+  layout.angles = layout.last_values + carried_rank * layout.rows;
   layout.end = layout.angles + int64_t{spec.value_heads} * spec.angles;
   return layout;
 }

@@ -3,9 +3,9 @@
 // A slot holds a base state and a journal of the steps taken since. The true state is the base
 // state with the journal replayed on it. To flush the journal is to store that as the base state.
 // A step's entry has its key k, decay and update u in fp32. Replay repeats the step's arithmetic,
-// s = fma(k, u, s * decay), so the moment of a flush changes no bit. An entry of a higher rank has
-// several keys, each with an update. `rwkv7` stores each entry in one piece, from `keys` on: see
-// low_rank.h.
+// s = fma(k, u, s * decay), so the moment of a flush changes no bit. An entry of `rwkv7` or
+// `mamba3` holds inputs instead, from which replay derives the step: see low_rank.h. `rwkv7` stores
+// each entry in one piece, from `keys` on.
 #pragma once
 
 #include <cstdint>
@@ -33,9 +33,9 @@ inline constexpr int kJournalSteps = 8;
 //
 //   base state   [rows, pitch]                          at 0
 //   keys         [entry_keys, ring, pitch]
-//   last_keys    [entry_keys, pitch]
+//   last_keys    [value_heads, rank, pitch]
 //   decays       [value_heads, ring, decay_pitch]
-//   updates      [value_heads, rank, ring, value_dim]
+//   updates      [value_heads, ring, value_dim]
 //   last_values  [value_heads, rank, value_dim]
 //   angles       [value_heads, angles]
 //
@@ -50,7 +50,7 @@ struct SlotLayout {
   // threads may still be replaying the old ones, so drafts double it.
   int ring;
   int rank;
-  int entry_keys;  // One for each key head, or with a low-rank update, `rank` for each value head.
+  int entry_keys;     // One for each key head, in each rank of a multi-input `mamba3`.
   int decay_columns;  // Of one head's entry.
   int decay_pitch;
   int64_t keys;

@@ -47,32 +47,37 @@ class LowRankHead {
     std::copy_n(source.BaseState(), size_, state_.data);
     if (trapezoidal_) last_ = source.Carry();
     for (int entry = 0; entry < segment_.journal_length; ++entry) {
-      Apply(trapezoidal_ ? source.EntryOfMamba3(entry) : Derive(source.EntryOfRwkv7(entry)));
+      Apply(trapezoidal_ ? Derive(source.EntryOfMamba3(entry), Mamba3StepAt(entry))
+                         : Derive(source.EntryOfRwkv7(entry)));
     }
   }
 
   void Store() const {
     const low_rank::BandInSlot target = In(segment_.write_slot);
     std::copy_n(state_.data, size_, target.BaseState());
-    if (trapezoidal_) KeepLast(spec_.angles, target.Carry());
+    if (!trapezoidal_) return;
+    low_rank::CopyKeysAndAngles<ThreadTeam>(op_, last_, target.Carry());
+    low_rank::CopyUpdates<ThreadTeam>(op_, band_, last_, target.Carry());
   }
 
   void Record(int index) const {
     const low_rank::BandInSlot target = In(segment_.write_slot);
-    if (trapezoidal_) return KeepLast(op_.slot.decay_pitch, target.EntryOfMamba3(index));
-    low_rank::CopyEntry<ThreadTeam>(op_, band_, EntryIn(steps_[0]), target.EntryOfRwkv7(index));
+    if (trapezoidal_) {
+      ReaderOf(index - segment_.journal_length).RecordMamba3(last_, target.EntryOfMamba3(index));
+    } else {
+      low_rank::CopyEntry<ThreadTeam>(op_, band_, EntryIn(steps_[0]), target.EntryOfRwkv7(index));
+    }
   }
 
   void Consume(int token) {
-    const low_rank::Step& step = steps_[trapezoidal_ ? token % 2 : 0];
-    const low_rank::TokenReader<ThreadTeam> reader(
-        op_, band_, arguments_.input + token * op_.record.input_bytes);
+    const low_rank::Step& step =
+        trapezoidal_ ? Mamba3StepAt(segment_.journal_length + token) : steps_[0];
     if (trapezoidal_) {
-      reader.ReadMamba3(step);
+      ReaderOf(token).ReadMamba3(step);
       for (int j = 0; j < spec_.angles; ++j) low_rank::Rotate(op_, j, last_, step);
       Apply(step);
     } else {
-      reader.ReadRwkv7(step);
+      ReaderOf(token).ReadRwkv7(step);
       Apply(Derive(EntryIn(step)));
     }
 
@@ -97,9 +102,18 @@ class LowRankHead {
     return {op_, band_, StateIn(arguments_.pool, slot), segment_.journal_start};
   }
 
-  void KeepLast(int decays, const low_rank::Step& place) const {
-    low_rank::CopyKeys<ThreadTeam>(op_, decays, last_, place);
-    low_rank::CopyUpdates<ThreadTeam>(op_, band_, last_, place);
+  low_rank::TokenReader<ThreadTeam> ReaderOf(int token) const {
+    return {op_, band_, arguments_.input + token * op_.record.input_bytes};
+  }
+
+  // `index` counts the journal's entries, and then the tokens.
+  const low_rank::Step& Mamba3StepAt(int index) const { return steps_[index % 2]; }
+
+  const low_rank::Step& Derive(const low_rank::Mamba3Entry& entry,
+                               const low_rank::Step& step) const {
+    low_rank::DeriveMamba3Step<ThreadTeam>(op_, band_, entry, step);
+    for (int j = 0; j < spec_.angles; ++j) low_rank::RotateKeys(op_, j, step);
+    return step;
   }
 
   // Expands a journal entry of `rwkv7` into a step, whose first update depends on the state.

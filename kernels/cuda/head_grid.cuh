@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/key_heads.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/look_ahead.cuh"
 #include "kernels/cuda/overlap.cuh"
 
 namespace rondo::cuda {
@@ -13,6 +14,7 @@ struct HeadGrid {
   __device__ int KeyHead() const { return key_heads.Of(blockIdx.x); }
 
   KeyHeadMap key_heads;
+  LookAhead look_ahead;
   // Whether the whole grid is resident at once. Its blocks then load and replay their states while
   // the previous kernel is still running: see overlap.cuh.
   bool starts_early;
@@ -25,6 +27,7 @@ inline cudaError_t LaunchHeadGrid(void (*kernel)(Batch, HeadGrid), int threads, 
   const int64_t blocks = int64_t{batch.num_segments} * spec.value_heads;
   const HeadGrid grid = {
       .key_heads = KeyHeadMap::For(spec),
+      .look_ahead = LookAhead::For(batch.gpu, spec.value_heads),
       .starts_early = batch.overlaps && blocks <= int64_t{resident} * batch.gpu.multiprocessors};
   return LaunchKernel(kernel,
                       {.grid = dim3(spec.value_heads, batch.num_segments),

@@ -2,12 +2,13 @@
 // the recurrences. The shapes of published models have quicker kernels, in rwkv7.cu and mamba3.cu.
 //
 // Work. A block takes one head of one segment, a band of rows at a time, and holds the band in
-// registers. It replays the journal. Then each warp turns one of the next few tokens into a step in
-// shared memory, and the whole block applies those steps in order.
+// registers. Each warp turns one of the next few journal entries or tokens into a step in shared
+// memory, and the whole block applies those steps in order.
 //
 // Precision. All arithmetic is fp32. The order of a row's sums depends on key_dim alone.
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/published_shapes.h"
 #include "kernels/cuda/state_tile.cuh"
 #include "kernels/cuda/team.cuh"
@@ -27,7 +28,7 @@ template <typename Element>
 __device__ __forceinline__ void Prefetch(const Element* array, int64_t count) {
   constexpr int kSectorBytes = 32;
   const int first = WarpTeam::Member() * (kSectorBytes / static_cast<int>(sizeof(Element)));
-  if (first < count) asm volatile("prefetch.global.L1 [%0];" ::"l"(array + first));
+  if (first < count) PrefetchToL1(array + first);
 }
 
 // Takes one band through a segment.
@@ -43,7 +44,7 @@ class BandRun {
               .rows = min(Tile::kBandRows, op_.spec.value_dim - first_row)},
         scratch_(scratch),
         tile_(band_.rows, op_.slot.pitch),
-        last_(StepOf(kSteps - 1)) {}
+        last_(StepAt(kSteps - 1)) {}
 
   __device__ void Advance() {
     PrefetchGroup(0);
@@ -53,15 +54,8 @@ class BandRun {
       PrefetchJournal();
     }
     ClearScratch();
-    if constexpr (Trapezoidal) {
-      ReadGroup(0);  // Its loads overlap those of the base state.
-      for (int entry = 0; entry < segment_.journal_length; ++entry) {
-        Apply(BandIn(segment_.read_slot).EntryOfMamba3(entry));
-      }
-    } else {
-      for (int first = 0; first < segment_.journal_length; first += kGroup) ReplayRwkv7(first);
-      ReadGroup(0);
-    }
+    for (int first = 0; first < segment_.journal_length; first += kGroup) ReplayGroup(first);
+    ReadGroup(0);
     if (segment_.persist == Persist::kStateThenEntries) Store();
 
     for (int first = 0; first < segment_.num_tokens; first += kGroup) {
@@ -85,9 +79,12 @@ class BandRun {
 
   __device__ int StepFloats() const { return low_rank::StepFloats(op_.slot, Tile::kBandRows); }
 
-  __device__ Step StepOf(int token) const {
-    return low_rank::StepAt(scratch_ + token % kSteps * StepFloats(), op_.slot, Tile::kBandRows);
+  // `index` counts the journal's entries, and then the tokens.
+  __device__ Step StepAt(int index) const {
+    return low_rank::StepAt(scratch_ + index % kSteps * StepFloats(), op_.slot, Tile::kBandRows);
   }
+
+  __device__ Step StepOf(int token) const { return StepAt(segment_.journal_length + token); }
 
   // The zeros are the steps' padding, and the carry of a new session.
   __device__ void ClearScratch() const {
@@ -100,20 +97,26 @@ class BandRun {
     return batch_.input + (segment_.first_token + token) * op_.record.input_bytes;
   }
 
+  __device__ low_rank::TokenReader<WarpTeam> ReaderOf(int token) const {
+    return {op_, band_, RecordOf(token)};
+  }
+
   // Without this and PrefetchGroup, a block would wait for memory once for each vector that it
   // reads.
   __device__ void PrefetchJournal() const {
-    const auto prefetch = [&](const Step& step, int decays) {
-      Prefetch(step.decay, decays);
+    if (Trapezoidal && WarpIndex() == kGroup - 1) {
+      Prefetch(last_.decay, op_.spec.angles);
       for (int i = 0; i < op_.slot.rank; ++i) {
-        Prefetch(step.Key(i), op_.slot.pitch);
-        Prefetch(step.Updates(i), band_.rows);
+        Prefetch(last_.Key(i), op_.slot.pitch);
+        Prefetch(last_.Updates(i), band_.rows);
       }
-    };
-    if (Trapezoidal && WarpIndex() == kGroup - 1) prefetch(last_, op_.spec.angles);
+    }
     for (int entry = WarpIndex(); entry < segment_.journal_length; entry += kGroup) {
       if constexpr (Trapezoidal) {
-        prefetch(BandIn(segment_.read_slot).EntryOfMamba3(entry), op_.slot.decay_pitch);
+        const low_rank::Mamba3Entry parts = BandIn(segment_.read_slot).EntryOfMamba3(entry);
+        Prefetch(parts.decay, op_.slot.decay_pitch);
+        Prefetch(parts.values, band_.rows);
+        for (int i = 0; i < op_.slot.rank; ++i) Prefetch(parts.Key(i), op_.slot.pitch);
       } else {
         Prefetch(BandIn(segment_.read_slot).EntryOfRwkv7(entry).key,
                  low_rank::Rwkv7EntryFloats(op_.slot.pitch, op_.spec.value_dim));
@@ -129,7 +132,7 @@ class BandRun {
       const int64_t bytes = size * SizeOf(spec.dtype);
       Prefetch(RecordOf(token) + tensor + head * bytes, bytes);
     };
-    const int key_head = band_.head / (spec.value_heads / spec.key_heads);
+    const int key_head = band_.head / low_rank::HeadsPerKeyHead(spec);
     prefetch(op_.record.query, key_head, spec.key_dim);
     prefetch(op_.record.key, key_head, spec.key_dim);
     prefetch(op_.record.value, band_.head, spec.value_dim);
@@ -142,12 +145,11 @@ class BandRun {
     const int token = first + WarpIndex();
     if (token >= segment_.num_tokens) return;
     PrefetchGroup(first + kGroup);
-    const low_rank::TokenReader<WarpTeam> reader(op_, band_, RecordOf(token));
     const Step step = StepOf(token);
     if constexpr (Trapezoidal) {
-      reader.ReadMamba3(step);
+      ReaderOf(token).ReadMamba3(step);
     } else {
-      reader.ReadRwkv7(step);
+      ReaderOf(token).ReadRwkv7(step);
       if (segment_.persist != Persist::kState) {
         low_rank::CopyEntry<WarpTeam>(
             op_, band_, EntryIn(step),
@@ -158,16 +160,29 @@ class BandRun {
   }
 
   // Replays a group of journal entries. Each warp first turns one into a step.
-  __device__ void ReplayRwkv7(int first) {
+  __device__ void ReplayGroup(int first) {
     const int end = min(first + kGroup, static_cast<int>(segment_.journal_length));
-    if (const int entry = first + WarpIndex(); entry < end) {
-      low_rank::CopyEntry<WarpTeam>(op_, band_, BandIn(segment_.read_slot).EntryOfRwkv7(entry),
-                                    EntryIn(StepOf(entry)));
-      low_rank::DeriveRwkv7Step<WarpTeam>(op_, band_.head, StepOf(entry));
+    if (const int entry = first + WarpIndex(); entry < end) DeriveStep(entry);
+    __syncthreads();
+    if constexpr (Trapezoidal) {
+      for (int j = threadIdx.x; j < op_.spec.angles; j += kThreads) {
+        for (int entry = first; entry < end; ++entry) low_rank::RotateKeys(op_, j, StepAt(entry));
+      }
+      __syncthreads();
     }
+    for (int entry = first; entry < end; ++entry) Apply(StepAt(entry));
     __syncthreads();
-    for (int entry = first; entry < end; ++entry) Apply(StepOf(entry));
-    __syncthreads();
+  }
+
+  __device__ void DeriveStep(int entry) const {
+    const low_rank::BandInSlot source = BandIn(segment_.read_slot);
+    const Step step = StepAt(entry);
+    if constexpr (Trapezoidal) {
+      low_rank::DeriveMamba3Step<WarpTeam>(op_, band_, source.EntryOfMamba3(entry), step);
+    } else {
+      low_rank::CopyEntry<WarpTeam>(op_, band_, source.EntryOfRwkv7(entry), EntryIn(step));
+      low_rank::DeriveRwkv7Step<WarpTeam>(op_, band_.head, step);
+    }
   }
 
   // Each thread takes one angle through the group's tokens, since angles accumulate.
@@ -185,9 +200,9 @@ class BandRun {
   __device__ void RecordGroup(int first) const {
     const int token = first + WarpIndex();
     if (token < segment_.num_tokens) {
-      const Step entry = BandIn(segment_.write_slot).EntryOfMamba3(segment_.journal_length + token);
-      low_rank::CopyKeys<WarpTeam>(op_, op_.slot.decay_pitch, StepOf(token), entry);
-      low_rank::CopyUpdates<WarpTeam>(op_, band_, StepOf(token), entry);
+      ReaderOf(token).RecordMamba3(
+          StepOf(token),
+          BandIn(segment_.write_slot).EntryOfMamba3(segment_.journal_length + token));
     }
     __syncthreads();
   }
@@ -201,7 +216,7 @@ class BandRun {
     if (WarpIndex() > 0) return;
     low_rank::CopyUpdates<WarpTeam>(op_, band_, last_, target.Carry());
     if (band_.first_row + band_.rows == op_.spec.value_dim) {
-      low_rank::CopyKeys<WarpTeam>(op_, op_.spec.angles, last_, target.Carry());
+      low_rank::CopyKeysAndAngles<WarpTeam>(op_, last_, target.Carry());
     }
   }
 

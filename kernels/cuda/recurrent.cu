@@ -21,8 +21,11 @@
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/key_heads.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/look_ahead.cuh"
 #include "kernels/cuda/output_norm.cuh"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
+#include "kernels/cuda/state_tile.cuh"
 #include "kernels/gates.h"
 #include "kernels/round_up.h"
 
@@ -58,9 +61,7 @@ struct Traits : Tiling {
 // What the host works out so that no block has to divide.
 struct GridConstants {
   KeyHeadMap key_heads;
-  // How far ahead in the grid a block prefetches.
-  unsigned segments_ahead;
-  unsigned bands_ahead;
+  LookAhead look_ahead;
   unsigned first_wave;  // How many blocks are resident at once.
 };
 
@@ -126,7 +127,7 @@ class Band {
         batch_.overlaps &&
         (T::kShort || blockIdx.z * gridDim.x * gridDim.y + BandIndex() < grid_.first_wave);
     if (T::kShort && early) AdmitSuccessor();
-    if (T::kShort && threadIdx.x == 0) Prefetch(segment_.read_slot, BandIndex());
+    if (T::kShort && threadIdx.x == 0) Prefetch(segment_, BandIndex());
     WithNorm([&](auto& norm) { norm.Start(norm_, segment_, FirstOutput()); });
     // Loads return in order. So unless the block is early, the inputs go first, since they need
     // arithmetic before they are used.
@@ -134,7 +135,10 @@ class Band {
     if (!early) inputs = AwaitInputs();
     LoadBaseState();
     FetchJournal();
-    if (T::kExact && !T::kShort && threadIdx.x == kThreads / 2) PrefetchAhead();
+    if (T::kExact && !T::kShort && threadIdx.x == kThreads / 2) {
+      const auto [segment, band] = grid_.look_ahead.From(batch_, blockIdx.z, BandIndex());
+      Prefetch(segment, band);
+    }
     if (!early) StageGroup(0, inputs);
     __pipeline_wait_prior(0);
     __syncthreads();
@@ -238,9 +242,7 @@ class Band {
 
   __device__ void StoreBaseState() {
     ForEachQuad(segment_.write_slot, [](float4* to, const float* s) {
-      // A streaming store, for the reason given at StateTile::Store.
-      asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(s[0]), "f"(s[1]),
-                   "f"(s[2]), "f"(s[3]));
+      StoreStreaming({s[0], s[1], s[2], s[3]}, &to->x);
     });
   }
 
@@ -248,23 +250,11 @@ class Band {
   static __device__ unsigned BandIndex() { return blockIdx.y * gridDim.x + blockIdx.x; }
 
   // Asks the L2 cache for a band of an exact tiling.
-  __device__ void Prefetch([[maybe_unused]] Slot slot, [[maybe_unused]] unsigned band) const {
-#if __CUDA_ARCH__ >= 900
+  __device__ void Prefetch(const Segment& segment, unsigned band) const {
     constexpr int kBandFloats = T::kBandRows * T::kColumns;
-    if (slot == kNoSlot) return;
-    const float* rows = StateIn(batch_.pool, slot) + int64_t{band} * kBandFloats;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(rows), "n"(kBandFloats * 4));
-#endif
-  }
-
-  // A block loads nothing while it computes, and too few fit on a multiprocessor to cover for each
-  // other. So each prefetches for a block that is yet to start.
-  __device__ void PrefetchAhead() const {
-    const unsigned bands = gridDim.x * gridDim.y;
-    const unsigned band = BandIndex() + grid_.bands_ahead;
-    const unsigned segment = blockIdx.z + grid_.segments_ahead + (band >= bands ? 1 : 0);
-    if (segment >= gridDim.z) return;
-    Prefetch(batch_.SegmentAt(segment).read_slot, band >= bands ? band - bands : band);
+    if (segment.read_slot == kNoSlot) return;
+    PrefetchRangeToL2(StateIn(batch_.pool, segment.read_slot) + int64_t{band} * kBandFloats,
+                      kBandFloats);
   }
 
   // The parts of a journal entry in a slot.
@@ -516,11 +506,9 @@ cudaError_t Launch(const Batch& batch, const OutputNorm& norm, cudaStream_t stre
   }
   const OperatorSpec& spec = batch.op.spec;
   const dim3 grid(CeilDiv(spec.value_dim, T::kBandRows), spec.value_heads, batch.num_segments);
-  const unsigned ahead = 2 * batch.gpu.multiprocessors;
   const GridConstants constants = {
       .key_heads = KeyHeadMap::For(spec),
-      .segments_ahead = ahead / (grid.x * grid.y),
-      .bands_ahead = ahead % (grid.x * grid.y),
+      .look_ahead = LookAhead::For(batch.gpu, grid.x * grid.y),
       .first_wave = static_cast<unsigned>(T::kResidentBlocks * batch.gpu.multiprocessors)};
   return LaunchKernel(Recurrent<T>,
                       {.grid = grid,

@@ -6,6 +6,13 @@
 
 namespace rondo::cuda {
 
+// For a base state, since a whole decode step's traffic will pass through the cache before it is
+// read again.
+__device__ __forceinline__ void StoreStreaming(float4 quad, float* to) {
+  asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(quad.x), "f"(quad.y),
+               "f"(quad.z), "f"(quad.w));
+}
+
 // A thread has `Quads` float4s of `Rows` rows, which it shares with RowLanes - 1 others of its
 // warp. The order of a row's sums does not depend on `Rows` or `Threads`. An `Exact` tile is as
 // large as its band, and so checks no bounds.
@@ -28,14 +35,9 @@ class StateTile {
     });
   }
 
-  // A streaming store, since a whole decode step's traffic will pass through the cache before this
-  // is read again.
   __device__ void Store(float* band) {
     ForEachQuad([&](const float4& s, int r, int column) {
-      if (!HasRow(r)) return;
-      asm volatile(
-          "st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(band + Row(r) * pitch_ + column),
-          "f"(s.x), "f"(s.y), "f"(s.z), "f"(s.w));
+      if (HasRow(r)) StoreStreaming(s, band + Row(r) * pitch_ + column);
     });
   }
 

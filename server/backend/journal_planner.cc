@@ -10,13 +10,18 @@
 namespace rondo {
 namespace {
 
-// How many tokens a decode takes between write-backs. The entries of a low-rank update are so large
-// that a period below the `longest` may move the fewest bytes. With a period of p, a step writes
-// 1 / p of the state and 1 - 1 / p of an entry, and reads (p - 1) / 2 entries.
+// How many tokens a decode takes between write-backs. For a low-rank update, a period below the
+// `longest` may be quicker.
 int PeriodOf(const Program& program, int longest) {
   const std::optional<Family> family = FamilyOf(program);
   if (!family || !HasLowRankUpdate(*family)) return longest;
-  const SlotLayout slot = SlotLayoutOf(StateLayout(program).recurrences().front().spec);
+  const OperatorSpec spec = StateLayout(program).recurrences().front().spec;
+  // Replay adds two products for each rank. With more entries it outlasts the reading of the state.
+  if (IsTrapezoidal(*family)) return std::min(longest, spec.mimo_rank > 0 ? 4 : 6);
+
+  // The entries of `rwkv7` are large, so it takes the period p that moves the fewest bytes. A step
+  // writes 1 / p of the state and 1 - 1 / p of an entry, and reads (p - 1) / 2 entries.
+  const SlotLayout slot = SlotLayoutOf(spec);
   const double entries_per_state = 1.0 * slot.keys * slot.ring / (slot.end - slot.keys);
   const double cheapest = std::sqrt(2 * std::max(entries_per_state - 1, 0.0));
   return std::clamp(static_cast<int>(std::lround(cheapest)), 1, longest);

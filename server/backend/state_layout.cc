@@ -80,8 +80,7 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
   add_entries(".draft_keys", {slot.entry_keys, spec.key_dim}, slot.keys, slot.pitch);
   add_entries(".draft_decays", {spec.value_heads, slot.decay_columns}, slot.decays,
               slot.decay_pitch);
-  add_entries(".draft_updates", {int64_t{spec.value_heads} * slot.rank, spec.value_dim},
-              slot.updates, spec.value_dim);
+  add_entries(".draft_updates", {spec.value_heads, spec.value_dim}, slot.updates, spec.value_dim);
 }
 
 void StateLayout::AddWindow(const std::string& name, int length, int columns, bool drafts) {

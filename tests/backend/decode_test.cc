@@ -23,7 +23,9 @@ CheckpointSpec WideSpec(const std::string& model_type, DType dtype = DType::kBf1
           .value_heads = gdn ? 4 : 10,
           .key_dim = 128,
           .value_dim = gdn ? 128 : 64,
+          .mimo_rank = model_type == "mamba3" ? 4 : 0,
           .mlp_size = 1400,
+          .attention_dim = model_type == "mamba3" ? 64 : 32,
           .window = 40};
 }
 
@@ -80,7 +82,7 @@ class CudaDecodeTest : public testing::Test {
 TEST_F(CudaDecodeTest, ASessionHasTheSameBitsInAnyBatch) {
   constexpr int kTokens = 5;
   constexpr int kMostSessions = 150;
-  for (const char* type : {"qwen3_5_text", "granitemoehybrid", "echo"}) {
+  for (const char* type : {"qwen3_5_text", "granitemoehybrid", "echo", "mamba3"}) {
     SCOPED_TRACE(type);
     const Subject subject({WideSpec(type)});
     const Bytes tokens = subject.Tokens(kTokens, 0);

@@ -37,7 +37,7 @@ TEST(JournalPlannerTest, SessionsThatStartTogetherWriteBackOnDifferentSteps) {
   }
 }
 
-TEST(JournalPlannerTest, LargerEntriesAreWrittenBackSooner) {
+TEST(JournalPlannerTest, EntriesThatCostMoreToReplayAreWrittenBackSooner) {
   const auto write_backs_in_40_steps = [](const OperatorSpec& spec) {
     JournalPlanner planner({.programs = {Operator{spec}}});
     planner.PlanImport(0, {.slot = Slot{0}});
@@ -49,7 +49,7 @@ TEST(JournalPlannerTest, LargerEntriesAreWrittenBackSooner) {
     return count;
   };
   OperatorSpec mamba3 = TunedSpec(Family::kMamba3, DType::kBf16, 1, 8);
-  EXPECT_EQ(write_backs_in_40_steps(mamba3), 5);
+  EXPECT_EQ(write_backs_in_40_steps(mamba3), 6);
   mamba3.mimo_rank = 4;
   EXPECT_EQ(write_backs_in_40_steps(mamba3), 10);
   EXPECT_EQ(write_backs_in_40_steps(TunedSpec(Family::kRwkv7, DType::kBf16, 8, 8)), 8);

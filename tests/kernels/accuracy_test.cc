@@ -296,6 +296,22 @@ TEST_P(AccuracyTest, ThousandsOfDecodeSteps) {
   }
 }
 
+// On the GPU, tensor cores sum this form's products, and they do not round to the nearest.
+TEST_P(AccuracyTest, MultiInputMamba3KeepsFiveDigitsOverALongMemory) {
+  OperatorSpec spec = TunedSpec(Family::kMamba3, DType::kBf16, 1, 1);
+  spec.mimo_rank = 4;
+  Rig rig(GetParam(), RandomOperator(spec, 1));
+  Tokens tokens(spec, 2000, 2);
+  tokens.Fill(Role::kRate, -4);
+  tokens.Fill(Role::kAngle, 0);  // Or the angles' own rounding would add up.
+  Bytes output = rig.Advance(Phase::kDecode, {{Rig::kZeros, 0, tokens.Slice(0, 2)}})[0];
+  for (int64_t done = 2; done < tokens.count(); done += 2) {
+    Extend(output, rig.Decode(0, tokens.Slice(done, 2)));
+  }
+  EXPECT_TRUE(rig.MatchesReference(
+      {}, tokens, output, 0, {.output = RecurrentTolerance(spec.dtype).output, .state = 1e-5}));
+}
+
 // With 2,600 rows, each key head of `mamba1` ends in part of a band. A batch of `rwkv7` takes
 // another tiling than one session does.
 TEST_P(AccuracyTest, AWideLayerHasTheSameBitsInABatch) {

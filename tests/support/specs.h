@@ -30,7 +30,7 @@ inline std::vector<OperatorSpec> TunedAndOddSpecs() {
     specs.push_back(MakeSpec(family, DType::kFp32, 2, 6, 22, 67));
   }
   specs.emplace_back(MakeSpec(Family::kMamba3, DType::kFp32, 2, 4, 22, 67)).mimo_rank = 3;
-  specs.emplace_back(TunedSpec(Family::kMamba3, DType::kBf16, 1, 2)).mimo_rank = 4;
+  specs.emplace_back(TunedSpec(Family::kMamba3, DType::kBf16, 2, 4)).mimo_rank = 4;
   specs.push_back(MakeSpec(Family::kGdn, DType::kBf16, 2, 2, 96, 192));
   specs.push_back(MakeSpec(Family::kKda, DType::kBf16, 1, 2, 64, 128));
   return specs;

@@ -80,4 +80,12 @@ __device__ __forceinline__ void Mma(float* sum, const uint32_t* a, const uint32_
   }
 }
 
+// sum (16 x 8) += a (16 x 8) * b (8 x 8), in tf32.
+__device__ __forceinline__ void MmaTf32(float* sum, const uint32_t* a, const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 }  // namespace rondo::cuda
