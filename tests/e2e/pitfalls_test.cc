@@ -107,6 +107,8 @@ TEST_P(Pitfalls, StrongDecayStaysFinite) {
       Tokens tokens(spec, 64, 2);
       const float gate = HasVectorState(spec.family) ? 1 - std::exp(-strength) : strength;
       tokens.Fill(Role::kGate, TakesLogDecay(spec) ? -gate : gate);
+      // Steps this large would rotate by more turns than fp32 can count precisely.
+      if (IsTrapezoidal(spec.family)) tokens.Fill(Role::kAngle, 0);
       CheckOnBothPaths(model, tokens);
     }
   });

@@ -14,12 +14,14 @@ import rondo
 
 HEADS, TOKENS = 2, 150  # The last chunk is ragged.
 RANK = 4
+CHANNELS = 128  # Of mamba1. Fewer would not reach its tuned kernel.
 MAMBA3 = {"family": "mamba3", "key_heads": 1, "key_dim": 128, "gate": "softplus", "angles": 32}
 OPERATORS = {
     "rwkv7": {"family": "rwkv7", "key_heads": HEADS, "key_dim": 64, "gate": "sigmoid"},
     "mamba3": MAMBA3,
     "mamba3_mimo": MAMBA3 | {"mimo_rank": RANK},
-    "mamba1": {"family": "mamba1", "key_heads": 1, "value_heads": 1, "key_dim": 16},
+    "mamba1": {"family": "mamba1", "key_heads": 1, "value_heads": 1, "key_dim": 16}
+    | {"value_dim": CHANNELS},
 }
 PARAMETERS = {
     "rwkv7": {"k_k": (HEADS, 64), "k_a": (HEADS, 64)},
@@ -27,13 +29,13 @@ PARAMETERS = {
     | {"B_bias": (HEADS, 1, 128), "C_bias": (HEADS, 1, 128)},
     "mamba3_mimo": {"dt_bias": (HEADS,), "D": (HEADS,), "mimo_x": (HEADS, RANK, 64)}
     | {"B_bias": (HEADS, RANK, 128), "C_bias": (HEADS, RANK, 128)},
-    "mamba1": {"A_log": (1, 64, 16), "dt_bias": (1, 64), "D": (1, 64)},
+    "mamba1": {"A_log": (1, CHANNELS, 16), "dt_bias": (1, CHANNELS), "D": (1, CHANNELS)},
 }
 STATES = {
     "rwkv7": [(1, HEADS, 64, 64)],
     "mamba3": [(1, HEADS, 32), (1, HEADS, 64, 128), (1, HEADS, 128), (1, HEADS, 64)],
     "mamba3_mimo": [],
-    "mamba1": [(1, 64, 16)],
+    "mamba1": [(1, CHANNELS, 16)],
 }
 # How many tokens each call of the authors' kernels gets.
 PIECES = {"rwkv7": (1, 100), "mamba3": (1, 100), "mamba3_mimo": (TOKENS,), "mamba1": (1,)}

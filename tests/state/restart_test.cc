@@ -98,6 +98,31 @@ TEST_P(Restart, AStopKeepsEverySessionAndNoRetryRunsTwice) {
   }
 }
 
+// The sessions stop at different steps of their script, some with a draft open.
+TEST_P(Restart, EveryFamilyKeepsItsBitsInEveryTier) {
+  for (const Family family : kFamilies) {
+    const std::string model(NameOf(family));
+    SCOPED_TRACE(model);
+    const Operator op = RandomOperator(TunedSpec(family, DType::kBf16, 1, 2), 1);
+    Start({.models = {{model, op}},
+           .limits = {{"state_pool_bytes", 8 * SlotBytes(op)},
+                      {"host_tier_bytes", 4 * StateBytes(op, kMaxDecodeTokens)},
+                      {"prefill_slots", 1}}});
+    const Script* script = NewScript(model);
+    std::vector<Follower> followers;
+    std::set<client::Tier> tiers;
+    for (int index = 0; index < 20; ++index) followers.push_back(Open(script, 1 + index % 5));
+    for (const Follower& follower : followers) tiers.insert(follower.Get(client()).value().tier);
+    EXPECT_EQ(tiers.size(), 3);
+
+    for (size_t index = 0; index < followers.size(); ++index) {
+      if (index == followers.size() / 2) StopAndStart();
+      EXPECT_THAT(followers.rbegin()[index].Finish(client()), IsOk());
+    }
+    server_->Stop();
+  }
+}
+
 TEST_P(Restart, AGenerationGoesOnAfterAStop) {
   Start(MakeConfig());
   const std::vector<int32_t> prompt = {1, 2, 3};

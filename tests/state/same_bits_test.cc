@@ -36,7 +36,7 @@ class SameBits : public DeviceTest {
   static constexpr int kVocabulary = 6;
 
   // The sizes are those of the GPU's tuned kernels.
-  void WriteCheckpoint(const std::string& model_type) {
+  void WriteCheckpoint(const std::string& model_type, bool mtp = false) {
     folder_ = root_ / model_type;
     const CheckpointSpec spec{.model_type = model_type,
                               .dtype = DType::kBf16,
@@ -50,7 +50,8 @@ class SameBits : public DeviceTest {
                               .attention_heads = 2,
                               .attention_key_heads = 1,
                               .attention_dim = 64,
-                              .max_context_tokens = 1024};
+                              .max_context_tokens = 1024,
+                              .mtp = mtp};
     ASSERT_EQ(RandomCheckpoint(spec).Write(folder_), absl::OkStatus());
   }
 
@@ -64,19 +65,22 @@ class SameBits : public DeviceTest {
                       GetParam());
   }
 
+  TestServer WithStateFolder() const {
+    return TestServer({.checkpoints = {{kModel, {.folder = folder_}}}}, GetParam(),
+                      Flags{{"--state-dir", root_ / "state"}});
+  }
+
   TokenIds Text(size_t length) {
     TokenIds ids(length);
     for (int32_t& id : ids) id = static_cast<int32_t>(random_() % kVocabulary);
     return ids;
   }
 
-  static constexpr client::Sampling kSampling{.temperature = 0.4, .seed = 5};
-
   // A generation with no session.
-  static Reply Call(const TestServer& server, const TokenIds& prompt, int64_t tokens) {
+  Reply Call(const TestServer& server, const TokenIds& prompt, int64_t tokens) const {
     Reply reply;
     const client::SessionGenerate request{
-        .model = kModel, .prompt = prompt, .max_tokens = tokens, .sampling = kSampling};
+        .model = kModel, .prompt = prompt, .max_tokens = tokens, .sampling = sampling_};
     const auto take = [&](const client::Drawn& drawn) {
       std::ranges::copy(drawn.token_ids, std::back_inserter(reply.ids));
       std::ranges::copy(drawn.log_probabilities, std::back_inserter(reply.log_probabilities));
@@ -86,9 +90,9 @@ class SameBits : public DeviceTest {
     return reply;
   }
 
-  static Reply Turn(client::Session& session, const TokenIds& prompt, int64_t tokens) {
+  Reply Turn(client::Session& session, const TokenIds& prompt, int64_t tokens) const {
     const client::Generated generated =
-        session.Generate(prompt, {.max_tokens = tokens, .sampling = kSampling});
+        session.Generate(prompt, {.max_tokens = tokens, .sampling = sampling_});
     EXPECT_THAT(generated.status, IsOk());
     return {generated.token_ids, generated.log_probabilities};
   }
@@ -101,6 +105,7 @@ class SameBits : public DeviceTest {
   }
 
   std::mt19937 random_{1};
+  client::Sampling sampling_{.temperature = 0.4, .seed = 5};
 
  private:
   const TemporaryFolder root_;
@@ -126,7 +131,8 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
         prompt = conversations[random_() % conversations.size()];
         if (prompt.size() > 300 || random_() % 3 == 0) prompt.resize(random_() % prompt.size());
         std::ranges::copy(Text(1 + random_() % 130), std::back_inserter(prompt));
-        replies.push_back(std::async(std::launch::async, Call, std::cref(cached), prompt, 16));
+        replies.push_back(
+            std::async(std::launch::async, [&, prompt] { return Call(cached, prompt, 16); }));
       }
       for (size_t index = 0; index < prompts.size(); ++index) {
         const Reply reply = replies[index].get();
@@ -141,6 +147,39 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
     EXPECT_TRUE(Eventually([&] { return cached.Metric("rondo_tier_used_bytes") == 0; }))
         << "a call has left something behind";
   }
+}
+
+// A model with a head takes no guess from lookup, so every guess here is the head's.
+TEST_P(SameBits, AnMtpHeadGuessesAfterAHitAForkAnImportAndARestart) {
+  WriteCheckpoint("qwen3_5_text", /*mtp=*/true);
+  sampling_.presence_penalty = 0.5;
+  const TokenIds prompt = Text(200);
+  const TestServer plain = Plain();
+  client::Session alone = plain.NewSession(kModel);
+  const Reply first_reply = Turn(alone, prompt, 40);
+  const Reply second_reply = Turn(alone, {}, 40);
+
+  TestServer server = WithStateFolder();
+  const auto expect_guessed = [&](client::Session& session, const TokenIds& ids,
+                                  const Reply& expected) {
+    const double guessed = server.Metric("rondo_speculative_tokens_total");
+    EXPECT_EQ(Turn(session, ids, 40), expected) << session.id();
+    EXPECT_GT(server.Metric("rondo_speculative_tokens_total"), guessed) << session.id();
+  };
+  Call(server, prompt, 1);
+  client::Session session = server.NewSession(kModel);
+  expect_guessed(session, prompt, first_reply);
+  EXPECT_GT(server.Metric("rondo_prefix_cache_hit_tokens_total"), 0);
+
+  client::Session child = session.Fork("child").value();
+  expect_guessed(child, {}, second_reply);
+  client::Session imported =
+      client::Session::Import(server.client(), session.model(), "import", session.Export().value())
+          .value();
+  expect_guessed(imported, {}, second_reply);
+  server.Stop();
+  server.Restart();
+  expect_guessed(session, {}, second_reply);
 }
 
 TEST_P(SameBits, AConversationIsTheSameAloneAndAmong127Others) {
@@ -158,7 +197,7 @@ TEST_P(SameBits, AConversationIsTheSameAloneAndAmong127Others) {
   const auto among_others = [&](auto work) {
     std::vector<std::future<void>> others(127);
     for (std::future<void>& other : others) {
-      other = std::async(std::launch::async, [&busy, prompt = Text(1 + random_() % 20)] {
+      other = std::async(std::launch::async, [this, &busy, prompt = Text(1 + random_() % 20)] {
         client::Session session = busy.NewSession(kModel);
         Turn(session, prompt, 20);
       });

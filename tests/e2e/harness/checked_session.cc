@@ -2,21 +2,28 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <iterator>
 #include <optional>
 
 #include "gtest/gtest.h"
 #include "kernels/reference/reference.h"
 #include "kernels/segment.h"
+#include "server/backend/state_layout.h"
 
 namespace rondo::test {
 namespace {
 
 client::Session Import(const TestServer& server, const std::string& model,
                        std::span<const float> state) {
-  const client::TensorView view{
-      .name = "state", .shape = StateShape(server.op(model).spec), .data = std::as_bytes(state)};
+  const std::vector<StateTensor> tensors = StateLayout(server.op(model)).Tensors(0);
+  std::vector<client::TensorView> views;
+  for (const StateTensor& tensor : tensors) {
+    const std::span floats = state.first(NumElements(tensor.shape));
+    views.push_back({.name = tensor.name, .shape = tensor.shape, .data = std::as_bytes(floats)});
+    state = state.subspan(floats.size());
+  }
   return client::Session::Import(server.client(), server.Model(model), client::NewRequestId(),
-                                 client::PackState({&view, 1}).value())
+                                 client::PackState(views).value())
       .value();
 }
 
@@ -49,7 +56,7 @@ CheckedSession::CheckedSession(const TestServer& server, const std::string& mode
     : op_(server.op(model)),
       device_(server.device()),
       session_(server.NewSession(model)),
-      state_(NumElements(StateShape(spec()))) {}
+      state_(StateFloats(spec())) {}
 
 CheckedSession::CheckedSession(const TestServer& server, const std::string& model,
                                std::span<const float> state)
@@ -79,14 +86,20 @@ void CheckedSession::Check(const Tokens& tokens, const client::AppendResult& res
 std::vector<float> CheckedSession::CheckState() {
   const client::Snapshot snapshot = session_.Export().value();
   EXPECT_EQ(snapshot.position, position_);
-  const client::TensorView tensor = client::StateOf(snapshot).value().at(0);
-  EXPECT_EQ(tensor.shape, StateShape(spec()));
-  const std::vector<double> state = Widen(DType::kFp32, tensor.data);
-  EXPECT_EQ(FindMismatch(state, state_, std::max(spec().value_heads, 1),
-                         ToleranceFor(device_, spec().dtype, longest_append_).state),
-            std::nullopt)
+  const std::vector<client::TensorView> tensors = client::StateOf(snapshot).value();
+  EXPECT_EQ(tensors.at(0).shape, StateShape(spec()));
+  const std::vector<double> state = Widen(DType::kFp32, tensors[0].data);
+  EXPECT_EQ(
+      FindMismatch(state, std::span(state_).first(state.size()), std::max(spec().value_heads, 1),
+                   ToleranceFor(device_, spec().dtype, longest_append_).state),
+      std::nullopt)
       << "in the state at position " << position_;
-  return {state.begin(), state.end()};
+  std::vector<float> whole;
+  for (const StateTensor& part : StateLayout(op_).Tensors(0)) {
+    const auto tensor = std::ranges::find(tensors, part.name, &client::TensorView::name);
+    std::ranges::copy(Widen(DType::kFp32, tensor->data), std::back_inserter(whole));
+  }
+  return whole;
 }
 
 void CheckedSession::CheckOutputs(const Tokens& tokens, int64_t longest,

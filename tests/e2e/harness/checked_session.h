@@ -46,7 +46,7 @@ class CheckedSession {
   // Checks the result of an append made through session(), and advances the reference.
   void Check(const Tokens& tokens, const client::AppendResult& result);
 
-  // Exports the state, checks it against the reference, and returns it.
+  // Exports the state, checks its matrix against the reference, and returns it with any carry.
   std::vector<float> CheckState();
 
  private:

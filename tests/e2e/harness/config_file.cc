@@ -26,6 +26,8 @@ void Describe(const OperatorSpec& spec, v1::OperatorConfig& fields) {
     fields.set_q_scale(spec.q_scale);
   if (spec.beta_scale != 1) fields.set_beta_scale(spec.beta_scale);
   if (HasBeta(spec.family)) fields.set_gate(NameOf(spec.gate));
+  if (spec.angles > 0) fields.set_angles(spec.angles);
+  if (spec.mimo_rank > 0) fields.set_mimo_rank(spec.mimo_rank);
   if (spec.gate == Gate::kBounded) fields.set_lower_bound(spec.lower_bound);
 }
 

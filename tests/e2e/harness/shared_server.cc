@@ -61,6 +61,9 @@ std::map<std::string, Operator> FamilyModels() {
     add(NameOf(family), spec);
   }
   add("ssd", MakeSpec(Family::kSsd, DType::kBf16, 1, 2, 128, 64));
+  OperatorSpec mamba3 = MakeSpec(Family::kMamba3, DType::kFp32, 1, 2, 32, 16);
+  mamba3.mimo_rank = 2;
+  add("mamba3", mamba3);
   add("simple_gla", MakeSpec(Family::kSimpleGla, DType::kBf16, 1, 1, 64, 32));
 
   OperatorSpec kda = MakeSpec(Family::kKda, DType::kBf16, 1, 1, 128, 128);
