@@ -24,9 +24,18 @@ from typing import TypeVar
 import grpc
 
 import rondo
+from rondo._serve.listener import reserve, resolve
+from rondo._server import serve
 from rondo.v1 import rondo_pb2
 
 SHAPES = Path(__file__).parent / "shapes"
+USUAL_SHAPES = [
+    "qwen3.5-0.8b",
+    "qwen3.5-9b",
+    "granite-4.0-h-micro",
+    "mamba2-2.7b",
+    "qwen3.5-35b-a3b-fp8",
+]
 STEPS = 128  # That are timed in a decode.
 LONG = 65_536
 LONGEST = 262_144
@@ -291,12 +300,13 @@ class Bench:
             "decode 1x1024": decode(1, 1024, 3),
             "decode 32x1024": decode(32, 1024, 2),
             "prefill 4x2048": lambda: median(lambda: self.first_token_ms(4, 2048), 5),
-            "prefill 1x128": lambda: median(lambda: self.first_token_ms(1, 128), 7),
+            "prefill 1x128": lambda: median(lambda: self.first_token_ms(1, 128), 31),
             f"decode 1x{LONG}": decode(1, LONG, 1),
             f"prefill 1x{LONG}": lambda: min(self.first_token_ms(1, LONG) for _ in range(2)),
             "next-turn 16000+100": lambda: median(self.next_turn_ms, 3),
             "decode 128x1024": decode(128, 1024, 2),
             "sampled 1x1024": lambda: min(self.sampled_ms(1) for _ in range(2)),
+            "sampled 32x1024": lambda: self.sampled_ms(32),
             "sampled 128x1024": lambda: self.sampled_ms(128),
             "misses 32x1024": lambda: median(self.misses_ms, 2),
         }
@@ -313,27 +323,17 @@ class Bench:
 
 
 @contextmanager
-def serve(programs: Path, checkpoint: Path, peer: str) -> Iterator[tuple[str, str, int]]:
+def serve_as(programs: Path, checkpoint: Path, peer: str) -> Iterator[tuple[str, str, int]]:
     """Yields the addresses of gRPC and of the metrics, and the server's process id."""
     changes, limits = PEERS[peer]
     model = {"name": "m", "language_model": {"checkpoint": ".", "speculation": False, **changes}}
     config = checkpoint / "rondo.json"
     config.write_text(json.dumps({"models": [model], "limits": limits}))
-    flags = ["--device", "cuda:0", "--listen", "127.0.0.1:0", "--metrics-listen", "127.0.0.1:0"]
-    flags += ["--state-dir", str(checkpoint / "sessions")]  # Port 0 has none by default.
-    command = [str(programs / "rondo-server"), "--config", str(config), *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr is not None
-        try:
-            for line in server.stderr:
-                print(line, end="", file=sys.stderr)
-                if found := re.search(r"serving gRPC on (\S+), metrics on ([\d.:]+)", line):
-                    threads.submit(sys.stderr.writelines, server.stderr)
-                    yield found[1], found[2], server.pid
-                    return
-            sys.exit("the server did not start")
-        finally:
-            server.terminate()
+    with reserve(resolve("127.0.0.1", 0)) as metrics:
+        flags = [f"--config={config}", "--device=cuda:0", f"--metrics-listen={metrics}"]
+        flags += [f"--state-dir={checkpoint / 'sessions'}"]  # Port 0 has none by default.
+        with serve(str(programs / "rondo-server"), flags, is_quiet=False) as server:
+            yield server.address, str(metrics), server.process.pid
 
 
 def main() -> None:
@@ -350,15 +350,19 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print("case\tpeer\tms", flush=True)
-    for shape in arguments.shapes or sorted(SHAPES.iterdir()):
+    for shape in arguments.shapes or [SHAPES / name for name in USUAL_SHAPES]:
         with tempfile.TemporaryDirectory() as folder:
             writer = arguments.programs / "rondo-random-checkpoint"
             flags = ["--config", shape / "config.json", "--dtype", "bf16"]
             subprocess.run([writer, folder, *flags], check=True)
             weight_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
             for peer, cases in arguments.run or [("rondo", "")]:
-                with serve(arguments.programs, Path(folder), peer) as server:
-                    Bench(shape.name, peer, *server).run(cases, weight_bytes)
+                start = time.perf_counter()
+                with serve_as(arguments.programs, Path(folder), peer) as server:
+                    ready_ms = 1e3 * (time.perf_counter() - start)
+                    bench = Bench(shape.name, peer, *server)
+                    bench.row("start-up", ready_ms)
+                    bench.run(cases, weight_bytes)
 
 
 if __name__ == "__main__":
