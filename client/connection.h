@@ -49,7 +49,8 @@ class Connection {
   std::atomic<bool> reached_ = false;
 };
 
-// Empty without appends. Proxies route by it, so a group that stays together stays on one replica.
+// The id of the first append's session, or empty. Proxies route a message by this id, so sessions
+// that are always sent together stay on one replica.
 std::string FirstSession(std::span<const SessionAppend> appends);
 
 // The status of a finished call, with the reason and the position from its trailing metadata.

@@ -17,7 +17,8 @@ struct Sampling {
   std::optional<float> temperature;  // 0 takes the likeliest token.
   std::optional<uint32_t> top_k;     // 0 keeps all.
   std::optional<float> top_p;
-  std::optional<uint64_t> seed;  // With none, each request draws anew, and its retries alike.
+  // If unset, each request gets a random seed, which its retries share.
+  std::optional<uint64_t> seed;
   std::optional<float> min_p;
   std::optional<float> presence_penalty;
   std::optional<float> frequency_penalty;

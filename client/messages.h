@@ -83,7 +83,7 @@ struct AppendResult {
   int64_t position = 0;
   std::vector<Tensor> outputs;
   bool replayed = false;
-  int64_t cached_tokens = 0;  // Those that the prefix cache spared.
+  int64_t cached_tokens = 0;  // Tokens that came from the prefix cache.
 };
 
 // With an empty `session` it starts from nothing, and leaves nothing behind.
@@ -107,7 +107,7 @@ struct SessionGenerate {
 // With kStopToken, the last token is a stop token or completes a stop string.
 enum class Finish { kUnfinished, kStopToken, kLength, kContextFull };
 
-// The likeliest tokens at one place, by the model itself: the likeliest first.
+// The likeliest tokens at one position, the likeliest first, before any sampling option applies.
 struct TopTokens {
   bool operator==(const TopTokens&) const = default;
 
@@ -118,14 +118,14 @@ struct TopTokens {
 // Consecutive tokens of one generation, all of which the session's state holds.
 struct Drawn {
   std::vector<int32_t> token_ids;
-  std::vector<float> log_probabilities;  // By the model itself, whatever the sampling.
+  std::vector<float> log_probabilities;  // From the raw logits, before any sampling option.
   Finish finish = Finish::kUnfinished;
   uint64_t epoch = 0;
-  int64_t position = 0;  // Just past them.
+  int64_t position = 0;  // The session's position after these tokens.
 
   std::vector<TopTokens> top_tokens;  // One for each token, if they were asked for.
   std::string stop_string;            // The one that ended the generation, if one did.
-  int64_t cached_tokens = 0;          // Of the prompt: those that the prefix cache spared.
+  int64_t cached_tokens = 0;          // Prompt tokens that came from the prefix cache.
   // With the first tokens, if they were asked for: one for each token of the prompt.
   std::vector<float> prompt_log_probabilities;
   std::vector<TopTokens> prompt_top_tokens;

@@ -38,11 +38,11 @@ struct ModelInfo {
   int64_t max_draft_tokens = 0;  // 0 if drafts are off.
   int64_t session_capacity = 0;  // On the device.
   int64_t live_sessions = 0;     // The caller's, in all tiers.
-  std::string fingerprint;       // A snapshot fits only a model with the same.
+  std::string fingerprint;       // A snapshot fits only a model with the same fingerprint.
   bool same_bits = false;        // Results do not depend on the server's load.
   bool on_cpu = false;
 
-  // Only of a language model.
+  // These are set only for a language model.
   int64_t vocabulary_size = 0;
   std::vector<int32_t> stop_token_ids;  // Those that end a text.
   int64_t max_generate_tokens = 0;
@@ -51,7 +51,7 @@ struct ModelInfo {
   bool prefix_cache = false;
   bool speculation = false;
 
-  // Only of a model with attention, whose sessions grow.
+  // These are set only for a model with attention, whose KV cache grows with each token.
   int64_t max_context_tokens = 0;  // 0 if there is no limit.
   int64_t state_bytes_per_token = 0;
   int64_t token_capacity = 0;  // On the device.
@@ -73,8 +73,8 @@ absl::StatusOr<ModelInfo> FindModel(const ServerInfo& server, std::string_view n
 // The outputs of an append that asks for this readout.
 std::span<const TensorInfo> OutputsOf(const ModelInfo& model, Readout readout);
 
-// How many of these tokens go in the first message. What is left is cut in the same places as if it
-// had been sent with them.
+// How many tokens of a long input go in its first message. Resending the remainder after a failure
+// splits it at the same boundaries as the first attempt would have.
 int64_t FirstMessageTokens(const ModelInfo& model, int64_t tokens);
 
 // How many of a RetryPolicy's timeouts the server may need for these tokens. 0 if they are quick.

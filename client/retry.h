@@ -1,4 +1,4 @@
-// When to send a request again, and what its attempts add up to.
+// When to retry a request, and how to combine the results of its attempts.
 #pragma once
 
 #include <atomic>

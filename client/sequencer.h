@@ -21,7 +21,7 @@ class Sequencer {
 
   uint64_t epoch() const;
   int64_t position() const;
-  bool awaits_epoch() const;  // An append that opens or rewinds has yet to give it.
+  bool awaits_epoch() const;  // An open or a rewind in flight will set the epoch.
 
   // Fails if another sender holds the session, as waiting could deadlock. One sender's holds nest.
   absl::Status Hold(const void* sender);

@@ -59,17 +59,17 @@ struct AppendOptions {
 
 struct Progress {
   absl::Status status;
-  // Those of the tokens that committed. With Reason::kReplyLost they lack the last message's rows.
+  // The outputs of the committed tokens. With Reason::kReplyLost, the last message's are missing.
   std::vector<Tensor> outputs;
   int64_t tokens = 0;         // How many have committed. The rest of the input always starts here.
-  int64_t cached_tokens = 0;  // How many of those the prefix cache spared.
+  int64_t cached_tokens = 0;  // How many of those came from the prefix cache.
 };
 
 struct GenerateOptions {
   int64_t max_tokens = 0;
   Sampling sampling;
   std::vector<int32_t> stop_token_ids;  // Besides the model's own, which end a text.
-  bool ignore_eos = false;              // Draws on past the model's own.
+  bool ignore_eos = false;              // Does not stop at the model's own stop tokens.
   Controls controls;
   // Gets each token once, in order, as soon as the state holds it.
   std::function<void(std::span<const int32_t>)> on_tokens;
@@ -79,7 +79,7 @@ struct GenerateOptions {
   std::function<void(int64_t)> on_progress;
 };
 
-// After a failure, it has the tokens before it.
+// A generation's result. If it failed, this still holds the tokens that arrived first.
 struct Generated : Drawn {
   absl::Status status;
 };

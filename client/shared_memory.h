@@ -35,7 +35,7 @@ struct SharedBatch {
   int64_t max_tokens = 0;
   std::vector<SharedTensor> inputs;  // In the model's order.
   SharedTensor output;
-  int64_t bytes = 0;  // That the region must have.
+  int64_t bytes = 0;  // The least size of the region.
 };
 
 // Packs the tensors of an operator or a layer, each aligned as cudaMalloc would align it.

@@ -93,7 +93,8 @@ WeightBudget BudgetOf([[maybe_unused]] const std::optional<Gpu>& gpu) {
   return {"the host", [] { return FreeHostBytes(); }, CpuWeightBytes};
 }
 
-// That of the config, if it gives one.
+// The size of the state pool: the config's state_pool_bytes if set. Otherwise it is 90% of the GPU
+// memory that weights and buffers leave free, or the CPU's default.
 absl::StatusOr<int64_t> PoolBytes(const Config& config,
                                   [[maybe_unused]] const std::optional<Gpu>& gpu) {
   const int64_t given = config.limits.state_pool_bytes;

@@ -1,4 +1,4 @@
-// What the log says of the server's start, and of what befalls its sessions.
+// Log messages about start-up, and about sessions that expire, are lost or fail to move or save.
 #pragma once
 
 #include <cstdint>

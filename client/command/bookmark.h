@@ -21,7 +21,8 @@ class Bookmark {
   void Write() const;
   void Remove() const;
 
-  // For an id that the server does not know: why that is a loss, unless the id is new.
+  // Call it when the server does not know the id. If this machine has used the id before, returns a
+  // message that says why its state is gone.
   std::optional<std::string> ExplainUnknown() const;
 
  private:

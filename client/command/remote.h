@@ -38,7 +38,8 @@ absl::StatusOr<Remote> Connect(const Target& target);
 // The target's session, which must be live.
 absl::StatusOr<client::Session> Resume(const Remote& remote, const Target& target);
 
-// The same, or one to be opened, but only if the user cannot be counting on the id's old state.
+// Resumes the target's session, or starts one if its id is new or was closed. A session that has
+// expired or been lost starts again only with `reopen`.
 absl::StatusOr<client::Session> ResumeOrOpen(const Remote& remote, const Target& target);
 
 absl::Status Annotate(const absl::Status& status, const auto&... pieces) {

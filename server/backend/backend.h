@@ -62,7 +62,7 @@ struct TokenRun {
 
   // Unless null, set to true by the end of the job if the output has a value that is not finite.
   bool* not_finite = nullptr;
-  bool check_state = false;  // The same goes for the write slot's state. Only in a prefill.
+  bool check_state = false;  // `not_finite` also covers the new state. Only in a prefill.
 
   // A later job may take back any of these tokens. Only in decode, of a program that HasDrafts.
   bool draft = false;
@@ -89,7 +89,7 @@ struct TokenRun {
   // In a draft of a network with an MTP head, and without masks: `ids` has only the first token,
   // and the head guesses the other `num_tokens - 1` before the run starts.
   int32_t head_guesses = 0;
-  int32_t* guesses = nullptr;  // Gets them. In staging memory.
+  int32_t* guesses = nullptr;  // Receives the head's guesses. In staging memory.
 };
 
 // A copy of a whole page, within the device.
@@ -136,7 +136,7 @@ struct ExportJob {
   std::vector<PageTransfer> pages;    // Any number. Either list may be empty.
 };
 
-// The reverse. The slots' earlier contents never matter.
+// Copies states in canonical form into slots and pages, overwriting whatever they held.
 struct ImportJob {
   int model = 0;
   std::vector<StateTransfer> states;
@@ -149,7 +149,7 @@ struct ForkJob {
   Slot from = kNoSlot;
   Slot to = kNoSlot;
   int32_t rewind = 0;            // As in a TokenRun.
-  std::vector<PageCopy> copies;  // Of the pages that the two cannot share.
+  std::vector<PageCopy> copies;  // For the pages that parent and child cannot share.
 };
 
 using Job = std::variant<BatchJob, ExportJob, ImportJob, ForkJob>;
@@ -178,8 +178,9 @@ class Backend {
   // The kernel that a model's recurrences get in a phase, for example "tensor-core chunk scan".
   virtual std::string DescribeKernel(int model, Phase phase) const = 0;
 
-  // A prefill of this many tokens or more must be one run, since the device spreads it over itself
-  // in a way that slices would change. Shorter ones may be sliced: see kChunkTokens.
+  // A prefill of this many tokens or more must be one run: the device splits it in time to run the
+  // parts in parallel, and slicing it would change that split. Shorter ones may be sliced: see
+  // kChunkTokens.
   virtual std::optional<int64_t> ShortestUnsliced(int /*model*/) const { return std::nullopt; }
 
   // Host memory that the device can reach quickly. The caller divides it up.

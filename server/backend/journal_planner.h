@@ -30,7 +30,7 @@ class JournalPlanner {
   // slots of the run's checkpoints have empty journals.
   Segment PlanRun(int model, const TokenRun& run);
 
-  // The same for runs whose tokens lie end to end, from `first_token` on.
+  // Calls PlanRun for runs whose tokens lie end to end, from `first_token` on.
   std::vector<Segment> PlanRuns(int model, std::span<const TokenRun> runs, int first_token = 0);
 
   // A segment of no tokens that leaves the state, less its draft tokens, as a base state in a

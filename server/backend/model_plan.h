@@ -32,7 +32,7 @@ struct ModelPlan {
     return OutputSize::Of(readout, output_bytes, logits_bytes);
   }
 
-  // Of a state at this position.
+  // How many KV pages a state has at this position.
   PageCounts PagesAt(Position position, int64_t rewindable_tokens = 0) const {
     if (page_bytes == 0) return {};
     return PageCounts::At(static_cast<int64_t>(position), rewindable_tokens);
@@ -42,9 +42,10 @@ struct ModelPlan {
     return max_context_tokens < std::numeric_limits<int64_t>::max();
   }
 
-  // What a state with so many pages takes of a tier below the device.
+  // The bytes that a state with `pages` pages takes in the host tier or on the disk.
   int64_t OffloadedBytes(int64_t pages) const { return offloaded_bytes + pages * page_bytes; }
-  // What its pages take of the device, with copies of the tail for a fork or a rewind.
+  // The device bytes that a restored state's pages need, including copies of its tail pages for a
+  // fork or a rewind.
   int64_t BytesToRestore(int64_t pages) const { return (pages + kMaxTailPages) * page_bytes; }
 
   // The slots that the pool sets aside, beyond those of the sessions that fit on the device.
@@ -79,7 +80,7 @@ struct ModelPlan {
   bool prefix_cache = false;
   std::vector<int32_t> special_ids;  // In order.
   bool speculation = false;
-  // So many tokens in a batch take as long to compute as its weights take to read.
+  // The batch size, in tokens, at which computing takes as long as reading the weights.
   double weight_parity_tokens = 4;
   int head_guesses = 0;  // How many tokens its own head can guess in a step, if it has one.
 

@@ -12,7 +12,7 @@ struct PageCounts {
     return {.held = PagesFor(position), .sealed = SealedPages(position, rewindable_tokens)};
   }
 
-  int64_t held = 0;  // All of them.
+  int64_t held = 0;  // Sealed pages and tail pages together.
   // A save or an export copies the sealed pages a part at a time, while the session carries on.
   // It copies the rest, which are the tail, together with the slot.
   int64_t sealed = 0;

@@ -20,7 +20,7 @@ const Network* NetworkOf(const Program& program);
 
 bool HasDrafts(const Program& program);
 
-// Of its recurrences, if it has any.
+// The family of the program's recurrent layers, if it has any.
 std::optional<Family> FamilyOf(const Program& program);
 
 std::vector<AttentionSpec> AttentionLayersOf(const Network& network);

@@ -15,7 +15,7 @@ struct Probe {
   const std::byte* data;
   int64_t bytes;
   DType dtype;
-  bool* not_finite;  // The run's.
+  bool* not_finite;  // The run's TokenRun::not_finite.
 };
 
 class ResultProbes {
@@ -25,7 +25,8 @@ class ResultProbes {
   // `pool` is the back end's, in the memory of its device.
   ResultProbes(Program program, float* pool);
 
-  // Adds what the run asks for. `output` is its own, or a copy of it that is quicker to read.
+  // Adds a probe for each check that the run asks for. `output` is the run's output, or a copy that
+  // is quicker to read.
   void Add(const TokenRun& run, const std::byte* output, std::vector<Probe>& probes) const;
 
  private:

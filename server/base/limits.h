@@ -68,7 +68,7 @@ struct Limits {
   absl::Duration transfer_stall = absl::Seconds(30);  // How long a stream waits for its client.
 };
 
-// What one identity's live sessions may come to, over all models and tiers.
+// Limits on one identity's live sessions, summed over all models and tiers.
 struct Quota {
   int64_t max_sessions = std::numeric_limits<int64_t>::max();
   int64_t max_state_bytes = std::numeric_limits<int64_t>::max();  // Slots and pages.

@@ -22,7 +22,7 @@ class RangeAllocator {
   std::optional<int64_t> AllocateLast(int64_t size);
   bool CanAllocate(int64_t size) const;
 
-  // Requires a range that either returned, whole.
+  // Requires a whole range from Allocate or AllocateLast.
   void Free(int64_t offset, int64_t size);
 
   int64_t capacity() const { return capacity_; }

@@ -1,4 +1,4 @@
-// What the limits come to for each model.
+// How much each model can hold under the config's limits. Each list is indexed by model.
 #pragma once
 
 #include <cstdint>
@@ -25,8 +25,8 @@ struct Capacity {
 // Enough for the inputs and outputs of an append of `tokens`, whatever its readout.
 int64_t StagedBytes(const Model& model, int64_t tokens);
 
-// Room for a few sessions of every model, however large their slots, and for up to 4 GiB of
-// the pages of its longest.
+// The default state pool on a CPU: slots for a few sessions of every model, however large, plus
+// each model's KV pages for one full context, up to 4 GiB.
 int64_t DefaultCpuPoolBytes(const Config& config);
 
 // Fails, naming the key, if a limit leaves some model unable to work. Requires that

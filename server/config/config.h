@@ -15,7 +15,7 @@
 
 namespace rondo {
 
-// What the flags settle, and the limits depend on.
+// Facts from the command line that the default limits depend on.
 struct Platform {
   bool gpu = false;
   bool state_dir = false;
@@ -29,7 +29,7 @@ struct Config {
   std::vector<Model> models;
   Limits limits;
   Platform platform;
-  // The models whose max_context_tokens the file gives. That of any other is lowered to what fits.
+  // The models whose max_context_tokens the file gives. Any other model's is lowered to fit.
   std::set<std::string> fixed_contexts;
   bool shared_memory = false;  // Clients on this host may pass tensors in memory that they share.
 };

@@ -25,7 +25,8 @@ class WeightBudget {
         free_bytes_(std::move(free_bytes)),
         bytes_of_(std::move(bytes_of)) {}
 
-  // Counts them with the weights of the earlier models, none of which is on the device yet.
+  // Fails unless the network's weights fit beside those reserved earlier, none of which is on the
+  // device yet.
   absl::Status Reserve(const Network& network);
 
  private:

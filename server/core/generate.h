@@ -61,8 +61,8 @@ struct GeneratedTokens {
   std::span<const SampledToken> tokens;  // Not empty, and valid only during the call.
   std::span<const SampledToken> top;     // As in a Generation.
   Epoch epoch{};
-  Position position{};        // Just past them.
-  int64_t cached_tokens = 0;  // Of the prompt, as in an Answer.
+  Position position{};        // The session's position after these tokens.
+  int64_t cached_tokens = 0;  // Prompt tokens that came from the prefix cache.
 
   // For metrics, set in only one report of each token: the time since the previous token or the end
   // of a pause. For a generation's first token, it is the time since the request was submitted.

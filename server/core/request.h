@@ -74,7 +74,7 @@ struct Append {
   bool draft = false;  // Only with 1 to kMaxDecodeTokens tokens, for a model that has drafts.
   int64_t rewind = 0;  // Taken back from `position` before the tokens start.
   Readout readout = Readout::kOutput;  // The payload's output has the size that this gives.
-  // Of the tokens' values, to tell a retry from a reused request id. 0 if it is unknown.
+  // A hash of the tokens' values, to tell a retry from a reused request id. 0 if it is unknown.
   uint64_t input_digest = 0;
   // It has a value so large that the state may overflow. Unless it is a draft, it runs as a prefill
   // however short it is, so that the session can be left as it was.
@@ -171,7 +171,8 @@ struct AbortImport {
   uint64_t upload = 0;
 };
 
-// Answered once the copy is made. A success tells of the child, and a refusal of the parent.
+// Answered once the copy is made. The answer describes the child on success, and the parent on
+// refusal.
 struct Fork {
   SessionKey parent;
   Epoch epoch{};  // The parent's epoch and position, as in an Append.

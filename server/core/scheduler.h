@@ -42,7 +42,7 @@ class Scheduler {
     bool in_fleet = false;  // Only with a folder, and one that is empty.
   };
 
-  // For drawn tokens, the host tier, the prefix cache and the disk's lanes.
+  // The staging memory needed for drawn tokens, the host tier, the prefix cache and disk buffers.
   static int64_t MemoryBytes(std::span<const ModelPlan> models, const Limits& limits,
                              bool has_folder);
 
@@ -55,7 +55,8 @@ class Scheduler {
   void Cancel(AppendCall& call, absl::Time now);
 
   void Submit(const std::shared_ptr<GenerateCall>& call, absl::Time now);
-  // So many more of a call's tokens have left the server. Like Cancel, harmless after its end.
+  // Reports that `tokens` more of a call's tokens have been sent to its client. Like Cancel, it is
+  // harmless after the call has ended.
   void Acknowledge(GenerateCall& call, int64_t tokens, absl::Time now);
   void Cancel(GenerateCall& call, absl::Time now);
 
@@ -93,7 +94,7 @@ class Scheduler {
   std::vector<DiskJob> TakeDiskJobs();
   void FinishDiskJob(const SessionKey& key, const absl::Status& status, absl::Time now);
 
-  // Of the sessions that have ended since the last call, for a lone server's state folder.
+  // Takes the tombstones made since the last call, which a lone server writes to its state folder.
   std::vector<Tombstone> TakeTombstones();
 
   // The jobs for a fleet, like those for the disk. FinishClaim ends a claim, FinishGrowth a resize

@@ -40,7 +40,7 @@ struct SchedulerStats {
   int64_t folder_bytes = 0;      // Counted against Limits::folder_bytes.
   int64_t unsaved_sessions = 0;  // Changed since their last save. 0 without a disk.
   absl::Duration oldest_unsaved_change;
-  int64_t lost_sessions = 0;     // To a crash or with their files, and which nobody has closed yet.
+  int64_t lost_sessions = 0;     // Lost to a crash or a bad file, and not yet closed.
   int64_t expired_sessions = 0;  // Since the start.
 };
 

@@ -24,10 +24,10 @@ class Disk {
     int64_t max_tombstones = 0;  // To keep in the folder. A fleet keeps its own in Valkey.
   };
 
-  // Takes what StateFolder::Open gave.
+  // `folder` and `inventory` come from StateFolder::Open.
   Disk(std::unique_ptr<StateFolder> folder, Inventory inventory, Options options);
 
-  // Call it once.
+  // Moves out what the folder held at start-up, so call it only once.
   FolderContents TakeContents() { return std::move(contents_); }
 
   // Any thread may call these two: see StateFolder.
@@ -45,7 +45,7 @@ class Disk {
   }
 
   bool has_tombstones() const { return tombstones_.has_value(); }
-  // Requires that. See TombstoneLog::AfterWriting.
+  // Calls `then` once the tombstones appended so far have been written. Requires has_tombstones().
   void AfterWriting(absl::AnyInvocable<void() &&> then) {
     tombstones_->AfterWriting(std::move(then));
   }

@@ -41,7 +41,7 @@ class ClaimTable {
 
   std::optional<HeldClaim> Find(const std::string& file) const;
   void Update(const HeldClaim& claim);
-  // Takes the entry's state_bytes, if its claim is still here.
+  // Updates the claim's state_bytes from `entry`, if this replica still holds that claim.
   void Resize(const FleetDirectory::Entry& entry);
   void Remove(const std::string& file);
 

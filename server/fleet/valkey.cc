@@ -24,7 +24,7 @@ std::string TextOf(const redisReply& reply) {
   return reply.str != nullptr ? std::string(reply.str, reply.len) : "";
 }
 
-// Of a line "name:value" in the answer to INFO.
+// The value of the line "name:value" in Valkey's answer to INFO, or empty if there is no such line.
 std::string FieldOf(std::string_view info, std::string_view name) {
   for (std::string_view line : absl::StrSplit(info, "\r\n")) {
     if (absl::ConsumePrefix(&line, name) && absl::ConsumePrefix(&line, ":"))

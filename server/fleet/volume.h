@@ -20,9 +20,9 @@ namespace rondo {
 
 // The folders that hold session files while no replica owns them.
 enum class UnownedFolder {
-  kReleased,  // It is up to date.
-  kOrphaned,  // Its replica died, and the session may have been further on.
-  kLost,      // It is empty or damaged.
+  kReleased,  // The file is up to date.
+  kOrphaned,  // The file's replica died, so the file may be behind the session.
+  kLost,      // The file is empty or damaged.
 };
 
 // Every session has one file, which is empty until its first save. The file moves only by a rename,
@@ -40,7 +40,7 @@ class Volume {
   static absl::StatusOr<std::unique_ptr<Volume>> Open(const std::filesystem::path& root,
                                                       std::vector<StoredModel> models);
 
-  // With the names that they are stored under, on which all replicas agree: see ModelNames.
+  // The models, under the stored names on which all replicas agree: see ModelNames.
   const std::vector<StoredModel>& models() const { return models_; }
   const std::string& id() const { return id_; }            // The same for all replicas.
   const std::string& replica() const { return replica_; }  // New for each process.

@@ -30,7 +30,7 @@ class ReplyEncoder final : public GenerationEncoder {
   const uint32_t prompt_tokens_;
   const std::vector<uint32_t> stop_ids_;
   std::vector<uint32_t> prompt_;                 // Only if its log-probabilities are wanted.
-  std::vector<vllm::GenerateComplete> replies_;  // As far as they have come.
+  std::vector<vllm::GenerateComplete> replies_;  // Each reply, as generated so far.
 };
 
 }  // namespace rondo::gateway

@@ -50,7 +50,7 @@ class Metrics {
   void RecordBatch(const BatchJob& batch);
   void RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total,
                     int64_t count = 1);
-  // Those of an answered call.
+  // Records every commit of a call that has been answered.
   void RecordCommits(const AppendCall& call, absl::Duration total);
   void RecordGenerated(int model, const GeneratedTokens& generated);
   void RecordFinish(int model, FinishReason finish);
@@ -80,7 +80,7 @@ class Metrics {
     prometheus::Gauge* sessions;
     prometheus::Counter* draft_tokens;
     prometheus::Counter* rewound_tokens;
-    prometheus::Histogram* first_token = nullptr;  // Only of a language model, as are the next.
+    prometheus::Histogram* first_token = nullptr;  // This and the rest need a language model.
     prometheus::Histogram* between_tokens = nullptr;
     prometheus::Counter* cache_hit_tokens = nullptr;
     prometheus::Counter* guessed_tokens = nullptr;
@@ -88,7 +88,7 @@ class Metrics {
     std::map<FinishReason, prometheus::Counter*> finishes;
   };
 
-  // Of one kind of move, or of saves.
+  // The series for one kind of move between tiers, or for saves.
   struct CopySeries {
     prometheus::Histogram* duration = nullptr;
     prometheus::Counter* bytes = nullptr;

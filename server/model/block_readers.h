@@ -24,7 +24,7 @@ void SplitRows(const Linear& rows, Linear Feature::* part,
 int KeyWidth(const OperatorSpec& spec);
 int ValueWidth(const OperatorSpec& spec);
 
-// The same for rows that hold all queries, then all keys, then all values.
+// Calls SplitRows for rows that hold all queries, then all keys, then all values.
 void SplitQkvRows(const Linear& rows, Linear Feature::* part, Mixer& mixer);
 
 // q_proj, k_proj and v_proj. Their filters are q_conv1d and so on, or joined as conv1d.
@@ -50,7 +50,7 @@ struct Mamba2Settings {
 
 Mixer ReadMamba2Mixer(const Module& module, const Mamba2Settings& settings);
 
-// With the tensors of FLA's GatedDeltaNet.
+// Reads a mixer whose tensors are named as in FLA's GatedDeltaNet.
 Mixer ReadDeltaNetMixer(const Module& module, const OperatorSpec& spec, int taps, bool has_gate,
                         float epsilon);
 
@@ -64,7 +64,8 @@ ResidualStack ReadMixerStack(const Module& model, Mixer (*read_mixer)(const Modu
 AttentionSpec MakeAttentionSpec(const Settings& config, std::string_view key, int query_heads,
                                 int key_heads, int head_dim);
 
-// From the usual keys. Without `default_dim`, the heads by default divide the hidden size.
+// Reads the head counts and the head size from the config's usual keys. Without `default_dim`, the
+// heads by default divide the hidden size.
 AttentionSpec ReadAttentionSpec(const Module& module, std::optional<int> default_dim = std::nullopt,
                                 std::string_view dim_key = "head_dim");
 

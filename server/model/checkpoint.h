@@ -70,7 +70,7 @@ class Checkpoint {
   absl::Status Scan(Fingerprint& fingerprint,
                     const std::function<void(int64_t, int64_t)>& on_progress);
 
-  // Keeps what has been read valid.
+  // Holding this pointer keeps the files mapped, and so keeps the tensors read from them valid.
   std::shared_ptr<const void> files() const { return shards_; }
   // For Network::release_files.
   std::function<void()> FileReleaser() const;

@@ -17,7 +17,7 @@ namespace {
 
 using safetensors::ElementType;
 
-// Of one matrix, or of each of a stack.
+// The shape of `count` stacked matrices. A single matrix has no leading dimension.
 Shape Stacked(int64_t count, int64_t rows, int64_t columns) {
   return count == 1 ? Shape{rows, columns} : Shape{count, rows, columns};
 }

@@ -23,7 +23,7 @@ class Fingerprint {
   void AddTensor(std::string_view name, DType dtype, std::span<const std::byte> data);
   // For a tensor in a format that is not a DType, such as FP8.
   void AddTensor(std::string_view name, std::string_view format, std::span<const std::byte> data);
-  // All but `dtype` and `drafts`.
+  // Adds the operator's settings, except `dtype` and `drafts`.
   void AddSpec(const OperatorSpec& spec);
   void Merge(Fingerprint other) { entries_.merge(other.entries_); }
 

@@ -12,7 +12,7 @@ namespace rondo {
 struct Linear {
   int rows() const { return static_cast<int>(weight.rows()); }
 
-  // As many of these rows as there are.
+  // Up to `count` rows from `first` on: fewer if the matrix ends sooner.
   Linear Rows(int first, int count) const;
   // Both must have the same columns, unless one has no rows.
   void Append(const Linear& other);

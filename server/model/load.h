@@ -24,8 +24,8 @@ struct LoadOptions {
   bool same_bits = true;
   bool prefix_cache = true;  // This and the next are only for a language model.
   bool speculation = true;   // It needs `drafts` and `same_bits`, and is off without them.
-  // Of a language model with attention: positive, and at most the checkpoint's own limit, which is
-  // the default. A model without attention has no limit, and ignores this.
+  // The context limit of a language model with attention: positive, and at most the checkpoint's
+  // own limit, which is the default. A model without attention has no limit, and ignores this.
   std::optional<int64_t> max_context_tokens;
   // Called on the loading thread as the weights are read for the fingerprint, once all are checked.
   std::function<void(int64_t bytes_done, int64_t bytes_total)> on_progress = [](int64_t, int64_t) {

@@ -13,7 +13,8 @@
 
 namespace rondo {
 
-// A softmax over the chosen experts. The two keys count all experts, and those of a token.
+// Reads top-k routing with a softmax over the chosen experts. `experts_key` names the setting for
+// the number of experts, and `chosen_key` the one for experts per token.
 Routing ReadSoftmaxRouting(const Settings& config, std::string_view experts_key,
                            int default_experts, std::string_view chosen_key, int default_chosen);
 
@@ -24,7 +25,7 @@ struct SigmoidKeys {
   float epsilon = 1e-20F;
 };
 
-// The same choice by sigmoids instead, with `routed_scaling_factor` and `topk_group`.
+// Switches `routing` to sigmoid scores, and reads `routed_scaling_factor` and `topk_group`.
 Routing WithSigmoids(Routing routing, const Settings& config, const SigmoidKeys& keys);
 
 struct ExpertShape {
@@ -46,7 +47,7 @@ struct ExpertNames {
 std::vector<Expert> ReadExperts(const Module& module, const ExpertShape& shape,
                                 const ExpertNames& names = {});
 
-// From two tensors whose first dimension is the expert.
+// Reads all the experts from two tensors whose first dimension is the expert.
 std::vector<Expert> ReadStackedExperts(const Module& module, const ExpertShape& shape,
                                        const std::string& up, const std::string& down);
 

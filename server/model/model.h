@@ -47,7 +47,7 @@ struct Model {
   int64_t input_bytes;   // A record in staging memory, padding included.
   int64_t output_bytes;  // With Readout::kOutput. OutputSizeOf has the others.
 
-  // Of a language model. Token ids are below the size.
+  // These are set only for a language model. Token ids are below `vocabulary_size`.
   int vocabulary_size = 0;
   std::vector<int32_t> stop_ids;
   std::vector<int32_t> special_ids;  // Its tokenizer's, in order. Messages begin and end with them.

@@ -22,7 +22,7 @@ struct QuantizationScheme {
 
 struct Quantization {
   std::vector<QuantizationScheme> schemes;  // None, if the checkpoint is not quantised.
-  DType dtype = DType::kBf16;               // That it is meant to run in.
+  DType dtype = DType::kBf16;               // The dtype that the model is meant to run in.
 };
 
 // From config.json. Errors go to its status, and name any format that is not supported.

@@ -68,7 +68,7 @@ Modulate RmsNormStage(const Norm& norm, Columns columns, int group);
 // A convolution that gives each token what `in` held for the token before.
 Convolve DelayStage(std::string name, Columns in, Columns out);
 
-// So many floats, from copies of `values` end to end.
+// Repeats `values` end to end, to make `size` floats.
 std::vector<float> Repeated(const std::vector<float>& values, int size);
 
 }  // namespace rondo

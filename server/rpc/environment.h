@@ -35,7 +35,7 @@ struct Environment {
   FairShare transfers{"transfer_bytes", config.limits.transfer_bytes};
   FairShare unread_replies{"transport_bytes", config.limits.transport_bytes};
   WriteWatchdog watchdog{config.limits.transfer_stall};
-  TaskPool replies;    // Builds and sends them. In between, it may stage a small message.
+  TaskPool replies;    // Builds and sends replies. In between, it may stage a small message.
   TaskPool packers;    // Helps to stage a large message.
   TaskPool snapshots;  // Checks whole states, which no reply should have to wait for.
   // Works out which tokens grammars allow, while the back end runs a step's stages.

@@ -21,7 +21,7 @@ std::optional<Refusal> ReadGenerateSettings(const Limits& limits, const Model& m
                                             const v1::GenerateRequest& request,
                                             GenerateSettings& settings);
 
-// Of a grammar that has passed those checks.
+// The text to compile for a grammar that ReadGenerateSettings has accepted.
 GrammarSource SourceOf(const v1::Grammar& grammar);
 
 // Every field is set, but the seed.

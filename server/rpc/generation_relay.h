@@ -58,7 +58,7 @@ class GenerationRelay final : public GenerateCall,
   // Holds back the updates until the tombstone log has recorded that the session opened.
   void HoldUntilLogged();
 
-  // If there is anything for it to take. Needs the mutex.
+  // Calls `on_update` if the sender has anything to take. Needs the mutex.
   void WakeSender();
 
   // The response being gathered, which now reaches this position. Needs the mutex.
@@ -70,11 +70,12 @@ class GenerationRelay final : public GenerateCall,
   absl::AnyInvocable<void()> on_update_;
   FairShare::Claim staging_claim_{environment_.staging, identity_};
   bool has_grammar_ = false;
-  int64_t unacknowledged_ = 0;  // The sender's own.
-  // Until the first response, if the prompt's log-probabilities are wanted. The sender's own too.
+  int64_t unacknowledged_ = 0;  // Only the sender uses it.
+  // Holds the prompt's log-probabilities, if they are wanted, until the first response. Only the
+  // sender uses it.
   std::shared_ptr<Payload> scored_prompt_;
   int prompt_top_tokens_ = 0;
-  int64_t cached_tokens_ = 0;  // The engine's own.
+  int64_t cached_tokens_ = 0;  // Only the engine's thread uses it.
 
   std::mutex mutex_;
   Update update_;

@@ -26,7 +26,8 @@ struct HostPacking {
 // results do not depend on them.
 void PackInputs(std::span<const HostPacking> appends, TaskPool& helpers);
 
-// Gives an append the same, from what the device saw as it packed the tokens.
+// For tokens that the GPU packed: sets the append's `input_digest` and `outsized`, or its refusal,
+// as PackInputs does on the host.
 void AcceptPacked(std::span<const PackedToken> tokens, Append& append);
 
 }  // namespace rondo

@@ -13,9 +13,9 @@
 
 namespace rondo {
 
-// The defaults are for a call that carries no tensors or tokens.
+// Bounds on one request message. The defaults suit a call that carries no tensors or tokens.
 struct MessageLimits {
-  // Those of a call that does.
+  // The limits for a call that carries tensors or tokens.
   static MessageLimits Large(const Limits& limits) {
     return {.bytes = limits.max_message_bytes, .name = "max_message_bytes"};
   }

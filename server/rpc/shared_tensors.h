@@ -26,7 +26,7 @@ class SharedTensors {
   // Whether everything that the message reads and writes is on the GPU, and can stay there.
   bool stay_on_device() const { return stay_on_device_; }
 
-  // Otherwise this makes them ordinary inputs of the appends.
+  // Copies the shared inputs into the request's appends, for a message that cannot stay on the GPU.
   std::optional<Refusal> ReadInputs(v1::AppendRequest& request) const;
 
   bool OutputOverlapsInputs() const;
@@ -36,7 +36,8 @@ class SharedTensors {
 
   // Null unless the append has an output in a CUDA region.
   std::byte* OutputOnDevice(size_t append) const;
-  // Names that place, wherever its region is mapped. 0 if there is none.
+  // Identifies where OutputOnDevice points, whatever address its region is mapped at. 0 if the
+  // append has no such output.
   uint64_t OutputPlace(size_t append) const;
 
   // These require stay_on_device.

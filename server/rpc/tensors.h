@@ -13,10 +13,10 @@
 
 namespace rondo {
 
-// Null if it has none of that name.
+// Null if the request has no tensor of that name.
 const v1::Tensor* FindTensor(const v1::SessionAppend& request, std::string_view name);
 
-// As a client has it, without a record's padding.
+// The size of one token of an input as a client sends it, without staging memory's padding.
 int64_t DenseBytesPerToken(const Model& model, const InputTensor& input);
 
 // Checks all but the values. Leaves `tokens` alone if the request has no tensors.
@@ -29,7 +29,7 @@ std::optional<Refusal> CheckTokenIds(const Model& model, std::string_view field,
 
 std::optional<Refusal> CheckStateValues(const Model& model, std::span<const std::byte> state);
 
-// Consecutive pages of a state, from page `first` on.
+// Checks the values in consecutive KV pages of a state, from page `first` on.
 std::optional<Refusal> CheckPageValues(const Model& model, int64_t first, int64_t page_bytes,
                                        std::span<const std::byte> pages);
 

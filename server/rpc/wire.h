@@ -23,7 +23,7 @@ v1::Reason ToWire(Reason reason);
 v1::FinishReason ToWire(FinishReason finish);
 grpc::StatusCode CodeOf(Reason reason);
 
-// Of a language model. Requires a valid value.
+// Converts a language model's readout. Requires a valid value of the enum.
 Readout FromWire(v1::Readout readout);
 
 v1::DataType InputTypeOf(const Model& model);
@@ -35,7 +35,8 @@ void WriteOutput(const Model& model, Readout readout, const absl::Cord& data, v1
 
 void WriteTopTokens(std::span<const SampledToken> top, v1::TopTokens& message);
 
-// To a GenerateResponse or a Generation. `top` has equally many for each of the tokens.
+// Adds tokens to a GenerateResponse or a Generation. `top` has the same number of alternatives for
+// each token.
 void AddTokens(std::span<const SampledToken> tokens, std::span<const SampledToken> top,
                auto& message) {
   for (size_t index = 0; index < tokens.size(); ++index) {

@@ -40,8 +40,8 @@ class Region {
   // The same for any two regions of one shared memory object, or of one CUDA allocation.
   const std::string& memory_id() const { return memory_id_; }
 
-  // Before other threads have this region. `twin` has the same memory_id, and from now on the two
-  // hold the memory open as one.
+  // Makes this region share one open handle with `twin`, which has the same memory_id. Call it
+  // before other threads can see this region.
   virtual void ShareWith(const Region& /*twin*/) {}
 
   // Whether it is certain that no other process has the memory open or mapped. One thread at a

@@ -21,7 +21,7 @@ namespace rondo {
 // Thread-safe. A region that is in use outlasts its name.
 class Regions {
  public:
-  // Each may hold a file descriptor.
+  // The most regions that one identity may register, since each may hold a file descriptor.
   static constexpr size_t kMaxOfIdentity = 64;
 
   using Named = std::map<std::string, std::shared_ptr<const Region>, std::less<>>;
@@ -54,7 +54,7 @@ class Regions {
                               std::shared_ptr<const Region>& region);
   Named List(std::string_view owner);
 
-  // Once there has been a CUDA region.
+  // These two require that a CUDA region has been registered.
   DeviceMemory& device() const { return *device_; }
   Staging& device_staging() { return device_staging_; }
 

@@ -23,8 +23,8 @@ class ModelNames {
                                          std::span<const std::string> session_files);
 
   // Replaces the name of each served model with the one that it is stored under. A model counts as
-  // renamed if, of those with its weights, it alone is new and exactly one has gone since they were
-  // last served.
+  // renamed if, among the models with the same weights, its name is the only new one and exactly
+  // one earlier name is no longer served.
   void Resolve(std::span<StoredModel> served);
 
   // Writes the list, if it has changed.
@@ -35,7 +35,7 @@ class ModelNames {
     std::string fingerprint;
     std::string stored_name;
     std::string served_name;  // The latest.
-    bool retired = false;     // Its weights have since been served without it.
+    bool retired = false;     // Its weights have since been served only under other names.
   };
 
   explicit ModelNames(std::filesystem::path path) : path_(std::move(path)) {}

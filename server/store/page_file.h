@@ -26,7 +26,7 @@ namespace rondo {
 // This object holds nothing open. Its members wait for the disk, and read as a FileReader does.
 class PageFile {
  public:
-  // Those that exist for a session, of any dtype. `hash` starts the names of all of its files.
+  // Lists a session's page files, of any dtype. `hash` starts the names of all of its files.
   static std::vector<std::filesystem::path> Find(const std::filesystem::path& folder,
                                                  std::string_view hash);
 

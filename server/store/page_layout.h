@@ -16,10 +16,10 @@ namespace rondo {
 struct PageLayout {
   static PageLayout Of(const StateLayout& state);
 
-  // That of the same model at another dtype.
+  // The layout of the same model's pages in another dtype.
   PageLayout As(DType other) const { return {other, layers}; }
 
-  // Of a state at this position, whose last `draft_tokens` can be taken back.
+  // How many pages a state has at this position, if its last `draft_tokens` can be taken back.
   PageCounts At(uint64_t position, int draft_tokens) const;
 
   bool empty() const { return layers.empty(); }
@@ -30,7 +30,8 @@ struct PageLayout {
   // values of a session that had the page before, so they must never leave the process.
   void ClearStaleRows(int64_t position, int64_t index, std::byte* page) const;
 
-  // Fills `page` from one of another dtype. OUT_OF_RANGE means that a value is not finite in this.
+  // Converts the page at `from` to this layout's dtype. Fails with OUT_OF_RANGE if a converted
+  // value is not finite.
   absl::Status Convert(DType from_dtype, const std::byte* from, std::byte* page) const;
 
   DType dtype = DType::kFp32;

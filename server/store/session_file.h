@@ -38,7 +38,8 @@ struct SessionHeader {
   SessionFile file;
   std::string era;  // See StateFolder.
   int64_t sealed_pages = 0;
-  uint64_t sealed_checksum = 0;  // Of the last of them, which vouches for all: see PageFile.
+  // The last sealed page's checksum, which covers them all: see PageFile.
+  uint64_t sealed_checksum = 0;
   DType page_dtype = DType::kFp32;
 };
 

@@ -47,7 +47,8 @@ struct SnapshotLayout {
   // Where the tensors lie in the state.
   safetensors::Header Places() const;
 
-  // Of the tensors in the order of their names, which no other program's arrangement changes.
+  // Hashes the state's tensors in the order of their names, so the checksum stays the same if
+  // another tool reorders them in the file.
   uint64_t StateChecksum(std::span<const std::byte> state) const;
 
   PageCounts PagesAt(uint64_t position) const { return pages.At(position, draft_tokens); }
@@ -90,7 +91,7 @@ class SnapshotEncoder {
   std::string header_;
 };
 
-// From a prefix of the file that has at least the whole header.
+// `prefix` is the start of the file, and must include the whole header.
 absl::StatusOr<safetensors::Header> ParseSnapshotHeader(std::span<const std::byte> prefix);
 
 // Makes every check that needs no data. A bare file is at position 0.
@@ -105,7 +106,8 @@ absl::Status CheckSnapshotMetadata(const SnapshotLayout& layout,
 // Whether the file has no metadata of Rondo's, and so no checksums and no pages.
 bool IsBare(const safetensors::Metadata& metadata);
 
-// Of a header that has passed its checks. The model's own may be another.
+// The dtype of the file's KV pages, which may differ from the model's. Requires a header that has
+// passed CheckSnapshotHeader.
 DType PageDTypeOf(const safetensors::Header& header);
 
 // Empty if there is no such key.

@@ -28,7 +28,7 @@ struct Inventory {
     absl::Status cause;
   };
 
-  // Of a model that is not served. Nothing ever touches it.
+  // A session file of a model that this server does not serve. It is never changed or removed.
   struct Foreign {
     std::string file;
     std::string model;
@@ -60,11 +60,12 @@ class StateFolder {
   static bool IsSessionFile(std::string_view file);
   // What a session's file is called from the commit of its removal until its pages are gone.
   static bool IsRemovedFile(std::string_view file);
-  // Of the session with either file. Only its owner may call it.
+  // Deletes a session's page files. `file` is the name of its session file or of its removed file.
+  // Only the server that owns the session may call it.
   static absl::Status RemovePages(const std::filesystem::path& pages, std::string_view file);
 
   const std::filesystem::path& path() const { return path_; }
-  // With the names that they are stored under: see ModelNames.
+  // The models, under their stored names: see ModelNames.
   const std::vector<StoredModel>& models() const { return models_; }
 
   // The name of a session's file, whether or not it exists.

@@ -34,8 +34,8 @@ v1::DataType DataTypeNamed(std::string_view name);
 
 google::protobuf::RepeatedField<int64_t> ShapeOf(const v1::TensorInfo& tensor, int64_t rows);
 
-// The one that a request gets unless it names another. It alone is listed, since clients such as
-// perf_analyzer ask for all that are, and an append gives only one.
+// The output that a request gets unless it names another. The model's metadata lists only this one,
+// since clients such as perf_analyzer ask for every listed output, and an append gives one.
 inline const v1::TensorInfo& DefaultOutputOf(const v1::ModelInfo& model) {
   return model.outputs(0);
 }

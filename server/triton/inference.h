@@ -9,7 +9,7 @@ namespace rondo::triton {
 
 enum class Form { kUnary, kStream };
 
-// The first two must outlive the call.
+// `catalog` and `refused_starts` must outlive the call.
 MakeExchange InferencesOfOneCall(const Catalog& catalog, RefusedStarts& refused_starts, Form form);
 
 }  // namespace rondo::triton

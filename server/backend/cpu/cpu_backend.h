@@ -12,7 +12,7 @@ namespace rondo {
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const BackendOptions& options,
                                                         int threads = 0);
 
-// The memory that it takes for the matrices of a network.
+// The memory that the CPU back end takes for a network's matrices.
 int64_t CpuWeightBytes(const Network& network);
 
 }  // namespace rondo

@@ -32,7 +32,7 @@ class CpuWeights {
   using Input = std::function<void(int64_t token, std::span<float> values)>;
   // Is given a token's products with some of the matrix's rows, and may change them.
   using Output = std::function<void(int64_t token, int first_row, std::span<float> products)>;
-  // Copies them to `out`, which is [tokens, rows].
+  // An Output that copies the products to `out`, which is [tokens, rows].
   static Output WriteTo(std::span<float> out, int64_t rows);
 
   // Runs the groups' products together, and counts their tokens from one group on to the next. The

@@ -14,7 +14,7 @@
 
 namespace rondo::cuda {
 
-// The work of its neighbours that a Project or an Experts stage takes on.
+// The neighbouring stages' work that is fused into the GEMM of a Project or an Experts stage.
 struct FusedProduct {
   ProductFusion fusion;       // For decode's rows.
   int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.

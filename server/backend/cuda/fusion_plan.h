@@ -22,7 +22,8 @@ enum class Fused {
   kIntoBoth,
 };
 
-// For each stage. It looks only at what stages read and write, so it serves any architecture.
+// Returns how each stage is fused. It looks only at what stages read and write, so it serves any
+// architecture.
 std::vector<Fused> PlanFusion(const Network& network, const Gpu& gpu);
 
 }  // namespace rondo::cuda

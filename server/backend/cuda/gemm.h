@@ -35,8 +35,8 @@ class Gemm {
            product.in_columns.count % kColumnAlignment == 0;
   }
 
-  // For decode's rows and for prefill's, which are summed in different orders. A language model's
-  // head uses the first in both phases.
+  // Enqueue multiplies decode's rows and EnqueuePrefill prefill's. The two sum in different orders.
+  // A language model's head uses Enqueue in both phases.
   absl::Status Enqueue(const Product& product, Queue queue, const ProductFusion& fusion = {});
   absl::Status EnqueuePrefill(const Product& product, Queue queue, const WideFusion& fusion = {});
 

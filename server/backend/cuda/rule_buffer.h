@@ -36,7 +36,7 @@ class RuleBuffer {
                                                      cudaStream_t stream);
 
  private:
-  // Whether a draw's lists fit, and then the LogitRules of so many draws.
+  // Whether the buffer has room for this draw's lists and mask, plus `draws` LogitRules structs.
   bool HasRoom(const RuledDraw& ruled, size_t draws) const;
 
   template <typename T>

@@ -30,7 +30,7 @@ struct Pass {
 
   Gpu gpu;
   Rows rows;
-  // So many rows, from the first, take decode's GEMMs and fused kernels, and the others take
+  // The first `fused_rows` rows take decode's GEMMs and fused kernels, and the others take
   // prefill's. They are the decode group's rows. It is 0 without HasDecodeProduct, and in a batch
   // with a prefill if the network does not ask for `same_bits`.
   int fused_rows;

@@ -52,7 +52,8 @@ class CacheEntries {
 
   // A slot for a new entry on the device, unless the prefix has one or there is no room.
   std::optional<Slot> BeginWrite(Prefix& prefix);
-  // `room` is that of a session whose prefill has reached the prefix's end.
+  // Completes the entry. `room` is the allocation of the session whose prefill has reached the
+  // prefix's end.
   void FinishWrite(Prefix& prefix, const Allocation& room);
   void AbortWrite(Prefix& prefix);
 

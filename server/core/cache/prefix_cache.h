@@ -17,14 +17,14 @@ namespace rondo {
 
 // Lets a new session's first prefill start where an earlier one with the same beginning has left
 // an entry. An entry is the state that prefill made after whole chunks, and the rest is a prefill
-// too, so a hit has the bits of a miss.
+// too, so a hit and a miss give bit-identical results.
 //
 // A recurrent state cannot be truncated, so a prompt's first prefill saves entries wherever a later
 // prompt is likely to diverge from it:
 //
 //   - Just before its end, and before its first and last few messages begin or end.
-//   - Where prompts have been seen to part.
-//   - At intervals, which are the shorter the less a slot weighs beside its pages.
+//   - Where earlier prompts have diverged.
+//   - At regular intervals, which are shorter if a slot is small compared with its KV pages.
 //
 // The order of calls for a session is as follows. Those after Begin do nothing unless Begin found
 // the prompt cacheable.
@@ -46,17 +46,18 @@ class PrefixCache {
   std::vector<Page> TakeHit(const Session& session);
   bool DropHit(const Session& session);
 
-  // The session has its room. Its prefill skips the tokens of its hit.
+  // Call once the session has its device memory. Its prefill then skips the cached tokens.
   void Start(Session& session);
 
-  // If the hit is in host memory, its first job is an import that brings that into its room.
+  // If the cache hit is in host memory, the session's first job is an import that copies it to the
+  // session's device memory.
   bool NeedsRestore(const Session& session) const;
   void AddRestore(const Session& session, std::vector<StateTransfer>& states,
                   std::vector<PageTransfer>& pages);
   // Makes the first slice start from the hit, and makes any slice write the entries that lie within
   // it.
   void PlanSlice(const Session& session, TokenRun& run);
-  // Call after each job of either kind that has succeeded.
+  // Call after each such import or slice that has succeeded.
   void FinishJob(const Session& session);
 
   // The front work is over, committed or not.
@@ -74,7 +75,7 @@ class PrefixCache {
     size_t shared_pages = 0;
     int64_t awaited_blocks = 0;  // When it last waited for a leader.
 
-    // Of the job in flight.
+    // The entries that the job in flight is writing.
     std::vector<Prefix*> writing;
     std::vector<Checkpoint> checkpoints;
   };

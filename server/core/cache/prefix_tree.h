@@ -25,7 +25,7 @@ static_assert(kBlockTokens % kChunkTokens == 0);
 
 // The first `blocks` blocks of some prompt.
 struct Prefix {
-  // What CacheEntries has of it in one tier. Places are offsets in that tier.
+  // The prefix's cached state in one tier. `slot` and `page` are offsets in that tier's memory.
   struct Copy {
     std::optional<int64_t> slot;  // With the pages of its blocks, this is an entry.
     bool ready = false;           // The slot has been written.
@@ -59,8 +59,8 @@ struct Prefix {
 // collision of hashes can mix two prompts up.
 class PrefixTree {
  public:
-  // The prefixes of a prompt's whole blocks, the shortest first. It must have one. The last is
-  // held.
+  // Returns a prefix for each whole block of the prompt, the shortest first, and holds the longest
+  // until Release. Requires at least one whole block.
   std::vector<Prefix*> Insert(const SessionKey& key, std::span<const int32_t> ids);
 
   static void Hold(Prefix& prefix) { ++prefix.holds; }

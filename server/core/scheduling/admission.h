@@ -54,19 +54,20 @@ class Admission {
   SessionOrRefusal Create(const SessionKey& key, const std::string& request_id,
                           const Session* parent = nullptr);
 
-  // The session that an append or a prompt is for. Null if it is one that would open a session.
+  // The session that an append or a prompt is for. Null if the append would open a new one.
   SessionOrRefusal FindTarget(const Append& append) const;
-  // Queues an append or a prompt that is no retry of work which is queued or whose reply is saved.
+  // Queues an append or a prompt. The caller has already handled retries of queued work and of
+  // cached replies.
   SessionOrRefusal Enqueue(Session* session, Append& append, const Waiter* waiter);
   std::optional<Refusal> CheckIsNew(const Session& session, const Append& append) const;
 
-  // For a generation that is no retry. `session` is null if it would open one.
+  // Starts a new generation, as opposed to a retry. `session` is null if it would open one.
   std::optional<Refusal> StartGeneration(Session* session,
                                          const std::shared_ptr<GenerateCall>& call);
-  // For a generation that the session remembers.
+  // Handles a retry of the session's latest generation.
   std::optional<Refusal> Resume(Session& session, const std::shared_ptr<GenerateCall>& call);
 
-  // For a part of the import that has created the session.
+  // Takes a further part of the import that created the session.
   std::optional<Refusal> Continue(Session& session, IncomingState& incoming, Import& part);
 
   // `session` is null if the work would create it.

@@ -6,7 +6,8 @@
 namespace rondo {
 namespace {
 
-// Of the replies that go with a session. The retries that matter are those of its latest requests.
+// The most bytes of cached replies that move with a session to another replica. The latest are
+// kept, since those are the requests that a client may retry.
 constexpr int64_t kMaxMovedReplyBytes = 8 * kMiB;
 
 Refusal Unavailable(const SessionKey& key, std::string_view cause) {

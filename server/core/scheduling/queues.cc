@@ -43,7 +43,8 @@ std::optional<Demand> DemandOf(Session& session, const ModelPlan& model) {
   return demand;
 }
 
-// A fork's pages are its child's, but its job is its parent's.
+// Whether the session's next work waits for the fleet to approve more pages under the quota. A fork
+// runs from the parent's queue but its pages are charged to the child, so the child is checked.
 bool AwaitsGrant(Session& session) {
   const auto* fork = session.front<QueuedFork>();
   return (fork != nullptr ? *fork->child : session).awaited_grant != 0;

@@ -27,7 +27,7 @@ class Queues {
 
   void Push(Session& session, Work work);
   void StartGenerator(Session& session, std::unique_ptr<Generator> generator);
-  // Starts one that carries on with the session's latest generation.
+  // Starts a Generator that carries on with the session's latest generation.
   void ResumeGenerator(Session& session, const GenerateCall& call);
 
   // Each finishes the work at the front of the queue, which must be of its kind. `draw` is the

@@ -1,4 +1,4 @@
-// The room that a session's state has. server/core/state hands it out.
+// The memory allocated to a session's state. server/core/state hands it out.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@
 
 namespace rondo {
 
-// Room below the device for one state of up to `pages` pages: in the host tier or on the disk.
-// While a state that is in one grows into the other, it has both.
+// Space to offload one state of up to `pages` pages, in the host tier or on the disk. While a state
+// outgrows one tier and moves to the other, it has space in both.
 struct Reservation {
   bool fits_on_host() const { return host_slot && std::ssize(host_pages) >= pages; }
 

@@ -17,11 +17,12 @@ namespace rondo {
 // What all the parts of a scheduler share. It outlives them.
 struct Context {
   const ModelPlan& ModelOf(const Session& session) const { return models[session.key.model]; }
-  // Those of its committed tokens.
+  // How many KV pages the session's committed tokens occupy. 0 before its first commit.
   int64_t PagesOf(const Session& session) const {
     return session.has_state ? PageCountsOf(session).held : 0;
   }
-  // At its position, even if its state has yet to arrive.
+  // The page counts that the session's position implies, even while an import or a fork has yet to
+  // deliver its state.
   PageCounts PageCountsOf(const Session& session) const {
     return ModelOf(session).PagesAt(session.position, session.rewindable_tokens);
   }

@@ -26,11 +26,11 @@ class DrawRules {
   // Takes the next token drawn, and says whether the generation ends with it.
   FinishReason Add(int32_t id);
 
-  // For the draw that follows the tokens added so far, and for one after each token of a guess at
-  // what comes next. Whatever it refers to stays valid until the next call of either.
+  // The sampling rules for the next draw, and for one more draw after each speculated token in
+  // `guess`. The spans in the result stay valid until the next call of Add or Next.
   Draws Next(std::span<const int32_t> guess);
 
-  // For a draw after the tokens added so far that gave kNoToken.
+  // The error to report when the next draw gives kNoToken.
   Refusal WhyNoToken() const;
 
   int64_t tokens_left() const { return settings_.max_tokens - drawn_; }

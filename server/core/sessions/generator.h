@@ -58,7 +58,8 @@ class Generator {
   int64_t Take(std::span<const int32_t> ran, const ScoredToken* draws, Generation& generation,
                absl::Time now);
 
-  // Why it cannot go on, if a draw has failed or nobody follows it any more.
+  // Why the generation must stop: a draw has failed, or every call is cancelled or past its
+  // deadline.
   std::optional<Refusal> WhyAbandoned(absl::Time now) const;
   // Ends the calls that have been cancelled or have timed out. `where` gives the session's
   // position.

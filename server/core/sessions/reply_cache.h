@@ -47,7 +47,7 @@ class ReplyCache {
   std::optional<Reply> Find(const Chain& chain, Epoch epoch, std::string_view request_id) const;
   void PrefetchFind(const Chain& chain, Epoch epoch, std::string_view request_id) const;
 
-  // As many of a session's latest as both limits allow, the oldest first.
+  // As many of a session's latest replies as both limits allow, the oldest first.
   std::vector<Reply> Latest(const Chain& chain, int64_t max_replies, int64_t max_bytes) const;
 
   int64_t used_bytes() const { return used_bytes_; }

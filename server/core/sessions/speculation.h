@@ -41,7 +41,7 @@ class Speculation {
 
   const ModelPlan& model_;
   int64_t load_ = 1;       // Steps in the latest batch.
-  int64_t next_rows_ = 1;  // As many again, and the guesses since.
+  int64_t next_rows_ = 1;  // Estimated rows of the next batch: `load_` plus queued guesses.
   double head_accuracy_ = 0.7;
   int64_t batches_since_head_ = 0;
   int64_t guessed_ = 0;

@@ -31,7 +31,7 @@ class State {
     kSettled,
     kRestoring,
     kEvicting,
-    kSaveReady,    // It has a disk lane, and waits for the end of the job that it is in.
+    kSaveReady,    // The save has a disk lane, and waits for the session's running job to end.
     kSaveCopying,  // Its slot and its tail pages are on their way out.
     kSaveWriting,  // Only sealed pages are still needed, so its work goes on.
   };
@@ -111,12 +111,12 @@ class State {
   };
 
   Allocation allocation_;  // Placement's part.
-  Demand demand_;          // While it waits.
-  ListHook lru_;           // Among the busy, or among the idle of its tier.
+  Demand demand_;          // What the session needs, while it waits for device memory.
+  ListHook lru_;           // In the list of busy sessions, or of its tier's idle ones.
   absl::Time idle_since_;
   ListHook waiting_;  // For room on the device.
   absl::Time waiting_since_;
-  ListHook unpinned_;  // Among those on the device that have a reservation.
+  ListHook unpinned_;  // In the list of sessions on the device that have a reservation.
   Move move_;
   File file_;
   Call call_;

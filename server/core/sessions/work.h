@@ -61,7 +61,7 @@ struct QueuedAppend : AppendSignature {
     return draft ? tokens : 0;
   }
 
-  // Of the slice that is running. Only the last has the last logits.
+  // The readout of the running slice. Only an append's final slice produces the last logits.
   Readout running_readout() const {
     const bool has_last_token = tokens > 0 && tokens_done + tokens_running == tokens;
     return readout == Readout::kLastLogits && !has_last_token ? Readout::kNone : readout;
@@ -71,7 +71,7 @@ struct QueuedAppend : AppendSignature {
   bool may_skip_tokens() const {
     return readout == Readout::kNone || readout == Readout::kLastLogits;
   }
-  // Of a language model's append that has yet to commit.
+  // The append's token ids. Requires a language model, and that the append has not committed.
   std::vector<int32_t> Ids(const ModelPlan& model) const;
 
   // A generation's prompt has no waiters of its own: the calls of the session's Generator wait for
@@ -80,7 +80,7 @@ struct QueuedAppend : AppendSignature {
 
   bool may_be_retried = true;
   bool outsized = false;
-  Epoch next_epoch{};  // The session's, once this commits.
+  Epoch next_epoch{};  // The session's epoch once this append commits.
   std::shared_ptr<Payload> payload;
   absl::InlinedVector<Waiter, 1> waiters;  // The request that brought it, and then its retries.
 
@@ -98,7 +98,7 @@ struct Step {
   int64_t tokens() const { return std::ssize(ids) + head_guesses; }
 
   absl::InlinedVector<int32_t, kMaxDecodeTokens> ids;  // That token, and then any guesses.
-  int head_guesses = 0;  // Or how many the model's own head is to make.
+  int head_guesses = 0;  // How many guesses the MTP head makes, in place of any in `ids`.
 };
 
 // The first work of a session whose state comes from an import or from a parent.

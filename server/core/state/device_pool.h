@@ -18,8 +18,8 @@
 
 namespace rondo {
 
-// Also counts what is pinned: held by a session that has nowhere else to go. Whatever is not pinned
-// can be freed by evictions.
+// A slot or a page is pinned if its session has no space reserved in the host tier or on the disk,
+// and so cannot be evicted. Evictions can free everything else.
 //
 // Each model keeps ModelPlan::spare_slots() more slots than it has pinned, in use or on its free
 // list. So evictions within a model can always free a slot, however fragmented the pool is.
@@ -52,7 +52,7 @@ class DevicePool {
   // Switches one holder from unpinned to pinned, or back.
   void SetPinned(int model, Page page, bool pinned);
 
-  // The cache keeps a page that a session has, and lets go of it.
+  // These add and drop the prefix cache's reference to a page that a session allocated.
   void CachePage(Page page) { pages_.at(page).cached = true; }
   void UncachePage(int model, Page page);
 

@@ -33,15 +33,16 @@ class Mover {
   Mover(Context& context, Placement& placement, SessionFiles& files, std::span<std::byte> host_tier,
         std::span<std::byte> buffers);
 
-  // For a session that has just been given its allocation.
+  // Starts to track a session that has just been given its allocation.
   void Add(Session& session, Tier tier);
-  // For one that has ended. Returns false, and marks it dirty later, if a job still has it.
+  // Stops tracking a session that has ended. If a job still uses it, returns false and marks it
+  // dirty later.
   bool Remove(Session& session);
 
-  // For a session below the device that has been given room there, after waiting since `since`.
+  // Starts to restore an offloaded session that now has device memory. It has waited since `since`.
   void Restore(Session& session, absl::Time since);
-  // For a settled session with no work running. Unless it is in the host tier, its reservation must
-  // be in the destination.
+  // Starts to offload a settled session with no work running. Unless the session is in the host
+  // tier, its reservation must be in `destination`.
   void Evict(Session& session, Tier destination);
   // Call whenever a live session that is neither running nor blocked has changed. Starts the save
   // that it wants, if it can.
@@ -56,11 +57,12 @@ class Mover {
   // The sessions of a model that wait for a copy to the device, and for one from it.
   SessionList& copies_in(int model) { return models_[model].copies_in; }
   SessionList& copies_out(int model) { return models_[model].copies_out; }
-  // A session's share of an ImportJob or an ExportJob, and the end of that.
+  // AddCopies adds a session's copies to an ImportJob or an ExportJob. Call FinishCopies when that
+  // job ends.
   void AddCopies(const Session& session, std::vector<StateTransfer>& states,
                  std::vector<PageTransfer>& pages) const;
   void FinishCopies(Session& session);
-  // Leaves the state where it was.
+  // Gives up the session's move or save, and leaves its state where it was.
   void Abandon(Session& session, const absl::Status& why);
 
   std::vector<DiskJob> TakeDiskJobs() { return std::exchange(jobs_, {}); }
@@ -74,7 +76,7 @@ class Mover {
   // What the evictions under way will free.
   int64_t leaving_device_bytes(int model) const { return models_[model].leaving_device_bytes; }
   int64_t leaving_host_bytes() const { return leaving_host_bytes_; }
-  // Sets all but the device's pages.
+  // Fills in each tier's usage, except the count of device pages, which DevicePool has.
   void Count(SchedulerStats& stats) const { stats.tiers = use_; }
 
  private:
@@ -91,7 +93,7 @@ class Mover {
   struct DiskLane {
     std::byte* buffer;
     Session* session = nullptr;
-    bool in_flight = false;  // A disk job is.
+    bool in_flight = false;  // Whether a DiskJob is running.
 
     // The state as it was when the reading or writing began.
     SessionFile file;

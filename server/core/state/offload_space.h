@@ -1,4 +1,5 @@
-// The room below the device: the host tier's memory, and the disk tier's budget.
+// Reserves space for offloaded sessions: memory in the host tier, and bytes of the disk tier's
+// budget.
 #pragma once
 
 #include <cstdint>
@@ -22,19 +23,21 @@ class OffloadSpace {
   // Makes a reservation or extends it, in the host tier if possible. A failure changes nothing.
   bool Reserve(std::optional<Reservation>& reservation, int model, int64_t pages,
                bool may_use_disk);
-  // Even beyond the budget.
+  // Never fails, even if the reservation exceeds the disk tier's budget.
   Reservation ReserveOnDisk(int model, int64_t pages);
 
-  // Leaves it room for `pages` in one tier: that of the state, unless the state is on the device.
+  // Cuts the reservation down to `pages` pages in a single tier. That is the host tier if the
+  // reservation fits there and the session's `state` is not on the disk, and otherwise the disk.
   void Shrink(Reservation& reservation, int64_t pages, Tier state);
   void Free(std::optional<Reservation>& reservation);
 
-  // Each leaves it in that tier alone, or changes nothing.
+  // These move the whole reservation to one tier. If that tier lacks room, they return false and
+  // change nothing.
   bool MoveToHost(Reservation& reservation);
   bool MoveToDisk(Reservation& reservation);
 
-  // What the device must keep unpinned, so that any state can come back: the most that
-  // ModelPlan::BytesToRestore gives for any reservation, or for any count of pages that was added.
+  // The device bytes that must stay unpinned so that any offloaded session can be restored: the
+  // largest ModelPlan::BytesToRestore of any reservation, or of any count given to AddHeadroom.
   int64_t Headroom(const std::optional<Reservation>& except = std::nullopt) const;
   void AddHeadroom(int model, int64_t pages);
   void RemoveHeadroom(int model, int64_t pages);

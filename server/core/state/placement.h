@@ -1,4 +1,5 @@
-// Which room each session has, on the device and below it.
+// Allocates each session's memory on the device, and its offload space in the host tier or on the
+// disk, which are "below" the device.
 #pragma once
 
 #include <cstdint>
@@ -44,17 +45,17 @@ class Placement {
   // `models` must outlive it.
   Placement(std::span<const ModelPlan> models, const Limits& limits, bool has_disk);
 
-  // For a new session, which is pinned if it can be. Nothing if no tier has room.
+  // Reserves room for a new session, pinned to the device if possible. Nothing if no tier has room.
   std::optional<Allocation> Reserve(int model);
-  // For a session that is found on the disk, even beyond the budget.
+  // Reserves room for a session found in the state folder, even beyond the disk tier's budget.
   Allocation ReserveOnDisk(int model, int64_t pages);
   void Free(Allocation& allocation);
 
-  // Each takes all that is lacking on the device, or nothing. A fork's child shares the first
-  // `shared_pages` of its parent's pages.
+  // Has says whether the allocation already meets the need. Each Acquire takes all the device
+  // memory that is lacking, or none. A fork's child shares its parent's first `shared_pages` pages.
   static bool Has(const Allocation& allocation, const Need& need);
   std::optional<Shortage> Acquire(Allocation& allocation, const Need& need);
-  // For an allocation with no pages yet, which starts with these.
+  // Like Acquire, for an allocation with no pages yet. `shared` become its first pages.
   std::optional<Shortage> AcquireSharing(Allocation& allocation, const Need& need,
                                          std::span<const Page> shared);
   std::optional<Shortage> AcquireForFork(Allocation& parent, const Need& need, Allocation& child,
@@ -67,7 +68,7 @@ class Placement {
   void Trim(Allocation& allocation, Tier tier, int64_t pages);
   // Like Trim, but only for the reservation, of a state on the device whose work may be under way.
   void TrimReservation(Allocation& allocation);
-  // For a state that has left the device, or has failed to reach it.
+  // Frees the device memory of a state that has been evicted, or whose restore has failed.
   void Offload(Allocation& allocation, Tier tier, int64_t pages);
 
   // For a session on the device: trades its reservation for a pin, if the pool allows.
@@ -82,7 +83,7 @@ class Placement {
                                       bool may_use_disk);
   // A cheap guess at whether PrepareEviction would succeed.
   bool MayBeEvictable(const Allocation& allocation) const;
-  // For a session in the host tier.
+  // Moves the reservation of a session in the host tier to the disk, if that has room.
   bool MoveToDisk(Allocation& allocation) { return below_.MoveToDisk(*allocation.reservation); }
 
   int64_t scratch_slots(int model) const { return scratch_slots_[model]; }  // In use.

@@ -32,16 +32,16 @@ class SessionlessBudget {
   // Whether the call has been promised what its work needs. If not, it waits in line.
   bool Request(Session& call, const Demand& demand);
 
-  // The next in line, or null: the oldest, then any that has started, and then a new one.
-  // Identities take turns at starting theirs.
+  // The waiting call to serve next, or null. The oldest running call goes first, then other running
+  // calls, and then new ones, for which identities take turns.
   Session* Next() const;
-  // Whether it is the oldest, or would be.
+  // Whether the call is the oldest one running, or would be if it started now.
   bool IsOldest(const Session& call) const { return started_.empty() || started_.front() == &call; }
-  // How much of the pool must be free to pin, before it may have its next promise.
+  // How many bytes of the pool must be free to pin before the call can be promised more pages.
   int64_t BytesNeeded(const Session& call) const;
   void Promise(Session& call);
 
-  // Call after it has taken pages, and when it has ended.
+  // Call NotePages after a call has taken pages, and Remove when it has ended.
   void NotePages(Session& call) { Recount(call, call.state.call_.promised_pages); }
   void Remove(Session& call);
 

@@ -67,14 +67,15 @@ class StateStore {
   std::optional<Allocation> Reserve(int model) { return placement_.Reserve(model); }
   Refusal NoRoom(std::string_view purpose) const;
   void Add(Session& session, Allocation allocation);
-  // For a call without a session, which reserves nothing.
+  // These two admit and add a generation without a session, which reserves no offload space.
   std::optional<Refusal> CheckSessionless(const SessionKey& key) const {
     return calls_.CheckWaitingLimit(key.owner);
   }
   static void AddSessionless(Session& call);
-  // Whether Reserve may have failed only for what the prefix cache is using just now.
+  // Whether Reserve may have failed only because running jobs are using prefix cache entries, which
+  // cannot be dropped until those jobs end.
   bool CacheIsInTheWay(int model) const;
-  // For a session that was found in the folder.
+  // Adds a session that was found in the state folder.
   void AddSaved(Session& session, int64_t reusable_pages);
 
   // Call whenever a live session that is not running has changed, with what its front work needs,
@@ -88,8 +89,8 @@ class StateStore {
 
   // For a session that has just ended.
   void OnEnded(Session& session, bool keep_file);
-  // For one that has ended and has no work. Returns false, and marks it dirty later, if it is
-  // moving.
+  // Frees the memory of a session that has ended and has no work. If its state is moving, returns
+  // false and marks it dirty later.
   bool Free(Session& session);
 
   // Call when no session is dirty. Gives room to those that wait, and starts the moves that

@@ -91,7 +91,7 @@ LatentAttention ReadKimiAttention(const Module& module) {
   return block;
 }
 
-// Of each pair of keys, the first is the published one.
+// Some settings have two names. The first in each Either is the one that published checkpoints use.
 ExpertMixture ReadKimiExperts(const Module& module) {
   const Settings& config = module.config;
   constexpr std::string_view kScoringKey = "moe_router_activation_func";

@@ -75,7 +75,7 @@ class GrammarCompiler {
 
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::list<Job> jobs_;     // In their turn.
+  std::list<Job> jobs_;     // A queue. NextJob skips identities that have a job running.
   std::list<Entry> cache_;  // The most recently used first.
   absl::flat_hash_map<std::string_view, std::list<Entry>::iterator> index_;
   int64_t cached_bytes_ = 0;

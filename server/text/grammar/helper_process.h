@@ -43,14 +43,14 @@ class HelperProcess {
   absl::Status Transfer(int16_t event, std::span<std::byte> bytes);
   absl::Status CheckLimits() const;
 
-  // The helper's.
+  // The resources that the helper process has used.
   std::chrono::nanoseconds CpuTime() const;
   int64_t MemoryBytes() const;
 
   const std::stop_token stop_;
   pid_t pid_ = 0;  // 0 if there is no process.
   int socket_ = -1;
-  const TokenTable* vocabulary_ = nullptr;  // The one that the process has.
+  const TokenTable* vocabulary_ = nullptr;  // The one last sent to the helper.
 
   // When the present compilation began.
   std::chrono::steady_clock::time_point start_;
