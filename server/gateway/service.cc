@@ -27,7 +27,8 @@ Refusal NoLanguageModel() {
   return Refuse(Reason::kUnknownModel, "this server has no language model");
 }
 
-// The gateway puts these in place of the fields that its client leaves out.
+// The gateway puts these in place of the fields that its client leaves out. The list does not
+// follow kSamplingOptions: it adds top_k, and omits the presence and frequency penalties.
 std::string DefaultsAsJson(const v1::Sampling& defaults) {
   return absl::StrFormat(
       R"({"temperature":%.9g,"top_k":%d,"top_p":%.9g,"min_p":%.9g,"repetition_penalty":%.9g})",
