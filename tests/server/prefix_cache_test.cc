@@ -59,9 +59,21 @@ class PrefixCacheTest : public SchedulerTest {
     return call->answer.value().cached_tokens;
   }
 
+  // Opens sessions until one is refused for `reason`. Returns how many were opened.
+  int OpenUntil(Reason reason) {
+    for (int sessions = 0;; ++sessions) {
+      const Call call = Send(absl::StrCat(++ids_), 1);
+      RunAll();
+      if (!Result(call)) continue;
+      EXPECT_EQ(Result(call), reason);
+      return sessions;
+    }
+  }
+
   SchedulerStats CollectStats() { return rig().scheduler().CollectStats(); }
 
   std::vector<std::string> jobs_;
+  int ids_ = 0;
 };
 
 TEST_F(PrefixCacheTest, ReportsAHitAsExactlyTheWorkSkipped) {
@@ -191,21 +203,24 @@ TEST_F(PrefixCacheTest, MovesEntriesToHostMemoryAndBringsThemBack) {
 }
 
 TEST_F(PrefixCacheTest, GivesAllItsRoomToSessions) {
-  const auto fill = [&] {
-    int sessions = 0;
-    for (;; ++sessions) {
-      const Call call = Send(absl::StrCat(sessions), 1);
-      RunAll();
-      if (Result(call)) return sessions;
-    }
-  };
-  const int without_entries = fill();
+  const int without_entries = OpenUntil(Reason::kPoolFull);
   ASSERT_GT(without_entries, 0);
   rig().Restart(/*after_clean_stop=*/true, Epoch{1});
   for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
   ASSERT_GT(CollectStats().prefix_cache_device_bytes, 0);
-  EXPECT_EQ(fill(), without_entries);
+  EXPECT_EQ(OpenUntil(Reason::kPoolFull), without_entries);
   EXPECT_EQ(CollectStats().prefix_cache_device_bytes, 0);
+}
+
+TEST_F(PrefixCacheTest, ASessionThatAnEntryInUseKeepsOutIsToldToRetry) {
+  const int without_entries = OpenUntil(Reason::kPoolFull);
+  rig().Restart(/*after_clean_stop=*/true, Epoch{1});
+  Submit(Text(1, 1025));
+  ASSERT_EQ(Start(1), "prefill 2: 1025");
+  const int beside_the_job = OpenUntil(Reason::kOverloaded);
+  rig().Finish(1);
+  RunAll();
+  EXPECT_EQ(beside_the_job + OpenUntil(Reason::kPoolFull), without_entries);
 }
 
 // Each prompt ends with three tokens that open the reply's reasoning. The chat template drops those

@@ -276,11 +276,10 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
       }
     }
     if (chunk >= kStages) {
-      // With few stages, no preparation or a slow one, the next warpgroup ends up waiting for these
-      // copies. So the tiles are prefetched to the L2 cache while the stage is still in use.
-      constexpr bool kPrefetches =
-          kStages == 2 || T::kErases || !T::kPrepares || (T::kLoadersNormalize && T::kBands == 2);
-      if (kPrefetches && ElectLane()) PrefetchTiles(arguments, task, chunk, stage);
+      // With few stages, or no preparation, the next warpgroup ends up waiting for these copies. So
+      // the tiles are prefetched to the L2 cache while the stage is still in use.
+      if ((kStages == 2 || T::kErases || !T::kPrepares) && ElectLane())
+        PrefetchTiles(arguments, task, chunk, stage);
       drain(chunk - kStages);
     }
     if (chunk > 0 && ElectLane()) StartCopies(arguments, task, chunk, stage, sync);
