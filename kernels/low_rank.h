@@ -302,7 +302,8 @@ class TokenReader {
         op_, band_, [&](int i, int c) { return OfKeyHead(op_.record.key, i, c); },
         [&](int r) { return Value(r); }, step);
     for (int i = 0; i < op_.slot.rank; ++i) {
-      const float* biases = op_.c_bias + (head * op_.slot.rank + i) * spec_.key_dim;
+      const int first_bias = (head * op_.slot.rank + i) * spec_.key_dim;
+      const float* biases = op_.c_bias + first_bias;
       for (int c = T::Member(); c < spec_.key_dim; c += T::kSize) {
         step.Query(i)[c] = (OfKeyHead(op_.record.query, i, c) + biases[c]) * spec_.q_scale;
       }

@@ -47,7 +47,7 @@ class LowRankHead {
     std::copy_n(source.BaseState(), size_, state_.data);
     if (trapezoidal_) last_ = source.Carry();
     for (int entry = 0; entry < segment_.journal_length; ++entry) {
-      Apply(trapezoidal_ ? Derive(source.EntryOfMamba3(entry), Mamba3StepAt(entry))
+      Apply(trapezoidal_ ? Derive(source.EntryOfMamba3(entry), entry)
                          : Derive(source.EntryOfRwkv7(entry)));
     }
   }
@@ -109,8 +109,8 @@ class LowRankHead {
   // `index` counts the journal's entries, and then the tokens.
   const low_rank::Step& Mamba3StepAt(int index) const { return steps_[index % 2]; }
 
-  const low_rank::Step& Derive(const low_rank::Mamba3Entry& entry,
-                               const low_rank::Step& step) const {
+  const low_rank::Step& Derive(const low_rank::Mamba3Entry& entry, int index) const {
+    const low_rank::Step& step = Mamba3StepAt(index);
     low_rank::DeriveMamba3Step<ThreadTeam>(op_, band_, entry, step);
     for (int j = 0; j < spec_.angles; ++j) low_rank::RotateKeys(op_, j, step);
     return step;

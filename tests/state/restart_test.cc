@@ -109,9 +109,12 @@ TEST_P(Restart, EveryFamilyKeepsItsBitsInEveryTier) {
                       {"host_tier_bytes", 4 * StateBytes(op, kMaxDecodeTokens)},
                       {"prefill_slots", 1}}});
     const Script* script = NewScript(model);
+    constexpr int kSessions = 20;
     std::vector<Follower> followers;
+    followers.reserve(kSessions);
     std::set<client::Tier> tiers;
-    for (int index = 0; index < 20; ++index) followers.push_back(Open(script, 1 + index % 5));
+    for (int index = 0; index < kSessions; ++index)
+      followers.push_back(Open(script, 1 + index % 5));
     for (const Follower& follower : followers) tiers.insert(follower.Get(client()).value().tier);
     EXPECT_EQ(tiers.size(), 3);
 
