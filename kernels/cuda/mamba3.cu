@@ -371,8 +371,8 @@ constexpr int kLeastResidentBlocks = kResidentBlocks - 1;
 template <int Rank>
 __global__ void __launch_bounds__(kThreads, kLeastResidentBlocks)
     Advance(const __grid_constant__ Batch batch, const __grid_constant__ HeadGrid grid) {
-  __shared__ Shared<Rank> shared;
-  Head<Rank>(batch, grid, shared).Advance();
+  __shared__ __align__(16) std::byte memory[sizeof(Shared<Rank>)];
+  Head<Rank>(batch, grid, *reinterpret_cast<Shared<Rank>*>(memory)).Advance();
 }
 
 }  // namespace
