@@ -47,11 +47,11 @@ def random_ids(count, vocabulary_size):
     return torch.randint(vocabulary_size, [count], generator=torch.Generator().manual_seed(2))
 
 
-def server_of(folder, kind, device=None, flags=(), **options):
+def server_of(folder, kind, device=None, flags=(), limits=LIMITS, **options):
     """A server that has the checkpoint in `folder` as "model"."""
     config = folder / "server.json"
     model = {"name": "model", kind: {"checkpoint": ".", **options}}
-    config.write_text(json.dumps({"models": [model], "limits": LIMITS}))
+    config.write_text(json.dumps({"models": [model], "limits": limits}))
     return Server("--config", config, *flags, device=device or DEVICE)
 
 

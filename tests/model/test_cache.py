@@ -4,7 +4,7 @@ Each reply must have the bits of one from a server with no cache and no speculat
 """
 
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 import served
@@ -16,14 +16,9 @@ import rondo
 PAGE = 64
 
 
-@contextmanager
-def serving(scratch, **options):
-    options |= {"checkpoint": str(download()), "dtype": "bf16"}
-    with (
-        served.server_of(scratch, "language_model", **options) as server,
-        rondo.Client(server.address) as client,
-    ):
-        yield server, client
+@pytest.fixture(scope="module")
+def model():
+    return {"kind": "language_model", "checkpoint": str(download()), "dtype": "bf16"}
 
 
 @pytest.fixture(scope="module")
@@ -40,15 +35,16 @@ def text(tokenizer, request):
 
 
 @pytest.fixture
-def cached(tmp_path):
-    with serving(tmp_path) as (server, client):
+def cached(tmp_path, model):
+    with served.server_of(tmp_path, **model) as server, rondo.Client(server.address) as client:
         yield server, client
 
 
 @pytest.fixture
-def cold(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("cold"), prefix_cache=False, speculation=False) as both:
-        yield both[1]
+def cold(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("cold")
+    with served.serve(folder, **model, prefix_cache=False, speculation=False) as client:
+        yield client
 
 
 def reply(source, prompt, **controls):
@@ -118,11 +114,10 @@ def test_a_rewritten_reply_resumes_from_the_last_shared_message(text, cached, to
     assert reply(client, rewritten).cached_tokens == 2000 // PAGE * PAGE
 
 
-def test_the_latest_conversation_outlasts_evictions(text, cold, tmp_path, monkeypatch):
-    limits = {"state_pool_bytes": 24 << 20, "prefix_cache_host_bytes": 0}
-    monkeypatch.setattr(served, "LIMITS", served.LIMITS | limits)
+def test_the_latest_conversation_outlasts_evictions(text, cold, tmp_path, model):
+    limits = served.LIMITS | {"state_pool_bytes": 24 << 20, "prefix_cache_host_bytes": 0}
     prompts = [text(200) for _ in range(12)]
-    with serving(tmp_path) as (_, client):
+    with served.serve(tmp_path, **model, limits=limits) as client:
         for prompt in prompts:
             reply(client, prompt)
         latest = reply(client, prompts[-1])
