@@ -44,7 +44,7 @@ struct Scheduler::Parts {
     event();
     do {
       queues.Settle();
-    } while (ownership.Advance());
+    } while (admission.Advance() || ownership.Advance());
   }
 
   Answer AnswerFor(const SessionKey& key, std::optional<Refusal> refusal) const {

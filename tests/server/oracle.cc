@@ -68,7 +68,8 @@ void Oracle::JudgeDrop(ExpectedSession& session, Reason reason, bool caller_is_g
   } else if (reason == Reason::kShuttingDown) {
     EXPECT_TRUE(stopping_);
   } else if (reason == Reason::kPoolFull) {
-    EXPECT_TRUE(rig_.HasPages(session.key)) << "a state of a fixed size always has room";
+    EXPECT_TRUE(rig_.HasPages(session.key) || session.history.empty())
+        << "a state of a fixed size always has room, once its session has opened";
   } else if (reason != Reason::kDeviceFailed || !failed_) {
     EXPECT_EQ(reason, session.ended);
   }
@@ -175,7 +176,9 @@ void Oracle::Forked(const Fork& request, const std::shared_ptr<Recorded>& result
   Await(child, result, [this, parent, child](const Answer& answer) {
     parent->last_active = rig_.now;
     if (answer.refusal) {
-      JudgeDrop(child->ended ? *child : *parent, answer.refusal->reason);
+      const Reason reason = answer.refusal->reason;
+      const bool child_had_no_room = reason == Reason::kPoolFull && !rig_.HasPages(child->key);
+      JudgeDrop(child->ended || child_had_no_room ? *child : *parent, reason);
       ++tally_["failed fork"];
       lost_work_.insert(child.get());
       return ledger_.UndoOpen(*child);

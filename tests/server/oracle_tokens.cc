@@ -100,8 +100,10 @@ void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
     // only the drop is judged.
     const ExpectedSession* earlier = Find(request.header.session);
     const bool refused = outcome.answer.refusal.has_value();
-    if (requests.size() > 1 && earlier != nullptr && rig_.HasPages(earlier->key) &&
-        (refused || !IsAnswered(outcome)) && JudgePending(earlier) > 0 && refused) {
+    const bool may_lack_room =
+        earlier != nullptr && (rig_.HasPages(earlier->key) || earlier->history.empty());
+    if (requests.size() > 1 && may_lack_room && (refused || !IsAnswered(outcome)) &&
+        JudgePending(earlier) > 0 && refused) {
       continue;
     }
     // An append that needs no job may be accepted and answered in one go.
@@ -200,6 +202,9 @@ void Oracle::Submitted(const std::shared_ptr<RecordedGeneration>& call, Request&
   const std::optional<Reason> expected = WhyNotAppend(request);
   if (reason == Reason::kBadRequest) {
     EXPECT_EQ(request.end(), Position{}) << "it has a prompt";
+  } else if (reason == Reason::kEarlierAppendFailed) {
+    // The scheduler has just found that the work ahead of it lacks room.
+    EXPECT_TRUE(rig_.HasPages(header.session) && session != nullptr && session->calls > 0);
   } else if (session == nullptr && call->skip_tokens > 0 && !failed_ && !header.refusal) {
     EXPECT_EQ(reason, ledger_.WhyGone(header.session));
   } else {

@@ -59,15 +59,26 @@ class PrefixCacheTest : public SchedulerTest {
     return call->answer.value().cached_tokens;
   }
 
-  // Opens sessions until one is refused for `reason`. Returns how many were opened.
-  int OpenUntil(Reason reason) {
+  // Opens sessions until one is refused. Returns how many were opened.
+  int Fill() {
     for (int sessions = 0;; ++sessions) {
       const Call call = Send(absl::StrCat(++ids_), 1);
       RunAll();
       if (!Result(call)) continue;
-      EXPECT_EQ(Result(call), reason);
+      EXPECT_EQ(Result(call), Reason::kPoolFull);
       return sessions;
     }
+  }
+
+  // Commits the prompt as a new session's first append. Returns the tokens that came from the
+  // cache.
+  int64_t Open(const std::string& id, const Words& prompt) {
+    Append first = Next(id, kLanguageModel);
+    first.readout = Readout::kNone;
+    const Call call = rig().Submit({rig().Stage(first, prompt)});
+    RunAll();
+    EXPECT_EQ(Result(call), std::nullopt);
+    return call->outcomes[0].answer.cached_tokens;
   }
 
   SchedulerStats CollectStats() { return rig().scheduler().CollectStats(); }
@@ -168,13 +179,8 @@ TEST_F(PrefixCacheTest, ServesASessionThatWasOpenedEmptyButNotAStateImportedAtPo
   Send("opened", 0, kLanguageModel);
   rig().SubmitImport({{kLanguageModel, "imported"}, "import"}, /*state=*/0);
   RunAll();
-  for (const auto& [id, hit] : {std::pair{"opened", 192}, {"imported", 0}}) {
-    Append first = Next(id, kLanguageModel);
-    first.readout = Readout::kNone;
-    const Call call = Send(first, 200);
-    RunAll();
-    EXPECT_EQ(call->outcomes[0].answer.cached_tokens, hit);
-  }
+  EXPECT_EQ(Open("opened", Tokens(200)), 192);
+  EXPECT_EQ(Open("imported", Tokens(200)), 0);
 }
 
 TEST_F(PrefixCacheTest, KeepsTheLatestConversationsAndFreesThePagesOfEvictedEntries) {
@@ -203,24 +209,96 @@ TEST_F(PrefixCacheTest, MovesEntriesToHostMemoryAndBringsThemBack) {
 }
 
 TEST_F(PrefixCacheTest, GivesAllItsRoomToSessions) {
-  const int without_entries = OpenUntil(Reason::kPoolFull);
+  const int without_entries = Fill();
   ASSERT_GT(without_entries, 0);
   rig().Restart(/*after_clean_stop=*/true, Epoch{1});
   for (int topic = 1; topic <= 60; ++topic) Run(Text(topic, 1025));
   ASSERT_GT(CollectStats().prefix_cache_device_bytes, 0);
-  EXPECT_EQ(OpenUntil(Reason::kPoolFull), without_entries);
+  EXPECT_EQ(Fill(), without_entries);
   EXPECT_EQ(CollectStats().prefix_cache_device_bytes, 0);
 }
 
-TEST_F(PrefixCacheTest, ASessionThatAnEntryInUseKeepsOutIsToldToRetry) {
-  const int without_entries = OpenUntil(Reason::kPoolFull);
+// With a host tier, the pool keeps room to restore a session that shares its pages with another.
+TEST_F(PrefixCacheTest, AHitLeavesAsMuchRoomAsAMiss) {
+  limits_.host_tier_bytes = 4 * kSlot;
+  restore_slots_ = kMinRestoreSlots;
+  ASSERT_EQ(Open("miss", Text(1, 1025)), 0);
+  const int beside_a_miss = Fill();
+
   rig().Restart(/*after_clean_stop=*/true, Epoch{1});
-  Submit(Text(1, 1025));
-  ASSERT_EQ(Start(1), "prefill 2: 1025");
-  const int beside_the_job = OpenUntil(Reason::kOverloaded);
-  rig().Finish(1);
-  RunAll();
-  EXPECT_EQ(beside_the_job + OpenUntil(Reason::kPoolFull), without_entries);
+  Run(Text(1, 1025));
+  ASSERT_EQ(Open("hit", Text(1, 1025)), 1024);
+  EXPECT_EQ(Fill(), beside_a_miss);
+
+  rig().Restart(/*after_clean_stop=*/true, Epoch{1});
+  Open("closed", Text(1, 1025));
+  ASSERT_EQ(Open("hit", Text(1, 1025)), 1024);
+  rig().Ask(rondo::Close{{kLanguageModel, "closed"}});
+  EXPECT_EQ(Fill(), beside_a_miss);
+}
+
+// The pool is full but for the slot of an entry, which a prefill on lane 1 is writing.
+class EntryInUseTest : public PrefixCacheTest {
+ protected:
+  void SetUp() override {
+    limits_.idle_timeout.reset();
+    Submit(Text(1, 1025), /*max_tokens=*/1);
+    ASSERT_EQ(Start(1), "prefill 2: 1025");
+    do {
+      waiting_ = Send(absl::StrCat(++ids_), 1);
+      RunAll();
+    } while (waiting_->answered && !Result(waiting_));
+    ASSERT_FALSE(waiting_->answered);
+  }
+
+  void FinishThePrefill() {
+    rig().Finish(1);
+    RunUntilIdle();
+  }
+
+  Call waiting_;  // The opening of session `ids_`.
+};
+
+TEST_F(EntryInUseTest, DelaysNewSessionsAndLeavesRoomForAsManyAsWithoutIt) {
+  const Call next = Send(absl::StrCat(ids_), 5);
+  const auto fork = Fork("1", "child");
+  const auto import = rig().SubmitImport({{0, "imported"}, "import"}, /*state=*/0);
+  EXPECT_THAT(RunAll(), testing::IsEmpty());
+  FinishThePrefill();
+  EXPECT_EQ(Result(waiting_), std::nullopt);
+  EXPECT_EQ(next->outcomes[0].answer.position, Position{6});
+  EXPECT_EQ(ReasonOf(fork->answer.value()), std::nullopt);
+  EXPECT_EQ(ReasonOf(import->answer.value()), std::nullopt);
+
+  Fill();
+  const int64_t sessions = CollectStats().sessions[0];
+  rig().Restart(/*after_clean_stop=*/true, Epoch{1});
+  EXPECT_EQ(Fill(), sessions);
+}
+
+TEST_F(EntryInUseTest, ASessionThatWaitsCanBeCancelled) {
+  rig().Cancel(*waiting_);
+  EXPECT_EQ(Result(waiting_), Reason::kCancelled);
+  EXPECT_EQ(ReasonOf(Describe(absl::StrCat(ids_))), Reason::kUnknownSession);
+  FinishThePrefill();
+  EXPECT_GT(Fill(), 0);
+}
+
+TEST_F(EntryInUseTest, ThoseForWhomTheEntryLeavesNoRoomExpireStaleSessionsOrAreRefused) {
+  rig().now += kStaleAfter;
+  for (int id = 2; id < ids_; ++id) {
+    Send(absl::StrCat(id), 1);
+    RunAll();
+  }
+  constexpr int kTooMany = 4 * kSlot / kSlotBytes;
+  Call last;
+  for (int index = 0; index < kTooMany; ++index) last = Send(absl::StrCat(++ids_), 1);
+  EXPECT_FALSE(last->answered);
+  EXPECT_EQ(ReasonOf(Describe("1")), std::nullopt);
+  FinishThePrefill();
+  EXPECT_EQ(ReasonOf(Describe("1")), Reason::kSessionExpired);
+  EXPECT_EQ(Result(last), Reason::kPoolFull);
+  EXPECT_EQ(ReasonOf(Describe(absl::StrCat(ids_))), Reason::kUnknownSession);
 }
 
 // Each prompt ends with three tokens that open the reply's reasoning. The chat template drops those

@@ -37,6 +37,7 @@ void Simulation::Run(int steps) {
     const SchedulerStats stats = rig_.scheduler().CollectStats();
     EXPECT_LE(stats.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
     if (stats.prefix_cache_host_bytes > 0) ++tally_["cache entries on the host"];
+    if (AnyAwaitsCache()) ++tally_["a new session awaits the cache"];
     if (stats.shared_pages > 0) ++tally_["shared pages"];
     if (stats.tiers[static_cast<int>(Tier::kHost)].pages > 0) ++tally_["pages on the host"];
     if (stats.tiers[static_cast<int>(Tier::kDisk)].pages > 0) ++tally_["pages on the disk"];
@@ -66,7 +67,9 @@ absl::Duration Simulation::AnyTimeout() {
 }
 
 void Simulation::Step() {
+  if (!crowd_.empty() && Chance(5)) return CloseTheCrowd();
   const int roll = Below(1000);
+  if (roll < 2 && options_.models[kLanguageModel].prefix_cache) return CrowdThePool();
   if (roll < 560) return AdvanceAnyJob();
   if (roll < 575) return SendSessionless();
   if (roll < 600) return ContinueAnyTransfer();

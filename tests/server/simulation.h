@@ -80,6 +80,9 @@ class Simulation {
   Words AnyPrompt();
   void SendSessionless();
   void JudgeSessionless();
+  bool AnyAwaitsCache();
+  void CrowdThePool();
+  void CloseTheCrowd();
   void SendCreation();
   void SendPart(Upload& upload);
   // Each returns whether the transfer is over.
@@ -119,6 +122,7 @@ class Simulation {
   std::vector<Sessionless> sessionless_;
   std::vector<Upload> uploads_;
   std::vector<Download> downloads_;
+  std::vector<SessionKey> crowd_;
   bool break_next_job_ = false;
   bool device_broken_ = false;
   int disk_failures_to_come_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "gmock/gmock.h"
 #include "tests/server/simulation.h"
@@ -48,6 +49,39 @@ void Simulation::JudgeSessionless() {
     }
     return true;
   });
+}
+
+// Such a session is in no tier.
+bool Simulation::AnyAwaitsCache() {
+  const SchedulerStats stats = rig_.scheduler().CollectStats();
+  int64_t sessions = absl::c_accumulate(stats.sessions, int64_t{0});
+  for (const SchedulerStats::TierUse& use : stats.tiers) sessions -= use.sessions;
+  return sessions > 0;
+}
+
+// Starts a prefill, which may use cache entries, and fills all other room with imports. The
+// clients' new sessions then have to wait for those entries.
+void Simulation::CrowdThePool() {
+  for (int prompts = 0; prompts < 3; ++prompts) {
+    SendSessionless();
+    oracle_.Check();
+  }
+  for (int lane = 0; lane < rig_.limits.lanes; ++lane) {
+    if (rig_.scheduler().lane_busy(lane)) AdvanceLane(lane);
+    oracle_.Check();
+    AdvanceLane(lane);
+    oracle_.Check();
+  }
+  do {
+    const SessionKey& key = crowd_.emplace_back(0, absl::StrCat("crowd ", crowd_.size()));
+    Upload upload{.creation = {.session = key, .request_id = absl::StrCat(++last_request_id_)}};
+    SendPart(upload);
+    oracle_.Check();
+  } while (oracle_.Find(crowd_.back()) != nullptr && !AnyAwaitsCache());
+}
+
+void Simulation::CloseTheCrowd() {
+  for (const SessionKey& key : std::exchange(crowd_, {})) Close(key, Epoch{});
 }
 
 }  // namespace rondo::test

@@ -133,6 +133,7 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "cache hit",
                             "cache hit on the host",
                             "cache entries on the host",
+                            "a new session awaits the cache",
                             "right guess",
                             "wrong guess",
                             "sessionless, finished",

@@ -63,7 +63,7 @@ void CacheEntries::Release(Prefix& prefix) {
 
 std::optional<Slot> CacheEntries::BeginWrite(Prefix& prefix) {
   Prefix::Copy& copy = CopyOf(prefix, Tier::kDevice);
-  if (copy.slot) return std::nullopt;
+  if (copy.slot || !context_.awaiting_cache.empty()) return std::nullopt;
   const std::optional<Slot> slot = pool_.TakeSlotForCache(prefix.model);
   if (!slot) return std::nullopt;
   BeginUse(prefix);

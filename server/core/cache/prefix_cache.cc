@@ -67,8 +67,8 @@ void PrefixCache::Begin(Session& session) {
   prompt.before_boundary = FindBoundaries(ids, prompt.path.size(), model.special_ids);
 }
 
-Prefix* PrefixCache::LongestHit(const Session& session, const Prompt& prompt) {
-  if (!AppendOf(session).may_skip_tokens()) return nullptr;
+Prefix* PrefixCache::LongestHit(const Session& session, const Prompt& prompt) const {
+  if (!AppendOf(session).may_skip_tokens() || !context_.awaiting_cache.empty()) return nullptr;
   const auto longest_first = prompt.path | std::views::reverse;
   const auto hit = std::ranges::find_if(
       longest_first, [](const Prefix* prefix) { return CacheEntries::Has(*prefix); });

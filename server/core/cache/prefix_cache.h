@@ -81,7 +81,7 @@ class PrefixCache {
   };
 
   Prompt* Find(const Session& session);
-  static Prefix* LongestHit(const Session& session, const Prompt& prompt);
+  Prefix* LongestHit(const Session& session, const Prompt& prompt) const;
   bool WantsEntry(const Prompt& prompt, const Prefix& prefix) const;
   std::optional<Slot> BeginWrite(Prompt& prompt, Prefix& prefix);
   void StopLeading(const Session& session, Prefix& prefix);

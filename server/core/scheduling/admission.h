@@ -37,6 +37,10 @@ class Admission {
   std::optional<Refusal> Admit(Close& request);
   std::optional<Refusal> Admit(const Keep& request);
 
+  // Call when no session is dirty. If the prefix cache is out of the way of the oldest session that
+  // awaits it, finds that session room or refuses it. Returns whether anything has changed.
+  bool Advance();
+
   // Prefetches what these appends' admission will read, since cache misses would take most of its
   // time.
   void PrefetchFor(std::span<const Append> appends) const;
@@ -53,6 +57,7 @@ class Admission {
   // Expires stale sessions if that makes room, but never the `parent`.
   SessionOrRefusal Create(const SessionKey& key, const std::string& request_id,
                           const Session* parent = nullptr);
+  Refusal NoRoomToOpen(int model) const;
 
   // The session that an append or a prompt is for. Null if the append would open a new one.
   SessionOrRefusal FindTarget(const Append& append) const;

@@ -230,11 +230,7 @@ Admission::SessionOrRefusal Admission::Create(const SessionKey& key, const std::
         store_.Add(session, *std::move(allocation));
         return &session;
       }
-      if (store_.CacheIsInTheWay(key.model)) {
-        return Refuse(Reason::kOverloaded, "the prefix cache is about to give up the last room");
-      }
-      full = store_.NoRoom(
-          absl::StrCat("another session of ", context_.models[key.model].slot_bytes, " bytes"));
+      full = NoRoomToOpen(key.model);
     }
     const bool is_quota = full->reason == Reason::kQuotaExceeded;
     Session* stale = sessions_.FindStale(is_quota ? &key.owner : nullptr, parent);
@@ -242,6 +238,27 @@ Admission::SessionOrRefusal Admission::Create(const SessionKey& key, const std::
     queues_.End(*stale, Reason::kSessionExpired);
     queues_.Settle();
   }
+}
+
+bool Admission::Advance() {
+  Session* session = context_.awaiting_cache.front();
+  if (session == nullptr) return false;
+  if (std::optional<Allocation> allocation = store_.Reserve(session->key.model)) {
+    if (!allocation->has_room()) return false;
+    store_.Add(*session, *std::move(allocation));
+    context_.MarkDirty(*session);
+    if (Session* parent = session->forking_parent()) context_.MarkDirty(*parent);
+  } else if (Session* stale = sessions_.FindStale(/*owner=*/nullptr, /*except=*/nullptr)) {
+    queues_.End(*stale, Reason::kSessionExpired);
+  } else {
+    queues_.DropFront(*session, NoRoomToOpen(session->key.model));
+  }
+  return true;
+}
+
+Refusal Admission::NoRoomToOpen(int model) const {
+  return store_.NoRoom(
+      absl::StrCat("another session of ", context_.models[model].slot_bytes, " bytes"));
 }
 
 std::optional<Refusal> Admission::CheckRoom(const Session* session) const {

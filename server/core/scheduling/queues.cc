@@ -22,11 +22,10 @@ int64_t LengthDuringWork(Session& session) {
   return static_cast<int64_t>(session.position + (step != nullptr ? step->tokens() : 0));
 }
 
-// Nothing for a save, which StateStore arranges itself, or for a fork's child, which its parent's
-// job fills.
+// Nothing for a save, which StateStore arranges itself, for a fork's child, which its parent's job
+// fills, or for a fork whose child has no room yet.
 std::optional<Demand> DemandOf(Session& session, const ModelPlan& model) {
-  const auto* incoming = session.front<IncomingState>();
-  if (session.queue.empty() || session.front<Save>() || (incoming && incoming->parent != nullptr)) {
+  if (session.queue.empty() || session.front<Save>() || session.forking_parent() != nullptr) {
     return std::nullopt;
   }
   Demand demand{.tokens = LengthDuringWork(session)};
@@ -38,6 +37,7 @@ std::optional<Demand> DemandOf(Session& session, const ModelPlan& model) {
           std::min(demand.tokens + session.generator->tokens_left(), model.max_context_tokens);
     }
   } else if (const auto* fork = session.front<QueuedFork>()) {
+    if (fork->child->state.awaits_cache()) return std::nullopt;
     demand.child = fork->child;
   }
   return demand;
@@ -166,8 +166,7 @@ void Queues::Commit(Session& session, int64_t tokens, int64_t rewind) {
 void Queues::FinishGrowth(Session& session, bool granted) {
   session.awaited_grant = 0;
   context_.MarkDirty(session);
-  const auto* incoming = session.front<IncomingState>();
-  if (incoming != nullptr && incoming->parent != nullptr) context_.MarkDirty(*incoming->parent);
+  if (Session* parent = session.forking_parent()) context_.MarkDirty(*parent);
   if (granted) return;
   sessions_.ChargePages(session, context_.PagesOf(session));  // So that the next work asks again.
   DropFront(session, sessions_.OverQuota(session.key));

@@ -25,6 +25,8 @@ struct Reservation {
 };
 
 struct Allocation {
+  bool has_room() const { return pinned || reservation; }
+
   int model = 0;
 
   Slot slot = kNoSlot;
@@ -35,13 +37,10 @@ struct Allocation {
   std::vector<PageCopy> copies;
   std::vector<Page> pages_with_copies;
 
-  // For a fork or a cache hit: how many shared pages the pool keeps room for, so that the session
-  // can be restored with its own copies after an eviction.
-  std::optional<int64_t> headroom_pages;
-
   // False for a generation without a session, which has no room until it is pinned.
   bool evictable = true;
-  // An evictable session is pinned to the device, or has a reservation below it, or both.
+  // An evictable session is pinned to the device, or has a reservation below it, or both, unless it
+  // is in Context::awaiting_cache.
   bool pinned = false;
   std::optional<Reservation> reservation;
 };

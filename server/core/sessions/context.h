@@ -41,6 +41,10 @@ struct Context {
   bool frozen = false;             // No session may change, since the final saves have begun.
   std::optional<Refusal> failure;  // Set once the device has failed.
   SessionList dirty;
+  // New sessions whose only room is in prefix cache entries that jobs are using, the oldest first.
+  // While any waits, the cache gives no hits and makes no entries, so the wait ends with those
+  // jobs.
+  SessionList awaiting_cache;
   // In a fleet, keys whose sessions have just gone, with no job left that touches their files.
   std::vector<SessionKey> unused_keys;
 };

@@ -31,6 +31,12 @@ struct Session {
   // on the device, and ends with its generation.
   bool is_sessionless() const { return key.id.empty(); }
 
+  // If this is a fork's child that has yet to get its state, the parent. Otherwise null.
+  Session* forking_parent() {
+    const auto* incoming = front<IncomingState>();
+    return incoming != nullptr ? incoming->parent : nullptr;
+  }
+
   // Ignores a generation's prompt.
   QueuedAppend* FindQueued(std::string_view request_id);
 

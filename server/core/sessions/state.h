@@ -46,10 +46,12 @@ class State {
 
   Tier tier() const { return move_.tier; }
   Phase phase() const { return move_.phase; }
+  // The session is new, and is in Context::awaiting_cache.
+  bool awaits_cache() const { return allocation_.evictable && !allocation_.has_room(); }
   // None of the session's work may run or commit.
   bool blocked() const {
     return phase() == Phase::kRestoring || phase() == Phase::kEvicting ||
-           phase() == Phase::kSaveCopying;
+           phase() == Phase::kSaveCopying || awaits_cache();
   }
 
   const Allocation& allocation() const { return allocation_; }
@@ -112,7 +114,7 @@ class State {
 
   Allocation allocation_;  // Placement's part.
   Demand demand_;          // What the session needs, while it waits for device memory.
-  ListHook lru_;           // In the list of busy sessions, or of its tier's idle ones.
+  ListHook lru_;  // Among the busy sessions, its tier's idle ones, or those that await the cache.
   absl::Time idle_since_;
   ListHook waiting_;  // For room on the device.
   absl::Time waiting_since_;

@@ -49,6 +49,7 @@ class DevicePool {
   std::optional<Page> TakePage(int model, bool pinned);
   void SharePage(int model, Page page, bool pinned);
   void DropPage(int model, Page page, bool pinned);
+  bool IsShared(Page page) const { return pages_.at(page).sessions > 1; }  // Among sessions.
   // Switches one holder from unpinned to pinned, or back.
   void SetPinned(int model, Page page, bool pinned);
 

@@ -80,16 +80,23 @@ std::optional<Placement::Shortage> Placement::AcquireSharing(Allocation& allocat
   for (const Page page : shared) pool_.SharePage(model, page, allocation.pinned);
 
   const std::optional<Shortage> shortage = Acquire(allocation, need);
-  const int64_t pages = std::ssize(shared);
   if (shortage) {
     DropWork(allocation, 0);
-  } else if (pages > 0 && allocation.evictable && !allocation.headroom_pages &&
-             below_.CouldHold(model, pages) &&
-             models_[model].BytesToRestore(pages) <= pool_.unpinned_bytes()) {
-    below_.AddHeadroom(model, pages);
-    allocation.headroom_pages = pages;
+  } else if (allocation.evictable) {
+    AddHeadroomForShared(model, shared);
   }
   return shortage;
+}
+
+// A page that a session shares only with the cache needs none, since its eviction frees that room.
+void Placement::AddHeadroomForShared(int model, std::span<const Page> pages) {
+  while (!pages.empty() && !pool_.IsShared(pages.back())) pages = pages.first(pages.size() - 1);
+  const int64_t count = std::ssize(pages);
+  if (count > 0 && below_.CouldHold(model, count) &&
+      models_[model].BytesToRestore(count) <= pool_.unpinned_bytes() &&
+      last_shared_pages_.insert(pages.back()).second) {
+    below_.AddHeadroom(model, count);
+  }
 }
 
 std::optional<Placement::Shortage> Placement::TakeBlocks(Allocation& allocation, const Need& need) {
@@ -147,7 +154,7 @@ void Placement::Trim(Allocation& allocation, Tier tier, int64_t pages) {
 }
 
 void Placement::TrimReservation(Allocation& allocation) {
-  if (allocation.pinned || !allocation.evictable) return below_.Free(allocation.reservation);
+  if (allocation.pinned || !allocation.reservation) return below_.Free(allocation.reservation);
   below_.Shrink(*allocation.reservation, std::ssize(allocation.pages), Tier::kDevice);
 }
 
@@ -166,7 +173,12 @@ void Placement::DropWork(Allocation& allocation, int64_t pages_to_keep) {
   allocation.copies.clear();
   allocation.pages_with_copies.clear();
   for (; std::ssize(allocation.pages) > pages_to_keep; allocation.pages.pop_back()) {
-    pool_.DropPage(model, allocation.pages.back(), allocation.pinned);
+    const Page page = allocation.pages.back();
+    pool_.DropPage(model, page, allocation.pinned);
+    if (last_shared_pages_.contains(page) && !pool_.IsShared(page)) {
+      last_shared_pages_.erase(page);
+      below_.RemoveHeadroom(model, std::ssize(allocation.pages));
+    }
   }
 }
 
@@ -179,9 +191,6 @@ void Placement::LeaveDevice(Allocation& allocation) {
   DropWork(allocation, 0);
   allocation.pages.shrink_to_fit();
   DropSlot(allocation);
-  if (const auto pages = std::exchange(allocation.headroom_pages, std::nullopt)) {
-    below_.RemoveHeadroom(allocation.model, *pages);
-  }
   if (std::exchange(allocation.pinned, false)) pool_.UnpinSlot(allocation.model);
 }
 

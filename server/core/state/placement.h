@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "server/backend/model_plan.h"
 #include "server/base/limits.h"
 #include "server/core/request.h"
@@ -25,7 +26,8 @@ namespace rondo {
 // reservation would take. So evicting the others makes room for any session to come back.
 //
 // The first eviction must leave that headroom too. A state comes back with copies of the pages that
-// it shared, and may need copies of its tail, so room for those is kept in advance.
+// it shared, and may need copies of its tail, so room for those is kept in advance, for as long
+// as two sessions share them.
 class Placement {
  public:
   // What a piece of work needs on the device, beyond a slot.
@@ -95,6 +97,7 @@ class Placement {
   bool OwesRoomToDisk(const ModelPlan& model) const;
 
   std::optional<Shortage> TakeBlocks(Allocation& allocation, const Need& need);
+  void AddHeadroomForShared(int model, std::span<const Page> pages);
   void DropWork(Allocation& allocation, int64_t pages_to_keep);
   void DropSlot(Allocation& allocation);
   void LeaveDevice(Allocation& allocation);
@@ -110,6 +113,8 @@ class Placement {
   DevicePool pool_;
   OffloadSpace below_;
   std::vector<int64_t> scratch_slots_;  // By model.
+  // The last page of each shared prefix for which there is headroom.
+  absl::flat_hash_set<Page> last_shared_pages_;
 };
 
 }  // namespace rondo

@@ -49,20 +49,24 @@ Refusal StateStore::NoRoom(std::string_view purpose) const {
                     : ", and there is no state folder");
 }
 
+std::optional<Allocation> StateStore::Reserve(int model) {
+  if (std::optional<Allocation> allocation = placement_.Reserve(model)) return allocation;
+  const bool cache_may_be_in_the_way =
+      cache_.entries().in_use() && placement_.PinnableBytes() >= context_.models[model].slot_bytes;
+  return cache_may_be_in_the_way ? std::optional(Allocation{.model = model}) : std::nullopt;
+}
+
 void StateStore::Add(Session& session, Allocation allocation) {
-  Tier tier = Tier::kDevice;
-  if (!allocation.pinned) tier = allocation.reservation->host_slot ? Tier::kHost : Tier::kDisk;
-  session.state.allocation_ = std::move(allocation);
-  mover_.Add(session, tier);
+  State& state = session.state;
+  const Allocation& room = state.allocation_ = std::move(allocation);
+  if (state.awaits_cache()) return context_.awaiting_cache.PushBack(state.lru_);
+  state.lru_.Unlink();
+  if (room.pinned) return mover_.Add(session, Tier::kDevice);
+  mover_.Add(session, room.reservation->host_slot ? Tier::kHost : Tier::kDisk);
 }
 
 void StateStore::AddSessionless(Session& call) {
   call.state.allocation_ = {.model = call.key.model, .evictable = false};
-}
-
-bool StateStore::CacheIsInTheWay(int model) const {
-  return cache_.entries().in_use() &&
-         placement_.PinnableBytes() >= context_.models[model].slot_bytes;
 }
 
 void StateStore::AddSaved(Session& session, int64_t reusable_pages) {
@@ -222,10 +226,9 @@ void StateStore::OnEnded(Session& session, bool keep_file) {
 }
 
 bool StateStore::Free(Session& session) {
-  if (session.is_sessionless() && !session.state.allocation_.pinned)
-    return true;  // It never started.
-  if (!mover_.Remove(session)) return false;
-  placement_.Free(session.state.allocation_);
+  Allocation& allocation = session.state.allocation_;
+  if (allocation.has_room() && !mover_.Remove(session)) return false;
+  placement_.Free(allocation);
   if (!session.is_sessionless()) files_.OnDestroyed(session);
   return true;
 }

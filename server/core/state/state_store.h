@@ -37,8 +37,9 @@ namespace rondo {
 //   - The longest idle sessions in the host tier go on to the disk, to keep an eighth of it free.
 //   - Work that needs more pages than any eviction could free is refused.
 //
-// A generation without a session first waits for SessionlessBudget. A new session's first prefill
-// may first wait for another with the same prefix to fill the prefix cache.
+// A generation without a session first waits for SessionlessBudget. A new session may first wait
+// for the prefix cache to give up entries that are in use, and its first prefill for another with
+// the same prefix to fill the cache.
 class StateStore {
  public:
   static constexpr absl::Duration kTimeSlice = absl::Milliseconds(100);
@@ -63,8 +64,10 @@ class StateStore {
 
   StateStore(Context& context, std::span<std::byte> memory, bool has_disk);
 
-  // Room for a new session's slot, in the highest tier that has any. Give it to Add.
-  std::optional<Allocation> Reserve(int model) { return placement_.Reserve(model); }
+  // Room for a new session's slot, in the highest tier that has any. Give it to Add. If the only
+  // room is in cache entries that are in use, the allocation has none, and Add puts the session in
+  // Context::awaiting_cache. Call both again for it later.
+  std::optional<Allocation> Reserve(int model);
   Refusal NoRoom(std::string_view purpose) const;
   void Add(Session& session, Allocation allocation);
   // These two admit and add a generation without a session, which reserves no offload space.
@@ -72,9 +75,6 @@ class StateStore {
     return calls_.CheckWaitingLimit(key.owner);
   }
   static void AddSessionless(Session& call);
-  // Whether Reserve may have failed only because running jobs are using prefix cache entries, which
-  // cannot be dropped until those jobs end.
-  bool CacheIsInTheWay(int model) const;
   // Adds a session that was found in the state folder.
   void AddSaved(Session& session, int64_t reusable_pages);
 
