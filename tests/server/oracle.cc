@@ -59,10 +59,9 @@ std::optional<Reason> Oracle::WhyNotEverInEpoch(const SessionKey& key, Epoch epo
 
 void Oracle::JudgeDrop(ExpectedSession& session, Reason reason, bool caller_is_gone) {
   ++tally_[absl::StrCat("queued, then ", NameOf(reason))];
+  if (reason == Reason::kEarlierAppendFailed) return blamed_earlier_work_.push_back(&session);
   if (reason == Reason::kCancelled || reason == Reason::kDeadlineExceeded) {
     EXPECT_TRUE(caller_is_gone) << "failed a caller that was still waiting";
-  } else if (reason == Reason::kEarlierAppendFailed) {
-    EXPECT_TRUE(lost_work_.contains(&session));
   } else if (reason == Reason::kDiskFailed) {
     EXPECT_TRUE(disk_just_failed_);
   } else if (reason == Reason::kShuttingDown) {
@@ -306,6 +305,8 @@ void Oracle::Check() {
   }
 
   JudgePending();
+  for (const ExpectedSession* session : std::exchange(blamed_earlier_work_, {}))
+    EXPECT_TRUE(lost_work_.contains(session)) << "no earlier work has failed";
   lost_work_.clear();
   disk_just_failed_ = false;
   if (failed_) return;

@@ -101,6 +101,8 @@ class Oracle {
   // Since the last Check.
   bool disk_just_failed_ = false;
   std::set<const ExpectedSession*> lost_work_;
+  // Checked once all answers are in, since a failure can spread through a chain of forks.
+  std::vector<const ExpectedSession*> blamed_earlier_work_;
 };
 
 }  // namespace rondo::test

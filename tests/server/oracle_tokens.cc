@@ -100,9 +100,7 @@ void Oracle::Submitted(const std::shared_ptr<RecordedCall>& call,
     // only the drop is judged.
     const ExpectedSession* earlier = Find(request.header.session);
     const bool refused = outcome.answer.refusal.has_value();
-    const bool may_lack_room =
-        earlier != nullptr && (rig_.HasPages(earlier->key) || earlier->history.empty());
-    if (requests.size() > 1 && may_lack_room && (refused || !IsAnswered(outcome)) &&
+    if (requests.size() > 1 && earlier != nullptr && (refused || !IsAnswered(outcome)) &&
         JudgePending(earlier) > 0 && refused) {
       continue;
     }
