@@ -92,24 +92,25 @@ void AddGrammar(const vllm::SamplingParams& params, v1::GenerateRequest& request
   }
 }
 
-// SMG drops two fields, so rondo-serve's middleware puts them in the request's id, as JSON with
-// apostrophes for quotes: see middleware.wat.
-std::optional<Refusal> AddDroppedFields(std::string_view id, v1::GenerateRequest& request) {
-  const size_t start = std::min(id.find("{'logit_bias'"), id.find("{'min_tokens'"));
+}  // namespace
+
+std::optional<Refusal> RestoreDroppedFields(vllm::GenerateRequest& request) {
+  std::string_view id = request.request_id();
+  const size_t start =
+      std::min({id.find("{'logit_bias'"), id.find("{'min_tokens'"), id.find("{'return_logprob'")});
   if (start == std::string_view::npos) return std::nullopt;
   id.remove_prefix(start);
-  const std::string json = absl::StrReplaceAll(id.substr(0, id.rfind('}') + 1), {{"'", "\""}});
+  const std::string json = absl::StrReplaceAll(
+      id.substr(0, id.rfind('}') + 1),
+      {{"'", "\""}, {"'return_logprob':true", R"("logprobs":0,"prompt_logprobs":0)"}});
   vllm::SamplingParams fields;
   if (!google::protobuf::json::JsonStringToMessage(json, &fields).ok()) {
     return Refuse(Reason::kBadRequest,
                   "logit_bias must map token ids to numbers, and min_tokens must be a count");
   }
-  request.mutable_logit_bias()->insert(fields.logit_bias().begin(), fields.logit_bias().end());
-  if (fields.min_tokens() > 0) request.set_min_tokens(fields.min_tokens());
+  request.mutable_sampling_params()->MergeFrom(fields);
   return std::nullopt;
 }
-
-}  // namespace
 
 std::optional<Refusal> Translate(const v1::ModelInfo& model, const TokenTable* tokens,
                                  const vllm::GenerateRequest& given, v1::GenerateRequest& request) {
@@ -134,7 +135,7 @@ std::optional<Refusal> Translate(const v1::ModelInfo& model, const TokenTable* t
       OpensReasoning(*tokens, prompt)) {
     StartAfterReasoning(*request.mutable_grammar());
   }
-  return AddDroppedFields(given.request_id(), request);
+  return std::nullopt;
 }
 
 }  // namespace rondo::gateway

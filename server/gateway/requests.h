@@ -14,6 +14,10 @@ namespace rondo::gateway {
 
 namespace vllm = ::vllm::grpc::engine;
 
+// SMG does not send on a few fields, so rondo-serve's middleware puts them in the request's id, as
+// JSON with apostrophes for quotes: see middleware.wat. This adds them to the sampling parameters.
+std::optional<Refusal> RestoreDroppedFields(vllm::GenerateRequest& request);
+
 // Makes a request without a session, and without a seed. It refuses only what the native request
 // cannot say, and leaves the values to the native checks. `tokens` is the model's, or null.
 std::optional<Refusal> Translate(const v1::ModelInfo& model, const TokenTable* tokens,

@@ -98,14 +98,14 @@ class EngineService final : public GuardedService {
     });
   }
 
-  GenerateWriter* Generate(const Call& call, const vllm::GenerateRequest& given) {
+  GenerateWriter* Generate(const Call& call, vllm::GenerateRequest given) {
     if (model_ == nullptr) return FinishNow<GenerateWriter>(call, NoLanguageModel());
     const Model& loaded =
         *std::ranges::find(call.environment.config.models, model_->name(), &Model::name);
     v1::GenerateRequest request;
-    if (auto refusal = Translate(*model_, loaded.tokens.get(), given, request)) {
-      return FinishNow<GenerateWriter>(call, *refusal);
-    }
+    std::optional<Refusal> refusal = RestoreDroppedFields(given);
+    if (!refusal) refusal = Translate(*model_, loaded.tokens.get(), given, request);
+    if (refusal) return FinishNow<GenerateWriter>(call, *refusal);
     const vllm::SamplingParams& params = given.sampling_params();
     const auto request_for = [&](int index) -> const v1::GenerateRequest& {
       if (params.has_seed())

@@ -190,9 +190,27 @@ def test_a_strict_tool_is_refused_where_no_grammar_would_hold_its_calls(served, 
     assert post(served, api, indent=1, tool_choice=none, tools=strict)[0] == 200
 
 
-@pytest.mark.parametrize("path", ["generate", "v1/embeddings", "v1/decisions", "v1/interactions"])
+@pytest.mark.parametrize("path", ["v1/embeddings", "v1/decisions", "v1/interactions"])
 def test_smgs_apis_whose_fields_are_not_checked_are_closed(served, path):
     assert fetch(f"{served.url}/{path}", b'{"text": "a", "model": "tiny"}') == (404, "")
+
+
+def test_generate_scores_a_prompt_as_its_tokens_were_drawn(served):
+    def generate(tokens=1, **fields):
+        sampling = {"max_new_tokens": tokens, "temperature": 0}
+        body = {"model": "tiny", "sampling_params": sampling} | fields
+        status, text = fetch(f"{served.url}/generate", json.dumps(body).encode())
+        return json.loads(text)[0]["meta_info"] if status == 200 else text
+
+    drawn = generate(8, text="zz", return_logprob=True)["output_token_logprobs"]
+    values, ids = zip(*drawn, strict=True)
+    prompt = [Z, Z, *map(int, ids)]
+    scored = generate(input_ids=prompt, return_logprob=True)["input_token_logprobs"]
+    assert ([id for _, id in scored], scored[0][0], len(values)) == (prompt, None, 8)
+    assert [value for value, _ in scored[2:]] == pytest.approx(values, abs=0.05)
+    assert not generate(text="zz", return_logprob=False).get("input_token_logprobs")
+    for name, value in {"stream": True, "top_logprobs_num": 1, "logprob_start_len": 1}.items():
+        assert f"{name} is not supported" in generate(text="zz", **{name: value})
 
 
 def test_stored_conversations_are_refused(served):

@@ -47,6 +47,7 @@ _NEUTRAL: dict[str, list[object]] = {
 # travel in that, and server/gateway/requests.cc reads them back.
 _LOGIT_BIAS = {'"logit_bias":{"': Verdict.CARRY}
 _MIN_TOKENS = {'"min_tokens":0': Verdict.PASS, '"min_tokens":': Verdict.CARRY}
+_RETURN_LOGPROB = {'"return_logprob":true': Verdict.CARRY}
 # SMG clamps a seed to 32 bits, so all larger ones would give one reply.
 _SEED = {'"seed":': Verdict.SHORTEN_SEED}
 
@@ -60,6 +61,7 @@ _VLLM_ALTERNATIVES = {
     "guided_grammar": "ebnf",
     "guided_regex": "regex",
     "include_stop_str_in_output": "no_stop_trim",
+    "prompt_logprobs": "return_logprob in /generate",
 }
 _OWN_TOOL = "a tool that has a schema, and that the client runs"
 
@@ -146,7 +148,7 @@ _COMPLETIONS = Fields(
     instead={
         **_VLLM_ALTERNATIVES,
         "guided_json": "json_schema",
-        "logprobs": "/v1/chat/completions",
+        "logprobs": "/v1/chat/completions, or return_logprob in /generate",
         "response_format": "json_schema",
         "structured_outputs": "json_schema, regex or ebnf",
     },
@@ -208,6 +210,20 @@ _MESSAGES = Fields(
     },
 )
 
+# The only API in which SMG returns a prompt's log-probabilities. It gives no top tokens there, and
+# streams none.
+_GENERATE = Fields(
+    passed="model text input_ids",
+    only={
+        "logprob_start_len": [0],
+        "return_logprob": [False],
+        "stream": [False],
+        "top_logprobs_num": [0],
+    },
+    special=_RETURN_LOGPROB,
+    inner={"sampling_params": Fields(passed="max_new_tokens temperature")},
+)
+
 
 def _with_unseen_tools(api: Fields) -> Fields:
     """A model that is not shown the tools cannot choose one, but a grammar can force a call."""
@@ -226,6 +242,7 @@ def fields_by_path(shows_tools: bool) -> dict[str, Fields]:
         apis = {path: _with_unseen_tools(api) for path, api in apis.items()}
     return apis | {
         "/v1/completions": _COMPLETIONS,
+        "/generate": _GENERATE,
         "/v1/tokenize": Fields(passed="model prompt"),
         "/v1/detokenize": Fields(passed="model tokens skip_special_tokens"),
     }
