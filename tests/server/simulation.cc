@@ -321,10 +321,11 @@ void Simulation::Restart(bool after_clean_stop) {
 
   // Two kinds of old epoch are refused for either of two reasons, which the oracle does not model:
   // an earlier session's, and one from a crashed run that this run's epochs may yet overtake.
-  const auto is_unclear = [this](const SessionKey& key, Epoch epoch) {
+  const auto is_unclear = [&](const SessionKey& key, Epoch epoch) {
     const ExpectedSession* session = oracle_.Find(key);
     if (session == nullptr || !session->epochs.contains(epoch)) return epoch != Epoch{};
-    return !session->rolled_back && epoch > session->epoch;
+    const bool has_newest_epoch = session->rolled_back && !after_clean_stop;
+    return !has_newest_epoch && epoch > session->epoch;
   };
   const auto is_stale = [&](Request* old) {
     return is_unclear(old->header.session, old->header.epoch);
