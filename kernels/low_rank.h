@@ -100,10 +100,6 @@ struct Mamba3Entry {
   int key_stride;
 };
 
-constexpr int HeadsPerKeyHead(const OperatorSpec& spec) {
-  return spec.value_heads / spec.key_heads;
-}
-
 // The band's part of what a segment finds, or leaves, in one slot.
 class BandInSlot {
  public:
@@ -135,7 +131,7 @@ class BandInSlot {
   constexpr Mamba3Entry EntryOfMamba3(int entry) const {
     const SlotLayout& layout = op_.slot;
     const auto index = [&](int64_t head) { return head * layout.ring + Place(entry); };
-    const int key_head = band_.head / HeadsPerKeyHead(op_.spec);
+    const int key_head = band_.head / op_.spec.heads_per_key_head();
     return {
         .keys = slot_ + layout.keys + index(key_head) * layout.pitch,
         .decay = slot_ + layout.decays + index(band_.head) * layout.decay_pitch,
@@ -270,7 +266,7 @@ class TokenReader {
         spec_(op.spec),
         band_(band),
         record_(record),
-        key_head_(band.head / HeadsPerKeyHead(spec_)) {}
+        key_head_(band.head / spec_.heads_per_key_head()) {}
 
   // Fills in queries[0] and EntryIn(step).
   RONDO_HOST_DEVICE void ReadRwkv7(const Step& step) const {
@@ -315,7 +311,7 @@ class TokenReader {
     for (int c = T::Member(); c < op_.slot.decay_pitch; c += T::kSize)
       entry.decay[c] = step.decay[c];
     for (int r = T::Member(); r < band_.rows; r += T::kSize) entry.values[r] = Value(r);
-    if (band_.head % HeadsPerKeyHead(spec_) > 0) return;
+    if (band_.head % spec_.heads_per_key_head() > 0) return;
     for (int i = 0; i < op_.slot.rank; ++i) {
       for (int c = T::Member(); c < spec_.key_dim; c += T::kSize)
         entry.Key(i)[c] = OfKeyHead(op_.record.key, i, c);

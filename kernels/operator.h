@@ -60,6 +60,8 @@ struct OperatorSpec {
   int mimo_rank = 0;  // 0 in the single-input form. Otherwise key_dim is even.
   float min_rate = 0;
 
+  // How many value heads share each key head.
+  constexpr int heads_per_key_head() const { return value_heads / key_heads; }
   // How many queries a value head has for a token, and so how many outputs.
   constexpr int readouts() const { return mimo_rank > 0 ? mimo_rank : 1; }
 };

@@ -30,7 +30,7 @@ class Head {
         op_(arguments.op),
         spec_(op_.spec),
         head_(arguments.part),
-        group_size_(spec_.value_heads / spec_.key_heads),
+        group_size_(spec_.heads_per_key_head()),
         size_(int64_t{spec_.value_dim} * op_.slot.pitch),
         decay_pitch_(op_.slot.decay_pitch),
         target_(StateIn(arguments.pool, arguments.segment.write_slot)) {

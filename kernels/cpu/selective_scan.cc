@@ -24,7 +24,7 @@ class ScanBand {
         spec_(op_.spec),
         segment_(arguments.segment),
         head_(arguments.part / BandsPerHead(spec_)),
-        key_head_(head_ / (spec_.value_heads / spec_.key_heads)),
+        key_head_(head_ / spec_.heads_per_key_head()),
         row_in_head_(arguments.part % BandsPerHead(spec_) * kBandRows),
         first_row_(head_ * spec_.value_dim + row_in_head_),
         rows_(std::min(kBandRows, spec_.value_dim - row_in_head_)),

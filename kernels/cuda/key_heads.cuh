@@ -11,7 +11,7 @@ namespace rondo::cuda {
 // divide.
 struct KeyHeadMap {
   static KeyHeadMap For(const OperatorSpec& spec) {
-    return {CeilDiv(uint64_t{1} << 32, spec.value_heads / spec.key_heads)};
+    return {CeilDiv(uint64_t{1} << 32, spec.heads_per_key_head())};
   }
 
   __device__ int Of(unsigned value_head) const { return value_head * ratio >> 32; }

@@ -132,7 +132,7 @@ class BandRun {
       const int64_t bytes = size * SizeOf(spec.dtype);
       Prefetch(RecordOf(token) + tensor + head * bytes, bytes);
     };
-    const int key_head = band_.head / low_rank::HeadsPerKeyHead(spec);
+    const int key_head = band_.head / spec.heads_per_key_head();
     prefetch(op_.record.query, key_head, spec.key_dim);
     prefetch(op_.record.key, key_head, spec.key_dim);
     prefetch(op_.record.value, band_.head, spec.value_dim);

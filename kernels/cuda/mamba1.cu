@@ -37,7 +37,7 @@ __device__ __forceinline__ Quad Widen(uint2 bits) {
 }
 
 __device__ __forceinline__ int KeyHead(const OperatorSpec& spec) {
-  return spec.key_heads == 1 ? 0 : blockIdx.z / (spec.value_heads / spec.key_heads);
+  return spec.key_heads == 1 ? 0 : blockIdx.z / spec.heads_per_key_head();
 }
 
 // A thread's part of the state: four columns of each of `Rows` rows, which are `Spacing` apart. A

@@ -72,7 +72,7 @@ double Beta(const Operator& op, const Token& token, int64_t index) {
 void StepMatrix(const Operator& op, const Token& token, std::span<double> state, Vector& output) {
   const OperatorSpec& spec = op.spec;
   for (int64_t head = 0; head < spec.value_heads; ++head) {
-    const int64_t key_head = head / (spec.value_heads / spec.key_heads);
+    const int64_t key_head = head / spec.heads_per_key_head();
     const Vector q = HeadOf(spec, token.at(Role::kQuery), key_head, spec.q_scale);
     const Vector k = HeadOf(spec, token.at(Role::kKey), key_head, 1);
     const double beta = Beta(op, token, head);
@@ -113,7 +113,7 @@ void StepSelectively(const Operator& op, const Token& token, std::span<double> s
 void EraseAndAdd(const Operator& op, const Token& token, std::span<double> state, Vector& output) {
   const OperatorSpec& spec = op.spec;
   for (int64_t head = 0; head < spec.value_heads; ++head) {
-    const int64_t key_head = head / (spec.value_heads / spec.key_heads);
+    const int64_t key_head = head / spec.heads_per_key_head();
     const int64_t first = head * spec.key_dim;
     const Vector r = HeadOf(spec, token.at(Role::kQuery), key_head, spec.q_scale);
     const Vector k = HeadOf(spec, token.at(Role::kKey), key_head, 1);
@@ -145,7 +145,7 @@ void EraseAndAdd(const Operator& op, const Token& token, std::span<double> state
 Vector Rotated(const Operator& op, const Token& token, Role role, int64_t head, int64_t readout,
                std::span<const double> angles) {
   const OperatorSpec& spec = op.spec;
-  const int64_t key_head = head / (spec.value_heads / spec.key_heads);
+  const int64_t key_head = head / spec.heads_per_key_head();
   Vector x = HeadOf(spec, token.at(role), readout * spec.key_heads + key_head, 1);
   const std::vector<float>& bias = role == Role::kKey ? op.parameters.b_bias : op.parameters.c_bias;
   for (size_t c = 0; c < x.size(); ++c) {

@@ -215,7 +215,7 @@ cudaError_t LaunchBands(const Arguments& arguments, int64_t bands, cudaStream_t 
     // work.
     const bool is_busy = int64_t{5} * batch.num_tokens * spec.value_heads >
                          int64_t{6} * batch.longest_segment * batch.gpu.multiprocessors;
-    if (is_busy && spec.value_dim == kBandRows && spec.value_heads / spec.key_heads % 2 == 0)
+    if (is_busy && spec.value_dim == kBandRows && spec.heads_per_key_head() % 2 == 0)
       return LaunchPairsOfHeads<L>(arguments, bands, stream);
   }
   return Launch<Traits<L, Kind, 1>>(arguments, bands, stream);

@@ -36,7 +36,7 @@ __device__ __forceinline__ Task FindTaskInRange(const Batch& batch, const ChunkR
           .first_token = segment.first_token + skipped,
           .tokens = tokens,
           .head = head,
-          .key_head = head / (spec.value_heads / spec.key_heads),
+          .key_head = head / spec.heads_per_key_head(),
           .first_row = row,
           .handovers = handovers + head_index * range.chunks + chunk,
           .chunk_stride = stride};
@@ -62,7 +62,7 @@ __device__ __forceinline__ Task FindTask(const Arguments& arguments, unsigned bl
                .first_token = segment.first_token,
                .tokens = segment.num_tokens * T::kRank,
                .head = row / head_rows,
-               .key_head = row / head_rows / (spec.value_heads / spec.key_heads),
+               .key_head = row / head_rows / spec.heads_per_key_head(),
                .first_row = row};
   if (split.spans == 1) {
     if (segment.read_slot != kNoSlot)

@@ -42,7 +42,7 @@ Mixer ReadQwenMixer(const Module& module) {
 Mixer ReadQwen3NextMixer(const Module& module) {
   Mixer mixer = ReadQwenMixer(module);
   const OperatorSpec& spec = mixer.op.spec;
-  const int heads = spec.value_heads / spec.key_heads;
+  const int heads = spec.heads_per_key_head();
   const int values = heads * spec.value_dim;
   const int stride = 2 * spec.key_dim + 2 * values;
   const Linear qkvz = module.Projection("in_proj_qkvz", spec.key_heads * stride);
