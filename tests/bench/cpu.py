@@ -19,12 +19,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf_twin import write_twin
+from random_model import read_shape, write_checkpoint
 
 import rondo
 from rondo._server import serve
 
 SHAPES = Path(__file__).parent / "shapes"
-WIDTHS = {"16": [], "8": ["--quantize", "fp8"], "4": ["--quantize", "int4"]}
+WIDTHS = {"16": None, "8": "fp8", "4": "int4"}
 TWIN = "twin.gguf"
 MIB = 1 << 20
 POOL_MIB = 3072  # Larger than any weights here, which tells its mapping from theirs.
@@ -38,19 +39,16 @@ class Times(NamedTuple):
 
 
 def configs() -> dict[str, dict[str, Any]]:
-    def read(name: str) -> dict[str, Any]:
-        return dict(json.loads((SHAPES / name / "config.json").read_text()))
-
     small = {"hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24}
-    return {"qwen3.5-0.8b": read("qwen3.5-0.8b"), "mamba2-130m": read("mamba2-2.7b") | small}
+    return {
+        "qwen3.5-0.8b": read_shape(SHAPES / "qwen3.5-0.8b"),
+        "mamba2-130m": read_shape(SHAPES / "mamba2-2.7b") | small,
+    }
 
 
-def write_model(programs: Path, config: dict[str, Any], width: list[str], folder: Path) -> None:
+def write_model(programs: Path, config: dict[str, Any], quantize: str | None, folder: Path) -> None:
     """Writes a checkpoint, a config that serves it, and its twin for llama.cpp."""
-    (folder / "shape.json").write_text(json.dumps(config))
-    writer = programs / "rondo-random-checkpoint"
-    options = ["--config", str(folder / "shape.json"), "--dtype", "bf16", *width]
-    subprocess.run([writer, folder, *options], check=True)
+    write_checkpoint(programs, config, folder, quantize)
     # A random model repeats itself, which would flatter speculation.
     model = {"name": "m", "language_model": {"checkpoint": ".", "speculation": False}}
     limits = {"state_pool_bytes": POOL_MIB * MIB}
@@ -141,10 +139,10 @@ def main() -> None:
     flags = parser.parse_args()
 
     print("case\tpeer\tms", flush=True)
-    for (shape, config), (bits, width) in itertools.product(configs().items(), WIDTHS.items()):
+    for (shape, config), (bits, quantize) in itertools.product(configs().items(), WIDTHS.items()):
         if re.search(flags.models, name := f"{shape} {bits}-bit"):
             with tempfile.TemporaryDirectory() as folder:
-                write_model(flags.programs, config, width, Path(folder))
+                write_model(flags.programs, config, quantize, Path(folder))
                 compare(flags, Path(folder), name)
 
 

@@ -10,7 +10,6 @@ import json
 import random
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,10 +17,12 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import grpc
+from random_model import flatten_logits, read_shape, write_checkpoint
 
 import rondo
 from rondo._serve.listener import reserve, resolve
@@ -37,6 +38,7 @@ USUAL_SHAPES = [
     "qwen3.5-35b-a3b-fp8",
 ]
 STEPS = 128  # That are timed in a decode.
+ROUND = 4  # The tokens of a step that accepts all of an MTP head's guesses.
 LONG = 65_536
 LONGEST = 262_144
 MIB = 1 << 20
@@ -73,17 +75,17 @@ def median(measure: Callable[[], float], runs: int) -> float:
     return statistics.median(measure() for _ in range(runs))
 
 
-def step_ms(generation: rondo.Generation) -> float:
-    """The time between a generation's tokens, after the first few."""
+def step_ms(generation: rondo.Generation, tokens_per_step: int = 1) -> float:
+    """The time between a generation's steps, after the first few."""
     marks: list[tuple[float, float, float]] = []
     for level in (8, 8 + STEPS):
-        while len(generation.token_ids) < level:
+        while len(generation.token_ids) < level * tokens_per_step:
             next(generation)
         marks.append((time.perf_counter(), time.thread_time(), len(generation.token_ids)))
     seconds, busy, tokens = (after - before for before, after in zip(*marks, strict=True))
     if busy > 0.7 * seconds:
         sys.exit("the client hardly waited for the server, so the time would be its own")
-    return float(1e3 * seconds / tokens)
+    return float(1e3 * seconds / tokens * tokens_per_step)
 
 
 class Bench:
@@ -145,6 +147,19 @@ class Bench:
         """Only the last session's stream is read, to spare the client. All are sent."""
         with self.decoding(count, context, 2 * STEPS) as generations:
             return step_ms(generations[-1])
+
+    def round_ms(self, count: int) -> float:
+        """A step that guesses with the MTP head, and accepts every guess: see `flatten_logits`."""
+        self.generate([prompt(8)], ROUND * STEPS)  # So that the server comes to trust the head.
+        accepted = 'rondo_speculative_accepted_tokens_total{model="m"}'
+        before = self.metric(accepted)
+        with self.decoding(count, 1024, 2 * ROUND * STEPS) as generations:
+            ms = step_ms(generations[-1], ROUND)
+            tokens = sum(info.position - 1024 for info in self.client.sessions())
+            share = (self.metric(accepted) - before) / tokens
+        if abs(share - (ROUND - 1) / ROUND) > 0.02:
+            sys.exit(f"{share:.0%} of the tokens were guessed, so not every step gave {ROUND}")
+        return ms
 
     def generate(
         self, prompts: list[list[int]], tokens: int, temperature: float = 0
@@ -314,6 +329,8 @@ class Bench:
             cases |= {"stall": self.stall, "saving": self.saving, "fork": self.fork}
         if self.shape == "qwen3.5-0.8b":
             cases |= {"saving": self.saving, "longest": self.longest}
+        if self.shape.endswith("-mtp") and PEERS[self.peer][0].get("speculation"):
+            cases |= {f"round {n}x1024": partial(self.round_ms, n) for n in (1, 32)}
         for case, measure in cases.items():
             if re.search(wanted, case) and (ms := measure()) is not None:
                 self.row(case, ms)
@@ -323,14 +340,16 @@ class Bench:
 
 
 @contextmanager
-def serve_as(programs: Path, checkpoint: Path, peer: str) -> Iterator[tuple[str, str, int]]:
+def serve_as(
+    programs: Path, device: str, checkpoint: Path, peer: str
+) -> Iterator[tuple[str, str, int]]:
     """Yields the addresses of gRPC and of the metrics, and the server's process id."""
     changes, limits = PEERS[peer]
     model = {"name": "m", "language_model": {"checkpoint": ".", "speculation": False, **changes}}
     config = checkpoint / "rondo.json"
     config.write_text(json.dumps({"models": [model], "limits": limits}))
     with reserve(resolve("127.0.0.1", 0)) as metrics:
-        flags = [f"--config={config}", "--device=cuda:0", f"--metrics-listen={metrics}"]
+        flags = [f"--config={config}", f"--device={device}", f"--metrics-listen={metrics}"]
         flags += [f"--state-dir={checkpoint / 'sessions'}"]  # Port 0 has none by default.
         with serve(str(programs / "rondo-server"), flags, is_quiet=False) as server:
             yield server.address, str(metrics), server.process.pid
@@ -340,6 +359,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", type=Path, help="folders with a config.json")
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--quantize", choices=["fp8", "int4"], help="all but the head")
+    parser.add_argument("--mtp", action="store_true", help="add an MTP head to a Qwen3.5")
     parser.add_argument(
         "--run",
         nargs=2,
@@ -351,16 +373,19 @@ def main() -> None:
 
     print("case\tpeer\tms", flush=True)
     for shape in arguments.shapes or [SHAPES / name for name in USUAL_SHAPES]:
-        with tempfile.TemporaryDirectory() as folder:
-            writer = arguments.programs / "rondo-random-checkpoint"
-            flags = ["--config", shape / "config.json", "--dtype", "bf16"]
-            subprocess.run([writer, folder, *flags], check=True)
-            weight_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+        name = "-".join(filter(None, [shape.name, arguments.quantize, arguments.mtp and "mtp"]))
+        config = read_shape(shape) | ({"mtp_num_hidden_layers": 1} if arguments.mtp else {})
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            write_checkpoint(arguments.programs, config, folder, arguments.quantize)
+            if arguments.mtp:
+                flatten_logits(folder)
+            weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
             for peer, cases in arguments.run or [("rondo", "")]:
                 start = time.perf_counter()
-                with serve_as(arguments.programs, Path(folder), peer) as server:
+                with serve_as(arguments.programs, arguments.device, folder, peer) as server:
                     ready_ms = 1e3 * (time.perf_counter() - start)
-                    bench = Bench(shape.name, peer, *server)
+                    bench = Bench(name, peer, *server)
                     bench.row("start-up", ready_ms)
                     bench.run(cases, weight_bytes)
 

@@ -22,6 +22,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
+from random_model import read_shape, write_checkpoint
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
@@ -48,10 +49,10 @@ SCHEMA = {
 
 def write_tokenizer(folder: Path) -> Tokenizer:
     """Words, and runs of punctuation. One token in about twenty can close a JSON string."""
-    config = json.loads((folder / "config.json").read_text())
     rng = random.Random(1)
     pieces = dict.fromkeys(sorted(pre_tokenizers.ByteLevel.alphabet()))
-    while len(pieces) < config["vocab_size"]:
+    size = read_shape(folder)["vocab_size"]
+    while len(pieces) < size:
         word = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 8)))
         marks = "".join(rng.choices('",:{}[]\\.-01', k=rng.randint(1, 3)))
         kinds = ["Ġ" + word, word, word + '"', word + marks, marks]  # Ġ is a space.
@@ -167,9 +168,8 @@ def main() -> None:
         return float(flags.streams * flags.tokens / seconds)
 
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
-        folder, writer = Path(temporary), flags.programs / "rondo-random-checkpoint"
-        config = ["--config", flags.shape / "config.json", "--dtype", "bf16"]
-        subprocess.run([writer, folder, *config], check=True)
+        folder = Path(temporary)
+        write_checkpoint(flags.programs, read_shape(flags.shape), folder)
         tokenizer = write_tokenizer(folder)
         metrics = str(stack.enter_context(reserve(resolve("127.0.0.1", 0))))
         arguments = [f"--checkpoint={folder}", "--name=m", f"--metrics-listen={metrics}"]
