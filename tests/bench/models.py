@@ -361,7 +361,7 @@ def main() -> None:
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--quantize", choices=["fp8", "int4"], help="all but the head")
-    parser.add_argument("--mtp", action="store_true", help="add an MTP head to a Qwen3.5")
+    parser.add_argument("--mtp", action="store_true", help="add an MTP head to a dense Qwen3.5")
     parser.add_argument(
         "--run",
         nargs=2,
@@ -375,6 +375,10 @@ def main() -> None:
     for shape in arguments.shapes or [SHAPES / name for name in USUAL_SHAPES]:
         name = "-".join(filter(None, [shape.name, arguments.quantize, arguments.mtp and "mtp"]))
         config = read_shape(shape) | ({"mtp_num_hidden_layers": 1} if arguments.mtp else {})
+        if arguments.mtp and "num_experts" in config:
+            parser.error(
+                "with --mtp all sessions draw one token, and would choose the same experts"
+            )
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             write_checkpoint(arguments.programs, config, folder, arguments.quantize)

@@ -1,11 +1,18 @@
 """Writes checkpoints with random weights, for the benchmarks that start a server."""
 
 import json
+import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-BF16_MINUS_ONE = b"\x80\xbf"
+import numpy as np
+import numpy.typing as npt
+
+# As the bits of a bf16.
+MINUS_ONE = 0xBF80
+EXPONENT_UNIT = 0x80
 
 
 def read_shape(folder: Path) -> dict[str, Any]:
@@ -17,12 +24,34 @@ def write_checkpoint(
 ) -> None:
     config = folder / "shape.json"
     config.write_text(json.dumps(shape))
-    flags = [
-        f"--config={config}",
-        "--dtype=bf16",
-        *([f"--quantize={quantize}"] if quantize else []),
-    ]
+    flags = [f"--config={config}", "--dtype=bf16"]
+    flags += [f"--quantize={quantize}"] if quantize else []
     subprocess.run([programs / "rondo-random-checkpoint", folder, *flags], check=True)
+    if "num_experts" in shape:
+        route_evenly(folder)
+
+
+def map_tensors(folder: Path, pattern: str) -> Iterator[npt.NDArray[np.uint16]]:
+    """The bits of each bf16 tensor whose name matches. Writing to them changes the file."""
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+        for name in filter(re.compile(pattern).fullmatch, header):
+            begin, end = header[name]["data_offsets"]
+            yield np.memmap(path, np.uint16, "r+", data_start + begin, (end - begin) // 2)
+
+
+def route_evenly(folder: Path) -> None:
+    """Random layers make tokens alike, so a batch would read too few experts.
+
+    Beside an embedding that is 2^16 times as large, the layers change little, and each token
+    chooses independently.
+    """
+    for bits in map_tensors(folder, r"model\.embed_tokens\.weight"):
+        bits += 16 * EXPONENT_UNIT
+    for bits in map_tensors(folder, r".*correction_bias"):
+        bits[:] = 0
 
 
 def flatten_logits(folder: Path) -> None:
@@ -31,11 +60,5 @@ def flatten_logits(folder: Path) -> None:
     A greedy draw is then always token 0, so every guess of the head is right. A sampled one is
     uniform, so hardly any is. Either way a step reads all the weights.
     """
-    for path in folder.glob("*.safetensors"):
-        with path.open("r+b") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data_start = file.tell()
-            for name in header.keys() & {"model.norm.weight", "mtp.norm.weight"}:
-                begin, end = header[name]["data_offsets"]
-                file.seek(data_start + begin)
-                file.write(BF16_MINUS_ONE * ((end - begin) // 2))  # It multiplies by 1 + weight.
+    for bits in map_tensors(folder, r"(model|mtp)\.norm\.weight"):
+        bits[:] = MINUS_ONE  # The norm multiplies by 1 + weight.
