@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 # As the bits of a bf16.
 MINUS_ONE = 0xBF80
@@ -31,7 +30,7 @@ def write_checkpoint(
         route_evenly(folder)
 
 
-def map_tensors(folder: Path, pattern: str) -> Iterator[npt.NDArray[np.uint16]]:
+def map_tensors(folder: Path, pattern: str) -> Iterator[np.ndarray]:
     """The bits of each bf16 tensor whose name matches. Writing to them changes the file."""
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
