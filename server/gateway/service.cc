@@ -56,7 +56,7 @@ class EngineService final : public GuardedService {
         catalog_(DescribeServer(environment.config, capacity, /*device=*/"")) {
     AddServerStream<vllm::GenerateRequest, Bytes>(
         "Generate",
-        [this](const Call& call, const vllm::GenerateRequest& request) {
+        [this](const Call& call, vllm::GenerateRequest& request) {
           return Generate(call, request);
         },
         GenerateLimits(environment.config.limits, catalog_));
@@ -98,7 +98,7 @@ class EngineService final : public GuardedService {
     });
   }
 
-  GenerateWriter* Generate(const Call& call, vllm::GenerateRequest given) {
+  GenerateWriter* Generate(const Call& call, vllm::GenerateRequest& given) {
     if (model_ == nullptr) return FinishNow<GenerateWriter>(call, NoLanguageModel());
     const Model& loaded =
         *std::ranges::find(call.environment.config.models, model_->name(), &Model::name);
