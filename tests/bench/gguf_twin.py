@@ -3,13 +3,12 @@
 FP8 becomes Q8_0 and 4-bit integers become Q4_0. Other matrices stay bf16.
 """
 
-import json
-import struct
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from random_model import read_headers, read_shape
 
 NAMES = {
     "embed_tokens.weight": "token_embd.weight",
@@ -57,9 +56,7 @@ TYPES = {
 def tensors_of(folder: Path) -> dict[str, tuple[str, list[int]]]:
     """The dtype and the shape of each weight, as if none were packed."""
     tensors = {}
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            header = json.loads(file.read(*struct.unpack("<Q", file.read(8))))
+    for _, header, _ in read_headers(folder):
         for name, entry in header.items():
             if name.endswith("_packed"):
                 rows, words = entry["shape"]
@@ -111,7 +108,7 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
 
 def write_twin(folder: Path, path: Path) -> None:
     """Of a Mamba-2 with one group, or a dense Qwen3.5. Its head must be tied."""
-    config = json.loads((folder / "config.json").read_text())
+    config = read_shape(folder)
     architecture = "mamba2" if config["model_type"] == "mamba2" else "qwen35"
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("none")

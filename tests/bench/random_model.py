@@ -30,12 +30,18 @@ def write_checkpoint(
         route_evenly(folder)
 
 
-def map_tensors(folder: Path, pattern: str) -> Iterator[np.ndarray]:
-    """The bits of each bf16 tensor whose name matches. Writing to them changes the file."""
+def read_headers(folder: Path) -> Iterator[tuple[Path, dict[str, Any], int]]:
+    """Each safetensors file, its header, and where its data starts."""
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data_start = file.tell()
+        yield path, header, data_start
+
+
+def map_tensors(folder: Path, pattern: str) -> Iterator[np.ndarray]:
+    """The bits of each bf16 tensor whose name matches. Writing to them changes the file."""
+    for path, header, data_start in read_headers(folder):
         for name in filter(re.compile(pattern).fullmatch, header):
             begin, end = header[name]["data_offsets"]
             yield np.memmap(path, np.uint16, "r+", data_start + begin, (end - begin) // 2)
