@@ -37,7 +37,7 @@ void Simulation::Run(int steps) {
     const SchedulerStats stats = rig_.scheduler().CollectStats();
     EXPECT_LE(stats.tiers[static_cast<int>(Tier::kHost)].bytes, rig_.limits.host_tier_bytes);
     if (stats.prefix_cache_host_bytes > 0) ++tally_["cache entries on the host"];
-    if (AnyAwaitsCache()) ++tally_["a new session awaits the cache"];
+    if (AnyAwaitsCache(stats)) ++tally_["a new session awaits the cache"];
     if (stats.shared_pages > 0) ++tally_["shared pages"];
     if (stats.tiers[static_cast<int>(Tier::kHost)].pages > 0) ++tally_["pages on the host"];
     if (stats.tiers[static_cast<int>(Tier::kDisk)].pages > 0) ++tally_["pages on the disk"];

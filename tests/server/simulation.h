@@ -80,7 +80,7 @@ class Simulation {
   Words AnyPrompt();
   void SendSessionless();
   void JudgeSessionless();
-  bool AnyAwaitsCache();
+  static bool AnyAwaitsCache(const SchedulerStats& stats);
   void CrowdThePool();
   void CloseTheCrowd();
   void SendCreation();

@@ -52,8 +52,7 @@ void Simulation::JudgeSessionless() {
 }
 
 // Such a session is in no tier.
-bool Simulation::AnyAwaitsCache() {
-  const SchedulerStats stats = rig_.scheduler().CollectStats();
+bool Simulation::AnyAwaitsCache(const SchedulerStats& stats) {
   int64_t sessions = absl::c_accumulate(stats.sessions, int64_t{0});
   for (const SchedulerStats::TierUse& use : stats.tiers) sessions -= use.sessions;
   return sessions > 0;
@@ -77,7 +76,8 @@ void Simulation::CrowdThePool() {
     Upload upload{.creation = {.session = key, .request_id = absl::StrCat(++last_request_id_)}};
     SendPart(upload);
     oracle_.Check();
-  } while (oracle_.Find(crowd_.back()) != nullptr && !AnyAwaitsCache());
+  } while (oracle_.Find(crowd_.back()) != nullptr &&
+           !AnyAwaitsCache(rig_.scheduler().CollectStats()));
 }
 
 void Simulation::CloseTheCrowd() {
