@@ -28,6 +28,7 @@ if(RONDO_CUDA)
 
   add_dependencies(gpu_tests rondo-bench rondo-attention-bench rondo-model-bench rondo-wire-bench)
   install(TARGETS rondo-bench rondo-attention-bench rondo-model-bench rondo-wire-bench DESTINATION bin COMPONENT bundle EXCLUDE_FROM_ALL)
-  install(FILES attention_peer.py compare.py models.py peers.py streams.py DESTINATION bench COMPONENT bundle EXCLUDE_FROM_ALL)
+  file(GLOB scripts CONFIGURE_DEPENDS *.py)
+  install(FILES ${scripts} DESTINATION bench COMPONENT bundle EXCLUDE_FROM_ALL)
   install(DIRECTORY shapes DESTINATION bench COMPONENT bundle EXCLUDE_FROM_ALL)
 endif()

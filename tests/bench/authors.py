@@ -83,7 +83,46 @@ def mamba3(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
 
 
 def mamba3_mimo(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
-    """Only a scan, in TileLang. It always starts from zero, so the state is empty."""
+    """Multi-input. Like Rondo's operator, both kernels leave the ranks ungated and apart."""
+    if inputs["x"].shape[1] == 1:
+        return mamba3_mimo_step(inputs, parameters, state)
+    return mamba3_mimo_scan(inputs, parameters, state)
+
+
+def mamba3_mimo_step(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
+    """In CuTe DSL. The state is the angles, the matrix, the last keys and the last value."""
+    from mamba_ssm.ops.cute.mamba3.mamba3_step_fn import mamba3_step_fn
+    from mamba_ssm.ops.triton.mamba3.mamba3_mimo_rotary_step import apply_rotary_qk_inference_fwd
+
+    angles, matrix, last_keys, last_value = state
+    token = {name: tensor[:, 0] for name, tensor in inputs.items()}
+    x = token["x"]
+    dt = functional.softplus(token["dt"] + parameters["dt_bias"])
+    decay_rate = -functional.softplus(token["A"].float()).clamp_min(MAMBA3_A_FLOOR)
+    by_rank = {name: parameters[name].transpose(0, 1) for name in ("C_bias", "B_bias", "mimo_x")}
+    queries, keys, angles = apply_rotary_qk_inference_fwd(
+        q=token["C"].expand_as(last_keys),
+        k=token["B"].expand_as(last_keys),
+        angle_state=angles,
+        angle_proj=token["angles"][:, None].expand_as(angles),
+        dt=dt,
+        bias_q=by_rank["C_bias"],
+        bias_k=by_rank["B_bias"],
+        rotate_pairwise=False,
+    )
+    arguments = {"A": decay_rate, "B": keys, "C": queries, "D": parameters["D"], "x": x, "dt": dt}
+    arguments |= {"trap": token["trap"].sigmoid(), "xproj": by_rank["mimo_x"].contiguous()}
+
+    def step() -> tuple[Tensor, State]:
+        output = x.new_empty(*keys.shape[:-1], x.shape[-1])
+        mamba3_step_fn(matrix, last_keys, last_value, **arguments, out=output, num_warps=4)
+        return output[:, None], (angles, matrix, keys, x)
+
+    return step
+
+
+def mamba3_mimo_scan(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
+    """In TileLang. It always starts from zero, and leaves the state alone."""
     from mamba_ssm.ops.tilelang.mamba3.mamba3_mimo import mamba3_mimo as kernel
 
     by_token, by_head = mamba3_arguments(inputs, parameters)
@@ -101,7 +140,6 @@ def mamba3_mimo(inputs: Tensors, parameters: Tensors, state: State) -> Kernel:
 
     def scan() -> tuple[Tensor, State]:
         tokens = by_token | {name: tensor.transpose(1, 2) for name, tensor in by_head.items()}
-        # Like Rondo's operator, it then leaves the ranks ungated and apart.
         return kernel(**tokens, **fixed, Z=None, MIMO_Z=None, MIMO_Out=None), state
 
     return scan

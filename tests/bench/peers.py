@@ -7,7 +7,7 @@ fp32 state. cases.cc has the same groups, under the same names.
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import authors
@@ -306,18 +306,22 @@ class LowRankLayer:
     """An operator of authors.py, by the shapes of one token's inputs and of one session's state."""
 
     prepare: Callable[..., Call]
+    family: str
+    shape: str  # As a case's name has it.
     peer: str
-    heads: int
+    outputs: int  # Of one token.
     inputs: dict[str, tuple[int, ...]]
     parameters: dict[str, tuple[int, ...]]
     state: list[tuple[int, ...]]
+    bf16_state: tuple[tuple[int, ...], ...] = ()  # It follows the rest.
     weights: Callable[..., torch.Tensor] = fp32  # Makes a parameter as the authors keep it.
 
     def arguments(self, sessions: int, tokens: int) -> Arguments:
         return {
             "inputs": {name: bf16(sessions, tokens, *shape) for name, shape in self.inputs.items()},
             "parameters": {name: self.weights(*shape) for name, shape in self.parameters.items()},
-            "state": tuple(fp32(sessions, *shape) for shape in self.state),
+            "state": tuple(fp32(sessions, *shape) for shape in self.state)
+            + tuple(bf16(sessions, *shape) for shape in self.bf16_state),
         }
 
     def prepared(self, sessions: int, tokens: int) -> Arguments:
@@ -325,11 +329,11 @@ class LowRankLayer:
 
     def cases(self, phase: str, sizes: Sizes) -> Iterator[Case]:
         """Their gates and norms are launches of their own, so the kernel is also timed alone."""
-        token = sum(map(math.prod, self.inputs.values())) + self.heads * LOW_RANK_VALUE_DIM
-        state = sum(map(math.prod, self.state))
+        token = sum(map(math.prod, self.inputs.values())) + self.outputs
+        state_bytes = 4 * sum(map(math.prod, self.state)) + 2 * sum(map(math.prod, self.bf16_state))
         for size, (sessions, tokens) in sizes.items():
-            name = f"{self.prepare.__name__} {phase} H={self.heads} {size}"
-            least_bytes = sessions * (2 * tokens * token + 8 * state)
+            name = f"{self.family} {phase} {self.shape} {size}"
+            least_bytes = sessions * (2 * tokens * token + 2 * state_bytes)
             yield Case(
                 name,
                 self.peer,
@@ -350,8 +354,10 @@ def rwkv7_layer(heads: int) -> LowRankLayer:
     vector = (heads, LOW_RANK_VALUE_DIM)
     return LowRankLayer(
         authors.rwkv7,
+        "rwkv7",
+        f"H={heads}",
         "fla",
-        heads,
+        outputs=math.prod(vector),
         inputs=dict.fromkeys("rkvwa", vector),
         parameters={"k_k": vector, "k_a": vector},
         state=[(*vector, LOW_RANK_VALUE_DIM)],
@@ -363,13 +369,37 @@ def mamba3_layer(heads: int) -> LowRankLayer:
     values, angles, bias = (heads, LOW_RANK_VALUE_DIM), KEY_DIM // 4, (heads, 1, KEY_DIM)
     return LowRankLayer(
         authors.mamba3,
+        "mamba3",
+        f"H={heads}",
         "mamba_ssm",
-        heads,
+        outputs=math.prod(values),
         inputs={"x": values, "B": (1, KEY_DIM), "C": (1, KEY_DIM), "angles": (angles,)}
         | dict.fromkeys(("dt", "A", "trap"), (heads,)),
         parameters={"dt_bias": (heads,), "D": (heads,), "B_bias": bias, "C_bias": bias},
         state=[(heads, angles), (*values, KEY_DIM), (heads, KEY_DIM), values],
     )
+
+
+def mamba3_mimo_layer(heads: int, rank: int) -> LowRankLayer:
+    layer = mamba3_layer(heads)
+    angles, matrix, _, last_value = layer.state
+    return replace(
+        layer,
+        prepare=authors.mamba3_mimo,
+        shape=f"H={heads} R={rank}",
+        outputs=rank * layer.outputs,
+        inputs=layer.inputs | dict.fromkeys("BC", (rank, 1, KEY_DIM)),
+        parameters=layer.parameters
+        | dict.fromkeys(("B_bias", "C_bias"), (heads, rank, KEY_DIM))
+        | {"mimo_x": (heads, rank, LOW_RANK_VALUE_DIM)},
+        state=[angles, matrix],
+        bf16_state=((rank, heads, KEY_DIM), last_value),
+    )
+
+
+def mamba3_decode() -> Iterator[Case]:
+    for layer in (mamba3_layer(64), mamba3_mimo_layer(64, rank=4)):
+        yield from layer.cases("decode", DECODE_SIZES)
 
 
 GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
@@ -379,7 +409,7 @@ GROUPS: dict[str, Callable[[], Iterator[Case]]] = {
     "gla-decode": gla_decode,
     "mamba1-decode": mamba1_decode,
     "rwkv7-decode": partial(rwkv7_layer(64).cases, "decode", DECODE_SIZES),
-    "mamba3-decode": partial(mamba3_layer(64).cases, "decode", DECODE_SIZES),
+    "mamba3-decode": mamba3_decode,
     "gdn-draft": lambda: iter(()),
     "ssd-draft": lambda: iter(()),
     "ssd-prefill": ssd_prefill,

@@ -12,7 +12,7 @@ from servers import Server
 
 import rondo
 
-HEADS, TOKENS = 2, 150  # The last chunk is ragged.
+HEADS, TOKENS = 8, 150  # The last chunk is ragged.
 RANK = 4
 CHANNELS = 128  # Of mamba1. Fewer would not reach its tuned kernel.
 MAMBA3 = {"family": "mamba3", "key_heads": 1, "key_dim": 128, "gate": "softplus", "angles": 32}
@@ -34,12 +34,13 @@ PARAMETERS = {
 STATES = {
     "rwkv7": [(1, HEADS, 64, 64)],
     "mamba3": [(1, HEADS, 32), (1, HEADS, 64, 128), (1, HEADS, 128), (1, HEADS, 64)],
-    "mamba3_mimo": [],
+    "mamba3_mimo": [(1, HEADS, 32), (1, HEADS, 64, 128)],
     "mamba1": [(1, CHANNELS, 16)],
 }
+BF16_STATES = {"mamba3_mimo": [(1, RANK, HEADS, 128), (1, HEADS, 64)]}  # They follow the others.
 # How many tokens each call of the authors' kernels gets.
-PIECES = {"rwkv7": (1, 100), "mamba3": (1, 100), "mamba3_mimo": (TOKENS,), "mamba1": (1,)}
-PACKAGES = {"rwkv7": ["fla"], "mamba3_mimo": ["mamba_ssm", "tilelang"]}
+PIECES = {"rwkv7": (1, 100), "mamba3": (1, 100), "mamba3_mimo": (1, TOKENS), "mamba1": (1,)}
+PACKAGES = {"rwkv7": ["fla"], "mamba3_mimo": ["mamba_ssm", "tilelang", "cutlass", "quack"]}
 PACKAGES |= {"mamba3": ["mamba_ssm"], "mamba1": ["mamba_ssm"]}
 DECAY_INPUTS = {"rwkv7": "w", "mamba3": "A", "mamba3_mimo": "A", "mamba1": "dt"}
 DECAY_SHIFTS = {"strong decay": 6, "slow decay": -6}
@@ -58,7 +59,9 @@ def make_inputs(model, family, kind):
 
 def run_authors(family, inputs, parameters, piece):
     parameters = {name: tensor.cuda() for name, tensor in parameters.items()}
-    state, outputs = tuple(torch.zeros(shape).cuda() for shape in STATES[family]), []
+    state = tuple(torch.zeros(shape).cuda() for shape in STATES[family])
+    state += tuple(torch.zeros(shape).cuda().bfloat16() for shape in BF16_STATES.get(family, ()))
+    outputs = []
     for first in range(0, TOKENS, piece):
         tokens = {name: x[None, first : first + piece].cuda() for name, x in inputs.items()}
         output, state = getattr(authors, family)(tokens, parameters, state)()
