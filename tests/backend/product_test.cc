@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -161,6 +162,90 @@ TEST_F(ProductTest, AFusedActivationHasTheBitsOfItsOwnKernel) {
     for (const auto function : {kSigmoid, kTanh, kGelu}) {
       EXPECT_TRUE(run(dtype, {kOut, function}, true) == run(dtype, {kOut, function}, false))
           << NameOf(dtype) << ", function " << static_cast<int>(function);
+    }
+  }
+}
+
+// Segments of every kind, which fill `rows`. Segment i has the slots 2 i and 2 i + 1.
+std::vector<Segment> RandomSegments(int rows, int64_t slot_bytes, std::mt19937& random) {
+  const auto one_in = [&](unsigned count) { return random() % count == 0; };
+  std::vector<Segment> segments;
+  for (int row = 0; row < rows; row += segments.back().num_tokens) {
+    const Slot own{2 * std::ssize(segments) * slot_bytes};
+    const Slot spare{static_cast<int64_t>(own) + slot_bytes};
+    const int tokens = one_in(8) ? 1 + static_cast<int>(random() % kMaxDecodeTokens) : 1;
+    segments.push_back({.read_slot = one_in(8) ? kNoSlot : own,
+                        .write_slot = one_in(8) ? spare : own,
+                        .first_token = row,
+                        .num_tokens = std::min(tokens, rows - row),
+                        .window_start = static_cast<int8_t>(random() % (kMaxDecodeTokens + 1)),
+                        .draft = one_in(3)});
+  }
+  return segments;
+}
+
+// A batch's size also decides which kernel runs a convolution. The narrow product splits K, and the
+// wide one gives each thread many segments.
+TEST_F(ProductTest, AFusedConvolutionHasTheBitsOfItsOwnKernel) {
+  constexpr int kInputs = 256;
+  constexpr int kChannels = 168;
+  cudaDeviceProp properties;
+  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
+  const cuda::Gpu gpu = cuda::GpuOf(properties);
+  if (!cuda::HasDecodeProduct(DType::kBf16, gpu)) GTEST_SKIP() << "only Hopper fuses";
+  const auto upload = [](const auto& all) {
+    return cuda::Upload(std::span(all), "a test").value();
+  };
+  const auto floats = [](const auto& array) { return reinterpret_cast<float*>(array.get()); };
+  const auto download = [](const cuda::DeviceArray<std::byte>& array, Bytes bytes) {
+    EXPECT_EQ(cudaMemcpy(bytes.data(), array.get(), bytes.size(), cudaMemcpyDeviceToHost),
+              cudaSuccess);
+    return bytes;
+  };
+  const auto filters =
+      upload(UniformElements(DType::kFp32, int64_t{cuda::ProductFusion::kMaxTaps} * kChannels));
+  const auto bias = upload(UniformElements(DType::kFp32, kChannels));
+
+  std::mt19937 random(1);
+  for (const Columns out : {Columns{kInputs, 200}, Columns{kInputs, 12'000}}) {
+    const auto weight = upload(UniformElements(DType::kBf16, int64_t{out.count} * kInputs));
+    const int64_t stride = out.first + out.count + kChannels;
+    for (const auto& [rows, length] :
+         {std::pair{1, 3}, {8, 1}, {31, 2}, {64, 3}, {127, 2}, {128, 3}}) {
+      const int64_t slot_floats = int64_t{length + kMaxDecodeTokens} * kChannels;
+      const std::vector segments = RandomSegments(rows, slot_floats * SizeOf(DType::kFp32), random);
+      const auto on_device = upload(segments);
+      const Bytes rows_before = UniformElements(DType::kBf16, rows * stride);
+      const Bytes pool_before =
+          UniformElements(DType::kFp32, 2 * std::ssize(segments) * slot_floats);
+      const auto run = [&](bool fused) {
+        const auto activations = upload(rows_before);
+        const auto pool = upload(pool_before);
+        const cuda::Rows all = {DType::kBf16, activations.get(), stride, rows};
+        const cuda::ConvolveArguments convolve = {
+            .windows = {all,
+                        {out.first + kColumnAlignment, kChannels},
+                        length,
+                        floats(pool),
+                        on_device.get(),
+                        static_cast<int>(segments.size()),
+                        kMaxDecodeTokens},
+            .out = out.first + out.count,
+            .weight = floats(filters),
+            .bias = floats(bias),
+            .activation = Activation::kSilu};
+        const cuda::ProductFusion fusion = {
+            .epilogue = fused ? cuda::Epilogue::kConvolve : cuda::Epilogue::kStore,
+            .convolve = convolve};
+        EXPECT_EQ(cuda::LaunchDecodeProduct({weight.get(), nullptr, all, {0, kInputs}, all, out},
+                                            fusion, gpu, {}),
+                  cudaSuccess);
+        EXPECT_EQ(fused ? cudaSuccess : cuda::LaunchConvolve(convolve, {}, {}), cudaSuccess);
+        return std::pair(download(activations, rows_before), download(pool, pool_before));
+      };
+      const auto separate = run(false);
+      EXPECT_TRUE(separate.second != pool_before);
+      EXPECT_TRUE(run(true) == separate) << out.count << " outputs, " << rows << " rows";
     }
   }
 }

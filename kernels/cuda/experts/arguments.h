@@ -10,6 +10,9 @@
 // changes no bit of the results.
 #pragma once
 
+#include <cstddef>
+#include <span>
+
 #include "kernels/cuda/experts/launch.h"
 
 namespace rondo::cuda::experts {
@@ -49,6 +52,9 @@ struct RouteArguments {
   int tile_size;
   InputNorm input_norm;
   Rows in;  // The experts' input, which `input_norm` overwrites.
+  // Weights that the batch will probably read first. Memory is idle until the sort has ended, so
+  // Route prefetches them.
+  std::span<const std::byte> likely_weights;
 };
 cudaError_t LaunchRouteAndSort(const RouteArguments& arguments, Queue queue);
 

@@ -49,6 +49,15 @@ int TileSize(int tokens, DType dtype, const Gpu& gpu) {
   return tokens <= kNarrowTile * 3 / 4 ? kNarrowTile : kWideTile;
 }
 
+// Tiles run in the order of their experts. With as many choices as experts, about two in three
+// experts are chosen. Wide tiles are bound by arithmetic, and would gain nothing.
+std::span<const std::byte> LikelyWeights(const ExpertsLayer& layer, int rows, int tile_size) {
+  constexpr int64_t kMostBytes = 24 << 20;  // Half of an H100's L2 cache.
+  if (tile_size != kNarrowTile || rows * layer.routing.chosen < layer.routing.experts) return {};
+  const int64_t bytes = layer.routing.experts * layer.up.layout.expert_bytes();
+  return {layer.up.data, static_cast<size_t>(std::min(bytes, kMostBytes))};
+}
+
 cudaError_t LaunchProduct(const ProductArguments& arguments, const Gpu& gpu, Queue queue) {
   if (arguments.tile_size == kPortableTile) return LaunchPortableProduct(arguments, queue);
   return arguments.weights.layout.dtype == DType::kBf16
@@ -89,7 +98,8 @@ cudaError_t LaunchExperts(const ExpertsLayer& layer, const ExpertsBatch& batch, 
       .most_tiles = experts::MostTiles(layer.routing, rows.count, tile_size),
       .tile_size = tile_size,
       .input_norm = batch.input_norm,
-      .in = {rows.dtype, rows.At(0, layer.in), rows.stride, rows.count}};
+      .in = {rows.dtype, rows.At(0, layer.in), rows.stride, rows.count},
+      .likely_weights = experts::LikelyWeights(layer, rows.count, tile_size)};
   const experts::ProductArguments up = {.weights = layer.up,
                                         .epilogue = layer.up.layout.gated ? kSwiGlu : kReluSquared,
                                         .tiles = route.tiles,

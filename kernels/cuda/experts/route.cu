@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/experts/routing.cuh"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
 
 namespace rondo::cuda::experts {
 namespace {
@@ -24,9 +25,19 @@ __device__ __forceinline__ bool RunIfNormBlock(const RouteArguments& arguments) 
   return true;
 }
 
+// By the whole grid. Neighbouring pieces go to different blocks, so that all of them take part.
+__device__ __forceinline__ void Prefetch(std::span<const std::byte> weights) {
+  constexpr unsigned kPieceBytes = 8192;
+  for (unsigned piece = threadIdx.x * gridDim.x + blockIdx.x; piece < weights.size() / kPieceBytes;
+       piece += blockDim.x * gridDim.x) {
+    PrefetchRangeToL2(&weights[piece * kPieceBytes], kPieceBytes);
+  }
+}
+
 template <int PerLane>
 __global__ void __launch_bounds__(32 * kRouteWarps, PerLane > 8 ? 4 : 8)
     Route(const RouteArguments arguments) {
+  Prefetch(arguments.likely_weights);
   AwaitPredecessor();
   if (RunIfNormBlock(arguments)) return;
   const int token = blockIdx.x * kRouteWarps + threadIdx.x / 32;

@@ -158,6 +158,9 @@ class EpilogueThread {
 
   __device__ const Arguments& arguments() const { return arguments_; }
   __device__ EpilogueShared<Rows>& shared() const { return shared_; }
+  __device__ float* partial_sums() const {
+    return sums_ + (arguments_.ring_bytes + ControlBytes(Rows)) / sizeof(float);
+  }
   __device__ int thread() const { return thread_; }
   __device__ int threads() const { return arguments_.epilogue_threads; }
   __device__ int rows() const { return rows_; }      // Of the block.
@@ -196,26 +199,44 @@ class EpilogueThread {
 
   // Computes each row's scale: Product::scale, divided by the row's RMS if the input has a
   // DeferredNorm. Eight lanes share a row. The previous kernel must have ended.
-  template <int LoadsAtOnce = DeferredNorm::kMaxParts / 32>
   __device__ void ComputeRowScales() const {
     constexpr int kLanes = 8;
+    constexpr int kLoads = 8;  // That a thread keeps in flight, over so many rows.
+    constexpr int kRows = Rows <= 32 ? 1 : Rows / 32;
     const DeferredNorm& norm = arguments_.fusion.input_norm;
-    for (int first = 0; first < rows_; first += threads() / kLanes) {
-      const int row = first + thread_ / kLanes;
-      const int parts = row < rows_ ? norm.parts : 0;
-      float sum = 0;
-#pragma unroll LoadsAtOnce
-      for (int i = 0; i < DeferredNorm::kMaxParts; i += kLanes * kStrip) {
-        const int part = i + thread_ % kLanes * kStrip;
-        const Values squares =
-            part < parts ? LoadFloats(norm.SquaresOf(BatchRow(row)) + part) : Values{};
+    const int teams = threads() / kLanes;
+#pragma unroll 1
+    for (int first = 0; first < rows_; first += kRows * teams) {
+      const auto row_of = [&](int r) { return first + r * teams + thread_ / kLanes; };
+      float sums[kRows] = {};
+#pragma unroll 1
+      for (int begin = thread_ % kLanes * kStrip; begin < norm.parts;
+           begin += kLoads / kRows * kLanes * kStrip) {
+        const auto part_of = [&](int load) { return begin + load / kRows * kLanes * kStrip; };
+        Values squares[kLoads] = {};
 #pragma unroll
-        for (int j = 0; j < kStrip; ++j) sum += part + j < parts ? squares[j] : 0;
+        for (int load = 0; load < kLoads; ++load) {
+          const int row = row_of(load % kRows);
+          if (row < rows_ && part_of(load) < norm.parts)
+            squares[load] = LoadFloats(norm.SquaresOf(BatchRow(row)) + part_of(load));
+        }
+#pragma unroll
+        for (int load = 0; load < kLoads; ++load) {
+#pragma unroll
+          for (int j = 0; j < kStrip; ++j) {
+            sums[load % kRows] += part_of(load) + j < norm.parts ? squares[load][j] : 0;
+          }
+        }
       }
 #pragma unroll
-      for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(~0U, sum, lanes);
-      const float factor = parts > 0 ? rsqrtf(__fdividef(sum, norm.columns) + norm.epsilon) : 1;
-      if (row < rows_) shared_.scales[row] = factor * arguments_.product.scale;
+      for (int r = 0; r < kRows; ++r) {
+        float sum = sums[r];
+#pragma unroll
+        for (int lanes = 1; lanes < kLanes; lanes *= 2) sum += __shfl_xor_sync(~0U, sum, lanes);
+        const float factor =
+            norm.parts > 0 ? rsqrtf(__fdividef(sum, norm.columns) + norm.epsilon) : 1;
+        if (row_of(r) < rows_) shared_.scales[row_of(r)] = factor * arguments_.product.scale;
+      }
     }
   }
 

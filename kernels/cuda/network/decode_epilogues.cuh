@@ -6,7 +6,7 @@
 //   kGate           out = f(y in the gate half) * y in the value half
 //   kAddToResidual  residual += addend_scale * y. For a DeferredNorm, also out = weight * residual
 //                   and partial sums of residual²
-//   kConvolve       out = y, and a causal convolution over time of some of its columns
+//   kConvolve       out = y, and a convolution of some of its columns (decode_convolution.cuh)
 //
 // Each epilogue first loads whatever it needs besides the sums, while the mainloop is still
 // running. The work that remains is bound by instruction issue, so addresses are computed
@@ -16,9 +16,7 @@
 #include "kernels/cuda/network/decode_epilogue_thread.cuh"
 #include "kernels/cuda/network/logit_summary.cuh"
 #include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/strip.cuh"
-#include "kernels/operator_view.h"
 #include "kernels/transform_parts.h"
 
 namespace rondo::cuda::decode_product {
@@ -204,141 +202,6 @@ __device__ __forceinline__ void ResidualEpilogue(const EpilogueThread<Rows>& t) 
       }
       if (leads && row < t.rows()) parts[row * parts_pitch] = squares;
     }
-  }
-}
-
-// Convolves one strip of columns, with the same arithmetic as convolve.cu. A window is a session's
-// conv state: the inputs of its last taps - 1 tokens. A convolution with fewer than kTaps taps has
-// weights of zero for the oldest.
-class StripConvolver {
- public:
-  static constexpr int kTaps = ProductFusion::kMaxTaps;
-
-  struct Window {
-    Values rows[kTaps - 1];
-  };
-
-  __device__ StripConvolver(const ConvolveArguments& arguments, int column)
-      : arguments_(arguments),
-        column_(column - arguments.windows.in.first),
-        missing_taps_(kTaps - 1 - arguments.windows.length) {
-    if (!exists()) return;
-    bias_ = LoadFloats(arguments.bias + column_);
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      if (tap >= missing_taps_)
-        weights_[tap] = LoadFloats(arguments.weight + Offset(tap - missing_taps_));
-    }
-  }
-
-  // Whether the strip is among the convolved columns.
-  __device__ bool exists() const { return column_ >= 0 && column_ < arguments_.windows.in.count; }
-  __device__ int out() const { return arguments_.out + column_; }
-
-  __device__ Window Load(const Segment& segment) const {
-    Window window = {};
-    if (!exists() || segment.read_slot == kNoSlot) return window;
-    const float* rows = StateIn(arguments_.windows.pool, segment.read_slot) + Offset(0);
-#pragma unroll
-    for (int tap = 0; tap < kTaps - 1; ++tap) {
-      const int row = segment.window_start + tap - missing_taps_;
-      if (tap >= missing_taps_)
-        window.rows[tap] = LoadFloats(rows + row * arguments_.windows.in.count);
-    }
-    return window;
-  }
-
-  // Brings a window from memory to the L2 cache.
-  __device__ void Prefetch(const Segment& segment) const {
-    if (!exists() || segment.read_slot == kNoSlot) return;
-    const float* rows = StateIn(arguments_.windows.pool, segment.read_slot);
-    for (int row = 0; row < arguments_.windows.length; ++row) {
-      PrefetchToL2(rows + Offset(segment.window_start + row));
-    }
-  }
-
-  __device__ void Save(const Segment& segment, int row, const Values& x) const {
-    StoreFloats(x, StateIn(arguments_.windows.pool, segment.write_slot) + Offset(row));
-  }
-
-  __device__ void Save(const Segment& segment, const Window& window) const {
-#pragma unroll
-    for (int tap = 0; tap < kTaps - 1; ++tap) {
-      if (tap >= missing_taps_) Save(segment, tap - missing_taps_, window.rows[tap]);
-    }
-  }
-
-  // Returns a token's result, and moves the window past it.
-  __device__ Values Step(const Values& input, Window& window) const {
-    const Values sums = MakeStrip<kStrip>([&](int i) {
-      float sum = bias_[i];
-#pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        sum = __fmaf_rn(weights_[tap][i], tap < kTaps - 1 ? window.rows[tap][i] : input[i], sum);
-      }
-      return sum;
-    });
-#pragma unroll
-    for (int tap = 0; tap < kTaps - 1; ++tap) {
-      if (tap >= missing_taps_) window.rows[tap] = tap < kTaps - 2 ? window.rows[tap + 1] : input;
-    }
-    return arguments_.activation == Activation::kSilu ? Activate(Activation::kSilu, sums) : sums;
-  }
-
- private:
-  __device__ int Offset(int row) const { return row * arguments_.windows.in.count + column_; }
-
-  const ConvolveArguments& arguments_;
-  const int column_;
-  const int missing_taps_;
-  Values weights_[kTaps] = {};
-  Values bias_ = {};
-};
-
-// Here a team takes whole segments, because a token needs the ones before it. The batch must fit in
-// one block of rows.
-template <int Rows>
-__device__ __forceinline__ void ConvolveEpilogue(const EpilogueThread<Rows>& t) {
-  const Windows& windows = t.arguments().fusion.convolve.windows;
-  const Columns out = t.arguments().product.out_columns;
-  const int output = t.Output();
-  const int count = output < out.count ? windows.num_segments : 0;
-  Segment* segments = t.shared().segments;
-  if (t.thread() < windows.num_segments) segments[t.thread()] = windows.segments[t.thread()];
-  const Values bias = t.Bias(output);
-  const StripConvolver convolver(t.arguments().fusion.convolve, out.first + output);
-  asm volatile("bar.sync 2, %0;" ::"r"(t.threads()) : "memory");
-
-  // No earlier kernel of the batch writes these windows, so they can be loaded before the wait.
-  const auto load = [&](int index) {
-    return index < count ? convolver.Load(segments[index]) : StripConvolver::Window{};
-  };
-  const int first = t.first();
-  StripConvolver::Window next = load(first);
-  for (int index = first + t.stride(); index < count; index += t.stride()) {
-    convolver.Prefetch(segments[index]);
-  }
-  AwaitPredecessor();
-  t.template ComputeRowScales<2>();  // There are no registers for more.
-  t.AwaitSums();
-
-  for (int index = first; index < count; index += t.stride()) {
-    const Segment& segment = segments[index];
-    StripConvolver::Window window = next;
-    next = load(index + t.stride());
-    if (segment.write_slot == kNoSlot) continue;
-    if (convolver.exists() && segment.draft) convolver.Save(segment, window);
-    for (int token = 0; token < segment.num_tokens; ++token) {
-      const int row = segment.first_token + token;
-      Values x[1];
-      t.Outputs(row, t.column(), bias, x);
-      t.To(out.first + output).StoreRounded(x[0], row);
-      if (!convolver.exists()) continue;
-      Values result = convolver.Step(x[0], window);
-      t.To(convolver.out()).StoreRounded(result, row);
-      if (segment.draft) convolver.Save(segment, windows.length + token, x[0]);
-    }
-    if (convolver.exists() && !segment.draft) convolver.Save(segment, window);
   }
 }
 

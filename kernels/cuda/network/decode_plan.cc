@@ -69,7 +69,7 @@ void PlanRing(Arguments& arguments) {
   const auto& [outputs, tiles, splits] = arguments.tiling;
   // The rest of a multiprocessor's shared memory is for the small kernels that PDL starts beside
   // this one.
-  const int room = (arguments.block_rows > 32 ? 200 : 196) * 1024;
+  const int room = (arguments.block_rows > 32 ? 200 : 196) * 1024 - arguments.PartialSumsBytes();
   const QuantizedMatrix& quantized = arguments.quantized;
   const bool dense = quantized.data == nullptr;
   const int columns = dense ? kBoxColumns : QuantizedMatrix::kUnitColumns;

@@ -34,7 +34,14 @@ constexpr int ControlBytes(int block_rows) { return block_rows > 32 ? 6144 : 307
 // conflicts.
 constexpr int SumsPitch(int tile_outputs) { return tile_outputs + 4; }
 
+// A block's shared memory has the ring, the control block, and then any partial sums.
 struct Arguments {
+  // Of Epilogue::kConvolve, as [row, output].
+  constexpr int PartialSumsBytes() const {
+    if (fusion.epilogue != Epilogue::kConvolve) return 0;
+    return product.in.count * tiling.outputs * static_cast<int>(sizeof(float));
+  }
+
   CUtensorMap weight;
   CUtensorMap in;
   QuantizedMatrix quantized;  // In place of `weight`, if it has data.

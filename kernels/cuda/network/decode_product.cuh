@@ -26,6 +26,7 @@
 #include "cutlass/arch/barrier.h"
 #include "kernels/cuda/mma/pipeline_state.cuh"
 #include "kernels/cuda/mma/warpgroup.cuh"
+#include "kernels/cuda/network/decode_convolution.cuh"
 #include "kernels/cuda/network/decode_epilogues.cuh"
 #include "kernels/cuda/network/decode_plan.h"
 #include "kernels/cuda/overlap.cuh"
@@ -167,16 +168,16 @@ cudaError_t LaunchFor(const Arguments& arguments, Queue queue) {
   if (error != cudaSuccess) return error;
   const int splits = arguments.tiling.splits;
   const int tiles = arguments.tiling.tiles + CeilDiv(arguments.patch.count, kWarpgroupOutputs);
-  return LaunchKernel(
-      DecodeProduct<Mainloop, Rows, Activates>,
-      {.grid = dim3(splits, CeilDiv(arguments.product.in.count, Rows), tiles),
-       .block = dim3(arguments.warpgroups * kWarpgroupThreads + kProducerThreads +
-                     arguments.epilogue_threads),
-       .shared_bytes = static_cast<size_t>(arguments.ring_bytes) + ControlBytes(Rows),
-       .stream = queue.stream,
-       .overlaps = queue.overlaps,
-       .cluster = splits > 1 ? static_cast<unsigned>(splits) : 0},
-      arguments);
+  return LaunchKernel(DecodeProduct<Mainloop, Rows, Activates>,
+                      {.grid = dim3(splits, CeilDiv(arguments.product.in.count, Rows), tiles),
+                       .block = dim3(arguments.warpgroups * kWarpgroupThreads + kProducerThreads +
+                                     arguments.epilogue_threads),
+                       .shared_bytes = static_cast<size_t>(arguments.ring_bytes) +
+                                       ControlBytes(Rows) + arguments.PartialSumsBytes(),
+                       .stream = queue.stream,
+                       .overlaps = queue.overlaps,
+                       .cluster = splits > 1 ? static_cast<unsigned>(splits) : 0},
+                      arguments);
 }
 
 // Launches the instantiation for `arguments.block_rows`.

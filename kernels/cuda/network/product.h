@@ -53,6 +53,9 @@ struct ProductTiling {
   // How many partial sums of squares Epilogue::kAddToResidual writes for each row.
   int NormParts() const;
 
+  // The most rows for Epilogue::kConvolve, whose partial sums take shared memory from the mainloop.
+  constexpr int MostConvolvedRows() const { return outputs <= 128 ? 128 : 64; }
+
   int outputs;  // In each tile.
   int tiles;
   int splits;  // Split-K: so many blocks, one cluster, each sum a range of the inputs for a tile.
@@ -63,7 +66,6 @@ struct ProductFusion {
   static constexpr int kMaxActivations = 2;
   static constexpr int kMaxActivatedRows = 8;
   static constexpr int kMaxTaps = 4;
-  static constexpr int kMaxConvolvedRows = 128;
   static constexpr int MostConvolvedSegments(int rows) { return rows > 32 ? rows : 32; }
 
   // If it has any parts, the GEMM finishes this RMS norm of its inputs by scaling its outputs.

@@ -79,9 +79,11 @@ bool Fusion::Fuse(size_t index, const ConvolveArguments& arguments, int64_t wind
   products_[index - 1].fusion.epilogue = Epilogue::kConvolve;
   products_[index - 1].fusion.convolve = arguments;
   products_[index - 1].window_offset = window_offset;
-  const bool quantized = std::get<Project>(network_.stages[index - 1]).weight.IsQuantized();
+  const auto& project = std::get<Project>(network_.stages[index - 1]);
+  const ProductTiling tiling =
+      ProductTiling::For(project.out.count, project.in.count, Epilogue::kConvolve, gpu_);
   products_[index - 1].convolved_rows =
-      quantized ? kMaxQuantizedConvolvedRows : ProductFusion::kMaxConvolvedRows;
+      project.weight.IsQuantized() ? kMaxQuantizedConvolvedRows : tiling.MostConvolvedRows();
   return true;
 }
 
