@@ -51,7 +51,9 @@ class Fusion {
 
   // Whether a fused Normalize needs no kernel of its own for any row.
   bool FusesWholeNorm(size_t index) const {
-    return FollowsExperts(index) || products_[index - 1].prefill.output_norm.squares != nullptr;
+    const bool only_adds = plan_[index] == Fused::kIntoPrevious;
+    return FollowsExperts(index) || (only_adds && FusesPrefill(index)) ||
+           products_[index - 1].prefill.output_norm.squares != nullptr;
   }
 
  private:
