@@ -145,22 +145,31 @@ __device__ __forceinline__ void ConvolveEpilogue(const EpilogueThread<Rows>& t) 
   // loads as many at once as its registers hold.
   constexpr int kAtOnce = Rows <= 8 ? 1 : Rows <= 32 ? 2 : 3;
   const int convolved = convolver.exists() ? count : 0;
+  StripConvolver::Window loaded[kAtOnce] = {};
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * t.stride();
+      if (index < convolved) loaded[i] = convolver.Load(segments[index]);
+    }
+  };
+  const auto compute_scales = [&] {
+    AwaitPredecessor();
+    t.ComputeRowScales();
+  };
+  load(t.first());
+  // One window leaves enough registers for the scales' loads to overlap its own.
+  if constexpr (kAtOnce == 1) compute_scales();
 #pragma unroll 1
   for (int first = t.first(); first < convolved; first += kAtOnce * t.stride()) {
-    StripConvolver::Window loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int index = first + i * t.stride();
-      if (index < count) loaded[i] = convolver.Load(segments[index]);
+      if (index < convolved) convolver.Start(segments[index], loaded[i]);
     }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int index = first + i * t.stride();
-      if (index < count) convolver.Start(segments[index], loaded[i]);
-    }
+    load(first + kAtOnce * t.stride());
   }
-  AwaitPredecessor();
-  t.ComputeRowScales();
+  if constexpr (kAtOnce > 1) compute_scales();
   t.AwaitSums();
 
   const Destination to_output = t.To(out.first + output);

@@ -159,8 +159,7 @@ class EpilogueThread {
   __device__ const Arguments& arguments() const { return arguments_; }
   __device__ EpilogueShared<Rows>& shared() const { return shared_; }
   __device__ float* partial_sums() const {
-    std::byte* const ring = reinterpret_cast<std::byte*>(sums_);
-    return reinterpret_cast<float*>(ring + arguments_.ring_bytes + ControlBytes(Rows));
+    return &sums_[(arguments_.ring_bytes + ControlBytes(Rows)) / sizeof(float)];
   }
   __device__ int thread() const { return thread_; }
   __device__ int threads() const { return arguments_.epilogue_threads; }
