@@ -173,6 +173,10 @@ absl::Status AttentionRig::Load(std::span<const Run> runs, int decode_rows) {
   return Synchronize();
 }
 
+absl::Status AttentionRig::SpoilValue(int row) {
+  return Fill(batch_.rows.At(row, layer_.value), kNanByte, SizeOf(batch_.rows.dtype));
+}
+
 absl::Status AttentionRig::Launch(int layer, cudaStream_t stream) const {
   cuda::AttentionLayer placed = layer_;
   placed.page_offset = layer * LayerBytes();

@@ -129,15 +129,31 @@ TEST_P(CudaAttentionTest, SlicesAndStaleRowsChangeNoBit) {
 }
 
 TEST_P(CudaAttentionTest, ADraftHasTheBitsOfLoneSteps) {
-  MakeRig({.context = 1100, .rows = 1020});
-  Attend({Prefill(0, 0, 1020)});  // The draft crosses the end of a page, a step and a split.
-  const Outputs draft = Attend({Decode(0, 1020, kMaxDecodeTokens)});
+  constexpr int kStart = 1021;  // One tile's tokens cross the end of a page, a step and a split.
+  MakeRig({.context = 1100, .rows = kStart});
+  Attend({Prefill(0, 0, kStart)});
+  const Outputs draft = Attend({Decode(0, kStart, kMaxDecodeTokens)});
 
   ASSERT_EQ(rig_->FillPool(0xff), absl::OkStatus());  // So the steps find none of the draft's keys.
-  Attend({Prefill(0, 0, 1020)});
+  Attend({Prefill(0, 0, kStart)});
   std::vector<AttentionRun> steps(kMaxDecodeTokens);
-  for (int i = 0; i < kMaxDecodeTokens; ++i) steps[i] = Decode(0, 1020 + i);
+  for (int i = 0; i < kMaxDecodeTokens; ++i) steps[i] = Decode(0, kStart + i);
   EXPECT_TRUE(AttendApart(steps) == draft);
+}
+
+// Otherwise a wrong guess that overflows would spoil the tokens that are kept.
+TEST_P(CudaAttentionTest, AValueOfNanReachesItsOwnTokenAndNoEarlierOne) {
+  constexpr int kTokens = 4;
+  MakeRig({.context = 64, .rows = kTokens});
+  for (const AttentionRun& run : {Decode(0, 0, kTokens), Prefill(0, 0, kTokens)}) {
+    const Outputs clean = Attend({run});
+    ASSERT_EQ(rig_->Load({&run, 1}), absl::OkStatus());
+    ASSERT_EQ(rig_->SpoilValue(kTokens - 1), absl::OkStatus());
+    ASSERT_EQ(rig_->Launch(1, nullptr), absl::OkStatus());
+    const Outputs spoiled = rig_->Outputs(0, kTokens).value();
+    EXPECT_TRUE(RowsOf(spoiled, 0, kTokens - 1) == RowsOf(clean, 0, kTokens - 1));
+    EXPECT_TRUE(std::isnan(RowsOf(spoiled, kTokens - 1, 1).front()));
+  }
 }
 
 // The batch has more decodes than the workspace holds, and more prefills than one launch does.
@@ -179,7 +195,7 @@ TEST_P(CudaAttentionTest, AGraphServesOtherPositionsAndLeavesPaddingAlone) {
 // One launch cannot take them all, and each block has more items than it lists at a time.
 TEST_P(CudaAttentionTest, ManyDecodesMatchLoneSteps) {
   constexpr int kRows = 600;
-  constexpr int kPosition = 4500;
+  constexpr int kPosition = 4501;  // Rows 106 and 107 lie on the two sides of a bundle's end.
   MakeRig({.context = kPosition + kRows, .rows = kPosition + kRows});
   ASSERT_EQ(rig_->Load({{Prefill(0, 0, kPosition + kRows)}}), absl::OkStatus());
   ASSERT_EQ(rig_->Launch(1, nullptr), absl::OkStatus());
@@ -187,7 +203,7 @@ TEST_P(CudaAttentionTest, ManyDecodesMatchLoneSteps) {
   std::vector<AttentionRun> steps(kRows);
   for (int i = 0; i < kRows; ++i) steps[i] = Decode(0, kPosition + i);
   const Outputs together = Attend(steps);
-  for (const int row : {0, 255, 256, 511, 512, kRows - 1}) {
+  for (const int row : {0, 106, 107, 255, 256, 511, 512, kRows - 1}) {
     EXPECT_TRUE(Attend({steps[row]}) == RowsOf(together, row, 1)) << row;
   }
 }

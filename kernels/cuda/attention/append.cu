@@ -5,6 +5,10 @@
 // a power of two of lanes, so it lies within a warp.
 //
 // Precision. All is fp32, rounded once as it is written.
+//
+// Tokens that share a tile multiply each other's values by zero, so a value that is not finite
+// would spoil earlier tokens. It is stored as zero, under a key of NaN that spoils only those that
+// see it.
 #include <bit>
 #include <numbers>
 
@@ -58,6 +62,7 @@ __global__ void __launch_bounds__(kAppendThreads)
   const int index = is_query ? head : head - query_heads - (is_value ? key_heads : 0);
   const int column = is_query ? layer.query : is_value ? layer.value : layer.key;
   Element* from = arguments.Head<Element>(row, column, index);
+  const Element* value_head = arguments.Head<Element>(row, layer.value, index);
   Element* to = is_query
                     ? from
                     : arguments.Cached<Element>(place.pages, is_value ? Half::kValues : Half::kKeys,
@@ -75,7 +80,9 @@ __global__ void __launch_bounds__(kAppendThreads)
   AwaitPredecessor();
 
   Strip<kStrip> x = {};
+  Strip<kStrip> values = {};
   if (active) x = Io::Load(from + channel);
+  if (active && !is_query) values = Io::Load(value_head + channel);
   float squares = 0;
   for (const float value : x.values) squares += value * value;
 #pragma unroll
@@ -101,6 +108,7 @@ __global__ void __launch_bounds__(kAppendThreads)
       return own == channel + i ? rotated : x[i];
     });
   }
+  x = MakeStrip<kStrip>([&](int i) { return isfinite(values[i]) ? x[i] : is_value ? 0 : NAN; });
   Io::Store(x, to + channel);
   if (!is_value || !ends_prefill) return;
 #pragma unroll 1

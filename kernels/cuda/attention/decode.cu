@@ -3,8 +3,9 @@
 //
 // Work. A work item is one split (splits.h) of one head tile of one row, or in a large batch a
 // bundle of them. A fixed grid deals the batch's items out in turn. The tile's query heads are the
-// rows of one mma, so their keys are read once. Each warp streams a quarter of every step's keys
-// through buffers of its own, and the warps meet only at the end of a split, to merge their parts.
+// rows of one mma, so their keys are read once. If they leave room, a draft's neighbouring tokens
+// share the item too. Each warp streams a quarter of every step's keys through buffers of its own,
+// and the warps meet only at the end of a split, to merge their parts.
 //
 // Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32,
 // in an order that follows from the splits.
@@ -19,11 +20,18 @@ namespace {
 constexpr int kDecodeWarps = 4;
 constexpr int kDecodeThreads = 32 * kDecodeWarps;
 constexpr int kListedItems = 32;  // A block works out this many of its items at a time.
-constexpr int kRoundHeads = 4;    // The warps merge this many heads at a time.
+constexpr int kRoundQueries = 4;  // The warps merge this many queries at a time.
 
+// Its queries are those of `heads` heads of each of its tokens, token by token.
 struct Item {
-  TokenPlace place;
-  int row;
+  __device__ int queries() const { return tokens * heads; }
+  __device__ int RowOf(int query) const { return first_row + query / heads; }
+  __device__ int HeadOf(int query) const { return first_head + query % heads; }
+  __device__ int PositionOf(int query) const { return place.position + query / heads; }
+
+  TokenPlace place;  // Of the first token.
+  int first_row;
+  int tokens;
   int key_head;
   int first_head;
   int heads;
@@ -41,6 +49,12 @@ struct Split {
   int begin = 0;
 };
 
+// By row. Rows that share their items leave them to the last of them, which has the most splits.
+struct ItemCounts {
+  int ends[DecodeArguments::kMaxRows];        // The number of items up to the row's last.
+  uint8_t tokens[DecodeArguments::kMaxRows];  // Of each of its items.
+};
+
 template <typename Element, int Dim>
 struct DecodeShared {
   static constexpr int kWarpKeys = StepKeys(Dim) / kDecodeWarps;
@@ -49,57 +63,77 @@ struct DecodeShared {
   PaddedTile<Element, kMmaRows, Dim> queries;
   PaddedTile<Element, kWarpKeys, Dim> keys[kDecodeWarps];
   PaddedTile<Element, kWarpKeys, Dim> values[kDecodeWarps];
-  float parts[kDecodeWarps][kRoundHeads][PartFloats(Dim)];
+  float parts[kDecodeWarps][kRoundQueries][PartFloats(Dim)];
   Item items[kListedItems];
-  int item_ends[DecodeArguments::kMaxRows];
+  ItemCounts counts;
   // What a bundle's splits have given so far. It is allocated only where CanBundle.
   float bundle[kMmaRows][PartFloats(Dim)];
 };
 
-// One warp calls this. item_ends[r] becomes the number of items in rows 0 to r.
-__device__ void CountItems(const DecodeArguments& arguments, int* item_ends) {
+// A warp has 32 consecutive rows. Returns how many tokens the items of the lane's row have, or 0 if
+// a later row takes its token. Tokens can share items if they follow each other in a session, and
+// cut its context at the same keys.
+__device__ int TokensOfItems(const TokenPlace& place, const Splits& splits, int most) {
+  const auto previous = [](auto value) { return __shfl_up_sync(~0U, value, 1); };
+  const auto pages = reinterpret_cast<uintptr_t>(place.pages);
+  const bool same_session =
+      (previous(pages) == pages) & (previous(place.position) + 1 == place.position);
+  const bool same_cuts =
+      (previous(splits.begin) == splits.begin) & (previous(splits.keys) == splits.keys);
+  const unsigned continues = __ballot_sync(~0U, Lane() > 0 && same_session && same_cuts);
+  const int tokens = __clz(~continues << (31 - Lane())) % most + 1;
+  return tokens == most || (continues >> Lane() & 2) == 0 ? tokens : 0;
+}
+
+// One warp calls this.
+__device__ void CountItems(const DecodeArguments& arguments, ItemCounts& counts) {
   const AttentionSpec& spec = arguments.layer.spec;
   int total = 0;
   for (int first = 0; first < arguments.rows.count; first += 32) {
     const int row = first + Lane();
     const TokenPlace place = row < arguments.rows.count ? arguments.places[row] : TokenPlace{};
     const Splits splits = arguments.rule.At(spec, place.position);
+    const int tokens = TokensOfItems(place, splits, TileTokens(spec));
     const int items =
         arguments.Bundles(splits) ? CeilDiv(splits.count, kBundleSplits) : splits.count;
-    int end = place.pages == nullptr ? 0 : items * HeadTiles(spec);
+    int end = place.pages == nullptr || tokens == 0 ? 0 : items * HeadTiles(spec);
     for (int distance = 1; distance < 32; distance *= 2) {
       const int earlier = __shfl_up_sync(~0U, end, distance);
       if (Lane() >= distance) end += earlier;
     }
-    item_ends[row] = total + end;
+    counts.ends[row] = total + end;
+    counts.tokens[row] = tokens;
     total += __shfl_sync(~0U, end, 31);
   }
 }
 
-__device__ Item FindItem(const DecodeArguments& arguments, const int* item_ends, int index) {
+__device__ Item FindItem(const DecodeArguments& arguments, const ItemCounts& counts, int index) {
   int row = 0;
   for (int stride = DecodeArguments::kMaxRows / 2; stride > 0; stride /= 2) {
-    if (row + stride < arguments.rows.count && item_ends[row + stride - 1] <= index) row += stride;
+    if (row + stride < arguments.rows.count && counts.ends[row + stride - 1] <= index)
+      row += stride;
   }
-  if (row > 0) index -= item_ends[row - 1];
+  if (row > 0) index -= counts.ends[row - 1];
 
   const AttentionSpec& spec = arguments.layer.spec;
-  const TokenPlace place = arguments.places[row];
-  const Splits splits = arguments.rule.At(spec, place.position);
+  const TokenPlace last = arguments.places[row];
+  const int tokens = counts.tokens[row];
+  const Splits splits = arguments.rule.At(spec, last.position);
   const int count = arguments.Bundles(splits) ? kBundleSplits : 1;
   const int split = index / HeadTiles(spec) * count;
   const int tile = index % HeadTiles(spec);
   const int key_head = tile % spec.key_heads;
   const int in_group = tile / spec.key_heads * kMmaRows;
   const int begin = splits.begin + split * splits.keys;
-  return {.place = place,
-          .row = row,
+  return {.place = {last.pages, last.position + 1 - tokens},
+          .first_row = row + 1 - tokens,
+          .tokens = tokens,
           .key_head = key_head,
           .first_head = key_head * GroupSize(spec) + in_group,
           .heads = min(kMmaRows, GroupSize(spec) - in_group),
           .first_split = split,
           .begin = begin,
-          .end = begin + min(count * splits.keys, place.position + 1 - begin),
+          .end = begin + min(count * splits.keys, last.position + 1 - begin),
           .split_keys = splits.keys};
 }
 
@@ -186,9 +220,16 @@ class Decoder {
   }
 
   __device__ __forceinline__ void CopyQueries(const Item& item) const {
-    shared_.queries.template Copy<kDecodeThreads>(
-        arguments_.Head<Element>(item.row, arguments_.layer.query, item.first_head), item.heads,
-        spec_.head_dim);
+    constexpr int kPieces = Dim / kPieceChannels;
+    const int channel = threadIdx.x % kPieces * kPieceChannels;
+#pragma unroll
+    for (int first = 0; first < kMmaRows; first += kDecodeThreads / kPieces) {
+      const int query = first + threadIdx.x / kPieces;
+      const Element* from =
+          arguments_.Head<Element>(item.RowOf(query), arguments_.layer.query, item.HeadOf(query));
+      CopyPiece(shared_.queries.At(query, channel), from + channel,
+                query < item.queries() && channel < spec_.head_dim);
+    }
     CommitCopies();
   }
 
@@ -197,6 +238,7 @@ class Decoder {
   __device__ __forceinline__ void Attend(const Split& split, const Split& next, int parity) const {
     const Item& item = *split.item;
     const int end = split.End();
+    const int positions[] = {item.PositionOf(LaneRow(0)), item.PositionOf(LaneRow(1))};
     WaitCopies<0>();
     __syncthreads();
     Softmax softmax(spec_.scale);
@@ -211,7 +253,7 @@ class Decoder {
       __syncwarp();
       Copy(Half::kKeys, ahead);
 
-      Mask(scores, key, {item.place.position, item.place.position}, spec_.window);
+      Mask(scores, key, positions, spec_.window);
       softmax.Weigh(scores);
       softmax.Rescale(out);
       WaitCopies<1>();
@@ -224,10 +266,11 @@ class Decoder {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float2 totals = {softmax.Max(half), softmax.Sum(half)};
-      for (int first = 8 * half; first < min(8 * half + 8, item.heads); first += kRoundHeads) {
+      for (int first = 8 * half; first < min(8 * half + 8, item.queries());
+           first += kRoundQueries) {
         if (first > 0) __syncthreads();
-        if (LaneRow(half) / kRoundHeads == first / kRoundHeads) {
-          float* part = shared_.parts[Warp()][LaneRow(half) % kRoundHeads];
+        if (LaneRow(half) / kRoundQueries == first / kRoundQueries) {
+          float* part = shared_.parts[Warp()][LaneRow(half) % kRoundQueries];
 #pragma unroll
           for (int i = 2 * half; i < out.kValues; i += 4) {
             *reinterpret_cast<float2*>(part + ColumnOf(i)) = {out.values[i], out.values[i + 1]};
@@ -241,22 +284,22 @@ class Decoder {
     }
   }
 
-  // Finishes the split for a round of heads. `parity` alternates from split to split: a bundle's
+  // Finishes the split for a round of queries. `parity` alternates from split to split: a bundle's
   // totals take turns between two places, since one thread writes what several have yet to read.
   __device__ __forceinline__ void MergeWarps(const Split& split, int first, int parity) const {
     const Item& item = *split.item;
     constexpr int kHeadThreads = Dim / Part::kChannels;
     const int channel = threadIdx.x % kHeadThreads * Part::kChannels;
-    const int heads = channel < spec_.head_dim ? min(kRoundHeads, item.heads - first) : 0;
+    const int count = channel < spec_.head_dim ? min(kRoundQueries, item.queries() - first) : 0;
 #pragma unroll 1
-    for (int head = threadIdx.x / kHeadThreads; head < heads;
-         head += kDecodeThreads / kHeadThreads) {
-      Part total = Part::Load(shared_.parts[0][head], Dim, channel);
+    for (int i = threadIdx.x / kHeadThreads; i < count; i += kDecodeThreads / kHeadThreads) {
+      const int query = first + i;
+      Part total = Part::Load(shared_.parts[0][i], Dim, channel);
 #pragma unroll
       for (int warp = 1; warp < kDecodeWarps; ++warp) {
-        total.Merge(Part::Load(shared_.parts[warp][head], Dim, channel));
+        total.Merge(Part::Load(shared_.parts[warp][i], Dim, channel));
       }
-      float* bundle = shared_.bundle[first + head];
+      float* bundle = shared_.bundle[query];
       if (split.begin != item.begin) {
         const Part own = total;
         total = Part::Load(bundle, Dim + 2 * (1 - parity), channel);
@@ -265,7 +308,7 @@ class Decoder {
       if (split.End() != item.end) {
         total.Store(bundle, Dim + 2 * parity, channel);
       } else {
-        total.Store(arguments_.PartAt(item.row, item.first_head + first + head, item.first_split),
+        total.Store(arguments_.PartAt(item.RowOf(query), item.HeadOf(query), item.first_split),
                     spec_.head_dim, channel);
       }
     }
@@ -283,9 +326,9 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
   auto& shared = *reinterpret_cast<DecodeShared<Element, Dim>*>(decode_memory);
   const Decoder<Element, Dim> decoder(arguments, shared);
   AdmitSuccessor();
-  if (threadIdx.x < 32) CountItems(arguments, shared.item_ends);
+  if (threadIdx.x < 32) CountItems(arguments, shared.counts);
   __syncthreads();
-  const int total = shared.item_ends[arguments.rows.count - 1];
+  const int total = shared.counts.ends[arguments.rows.count - 1];
   // One block that waits is enough to keep the kernels in order, so idle ones make room at once.
   if (total == 0) AwaitPredecessor();
 
@@ -293,7 +336,7 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
     const int items = min(kListedItems, CeilDiv<int>(total - first, gridDim.x));
     if (threadIdx.x < items) {
       shared.items[threadIdx.x] =
-          FindItem(arguments, shared.item_ends, first + threadIdx.x * gridDim.x);
+          FindItem(arguments, shared.counts, first + threadIdx.x * gridDim.x);
     }
     __syncthreads();
     if (first == blockIdx.x) {

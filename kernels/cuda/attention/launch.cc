@@ -35,9 +35,11 @@ cudaError_t Decode(const Arguments& all, const AttentionBatch& batch, Queue queu
     arguments.rows.data = all.rows.At(row, 0);
     arguments.rows.count = std::min(room, batch.decode_rows - row);
     arguments.places = all.places + row;
-    // With fewer rows, bundles would be too few to keep the memory busy.
-    arguments.may_bundle = CanBundle(batch.gpu) && 4 * arguments.rows.count * HeadTiles(spec) >
-                                                       3 * batch.gpu.multiprocessors;
+    // With fewer tiles, bundles would be too few to keep the memory busy.
+    const int tiles =
+        HeadTiles(spec) * std::max(arguments.rows.count / TileTokens(spec),
+                                   std::min(arguments.rows.count, batch.decode_sessions));
+    arguments.may_bundle = CanBundle(batch.gpu) && 4 * tiles > 3 * batch.gpu.multiprocessors;
     error = LaunchDecode(arguments, batch.gpu, queue);
     if (error == cudaSuccess) error = LaunchMerge(arguments, batch.gpu, queue);
   }

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "kernels/attention.h"
@@ -64,6 +65,8 @@ struct AttentionBatch {
   // The rows before this are decoded, each as a lone step, or are padding. Without prefills a
   // launch can be captured in a graph, and replayed with other places and page tables.
   int decode_rows;
+  // At most so many sessions have those rows. It bears only on speed.
+  int decode_sessions = std::numeric_limits<int>::max();
   std::span<const PrefillRun> prefills;  // In host memory, and read only during the call.
   std::span<std::byte> workspace;        // Aligned to 16 bytes. Layers may share it.
   // Set in a CUDA graph of a single prefill, which is followed only by padding. It points to that

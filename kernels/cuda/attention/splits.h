@@ -28,6 +28,11 @@ constexpr int HeadTiles(const AttentionSpec& spec) {
   return spec.key_heads * CeilDiv(GroupSize(spec), kMmaRows);
 }
 
+// How many tokens' queries a head tile has room for.
+constexpr int TileTokens(const AttentionSpec& spec) {
+  return std::max(kMmaRows / GroupSize(spec), 1);
+}
+
 constexpr int FirstVisibleKey(const AttentionSpec& spec, int position) {
   return spec.window == 0 ? 0 : std::max(0, position + 1 - spec.window);
 }
