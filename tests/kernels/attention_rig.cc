@@ -173,7 +173,7 @@ absl::Status AttentionRig::Load(std::span<const Run> runs, int decode_rows) {
   return Synchronize();
 }
 
-absl::Status AttentionRig::SpoilValue(int row) {
+absl::Status AttentionRig::SpoilValue(int row) const {
   return Fill(batch_.rows.At(row, layer_.value), kNanByte, SizeOf(batch_.rows.dtype));
 }
 

@@ -57,7 +57,7 @@ class AttentionRig {
   // Uploads a batch. Its decodes must come first, and are padded to `decode_rows` rows.
   absl::Status Load(std::span<const Run> runs, int decode_rows = 0);
   // After Load: makes the first channel of a row's first value head NaN.
-  absl::Status SpoilValue(int row);
+  absl::Status SpoilValue(int row) const;
   absl::Status Launch(int layer, cudaStream_t stream) const;
   // Waits for the GPU, and returns the outputs of some rows.
   absl::StatusOr<std::vector<double>> Outputs(int first_row, int count) const;

@@ -4,11 +4,9 @@
 // Work. A thread has a strip of 8 channels of one query, key or value head of one row. A head takes
 // a power of two of lanes, so it lies within a warp.
 //
-// Precision. All is fp32, rounded once as it is written.
-//
-// Tokens that share a tile multiply each other's values by zero, so a value that is not finite
-// would spoil earlier tokens. It is stored as zero, under a key of NaN that spoils only those that
-// see it.
+// Precision. All is fp32, rounded once as it is written. Tokens that share a tile multiply each
+// other's values by zero, so a value that is not finite would spoil earlier tokens. It is stored as
+// zero, under a key of NaN that spoils only the tokens that see it.
 #include <bit>
 #include <numbers>
 
@@ -35,7 +33,7 @@ __global__ void __launch_bounds__(kAppendThreads)
     Append(const __grid_constant__ Arguments arguments, int decode_rows, int log_head_lanes) {
   using Io = Format<Element, kStrip>;
   __shared__ float2 rotations[kMaxAttentionDim / 2];
-  __shared__ float exchange[kStrip][kAppendThreads];  // Where RoPE finds a channel's partner.
+  __shared__ float exchange[kStrip][kAppendThreads];  // For RoPE, and for a key to see its value.
 
   const AttentionLayer& layer = arguments.layer;
   const auto& [query_heads, key_heads, dim, scale, window, latent_dim] = layer.spec;
@@ -53,16 +51,16 @@ __global__ void __launch_bounds__(kAppendThreads)
 
   const int thread = blockIdx.y * kAppendThreads + threadIdx.x;
   const int head_lanes = 1 << log_head_lanes;
-  const int head = thread >> log_head_lanes;  // Queries, then keys, then values.
+  // Each key head is followed by its value head, in the same block. The query heads come last.
+  const int head = thread >> log_head_lanes;
   const int lane = thread & (head_lanes - 1);
   const int channel = lane * kStrip;
   const bool active = channel < dim && head < query_heads + 2 * key_heads;
-  const bool is_query = head < query_heads;
-  const bool is_value = head >= query_heads + key_heads;
-  const int index = is_query ? head : head - query_heads - (is_value ? key_heads : 0);
+  const bool is_query = head >= 2 * key_heads;
+  const bool is_value = !is_query && head % 2 == 1;
+  const int index = is_query ? head - 2 * key_heads : head / 2;
   const int column = is_query ? layer.query : is_value ? layer.value : layer.key;
   Element* from = arguments.Head<Element>(row, column, index);
-  const Element* value_head = arguments.Head<Element>(row, layer.value, index);
   Element* to = is_query
                     ? from
                     : arguments.Cached<Element>(place.pages, is_value ? Half::kValues : Half::kKeys,
@@ -80,9 +78,7 @@ __global__ void __launch_bounds__(kAppendThreads)
   AwaitPredecessor();
 
   Strip<kStrip> x = {};
-  Strip<kStrip> values = {};
   if (active) x = Io::Load(from + channel);
-  if (active && !is_query) values = Io::Load(value_head + channel);
   float squares = 0;
   for (const float value : x.values) squares += value * value;
 #pragma unroll
@@ -108,7 +104,10 @@ __global__ void __launch_bounds__(kAppendThreads)
       return own == channel + i ? rotated : x[i];
     });
   }
-  x = MakeStrip<kStrip>([&](int i) { return isfinite(values[i]) ? x[i] : is_value ? 0 : NAN; });
+  bool finite = true;
+#pragma unroll
+  for (int i = 0; i < kStrip; ++i) finite &= isfinite(exchange[i][threadIdx.x | head_lanes]);
+  if (!is_query && !finite) x = {is_value ? 0 : NAN};
   Io::Store(x, to + channel);
   if (!is_value || !ends_prefill) return;
 #pragma unroll 1

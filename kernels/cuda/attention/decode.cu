@@ -24,10 +24,15 @@ constexpr int kRoundQueries = 4;  // The warps merge this many queries at a time
 
 // Its queries are those of `heads` heads of each of its tokens, token by token.
 struct Item {
+  // A division would be slow. With so many bits, a product with the inverse is exact for a tile.
+  static constexpr int kInverseBits = 8;
+  static_assert(kMmaRows * kMmaRows <= 1 << kInverseBits);
+
   __device__ int queries() const { return tokens * heads; }
-  __device__ int RowOf(int query) const { return first_row + query / heads; }
-  __device__ int HeadOf(int query) const { return first_head + query % heads; }
-  __device__ int PositionOf(int query) const { return place.position + query / heads; }
+  __device__ int TokenOf(int query) const { return query * inverse_heads >> kInverseBits; }
+  __device__ int RowOf(int query) const { return first_row + TokenOf(query); }
+  __device__ int HeadOf(int query) const { return first_head + query - TokenOf(query) * heads; }
+  __device__ int PositionOf(int query) const { return place.position + TokenOf(query); }
 
   TokenPlace place;  // Of the first token.
   int first_row;
@@ -35,6 +40,7 @@ struct Item {
   int key_head;
   int first_head;
   int heads;
+  int inverse_heads;
   int first_split;
   int begin;  // The positions of its keys.
   int end;
@@ -124,13 +130,15 @@ __device__ Item FindItem(const DecodeArguments& arguments, const ItemCounts& cou
   const int tile = index % HeadTiles(spec);
   const int key_head = tile % spec.key_heads;
   const int in_group = tile / spec.key_heads * kMmaRows;
+  const int heads = min(kMmaRows, GroupSize(spec) - in_group);
   const int begin = splits.begin + split * splits.keys;
   return {.place = {last.pages, last.position + 1 - tokens},
           .first_row = row + 1 - tokens,
           .tokens = tokens,
           .key_head = key_head,
           .first_head = key_head * GroupSize(spec) + in_group,
-          .heads = min(kMmaRows, GroupSize(spec) - in_group),
+          .heads = heads,
+          .inverse_heads = CeilDiv(1 << Item::kInverseBits, heads),
           .first_split = split,
           .begin = begin,
           .end = begin + min(count * splits.keys, last.position + 1 - begin),
