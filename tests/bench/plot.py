@@ -91,6 +91,7 @@ def plot_models(table: Path, path: Path) -> None:
         peer = "vLLM" if row["peer"].startswith("vllm") else row["peer"].title()
         if found and peer in ("Rondo", "vLLM"):
             curves.setdefault(found[1], {}).setdefault(peer, {})[int(found[2])] = float(row["ms"])
+    curves = {shape: peers for shape, peers in curves.items() if "vLLM" in peers}
     figure, panels = plt.subplots(
         1, len(curves), figsize=(3 * len(curves), 3.2), layout="constrained"
     )
