@@ -88,9 +88,22 @@ cudaError_t LaunchLowRank(const Batch& batch, cudaStream_t stream);
 // Whether an operator has a tensor-core prefill on a GPU.
 bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu);
 
+// A gated norm that a chunk scan applies to its own outputs, in place of a Modulate. All heads are
+// normalised together, after a silu gate. The scan starts a WideNorm, and the next GEMM finishes
+// it. A token's input and output records must be parts of one row.
+struct ScanNorm {
+  const float* weight = nullptr;  // Null for no norm.
+  int64_t gate;                   // Its byte offset in a record, a multiple of 16.
+  float* squares;                 // [part, the batch's row].
+  int pitch;
+};
+
+// Whether the chunk scan can apply a ScanNorm: for `ssd` and `simple_gla`, in bf16 with K = 128.
+bool HasScanNorm(const OperatorSpec& spec, const Gpu& gpu);
+
 // Requires HasChunkScan, and segments that replay no journal and persist their state. Blocks start
 // in the order of the segments, so the longest should come first.
-cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream);
+cudaError_t LaunchChunkScan(const Batch& batch, const ScanNorm& norm, cudaStream_t stream);
 
 // Fills input records from dense tensors, and reports a Finding for each token of each tensor.
 struct PackArguments {

@@ -71,21 +71,60 @@ TEST_F(CudaNetworkTest, AgreesOnRowsWiderThanABlockHolds) {
   ExpectGpuAgreesWithCpu(Subject({spec}), 3, 2);
 }
 
+// A Mamba-2 whose chunk scan also runs its gated norm.
+CheckpointSpec WithScanNorm(int heads, int value_dim) {
+  return {.model_type = "mamba2",
+          .dtype = DType::kBf16,
+          .layers = 1,
+          .hidden_size = heads * value_dim / 2,
+          .key_heads = 1,
+          .value_heads = heads,
+          .key_dim = 128,
+          .value_dim = value_dim};
+}
+
 // A network's recurrences are split in time only without `same_bits`.
 TEST_F(CudaNetworkTest, AgreesOnALongPrefillWithoutSameBits) {
-  const CheckpointSpec spec =
-      Tuned({.model_type = "qwen3_5_text", .dtype = DType::kBf16, .layers = 3});
-  const Subject subject({spec}, false);
-  const ProgramRig::Options options = {.slots = 2, .batch_tokens = 2400, .slot_pages = 20};
-  ProgramRig gpu(Device::kCuda, subject.program(), options);
-  ProgramRig cpu(Device::kCpu, subject.program(), options);
-  const std::vector<Step> runs = {{kZeros, 0, kPrefill, subject.Tokens(2300, 1)},
-                                  {kZeros, 1, kDecode, subject.Tokens(2, 2)}};
-  const std::vector<Bytes> got = gpu.Advance(runs);
-  const std::vector<Bytes> expected = cpu.Advance(runs);
-  for (const int run : {0, 1}) {
-    EXPECT_TRUE(subject.IsClose(got[run], expected[run], Readout::kOutput)) << run;
-    EXPECT_TRUE(subject.IsClose(Widen(gpu.Export(run)), Widen(cpu.Export(run)))) << run;
+  for (const CheckpointSpec& spec :
+       {Tuned({.model_type = "qwen3_5_text", .dtype = DType::kBf16, .layers = 3}),
+        WithScanNorm(4, 64)}) {
+    const Subject subject({spec}, false);
+    const ProgramRig::Options options = {.slots = 2, .batch_tokens = 2400, .slot_pages = 40};
+    ProgramRig gpu(Device::kCuda, subject.program(), options);
+    ProgramRig cpu(Device::kCpu, subject.program(), options);
+    const Step prefill = {kZeros, 0, kPrefill, subject.Tokens(2300, 1)};
+    const Step decode = {kZeros, 1, kDecode, subject.Tokens(2, 2)};
+    for (const std::vector<Step>& runs : {std::vector{prefill}, std::vector{prefill, decode}}) {
+      const std::vector<Bytes> got = gpu.Advance(runs);
+      const std::vector<Bytes> expected = cpu.Advance(runs);
+      for (int run = 0; run < std::ssize(runs); ++run) {
+        SCOPED_TRACE(absl::StrCat(spec.model_type, ", run ", run, " of ", runs.size()));
+        EXPECT_TRUE(subject.IsClose(got[run], expected[run], Readout::kOutput));
+        EXPECT_TRUE(subject.IsClose(Widen(gpu.Export(run)), Widen(cpu.Export(run))));
+      }
+    }
+  }
+}
+
+// The longer prefills wrap round the scan's ring of stages, and the decode moves all their rows.
+TEST_F(CudaNetworkTest, AScanNormHasTheSameBitsAloneAndInABatch) {
+  for (const CheckpointSpec& spec : {WithScanNorm(6, 64), WithScanNorm(3, 128)}) {
+    const Subject subject({spec});
+    const ProgramRig::Options options = {.slots = 5, .batch_tokens = 1024};
+    ProgramRig gpu(Device::kCuda, subject.program(), options);
+    ProgramRig cpu(Device::kCpu, subject.program(), options);
+    std::vector<Step> runs;
+    for (const int tokens : {3, 9, 64, 321, 582}) {
+      runs.push_back(
+          {kZeros, static_cast<int>(runs.size()), PhaseOf(tokens), subject.Tokens(tokens, tokens)});
+    }
+    const std::vector<Bytes> together = gpu.Advance(runs);
+    const std::vector<Bytes> expected = cpu.Advance(runs);
+    for (size_t i = 0; i < runs.size(); ++i) {
+      SCOPED_TRACE(absl::StrCat("V = ", spec.value_dim, ", run ", i));
+      EXPECT_TRUE(subject.IsClose(together[i], expected[i], Readout::kOutput));
+      EXPECT_TRUE(gpu.Advance({runs[i]})[0] == together[i]);
+    }
   }
 }
 

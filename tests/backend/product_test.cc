@@ -7,7 +7,6 @@
 #include <initializer_list>
 #include <numeric>
 #include <random>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -15,6 +14,7 @@
 #include "gtest/gtest.h"
 #include "kernels/round_up.h"
 #include "server/backend/cuda/gemm.h"
+#include "tests/support/on_device.h"
 #include "tests/support/program_rig.h"
 #include "tests/support/tolerance.h"
 
@@ -46,18 +46,15 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows, Phase phase)
   const Bytes bias = UniformElements(c.out_dtype, c.outputs);
   const Bytes values = UniformElements(c.dtype, int64_t{rows} * c.inputs);
   Bytes in((rows + 1) * in_stride * SizeOf(c.dtype), std::byte{0xff});
-  Bytes out((rows + 1) * out_stride * SizeOf(c.out_dtype), std::byte{0xff});
+  const Bytes out((rows + 1) * out_stride * SizeOf(c.out_dtype), std::byte{0xff});
   const int64_t row_bytes = c.inputs * SizeOf(c.dtype);
   for (int row = 0; row < rows; ++row) {
     std::copy_n(&values[row * row_bytes], row_bytes,
                 &in[(row * in_stride + kMargin) * SizeOf(c.dtype)]);
   }
 
-  const auto upload = [](const Bytes& bytes) {
-    return cuda::Upload(std::span(bytes), "a test").value();
-  };
-  const cuda::DeviceArray<std::byte> arrays[] = {upload(weight), upload(bias), upload(in),
-                                                 upload(out)};
+  const OnDevice<std::byte> arrays[] = {OnDevice(weight), OnDevice(bias), OnDevice(in),
+                                        OnDevice(out)};
   const cuda::Product product = {.weight = arrays[0].get(),
                                  .bias = c.bias ? arrays[1].get() : nullptr,
                                  .in = {c.dtype, arrays[2].get(), in_stride, rows},
@@ -69,13 +66,11 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows, Phase phase)
   ASSERT_EQ(
       phase == Phase::kDecode ? gemm.Enqueue(product, queue) : gemm.EnqueuePrefill(product, queue),
       absl::OkStatus());
-  ASSERT_EQ(cudaMemcpy(out.data(), arrays[3].get(), out.size(), cudaMemcpyDeviceToHost),
-            cudaSuccess);
 
   const std::vector<double> w = Widen(c.dtype, weight);
   const std::vector<double> x = Widen(c.dtype, values);
   const std::vector<double> b = Widen(c.out_dtype, bias);
-  const std::vector<double> written = Widen(c.out_dtype, out);
+  const std::vector<double> written = Widen(c.out_dtype, arrays[3].Download());
   std::vector<double> got;
   std::vector<double> expected;
   for (int64_t row = 0; row < rows; ++row) {
@@ -97,9 +92,7 @@ void CheckProduct(cuda::Gemm& gemm, const ProductCase& c, int rows, Phase phase)
 // The shapes split K in 1 to 4, wrap round the ring of pipeline stages, and leave partial tiles.
 void CheckProducts(Phase phase, std::initializer_list<int> row_counts) {
   using enum DType;
-  cudaDeviceProp properties;
-  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
-  cuda::Gemm gemm(cuda::GpuOf(properties), false);
+  cuda::Gemm gemm(FirstGpu(), false);
   ASSERT_EQ(gemm.Allocate(), absl::OkStatus());
   for (const ProductCase& c : std::vector<ProductCase>{{5, 8, kBf16, kBf16, true},
                                                        {70, 14'008, kFp16, kFp16, true},
@@ -129,33 +122,26 @@ TEST_F(ProductTest, DecodeMatchesFloat64AndWritesNothingElse) {
 TEST_F(ProductTest, AFusedActivationHasTheBitsOfItsOwnKernel) {
   constexpr Columns kOut = {kColumnAlignment, 1 << 16};
   constexpr int kWidth = kOut.first + kOut.count;
-  cudaDeviceProp properties;
-  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
-  const cuda::Gpu gpu = cuda::GpuOf(properties);
+  const cuda::Gpu gpu = FirstGpu();
   if (!cuda::HasDecodeProduct(DType::kBf16, gpu)) GTEST_SKIP() << "only Hopper fuses";
-  const auto upload = [](const std::vector<uint16_t>& bits) {
-    return cuda::Upload(std::as_bytes(std::span(bits)), "a test").value();
-  };
   std::vector<uint16_t> every_value(kOut.count);
   std::iota(every_value.begin(), every_value.end(), 0);
-  const cuda::DeviceArray<std::byte> bias = upload(every_value);
-  const cuda::DeviceArray<std::byte> weight =
-      upload(std::vector<uint16_t>(int64_t{kOut.first} * kOut.count));
+  const OnDevice bias(every_value);
+  const OnDevice weight(std::vector<uint16_t>(int64_t{kOut.first} * kOut.count));
 
   const auto run = [&](DType dtype, const rondo::Pointwise& stage, bool fused) {
-    std::vector<uint16_t> bits(kWidth);
-    const cuda::DeviceArray<std::byte> row = upload(bits);
-    const cuda::Rows rows = {dtype, row.get(), kWidth, 1};
+    const OnDevice row((std::vector<uint16_t>(kWidth)));
+    const cuda::Rows rows = {dtype, row.get<std::byte>(), kWidth, 1};
     cuda::ProductFusion fusion = {.may_activate = fused};
     if (fused) fusion.activations.front() = stage;
-    EXPECT_EQ(cuda::LaunchDecodeProduct(
-                  {weight.get(), bias.get(), rows, {0, kOut.first}, rows, kOut}, fusion, gpu, {}),
-              cudaSuccess);
+    EXPECT_EQ(
+        cuda::LaunchDecodeProduct(
+            {weight.get<std::byte>(), bias.get<std::byte>(), rows, {0, kOut.first}, rows, kOut},
+            fusion, gpu, {}),
+        cudaSuccess);
     EXPECT_EQ(fused ? cudaSuccess : cuda::LaunchTransform(rows, nullptr, stage, nullptr, {}),
               cudaSuccess);
-    EXPECT_EQ(cudaMemcpy(bits.data(), row.get(), kWidth * sizeof(uint16_t), cudaMemcpyDeviceToHost),
-              cudaSuccess);
-    return bits;
+    return row.Download();
   };
   using enum rondo::Pointwise::Function;
   for (const DType dtype : {DType::kBf16, DType::kFp16}) {
@@ -189,50 +175,39 @@ std::vector<Segment> RandomSegments(int rows, int64_t slot_bytes, std::mt19937& 
 TEST_F(ProductTest, AFusedConvolutionHasTheBitsOfItsOwnKernel) {
   constexpr int kInputs = 256;
   constexpr int kChannels = 168;
-  cudaDeviceProp properties;
-  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
-  const cuda::Gpu gpu = cuda::GpuOf(properties);
+  const cuda::Gpu gpu = FirstGpu();
   if (!cuda::HasDecodeProduct(DType::kBf16, gpu)) GTEST_SKIP() << "only Hopper fuses";
-  const auto upload = [](const auto& all) {
-    return cuda::Upload(std::span(all), "a test").value();
-  };
-  const auto floats = [](const auto& array) { return reinterpret_cast<float*>(array.get()); };
-  const auto download = [](const cuda::DeviceArray<std::byte>& array, Bytes bytes) {
-    EXPECT_EQ(cudaMemcpy(bytes.data(), array.get(), bytes.size(), cudaMemcpyDeviceToHost),
-              cudaSuccess);
-    return bytes;
-  };
-  const auto filters =
-      upload(UniformElements(DType::kFp32, int64_t{cuda::ProductFusion::kMaxTaps} * kChannels));
-  const auto bias = upload(UniformElements(DType::kFp32, kChannels));
+  const OnDevice filters(
+      UniformElements(DType::kFp32, int64_t{cuda::ProductFusion::kMaxTaps} * kChannels));
+  const OnDevice bias(UniformElements(DType::kFp32, kChannels));
 
   std::mt19937 random(1);
   for (const Columns out : {Columns{kInputs, 200}, Columns{kInputs, 12'000}}) {
-    const auto weight = upload(UniformElements(DType::kBf16, int64_t{out.count} * kInputs));
+    const OnDevice weight(UniformElements(DType::kBf16, int64_t{out.count} * kInputs));
     const int64_t stride = out.first + out.count + kChannels;
     for (const auto& [rows, length] :
          {std::pair{1, 3}, {8, 1}, {31, 2}, {64, 3}, {127, 2}, {128, 3}}) {
       const int64_t slot_floats = int64_t{length + kMaxDecodeTokens} * kChannels;
       const std::vector segments = RandomSegments(rows, slot_floats * SizeOf(DType::kFp32), random);
-      const auto on_device = upload(segments);
+      const OnDevice on_device(segments);
       const Bytes rows_before = UniformElements(DType::kBf16, rows * stride);
       const Bytes pool_before =
           UniformElements(DType::kFp32, 2 * std::ssize(segments) * slot_floats);
       const auto run = [&](bool fused) {
-        const auto activations = upload(rows_before);
-        const auto pool = upload(pool_before);
+        const OnDevice activations(rows_before);
+        const OnDevice pool(pool_before);
         const cuda::Rows all = {DType::kBf16, activations.get(), stride, rows};
         const cuda::ConvolveArguments convolve = {
             .windows = {all,
                         {out.first + kColumnAlignment, kChannels},
                         length,
-                        floats(pool),
+                        pool.get<float>(),
                         on_device.get(),
                         static_cast<int>(segments.size()),
                         kMaxDecodeTokens},
             .out = out.first + out.count,
-            .weight = floats(filters),
-            .bias = floats(bias),
+            .weight = filters.get<float>(),
+            .bias = bias.get<float>(),
             .activation = Activation::kSilu};
         const cuda::ProductFusion fusion = {
             .epilogue = fused ? cuda::Epilogue::kConvolve : cuda::Epilogue::kStore,
@@ -241,7 +216,7 @@ TEST_F(ProductTest, AFusedConvolutionHasTheBitsOfItsOwnKernel) {
                                             fusion, gpu, {}),
                   cudaSuccess);
         EXPECT_EQ(fused ? cudaSuccess : cuda::LaunchConvolve(convolve, {}, {}), cudaSuccess);
-        return std::pair(download(activations, rows_before), download(pool, pool_before));
+        return std::pair(activations.Download(), pool.Download());
       };
       const auto separate = run(false);
       EXPECT_TRUE(separate.second != pool_before);

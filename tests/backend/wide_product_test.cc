@@ -5,12 +5,11 @@
 #include <cmath>
 #include <numeric>
 #include <random>
-#include <span>
 #include <vector>
 
 #include "gtest/gtest.h"
 #include "kernels/cuda/wide_product/launch.h"
-#include "server/backend/cuda/handles.h"
+#include "tests/support/on_device.h"
 #include "tests/support/program_rig.h"
 #include "tests/support/tolerance.h"
 
@@ -51,33 +50,23 @@ class WideCase {
 
   // The activations, then the residual, and then its squares.
   std::vector<double> Run(const cuda::WideTiling& tiling, const cuda::Gpu& gpu) const {
-    const auto upload = [](const Bytes& bytes) {
-      return cuda::Upload(std::span(bytes), "a test").value();
-    };
-    const auto download = [](const cuda::DeviceArray<std::byte>& array, size_t size) {
-      Bytes bytes(size);
-      EXPECT_EQ(cudaMemcpy(bytes.data(), array.get(), size, cudaMemcpyDeviceToHost), cudaSuccess);
-      return bytes;
-    };
-    const auto floats = [](const auto& array) { return reinterpret_cast<float*>(array.get()); };
-    const auto weight = upload(weight_);
-    const auto bias = upload(bias_);
-    const auto activations = upload(activations_);
-    const auto residual = upload(residual_);
-    const auto norm_weight = upload(norm_weight_);
-    const auto in_squares = upload(in_squares_);
-    const auto out_squares = upload(out_squares_);
+    const OnDevice weight(weight_);
+    const OnDevice bias(bias_);
+    const OnDevice activations(activations_);
+    const OnDevice residual(residual_);
+    const OnDevice norm_weight(norm_weight_);
+    const OnDevice in_squares(in_squares_);
+    const OnDevice out_squares(out_squares_);
     const cuda::Rows rows = {dtype_, activations.get(), stride_, rows_};
-    cuda::WideFusion fusion = {epilogue_, floats(residual), kAddendScale};
+    cuda::WideFusion fusion = {epilogue_, residual.get<float>(), kAddendScale};
     if (norms_) {
-      fusion.input_norm = {.squares = floats(in_squares), .epsilon = kEpsilon};
-      fusion.output_norm = {floats(out_squares), floats(norm_weight), out_.first};
+      fusion.input_norm = {.squares = in_squares.get<float>(), .epsilon = kEpsilon};
+      fusion.output_norm = {out_squares.get<float>(), norm_weight.get<float>(), out_.first};
     }
     EXPECT_EQ(cuda::LaunchWideProduct({weight.get(), bias.get(), rows, in_, rows, out_}, fusion,
                                       tiling, gpu, {.stream = nullptr}),
               cudaSuccess);
-    return Join(download(activations, activations_.size()), download(residual, residual_.size()),
-                download(out_squares, out_squares_.size()));
+    return Join(activations.Download(), residual.Download(), out_squares.Download());
   }
 
   std::vector<double> Before() const { return Join(activations_, residual_, out_squares_); }
@@ -177,9 +166,7 @@ class WideProductTest : public testing::TestWithParam<Variant> {
 // takes several tiles. With 72 inputs a tile has fewer steps along K than the block needs to store
 // the previous tile, and with 1,288 it has more than the ring of pipeline stages holds.
 TEST_P(WideProductTest, EveryTilingMatchesFloat64WithTheSameBitsAndWritesNothingElse) {
-  cudaDeviceProp properties;
-  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
-  const cuda::Gpu gpu = {cuda::GpuOf(properties).compute_capability, 4};
+  const cuda::Gpu gpu = {FirstGpu().compute_capability, 4};
   if (!cuda::HasWideProduct(DType::kBf16, {}, {}, gpu)) GTEST_SKIP() << "needs Hopper";
   for (const WideCase& c : {WideCase(DType::kBf16, 1, 8, 16, GetParam()),
                             WideCase(DType::kFp16, 2100, 72, 112, GetParam()),

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "tests/kernels/experts_rig.h"
+#include "tests/support/on_device.h"
 #include "tests/support/test_main.h"
 #include "tests/support/tolerance.h"
 
@@ -19,9 +20,7 @@ class CudaExpertsTest : public testing::TestWithParam<WeightFormat> {
 // With 3 multiprocessors a block takes many tasks, and its ring of stages wraps round many times.
 TEST_P(CudaExpertsTest, EveryKindOfGpuMatchesTheReference) {
   constexpr int kColumns = 712;
-  cudaDeviceProp properties = {};
-  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
-  const cuda::Gpu gpus[] = {{cuda::GpuOf(properties).compute_capability, 3}, {80, 3}};
+  const cuda::Gpu gpus[] = {{FirstGpu().compute_capability, 3}, {80, 3}};
   const RandomExperts experts({{.experts = 6, .chosen = 2, .shared = SharedExpert::kPlain},
                                kColumns,
                                176,
@@ -52,8 +51,6 @@ TEST_P(CudaExpertsTest, TheFusedResidualAndNormMatchTheReference) {
   constexpr int64_t kTokens = 11;
   constexpr float kScale = 0.7;
   constexpr float kEpsilon = 0.1;
-  cudaDeviceProp properties = {};
-  ASSERT_EQ(cudaGetDeviceProperties(&properties, 0), cudaSuccess);
   const RandomExperts experts({{.experts = 12, .chosen = 10}, kColumns, 32, true, GetParam()});
   const auto floats = [](DType dtype, int64_t count, uint32_t seed) {
     const std::vector<double> wide = Widen(dtype, RandomElements(dtype, count, seed));
@@ -80,7 +77,7 @@ TEST_P(CudaExpertsTest, TheFusedResidualAndNormMatchTheReference) {
     ASSERT_EQ(rig.SetBatch(RandomElements(dtype, kTokens * kColumns, 1), experts.Logits(in)),
               absl::OkStatus());
     ASSERT_EQ(rig.SetNorm(residual, weight, kScale, kEpsilon), absl::OkStatus());
-    ASSERT_EQ(rig.Enqueue(cuda::GpuOf(properties), nullptr), absl::OkStatus());
+    ASSERT_EQ(rig.Enqueue(FirstGpu(), nullptr), absl::OkStatus());
     const std::vector<float> added = rig.Residual().value();
     const double limit = dtype == DType::kBf16 ? 5e-3 : 1e-3;
     EXPECT_EQ(FindMismatch(std::vector<double>(added.begin(), added.end()), sums, kTokens, limit),

@@ -17,7 +17,8 @@
 // Work. A block takes one or two bands of 64 rows of S through a whole segment. Its warpgroups are
 // specialised, and form a pipeline over a ring of stages (stage.cuh): one loads and stores
 // (load.cuh), one or two find P and T (prepare.cuh), and one for each band computes U, O and S
-// (scan.cuh). Rows of S are independent, so the number of bands in a block changes no bit.
+// (scan.cuh). One more may apply a gated norm (gate.cuh). Rows of S are independent, so the number
+// of bands in a block changes no bit.
 //
 // Precision. Products take bf16 and accumulate in fp32; S itself is never rounded, only its copy as
 // an operand. T and the decayed keys of `kda` are sums of two terms. Except in `rwkv7`, no exponent
@@ -28,6 +29,7 @@
 #include <optional>
 
 #include "cutlass/arch/reg_reconfig.h"
+#include "kernels/cuda/chunk/gate.cuh"
 #include "kernels/cuda/chunk/launch.h"
 #include "kernels/cuda/chunk/load.cuh"
 #include "kernels/cuda/chunk/prepare.cuh"
@@ -39,17 +41,19 @@
 namespace rondo::cuda::chunk {
 
 template <typename T>
-inline constexpr int kThreads = (1 + T::kPreparers + T::kBands) * kWarpgroupThreads;
+inline constexpr int kThreads = (1 + T::kPreparers + T::kBands + T::kGates) * kWarpgroupThreads;
 
 // Registers for each thread, by its warpgroup's role.
 struct Registers {
   int load;
   int prepare;
   int scan;
+  int gate = 0;
 };
 
 template <typename T>
 constexpr Registers RegistersOf() {
+  if (T::kGates) return {.load = 40, .prepare = 128, .scan = 216, .gate = 128};
   if (T::kFewRegisters) return {.load = 32, .prepare = 64, .scan = 160};
   if (T::kPreparers == 2 && T::kErases) return {.load = 24, .prepare = 160, .scan = 168};
   if (T::kPreparers == 2 && T::kFamily == Family::kGdn)
@@ -67,7 +71,7 @@ template <typename T, int Count>
 __device__ __forceinline__ void SetRegisters() {
   constexpr int kShare = 65536 / kThreads<T> / 8 * 8;
   constexpr Registers kAll = RegistersOf<T>();
-  static_assert(kAll.load + T::kPreparers * kAll.prepare + T::kBands * kAll.scan <=
+  static_assert(kAll.load + T::kPreparers * kAll.prepare + T::kBands * kAll.scan + kAll.gate <=
                 kShare * kThreads<T> / kWarpgroupThreads);
   if constexpr (Count < kShare) {
     cutlass::arch::warpgroup_reg_dealloc<Count>();
@@ -102,6 +106,7 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
     sync.loaded.init(32);
     sync.prepared.init(kWarpgroupThreads + (T::kLoadersNormalize ? 32 : 0));
     sync.consumed.init(T::kScans ? T::kBands * kWarpgroupThreads : 1);
+    if constexpr (T::kGates) shared.gated[threadIdx.x].init(kWarpgroupThreads);
     FenceAsync();
   }
   if (threadIdx.x == 2 * kWarpgroupThreads) PrefetchMaps<T>(arguments.maps);
@@ -130,6 +135,11 @@ __global__ void __launch_bounds__(kThreads<T>, 1)
   } else if (role <= T::kPreparers) {
     SetRegisters<T, RegistersOf<T>().prepare>();
     Prepare(batch.op, task, T::kPreparers == 1 ? 0 : role - 1, shared);
+  } else if (T::kGates && role > T::kPreparers + T::kBands) {
+    if constexpr (T::kGates) {
+      SetRegisters<T, RegistersOf<T>().gate>();
+      GateOutputs(arguments, task, shared);
+    }
   } else {
     SetRegisters<T, RegistersOf<T>().scan>();
     if constexpr (T::kScans) {
@@ -240,6 +250,11 @@ cudaError_t LaunchLayer(const Arguments& arguments, Pass pass, cudaStream_t stre
     }
   }
   const int64_t bands = batch.op.slot.rows / kBandRows * batch.num_segments * split.spans;
+  if constexpr (L::kFamily == Family::kSsd && !L::kPadded) {
+    // A block of two bands would have no registers left for a gating warpgroup.
+    if (arguments.norm.weight != nullptr)
+      return Launch<Traits<L, Pass::kGatedScan, 1>>(arguments, bands, stream);
+  }
   return LaunchBands<L, Pass::kScan>(arguments, bands, stream);
 }
 

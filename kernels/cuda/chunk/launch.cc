@@ -89,18 +89,26 @@ bool HasChunkScan(const OperatorSpec& spec, const Gpu& gpu) {
          spec.key_dim % kKeyDimStep == 0 && spec.value_dim % kBandRows == 0;
 }
 
-cudaError_t LaunchChunkScan(const Batch& batch, cudaStream_t stream) {
-  chunk::Arguments arguments = {.batch = batch};
+bool HasScanNorm(const OperatorSpec& spec, const Gpu& gpu) {
+  return HasChunkScan(spec, gpu) &&
+         (spec.family == Family::kSsd || spec.family == Family::kSimpleGla) &&
+         spec.dtype == DType::kBf16 && !chunk::PadsKeys(spec);
+}
+
+cudaError_t LaunchChunkScan(const Batch& batch, const ScanNorm& norm, cudaStream_t stream) {
+  chunk::Arguments arguments = {.batch = batch, .norm = norm};
   const cudaError_t error = MapTensors(batch, arguments.maps);
   return error == cudaSuccess ? LaunchPass(arguments, Pass::kScan, stream) : error;
 }
 
-cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, cudaStream_t stream) {
+cudaError_t LaunchSplitChunkScan(const Batch& batch, const ScanNorm& norm, int spans,
+                                 cudaStream_t stream) {
   // Rounding spans up to whole chunks can leave fewer of them.
   const int span_tokens = RoundUp(CeilDiv(batch.longest_segment, spans), kChunkTokens);
   chunk::Arguments arguments = {
       .batch = batch,
-      .split = {.spans = CeilDiv(batch.longest_segment, span_tokens), .span_tokens = span_tokens}};
+      .split = {.spans = CeilDiv(batch.longest_segment, span_tokens), .span_tokens = span_tokens},
+      .norm = norm};
   cudaError_t error = MapTensors(batch, arguments.maps);
   if (error == cudaSuccess) error = LaunchPass(arguments, Pass::kSummary, stream);
   if (error == cudaSuccess) error = chunk::LaunchChain(batch, arguments.split, stream);

@@ -45,8 +45,9 @@ struct Layer {
 };
 
 enum class Pass {
-  kScan,     // Raw inputs to outputs and final states.
-  kSummary,  // The summaries of a split segment's spans.
+  kScan,       // Raw inputs to outputs and final states.
+  kGatedScan,  // kScan with a ScanNorm.
+  kSummary,    // The summaries of a split segment's spans.
   // kScan in two launches that run side by side, with the same bits. The first hands prepared
   // chunks to the second through the workspace.
   kPrepareOnly,
@@ -60,6 +61,7 @@ struct Traits : L {
   static constexpr bool kOutputs = Kind != Pass::kSummary;
   static constexpr bool kPrepares = Kind != Pass::kScanOnly;
   static constexpr bool kScans = Kind != Pass::kPrepareOnly;
+  static constexpr bool kGates = Kind == Pass::kGatedScan;
   // Whether keys and queries come from the records, and not from a handover.
   static constexpr bool kReadsKeys = kPrepares || !L::kChannelDecay;
   static constexpr int kBands = Bands;
@@ -131,6 +133,7 @@ struct Arguments {
   ChunkRange range;
   // The first band of this launch. It is positive only in the second launch of LaunchPairsOfHeads.
   int first_band = 0;
+  ScanNorm norm;
 };
 
 // `pass` is kScan or kSummary. The kernels of `ssd` also run `simple_gla`.

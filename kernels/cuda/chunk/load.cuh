@@ -258,7 +258,11 @@ __device__ __forceinline__ void Load(const Arguments& arguments, const Task& tas
   Stage<T>& stage = shared.stages[Warp()];
   StageSync& sync = shared.syncs[Warp()];
   const auto drain = [&](int chunk) {
-    sync.consumed.wait(shared.ParityOf(chunk));
+    if constexpr (T::kGates) {
+      shared.gated[Warp()].wait(shared.ParityOf(chunk));
+    } else {
+      sync.consumed.wait(shared.ParityOf(chunk));
+    }
     // This also orders the scan's accesses before TMA's, so the scan needs no fence of its own.
     FenceAsync();
     StoreStagedOutput(arguments, task, chunk, stage);

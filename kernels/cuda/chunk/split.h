@@ -26,6 +26,7 @@ int MostSpans(const OperatorSpec& spec);
 int ChooseSpans(const OperatorSpec& spec, const Gpu& gpu, int tokens);
 
 // LaunchChunkScan for a batch of one segment, of length longest_segment, in 2 to MostSpans spans.
-cudaError_t LaunchSplitChunkScan(const Batch& batch, int spans, cudaStream_t stream);
+cudaError_t LaunchSplitChunkScan(const Batch& batch, const ScanNorm& norm, int spans,
+                                 cudaStream_t stream);
 
 }  // namespace rondo::cuda

@@ -217,9 +217,12 @@ struct Shared {
   cutlass::arch::ClusterBarrier stagger;  // Keeps two preparers half a chunk apart.
   Task task;                              // In shared memory to save registers.
   Task next_wave;  // The task of the block that will probably follow this one.
+  // With a ScanNorm, each stage's last mbarrier: its outputs have been read. See gate.cuh.
+  [[no_unique_address]] Optional<T::kGates, cutlass::arch::ClusterBarrier[kStages]> gated;
 
   __device__ Stage<T>& StageOf(int chunk) { return stages[static_cast<unsigned>(chunk) % kStages]; }
   __device__ StageSync& SyncOf(int chunk) { return syncs[static_cast<unsigned>(chunk) % kStages]; }
+  __device__ auto& GatedOf(int chunk) { return gated[static_cast<unsigned>(chunk) % kStages]; }
   static __device__ int ParityOf(int chunk) { return static_cast<unsigned>(chunk) / kStages % 2; }
 };
 

@@ -63,7 +63,7 @@ __device__ __forceinline__ void StageOutput(DType dtype, const Accumulator& outp
 template <typename T>
 __device__ __forceinline__ void StoreStagedOutput(const Arguments& arguments, const Task& task,
                                                   int chunk, Stage<T>& stage) {
-  if (!T::kScans || !T::kOutputs || arguments.batch.op.record.fp32_output) return;
+  if (!T::kScans || !T::kOutputs || T::kGates || arguments.batch.op.record.fp32_output) return;
   if (T::kRank > 1 || (chunk + 1) * kTile > task.tokens) {
     internal::StoreRowByRow(arguments.batch, task, chunk, stage);
   } else if (ElectLane()) {

@@ -46,7 +46,7 @@ __device__ __forceinline__ Task FindTaskInRange(const Batch& batch, const ChunkR
 // rows.
 template <typename T>
 __device__ __forceinline__ Task FindTask(const Arguments& arguments, unsigned block) {
-  const auto& [maps, batch, split, range, first_band] = arguments;
+  const auto& [maps, batch, split, range, first_band, norm] = arguments;
   if (!T::kPrepares || !T::kScans) return FindTaskInRange<T>(batch, range);
   const OperatorSpec& spec = batch.op.spec;
   const int head_rows = T::kOutputs ? spec.value_dim : SummaryRows(spec);

@@ -14,6 +14,7 @@
 
 #include "kernels/cuda/network/launch.h"
 #include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/prefetch.cuh"
 #include "kernels/cuda/strip.cuh"
 #include "kernels/operator_view.h"
 #include "kernels/round_up.h"
@@ -22,12 +23,11 @@ namespace rondo::cuda {
 namespace {
 
 constexpr int kThreads = 96;
-constexpr int kLongTile = 32;
-constexpr int kShortTile = 8;  // For batches too small to fill the GPU with long ones.
-constexpr int kFewTokens = 1024;
+constexpr int kShortestTile = 4;
+constexpr int kLongestTile = 32;
 constexpr int kLoadsAhead = 8;
 constexpr int kMaxVectorTaps = 4;
-static_assert(kShortTile >= kMaxTaps && kChunkTokens % kLongTile == 0);
+static_assert(kChunkTokens % kLongestTile == 0 && kMaxDecodeTokens >= kMaxTaps);
 
 // One strip of a segment's inputs over time. Token -1 is the last of the window.
 template <typename F>
@@ -125,14 +125,16 @@ __global__ void __launch_bounds__(kThreads)
   }
   const Values bias = F::Fp32::Load(arguments.bias + strip.column());
   const Slot checkpoint = strip.CheckpointAfter(checkpoints, first + tile_tokens);
-  // No earlier kernel of the batch writes the window, so the first tile loads it before the wait.
-  if (first > 0) AwaitPredecessor();
   Values past[Taps - 1] = {};
+  const auto load_past = [&](int token) {
 #pragma unroll
-  for (int tap = 0; tap < Taps - 1; ++tap) {
-    if (tap >= missing) past[tap] = strip.At(first - (Taps - 1) + tap);
-  }
-  if (first == 0) AwaitPredecessor();
+    for (int tap = 0; tap < Taps - 1; ++tap) {
+      if (tap >= missing) past[tap] = strip.At(token - (Taps - 1) + tap);
+    }
+  };
+  // No earlier kernel of the batch writes the window, so the first tile loads it before the wait.
+  if (first == 0) load_past(0);
+  AwaitPredecessor();
 
   const bool silu = arguments.activation == Activation::kSilu;
   const int64_t row_bytes = windows.rows.stride * sizeof(typename F::Element);
@@ -142,6 +144,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int t = 0; t < kLoadsAhead; ++t, from += row_bytes) {
     if (first + t < end) inputs[t] = F::Fetch(from);
+  }
+  if (first > 0) {
+    load_past(first);
+  } else if (end < tokens) {
+    for (int token = tokens - windows.length; token < tokens; ++token)
+      PrefetchToL1(strip.Address(token, windows.in.first));
   }
   for (int group = first; group < end; group += kLoadsAhead) {
 #pragma unroll
@@ -172,14 +180,21 @@ __global__ void __launch_bounds__(kThreads)
   if (first > 0) return;
   if (strip.segment().draft) return strip.Slide();
   // In a segment of one tile, the registers already hold the new window.
-#pragma unroll
-  for (int tap = 0; tap < Taps - 1; ++tap) {
-    if (end < tokens && tap >= missing) past[tap] = strip.At(tokens - (Taps - 1) + tap);
-  }
+  if (end < tokens) load_past(tokens);
 #pragma unroll
   for (int tap = 0; tap < Taps - 1; ++tap) {
     if (tap >= missing) strip.Save(tap - missing, past[tap]);
   }
+}
+
+// Short tiles spread a small batch over the GPU, and long ones load fewer inputs twice. On an H100
+// the best length is about the square root of an eighth of the batch's rows. But a tile is at least
+// as long as the window, so that only the first reads that, and a decode is one tile.
+int TileTokens(const Windows& windows) {
+  const bool is_decode = windows.longest_segment <= kMaxDecodeTokens;
+  int tokens = is_decode || windows.length > kShortestTile ? kMaxDecodeTokens : kShortestTile;
+  while (tokens < kLongestTile && 8 * tokens * tokens < windows.rows.count) tokens *= 2;
+  return tokens;
 }
 
 LaunchShape ShapeOf(const Windows& windows, int width, int tiles, Queue queue) {
@@ -202,7 +217,7 @@ cudaError_t LaunchSlide(const Windows& windows, Checkpoints checkpoints, Queue q
 cudaError_t LaunchConvolve(const ConvolveArguments& arguments, Checkpoints checkpoints,
                            Queue queue) {
   const Windows& windows = arguments.windows;
-  const int tile_tokens = windows.rows.count <= kFewTokens ? kShortTile : kLongTile;
+  const int tile_tokens = TileTokens(windows);
   const int tiles = std::max(CeilDiv(windows.longest_segment, tile_tokens), 1);
   // Convolutions with more taps are rare, and lack the registers for vector loads.
   const int multiple = windows.length < kMaxVectorTaps ? windows.in.count : 1;

@@ -109,8 +109,8 @@ cudaError_t BatchPlan::Launch(const OperatorView& op, const Memory& memory,
   // A split segment fills the GPU by itself. They are the longest, so they come first.
   for (int i = 0; i < num_runs_; ++i) {
     const int spans = forced_spans_.value_or(ChooseSpans(op.spec, gpu_, segments_[i].num_tokens));
-    if (spans == 1) return LaunchChunkScan(batch_of(i, num_runs_ - i), stream);
-    const cudaError_t error = LaunchSplitChunkScan(batch_of(i, 1), spans, stream);
+    if (spans == 1) return LaunchChunkScan(batch_of(i, num_runs_ - i), memory.norm, stream);
+    const cudaError_t error = LaunchSplitChunkScan(batch_of(i, 1), memory.norm, spans, stream);
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;

@@ -42,6 +42,7 @@ class BatchPlan {
     Slot workspace;  // Of kWorkspaceBytes, if the layer HasChunkScan.
     Checkpoints checkpoints;
     bool overlaps = false;  // As in a Batch. Only a chunk scan makes use of it.
+    ScanNorm norm;          // Only if the layer HasScanNorm.
   };
 
   cudaError_t Launch(const OperatorView& op, const Memory& memory, cudaStream_t stream) const;

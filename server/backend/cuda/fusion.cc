@@ -62,14 +62,22 @@ bool Fusion::Fuse(size_t index, const ModulateArguments& arguments) {
     if (arguments.activation == Activation::kSilu) FusePrefill(index, Epilogue::kGate);
     return true;
   }
-  output_norms_[index - 1] = {.weight = arguments.weight,
-                              .gate = arguments.gate * SizeOf(network_.dtype),
-                              .activation = arguments.activation,
-                              .norm = arguments.norm,
-                              .epsilon = arguments.epsilon};
-  if (plan_[index] == Fused::kIntoBoth) {
-    output_norms_[index - 1].deferred = Defer(index, arguments.group / OutputNorm::kPartColumns,
-                                              arguments.group, arguments.epsilon);
+  auto& [decode, prefill] = output_norms_[index - 1];
+  decode = {.weight = arguments.weight,
+            .gate = arguments.gate * SizeOf(network_.dtype),
+            .activation = arguments.activation,
+            .norm = arguments.norm,
+            .epsilon = arguments.epsilon};
+  if (plan_[index] == Fused::kIntoPrevious) return true;
+  decode.deferred =
+      Defer(index, arguments.group / OutputNorm::kPartColumns, arguments.group, arguments.epsilon);
+  if (HasScanNorm(std::get<Recur>(network_.stages[index - 1]).op.spec, gpu_) &&
+      arguments.norm == GateNorm::kAfterGate && arguments.activation == Activation::kSilu &&
+      CanShareWideNorm(index + 1)) {
+    prefill = {.weight = decode.weight, .gate = decode.gate, .squares = decode.deferred.squares};
+    products_[index + 1].prefill.input_norm = {.squares = prefill.squares,
+                                               .epsilon = arguments.epsilon};
+    products_[index + 1].follows_scan_norm = true;
   }
   return true;
 }

@@ -20,7 +20,14 @@ struct FusedProduct {
   int64_t window_offset = 0;  // Of its convolution's window in a slot, in floats.
   int convolved_rows = 0;     // The most rows of a batch whose convolution it runs.
   WideFusion prefill;  // For prefill's rows. Each batch sets its residual, and offsets its squares.
+  bool follows_scan_norm = false;            // Whether a ScanNorm starts `prefill.input_norm`.
   const float* input_norm_weight = nullptr;  // Only Experts need it: see InputNorm.
+};
+
+// The gated norm that is fused into the kernels of a Recur stage, if any.
+struct FusedNorm {
+  OutputNorm decode;
+  ScanNorm prefill;  // Each batch sets its pitch, and offsets its squares.
 };
 
 // Carries out PlanFusion: hands the arguments of each fused stage to the kernels that take it on.
@@ -35,7 +42,7 @@ class Fusion {
   // What the kernels of a Project or Experts, and of a Recur, take on. The references stay valid,
   // and are complete once all stages are bound. Arguments that depend on the batch are left out.
   const FusedProduct& OfProject(size_t index) const { return products_[index]; }
-  const OutputNorm& OfRecur(size_t index) const { return output_norms_[index]; }
+  const FusedNorm& OfRecur(size_t index) const { return output_norms_[index]; }
 
   // These return whether the stage is fused for decode's rows, and do nothing if it is not.
   bool Fuse(size_t index, const NormalizeArguments& arguments);
@@ -69,7 +76,7 @@ class Fusion {
   const Gpu gpu_;
   const std::vector<Fused> plan_;
   std::vector<FusedProduct> products_;  // This and the next have a place for every stage.
-  std::vector<OutputNorm> output_norms_;
+  std::vector<FusedNorm> output_norms_;
   // Partial sums of squares. Norms alternate between the two, because one GEMM may read those of
   // one norm while it writes those of the next.
   DeviceArray<float> squares_[2];

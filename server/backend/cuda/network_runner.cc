@@ -292,7 +292,6 @@ absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
     // Without same_bits, all rows take prefill's GEMMs, so that the weights are read only once.
     pass.fused_rows = network_->same_bits ? std::min(pass.fused_rows, decode_rows_) : 0;
     pass.attention.decode_rows = decode_rows_;
-    pass.attention.decode_sessions = decode_.count;
     if (page_tables_) {
       pass.attention.prefills = page_tables_->in_pages().prefills;
       pass.in_rings = page_tables_->in_rings();
@@ -307,7 +306,6 @@ absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
 absl::Status NetworkRunner::EnqueueDecode(GraphSize size, cudaStream_t stream) {
   Pass pass = MakePass(size.second, stream);
   pass.decode = {segments_.device(), size.first, kMaxDecodeTokens};
-  pass.attention.decode_sessions = size.first;
   return EnqueueStages(pass);
 }
 

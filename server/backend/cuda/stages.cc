@@ -28,6 +28,15 @@ bool ProductConvolves(const Pass& pass, int most_rows) {
          pass.decode.count <= ProductFusion::MostConvolvedSegments(pass.fused_rows);
 }
 
+// Whether a ScanNorm applies. It does not if prefill's GEMMs also take decode's rows, for which
+// nothing would start the norm.
+bool ScanNormalizes(const Pass& pass) { return pass.decode.count == 0 || pass.fused_rows > 0; }
+
+// A batch's partial sums of squares start with those of its fused rows. These are the others.
+float* PrefillSquares(float* squares, const Pass& pass) {
+  return squares + int64_t{pass.fused_rows} * DeferredNorm::kMaxParts;
+}
+
 // Binds a stage with a window. The decode and prefill groups have a launch each, because a grid's
 // size follows its longest segment.
 template <typename Launch>
@@ -68,14 +77,22 @@ absl::Status Multiply(Product product, const FusedProduct& fused, const Pass& pa
   if (fusion.epilogue == Epilogue::kAddToResidual) {
     fusion.residual = pass.residual + int64_t{pass.fused_rows} * product.out_columns.count;
   }
+  if (fused.follows_scan_norm && !ScanNormalizes(pass)) fusion.input_norm = {};
   for (WideNorm* norm : {&fusion.input_norm, &fusion.output_norm}) {
-    if (norm->squares != nullptr)
-      norm->squares += int64_t{pass.fused_rows} * DeferredNorm::kMaxParts;
+    if (norm->squares != nullptr) norm->squares = PrefillSquares(norm->squares, pass);
   }
   return gemm.EnqueuePrefill(product, pass.queue, fusion);
 }
 
-absl::Status Advance(const OperatorView& op, int64_t offset, int out, const OutputNorm& norm,
+ScanNorm ForPass(ScanNorm norm, const Pass& pass) {
+  if (norm.weight == nullptr || !ScanNormalizes(pass)) return {};
+  // The scan counts rows from the batch's first, and the GEMM from its own first.
+  norm.squares = PrefillSquares(norm.squares, pass) - pass.fused_rows;
+  norm.pitch = WideNorm::PitchFor(pass.rows.count - pass.fused_rows);
+  return norm;
+}
+
+absl::Status Advance(const OperatorView& op, int64_t offset, int out, const FusedNorm& norm,
                      const Pass& pass) {
   // The kernels get the pool plus this recurrence's offset within a slot. The workspace has no such
   // offset, so it is taken off again.
@@ -89,7 +106,8 @@ absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Outp
                                     .output = pass.rows.At(0, out),
                                     .workspace = workspace,
                                     .checkpoints = pass.checkpoints,
-                                    .overlaps = pass.queue.overlaps};
+                                    .overlaps = pass.queue.overlaps,
+                                    .norm = ForPass(norm.prefill, pass)};
   if (pass.decode.count > 0) {
     // The segments are not copied into the kernel's arguments, because a graph would keep those.
     const Batch batch = {.gpu = pass.gpu,
@@ -101,8 +119,8 @@ absl::Status Advance(const OperatorView& op, int64_t offset, int out, const Outp
                          .input = memory.input,
                          .output = memory.output,
                          .overlaps = pass.queue.overlaps};
-    ABSL_RETURN_IF_ERROR(Launched(
-        LaunchRecurrent(batch, pass.fused_rows > 0 ? norm : OutputNorm{}, pass.queue.stream)));
+    ABSL_RETURN_IF_ERROR(Launched(LaunchRecurrent(
+        batch, pass.fused_rows > 0 ? norm.decode : OutputNorm{}, pass.queue.stream)));
   }
   if (pass.scan == nullptr) return absl::OkStatus();
   return Launched(pass.scan->Launch(op, memory, pass.queue.stream));
@@ -212,6 +230,8 @@ class Binder {
     return [layer](const Pass& pass) {
       const auto launch = layer.spec.latent_dim > 0 ? LaunchLatentAttention : LaunchAttention;
       AttentionBatch batch = pass.attention;
+      // A guesser's pass has no segments, and each of its rows is another session's.
+      if (pass.decode.count > 0) batch.decode_sessions = pass.decode.count;
       if (layer.spec.window > 0) {
         batch.places = pass.in_rings.places;
         batch.prefills = pass.in_rings.prefills;
@@ -233,7 +253,9 @@ class Binder {
                                      .fp32_in = stage.fp32_in};
     const bool fused = fusion_.Fuse(index_, bound);
     if (fusion_.FusesPrefill(index_)) return [](const Pass&) { return absl::OkStatus(); };
-    return [bound, fused](const Pass& pass) {
+    const bool in_scan = fused && fusion_.OfRecur(index_ - 1).prefill.weight != nullptr;
+    return [bound, fused, in_scan](const Pass& pass) {
+      if (in_scan && ScanNormalizes(pass)) return absl::OkStatus();
       ModulateArguments arguments = bound;
       arguments.rows = RowsFrom(pass.rows, fused ? pass.fused_rows : 0);
       if (arguments.rows.count == 0) return absl::OkStatus();
