@@ -22,7 +22,7 @@ TaskPool::~TaskPool() {
   const std::lock_guard lock(mutex_);
   stopping_ = true;
   spinning_ = false;
-  changed_.notify_all();
+  while (!sleepers_.empty()) WakeOne();
 }
 
 void TaskPool::Post(Task task) {
@@ -30,7 +30,7 @@ void TaskPool::Post(Task task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back(std::move(task));
   // Waking a thread is slow, so after the first the pool's own threads wake each other.
-  if (tasks_.size() == 1 && !spinning_.exchange(false)) changed_.notify_one();
+  if (tasks_.size() == 1 && !spinning_.exchange(false)) WakeOne();
 }
 
 void TaskPool::Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t)> job) {
@@ -48,6 +48,12 @@ void TaskPool::Share(size_t count, size_t helpers, absl::FunctionRef<void(size_t
   while (progress->done < count) std::this_thread::yield();  // Shorter than a sleep and a wake.
 }
 
+void TaskPool::WakeOne() {
+  if (sleepers_.empty()) return;
+  sleepers_.front()->notify_one();
+  sleepers_.pop_front();
+}
+
 TaskPool::Task TaskPool::Next() {
   std::unique_lock lock(mutex_);
   if (tasks_.empty() && !stopping_ && !has_spinner_ && spin_time_.count() > 0) {
@@ -58,11 +64,16 @@ TaskPool::Task TaskPool::Next() {
     lock.lock();
     spinning_ = has_spinner_ = false;
   }
-  changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+  while (!stopping_ && tasks_.empty()) {
+    std::condition_variable woken;
+    sleepers_.push_back(&woken);
+    woken.wait(lock);
+    std::erase(sleepers_, &woken);  // It is still listed after a spurious wake-up.
+  }
   if (tasks_.empty()) return nullptr;
   Task task = std::move(tasks_.front());
   tasks_.pop_front();
-  if (!tasks_.empty()) changed_.notify_one();
+  if (!tasks_.empty()) WakeOne();
   return task;
 }
 

@@ -35,11 +35,14 @@ class TaskPool {
   bool spinning() const { return spinning_; }
 
  private:
-  Task Next();  // Null once it is time to stop.
+  Task Next();     // Null once it is time to stop.
+  void WakeOne();  // Under the mutex.
 
   const std::chrono::microseconds spin_time_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  // Each sleeping thread has its own. With several waiters, glibc 2.27 to 2.40 can lose a
+  // notification (its bug 25847), which would stall the pool for good.
+  std::deque<std::condition_variable*> sleepers_;
   std::deque<Task> tasks_;
   // Set by the thread that spins, and cleared to give it a task.
   std::atomic<bool> spinning_ = false;
