@@ -46,6 +46,19 @@ absl::StatusOr<bool> Move(const std::string& file, const fs::path& from, const f
   return Cannot("move", from / file, error);
 }
 
+// Whether a replica holds its folder's lock, or a peer that is removing the folder does. The test
+// takes a shared lock, so that peers which test at the same time do not see each other.
+absl::StatusOr<bool> IsLocked(const fs::path& lock_file) {
+  const Descriptor lock(open(lock_file.c_str(), O_RDWR | O_CLOEXEC));
+  if (!lock.valid()) {
+    if (errno == ENOENT) return false;
+    return Cannot("open", lock_file, errno);
+  }
+  if (flock(lock.get(), LOCK_SH | LOCK_NB) == 0) return false;
+  if (errno == EWOULDBLOCK) return true;
+  return Cannot("lock", lock_file, errno);
+}
+
 }  // namespace
 
 Volume::Volume(fs::path root) : root_(std::move(root)), replica_(RandomId()) {}
@@ -93,9 +106,7 @@ absl::Status Volume::ResolveNames() {
   std::vector<std::string> session_files;
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> replicas, Replicas());
   const auto is_running = [this](const std::string& replica) {
-    const fs::path file = FolderOf(replica) / StateFolder::kLockFile;
-    const Descriptor held(open(file.c_str(), O_RDWR | O_CLOEXEC));
-    return held.valid() && flock(held.get(), LOCK_EX | LOCK_NB) != 0;
+    return IsLocked(FolderOf(replica) / StateFolder::kLockFile).value_or(true);
   };
   if (std::ranges::none_of(replicas, is_running)) {
     for (const fs::path unowned : {kUnownedFolders[0], kUnownedFolders[1]}) {
@@ -170,15 +181,17 @@ absl::StatusOr<bool> Volume::RemoveIfDead(const std::string& replica,
 
   const fs::path folder = FolderOf(replica);
   const fs::path lock_file = folder / StateFolder::kLockFile;
+  ABSL_ASSIGN_OR_RETURN(const bool locked, IsLocked(lock_file));
+  if (locked) return false;
   if (const Descriptor lock(open(lock_file.c_str(), O_RDWR | O_CLOEXEC)); lock.valid()) {
-    if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
-      if (errno == EWOULDBLOCK) return false;
-      return Cannot("lock", lock_file, errno);
-    }
     if (answers(*address)) {
       return absl::FailedPreconditionError(absl::StrCat(
           "replica ", replica, " answers, yet its lock is free: the state folder ", root_.native(),
           " must have flock across hosts, so on NFS neither nolock nor local_lock"));
+    }
+    if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
+      if (errno == EWOULDBLOCK) return false;
+      return Cannot("lock", lock_file, errno);
     }
     ABSL_RETURN_IF_ERROR(MoveOrphans(folder, lost));
   } else if (errno != ENOENT) {

@@ -1,5 +1,6 @@
 """Replicas that die or fall silent, a Valkey that does, and mistakes in setting a fleet up."""
 
+import fcntl
 import shutil
 
 import grpc
@@ -134,8 +135,10 @@ def test_a_replica_that_answers_keeps_its_sessions_though_its_lock_looks_free(fl
     (fleet.state / "unlocked").rename(lock)
 
     second.await_log("answers, yet its lock is free")
-    newcomer = fleet.launch()
-    assert newcomer.exit_code() == 1
+    with lock.open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)  # As a peer does while it tests the lock.
+        newcomer = fleet.launch()
+        assert newcomer.exit_code() == 1
     assert f"{fleet.state} must have flock across hosts" in newcomer.log
     assert fleet.client(second).resume("op", "unsaved").position == 1
 
