@@ -22,7 +22,7 @@ target_link_libraries(
   rondo_client
   PUBLIC rondo_kernels absl::function_ref absl::status absl::statusor
   PRIVATE rondo_proto rondo_safetensors absl::cleanup absl::hash absl::random_random
-          absl::status_macros absl::str_format absl::strings)
+          absl::status_macros absl::str_format absl::strings OpenSSL::Crypto)
 
 add_subdirectory(command)
 include(${PROJECT_SOURCE_DIR}/cmake/package.cmake)

@@ -1,6 +1,8 @@
 // Connection, and the making of a Client.
 #include "client/connection.h"
 
+#include <openssl/crypto.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
@@ -23,6 +25,10 @@ namespace rondo::client {
 namespace {
 
 namespace fs = std::filesystem;
+
+// OpenSSL's exit handler would free state that gRPC's threads still use (gRPC issue 38539). Only
+// the first call into OpenSSL can turn it off, and a user's main() may call it before any Client.
+[[maybe_unused]] const int kOpenSslStarted = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 grpc::ChannelArguments Arguments() {
   grpc::ChannelArguments arguments;

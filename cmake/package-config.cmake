@@ -2,6 +2,7 @@
 include(CMakeFindDependencyMacro)
 find_dependency(absl CONFIG)
 find_dependency(hwy CONFIG)
+find_dependency(OpenSSL COMPONENTS Crypto)
 find_dependency(Protobuf CONFIG)
 find_dependency(gRPC CONFIG)
 

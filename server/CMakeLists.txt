@@ -28,6 +28,7 @@ target_link_libraries(
           absl::log_sink_registry
           absl::random_random
           CLI11::CLI11
+          OpenSSL::Crypto
           RapidJSON
           spdlog::spdlog
           utf8_range::utf8_validity)

@@ -1,5 +1,6 @@
 // rondo-server: the choice of a device, wiring and signals.
 
+#include <openssl/crypto.h>
 #include <semaphore.h>
 
 #include <chrono>
@@ -23,6 +24,7 @@
 #include "absl/strings/str_cat.h"
 #include "server/backend/cpu/cpu_backend.h"
 #include "server/backend/cuda/cuda_backend.h"
+#include "server/base/address.h"
 #include "server/base/small_file.h"
 #include "server/config/capacity.h"
 #include "server/config/config.h"
@@ -47,7 +49,6 @@
 
 #ifdef RONDO_WITH_TCMALLOC
 #include "gperftools/malloc_extension.h"
-#include "server/base/address.h"
 #endif
 
 namespace rondo {
@@ -319,6 +320,9 @@ absl::Status Serve(const Flags& flags) {
 
 int main(int argc, char** argv) {
   if (argc == 2 && argv[1] == rondo::kGrammarHelperFlag) return rondo::RunGrammarHelper();
+  // OpenSSL's exit handler would free state that gRPC's threads still use (gRPC issue 38539).
+  // Only the first call into OpenSSL can turn it off.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 #ifdef RONDO_WITH_TCMALLOC
   // Giving a large message's pages back to the system would stall other threads for milliseconds.
   MallocExtension::instance()->SetMemoryReleaseRate(0);

@@ -1,5 +1,4 @@
 find_package(hiredis REQUIRED)
-find_package(OpenSSL REQUIRED)
 
 add_library(
   rondo_fleet STATIC

@@ -1,4 +1,3 @@
-find_package(OpenSSL REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(

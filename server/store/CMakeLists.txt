@@ -1,5 +1,3 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-
 add_library(
   rondo_store STATIC
   disk_queue.cc

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import vectors
-from servers import program, serve, write_config, write_identities
+from servers import Server, program, serve, write_config, write_identities
 from vectors import tokens
 
 from rondo import Credentials, Step, errors
@@ -31,20 +31,20 @@ def keys(tmp_path_factory):
     return folder
 
 
-def serve_tls(keys, *flags):
+def tls_flags(keys):
     tls = ["--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key"]
-    return serve("--config", keys / "config.json", *tls, *flags)
+    return ["--config", keys / "config.json", *tls]
 
 
 @pytest.fixture(scope="module")
 def with_tokens(keys):
-    with serve_tls(keys, "--identities", keys / "identities.json") as address:
+    with serve(*tls_flags(keys), "--identities", keys / "identities.json") as address:
         yield address
 
 
 @pytest.fixture(scope="module")
 def with_certificates(keys):
-    with serve_tls(keys, "--tls-client-ca", keys / "ca.pem") as address:
+    with serve(*tls_flags(keys), "--tls-client-ca", keys / "ca.pem") as address:
         yield address
 
 
@@ -118,3 +118,15 @@ def test_the_command_takes_the_same_credentials(request, keys, server, flags, to
     environment = os.environ | {"RONDO_TOKEN": TOKENS.get(token, "")}
     done = subprocess.run(command, cwd=keys, env=environment, capture_output=True, text=True)
     assert (done.returncode, printed in done.stdout + done.stderr) == (code, True), done
+
+
+def test_openssl_outlives_grpcs_threads(keys, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", "libopenssl_exit_probe.so")  # A path here can have no spaces.
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(program("rondo").parent), prepend=":")
+    with Server(*tls_flags(keys)) as server:
+        for flags in (["--tls"], ["--tls-ca", keys / "ca.pem"]):
+            command = [program("rondo"), "status", "--wait", "0", "--server", server.address]
+            done = subprocess.run([*command, *flags], capture_output=True, text=True)
+            assert "OpenSSL is usable at exit" in done.stderr
+        server.stop(clean=True)
+        assert "OpenSSL is usable at exit" in server.process.log

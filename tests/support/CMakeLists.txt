@@ -5,6 +5,10 @@ if(RONDO_CUDA)
   target_link_libraries(rondo_test_main PRIVATE CUDA::cudart_static)
 endif()
 
+add_library(openssl_exit_probe MODULE openssl_exit_probe.cc)
+target_link_libraries(openssl_exit_probe PRIVATE OpenSSL::Crypto)
+set_target_properties(openssl_exit_probe PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
 add_library(rondo_test_support STATIC random_experts.cc random_matrix.cc random_operator.cc tolerance.cc)
 target_link_libraries(rondo_test_support PUBLIC rondo_kernels_reference PRIVATE rondo_kernels_cpu absl::str_format)
 

@@ -1,5 +1,3 @@
-find_package(OpenSSL REQUIRED)
-
 add_library(rondo_e2e_harness STATIC authority.cc checked_session.cc config_file.cc process.cc
                                      shared_server.cc test_server.cc)
 target_link_libraries(rondo_e2e_harness PUBLIC rondo_client rondo_safetensors rondo_test_main
