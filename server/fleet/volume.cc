@@ -54,9 +54,8 @@ absl::StatusOr<bool> IsLocked(const fs::path& lock_file) {
     if (errno == ENOENT) return false;
     return Cannot("open", lock_file, errno);
   }
-  if (flock(lock.get(), LOCK_SH | LOCK_NB) == 0) return false;
-  if (errno == EWOULDBLOCK) return true;
-  return Cannot("lock", lock_file, errno);
+  ABSL_ASSIGN_OR_RETURN(const bool taken, TryLock(lock, LOCK_SH, lock_file));
+  return !taken;
 }
 
 }  // namespace
@@ -189,10 +188,8 @@ absl::StatusOr<bool> Volume::RemoveIfDead(const std::string& replica,
           "replica ", replica, " answers, yet its lock is free: the state folder ", root_.native(),
           " must have flock across hosts, so on NFS neither nolock nor local_lock"));
     }
-    if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
-      if (errno == EWOULDBLOCK) return false;
-      return Cannot("lock", lock_file, errno);
-    }
+    ABSL_ASSIGN_OR_RETURN(const bool taken, TryLock(lock, LOCK_EX, lock_file));
+    if (!taken) return false;
     ABSL_RETURN_IF_ERROR(MoveOrphans(folder, lost));
   } else if (errno != ENOENT) {
     return Cannot("open", lock_file, errno);

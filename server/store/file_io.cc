@@ -1,6 +1,7 @@
 #include "server/store/file_io.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -68,6 +69,12 @@ absl::Status Unlink(const fs::path& path) {
 
 Descriptor OpenOrCreate(const fs::path& path, int flags) {
   return Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | flags, S_IRUSR | S_IWUSR));
+}
+
+absl::StatusOr<bool> TryLock(const Descriptor& file, int kind, const fs::path& path) {
+  if (flock(file.get(), kind | LOCK_NB) == 0) return true;
+  if (errno == EWOULDBLOCK) return false;
+  return Cannot("lock", path, errno);
 }
 
 int WriteAt(const Descriptor& file, int64_t offset, std::span<const std::byte> bytes) {

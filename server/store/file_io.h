@@ -34,6 +34,10 @@ absl::Status Unlink(const std::filesystem::path& path);
 // Creates the file for this user alone, if need be. `flags` are added to those of open(2).
 Descriptor OpenOrCreate(const std::filesystem::path& path, int flags = 0);
 
+// Takes a flock of the `kind` LOCK_SH or LOCK_EX, or returns false if another's is in the way.
+// `path` is for errors.
+absl::StatusOr<bool> TryLock(const Descriptor& file, int kind, const std::filesystem::path& path);
+
 // Returns 0 or an errno.
 int WriteAt(const Descriptor& file, int64_t offset, std::span<const std::byte> bytes);
 

@@ -90,8 +90,8 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const fs::path& p
   // could then each lock a different one.
   Descriptor lock = OpenOrCreate(path / kLockFile);
   if (!lock.valid()) return Cannot("write in the state folder", path, errno);
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK) return Cannot("lock the state folder", path, errno);
+  ABSL_ASSIGN_OR_RETURN(const bool taken, TryLock(lock, LOCK_EX, path / kLockFile));
+  if (!taken) {
     return absl::FailedPreconditionError(
         absl::StrCat("the state folder ", path.native(), " is in use by another server"));
   }
