@@ -27,7 +27,7 @@ struct AttentionSpec {
   // The blocks of [tokens, head_dim] that a page has for the layer.
   constexpr int cached_heads() const { return latent_dim > 0 ? key_heads : 2 * key_heads; }
 
-  int query_heads = 0;  // A multiple of key_heads.
+  int query_heads = 0;  // A multiple of key_heads. With none, a layer only stores keys and values.
   int key_heads = 0;
   int head_dim = 0;  // Within the bounds above, and a multiple of kAttentionDimMultiple.
   float scale = 1;

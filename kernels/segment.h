@@ -29,6 +29,11 @@ enum class Persist : int16_t {
 
 // No two segments of a batch share a slot.
 struct alignas(16) Segment {
+  // One that touches no slot and no token.
+  static constexpr Segment Padding() {
+    return {.read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
+  }
+
   Slot read_slot;       // The state before the tokens, or kNoSlot.
   Slot write_slot;      // May equal read_slot.
   int32_t first_token;  // In the batch's inputs and outputs.

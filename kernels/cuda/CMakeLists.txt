@@ -45,6 +45,7 @@ add_library(
   network/convolve.cu
   network/decode_plan.cc
   network/elementwise.cu
+  network/feed.cu
   network/guess.cu
   network/predict.cu
   network/rowwise.cu

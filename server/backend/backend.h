@@ -64,6 +64,11 @@ struct TokenRun {
   bool* not_finite = nullptr;
   bool check_state = false;  // `not_finite` also covers the new state. Only in a prefill.
 
+  // Set in a slice of a network's prefill that has no readout, and that more tokens will follow.
+  // The last hidden state that its slot and its checkpoints keep is then undefined: see
+  // OnlyStoresState.
+  bool state_only = false;
+
   // A later job may take back any of these tokens. Only in decode, of a program that HasDrafts.
   bool draft = false;
   // Leaves out this many tokens from the end of the draft that last wrote the read slot.
@@ -71,7 +76,7 @@ struct TokenRun {
 
   int64_t position = 0;  // How many tokens precede the run, after its rewind.
 
-  // The lists from here on stay valid until the job ends.
+  // The lists from here on stay valid until the job ends, or NearsEnd.
 
   // For a program with pages: the session's page table, up to at least the page of the run's last
   // token. The run writes only its own tokens' rows.
@@ -83,6 +88,9 @@ struct TokenRun {
   // The tokens of a generation's step, in place of `input`: the last one drawn, and any that are
   // guessed to follow it.
   std::span<const int32_t> ids;
+  // In a batch that runs ahead, in place of `ids`: where the previous batch draws the run's one
+  // token. If that is kNoToken, the run leaves its slot as it is, and its own draw means nothing.
+  const ScoredToken* drawn = nullptr;
   // A run that only draws has no tokens and no write slot, and leaves its read slot as it is.
   Draws draws;
 
@@ -101,12 +109,17 @@ struct PageCopy {
 // Advances several sessions of one model. A run's results never depend on the others, except in the
 // rounding of a network that does not ask for `same_bits`.
 //
-// An operator's runs share one phase. A network's may mix the two, and it has at most one BatchJob
-// in flight: a second would only read all the weights again.
+// An operator's runs share one phase. A network's may mix the two, and its batches run one at a
+// time: a second would only read all the weights again.
 struct BatchJob {
   int model = 0;
   std::vector<TokenRun> runs;    // Not empty.
   std::vector<PageCopy> copies;  // Made before any run starts.
+
+  // Set in a batch that runs ahead: the lane of the network's previous batch, which NearsEnd. This
+  // one waits on the device for that one, may share its slots and pages, and is reported after it.
+  // Every run has `drawn`, and no masks. Its lists are read before the previous batch is reported.
+  std::optional<int> after_lane;
 };
 
 // A slot, and StateLayout::CanonicalBytes(draft_tokens) of host memory. Staging memory is the
@@ -197,6 +210,11 @@ class Backend {
   // Starts a job on an idle lane, without waiting for it. The job's slots and host memory belong
   // to the back end until Poll reports its end.
   virtual void Start(int lane, Job job) = 0;
+
+  // Whether a busy lane has a network's batch of decodes that is about to end, so that it is time
+  // to start the next ahead. The back end has then finished reading the lists of its runs. Always
+  // false for a device whose steps gain nothing from that.
+  virtual bool NearsEnd(int /*lane*/) { return false; }
 
   // Nothing while the lane's job is running; then its outcome, once, which leaves the lane idle.
   // After an error no slot can be trusted, and the process must end.

@@ -30,7 +30,7 @@ struct Draws {
   int32_t top_tokens = 0;  // How many of ScoredToken::top to write.
 
   // As of the first draw, each id once. For later draws, the run's tokens in between count as
-  // drawn too. Empty without penalties.
+  // drawn too, and so does a run's `drawn` token. Empty without penalties.
   std::span<const SeenToken> seen;
   std::span<const LogitBias> biases;  // Each id once.
   // The first `banned_draws` draws cannot be any of `banned`.

@@ -97,6 +97,11 @@ std::vector<Segment> JournalPlanner::PlanRuns(int model, std::span<const TokenRu
   return segments;
 }
 
+void JournalPlanner::Undo(const Segment& segment) {
+  cursors_[segment.read_slot] = {segment.journal_start, segment.journal_length,
+                                 segment.window_start};
+}
+
 Segment JournalPlanner::PlanCopy(Slot from, int32_t rewind, Slot to) const {
   const Cursor cursor = CursorOf(from, rewind);
   return {.read_slot = from,

@@ -33,6 +33,9 @@ class JournalPlanner {
   // Calls PlanRun for runs whose tokens lie end to end, from `first_token` on.
   std::vector<Segment> PlanRuns(int model, std::span<const TokenRun> runs, int first_token = 0);
 
+  // Notes that the latest segment planned for a slot, a decode in place, has not been run.
+  void Undo(const Segment& segment);
+
   // A segment of no tokens that leaves the state, less its draft tokens, as a base state in a
   // scratch slot. It is also the `before` of the export's StateLayout::Copies.
   Segment PlanExport(const StateTransfer& transfer, Slot scratch) const;

@@ -1,9 +1,11 @@
 // What a run asks of a language model's head, in terms that every back end shares.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
 #include "kernels/penalties.h"
 #include "kernels/readout.h"
@@ -14,7 +16,13 @@ namespace rondo {
 // Whether a run only samples from the last hidden state, which its slot keeps. It runs no stage.
 inline bool OnlyDraws(const TokenRun& run) { return run.write_slot == kNoSlot; }
 
-// The id of one of a run's tokens. It does not know those that the MTP head has yet to guess.
+// Whether nothing reads a batch's hidden states. It may then stop as soon as its LastStatefulStage
+// has stored its tokens, which in most models spares the last layer's attention and MLP.
+inline bool OnlyStoresState(std::span<const TokenRun> runs) {
+  return std::ranges::all_of(runs, &TokenRun::state_only);
+}
+
+// The id of one of a run's tokens. It does not know those that are yet to be guessed or drawn.
 inline int32_t IdOf(const TokenRun& run, int token) {
   if (!run.ids.empty()) return run.ids[token];
   int32_t id = 0;

@@ -24,6 +24,18 @@ std::vector<AttentionSpec> AttentionLayersOf(const Network& network) {
   return layers;
 }
 
+size_t LastStatefulStage(const Network& network) {
+  size_t last = 0;
+  for (size_t index = 0; index < network.stages.size(); ++index) {
+    const Stage& stage = network.stages[index];
+    if (std::holds_alternative<Convolve>(stage) || std::holds_alternative<Recur>(stage) ||
+        std::holds_alternative<Attend>(stage)) {
+      last = index;
+    }
+  }
+  return last;
+}
+
 bool HasDrafts(const Program& program) {
   const Network* network = NetworkOf(program);
   return network != nullptr ? network->drafts : std::get<Operator>(program).spec.drafts;

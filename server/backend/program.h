@@ -25,6 +25,9 @@ std::optional<Family> FamilyOf(const Program& program);
 
 std::vector<AttentionSpec> AttentionLayersOf(const Network& network);
 
+// The index of the last stage that keeps anything in a slot or a page, or 0 if none does.
+size_t LastStatefulStage(const Network& network);
+
 // A token's record in staging memory: see InputTensors for an operator, dense hidden states for a
 // layer, and an int32 id for a language model.
 int64_t InputBytesPerToken(const Program& program);

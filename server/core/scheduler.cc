@@ -261,6 +261,12 @@ std::optional<Job> Scheduler::Start(int lane, absl::Time now) {
   return job;
 }
 
+std::optional<Job> Scheduler::StartAhead(int lane, int after_lane, absl::Time now) {
+  std::optional<Job> job;
+  parts_->Handle(now, [&] { job = parts_->dispatcher.StartAhead(lane, after_lane); });
+  return job;
+}
+
 void Scheduler::Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now) {
   parts_->Handle(now, [&] {
     if (!result.ok() && !parts_->context.failure) parts_->FailDevice(result.status());

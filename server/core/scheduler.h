@@ -84,6 +84,9 @@ class Scheduler {
 
   // The next job for a free lane, if there is one. The lane is then busy until Finish.
   std::optional<Job> Start(int lane, absl::Time now);
+  // When Start has nothing and the batch on `after_lane` NearsEnd: the next step of its
+  // generations, if that can be planned before their tokens are known. Finish that lane first.
+  std::optional<Job> StartAhead(int lane, int after_lane, absl::Time now);
   // Commits the results of a busy lane's job. After an error, all pending and new requests are
   // refused.
   void Finish(int lane, const absl::StatusOr<JobTimes>& result, absl::Time now);

@@ -163,12 +163,22 @@ void Engine::FinishJobs(absl::Time now) {
 void Engine::StartJobs(absl::Time now) {
   for (int lane = 0; lane < options_.limits.lanes; ++lane) {
     if (scheduler_.lane_busy(lane)) continue;
-    std::optional<Job> job = scheduler_.Start(lane, now);
+    std::optional<Job> job = NextJob(lane, now);
     if (!job) return;
     if (const auto* batch = std::get_if<BatchJob>(&*job)) options_.on_batch(*batch);
     backend_->Start(lane, *std::move(job));
     ++busy_lanes_;
   }
+}
+
+std::optional<Job> Engine::NextJob(int lane, absl::Time now) {
+  std::optional<Job> job = scheduler_.Start(lane, now);
+  for (int other = 0; !job && other < options_.limits.lanes; ++other) {
+    if (scheduler_.lane_busy(other) && backend_->NearsEnd(other)) {
+      job = scheduler_.StartAhead(lane, other, now);
+    }
+  }
+  return job;
 }
 
 void Engine::StartDiskJobs() {

@@ -93,6 +93,7 @@ class Engine {
   void Run();
   void FinishJobs(absl::Time now);
   void StartJobs(absl::Time now);
+  std::optional<Job> NextJob(int lane, absl::Time now);
   void StartDiskJobs();
   void WaitForWork();
 

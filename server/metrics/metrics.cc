@@ -152,6 +152,9 @@ void Metrics::AddModel(const Model& model, int64_t session_capacity, int64_t tok
   models_.back().between_tokens =
       AddHistogram(registry_, "rondo_time_between_tokens_seconds",
                    "Time that each later token of a generation takes.", labels, kSeconds);
+  models_.back().batches_ahead =
+      AddCounter(registry_, "rondo_batches_ahead_total",
+                 "Batches of steps that were launched before the previous one had ended.", labels);
   models_.back().cache_hit_tokens =
       AddCounter(registry_, "rondo_prefix_cache_hit_tokens_total",
                  "Tokens of prompts that the prefix cache spared.", labels);
@@ -248,6 +251,7 @@ void Metrics::RecordBatch(const BatchJob& batch) {
   const PhaseSeries& series = SeriesOf(batch.model, phase);
   series.batch_sessions->Observe(static_cast<double>(batch.runs.size()));
   series.batch_tokens->Observe(static_cast<double>(tokens));
+  if (batch.after_lane) models_[batch.model].batches_ahead->Increment();
 }
 
 void Metrics::RecordCommit(const Append& append, const AppendTimes& times, absl::Duration total,

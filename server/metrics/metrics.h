@@ -82,6 +82,7 @@ class Metrics {
     prometheus::Counter* rewound_tokens;
     prometheus::Histogram* first_token = nullptr;  // This and the rest need a language model.
     prometheus::Histogram* between_tokens = nullptr;
+    prometheus::Counter* batches_ahead = nullptr;
     prometheus::Counter* cache_hit_tokens = nullptr;
     prometheus::Counter* guessed_tokens = nullptr;
     prometheus::Counter* accepted_tokens = nullptr;

@@ -8,7 +8,7 @@ rondo_test(
   LIBRARIES rondo_test_rig rondo_model rondo_random_checkpoint
   LABELS gpu asan)
 if(RONDO_CUDA)
-  target_sources(backend_test PRIVATE turnstile_test.cc)
+  target_sources(backend_test PRIVATE run_ahead_test.cc turnstile_test.cc)
   target_link_libraries(backend_test PRIVATE rondo_backend_cuda)
 endif()
 

@@ -76,5 +76,30 @@ TEST_P(PrefillCheckpointTest, RunsThatResumeFromItHaveTheBitsOfTheWholePrompt) {
   });
 }
 
+// The slice is too long for a CUDA graph, which would run every stage.
+TEST_P(PrefillCheckpointTest, ASliceThatOnlyStoresStateChangesNoBitOfWhatFollows) {
+  constexpr int kShared = 2 * kChunkTokens;
+  constexpr int kSlice = 9 * kChunkTokens;
+  constexpr int kUncut = 0;
+  constexpr int kSliced = 1;
+  constexpr int kCheckpoint = 2;
+  ForEachLanguageModel([](const Subject& subject) {
+    ProgramRig rig(GetParam(), subject.program(),
+                   {.slots = 4, .batch_tokens = kSlice + 1, .slot_pages = 10});
+    const Bytes prompt = subject.Tokens(kSlice + 1, 1);
+    Step slice =
+        Prefill(kZeros, kSliced, subject.Slice(prompt, 0, kSlice), {{kShared, kCheckpoint}});
+    slice.readout = Readout::kNone;
+    slice.state_only = true;
+    rig.Advance({slice});
+    rig.Advance({Prefill(kSliced, kSliced, subject.Slice(prompt, kSlice, 1)),
+                 Prefill(kCheckpoint, 3, subject.Slice(prompt, kShared, kSlice + 1 - kShared))});
+
+    rig.Advance({Prefill(kZeros, kUncut, prompt)});
+    EXPECT_TRUE(rig.Export(kSliced) == rig.Export(kUncut));
+    EXPECT_TRUE(rig.Export(3) == rig.Export(kUncut));
+  });
+}
+
 }  // namespace
 }  // namespace rondo::test

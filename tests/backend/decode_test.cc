@@ -72,10 +72,7 @@ TEST(FusionPlanTest, KeepsAResultThatALaterStageReads) {
   EXPECT_EQ(cuda::PlanFusion(network, {90, 132})[6], cuda::Fused::kNo);
 }
 
-class CudaDecodeTest : public testing::Test {
- protected:
-  void SetUp() override { NeedGpu(); }
-};
+class CudaDecodeTest : public GpuTest {};
 
 // The batch sizes reach each of the decode GEMM's kBlockRows, several blocks of rows, both heights
 // of a recurrence's bands, and both fused and separate convolutions.

@@ -49,10 +49,7 @@ void ExpectGpuAgreesWithCpu(const Subject& subject, int sessions, int rounds) {
   }
 }
 
-class CudaNetworkTest : public testing::Test {
- protected:
-  void SetUp() override { NeedGpu(); }
-};
+class CudaNetworkTest : public GpuTest {};
 
 TEST_F(CudaNetworkTest, AgreesWithTheCpu) {
   for (const bool same_bits : {false, true}) {

@@ -10,9 +10,7 @@
 namespace rondo::test::turnstile {
 namespace {
 
-class CudaTurnstileTest : public testing::Test {
-  void SetUp() override { NeedGpu(); }
-};
+class CudaTurnstileTest : public GpuTest {};
 
 absl::Status Finish(cuda::Lane& lane) {
   while (true) {

@@ -14,9 +14,7 @@
 namespace rondo::test {
 namespace {
 
-class CudaChunkScanTest : public testing::Test {
-  void SetUp() override { NeedGpu(); }
-
+class CudaChunkScanTest : public GpuTest {
  protected:
   static void ExpectSameBitsBesideAShortRun(const OperatorSpec& spec, int count) {
     Rig rig(Device::kCuda, RandomOperator(spec, 1), {.slots = 3, .batch_tokens = 8000});

@@ -9,9 +9,7 @@
 namespace rondo::test {
 namespace {
 
-class CudaScaleTest : public testing::Test {
-  void SetUp() override { NeedGpu(); }
-
+class CudaScaleTest : public GpuTest {
  protected:
   static absl::Status Verify(const OperatorSpec& spec, int sessions, int tokens) {
     ABSL_ASSIGN_OR_RETURN(GpuWorkload workload,

@@ -4,8 +4,8 @@ target_link_libraries(rondo_hash_backend PUBLIC rondo_engine GTest::gmock)
 rondo_test(
   scheduler_test
   SOURCES directory_test.cc generation_test.cc pages_test.cc prefix_cache_test.cc
-          range_allocator_test.cc reply_cache_test.cc scheduler_test.cc sessionless_test.cc
-          speculation_test.cc tiers_test.cc
+          range_allocator_test.cc reply_cache_test.cc run_ahead_test.cc scheduler_test.cc
+          sessionless_test.cc speculation_test.cc tiers_test.cc
   LIBRARIES rondo_hash_backend
   LABELS asan)
 

@@ -159,6 +159,13 @@ void HashBackend::Start(int lane, Job job) {
   PageUse pages = PagesOf(job);
   // Hopper's attention would read any other page from the wrong place, and report no error.
   for (const Page page : pages.written) EXPECT_EQ(static_cast<int64_t>(page) % kSlotAlignment, 0);
+  // A batch that runs ahead takes over what it shares with the previous one.
+  if (const auto* batch = std::get_if<BatchJob>(&job); batch != nullptr && batch->after_lane) {
+    Lane& previous = lanes_.at(*batch->after_lane).value();
+    EXPECT_FALSE(previous.page_tables.empty()) << "it is not near its end";
+    previous.slots.Drop(slots);
+    previous.pages.Drop(pages);
+  }
   lanes_[lane] = {.job = std::move(job), .slots = std::move(slots), .pages = std::move(pages)};
   CheckNothingWrittenIsShared(&Lane::slots);
   CheckNothingWrittenIsShared(&Lane::pages);
@@ -200,12 +207,45 @@ HashBackend::PageUse HashBackend::PagesOf(const Job& job) {
   return use;
 }
 
+std::optional<int> HashBackend::AwaitedBy(int lane) const {
+  const auto* batch = std::get_if<BatchJob>(&lanes_.at(lane).value().job);
+  return batch != nullptr ? batch->after_lane : std::nullopt;
+}
+
+bool HashBackend::NearsEnd(int lane) {
+  Lane& busy = lanes_.at(lane).value();
+  auto* batch = std::get_if<BatchJob>(&busy.job);
+  if (batch == nullptr || !models_[batch->model].network || batch->after_lane ||
+      std::ranges::count(batch->runs, Phase::kPrefill, &TokenRun::phase) > 0) {
+    return false;
+  }
+  if (!busy.page_tables.empty()) return true;
+  for (TokenRun& run : batch->runs) {
+    run.pages = busy.page_tables.emplace_back(run.pages.begin(), run.pages.end());
+  }
+  return true;
+}
+
 std::optional<absl::StatusOr<JobTimes>> HashBackend::Poll(int lane) {
-  if (++lanes_.at(lane).value().polls < polls_per_job_) return std::nullopt;
-  const Job job = std::exchange(lanes_[lane], std::nullopt)->job;
-  if (broken_.exchange(false)) return absl::InternalError("broken on purpose");
-  std::visit([this](const auto& kind) { Run(kind); }, job);
+  if (AwaitedBy(lane) || ++lanes_.at(lane).value().polls < polls_per_job_) return std::nullopt;
+  const Lane ended = *std::exchange(lanes_[lane], std::nullopt);
+  const bool broken = broken_.exchange(false);
+  if (!broken) std::visit([this](const auto& kind) { Run(kind); }, ended.job);
+  PassDrawsAhead(lane, broken);
+  if (broken) return absl::InternalError("broken on purpose");
   return JobTimes{.copy = absl::Microseconds(1), .kernel = absl::Microseconds(2)};
+}
+
+// The draws are copied, since their memory goes back to the scheduler.
+void HashBackend::PassDrawsAhead(int lane, bool broken) {
+  for (std::optional<Lane>& other : lanes_) {
+    auto* batch = other ? std::get_if<BatchJob>(&other->job) : nullptr;
+    if (batch == nullptr || batch->after_lane != lane) continue;
+    batch->after_lane.reset();
+    for (TokenRun& run : batch->runs) {
+      run.drawn = &other->draws.emplace_back(broken ? ScoredToken{kUnscored} : *run.drawn);
+    }
+  }
 }
 
 void HashBackend::CheckBatch(const BatchJob& job) const {
@@ -219,13 +259,15 @@ void HashBackend::CheckBatch(const BatchJob& job) const {
     bytes += kWordBytes * run.num_tokens + model.OutputOf(run.readout).For(run.num_tokens);
     EXPECT_TRUE(model.network || run.phase == job.runs.front().phase);
     EXPECT_TRUE(!run.draft || run.phase == Phase::kDecode);
+    EXPECT_EQ(run.drawn != nullptr, job.after_lane.has_value());
+    EXPECT_FALSE(job.after_lane && run.draws.masks != nullptr);
   }
   EXPECT_LE(bytes, limits_.max_batch_bytes);
   if (!model.network) return;
   EXPECT_LE(tokens, limits_.max_batch_tokens);
-  for (const std::optional<Lane>& lane : lanes_) {
-    const auto* other = lane ? std::get_if<BatchJob>(&lane->job) : nullptr;
-    EXPECT_TRUE(other == nullptr || other->model != job.model) << "two batches of one network";
+  for (int lane = 0; lane < std::ssize(lanes_); ++lane) {
+    const auto* other = lanes_[lane] ? std::get_if<BatchJob>(&lanes_[lane]->job) : nullptr;
+    EXPECT_EQ(other != nullptr && other->model == job.model, job.after_lane == lane);
   }
 }
 
@@ -235,6 +277,7 @@ void HashBackend::Run(const BatchJob& job) {
 }
 
 Words HashBackend::TokensOf(const TokenRun& run, uint64_t state) const {
+  if (run.drawn != nullptr) return {static_cast<uint64_t>(run.drawn->token.id)};
   if (run.ids.empty()) return LoadWords(run.input, run.num_tokens);
   Words tokens(run.ids.begin(), run.ids.end());
   for (int guess = 0; guess < run.head_guesses; ++guess) {
@@ -248,6 +291,7 @@ Words HashBackend::TokensOf(const TokenRun& run, uint64_t state) const {
 }
 
 void HashBackend::Run(int model, const TokenRun& run) {
+  if (run.drawn != nullptr && run.drawn->token.id == kNoToken) return;
   const uint64_t before = Load(model, run.read_slot, run.rewind);
   const auto position = static_cast<uint64_t>(run.position);
   EXPECT_EQ(LengthOf(run.read_slot, run.rewind), position);
@@ -265,6 +309,7 @@ void HashBackend::Run(int model, const TokenRun& run) {
     const int tokens = run.num_tokens - run.draws.count + 1 + draw;
     run.draws.output[draw].token = DrawToken(states.at(tokens), Position{} + run.position + tokens,
                                              run.draws.sampling, run.draws.seed);
+    if (run.position + tokens == failing_position) run.draws.output[draw].token = kUnscored;
   }
   if (run.write_slot != kNoSlot) Store(model, run.write_slot, state, position + run.num_tokens);
   states.pop_back();

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -88,13 +89,23 @@ class HashBackend final : public Backend {
   std::span<std::byte> staging() const override { return staging_; }
   bool WakeOnCompletion(std::function<void()> /*wake*/) override { return false; }
   void Start(int lane, Job job) override;
+  bool NearsEnd(int lane) override;
   std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override;
 
+  // The lane whose job must end before this lane's can, if there is one.
+  std::optional<int> AwaitedBy(int lane) const;
+
   int head_accuracy_percent = 70;
+  std::optional<int64_t> failing_position;  // A draw after so many tokens gives kNoToken.
 
  private:
   template <typename Place>
   struct Use {
+    void Drop(const Use& other) {
+      for (const Place place : other.read) std::erase(written, place);
+      for (const Place place : other.written) std::erase(written, place);
+    }
+
     std::vector<Place> read;
     std::vector<Place> written;
   };
@@ -106,6 +117,8 @@ class HashBackend final : public Backend {
     SlotUse slots;
     PageUse pages;
     int polls = 0;
+    std::vector<std::vector<Page>> page_tables;  // The runs' own, once the job NearsEnd.
+    std::deque<ScoredToken> draws;
   };
 
   static SlotUse SlotsOf(const Job& job);
@@ -113,6 +126,7 @@ class HashBackend final : public Backend {
   void CheckNothingWrittenIsShared(auto Lane::* use) const;
   void CheckBatch(const BatchJob& job) const;
   void Run(const BatchJob& job);
+  void PassDrawsAhead(int lane, bool broken);
   void Run(int model, const TokenRun& run);
   Words TokensOf(const TokenRun& run, uint64_t state) const;
   void Run(const ExportJob& job);

@@ -196,7 +196,18 @@ class Rig {
     return job;
   }
 
-  void Finish(int lane) { scheduler_->Finish(lane, *backend.Poll(lane), now); }
+  std::optional<Job> StartAhead(int lane) {
+    std::optional<Job> job;
+    for (int other = 0; !job && other < limits.lanes; ++other) {
+      if (scheduler_->lane_busy(other) && backend.NearsEnd(other)) {
+        job = scheduler_->StartAhead(lane, other, now);
+      }
+    }
+    if (job) backend.Start(lane, *job);
+    return job;
+  }
+
+  void Finish(int lane) { scheduler_->Finish(lane, backend.Poll(lane).value(), now); }
 
   // Returns how many disk jobs are then in flight.
   size_t StartDiskJobs() {

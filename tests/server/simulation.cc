@@ -92,6 +92,10 @@ void Simulation::Step() {
 
 void Simulation::AdvanceAnyJob() {
   if (rig_.StartDiskJobs() > 0 && Chance(35)) return AdvanceDisk();
+  for (int lane = 0; lane < rig_.limits.lanes && Chance(70); ++lane) {
+    if (!rig_.scheduler().lane_busy(lane) && rig_.StartAhead(lane)) ++tally_["batch ahead"];
+  }
+  oracle_.Check();
   AdvanceLane(Below(rig_.limits.lanes));
 }
 
@@ -110,7 +114,7 @@ void Simulation::AdvanceLane(int lane) {
     oracle_.DeviceFailed();
     device_broken_ = true;
   }
-  rig_.Finish(lane);
+  rig_.Finish(rig_.backend.AwaitedBy(lane).value_or(lane));
 }
 
 // Failures come in runs, as they do when a disk is full.

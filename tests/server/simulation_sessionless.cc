@@ -21,12 +21,17 @@ Words Simulation::AnyPrompt() {
 
 void Simulation::SendSessionless() {
   const Words prompt = Chance(70) ? AnyPrompt() : Words(1 + Below(20), random_());
-  const GenerateSettings settings{.max_tokens = 1 + Below(Chance(20) ? 100 : 8), .seed = random_()};
+  const GenerateSettings settings{.max_tokens = 1 + Below(Chance(20) ? 100 : 8),
+                                  .seed = random_(),
+                                  .stop_ids = {Below(2 * kVocabulary)}};
   const Append header{.session = {.model = kLanguageModel}, .readout = Readout::kNone};
   const int64_t room = rig_.ModelOf(header.session).max_context_tokens - std::ssize(prompt);
+  std::vector expected = DrawTokens(prompt, settings, std::min(settings.max_tokens, room));
+  const auto stop = std::ranges::find(expected, settings.stop_ids[0], &SampledToken::id);
+  if (stop != expected.end()) expected.erase(stop + 1, expected.end());
   sessionless_.push_back(
       {.call = rig_.Generate(rig_.Stage(header, prompt), settings, 0, AnyTimeout()),
-       .expected = DrawTokens(prompt, settings, std::min(settings.max_tokens, room))});
+       .expected = std::move(expected)});
 }
 
 void Simulation::JudgeSessionless() {

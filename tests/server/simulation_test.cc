@@ -75,6 +75,7 @@ TEST(SimulationTest, KeepsEveryPromiseWhateverClientsTheDeviceAndTheDiskDo) {
                             "failed fork",
                             "step",
                             "step after a rewind",
+                            "batch ahead",
                             "stop token",
                             "length limit",
                             "attach to a prompt",

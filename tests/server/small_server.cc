@@ -24,7 +24,7 @@ Scheduler::Options SmallServer(uint32_t seed, Tally& tally) {
                  .reply_cache_bytes = 4096,
                  .max_queued_appends = 16,
                  .max_queued_appends_per_session = 5,
-                 .max_unsent_tokens = 3,
+                 .max_unsent_tokens = seed % 7 < 3 ? 3 : 12,
                  .lanes = 1 + seed % 3,
                  .max_batch_sessions = 3,
                  .max_batch_bytes = kWordBytes * 2 * 40 + (seed % 11 == 0 ? 4096 : 0),

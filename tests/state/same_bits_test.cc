@@ -1,6 +1,7 @@
 // A language model's replies under load, from the prefix cache and with speculation, against those
 // of a server that has none of these.
 #include <algorithm>
+#include <functional>
 #include <future>
 #include <iterator>
 #include <map>
@@ -55,9 +56,9 @@ class SameBits : public DeviceTest {
     ASSERT_EQ(RandomCheckpoint(spec).Write(folder_), absl::OkStatus());
   }
 
-  TestServer Plain() const {
+  TestServer Plain(std::map<std::string, double> limits = {}) const {
     const CheckpointModel model{.folder = folder_, .prefix_cache = false, .speculation = false};
-    return TestServer({.checkpoints = {{kModel, model}}}, GetParam());
+    return TestServer({.checkpoints = {{kModel, model}}, .limits = std::move(limits)}, GetParam());
   }
 
   TestServer WithDefaults(std::map<std::string, double> limits) const {
@@ -147,6 +148,32 @@ TEST_P(SameBits, RandomTreesOfConversationsHaveTheRepliesOfAServerWithNoCache) {
     EXPECT_TRUE(Eventually([&] { return cached.Metric("rondo_tier_used_bytes") == 0; }))
         << "a call has left something behind";
   }
+}
+
+// Only a GPU runs ahead, and only with a lane to spare. The replies end at different steps.
+TEST_P(SameBits, StepsThatRunAheadHaveTheRepliesOfAServerWithOneLane) {
+  WriteCheckpoint("qwen3_5_text");
+  sampling_.frequency_penalty = 0.2;
+  const TestServer one_lane = Plain({{"lanes", 1}});
+  const TestServer server = Plain();
+  std::vector<TokenIds> prompts(6);
+  std::vector<std::future<Reply>> replies;
+  const auto converse = [this](const TestServer& with, const TokenIds& prompt) {
+    const int64_t tokens = 100 + std::ssize(prompt);
+    if (prompt.size() % 2 == 0) return Call(with, prompt, tokens);
+    client::Session session = with.NewSession(kModel);
+    Turn(session, prompt, tokens);
+    return Turn(session, prompt, tokens);
+  };
+  for (size_t index = 0; index < prompts.size(); ++index) {
+    prompts[index] = Text(10 + 7 * index);
+    replies.push_back(std::async(std::launch::async, converse, std::cref(server), prompts[index]));
+  }
+  for (size_t index = 0; index < prompts.size(); ++index) {
+    EXPECT_EQ(replies[index].get(), converse(one_lane, prompts[index]));
+  }
+  EXPECT_EQ(one_lane.Metric("rondo_batches_ahead_total"), 0);
+  EXPECT_EQ(server.Metric("rondo_batches_ahead_total") > 0, GetParam() == Device::kCuda);
 }
 
 // A model with a head takes no guess from lookup, so every guess here is the head's.

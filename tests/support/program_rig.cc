@@ -53,7 +53,8 @@ Slot ProgramRig::SlotAt(int number) const {
   return number == kZeros ? kNoSlot : Slot{number * layout_.slot_bytes()};
 }
 
-void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
+void ProgramRig::Start(int lane, const std::vector<Run>& runs, std::optional<int> after_lane) {
+  while (after_lane && !backend_->NearsEnd(*after_lane)) std::this_thread::yield();
   const size_t lane_bytes = backend_->staging().size() / kLanes;
   std::span<std::byte> free = backend_->staging().subspan(lane * lane_bytes, lane_bytes);
   const auto take = [&](size_t bytes) {
@@ -63,7 +64,7 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
     return taken;
   };
 
-  BatchJob job;
+  BatchJob job{.after_lane = after_lane};
   RigPages::Preparation preparation;
   outputs_[lane].clear();
   checkpoints_[lane].clear();
@@ -94,6 +95,7 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
                         .input = input.data(),
                         .output = output.data(),
                         .readout = draws ? Readout::kNone : run.readout,
+                        .state_only = run.state_only,
                         .draft = run.draft,
                         .rewind = run.rewind,
                         .position = position,
@@ -105,7 +107,9 @@ void ProgramRig::Start(int lane, const std::vector<Run>& runs) {
     TokenRun& step = job.runs.back();
     step.draws.output = reinterpret_cast<ScoredToken*>(output.data());
     step.guesses = reinterpret_cast<int32_t*>(output.data() + scored_bytes);
-    if (run.phase == Phase::kDecode) {
+    if (after_lane) {
+      step.drawn = reinterpret_cast<ScoredToken*>(outputs_[*after_lane][run.follows].data());
+    } else if (run.phase == Phase::kDecode) {
       step.ids = {reinterpret_cast<const int32_t*>(std::exchange(step.input, nullptr)),
                   static_cast<size_t>(given)};
     }

@@ -54,6 +54,10 @@ class ProgramRig {
     // If positive, the input is one token, and the output has the guesses after the ScoredTokens.
     int head_guesses = 0;
     std::vector<Checkpoint> checkpoints;
+    bool state_only = false;
+    // In a batch that runs ahead: the run of the previous batch that draws its token. The input is
+    // then any one token.
+    int follows = 0;
   };
 
   ProgramRig(Device device, Program program, const Options& options);
@@ -62,8 +66,15 @@ class ProgramRig {
   std::vector<Bytes> Advance(const std::vector<Run>& runs);
 
   // Advance in two halves, so that lanes can overlap. A lane has its own staging memory.
-  void Start(int lane, const std::vector<Run>& runs);
+  // With `after_lane`, the batch runs ahead once that lane's NearsEnd.
+  void Start(int lane, const std::vector<Run>& runs, std::optional<int> after_lane = std::nullopt);
   std::vector<Bytes> Finish(int lane);
+
+  // For a run that the back end has left out, since no token could be drawn for it.
+  void ForgetLastToken(int slot) {
+    RigPages::Preparation none;
+    pages_.Extend(slot, slot, /*rewind=*/1, /*tokens=*/0, none);
+  }
 
   void Import(int slot, std::span<const float> state, int draft_tokens = 0);
   std::vector<float> Export(int slot, int rewind = 0, int draft_tokens = 0);

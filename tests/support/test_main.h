@@ -19,6 +19,11 @@ enum class Device { kCpu, kCuda };
 // Call from SetUp. Without a GPU the test is skipped, or fails if --require-gpu was given.
 void NeedGpu();
 
+class GpuTest : public testing::Test {
+ protected:
+  void SetUp() override { NeedGpu(); }
+};
+
 // A test that runs once on each device:
 //
 //   class MyTest : public DeviceTest {};

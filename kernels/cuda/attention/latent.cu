@@ -11,6 +11,7 @@
 // Precision. Scores, the softmax and sums are fp32, and weights are rounded to 16 bits. An fp32
 // network has a kernel of its own, without tensor cores.
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cuda/attention/latent.h"
 #include "kernels/cuda/attention/warp.cuh"
@@ -348,7 +349,6 @@ cudaError_t LaunchOnTensorCores(const LatentArguments& all, const AttentionBatch
   if (room == 0) return cudaErrorInvalidValue;
 
   cudaError_t error = SetSharedLimit(AttendToLatents<Element>, kSharedBytes);
-  if (error == cudaSuccess) error = LaunchAppendLatents<Element>(all, queue);
   // Decoded rows, as many at a time as the workspace has room for, and then all the others.
   LatentArguments some = all;
   for (int row = 0; error == cudaSuccess && row < all.rows.count; row += some.rows.count) {
@@ -368,6 +368,18 @@ cudaError_t LaunchOnTensorCores(const LatentArguments& all, const AttentionBatch
   return error;
 }
 
+template <typename Element>
+cudaError_t LaunchLatents(const LatentArguments& all, const AttentionBatch& batch, Queue queue) {
+  const int query_heads = all.layer.spec.query_heads;
+  const cudaError_t error = LaunchAppendLatents<Element>(all, queue);
+  if (error != cudaSuccess || query_heads == 0) return error;
+  if constexpr (std::is_same_v<Element, float>) {
+    return LaunchOnRows(AttendToFp32Latents, all, query_heads, 32, queue);
+  } else {
+    return LaunchOnTensorCores<Element>(all, batch, queue);
+  }
+}
+
 }  // namespace
 }  // namespace rondo::cuda::attention
 
@@ -381,16 +393,10 @@ int64_t LatentAttentionWorkspaceBytes(const AttentionSpec& spec, int decode_rows
 cudaError_t LaunchLatentAttention(const AttentionLayer& layer, const AttentionBatch& batch,
                                   Queue queue) {
   const attention::LatentArguments all = {layer, batch.rows, batch.pool, batch.places};
-  if (batch.rows.dtype == DType::kBf16) {
-    return attention::LaunchOnTensorCores<__nv_bfloat16>(all, batch, queue);
-  }
-  if (batch.rows.dtype == DType::kFp16) {
-    return attention::LaunchOnTensorCores<__half>(all, batch, queue);
-  }
-  const cudaError_t error = attention::LaunchAppendLatents<float>(all, queue);
-  if (error != cudaSuccess) return error;
-  return attention::LaunchOnRows(attention::AttendToFp32Latents, all, layer.spec.query_heads, 32,
-                                 queue);
+  const auto launch = batch.rows.dtype == DType::kFp32   ? attention::LaunchLatents<float>
+                      : batch.rows.dtype == DType::kBf16 ? attention::LaunchLatents<__nv_bfloat16>
+                                                         : attention::LaunchLatents<__half>;
+  return launch(all, batch, queue);
 }
 
 }  // namespace rondo::cuda

@@ -138,10 +138,14 @@ class NetworkRunner final : public Runner {
     for (size_t i = 0; i < runs_.size(); ++i) ReadInput(segments_[i], runs_[i]);
     windows_ = WindowPlan(ring_, runs_, scratch_);
     CopyInPool(windows_.copies_before());
+    const bool state_only = OnlyStoresState(runs_);
+    last_stage_ = state_only ? &network_->stages[LastStatefulStage(*network_)] : nullptr;
     for (const Stage& stage : network_->stages) {
       std::visit([this](const auto& kind) { Apply(kind); }, stage);
+      if (&stage == last_stage_) break;
     }
     CopyInPool(windows_.copies_after());
+    if (state_only) return;
     for (size_t i = 0; i < runs_.size(); ++i) WriteOutput(segments_[i], runs_[i]);
   }
 
@@ -269,6 +273,7 @@ class NetworkRunner final : public Runner {
     workers_.ForEach(std::ssize(tokens), [&](int64_t task, Floats&) {
       cpu::StoreToken(runs[tokens[task].first], tokens[task].second);
     });
+    if (&stage == std::get_if<Attend>(last_stage_)) return;
     workers_.ForEach(std::ssize(parts), [&](int64_t task, Floats& scratch) {
       cpu::AttendPart(runs[parts[task].first], parts[task].second, scratch);
     });
@@ -309,6 +314,7 @@ class NetworkRunner final : public Runner {
   std::vector<TokenRun> runs_;
   WindowPlan windows_;
   int tokens_ = 0;
+  const Stage* last_stage_ = nullptr;  // Where it stops, if it OnlyStoresState.
   std::vector<std::byte> row_bytes_;
   cpu::Rows rows_ = {};
   Floats residuals_;

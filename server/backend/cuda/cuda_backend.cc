@@ -161,13 +161,35 @@ class CudaBackend final : public Backend {
   bool WakeOnCompletion(std::function<void()> /*wake*/) override { return false; }
 
   void Start(int lane, Job job) override {
+    cuda::Lane* previous = nullptr;
+    if (const auto* batch = std::get_if<BatchJob>(&job); batch != nullptr && batch->after_lane) {
+      previous = &lanes_[*batch->after_lane];
+      resources_[*batch->after_lane].followed = true;
+    }
     lanes_[lane].Start(
-        std::visit([&](auto& kind) { return Plan(resources_[lane], std::move(kind)); }, job));
+        std::visit([&](auto& kind) { return Plan(resources_[lane], std::move(kind)); }, job),
+        previous);
+  }
+
+  // A request that arrives after the next batch has started must wait for that one too. So it
+  // starts as late as leaves time to plan and launch it, even if this one is a little quicker than
+  // the last.
+  bool NearsEnd(int lane) override {
+    constexpr absl::Duration kTimeToLaunch = absl::Microseconds(300);
+    const Model* model = resources_[lane].decoding;
+    if (model == nullptr) return false;
+    const std::optional<absl::Duration> elapsed = lanes_[lane].TimeComputing();
+    return elapsed && *elapsed + kTimeToLaunch >= model->decode_time * 15 / 16;
   }
 
   std::optional<absl::StatusOr<JobTimes>> Poll(int lane) override {
     std::optional<absl::StatusOr<JobTimes>> outcome = lanes_[lane].Poll();
-    if (outcome) resources_[lane].results.Report();
+    if (!outcome) return std::nullopt;
+    LaneResources& resources = resources_[lane];
+    resources.results.Report();
+    Model* const model = std::exchange(resources.decoding, nullptr);
+    if (model != nullptr && outcome->ok()) model->decode_time = (*outcome)->kernel;
+    if (std::exchange(resources.followed, false)) model->network->UndoSkippedRuns(planner_);
     return outcome;
   }
 
@@ -176,14 +198,17 @@ class CudaBackend final : public Backend {
     cuda::BoundLayout bound;
     ResultProbes probes;
     std::unique_ptr<cuda::NetworkRunner> network;  // Null for an operator.
+    absl::Duration decode_time;                    // Of the network's latest batch with no prefill.
   };
 
-  // The buffers that belong to one lane.
+  // The buffers that belong to one lane, and what its job is.
   struct LaneResources {
     Slot scratch;
     cuda::OperatorRunner operators;
     cuda::StateCopier states;
     cuda::ResultChecker results;
+    Model* decoding = nullptr;  // Set if the job is a network's batch with no prefill.
+    bool followed = false;      // Whether the network's next batch has started ahead.
   };
 
   absl::Status AddLane(const BackendOptions& options) {
@@ -225,9 +250,12 @@ class CudaBackend final : public Backend {
   }
 
   cuda::Work Plan(LaneResources& resources, BatchJob job) {
-    const Model& model = models_[job.model];
+    Model& model = models_[job.model];
     cuda::Work work;
     if (model.network) {
+      if (std::ranges::count(job.runs, Phase::kPrefill, &TokenRun::phase) == 0) {
+        resources.decoding = &model;
+      }
       resources.results.Plan(model.probes, job.runs);
       work = model.network->Advance(std::move(job), planner_, resources.scratch);
       if (network_turnstile_) network_turnstile_->AddTo(work);

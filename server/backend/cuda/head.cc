@@ -56,7 +56,8 @@ std::vector<Transfer> Head::Plan(std::span<const TokenRun> runs,
     list->rules.clear();
   }
   draws_.clear();
-  rule_buffer_.Clear();
+  // If the batch runs ahead, the device has yet to copy the previous one's rules.
+  if (runs.front().drawn == nullptr) rule_buffer_.Clear();
   for (size_t i = 0; i < runs.size(); ++i) {
     const TokenRun& run = runs[i];
     if (run.draws.count > 0 && HasRules(run.draws, 0)) draws_.push_back(run.draws);
@@ -85,7 +86,9 @@ void Head::Add(const TokenRun& run, const Segment& segment, const PredictionRequ
        .uniform = request.uniform,
        .greedy = draws && !ruled && request.top_tokens == 0 && run.draws.sampling.temperature == 0,
        .output = request.output});
-  list.rules.push_back({ruled ? &draws_.back() : nullptr, request.draw});
+  list.rules.push_back({.draws = ruled ? &draws_.back() : nullptr,
+                        .draw = request.draw,
+                        .drawn_since = request.draw + (run.drawn != nullptr ? 1 : 0)});
 }
 
 absl::Status Head::EnqueueBefore(const Rows& rows, Gemm& gemm, Queue queue) {

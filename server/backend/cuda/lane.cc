@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "server/base/clock.h"
 
 namespace rondo::cuda {
 
@@ -18,7 +19,10 @@ absl::StatusOr<Lane> Lane::Make(int device) {
   return lane;
 }
 
-void Lane::Start(Work work) {
+void Lane::Start(Work work, Lane* previous) {
+  previous_ = previous;
+  if (previous != nullptr) previous->next_ = this;
+  uploaded_at_.reset();
   if (work.enqueue_on_worker) {
     std::packaged_task<absl::Status()> task(
         [this, work = std::move(work)] { return Enqueue(work); });
@@ -35,6 +39,10 @@ absl::Status Lane::Enqueue(const Work& work) {
   const auto record = [&] {
     return Check(cudaEventRecord(events_[num_recorded_++].get(), stream), "record an event");
   };
+  if (previous_ != nullptr) {
+    cudaEvent_t end = previous_->events_[previous_->num_recorded_ - 1].get();
+    ABSL_RETURN_IF_ERROR(Check(cudaStreamWaitEvent(stream, end), "wait for a batch"));
+  }
   num_recorded_ = compute_end_ = 0;
   ABSL_RETURN_IF_ERROR(record());
   for (const Work::Step* step : {&work.upload, &work.compute, &work.download}) {
@@ -46,12 +54,36 @@ absl::Status Lane::Enqueue(const Work& work) {
   return absl::OkStatus();
 }
 
-std::optional<absl::StatusOr<JobTimes>> Lane::Poll() {
-  if (enqueueing_.valid()) {
-    if (enqueueing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
-      return std::nullopt;
+bool Lane::IsEnqueued() {
+  if (enqueueing_.valid() &&
+      enqueueing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
     enqueued_ = enqueueing_.get();
   }
+  return !enqueueing_.valid();
+}
+
+bool Lane::IsUploaded() {
+  if (!uploaded_at_ && IsEnqueued() &&
+      (!enqueued_.ok() || cudaEventQuery(events_[compute_end_ - 1].get()) != cudaErrorNotReady)) {
+    uploaded_at_ = MonotonicNow();
+  }
+  return uploaded_at_.has_value();
+}
+
+std::optional<absl::Duration> Lane::TimeComputing() {
+  if (previous_ != nullptr || !IsUploaded() || !enqueued_.ok()) return std::nullopt;
+  return MonotonicNow() - *uploaded_at_;
+}
+
+std::optional<absl::StatusOr<JobTimes>> Lane::Poll() {
+  if (previous_ != nullptr || !IsEnqueued()) return std::nullopt;
+  if (next_ != nullptr && !next_->IsUploaded()) return std::nullopt;
+  std::optional<absl::StatusOr<JobTimes>> outcome = Outcome();
+  if (outcome && next_ != nullptr) std::exchange(next_, nullptr)->previous_ = nullptr;
+  return outcome;
+}
+
+std::optional<absl::StatusOr<JobTimes>> Lane::Outcome() {
   if (!enqueued_.ok()) {
     // Part of the job may be running, and the caller is about to take its memory back.
     static_cast<void>(cudaDeviceSynchronize());

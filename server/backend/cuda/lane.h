@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "server/backend/backend.h"
 #include "server/backend/cuda/handles.h"
 #include "server/base/task_pool.h"
@@ -34,15 +35,26 @@ class Lane {
  public:
   static absl::StatusOr<Lane> Make(int device);
 
-  void Start(Work work);
+  // With a `previous` lane, which must have a TimeComputing, the device holds the work back until
+  // that lane's job is over.
+  void Start(Work work, Lane* previous = nullptr);
 
-  // Nothing while the job runs.
+  // How long ago the job's upload was first seen to be over. Nothing before that, or while a
+  // previous lane has yet to be polled to its end.
+  std::optional<absl::Duration> TimeComputing();
+
+  // Nothing while the job runs. A job that another follows lasts until that one's upload is over,
+  // since the upload reads its results.
   std::optional<absl::StatusOr<JobTimes>> Poll();
 
  private:
   Lane() = default;
 
   absl::Status Enqueue(const Work& work);
+  // These two are also true once the job has failed.
+  bool IsEnqueued();
+  bool IsUploaded();
+  std::optional<absl::StatusOr<JobTimes>> Outcome();
 
   int device_ = 0;
   Stream high_stream_;
@@ -50,6 +62,9 @@ class Lane {
   std::array<Event, 4> events_;  // Recorded before the first step, and after each.
   int num_recorded_ = 0;
   int compute_end_ = 0;  // The index of the event after the compute step.
+  Lane* previous_ = nullptr;
+  Lane* next_ = nullptr;
+  std::optional<absl::Time> uploaded_at_;
   absl::Status enqueued_;
   std::future<absl::Status> enqueueing_;
   // Last, since its destructor waits for a task that uses the rest. The thread stays between jobs,

@@ -8,20 +8,19 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/chunk/split.h"
+#include "kernels/cuda/network/feed.h"
 #include "server/backend/cuda/expert_stages.h"
 #include "server/backend/predictions.h"
 
 namespace rondo::cuda {
 namespace {
 
-// The lists that are uploaded for each batch. The first three are segments, ids and checkpoints.
-constexpr int kMaxListUploads = 3 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
+// The lists that are uploaded for each batch. Four are segments, ids, draws and checkpoints.
+constexpr int kMaxListUploads = 4 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
 constexpr int kMaxWarmSessions = 256;
 constexpr int kMaxWarmDraftingSessions = 32;
 // Up to this length, launching a prefill's kernels can take the host longer than they run.
 constexpr int kShortPrefillTokens = 512;
-constexpr Segment kPadding = {
-    .read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
 
 // 1, 2, 4, 8, 16, 24, 32, 48, 64, 96 and so on.
 int RoundUpSize(int size) {
@@ -81,6 +80,7 @@ absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bou
   }
   constexpr std::string_view kPurpose = "a network's batch";
   ABSL_RETURN_IF_ERROR(ids_.Allocate(max_tokens_, kPurpose));
+  ABSL_RETURN_IF_ERROR(drawn_.Allocate(max_runs_, kPurpose));
   if (const auto& vocabulary = network.vocabulary) {
     ABSL_ASSIGN_OR_RETURN(embedding_, weights_.Add(vocabulary->embedding, network.dtype, progress));
     const std::byte* head = embedding_;
@@ -159,12 +159,14 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   const std::vector<Segment> segments = planner.PlanRuns(job.model, job.runs);
   workspace_ = workspace;
   tokens_ = 0;
+  state_only_ = OnlyStoresState(advancing);
   short_prefill_.reset();
   if (!advancing.empty()) {
     PlanSegments(advancing, std::span(segments).first(advancing.size()), num_decodes);
   }
 
   ids_.Clear();
+  drawn_.Clear();
   uploads_ = {transfers_.get(), 0};
   downloads_ = {&transfers_[kMaxListUploads + max_tokens_], 0};
   for (size_t i = 0; i < advancing.size(); ++i) {
@@ -173,7 +175,8 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   }
 
   while (ids_.size() < tokens_) ids_.Add(0);
-  for (const Transfer& list : {segments_.Upload(), ids_.Upload()}) Extend(uploads_, list);
+  for (const Transfer& list : {segments_.Upload(), ids_.Upload(), drawn_.Upload()})
+    Extend(uploads_, list);
   if (head_) {
     for (const Transfer& list : head_->Plan(job.runs, segments)) Extend(uploads_, list);
   }
@@ -193,13 +196,15 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   return {.priority = prefills.empty() ? Priority::kHigh : Priority::kLow,
           .enqueue_on_worker = !HasGraph() || job.copies.size() > Work::kMaxInlineCalls ||
                                (head_ && head_->blocks_when_enqueued()),
-          .upload = [this, copies = std::move(job.copies)](cudaStream_t stream) -> absl::Status {
-            ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
-            ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
-            return CopyByKernel(uploads_)(stream);
-          },
+          .upload = std::bind_front(&NetworkRunner::CopyIn, this, std::move(job.copies)),
           .compute = [this](cudaStream_t stream) { return Compute(stream); },
           .download = downloads_.empty() ? nullptr : CopyByKernel(downloads_)};
+}
+
+void NetworkRunner::UndoSkippedRuns(JournalPlanner& planner) const {
+  for (int run = 0; run < drawn_.size(); ++run) {
+    if (drawn_[run]->token.id == kNoToken) planner.Undo(segments_[run]);
+  }
 }
 
 void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const Segment> segments,
@@ -212,7 +217,7 @@ void NetworkRunner::PlanSegments(std::span<const TokenRun> runs, std::span<const
   prefill_ = {};
   if (prefills.empty()) {
     std::tie(decode_.count, tokens_) = SizeFor(num_decodes, tokens_);
-    while (segments_.size() < decode_.count) segments_.Add(kPadding);
+    while (segments_.size() < decode_.count) segments_.Add(Segment::Padding());
     return;
   }
 
@@ -243,6 +248,8 @@ void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
     if (!head_) {
       Extend(uploads_, {rows_.At(segment.first_token + token, input.first),
                         run.input + token * bytes, bytes});
+    } else if (run.drawn != nullptr) {
+      drawn_.Add(run.drawn);
     } else if (token < run.num_tokens - run.head_guesses) {
       id = IdOf(run, token);
     }
@@ -258,6 +265,16 @@ void NetworkRunner::PlanOutputs(const TokenRun& run, const Segment& segment) {
     Extend(downloads_, {run.output + token * bytes,
                         rows_.At(segment.first_token + token, output.first), bytes});
   }
+}
+
+absl::Status NetworkRunner::CopyIn(std::span<const PageCopy> copies, cudaStream_t stream) {
+  ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
+  ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
+  ABSL_RETURN_IF_ERROR(CopyByKernel(uploads_)(stream));
+  if (drawn_.size() == 0) return absl::OkStatus();
+  return Check(
+      LaunchFeed({drawn_.device(), drawn_.size(), ids_.device(), segments_.device()}, stream),
+      "take the tokens drawn");
 }
 
 absl::Status NetworkRunner::Compute(cudaStream_t stream) {
@@ -296,7 +313,7 @@ absl::Status NetworkRunner::ComputeStages(cudaStream_t stream) {
       pass.attention.prefills = page_tables_->in_pages().prefills;
       pass.in_rings = page_tables_->in_rings();
     }
-    return EnqueueStages(pass);
+    return EnqueueStages(pass, state_only_);
   }
   const GraphSize size = {decode_.count, tokens_};
   return decode_graphs_.Launch(size, stream,
@@ -348,7 +365,7 @@ Pass NetworkRunner::MakePass(int rows, cudaStream_t stream) {
           .queue = {.stream = stream, .overlaps = CanOverlap(gpu_)}};
 }
 
-absl::Status NetworkRunner::EnqueueStages(const Pass& pass) {
+absl::Status NetworkRunner::EnqueueStages(Pass pass, bool state_only) {
   if (head_) {
     ABSL_RETURN_IF_ERROR(Check(LaunchEmbed({.dtype = rows_.dtype,
                                             .table = embedding_,
@@ -360,7 +377,11 @@ absl::Status NetworkRunner::EnqueueStages(const Pass& pass) {
                                            pass.queue.stream),
                                "embed tokens"));
   }
-  for (const BoundStage& stage : stages_) ABSL_RETURN_IF_ERROR(stage(pass));
+  const size_t last = state_only ? LastStatefulStage(*network_) : stages_.size() - 1;
+  for (size_t index = 0; index <= last; ++index) {
+    pass.state_only = state_only && index == last;
+    ABSL_RETURN_IF_ERROR(stages_[index](pass));
+  }
   return absl::OkStatus();
 }
 

@@ -47,8 +47,13 @@ class NetworkRunner {
   // start-up, so that no client waits for them.
   absl::Status CaptureUsualGraphs();
 
-  // `workspace` is that of the lane that will run the work.
+  // `workspace` is that of the lane that will run the work. This overwrites the previous batch's
+  // plan, so that batch must have been enqueued, and its upload must be over.
   Work Advance(BatchJob job, JournalPlanner& planner, Slot workspace);
+
+  // For a batch that runs ahead, once the previous one has ended: tells the planner of the runs
+  // that the device leaves out, since no token could be drawn for them.
+  void UndoSkippedRuns(JournalPlanner& planner) const;
 
  private:
   using GraphSize = GraphCache::Size;
@@ -61,9 +66,10 @@ class NetworkRunner {
   void PlanInputs(const TokenRun& run, const Segment& segment);
   void PlanOutputs(const TokenRun& run, const Segment& segment);
 
+  absl::Status CopyIn(std::span<const PageCopy> copies, cudaStream_t stream);
   absl::Status Compute(cudaStream_t stream);
   absl::Status ComputeStages(cudaStream_t stream);
-  absl::Status EnqueueStages(const Pass& pass);
+  absl::Status EnqueueStages(Pass pass, bool state_only = false);
   absl::Status EnqueueDecode(GraphSize size, cudaStream_t stream);
   absl::Status EnqueueShortPrefill(GraphSize size, cudaStream_t stream);
   Pass MakePass(int rows, cudaStream_t stream);
@@ -91,8 +97,9 @@ class NetworkRunner {
   Rows rows_ = {};
   DeviceArray<float> residual_;
 
-  // The batch in flight. Its decode tokens come first.
+  // The latest batch. Its decode tokens come first.
   int tokens_ = 0;  // Rounded up. 0 if its runs only draw.
+  bool state_only_ = false;
   Mirror<Segment> segments_;
   Pass::Group decode_;
   Pass::Group prefill_;
@@ -104,6 +111,7 @@ class NetworkRunner {
   WindowPlan windows_;
   Slot workspace_ = kNoSlot;
   Mirror<int32_t> ids_;
+  Mirror<const ScoredToken*> drawn_;  // By run, if the batch runs ahead.
   PinnedArray<Transfer> transfers_;
   std::span<Transfer> uploads_;
   std::span<Transfer> downloads_;

@@ -55,11 +55,11 @@ absl::StatusOr<std::span<const LogitRules>> RuleBuffer::Upload(std::span<const R
   std::vector<LogitRules> all;
   for (size_t i = 0; i < draws.size() && HasRoom(draws[i], i + 1); ++i) {
     LogitRules& rules = all.emplace_back();
-    const auto& [run, draw] = draws[i];
+    const auto& [run, draw, drawn_since] = draws[i];
     if (run == nullptr) continue;
     const bool same_run = i > 0 && draws[i - 1].draws == run;
     rules = {.any = true,
-             .drawn_since = draw,
+             .drawn_since = drawn_since,
              .seen = same_run ? all[i - 1].seen : Add(run->seen),
              .biases = same_run ? all[i - 1].biases : Add(run->biases)};
     if (draw < run->banned_draws) rules.banned = Add(run->banned);

@@ -16,6 +16,7 @@ namespace rondo::cuda {
 struct RuledDraw {
   const Draws* draws = nullptr;
   int draw = 0;
+  int drawn_since = 0;  // As in LogitRules.
 };
 
 // Carries draws' penalties, biases, bans and masks to the device. It has room for those of any

@@ -227,7 +227,9 @@ class Binder {
     ABSL_ASSIGN_OR_RETURN(layer.query_norm, weights_.Add(attention.query_norm));
     ABSL_ASSIGN_OR_RETURN(layer.key_norm, weights_.Add(attention.key_norm));
     ABSL_ASSIGN_OR_RETURN(layer.frequencies, weights_.Add(attention.rotary.frequencies));
-    return [layer](const Pass& pass) {
+    AttentionLayer storing = layer;
+    storing.spec.query_heads = 0;
+    return [layer, storing](const Pass& pass) {
       const auto launch = layer.spec.latent_dim > 0 ? LaunchLatentAttention : LaunchAttention;
       AttentionBatch batch = pass.attention;
       // A guesser's pass has no segments, and each of its rows is another session's.
@@ -236,7 +238,7 @@ class Binder {
         batch.places = pass.in_rings.places;
         batch.prefills = pass.in_rings.prefills;
       }
-      return Launched(launch(layer, batch, pass.queue));
+      return Launched(launch(pass.state_only ? storing : layer, batch, pass.queue));
     };
   }
 

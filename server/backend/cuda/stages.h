@@ -44,7 +44,8 @@ struct Pass {
   Slot workspace;
   Checkpoints checkpoints;  // Of the prefill group.
   AttentionBatch attention;
-  RowPlaces in_rings;  // For a layer with a window, in place of those in `attention`.
+  RowPlaces in_rings;       // For a layer with a window, in place of those in `attention`.
+  bool state_only = false;  // Set for the last stage that runs in a batch that OnlyStoresState.
   Gemm& gemm;
   Queue queue;
 };

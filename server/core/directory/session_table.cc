@@ -66,20 +66,33 @@ std::optional<Refusal> SessionTable::ChargePages(Session& session, int64_t pages
   owners_.at(session.key.owner).usage.state_bytes += bytes;
   folder_bytes_ += file_bytes;
   session.charged_pages = pages;
-  if (context_.in_fleet && !session.is_sessionless()) QueueResize(session);
+  QueueResize(session);
   return std::nullopt;
 }
 
+bool SessionTable::ChargePagesAtOnce(Session& session, int64_t pages) {
+  return pages == session.charged_pages || (!FleetQuotaOf(session) && !ChargePages(session, pages));
+}
+
 // Sessions of one owner grow on several replicas at once, so only the fleet can allow a new page.
-void SessionTable::QueueResize(Session& session) {
+std::optional<int64_t> SessionTable::FleetQuotaOf(const Session& session) const {
+  if (!context_.in_fleet || session.is_sessionless()) return std::nullopt;
   const auto quota = quotas_.find(session.key.owner);
-  if (quota == quotas_.end() || quota->second.max_state_bytes == Quota().max_state_bytes) return;
+  if (quota == quotas_.end() || quota->second.max_state_bytes == Quota().max_state_bytes) {
+    return std::nullopt;
+  }
+  return quota->second.max_state_bytes;
+}
+
+void SessionTable::QueueResize(Session& session) {
+  const std::optional<int64_t> max_state_bytes = FleetQuotaOf(session);
+  if (!max_state_bytes) return;
   session.awaited_grant = session.charged_pages > context_.PagesOf(session) ? ++last_grant_ : 0;
   resizes_.push_back({.kind = FleetJob::Kind::kResize,
                       .key = session.key,
                       .state_bytes = BytesOf(session),
                       .grant = session.awaited_grant,
-                      .max_state_bytes = quota->second.max_state_bytes});
+                      .max_state_bytes = *max_state_bytes});
 }
 
 std::optional<Refusal> SessionTable::CheckQuota(const SessionKey& key, Usage extra) const {

@@ -45,6 +45,8 @@ class SessionTable {
   // budget. It refuses growth past either. In a fleet, growth may also set `awaited_grant`, which
   // the work must then wait for.
   std::optional<Refusal> ChargePages(Session& session, int64_t pages);
+  // Like ChargePages, for growth that cannot wait for the fleet. False if it has charged nothing.
+  bool ChargePagesAtOnce(Session& session, int64_t pages);
   std::vector<FleetJob> TakeResizes() { return std::exchange(resizes_, {}); }
   Refusal OverQuota(const SessionKey& key) const;
 
@@ -99,6 +101,7 @@ class SessionTable {
   // Whether the key's owner may have `extra` more.
   std::optional<Refusal> CheckQuota(const SessionKey& key, Usage extra) const;
   std::optional<Refusal> CheckFolder(int64_t extra_bytes) const;
+  std::optional<int64_t> FleetQuotaOf(const Session& session) const;
   void QueueResize(Session& session);
   Refusal Explain(const SessionKey& key, Reason why) const;
 

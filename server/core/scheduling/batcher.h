@@ -27,6 +27,7 @@ struct Batch {
   int model;
   bool bulk = true;  // It has no decode.
   std::vector<Session*> sessions;
+  bool tried_ahead = false;  // Whether the dispatcher has tried to start the next batch ahead.
 };
 
 // Sessions wait in lines, first come first served. Each model has one for decodes and generation
@@ -36,7 +37,7 @@ struct Batch {
 //   - Bulk work leaves one lane to decode, if there are several.
 //   - The decode lists take turns, and so do the bulk lists.
 //   - A prefill runs one slice and rejoins its list at the back.
-//   - A network has one batch of tokens in flight, which draws on both of its lists. While any
+//   - A network runs one batch of tokens at a time, which draws on both of its lists. While any
 //     decode waits, the prefills in it take about as long as one slice with no context would.
 //
 // Nothing waits for a batch to fill. Taking a batch costs time in proportion to its size and to the
@@ -51,6 +52,10 @@ class Batcher {
   // device.
   void Add(Session& session);
   static void Remove(Session& session) { session.turn.Unlink(); }
+
+  bool TokensWait(int model) {
+    return !lists_[model].decode.empty() || HasBulk(model, Batch::Kind::kTokens);
+  }
 
   // The next batch for a free lane, given what all the lanes are running. It sets the
   // tokens_running of each append in it.

@@ -6,9 +6,9 @@
 namespace rondo {
 namespace {
 
-void SetRunning(Session& session, bool running) {
-  session.running = running;
-  if (const auto* fork = session.front<QueuedFork>()) fork->child->running = running;
+void AddRunning(Session& session, int works) {
+  session.running += works;
+  if (const auto* fork = session.front<QueuedFork>()) fork->child->running += works;
 }
 
 }  // namespace
@@ -33,12 +33,42 @@ std::optional<Job> Dispatcher::Start(int lane) {
       continue;
     }
     for (Session* session : batch->sessions) {
-      if (!batch->is_move()) SetRunning(*session, true);
+      if (!batch->is_move()) AddRunning(*session, 1);
     }
     lanes_[lane] = std::move(batch);
     return MakeJob(lane);
   }
   return std::nullopt;
+}
+
+// All of the batch's generations run ahead, or none, since one that was left out would miss a step.
+// So would any that waits.
+std::optional<Job> Dispatcher::StartAhead(int lane, int after_lane) {
+  Batch& previous = *lanes_[after_lane];
+  if (std::exchange(previous.tried_ahead, true) || context_.failure ||
+      batcher_.TokensWait(previous.model)) {
+    return std::nullopt;
+  }
+  std::vector<size_t> continuing;
+  for (size_t index = 0; index < previous.sessions.size(); ++index) {
+    Session& session = *previous.sessions[index];
+    if (Queues::RunsLastStep(session)) continue;
+    if (!queues_.PrepareStepAhead(session)) return std::nullopt;
+    continuing.push_back(index);
+  }
+  if (continuing.empty()) return std::nullopt;
+
+  Batch& batch = lanes_[lane].emplace(Batch::Kind::kTokens, previous.model, /*bulk=*/false);
+  BatchJob job{.model = batch.model, .after_lane = after_lane};
+  job.runs.reserve(continuing.size());
+  for (const size_t index : continuing) {
+    Session& session = *batch.sessions.emplace_back(previous.sessions[index]);
+    queues_.PushStepAhead(session);
+    AddRunning(session, 1);
+    job.runs.push_back(
+        RunAhead(session, ResultsOf(after_lane, index), ResultsOf(lane, job.runs.size())));
+  }
+  return job;
 }
 
 bool Dispatcher::CancelMove(Session& session) {
@@ -106,6 +136,20 @@ void Dispatcher::AddRun(Session& session, RunResults& results, BatchJob& job) co
   run.draws.output = results.draws;
 }
 
+TokenRun Dispatcher::RunAhead(Session& session, const RunResults& previous, RunResults& results) {
+  const Allocation& room = session.state.allocation();
+  TokenRun run{.read_slot = room.slot,
+               .write_slot = room.slot,
+               .num_tokens = 1,
+               .readout = Readout::kNone,
+               .position = static_cast<int64_t>(session.position + 1),
+               .pages = room.pages,
+               .drawn = previous.draws,
+               .draws = session.generator->DrawAhead()};
+  run.draws.output = results.draws;
+  return run;
+}
+
 void Dispatcher::PlanStep(Session& session, RunResults& results, TokenRun& run) const {
   const Step& step = *session.front<Step>();
   run.num_tokens = static_cast<int32_t>(step.tokens());
@@ -131,8 +175,11 @@ void Dispatcher::PlanSlice(Session& session, TokenRun& run, BatchJob& job) const
   run.input = append->payload->staged_input() + done * model.input_bytes;
   run.output = append->payload->staged_output() + done * model.OutputOf(run.readout).per_token;
   run.not_finite = &append->not_finite;
+  const bool is_last = done + run.num_tokens == append->tokens;
+  run.state_only = model.network && run.readout == Readout::kNone && !is_last;
   // An overflow usually shows in the output, but a language model's prefill often has no output.
-  run.check_state = run.phase == Phase::kPrefill && (append->outsized || model.logits_bytes > 0);
+  run.check_state =
+      run.phase == Phase::kPrefill && (model.logits_bytes > 0 ? !run.state_only : append->outsized);
   run.draft = append->draft;
   run.position = static_cast<int64_t>(session.position + (done - append->rewind));
   if (run.phase == Phase::kPrefill) run.write_slot = room.scratch;
@@ -144,9 +191,7 @@ void Dispatcher::PlanSlice(Session& session, TokenRun& run, BatchJob& job) const
     run.rewind = 0;
   }
   cache_.PlanSlice(session, run);
-  if (append->is_prompt() && done + run.num_tokens == append->tokens) {
-    run.draws = session.generator->FirstDraw();
-  }
+  if (append->is_prompt() && is_last) run.draws = session.generator->FirstDraw();
 }
 
 // For a part of an import or of an export, or a hit in the cache's host memory.
@@ -186,7 +231,7 @@ void Dispatcher::Finish(int lane, const JobTimes& times) {
       if (!CancelMove(session)) mover_.FinishCopies(session);
       continue;
     }
-    SetRunning(session, false);
+    AddRunning(session, -1);
     if (context_.failure) {
       queues_.DropAll(session, *context_.failure);
     } else {

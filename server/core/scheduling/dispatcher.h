@@ -28,6 +28,7 @@ class Dispatcher {
 
   // As in Scheduler. Finish requires that a failure is already in the context.
   std::optional<Job> Start(int lane);
+  std::optional<Job> StartAhead(int lane, int after_lane);
   void Finish(int lane, const JobTimes& times);
   bool lane_busy(int lane) const { return lanes_[lane].has_value(); }
 
@@ -44,6 +45,7 @@ class Dispatcher {
   Job MakeJob(int lane);
   ForkJob MakeFork(Session& parent) const;
   void AddRun(Session& session, RunResults& results, BatchJob& job) const;
+  static TokenRun RunAhead(Session& session, const RunResults& previous, RunResults& results);
   void PlanStep(Session& session, RunResults& results, TokenRun& run) const;
   void PlanSlice(Session& session, TokenRun& run, BatchJob& job) const;
   void AddTransfer(Session& session, std::vector<StateTransfer>& states,

@@ -174,7 +174,8 @@ void Queues::FinishGrowth(Session& session, bool granted) {
 
 Queues::WorkIterator Queues::Remove(Session& session, WorkIterator work) {
   context_.MarkDirty(session);
-  if (work == session.queue.begin()) {
+  // A step that runs ahead keeps the room.
+  if (work == session.queue.begin() && session.running == 0) {
     Batcher::Remove(session);
     store_.Release(session);
   }
@@ -212,7 +213,7 @@ void Queues::Settle() {
 }
 
 void Queues::Settle(Session& session) {
-  if (session.running) return session.dirty.Unlink();
+  if (session.running > 0) return session.dirty.Unlink();
   do {
     AdvanceGenerator(session);
   } while (AdvanceWithoutJob(session));

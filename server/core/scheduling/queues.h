@@ -30,6 +30,13 @@ class Queues {
   // Starts a Generator that carries on with the session's latest generation.
   void ResumeGenerator(Session& session, const GenerateCall& call);
 
+  // Running ahead, for a session whose front work is running. RunsLastStep says that it needs no
+  // further step. Otherwise PrepareStepAhead says whether its next work is sure to be a step of one
+  // token, and takes the room for that. PushStepAhead then queues it.
+  static bool RunsLastStep(Session& session);
+  bool PrepareStepAhead(Session& session);
+  void PushStepAhead(Session& session) { Push(session, Step{.ids = {kNoToken}}); }
+
   // Each finishes the work at the front of the queue, which must be of its kind. `draw` is the
   // token drawn after a prompt that ran as a job. A step's ids must already include the guesses of
   // the model's head.
@@ -75,6 +82,8 @@ class Queues {
   bool AdvanceWithoutJob(Session& session);
   // Queues a generation's next step, or ends it.
   void AdvanceGenerator(Session& session);
+  void PassDrawAhead(Session& session, int32_t id);
+  Speculation* SpeculationOf(const Session& session);  // Null if its model has none.
   static void RememberIds(Session& session, std::span<const int32_t> ids, int64_t rewind);
   void EndGenerator(Session& session, std::optional<Refusal> refusal);
 

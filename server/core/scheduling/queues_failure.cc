@@ -10,7 +10,7 @@ namespace rondo {
 namespace {
 
 std::list<Work>::iterator FirstNotRunning(Session& session) {
-  return std::next(session.queue.begin(), session.running ? 1 : 0);
+  return std::next(session.queue.begin(), session.running);
 }
 
 bool BelongsToGenerator(const Work& work) {
@@ -89,7 +89,8 @@ void Queues::DropAll(Session& session, const Refusal& refusal) {
   for (auto work = FirstNotRunning(session); work != session.queue.end();) {
     work = Drop(session, work, refusal);
   }
-  const bool generator_is_running = session.running && BelongsToGenerator(session.queue.front());
+  const bool generator_is_running =
+      session.running > 0 && BelongsToGenerator(session.queue.front());
   if (session.generator != nullptr && !generator_is_running) EndGenerator(session, refusal);
 }
 
@@ -112,7 +113,8 @@ Queues::WorkIterator Queues::Drop(Session& session, WorkIterator work, const Ref
 
   const Answer answer = session.MakeAnswer(refusal);
   if (BelongsToGenerator(*work)) {
-    EndGenerator(session, refusal);
+    // A step that ran ahead can outlast its generator.
+    if (session.generator != nullptr) EndGenerator(session, refusal);
   } else if (const auto* append = std::get_if<QueuedAppend>(&*work)) {
     for (const Waiter& waiter : append->waiters) waiter.Respond({.answer = answer});
   } else if (auto* request = std::get_if<Export>(&*work)) {

@@ -40,9 +40,48 @@ void Queues::RememberIds(Session& session, std::span<const int32_t> ids, int64_t
   }
 }
 
+Speculation* Queues::SpeculationOf(const Session& session) {
+  return context_.ModelOf(session).speculation ? &speculation_[session.key.model] : nullptr;
+}
+
+bool Queues::RunsLastStep(Session& session) {
+  const Step* step = session.front<Step>();
+  return step != nullptr && step->tokens() == 1 &&
+         (session.generator == nullptr || session.generator->IsAtLastStep());
+}
+
+// Nothing settles a session while it keeps running ahead. So this fails whenever AdvanceGenerator
+// might do anything but queue the step.
+bool Queues::PrepareStepAhead(Session& session) {
+  const Step* step = session.front<Step>();
+  if (step == nullptr || step->tokens() != 1 || session.queue.size() > 1) return false;
+  Generator& generator = *session.generator;
+  const ModelPlan& model = context_.ModelOf(session);
+  const auto length = static_cast<int64_t>(session.position + 2);
+  if (length >= model.max_context_tokens || generator.calls() > 1 ||
+      generator.WhyAbandoned(context_.now) || WhyInterrupted(session) ||
+      !generator.MayRunAhead(SpeculationOf(session), context_.limits.max_unsent_tokens)) {
+    return false;
+  }
+  return sessions_.ChargePagesAtOnce(session, model.PagesAt(Position{} + length).held) &&
+         store_.AcquireAhead(session, length);
+}
+
+// A generation without a session has now reported the token, and need not wait to end on it.
+void Queues::PassDrawAhead(Session& session, int32_t id) {
+  std::get<Step>(*std::next(session.queue.begin())).ids = {id};
+  if (session.record.generation->finish != FinishReason::kUnfinished) {
+    EndGenerator(session, std::nullopt);
+  }
+}
+
 void Queues::CommitStep(Session& session, const ScoredToken* draws) {
   const Step& step = *session.front<Step>();
   const int64_t ran = std::ssize(step.ids);
+  if (session.generator == nullptr || (ran > 0 && step.ids.front() == kNoToken)) {
+    Remove(session, session.queue.begin());  // It ran ahead, and the generation had ended.
+    return;
+  }
   const int64_t kept =
       session.generator->Take(step.ids, draws, *session.record.generation, context_.now);
   if (ran > 0) {
@@ -56,6 +95,7 @@ void Queues::CommitStep(Session& session, const ScoredToken* draws) {
     speculation_[session.key.model].NoteStep(static_cast<int>(ran - 1), static_cast<int>(kept - 1),
                                              step.head_guesses > 0);
   }
+  if (session.running > 0) PassDrawAhead(session, draws->token.id);
   Remove(session, session.queue.begin());
 }
 
@@ -86,8 +126,7 @@ void Queues::AdvanceGenerator(Session& session) {
     const int64_t room = !model.has_context_limit()
                              ? model.max_context_tokens
                              : model.max_context_tokens - static_cast<int64_t>(session.position);
-    Push(session,
-         generator->NextStep(model.speculation ? &speculation_[session.key.model] : nullptr, room));
+    Push(session, generator->NextStep(SpeculationOf(session), room));
   }
 }
 

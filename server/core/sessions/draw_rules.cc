@@ -52,6 +52,12 @@ Draws DrawRules::Next(std::span<const int32_t> guess) {
   return draws;
 }
 
+Draws DrawRules::AfterNext() {
+  Draws draws = Next({});
+  draws.banned_draws = std::max(draws.banned_draws - 1, 0);
+  return draws;
+}
+
 Refusal DrawRules::WhyNoToken() const {
   if (const absl::Status status = matcher_ ? matcher_->status() : absl::OkStatus(); !status.ok()) {
     return Refuse(absl::IsOutOfRange(status) ? Reason::kTooLarge : Reason::kBadRequest,

@@ -30,6 +30,9 @@ class DrawRules {
   // `guess`. The spans in the result stay valid until the next call of Add or Next.
   Draws Next(std::span<const int32_t> guess);
 
+  // The rules for the draw after the next, in a run that has `drawn`. Not with a grammar.
+  Draws AfterNext();
+
   // The error to report when the next draw gives kNoToken.
   Refusal WhyNoToken() const;
 

@@ -88,6 +88,20 @@ Step Generator::NextStep(Speculation* speculation, int64_t room) {
   return step;
 }
 
+bool Generator::IsAtLastStep() const {
+  if (draw_failed_) return true;
+  return has_session_ ? unconsumed_->finish != FinishReason::kUnfinished : tokens_left() == 1;
+}
+
+bool Generator::MayRunAhead(const Speculation* speculation, int64_t max_unsent_tokens) const {
+  const auto has_room = [&](const auto& call) { return call->unsent_ + 1 < max_unsent_tokens; };
+  if (has_grammar_ || std::ranges::none_of(calls_, has_room)) return false;
+  if (speculation == nullptr) return true;
+  // Guesses that are worth making save more time than running ahead does.
+  if (speculation->has_head()) return !speculation->HeadWouldGuess();
+  return !lookup_->matched_lately() || speculation->GuessesByLookup(lookup_->accuracy()) == 0;
+}
+
 Draws Generator::DrawsOf(const Step& step) {
   if (!unconsumed_) return rules_.Next({});
   if (unconsumed_->finish != FinishReason::kUnfinished) return {};

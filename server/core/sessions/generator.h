@@ -48,8 +48,15 @@ class Generator {
   // `speculation` is null if it may not guess. `room` is how many more tokens the context can take.
   Step NextStep(Speculation* speculation, int64_t room);
 
-  // The draws to make after the prompt's last slice, and after a step.
+  // For a step of one token that is running: whether it is sure to be the last, and if not, whether
+  // the next may start before this one's draw is known. That step cannot guess.
+  bool IsAtLastStep() const;
+  bool MayRunAhead(const Speculation* speculation, int64_t max_unsent_tokens) const;
+
+  // The draws to make after the prompt's last slice, after a step that runs ahead, and after any
+  // other step.
   Draws FirstDraw() { return rules_.Next({}); }
+  Draws DrawAhead() { return rules_.AfterNext(); }
   Draws DrawsOf(const Step& step);
 
   // Takes the results of those draws. `ran` has the tokens that a step ran, and is empty for the

@@ -32,10 +32,12 @@ void PromptLookup::Add(int32_t id) {
   if (text_.size() < kMatchTokens) return;
 
   const size_t earlier = std::exchange(EntryFor(text_.size()), text_.size());
-  if (source_ || earlier == 0) return;
-  const std::span text(text_);
-  const std::span before = text.subspan(earlier - kMatchTokens, kMatchTokens);
-  if (std::ranges::equal(before, text.last(kMatchTokens))) source_ = earlier;
+  if (!source_ && earlier > 0) {
+    const std::span text(text_);
+    const std::span before = text.subspan(earlier - kMatchTokens, kMatchTokens);
+    if (std::ranges::equal(before, text.last(kMatchTokens))) source_ = earlier;
+  }
+  if (source_) lately_until_ = text_.size() + kLateTokens;
 }
 
 bool PromptLookup::Guess(std::span<int32_t> guess) const {

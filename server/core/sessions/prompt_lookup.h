@@ -23,11 +23,15 @@ class PromptLookup {
   // Fills `guess`, unless it returns false for lack of a match.
   bool Guess(std::span<int32_t> guess) const;
 
+  // Whether it has had a match within the last few tokens, as it does between a copy's edits.
+  bool matched_lately() const { return text_.size() < lately_until_; }
+
   // How often its next guess has lately been right, whether or not anyone asked for it.
   double accuracy() const { return accuracy_; }
 
  private:
   static constexpr size_t kMatchTokens = 3;
+  static constexpr size_t kLateTokens = 2 * kMatchTokens;
 
   // The entry of `follows_` for the kMatchTokens before `end`.
   uint32_t& EntryFor(size_t end);
@@ -36,6 +40,7 @@ class PromptLookup {
   // A hash table in which a newer place overwrites an older. 0 is none.
   std::vector<uint32_t> follows_;
   std::optional<size_t> source_;  // The place in the text that is being copied.
+  size_t lately_until_ = 0;
   double accuracy_ = 0.5;
 };
 

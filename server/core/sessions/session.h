@@ -73,7 +73,9 @@ struct Session {
 
   // Kept by Queues.
   std::list<Work> queue;
-  bool running = false;  // A lane has the front of the queue, which nothing may then remove.
+  // How many works at the front of the queue lanes have, which nothing may then remove. It is 2
+  // while a step runs ahead.
+  int running = 0;
   std::unique_ptr<Generator> generator;
   ListHook generating{this};
   ReplyCache::Chain replies;

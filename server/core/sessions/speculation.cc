@@ -27,13 +27,21 @@ int Speculation::GuessesByLookup(double accuracy) const {
   return WorthGuessing(accuracy, kCostOfADraft, std::min(kMaxDecodeTokens - 1, SpareRows()));
 }
 
-int Speculation::GuessesByHead() {
+int Speculation::WorthGuessingByHead() const {
   constexpr double kCostOfTheHead = 0.1;
+  return WorthGuessing(head_accuracy_, kCostOfTheHead, model_.head_guesses);
+}
+
+bool Speculation::HeadWouldGuess() const {
   constexpr int64_t kBatchesBetweenTrials = 16;
-  const int guesses = WorthGuessing(head_accuracy_, kCostOfTheHead, model_.head_guesses);
-  if (guesses == 0 && (batches_since_head_ < kBatchesBetweenTrials || SpareRows() == 0)) return 0;
+  return WorthGuessingByHead() > 0 ||
+         (batches_since_head_ >= kBatchesBetweenTrials && SpareRows() > 0);
+}
+
+int Speculation::GuessesByHead() {
+  if (!HeadWouldGuess()) return 0;
   batches_since_head_ = 0;
-  return std::max(guesses, 1);
+  return std::max(WorthGuessingByHead(), 1);
 }
 
 void Speculation::NoteBatch(int64_t steps) {

@@ -20,6 +20,8 @@ class Speculation {
   int GuessesByLookup(double accuracy) const;
   // Even a head that guesses badly is given a trial now and then, in case the text has changed.
   int GuessesByHead();
+  // Whether it would now return any.
+  bool HeadWouldGuess() const;
 
   // Call it for each step that is queued, with how many guesses it has.
   void NoteGuesses(int64_t guesses) { next_rows_ += guesses; }
@@ -37,6 +39,7 @@ class Speculation {
   static constexpr int64_t kBlockRows = 128;
 
   int SpareRows() const;
+  int WorthGuessingByHead() const;
   int WorthGuessing(double accuracy, double cost_of_making, int most) const;
 
   const ModelPlan& model_;

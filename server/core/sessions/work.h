@@ -97,7 +97,8 @@ struct QueuedAppend : AppendSignature {
 struct Step {
   int64_t tokens() const { return std::ssize(ids) + head_guesses; }
 
-  absl::InlinedVector<int32_t, kMaxDecodeTokens> ids;  // That token, and then any guesses.
+  // That token, and then any guesses. A step that runs ahead has kNoToken until its token is drawn.
+  absl::InlinedVector<int32_t, kMaxDecodeTokens> ids;
   int head_guesses = 0;  // How many guesses the MTP head makes, in place of any in `ids`.
 };
 

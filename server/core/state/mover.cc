@@ -94,7 +94,7 @@ void Mover::UseDiskLanes() {
       StartReading(session);
     } else if (session.state.phase() == Phase::kEvicting) {
       StartWriting(session);
-    } else if (session.running) {
+    } else if (session.running > 0) {
       SetPhase(session, Phase::kSaveReady);
     } else {
       StartSave(session);

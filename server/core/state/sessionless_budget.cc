@@ -14,11 +14,16 @@ std::optional<Refusal> SessionlessBudget::CheckWaitingLimit(const std::string& o
                 ") calls of this identity already wait for room on the device");
 }
 
+bool SessionlessBudget::HasPromise(const Session& call, int64_t tokens) {
+  const State::Call& own = call.state.call_;
+  return own.age.linked() && PagesToReach(call, tokens) <= own.promised_pages;
+}
+
 bool SessionlessBudget::Request(Session& call, const Demand& demand) {
+  if (HasPromise(call, demand.tokens)) return true;
   State& state = call.state;
   const ModelPlan& model = context_.ModelOf(call);
   const bool started = state.call_.age.linked();
-  if (started && PagesToReach(call, demand.tokens) <= state.call_.promised_pages) return true;
   if (!started) state.call_.most_pages = model.PagesAt(Position{} + demand.most_tokens).held;
   state.demand_ = demand;
   (started ? waiting_to_grow_ : waiting_to_start_[call.key.owner]).PushBack(state.waiting_);

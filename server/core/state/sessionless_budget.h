@@ -29,7 +29,9 @@ class SessionlessBudget {
   // Refuses a call if its identity has so many waiting to start that it would shut others out.
   std::optional<Refusal> CheckWaitingLimit(const std::string& owner) const;
 
-  // Whether the call has been promised what its work needs. If not, it waits in line.
+  // Whether the call has been promised room for so many tokens.
+  static bool HasPromise(const Session& call, int64_t tokens);
+  // The same for what its work needs. If it has not, it waits in line.
   bool Request(Session& call, const Demand& demand);
 
   // The waiting call to serve next, or null. The oldest running call goes first, then other running

@@ -96,6 +96,17 @@ bool StateStore::Acquire(Session& session, std::optional<Demand> demand, bool ma
   return !(may_evict && !demand->prefill && demand->child == nullptr && Preempt(session));
 }
 
+bool StateStore::AcquireAhead(Session& session, int64_t tokens) {
+  State& state = session.state;
+  if (state.file_.save_requested || state.phase() == State::Phase::kSaveReady ||
+      !std::ranges::all_of(models_, &SessionList::empty, &Model::waiting)) {
+    return false;
+  }
+  if (session.is_sessionless() && !SessionlessBudget::HasPromise(session, tokens)) return false;
+  state.demand_ = {.tokens = tokens};
+  return Placement::Has(state.allocation_, NeedOf(session, state.demand_)) || !TryAcquire(session);
+}
+
 bool StateStore::Request(Session& session, const Demand& demand) {
   State& state = session.state;
   if (Placement::Has(state.allocation_, NeedOf(session, demand)) &&

@@ -82,6 +82,9 @@ class StateStore {
   // if anything. Returns whether it has that room and may run. If not, it is marked dirty once it
   // has. `may_evict` is false if the work is already queued for a lane.
   bool Acquire(Session& session, std::optional<Demand> demand, bool may_evict);
+  // Acquire for a step that is to run ahead, after which a running session will have `tokens`. It
+  // never waits, and fails if a save or a session that lacks room needs this one to pause.
+  bool AcquireAhead(Session& session, int64_t tokens);
   // The front work has advanced the session by `tokens`, after taking back `rewind`.
   void Commit(Session& session, int64_t tokens, int64_t rewind);
   // The front work is over, committed or not.
