@@ -34,6 +34,21 @@ struct alignas(16) Segment {
     return {.read_slot = kNoSlot, .write_slot = kNoSlot, .persist = Persist::kEntries};
   }
 
+  // A network also keeps each convolution's window: a row of inputs for each of the last few
+  // tokens. Windows follow the journal. A slot has the window of its base state and then a row for
+  // each entry, so the current window starts at row `journal_length`, and most steps write just one
+  // row.
+  //
+  // Number the rows of that window and of the segment's tokens in one series. Those from
+  // FirstWindowRow on are written, each at its number plus WindowShift.
+  constexpr int FirstWindowRow(int window_length) const {
+    return persist == Persist::kEntries ? window_length : -WindowShift();
+  }
+  constexpr int WindowShift() const {
+    if (persist == Persist::kEntries) return journal_length;
+    return persist == Persist::kState ? -num_tokens : 0;
+  }
+
   Slot read_slot;       // The state before the tokens, or kNoSlot.
   Slot write_slot;      // May equal read_slot.
   int32_t first_token;  // In the batch's inputs and outputs.
@@ -42,12 +57,6 @@ struct alignas(16) Segment {
   int16_t journal_start = 0;
   int16_t journal_length = 0;
   Persist persist = Persist::kState;
-
-  // A network also keeps each convolution's window: a row for each of the last few tokens. In the
-  // read slot, windows start at this row. They are written from row 0: as they stand after the
-  // tokens, or for a draft as they stood before, followed by a row for each token.
-  int8_t window_start = 0;
-  bool draft = false;
 };
 
 static_assert(kMaxDecodeTokens <= kJournalSteps, "a draft must fit in the journal");

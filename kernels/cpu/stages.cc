@@ -43,7 +43,7 @@ std::vector<float> ReadWindow(const Window& window, const Segment& segment, floa
   const int64_t columns = window.columns;
   std::vector<float> values(window.length * columns);
   if (segment.read_slot != kNoSlot) {
-    std::copy_n(StateIn(pool, segment.read_slot) + window.offset + segment.window_start * columns,
+    std::copy_n(StateIn(pool, segment.read_slot) + window.offset + segment.journal_length * columns,
                 values.size(), values.begin());
   }
   return values;
@@ -58,8 +58,10 @@ std::vector<float> SlideWindow(const Window& window, const Segment& segment, flo
     rows.Read(segment.first_token + i, columns,
               std::span(values).subspan(kept + i * columns.count, columns.count));
   }
-  std::ranges::copy(std::span(values).last(segment.draft ? values.size() : kept),
-                    StateIn(pool, segment.write_slot) + window.offset);
+  const int64_t first = segment.FirstWindowRow(window.length);
+  std::ranges::copy(std::span(values).subspan(first * columns.count),
+                    StateIn(pool, segment.write_slot) + window.offset +
+                        (first + segment.WindowShift()) * columns.count);
   return values;
 }
 

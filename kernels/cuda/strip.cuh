@@ -63,8 +63,16 @@ struct Format {
   static __device__ Bits Fetch(const void* from) { return *static_cast<const Bits*>(from); }
 
   static __device__ Values Widen(const Bits& bits) {
-    const auto* elements = reinterpret_cast<const Element*>(&bits);
-    return MakeStrip<Width>([&](int i) { return static_cast<float>(elements[i]); });
+    if constexpr (std::is_same_v<Element, __nv_bfloat16> && Width > 1) {
+      // Converting each element would take half as many instructions again.
+      const auto* pairs = reinterpret_cast<const uint32_t*>(&bits);
+      return MakeStrip<Width>([&](int i) {
+        return __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000U);
+      });
+    } else {
+      const auto* elements = reinterpret_cast<const Element*>(&bits);
+      return MakeStrip<Width>([&](int i) { return static_cast<float>(elements[i]); });
+    }
   }
 
   static __device__ Values Load(const void* from) { return Widen(Fetch(from)); }

@@ -72,8 +72,6 @@ Segment JournalPlanner::PlanRun(int model, const TokenRun& run) {
   const int room = models_[model].period - before.stagger - before.length - (run.draft ? 0 : 1);
 
   segment.num_tokens = run.num_tokens;
-  segment.draft = run.draft;
-  after.draft = run.draft ? run.num_tokens : 0;
   if (defer && run.num_tokens <= room) {
     segment.persist = Persist::kEntries;
     after.length = before.length + run.num_tokens;
@@ -98,8 +96,7 @@ std::vector<Segment> JournalPlanner::PlanRuns(int model, std::span<const TokenRu
 }
 
 void JournalPlanner::Undo(const Segment& segment) {
-  cursors_[segment.read_slot] = {segment.journal_start, segment.journal_length,
-                                 segment.window_start};
+  cursors_[segment.read_slot] = {segment.journal_start, segment.journal_length};
 }
 
 Segment JournalPlanner::PlanCopy(Slot from, int32_t rewind, Slot to) const {
@@ -107,8 +104,7 @@ Segment JournalPlanner::PlanCopy(Slot from, int32_t rewind, Slot to) const {
   return {.read_slot = from,
           .write_slot = to,
           .journal_start = static_cast<int16_t>(cursor.start),
-          .journal_length = static_cast<int16_t>(cursor.length),
-          .window_start = static_cast<int8_t>(cursor.draft)};
+          .journal_length = static_cast<int16_t>(cursor.length)};
 }
 
 Segment JournalPlanner::PlanExport(const StateTransfer& transfer, Slot scratch) const {
@@ -116,14 +112,13 @@ Segment JournalPlanner::PlanExport(const StateTransfer& transfer, Slot scratch) 
 }
 
 void JournalPlanner::PlanImport(int model, const StateTransfer& transfer) {
-  Cursor& cursor = ResetCursor(model, transfer.slot);
-  cursor.length = cursor.draft = transfer.draft_tokens;
+  ResetCursor(model, transfer.slot).length = transfer.draft_tokens;
 }
 
 void JournalPlanner::NoteFork(const ForkJob& job) {
   const Cursor parent = CursorOf(job.from, job.rewind);
   Cursor& child = ResetCursor(job.model, job.to);
-  child = {parent.start, parent.length, parent.draft, child.stagger};
+  child = {parent.start, parent.length, child.stagger};
 }
 
 JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const {
@@ -131,7 +126,6 @@ JournalPlanner::Cursor JournalPlanner::CursorOf(Slot slot, int32_t rewind) const
   if (found == cursors_.end()) return {};
   Cursor cursor = found->second;
   cursor.length -= rewind;
-  cursor.draft -= rewind;
   return cursor;
 }
 

@@ -58,7 +58,6 @@ class JournalPlanner {
   struct Cursor {
     int start = 0;
     int length = 0;
-    int draft = 0;  // How many of the last entries are a draft.
     // Shortens a slot's first period, so that sessions that start together do not all write their
     // states back in the same step.
     int stagger = 0;

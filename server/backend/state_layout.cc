@@ -19,12 +19,12 @@ StateLayout::StateLayout(const Program& program) {
       if (const auto* recur = std::get_if<Recur>(&stage)) {
         AddRecurrence(recur->name, recur->op.spec);
       } else if (const auto* convolve = std::get_if<Convolve>(&stage)) {
-        AddWindow(convolve->name, convolve->taps - 1, convolve->in.count, network->drafts);
+        AddWindow(convolve->name, convolve->taps - 1, convolve->in.count);
       } else if (const auto* attend = std::get_if<Attend>(&stage)) {
         AddKvCache(attend->name, attend->attention.spec);
       }
     }
-    if (network->vocabulary) AddWindow("last_hidden", 1, network->output.count, network->drafts);
+    if (network->vocabulary) AddWindow("last_hidden", 1, network->output.count);
     ring_.offset = TakeFloats(ring_.bytes() / SizeOf(DType::kFp32)) * SizeOf(DType::kFp32);
   } else {
     AddRecurrence("state", std::get<Operator>(program).spec);
@@ -83,8 +83,8 @@ void StateLayout::AddRecurrence(const std::string& name, const OperatorSpec& spe
   add_entries(".draft_updates", {spec.value_heads, spec.value_dim}, slot.updates, spec.value_dim);
 }
 
-void StateLayout::AddWindow(const std::string& name, int length, int columns, bool drafts) {
-  const int64_t offset = TakeFloats(int64_t{length + (drafts ? kMaxDecodeTokens : 0)} * columns);
+void StateLayout::AddWindow(const std::string& name, int length, int columns) {
+  const int64_t offset = TakeFloats(int64_t{length + kJournalSteps} * columns);
   windows_.push_back({name, length, columns, offset});
   parts_.push_back({.kind = Part::Kind::kWindow,
                     .name = name,
@@ -150,7 +150,7 @@ std::vector<StateCopy> StateLayout::Copies(int draft_tokens, const Segment& befo
       const int index =
           part.kind == Part::Kind::kJournalEntry
               ? (before.journal_start + before.journal_length + token) % part.journal_steps
-              : before.window_start + token;
+              : before.journal_length + token;
       copies.push_back({.in_slot = part.offset + index * part.step,
                         .in_state = std::exchange(in_state, in_state + floats),
                         .rows = floats / part.shape.back(),

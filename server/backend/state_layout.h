@@ -52,7 +52,7 @@ class StateLayout {
   };
 
   // The inputs that a convolution keeps: a row of `columns` floats for each of the last `length`
-  // tokens. See Segment::window_start. Attention's sliding windows are in ring() instead.
+  // tokens. See Segment::WindowShift. Attention's sliding windows are in ring() instead.
   struct Window {
     std::string name;
     int length;
@@ -114,7 +114,7 @@ class StateLayout {
 
   int64_t TakeFloats(int64_t floats);
   void AddRecurrence(const std::string& name, const OperatorSpec& spec);
-  void AddWindow(const std::string& name, int length, int columns, bool drafts);
+  void AddWindow(const std::string& name, int length, int columns);
   void AddKvCache(const std::string& name, const AttentionSpec& spec);
 
   std::vector<Recurrence> recurrences_;

@@ -160,12 +160,15 @@ std::vector<Segment> RandomSegments(int rows, int64_t slot_bytes, std::mt19937& 
     const Slot own{2 * std::ssize(segments) * slot_bytes};
     const Slot spare{static_cast<int64_t>(own) + slot_bytes};
     const int tokens = one_in(8) ? 1 + static_cast<int>(random() % kMaxDecodeTokens) : 1;
-    segments.push_back({.read_slot = one_in(8) ? kNoSlot : own,
-                        .write_slot = one_in(8) ? spare : own,
+    const auto persist = static_cast<Persist>(random() % 3);
+    const bool in_place = persist == Persist::kEntries;
+    const int most_entries = kJournalSteps - (in_place ? tokens : 0);
+    segments.push_back({.read_slot = !in_place && one_in(8) ? kNoSlot : own,
+                        .write_slot = !in_place && one_in(8) ? spare : own,
                         .first_token = row,
                         .num_tokens = std::min(tokens, rows - row),
-                        .window_start = static_cast<int8_t>(random() % (kMaxDecodeTokens + 1)),
-                        .draft = one_in(3)});
+                        .journal_length = static_cast<int16_t>(random() % (most_entries + 1)),
+                        .persist = persist});
   }
   return segments;
 }
@@ -187,7 +190,7 @@ TEST_F(ProductTest, AFusedConvolutionHasTheBitsOfItsOwnKernel) {
     const int64_t stride = out.first + out.count + kChannels;
     for (const auto& [rows, length] :
          {std::pair{1, 3}, {8, 1}, {31, 2}, {64, 3}, {127, 2}, {128, 3}}) {
-      const int64_t slot_floats = int64_t{length + kMaxDecodeTokens} * kChannels;
+      const int64_t slot_floats = int64_t{length + kJournalSteps} * kChannels;
       const std::vector segments = RandomSegments(rows, slot_floats * SizeOf(DType::kFp32), random);
       const OnDevice on_device(segments);
       const Bytes rows_before = UniformElements(DType::kBf16, rows * stride);

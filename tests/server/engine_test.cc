@@ -117,6 +117,34 @@ class EngineTest : public testing::Test {
   std::optional<Engine> engine_;
 };
 
+TEST_F(EngineTest, RunsEachStepOfALoneGenerationAheadButTheFirst) {
+  constexpr int kTokens = 20;
+  struct BlockingGeneration final : GenerateCall {
+    void OnPromptCommitted(const AppendTimes& /*times*/) override {}
+    void OnTokens(const GeneratedTokens& report) override { tokens.push_back(report.tokens[0]); }
+    void OnEnded(Answer /*answer*/, FinishReason /*reason*/) override { ended.set_value(); }
+    std::vector<SampledToken> tokens;
+    std::promise<void> ended;
+  };
+  int batches_ahead = 0;
+  options_.models = {HashLanguageModel(256, 16, 2)};
+  options_.on_batch = [&](const BatchJob& batch) { batches_ahead += batch.after_lane.has_value(); };
+  StartEngine();
+
+  const Words prompt = {1, 2, 3};
+  const auto call = std::make_shared<BlockingGeneration>();
+  call->prompt = {.session = {0, "a"}, .open = true, .request_id = "1"};
+  call->prompt.tokens = std::ssize(prompt);
+  call->prompt.readout = Readout::kNone;
+  call->prompt.payload = StageWords(engine_->append_staging(), prompt, Readout::kNone);
+  call->settings.max_tokens = kTokens;
+  const std::future<void> ended = call->ended.get_future();
+  engine_->Post([call](Scheduler& scheduler, absl::Time now) { scheduler.Submit(call, now); });
+  ended.wait();
+  EXPECT_EQ(call->tokens, DrawTokens(prompt, {}, kTokens));
+  EXPECT_EQ(batches_ahead, kTokens - 1);
+}
+
 TEST_F(EngineTest, ThreadsThatCancelAndRetryGetEveryStepOnce) {
   StartEngine();
   RunClients([&](int index) {

@@ -2,10 +2,10 @@
 // for each split, and merge.cu finishes the outputs.
 //
 // Work. A work item is one split (splits.h) of one head tile of one row, or in a large batch a
-// bundle of them. A fixed grid deals the batch's items out in turn. The tile's query heads are the
-// rows of one mma, so their keys are read once. If they leave room, a draft's neighbouring tokens
-// share the item too. Each warp streams a quarter of every step's keys through buffers of its own,
-// and the warps meet only at the end of a split, to merge their parts.
+// bundle of them. A fixed grid deals the batch's items out in turn, and the shorter ones last. The
+// tile's query heads are the rows of one mma, so their keys are read once. If they leave room, a
+// draft's neighbouring tokens share the item too. Each warp streams a quarter of every step's keys
+// through buffers of its own, and the warps meet only at the end of a split, to merge their parts.
 //
 // Precision. Weights are rounded to the dtype for their product with the values. All sums are fp32,
 // in an order that follows from the splits.
@@ -55,9 +55,22 @@ struct Split {
   int begin = 0;
 };
 
+// Counts the items of one head tile of some rows. A row's last item may be short, and its others
+// are full. The two counts share a word, so that they add up together.
+struct Tally {
+  static constexpr int kRowBits = 10;
+  static_assert(DecodeArguments::kMaxRows < 1 << kRowBits);
+
+  static __device__ Tally OfRow(int full_items) { return {full_items << kRowBits | 1}; }
+  __device__ int full_items() const { return word >> kRowBits; }
+  __device__ int rows() const { return word & ((1 << kRowBits) - 1); }  // Those that have items.
+
+  int word;
+};
+
 // By row. Rows that share their items leave them to the last of them, which has the most splits.
 struct ItemCounts {
-  int ends[DecodeArguments::kMaxRows];        // The number of items up to the row's last.
+  Tally ends[DecodeArguments::kMaxRows];      // Of the rows up to this one.
   uint8_t tokens[DecodeArguments::kMaxRows];  // Of each of its items.
 };
 
@@ -102,32 +115,39 @@ __device__ void CountItems(const DecodeArguments& arguments, ItemCounts& counts)
     const int tokens = TokensOfItems(place, splits, TileTokens(spec));
     const int items =
         arguments.Bundles(splits) ? CeilDiv(splits.count, kBundleSplits) : splits.count;
-    int end = place.pages == nullptr || tokens == 0 ? 0 : items * HeadTiles(spec);
+    int end = place.pages == nullptr || tokens == 0 ? 0 : Tally::OfRow(items - 1).word;
     for (int distance = 1; distance < 32; distance *= 2) {
       const int earlier = __shfl_up_sync(~0U, end, distance);
       if (Lane() >= distance) end += earlier;
     }
-    counts.ends[row] = total + end;
+    counts.ends[row] = {total + end};
     counts.tokens[row] = tokens;
     total += __shfl_sync(~0U, end, 31);
   }
 }
 
+// The full items are numbered first. Otherwise, with rows of one length, some blocks could be dealt
+// only full ones and others only short ones.
 __device__ Item FindItem(const DecodeArguments& arguments, const ItemCounts& counts, int index) {
+  const AttentionSpec& spec = arguments.layer.spec;
+  const int tile = index % HeadTiles(spec);
+  index /= HeadTiles(spec);
+  const int full_items = counts.ends[arguments.rows.count - 1].full_items();
+  const bool full = index < full_items;
+  const auto end_of = [&](int row) {
+    return full ? counts.ends[row].full_items() : full_items + counts.ends[row].rows();
+  };
   int row = 0;
   for (int stride = DecodeArguments::kMaxRows / 2; stride > 0; stride /= 2) {
-    if (row + stride < arguments.rows.count && counts.ends[row + stride - 1] <= index)
-      row += stride;
+    if (row + stride < arguments.rows.count && end_of(row + stride - 1) <= index) row += stride;
   }
-  if (row > 0) index -= counts.ends[row - 1];
+  const int earlier = row > 0 ? counts.ends[row - 1].full_items() : 0;
 
-  const AttentionSpec& spec = arguments.layer.spec;
   const TokenPlace last = arguments.places[row];
   const int tokens = counts.tokens[row];
   const Splits splits = arguments.rule.At(spec, last.position);
   const int count = arguments.Bundles(splits) ? kBundleSplits : 1;
-  const int split = index / HeadTiles(spec) * count;
-  const int tile = index % HeadTiles(spec);
+  const int split = ((full ? index : counts.ends[row].full_items()) - earlier) * count;
   const int key_head = tile % spec.key_heads;
   const int in_group = tile / spec.key_heads * kMmaRows;
   const int heads = min(kMmaRows, GroupSize(spec) - in_group);
@@ -336,7 +356,8 @@ __global__ void __launch_bounds__(kDecodeThreads, kDecodeBlocksPerSm)
   AdmitSuccessor();
   if (threadIdx.x < 32) CountItems(arguments, shared.counts);
   __syncthreads();
-  const int total = shared.counts.ends[arguments.rows.count - 1];
+  const Tally all = shared.counts.ends[arguments.rows.count - 1];
+  const int total = (all.full_items() + all.rows()) * HeadTiles(arguments.layer.spec);
   // One block that waits is enough to keep the kernels in order, so idle ones make room at once.
   if (total == 0) AwaitPredecessor();
 

@@ -15,25 +15,13 @@
 #include "kernels/cuda/wide_product/launch.h"
 
 namespace rondo::cuda::chunk {
-namespace internal {
-
-constexpr int kStripWidth = 8;
-using GatedStrip = Strip<kStripWidth>;
-
-// Format::Widen would take a third more instructions, and the scan waits for each.
-__device__ __forceinline__ GatedStrip UnpackStrip(uint4 bf16s) {
-  const float2 pairs[] = {Unpack(bf16s.x), Unpack(bf16s.y), Unpack(bf16s.z), Unpack(bf16s.w)};
-  return MakeStrip<kStripWidth>(
-      [&](int i) { return i % 2 == 0 ? pairs[i / 2].x : pairs[i / 2].y; });
-}
-
-}  // namespace internal
 
 template <typename T>
 __device__ __forceinline__ void GateOutputs(const Arguments& arguments, const Task& task,
                                             Shared<T>& shared) {
-  using internal::GatedStrip, internal::kStripWidth, internal::UnpackStrip;
+  constexpr int kStripWidth = 8;
   using F = Format<__nv_bfloat16, kStripWidth>;
+  using GatedStrip = F::Values;
   constexpr int kTokens = 4;  // A thread's consecutive tokens of a chunk.
   constexpr int kPrefetchTokens = 3 * kTile;
   static_assert(T::kBands == 1 && WideNorm::kPartColumns == 4 * kStripWidth);
@@ -54,11 +42,11 @@ __device__ __forceinline__ void GateOutputs(const Arguments& arguments, const Ta
   const int tokens = task.tokens;
   int tokens_left = tokens - first;
 
-  uint4 next_gates[kTokens] = {};
+  F::Bits next_gates[kTokens] = {};
   const auto fetch_gates = [&](int left) {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      if (t < left) next_gates[t] = *reinterpret_cast<const uint4*>(gates + t * row_bytes);
+      if (t < left) next_gates[t] = F::Fetch(gates + t * row_bytes);
     }
     if (own + kPrefetchTokens < left) PrefetchToL2(gates + (own + kPrefetchTokens) * row_bytes);
     gates += kTile * row_bytes;
@@ -69,7 +57,7 @@ __device__ __forceinline__ void GateOutputs(const Arguments& arguments, const Ta
     GatedStrip silu[kTokens];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t)
-      silu[t] = Activate(Activation::kSilu, UnpackStrip(next_gates[t]));
+      silu[t] = Activate(Activation::kSilu, F::Widen(next_gates[t]));
     fetch_gates(tokens_left - kTile);
 
     shared.SyncOf(chunk).consumed.wait(shared.ParityOf(chunk));
@@ -82,7 +70,7 @@ __device__ __forceinline__ void GateOutputs(const Arguments& arguments, const Ta
     float own_sum = 0;
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      const GatedStrip y = UnpackStrip(scanned[t]);
+      const GatedStrip y = F::Widen({scanned[t]});
       float sum = 0;
       const GatedStrip results = MakeStrip<kStripWidth>([&](int i) {
         const float x = y[i] * silu[t][i];

@@ -51,7 +51,8 @@ class StripInputs {
   __device__ F::Values At(int token) const {
     if (token >= 0) return F::Load(Address(token, windows_.in.first));
     if (token < -windows_.length || segment_.read_slot == kNoSlot) return {};
-    return F::Fp32::Load(Row(segment_.read_slot, segment_.window_start + windows_.length + token));
+    return F::Fp32::Load(
+        Row(segment_.read_slot, segment_.journal_length + windows_.length + token));
   }
 
   __device__ void Save(int row, const F::Values& values) const {
@@ -61,9 +62,10 @@ class StripInputs {
   // Writes the new window, in the layout that Segment describes. In place, a row only ever moves to
   // a lower index, so the rows are copied in ascending order.
   __device__ void Slide() const {
-    const int first = segment_.draft ? 0 : segment_.num_tokens;
-    const int rows = windows_.length + segment_.num_tokens - first;
-    for (int row = 0; row < rows; ++row) Save(row, At(first - windows_.length + row));
+    const int length = windows_.length;
+    for (int row = segment_.FirstWindowRow(length); row < length + segment_.num_tokens; ++row) {
+      Save(row + segment_.WindowShift(), At(row - length));
+    }
   }
 
   // The slot that is to get the window as it stands after so many tokens, or kNoSlot.
@@ -178,7 +180,7 @@ __global__ void __launch_bounds__(kThreads)
     if (checkpoint != kNoSlot && tap >= missing) strip.Save(checkpoint, tap - missing, past[tap]);
   }
   if (first > 0) return;
-  if (strip.segment().draft) return strip.Slide();
+  if (strip.segment().persist != Persist::kState) return strip.Slide();
   // In a segment of one tile, the registers already hold the new window.
   if (end < tokens) load_past(tokens);
 #pragma unroll

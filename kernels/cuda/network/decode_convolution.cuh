@@ -55,7 +55,7 @@ class StripConvolver {
 #pragma unroll
     for (int tap = 0; tap < kTaps - 1; ++tap) {
       if (tap >= missing_taps_)
-        window.rows[tap] = LoadFloats(rows + Offset(segment.window_start + tap - missing_taps_));
+        window.rows[tap] = LoadFloats(rows + Offset(segment.journal_length + tap - missing_taps_));
     }
     return window;
   }
@@ -110,12 +110,12 @@ class StripConvolver {
     }
   }
 
-  // Writes an input to the new window, unless it has slid out. `place` counts from the oldest
-  // row of the old window.
-  __device__ void Keep(const Segment& segment, int place, const Values& input) const {
-    const int row = place - (segment.draft ? 0 : segment.num_tokens);
-    if (row < 0) return;
-    StoreFloats(input, StateIn(arguments_.windows.pool, segment.write_slot) + Offset(row));
+  // Writes an input to the new window, unless it has slid out or is there already. `row` counts
+  // from the oldest of the old window.
+  __device__ void Keep(const Segment& segment, int row, const Values& input) const {
+    if (row < segment.FirstWindowRow(arguments_.windows.length)) return;
+    float* const rows = StateIn(arguments_.windows.pool, segment.write_slot);
+    StoreFloats(input, rows + Offset(row + segment.WindowShift()));
   }
 
   const ConvolveArguments& arguments_;

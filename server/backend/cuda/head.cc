@@ -15,7 +15,7 @@ int64_t BytesOf(const Rows& rows) { return rows.count * rows.stride * SizeOf(row
 
 const float* KeptOutput(float* kept_outputs, const Segment& segment, int hidden_size) {
   if (segment.read_slot == kNoSlot) return nullptr;
-  return StateIn(kept_outputs, segment.read_slot) + int64_t{segment.window_start} * hidden_size;
+  return StateIn(kept_outputs, segment.read_slot) + int64_t{segment.journal_length} * hidden_size;
 }
 
 Head::Head(const Network& network, const Sources& sources)
