@@ -155,10 +155,12 @@ class Bench:
         before = self.metric(accepted)
         with self.decoding(count, 1024, 2 * ROUND * STEPS) as generations:
             ms = step_ms(generations[-1], ROUND)
+            # The sessions go on decoding, so the count at the listing lies between these two.
+            least = self.metric(accepted) - before
             tokens = sum(info.position - 1024 for info in self.client.sessions())
-            share = (self.metric(accepted) - before) / tokens
-        if abs(share - (ROUND - 1) / ROUND) > 0.02:
-            sys.exit(f"{share:.0%} of the tokens were guessed, so not every step gave {ROUND}")
+            most = self.metric(accepted) - before
+        if not least / tokens - 0.02 < (ROUND - 1) / ROUND < most / tokens + 0.02:
+            sys.exit(f"{most / tokens:.0%} of tokens were guessed, so not every step gave {ROUND}")
         return ms
 
     def generate(
