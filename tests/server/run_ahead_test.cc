@@ -76,6 +76,36 @@ TEST_F(RunAheadTest, TakesNewPagesWithoutAPause) {
   EXPECT_EQ(UseOf(Tier::kDevice).pages, 4);
 }
 
+TEST_F(RunAheadTest, TakesNoPageBeyondAQuota) {
+  owner_ = "guest";
+  quotas_[owner_].max_state_bytes = 2 * kSlotBytes + kPageBytes;
+  const auto call = Generate("a", {.max_tokens = 100});
+  AdvanceToTheEnd();
+  EXPECT_EQ(ReasonOf(call->answer.value()), Reason::kQuotaExceeded);
+  EXPECT_EQ(call->answer.value().position, Position{kPageTokens});
+}
+
+TEST_F(RunAheadTest, WaitsForAFleetToAllowANewPage) {
+  has_disk_ = in_fleet_ = true;
+  owner_ = "guest";
+  quotas_[owner_].max_state_bytes = 1 << 20;
+  const auto call = Generate("a", {.max_tokens = 100});
+  const SessionKey key{kLanguageModel, "a", owner_};
+  Scheduler& scheduler = rig().scheduler();
+  const auto answer_growth = [&](bool granted) {
+    scheduler.FinishGrowth(key, scheduler.TakeFleetJobs().back().grant, granted, rig().now);
+  };
+  ASSERT_EQ(scheduler.TakeFleetJobs().at(0).kind, FleetJob::Kind::kClaim);
+  scheduler.FinishClaim(key, Claimed{}, rig().now);
+  answer_growth(true);
+  Advance();
+  for (int length = kPrompt + 1; length < kPageTokens; ++length) ASSERT_EQ(Advance(), 1);
+  ASSERT_EQ(Advance(), 0);
+  answer_growth(false);
+  EXPECT_EQ(ReasonOf(call->answer.value()), Reason::kQuotaExceeded);
+  EXPECT_EQ(call->answer.value().position, Position{kPageTokens});
+}
+
 TEST_F(RunAheadTest, ACallWithoutASessionEndsAtItsStopTokenThoughAStepStillRuns) {
   const std::vector<SampledToken> tokens = DrawTokens(Tokens(kPrompt), {}, 2);
   const auto call = Generate("", {.max_tokens = 100, .stop_ids = {tokens[1].id}});

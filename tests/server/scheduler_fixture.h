@@ -38,8 +38,10 @@ class SchedulerTest : public testing::Test {
       models.resize(model_count_, HashLanguageModel(2 * kSlotBytes, kSlice, spares_));
       adjust_(models);
       for (ModelPlan& model : models) model.restore_slots = restore_slots_;
-      rig_.emplace(Scheduler::Options{.models = models, .limits = limits_, .quotas = quotas_},
-                   has_disk_);
+      rig_.emplace(
+          Scheduler::Options{
+              .models = models, .limits = limits_, .quotas = quotas_, .in_fleet = in_fleet_},
+          has_disk_);
     }
     return *rig_;
   }
@@ -151,6 +153,7 @@ class SchedulerTest : public testing::Test {
   int spares_ = 4;
   int restore_slots_ = 0;
   bool has_disk_ = false;
+  bool in_fleet_ = false;
   std::string owner_;  // Of the sessions that the helpers name.
 
  private:
