@@ -23,7 +23,7 @@ void Simulation::SendSessionless() {
   const Words prompt = Chance(70) ? AnyPrompt() : Words(1 + Below(20), random_());
   const GenerateSettings settings{.max_tokens = 1 + Below(Chance(20) ? 100 : 8),
                                   .seed = random_(),
-                                  .stop_ids = {Below(2 * kVocabulary)}};
+                                  .stop_ids = {Below(size_t{2} * kVocabulary)}};
   const Append header{.session = {.model = kLanguageModel}, .readout = Readout::kNone};
   const int64_t room = rig_.ModelOf(header.session).max_context_tokens - std::ssize(prompt);
   std::vector expected = DrawTokens(prompt, settings, std::min(settings.max_tokens, room));

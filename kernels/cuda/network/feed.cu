@@ -9,7 +9,7 @@ constexpr int kThreads = 32;
 __global__ void __launch_bounds__(kThreads) Feed(const FeedArguments arguments) {
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= arguments.count) return;
-  const int32_t id = arguments.drawn[index]->token.id;
+  const int32_t id = arguments.tokens[index].drawn->token.id;
   if (id == kNoToken) {
     arguments.segments[index] = Segment::Padding();
   } else {

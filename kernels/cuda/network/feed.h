@@ -10,9 +10,13 @@
 
 namespace rondo::cuda {
 
+struct FedToken {
+  const ScoredToken* drawn;  // May be pinned host memory.
+};
+
 // Pointers are the device's. Each of the batch's first `count` segments has one token.
 struct FeedArguments {
-  const ScoredToken* const* drawn;  // For each of them. They may point to pinned host memory.
+  const FedToken* tokens;
   int count;
   int32_t* ids;
   Segment* segments;

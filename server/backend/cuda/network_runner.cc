@@ -8,14 +8,13 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/chunk/split.h"
-#include "kernels/cuda/network/feed.h"
 #include "server/backend/cuda/expert_stages.h"
 #include "server/backend/predictions.h"
 
 namespace rondo::cuda {
 namespace {
 
-// The lists that are uploaded for each batch. Four are segments, ids, draws and checkpoints.
+// The lists that are uploaded for each batch. Four are segments, ids, fed tokens and checkpoints.
 constexpr int kMaxListUploads = 4 + PageTables::kUploads + Head::kUploads + Guesser::kUploads;
 constexpr int kMaxWarmSessions = 256;
 constexpr int kMaxWarmDraftingSessions = 32;
@@ -80,7 +79,7 @@ absl::Status NetworkRunner::Load(const BackendOptions& options, BoundLayout& bou
   }
   constexpr std::string_view kPurpose = "a network's batch";
   ABSL_RETURN_IF_ERROR(ids_.Allocate(max_tokens_, kPurpose));
-  ABSL_RETURN_IF_ERROR(drawn_.Allocate(max_runs_, kPurpose));
+  ABSL_RETURN_IF_ERROR(fed_.Allocate(max_runs_, kPurpose));
   if (const auto& vocabulary = network.vocabulary) {
     ABSL_ASSIGN_OR_RETURN(embedding_, weights_.Add(vocabulary->embedding, network.dtype, progress));
     const std::byte* head = embedding_;
@@ -166,7 +165,7 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   }
 
   ids_.Clear();
-  drawn_.Clear();
+  fed_.Clear();
   uploads_ = {transfers_.get(), 0};
   downloads_ = {&transfers_[kMaxListUploads + max_tokens_], 0};
   for (size_t i = 0; i < advancing.size(); ++i) {
@@ -175,7 +174,7 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
   }
 
   while (ids_.size() < tokens_) ids_.Add(0);
-  for (const Transfer& list : {segments_.Upload(), ids_.Upload(), drawn_.Upload()})
+  for (const Transfer& list : {segments_.Upload(), ids_.Upload(), fed_.Upload()})
     Extend(uploads_, list);
   if (head_) {
     for (const Transfer& list : head_->Plan(job.runs, segments)) Extend(uploads_, list);
@@ -202,8 +201,8 @@ Work NetworkRunner::Advance(BatchJob job, JournalPlanner& planner, Slot workspac
 }
 
 void NetworkRunner::UndoSkippedRuns(JournalPlanner& planner) const {
-  for (int run = 0; run < drawn_.size(); ++run) {
-    if (drawn_[run]->token.id == kNoToken) planner.Undo(segments_[run]);
+  for (int run = 0; run < fed_.size(); ++run) {
+    if (fed_[run].drawn->token.id == kNoToken) planner.Undo(segments_[run]);
   }
 }
 
@@ -249,7 +248,7 @@ void NetworkRunner::PlanInputs(const TokenRun& run, const Segment& segment) {
       Extend(uploads_, {rows_.At(segment.first_token + token, input.first),
                         run.input + token * bytes, bytes});
     } else if (run.drawn != nullptr) {
-      drawn_.Add(run.drawn);
+      fed_.Add(FedToken{run.drawn});
     } else if (token < run.num_tokens - run.head_guesses) {
       id = IdOf(run, token);
     }
@@ -271,10 +270,9 @@ absl::Status NetworkRunner::CopyIn(std::span<const PageCopy> copies, cudaStream_
   ABSL_RETURN_IF_ERROR(CopyPages(pool_, page_bytes_, copies, stream));
   ABSL_RETURN_IF_ERROR(CopyInPool(pool_, windows_.copies_before(), stream));
   ABSL_RETURN_IF_ERROR(CopyByKernel(uploads_)(stream));
-  if (drawn_.size() == 0) return absl::OkStatus();
-  return Check(
-      LaunchFeed({drawn_.device(), drawn_.size(), ids_.device(), segments_.device()}, stream),
-      "take the tokens drawn");
+  if (fed_.size() == 0) return absl::OkStatus();
+  return Check(LaunchFeed({fed_.device(), fed_.size(), ids_.device(), segments_.device()}, stream),
+               "take the tokens drawn");
 }
 
 absl::Status NetworkRunner::Compute(cudaStream_t stream) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/cuda/network/feed.h"
 #include "server/backend/backend.h"
 #include "server/backend/cuda/batch_plan.h"
 #include "server/backend/cuda/checkpoint_table.h"
@@ -111,7 +112,7 @@ class NetworkRunner {
   WindowPlan windows_;
   Slot workspace_ = kNoSlot;
   Mirror<int32_t> ids_;
-  Mirror<const ScoredToken*> drawn_;  // By run, if the batch runs ahead.
+  Mirror<FedToken> fed_;  // By run, if the batch runs ahead.
   PinnedArray<Transfer> transfers_;
   std::span<Transfer> uploads_;
   std::span<Transfer> downloads_;
